@@ -1,0 +1,29 @@
+"""Everything that Corral raises on purpose. A message is one line that names the cause and the remedy."""
+
+
+class CorralError(Exception):
+    """The base of Corral's errors."""
+
+
+class InvalidRequestError(CorralError, ValueError):
+    """The request or a setting is wrong; sending it again cannot help."""
+
+
+class ContextOverflowError(InvalidRequestError):
+    """The input is longer than the model's window."""
+
+
+class ModelNotFoundError(CorralError, LookupError):
+    """No model goes by this name."""
+
+
+class ModelError(CorralError):
+    """The model is damaged, is of a kind that Corral cannot run, or does not fit in memory."""
+
+
+class DownloadError(CorralError):
+    """A model could not be fetched or stored."""
+
+
+class WorkerError(CorralError):
+    """The model's process failed or stopped while it held the request."""
