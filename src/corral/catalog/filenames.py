@@ -1,0 +1,73 @@
+"""What the names of GGUF files say, in a folder or a repository alike: split parts and quantizations."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import TypeVar
+
+from corral.core.errors import ModelNotFoundError
+
+P = TypeVar("P", bound=PurePath)
+
+# The usual balance of size and quality first, then its nearest neighbours.
+_PREFERRED_QUANTS = (
+    "Q4_K_M", "Q4_K_S", "Q4_K", "UD-Q4_K_XL", "IQ4_XS", "IQ4_NL", "Q4_0", "MXFP4",
+    "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "FP16", "BF16", "F32",
+)  # fmt: skip
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z]{1,3}|_\d)*|BF16|FP?16|FP?32|MXFP4|NVFP4)(?![A-Z0-9])"
+)
+_SPLIT = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!00000)\d{5})")
+
+
+def model_stem(path: PurePath) -> str:
+    split = _SPLIT.fullmatch(path.stem)
+    return split["stem"] if split else path.stem
+
+
+def split_parts(path: P) -> list[P]:
+    """Every file of the model that `path` is a part of, in order."""
+    split = _SPLIT.fullmatch(path.stem)
+    if not split:
+        return [path]
+    stem, count = split["stem"], int(split["count"])
+    return [path.with_stem(f"{stem}-{part:05}-of-{count:05}") for part in range(1, count + 1)]
+
+
+def gguf_models(paths: Iterable[P]) -> list[P]:
+    """The first part of each model among `paths`. A vision projector is not a model."""
+    files = (path for path in paths if path.suffix.lower() == ".gguf" and "mmproj" not in path.name.lower())
+    return sorted({split_parts(path)[0] for path in files})
+
+
+def label_models(models: Iterable[P]) -> dict[str, P]:
+    """Gives each model what follows the colon in its name: its quantization, if that tells it apart."""
+    options = {path: (_quant(path), model_stem(path), path.as_posix()) for path in models}
+    uses = Counter(label for labels in options.values() for label in {text.casefold() for text in labels})
+    return {
+        next((label for label in labels if label and uses[label.casefold()] == 1), path.as_posix()): path
+        for path, labels in options.items()
+    }
+
+
+def default_label(models: Mapping[str, PurePath]) -> str | None:
+    if len(models) == 1:
+        return next(iter(models))
+    return next((quant for quant in _PREFERRED_QUANTS if quant in models), None)
+
+
+def choose_label(source: str, labels: Iterable[str], asked: str | None, default: str | None) -> str:
+    """The label that was asked for, in its own spelling."""
+    known = {label.casefold(): label for label in labels}
+    wanted = asked or default
+    if wanted and wanted.casefold() in known:
+        return known[wanted.casefold()]
+    fault = f"has no {asked}" if asked else "holds several models"
+    choices = ", ".join(f":{label}" for label in sorted(known.values()))
+    raise ModelNotFoundError(f"{source} {fault}; end its name with one of {choices}.")
+
+
+def _quant(path: PurePath) -> str:
+    found: list[str] = _QUANT.findall(f"{path.parent.name}/{model_stem(path)}".upper())
+    return found[-1] if found else ""
