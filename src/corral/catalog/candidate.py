@@ -8,6 +8,7 @@ from pathlib import Path
 from corral.catalog.filenames import split_parts
 from corral.catalog.header import Header, read_header
 from corral.catalog.model import Kind, ModelFile, ModelInfo
+from corral.catalog.origin import Origin
 from corral.core.errors import ModelError
 
 _NO_POOLING, _RANK_POOLING = 0, 4
@@ -20,6 +21,21 @@ class Candidate:
     stored: bool = False
     problem: str | None = None
     """A fault that is known without opening the file."""
+    origin: Origin | None = None
+    """What it is downloaded or converted from."""
+
+    @property
+    def place(self) -> Path:
+        """Where the user would look for it."""
+        return (self.origin and self.origin.folder) or self.path
+
+    def answers_to(self, name: str) -> bool:
+        """A stored model also goes by its name with the quant spelled out. Only a folder's case counts."""
+        if self.origin is None:
+            return name == self.name
+        if self.origin.folder and not name.startswith(self.origin.folder.name):
+            return False
+        return name.casefold() in (self.name.casefold(), self.origin.name.casefold())
 
     def check(self) -> ModelFile:
         self._headers()

@@ -1,68 +1,84 @@
 """Finds models in the user's own folders, which Corral only ever reads."""
 
+import contextlib
 import hashlib
 import os
 from pathlib import Path
 
 from corral.catalog.candidate import Candidate
-from corral.catalog.filenames import (
-    choose_label,
-    gguf_models,
-    label_models,
-    model_stem,
-    split_parts,
-)
+from corral.catalog.filenames import choose_label, gguf_models, label_models, model_stem, split_parts
+from corral.catalog.origin import Origin
 from corral.core.errors import ModelNotFoundError
 
-# What a conversion may read.
-SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja")
+_CONVERSION_SUFFIXES = (".safetensors", ".json", ".jinja")
+
+
+def absolute(path: str | Path) -> Path:
+    """A link keeps its own name, since that is the model's name: Hugging Face's cache links to hashes."""
+    given = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for an unknown user)
+    try:
+        return given.resolve() if given.name == ".." else given.parent.resolve() / given.name
+    except (OSError, RuntimeError, ValueError):  # No file can have this path.
+        return given
+
+
+def locate(path: Path, quant: str | None) -> Candidate | Origin:
+    """The model that a file or a folder stands for."""
+    if not path.is_dir():
+        return file_candidate(path)
+    models = label_models(file.relative_to(path) for file in gguf_files(path))
+    if not models and has_safetensors(path):
+        return Origin(str(path), quant)
+    if not models:
+        raise ModelNotFoundError(
+            f"{path} holds no GGUF or safetensors files; use a GGUF version of the model."
+        )
+    # Several files in a folder may well be different models, so none of them is a default.
+    only = next(iter(models)) if len(models) == 1 else None
+    label = choose_label(str(path), models, quant, only)
+    return Candidate(path.name if only else f"{path.name}:{label}", path / models[label])
 
 
 def file_candidate(path: Path) -> Candidate:
     return Candidate(model_stem(path), split_parts(path)[0])
 
 
+def unconverted_candidate(folder: Path) -> Candidate:
+    problem = f"{folder} has not been converted to GGUF yet; run `corral pull {folder}`."
+    return Candidate(folder.name, folder, problem=problem, origin=Origin(str(folder)))
+
+
 def gguf_files(folder: Path) -> list[Path]:
     """The GGUF models in a folder and in the folders directly inside it."""
-    return gguf_models(_two_levels(folder))
+    return [path for path in gguf_models(_two_levels(folder)) if not os.path.isdir(path)]  # noqa: PTH112
 
 
-def folder_candidate(folder: Path, quant: str | None) -> Candidate:
-    """The folder's only GGUF model, or the one that `quant` picks."""
-    models = label_models(path.relative_to(folder) for path in gguf_files(folder))
-    if not models:
-        raise ModelNotFoundError(f"{folder} holds no GGUF or safetensors files; name a folder that does.")
-    # Several files in a folder may well be different models, so none of them is a default.
-    only = next(iter(models)) if len(models) == 1 else None
-    label = choose_label(str(folder), models, quant, only)
-    return Candidate(folder.name if only else f"{folder.name}:{label}", folder / models[label])
-
-
-def needs_conversion(folder: Path) -> bool:
-    return any(path.suffix == ".safetensors" for path in _children(folder)) and not gguf_files(folder)
+def has_safetensors(folder: Path) -> bool:
+    return any(path.suffix == ".safetensors" for path in children(folder))
 
 
 def safetensors_folders(parent: Path) -> list[Path]:
-    return [folder for folder in _children(parent) if needs_conversion(folder)]
+    return [folder for folder in children(parent) if has_safetensors(folder) and not gguf_files(folder)]
 
 
 def fingerprint(folder: Path) -> str:
     """Changes whenever a file that a conversion reads does."""
     digest = hashlib.sha256()
     for path in _two_levels(folder):
-        if path.suffix in SOURCE_SUFFIXES and path.is_file():
-            status = path.stat()
-            digest.update(os.fsencode(f"{path.relative_to(folder)} {status.st_size} {status.st_mtime_ns}\n"))
+        if path.suffix in _CONVERSION_SUFFIXES:
+            with contextlib.suppress(OSError):  # If the conversion needs the file, it reports the fault.
+                file = path.stat()
+                digest.update(os.fsencode(f"{path.relative_to(folder)} {file.st_size} {file.st_mtime_ns}\n"))
     return digest.hexdigest()
 
 
-def _two_levels(folder: Path) -> list[Path]:
-    children = _children(folder)
-    return children + [path for child in children for path in _children(child)]
-
-
-def _children(folder: Path) -> list[Path]:
+def children(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError:  # A file, or a folder that is closed to us: neither may hide the models beside it.
         return []
+
+
+def _two_levels(folder: Path) -> list[Path]:
+    first = children(folder)
+    return first + [path for child in first for path in children(child)]

@@ -1,23 +1,22 @@
-"""Progress of a download or a conversion, and how a terminal shows it."""
+"""How a download or a conversion reports on itself."""
 
-import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Action = Literal["downloading", "converting"]
-
 
 @dataclass(frozen=True)
 class Step:
-    """An action is over when `done_bytes` reaches `total_bytes`. A resumed download starts above zero."""
+    """An action is over when `done_bytes` reaches `total_bytes`. A resumed download starts above zero.
+
+    "waiting" means that another thread or process is fetching the same model; it has no bytes.
+    """
 
     model: str
-    action: Action
-    done_bytes: int
-    total_bytes: int
+    action: Literal["waiting", "downloading", "converting"]
+    done_bytes: int = 0
+    total_bytes: int = 0
 
 
 Progress = Callable[[Step], None]
-"""Called often, on the thread that does the work. Raising from it stops the work and loses nothing."""
+"""Called often, on the thread that does the work. Raising from it stops the work, which can be resumed."""

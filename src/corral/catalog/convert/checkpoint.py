@@ -1,0 +1,127 @@
+"""Reads a folder in transformers' layout: its settings files and its safetensors."""
+
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from corral.core.errors import ModelError
+
+T = TypeVar("T")
+
+Metadata = dict[str, bool | int | float | str | list[int] | list[float] | list[str]]
+"""GGUF keys and their values. In a key, `{arch}` stands for the architecture's name."""
+
+# NumPy has no bfloat16, so those are carried as their bits until `widen`.
+FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+_SHARD_INDEX = "model.safetensors.index.json"
+_SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "*Pooling*/config.json",
+    _SHARD_INDEX,
+)
+
+
+class UnconvertibleError(Exception):
+    """Its message completes "The model cannot be converted: ..."."""
+
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    source: str
+    """What errors call the folder: its path, or the repository that it came from."""
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def text(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text(encoding="utf-8-sig")
+        except FileNotFoundError as error:
+            raise self._missing(name) from error
+        except (OSError, UnicodeError) as error:
+            raise self._damaged(name, error) from error
+
+    def read(self, name: str, shape: type[T]) -> T:
+        try:
+            # Python's own parser, because transformers writes Infinity and NaN.
+            return self.parse(name, json.loads(self.text(name)), shape)
+        except json.JSONDecodeError as error:
+            raise self._damaged(name, error) from error
+
+    def parse(self, name: str, values: object, shape: type[T]) -> T:
+        """Checks values that came from the named file."""
+        try:
+            return msgspec.convert(values, shape, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"{self.source}/{name} is not valid ({error}); correct that file.") from error
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """An optional file of settings, without those that are null."""
+        values = self.read(name, dict[str, Any]) if self.has(name) else {}
+        return {key: value for key, value in values.items() if value is not None}
+
+    def weight_files(self) -> list[str]:
+        if self.has("model.safetensors") or not self.has(_SHARD_INDEX):
+            return ["model.safetensors"]
+        return sorted(set(self.read(_SHARD_INDEX, _ShardIndex).weight_map.values()))
+
+    def tensors(self) -> dict[str, LocalTensor]:
+        """Where each tensor lies. No weights are read."""
+        tensors: dict[str, LocalTensor] = {}
+        for name in self.weight_files():
+            try:
+                # safetensors checks the file, but only gguf's reader can hand bfloat16 to NumPy.
+                with safe_open(self.folder / name, "numpy"), SafetensorsLocal(self.folder / name) as shard:
+                    tensors |= shard
+            except FileNotFoundError as error:
+                raise self._missing(name) from error
+            except (OSError, SafetensorError) as error:
+                raise self._damaged(name, error) from error
+        return tensors
+
+    def _missing(self, name: str) -> ModelError:
+        return ModelError(
+            f"{self.source} has no {name}; save the model and its tokenizer with transformers' "
+            "save_pretrained, or use a GGUF version of it."
+        )
+
+    def _damaged(self, name: str, error: Exception) -> ModelError:
+        return ModelError(f"{self.source}/{name} is truncated or damaged ({error}); download it again.")
+
+
+def is_settings_file(path: PurePath) -> bool:
+    """Whether a conversion may read this file of a checkpoint, other than for weights."""
+    return any(fnmatchcase(path.as_posix(), pattern) for pattern in _SETTINGS_FILES)
+
+
+def map_tensor(tensor: LocalTensor) -> NDArray[Any]:
+    """The stored values, mapped from the file for as long as the array lives."""
+    return tensor.mmap_bytes().view(FLOAT_TYPES[tensor.dtype]).reshape(tensor.shape)
+
+
+def widen(values: NDArray[Any]) -> NDArray[np.float32]:
+    if values.dtype == FLOAT_TYPES["BF16"]:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32)

@@ -1,0 +1,102 @@
+"""Brings a model into the store: downloads it, converts it, or both."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from corral.catalog import folders
+from corral.catalog.candidate import Candidate, read_model
+from corral.catalog.convert import Checkpoint, Conversion, is_settings_file
+from corral.catalog.filenames import choose_label, default_label, gguf_models, label_models, split_parts
+from corral.catalog.hub import Repository
+from corral.catalog.origin import Origin
+from corral.catalog.progress import Progress, Step
+from corral.catalog.store import Manifest, Store
+from corral.core.errors import ModelError
+
+
+def pull(store: Store, origin: Origin, progress: Progress) -> Candidate:
+    with store.workspace(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
+        # Whoever held the lock before us may have done the work.
+        return store.lookup(origin) or _Pull(store, origin, progress, workspace).run()
+
+
+@dataclass(frozen=True)
+class _Pull:
+    store: Store
+    origin: Origin
+    progress: Progress
+    workspace: Path
+
+    def run(self) -> Candidate:
+        if folder := self.origin.folder:
+            revision = folders.fingerprint(folder)
+            return self._convert(Conversion(Checkpoint(folder, str(folder)), self.origin.quant), revision)
+        repository = Repository(self.origin.source)
+        if models := gguf_models(repository.files):
+            return self._download_gguf(repository, label_models(models))
+        if any(path.suffix == ".safetensors" for path in repository.files):
+            return self._download_and_convert(repository)
+        raise ModelError(f"{repository.name} has no GGUF or safetensors files; use a GGUF version of it.")
+
+    def _download_gguf(self, repository: Repository, models: dict[str, PurePosixPath]) -> Candidate:
+        default = default_label(models)
+        label = choose_label(repository.name, models, self.origin.quant, default)
+        folder = self._downloads(repository)
+        files = repository.download(split_parts(models[label]), folder, self._reporter("downloading"))
+        try:
+            read_model(files[0])
+        except ModelError as error:
+            for path in files:
+                path.unlink()
+            raise ModelError(str(error).replace(str(folder), repository.name)) from error
+        return self._publish(files, label, default, repository.commit)
+
+    def _download_and_convert(self, repository: Repository) -> Candidate:
+        checkpoint = Checkpoint(self._downloads(repository), repository.name)
+        settings = [path for path in repository.files if is_settings_file(path)]
+        try:
+            repository.download(settings, checkpoint.folder, lambda _done, _total: None)
+            conversion = Conversion(checkpoint, self.origin.quant)
+            weights = [PurePosixPath(name) for name in checkpoint.weight_files()]
+            repository.download(weights, checkpoint.folder, self._reporter("downloading"))
+            model = self._convert(conversion, repository.commit)
+        except ModelError:
+            # Trying again cannot help, so there is nothing to resume.
+            shutil.rmtree(checkpoint.folder, ignore_errors=True)
+            raise
+        shutil.rmtree(checkpoint.folder)
+        return model
+
+    def _convert(self, conversion: Conversion, revision: str) -> Candidate:
+        path = self.workspace / "model.gguf"
+        try:
+            conversion.write(path, self._reporter("converting"))
+            read_model(path)
+            return self._publish([path], conversion.quant, conversion.default_quant, revision)
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _publish(self, files: list[Path], quant: str, default: str | None, revision: str) -> Candidate:
+        manifest = Manifest(
+            source=self.origin.source,
+            quant=quant,
+            default=quant == default,
+            file=files[0].name,
+            revision=revision,
+        )
+        return self.store.publish(manifest, files)
+
+    def _downloads(self, repository: Repository) -> Path:
+        """The folder for this commit's files. What came from another commit cannot be continued."""
+        folder = self.workspace / hashlib.sha256(repository.commit.encode()).hexdigest()[:16]
+        for other in folders.children(self.workspace):
+            if other != folder and other.is_dir():
+                shutil.rmtree(other)
+        return folder
+
+    def _reporter(self, action: Literal["downloading", "converting"]) -> Callable[[int, int], None]:
+        return lambda done, total: self.progress(Step(self.origin.name, action, done, total))
