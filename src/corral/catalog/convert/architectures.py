@@ -18,7 +18,8 @@ class Weight:
     bias: bool = False
     """llama.cpp applies a bias here, if the checkpoint has one."""
     layout: Layout = "same"
-    quantize: bool = True
+    precision: Literal["F16", "F32"] | None = None
+    """Overrules the quant that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,6 @@ class Architecture:
     rope_types: tuple[str, ...] = ()
     default_quant: str = "Q8_0"
 
-
-OUTPUT = Weight("lm_head", "output", "vocabulary width")
 
 _SIZE_KEYS = {
     "{arch}.context_length": "max_position_embeddings",
@@ -118,8 +117,9 @@ GPT2 = Architecture(
     task="generate",
     prefix="transformer.",
     weights=(
-        Weight("wte", "token_embd", "vocabulary width"),
-        Weight("wpe", "position_embd", "positions width", quantize=False),
+        # This is also the output layer, where Q8_0 loses GPT-2's logits among a few huge activations.
+        Weight("wte", "token_embd", "vocabulary width", precision="F16"),
+        Weight("wpe", "position_embd", "positions width", precision="F32"),
         Weight("ln_f", "output_norm", "width", bias=True),
         Weight("h.{}.ln_1", "blk.{}.attn_norm", "width", bias=True),
         Weight("h.{}.attn.c_attn", "blk.{}.attn_qkv", "fused width", bias=True, layout="transposed"),
@@ -152,8 +152,8 @@ BERT_EMBEDDER = Architecture(
     prefix="bert.",
     weights=(
         Weight("embeddings.word_embeddings", "token_embd", "vocabulary width"),
-        Weight("embeddings.position_embeddings", "position_embd", "positions width", quantize=False),
-        Weight("embeddings.token_type_embeddings", "token_types", "segments width", quantize=False),
+        Weight("embeddings.position_embeddings", "position_embd", "positions width", precision="F32"),
+        Weight("embeddings.token_type_embeddings", "token_types", "segments width", precision="F32"),
         Weight("embeddings.LayerNorm", "token_embd_norm", "width", bias=True),
         Weight("encoder.layer.{}.attention.self.query", "blk.{}.attn_q", "width width", bias=True),
         Weight("encoder.layer.{}.attention.self.key", "blk.{}.attn_k", "width width", bias=True),
@@ -180,8 +180,8 @@ BERT_RERANKER = replace(
     weights=(
         *BERT_EMBEDDER.weights,
         # llama.cpp applies `cls`, then tanh, then `cls.output`: just what BERT's pooler and classifier do.
-        Weight("pooler.dense", "cls", "width width", bias=True, quantize=False),
-        Weight("classifier", "cls.output", "scores width", bias=True, quantize=False),
+        Weight("pooler.dense", "cls", "width width", bias=True, precision="F32"),
+        Weight("classifier", "cls.output", "scores width", bias=True, precision="F32"),
     ),
     ignored=("embeddings.position_ids",),
 )

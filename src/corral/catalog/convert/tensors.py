@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quant_shape_to_byte_sha
 from gguf.utility import LocalTensor
 from numpy.typing import NDArray
 
-from corral.catalog.convert.architectures import OUTPUT, Architecture, Layout, Weight
+from corral.catalog.convert.architectures import Architecture, Layout, Weight
 from corral.catalog.convert.checkpoint import FLOAT_TYPES, UnconvertibleError, map_tensor, widen
 from corral.catalog.convert.config import Config
 
@@ -57,10 +57,12 @@ def plan_tensors(
     """Accounts for every tensor on both sides: one that is missing, misshapen or unexpected is refused."""
     unclaimed = {name.removeprefix(architecture.prefix): tensor for name, tensor in stored.items()}
     weights = list(architecture.weights)
-    if generates and not _shares_output(unclaimed, architecture, config):
-        weights.append(OUTPUT)
+    embedding = next(weight for weight in weights if weight.target == "token_embd")
+    output = replace(embedding, source="lm_head", target="output")
+    if generates and not (config.tie_word_embeddings and _repeats(unclaimed, embedding, output)):
+        weights.append(output)
     else:
-        unclaimed.pop(f"{OUTPUT.source}.weight", None)
+        unclaimed.pop(f"{output.source}.weight", None)
 
     planned = []
     for weight, source, target in _expand(weights, config.num_hidden_layers):
@@ -79,12 +81,9 @@ def plan_tensors(
     return planned
 
 
-def _shares_output(stored: dict[str, LocalTensor], architecture: Architecture, config: Config) -> bool:
-    """Like transformers, keeps an output layer that is said to be tied but differs from the embedding."""
-    if not config.tie_word_embeddings:
-        return False
-    embedding = next(weight for weight in architecture.weights if weight.target == "token_embd")
-    first, second = (stored.get(f"{weight.source}.weight") for weight in (embedding, OUTPUT))
+def _repeats(stored: dict[str, LocalTensor], embedding: Weight, output: Weight) -> bool:
+    """transformers keeps an output layer that is said to be tied but differs from the embedding."""
+    first, second = (stored.get(f"{weight.source}.weight") for weight in (embedding, output))
     return not first or not second or first.mmap_bytes().data == second.mmap_bytes().data
 
 
@@ -119,6 +118,8 @@ def _arrange(tensor: LocalTensor, layout: Layout, head_size: int) -> NDArray[Any
 
 
 def _type(weight: Weight, shape: tuple[int, ...], quant: GGMLQuantizationType) -> GGMLQuantizationType:
-    if len(shape) == 1 or not weight.quantize:
+    if len(shape) == 1:
         return GGMLQuantizationType.F32
+    if weight.precision:
+        return GGMLQuantizationType[weight.precision]
     return GGMLQuantizationType.F16 if shape[-1] % _Q8_BLOCK else quant

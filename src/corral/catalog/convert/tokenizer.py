@@ -66,15 +66,11 @@ class Tokenizer:
             match stage:
                 case {"type": "ByteLevel"}:
                     pass
-                case {"type": "BertProcessing", "cls": [_, first], "sep": [_, last]}:
-                    before, after = [first, *before], [*after, last]
+                case {"type": "BertProcessing", "cls": [_, int(cls)], "sep": [_, int(sep)]}:
+                    before, after = [cls, *before], [*after, sep]
                 case {"type": "TemplateProcessing", "single": pieces, "special_tokens": tokens}:
-                    side = before
-                    for piece in pieces:
-                        if "Sequence" in piece:
-                            side = after
-                        else:
-                            side += tokens[piece["SpecialToken"]["id"]]["ids"]
+                    first, last = _template_frame(pieces, tokens)
+                    before, after = first + before, after + last
                 case _:
                     raise UnconvertibleError(f"llama.cpp has no post-processor {stage.get('type')}")
         if len(before) > 1 or len(after) > 1:
@@ -99,6 +95,17 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         post_processors=_stages(file.post_processor, "processors"),
         settings=settings,
     )
+
+
+def _template_frame(pieces: list[Stage], tokens: dict[str, Stage]) -> tuple[list[int], list[int]]:
+    def ids(side: list[Stage]) -> list[int]:
+        return [int(id) for piece in side for id in tokens[piece["SpecialToken"]["id"]]["ids"]]
+
+    try:
+        text_at = ["Sequence" in piece for piece in pieces].index(True)
+        return ids(pieces[:text_at]), ids(pieces[text_at + 1 :])
+    except (LookupError, TypeError, ValueError) as error:
+        raise UnconvertibleError("the TemplateProcessing stage in its tokenizer.json is damaged") from error
 
 
 def _stages(stage: Stage | None, list_key: str) -> list[Stage]:
