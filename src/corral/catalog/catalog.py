@@ -57,10 +57,12 @@ class Catalog:
     def describe(self, model: str) -> ModelInfo:
         """Takes what `resolve` does, but never downloads or converts."""
         place = self._locate(model)
-        candidate = self._store.lookup(place) if isinstance(place, Origin) else place
-        if candidate is None:
-            raise ModelNotFoundError(f"{model} is not stored here yet; run `corral pull {model}`.")
-        return candidate.describe()
+        if isinstance(place, Candidate):
+            return place.describe()
+        if stored := self._store.lookup(place):
+            return stored.describe()
+        source = f"{place.source}:{place.quant}" if place.quant else place.source
+        raise ModelNotFoundError(f"{model} is not stored here yet; run `corral pull {source}`.")
 
     def remove(self, name: str) -> int:
         """Deletes a model that Corral stored, or an unfinished download. Returns the bytes freed."""
