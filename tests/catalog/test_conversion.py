@@ -79,7 +79,7 @@ def test_only_resolve_converts_a_listed_folder(catalog, checkpoint, models, step
     assert "corral pull" in catalog.list()[0].problem
     with pytest.raises(ModelError, match="has not been converted"):
         catalog.find("tiny")
-    with pytest.raises(ModelNotFoundError, match="corral pull .*/models/tiny`"):
+    with pytest.raises(ModelNotFoundError, match=r"corral pull .*/models/tiny`"):
         catalog.describe("tiny")
     assert steps == []
     catalog.resolve("tiny")
