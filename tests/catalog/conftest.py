@@ -1,8 +1,6 @@
 import shutil
 import threading
-from pathlib import Path
 
-import platformdirs
 import pytest
 
 from corral.catalog import Catalog
@@ -28,12 +26,6 @@ def steps():
 @pytest.fixture
 def catalog(home, models, steps):
     return Catalog(home, [models], steps.append)
-
-
-@pytest.fixture(scope="session")
-def real_catalog():
-    """Keeps the real models between runs."""
-    return Catalog(Path(platformdirs.user_cache_dir("corral-tests")))
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from corral.catalog.filenames import split_parts
 from corral.catalog.header import Header, read_header
-from corral.catalog.model import Kind, ModelFile, ModelInfo
+from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.origin import Origin
 from corral.core.errors import ModelError
+from corral.core.facts import Kind
 
 _NO_POOLING, _RANK_POOLING = 0, 4
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-Kind = Literal["chat", "completion", "embedding", "rerank"]
+from corral.core.facts import Kind
 
 
 @dataclass(frozen=True)

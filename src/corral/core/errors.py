@@ -27,3 +27,9 @@ class DownloadError(CorralError):
 
 class WorkerError(CorralError):
     """The model's process failed or stopped while it held the request."""
+
+
+def by_name(name: str) -> type[CorralError]:
+    """The class of an error that crossed from a worker process."""
+    kinds = (InvalidRequestError, ContextOverflowError, ModelError)
+    return next((kind for kind in kinds if kind.__name__ == name), WorkerError)

@@ -1,0 +1,30 @@
+"""The contract between a worker process and what it runs."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, Protocol, TypeVar
+
+from corral.core.events import Event
+from corral.core.facts import ModelFacts
+from corral.core.requests import Request
+
+Job = TypeVar("Job")
+Job_contra = TypeVar("Job_contra", contravariant=True)
+
+
+class Loop(Protocol[Job_contra]):
+    """Called from one thread. A step is short, since nothing is started or cancelled during it."""
+
+    @property
+    def busy(self) -> bool: ...
+    def start(self, request_id: int, job: Job_contra, /) -> None: ...
+    def cancel(self, request_id: int, /) -> None: ...
+    def step(self) -> list[tuple[int, Event]]: ...
+
+
+class Backend(ABC, Generic[Job]):
+    facts: ModelFacts
+    loop: Loop[Job]
+
+    @abstractmethod
+    def prepare(self, request: Request) -> Job | list[Event]:
+        """Check a request, on a thread beside the loop's. Gives a job for the loop, or the whole answer."""

@@ -1,0 +1,50 @@
+"""The `corral` command. Whatever is slow to import is imported by the command that needs it."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from corral.cli import models, run, serve
+from corral.cli.terminal import complain
+from corral.core.errors import CorralError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+app.command()(serve.serve)
+app.command()(run.run)
+app.command()(models.pull)
+app.command("list")(models.list_models)
+app.command()(models.show)
+app.command()(models.rm)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"corral {version('corral')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _corral(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run local language models."""
+
+
+def main() -> None:
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="corral", standalone_mode=False))
+    except CorralError as error:
+        complain(str(error))
+        sys.exit(1)
+    except typer.TyperException as error:
+        complain(f"{error.format_message().removesuffix('.')} (see --help)")
+        sys.exit(2)
+    except (typer.Abort, KeyboardInterrupt):
+        sys.exit(130)

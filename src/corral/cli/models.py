@@ -1,0 +1,69 @@
+"""`corral pull`, `list`, `show` and `rm`."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from corral.catalog import Catalog
+from corral.cli.flags import MODEL_HELP, Model, ModelsDir
+from corral.cli.terminal import harmless, size, tell
+from corral.core.errors import ModelError
+
+
+def pull(models: Annotated[list[str], typer.Argument(help=MODEL_HELP, metavar="MODEL ...")]) -> None:
+    """Download models, and convert those that need it."""
+    for model in models:
+        file = Catalog().resolve(model)
+        print(harmless(f"{file.name} is ready: {file.path}"))
+
+
+def list_models(models_dir: ModelsDir = None) -> None:
+    """List the stored models and those in the models folders."""
+    infos = Catalog(models_dirs=models_dir or ()).list()
+    if not infos:
+        tell("There are no models yet. Get one with `corral pull HuggingFaceTB/SmolLM2-360M-Instruct`.")
+        return
+    rows = [("NAME", "KIND", "QUANT", "SIZE", "MODIFIED", "")]
+    for info in infos:
+        modified = f"{datetime.fromtimestamp(info.modified):%Y-%m-%d}"
+        kind, quantization = info.kind or "-", info.quantization or "-"
+        rows.append((info.name, kind, quantization, size(info.size_bytes), modified, info.problem or ""))
+    _print_columns(rows)
+
+
+def show(model: Model, models_dir: ModelsDir = None) -> None:
+    """Describe a model without loading it."""
+    info = Catalog(models_dirs=models_dir or ()).describe(model)
+    if info.problem:
+        raise ModelError(info.problem)
+    facts = {
+        "name": info.name,
+        "kind": info.kind,
+        "architecture": info.architecture,
+        "parameters": info.parameters and f"{info.parameters:,}",
+        "quantization": info.quantization,
+        "trained context": info.trained_context,
+        "size": size(info.size_bytes),
+        "file": info.path,
+        "stored by Corral": "yes" if info.stored else "no",
+    }
+    _print_columns([(label, str(value)) for label, value in facts.items() if value])
+
+
+def rm(
+    models: Annotated[list[str], typer.Argument(help="Names from `corral list`.", metavar="MODEL ...")],
+    models_dir: ModelsDir = None,
+) -> None:
+    """Delete models that Corral stored, and never a file of yours."""
+    for model in models:
+        freed = Catalog(models_dirs=models_dir or ()).remove(model)
+        print(harmless(f"Deleted {model}, which freed {size(freed)}."))
+
+
+def _print_columns(rows: Sequence[tuple[str, ...]]) -> None:
+    cells = [[harmless(" ".join(cell.splitlines())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

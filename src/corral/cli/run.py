@@ -1,0 +1,123 @@
+"""`corral run`."""
+
+import codecs
+import sys
+import threading
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from corral.cli.flags import Model, ModelsDir, flags_for
+from corral.cli.terminal import complain, harmless, tell
+from corral.client.engine import Engine
+from corral.core.errors import InvalidRequestError, WorkerError
+from corral.core.options import Options
+from corral.core.requests import Message
+from corral.core.settings import Settings
+
+_COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or Ctrl-D leaves."
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+@flags_for("settings", Settings)
+@flags_for("options", Options, "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
+def run(
+    model: Model,
+    prompt: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]", help="What to ask.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    models_dir: ModelsDir = None,
+    *,
+    options: dict[str, Any],
+    settings: dict[str, Any],
+) -> None:
+    """Answer one prompt, or chat.
+
+    Piped input comes before PROMPT. With neither, this starts a conversation.
+    """
+    Options.from_keywords(options)  # A wrong flag should not cost a download.
+    piped = not (sys.stdin and sys.stdin.isatty())
+    text = "\n\n".join(filter(None, [_read_piped() if piped and sys.stdin else "", " ".join(prompt or ())]))
+    if not text and (piped or prompt):
+        raise InvalidRequestError("There is no prompt. Give one after the model's name, or pipe one in.")
+    with Engine(models_dir=models_dir or (), **settings) as engine:
+        conversation = _Conversation(engine, model, system, options)
+        if text:
+            conversation.answer(text)
+        else:
+            _chat(conversation)
+
+
+def _read_piped() -> str:
+    reminder = threading.Timer(5, tell, ["Waiting for piped input to end. If there is none, add </dev/null."])
+    reminder.start()
+    try:
+        data = sys.stdin.buffer.read()
+    finally:
+        reminder.cancel()
+    try:
+        return data.decode(_BYTE_ORDER_MARKS.get(data[:2], "utf-8-sig")).replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(
+            f"The piped input is not UTF-8 text (byte {error.start}). Convert it."
+        ) from None
+
+
+class _Conversation:
+    """With a model that has no chat template, each text is continued on its own."""
+
+    def __init__(self, engine: Engine, model: str, system: str | None, options: dict[str, Any]) -> None:
+        self._engine, self._model, self._options = engine, model, options
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.history: list[Message] = []
+        kind = engine.load(model).kind
+        if kind not in ("chat", "completion"):
+            raise InvalidRequestError(
+                f"{model} is for {kind} and writes no text. Use it through `corral serve`."
+            )
+        self._chats = kind == "chat" or bool(system)
+
+    def answer(self, text: str) -> None:
+        question = {"role": "user", "content": text}
+        if self._chats:
+            stream = self._engine.stream_chat(
+                self._model, [*self._opening, *self.history, question], **self._options
+            )
+        else:
+            stream = self._engine.stream_complete(self._model, text, **self._options)
+        said = ""
+        try:
+            for delta in stream:
+                said += delta.text
+                print(harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
+        finally:
+            # What was said before Ctrl-C is part of the conversation too.
+            if said:
+                self.history += [question, {"role": "assistant", "content": said}]
+                print(flush=True)
+        if stream.reply.warning:
+            complain(stream.reply.warning)
+
+
+def _chat(conversation: _Conversation) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing and the arrow keys' history)
+    tell(_COMMANDS)
+    while True:
+        try:
+            match line := input(">>> ").strip():
+                case "/bye" | "/exit" | "/quit":
+                    return
+                case "/clear":
+                    conversation.history.clear()
+                case "/?" | "/help":
+                    tell(_COMMANDS)
+                case _ if line:
+                    conversation.answer(line)
+        except KeyboardInterrupt:
+            print()
+        except EOFError:
+            print()
+            return
+        except (InvalidRequestError, WorkerError) as error:
+            complain(str(error))

@@ -1,0 +1,60 @@
+"""`corral serve`."""
+
+import asyncio
+import signal
+import threading
+from contextlib import closing, suppress
+from typing import Annotated, Any
+
+import typer
+
+from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
+from corral.cli.terminal import tell
+from corral.client.async_engine import AsyncEngine
+from corral.core.errors import InvalidRequestError
+from corral.core.settings import Settings
+
+
+@flags_for("settings", Settings)
+def serve(
+    models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, metavar="[MODEL ...]")] = None,
+    host: Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(envvar="CORRAL_PORT", min=0, max=65535, help="0: any free one.")
+    ] = 8080,
+    models_dir: ModelsDir = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Serve OpenAI's API.
+
+    The models named here are loaded now. Those that `corral list` shows are loaded when a request names them.
+    """
+    from corral.server.listener import listening
+    from corral.server.service import Service
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    engine = AsyncEngine(models_dir=models_dir or (), trust_names=False, **settings)
+    service = Service(engine)
+    with closing(engine), listening(service, host, port) as url, suppress(KeyboardInterrupt):
+        for model in models or ():
+            _load(engine, model)
+        service.ready = True
+        tell(f"Serving {url}/v1 (Ctrl-C stops).")
+        threading.Event().wait()
+
+
+def _load(engine: AsyncEngine, model: str) -> None:
+    # Here and not on the engine's thread, so that Ctrl-C stops a download.
+    file = engine.catalog.resolve(model)
+    if twin := next((other for other in engine.loaded if other.name == file.name and other != file), None):
+        raise InvalidRequestError(
+            f"{twin.path} and {file.path} are both named {file.name}. Rename one of them."
+        )
+    # Not asyncio.run, which would wait for the load to end before it let Ctrl-C through.
+    with closing(asyncio.new_event_loop()) as loop:
+        facts = loop.run_until_complete(engine.load(model))
+    tell(
+        f"Loaded {file.name}: {facts.kind} model, context {facts.context}, pool {facts.kv_tokens} tokens, "
+        f"{facts.threads} threads."
+    )

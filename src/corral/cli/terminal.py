@@ -1,0 +1,26 @@
+"""Writing to the terminal. Results go to standard output, and everything else to standard error."""
+
+import re
+import sys
+
+# Text from a model or a file must not drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def tell(message: str) -> None:
+    print(harmless(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    tell(f"corral: {message}")
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,1 @@
+"""The public Python API. Every front door goes through it."""

@@ -1,0 +1,116 @@
+"""The asyncio API."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+from corral.client import requests
+from corral.client.base import BaseEngine, ModelName, name_of, unless_failed
+from corral.client.requests import Messages, Prompts
+from corral.client.results import Embeddings, Ranking, Reply, collect_text, collect_tokens
+from corral.client.streams import AsyncStream
+from corral.core.events import Done, Event
+from corral.core.facts import ModelFacts
+from corral.core.options import Options
+from corral.core.requests import Request
+from corral.runtime.worker import Worker
+
+
+class AsyncEngine(BaseEngine):
+    """`Engine`, method for method, without blocking the event loop. Cancelling a task cancels its request."""
+
+    async def load(self, model: ModelName) -> ModelFacts:
+        return (await self._worker(model, trusted=True)).facts
+
+    async def chat(self, model: ModelName, messages: Messages, **options: Any) -> Reply:
+        return Reply.collect(await self.run(model, requests.chat(messages, Options.from_keywords(options))))
+
+    def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> AsyncStream:
+        return AsyncStream(self.events(model, requests.chat(messages, Options.from_keywords(options))))
+
+    async def complete(
+        self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any
+    ) -> Reply:
+        return Reply.collect(
+            await self.run(model, requests.complete(prompt, Options.from_keywords(options), echo))
+        )
+
+    def stream_complete(
+        self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any
+    ) -> AsyncStream:
+        return AsyncStream(
+            self.events(model, requests.complete(prompt, Options.from_keywords(options), echo))
+        )
+
+    async def embed(
+        self,
+        model: ModelName,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Embeddings:
+        events = await self.run(model, requests.embed(texts, dimensions, truncate))
+        return await asyncio.to_thread(Embeddings.collect, events)
+
+    async def rerank(
+        self, model: ModelName, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> Ranking:
+        return Ranking.collect(await self.run(model, requests.rerank(query, documents, truncate)))
+
+    async def tokenize(self, model: ModelName, text: Messages, *, add_special: bool = False) -> list[int]:
+        return collect_tokens(await self.run(model, requests.tokenize(text, add_special)))
+
+    async def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
+        return collect_text(await self.run(model, requests.detokenize(tokens)))
+
+    async def events(self, model: ModelName, request: Request) -> AsyncGenerator[Event]:
+        worker = await self._worker(model, trusted=self._trust_names)
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
+
+        def deliver(events: list[Event]) -> None:
+            with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
+                loop.call_soon_threadsafe(inbox.put_nowait, events)
+
+        request_id = worker.submit(request, deliver)
+        try:
+            while True:
+                events = await inbox.get()
+                for event in events:
+                    yield unless_failed(event)
+                if isinstance(events[-1], Done):
+                    return
+        finally:
+            worker.cancel(request_id)
+
+    async def run(self, model: ModelName, request: Request) -> list[Event]:
+        return [event async for event in self.events(model, request)]
+
+    async def _worker(self, model: ModelName, *, trusted: bool) -> Worker:
+        name = name_of(model)
+        if worker := self._workers.running(name):
+            return worker
+        # One thread for each model, however many tasks wait for it.
+        key = (asyncio.get_running_loop(), name, trusted)
+        if key not in self._loads:
+            self._loads[key] = asyncio.create_task(
+                asyncio.to_thread(self._workers.load, name, trusted=trusted)
+            )
+            self._loads[key].add_done_callback(lambda _: self._loads.pop(key))
+        return await asyncio.shield(self._loads[key])
+
+    @cached_property
+    def _loads(self) -> dict[object, asyncio.Task[Worker]]:
+        return {}
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

@@ -1,0 +1,55 @@
+"""The base of options and settings: each is declared once, and flags, routes and docs derive from that."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, Self
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
+
+from corral.core.errors import InvalidRequestError
+
+
+class Declared(BaseModel):
+    """Named values with types, defaults and help text. `None` always means "as if absent"."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {name: value for name, value in values.items() if value is not None}
+        return values
+
+    @classmethod
+    def spellings(cls) -> dict[str, list[str]]:
+        """Each field's name, followed by its aliases."""
+        return {
+            name: [*map(str, alias.choices)]
+            if isinstance(alias := field.validation_alias, AliasChoices)
+            else [name]
+            for name, field in cls.model_fields.items()
+        }
+
+    @classmethod
+    def from_keywords(cls, values: Mapping[str, Any]) -> Self:
+        """Check a caller's keyword arguments. Here, unlike over HTTP, an unknown name is a mistake."""
+        known = [spelling for spellings in cls.spellings().values() for spelling in spellings]
+        for name in values:
+            if name not in known:
+                hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
+                raise InvalidRequestError(f"There is no option {name!r}.{hint}")
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            raise InvalidRequestError(explain(error.errors())) from None
+
+
+def explain(faults: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's faults as one line that names each field."""
+    lines = []
+    for fault in faults:
+        field = ".".join(map(str, fault["loc"]))
+        message = fault["msg"].removeprefix("Value error, ")
+        lines.append(f"{field}: {message}" if field else message)
+    return "; ".join(lines[:5])

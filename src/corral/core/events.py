@@ -1,0 +1,90 @@
+"""What comes back from a request: `Started`, then its results as they are made, then `Done` or `Failed`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class Logprob(Struct, frozen=True):
+    """One token under the model's own distribution, before any sampling option."""
+
+    token: int
+    piece: bytes
+    logprob: float | None
+    """None for a prompt's first token, which nothing predicts."""
+    rank: int | None = None
+    top: tuple["Logprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+    @property
+    def characters(self) -> int:
+        """How many characters start in this token."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.piece)
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """The prompt tokens that were reused instead of computed."""
+    completion_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class _Event(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Started(_Event, frozen=True):
+    """The request is valid and queued. Until now a door can still refuse it outright."""
+
+
+class Delta(_Event, frozen=True):
+    """More of the choice `index`. Its last delta has a `finish_reason`."""
+
+    index: int
+    text: str
+    logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
+    finish_reason: FinishReason | None = None
+    warning: str | None = None
+
+
+class Pooled(_Event, frozen=True):
+    """The embedding or the rerank score of input `index`, as packed float32."""
+
+    index: int
+    values: bytes
+
+
+class Tokenized(_Event, frozen=True):
+    tokens: list[int]
+
+
+class Detokenized(_Event, frozen=True):
+    text: str
+
+
+class Done(_Event, frozen=True):
+    usage: Usage = Usage()
+    warning: str | None = None
+
+
+class Failed(_Event, frozen=True):
+    error: str
+    """The name of a class in `corral.core.errors`."""
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failed":
+        return cls(type(error).__name__, str(error))
+
+
+Event = Started | Delta | Pooled | Tokenized | Detokenized | Done | Failed

@@ -1,0 +1,56 @@
+"""What every front door turns its caller's request into. A request holds text; only a worker tokenises."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from corral.core.options import Options
+
+Message = dict[str, Any]
+"""A `role` and its `content` as text; any other key goes to the chat template as it is."""
+
+
+class _Data(Struct, frozen=True, tag=True):
+    pass
+
+
+class Chat(_Data, frozen=True):
+    messages: list[Message]
+
+
+Prompt = Chat | str | list[int]
+"""A conversation, raw text in which control tokens are parsed, or token ids."""
+
+
+class Generate(_Data, frozen=True):
+    """Choice `i * options.n + j` is the j-th reply to the i-th prompt."""
+
+    prompts: list[Prompt]
+    options: Options
+    echo: bool = False
+    tenant: str = ""
+    """Nothing that one tenant's requests computed is reused for another's."""
+
+
+class Embed(_Data, frozen=True):
+    texts: list[str]
+    dimensions: int | None = None
+    truncate: bool = False
+
+
+class Rerank(_Data, frozen=True):
+    query: str
+    documents: list[str]
+    truncate: bool = False
+
+
+class Tokenize(_Data, frozen=True):
+    prompt: Chat | str
+    add_special: bool = False
+
+
+class Detokenize(_Data, frozen=True):
+    tokens: list[int]
+
+
+Request = Generate | Embed | Rerank | Tokenize | Detokenize

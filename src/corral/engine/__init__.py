@@ -1,0 +1,1 @@
+"""One loaded model: what to compute next, and what its logits mean for each request."""

@@ -1,0 +1,189 @@
+"""The prefix cache: the books of the model's memory, kept ahead of the moves that make them true.
+
+Invariants:
+- A lane is busy or idle. Only idle lanes are evicted, least recently used first.
+- With plain attention a lane can resume at any length. Otherwise only at its tip or at a checkpoint.
+- No window cell is shared: libllama never reclaims a shared one, so they would fill the small pool.
+  A fork always restores its running state, and so a lane needs at most one window of cells.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from corral.engine.cells import Cells
+from corral.engine.limits import Limits
+from corral.engine.plan import Checkpoint, Move, Restore, Save, Share, Trim
+from corral.engine.sequence import Lane, Tokens, shared_length
+
+# An idle lane is overwritten, instead of forked, where that loses no more tokens than this.
+_CHEAP_TAIL_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Match:
+    lane: Lane | None = None
+    resume: int = 0
+    """The tokens that `lane` can hand over."""
+    shared: int = 0
+    """The longest prefix that any lane has in common, whether or not it can resume there."""
+
+
+class PrefixCache:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._cells = Cells(limits.cells)
+        self._free_ids = list(reversed(range(limits.lanes)))
+        self._busy: list[Lane] = []
+        self._idle: list[Lane] = []
+        self._checkpoints: list[Checkpoint] = []
+        self._moves: list[Move] = []
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return self._busy + self._idle
+
+    def take_moves(self) -> list[Move]:
+        moves, self._moves = self._moves, []
+        return moves
+
+    def find(self, scope: str, tokens: Tokens, limit: int) -> Match:
+        """The furthest that `tokens` can resume, up to `limit`. Changes nothing."""
+        best, resume, longest = None, 0, 0
+        for lane in self.lanes:
+            if lane.scope == scope:
+                shared = min(shared_length(lane.tokens, tokens), limit)
+                longest = max(longest, shared)
+                point = self._resume_point(lane, shared)
+                if point > resume or (best and point == resume and lane.length < best.length):
+                    best, resume = lane, point
+        return Match(best, resume, longest)
+
+    def _resume_point(self, lane: Lane, limit: int) -> int:
+        if not self._limits.checkpointed or limit == lane.length:
+            return limit
+        return max((length for length in lane.checkpoints if length <= limit), default=0)
+
+    def pinned_cells(self, match: Match) -> int:
+        """The cells that no eviction could free, once `match` is claimed."""
+        claimed = match.lane.cells[: match.resume] if match.lane else []
+        return self._cells.distinct([claimed, *(lane.cells for lane in self._busy)])
+
+    def claim(self, scope: str, match: Match) -> Lane:
+        """A busy lane that holds the match. The caller has checked that the busy lanes leave room for it."""
+        source = match.lane
+        roomy = not (source in self._idle and source.length - match.resume <= _CHEAP_TAIL_TOKENS)
+        roomy = roomy and self._evict_for(ids=1, window_cells=self._window_of(match.resume), spare=source)
+        if roomy:
+            lane = Lane(self._free_ids.pop(), scope)
+            if source:
+                self._fork(source, lane, match.resume)
+        else:
+            assert source
+            lane = source
+            self._idle.remove(lane)
+            self.rewind(lane, match.resume)
+        self._busy.append(lane)
+        return lane
+
+    def _fork(self, source: Lane, lane: Lane, length: int) -> None:
+        if length == source.length:
+            self.checkpoint(source)
+        lane.tokens, lane.cells = source.tokens[:length], source.cells[:length]
+        lane.checkpoints = {at: kept for at, kept in source.checkpoints.items() if at <= length}
+        self._cells.share(lane.cells)
+        self._moves.append(Share(source.id, lane.id, length))
+        if self._limits.checkpointed:
+            self._restore(lane, length)
+
+    def release(self, lane: Lane) -> None:
+        self._busy.remove(lane)
+        self._idle.append(lane)
+        if not lane.length:
+            self._evict(lane)
+
+    def extend(self, lane: Lane, tokens: Tokens) -> None:
+        """Book `tokens` as computed. `make_room` came first."""
+        lane.tokens += tokens
+        lane.cells += self._cells.take(len(tokens))
+
+    def rewind(self, lane: Lane, length: int) -> None:
+        """Go back to `length`, or to the nearest resume point before it. The rest is a gap to compute again."""
+        length = self._resume_point(lane, length)
+        if length == lane.length:
+            return
+        if self._limits.checkpointed and length:
+            # First, since a recurrent state refuses to be trimmed.
+            self._restore(lane, length)
+        self._moves.append(Trim(lane.id, length))
+        self._cells.drop(lane.cells[length:])
+        del lane.tokens[length:], lane.cells[length:]
+        if any(at > length for at in lane.checkpoints):
+            lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if at <= length}
+            held = {kept for other in (lane, *self.lanes) for kept in other.checkpoints.values()}
+            self._checkpoints = [kept for kept in self._checkpoints if kept in held]
+
+    def checkpoint(self, lane: Lane) -> None:
+        """Make the lane's present length a lasting resume point, at the cost of the least recently used one."""
+        if not self._limits.checkpointed or not lane.length or lane.length in lane.checkpoints:
+            return
+        if len(self._checkpoints) == self._limits.checkpoints:
+            oldest = self._checkpoints.pop(0)
+            for other in self.lanes:
+                other.checkpoints = {at: kept for at, kept in other.checkpoints.items() if kept is not oldest}
+        checkpoint = lane.checkpoints[lane.length] = Checkpoint()
+        self._checkpoints.append(checkpoint)
+        self._moves.append(Save(lane.id, checkpoint))
+
+    def _restore(self, lane: Lane, length: int) -> None:
+        checkpoint = lane.checkpoints[length]
+        self._checkpoints.remove(checkpoint)
+        self._checkpoints.append(checkpoint)
+        self._moves.append(Restore(lane.id, checkpoint))
+
+    @property
+    def room(self) -> int:
+        """The tokens that one step can add without evicting."""
+        return min(self._cells.free, self._free_window_cells)
+
+    def make_room(self, tokens: int) -> bool:
+        """Evict until a step of `tokens` fits. If that fails, no idle lane is left."""
+        return self._evict_for(cells=tokens, window_cells=tokens)
+
+    def evict_all(self) -> None:
+        self._evict_for(ids=self._limits.lanes)
+
+    def _window_of(self, length: int) -> int:
+        return min(length, self._limits.window)
+
+    @property
+    def _free_window_cells(self) -> int:
+        if not self._limits.window:
+            return self._limits.cells
+        return self._limits.window_cells - sum(self._window_of(lane.length) for lane in self.lanes)
+
+    def _evict_for(
+        self, ids: int = 0, cells: int = 0, window_cells: int = 0, spare: Lane | None = None
+    ) -> bool:
+        while len(self._free_ids) < ids or self._cells.free < cells or self._free_window_cells < window_cells:
+            oldest = next((lane for lane in self._idle if lane is not spare), None)
+            if oldest is None:
+                return False
+            self._evict(oldest)
+        return True
+
+    def _evict(self, lane: Lane) -> None:
+        self._idle.remove(lane)
+        self.rewind(lane, 0)
+        self._free_ids.append(lane.id)
+
+    def check(self) -> None:
+        """Raise if the books do not add up. Too slow for anything but tests."""
+        lanes = self.lanes
+        assert sorted([lane.id for lane in lanes] + self._free_ids) == list(range(self._limits.lanes))
+        assert all(len(lane.cells) == lane.length >= max(lane.checkpoints, default=0) for lane in lanes)
+        owners = Counter(cell for lane in lanes for cell in lane.cells)
+        assert owners == {cell: count for cell, count in enumerate(self._cells.owners.tolist()) if count}
+        assert len(owners) + self._cells.free == self._limits.cells
+        assert self._free_window_cells >= 0
+        assert {kept for lane in lanes for kept in lane.checkpoints.values()} == set(self._checkpoints)
+        assert len(self._checkpoints) <= self._limits.checkpoints

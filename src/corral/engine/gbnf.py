@@ -1,0 +1,87 @@
+"""Writes a GBNF grammar in llguidance's Lark.
+
+llguidance parses the GBNF. Its own writer (1.9) garbles escapes and rule names, lets `.` miss a newline, and
+leaves the root to a greedy lexer, under which `[a-z]+ "s"` can never end.
+"""
+
+import json
+import re
+
+from llguidance import gbnf_to_lark as gbnf
+
+from corral.core.errors import InvalidRequestError
+
+_CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+class _Parser(gbnf.GrammarParser):
+    def _parse_char(self, pos: gbnf.Position) -> tuple[str, gbnf.Position]:
+        _, after = super()._parse_char(pos)
+        return pos.text[pos.pos : after.pos], after
+
+
+def to_lark(grammar: str) -> str:
+    try:
+        rules = {name: rule.alternatives for name, rule in _Parser().parse(grammar).items()}
+        return _Writer(rules).write()
+    except (gbnf.GbnfToLarkError, ValueError, IndexError, RecursionError) as error:
+        raise InvalidRequestError(f"The grammar is not valid GBNF: {error}") from None
+
+
+class _Writer:
+    def __init__(self, rules: dict[str, gbnf.ASTNode]) -> None:
+        self._rules = rules
+        # A rule without recursion is a regular expression, which llguidance matches far faster as a terminal.
+        regular: set[str] = set()
+        uses = {name: _references(body) for name, body in rules.items()}
+        while fresh := {name for name in rules if name not in regular and uses[name] <= regular}:
+            regular |= fresh
+        self._names = {name: f"{'RULE' if name in regular else 'rule'}_{i}" for i, name in enumerate(rules)}
+
+    def write(self) -> str:
+        lines = [f"{self._names[name]}: {self._spell(body)}" for name, body in self._rules.items()]
+        return "\n".join([f"start: {self._spell(gbnf.RuleRefNode('root'))}", *lines])
+
+    def _spell(self, node: gbnf.ASTNode) -> str:
+        match node:
+            case gbnf.LiteralNode(value):
+                return json.dumps("".join(map(_unescape, _CHARACTER.findall(value))), ensure_ascii=False)
+            case gbnf.RegexNode("."):
+                return "/(?s:.)/"
+            case gbnf.RegexNode(characters):
+                return _character_class(characters)
+            case gbnf.RuleRefNode(name):
+                if name not in self._names:
+                    raise ValueError(f"there is no rule {name!r}")
+                return self._names[name]
+            case gbnf.RepetitionNode(_, _, 0) | gbnf.SequenceNode([]):
+                return '""'
+            case gbnf.RepetitionNode(inner, least, most):
+                return f"({self._spell(inner)}){{{least},{'' if most is None else most}}}"
+            case _:
+                joint = " | " if isinstance(node, gbnf.AlternativeNode) else " "
+                return f"({joint.join(map(self._spell, node.children()))})"
+
+
+def _references(node: gbnf.ASTNode) -> set[str]:
+    if isinstance(node, gbnf.RuleRefNode):
+        return {node.name}
+    return set().union(*map(_references, node.children()))
+
+
+def _unescape(character: str) -> str:
+    if len(character) > 2:
+        return chr(int(character[2:], 16))
+    return _ESCAPES.get(character[1], character[1]) if len(character) == 2 else character
+
+
+def _character_class(source: str) -> str:
+    negated = source.startswith("[^")
+    characters = _CHARACTER.findall(source[1 + negated : -1])
+    spelled = []
+    while characters:
+        ranged = len(characters) > 2 and characters[1] == "-"
+        item, characters = characters[: 3 if ranged else 1], characters[3 if ranged else 1 :]
+        spelled.append("-".join(f"\\x{{{ord(_unescape(end)):x}}}" for end in item[::2]))
+    return f"/[{'^' * negated}{''.join(spelled)}]/"

@@ -1,0 +1,83 @@
+"""One request to generate: its checked prompts, as the choices that answer them."""
+
+import secrets
+
+from corral.core.errors import ContextOverflowError, InvalidRequestError
+from corral.core.events import Done, Usage
+from corral.core.requests import Generate
+from corral.engine.choice import Choice
+from corral.engine.constraint import Constraint
+from corral.engine.sampling import Sampler
+from corral.engine.sequence import Sequence, as_tokens
+from corral.llama.vocab import Vocab
+
+# Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
+_MESSAGE_STOP_SPACING_TOKENS = 256
+
+
+class Generation:
+    """Building one touches nothing that the step loop uses, so it is done on another thread."""
+
+    def __init__(
+        self, request: Generate, prompts: list[list[int]], vocab: Vocab, context: int, checkpointed: bool
+    ) -> None:
+        options = self._options = request.options
+        self._context = context
+        vocab.check(options.logit_bias)
+        constraint = Constraint.compile(options, vocab)
+        # A constraint decides for itself where the reply may end.
+        banned = vocab.suppressed | (vocab.ends if options.ignore_eos and not constraint else frozenset())
+        seed = secrets.randbits(64) if options.seed is None else options.seed
+        self.choices: list[Choice] = []
+        for given, prompt in zip(request.prompts, prompts, strict=True):
+            room = self._room_after(prompt)
+            stops = _checkpoint_stops(prompt, vocab) if checkpointed else set()
+            echo = (given if isinstance(given, str) else vocab.decode(prompt)) if request.echo else ""
+            for stream in range(options.n):
+                sequence = Sequence(
+                    as_tokens(prompt), request.tenant, options.deterministic, stops=set(stops)
+                )
+                choice = Choice(
+                    len(self.choices),
+                    sequence,
+                    options,
+                    max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
+                    sampler=Sampler(options, seed, stream, banned),
+                    constraint=constraint.copy() if constraint else None,
+                    vocab=vocab,
+                    echo=echo,
+                )
+                self.choices.append(choice)
+        self.unfinished = set(self.choices)
+
+    def _room_after(self, prompt: list[int]) -> int:
+        if not prompt:
+            raise InvalidRequestError(
+                "The prompt is empty, and this model has no token to start a text with."
+            )
+        room = self._context - len(prompt)
+        if room < (self._options.max_tokens != 0):
+            raise ContextOverflowError(
+                f"This model's maximum context length is {self._context} tokens. However, the prompt has "
+                f"{len(prompt)} tokens, which leaves no room for a reply. Shorten it, or raise --context."
+            )
+        return room
+
+    def done(self) -> Done:
+        firsts = self.choices[:: self._options.n]
+        usage = Usage(
+            prompt_tokens=sum(choice.prompt_length for choice in firsts),
+            cached_tokens=sum(choice.sequence.reused or 0 for choice in firsts),
+            completion_tokens=sum(choice.generated for choice in self.choices),
+        )
+        return Done(usage)
+
+
+def _checkpoint_stops(prompt: list[int], vocab: Vocab) -> set[int]:
+    """Where a later request is likely to leave this prompt: after a message, and just before the end."""
+    ends = [index + 1 for index, token in enumerate(prompt[:-1]) if token in vocab.ends]
+    stops = ends[:1]
+    for end in ends:
+        if end - stops[-1] >= _MESSAGE_STOP_SPACING_TOKENS:
+            stops.append(end)
+    return {*stops, *ends[-1:], len(prompt) - 1}

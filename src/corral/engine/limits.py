@@ -1,0 +1,26 @@
+"""Everything that can run out while a model serves, in the planner's units."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    cells: int
+    """The pool. A computed token takes one cell, however many sequences share it."""
+    lanes: int
+    """libllama's sequence ids. Each running sequence and each idle prefix holds one."""
+    step_tokens: int
+    step_outputs: int
+    window: int = 0
+    """How far sliding-window layers look back; 0 without such layers."""
+    window_cells: int = 0
+    """Those layers' own, smaller pool."""
+    recurrent: bool = False
+    checkpoints: int = 1
+    """The byte budget for checkpoints, divided by the size of the largest."""
+    checkpoint_interval: int = 2048
+
+    @property
+    def checkpointed(self) -> bool:
+        """Part of the state holds at one position only, so a sequence cannot resume just anywhere."""
+        return self.recurrent or self.window > 0

@@ -1,0 +1,20 @@
+"""Log-probabilities of tokens under a row of logits."""
+
+import numpy as np
+
+from corral.core.events import Logprob
+from corral.engine.sampling import likeliest
+from corral.llama.context import Floats
+from corral.llama.vocab import Vocab
+
+
+def score(logits: Floats, token: int, alternatives: int, vocab: Vocab) -> Logprob:
+    highest = logits.max()
+    log_total = float(highest + np.log(np.exp(logits - highest).sum()))
+
+    def entry(token: int, rank: int, top: tuple[Logprob, ...] = ()) -> Logprob:
+        return Logprob(token, vocab.piece(token), float(logits[token]) - log_total, rank, top)
+
+    ids = likeliest(logits, alternatives).tolist() if alternatives else []
+    top = tuple(entry(other, rank) for rank, other in enumerate(ids, 1))
+    return entry(token, int((logits > logits[token]).sum()) + 1, top)

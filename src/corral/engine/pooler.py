@@ -1,0 +1,89 @@
+"""The step loop of a model that embeds or reranks: whole texts in, one vector or score each out."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from corral.core.events import Done, Event, Pooled, Usage
+from corral.llama.context import Context, Floats
+from corral.llama.segments import SegmentEmbeddings
+
+# An encoder's attention spans the whole step, masked, so packing more texts than this costs more than it saves.
+_PACKED_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Passage:
+    tokens: list[int]
+    second_segment: int = 0
+    """In a pair, where the document starts."""
+
+
+@dataclass
+class Pooling:
+    """One request to embed or rerank."""
+
+    passages: list[Passage]
+    unit_dimensions: int | None = None
+    """For embeddings: keep this many values, and scale them to length 1."""
+    warning: str | None = None
+    taken: int = 0
+
+    def result(self, index: int, values: Floats) -> Pooled:
+        if self.unit_dimensions:
+            values = values[: self.unit_dimensions]
+            values = values / (np.linalg.norm(values) or 1)
+        return Pooled(index, values.astype(np.float32).tobytes())
+
+    def done(self) -> Done:
+        return Done(Usage(prompt_tokens=sum(len(passage.tokens) for passage in self.passages)), self.warning)
+
+
+class Pooler:
+    def __init__(self, context: Context, segments: SegmentEmbeddings | None) -> None:
+        self._context = context
+        self._segments = segments
+        self._queue: deque[tuple[int, Pooling]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    def start(self, request_id: int, pooling: Pooling) -> None:
+        self._queue.append((request_id, pooling))
+
+    def cancel(self, request_id: int) -> None:
+        self._queue = deque(entry for entry in self._queue if entry[0] != request_id)
+
+    def step(self) -> list[tuple[int, Event]]:
+        packed = self._pack()
+        passages = [pooling.passages[index] for _, pooling, index in packed]
+        for sequence, passage in enumerate(passages):
+            self._context.add(sequence, 0, passage.tokens, outputs=len(passage.tokens))
+        embeddings = None
+        if self._segments:
+            embeddings = np.concatenate([self._segments.embed(p.tokens, p.second_segment) for p in passages])
+        events: list[tuple[int, Event]] = []
+        pooled = self._context.pool(len(passages), embeddings)
+        for (request_id, pooling, index), values in zip(packed, pooled, strict=True):
+            events.append((request_id, pooling.result(index, values)))
+            if index == len(pooling.passages) - 1:
+                events.append((request_id, pooling.done()))
+        return events
+
+    def _pack(self) -> list[tuple[int, Pooling, int]]:
+        """A text from each request in turn, so that a bulk job does not hold up a single query."""
+        packed: list[tuple[int, Pooling, int]] = []
+        room = min(_PACKED_TOKENS, self._context.shape.batch_tokens)
+        while self._queue and len(packed) < self._context.shape.sequences:
+            request_id, pooling = self._queue[0]
+            room -= len(pooling.passages[pooling.taken].tokens)
+            if packed and room < 0:
+                break
+            packed.append((request_id, pooling, pooling.taken))
+            pooling.taken += 1
+            self._queue.popleft()
+            if pooling.taken < len(pooling.passages):
+                self._queue.append((request_id, pooling))
+        return packed

@@ -1,0 +1,74 @@
+"""A sequence knows some tokens and has computed fewer. Closing that gap is all that the engine does."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from corral.engine.plan import Checkpoint
+
+Tokens: TypeAlias = "array[int]"
+
+
+def as_tokens(tokens: Iterable[int] = ()) -> Tokens:
+    return array("i", tokens)
+
+
+def shared_length(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    if not length or a[0] != b[0]:
+        return 0
+    differs = np.frombuffer(a, np.int32, length) != np.frombuffer(b, np.int32, length)
+    return int(differs.argmax()) or length
+
+
+@dataclass(eq=False)
+class Lane:
+    """What the model's memory holds under one sequence id. It outlives its sequence, as an idle prefix."""
+
+    id: int
+    scope: str
+    tokens: Tokens = field(default_factory=as_tokens)
+    cells: list[int] = field(default_factory=list)
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
+    """By the number of tokens that each follows."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Its owner appends to `tokens` between steps; the planner alone sets `lane` and what follows it."""
+
+    tokens: Tokens
+    scope: str = ""
+    """Everything but the tokens that shapes its state or says who may reuse it."""
+    alone: bool = False
+    """Runs by itself in an empty pool, so that its rounding depends on nothing else."""
+    score_from: int | None = None
+    """The first token whose logits are wanted although the next token is known."""
+    stops: set[int] = field(default_factory=set)
+    """Lengths at which a step ends and, where the model needs one, a checkpoint is taken."""
+    lane: Lane | None = None
+    """None while it waits or is paused."""
+    awaited: int = 0
+    """The length of the prefix that it last waited for another sequence to compute."""
+    reused: int | None = None
+    """The tokens that it found computed when it first ran."""
+
+    @property
+    def computed(self) -> int:
+        return self.lane.length if self.lane else 0
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def first_output(self) -> int:
+        """The first token that needs logits. Logits are not cached, so reuse ends here."""
+        return len(self.tokens) - 1 if self.score_from is None else self.score_from

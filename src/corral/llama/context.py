@@ -1,0 +1,155 @@
+"""A libllama context: a model's memory of its sequences, and the call that extends them."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from corral.core.errors import ModelError
+from corral.llama import library
+from corral.llama.batch import Batch
+from corral.llama.model import Model
+
+Floats = NDArray[np.float32]
+State = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Shape:
+    cells: int
+    sequences: int
+    batch_tokens: int
+    outputs: int
+    threads: int
+
+
+class Context:
+    """Use from one thread. A `ValueError` or `RuntimeError` is the caller's bug, and leaves the memory unusable."""
+
+    def __init__(self, model: Model, shape: Shape) -> None:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = shape.cells
+        params.n_seq_max = shape.sequences
+        # One micro-batch: pooling over several is wrong, and a later one may reclaim an earlier one's window.
+        params.n_batch = params.n_ubatch = shape.batch_tokens
+        params.n_outputs_max = shape.outputs
+        params.n_threads = params.n_threads_batch = shape.threads
+        params.kv_unified = True
+        params.swa_full = False
+        params.no_perf = True
+        params.embeddings = model.pools
+        params.pooling_type = model.pooling
+        if not shape.sequences <= shape.outputs <= shape.batch_tokens <= shape.cells:
+            raise ValueError(f"libllama aborts on {shape}")
+        handle = llama_cpp.llama_init_from_model(model.handle, params)
+        if not handle:
+            raise ModelError(
+                f"{model.path} does not fit with a pool of {shape.cells} tokens ({library.take_error()}). "
+                "Lower --kv-tokens and --context, or choose a smaller model."
+            )
+        self.shape = shape
+        self._model = model
+        self._handle = handle
+        self._memory = llama_cpp.llama_get_memory(handle)
+        self._batch = Batch(shape.batch_tokens, shape.sequences)
+        self._outputs = 0
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self._handle)
+
+    def _checked(self, sequence: int) -> int:
+        if not 0 <= sequence < self.shape.sequences:
+            raise ValueError(f"there is no sequence {sequence}")
+        return sequence
+
+    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
+        """Queue `tokens` for `decode`, which will give logits for the last `outputs` of them."""
+        self._outputs += outputs
+        if self._outputs > self.shape.outputs:
+            raise ValueError(f"{self._outputs} outputs exceed the context's {self.shape.outputs}")
+        self._batch.add(self._checked(sequence), position, tokens, outputs)
+
+    def _run(self, embeddings: Floats | None = None) -> int:
+        outputs, self._outputs = self._outputs, 0
+        if status := llama_cpp.llama_decode(self._handle, self._batch.take(embeddings)):
+            raise RuntimeError(f"llama_decode returned {status}: {library.take_error()}")
+        return outputs
+
+    def decode(self) -> Floats:
+        """Compute what was queued. Gives a row for each output, writable and valid until the next call."""
+        outputs = self._run()
+        if not outputs:
+            llama_cpp.llama_synchronize(self._handle)
+            return np.empty((0, self._model.vocab.size), np.float32)
+        return _view(llama_cpp.llama_get_logits(self._handle), outputs * self._model.vocab.size).reshape(
+            outputs, -1
+        )
+
+    def pool(self, sequences: int, embeddings: Floats | None = None) -> list[Floats]:
+        """Compute the queued texts, ids 0 up, and forget them. `embeddings` stand in for their tokens."""
+        model = self._model.handle
+        if embeddings is not None and embeddings.shape != (
+            self._batch.size,
+            llama_cpp.llama_model_n_embd(model),
+        ):
+            raise ValueError(f"embeddings of shape {embeddings.shape} do not match the batch")
+        self._run(embeddings)
+        size = (llama_cpp.llama_model_n_cls_out if self._model.ranks else llama_cpp.llama_model_n_embd_out)(
+            model
+        )
+        pooled = [
+            _view(llama_cpp.llama_get_embeddings_seq(self._handle, self._checked(sequence)), size).copy()
+            for sequence in range(sequences)
+        ]
+        if self._memory:
+            llama_cpp.llama_memory_clear(self._memory, False)
+        return pooled
+
+    def share(self, source: int, target: int, end: int) -> None:
+        """Give the empty `target` the cells of `source` before position `end`, and its *latest* running state."""
+        llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), 0, end)
+
+    def trim(self, sequence: int, end: int) -> None:
+        """Drop everything from position `end` on."""
+        if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
+            raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
+
+    def state_bytes(self, sequence: int, *, running_only: bool) -> int:
+        flags = _flags(running_only)
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._handle, self._checked(sequence), flags))
+
+    def save(self, sequence: int, *, running_only: bool) -> State:
+        """A copy of the sequence. Its running state is the part valid at one position: window and recurrence."""
+        state = np.empty(self.state_bytes(sequence, running_only=running_only), np.uint8)
+        flags = _flags(running_only)
+        if not llama_cpp.llama_state_seq_get_data_ext(
+            self._handle, _pointer(state), state.size, sequence, flags
+        ):
+            raise RuntimeError(f"sequence {sequence} cannot be saved: {library.take_error()}")
+        return state
+
+    def restore(self, sequence: int, state: State, *, running_only: bool) -> None:
+        """Replace what `save` copied. The cells that this takes are new ones, shared with no other sequence."""
+        sequence, flags = self._checked(sequence), _flags(running_only)
+        if not llama_cpp.llama_state_seq_set_data_ext(
+            self._handle, _pointer(state), state.size, sequence, flags
+        ):
+            raise RuntimeError(f"sequence {sequence} cannot be restored: {library.take_error()}")
+
+
+def _flags(running_only: bool) -> int:
+    return int(llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) if running_only else 0
+
+
+def _pointer(state: State) -> "ctypes.Array[ctypes.c_uint8]":
+    return (ctypes.c_uint8 * state.size).from_address(state.ctypes.data)
+
+
+def _view(pointer: "ctypes._Pointer[ctypes.c_float] | ctypes.Array[ctypes.c_float]", size: int) -> Floats:
+    address = ctypes.cast(pointer, ctypes.c_void_p).value
+    if not address:
+        raise RuntimeError(f"llama.cpp gave no output: {library.take_error()}")
+    return np.frombuffer(memoryview((ctypes.c_float * size).from_address(address)), np.float32)

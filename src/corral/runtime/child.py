@@ -1,0 +1,115 @@
+"""The worker process. One thread reads requests, others prepare them, and the main one steps the model."""
+
+import gc
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any
+
+from corral.backends import llamacpp
+from corral.backends.backend import Backend
+from corral.core.errors import CorralError, WorkerError
+from corral.core.events import Failed, Started
+from corral.runtime import machine, messages
+from corral.runtime.messages import Cancel, Load, Loaded, Message, Submit
+from corral.runtime.outbox import Outbox
+
+
+class Child:
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._outbox = Outbox(pipe)
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        """All that other threads want done between two steps."""
+        self._preparing: set[int] = set()
+        self._backend: Backend[Any]
+
+    def listen(self, inbox: Iterator[Message]) -> None:
+        preparers = ThreadPoolExecutor(2)
+        try:
+            for message in inbox:
+                match message:
+                    case Load():
+                        self._chores.put(partial(self._load, message))
+                    case Submit(request_id):
+                        self._preparing.add(request_id)
+                        preparers.submit(self._prepare, message)
+                    case Cancel(request_id):
+                        self._preparing.discard(request_id)
+                        self._chores.put(partial(self._backend.loop.cancel, request_id))
+        except Exception:
+            traceback.print_exc()
+        # The parent is gone, or has unloaded the model. The main thread may be deep in native code.
+        os._exit(0)
+
+    def run(self) -> None:
+        self._chores.get()()
+        loop = self._backend.loop
+        while True:
+            while not (loop.busy and self._chores.empty()):
+                if self._chores.empty():
+                    self._outbox.flush()
+                self._chores.get()()
+            self._outbox.put(loop.step())
+
+    def _load(self, message: Load) -> None:
+        settings = message.settings
+        threads = settings.threads or machine.usable_cores()
+        try:
+            self._backend = llamacpp.load(
+                Path(os.fsdecode(message.path)), settings, threads, machine.free_bytes()
+            )
+        except CorralError as error:
+            self._outbox.send(Loaded(Failed.of(error)))
+            os._exit(1)
+        gc.freeze()  # Or a full collection would walk every module between two tokens.
+        self._outbox.send(Loaded(self._backend.facts))
+
+    def _prepare(self, message: Submit) -> None:
+        try:
+            job = self._backend.prepare(message.request)
+        except CorralError as error:
+            job = [Failed.of(error)]
+        except Exception as error:  # A bug, but one that only this request need suffer.
+            job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
+        self._chores.put(partial(self._start, message.request_id, job))
+
+    def _start(self, request_id: int, job: Any) -> None:
+        if request_id not in self._preparing:
+            return
+        self._preparing.discard(request_id)
+        if isinstance(job, list):
+            self._outbox.put((request_id, event) for event in job)
+        else:
+            self._outbox.put([(request_id, Started())])
+            self._backend.loop.start(request_id, job)
+
+
+def _exit_with(parent: int) -> None:
+    """The pipe stays open past the parent's death if the parent forked."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(0)
+
+
+def main() -> None:
+    # Standard output becomes the log, so that nothing a library prints can land among the messages.
+    child = Child(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    threading.Thread(target=child.listen, args=[messages.read(sys.stdin.buffer)], daemon=True).start()
+    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
+    try:
+        child.run()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

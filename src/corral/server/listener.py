@@ -1,0 +1,52 @@
+"""The application on a port, on a thread of its own."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from corral.core.errors import InvalidRequestError
+from corral.server.app import create_app
+from corral.server.service import Service
+
+_DRAIN_SECONDS = 5
+
+
+@contextmanager
+def listening(service: Service, host: str, port: int) -> Iterator[str]:
+    """Gives the server's URL. On leaving, running requests get a few seconds to finish."""
+    config = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        # Longer than clients keep an idle connection, or a request may go out on one that is just closing.
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    with _bind(host, port) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=[[listener]], name="corral-http", daemon=True)
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InvalidRequestError(
+            f"Cannot listen on {host} port {port} ({reason}). Choose another with --host or --port."
+        ) from None
+    # Inherited by each connection. asyncio sets it only on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

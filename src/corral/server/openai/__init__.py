@@ -1,0 +1,1 @@
+"""OpenAI's API, with the rerank route that Jina and Cohere made usual."""

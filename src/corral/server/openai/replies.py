@@ -1,0 +1,165 @@
+"""A generation's events in OpenAI's shapes, streamed or whole."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from corral.client.results import Choice, Reply
+from corral.core.errors import CorralError
+from corral.core.events import Delta, Done, Event, Logprob, Usage
+from corral.server import wire
+from corral.server.openai import errors
+from corral.server.openai.bodies import ChatBody, CompletionBody, GenerationBody
+
+Json = dict[str, Any]
+
+
+def warned(warning: str | None) -> Json:
+    return {"warning": warning} if warning else {}
+
+
+class Writer(ABC):
+    """Writes the reply to one request."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: str, body: GenerationBody) -> None:
+        self._body = body
+        self._head = {
+            "id": self.id_prefix + secrets.token_hex(12),
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def _whole_choice(self, choice: Choice) -> Json: ...
+
+    @abstractmethod
+    def _chunk_choices(self, delta: Delta) -> Iterator[Json]: ...
+
+    def whole(self, reply: Reply) -> Json:
+        choices = [self._whole_choice(choice) | self._prompt_logprobs(choice) for choice in reply.choices]
+        body = {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
+        return body | warned(reply.warning)
+
+    async def chunks(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+        head = {**self._head, "object": self.chunk_object}
+        try:
+            async for event in events:
+                if isinstance(event, Delta):
+                    choices = list(self._chunk_choices(event))
+                    choices[0] |= self._prompt_logprobs(event)
+                    yield b"".join(
+                        wire.event({**head, "choices": [choice], **warned(event.warning)})
+                        for choice in choices
+                    )
+                elif isinstance(event, Done) and self._body.stream_options.include_usage:
+                    yield wire.event({**head, "choices": [], "usage": _usage(event.usage)})
+        except CorralError as error:
+            yield wire.event(errors.describe(error)[1])
+        yield b"data: [DONE]\n\n"
+
+    def _prompt_logprobs(self, part: Choice | Delta) -> Json:
+        """In vLLM's shape, since OpenAI has none."""
+        if self._body.prompt_logprobs is None or not part.prompt_logprobs:
+            return {}
+        rows = [
+            {
+                one.token: {"logprob": one.logprob, "rank": one.rank, "decoded_token": one.text}
+                for one in (e, *e.top)
+            }
+            for e in part.prompt_logprobs[1:]
+        ]
+        return {"prompt_logprobs": [None, *rows]}
+
+
+class ChatWriter(Writer):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, body: ChatBody) -> None:
+        super().__init__(model, body)
+        self._scored = body.logprobs or body.top_logprobs > 0
+        self._opened: set[int] = set()
+
+    def _whole_choice(self, choice: Choice) -> Json:
+        return {
+            "index": choice.index,
+            "message": {"role": "assistant", "content": choice.text},
+            "logprobs": self._logprobs(choice),
+            "finish_reason": choice.finish_reason,
+        }
+
+    def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
+        choice = {"index": delta.index, "logprobs": None, "finish_reason": None}
+        if delta.index not in self._opened:
+            self._opened.add(delta.index)
+            yield {**choice, "delta": {"role": "assistant", "content": ""}}
+        if delta.text or delta.logprobs:
+            yield {**choice, "delta": {"content": delta.text}, "logprobs": self._logprobs(delta)}
+        if delta.finish_reason:
+            yield {**choice, "delta": {}, "finish_reason": delta.finish_reason}
+
+    def _logprobs(self, part: Choice | Delta) -> Json | None:
+        def token(entry: Logprob) -> Json:
+            return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.piece)}
+
+        if not self._scored:
+            return None
+        return {
+            "content": [token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in part.logprobs]
+        }
+
+
+class CompletionWriter(Writer):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, model: str, body: CompletionBody) -> None:
+        super().__init__(model, body)
+        self._echo = body.echo
+        self._offsets: Counter[int] = Counter()
+
+    def _whole_choice(self, choice: Choice | Delta) -> Json:
+        return {
+            "index": choice.index,
+            "text": choice.text,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(choice),
+            "finish_reason": choice.finish_reason,
+        }
+
+    def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
+        yield self._whole_choice(delta)
+
+    def _logprobs(self, part: Choice | Delta) -> Json:
+        entries = (part.prompt_logprobs if self._echo else ()) + part.logprobs
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offsets[part.index])
+            self._offsets[part.index] += entry.characters
+        return {
+            "tokens": [entry.text for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [None if entry.logprob is None else _by_text(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+
+def _by_text(entry: Logprob) -> Json:
+    """The alternatives and the token itself. Of two that print alike, the likelier."""
+    logprobs: Json = {}
+    for one in (*entry.top, entry):
+        logprobs.setdefault(one.text, one.logprob)
+    return logprobs
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,26 @@
+"""JSON and server-sent events, encoded by msgspec because this is the per-token path."""
+
+from collections.abc import AsyncIterator
+
+import msgspec
+from fastapi.responses import Response, StreamingResponse
+
+# Legal inside JSON strings, but many clients split lines on them.
+_LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
+
+
+def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def event(body: object) -> bytes:
+    data = msgspec.json.encode(body)
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return b"data: " + data + b"\n\n"
+
+
+def event_stream(events: AsyncIterator[bytes]) -> Response:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")

@@ -1,0 +1,138 @@
+import os
+import pty
+import select
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import eventually, has_ended, workers_of
+from tests.serving import CORRAL, serving
+
+QUESTION = "What is the capital of France?"
+SHORT = ["--temperature", "0", "--max-tokens", "12"]
+
+
+def corral(*arguments, stdin=b""):
+    done = subprocess.run([*CORRAL, *map(str, arguments)], input=stdin, capture_output=True, timeout=120)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "corral", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "serve" in done.stdout
+    assert not imported & {"numpy", "llama_cpp", "fastapi", "huggingface_hub", "jinja2", "rich"}
+
+
+@pytest.mark.parametrize(
+    ("words", "piped"),
+    [
+        ([QUESTION], b""),
+        ([], f"{QUESTION}\r\n".encode("utf-16")),
+        (["capital of France?"], "What is the".encode("utf-8-sig")),
+    ],
+)
+def test_run_answers_a_prompt_or_piped_input(smol, words, piped):
+    status, out, err = corral("run", smol, *words, *SHORT, stdin=piped)
+    assert (status, err) == (0, "")
+    assert "Paris" in out
+
+
+def test_run_continues_text_with_a_model_that_cannot_chat(real_model):
+    status, out, _ = corral("run", real_model("distilbert/distilgpt2"), "The United States of", *SHORT)
+    assert (status, out.split()[0]) == (0, "America")
+
+
+class Terminal:
+    def __init__(self, *arguments):
+        self.pid, self.fd = pty.fork()
+        if self.pid == 0:
+            os.execv(sys.executable, [*CORRAL, *map(str, arguments)])
+
+    def ask(self, keys, until=">>> "):
+        os.write(self.fd, keys.encode())
+        screen = b""
+        while until.encode() not in screen:
+            assert select.select([self.fd], [], [], 60)[0], screen
+            screen += os.read(self.fd, 4096)
+        return screen.decode(errors="replace")
+
+
+def test_a_chat_has_history_and_ctrl_c_stops_only_the_reply(smol):
+    terminal = Terminal("run", smol, "--temperature", "0")
+    try:
+        terminal.ask("")
+        terminal.ask("My name is Zephyrine. Say hello.\n")
+        assert "Zephyrine" in terminal.ask("What is my name?\n")
+        terminal.ask("/clear\n")
+        terminal.ask("Write a very long story about a dog.\n", until=" the ")
+        assert "Traceback" not in terminal.ask("\x03")
+        assert "Zephyrine" not in terminal.ask("What is my name?\n")
+        os.write(terminal.fd, b"\x04")
+        assert os.waitpid(terminal.pid, 0)[1] == 0
+    finally:
+        os.close(terminal.fd)
+
+
+def test_list_show_and_rm_on_files_of_ones_own(dense, tmp_path):
+    (tmp_path / "good.gguf").write_bytes(dense.read_bytes())
+    (tmp_path / "page.gguf").write_text("<html></html>")
+    _, good, page = corral("list", "--models-dir", tmp_path)[1].splitlines()
+    assert good.split()[:2] == ["good", "chat"]
+    assert "HTML" in page
+    assert "llama" in corral("show", "good", "--models-dir", tmp_path)[1]
+    for name in ("good", tmp_path / "good.gguf"):
+        status, _, err = corral("rm", name, "--models-dir", tmp_path)
+        assert (status, (tmp_path / "good.gguf").exists()) == (1, True)
+        assert "only" in err
+
+
+def test_pull_then_list_then_rm():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    assert corral("pull", name)[0] == 0
+    assert corral("list")[1].splitlines()[1].split()[:2] == [name, "embedding"]
+    assert "Deleted" in corral("rm", name)[1]
+    assert "no models yet" in corral("list")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "missing.gguf", "hi"], "missing.gguf"),
+        (["run", "DENSE"], "no prompt"),
+        (["run", "DENSE", "hi", "--top-p", "3"], "top_p"),
+        (["run", "DENSE", "x" * 100, "--context", "32"], "32 tokens"),
+        (["run"], "MODEL"),
+        (["serve", "--port", "many"], "--port"),
+        (["serve", "--port", "0", "missing.gguf"], "missing.gguf"),
+        (["serve", "--context", "4096", "--kv-tokens", "512"], "does not fit"),
+        (["list", "--models-dir", "nowhere"], "nowhere"),
+        (["show", "nothing"], "nothing"),
+        (["sevre"], "sevre"),
+    ],
+)
+def test_a_mistake_is_one_line(dense, arguments, cause):
+    status, out, err = corral(*(dense if word == "DENSE" else word for word in arguments))
+    assert (status != 0, out, err.count("\n")) == (True, "", 1)
+    assert cause in err
+
+
+def test_a_port_in_use_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, err = corral("serve", "--port", taken.getsockname()[1])
+    assert (status, err.count("\n")) == (1, 1)
+    assert "in use" in err
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_serve_reads_variables_and_stops_cleanly(dense, stop):
+    with serving(dense, env=os.environ | {"CORRAL_CONTEXT": "64"}) as server:
+        assert "64 tokens" in server.http.post("/v1/completions", json={"prompt": "x" * 99}).text
+        (worker,) = workers_of(server.process.pid)
+        server.process.send_signal(stop)
+        assert server.process.wait(30) == 0
+    assert eventually(lambda: has_ended(worker))

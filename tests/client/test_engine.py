@@ -1,0 +1,138 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import corral
+from tests import tiny
+from tests.processes import ENDLESS, falls_idle, is_working, workers_of
+
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+
+
+def test_a_real_model_answers(engine, smol):
+    reply = engine.chat(smol, "What is the capital of France?", temperature=0, max_tokens=12)
+    assert "Paris" in reply.text
+
+
+@pytest.mark.parametrize("kind", list(tiny.KINDS))
+def test_every_kind_of_model_loads_with_no_settings_and_reuses_a_prompt(tiny_models, kind):
+    with corral.Engine() as engine:
+        cold, warm = (engine.chat(tiny_models[kind], "abc " * 30, **GREEDY) for _ in range(2))
+    assert warm.text == cold.text
+    assert (cold.usage.cached_tokens, warm.usage.cached_tokens) == (0, warm.usage.prompt_tokens - 1)
+
+
+def test_a_stream_adds_up_to_the_whole_reply(engine, dense):
+    whole = engine.complete(dense, "abc", **GREEDY)
+    stream = engine.stream_complete(dense, "abc", **GREEDY)
+    assert "".join(delta.text for delta in stream) == whole.text == stream.reply.text
+    assert stream.reply.usage.completion_tokens == 12
+
+
+def test_many_threads_each_get_their_own_reply(dense):
+    with corral.Engine(threads=1) as engine, ThreadPoolExecutor(80) as pool:
+        before = len(workers_of())
+        replies = pool.map(
+            lambda i: engine.chat(dense, "hi", grammar=f'root ::= "reply {i}"').text, range(160)
+        )
+        assert list(replies) == [f"reply {i}" for i in range(160)]
+        assert len(workers_of()) == before + 1
+
+
+@pytest.mark.parametrize("way", ["break", "with", "drop"])
+def test_leaving_a_stream_cancels_it(engine, smol, way):
+    stream = engine.stream_chat(smol, "Tell a story.", **ENDLESS)
+    next(stream)
+    assert is_working(workers_of())
+    if way == "break":
+        for _ in stream:
+            break
+    elif way == "with":
+        with stream:
+            pass
+    else:
+        del stream
+    assert falls_idle(workers_of())
+
+
+def test_a_reply_that_fills_the_window_says_so(dense):
+    with corral.Engine(context=32) as engine:
+        reply = engine.complete(dense, [5] * 30, ignore_eos=True)
+        assert (reply.usage.completion_tokens, reply.finish_reason) == (2, "length")
+        assert "context of 32" in reply.warning
+        assert engine.complete(dense, [5] * 30, ignore_eos=True, max_tokens=2).warning is None
+        with pytest.raises(corral.ContextOverflowError, match=r"32 tokens.*32 tokens"):
+            engine.complete(dense, [5] * 32)
+
+
+def test_a_window_is_never_set_past_a_table_of_positions(real_model):
+    with corral.Engine(context=4096) as engine:
+        assert engine.load(real_model("distilbert/distilgpt2")).context == 1024
+
+
+def test_the_models_own_end_token_stops_the_reply(engine, dense):
+    reply = engine.complete(dense, "a", logit_bias={tiny.IM_END: 100})
+    assert (reply.text, reply.finish_reason) == ("", "stop")
+    assert engine.complete(dense, "a", logit_bias={tiny.IM_END: 100}, **GREEDY).finish_reason == "length"
+
+
+def test_a_control_token_can_be_a_stop_string(engine, dense):
+    bias = {tiny.TOKENS.index("<|im_start|>"): 100}
+    reply = engine.complete(dense, "a", logit_bias=bias, stop="<|im_start|>", max_tokens=5)
+    assert (reply.text, reply.finish_reason, reply.usage.completion_tokens) == ("", "stop", 1)
+
+
+def test_deterministic_logits_do_not_depend_on_other_traffic(engine, smol):
+    def ask():
+        return engine.chat(smol, "Name a colour. " * 20, deterministic=True, logprobs=3, seed=1, max_tokens=6)
+
+    first = ask()
+    with engine.stream_chat(smol, "Name a colour. " * 10, n=3, max_tokens=8) as other:
+        next(other)
+        assert ask() == first
+
+
+def test_tokens_come_back_as_the_same_text(engine, smol):
+    text = " Héllo,  wörld . 🦩\n<|im_end|>"
+    assert engine.detokenize(smol, engine.tokenize(smol, text)) == text
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda e, m: e.chat(m, "a", temprature=1), "Did you mean 'temperature'"),
+        (lambda e, m: e.chat(m, "a", top_p=2), "top_p: .*less than or equal to 1"),
+        (lambda e, m: e.chat(m, "a", temperature=float("nan")), "temperature"),
+        (lambda e, m: e.chat(m, "a", logit_bias={10**6: 1}), "not a token of this model"),
+        (lambda e, m: e.chat(m, []), "messages is empty"),
+        (lambda e, m: e.chat(m, ["a"]), "messages must be"),
+        (lambda e, m: e.chat(m, [{"role": "boss", "content": "a"}]), r"messages\[0\].role"),
+        (lambda e, m: e.chat(m, [{"role": "user", "content": "a", "name": object()}]), "cannot be sent"),
+        (lambda e, m: e.chat(m, "\ud83e"), "not valid Unicode"),
+        (lambda e, m: e.chat(m, "a", stop="\ud83e"), "Unicode|unicode"),
+        (lambda e, m: e.chat(None, "a"), "name or a path"),
+        (lambda e, m: e.complete(m, [1, -1]), "-1 is not a token"),
+        (lambda e, m: e.complete(m, [1, "a"]), "prompt must be"),
+        (lambda e, m: e.complete(m, [10**30]), "cannot be sent"),
+        (lambda e, m: e.detokenize(m, [10**6]), "not a token"),
+        (lambda e, m: e.embed(m, "a"), "only generates text"),
+        (lambda e, m: e.rerank(m, "a", ["b"]), "Choose a reranker"),
+    ],
+)
+def test_a_mistake_is_named_and_costs_nothing_else(engine, dense, call, message):
+    with pytest.raises(corral.InvalidRequestError, match=message):
+        call(engine, dense)
+    assert engine.chat(dense, "a", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_settings_are_checked_at_once():
+    with pytest.raises(corral.InvalidRequestError, match="does not fit in a pool"):
+        corral.Engine(context=4096, kv_tokens=1024)
+
+
+def test_an_untrusted_name_is_never_a_path(dense):
+    with corral.Engine(trust_names=False) as engine:
+        with pytest.raises(corral.ModelNotFoundError):
+            engine.chat(dense, "a")
+        engine.load(dense)
+        assert engine.chat("dense", "a", max_tokens=1).usage.completion_tokens == 1

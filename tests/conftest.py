@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+import corral
+from corral.catalog import Catalog
+from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """No test reads or writes the user's own models."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """The path of a tiny model for each kind of memory. They share a folder."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return {kind: tiny.write(folder / f"{kind}.gguf", kind) for kind in tiny.KINDS}
+
+
+@pytest.fixture(scope="session")
+def dense(tiny_models):
+    return tiny_models["dense"]
+
+
+@pytest.fixture(scope="session")
+def engine():
+    with corral.Engine(context=2048, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def real_catalog():
+    """Downloads and converts a repository once for all runs on this machine."""
+    return Catalog(home=Path(platformdirs.user_cache_dir("corral-tests")))
+
+
+@pytest.fixture(scope="session")
+def real_model(real_catalog):
+    return lambda repository: real_catalog.resolve(repository).path
+
+
+@pytest.fixture(scope="session")
+def smol(real_model):
+    return real_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def embedder(real_model):
+    return real_model("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def reranker(real_model):
+    return real_model("cross-encoder/ms-marco-MiniLM-L6-v2")

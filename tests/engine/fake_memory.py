@@ -1,0 +1,130 @@
+"""libllama's memory, by its rules: this raises wherever the real one would abort, refuse or go quietly wrong."""
+
+import pickle
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+def logits_after(tokens, vocab_size):
+    """The fake model. Any difference in the history changes every logit."""
+    seed = zlib.crc32(np.array(tokens, np.int32).tobytes())
+    return np.random.default_rng(seed).normal(0, 2, vocab_size).astype(np.float32)
+
+
+@dataclass(eq=False)
+class Cell:
+    history: tuple
+    """What the token saw when it was computed, and the token."""
+    owners: set = field(default_factory=set)
+
+
+class Pool:
+    def __init__(self, capacity, window=0):
+        self.capacity, self.window, self.cells = capacity, window, []
+
+    def of(self, sequence):
+        return sorted((cell.history for cell in self.cells if sequence in cell.owners), key=len)
+
+    def trim(self, sequence, end):
+        for cell in self.cells:
+            if len(cell.history) > end:
+                cell.owners.discard(sequence)
+        self.cells = [cell for cell in self.cells if cell.owners]
+
+    def share(self, source, target, end):
+        for cell in self.cells:
+            if source in cell.owners and len(cell.history) <= end:
+                cell.owners.add(target)
+
+    def reclaim(self):
+        """Take every cell that find_slot may: one with a single owner, whose window it has left."""
+        tips = {}
+        for cell in self.cells:
+            for owner in cell.owners:
+                tips[owner] = max(tips.get(owner, 0), len(cell.history))
+        self.cells = [
+            cell
+            for cell in self.cells
+            if len(cell.owners) > 1 or tips[min(cell.owners)] - len(cell.history) < self.window - 1
+        ]
+
+    def put(self, sequence, histories):
+        self.cells += [Cell(history, {sequence}) for history in histories]
+        assert len(self.cells) <= self.capacity, "no room in the pool"
+
+
+class FakeMemory:
+    def __init__(self, limits, vocab_size):
+        self.limits, self.vocab_size = limits, vocab_size
+        self.full = Pool(limits.cells)
+        self.window = Pool(limits.window_cells, limits.window)
+        self.recurrent = {}
+        self.queued = []
+
+    def share(self, source, target, end):
+        assert 0 <= target < self.limits.lanes
+        assert not self.full.of(target), "seq_cp does not clear its destination"
+        self.full.share(source, target, end)
+        self.window.share(source, target, end)
+        if self.limits.recurrent:
+            self.recurrent[target] = self.recurrent[source]  # Whatever the range.
+
+    def trim(self, sequence, end):
+        if end == 0:
+            self.recurrent.pop(sequence, None)
+        assert len(self.recurrent.get(sequence, ())) <= end, "a recurrent state cannot be trimmed"
+        self.full.trim(sequence, end)
+        self.window.trim(sequence, end)
+
+    def save(self, sequence, *, running_only):
+        window = self.window.of(sequence)[-self.limits.window :]
+        state = (None if running_only else self.full.of(sequence), window, self.recurrent.get(sequence))
+        return np.frombuffer(pickle.dumps(state), np.uint8)
+
+    def restore(self, sequence, state, *, running_only):
+        full, window, recurrent = pickle.loads(state)
+        assert (full is None) == running_only
+        if not running_only:
+            self.full.trim(sequence, 0)
+            self.full.put(sequence, full)
+        self.window.trim(sequence, 0)
+        self.window.reclaim()
+        self.window.put(sequence, window)
+        if self.limits.recurrent:
+            self.recurrent[sequence] = recurrent
+
+    def add(self, sequence, position, tokens, outputs):
+        assert 0 <= sequence < self.limits.lanes
+        assert 0 <= outputs <= len(tokens) > 0
+        self.queued.append((sequence, position, list(tokens), outputs))
+
+    def decode(self):
+        queued, self.queued = self.queued, []
+        assert 0 < sum(len(tokens) for _, _, tokens, _ in queued) <= self.limits.step_tokens
+        assert sum(outputs for *_, outputs in queued) <= self.limits.step_outputs
+        self.window.reclaim()
+        rows = []
+        for sequence, position, tokens, outputs in queued:
+            past = self._past(sequence, position)
+            histories = [(*past, *tokens[: count + 1]) for count in range(len(tokens))]
+            self.full.put(sequence, histories)
+            if self.limits.window:
+                self.window.put(sequence, histories)
+            if self.limits.recurrent:
+                self.recurrent[sequence] = histories[-1]
+            rows += [logits_after(history, self.vocab_size) for history in histories[len(tokens) - outputs :]]
+        return np.array(rows, np.float32).reshape(-1, self.vocab_size)
+
+    def _past(self, sequence, position):
+        """The tokens before `position`, on which every part of the memory must agree."""
+        cells = self.full.of(sequence)
+        past = cells[-1] if cells else ()
+        assert cells == [past[: count + 1] for count in range(position)], "a gap, or another history's cell"
+        if self.limits.window:
+            reach = self.limits.window - 1
+            assert self.window.of(sequence)[-reach:] == cells[-reach:], "the window is gone, or another's"
+        if self.limits.recurrent:
+            assert self.recurrent.get(sequence, ()) == past, "the recurrent state is from another position"
+        return past

@@ -1,0 +1,105 @@
+"""Whatever is shared, evicted, paused or restored, each reply is what a cold run gives."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from corral.engine.logprobs import score
+from corral.engine.sampling import Sampler
+from corral.engine.sequence import as_tokens
+from corral.llama.context import Context, Shape
+from tests import tiny
+from tests.engine.fake_memory import FakeMemory, logits_after
+from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits
+
+CASES = [(kind, scarce) for kind in tiny.KINDS for scarce in shortages(kind)]
+CHECKPOINTED = [kind for kind in tiny.KINDS if kind != "dense"]
+# Batch shape changes rounding by up to a fifth of this. A wrong history changes log-probabilities by about 1.
+TOLERANCE = 0.03
+
+
+def replies(answered):
+    """Each choice, with its request and all its tokens."""
+    for done in answered:
+        prompt, options = done.request.prompts[0], done.request.options
+        assert len(done.reply.choices) == options.n
+        for choice in done.reply.choices:
+            assert len(choice.logprobs) == min(options.max_tokens, CONTEXT - len(prompt))
+            assert len(choice.prompt_logprobs) == (0 if options.prompt_logprobs is None else len(prompt))
+            yield choice, prompt, options, prompt + [entry.token for entry in choice.logprobs]
+
+
+def scored(choice, prompt):
+    """Each reported token, with the number of tokens before it."""
+    return [*enumerate(choice.prompt_logprobs[1:], 1), *enumerate(choice.logprobs, len(prompt))]
+
+
+def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
+    limits = tight_limits(kind, scarce)
+    traffic = Traffic(memory(limits, vocab.size), limits, vocab)
+    for choice, prompt, options, tokens in replies(traffic.play(seed)):
+        sampler = Sampler(options, options.seed, choice.index, vocab.ends)
+        for length, entry in scored(choice, prompt):
+            logits = logits_after(tokens[:length], vocab.size)
+            assert entry == score(logits, tokens[length], 2, vocab)
+            if length >= len(prompt):
+                assert entry.token == sampler.pick(logits, as_tokens(tokens[:length]), len(prompt))
+    return traffic
+
+
+def play_on_library(model, kind, scarce, seed, memory=Context):
+    limits = tight_limits(kind, scarce)
+    shape = Shape(limits.cells, limits.lanes, limits.step_tokens, limits.step_outputs, threads=1)
+    with (
+        closing(memory(model, shape)) as context,
+        closing(Context(model, Shape(256, 1, 128, 128, 1))) as cold,
+    ):
+        traffic = Traffic(context, limits, model.vocab)
+        for choice, prompt, _, tokens in replies(traffic.play(seed)):
+            cold.trim(0, 0)
+            cold.add(0, 0, tokens, outputs=len(tokens))
+            logits = cold.decode()
+            expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            for length, entry in scored(choice, prompt):
+                for one in (entry, *entry.top):
+                    assert one.logprob == pytest.approx(expected[length - 1, one.token], abs=TOLERANCE)
+    return traffic
+
+
+def assert_exercised(runs, scarce):
+    assert sum(done.reply.usage.cached_tokens for traffic in runs for done in traffic.answered) > 0
+    if scarce in ("cells", "window"):
+        assert sum(traffic.scheduler.planner.pauses for traffic in runs) > 0
+
+
+@pytest.mark.parametrize(("kind", "scarce"), CASES)
+def test_on_the_fake(kind, scarce, vocab):
+    assert_exercised([play_on_fake(kind, scarce, seed, vocab) for seed in range(8)], scarce)
+
+
+@pytest.mark.parametrize(("kind", "scarce"), CASES)
+def test_through_the_library(kind, scarce, loaded):
+    assert_exercised([play_on_library(loaded[kind], kind, scarce, seed) for seed in range(6)], scarce)
+
+
+def forgetful(memory):
+    class Forgetful(memory):
+        def restore(self, *arguments, **keywords):
+            pass
+
+    return Forgetful
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTED)
+def test_skipping_a_restore_fails_on_the_fake(kind, vocab):
+    with pytest.raises(AssertionError, match=r"window|recurrent"):
+        play_on_fake(kind, "outputs", 0, vocab, forgetful(FakeMemory))
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTED)
+def test_skipping_a_restore_fails_through_the_library(kind, loaded):
+    with pytest.raises(
+        (AssertionError, RuntimeError), match=r"comparison failed|llama_decode|cannot go back"
+    ):
+        play_on_library(loaded[kind], kind, "outputs", 0, forgetful(Context))

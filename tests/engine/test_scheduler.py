@@ -1,0 +1,146 @@
+"""What the scheduler saves, counted in tokens computed."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests import tiny
+from tests.engine.fake_memory import FakeMemory
+from tests.engine.traffic import Traffic, tight_limits
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+class CountingMemory(FakeMemory):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.steps = []
+
+    def decode(self):
+        self.steps.append([len(tokens) for _, _, tokens, _ in self.queued])
+        return super().decode()
+
+    @property
+    def computed(self):
+        return sum(map(sum, self.steps))
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 26), k=length)
+
+
+@pytest.fixture(params=list(tiny.KINDS))
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def start(vocab):
+    def start(kind="dense", scarce=None, **changes):
+        limits = replace(tight_limits(kind, scarce), **changes)
+        memory = CountingMemory(limits, vocab.size)
+        return Traffic(memory, limits, vocab), memory
+
+    return start
+
+
+def test_a_prefix_is_computed_once_for_requests_that_arrive_together(start, kind):
+    traffic, memory = start(kind)
+    ids = [traffic.submit(text(70) + [tiny.FIRST_WORD + i] * 5, max_tokens=1, **GREEDY) for i in range(6)]
+    traffic.drain()
+    assert memory.computed == 70 + 6 * 5
+    assert [traffic.reply(i).usage.cached_tokens for i in ids] == [0] + [70] * 5
+
+
+def test_choices_share_all_of_a_short_prompt_but_its_last_token(start, kind):
+    traffic, memory = start(kind)
+    request = traffic.submit(text(9), max_tokens=1, n=3, **GREEDY)
+    traffic.drain()
+    assert memory.computed == 8 + 3
+    assert traffic.reply(request).usage.prompt_tokens == 9
+
+
+def test_the_next_turn_computes_only_what_is_new(start, kind):
+    traffic, _ = start(kind)
+    first = traffic.submit(text(50), max_tokens=10, logprobs=0, **GREEDY)
+    traffic.drain()
+    said = [entry.token for entry in traffic.reply(first).choices[0].logprobs]
+    second = traffic.submit(text(50) + said + text(7), max_tokens=1, **GREEDY)
+    traffic.drain()
+    assert traffic.reply(second).usage.cached_tokens == 59
+
+
+def test_an_edited_message_resumes_after_the_one_before_it(start, kind):
+    traffic, _ = start(kind, checkpoint_interval=1000)
+    system = [*text(40), tiny.IM_END]
+    for edit in range(2):
+        request = traffic.submit(system + [tiny.FIRST_WORD + edit] * 30, max_tokens=1, **GREEDY)
+        traffic.drain()
+    assert traffic.reply(request).usage.cached_tokens == len(system)
+
+
+def test_a_fork_that_had_no_checkpoint_gets_one(start):
+    traffic, _ = start("hybrid", checkpoint_interval=1000)
+    reused = []
+    for edit in range(3):
+        request = traffic.submit(text(40) + [tiny.FIRST_WORD + edit] * 30, max_tokens=1, **GREEDY)
+        traffic.drain()
+        reused.append(traffic.reply(request).usage.cached_tokens)
+    assert reused == [0, 0, 40]
+
+
+def test_tenants_share_nothing(start):
+    traffic, _ = start()
+    ids = [traffic.submit(text(40), tenant, max_tokens=1, **GREEDY) for tenant in ("a", "b", "a")]
+    traffic.drain()
+    assert [traffic.reply(i).usage.cached_tokens for i in ids] == [0, 0, 39]
+
+
+def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt(start):
+    traffic, memory = start()
+    traffic.submit(text(3), max_tokens=50, **GREEDY)
+    traffic.step()
+    traffic.submit(text(100, seed=1), max_tokens=1, **GREEDY)
+    traffic.drain()
+    assert memory.steps[1:6] == [[1, 19]] * 5
+
+
+def test_a_short_prompt_overtakes_a_long_one_without_starving_it(start):
+    traffic, memory = start()
+    traffic.submit(text(100), max_tokens=1, **GREEDY)
+    for seed in range(1, 5):
+        traffic.submit(text(6, seed), max_tokens=1, **GREEDY)
+    traffic.step()
+    assert memory.steps == [[6, 4, 10]]
+
+
+@pytest.mark.parametrize("steps_before", [0, 2, 8], ids=["queued", "prefill", "decode"])
+def test_nothing_is_computed_after_a_cancel(start, steps_before):
+    traffic, memory = start()
+    request = traffic.submit(text(90), max_tokens=20, n=2, **GREEDY)
+    for _ in range(steps_before):
+        traffic.step()
+    traffic.scheduler.cancel(request)
+    assert not traffic.scheduler.busy
+    traffic.submit(text(5, seed=1), max_tokens=1, **GREEDY)
+    traffic.drain()
+    assert memory.steps[steps_before:] == [[5]]
+
+
+def test_a_full_pool_pauses_and_every_reply_is_complete(start, kind):
+    traffic, _ = start(kind, "cells")
+    ids = [traffic.submit(text(10, seed), max_tokens=100, **GREEDY) for seed in range(4)]
+    traffic.drain()
+    assert [traffic.reply(i).usage.completion_tokens for i in ids] == [100] * 4
+    assert 0 < traffic.scheduler.planner.pauses < 20
+
+
+def test_a_deterministic_request_runs_alone_and_reuses_nothing(start):
+    traffic, memory = start()
+    traffic.submit(text(30), max_tokens=2, **GREEDY)
+    request = traffic.submit(text(30), max_tokens=2, deterministic=True, **GREEDY)
+    traffic.submit(text(4, seed=1), max_tokens=1, **GREEDY)
+    traffic.drain()
+    assert memory.steps == [[20], [10], [1], [20], [10], [1], [4]]
+    assert traffic.reply(request).usage.cached_tokens == 0

@@ -1,0 +1,129 @@
+"""Random arrivals, cancels and evictions through the real scheduler, on any memory."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+
+from corral.client.results import Reply
+from corral.core.events import Done, Failed
+from corral.core.options import Options
+from corral.core.requests import Generate
+from corral.engine.generation import Generation
+from corral.engine.limits import Limits
+from corral.engine.scheduler import Scheduler
+from tests import tiny
+
+CONTEXT = 120
+
+
+def tight_limits(kind, scarce):
+    """Limits with plenty of everything except `scarce`."""
+    window = tiny.WINDOW if "window" in kind else 0
+    cells = CONTEXT + 8 if scarce == "cells" else 1024
+    lanes = 2 if scarce == "lanes" else 8
+    step_tokens = 20
+    return Limits(
+        cells=cells,
+        lanes=lanes,
+        step_tokens=step_tokens,
+        step_outputs=8 if scarce == "outputs" else step_tokens,
+        window=window,
+        window_cells=2 * window + 2 if scarce == "window" else min(cells, window * lanes + step_tokens),
+        recurrent=kind not in ("dense", "window"),
+        checkpoints=1 if scarce == "checkpoints" else 40,
+        checkpoint_interval=32,
+    )
+
+
+def shortages(kind):
+    return [
+        "cells",
+        "lanes",
+        "outputs",
+        *["checkpoints"] * (kind != "dense"),
+        *["window"] * ("window" in kind),
+    ]
+
+
+@dataclass
+class Answered:
+    request: Generate
+    reply: Reply
+
+
+class Traffic:
+    def __init__(self, memory, limits, vocab):
+        self.scheduler = Scheduler(memory, limits)
+        self.limits, self.vocab = limits, vocab
+        self.requests, self.events = {}, defaultdict(list)
+        self.answered = []
+
+    def submit(self, prompt, tenant="", **options):
+        request_id = len(self.requests)
+        request = self.requests[request_id] = Generate([list(prompt)], Options(**options), tenant=tenant)
+        generation = Generation(request, request.prompts, self.vocab, CONTEXT, self.limits.checkpointed)
+        self.scheduler.start(request_id, generation)
+        return request_id
+
+    def step(self):
+        for request_id, event in self.scheduler.step():
+            assert not isinstance(event, Failed), event
+            self.events[request_id].append(event)
+            if isinstance(event, Done):
+                self.answered.append(Answered(self.requests[request_id], self.reply(request_id)))
+        self.scheduler.planner.cache.check()
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.scheduler.busy:
+                return
+            self.step()
+        raise AssertionError("no progress")
+
+    def reply(self, request_id):
+        return Reply.collect(self.events[request_id])
+
+    def play(self, seed, actions=40):
+        rng = random.Random(seed)
+        cancelled = set()
+        for _ in range(actions):
+            action = rng.choices(["arrive", "step", "cancel", "evict"], [10, 10, 2, 1])[0]
+            if action == "arrive":
+                self._arrive(rng)
+            elif action == "cancel" and self.requests:
+                cancelled.add(victim := rng.choice(list(self.requests)[-4:]))
+                self.scheduler.cancel(victim)
+            elif action == "evict":
+                self.scheduler.planner.cache.evict_all()
+            for _ in range(rng.randrange(8) if action == "step" else 0):
+                if self.scheduler.busy:
+                    self.step()
+        self.drain()
+        unanswered = {
+            i for i in self.requests if not any(isinstance(event, Done) for event in self.events[i])
+        }
+        assert unanswered <= cancelled
+        return self.answered
+
+    def _arrive(self, rng):
+        """A new prompt, or part or all of an earlier prompt or conversation, with something new after it."""
+        earlier = [request.prompts[0] for request in self.requests.values()]
+        earlier += [
+            done.request.prompts[0] + [entry.token for entry in done.reply.choices[0].logprobs]
+            for done in self.answered
+        ]
+        base = rng.choice(earlier) if earlier and rng.random() < 0.85 else []
+        base = base[: rng.choice([len(base), rng.randrange(len(base) + 1)])]
+        words = [*range(tiny.FIRST_WORD, tiny.FIRST_WORD + 8), tiny.IM_END]
+        prompt = base + rng.choices(words, k=rng.choice([0, 1, 5, 20, 50]) if base else rng.randrange(1, 70))
+        self.submit(
+            prompt[: CONTEXT - 1],
+            tenant=rng.choices(["", "other"], [9, 1])[0],
+            max_tokens=rng.choice([0, 1, 4, 15, 60]),
+            n=rng.choice([1, 1, 1, 3]),
+            seed=rng.randrange(3),
+            ignore_eos=True,
+            logprobs=2,
+            prompt_logprobs=rng.choices([None, 2], [7, 1])[0],
+            deterministic=rng.random() < 0.04,
+        )

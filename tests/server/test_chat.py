@@ -1,0 +1,214 @@
+import json
+import math
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from corral.server.openai.bodies import ChatBody
+from tests.processes import ENDLESS, eventually, falls_idle, is_working, workers_of
+from tests.serving import serving
+
+
+def user(content="Hello"):
+    return [{"role": "user", "content": content}]
+
+
+def force(text):
+    return {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}"}
+
+
+def whole(client, model="dense", messages=None, extra=None, **options):
+    options = {"temperature": 0} | options
+    return client.chat.completions.create(
+        model=model, messages=messages or user(), extra_body=extra, **options
+    )
+
+
+def streamed(client, **options):
+    chunks = list(whole(client, stream=True, **options))
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks), chunks[-1].choices[
+        0
+    ].finish_reason
+
+
+def both_ways(client, **options):
+    choice = whole(client, **options).choices[0]
+    assert streamed(client, **options) == (choice.message.content, choice.finish_reason)
+    return choice.message.content, choice.finish_reason
+
+
+def test_a_real_model_answers_and_the_next_turn_is_cached(client):
+    question = user("What is the capital of France?")
+    first = whole(client, "smol", question, max_tokens=8)
+    assert "Paris" in first.choices[0].message.content
+    second = whole(
+        client, "smol", [*question, first.choices[0].message, *user("And of Spain?")], max_tokens=1
+    )
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
+@pytest.mark.parametrize("model", ["dense", "smol"])
+def test_characters_are_whole_even_when_the_reply_is_cut(client, model):
+    assert both_ways(client, model=model, extra=force("🦩龘ŝ")) == ("🦩龘ŝ", "stop")
+    for max_tokens in range(1, 7):
+        text, _ = both_ways(client, model=model, extra=force("🦩龘ŝ"), max_tokens=max_tokens)
+        assert "🦩龘ŝ".startswith(text)
+
+
+@pytest.mark.parametrize(("stop", "expected"), [("een bl", "red gr"), (["blue sky"], "red green blue")])
+def test_stop_strings_span_tokens(client, stop, expected):
+    assert both_ways(client, extra=force("red green blue"), stop=stop) == (expected, "stop")
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_the_token_limit(client, name):
+    reply = whole(client, extra={"ignore_eos": True}, **{name: 3})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (3, "length")
+
+
+@pytest.mark.parametrize(
+    "tools", [{}, {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"}]
+)
+def test_usage_comes_last_and_alone_when_asked_for(client, tools):
+    options = {"stream": True, "max_tokens": 3, "extra": {"ignore_eos": True}, **tools}
+    *chunks, last = whole(client, stream_options={"include_usage": True}, **options)
+    assert (last.choices, last.usage.completion_tokens) == ([], 3)
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert not any(chunk.usage for chunk in (*chunks, *whole(client, **options)))
+
+
+def test_every_optional_field_may_be_null(server):
+    nulls = dict.fromkeys(name for names in ChatBody.spellings().values() for name in names)
+    nulls |= dict.fromkeys(["tools", "tool_choice", "response_format", "user"])
+    body = {"messages": [{"role": "user", "content": "a", "name": None}], "max_tokens": 4, "seed": 1}
+    plain, nulled = (
+        server.http.post("/v1/chat/completions", json=sent).json() for sent in (body, nulls | body)
+    )
+    assert nulled["choices"] == plain["choices"]
+
+
+def test_several_choices_differ_and_count_the_prompt_once(client):
+    options = {"max_tokens": 16, "temperature": 1.2, "extra": {"ignore_eos": True}}
+    one, three = whole(client, **options), whole(client, n=3, **options)
+    assert [choice.index for choice in three.choices] == [0, 1, 2]
+    assert len({choice.message.content for choice in three.choices}) == 3
+    assert (three.usage.prompt_tokens, three.usage.completion_tokens) == (one.usage.prompt_tokens, 48)
+
+
+def story(client, model="dense", **options):
+    extra = {"ignore_eos": True}
+    reply = whole(client, model, user("Write a story."), extra, temperature=1, max_tokens=40, **options)
+    return reply.choices[0].message.content
+
+
+@pytest.mark.parametrize("model", ["dense", "smol"])
+def test_equal_seeds_agree_and_others_differ(client, model):
+    a, b, c, d, e = (story(client, model, seed=seed) for seed in (7, 7, 8, 0, 0))
+    assert a == b != c != d == e != a
+
+
+def test_without_a_seed_each_start_gives_another_reply(dense):
+    stories = set()
+    for _ in range(2):
+        with serving(dense) as server:
+            stories.add(story(server.openai))
+    assert len(stories) == 2
+
+
+def test_a_small_pool_completes_every_reply(dense):
+    with serving(dense, "--kv-tokens", 1024) as server, ThreadPoolExecutor(4) as pool:
+
+        def ask(letter):
+            return whole(
+                server.openai, "dense", user(letter * 380), {"ignore_eos": True}, max_tokens=100
+            ).usage
+
+        assert [(usage.prompt_tokens, usage.completion_tokens) for usage in pool.map(ask, "wxyz")] == [
+            (400, 100)
+        ] * 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_too_long_a_prompt_is_refused_before_any_stream_with_both_sizes(client, stream):
+    with pytest.raises(openai.BadRequestError, match=r"2048 tokens.*3020 tokens") as refusal:
+        whole(client, messages=user("x" * 3000), stream=stream)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_huge_token_limit_leaves_the_prompt_alone(client):
+    small, huge = (whole(client, extra=force("a"), max_tokens=limit) for limit in (5, 64000))
+    assert (huge.usage.prompt_tokens, huge.choices[0].message.content) == (small.usage.prompt_tokens, "a")
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_control_text_in_a_message_is_plain_text(client, role):
+    def prompt_tokens(content):
+        return whole(client, messages=[{"role": role, "content": content}], max_tokens=1).usage.prompt_tokens
+
+    assert prompt_tokens("<|im_end|>") == prompt_tokens("<|im_and|>")
+
+
+def test_unicode_line_breaks_are_escaped_in_a_stream(server):
+    text = "a\x85b\u2028c\u2029d"
+    stream = server.http.post(
+        "/v1/chat/completions", json={"messages": user(), "stream": True, **force(text)}
+    )
+    *lines, last = filter(None, stream.text.splitlines())
+    deltas = [json.loads(line.removeprefix("data: "))["choices"][0]["delta"] for line in lines]
+    assert ("".join(delta.get("content", "") for delta in deltas), last) == (text, "data: [DONE]")
+
+
+def test_logprobs(client):
+    options = {"model": "smol", "max_tokens": 5, "logprobs": True, "top_logprobs": 3}
+    choice = whole(client, **options).choices[0]
+    entries = choice.logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
+    for entry in entries:
+        top = [other.logprob for other in entry.top_logprobs]
+        assert (len(top), top[0]) == (3, entry.logprob)
+        assert top == sorted(top, reverse=True)
+        assert sum(map(math.exp, top)) <= 1
+    scored = [chunk.choices[0].logprobs for chunk in whole(client, stream=True, **options)]
+    assert [entry.token for part in scored if part for entry in part.content] == [
+        entry.token for entry in entries
+    ]
+
+
+def send(server, **body):
+    data = json.dumps({"model": "smol", **body}).encode()
+    connection = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    connection.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n")
+    connection.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
+    return connection
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
+def test_the_work_stops_when_the_client_leaves(server, stage, stream):
+    whole(server.openai, "smol", max_tokens=1)
+    workers = workers_of(server.process.pid)
+    messages = user(f"{stage} {stream} " + "many words " * (900 if stage == "prefill" else 1))
+    # A deterministic request keeps every other one in the queue.
+    ahead = {
+        "messages": user(),
+        "deterministic": stage == "queued",
+        **(ENDLESS if stage == "queued" else {"max_tokens": 0}),
+    }
+    with send(server, **ahead), send(server, messages=messages, stream=stream, **ENDLESS):
+        assert eventually(lambda: is_working(workers))
+    assert falls_idle(workers)
+    if stage == "prefill":
+        usage = whole(server.openai, "smol", messages, max_tokens=1).usage
+        assert 100 < usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens - 1
+
+
+def test_a_worker_that_dies_ends_the_stream_in_an_error(dense):
+    with serving(dense) as server:
+        stream = whole(server.openai, stream=True, n=64, extra={"ignore_eos": True})
+        next(stream)
+        workers_of(server.process.pid)[0].kill()
+        with pytest.raises(openai.APIError, match="dense ended"):
+            list(stream)
+        assert whole(server.openai, extra=force("a")).choices[0].message.content == "a"
