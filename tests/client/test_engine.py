@@ -92,6 +92,16 @@ def test_deterministic_logits_do_not_depend_on_other_traffic(engine, smol):
         assert ask() == first
 
 
+@pytest.mark.parametrize("sentences", [1, 30])
+def test_a_repeat_from_the_cache_has_the_very_same_logits(smol, sentences):
+    with corral.Engine(context=512) as engine:
+        cold, warm = (
+            engine.chat(smol, "Name a colour. " * sentences, logprobs=3, **GREEDY) for _ in range(2)
+        )
+    assert warm.usage.cached_tokens > 0
+    assert warm.choices == cold.choices
+
+
 def test_tokens_come_back_as_the_same_text(engine, smol):
     text = " Héllo,  wörld . 🦩\n<|im_end|>"
     assert engine.detokenize(smol, engine.tokenize(smol, text)) == text

@@ -11,6 +11,8 @@ class Limits:
     """libllama's sequence ids. Each running sequence and each idle prefix holds one."""
     step_tokens: int
     step_outputs: int
+    alike_tokens: int = 63
+    """Steps up to this size round alike. From 64 on, the CPU's flash attention uses its tiled kernel."""
     window: int = 0
     """How far sliding-window layers look back; 0 without such layers."""
     window_cells: int = 0

@@ -108,6 +108,9 @@ class Planner:
         sequence.lane = self.cache.claim(sequence.scope, match)
         if sequence.reused is None:
             sequence.reused = match.resume
+        if sequence.gap > self.limits.alike_tokens:
+            # A repeat of this request will compute its last token alone. Do so now, and both round alike.
+            sequence.stops.add(len(sequence.tokens) - 1)
         if match.shared - match.resume >= _WORTH_SHARING_TOKENS:
             self._mark_fork(sequence, match.shared)
         self.running.append(sequence)

@@ -1,0 +1,47 @@
+"""Writes docs/reference.md from the declarations in corral.core."""
+
+from pathlib import Path
+
+from corral.core.declared import Declared
+from corral.core.options import Options
+from corral.core.settings import Settings
+
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
+TEMPLATE = """\
+# Options and settings
+
+`scripts/reference.py` writes this page from the declarations in `src/corral/core/`.
+
+## Options
+
+Keywords in Python, and fields of the body over HTTP.
+
+{options}
+
+Sampling goes in llama.cpp's order: constraint, bias, penalties, top-k, typical, top-p, min-p, temperature.
+Log-probabilities are the model's own, before all of these.
+
+## Settings
+
+Keywords of `Engine`, flags of `corral serve` (`--kv-tokens`) and variables (`CORRAL_KV_TOKENS`).
+
+{settings}
+"""
+
+
+def table(declared: type[Declared]) -> str:
+    rows = ["| Name | Default | Meaning |", "|---|---|---|"]
+    for name, spellings in declared.spellings().items():
+        field = declared.model_fields[name]
+        names = ", ".join(f"`{spelling}`" for spelling in dict.fromkeys([name, *spellings]))
+        default = f"`{field.default}`" if isinstance(field.default, int | float) else ""
+        rows.append(f"| {names} | {default} | {' '.join((field.description or '').split())} |")
+    return "\n".join(rows)
+
+
+def page() -> str:
+    return TEMPLATE.format(options=table(Options), settings=table(Settings))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
