@@ -34,7 +34,7 @@ def table(declared: type[Declared]) -> str:
     for name, spellings in declared.spellings().items():
         field = declared.model_fields[name]
         names = ", ".join(f"`{spelling}`" for spelling in dict.fromkeys([name, *spellings]))
-        default = f"`{field.default}`" if isinstance(field.default, int | float) else ""
+        default = f"`{field.default}`" if type(field.default) in (int, float, bool) else ""
         rows.append(f"| {names} | {default} | {' '.join((field.description or '').split())} |")
     return "\n".join(rows)
 

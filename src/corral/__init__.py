@@ -4,6 +4,9 @@ with corral.Engine() as engine:
     print(engine.chat("HuggingFaceTB/SmolLM2-360M-Instruct", "Hello").text)
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from corral.client.async_engine import AsyncEngine
 from corral.client.engine import Engine
 from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply
@@ -12,6 +15,7 @@ from corral.core.errors import (
     ContextOverflowError,
     CorralError,
     DownloadError,
+    ExtractionError,
     InvalidRequestError,
     ModelError,
     ModelNotFoundError,
@@ -22,9 +26,13 @@ from corral.core.facts import ModelFacts
 from corral.core.options import Options
 from corral.core.settings import Settings
 
+if TYPE_CHECKING:
+    from corral.batch import BatchResult, run_batch
+
 __all__ = [
     "AsyncEngine",
     "AsyncStream",
+    "BatchResult",
     "Choice",
     "ContextOverflowError",
     "CorralError",
@@ -32,6 +40,7 @@ __all__ = [
     "DownloadError",
     "Embeddings",
     "Engine",
+    "ExtractionError",
     "InvalidRequestError",
     "Logprob",
     "ModelError",
@@ -45,4 +54,12 @@ __all__ = [
     "Stream",
     "Usage",
     "WorkerError",
+    "run_batch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These bring in the HTTP dialect, which is slow to import.
+    if name in ("BatchResult", "run_batch"):
+        return getattr(import_module("corral.batch"), name)
+    raise AttributeError(f"module 'corral' has no attribute {name!r}")

@@ -136,3 +136,18 @@ def test_serve_reads_variables_and_stops_cleanly(dense, stop):
         server.process.send_signal(stop)
         assert server.process.wait(30) == 0
     assert eventually(lambda: has_ended(worker))
+
+
+def test_the_cache_survives_a_restart_and_can_be_inspected_and_cleared(dense, tmp_path, monkeypatch):
+    monkeypatch.setenv("CORRAL_HOME", str(tmp_path))
+
+    def cached_in_a_new_server():
+        with serving(dense, "--cache-disk", "50MB") as server:
+            usage = server.openai.completions.create(model="dense", prompt="x" * 299, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert [cached_in_a_new_server(), cached_in_a_new_server()] == [0, 299]
+    assert corral("cache")[1].splitlines()[1].split()[:2] == [str(dense), "2"]
+    assert "Cleared" in corral("cache", "clear")[1]
+    assert corral("cache")[1].startswith("0 B")
+    assert cached_in_a_new_server() == 0

@@ -33,9 +33,9 @@ class Pool:
                 cell.owners.discard(sequence)
         self.cells = [cell for cell in self.cells if cell.owners]
 
-    def share(self, source, target, end):
+    def share(self, source, target, start, end):
         for cell in self.cells:
-            if source in cell.owners and len(cell.history) <= end:
+            if source in cell.owners and start < len(cell.history) <= end:
                 cell.owners.add(target)
 
     def reclaim(self):
@@ -62,12 +62,18 @@ class FakeMemory:
         self.window = Pool(limits.window_cells, limits.window)
         self.recurrent = {}
         self.queued = []
+        self.steps = []
+        """The length of each run of each step."""
 
-    def share(self, source, target, end):
-        assert 0 <= target < self.limits.lanes
-        assert not self.full.of(target), "seq_cp does not clear its destination"
-        self.full.share(source, target, end)
-        self.window.share(source, target, end)
+    @property
+    def computed(self):
+        return sum(map(sum, self.steps))
+
+    def share(self, source, target, start, end):
+        assert 0 <= target < self.limits.sequence_ids
+        assert all(len(history) <= start for history in self.full.of(target)), "seq_cp clears nothing"
+        self.full.share(source, target, start, end)
+        self.window.share(source, target, start, end)
         if self.limits.recurrent:
             self.recurrent[target] = self.recurrent[source]  # Whatever the range.
 
@@ -102,6 +108,7 @@ class FakeMemory:
 
     def decode(self):
         queued, self.queued = self.queued, []
+        self.steps.append([len(tokens) for _, _, tokens, _ in queued])
         assert 0 < sum(len(tokens) for _, _, tokens, _ in queued) <= self.limits.step_tokens
         assert sum(outputs for *_, outputs in queued) <= self.limits.step_outputs
         self.window.reclaim()

@@ -1,14 +1,17 @@
+import re
+
 import numpy as np
 import pytest
 
 from corral import InvalidRequestError, Options
 from corral.engine.constraint import Constraint
 from tests import tiny
+from tests.engine.traffic import text
 
 
-def accepts(vocab, text, **options):
+def accepts(vocab, reply, **options):
     constraint = Constraint.compile(Options(**options), vocab)
-    for token in [*vocab.encode(text.replace(" ", "▁")), tiny.IM_END]:
+    for token in [*vocab.encode(reply.replace(" ", "▁")), tiny.IM_END]:
         logits = np.zeros(vocab.size, np.float32)
         constraint.mask(logits)
         if logits[token] != 0:
@@ -37,7 +40,7 @@ def accepts(vocab, text, **options):
     ],
 )
 def test_gbnf(vocab, grammar, good, bad):
-    assert [text for text in good + bad if accepts(vocab, text, grammar=grammar)] == good
+    assert [one for one in good + bad if accepts(vocab, one, grammar=grammar)] == good
 
 
 @pytest.mark.parametrize(
@@ -55,3 +58,64 @@ def test_gbnf(vocab, grammar, good, bad):
 def test_a_bad_grammar_is_refused_with_its_cause(vocab, grammar, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         Constraint.compile(Options(grammar=grammar), vocab)
+
+
+PERSON = {"type": "object", "properties": {"b": {"type": "integer"}}, "required": ["b"]}
+
+
+@pytest.mark.parametrize(
+    ("options", "good", "bad"),
+    [
+        ({"regex": r"\d{2}/[a-c]+"}, ["12/ab"], ["1/a", "12/abd", "١٢/a"]),
+        ({"regex": r"^a|b\/$"}, ["a", "b/"], ["ab"]),
+        ({"choices": ["a", "a b", 'é"\n', ""]}, ["a", "a b", 'é"\n', ""], ["b", "a "]),
+        ({"json_schema": {"type": "object"}}, ["{}", '{"a": [1, null]}'], ["[]", "{a}"]),
+        ({"json_schema": {}}, ["1", '"a"'], ["a"]),
+        ({"json_schema": PERSON}, ['{"b": 1}'], ["{}", '{"b": 1.5}', '{"b": 1, "c": 2}']),
+        ({"json_schema": PERSON | {"additionalProperties": True}}, ['{"b": 1, "c": 2}'], ["{}"]),
+        ({"json_schema": PERSON | {"required": ["b", "c"]}}, ['{"b": 1, "c": 2}'], ['{"b": 1}']),
+        (
+            {"json_schema": {"allOf": [PERSON, {"properties": {"c": {"const": 2}}}]}},
+            ['{"b": 1, "c": 2}'],
+            ["{}"],
+        ),
+    ],
+)
+def test_schemas_patterns_and_choices(vocab, options, good, bad):
+    assert [one for one in good + bad if accepts(vocab, one, **options)] == good
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "a(?=b)"}, "look-around"),
+        ({"json_schema": {"type": "string", "pattern": "^([a-z$"}}, "unclosed"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json_schema": {"type": "string", "format": "postcode"}}, "postcode"),
+        ({"json_schema": {"$ref": "#/$defs/missing"}}, "missing"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_enforced_is_refused(vocab, options, cause):
+    with pytest.raises(InvalidRequestError, match=f"cannot be enforced.*{cause}"):
+        Constraint.compile(Options(**options), vocab)
+
+
+def test_dictated_text_takes_no_steps_of_its_own(start, kind):
+    traffic, memory = start(kind)
+    reply = traffic.ask(text(5), max_tokens=100, regex="first: [xy], then: [xy], and the end")
+    assert re.fullmatch("first: [xy], then: [xy], and the end", reply.text)
+    assert reply.usage.forced_tokens == reply.usage.completion_tokens - 2
+    assert len(memory.steps) == 2 + traffic.limits.checkpointed
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1, 3, 7, 8, 9, 12, 100])
+def test_dictating_and_forcing_token_by_token_agree(start, max_tokens):
+    options = {"max_tokens": max_tokens, "regex": "first: [xy], then: [xy]."}
+    dictated, scored = start()[0].ask(text(5), **options), start()[0].ask(text(5), logprobs=0, **options)
+    assert (dictated.text, dictated.finish_reason) == (scored.text, scored.finish_reason)
+    assert dictated.usage.completion_tokens == len(scored.choices[0].logprobs) <= max_tokens

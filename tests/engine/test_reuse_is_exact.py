@@ -1,4 +1,4 @@
-"""Whatever is shared, evicted, paused or restored, each reply is what a cold run gives."""
+"""Whatever is shared, evicted, paused, stored, restored or drafted, each reply is what a cold run gives."""
 
 from contextlib import closing
 
@@ -7,13 +7,14 @@ import pytest
 
 from corral.engine.logprobs import score
 from corral.engine.sampling import Sampler
-from corral.engine.sequence import as_tokens
+from corral.engine.tokens import as_tokens
 from corral.llama.context import Context, Shape
 from tests import tiny
 from tests.engine.fake_memory import FakeMemory, logits_after
 from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits
 
 CASES = [(kind, scarce) for kind in tiny.KINDS for scarce in shortages(kind)]
+SEEDS = range(8)
 CHECKPOINTED = [kind for kind in tiny.KINDS if kind != "dense"]
 # Batch shape changes rounding by up to a fifth of this. A wrong history changes log-probabilities by about 1.
 TOLERANCE = 0.03
@@ -35,9 +36,14 @@ def scored(choice, prompt):
     return [*enumerate(choice.prompt_logprobs[1:], 1), *enumerate(choice.logprobs, len(prompt))]
 
 
+def features(seed):
+    """Each with and without the other."""
+    return {"drafts": seed % 2 == 1, "ram_bytes": 2**20 if seed % 4 >= 2 else None}
+
+
 def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
     limits = tight_limits(kind, scarce)
-    traffic = Traffic(memory(limits, vocab.size), limits, vocab)
+    traffic = Traffic(memory(limits, vocab.size), limits, vocab, **features(seed))
     for choice, prompt, options, tokens in replies(traffic.play(seed)):
         sampler = Sampler(options, options.seed, choice.index, vocab.ends)
         for length, entry in scored(choice, prompt):
@@ -50,12 +56,12 @@ def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
 
 def play_on_library(model, kind, scarce, seed, memory=Context):
     limits = tight_limits(kind, scarce)
-    shape = Shape(limits.cells, limits.lanes, limits.step_tokens, limits.step_outputs, threads=1)
+    shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
     with (
         closing(memory(model, shape)) as context,
         closing(Context(model, Shape(256, 1, 128, 128, 1))) as cold,
     ):
-        traffic = Traffic(context, limits, model.vocab)
+        traffic = Traffic(context, limits, model.vocab, **features(seed))
         for choice, prompt, _, tokens in replies(traffic.play(seed)):
             cold.trim(0, 0)
             cold.add(0, 0, tokens, outputs=len(tokens))
@@ -68,19 +74,21 @@ def play_on_library(model, kind, scarce, seed, memory=Context):
 
 
 def assert_exercised(runs, scarce):
-    assert sum(done.reply.usage.cached_tokens for traffic in runs for done in traffic.answered) > 0
+    usages = [done.reply.usage for traffic in runs for done in traffic.answered]
+    assert sum(usage.cached_tokens for usage in usages) > 0
+    assert 0 < sum(usage.accepted_tokens for usage in usages) < sum(usage.drafted_tokens for usage in usages)
     if scarce in ("cells", "window"):
         assert sum(traffic.scheduler.planner.pauses for traffic in runs) > 0
 
 
 @pytest.mark.parametrize(("kind", "scarce"), CASES)
 def test_on_the_fake(kind, scarce, vocab):
-    assert_exercised([play_on_fake(kind, scarce, seed, vocab) for seed in range(8)], scarce)
+    assert_exercised([play_on_fake(kind, scarce, seed, vocab) for seed in SEEDS], scarce)
 
 
 @pytest.mark.parametrize(("kind", "scarce"), CASES)
 def test_through_the_library(kind, scarce, loaded):
-    assert_exercised([play_on_library(loaded[kind], kind, scarce, seed) for seed in range(6)], scarce)
+    assert_exercised([play_on_library(loaded[kind], kind, scarce, seed) for seed in SEEDS], scarce)
 
 
 def forgetful(memory):
@@ -94,7 +102,8 @@ def forgetful(memory):
 @pytest.mark.parametrize("kind", CHECKPOINTED)
 def test_skipping_a_restore_fails_on_the_fake(kind, vocab):
     with pytest.raises(AssertionError, match=r"window|recurrent"):
-        play_on_fake(kind, "outputs", 0, vocab, forgetful(FakeMemory))
+        for seed in SEEDS:
+            play_on_fake(kind, "outputs", seed, vocab, forgetful(FakeMemory))
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTED)
@@ -102,4 +111,5 @@ def test_skipping_a_restore_fails_through_the_library(kind, loaded):
     with pytest.raises(
         (AssertionError, RuntimeError), match=r"comparison failed|llama_decode|cannot go back"
     ):
-        play_on_library(loaded[kind], kind, "outputs", 0, forgetful(Context))
+        for seed in SEEDS:
+            play_on_library(loaded[kind], kind, "outputs", seed, forgetful(Context))

@@ -7,7 +7,7 @@ import pytest
 
 from corral import ModelError, Options
 from corral.engine.sampling import Sampler, likeliest
-from corral.engine.sequence import as_tokens
+from corral.engine.tokens import as_tokens
 
 OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 PROBABILITIES = np.array([0.50, 0.25, 0.12, 0.07, 0.04, 0.02])

@@ -1,48 +1,11 @@
 """What the scheduler saves, counted in tokens computed."""
 
-import random
-from dataclasses import replace
-
 import pytest
 
 from tests import tiny
-from tests.engine.fake_memory import FakeMemory
-from tests.engine.traffic import Traffic, tight_limits
+from tests.engine.traffic import text
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-
-
-class CountingMemory(FakeMemory):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.steps = []
-
-    def decode(self):
-        self.steps.append([len(tokens) for _, _, tokens, _ in self.queued])
-        return super().decode()
-
-    @property
-    def computed(self):
-        return sum(map(sum, self.steps))
-
-
-def text(length, seed=0):
-    return random.Random(seed).choices(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 26), k=length)
-
-
-@pytest.fixture(params=list(tiny.KINDS))
-def kind(request):
-    return request.param
-
-
-@pytest.fixture
-def start(vocab):
-    def start(kind="dense", scarce=None, **changes):
-        limits = replace(tight_limits(kind, scarce), **changes)
-        memory = CountingMemory(limits, vocab.size)
-        return Traffic(memory, limits, vocab), memory
-
-    return start
 
 
 def test_a_prefix_is_computed_once_for_requests_that_arrive_together(start, kind):
@@ -72,7 +35,7 @@ def test_the_next_turn_computes_only_what_is_new(start, kind):
 
 
 def test_an_edited_message_resumes_after_the_one_before_it(start, kind):
-    traffic, _ = start(kind, checkpoint_interval=1000)
+    traffic, _ = start(kind, changes={"checkpoint_interval": 1000})
     system = [*text(40), tiny.IM_END]
     for edit in range(2):
         request = traffic.submit(system + [tiny.FIRST_WORD + edit] * 30, max_tokens=1, **GREEDY)
@@ -81,7 +44,7 @@ def test_an_edited_message_resumes_after_the_one_before_it(start, kind):
 
 
 def test_a_fork_that_had_no_checkpoint_gets_one(start):
-    traffic, _ = start("hybrid", checkpoint_interval=1000)
+    traffic, _ = start("hybrid", changes={"checkpoint_interval": 1000})
     reused = []
     for edit in range(3):
         request = traffic.submit(text(40) + [tiny.FIRST_WORD + edit] * 30, max_tokens=1, **GREEDY)
@@ -103,7 +66,9 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt(start):
     traffic.step()
     traffic.submit(text(100, seed=1), max_tokens=1, **GREEDY)
     traffic.drain()
-    assert memory.steps[1:6] == [[1, 19]] * 5
+    shared = [step for step in memory.steps if len(step) == 2]
+    assert shared == memory.steps[1 : 1 + len(shared)]
+    assert (sum(map(sum, shared)), len(shared) > 4) == (100 + len(shared), True)
 
 
 def test_a_short_prompt_overtakes_a_long_one_without_starving_it(start):

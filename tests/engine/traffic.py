@@ -1,19 +1,29 @@
 """Random arrivals, cancels and evictions through the real scheduler, on any memory."""
 
+import itertools
 import random
 from collections import defaultdict
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 from corral.client.results import Reply
 from corral.core.events import Done, Failed
 from corral.core.options import Options
 from corral.core.requests import Generate
+from corral.engine.costs import StepCosts
+from corral.engine.drafts.drafter import Drafter
 from corral.engine.generation import Generation
 from corral.engine.limits import Limits
+from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
+from corral.engine.tiers.store import Store
 from tests import tiny
 
 CONTEXT = 120
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 26), k=length)
 
 
 def tight_limits(kind, scarce):
@@ -26,12 +36,13 @@ def tight_limits(kind, scarce):
         cells=cells,
         lanes=lanes,
         step_tokens=step_tokens,
-        step_outputs=8 if scarce == "outputs" else step_tokens,
+        step_outputs=9 if scarce == "outputs" else step_tokens,
         window=window,
         window_cells=2 * window + 2 if scarce == "window" else min(cells, window * lanes + step_tokens),
         recurrent=kind not in ("dense", "window"),
         checkpoints=1 if scarce == "checkpoints" else 40,
         checkpoint_interval=32,
+        block_tokens=16,
     )
 
 
@@ -45,6 +56,22 @@ def shortages(kind):
     ]
 
 
+class AtOnce(Executor):
+    """In place of the store's threads, so that a seed always gives the same run."""
+
+    def submit(self, function, *arguments):
+        future = Future()
+        future.set_result(function(*arguments))
+        return future
+
+
+def steady_runner(memory, limits, step_seconds=1):
+    """Every step takes as long on its clock, whatever its size, so drafts always pay and runs are repeatable."""
+    runner = Runner(memory, limits, StepCosts(step_seconds, limits.alike_tokens))
+    runner.clock = itertools.count(step=step_seconds).__next__
+    return runner
+
+
 @dataclass
 class Answered:
     request: Generate
@@ -52,15 +79,19 @@ class Answered:
 
 
 class Traffic:
-    def __init__(self, memory, limits, vocab):
-        self.scheduler = Scheduler(memory, limits)
+    def __init__(self, memory, limits, vocab, *, drafts=False, draft_model=None, ram_bytes=None, disk=None):
+        self.runner = runner = steady_runner(memory, limits)
+        if ram_bytes is not None:
+            runner.store = Store(limits, runner.costs, ram_bytes, disk, AtOnce())
+        self.scheduler = Scheduler(runner, Drafter(limits, runner.costs, draft_model) if drafts else None)
         self.limits, self.vocab = limits, vocab
         self.requests, self.events = {}, defaultdict(list)
         self.answered = []
 
-    def submit(self, prompt, tenant="", **options):
+    def submit(self, prompt, tenant="", lasting=True, **options):
         request_id = len(self.requests)
-        request = self.requests[request_id] = Generate([list(prompt)], Options(**options), tenant=tenant)
+        request = Generate([list(prompt)], Options(**options), tenant=tenant, lasting=lasting)
+        self.requests[request_id] = request
         generation = Generation(request, request.prompts, self.vocab, CONTEXT, self.limits.checkpointed)
         self.scheduler.start(request_id, generation)
         return request_id
@@ -83,6 +114,11 @@ class Traffic:
     def reply(self, request_id):
         return Reply.collect(self.events[request_id])
 
+    def ask(self, prompt, **options):
+        request_id = self.submit(prompt, **{"temperature": 0, "ignore_eos": True, "max_tokens": 1} | options)
+        self.drain()
+        return self.reply(request_id)
+
     def play(self, seed, actions=40):
         rng = random.Random(seed)
         cancelled = set()
@@ -95,7 +131,7 @@ class Traffic:
                 self.scheduler.cancel(victim)
             elif action == "evict":
                 self.scheduler.planner.cache.evict_all()
-            for _ in range(rng.randrange(8) if action == "step" else 0):
+            for _ in range(rng.choice([1, 3, 7, 40]) if action == "step" else 0):
                 if self.scheduler.busy:
                     self.step()
         self.drain()
@@ -123,6 +159,8 @@ class Traffic:
             n=rng.choice([1, 1, 1, 3]),
             seed=rng.randrange(3),
             ignore_eos=True,
+            # A reply of two letters repeats itself often, and never for long: drafts are both kept and rejected.
+            logit_bias=rng.choice([{}, dict.fromkeys(words[:2], 20)]),
             logprobs=2,
             prompt_logprobs=rng.choices([None, 2], [7, 1])[0],
             deterministic=rng.random() < 0.04,

@@ -16,9 +16,15 @@ class Loop(Protocol[Job_contra]):
 
     @property
     def busy(self) -> bool: ...
+    @property
+    def brisk(self) -> bool:
+        """The next step only continues streams."""
+
     def start(self, request_id: int, job: Job_contra, /) -> None: ...
     def cancel(self, request_id: int, /) -> None: ...
     def step(self) -> list[tuple[int, Event]]: ...
+    def close(self) -> None:
+        """Save what should outlive the process."""
 
 
 class Backend(ABC, Generic[Job]):

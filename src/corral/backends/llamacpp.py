@@ -1,7 +1,6 @@
 """GGUF models on llama.cpp: one backend for models that generate, one for those that embed or rerank."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from corral.backends.backend import Backend, Job
@@ -9,13 +8,13 @@ from corral.chat.prompts import Prompter
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
 from corral.core.facts import ModelFacts
+from corral.core.loading import Loading
 from corral.core.requests import Detokenize, Embed, Generate, Request, Rerank, Tokenize
 from corral.core.settings import Settings
+from corral.engine import sizing
+from corral.engine.assembly import build_scheduler
 from corral.engine.generation import Generation
 from corral.engine.pooler import Passage, Pooler, Pooling
-from corral.engine.scheduler import Scheduler
-from corral.engine.sizing import choose_context, choose_limits
-from corral.llama import footprint
 from corral.llama.context import Context, Shape
 from corral.llama.model import Model
 from corral.llama.segments import SegmentEmbeddings
@@ -25,11 +24,11 @@ _LARGEST_DEFAULT_POOLED_CONTEXT = 8192
 _POOLED_SEQUENCES = 16
 
 
-def load(path: Path, settings: Settings, threads: int, free_bytes: int) -> Backend[Any]:
-    model = Model(path)
+def load(loading: Loading, threads: int, free_bytes: int) -> Backend[Any]:
+    model = Model(loading.parts[0], mapped=sizing.should_map(loading.parts, free_bytes))
     if model.pools:
-        return _PoolingBackend(model, settings, threads)
-    return _GeneratingBackend(model, settings, threads, max(free_bytes - model.weights_bytes, 0))
+        return _PoolingBackend(model, loading.settings, threads)
+    return _GeneratingBackend(model, loading, threads, max(free_bytes - model.weights_bytes, 0))
 
 
 class _LlamaBackend(Backend[Job]):
@@ -54,12 +53,11 @@ class _LlamaBackend(Backend[Job]):
 
 
 class _GeneratingBackend(_LlamaBackend[Generation]):
-    def __init__(self, model: Model, settings: Settings, threads: int, free_bytes: int) -> None:
+    def __init__(self, model: Model, loading: Loading, threads: int, free_bytes: int) -> None:
         super().__init__(model)
-        limits = self._limits = choose_limits(model, footprint.measure(model, threads), settings, free_bytes)
-        context = choose_context(model, settings, most=limits.cells)
-        shape = Shape(limits.cells, limits.lanes, limits.step_tokens, limits.step_outputs, threads)
-        self.loop = Scheduler(Context(model, shape), limits)
+        self.loop = scheduler = build_scheduler(model, loading, threads, free_bytes)
+        limits = self._limits = scheduler.planner.limits
+        context = sizing.choose_context(model, loading.settings, most=limits.cells)
         self.facts = ModelFacts("chat" if model.template() else "completion", context, limits.cells, threads)
 
     def prepare(self, request: Request) -> Generation | list[Event]:

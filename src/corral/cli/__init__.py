@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import models, run, serve
+from corral.cli import batch, cache, models, run, serve
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
@@ -14,10 +14,12 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(run.run)
+app.command()(batch.batch)
 app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command()(models.show)
 app.command()(models.rm)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(asked: bool) -> None:

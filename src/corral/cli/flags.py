@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import ByteSize
 
 from corral.core.declared import Declared
 
@@ -19,6 +20,8 @@ ModelsDir = Annotated[
     typer.Option(envvar="CORRAL_MODELS_DIR", metavar="DIR", help="A folder whose models go by their names."),
 ]
 
+_AS_TYPED: dict[Any, Any] = {tuple[str, ...]: list[str], ByteSize: str, ByteSize | None: str}
+
 
 def flags_for(parameter: str, declared: type[Declared], *only: str) -> Callable[[Command], Command]:
     """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict."""
@@ -26,10 +29,10 @@ def flags_for(parameter: str, declared: type[Declared], *only: str) -> Callable[
     flags = []
     for name, field in fields.items():
         text = " ".join((field.description or "").split())
-        default = "" if field.default in (None, ()) else f" Default: {field.default}."
+        default = f" Default: {field.default}." if type(field.default) in (int, float) else ""
         option = typer.Option(envvar=f"CORRAL_{name.upper()}", help=text + default)
-        kind: Any = list[str] if field.annotation == tuple[str, ...] else field.annotation
-        annotation = Annotated[kind | None, option]
+        kind = _AS_TYPED.get(field.annotation, field.annotation)
+        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         flags.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )

@@ -1,6 +1,5 @@
 """`corral pull`, `list`, `show` and `rm`."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from corral.catalog import Catalog
 from corral.cli.flags import MODEL_HELP, Model, ModelsDir
-from corral.cli.terminal import harmless, size, tell
+from corral.cli.terminal import harmless, print_columns, size, tell
 from corral.core.errors import ModelError
 
 
@@ -30,7 +29,7 @@ def list_models(models_dir: ModelsDir = None) -> None:
         modified = f"{datetime.fromtimestamp(info.modified):%Y-%m-%d}"
         kind, quantization = info.kind or "-", info.quantization or "-"
         rows.append((info.name, kind, quantization, size(info.size_bytes), modified, info.problem or ""))
-    _print_columns(rows)
+    print_columns(rows)
 
 
 def show(model: Model, models_dir: ModelsDir = None) -> None:
@@ -49,7 +48,7 @@ def show(model: Model, models_dir: ModelsDir = None) -> None:
         "file": info.path,
         "stored by Corral": "yes" if info.stored else "no",
     }
-    _print_columns([(label, str(value)) for label, value in facts.items() if value])
+    print_columns([(label, str(value)) for label, value in facts.items() if value])
 
 
 def rm(
@@ -60,10 +59,3 @@ def rm(
     for model in models:
         freed = Catalog(models_dirs=models_dir or ()).remove(model)
         print(harmless(f"Deleted {model}, which freed {size(freed)}."))
-
-
-def _print_columns(rows: Sequence[tuple[str, ...]]) -> None:
-    cells = [[harmless(" ".join(cell.splitlines())) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

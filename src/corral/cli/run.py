@@ -1,6 +1,5 @@
 """`corral run`."""
 
-import codecs
 import sys
 import threading
 from contextlib import suppress
@@ -15,9 +14,9 @@ from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.options import Options
 from corral.core.requests import Message
 from corral.core.settings import Settings
+from corral.core.textfiles import lines_of
 
 _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or Ctrl-D leaves."
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 @flags_for("settings", Settings)
@@ -52,15 +51,12 @@ def _read_piped() -> str:
     reminder = threading.Timer(5, tell, ["Waiting for piped input to end. If there is none, add </dev/null."])
     reminder.start()
     try:
-        data = sys.stdin.buffer.read()
+        with open(sys.stdin.fileno(), "rb", closefd=False) as piped:
+            return lines_of(piped).read().encode().decode().rstrip("\n")
+    except UnicodeEncodeError:
+        raise InvalidRequestError("The piped input is not text in UTF-8 or UTF-16. Convert it.") from None
     finally:
         reminder.cancel()
-    try:
-        return data.decode(_BYTE_ORDER_MARKS.get(data[:2], "utf-8-sig")).replace("\r\n", "\n").rstrip("\n")
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(
-            f"The piped input is not UTF-8 text (byte {error.start}). Convert it."
-        ) from None
 
 
 class _Conversation:

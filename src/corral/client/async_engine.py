@@ -9,7 +9,15 @@ from typing import Any, Self
 from corral.client import requests
 from corral.client.base import BaseEngine, ModelName, name_of, unless_failed
 from corral.client.requests import Messages, Prompts
-from corral.client.results import Embeddings, Ranking, Reply, collect_text, collect_tokens
+from corral.client.results import (
+    Embeddings,
+    Instance,
+    Ranking,
+    Reply,
+    collect_instance,
+    collect_text,
+    collect_tokens,
+)
 from corral.client.streams import AsyncStream
 from corral.core.events import Done, Event
 from corral.core.facts import ModelFacts
@@ -29,6 +37,11 @@ class AsyncEngine(BaseEngine):
 
     def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> AsyncStream:
         return AsyncStream(self.events(model, requests.chat(messages, Options.from_keywords(options))))
+
+    async def extract(
+        self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any
+    ) -> Instance:
+        return collect_instance(await self.run(model, requests.extract(messages, kind, options)), kind)
 
     async def complete(
         self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any

@@ -28,14 +28,15 @@ class BaseEngine:
     ) -> None:
         """Nothing is loaded until a request or `load` names a model.
 
-        `home` is where downloads are kept, in place of `CORRAL_HOME`. Models in `models_dir`, a folder or
+        `home` is where downloads and the cache are kept, in place of `CORRAL_HOME`. Models in `models_dir`, a folder or
         several, go by their names. Without `trust_names`, a request reaches only listed models and those given
         to `load`: set that when names come from other people. `settings` apply to every model.
         """
         folders = [models_dir] if isinstance(models_dir, str | os.PathLike) else models_dir
-        self.catalog = Catalog(Path(home) if home else None, [Path(folder) for folder in folders])
+        home = Path(home) if home else None
+        self.catalog = Catalog(home, [Path(folder) for folder in folders])
         self._trust_names = trust_names
-        self._workers = Workers(self.catalog, Settings.from_keywords(settings))
+        self._workers = Workers(self.catalog, Settings.from_keywords(settings), home)
         self._close = weakref.finalize(self, self._workers.close)
 
     @property

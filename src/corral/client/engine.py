@@ -7,7 +7,15 @@ from typing import Any, Self
 from corral.client import requests
 from corral.client.base import BaseEngine, ModelName, name_of, unless_failed
 from corral.client.requests import Messages, Prompts
-from corral.client.results import Embeddings, Ranking, Reply, collect_text, collect_tokens
+from corral.client.results import (
+    Embeddings,
+    Instance,
+    Ranking,
+    Reply,
+    collect_instance,
+    collect_text,
+    collect_tokens,
+)
 from corral.client.streams import Stream
 from corral.core.events import Done, Event
 from corral.core.facts import ModelFacts
@@ -27,6 +35,10 @@ class Engine(BaseEngine):
 
     def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> Stream:
         return Stream(self.events(model, requests.chat(messages, Options.from_keywords(options))))
+
+    def extract(self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any) -> Instance:
+        """Chat under the schema of a pydantic class, and give the reply as an instance of it."""
+        return collect_instance(self.run(model, requests.extract(messages, kind, options)), kind)
 
     def complete(self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any) -> Reply:
         """Continue raw text, in which control tokens are parsed. `echo` puts the prompt before the reply."""

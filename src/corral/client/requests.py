@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
+from pydantic import BaseModel, PydanticUserError
 
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
@@ -19,6 +20,18 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 def chat(messages: Messages, options: Options) -> Generate:
     return Generate([_conversation(messages)], options)
+
+
+def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any]) -> Generate:
+    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+        raise InvalidRequestError("extract needs a pydantic class. For a schema, use chat with json_schema.")
+    if refused := {"json_schema", "n"} & options.keys():
+        raise InvalidRequestError(f"extract gives one instance of its class, so it takes no {min(refused)}.")
+    try:
+        schema = kind.model_json_schema()
+    except PydanticUserError as error:
+        raise InvalidRequestError(f"{kind.__name__} has no JSON schema: {error.message}") from None
+    return chat(messages, Options.from_keywords({**options, "json_schema": schema}))
 
 
 def complete(prompts: Prompts, options: Options, echo: bool) -> Generate:

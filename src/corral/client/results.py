@@ -5,6 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pydantic import BaseModel, ValidationError
+
+from corral.core.declared import explain
+from corral.core.errors import ExtractionError
 from corral.core.events import (
     Delta,
     Detokenized,
@@ -18,6 +22,7 @@ from corral.core.events import (
 )
 
 Kind = TypeVar("Kind")
+Instance = TypeVar("Instance", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,17 @@ class Ranking:
         results = [Ranked(event.index, _floats(event)[0]) for event in events if isinstance(event, Pooled)]
         done = _only(Done, events)
         return cls(sorted(results, key=lambda result: -result.score), done.usage, done.warning)
+
+
+def collect_instance(events: Sequence[Event], kind: type[Instance]) -> Instance:
+    reply = Reply.collect(events)
+    try:
+        return kind.model_validate_json(reply.text)
+    except ValidationError as error:
+        cause = explain(error.errors())
+        if reply.finish_reason == "length":
+            cause = "it ran out of tokens. Raise max_tokens or the context, or bound its strings and lists"
+        raise ExtractionError(f"The reply is no {kind.__name__}: {cause}.", reply.text) from None
 
 
 def collect_tokens(events: Sequence[Event]) -> list[int]:

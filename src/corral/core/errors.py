@@ -13,6 +13,14 @@ class ContextOverflowError(InvalidRequestError):
     """The input is longer than the model's window."""
 
 
+class ExtractionError(CorralError):
+    """A reply was cut short, or obeyed its class's schema but not the class's own validators."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class ModelNotFoundError(CorralError, LookupError):
     """No model goes by this name."""
 

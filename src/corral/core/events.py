@@ -32,6 +32,11 @@ class Usage(Struct, frozen=True):
     cached_tokens: int = 0
     """The prompt tokens that were reused instead of computed."""
     completion_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """The drafted tokens that the sampler picked, and that so took no step of their own."""
+    forced_tokens: int = 0
+    """The reply's tokens that its constraint dictated."""
 
     @property
     def total_tokens(self) -> int:

@@ -1,8 +1,8 @@
 """What a request may ask of generation."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from corral.core.declared import Declared
 
@@ -15,7 +15,7 @@ class Options(Declared):
     )
     """The most tokens in a reply. Absent or -1: until the model stops or the window is full."""
 
-    n: int = Field(1, ge=1, le=128)
+    n: int = Field(default=1, ge=1, le=128)
     """Replies for each prompt. They share the prompt's computation."""
 
     stop: tuple[str, ...] = ()
@@ -24,10 +24,10 @@ class Options(Declared):
     ignore_eos: bool = False
     """Never pick a token that ends the reply."""
 
-    temperature: float = Field(0.8, ge=0)
+    temperature: float = Field(default=0.8, ge=0)
     """Divides the logits before the draw. 0 always picks the likeliest token."""
 
-    top_k: int = Field(40, ge=-1)
+    top_k: int = Field(default=40, ge=-1)
     """Keep this many of the likeliest tokens. 0 or -1: all."""
 
     typical_p: Fraction = 1.0
@@ -44,7 +44,7 @@ class Options(Declared):
     )
     """Divides the positive logits, and multiplies the negative ones, of recent tokens. 1: off."""
 
-    repeat_last_n: int = Field(64, ge=-1)
+    repeat_last_n: int = Field(default=64, ge=-1)
     """How many tokens of prompt and reply `repeat_penalty` looks back on. -1: all."""
 
     frequency_penalty: float = 0.0
@@ -62,13 +62,29 @@ class Options(Declared):
     deterministic: bool = False
     """Run alone and without reuse, so that not even rounding depends on other requests. Slower."""
 
-    grammar: str | None = None
+    json_schema: dict[str, Any] | None = Field(
+        None, validation_alias=AliasChoices("json_schema", "guided_json")
+    )
+    """A JSON schema that the reply must obey. `{"type": "object"}` is JSON mode."""
+
+    regex: str | None = Field(default=None, validation_alias=AliasChoices("regex", "guided_regex"))
+    """A regular expression that the whole reply must match."""
+
+    choices: tuple[str, ...] | None = Field(
+        None, min_length=1, validation_alias=AliasChoices("choices", "guided_choice")
+    )
+    """Texts of which the reply must be one."""
+
+    grammar: str | None = Field(default=None, validation_alias=AliasChoices("grammar", "guided_grammar"))
     """A GBNF grammar that the reply must obey."""
 
-    logprobs: int | None = Field(None, ge=0, le=100)
+    prediction: str | None = None
+    """Text that the reply is likely to repeat, such as a file to edit. It changes the speed, never the reply."""
+
+    logprobs: int | None = Field(default=None, ge=0, le=100)
     """Report each reply token's log-probability, with this many of the likeliest alternatives."""
 
-    prompt_logprobs: int | None = Field(None, ge=0, le=100)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=100)
     """The same for the prompt's tokens, all of which are then computed."""
 
     @field_validator("max_tokens", "seed", mode="before")
@@ -80,3 +96,23 @@ class Options(Declared):
     @classmethod
     def _one_stop_or_several(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
+
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _text_or_openais_object(cls, value: Any) -> Any:
+        match value:
+            case {"content": [*parts]} if all(isinstance(part, dict) for part in parts):
+                return "".join(str(part.get("text", "")) for part in parts)
+            case {"content": content}:
+                return content
+        return value
+
+    @model_validator(mode="after")
+    def _one_constraint_at_most(self) -> Self:
+        given = {"json_schema": self.json_schema, "regex": self.regex, "choices": self.choices}
+        names = [
+            name for name, value in (given | {"grammar": self.grammar or None}).items() if value is not None
+        ]
+        if len(names) > 1:
+            raise ValueError(f"{' and '.join(names)} cannot be enforced together; give one of them")
+        return self

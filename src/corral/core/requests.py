@@ -30,6 +30,8 @@ class Generate(_Data, frozen=True):
     echo: bool = False
     tenant: str = ""
     """Nothing that one tenant's requests computed is reused for another's."""
+    lasting: bool = True
+    """False in bulk work, whose prompts will not come again and would only push others out of the cache."""
 
 
 class Embed(_Data, frozen=True):

@@ -12,11 +12,14 @@ from dataclasses import dataclass
 
 from corral.engine.cells import Cells
 from corral.engine.limits import Limits
-from corral.engine.plan import Checkpoint, Move, Restore, Save, Share, Trim
-from corral.engine.sequence import Lane, Tokens, shared_length
+from corral.engine.plan import Checkpoint, Load, Move, Piece, Restore, Save, Share, Spill, Trim
+from corral.engine.sequence import Lane
+from corral.engine.tokens import Tokens, shared_length
 
 # An idle lane is overwritten, instead of forked, where that loses no more tokens than this.
 _CHEAP_TAIL_TOKENS = 16
+# An evicted lane is stored if it alone holds this many tokens.
+_WORTH_STORING_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,14 @@ class Match:
 
 class PrefixCache:
     def __init__(self, limits: Limits) -> None:
+        """Starts by emptying every lane, so a new cache can take over a memory in any state."""
         self._limits = limits
         self._cells = Cells(limits.cells)
         self._free_ids = list(reversed(range(limits.lanes)))
         self._busy: list[Lane] = []
         self._idle: list[Lane] = []
         self._checkpoints: list[Checkpoint] = []
-        self._moves: list[Move] = []
+        self._moves: list[Move] = [Trim(lane, 0) for lane in range(limits.sequence_ids)]
 
     @property
     def lanes(self) -> list[Lane]:
@@ -106,19 +110,48 @@ class PrefixCache:
         lane.tokens += tokens
         lane.cells += self._cells.take(len(tokens))
 
-    def rewind(self, lane: Lane, length: int) -> None:
-        """Go back to `length`, or to the nearest resume point before it. The rest is a gap to compute again."""
-        length = self._resume_point(lane, length)
+    def load(self, lane: Lane, piece: Piece, wanted: Tokens) -> None:
+        """Take the lane further into `wanted` with a stored piece, if it does that and there is room for it."""
+        whole = self._limits.checkpointed
+        end = piece.start + shared_length(piece.tokens, wanted[piece.start :])
+        if whole:
+            end = max((point for point in (*piece.checkpoints, len(piece.tokens)) if point <= end), default=0)
+        if not piece.start <= lane.length < end:
+            return
+        # A whole piece replaces the lane, whose own cells then count as room.
+        cells = len(piece.tokens) - whole * self._cells.private(lane.cells)
+        window_cells = self._window_of(len(piece.tokens)) - self._window_of(lane.length)
+        if not self._evict_for(cells=cells, window_cells=window_cells):
+            return
+        if whole:
+            self.rewind(lane, 0)
+        self._moves.append(Load(lane.id, piece, lane.length, end))
+        self.extend(lane, piece.tokens if whole else wanted[lane.length : end])
+        for at, state in piece.checkpoints.items():
+            if at <= end:
+                self._adopt(lane, at, Checkpoint(state))
+        self.rewind(lane, end)
+
+    def rewind(self, lane: Lane, length: int, *, within_step: bool = False) -> None:
+        """Go back to `length`, or to the nearest resume point before it. The rest is a gap to compute again.
+
+        `within_step`: the last step computed all that is dropped, so the window before it is still whole.
+        """
+        trimmable = not (self._limits.recurrent if within_step else self._limits.checkpointed)
+        length = length if trimmable else self._resume_point(lane, length)
         if length == lane.length:
             return
-        if self._limits.checkpointed and length:
+        if length and not trimmable:
             # First, since a recurrent state refuses to be trimmed.
             self._restore(lane, length)
         self._moves.append(Trim(lane.id, length))
         self._cells.drop(lane.cells[length:])
         del lane.tokens[length:], lane.cells[length:]
-        if any(at > length for at in lane.checkpoints):
-            lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if at <= length}
+        self.drop_checkpoints(lane, after=length)
+
+    def drop_checkpoints(self, lane: Lane, after: int) -> None:
+        if any(at > after for at in lane.checkpoints):
+            lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if at <= after}
             held = {kept for other in (lane, *self.lanes) for kept in other.checkpoints.values()}
             self._checkpoints = [kept for kept in self._checkpoints if kept in held]
 
@@ -126,13 +159,16 @@ class PrefixCache:
         """Make the lane's present length a lasting resume point, at the cost of the least recently used one."""
         if not self._limits.checkpointed or not lane.length or lane.length in lane.checkpoints:
             return
+        self._adopt(lane, lane.length, checkpoint := Checkpoint())
+        self._moves.append(Save(lane.id, checkpoint))
+
+    def _adopt(self, lane: Lane, length: int, checkpoint: Checkpoint) -> None:
         if len(self._checkpoints) == self._limits.checkpoints:
             oldest = self._checkpoints.pop(0)
             for other in self.lanes:
                 other.checkpoints = {at: kept for at, kept in other.checkpoints.items() if kept is not oldest}
-        checkpoint = lane.checkpoints[lane.length] = Checkpoint()
+        lane.checkpoints[length] = checkpoint
         self._checkpoints.append(checkpoint)
-        self._moves.append(Save(lane.id, checkpoint))
 
     def _restore(self, lane: Lane, length: int) -> None:
         checkpoint = lane.checkpoints[length]
@@ -151,6 +187,12 @@ class PrefixCache:
 
     def evict_all(self) -> None:
         self._evict_for(ids=self._limits.lanes)
+
+    def evict_newest(self) -> bool:
+        """False once no idle lane is left."""
+        if found := bool(self._idle):
+            self._evict(self._idle[-1])
+        return found
 
     def _window_of(self, length: int) -> int:
         return min(length, self._limits.window)
@@ -173,6 +215,8 @@ class PrefixCache:
 
     def _evict(self, lane: Lane) -> None:
         self._idle.remove(lane)
+        if lane.lasting and self._cells.private(lane.cells) >= _WORTH_STORING_TOKENS:
+            self._moves.append(Spill(lane.id, lane.scope, lane.tokens[:], dict(lane.checkpoints)))
         self.rewind(lane, 0)
         self._free_ids.append(lane.id)
 

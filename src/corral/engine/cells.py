@@ -29,6 +29,9 @@ class Cells:
         self.owners[dropped] -= 1
         self._free += dropped[self.owners[dropped] == 0].tolist()
 
+    def private(self, cells: list[int]) -> int:
+        return int((self.owners[cells] == 1).sum())
+
     def distinct(self, groups: Iterable[list[int]]) -> int:
         seen = np.zeros(len(self.owners), np.bool_)
         for cells in groups:

@@ -7,6 +7,7 @@ from corral.engine.logprobs import score
 from corral.engine.sampling import Sampler
 from corral.engine.sequence import Sequence
 from corral.engine.text import TextStream
+from corral.engine.tokens import Tokens
 from corral.llama.context import Floats
 from corral.llama.vocab import Vocab
 
@@ -23,15 +24,19 @@ class Choice:
         constraint: Constraint | None,
         vocab: Vocab,
         echo: str,
+        prediction: Tokens,
     ) -> None:
         self.sequence = sequence
+        self.options = options
+        self.sampler = sampler
+        self.constraint = constraint
+        self.prediction = prediction
         self.prompt_length = len(sequence.tokens)
+        self.generated = 0
+        self.forced = 0
         self.finish_reason: FinishReason | None = None
         self._index = index
-        self._options = options
         self._max_tokens = max_tokens
-        self._sampler = sampler
-        self._constraint = constraint
         self._vocab = vocab
         self._stream = TextStream(options.stop)
         self._text = echo
@@ -40,50 +45,72 @@ class Choice:
         if options.prompt_logprobs is not None:
             sequence.score_from = 0
             self._prompt_logprobs.append(Logprob(sequence.tokens[0], vocab.piece(sequence.tokens[0]), None))
+        # The dictated opening is computed with the prompt, and told once that is done.
+        sequence.tokens.extend(self._dictated()[: max(max_tokens - 1, 0)])
 
     @property
-    def generated(self) -> int:
-        return len(self.sequence.tokens) - self.prompt_length
+    def room(self) -> int:
+        return self._max_tokens - self.generated
 
     def read(self, rows: Floats) -> Delta | None:
         """Take the logits of the last tokens that the sequence computed. Gives what is new, if anything is."""
-        sequence = self.sequence
-        for following, logits in enumerate(rows, sequence.computed - len(rows) + 1):
-            if following < self.prompt_length:
-                self._prompt_logprobs.append(self._score(logits, following, self._options.prompt_logprobs))
-                sequence.score_from = following
-            else:
-                sequence.score_from = None
+        sequence, known = self.sequence, self.sequence.tokens
+        assert sequence.lane
+        for index, logits in enumerate(rows, sequence.computed - len(rows)):
+            # Past a wrong draft token, the logits are another text's.
+            if self.finish_reason or sequence.lane.tokens[index] != known[index]:
+                break
+            if index + 1 < self.prompt_length:
+                alternatives = self.options.prompt_logprobs or 0
+                self._prompt_logprobs.append(score(logits, known[index + 1], alternatives, self._vocab))
+                sequence.score_from = index + 1
+            elif index + 1 == len(known):
+                sequence.score_from, sequence.streaming = None, True
                 self._generate(logits)
-        return self._take_delta() if sequence.score_from is None and len(rows) else None
-
-    def _score(self, logits: Floats, index: int, alternatives: int | None) -> Logprob:
-        return score(logits, self.sequence.tokens[index], alternatives or 0, self._vocab)
+        return self._take_delta() if sequence.streaming else None
 
     def _generate(self, logits: Floats) -> None:
-        if self._max_tokens == 0:
+        tokens = self.sequence.tokens
+        self._tell_dictated()
+        if self.finish_reason:
+            return
+        if not self.room:
             self._finish("length")
             return
-        untouched = None if self._options.logprobs is None else logits.copy()
-        if self._constraint:
-            self._constraint.mask(logits)
-        token = self._sampler.pick(logits, self.sequence.tokens, self.prompt_length)
-        self._append(token)
+        untouched = None if self.options.logprobs is None else logits.copy()
+        if self.constraint:
+            self.constraint.mask(logits)
+        token = self.sampler.pick(logits, tokens, self.prompt_length)
         if untouched is not None and token not in self._vocab.ends:
-            self._logprobs.append(self._score(untouched, -1, self._options.logprobs))
+            self._logprobs.append(score(untouched, token, self.options.logprobs or 0, self._vocab))
+        tokens.append(token)
+        self._tell(token)
+        if not self.finish_reason:
+            tokens.extend(self._dictated())
+            self._tell_dictated()
 
-    def _append(self, token: int) -> None:
-        self.sequence.tokens.append(token)
+    def _dictated(self) -> list[int]:
+        """Tokens that need no logits. Where log-probabilities are wanted, the mask forces them one by one."""
+        return self.constraint.dictated() if self.constraint and self.options.logprobs is None else []
+
+    def _tell_dictated(self) -> None:
+        for token in self.sequence.tokens[self.prompt_length + self.generated :]:
+            if not self.finish_reason:
+                self.forced += 1
+                self._tell(token)
+
+    def _tell(self, token: int) -> None:
+        self.generated += 1
         if token in self._vocab.ends:
             self._finish("stop")
             return
-        if self._constraint:
-            self._constraint.accept(token)
-        if token not in self._vocab.controls or self._vocab.name(token) in self._options.stop:
+        if self.constraint:
+            self.constraint.accept(token)
+        if token not in self._vocab.controls or self._vocab.name(token) in self.options.stop:
             self._text += self._stream.push(self._vocab.piece(token))
-        if self._stream.stopped or (self._constraint and self._constraint.complete):
+        if self._stream.stopped or (self.constraint and self.constraint.complete):
             self._finish("stop")
-        elif self.generated == self._max_tokens:
+        elif not self.room:
             self._finish("length")
 
     def _finish(self, reason: FinishReason) -> None:
@@ -94,8 +121,10 @@ class Choice:
         if not (self._text or self._logprobs or self._prompt_logprobs or self.finish_reason):
             return None
         warning = None
-        if self.finish_reason == "length" and self.generated != self._options.max_tokens:
-            warning = f"The reply was cut: it filled the context of {len(self.sequence.tokens)} tokens."
+        if self.finish_reason == "length" and self.generated != self.options.max_tokens:
+            warning = (
+                f"The reply was cut: it filled the context of {self.prompt_length + self.generated} tokens."
+            )
         logprobs, prompt_logprobs = tuple(self._logprobs), tuple(self._prompt_logprobs)
         delta = Delta(self._index, self._text, logprobs, prompt_logprobs, self.finish_reason, warning)
         self._text, self._logprobs, self._prompt_logprobs = "", [], []

@@ -8,7 +8,8 @@ from corral.core.requests import Generate
 from corral.engine.choice import Choice
 from corral.engine.constraint import Constraint
 from corral.engine.sampling import Sampler
-from corral.engine.sequence import Sequence, as_tokens
+from corral.engine.sequence import Sequence
+from corral.engine.tokens import as_tokens
 from corral.llama.vocab import Vocab
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
@@ -28,15 +29,15 @@ class Generation:
         # A constraint decides for itself where the reply may end.
         banned = vocab.suppressed | (vocab.ends if options.ignore_eos and not constraint else frozenset())
         seed = secrets.randbits(64) if options.seed is None else options.seed
+        predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
         self.choices: list[Choice] = []
         for given, prompt in zip(request.prompts, prompts, strict=True):
             room = self._room_after(prompt)
             stops = _checkpoint_stops(prompt, vocab) if checkpointed else set()
             echo = (given if isinstance(given, str) else vocab.decode(prompt)) if request.echo else ""
             for stream in range(options.n):
-                sequence = Sequence(
-                    as_tokens(prompt), request.tenant, options.deterministic, stops=set(stops)
-                )
+                sequence = Sequence(as_tokens(prompt), request.tenant, options.deterministic, request.lasting)
+                sequence.stops |= stops
                 choice = Choice(
                     len(self.choices),
                     sequence,
@@ -46,6 +47,8 @@ class Generation:
                     constraint=constraint.copy() if constraint else None,
                     vocab=vocab,
                     echo=echo,
+                    # Behind the prompt's end, so that the reply's very start matches it.
+                    prediction=as_tokens(prompt[-4:] + predicted if predicted else ()),
                 )
                 self.choices.append(choice)
         self.unfinished = set(self.choices)
@@ -67,8 +70,11 @@ class Generation:
         firsts = self.choices[:: self._options.n]
         usage = Usage(
             prompt_tokens=sum(choice.prompt_length for choice in firsts),
-            cached_tokens=sum(choice.sequence.reused or 0 for choice in firsts),
+            cached_tokens=sum(min(choice.sequence.reused or 0, choice.prompt_length) for choice in firsts),
             completion_tokens=sum(choice.generated for choice in self.choices),
+            drafted_tokens=sum(choice.sequence.drafted for choice in self.choices),
+            accepted_tokens=sum(choice.sequence.accepted for choice in self.choices),
+            forced_tokens=sum(choice.forced for choice in self.choices),
         )
         return Done(usage)
 

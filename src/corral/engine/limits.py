@@ -21,8 +21,15 @@ class Limits:
     checkpoints: int = 1
     """The byte budget for checkpoints, divided by the size of the largest."""
     checkpoint_interval: int = 2048
+    block_tokens: int = 256
+    """With plain attention, a stored prefix is cut into pieces this long."""
 
     @property
     def checkpointed(self) -> bool:
         """Part of the state holds at one position only, so a sequence cannot resume just anywhere."""
         return self.recurrent or self.window > 0
+
+    @property
+    def sequence_ids(self) -> int:
+        """With plain attention, one id beyond the lanes is spare, for saving and restoring pieces."""
+        return self.lanes + (not self.checkpointed)

@@ -1,25 +1,36 @@
 """Decides what each step computes. It calls no library, so it is tested in milliseconds against a fake.
 
 Invariants:
-- Sequences start in order of arrival, except that one may wait for a prefix that another is computing.
+- Sequences start in order of arrival, except that one may wait for a prefix that another is computing
+  or that is being read from disk.
 - The oldest running sequence is never paused, so every sequence that fits alone finishes.
 """
 
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
 
 from corral.engine.cache import Match, PrefixCache
 from corral.engine.limits import Limits
-from corral.engine.plan import Plan, Run
-from corral.engine.sequence import Sequence, shared_length
+from corral.engine.plan import Piece, Plan, Run
+from corral.engine.sequence import Sequence
+from corral.engine.tokens import Tokens, as_tokens, shared_length
 
 # Sharing fewer tokens than this is not worth a step's wait, or a checkpoint.
 _WORTH_SHARING_TOKENS = 16
 # Room to grow that each running sequence keeps when another is let in. Without it, pausing would thrash.
 _HEADROOM_TOKENS = 16
 
+Recall = Callable[[str, Tokens, int, int], Future[list[Piece]] | None]
+"""`Store.recall`."""
+
 
 class Planner:
-    def __init__(self, limits: Limits) -> None:
+    """Each step calls `admit`, then `plan`, and then `settle` for each sequence that read its logits."""
+
+    def __init__(self, limits: Limits, recall: Recall | None = None) -> None:
+        self._recall = recall
+        self._draft_checkpoints: dict[Sequence, int] = {}
         self.limits = limits
         self.cache = PrefixCache(limits)
         self.waiting: deque[Sequence] = deque()
@@ -33,19 +44,42 @@ class Planner:
     def remove(self, sequence: Sequence) -> None:
         """Finished or cancelled. What it computed stays as an idle prefix."""
         if sequence.lane:
+            self.settle(sequence)
             self.running.remove(sequence)
             self.cache.release(sequence.lane)
             sequence.lane = None
         else:
             self.waiting.remove(sequence)
 
-    def plan(self) -> tuple[Plan, list[Sequence]]:
+    def reset(self) -> None:
+        """Empty the pool, and make every sequence wait again."""
+        self.waiting.extendleft(reversed(self.running))
+        for sequence in self.running:
+            sequence.lane, sequence.draft = None, as_tokens()
+            sequence.reused = sequence.reused if sequence.streaming else None
+        self.running, self.cache = [], PrefixCache(self.limits)
+        self._draft_checkpoints.clear()
+
+    def plan(self, step_tokens: int) -> tuple[Plan, list[Sequence]]:
         """The next step, and the sequence of each of its runs. The books count the step as done."""
-        self._checkpoint()
-        self._admit()
-        shares = self._fit()
+        shares = self._fit(step_tokens)
+        for sequence in self.running:
+            del sequence.draft[max(shares.get(sequence, 0) - sequence.gap, 0) :]
         runs = [self._run(sequence, count) for sequence, count in shares.items()]
         return Plan(self.cache.take_moves(), runs), list(shares)
+
+    def settle(self, sequence: Sequence) -> None:
+        """Take back what the sequence did not pick of its draft."""
+        lane, draft = sequence.lane, sequence.draft
+        if not (lane and draft):
+            return
+        start = lane.length - len(draft)
+        accepted = shared_length(draft, sequence.tokens[start:])
+        sequence.drafted, sequence.accepted = sequence.drafted + len(draft), sequence.accepted + accepted
+        sequence.draft = as_tokens()
+        self.cache.rewind(lane, start + accepted, within_step=True)
+        if sequence in self._draft_checkpoints:
+            self.cache.drop_checkpoints(lane, after=self._draft_checkpoints.pop(sequence) - 1)
 
     def _checkpoint(self) -> None:
         if not self.limits.checkpointed:
@@ -57,7 +91,9 @@ class Planner:
             if overdue or lane.length in sequence.stops:
                 self.cache.checkpoint(lane)
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
+        """Start the waiting sequences that there is room for."""
+        self._checkpoint()
         deferred: list[Sequence] = []
         while self.waiting and len(self.running) + len(deferred) < self.limits.lanes:
             sequence = self.waiting[0]
@@ -66,12 +102,13 @@ class Planner:
             if sequence.alone:
                 self.cache.evict_all()
             match = self.cache.find(sequence.scope, sequence.tokens, sequence.first_output)
-            if self._follows_another(sequence, match):
-                deferred.append(self.waiting.popleft())
-            elif self._has_room_for(sequence, match):
-                self._start(self.waiting.popleft(), match)
-            else:
+            follows = self._follows_another(sequence, match)
+            if not (follows or self._has_room_for(sequence, match)):
                 break
+            if follows or self._is_recalling(sequence, match):
+                deferred.append(self.waiting.popleft())
+            else:
+                self._start(self.waiting.popleft(), match)
         self.waiting.extendleft(reversed(deferred))
 
     def _follows_another(self, sequence: Sequence, match: Match) -> bool:
@@ -89,6 +126,13 @@ class Planner:
                 return True
         return False
 
+    def _is_recalling(self, sequence: Sequence, match: Match) -> bool:
+        if self._recall and not sequence.recalled and not sequence.alone:
+            sequence.recalled = self._recall(
+                sequence.scope, sequence.tokens, match.resume, sequence.first_output
+            )
+        return bool(sequence.recalled and not sequence.recalled.done())
+
     def _mark_fork(self, sequence: Sequence, length: int) -> None:
         if self.limits.checkpointed:
             sequence.stops.add(length)
@@ -105,34 +149,41 @@ class Planner:
         return not windows or windows + len(everyone) <= self.limits.window_cells
 
     def _start(self, sequence: Sequence, match: Match) -> None:
-        sequence.lane = self.cache.claim(sequence.scope, match)
+        lane = sequence.lane = self.cache.claim(sequence.scope, match)
+        lane.lasting = sequence.lasting
+        if sequence.recalled:
+            wanted = sequence.tokens[: sequence.first_output]
+            for piece in sequence.recalled.result():
+                self.cache.load(lane, piece, wanted)
+            sequence.recalled = None
         if sequence.reused is None:
-            sequence.reused = match.resume
+            sequence.reused = lane.length
         if sequence.gap > self.limits.alike_tokens:
             # A repeat of this request will compute its last token alone. Do so now, and both round alike.
             sequence.stops.add(len(sequence.tokens) - 1)
-        if match.shared - match.resume >= _WORTH_SHARING_TOKENS:
+        if match.shared - lane.length >= _WORTH_SHARING_TOKENS:
             self._mark_fork(sequence, match.shared)
         self.running.append(sequence)
 
-    def _fit(self) -> dict[Sequence, int]:
+    def _fit(self, step_tokens: int) -> dict[Sequence, int]:
         """Share out the step, making room first by evicting, then by a shorter step, and last by pausing."""
         while True:
-            shares = self._share(self.limits.step_tokens)
+            shares = self._share(step_tokens)
             if self.cache.make_room(sum(shares.values())):
                 return shares
             if self.cache.room >= len(self.running):
                 return self._share(self.cache.room)
             youngest = self.running[-1]
+            youngest.draft = as_tokens()
             self.remove(youngest)
             self.waiting.appendleft(youngest)
             self.pauses += 1
 
     def _share(self, budget: int) -> dict[Sequence, int]:
         """The smallest gaps first, so streams come before prompts and a short prompt overtakes a long one."""
-        streams = sum(sequence.gap == 1 for sequence in self.running)
+        streams = sum(sequence.gap for sequence in self.running if sequence.is_stream)
         # The oldest prompt keeps half of what the streams leave, so that overtaking cannot starve it.
-        oldest = next((sequence for sequence in self.running if sequence.gap > 1), None)
+        oldest = next((sequence for sequence in self.running if not sequence.is_stream), None)
         kept = min(oldest.gap, max(budget - streams, 0) // 2) if oldest else 0
         outputs = self.limits.step_outputs
         shares = {}
@@ -148,12 +199,19 @@ class Planner:
                 shares[sequence] = count
                 budget -= count
                 outputs -= max(count - silent, 0)
+        for sequence, count in shares.items():
+            drafted = min(len(sequence.draft), budget, outputs) if count == sequence.gap else 0
+            shares[sequence] += drafted
+            budget, outputs = budget - drafted, outputs - drafted
         return shares
 
     def _run(self, sequence: Sequence, count: int) -> Run:
         lane = sequence.lane
         assert lane
         start, end = lane.length, lane.length + count
-        tokens = sequence.tokens[start:end]
+        tokens = sequence.tokens[start:end] + sequence.draft
+        if sequence.draft and self.limits.recurrent and start not in lane.checkpoints:
+            self.cache.checkpoint(lane)
+            self._draft_checkpoints[sequence] = start
         self.cache.extend(lane, tokens)
         return Run(lane.id, start, tokens, max(end - max(start, sequence.first_output), 0))

@@ -41,6 +41,8 @@ class Pooling:
 
 
 class Pooler:
+    brisk = False
+
     def __init__(self, context: Context, segments: SegmentEmbeddings | None) -> None:
         self._context = context
         self._segments = segments
@@ -55,6 +57,9 @@ class Pooler:
 
     def cancel(self, request_id: int) -> None:
         self._queue = deque(entry for entry in self._queue if entry[0] != request_id)
+
+    def close(self) -> None:
+        """Nothing is cached."""
 
     def step(self) -> list[tuple[int, Event]]:
         packed = self._pack()

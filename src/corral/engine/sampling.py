@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from corral.core.errors import ModelError
 from corral.core.options import Options
-from corral.engine.sequence import Tokens
+from corral.engine.tokens import Tokens
 from corral.llama.context import Floats
 
 Ids = NDArray[np.intp]

@@ -1,27 +1,13 @@
 """A sequence knows some tokens and has computed fewer. Closing that gap is all that the engine does."""
 
-from array import array
-from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
-import numpy as np
+from corral.engine.plan import Checkpoint, Piece
+from corral.engine.tokens import Tokens, as_tokens
 
-from corral.engine.plan import Checkpoint
-
-Tokens: TypeAlias = "array[int]"
-
-
-def as_tokens(tokens: Iterable[int] = ()) -> Tokens:
-    return array("i", tokens)
-
-
-def shared_length(a: Tokens, b: Tokens) -> int:
-    length = min(len(a), len(b))
-    if not length or a[0] != b[0]:
-        return 0
-    differs = np.frombuffer(a, np.int32, length) != np.frombuffer(b, np.int32, length)
-    return int(differs.argmax()) or length
+# A reply that is further behind than this, after a pause or a long dictated text, takes its turn with the prompts.
+_STREAM_GAP_TOKENS = 32
 
 
 @dataclass(eq=False)
@@ -30,6 +16,8 @@ class Lane:
 
     id: int
     scope: str
+    lasting: bool = True
+    """Worth storing when it is evicted."""
     tokens: Tokens = field(default_factory=as_tokens)
     cells: list[int] = field(default_factory=list)
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
@@ -49,6 +37,12 @@ class Sequence:
     """Everything but the tokens that shapes its state or says who may reuse it."""
     alone: bool = False
     """Runs by itself in an empty pool, so that its rounding depends on nothing else."""
+    lasting: bool = True
+    """A later request may come back to it."""
+    streaming: bool = False
+    """Its reply has begun."""
+    draft: Tokens = field(default_factory=as_tokens)
+    """Guesses at what follows `tokens`, for the next step only."""
     score_from: int | None = None
     """The first token whose logits are wanted although the next token is known."""
     stops: set[int] = field(default_factory=set)
@@ -59,6 +53,10 @@ class Sequence:
     """The length of the prefix that it last waited for another sequence to compute."""
     reused: int | None = None
     """The tokens that it found computed when it first ran."""
+    recalled: Future[list[Piece]] | None = None
+    """Stored pieces of its prefix, on their way back to the pool."""
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def computed(self) -> int:
@@ -67,6 +65,10 @@ class Sequence:
     @property
     def gap(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_stream(self) -> bool:
+        return self.streaming and self.gap <= _STREAM_GAP_TOKENS
 
     @property
     def first_output(self) -> int:

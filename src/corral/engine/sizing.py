@@ -1,5 +1,7 @@
 """Chooses the window, the pool and the other limits from the model, the settings and free memory."""
 
+from pathlib import Path
+
 from corral.core.settings import Settings
 from corral.engine.limits import Limits
 from corral.llama.footprint import Footprint
@@ -11,9 +13,16 @@ _STEP_OUTPUTS = 128
 _LANES = 64
 # A lane of a checkpointed model has its running state allocated up front.
 _CHECKPOINTED_LANES = 16
+_READ_WEIGHTS_SHARE = 0.125
 # Shares of the memory that is free once the weights are loaded.
 _POOL_SHARE, _RUNNING_STATE_SHARE, _CHECKPOINT_SHARE = 0.25, 0.1, 0.1
+_RAM_TIER_SHARE, _LARGEST_RAM_TIER_BYTES = 0.1, 2**30
 _SMALLEST_POOL, _LARGEST_POOL = 2048, 131072
+
+
+def should_map(parts: list[Path], free_bytes: int) -> bool:
+    """Weights that are read instead can lie on huge pages, which is faster, but cannot be paged out or shared."""
+    return sum(part.stat().st_size for part in parts) > free_bytes * _READ_WEIGHTS_SHARE
 
 
 def choose_context(model: Model, settings: Settings, most: int) -> int:
@@ -36,7 +45,7 @@ def choose_limits(model: Model, footprint: Footprint, settings: Settings, free_b
         _clamp(affordable, _SMALLEST_POOL, max(wanted, 4 * _SMALLEST_POOL)), settings.context or 0
     )
     step_tokens = min(_STEP_TOKENS, cells)
-    lanes = min(lanes, step_tokens)
+    lanes = min(lanes, step_tokens - 1)
     return Limits(
         cells=cells,
         lanes=lanes,
@@ -48,6 +57,11 @@ def choose_limits(model: Model, footprint: Footprint, settings: Settings, free_b
         recurrent=model.is_recurrent,
         checkpoints=checkpoints,
     )
+
+
+def choose_ram_tier_bytes(settings: Settings, free_bytes: int) -> int:
+    chosen = min(int(free_bytes * _RAM_TIER_SHARE), _LARGEST_RAM_TIER_BYTES)
+    return chosen if settings.cache_ram is None else settings.cache_ram
 
 
 def _clamp(value: float, least: int, most: int) -> int:

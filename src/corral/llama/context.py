@@ -108,9 +108,9 @@ class Context:
             llama_cpp.llama_memory_clear(self._memory, False)
         return pooled
 
-    def share(self, source: int, target: int, end: int) -> None:
-        """Give the empty `target` the cells of `source` before position `end`, and its *latest* running state."""
-        llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), 0, end)
+    def share(self, source: int, target: int, start: int, end: int) -> None:
+        """Give `target` the cells of `source` from position `start` to `end`, and its *latest* running state."""
+        llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), start, end)
 
     def trim(self, sequence: int, end: int) -> None:
         """Drop everything from position `end` on."""

@@ -1,5 +1,6 @@
-"""What a model's state costs in bytes, measured on two tokens instead of worked out for each architecture."""
+"""What a model's state costs, measured on two tokens instead of worked out for each architecture."""
 
+import time
 from dataclasses import dataclass
 
 from corral.llama.context import Context, Shape
@@ -14,6 +15,8 @@ class Footprint:
     """One token in the sliding-window layers."""
     recurrent_bytes: int
     """One sequence in the recurrent layers."""
+    step_seconds: float
+    """A first idea of what one token takes."""
 
 
 def measure(model: Model, threads: int) -> Footprint:
@@ -22,7 +25,9 @@ def measure(model: Model, threads: int) -> Footprint:
     whole, running = [], []
     for position in range(2):
         context.add(0, position, [model.vocab.bos or 0], outputs=1)
+        started = time.perf_counter()
         context.decode()
+        step_seconds = time.perf_counter() - started
         whole.append(context.state_bytes(0, running_only=False))
         running.append(context.state_bytes(0, running_only=True))
     context.close()
@@ -31,4 +36,5 @@ def measure(model: Model, threads: int) -> Footprint:
         cell_bytes=whole[1] - whole[0] - window_cell_bytes,
         window_cell_bytes=window_cell_bytes,
         recurrent_bytes=running[0] - window_cell_bytes if model.is_recurrent else 0,
+        step_seconds=step_seconds,
     )

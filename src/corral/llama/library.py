@@ -24,6 +24,11 @@ def start() -> None:
     llama_cpp.llama_backend_init()
 
 
+def build() -> str:
+    """The version, and the backends and instruction sets that it was compiled for."""
+    return f"{llama_cpp.__version__} {llama_cpp.llama_print_system_info()!r}"
+
+
 def take_error() -> str:
     """The first error logged since the last call; the later ones only repeat that something failed."""
     first = _errors[0] if _errors else "llama.cpp gave no reason"

@@ -14,11 +14,12 @@ from corral.llama.vocab import Vocab
 class Model:
     """Lives as long as its process: ending the worker is what frees it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, mapped: bool = True) -> None:
         library.start()
-        handle = llama_cpp.llama_model_load_from_file(
-            os.fsencode(path), llama_cpp.llama_model_default_params()
-        )
+        params = llama_cpp.llama_model_default_params()
+        if not mapped:
+            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+        handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise ModelError(
                 f"llama.cpp cannot load {path} ({library.take_error()}). Download it again, or choose another model."

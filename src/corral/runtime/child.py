@@ -1,7 +1,9 @@
 """The worker process. One thread reads requests, others prepare them, and the main one steps the model."""
 
 import gc
+import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -9,7 +11,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
@@ -18,13 +19,14 @@ from corral.backends.backend import Backend
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Failed, Started
 from corral.runtime import machine, messages
-from corral.runtime.messages import Cancel, Load, Loaded, Message, Submit
+from corral.runtime.messages import Cancel, Load, Loaded, Message, Submit, Unload
 from corral.runtime.outbox import Outbox
 
 
 class Child:
     def __init__(self, pipe: IO[bytes]) -> None:
         self._outbox = Outbox(pipe)
+        logging.getLogger("corral").addHandler(self._outbox)
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """All that other threads want done between two steps."""
         self._preparing: set[int] = set()
@@ -42,10 +44,13 @@ class Child:
                         preparers.submit(self._prepare, message)
                     case Cancel(request_id):
                         self._preparing.discard(request_id)
-                        self._chores.put(partial(self._backend.loop.cancel, request_id))
+                        self._chores.put(partial(self._cancel, request_id))
+                    case Unload():
+                        self.unload()
+                        return
         except Exception:
             traceback.print_exc()
-        # The parent is gone, or has unloaded the model. The main thread may be deep in native code.
+        # The parent is gone. The main thread may be deep in native code.
         os._exit(0)
 
     def run(self) -> None:
@@ -54,22 +59,33 @@ class Child:
         while True:
             while not (loop.busy and self._chores.empty()):
                 if self._chores.empty():
-                    self._outbox.flush()
+                    self._outbox.send_held()
                 self._chores.get()()
-            self._outbox.put(loop.step())
+            self._outbox.put(loop.step(), brisk=loop.brisk)
 
     def _load(self, message: Load) -> None:
-        settings = message.settings
-        threads = settings.threads or machine.usable_cores()
+        threads = message.loading.settings.threads or machine.usable_cores()
         try:
-            self._backend = llamacpp.load(
-                Path(os.fsdecode(message.path)), settings, threads, machine.free_bytes()
-            )
+            self._backend = llamacpp.load(message.loading, threads, machine.free_bytes())
         except CorralError as error:
             self._outbox.send(Loaded(Failed.of(error)))
             os._exit(1)
+        # A service manager sends this to the parent and its workers alike.
+        signal.signal(signal.SIGTERM, lambda *_: self.unload())
         gc.freeze()  # Or a full collection would walk every module between two tokens.
         self._outbox.send(Loaded(self._backend.facts))
+
+    def unload(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._chores.put(self._unload)
+
+    def _unload(self) -> None:
+        self._backend.loop.close()
+        os._exit(0)
+
+    def _cancel(self, request_id: int) -> None:
+        self._backend.loop.cancel(request_id)
+        self._outbox.forget(request_id)
 
     def _prepare(self, message: Submit) -> None:
         try:

@@ -1,6 +1,9 @@
 """What a parent and its worker say to each other: MessagePack, each message behind its length."""
 
+import json
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import msgspec
@@ -8,8 +11,8 @@ import msgspec
 from corral.core.declared import Declared
 from corral.core.events import Event, Failed
 from corral.core.facts import ModelFacts
+from corral.core.loading import Loading
 from corral.core.requests import Request
-from corral.core.settings import Settings
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -19,8 +22,7 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 class Load(_Message, frozen=True):
     """The first message to a worker."""
 
-    path: bytes
-    settings: Settings
+    loading: Loading
 
 
 class Submit(_Message, frozen=True):
@@ -30,6 +32,10 @@ class Submit(_Message, frozen=True):
 
 class Cancel(_Message, frozen=True):
     request_id: int
+
+
+class Unload(_Message, frozen=True):
+    """Save the cache, and exit."""
 
 
 class Loaded(_Message, frozen=True):
@@ -42,20 +48,28 @@ class Events(_Message, frozen=True):
     by_request: dict[int, list[Event]]
 
 
-Message = Load | Submit | Cancel | Loaded | Events
+class Log(_Message, frozen=True):
+    level: int
+    text: str
+
+
+Message = Load | Submit | Cancel | Unload | Loaded | Events | Log
 
 _LENGTH_BYTES = 4
 
 
-def _flatten(declared: object) -> str:
-    if not isinstance(declared, Declared):
-        raise TypeError(f"{type(declared).__name__} is not a JSON type")
-    # As JSON, since MessagePack's integers end at 64 bits and a caller's seed may not.
-    return declared.model_dump_json(exclude_unset=True)
+def _flatten(value: object) -> str | bytes:
+    match value:
+        case Path():
+            return os.fsencode(value)
+        case Declared():
+            # As JSON, since MessagePack's integers end at 64 bits and a caller's seed may not.
+            return json.dumps(value.model_dump(exclude_unset=True), ensure_ascii=False)
+    raise TypeError(f"{type(value).__name__} is not a JSON type")
 
 
-def _inflate(kind: type[Declared], text: Any) -> Declared:
-    return kind.model_validate_json(text)
+def _inflate(kind: type[Path | Declared], flat: Any) -> Path | Declared:
+    return kind.model_validate(json.loads(flat)) if issubclass(kind, Declared) else Path(os.fsdecode(flat))
 
 
 def encode(message: Message) -> bytes:

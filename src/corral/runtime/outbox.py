@@ -1,28 +1,58 @@
-"""A worker's events on their way to the parent."""
+"""A worker's events and log lines on their way to the parent."""
 
+import logging
+import threading
+import time
 from collections.abc import Iterable
 from typing import IO
 
-from corral.core.events import Event
+from corral.core.events import Delta, Event, Started
 from corral.runtime import messages
-from corral.runtime.messages import Events, Message
+from corral.runtime.messages import Events, Log, Message
+
+# Each message wakes the parent and its client, which then take a core from the model. So the middle of a fast
+# stream goes out in bunches, still more often than the eye can tell.
+_BUNCH_SECONDS = 0.05
 
 
-class Outbox:
+class Outbox(logging.Handler):
+    """`put` and `send_held` belong to the step loop's thread."""
+
     def __init__(self, pipe: IO[bytes]) -> None:
+        super().__init__()
         self._pipe = pipe
+        self._writing = threading.Lock()
         self._held: dict[int, list[Event]] = {}
+        self._awaiting_text: set[int] = set()
+        self._sent_at = self._put_at = 0.0
 
-    def put(self, events: Iterable[tuple[int, Event]]) -> None:
+    def put(self, events: Iterable[tuple[int, Event]], *, brisk: bool = False) -> None:
+        """`brisk`: the next step will be about as short as the last, so these may wait for it."""
+        now = time.monotonic()
+        may_wait = brisk and 2 * now - self._put_at - self._sent_at < _BUNCH_SECONDS
+        self._put_at = now
         for request_id, event in events:
             self._held.setdefault(request_id, []).append(event)
-        self.flush()
+            may_wait &= isinstance(event, Delta) and request_id not in self._awaiting_text
+            (self._awaiting_text.add if isinstance(event, Started) else self._awaiting_text.discard)(
+                request_id
+            )
+        if not may_wait:
+            self.send_held()
 
-    def flush(self) -> None:
+    def send_held(self) -> None:
         if self._held:
             held, self._held = self._held, {}
+            self._sent_at = time.monotonic()
             self.send(Events(held))
 
+    def forget(self, request_id: int) -> None:
+        self._awaiting_text.discard(request_id)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(Log(record.levelno, record.getMessage().encode(errors="replace").decode()))
+
     def send(self, message: Message) -> None:
-        self._pipe.write(messages.encode(message))
-        self._pipe.flush()
+        with self._writing:
+            self._pipe.write(messages.encode(message))
+            self._pipe.flush()

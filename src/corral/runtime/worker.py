@@ -1,6 +1,7 @@
 """The parent's end of one worker process."""
 
 import itertools
+import logging
 import os
 import signal
 import subprocess
@@ -18,10 +19,10 @@ from corral.core import errors
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.facts import ModelFacts
+from corral.core.loading import Loading
 from corral.core.requests import Request
-from corral.core.settings import Settings
 from corral.runtime import messages
-from corral.runtime.messages import Cancel, Events, Load, Loaded, Message, Submit
+from corral.runtime.messages import Cancel, Events, Load, Loaded, Log, Message, Submit, Unload
 
 Deliver = Callable[[list[Event]], object]
 """Called on the worker's reading thread, so it must not block."""
@@ -32,7 +33,7 @@ _EXIT_SECONDS = 30
 class Worker:
     """Safe from any thread. Only `load` and `close` block. Every request ends in `Done` or `Failed`."""
 
-    def __init__(self, file: ModelFile, settings: Settings) -> None:
+    def __init__(self, file: ModelFile, loading: Loading) -> None:
         self.file = file
         self.facts: ModelFacts
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
@@ -41,8 +42,8 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            # NumPy's idle BLAS threads would spin on the model's cores.
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            # Huge pages for the pool and the weights; and no idle BLAS threads of NumPy's on the model's cores.
+            env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
             # Ctrl-C is for the parent to interpret.
             start_new_session=True,
         )
@@ -51,13 +52,13 @@ class Worker:
         self._failure: Failed | None = None
         self._closing = False
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
-        self._outgoing.put(messages.encode(Load(os.fsencode(file.path), settings)))
+        self._outgoing.put(messages.encode(Load(loading)))
         threading.Thread(target=self._write, name="corral-write", daemon=True).start()
 
     def load(self) -> None:
         """Wait until the model is ready. Call it once, before anything else but `close`."""
         assert self.process.stdout
-        inbox = messages.read(self.process.stdout)
+        inbox = _without_logs(messages.read(self.process.stdout))
         try:
             first = next(inbox, None)
         except BaseException:
@@ -98,7 +99,9 @@ class Worker:
             self._outgoing.put(messages.encode(Cancel(request_id)))
 
     def close(self) -> None:
+        """Gives the worker a while to save its cache."""
         self._closing = True
+        self._outgoing.put(messages.encode(Unload()) if hasattr(self, "facts") else None)
         self._outgoing.put(None)
         self._wait()
 
@@ -147,6 +150,14 @@ class Worker:
             message = f"The process that ran {self.file.name} ended ({how}{last_words}). A new request starts it again."
         self._failure = Failed.of(WorkerError(message))
         return self._failure
+
+
+def _without_logs(inbox: Iterator[Message]) -> Iterator[Message]:
+    for message in inbox:
+        if isinstance(message, Log):
+            logging.getLogger("corral").log(message.level, "%s", message.text)
+        else:
+            yield message
 
 
 def _last_words(log: str) -> str:

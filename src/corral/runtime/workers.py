@@ -5,15 +5,19 @@ from collections import defaultdict
 from pathlib import Path
 
 from corral.catalog import Catalog, ModelFile
+from corral.catalog.filenames import split_parts
 from corral.core.errors import InvalidRequestError
+from corral.core.loading import Loading
 from corral.core.settings import Settings
+from corral.engine.tiers.folder import cache_folder
 from corral.runtime.worker import Worker
 
 
 class Workers:
     """Safe from any thread. A file is loaded once, however many ask for it and under whatever name."""
 
-    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+    def __init__(self, catalog: Catalog, settings: Settings, home: Path | None) -> None:
+        self._cache_folder = cache_folder(home)
         self.catalog = catalog
         self._settings = settings
         self._files: dict[str, ModelFile] = {}
@@ -52,10 +56,13 @@ class Workers:
         return worker
 
     def _start(self, file: ModelFile) -> Worker:
+        draft = self._settings.draft_model
+        draft_path = self.catalog.resolve(draft).path if draft else None
+        loading = Loading(split_parts(file.path), draft_path, self._cache_folder, self._settings)
         with self._lock:
             if self._closed:
                 raise InvalidRequestError("This engine is closed. Make a new one.")
-            worker = self._started[file.path] = Worker(file, self._settings)
+            worker = self._started[file.path] = Worker(file, loading)
         return worker
 
     def close(self) -> None:

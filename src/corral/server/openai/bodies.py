@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from corral.core.declared import Declared
+from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 
 # Fields that Corral cannot honour, each with the values that ask for nothing.
@@ -13,7 +14,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
     "reasoning_effort": ("none",),
     "chat_template_kwargs": ({},),
     "modalities": (["text"],),
@@ -30,7 +31,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class _Body(Declared):
+class Body(Declared):
     model: str | None = None
     """A name from /v1/models. Default: the first model served."""
 
@@ -40,7 +41,26 @@ class StreamOptions(Declared):
     """End the stream with a chunk that has usage and no choices."""
 
 
-class GenerationBody(_Body, Options):
+class NamedSchema(Declared):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Declared):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    """Where llama-server's clients put it."""
+
+    @property
+    def enforced(self) -> dict[str, Any] | None:
+        given = self.json_schema.schema_ if self.json_schema else self.schema_
+        if self.type == "json_schema" and given is None:
+            raise InvalidRequestError("response_format of type json_schema needs json_schema.schema.")
+        return None if self.type == "text" else {"type": "object"} if given is None else given
+
+
+class GenerationBody(Body, Options):
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -58,13 +78,19 @@ class GenerationBody(_Body, Options):
 
     def options(self, **overrides: Any) -> Options:
         given = {name: getattr(self, name) for name in self.model_fields_set & Options.model_fields.keys()}
+        if self.response_format and (schema := self.response_format.enforced) is not None:
+            if self.json_schema is not None:
+                raise InvalidRequestError(
+                    "response_format and json_schema cannot be enforced together; give one."
+                )
+            given["json_schema"] = schema
         return Options.from_keywords(given | overrides)
 
 
 class ChatBody(GenerationBody):
     messages: list[dict[str, Any]]
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=100)
+    top_logprobs: int = Field(default=0, ge=0, le=100)
 
     def options(self, **overrides: Any) -> Options:
         wanted = self.logprobs or self.top_logprobs
@@ -91,7 +117,7 @@ class CompletionBody(GenerationBody):
         return super().options(**overrides)
 
 
-class _PoolingBody(_Body):
+class _PoolingBody(Body):
     truncate: bool = False
     """Cut an input that is longer than the model's window, and say so in `warning`, instead of refusing it."""
 
@@ -119,7 +145,7 @@ class Document(Declared):
 class RerankBody(_PoolingBody):
     query: str
     documents: list[str | Document] = Field(validation_alias=AliasChoices("documents", "texts"))
-    top_n: int | None = Field(None, ge=1)
+    top_n: int | None = Field(default=None, ge=1)
     return_documents: bool = False
 
     @property

@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from corral.client.results import Choice, Reply
@@ -42,7 +42,8 @@ class Writer(ABC):
     @abstractmethod
     def _chunk_choices(self, delta: Delta) -> Iterator[Json]: ...
 
-    def whole(self, reply: Reply) -> Json:
+    def whole(self, events: Sequence[Event]) -> Json:
+        reply = Reply.collect(events)
         choices = [self._whole_choice(choice) | self._prompt_logprobs(choice) for choice in reply.choices]
         body = {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
         return body | warned(reply.warning)
@@ -162,4 +163,9 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": usage.accepted_tokens,
+            "rejected_prediction_tokens": usage.drafted_tokens - usage.accepted_tokens,
+            "forced_tokens": usage.forced_tokens,
+        },
     }

@@ -1,0 +1,122 @@
+"""The rows of an input file, ordered so that like prompts are neighbours. They live on disk, so memory stays flat."""
+
+import hashlib
+import json
+import sqlite3
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+# In each row's id. A new way of making ids, or a new shape of output, needs a new number.
+ID_PREFIX = "batch_req_v1_"
+
+_KEY_CHARACTERS, _KEY_PIECES = 64, 256
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    id: str
+    """Made from what the row asks, so it is the same in every run and wherever the line moves."""
+    custom_id: Any = None
+    url: str = ""
+    body: bytes = b""
+    fault: str | None = None
+
+
+class Rows:
+    def __init__(self, lines: Iterable[str], model: str | None) -> None:
+        """`model` replaces the one in each body."""
+        self._model = model
+        self._db = sqlite3.connect("")  # A temporary file that no other process sees.
+        self._db.execute(
+            "CREATE TABLE rows (line INTEGER PRIMARY KEY, id TEXT UNIQUE, claim TEXT UNIQUE,"
+            " done INTEGER DEFAULT 0, key BLOB, custom_id TEXT, url TEXT, body BLOB, fault TEXT)"
+        )
+        self.count = self.done = 0
+        for number, text in enumerate(lines, 1):
+            if text := text.strip().removeprefix("\ufeff"):
+                self._add(number, text)
+                self.count += 1
+
+    def _add(self, line: int, text: str) -> None:
+        custom_id = None
+        try:
+            row = _parse(text)
+            custom_id = row.get("custom_id")
+            url, body = _check(row)
+            if twin := self._db.execute(
+                "SELECT line FROM rows WHERE claim = ?", [json.dumps(custom_id)]
+            ).fetchone():
+                raise ValueError(f"its custom_id is also that of line {twin[0]}")
+        except ValueError as error:
+            values = [line, f"{ID_PREFIX}line_{line}", json.dumps(custom_id), f"Line {line}: {error}."]
+            self._db.execute("INSERT INTO rows (line, id, custom_id, fault) VALUES (?, ?, ?, ?)", values)
+            return
+        body = body | {"model": self._model} if self._model else body
+        packed, claim = json.dumps(body), json.dumps(custom_id)
+        digest = hashlib.sha256(f"{claim}\n{url}\n{packed}".encode()).hexdigest()[:32]
+        self._db.execute(
+            "INSERT INTO rows (line, id, claim, custom_id, key, url, body) VALUES (?, ?, ?, ?, ?, ?, ?)",
+            [line, ID_PREFIX + digest, claim, claim, _sort_key(body), url, packed.encode()],
+        )
+
+    def mark_done(self, row_id: str) -> bool:
+        """False if no row has this id, or it was marked before."""
+        marked = self._db.execute("UPDATE rows SET done = 1 WHERE id = ? AND NOT done", [row_id]).rowcount
+        self.done += marked
+        return marked == 1
+
+    def pending(self) -> Iterator[Row]:
+        order = self._db.execute("SELECT line FROM rows WHERE NOT done ORDER BY key, line")
+        for (line,) in order:
+            query = "SELECT id, custom_id, url, body, fault FROM rows WHERE line = ?"
+            row_id, custom_id, url, body, fault = self._db.execute(query, [line]).fetchone()
+            yield Row(line, row_id, json.loads(custom_id), url, body, fault)
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        text.encode()
+        row = json.loads(text)
+    except UnicodeEncodeError:
+        raise ValueError("it is not UTF-8 text") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not JSON ({error.msg} at column {error.colno}); write one request a line"
+        ) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(row, dict):
+        raise ValueError("it is not a JSON object")
+    return row
+
+
+def _check(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if type(row.get("custom_id")) not in (str, int):
+        raise ValueError("it needs a custom_id")
+    if str(row.get("method") or "POST").upper() != "POST":
+        raise ValueError("its method must be POST")
+    if not (isinstance(row.get("url"), str) and row["url"].isascii()):
+        raise ValueError("it needs a url, such as /v1/chat/completions")
+    if not isinstance(row.get("body"), dict):
+        raise ValueError("it needs a body, which is a JSON object")
+    return row["url"], row["body"]
+
+
+def _sort_key(body: dict[str, Any]) -> bytes:
+    """A checksum for each piece of the prompt: prompts with a common start get keys with a common start."""
+    prompt = json.dumps(
+        [body.get("model"), body.get("messages"), body.get("prompt")], sort_keys=True
+    ).encode()
+    size = _KEY_CHARACTERS
+    pieces, start = [], 0
+    while start < len(prompt):
+        pieces.append(zlib.crc32(prompt[start : start + size]).to_bytes(4))
+        start += size
+        size *= 2 if len(pieces) % _KEY_PIECES == 0 else 1
+    return b"".join(pieces)

@@ -1,0 +1,136 @@
+"""Answers a file's rows, many at a time."""
+
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+
+import msgspec
+from pydantic import ValidationError
+
+from corral.batch import output
+from corral.batch.progress import progress_bar
+from corral.batch.rows import Row, Rows
+from corral.client.base import ModelName, name_of
+from corral.client.engine import Engine
+from corral.core.declared import explain
+from corral.core.errors import CorralError, DownloadError, InvalidRequestError, ModelNotFoundError
+from corral.core.requests import Generate
+from corral.core.textfiles import lines_of
+from corral.server.openai import calls, errors
+from corral.server.openai.writers import Json
+
+# Enough to fill a step, and few enough to leave lanes for idle prefixes and for the engine's other callers.
+_ROWS_IN_FLIGHT = 48
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    answered: int
+    """Including the `resumed` rows."""
+    failed: int
+    resumed: int
+    """Answered by an earlier run."""
+
+
+def run_batch(
+    engine: Engine,
+    input_file: str | os.PathLike[str],
+    output_file: str | os.PathLike[str],
+    *,
+    model: ModelName | None = None,
+    progress: bool = True,
+) -> BatchResult:
+    """Answer a file in OpenAI's batch format. Run it again to resume, and to retry the rows that failed.
+
+    `model` replaces the one in each row. `progress` shows a bar on standard error.
+    """
+    source, target = Path(input_file), Path(output_file)
+    try:
+        if target.exists() and source.samefile(target):
+            raise InvalidRequestError(f"{target} is the input too. Name another output file.")
+        with source.open("rb") as file:
+            rows = Rows(lines_of(file), None if model is None else name_of(model))
+        with closing(rows), output.appending(target, rows.mark_done) as out:
+            resumed, failed = rows.done, 0
+            if model is not None and resumed < rows.count:
+                engine.load(model)  # A wrong name is one error, not one for each row.
+            with (
+                progress_bar(rows.count, resumed, progress) as advance,
+                closing(_Answerer(engine)) as answerer,
+            ):
+                for row, outcome in answerer.answer_all(rows.pending()):
+                    out.write(output.line_of(row.id, row.custom_id, outcome))
+                    out.flush()
+                    failed += outcome.get("response", {}).get("status_code") != 200
+                    advance(failed)
+    except (OSError, sqlite3.OperationalError) as error:
+        raise InvalidRequestError(f"The batch stopped: {error}. Put that right, and run it again.") from None
+    return BatchResult(rows.count - failed, failed, resumed)
+
+
+class _Answerer:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._threads = ThreadPoolExecutor(_ROWS_IN_FLIGHT)
+        self._stopping = threading.Event()
+        self._missing: dict[str, CorralError] = {}
+
+    def answer_all(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Json]]:
+        finished: SimpleQueue[Future[tuple[Row, Json]]] = SimpleQueue()
+        in_flight = 0
+        for row in rows:
+            self._threads.submit(self._answer, row).add_done_callback(finished.put)
+            in_flight += 1
+            if in_flight == _ROWS_IN_FLIGHT:
+                in_flight -= 1
+                yield finished.get().result()
+        for _ in range(in_flight):
+            yield finished.get().result()
+
+    def _answer(self, row: Row) -> tuple[Row, Json]:
+        if row.fault:
+            return row, {"error": {"code": "invalid_line", "message": row.fault}}
+        try:
+            status, body = 200, self._call(row)
+        except CorralError as error:
+            status, body = errors.describe(error)
+        return row, {"response": {"status_code": status, "request_id": row.id, "body": body}}
+
+    def _call(self, row: Row) -> Json:
+        if row.url not in calls.BODIES:
+            raise InvalidRequestError(f"url must be one of {', '.join(calls.BODIES)}.")
+        try:
+            body = calls.BODIES[row.url].model_validate(json.loads(row.body))
+        except ValidationError as error:
+            raise InvalidRequestError(explain(error.errors())) from None
+        if not body.model:
+            raise InvalidRequestError("The body names no model. Name one there, or give --model.")
+        if missing := self._missing.get(body.model):
+            raise type(missing)(*missing.args)
+        call = calls.translate(body.model, body)
+        request = call.request
+        request = (
+            msgspec.structs.replace(request, lasting=False) if isinstance(request, Generate) else request
+        )
+        events = []
+        try:
+            for event in self._engine.events(body.model, request):
+                if self._stopping.is_set():
+                    return {}
+                events.append(event)
+        except (ModelNotFoundError, DownloadError) as error:
+            self._missing[body.model] = error  # Or every row would ask the hub again.
+            raise
+        return call.whole(events)
+
+    def close(self) -> None:
+        """Rows in flight are cancelled at their next event."""
+        self._stopping.set()
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,144 @@
+"""Decides what to draft: the guesses that give the most tokens a second, which is often none."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from corral.engine.choice import Choice
+from corral.engine.costs import StepCosts, Work
+from corral.engine.drafts.lookup import LONGEST_MATCH, RecentOutputs, continuation
+from corral.engine.drafts.model import DraftModel
+from corral.engine.drafts.odds import Odds, Source
+from corral.engine.limits import Limits
+from corral.engine.tokens import as_tokens
+
+_LONGEST_DRAFT, _LONGEST_MODEL_DRAFT = 48, 8
+# A token less likely than this to be kept pays on no machine.
+_HOPELESS = 0.1
+# Costs and odds are estimates, so a draft must promise this much over none.
+_MARGIN = 1.05
+
+
+@dataclass
+class _Guess:
+    source: Source
+    start: int
+    """The index of its first token."""
+    matched: int = 0
+    tokens: list[int] = field(default_factory=list)
+
+    def matched_at(self, offset: int) -> int:
+        return 0 if self.source is Source.MODEL else self.matched + offset
+
+
+class Drafter:
+    def __init__(self, limits: Limits, costs: StepCosts, model: DraftModel | None = None) -> None:
+        self._limits, self._costs, self._model = limits, costs, model
+        self._recent = RecentOutputs()
+        # Greedy replies repeat far more than sampled ones.
+        self._priors = {greedy: Odds() for greedy in (True, False)}
+        self._odds: WeakKeyDictionary[Choice, Odds] = WeakKeyDictionary()
+        self._guesses: dict[Choice, _Guess] = {}
+
+    def propose(self, choices: list[Choice]) -> None:
+        """Set the drafts of a step that holds these streams and no prompt."""
+        self._guesses = {choice: guess for choice in choices if (guess := self._guess(choice))}
+        counts = self._best_counts(choices) if self._guesses else {}
+        if self._model:
+            self._ask(self._model, counts)
+        for choice, count in counts.items():
+            tokens = self._guesses[choice].tokens[:count]
+            choice.sequence.draft = as_tokens(
+                choice.constraint.allowed(tokens) if choice.constraint else tokens
+            )
+
+    def learn(self, choice: Choice) -> None:
+        """After a step. A guess that was not worth computing still shows, for free, whether it began right."""
+        tokens = choice.sequence.tokens
+        if guess := self._guesses.pop(choice, None):
+            for offset, (guessed, picked) in enumerate(
+                zip(guess.tokens, tokens[guess.start :], strict=False)
+            ):
+                self._odds[choice].record(guess.source, guess.matched_at(offset), guessed == picked)
+                # What a constraint dictates after its first pick says nothing about guessing.
+                if guessed != picked or choice.constraint:
+                    break
+        if choice.finish_reason:
+            self._recent.add(choice.sequence.scope, tokens[max(choice.prompt_length - LONGEST_MATCH, 0) :])
+
+    def _guess(self, choice: Choice) -> _Guess | None:
+        sequence = choice.sequence
+        # After a wrong draft, a recurrent model computes again all that it has not checkpointed.
+        if sequence.alone or choice.room < 2 or (self._limits.recurrent and sequence.gap > 1):
+            return None
+        if choice not in self._odds:
+            self._odds[choice] = Odds(self._priors[choice.options.temperature == 0])
+        odds = self._odds[choice]
+        return max(self._candidates(choice), key=lambda g: odds.chance(g.source, g.matched), default=None)
+
+    def _candidates(self, choice: Choice) -> Iterator[_Guess]:
+        tokens = choice.sequence.tokens
+        corpora = {
+            Source.PREDICTION: choice.prediction,
+            Source.OWN: tokens,
+            Source.RECENT: self._recent.of(choice.sequence.scope),
+        }
+        for source, corpus in corpora.items():
+            if corpus:
+                matched, following = continuation(corpus, tokens, min(_LONGEST_DRAFT, choice.room - 1))
+                if following:
+                    yield _Guess(source, len(tokens), matched, following)
+        if self._model and self._model.can_extend(tokens, _LONGEST_MODEL_DRAFT):
+            yield _Guess(Source.MODEL, len(tokens))
+
+    def _chances(self, choice: Choice, guess: _Guess) -> Iterator[float]:
+        """Of each of the guess's tokens being kept, which needs all before it to be."""
+        odds, chance = self._odds[choice], 1.0
+        length = (
+            min(_LONGEST_MODEL_DRAFT, choice.room - 1) if guess.source is Source.MODEL else len(guess.tokens)
+        )
+        for offset in range(length):
+            chance *= odds.chance(guess.source, guess.matched_at(offset))
+            if chance < _HOPELESS:
+                return
+            yield chance
+
+    def _best_counts(self, choices: list[Choice]) -> dict[Choice, int]:
+        """Take tokens likeliest first, and stop where the step's expected tokens a second are highest."""
+        offers = [
+            (p, choice) for choice, guess in self._guesses.items() for p in self._chances(choice, guess)
+        ]
+        offers.sort(key=lambda offer: -offer[0])
+        tokens, outputs = sum(choice.sequence.gap for choice in choices), len(choices)
+        cells = sum(choice.sequence.gap * choice.sequence.computed for choice in choices)
+        # A step that stays this small rounds as if it had no drafts.
+        room = min(self._limits.alike_tokens - tokens, self._limits.step_outputs - outputs)
+        model_step = self._model.step_seconds(choices) if self._model else 0
+        best, best_rate = {}, _MARGIN * outputs / self._costs.seconds(Work(tokens, outputs, cells))
+        counts: dict[Choice, int] = {}
+        worth: dict[Choice, float] = {}
+        model_steps = 0
+        for taken, (chance, choice) in enumerate(offers[: max(room, 0)], 1):
+            count = counts[choice] = counts.get(choice, 0) + 1
+            # A recurrent model gains from a draft only if all of it is right.
+            worth[choice] = count * chance if self._limits.recurrent else worth.get(choice, 0) + chance
+            cells += choice.sequence.computed
+            if self._guesses[choice].source is Source.MODEL:
+                model_steps = max(model_steps, count)
+            seconds = (
+                self._costs.seconds(Work(tokens + taken, outputs + taken, cells)) + model_steps * model_step
+            )
+            if (rate := (outputs + sum(worth.values())) / seconds) > best_rate:
+                best, best_rate = dict(counts), rate
+        return best
+
+    def _ask(self, model: DraftModel, counts: dict[Choice, int]) -> None:
+        asked = {
+            choice: count for choice, count in counts.items() if self._guesses[choice].source is Source.MODEL
+        }
+        if asked:
+            for choice, tokens in model.draft(asked).items():
+                self._guesses[choice].tokens = tokens
+        else:
+            for prior in self._priors.values():
+                prior.fade(Source.MODEL)

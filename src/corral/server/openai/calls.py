@@ -1,0 +1,81 @@
+"""A checked body as the internal request, with the way to write its reply. Routes and batch files share these."""
+
+import base64
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from corral.client import requests
+from corral.client.results import Embeddings, Ranking
+from corral.core.events import Event, Usage
+from corral.core.requests import Request
+from corral.server.openai.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.server.openai.writers import ChatWriter, CompletionWriter, Json, Writer, warned
+
+BODIES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/rerank": RerankBody,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    whole: Callable[[Sequence[Event]], Json]
+    streamer: Writer | None = None
+    """Set if the body asks for a stream."""
+
+
+def translate(model: str, body: Body) -> Call:
+    writer: Writer
+    match body:
+        case EmbeddingBody():
+            return Call(
+                requests.embed(body.input, body.dimensions, body.truncate), partial(_embeddings, model, body)
+            )
+        case RerankBody():
+            return Call(
+                requests.rerank(body.query, body.texts, body.truncate), partial(_ranking, model, body)
+            )
+        case ChatBody():
+            request, writer = requests.chat(body.messages, body.options()), ChatWriter(model, body)
+        case CompletionBody():
+            request, writer = (
+                requests.complete(body.prompt, body.options(), body.echo),
+                CompletionWriter(model, body),
+            )
+        case _:
+            raise TypeError(body)
+    return Call(request, writer.whole, writer if body.stream else None)
+
+
+def _embeddings(model: str, body: EmbeddingBody, events: Sequence[Event]) -> Json:
+    result = Embeddings.collect(events)
+    encode = _base64 if body.encoding_format == "base64" else list
+    data = [
+        {"object": "embedding", "index": index, "embedding": encode(vector)}
+        for index, vector in enumerate(result.vectors)
+    ]
+    return _pooled(model, result.usage, result.warning) | {"data": data}
+
+
+def _ranking(model: str, body: RerankBody, events: Sequence[Event]) -> Json:
+    ranking, texts = Ranking.collect(events), body.texts
+    results = [
+        {"index": ranked.index, "relevance_score": ranked.score}
+        | ({"document": {"text": texts[ranked.index]}} if body.return_documents else {})
+        for ranked in ranking.results[: body.top_n]
+    ]
+    return _pooled(model, ranking.usage, ranking.warning) | {"results": results}
+
+
+def _base64(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+def _pooled(model: str, usage: Usage, warning: str | None) -> Json:
+    counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total_tokens}
+    return {"object": "list", "model": model, "usage": counts} | warned(warning)

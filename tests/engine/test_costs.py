@@ -1,0 +1,69 @@
+"""The cost model and the pace, against made-up machines."""
+
+import random
+
+import numpy as np
+import pytest
+
+from corral.engine import pace
+from corral.engine.costs import StepCosts, Work
+from corral.engine.limits import Limits
+from corral.engine.sequence import Lane, Sequence
+from corral.engine.tokens import as_tokens
+
+LIMITS = Limits(cells=8192, lanes=8, step_tokens=512, step_outputs=128)
+
+
+def small_cpu(work):
+    base = np.interp(work.tokens, [1, 2, 8, 64, 512], [10, 22, 40, 100, 700]) / 1000
+    return base + work.cells * (5e-6 if work.tokens < 64 else 2e-6)
+
+
+def large_cpu(work):
+    return 0.15 + 0.05 * work.tokens
+
+
+def gpu(work):
+    return 0.01 + work.tokens * 1e-4
+
+
+def work(tokens, depth):
+    return Work(tokens, 1, tokens * depth)
+
+
+def trained(machine):
+    rng, costs = random.Random(0), StepCosts(machine(work(1, 0)), 63)
+    for _ in range(1500):
+        step = work(rng.choice([1, 1, 1, 2, 8, 16, 32, 64, 128, 256, 512]), rng.randrange(2000))
+        costs.observe(step, machine(step) * rng.uniform(0.9, 1.1))
+    return costs
+
+
+@pytest.mark.parametrize("machine", [small_cpu, large_cpu, gpu])
+def test_it_learns_a_machines_curve(machine):
+    costs = trained(machine)
+    for step in (work(tokens, depth) for tokens in (1, 2, 8, 32, 64, 512) for depth in (200, 1500)):
+        assert costs.seconds(step) == pytest.approx(machine(step), rel=0.25)
+
+
+def test_a_slowdown_seen_at_one_size_applies_to_all():
+    costs = trained(small_cpu)
+    for _ in range(30):
+        costs.observe(work(1, 500), 2 * small_cpu(work(1, 500)))
+    assert costs.seconds(work(8, 500)) == pytest.approx(2 * small_cpu(work(8, 500)), rel=0.25)
+
+
+def sequence(computed, gap, streaming=False):
+    lane = Lane(0, "", tokens=as_tokens([0] * computed))
+    return Sequence(as_tokens([0] * (computed + gap)), streaming=streaming, lane=lane)
+
+
+@pytest.mark.parametrize(("machine", "chunk"), [(small_cpu, 64), (large_cpu, 16), (gpu, 512)])
+def test_a_prompt_beside_a_stream_goes_in_chunks_that_suit_the_machine(machine, chunk):
+    prompt, stream = sequence(1000, 3000), sequence(50, 1, streaming=True)
+    assert pace.step_tokens([stream, prompt], trained(machine), LIMITS) == chunk
+    assert pace.step_tokens([prompt], trained(machine), LIMITS) == 512
+
+
+def test_a_prompt_does_not_end_in_a_chunk_too_small_for_the_fast_kernel():
+    assert pace.step_tokens([sequence(0, 540)], trained(small_cpu), LIMITS) == 448

@@ -1,0 +1,76 @@
+"""Drafts save steps where they pay, and never change a reply."""
+
+import pytest
+
+from corral.engine.drafts.lookup import continuation
+from corral.engine.drafts.model import DraftModel
+from corral.engine.tokens import as_tokens
+from tests import tiny
+from tests.engine.fake_memory import FakeMemory
+from tests.engine.traffic import CONTEXT, steady_runner, text, tight_limits
+
+LETTERS = dict.fromkeys(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 4), 50)
+LONG = {"max_tokens": 80, "logit_bias": LETTERS}
+SAMPLED = LONG | {"temperature": 1.5, "seed": 3}
+
+
+@pytest.mark.parametrize(
+    ("corpus", "tail", "expected"),
+    [
+        ([1, 2, 3, 4], [9], (0, [])),
+        ([1, 2, 3, 4], [4], (0, [])),
+        ([1, 2, 3, 4, 5, 6], [9, 1, 2], (2, [3, 4, 5])),
+        ([1, 2, 3, 9, 2, 4], [1, 2], (2, [3, 9, 2])),
+        ([2, 3, 2, 4], [2], (1, [4])),
+        ([2, 5, -1, 6, 2, 7, 1], [1, 2], (1, [7, 1])),
+        ([1, 2, -1, 3], [1], (1, [2])),
+    ],
+)
+def test_the_longest_and_then_the_latest_match_continues(corpus, tail, expected):
+    assert continuation(as_tokens(corpus), as_tokens(tail), 3) == expected
+
+
+@pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])
+def test_a_recent_output_is_drafted_for_its_own_tenant_only(start, kind, options):
+    traffic, memory = start(kind, drafts=True)
+    plain = start(kind)[0].ask(text(10), **options)
+    steps = []
+    for tenant in ("a", "b", "a"):
+        before = len(memory.steps)
+        assert traffic.ask(text(10), tenant=tenant, **options).text == plain.text
+        steps.append(len(memory.steps) - before)
+    assert steps[2] < 25 < 40 < min(steps[:2])
+
+
+def test_a_prediction_is_drafted_past_its_mistakes(start):
+    plain = start()[0].ask(text(10), **LONG)
+    traffic, memory = start(drafts=True)
+    reply = traffic.ask(text(10), prediction=plain.text[:40] + "xyz" + plain.text[42:], **LONG)
+    assert reply.text == plain.text
+    assert reply.usage.accepted_tokens == 80 - len(memory.steps) > 60
+
+
+@pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])
+def test_a_draft_model_that_agrees_saves_most_steps(start, vocab, kind, options):
+    limits = tight_limits(kind, None)
+    runner = steady_runner(FakeMemory(limits, vocab.size), limits, step_seconds=0.001)
+    traffic, memory = start(
+        kind, drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size)
+    )
+    assert traffic.ask(text(30), **options).text == start(kind)[0].ask(text(30), **options).text
+    assert len(memory.steps) < 25
+
+
+def test_drafting_turns_itself_off_where_a_token_costs_a_step(start):
+    traffic, memory = start(drafts=True)
+    traffic.runner.clock = lambda: memory.computed
+    drafted = [traffic.ask(text(10), **LONG).usage.drafted_tokens for _ in range(6)]
+    assert drafted[1] > 0 == drafted[-1]
+
+
+def test_a_deterministic_request_has_no_drafts(start):
+    traffic, _ = start(drafts=True)
+    assert [traffic.ask(text(10), deterministic=True, **LONG).usage.drafted_tokens for _ in range(2)] == [
+        0,
+        0,
+    ]

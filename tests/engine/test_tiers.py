@@ -1,0 +1,184 @@
+"""Prefixes that leave the pool, and how they come back."""
+
+import errno
+import stat
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from corral.engine.costs import StepCosts
+from corral.engine.tiers import folder
+from corral.engine.tiers.disk import Disk
+from corral.llama.context import Context, Shape
+from tests import tiny
+from tests.engine.traffic import Traffic, text, tight_limits
+
+PROMPT = text(80)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def restart(start, cache):
+    def restart(kind="dense", identity="weights", limit_bytes=10**6, ram_bytes=10**6):
+        return start(kind, ram_bytes=ram_bytes, disk=Disk(cache, limit_bytes, cache / "model", identity))[0]
+
+    return restart
+
+
+def reused_after_restart(restart, between=lambda: None, **second):
+    first = restart()
+    cold = first.ask(PROMPT, max_tokens=5)
+    first.scheduler.close()
+    between()
+    warm = restart(**second).ask(PROMPT, max_tokens=5)
+    assert warm.text == cold.text
+    return warm.usage.cached_tokens
+
+
+def files(cache):
+    return sorted(cache.glob("*/*.kv"), key=lambda path: path.stat().st_mtime_ns)
+
+
+def test_an_evicted_conversation_comes_back_from_ram(start, kind):
+    traffic, memory = start(kind, "lanes", ram_bytes=10**6)
+    for seed in range(4):
+        traffic.ask(text(60, seed))
+    before = memory.computed
+    assert traffic.ask(text(60) + text(5)).usage.cached_tokens == 60
+    assert memory.computed - before == 5
+
+
+def test_a_paused_request_is_restored_instead_of_computed_again(start, kind):
+    traffic, memory = start(kind, "cells", ram_bytes=10**6)
+    for seed in range(2):
+        traffic.submit(text(20, seed), max_tokens=70, ignore_eos=True)
+    traffic.drain()
+    assert traffic.scheduler.planner.pauses > 0
+    assert memory.computed == 2 * (20 + 69)
+
+
+def test_the_cache_survives_a_restart_even_where_the_next_turn_leaves_it_early(restart, kind):
+    first = restart(kind)
+    first.ask([*PROMPT, tiny.IM_END, *text(4)], max_tokens=9)
+    first.scheduler.close()
+    second = restart(kind)
+    assert second.ask([*PROMPT, tiny.IM_END, *text(9, seed=1)], tenant="other").usage.cached_tokens == 0
+    assert second.ask([*PROMPT, tiny.IM_END, *text(9, seed=1)]).usage.cached_tokens == 81
+
+
+def test_ram_overflows_to_disk_while_running(restart, cache):
+    traffic = restart(ram_bytes=0)
+    traffic.ask(PROMPT)
+    traffic.scheduler.planner.cache.evict_all()
+    traffic.ask(text(3, seed=1))
+    assert len(files(cache)) == 5
+    assert traffic.ask(PROMPT).usage.cached_tokens == 79
+
+
+def test_a_common_prefix_is_stored_once(restart, cache):
+    traffic = restart()
+    for seed in range(1, 4):
+        traffic.ask(PROMPT + text(32, seed))
+    traffic.scheduler.close()
+    assert len(files(cache)) == 5 + 3 * 2
+
+
+def test_bulk_work_is_not_stored(restart, cache):
+    traffic = restart()
+    traffic.ask(PROMPT, lasting=False)
+    traffic.scheduler.close()
+    assert not files(cache)
+
+
+def test_nothing_is_restored_where_computing_is_cheaper(restart):
+    first = restart()
+    first.ask(PROMPT)
+    first.scheduler.close()
+    second = restart()
+    store = second.runner.store
+    store._costs, store._read_bytes_per_second = StepCosts(1e-6, 63), 1000
+    assert second.ask(PROMPT).usage.cached_tokens == 0
+
+
+def test_files_are_private(restart, cache):
+    assert reused_after_restart(restart) == 79
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (cache, *cache.rglob("*"))} == {0o700, 0o600}
+
+
+def test_other_weights_find_nothing(restart):
+    assert reused_after_restart(restart, identity="other weights") == 0
+
+
+DAMAGE = {
+    "a flipped bit": lambda data: data[:-20] + bytes([data[-20] ^ 1]) + data[-19:],
+    "a changed token": lambda data: data[:100] + bytes([data[100] ^ 1]) + data[101:],
+    "cut short": lambda data: data[:-1],
+    "empty": lambda data: b"",
+    "another format": lambda data: data.replace(b"corral-kv-1", b"corral-kv-0"),
+    "noise": lambda data: data[:32] + bytes(range(256)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_a_miss_and_a_log_line(restart, cache, caplog, damage):
+    def spoil():
+        for path in files(cache):
+            path.write_bytes(DAMAGE[damage](path.read_bytes()))
+
+    assert reused_after_restart(restart, spoil) == 0
+    assert "is ignored" in caplog.text
+
+
+def test_the_blocks_before_a_lost_one_are_still_used(restart, cache):
+    assert reused_after_restart(restart, lambda: files(cache)[0].unlink()) == 79
+    assert 0 < reused_after_restart(restart, lambda: [path.unlink() for path in files(cache)[:3]]) < 79
+
+
+def test_a_full_disk_is_a_miss_and_one_log_line(restart, cache, caplog, monkeypatch):
+    def full(*_):
+        """Called in the middle of writing a file."""
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("corral.engine.tiers.disk.zlib", SimpleNamespace(crc32=full))
+    assert reused_after_restart(restart) == 0
+    assert caplog.text.count("No space left") == 1
+    assert not list(cache.glob("*/*.kv*"))
+
+
+def test_the_disk_limit_keeps_the_latest(restart, cache):
+    for seed in range(12):
+        traffic = restart(limit_bytes=30_000)
+        traffic.ask(text(80, seed))
+        traffic.scheduler.close()
+        assert sum(path.stat().st_size for path in files(cache)) <= 30_000
+    last = restart(limit_bytes=30_000)
+    assert [last.ask(text(80, seed)).usage.cached_tokens > 70 for seed in (0, 11)] == [False, True]
+
+
+def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog):
+    limits = tight_limits("dense", None)
+    shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+
+    def restart():
+        disk = Disk(cache, 10**7, cache / "model", "weights")
+        return Traffic(Context(loaded["dense"], shape), limits, loaded["dense"].vocab, ram_bytes=0, disk=disk)
+
+    def overwrite_with_valid_files_of_nonsense():
+        disk = Disk(cache, 10**7, cache / "model", "weights")
+        for block in list(disk.blocks()):
+            disk.write(block, [np.zeros(size, np.uint8) for size in block.sizes])
+
+    assert reused_after_restart(restart, overwrite_with_valid_files_of_nonsense) == 0
+    assert "cannot be restored" in caplog.text
+
+
+def test_clearing_deletes_only_what_corral_wrote(restart, cache):
+    reused_after_restart(restart)
+    (cache / "notes.txt").write_text("mine")
+    assert folder.clear(cache) > 0
+    assert [path.name for path in cache.iterdir()] == ["notes.txt"]

@@ -1,0 +1,81 @@
+import json
+
+import openai
+import pytest
+from pydantic import BaseModel
+
+ASK = {
+    "model": "smol",
+    "temperature": 0,
+    "messages": [{"role": "user", "content": "Ada is 36. Answer in JSON."}],
+}
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}
+
+
+def test_a_schema_with_a_reference_keeps_its_key_order_streamed_or_whole(client):
+    schema = {
+        "$defs": {"Age": {"type": "integer", "minimum": 0, "maximum": 120}},
+        "type": "object",
+        "properties": {"zeta": {"$ref": "#/$defs/Age"}, "alpha": {"enum": ["Ada", "Bob"]}},
+        "required": ["alpha", "zeta"],
+    }
+    reply = client.chat.completions.create(**ASK, response_format=schema_format(schema))
+    record = json.loads(reply.choices[0].message.content)
+    assert list(record) == ["zeta", "alpha"]
+    assert 0 <= record["zeta"] <= 120
+    assert reply.usage.completion_tokens_details.forced_tokens > 6
+    stream = client.chat.completions.create(**ASK, response_format=schema_format(schema), stream=True)
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in stream) == reply.choices[0].message.content
+    )
+
+
+def test_the_clients_own_parse(client):
+    class Person(BaseModel):
+        name: str
+        age: int
+
+    assert client.chat.completions.parse(**ASK, response_format=Person).choices[0].message.parsed.age == 36
+
+
+def test_json_mode(client):
+    reply = client.chat.completions.create(**ASK, response_format={"type": "json_object"}, max_tokens=200)
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+@pytest.mark.parametrize(
+    "extra", [{"regex": "yes|no"}, {"choices": ["yes", "no"]}, {"guided_choice": ["yes", "no"]}]
+)
+def test_patterns_and_choices(client, extra):
+    assert client.chat.completions.create(**ASK, extra_body=extra).choices[0].message.content in ("yes", "no")
+
+
+def test_dictated_control_text_stays_text(client):
+    reply = client.chat.completions.create(**ASK, extra_body={"choices": ["a<|im_end|>b"]})
+    assert reply.choices[0].message.content == "a<|im_end|>b"
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"response_format": schema_format({"type": "string", "pattern": "^([a-z$"})}, "unclosed"),
+        ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, "together"),
+        ({"choices": []}, "choices"),
+    ],
+)
+def test_a_constraint_that_cannot_be_enforced_is_a_400(client, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        client.chat.completions.create(**ASK, stream=True, extra_body=fields)
+
+
+def test_a_prediction_is_drafted_and_changes_nothing(client, engine, smol):
+    ask = ASK | {"messages": [{"role": "user", "content": "Describe the sea."}], "max_tokens": 60}
+    expected = engine.chat(smol, ask["messages"], temperature=0, max_tokens=60).text
+    reply = client.chat.completions.create(**ask, prediction={"type": "content", "content": expected})
+    assert reply.choices[0].message.content == expected
+    assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0
