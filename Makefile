@@ -5,7 +5,7 @@ BIN = .venv/bin
 .PHONY: serve test lint install
 
 serve: install
-	$(BIN)/corral serve "$$MODEL" $(FLAGS)
+	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
 
 test:
 	@$(PYTHON) scripts/install.py test

@@ -28,7 +28,11 @@ def entry(home):
 
 @pytest.mark.parametrize("name", ["Acme/Model", "acme/model", "acme/model:q8_0"])
 def test_format_1_opens_under_one_name(name, entry, catalog):
-    assert catalog.find(name) == catalog.resolve(name) == ModelFile("Acme/Model", entry / "model.gguf")
+    assert (
+        catalog.find(name)
+        == catalog.resolve(name)
+        == ModelFile("Acme/Model", entry / "model.gguf", "completion")
+    )
 
 
 def test_the_home_comes_from_the_environment(entry, home, monkeypatch):

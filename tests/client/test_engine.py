@@ -120,6 +120,8 @@ def test_tokens_come_back_as_the_same_text(engine, smol):
         (lambda e, m: e.chat(m, [{"role": "user", "content": "a", "name": object()}]), "cannot be sent"),
         (lambda e, m: e.chat(m, "\ud83e"), "not valid Unicode"),
         (lambda e, m: e.chat(m, "a", stop="\ud83e"), "Unicode|unicode"),
+        (lambda e, m: e.chat(m, "a", seed=10**5000), "cannot be sent"),
+        (lambda e, m: e.chat(m, "a", frequency_penalty=-1e300), "frequency_penalty"),
         (lambda e, m: e.chat(None, "a"), "name or a path"),
         (lambda e, m: e.complete(m, [1, -1]), "-1 is not a token"),
         (lambda e, m: e.complete(m, [1, "a"]), "prompt must be"),
@@ -146,3 +148,42 @@ def test_an_untrusted_name_is_never_a_path(dense):
             engine.chat(dense, "a")
         engine.load(dense)
         assert engine.chat("dense", "a", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_name_means_the_same_file_as_it_would_in_a_new_engine(tmp_path, monkeypatch):
+    for folder, template in {"a": None, "b": tiny.CHATML}.items():
+        (tmp_path / folder).mkdir()
+        tiny.write(tmp_path / folder / "m.gguf", template=template)
+    with corral.Engine(models_dir=tmp_path / "b") as engine:
+        monkeypatch.chdir(tmp_path / "a")
+        assert [engine.load(name).kind for name in ("m.gguf", "m")] == ["completion", "chat"]
+        monkeypatch.chdir(tmp_path / "b")
+        assert engine.load("m.gguf").kind == "chat"
+
+
+def test_a_stream_can_be_closed_while_another_thread_reads_it(engine, smol):
+    stream = engine.stream_chat(smol, "Tell a story.", **ENDLESS)
+    next(stream)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(list, stream)
+        assert is_working(workers_of())
+        stream.close()
+        assert not any(delta.finish_reason for delta in reading.result())
+    assert falls_idle(workers_of())
+
+
+def test_a_long_chain_of_rules_does_not_end_the_worker(engine, dense):
+    grammar = (
+        "root ::= r0\n" + "".join(f"r{i} ::= [ab] r{i + 1}\n" for i in range(5000)) + 'r5000 ::= "b" | root'
+    )
+    assert set(engine.chat(dense, "a", grammar=grammar, max_tokens=4).text) <= {"a", "b"}
+
+
+def test_a_repeat_rounds_the_same_in_a_pool_full_of_holes(smol):
+    with corral.Engine(kv_tokens=256, cache_ram=0, cache_disk=0) as engine:
+        for topic in ("cats", "rain", "the sea", "bread", "trains", "chess", "Rome"):
+            first, again = (
+                engine.chat(smol, f"Describe {topic}.", logprobs=1, **GREEDY | {"max_tokens": 30})
+                for _ in range(2)
+            )
+            assert again.choices == first.choices

@@ -73,3 +73,9 @@ def test_a_causal_embedder_gives_each_text_its_own_vector(engine, tmp_path):
 def test_an_embedder_does_not_chat(engine, embedder):
     with pytest.raises(corral.InvalidRequestError, match="only embeds text"):
         engine.chat(embedder, "a")
+
+
+def test_a_reranker_whose_file_names_no_pooling_still_reranks(engine, reranker, tmp_path):
+    unnamed = tmp_path / "unnamed.gguf"
+    unnamed.write_bytes(reranker.read_bytes().replace(b"bert.pooling_type", b"bert.pooling_typo", 1))
+    assert engine.rerank(unnamed, QUERY, TEXTS[:2]) == engine.rerank(reranker, QUERY, TEXTS[:2])

@@ -58,11 +58,25 @@ def sequence(computed, gap, streaming=False):
     return Sequence(as_tokens([0] * (computed + gap)), streaming=streaming, lane=lane)
 
 
-@pytest.mark.parametrize(("machine", "chunk"), [(small_cpu, 64), (large_cpu, 16), (gpu, 512)])
-def test_a_prompt_beside_a_stream_goes_in_chunks_that_suit_the_machine(machine, chunk):
-    prompt, stream = sequence(1000, 3000), sequence(50, 1, streaming=True)
-    assert pace.step_tokens([stream, prompt], trained(machine), LIMITS) == chunk
-    assert pace.step_tokens([prompt], trained(machine), LIMITS) == 512
+def prefill(machine, *streams):
+    """The seconds of each step of a prompt of 1,500 tokens."""
+    costs, steps, done = trained(machine), [], 0
+    while done < 1500:
+        chunk = pace.step_tokens([*streams, sequence(done, 1500 - done)], costs, LIMITS)
+        steps.append(machine(work(min(chunk, 1500 - done), done + chunk / 2)))
+        done += chunk - len(streams)
+    return steps
+
+
+@pytest.mark.parametrize("machine", [small_cpu, large_cpu])
+def test_a_prompt_beside_a_stream_pauses_it_briefly_and_is_not_much_slower(machine):
+    alone, beside = prefill(machine), prefill(machine, sequence(50, 1, streaming=True))
+    assert max(beside) < sum(alone) / 12
+    assert sum(beside) < 1.7 * sum(alone)
+
+
+def test_steps_that_are_brief_anyway_stay_large():
+    assert len(prefill(gpu, sequence(50, 1, streaming=True))) == 3
 
 
 def test_a_prompt_does_not_end_in_a_chunk_too_small_for_the_fast_kernel():

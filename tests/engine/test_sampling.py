@@ -110,6 +110,7 @@ def test_the_repeat_penalty_pushes_a_negative_logit_down():
     assert pick([-1.0, -1.1], [0], temperature=0, repeat_penalty=1.2) == 1
 
 
-def test_logits_that_are_not_numbers_are_an_error():
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_numbers_are_an_error(temperature):
     with pytest.raises(ModelError, match="not numbers"):
-        pick([0.0, np.nan])
+        pick([0.0, np.nan], temperature=temperature)

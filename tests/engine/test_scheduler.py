@@ -109,3 +109,10 @@ def test_a_deterministic_request_runs_alone_and_reuses_nothing(start):
     traffic.drain()
     assert memory.steps == [[20], [10], [1], [20], [10], [1], [4]]
     assert traffic.reply(request).usage.cached_tokens == 0
+
+
+def test_choices_share_the_scoring_of_their_prompt(start, kind):
+    traffic, memory = start(kind)
+    first, *others = traffic.ask(text(50), n=3, prompt_logprobs=1, max_tokens=2).choices
+    assert [choice.prompt_logprobs for choice in others] == [first.prompt_logprobs] * 2
+    assert memory.computed == 49 + 3 * 2

@@ -212,3 +212,13 @@ def test_a_worker_that_dies_ends_the_stream_in_an_error(dense):
         with pytest.raises(openai.APIError, match="dense ended"):
             list(stream)
         assert whole(server.openai, extra=force("a")).choices[0].message.content == "a"
+
+
+def test_a_stream_that_outlasts_a_shutdown_ends_in_an_error(smol):
+    with serving(smol, "--context", 2048, "--cache-disk", 0) as server:
+        stream = whole(server.openai, None, stream=True, extra=ENDLESS)
+        next(stream)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="unloaded"):
+            list(stream)
+        assert server.process.wait() == 0

@@ -4,6 +4,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+import corral
+from tests.serving import serving
+
 ASK = {
     "model": "smol",
     "temperature": 0,
@@ -42,8 +45,20 @@ def test_the_clients_own_parse(client):
 
 
 def test_json_mode(client):
-    reply = client.chat.completions.create(**ASK, response_format={"type": "json_object"}, max_tokens=200)
-    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+    ask = ASK | {
+        "messages": [{"role": "user", "content": "Give a JSON object with the name of France's capital."}]
+    }
+    reply = client.chat.completions.create(**ask, response_format={"type": "json_object"}, max_tokens=200)
+    assert "Paris" in json.loads(reply.choices[0].message.content).values()
+
+
+def test_fixed_white_space_does_not_derail_the_first_string_of_a_list(client):
+    schema = {"type": "object", "properties": {"fruits": {"type": "array", "items": {"type": "string"}}}}
+    ask = ASK | {"messages": [{"role": "user", "content": "List three fruits as JSON"}]}
+    reply = client.chat.completions.create(
+        **ask, response_format=schema_format(schema | {"required": ["fruits"]})
+    )
+    assert json.loads(reply.choices[0].message.content)["fruits"][0] == "apple"
 
 
 @pytest.mark.parametrize(
@@ -73,9 +88,17 @@ def test_a_constraint_that_cannot_be_enforced_is_a_400(client, fields, cause):
         client.chat.completions.create(**ASK, stream=True, extra_body=fields)
 
 
-def test_a_prediction_is_drafted_and_changes_nothing(client, engine, smol):
-    ask = ASK | {"messages": [{"role": "user", "content": "Describe the sea."}], "max_tokens": 60}
-    expected = engine.chat(smol, ask["messages"], temperature=0, max_tokens=60).text
-    reply = client.chat.completions.create(**ask, prediction={"type": "content", "content": expected})
+def test_a_prediction_is_drafted_and_changes_nothing(smol):
+    ask = ASK | {
+        "model": None,
+        "messages": [{"role": "user", "content": "Describe the sea."}],
+        "max_tokens": 60,
+    }
+    with corral.Engine(context=512, drafts=False, cache_disk=0) as engine:
+        expected = engine.chat(smol, ask["messages"], temperature=0, max_tokens=60).text
+    with serving(smol, "--context", 512, "--cache-disk", 0) as server:
+        reply = server.openai.chat.completions.create(
+            **ask, prediction={"type": "content", "content": expected}
+        )
     assert reply.choices[0].message.content == expected
     assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0

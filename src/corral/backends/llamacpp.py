@@ -1,5 +1,6 @@
 """GGUF models on llama.cpp: one backend for models that generate, one for those that embed or rerank."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,9 @@ _POOLED_SEQUENCES = 16
 
 
 def load(loading: Loading, threads: int, free_bytes: int) -> Backend[Any]:
-    model = Model(loading.parts[0], mapped=sizing.should_map(loading.parts, free_bytes))
+    model = Model(
+        loading.parts[0], mapped=sizing.should_map(loading.parts, free_bytes), ranks=loading.kind == "rerank"
+    )
     if model.pools:
         return _PoolingBackend(model, loading.settings, threads)
     return _GeneratingBackend(model, loading, threads, max(free_bytes - model.weights_bytes, 0))
@@ -55,7 +58,10 @@ class _LlamaBackend(Backend[Job]):
 class _GeneratingBackend(_LlamaBackend[Generation]):
     def __init__(self, model: Model, loading: Loading, threads: int, free_bytes: int) -> None:
         super().__init__(model)
-        self.loop = scheduler = build_scheduler(model, loading, threads, free_bytes)
+        with ThreadPoolExecutor(1) as beside:
+            # Or the first request with a constraint would wait for it, and hold up every stream meanwhile.
+            beside.submit(lambda: model.vocab.for_grammars)
+            self.loop = scheduler = build_scheduler(model, loading, threads, free_bytes)
         limits = self._limits = scheduler.planner.limits
         context = sizing.choose_context(model, loading.settings, most=limits.cells)
         self.facts = ModelFacts("chat" if model.template() else "completion", context, limits.cells, threads)

@@ -39,8 +39,7 @@ class Candidate:
         return name.casefold() in (self.name.casefold(), self.origin.name.casefold())
 
     def check(self) -> ModelFile:
-        self._headers()
-        return ModelFile(self.name, self.path)
+        return ModelFile(self.name, self.path, _kind(self._headers()[0]))
 
     def describe(self) -> ModelInfo:
         files: list[os.stat_result] = []
@@ -62,7 +61,7 @@ class Candidate:
             parameters=sum(sum(header.tensors.values()) for header in headers),
             quantization=_quantization(headers[0]),
             trained_context=context if isinstance(context, int) else None,
-            kind=_kind(headers[0], architecture),
+            kind=_kind(headers[0]),
         )
 
     def _headers(self) -> list[Header]:
@@ -102,7 +101,8 @@ def _quantization(header: Header) -> str | None:
     return name and name.removeprefix("MOSTLY_").removeprefix("ALL_")
 
 
-def _kind(header: Header, architecture: str) -> Kind:
+def _kind(header: Header) -> Kind:
+    architecture = header.metadata["general.architecture"]
     pooling = header.metadata.get(f"{architecture}.pooling_type", _NO_POOLING)
     # llama.cpp's own converter gives some rerankers a classifier but no pooling type.
     has_classifier = "cls.weight" in header.tensors or "cls.output.weight" in header.tensors

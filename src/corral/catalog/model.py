@@ -12,6 +12,7 @@ class ModelFile:
 
     name: str
     path: Path
+    kind: Kind
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,10 @@ class Prompter:
         return Passage(tokens[: end - cut] + tokens[end:])
 
     def pair(self, query: str, document: str, cut: int = 0) -> Passage:
-        """`cut` drops up to that many tokens from the end of the document."""
+        """`cut` drops that many tokens from the end of the document, unless none would be left."""
         vocab = self._vocab
         body = vocab.encode(document)
-        body = body[: max(len(body) - cut, 0)]
+        body = body[: len(body) - cut] if cut < len(body) else body
         if template := self._model.template("rerank"):
             texts = {"query": query, "document": vocab.decode(body) if cut else document}
             fields = re.compile(r"\{(query|document)\}")

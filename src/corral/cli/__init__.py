@@ -1,5 +1,7 @@
 """The `corral` command. Whatever is slow to import is imported by the command that needs it."""
 
+import io
+import os
 import sys
 from typing import Annotated
 
@@ -40,11 +42,16 @@ def _corral(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="corral", standalone_mode=False))
     except CorralError as error:
         complain(str(error))
         sys.exit(1)
+    except OSError as error:
+        complain(f"{error.filename or 'The output'}: {error.strerror}.")
+        os._exit(1)  # Or Python would try to flush standard output again, and say so at length.
     except typer.TyperException as error:
         complain(f"{error.format_message().removesuffix('.')} (see --help)")
         sys.exit(2)

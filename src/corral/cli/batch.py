@@ -28,7 +28,7 @@ def batch(
     """
     from corral.batch import run_batch
 
-    with Engine(models_dir=models_dir or (), **settings) as engine:
+    with Engine(models_dir=models_dir, **settings) as engine:
         result = run_batch(engine, input_file, output_file, model=model)
     earlier = f" ({result.resumed} by an earlier run)" if result.resumed else ""
     tell(f"{result.answered} rows answered{earlier} and {result.failed} failed; see {output_file}.")

@@ -1,5 +1,6 @@
 """`corral run`."""
 
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -10,7 +11,7 @@ import typer
 from corral.cli.flags import Model, ModelsDir, flags_for
 from corral.cli.terminal import complain, harmless, tell
 from corral.client.engine import Engine
-from corral.core.errors import InvalidRequestError, WorkerError
+from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
 from corral.core.options import Options
 from corral.core.requests import Message
 from corral.core.settings import Settings
@@ -39,7 +40,7 @@ def run(
     text = "\n\n".join(filter(None, [_read_piped() if piped and sys.stdin else "", " ".join(prompt or ())]))
     if not text and (piped or prompt):
         raise InvalidRequestError("There is no prompt. Give one after the model's name, or pipe one in.")
-    with Engine(models_dir=models_dir or (), **settings) as engine:
+    with Engine(models_dir=models_dir, **settings) as engine:
         conversation = _Conversation(engine, model, system, options)
         if text:
             conversation.answer(text)
@@ -106,7 +107,7 @@ def _chat(conversation: _Conversation) -> None:
                     return
                 case "/clear":
                     conversation.history.clear()
-                case "/?" | "/help":
+                case _ if re.fullmatch(r"/[\w?]*", line):
                     tell(_COMMANDS)
                 case _ if line:
                     conversation.answer(line)
@@ -115,5 +116,7 @@ def _chat(conversation: _Conversation) -> None:
         except EOFError:
             print()
             return
+        except ContextOverflowError as error:
+            complain(f"{error} /clear forgets the conversation.")
         except (InvalidRequestError, WorkerError) as error:
             complain(str(error))

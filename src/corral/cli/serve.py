@@ -34,7 +34,7 @@ def serve(
     from corral.server.service import Service
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    engine = AsyncEngine(models_dir=models_dir or (), trust_names=False, **settings)
+    engine = AsyncEngine(models_dir=models_dir, trust_names=False, **settings)
     service = Service(engine)
     with closing(engine), listening(service, host, port) as url, suppress(KeyboardInterrupt):
         for model in models or ():

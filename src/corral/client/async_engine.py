@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from corral.client import requests
-from corral.client.base import BaseEngine, ModelName, name_of, unless_failed
+from corral.client.base import BaseEngine, ModelName, cancel_when, name_of, unless_failed
 from corral.client.requests import Messages, Prompts
 from corral.client.results import (
     Embeddings,
@@ -18,7 +18,7 @@ from corral.client.results import (
     collect_text,
     collect_tokens,
 )
-from corral.client.streams import AsyncStream
+from corral.client.streams import AsyncStream, Closed
 from corral.core.events import Done, Event
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
@@ -36,7 +36,9 @@ class AsyncEngine(BaseEngine):
         return Reply.collect(await self.run(model, requests.chat(messages, Options.from_keywords(options))))
 
     def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> AsyncStream:
-        return AsyncStream(self.events(model, requests.chat(messages, Options.from_keywords(options))))
+        return AsyncStream(
+            partial(self.events, model, requests.chat(messages, Options.from_keywords(options)))
+        )
 
     async def extract(
         self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any
@@ -54,7 +56,7 @@ class AsyncEngine(BaseEngine):
         self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any
     ) -> AsyncStream:
         return AsyncStream(
-            self.events(model, requests.complete(prompt, Options.from_keywords(options), echo))
+            partial(self.events, model, requests.complete(prompt, Options.from_keywords(options), echo))
         )
 
     async def embed(
@@ -79,7 +81,9 @@ class AsyncEngine(BaseEngine):
     async def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
         return collect_text(await self.run(model, requests.detokenize(tokens)))
 
-    async def events(self, model: ModelName, request: Request) -> AsyncGenerator[Event]:
+    async def events(
+        self, model: ModelName, request: Request, closed: Closed | None = None
+    ) -> AsyncGenerator[Event]:
         worker = await self._worker(model, trusted=self._trust_names)
         loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
@@ -89,9 +93,9 @@ class AsyncEngine(BaseEngine):
                 loop.call_soon_threadsafe(inbox.put_nowait, events)
 
         request_id = worker.submit(request, deliver)
+        cancel_when(closed, worker, request_id, deliver)
         try:
-            while True:
-                events = await inbox.get()
+            while events := await inbox.get():
                 for event in events:
                     yield unless_failed(event)
                 if isinstance(events[-1], Done):
@@ -104,7 +108,7 @@ class AsyncEngine(BaseEngine):
 
     async def _worker(self, model: ModelName, *, trusted: bool) -> Worker:
         name = name_of(model)
-        if worker := self._workers.running(name):
+        if worker := self._workers.running(name, trusted=trusted):
             return worker
         # One thread for each model, however many tasks wait for it.
         key = (asyncio.get_running_loop(), name, trusted)

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from corral.catalog import Catalog, ModelFile
+from corral.client.streams import Closed
 from corral.core import errors
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.settings import Settings
+from corral.runtime.worker import Deliver, Worker
 from corral.runtime.workers import Workers
 
 ModelName = str | os.PathLike[str]
@@ -22,7 +24,7 @@ class BaseEngine:
         self,
         *,
         home: str | os.PathLike[str] | None = None,
-        models_dir: ModelName | Iterable[ModelName] = (),
+        models_dir: ModelName | Iterable[ModelName] | None = None,
         trust_names: bool = True,
         **settings: Any,
     ) -> None:
@@ -32,7 +34,7 @@ class BaseEngine:
         several, go by their names. Without `trust_names`, a request reaches only listed models and those given
         to `load`: set that when names come from other people. `settings` apply to every model.
         """
-        folders = [models_dir] if isinstance(models_dir, str | os.PathLike) else models_dir
+        folders = [models_dir] if isinstance(models_dir, str | os.PathLike) else models_dir or ()
         home = Path(home) if home else None
         self.catalog = Catalog(home, [Path(folder) for folder in folders])
         self._trust_names = trust_names
@@ -53,6 +55,17 @@ def name_of(model: ModelName) -> str:
     if not isinstance(model, str | os.PathLike):
         raise InvalidRequestError(f"The model must be a name or a path, not {type(model).__name__}.")
     return os.fspath(model)
+
+
+def cancel_when(closed: Closed | None, worker: Worker, request_id: int, deliver: Deliver) -> None:
+    """An empty delivery then wakes the reader."""
+
+    def cancel(_: Closed) -> None:
+        worker.cancel(request_id)
+        deliver([])
+
+    if closed:
+        closed.add_done_callback(cancel)
 
 
 def unless_failed(event: Event) -> Event:

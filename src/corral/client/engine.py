@@ -1,11 +1,12 @@
 """The blocking API."""
 
 from collections.abc import Generator, Iterable, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
 from corral.client import requests
-from corral.client.base import BaseEngine, ModelName, name_of, unless_failed
+from corral.client.base import BaseEngine, ModelName, cancel_when, name_of, unless_failed
 from corral.client.requests import Messages, Prompts
 from corral.client.results import (
     Embeddings,
@@ -16,7 +17,7 @@ from corral.client.results import (
     collect_text,
     collect_tokens,
 )
-from corral.client.streams import Stream
+from corral.client.streams import Closed, Stream
 from corral.core.events import Done, Event
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
@@ -34,7 +35,7 @@ class Engine(BaseEngine):
         return Reply.collect(self.run(model, requests.chat(messages, Options.from_keywords(options))))
 
     def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> Stream:
-        return Stream(self.events(model, requests.chat(messages, Options.from_keywords(options))))
+        return Stream(partial(self.events, model, requests.chat(messages, Options.from_keywords(options))))
 
     def extract(self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any) -> Instance:
         """Chat under the schema of a pydantic class, and give the reply as an instance of it."""
@@ -47,7 +48,9 @@ class Engine(BaseEngine):
     def stream_complete(
         self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any
     ) -> Stream:
-        return Stream(self.events(model, requests.complete(prompt, Options.from_keywords(options), echo)))
+        return Stream(
+            partial(self.events, model, requests.complete(prompt, Options.from_keywords(options), echo))
+        )
 
     def embed(
         self,
@@ -72,14 +75,14 @@ class Engine(BaseEngine):
     def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
         return collect_text(self.run(model, requests.detokenize(tokens)))
 
-    def events(self, model: ModelName, request: Request) -> Generator[Event]:
+    def events(self, model: ModelName, request: Request, closed: Closed | None = None) -> Generator[Event]:
         """The one path that every call takes. Raises instead of yielding `Failed`; closing it cancels."""
         worker = self._workers.load(name_of(model), trusted=self._trust_names)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
         request_id = worker.submit(request, inbox.put)
+        cancel_when(closed, worker, request_id, inbox.put)
         try:
-            while True:
-                events = inbox.get()
+            while events := inbox.get():
                 yield from map(unless_failed, events)
                 if isinstance(events[-1], Done):
                     return

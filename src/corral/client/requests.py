@@ -64,7 +64,7 @@ def detokenize(tokens: Sequence[int]) -> Detokenize:
 
 def _checked(value: object, kind: Any, complaint: str) -> Any:
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value.tolist() if hasattr(value, "tolist") else value, kind)
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"{complaint} ({error}).") from None
 

@@ -1,16 +1,21 @@
 """A reply as it is made. The request starts with the first read, and leaving early cancels it."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
 from typing import Self
 
 from corral.client.results import Reply
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Delta, Done, Event
 
+Closed = Future[None]
+"""Cancelled when the stream is closed, which any thread may do, even while another waits to read."""
+
 
 class _Collecting:
     def __init__(self) -> None:
         self._seen: list[Event] = []
+        self._closed: Closed = Future()
 
     @property
     def reply(self) -> Reply:
@@ -19,29 +24,27 @@ class _Collecting:
             raise InvalidRequestError("The stream has not been read to its end, so there is no whole reply.")
         return Reply.collect(self._seen)
 
+    def close(self) -> None:
+        self._closed.cancel()
+
 
 class Stream(_Collecting):
-    def __init__(self, events: Generator[Event]) -> None:
+    def __init__(self, start: Callable[[Closed], Iterator[Event]]) -> None:
         super().__init__()
-        self._events = events
+        self._events = start(self._closed)
 
     def __iter__(self) -> Iterator[Delta]:
         # A generator of its own: `break` drops it, and so cancels, even while the stream is still referred to.
-        try:
+        with self:
             while (delta := next(self, None)) is not None:
                 yield delta
-        finally:
-            self.close()
 
     def __next__(self) -> Delta:
-        for event in self._events:
-            self._seen.append(event)
+        while not self._closed.cancelled():
+            self._seen.append(event := next(self._events))
             if isinstance(event, Delta):
                 return event
         raise StopIteration
-
-    def close(self) -> None:
-        self._events.close()
 
     def __enter__(self) -> Self:
         return self
@@ -51,29 +54,27 @@ class Stream(_Collecting):
 
 
 class AsyncStream(_Collecting):
-    def __init__(self, events: AsyncGenerator[Event]) -> None:
+    def __init__(self, start: Callable[[Closed], AsyncIterator[Event]]) -> None:
         super().__init__()
-        self._events = events
+        self._events = start(self._closed)
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        try:
+        async with self:
             while (delta := await anext(self, None)) is not None:
                 yield delta
-        finally:
-            await self.aclose()
 
     async def __anext__(self) -> Delta:
-        async for event in self._events:
-            self._seen.append(event)
+        while not self._closed.cancelled():
+            self._seen.append(event := await anext(self._events))
             if isinstance(event, Delta):
                 return event
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        await self._events.aclose()
+        self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+        self.close()

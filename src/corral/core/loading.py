@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from corral.core.facts import Kind
 from corral.core.settings import Settings
 
 
@@ -10,6 +11,7 @@ from corral.core.settings import Settings
 class Loading:
     parts: list[Path]
     """The model's file, or the parts of a split one."""
+    kind: Kind
     draft_model: Path | None
     cache_folder: Path
     settings: Settings

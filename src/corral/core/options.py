@@ -7,11 +7,12 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 from corral.core.declared import Declared
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-100, le=100)]
 
 
 class Options(Declared):
     max_tokens: int | None = Field(
-        None, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+        default=None, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
     )
     """The most tokens in a reply. Absent or -1: until the model stops or the window is full."""
 
@@ -40,17 +41,17 @@ class Options(Declared):
     """Drop tokens less likely than this fraction of the likeliest. 0: off."""
 
     repeat_penalty: float = Field(
-        1.0, gt=0, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+        default=1.0, ge=0.01, le=100, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
     """Divides the positive logits, and multiplies the negative ones, of recent tokens. 1: off."""
 
     repeat_last_n: int = Field(default=64, ge=-1)
     """How many tokens of prompt and reply `repeat_penalty` looks back on. -1: all."""
 
-    frequency_penalty: float = 0.0
+    frequency_penalty: Penalty = 0.0
     """Subtracted from a token's logit once for each time that the reply holds it."""
 
-    presence_penalty: float = 0.0
+    presence_penalty: Penalty = 0.0
     """Subtracted from the logit of each token that the reply holds."""
 
     logit_bias: dict[int, float] = Field(default_factory=dict)
@@ -63,7 +64,7 @@ class Options(Declared):
     """Run alone and without reuse, so that not even rounding depends on other requests. Slower."""
 
     json_schema: dict[str, Any] | None = Field(
-        None, validation_alias=AliasChoices("json_schema", "guided_json")
+        default=None, validation_alias=AliasChoices("json_schema", "guided_json")
     )
     """A JSON schema that the reply must obey. `{"type": "object"}` is JSON mode."""
 
@@ -71,7 +72,7 @@ class Options(Declared):
     """A regular expression that the whole reply must match."""
 
     choices: tuple[str, ...] | None = Field(
-        None, min_length=1, validation_alias=AliasChoices("choices", "guided_choice")
+        default=None, min_length=1, validation_alias=AliasChoices("choices", "guided_choice")
     )
     """Texts of which the reply must be one."""
 

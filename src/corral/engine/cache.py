@@ -72,11 +72,15 @@ class PrefixCache:
         claimed = match.lane.cells[: match.resume] if match.lane else []
         return self._cells.distinct([claimed, *(lane.cells for lane in self._busy)])
 
-    def claim(self, scope: str, match: Match) -> Lane:
+    def claim(self, scope: str, match: Match, prompt_length: int) -> Lane:
         """A busy lane that holds the match. The caller has checked that the busy lanes leave room for it."""
         source = match.lane
-        roomy = not (source in self._idle and source.length - match.resume <= _CHEAP_TAIL_TOKENS)
-        roomy = roomy and self._evict_for(ids=1, window_cells=self._window_of(match.resume), spare=source)
+        # A repeat takes its lane back. Attention sums in the order of the cells, so the same cells round the same.
+        spent = source in self._idle and (
+            source.length - match.resume <= _CHEAP_TAIL_TOKENS
+            or source.prompt_length == prompt_length == match.resume + 1
+        )
+        roomy = not spent and self._evict_for(ids=1, window_cells=self._window_of(match.resume), spare=source)
         if roomy:
             lane = Lane(self._free_ids.pop(), scope)
             if source:
@@ -86,6 +90,7 @@ class PrefixCache:
             lane = source
             self._idle.remove(lane)
             self.rewind(lane, match.resume)
+        lane.prompt_length = prompt_length
         self._busy.append(lane)
         return lane
 

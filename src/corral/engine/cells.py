@@ -18,7 +18,8 @@ class Cells:
 
     def take(self, count: int) -> list[int]:
         cells = [self._free.pop() for _ in range(count)]
-        self.owners[cells] = 1
+        for cell in cells:
+            self.owners[cell] = 1
         return cells
 
     def share(self, cells: list[int]) -> None:

@@ -34,6 +34,8 @@ class Choice:
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
         self.forced = 0
+        self.followers: list[Choice] = []
+        """Choices of the same prompt that start once this one has scored it."""
         self.finish_reason: FinishReason | None = None
         self._index = index
         self._max_tokens = max_tokens
@@ -67,7 +69,11 @@ class Choice:
             elif index + 1 == len(known):
                 sequence.score_from, sequence.streaming = None, True
                 self._generate(logits)
-        return self._take_delta() if sequence.streaming else None
+        if not sequence.streaming:
+            return None
+        for follower in self.followers:
+            follower.sequence.score_from, follower._prompt_logprobs = None, self._prompt_logprobs
+        return self._take_delta()
 
     def _generate(self, logits: Floats) -> None:
         tokens = self.sequence.tokens
@@ -81,6 +87,7 @@ class Choice:
         if self.constraint:
             self.constraint.mask(logits)
         token = self.sampler.pick(logits, tokens, self.prompt_length)
+        token = self.constraint.healed(token) if self.constraint else token
         if untouched is not None and token not in self._vocab.ends:
             self._logprobs.append(score(untouched, token, self.options.logprobs or 0, self._vocab))
         tokens.append(token)

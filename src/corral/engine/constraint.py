@@ -2,6 +2,7 @@
 
 import json
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -9,25 +10,35 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.engine.gbnf import to_lark
-from corral.engine.schemas import closed
+from corral.engine.schemas import Schema, closed
 from corral.llama.context import Floats
 from corral.llama.vocab import Vocab
+
+if TYPE_CHECKING:
+    from llguidance._lib import JsonCompileOptions
+
+# Fixed white space, so that all the text between two values is dictated.
+_FIXED: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Except where the model decides the shape: little is dictated there, and it writes better with its own line breaks.
+_LOOSE: "JsonCompileOptions" = {"whitespace_pattern": r"[ ]|\n[ \t]{0,16}"}
+_CLOSERS = {b"[": b"]", b"{": b"}"}
+_OTHER_VALUE_STARTS = b"0123456789-[{tfn"
 
 
 class Constraint:
     """The state of one reply. llguidance reports faults by state; here each one is raised."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, vocab: Vocab, is_json: bool) -> None:
+        self._matcher, self._vocab, self._is_json = matcher, vocab, is_json
         self._check()
 
     @staticmethod
     def compile(options: Options, vocab: Vocab) -> "Constraint | None":
         grammar = _grammar_of(options)
-        return None if grammar is None else _compiled(grammar, vocab).copy()
+        return None if grammar is None else _compiled(grammar, vocab, options.json_schema is not None).copy()
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
+        return Constraint(self._matcher.deep_copy(), self._vocab, self._is_json)
 
     @property
     def complete(self) -> bool:
@@ -42,12 +53,42 @@ class Constraint:
         """The longest start of `tokens` that may come next."""
         return tokens[: self._matcher.validate_tokens(tokens)]
 
+    def certainties(self, tokens: list[int]) -> list[bool]:
+        """For each of the allowed `tokens`, whether it is dictated by those before it."""
+        matcher = self._matcher.deep_copy()
+        certain: list[bool] = []
+        while len(certain) < len(tokens):
+            dictated = len(matcher.compute_ff_tokens())
+            matcher.consume_tokens(tokens[len(certain) : len(certain) + max(dictated, 1)])
+            certain += [True] * dictated or [False]
+        return certain[: len(tokens)]
+
     def mask(self, logits: Floats) -> None:
         """Forbid, in place, every token that may not come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
         np.putmask(logits, forbidden, -np.inf)
+
+    def healed(self, token: int) -> int:
+        """The picked token, joined to the quotation mark after it if it opens JSON that only a string can start.
+
+        A model that picks a lone bracket means to break the line, which fixed white space forbids. It has never seen a
+        quotation mark as a token of its own there, and would go on with `":` or close the bracket again.
+        """
+        piece = self._vocab.piece(token)
+        closer = _CLOSERS.get(piece[-1:]) if self._is_json else None
+        if not closer:
+            return token
+        tokenize = self._vocab.for_grammars.tokenize_bytes
+        joined = tokenize(piece + b'"')
+        others = [bytes([start]) for start in _OTHER_VALUE_STARTS] + [closer] * (
+            len(tokenize(piece + closer)) > 1
+        )
+        has_choice = any(
+            len(self.allowed(tokens := [token, *tokenize(other)])) == len(tokens) for other in others
+        )
+        return joined[0] if len(joined) == 1 and self.allowed(joined) and not has_choice else token
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -59,9 +100,9 @@ class Constraint:
 
 
 @lru_cache(maxsize=16)
-def _compiled(grammar: str, vocab: Vocab) -> Constraint:
+def _compiled(grammar: str, vocab: Vocab, is_json: bool) -> Constraint:
     matcher = LLMatcher(vocab.for_grammars, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    constraint = Constraint(matcher)
+    constraint = Constraint(matcher, vocab, is_json)
     # A warning means that some part of it would be ignored.
     if warnings := matcher.get_grammar_warnings():
         raise _unenforceable(warnings[0])
@@ -74,8 +115,7 @@ def _grammar_of(options: Options) -> str | None:
         try:
             return LLMatcher.grammar_from_json_schema(
                 json.dumps(closed(options.json_schema)),
-                # Fixed white space, so that all the text between two values is dictated.
-                defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+                defaults=_LOOSE if _is_open_ended(options.json_schema) else _FIXED,
                 overrides={"lenient": False, "coerce_one_of": False},
             )
         except ValueError as error:
@@ -87,9 +127,14 @@ def _grammar_of(options: Options) -> str | None:
     return LLMatcher.grammar_from_lark(to_lark(options.grammar)) if options.grammar else None
 
 
+def _is_open_ended(schema: Schema) -> bool:
+    return schema.get("type") in ("array", "object") and not schema.get("properties")
+
+
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
 def _unenforceable(reason: str) -> InvalidRequestError:
+    reason = "no text can satisfy it" if reason.startswith("NoExtension") else reason
     return InvalidRequestError(f"The constraint cannot be enforced: {' '.join(reason.split())[:400]}")

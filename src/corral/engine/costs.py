@@ -9,9 +9,9 @@ ratios true while only one size runs.
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from corral.engine.plan import Run
 
@@ -22,8 +22,10 @@ _FIRST_GUESSES = (*(size**0.75 for size in _SIZES), 1 / 30, 1 / 3000, 1 / 8000)
 # Relative: the error of one timing, and how far all weights together, and each alone, may drift in a step.
 _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.15, 0.03, 0.003
 
+_REPEATS_LEARNED_FROM = 8
 
-class Work(NamedTuple):
+
+class Work(Struct, frozen=True):
     tokens: int
     outputs: int
     cells: float
@@ -53,6 +55,7 @@ class StepCosts:
         )
         self._covariance = (likeness + 1) / 2 * np.outer(self._weights, self._weights)
         self._drift = _COMMON_DRIFT**2 + _OWN_DRIFT**2 * likeness
+        self._last_tokens = self._repeats = 0
         self._listed: list[float] = self._weights.tolist()
 
     def _terms(self, work: Work) -> dict[int, float]:
@@ -66,6 +69,11 @@ class StepCosts:
         return sum(self._listed[index] * amount for index, amount in self._terms(work).items())
 
     def observe(self, work: Work, seconds: float) -> None:
+        # Most steps are like the one before, and the update costs a hundredth of a small model's step.
+        self._repeats = self._repeats + 1 if work.tokens == self._last_tokens else 0
+        self._last_tokens = work.tokens
+        if self._repeats > _REPEATS_LEARNED_FROM and self._repeats % _REPEATS_LEARNED_FROM:
+            return
         weights, terms = self._weights, np.zeros(len(self._weights))
         for index, amount in self._terms(work).items():
             terms[index] = amount

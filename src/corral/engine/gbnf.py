@@ -12,6 +12,8 @@ from llguidance import gbnf_to_lark as gbnf
 from corral.core.errors import InvalidRequestError
 
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
+# A longer chain of rules overflows llguidance's stack.
+_MOST_RULES = 10_000
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
@@ -24,8 +26,10 @@ class _Parser(gbnf.GrammarParser):
 def to_lark(grammar: str) -> str:
     try:
         rules = {name: rule.alternatives for name, rule in _Parser().parse(grammar).items()}
-        return _Writer(rules).write()
-    except (gbnf.GbnfToLarkError, ValueError, IndexError, RecursionError) as error:
+        if len(rules) > _MOST_RULES:
+            raise ValueError(f"it has {len(rules)} rules, and at most {_MOST_RULES} are allowed")
+        return _Writer(rules).write().encode().decode()  # An escape may spell half a surrogate pair.
+    except (gbnf.GbnfToLarkError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"The grammar is not valid GBNF: {error}") from None
 
 

@@ -31,6 +31,8 @@ class Generation:
         seed = secrets.randbits(64) if options.seed is None else options.seed
         predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
         self.choices: list[Choice] = []
+        self.leaders: list[Choice] = []
+        """The choices that can start at once."""
         for given, prompt in zip(request.prompts, prompts, strict=True):
             room = self._room_after(prompt)
             stops = _checkpoint_stops(prompt, vocab) if checkpointed else set()
@@ -50,14 +52,16 @@ class Generation:
                     # Behind the prompt's end, so that the reply's very start matches it.
                     prediction=as_tokens(prompt[-4:] + predicted if predicted else ()),
                 )
+                if stream and options.prompt_logprobs is not None:
+                    self.choices[-stream].followers.append(choice)
+                else:
+                    self.leaders.append(choice)
                 self.choices.append(choice)
         self.unfinished = set(self.choices)
 
     def _room_after(self, prompt: list[int]) -> int:
         if not prompt:
-            raise InvalidRequestError(
-                "The prompt is empty, and this model has no token to start a text with."
-            )
+            raise InvalidRequestError("The prompt has no tokens, so there is nothing to continue.")
         room = self._context - len(prompt)
         if room < (self._options.max_tokens != 0):
             raise ContextOverflowError(

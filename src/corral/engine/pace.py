@@ -1,29 +1,55 @@
 """How many tokens a step may take, so that prompts are quick and streams do not freeze behind them."""
 
+from bisect import bisect_left
+
 from corral.engine.costs import StepCosts, Work
 from corral.engine.limits import Limits
 from corral.engine.sequence import Sequence
 
-_CHUNKS = (16, 32, 64, 128, 256, 512)
+_CHUNKS = (16, 24, 32, 64, 128, 256)
 # A pause in a stream that nobody notices.
 _BRIEF_SECONDS = 0.1
-# Beyond that, a chunk twice as large must make each token 19% cheaper: 2 ** -0.3.
-_PAUSE_WEIGHT = 0.3
+# How much longer a prompt may take, so that the streams beside it pause less.
+_PATIENCE = 0.5
+_DEPTH_SAMPLES = 6
 
 
 def step_tokens(running: list[Sequence], costs: StepCosts, limits: Limits) -> int:
     prompts = [sequence for sequence in running if not sequence.is_stream]
-    stream_tokens = sum(sequence.gap for sequence in running if sequence.is_stream)
-    if not (prompts and stream_tokens):
-        # The last chunk of a prompt should not fall just short of the size where the faster kernel starts.
-        tail = sum(sequence.gap - 1 for sequence in prompts) - limits.step_tokens
-        tile = limits.alike_tokens + 1
-        return limits.step_tokens - tile * (0 < tail < tile < limits.step_tokens // 2)
-    depth = max(sequence.computed for sequence in prompts)
-    chunks = [chunk for chunk in _CHUNKS if 2 * stream_tokens <= chunk < limits.step_tokens]
-    seconds = {
-        chunk: costs.seconds(Work(chunk, len(running) - len(prompts), chunk * (depth + chunk / 2)))
-        for chunk in (*chunks, limits.step_tokens)
-    }
-    thrifty = min(seconds, key=lambda chunk: seconds[chunk] / chunk * chunk**_PAUSE_WEIGHT)
-    return max(chunk for chunk in seconds if chunk == thrifty or seconds[chunk] <= _BRIEF_SECONDS)
+    streams = [sequence for sequence in running if sequence.is_stream]
+    if prompts and streams:
+        return _beside_streams(prompts, streams, costs, limits)
+    # The last chunk of a prompt should not fall just short of the size where the faster kernel starts.
+    tail, tile = sum(prompt.gap - 1 for prompt in prompts) - limits.step_tokens, limits.alike_tokens + 1
+    return limits.step_tokens - tile * (0 < tail < tile < limits.step_tokens // 2)
+
+
+def _beside_streams(
+    prompts: list[Sequence], streams: list[Sequence], costs: StepCosts, limits: Limits
+) -> int:
+    """Find the shortest pause that the whole prompt can keep to within our patience, and fill that pause.
+
+    Tokens cost more the deeper they lie, so a prompt's chunks start large and shrink.
+    """
+    taken = sum(stream.gap for stream in streams)
+    chunks = [*(chunk for chunk in _CHUNKS if 2 * taken <= chunk < limits.step_tokens), limits.step_tokens]
+
+    def seconds_at(depth: float) -> dict[int, float]:
+        return {chunk: costs.seconds(Work(chunk, len(streams), chunk * depth)) for chunk in chunks}
+
+    def best_within(pause: float, seconds: dict[int, float]) -> int:
+        fitting = [chunk for chunk in chunks if seconds[chunk] <= pause] or chunks[:1]
+        return min(fitting, key=lambda chunk: seconds[chunk] / chunk)
+
+    longest = max(prompts, key=lambda prompt: len(prompt.tokens))
+    start, end = longest.reused or 0, len(longest.tokens)
+    way = [seconds_at(start + (end - start) * (i + 0.5) / _DEPTH_SAMPLES) for i in range(_DEPTH_SAMPLES)]
+
+    def total(pause: float) -> float:
+        return sum(seconds[chunk := best_within(pause, seconds)] / chunk for seconds in way)
+
+    pauses = sorted({max(pause, _BRIEF_SECONDS) for seconds in way for pause in seconds.values()})
+    # Where more prompts wait than streams run, their time counts for more.
+    allowed = total(pauses[-1]) * (1 + _PATIENCE * min(len(streams) / len(prompts), 1))
+    pause = pauses[bisect_left(pauses, True, key=lambda pause: total(pause) <= allowed)]
+    return best_within(pause, seconds_at(min(longest.computed, end - (end - start) / 2 / _DEPTH_SAMPLES)))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from corral.engine.tokens import Tokens
 from corral.llama.context import State
 
@@ -72,8 +74,7 @@ class Load:
 Move = Share | Trim | Save | Restore | Spill | Load
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     lane: int
     position: int
     tokens: Tokens
@@ -81,7 +82,6 @@ class Run:
     """How many of the last tokens give logits."""
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     moves: Sequence[Move]
     runs: Sequence[Run]

@@ -149,7 +149,7 @@ class Planner:
         return not windows or windows + len(everyone) <= self.limits.window_cells
 
     def _start(self, sequence: Sequence, match: Match) -> None:
-        lane = sequence.lane = self.cache.claim(sequence.scope, match)
+        lane = sequence.lane = self.cache.claim(sequence.scope, match, len(sequence.tokens))
         lane.lasting = sequence.lasting
         if sequence.recalled:
             wanted = sequence.tokens[: sequence.first_output]

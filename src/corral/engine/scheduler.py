@@ -39,7 +39,10 @@ class Scheduler:
 
     def start(self, request_id: int, generation: Generation) -> None:
         self._generations[request_id] = generation
-        for choice in generation.choices:
+        self._enqueue(request_id, generation.leaders)
+
+    def _enqueue(self, request_id: int, choices: list[Choice]) -> None:
+        for choice in choices:
             self._choices[choice.sequence] = request_id, choice
             self.planner.add(choice.sequence)
 
@@ -82,6 +85,8 @@ class Scheduler:
         if self._drafter:
             self._drafter.learn(choice)
         if delta:
+            followers, choice.followers = choice.followers, []
+            self._enqueue(request_id, followers)
             yield delta
         if choice.finish_reason:
             del self._choices[choice.sequence]

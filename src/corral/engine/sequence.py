@@ -18,6 +18,8 @@ class Lane:
     scope: str
     lasting: bool = True
     """Worth storing when it is evicted."""
+    prompt_length: int = 0
+    """Of the last sequence that held it."""
     tokens: Tokens = field(default_factory=as_tokens)
     cells: list[int] = field(default_factory=list)
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)

@@ -35,12 +35,17 @@ class Batch:
         start, end = self.size, self.size + len(tokens)
         if end > self._capacity:
             raise ValueError(f"{end} tokens exceed the batch's {self._capacity}")
+        id_address = self._first_id_address + sequence * self._counting.itemsize
+        self.size = end
+        if len(tokens) == 1:  # Nearly every call, and far quicker without slices.
+            self._tokens[start], self._positions[start] = tokens[0], position
+            self._id_pointers[start], self._outputs[start] = id_address, outputs
+            return
         self._tokens[start:end] = tokens
         self._positions[start:end] = self._counting[: len(tokens)] + position
-        self._id_pointers[start:end] = self._first_id_address + sequence * self._counting.itemsize
+        self._id_pointers[start:end] = id_address
         self._outputs[start:end] = 0
         self._outputs[end - outputs : end] = 1
-        self.size = end
 
     def take(self, embeddings: NDArray[np.float32] | None = None) -> llama_cpp.llama_batch:
         """Empty the batch into libllama's struct, valid until the next `add`. `embeddings` replace the tokens."""

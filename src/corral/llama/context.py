@@ -56,6 +56,8 @@ class Context:
         self._memory = llama_cpp.llama_get_memory(handle)
         self._batch = Batch(shape.batch_tokens, shape.sequences)
         self._outputs = 0
+        self._logits: Floats
+        self._logits_place = (b"", 0)
 
     def close(self) -> None:
         llama_cpp.llama_free(self._handle)
@@ -84,9 +86,12 @@ class Context:
         if not outputs:
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self._model.vocab.size), np.float32)
-        return _view(llama_cpp.llama_get_logits(self._handle), outputs * self._model.vocab.size).reshape(
-            outputs, -1
-        )
+        pointer = llama_cpp.llama_get_logits(self._handle)
+        # The buffer seldom moves, and a new view of it costs a hundredth of a small model's step.
+        if (place := (bytes(pointer), outputs)) != self._logits_place:
+            self._logits_place = place
+            self._logits = _view(pointer, outputs * self._model.vocab.size).reshape(outputs, -1)
+        return self._logits
 
     def pool(self, sequences: int, embeddings: Floats | None = None) -> list[Floats]:
         """Compute the queued texts, ids 0 up, and forget them. `embeddings` stand in for their tokens."""

@@ -14,7 +14,8 @@ from corral.llama.vocab import Vocab
 class Model:
     """Lives as long as its process: ending the worker is what frees it."""
 
-    def __init__(self, path: Path, *, mapped: bool = True) -> None:
+    def __init__(self, path: Path, *, mapped: bool = True, ranks: bool = False) -> None:
+        """`ranks`: it is a reranker, which not every such file says of itself."""
         library.start()
         params = llama_cpp.llama_model_default_params()
         if not mapped:
@@ -48,7 +49,9 @@ class Model:
         self.pooling = int(
             self.metadata(f"{self.architecture}.pooling_type") or llama_cpp.LLAMA_POOLING_TYPE_NONE
         )
-        if self.pooling <= llama_cpp.LLAMA_POOLING_TYPE_NONE and not self.is_causal:
+        if ranks:
+            self.pooling = llama_cpp.LLAMA_POOLING_TYPE_RANK
+        elif self.pooling <= llama_cpp.LLAMA_POOLING_TYPE_NONE and not self.is_causal:
             self.pooling = llama_cpp.LLAMA_POOLING_TYPE_MEAN
         self.pools: bool = self.pooling > llama_cpp.LLAMA_POOLING_TYPE_NONE
         """It gives a vector or a score for a whole text, instead of generating."""

@@ -16,11 +16,14 @@ from typing import IO, Any
 
 from corral.backends import llamacpp
 from corral.backends.backend import Backend
-from corral.core.errors import CorralError, WorkerError
+from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Failed, Started
 from corral.runtime import machine, messages
 from corral.runtime.messages import Cancel, Load, Loaded, Message, Submit, Unload
 from corral.runtime.outbox import Outbox
+
+# llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
+_PREPARER_STACK_BYTES = 2**28
 
 
 class Child:
@@ -33,6 +36,7 @@ class Child:
         self._backend: Backend[Any]
 
     def listen(self, inbox: Iterator[Message]) -> None:
+        threading.stack_size(_PREPARER_STACK_BYTES)
         preparers = ThreadPoolExecutor(2)
         try:
             for message in inbox:
@@ -50,6 +54,7 @@ class Child:
                         return
         except Exception:
             traceback.print_exc()
+            os._exit(1)
         # The parent is gone. The main thread may be deep in native code.
         os._exit(0)
 
@@ -89,9 +94,11 @@ class Child:
 
     def _prepare(self, message: Submit) -> None:
         try:
-            job = self._backend.prepare(message.request)
+            job = self._backend.prepare(messages.unpack_request(message.request))
         except CorralError as error:
             job = [Failed.of(error)]
+        except RecursionError:
+            job = [Failed.of(InvalidRequestError("The request is nested too deeply."))]
         except Exception as error:  # A bug, but one that only this request need suffer.
             job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
         self._chores.put(partial(self._start, message.request_id, job))

@@ -27,7 +27,8 @@ class Load(_Message, frozen=True):
 
 class Submit(_Message, frozen=True):
     request_id: int
-    request: Request
+    request: bytes
+    """Packed on its own, so that one which cannot be unpacked fails alone."""
 
 
 class Cancel(_Message, frozen=True):
@@ -72,8 +73,19 @@ def _inflate(kind: type[Path | Declared], flat: Any) -> Path | Declared:
     return kind.model_validate(json.loads(flat)) if issubclass(kind, Declared) else Path(os.fsdecode(flat))
 
 
+_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request, dec_hook=_inflate)
+
+
+def pack(value: Message | Request) -> bytes:
+    return msgspec.msgpack.encode(value, enc_hook=_flatten)
+
+
+def unpack_request(packed: bytes) -> Request:
+    return _REQUESTS.decode(packed)
+
+
 def encode(message: Message) -> bytes:
-    body = msgspec.msgpack.encode(message, enc_hook=_flatten)
+    body = pack(message)
     return len(body).to_bytes(_LENGTH_BYTES) + body
 
 

@@ -80,7 +80,7 @@ class Worker:
     def submit(self, request: Request, deliver: Deliver) -> int:
         request_id = next(self._ids)
         try:
-            data = messages.encode(Submit(request_id, request))
+            data = messages.encode(Submit(request_id, messages.pack(request)))
         except UnicodeEncodeError:
             raise InvalidRequestError(
                 "The text is not valid Unicode: it holds half a surrogate pair."
@@ -142,7 +142,7 @@ class Worker:
         self.process.stdout.close()
         with self._log as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
-            last_words = _last_words(log.read().decode(errors="replace"))
+            last_words = _last_words(log.read().decode(errors="replace"), status)
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         if self._closing:
             message = f"{self.file.name} was unloaded before the reply was complete."
@@ -160,9 +160,7 @@ def _without_logs(inbox: Iterator[Message]) -> Iterator[Message]:
             yield message
 
 
-def _last_words(log: str) -> str:
-    """A failed GGML_ASSERT, which a backtrace follows, or else the last line."""
-    lines = log.strip().splitlines()
-    return "".join(
-        f": {line}" for line in [line for line in lines if "GGML_ASSERT" in line][-1:] or lines[-1:]
-    )
+def _last_words(log: str, status: int) -> str:
+    """The end of a Python traceback; after a signal, only a failed assertion is sure to be the cause."""
+    lines = [line for line in log.strip().splitlines() if status > 0 or "GGML_ASSERT" in line]
+    return f": {lines[-1]}" if lines else ""

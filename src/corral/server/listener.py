@@ -16,7 +16,7 @@ _DRAIN_SECONDS = 5
 
 @contextmanager
 def listening(service: Service, host: str, port: int) -> Iterator[str]:
-    """Gives the server's URL. On leaving, running requests get a few seconds to finish."""
+    """Gives the server's URL. On leaving, running requests get a few seconds, and the engine closes."""
     config = uvicorn.Config(
         create_app(service),
         log_level="warning",
@@ -24,7 +24,6 @@ def listening(service: Service, host: str, port: int) -> Iterator[str]:
         ws="none",
         # Longer than clients keep an idle connection, or a request may go out on one that is just closing.
         timeout_keep_alive=120,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     server = uvicorn.Server(config)
     with _bind(host, port) as listener:
@@ -35,7 +34,9 @@ def listening(service: Service, host: str, port: int) -> Iterator[str]:
             yield url
         finally:
             server.should_exit = True
-            thread.join()
+            thread.join(_DRAIN_SECONDS)
+            service.engine.close()  # What is still running now ends in an error that its client can read.
+            thread.join(1)
 
 
 def _bind(host: str, port: int) -> socket.socket:

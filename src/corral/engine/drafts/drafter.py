@@ -1,20 +1,23 @@
 """Decides what to draft: the guesses that give the most tokens a second, which is often none."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from corral.engine.choice import Choice
 from corral.engine.costs import StepCosts, Work
-from corral.engine.drafts.lookup import LONGEST_MATCH, RecentOutputs, continuation
+from corral.engine.drafts.lookup import RecentOutputs, continuation
 from corral.engine.drafts.model import DraftModel
 from corral.engine.drafts.odds import Odds, Source
 from corral.engine.limits import Limits
 from corral.engine.tokens import as_tokens
 
-_LONGEST_DRAFT, _LONGEST_MODEL_DRAFT = 48, 8
+_LONGEST_DRAFT, _LONGEST_MODEL_DRAFT = 62, 8
 # A token less likely than this to be kept pays on no machine.
 _HOPELESS = 0.1
+# Kept before each recent output, so that a like prompt finds its start.
+_PROMPT_END_TOKENS = 16
 # Costs and odds are estimates, so a draft must promise this much over none.
 _MARGIN = 1.05
 
@@ -26,6 +29,8 @@ class _Guess:
     """The index of its first token."""
     matched: int = 0
     tokens: list[int] = field(default_factory=list)
+    dictated: frozenset[int] = frozenset()
+    """The offsets at which the constraint leaves no choice."""
 
     def matched_at(self, offset: int) -> int:
         return 0 if self.source is Source.MODEL else self.matched + offset
@@ -35,22 +40,19 @@ class Drafter:
     def __init__(self, limits: Limits, costs: StepCosts, model: DraftModel | None = None) -> None:
         self._limits, self._costs, self._model = limits, costs, model
         self._recent = RecentOutputs()
-        # Greedy replies repeat far more than sampled ones.
-        self._priors = {greedy: Odds() for greedy in (True, False)}
+        self._priors: defaultdict[tuple[bool, bool], Odds] = defaultdict(Odds)
+        """By whether a reply is greedy, and whether it is constrained: these repeat very differently."""
         self._odds: WeakKeyDictionary[Choice, Odds] = WeakKeyDictionary()
         self._guesses: dict[Choice, _Guess] = {}
 
     def propose(self, choices: list[Choice]) -> None:
         """Set the drafts of a step that holds these streams and no prompt."""
         self._guesses = {choice: guess for choice in choices if (guess := self._guess(choice))}
-        counts = self._best_counts(choices) if self._guesses else {}
+        counts = self._best_counts(choices)
         if self._model:
             self._ask(self._model, counts)
         for choice, count in counts.items():
-            tokens = self._guesses[choice].tokens[:count]
-            choice.sequence.draft = as_tokens(
-                choice.constraint.allowed(tokens) if choice.constraint else tokens
-            )
+            choice.sequence.draft = as_tokens(self._guesses[choice].tokens[:count])
 
     def learn(self, choice: Choice) -> None:
         """After a step. A guess that was not worth computing still shows, for free, whether it began right."""
@@ -59,12 +61,14 @@ class Drafter:
             for offset, (guessed, picked) in enumerate(
                 zip(guess.tokens, tokens[guess.start :], strict=False)
             ):
-                self._odds[choice].record(guess.source, guess.matched_at(offset), guessed == picked)
-                # What a constraint dictates after its first pick says nothing about guessing.
-                if guessed != picked or choice.constraint:
+                if offset not in guess.dictated:
+                    self._odds[choice].record(guess.source, guess.matched_at(offset), guessed == picked)
+                if guessed != picked:
                     break
         if choice.finish_reason:
-            self._recent.add(choice.sequence.scope, tokens[max(choice.prompt_length - LONGEST_MATCH, 0) :])
+            self._recent.add(
+                choice.sequence.scope, tokens[max(choice.prompt_length - _PROMPT_END_TOKENS, 0) :]
+            )
 
     def _guess(self, choice: Choice) -> _Guess | None:
         sequence = choice.sequence
@@ -72,9 +76,13 @@ class Drafter:
         if sequence.alone or choice.room < 2 or (self._limits.recurrent and sequence.gap > 1):
             return None
         if choice not in self._odds:
-            self._odds[choice] = Odds(self._priors[choice.options.temperature == 0])
+            self._odds[choice] = Odds(self._priors[choice.options.temperature == 0, bool(choice.constraint)])
         odds = self._odds[choice]
-        return max(self._candidates(choice), key=lambda g: odds.chance(g.source, g.matched), default=None)
+        guess = max(self._candidates(choice), key=lambda g: odds.chance(g.source, g.matched), default=None)
+        if guess and choice.constraint:
+            certainties = choice.constraint.certainties(guess.tokens)
+            guess.dictated = frozenset(offset for offset, certain in enumerate(certainties) if certain)
+        return guess
 
     def _candidates(self, choice: Choice) -> Iterator[_Guess]:
         tokens = choice.sequence.tokens
@@ -86,7 +94,7 @@ class Drafter:
         for source, corpus in corpora.items():
             if corpus:
                 matched, following = continuation(corpus, tokens, min(_LONGEST_DRAFT, choice.room - 1))
-                if following:
+                if following := choice.constraint.allowed(following) if choice.constraint else following:
                     yield _Guess(source, len(tokens), matched, following)
         if self._model and self._model.can_extend(tokens, _LONGEST_MODEL_DRAFT):
             yield _Guess(Source.MODEL, len(tokens))
@@ -98,7 +106,8 @@ class Drafter:
             min(_LONGEST_MODEL_DRAFT, choice.room - 1) if guess.source is Source.MODEL else len(guess.tokens)
         )
         for offset in range(length):
-            chance *= odds.chance(guess.source, guess.matched_at(offset))
+            if offset not in guess.dictated:
+                chance *= odds.chance(guess.source, guess.matched_at(offset))
             if chance < _HOPELESS:
                 return
             yield chance
@@ -108,13 +117,15 @@ class Drafter:
         offers = [
             (p, choice) for choice, guess in self._guesses.items() for p in self._chances(choice, guess)
         ]
+        if not offers:
+            return {}
         offers.sort(key=lambda offer: -offer[0])
         tokens, outputs = sum(choice.sequence.gap for choice in choices), len(choices)
         cells = sum(choice.sequence.gap * choice.sequence.computed for choice in choices)
         # A step that stays this small rounds as if it had no drafts.
         room = min(self._limits.alike_tokens - tokens, self._limits.step_outputs - outputs)
         model_step = self._model.step_seconds(choices) if self._model else 0
-        best, best_rate = {}, _MARGIN * outputs / self._costs.seconds(Work(tokens, outputs, cells))
+        best, best_rate = {}, _MARGIN * tokens / self._costs.seconds(Work(tokens, outputs, cells))
         counts: dict[Choice, int] = {}
         worth: dict[Choice, float] = {}
         model_steps = 0
@@ -128,7 +139,7 @@ class Drafter:
             seconds = (
                 self._costs.seconds(Work(tokens + taken, outputs + taken, cells)) + model_steps * model_step
             )
-            if (rate := (outputs + sum(worth.values())) / seconds) > best_rate:
+            if (rate := (tokens + sum(worth.values())) / seconds) > best_rate:
                 best, best_rate = dict(counts), rate
         return best
 
@@ -138,7 +149,9 @@ class Drafter:
         }
         if asked:
             for choice, tokens in model.draft(asked).items():
-                self._guesses[choice].tokens = tokens
+                self._guesses[choice].tokens = (
+                    choice.constraint.allowed(tokens) if choice.constraint else tokens
+                )
         else:
             for prior in self._priors.values():
                 prior.fade(Source.MODEL)

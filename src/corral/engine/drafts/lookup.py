@@ -2,31 +2,28 @@
 
 from collections import OrderedDict
 
-import numpy as np
-
 from corral.engine.tokens import Tokens, as_tokens
 
-LONGEST_MATCH = 16
+LONGEST_MATCH = 64
 _GAP = -1
 _RECENT_TOKENS, _RECENT_SCOPES = 32768, 64
 
 
 def continuation(corpus: Tokens, text: Tokens, count: int) -> tuple[int, list[int]]:
     """The length of the longest match of the end of `text`, and up to `count` tokens after its latest place."""
-    seen = np.frombuffer(corpus, np.int32)
-    ends = (seen[:-1] == text[-1]).nonzero()[0]
-    if not len(ends):
-        return 0, []
-    matched, longest = 1, min(LONGEST_MATCH, len(text))
-    while matched < longest and len(ends) > 1:
-        longer = ends[(seen[ends - matched] == text[-1 - matched]) & (ends >= matched)]
-        if not len(longer):
-            break
-        ends, matched = longer, matched + 1
-    end = int(ends[-1])
-    while matched < min(longest, end + 1) and corpus[end - matched] == text[-1 - matched]:
-        matched += 1
-    following = [*corpus[end + 1 : end + 1 + count], _GAP]
+    haystack, width = corpus.tobytes(), corpus.itemsize
+    longest = min(LONGEST_MATCH, len(text))
+    matched, end, before = 0, 0, len(haystack) - width
+    while (
+        matched < longest
+        and (found := haystack.rfind(wanted := text[-matched - 1 :].tobytes(), 0, before)) >= 0
+    ):
+        before = found + len(wanted) - 1
+        if found % width == 0:
+            matched, end = matched + 1, (found + len(wanted)) // width
+            while matched < min(longest, end) and corpus[end - matched - 1] == text[-matched - 1]:
+                matched += 1
+    following = [*corpus[end : end + count * bool(matched)], _GAP]
     return matched, following[: following.index(_GAP)]
 
 

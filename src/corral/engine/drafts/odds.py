@@ -1,17 +1,20 @@
 """How often a guessed token turns out right."""
 
 from collections import defaultdict
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from corral.engine.drafts.lookup import LONGEST_MATCH
 
 # Matches of about equal length are counted together.
-_BUCKETS = (0, 1, 2, 3, 4, 4, 6, 6, 8, 8, 8, 8, 12, 12, 12, 12, LONGEST_MATCH)
+_BUCKETS = [
+    max(start for start in (0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if start <= n)
+    for n in range(LONGEST_MATCH + 1)
+]
 # How many guesses' worth of evidence a prior is, and how fast old evidence fades.
 _PRIOR_WEIGHT, _FADING = 6, 0.99
 
 
-class Source(Enum):
+class Source(IntEnum):
     OWN = auto()
     """The request's prompt and its reply so far."""
     RECENT = auto()
