@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: serve test lint install
+.PHONY: serve test lint bench install
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -17,6 +17,13 @@ lint:
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .peer/bin/llama-server
+	@$(PYTHON) scripts/install.py bench
+	$(BIN)/python -m bench.race $(FLAGS)
+
+.peer/bin/llama-server: | install
+	bench/build-peer .peer
 
 install:
 	@$(PYTHON) scripts/install.py

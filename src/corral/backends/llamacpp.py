@@ -1,6 +1,5 @@
 """GGUF models on llama.cpp: one backend for models that generate, one for those that embed or rerank."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -58,10 +57,9 @@ class _LlamaBackend(Backend[Job]):
 class _GeneratingBackend(_LlamaBackend[Generation]):
     def __init__(self, model: Model, loading: Loading, threads: int, free_bytes: int) -> None:
         super().__init__(model)
-        with ThreadPoolExecutor(1) as beside:
-            # Or the first request with a constraint would wait for it, and hold up every stream meanwhile.
-            beside.submit(lambda: model.vocab.for_grammars)
-            self.loop = scheduler = build_scheduler(model, loading, threads, free_bytes)
+        self.loop = scheduler = build_scheduler(model, loading, threads, free_bytes)
+        # Built now, or the first request with a constraint would hold up every stream.
+        _ = model.vocab.for_grammars
         limits = self._limits = scheduler.planner.limits
         context = sizing.choose_context(model, loading.settings, most=limits.cells)
         self.facts = ModelFacts("chat" if model.template() else "completion", context, limits.cells, threads)

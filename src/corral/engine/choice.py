@@ -34,6 +34,8 @@ class Choice:
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
         self.forced = 0
+        self.last_forced: int | None = None
+        """The index of the latest dictated token."""
         self.followers: list[Choice] = []
         """Choices of the same prompt that start once this one has scored it."""
         self.finish_reason: FinishReason | None = None
@@ -103,7 +105,7 @@ class Choice:
     def _tell_dictated(self) -> None:
         for token in self.sequence.tokens[self.prompt_length + self.generated :]:
             if not self.finish_reason:
-                self.forced += 1
+                self.forced, self.last_forced = self.forced + 1, self.prompt_length + self.generated
                 self._tell(token)
 
     def _tell(self, token: int) -> None:

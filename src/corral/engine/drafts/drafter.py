@@ -30,10 +30,13 @@ class _Guess:
     matched: int = 0
     tokens: list[int] = field(default_factory=list)
     dictated: frozenset[int] = frozenset()
-    """The offsets at which the constraint leaves no choice."""
+    """The offsets at which the constraint leaves no choice. A negative one lies before the guess."""
 
     def matched_at(self, offset: int) -> int:
-        return 0 if self.source is Source.MODEL else self.matched + offset
+        """The length of the match that this token extends. Dictated text always matches, so it counts as one."""
+        if self.source is Source.MODEL:
+            return 0
+        return min([self.matched + offset, *(offset - at + 1 for at in self.dictated if at < offset)])
 
 
 class Drafter:
@@ -81,7 +84,10 @@ class Drafter:
         guess = max(self._candidates(choice), key=lambda g: odds.chance(g.source, g.matched), default=None)
         if guess and choice.constraint:
             certainties = choice.constraint.certainties(guess.tokens)
-            guess.dictated = frozenset(offset for offset, certain in enumerate(certainties) if certain)
+            earlier = [] if choice.last_forced is None else [choice.last_forced - guess.start]
+            guess.dictated = frozenset(
+                [*earlier, *(offset for offset, certain in enumerate(certainties) if certain)]
+            )
         return guess
 
     def _candidates(self, choice: Choice) -> Iterator[_Guess]:
