@@ -96,14 +96,16 @@ def test_a_second_run_retries_only_what_failed(run, target):
     run(row("a"), "{oops", row("b"))
     kept = [line for line in target.read_text().splitlines() if "invalid_line" not in line]
     with target.open("a") as file:
-        file.write('{"id": "batch_req_v1_torn", "cus')
-    assert run(row("b"), row("fixed"), row("a")) == corral.BatchResult(answered=3, failed=0, resumed=2)
+        file.write('{"id": "batch_req_v1_torn", "cus\0\0')
+    assert run(
+        json.dumps(json.loads(row("b")), sort_keys=True), row("fixed"), row("a")
+    ) == corral.BatchResult(answered=3, failed=0, resumed=2)
     assert target.read_text().splitlines()[:2] == kept
     assert answers(target) == [("a", "for a"), ("b", "for b"), ("fixed", "for fixed")]
 
 
 def test_an_output_of_format_1_resumes(run, target):
-    row_id = "batch_req_v1_55195f664793640d4f586862bae4d40c"
+    row_id = "batch_req_v1_2d57eb99af347c940be303acf1d57b8b"
     target.write_text(json.dumps({"id": row_id, "custom_id": "a", "response": {"status_code": 200}}) + "\n")
     assert run(row("a", model="m"), model=None).resumed == 1
 

@@ -64,6 +64,11 @@ def test_a_bad_grammar_is_refused_with_its_cause(vocab, grammar, cause):
         Constraint.compile(Options(grammar=grammar), vocab)
 
 
+UUID4 = "0b9f3c1e-2d7a-4c55-9e10-6f1a2b3c4d5e"
+TAGGED = {
+    "discriminator": {"propertyName": "k"},
+    "oneOf": [{"type": "object", "properties": {"k": {"const": tag}}} for tag in "ab"],
+}
 PERSON = {"type": "object", "properties": {"b": {"type": "integer"}}, "required": ["b"]}
 
 
@@ -75,6 +80,20 @@ PERSON = {"type": "object", "properties": {"b": {"type": "integer"}}, "required"
         ({"choices": ["a", "a b", 'é"\n', ""]}, ["a", "a b", 'é"\n', ""], ["b", "a "]),
         ({"json_schema": {"type": "object"}}, ["{}", '{"a": [1, null]}'], ["[]", "{a}"]),
         ({"json_schema": {"type": "array"}}, ["[1,2]", "[\n  1, 2\n]"], ["[\n\n\n\n1]"]),
+        ({"choices": ["a\0b\x7f", "<|marker|>"]}, ["a\0b\x7f", "<|marker|>"], ["a"]),
+        ({"json_schema": {"type": "integer", "minimum": -(2**63), "maximum": 2**63}}, ["-5"], ["1.5"]),
+        (
+            {"json_schema": {"type": "string", "format": "uuid4"}},
+            [f'"{UUID4}"'],
+            [f'"{UUID4.replace("-4", "-1")}"'],
+        ),
+        (
+            {"json_schema": {"type": "array", "uniqueItems": False, "items": {"format": "path"}}},
+            ['["a","a"]'],
+            ["1"],
+        ),
+        ({"json_schema": PERSON | {"x-guidance": {"whitespace_pattern": "z"}}}, ['{"b": 1}'], ['{z"b": 1}']),
+        ({"json_schema": TAGGED}, ['{"k": "a"}', '{"k": "b"}'], ["{}", '{"k": "a", "x": 1}']),
         ({"json_schema": {}}, ["1", '"a"'], ["a"]),
         ({"json_schema": PERSON}, ['{"b": 1}'], ["{}", '{"b": 1.5}', '{"b": 1, "c": 2}']),
         ({"json_schema": PERSON | {"additionalProperties": True}}, ['{"b": 1, "c": 2}'], ["{}"]),
@@ -93,6 +112,9 @@ def test_schemas_patterns_and_choices(vocab, options, good, bad):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"json_schema": {"enum": [1234567890123456789]}}, "too large"),
+        ({"json_schema": {"type": "integer", "minimum": 2**53 + 1}}, "too large"),
+        ({"json_schema": {"oneOf": [PERSON, {"type": "object", "properties": {"c": {}}}]}}, "may overlap"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"json_schema": {"type": "string", "pattern": "^([a-z$"}}, "unclosed"),
@@ -124,3 +146,14 @@ def test_dictating_and_forcing_token_by_token_agree(start, max_tokens):
     dictated, scored = start()[0].ask(text(5), **options), start()[0].ask(text(5), logprobs=0, **options)
     assert (dictated.text, dictated.finish_reason) == (scored.text, scored.finish_reason)
     assert dictated.usage.completion_tokens == len(scored.choices[0].logprobs) <= max_tokens
+
+
+def test_every_token_that_counts_for_a_constraint_is_in_the_reply(start):
+    traffic, _ = start()
+    assert len(traffic.ask(text(5), max_tokens=30, regex=".{5}", logit_bias={0: 100}).text) == 5
+    assert traffic.ask(text(5), max_tokens=30, choices=["a<|marker|><unk>b"]).text == "a<|marker|><unk>b"
+
+
+def test_a_stop_string_that_cuts_a_constrained_reply_is_reported(start):
+    traffic, _ = start()
+    assert "stop string" in traffic.ask(text(5), max_tokens=30, choices=["a,b"], stop=",").warning

@@ -61,6 +61,18 @@ def test_a_draft_model_that_agrees_saves_most_steps(start, vocab, kind, options)
     assert len(memory.steps) < 25
 
 
+def test_a_broken_draft_model_is_set_aside(start, vocab, caplog):
+    class Broken(FakeMemory):
+        def decode(self):
+            return super().decode() * float("nan")
+
+    limits = tight_limits("dense", None)
+    runner = steady_runner(Broken(limits, vocab.size), limits, step_seconds=0.001)
+    traffic, _ = start(drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size))
+    assert traffic.ask(text(10), **LONG).text == start()[0].ask(text(10), **LONG).text
+    assert caplog.text.count("set aside") == 1
+
+
 def test_drafting_turns_itself_off_where_a_token_costs_a_step(start):
     traffic, memory = start(drafts=True)
     traffic.runner.clock = lambda: memory.computed

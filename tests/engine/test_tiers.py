@@ -160,6 +160,31 @@ def test_the_disk_limit_keeps_the_latest(restart, cache):
     assert [last.ask(text(80, seed)).usage.cached_tokens > 70 for seed in (0, 11)] == [False, True]
 
 
+def test_of_a_prefix_larger_than_the_disk_limit_the_start_is_kept(restart):
+    first = restart(limit_bytes=8000)
+    first.ask(PROMPT)
+    first.scheduler.close()
+    assert 16 <= restart().ask(PROMPT).usage.cached_tokens < 79
+
+
+def test_closing_with_more_than_fits_keeps_the_latest(restart):
+    first = restart(limit_bytes=30_000)
+    for seed in range(8):
+        first.ask(text(80, seed))
+    first.scheduler.close()
+    second = restart()
+    assert [second.ask(text(80, seed)).usage.cached_tokens > 70 for seed in (0, 7)] == [False, True]
+
+
+def test_what_was_deleted_behind_a_running_engine_is_stored_again(restart, cache):
+    reused_after_restart(restart)
+    running = restart()
+    folder.clear(cache)
+    running.ask(PROMPT)
+    running.scheduler.close()
+    assert restart().ask(PROMPT).usage.cached_tokens == 79
+
+
 def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog):
     limits = tight_limits("dense", None)
     shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)

@@ -5,6 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 import corral
+from tests import tiny
 from tests.serving import serving
 
 ASK = {
@@ -44,12 +45,11 @@ def test_the_clients_own_parse(client):
     assert client.chat.completions.parse(**ASK, response_format=Person).choices[0].message.parsed.age == 36
 
 
-def test_json_mode(client):
-    ask = ASK | {
-        "messages": [{"role": "user", "content": "Give a JSON object with the name of France's capital."}]
-    }
-    reply = client.chat.completions.create(**ask, response_format={"type": "json_object"}, max_tokens=200)
-    assert "Paris" in json.loads(reply.choices[0].message.content).values()
+def test_json_mode_makes_even_a_random_model_write_an_object(client):
+    soon_over = {tiny.TOKENS.index(f"<0x{ord(character):02X}>"): 4 for character in '"}'}
+    ask = ASK | {"model": "dense", "temperature": 1, "seed": 1, "n": 5, "logit_bias": soon_over}
+    for choice in client.chat.completions.create(**ask, response_format={"type": "json_object"}).choices:
+        assert isinstance(json.loads(choice.message.content), dict)
 
 
 def test_fixed_white_space_does_not_derail_the_first_string_of_a_list(client):

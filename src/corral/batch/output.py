@@ -81,7 +81,8 @@ def _answered(line: str) -> str | None:
     try:
         row = json.loads(line) if line.strip() else None
     except ValueError:
-        if not line.endswith("\n") and line.startswith(_OPENING[: len(line)]):
+        torn = line.rstrip("\0")  # A power cut can leave zeros.
+        if not line.endswith("\n") and torn.startswith(_OPENING[: len(torn)]):
             return None
         raise ValueError("is not JSON") from None
     match row:

@@ -44,7 +44,7 @@ class Rows:
         custom_id = None
         try:
             row = _parse(text)
-            custom_id = row.get("custom_id")
+            custom_id = row["custom_id"] if type(row.get("custom_id")) in (str, int) else None
             url, body = _check(row)
             if twin := self._db.execute(
                 "SELECT line FROM rows WHERE claim = ?", [json.dumps(custom_id)]
@@ -56,7 +56,9 @@ class Rows:
             return
         body = body | {"model": self._model} if self._model else body
         packed, claim = json.dumps(body), json.dumps(custom_id)
-        digest = hashlib.sha256(f"{claim}\n{url}\n{packed}".encode()).hexdigest()[:32]
+        digest = hashlib.sha256(f"{claim}\n{url}\n{json.dumps(body, sort_keys=True)}".encode()).hexdigest()[
+            :32
+        ]
         self._db.execute(
             "INSERT INTO rows (line, id, claim, custom_id, key, url, body) VALUES (?, ?, ?, ?, ?, ?, ?)",
             [line, ID_PREFIX + digest, claim, claim, _sort_key(body), url, packed.encode()],

@@ -193,12 +193,6 @@ class PrefixCache:
     def evict_all(self) -> None:
         self._evict_for(ids=self._limits.lanes)
 
-    def evict_newest(self) -> bool:
-        """False once no idle lane is left."""
-        if found := bool(self._idle):
-            self._evict(self._idle[-1])
-        return found
-
     def _window_of(self, length: int) -> int:
         return min(length, self._limits.window)
 

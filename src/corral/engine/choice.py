@@ -134,6 +134,8 @@ class Choice:
             warning = (
                 f"The reply was cut: it filled the context of {self.prompt_length + self.generated} tokens."
             )
+        elif self._stream.stopped and self.constraint and not self.constraint.satisfied:
+            warning = "The reply was cut: a stop string came before its constraint was satisfied."
         logprobs, prompt_logprobs = tuple(self._logprobs), tuple(self._prompt_logprobs)
         delta = Delta(self._index, self._text, logprobs, prompt_logprobs, self.finish_reason, warning)
         self._text, self._logprobs, self._prompt_logprobs = "", [], []

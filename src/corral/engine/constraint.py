@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.engine.gbnf import to_lark
-from corral.engine.schemas import Schema, closed
+from corral.engine.gbnf import lark_literal, to_lark
+from corral.engine.schemas import Schema, narrow
 from corral.llama.context import Floats
 from corral.llama.vocab import Vocab
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _FIXED: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Except where the model decides the shape: little is dictated there, and it writes better with its own line breaks.
 _LOOSE: "JsonCompileOptions" = {"whitespace_pattern": r"[ ]|\n[ \t]{0,16}"}
+_ONE_OF = "the branches of a oneOf may overlap; use anyOf, or give each a required const"
 _CLOSERS = {b"[": b"]", b"{": b"}"}
 _OTHER_VALUE_STARTS = b"0123456789-[{tfn"
 
@@ -44,6 +45,11 @@ class Constraint:
     def complete(self) -> bool:
         """Nothing may follow."""
         return self._matcher.is_stopped()
+
+    @property
+    def satisfied(self) -> bool:
+        """The reply may end here."""
+        return self._matcher.is_accepting()
 
     def dictated(self) -> list[int]:
         """The tokens that must come next. It stops short of one that could merge with what follows."""
@@ -81,14 +87,15 @@ class Constraint:
         if not closer:
             return token
         tokenize = self._vocab.for_grammars.tokenize_bytes
+        alternatives = [bytes([start]) for start in _OTHER_VALUE_STARTS]
+        # A model that wanted it empty would have picked "[]", if there is such a token.
+        if len(tokenize(piece + closer)) > 1:
+            alternatives.append(closer)
+        for other in ([token, *tokenize(text)] for text in alternatives):
+            if self.allowed(other) == other:
+                return token
         joined = tokenize(piece + b'"')
-        others = [bytes([start]) for start in _OTHER_VALUE_STARTS] + [closer] * (
-            len(tokenize(piece + closer)) > 1
-        )
-        has_choice = any(
-            len(self.allowed(tokens := [token, *tokenize(other)])) == len(tokens) for other in others
-        )
-        return joined[0] if len(joined) == 1 and self.allowed(joined) and not has_choice else token
+        return joined[0] if len(joined) == 1 and self.allowed(joined) else token
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -114,16 +121,15 @@ def _grammar_of(options: Options) -> str | None:
     if options.json_schema is not None:
         try:
             return LLMatcher.grammar_from_json_schema(
-                json.dumps(closed(options.json_schema)),
+                json.dumps(narrow(options.json_schema)),
                 defaults=_LOOSE if _is_open_ended(options.json_schema) else _FIXED,
-                overrides={"lenient": False, "coerce_one_of": False},
             )
         except ValueError as error:
             raise _unenforceable(str(error)) from None
     if options.regex is not None:
         return LLMatcher.grammar_from_regex(regex_to_lark(options.regex, "dw"))
     if options.choices is not None:
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(_literal, options.choices)))
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(lark_literal, options.choices)))
     return LLMatcher.grammar_from_lark(to_lark(options.grammar)) if options.grammar else None
 
 
@@ -131,10 +137,7 @@ def _is_open_ended(schema: Schema) -> bool:
     return schema.get("type") in ("array", "object") and not schema.get("properties")
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _unenforceable(reason: str) -> InvalidRequestError:
+    reason = _ONE_OF if "coerce_one_of" in reason else reason
     reason = "no text can satisfy it" if reason.startswith("NoExtension") else reason
     return InvalidRequestError(f"The constraint cannot be enforced: {' '.join(reason.split())[:400]}")

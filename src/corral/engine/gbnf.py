@@ -6,6 +6,8 @@ leaves the root to a greedy lexer, under which `[a-z]+ "s"` can never end.
 
 import json
 import re
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 
 from llguidance import gbnf_to_lark as gbnf
 
@@ -33,14 +35,21 @@ def to_lark(grammar: str) -> str:
         raise InvalidRequestError(f"The grammar is not valid GBNF: {error}") from None
 
 
+def lark_literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
 class _Writer:
     def __init__(self, rules: dict[str, gbnf.ASTNode]) -> None:
         self._rules = rules
         # A rule without recursion is a regular expression, which llguidance matches far faster as a terminal.
         regular: set[str] = set()
-        uses = {name: _references(body) for name, body in rules.items()}
-        while fresh := {name for name in rules if name not in regular and uses[name] <= regular}:
-            regular |= fresh
+        order = TopologicalSorter({name: _references(body) for name, body in rules.items()})
+        with suppress(CycleError):  # It still gives all that no cycle holds up.
+            order.prepare()
+        while ready := order.get_ready():
+            regular.update(ready)
+            order.done(*ready)
         self._names = {name: f"{'RULE' if name in regular else 'rule'}_{i}" for i, name in enumerate(rules)}
 
     def write(self) -> str:
@@ -50,7 +59,7 @@ class _Writer:
     def _spell(self, node: gbnf.ASTNode) -> str:
         match node:
             case gbnf.LiteralNode(value):
-                return json.dumps("".join(map(_unescape, _CHARACTER.findall(value))), ensure_ascii=False)
+                return lark_literal("".join(map(_unescape, _CHARACTER.findall(value))))
             case gbnf.RegexNode("."):
                 return "/(?s:.)/"
             case gbnf.RegexNode(characters):

@@ -150,7 +150,7 @@ class Planner:
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         lane = sequence.lane = self.cache.claim(sequence.scope, match, len(sequence.tokens))
-        lane.lasting = sequence.lasting
+        lane.lasting |= sequence.lasting
         if sequence.recalled:
             wanted = sequence.tokens[: sequence.first_output]
             for piece in sequence.recalled.result():

@@ -105,13 +105,12 @@ class Scheduler:
         self.planner.reset()
 
     def close(self) -> None:
-        """Move every prefix down to the disk tier, the most recently used first."""
+        """Move every prefix down to the disk tier."""
         for request_id in list(self._generations):
             self.cancel(request_id)
         store, cache = self._runner.store, self.planner.cache
         if store and store.lasts:
+            store.close()
+            cache.evict_all()
             self._runner.run(Plan(cache.take_moves(), []))
-            store.close()
-            while cache.evict_newest():
-                self._runner.run(Plan(cache.take_moves(), []))
-            store.close()
+            store.flush()

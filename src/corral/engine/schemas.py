@@ -1,7 +1,6 @@
-"""Narrows a JSON schema to the keys that it names.
+"""Narrows a JSON schema to one that llguidance enforces exactly, and that a model answers well.
 
-A schema allows any other key unless it says otherwise, but nobody wants a model to invent some, and the text after
-each value could then never be dictated. Every reply that obeys the narrowed schema obeys the given one.
+Every reply that obeys the narrowed schema obeys the given one.
 """
 
 from collections.abc import Iterator
@@ -10,26 +9,72 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+# llguidance holds numbers as doubles.
+_LARGEST_EXACT = 2**53 - 1
+_UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+# Formats of pydantic's that any string has.
+_FREE_FORMATS = ("binary", "password", "path")
 _COMBINING = {"anyOf", "oneOf", "$ref"}
-_ASKING_FOR_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+_ABOUT_KEYS = {"properties", "required", "minProperties"}
+_ASKING_FOR_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
 
 
-def closed(schema: Schema) -> Schema:
-    narrowed = deepcopy(schema)
-    parts = list(_parts(narrowed))
-    # Where several parts describe one object, each names only some of its keys.
-    if any(
-        "allOf" in part or (part.keys() & _COMBINING and part.keys() & {"properties", "required"})
-        for part in parts
-    ):
-        return schema
+def narrow(given: Schema) -> Schema:
+    """Raises `ValueError` for what would come out wrong."""
+    schema = deepcopy(given)
+    parts = list(_parts(schema))
+    tags = [tag.get("propertyName") for part in parts if isinstance(tag := part.get("discriminator"), dict)]
+    may_close = not any(map(_describes_jointly, parts))
     for part in parts:
+        _simplify(part)
+        _keep_numbers_exact(part)
         named, required = part.get("properties"), part.get("required", [])
-        if isinstance(named, dict) and named and isinstance(required, list):
-            all_named = all(isinstance(key, str) and key in named for key in required)
-            if all_named and not part.keys() & _ASKING_FOR_MORE_KEYS:
-                part["additionalProperties"] = False
-    return narrowed
+        if not (isinstance(named, dict) and named and isinstance(required, list)):
+            continue
+        # Without its tag, a member of a tagged union could be any of them.
+        part["required"] = required + [key for key in named if key in tags and key not in required]
+        # Nobody wants a model to invent keys, and the text after each value could then never be dictated.
+        if (
+            may_close
+            and all(key in list(named) for key in required)
+            and not part.keys() & _ASKING_FOR_MORE_KEYS
+        ):
+            part["additionalProperties"] = False
+    return schema
+
+
+def _describes_jointly(part: Schema) -> bool:
+    """Whether several parts bear on one object, so that none of them alone names all its keys."""
+    may_overlap = "oneOf" in part and "discriminator" not in part
+    return "allOf" in part or may_overlap or bool(part.keys() & _COMBINING and part.keys() & _ABOUT_KEYS)
+
+
+def _simplify(part: Schema) -> None:
+    part.pop("x-guidance", None)  # llguidance's own options, which can turn enforcement off.
+    if part.get("uniqueItems") is False:
+        del part["uniqueItems"]
+    if part.get("format") in _FREE_FORMATS:
+        del part["format"]
+    elif part.get("format") in ("uuid1", "uuid3", "uuid4", "uuid5") and "pattern" not in part:
+        part["pattern"] = _UUID.format(version=part.pop("format")[-1])
+
+
+def _keep_numbers_exact(part: Schema) -> None:
+    bounds = {"minimum": max, "exclusiveMinimum": max, "maximum": min, "exclusiveMaximum": min}
+    for key, inwards in bounds.items():
+        if type(part.get(key)) is int:
+            part[key] = inwards(part[key], _LARGEST_EXACT if inwards is min else -_LARGEST_EXACT)
+    for number in _integers([part.get(key) for key in (*bounds, "const", "enum")]):
+        if abs(number) > _LARGEST_EXACT:
+            raise ValueError(f"{number} is too large to match exactly; write it as a string")
+
+
+def _integers(value: object) -> Iterator[int]:
+    if isinstance(value, int):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _integers(item)
 
 
 def _parts(schema: object) -> Iterator[Schema]:
@@ -38,7 +83,7 @@ def _parts(schema: object) -> Iterator[Schema]:
             yield from _parts(item)
     elif isinstance(schema, dict):
         yield schema
-        for key in ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties"):
+        for key in ("items", "prefixItems", "allOf", "anyOf", "oneOf", "additionalProperties"):
             yield from _parts(schema.get(key))
         for key in ("properties", "patternProperties", "$defs", "definitions"):
             if isinstance(named := schema.get(key), dict):

@@ -16,8 +16,8 @@ class Lane:
 
     id: int
     scope: str
-    lasting: bool = True
-    """Worth storing when it is evicted."""
+    lasting: bool = False
+    """Worth storing when it is evicted, since a lasting sequence has held it."""
     prompt_length: int = 0
     """Of the last sequence that held it."""
     tokens: Tokens = field(default_factory=as_tokens)

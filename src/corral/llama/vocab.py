@@ -7,7 +7,6 @@ from functools import cached_property
 
 import llama_cpp
 from llguidance import LLTokenizer
-from llguidance.llamacpp import lltokenizer_from_vocab
 
 from corral.core.errors import InvalidRequestError
 
@@ -101,7 +100,16 @@ class Vocab:
 
     @cached_property
     def for_grammars(self) -> LLTokenizer:
-        return lltokenizer_from_vocab(self._handle, eos_token=sorted(self.ends) or None)
+        """As `llguidance.llamacpp` builds it, but special exactly where a token's text is left out of a reply."""
+        special = self.controls | self.ends
+        tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+            tokens=[b"\xff" * (token in special) + self.piece(token) for token in range(self.size)],
+            vocab_ptr=self._handle,
+            tokenize_fptr=ctypes.cast(llama_cpp.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value,
+            eos_token=sorted(self.ends) or self.eos,
+            slices=None,
+        )
+        return tokenizer
 
 
 def _optional(token: int) -> int | None:

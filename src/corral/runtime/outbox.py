@@ -29,14 +29,16 @@ class Outbox(logging.Handler):
     def put(self, events: Iterable[tuple[int, Event]], *, brisk: bool = False) -> None:
         """`brisk`: the next step will be about as short as the last, so these may wait for it."""
         now = time.monotonic()
-        may_wait = brisk and 2 * now - self._put_at - self._sent_at < _BUNCH_SECONDS
+        next_chance = now + (now - self._put_at)
+        may_wait = brisk and next_chance - self._sent_at < _BUNCH_SECONDS
         self._put_at = now
         for request_id, event in events:
             self._held.setdefault(request_id, []).append(event)
             may_wait &= isinstance(event, Delta) and request_id not in self._awaiting_text
-            (self._awaiting_text.add if isinstance(event, Started) else self._awaiting_text.discard)(
-                request_id
-            )
+            if isinstance(event, Started):
+                self._awaiting_text.add(request_id)
+            else:
+                self.forget(request_id)
         if not may_wait:
             self.send_held()
 

@@ -1,10 +1,12 @@
 """Decides what to draft: the guesses that give the most tokens a second, which is often none."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from corral.core.errors import ModelError
 from corral.engine.choice import Choice
 from corral.engine.costs import StepCosts, Work
 from corral.engine.drafts.lookup import RecentOutputs, continuation
@@ -12,6 +14,8 @@ from corral.engine.drafts.model import DraftModel
 from corral.engine.drafts.odds import Odds, Source
 from corral.engine.limits import Limits
 from corral.engine.tokens import as_tokens
+
+log = logging.getLogger(__name__)
 
 _LONGEST_DRAFT, _LONGEST_MODEL_DRAFT = 62, 8
 # A token less likely than this to be kept pays on no machine.
@@ -154,7 +158,12 @@ class Drafter:
             choice: count for choice, count in counts.items() if self._guesses[choice].source is Source.MODEL
         }
         if asked:
-            for choice, tokens in model.draft(asked).items():
+            try:
+                drafts = model.draft(asked)
+            except ModelError as error:
+                log.warning("The draft model is set aside. %s", error)
+                drafts, self._model = {}, None
+            for choice, tokens in drafts.items():
                 self._guesses[choice].tokens = (
                     choice.constraint.allowed(tokens) if choice.constraint else tokens
                 )

@@ -1,4 +1,4 @@
-"""One model's files in the disk tier. Every method blocks, so none is called between two tokens.
+"""One model's files in the disk tier. Reading and writing block, so neither is done between two tokens.
 
 A file is MAGIC, the length of the header, the header (a `Block` as MessagePack), the states, and a CRC-32 of
 all that. Its name is the block's id. The format is disposable: a change needs only a new MAGIC.
@@ -39,6 +39,8 @@ class Disk:
         self._room = 0
         """The bytes that may be written before the folder is measured again; other processes write there too."""
         self._failing = False
+        self.sure_bytes = limit_bytes * 7 // 8
+        """This much of the latest states survives any pruning, headers and all."""
 
     def _path(self, block: Block) -> Path:
         return self._folder / f"{block.id.hex()}.kv"
@@ -51,6 +53,9 @@ class Disk:
                         yield self._read_header(file, entry.path)[0]
                 except (OSError, ValueError) as error:
                     self._reject(entry.path, error)
+
+    def holds(self, block: Block) -> bool:
+        return os.path.isfile(self._path(block))  # noqa: PTH113 (never raises)
 
     def read(self, block: Block) -> list[State] | None:
         path = self._path(block)

@@ -41,7 +41,7 @@ def model_folders(cache: Path) -> list[Path]:
 def entries(folder: Path) -> Iterator[Entry]:
     with suppress(OSError), os.scandir(folder) as files:
         for file in files:
-            if _ENTRY.fullmatch(file.name):
+            if _ENTRY.fullmatch(file.name) and file.is_file():
                 with suppress(OSError):
                     yield Entry(Path(file.path), file.stat().st_size, file.stat().st_mtime)
 

@@ -101,7 +101,8 @@ class Store:
         """The chain that reaches furthest into `tokens`, and how far."""
         chain: list[_Link] = []
         parent, reach, size = root(scope), 0, self._block_tokens
-        while reach == len(chain) * size < limit:
+        # Only a block that is used whole leads on to another.
+        while reach == len(chain) * size and reach < limit:
             wanted = tokens[reach : min(reach + size, limit)]
             offers = [
                 (self._usable(block, shared), block) for block, shared in self._index.nearest(parent, wanted)
@@ -147,13 +148,13 @@ class Store:
         """Store the blocks of a lane that are not stored yet. `save` copies a range of it."""
         self._settle()
         chain: list[Block] = []
+        room = max(self._ram_limit, self._disk.sure_bytes if self._disk else 0)
         parent, size = root(spill.scope), self._block_tokens
         for start in range(0, len(spill.tokens), size):
             tokens = spill.tokens[start : start + size]
             near = list(self._index.nearest(parent, tokens))
-            block = next(
-                (block for block, shared in near if self._usable(block, shared) == len(tokens)), None
-            )
+            covering = (block for block, shared in near if self._usable(block, shared) == len(tokens))
+            block = next(filter(self._exists, covering), None)
             if not block:
                 # The first is after the system prompt, and the last two are where the next turn will leave it.
                 lengths = sorted(spill.checkpoints)
@@ -169,8 +170,16 @@ class Store:
                     self._forget(outgrown)
                 self._add(block, states)
             chain.append(block)
-            parent = block.id
+            parent, room = block.id, room - block.size
+            # Going on would push out the chain's own start, without which the rest is of no use.
+            if room < block.size:
+                break
         self._mark_used(chain)
+
+    def _exists(self, block: Block) -> bool:
+        """A user, or another process that needed the room, may have deleted its file."""
+        in_hand = block in self._ram or any(write.block == block for write in self._writes)
+        return in_hand or bool(self._disk and self._disk.holds(block))
 
     def _add(self, block: Block, states: list[State]) -> None:
         self._index.add(block)
@@ -218,15 +227,17 @@ class Store:
     def _settle(self) -> None:
         """Take in what the other threads found."""
         while self._writes and self._writes[0].gone.done():
-            gone = self._writes.popleft().gone.result()
-            for block_id in set(gone) - {block.id for block in self._ram} if gone else ():
-                self._index.discard(block_id)
+            if gone := set(self._writes.popleft().gone.result()):
+                for block_id in gone.difference(block.id for block in self._ram):
+                    self._index.discard(block_id)
         while self._unreadable:
             if (block := self._unreadable.popleft()) not in self._ram:
                 self._index.discard(block.id)
 
     def close(self) -> None:
-        """Move the RAM tier to disk, and wait for that. What is kept after this goes straight there."""
+        """Move the RAM tier to disk. What is kept after this goes straight there, and is never dropped for haste."""
         self._closing, self._ram_limit = True, 0
         self._shrink_ram(0)
+
+    def flush(self) -> None:
         self._writer.submit(lambda: None).result()
