@@ -21,7 +21,7 @@ from corral.llama.segments import SegmentEmbeddings
 
 # A pooled text is computed in one step, whose memory grows with its length.
 _LARGEST_DEFAULT_POOLED_CONTEXT = 8192
-_POOLED_SEQUENCES = 16
+_POOLED_SEQUENCES = 32
 
 
 def load(loading: Loading, threads: int, free_bytes: int) -> Backend[Any]:

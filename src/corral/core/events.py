@@ -1,4 +1,4 @@
-"""What comes back from a request: `Started`, then its results as they are made, then `Done` or `Failed`."""
+"""What comes back from a request: its results as they are made, then `Done` or `Failed`."""
 
 from typing import Literal
 
@@ -48,7 +48,7 @@ class _Event(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Started(_Event, frozen=True):
-    """The request is valid and queued. Until now a door can still refuse it outright."""
+    """Opens a generation: it is valid and queued. Until now a door can still refuse it outright."""
 
 
 class Delta(_Event, frozen=True):

@@ -10,7 +10,7 @@ from corral.llama.context import Context, Floats
 from corral.llama.segments import SegmentEmbeddings
 
 # An encoder's attention spans the whole step, masked, so packing more texts than this costs more than it saves.
-_PACKED_TOKENS = 128
+_PACKED_TOKENS = 256
 
 
 @dataclass(frozen=True)
