@@ -75,6 +75,13 @@ def test_a_prompt_beside_a_stream_pauses_it_briefly_and_is_not_much_slower(machi
     assert sum(beside) < 1.7 * sum(alone)
 
 
+def test_a_prompt_stands_back_for_streams_that_end_soon_but_not_for_ever():
+    costs, prompt, stream = trained(small_cpu), sequence(0, 1500), sequence(50, 1, streaming=True)
+    stream.max_length = 100  # And as each such stream ends, another takes its place.
+    waited = sum(pace.step_tokens([stream, prompt], costs, LIMITS) == 1 for _ in range(1000))
+    assert 50 < waited < sum(prefill(small_cpu)) / small_cpu(work(1, 50))
+
+
 def test_steps_that_are_brief_anyway_stay_large():
     assert len(prefill(gpu, sequence(50, 1, streaming=True))) == 3
 

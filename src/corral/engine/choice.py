@@ -41,6 +41,7 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self._index = index
         self._max_tokens = max_tokens
+        sequence.max_length = self.prompt_length + max_tokens
         self._vocab = vocab
         self._stream = TextStream(options.stop)
         self._text = echo

@@ -68,6 +68,10 @@ class StepCosts:
     def seconds(self, work: Work) -> float:
         return sum(self._listed[index] * amount for index, amount in self._terms(work).items())
 
+    def prefill_seconds(self, start: int, end: int, step_tokens: int) -> float:
+        chunk = min(end - start, step_tokens)
+        return self.seconds(Work(chunk, 0, chunk * (start + end) / 2)) * (end - start) / chunk
+
     def observe(self, work: Work, seconds: float) -> None:
         # Most steps are like the one before, and the update costs a hundredth of a small model's step.
         self._repeats = self._repeats + 1 if work.tokens == self._last_tokens else 0

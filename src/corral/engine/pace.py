@@ -11,6 +11,8 @@ _CHUNKS = (16, 24, 32, 64, 128, 256)
 _BRIEF_SECONDS = 0.1
 # How much longer a prompt may take, so that the streams beside it pause less.
 _PATIENCE = 0.5
+# Or how long it may wait instead, against its own time. More, since waiting wastes no work.
+_LONGEST_WAIT = 0.75
 _DEPTH_SAMPLES = 6
 
 
@@ -18,10 +20,25 @@ def step_tokens(running: list[Sequence], costs: StepCosts, limits: Limits) -> in
     prompts = [sequence for sequence in running if not sequence.is_stream]
     streams = [sequence for sequence in running if sequence.is_stream]
     if prompts and streams:
+        if _stand_back(prompts, streams, costs, limits):
+            return sum(stream.gap for stream in streams)
         return _beside_streams(prompts, streams, costs, limits)
     # The last chunk of a prompt should not fall just short of the size where the faster kernel starts.
     tail, tile = sum(prompt.gap - 1 for prompt in prompts) - limits.step_tokens, limits.alike_tokens + 1
     return limits.step_tokens - tile * (0 < tail < tile < limits.step_tokens // 2)
+
+
+def _stand_back(prompts: list[Sequence], streams: list[Sequence], costs: StepCosts, limits: Limits) -> bool:
+    """Whether the streams must end so soon that every prompt can wait for that. Then nothing pauses at all."""
+    step = costs.seconds(Work(len(streams), len(streams), sum(stream.computed for stream in streams)))
+    wait = step * max(stream.max_length - len(stream.tokens) for stream in streams)
+    for prompt in prompts:
+        own = costs.prefill_seconds(prompt.computed, len(prompt.tokens), limits.step_tokens)
+        if prompt.yielded_seconds + wait > _LONGEST_WAIT * own:
+            return False
+    for prompt in prompts:
+        prompt.yielded_seconds += step
+    return True
 
 
 def _beside_streams(

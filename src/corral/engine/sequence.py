@@ -1,5 +1,6 @@
 """A sequence knows some tokens and has computed fewer. Closing that gap is all that the engine does."""
 
+import sys
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -41,6 +42,10 @@ class Sequence:
     """Runs by itself in an empty pool, so that its rounding depends on nothing else."""
     lasting: bool = True
     """A later request may come back to it."""
+    max_length: int = sys.maxsize
+    """The most tokens that it can grow to."""
+    yielded_seconds: float = 0
+    """How long its prompt has stood back for streams."""
     streaming: bool = False
     """Its reply has begun."""
     draft: Tokens = field(default_factory=as_tokens)

@@ -13,6 +13,7 @@ from corral.runtime.messages import Events, Log, Message
 # Each message wakes the parent and its client, which then take a core from the model. So the middle of a fast
 # stream goes out in bunches, still more often than the eye can tell.
 _BUNCH_SECONDS = 0.05
+_OPENING_DELTAS = 8
 
 
 class Outbox(logging.Handler):
@@ -23,7 +24,8 @@ class Outbox(logging.Handler):
         self._pipe = pipe
         self._writing = threading.Lock()
         self._held: dict[int, list[Event]] = {}
-        self._awaiting_text: set[int] = set()
+        self._opening: dict[int, int] = {}
+        """For each reply that is just starting, how many more deltas go out at once."""
         self._sent_at = self._put_at = 0.0
 
     def put(self, events: Iterable[tuple[int, Event]], *, brisk: bool = False) -> None:
@@ -34,11 +36,12 @@ class Outbox(logging.Handler):
         self._put_at = now
         for request_id, event in events:
             self._held.setdefault(request_id, []).append(event)
-            may_wait &= isinstance(event, Delta) and request_id not in self._awaiting_text
+            opening = self._opening.pop(request_id, 0)
+            may_wait &= isinstance(event, Delta) and not opening
             if isinstance(event, Started):
-                self._awaiting_text.add(request_id)
-            else:
-                self.forget(request_id)
+                self._opening[request_id] = _OPENING_DELTAS
+            elif isinstance(event, Delta) and opening > 1:
+                self._opening[request_id] = opening - 1
         if not may_wait:
             self.send_held()
 
@@ -49,7 +52,7 @@ class Outbox(logging.Handler):
             self.send(Events(held))
 
     def forget(self, request_id: int) -> None:
-        self._awaiting_text.discard(request_id)
+        self._opening.pop(request_id, None)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(Log(record.levelno, record.getMessage().encode(errors="replace").decode()))

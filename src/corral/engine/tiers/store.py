@@ -14,7 +14,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from corral.engine.costs import StepCosts, Work
+from corral.engine.costs import StepCosts
 from corral.engine.limits import Limits
 from corral.engine.plan import Piece, Spill
 from corral.engine.tiers.blocks import Block, Index, root
@@ -84,7 +84,8 @@ class Store:
             link.block.size / (_COPY_BYTES_PER_SECOND if states else self._read_bytes_per_second)
             for link, states in zip(needed, known, strict=True)
         )
-        if restoring > self._computing_seconds(have, reach) + _BENEFIT_OF_DOUBT_SECONDS:
+        computing = self._costs.prefill_seconds(have, reach, self._limits.step_tokens)
+        if restoring > computing + _BENEFIT_OF_DOUBT_SECONDS:
             return None
         self._mark_used([link.block for link in chain])
         if all(known):
@@ -92,10 +93,6 @@ class Store:
             done.set_result(self._fetch(needed, known))
             return done
         return self._reader.submit(self._fetch, needed, known)
-
-    def _computing_seconds(self, start: int, end: int) -> float:
-        chunk = min(end - start, self._limits.step_tokens)
-        return self._costs.seconds(Work(chunk, 0, chunk * (start + end) / 2)) * (end - start) / chunk
 
     def _find(self, scope: str, tokens: Tokens, limit: int) -> tuple[list[_Link], int]:
         """The chain that reaches furthest into `tokens`, and how far."""
