@@ -19,7 +19,7 @@ def draw(ratios: dict[str, tuple[float, float]], path: Path) -> None:
         axes.bar_label(bars, [f"{value:.2f}" for value in values], padding=3, fontsize=8)
     axes.set_xscale("log")
     axes.set_xlim(0.6, 1.4 * max(2, *map(max, ratios.values())))
-    ticks = [tick for tick in (1, 2, 5, 10, 20) if tick < axes.get_xlim()[1]]
+    ticks = [tick for tick in (1, 2, 5, 10, 20, 50, 100) if tick < axes.get_xlim()[1]]
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.minorticks_off()
     axes.set_yticks(range(len(ratios)), list(ratios))
