@@ -82,10 +82,12 @@ def test_a_cache_that_cannot_be_written_is_a_log_line(dense, tmp_path, caplog):
     assert "cannot be written" in caplog.text
 
 
-def test_a_draft_model_changes_no_reply(engine, tiny_models, dense):
-    options = {"seed": 1, "max_tokens": 60, "ignore_eos": True}
-    with corral.Engine(draft_model=tiny_models["hybrid"], threads=1) as drafting:
-        assert drafting.chat(dense, "hi", **options).text == engine.chat(dense, "hi", **options).text
+def test_a_draft_model_changes_no_reply(tiny_models, dense):
+    def reply(**settings):
+        with corral.Engine(threads=1, cache_disk=0, **settings) as engine:
+            return engine.chat(dense, "hi", seed=1, max_tokens=60, ignore_eos=True).text
+
+    assert reply(draft_model=tiny_models["hybrid"]) == reply(drafts=False)
 
 
 def test_a_draft_model_needs_the_same_vocabulary(dense, smol):

@@ -16,7 +16,7 @@ from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits
 CASES = [(kind, scarce) for kind in tiny.KINDS for scarce in shortages(kind)]
 SEEDS = range(8)
 CHECKPOINTED = [kind for kind in tiny.KINDS if kind != "dense"]
-# Batch shape changes rounding by up to a fifth of this. A wrong history changes log-probabilities by about 1.
+# Room for rounding, which differs with the batch's shape. The last test shows that a wrong history exceeds it.
 TOLERANCE = 0.03
 
 
