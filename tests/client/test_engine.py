@@ -179,11 +179,14 @@ def test_a_long_chain_of_rules_does_not_end_the_worker(engine, dense):
     assert set(engine.chat(dense, "a", grammar=grammar, max_tokens=4).text) <= {"a", "b"}
 
 
-def test_a_repeat_rounds_the_same_in_a_pool_full_of_holes(smol):
-    with corral.Engine(kv_tokens=256, cache_ram=0, cache_disk=0) as engine:
-        for topic in ("cats", "rain", "the sea", "bread", "trains", "chess", "Rome"):
-            first, again = (
-                engine.chat(smol, f"Describe {topic}.", logprobs=1, **GREEDY | {"max_tokens": 30})
-                for _ in range(2)
-            )
-            assert again.choices == first.choices
+def test_a_repeat_rounds_the_same_in_a_pool_with_a_hole_below_its_prefix(smol):
+    long = GREEDY | {"max_tokens": 30}
+    with corral.Engine(kv_tokens=512, cache_disk=0) as engine:
+        engine.complete(smol, "Cats are", **long)
+        engine.complete(smol, "Rome is a very old city in Italy. " * 3, max_tokens=1)
+        engine.complete(smol, "Cats are", max_tokens=1)  # Frees the cells of the first reply.
+        first, again = (
+            engine.complete(smol, "Rome is a very old city in Italy. " * 2 + "It has", logprobs=1, **long)
+            for _ in range(2)
+        )
+    assert again.choices == first.choices

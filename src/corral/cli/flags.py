@@ -23,13 +23,19 @@ ModelsDir = Annotated[
 _AS_TYPED: dict[Any, Any] = {tuple[str, ...]: list[str], ByteSize: str, ByteSize | None: str}
 
 
-def flags_for(parameter: str, declared: type[Declared], *only: str) -> Callable[[Command], Command]:
+def flags_for(
+    parameter: str, declared: type[Declared], *only: str, **own_defaults: float
+) -> Callable[[Command], Command]:
     """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict."""
     fields = {name: declared.model_fields[name] for name in only or declared.model_fields}
     flags = []
     for name, field in fields.items():
         text = " ".join((field.description or "").split())
-        default = f" Default: {field.default}." if type(field.default) in (int, float) else ""
+        default = (
+            f" Default: {value}."
+            if type(value := own_defaults.get(name, field.default)) in (int, float)
+            else ""
+        )
         option = typer.Option(envvar=f"CORRAL_{name.upper()}", help=text + default)
         kind = _AS_TYPED.get(field.annotation, field.annotation)
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
@@ -41,7 +47,7 @@ def flags_for(parameter: str, declared: type[Declared], *only: str) -> Callable[
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
-            command(**arguments, **{parameter: given})
+            command(**arguments, **{parameter: own_defaults | given})
 
         others = [
             other for other in inspect.signature(command).parameters.values() if other.name != parameter

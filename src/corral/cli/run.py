@@ -21,7 +21,19 @@ _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or 
 
 
 @flags_for("settings", Settings)
-@flags_for("options", Options, "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
+# Cooler than the API's default: a question at the terminal wants the likeliest answer more than a varied one.
+@flags_for(
+    "options",
+    Options,
+    "max_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
+    "stop",
+    temperature=0.3,
+)
 def run(
     model: Model,
     prompt: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]", help="What to ask.")] = None,

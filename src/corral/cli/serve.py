@@ -33,7 +33,8 @@ def serve(
     from corral.server.listener import listening
     from corral.server.service import Service
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM):  # A shell starts a background job with SIGINT ignored.
+        signal.signal(stop, signal.default_int_handler)
     engine = AsyncEngine(models_dir=models_dir, trust_names=False, **settings)
     service = Service(engine)
     with closing(engine), listening(service, host, port) as url, suppress(KeyboardInterrupt):
