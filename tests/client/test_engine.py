@@ -182,7 +182,7 @@ def test_a_long_chain_of_rules_does_not_end_the_worker(engine, dense):
 def test_a_repeat_rounds_the_same_in_a_pool_with_a_hole_below_its_prefix(smol):
     long = GREEDY | {"max_tokens": 30}
     with corral.Engine(kv_tokens=512, cache_disk=0) as engine:
-        engine.complete(smol, "Cats are", **long)
+        engine.complete(smol, "Cats are", **GREEDY)
         engine.complete(smol, "Rome is a very old city in Italy. " * 3, max_tokens=1)
         engine.complete(smol, "Cats are", max_tokens=1)  # Frees the cells of the first reply.
         first, again = (
