@@ -16,7 +16,6 @@ _KEY_CHARACTERS, _KEY_PIECES = 64, 256
 
 @dataclass(frozen=True)
 class Row:
-    line: int
     id: str
     """Made from what the row asks, so it is the same in every run and wherever the line moves."""
     custom_id: Any = None
@@ -45,6 +44,8 @@ class Rows:
         try:
             row = _parse(text)
             custom_id = row["custom_id"] if type(row.get("custom_id")) in (str, int) else None
+            if custom_id is None:
+                raise ValueError("it needs a custom_id")
             url, body = _check(row)
             if twin := self._db.execute(
                 "SELECT line FROM rows WHERE claim = ?", [json.dumps(custom_id)]
@@ -56,9 +57,8 @@ class Rows:
             return
         body = body | {"model": self._model} if self._model else body
         packed, claim = json.dumps(body), json.dumps(custom_id)
-        digest = hashlib.sha256(f"{claim}\n{url}\n{json.dumps(body, sort_keys=True)}".encode()).hexdigest()[
-            :32
-        ]
+        asked = f"{claim}\n{url}\n{json.dumps(body, sort_keys=True)}"
+        digest = hashlib.sha256(asked.encode()).hexdigest()[:32]
         self._db.execute(
             "INSERT INTO rows (line, id, claim, custom_id, key, url, body) VALUES (?, ?, ?, ?, ?, ?, ?)",
             [line, ID_PREFIX + digest, claim, claim, _sort_key(body), url, packed.encode()],
@@ -75,7 +75,7 @@ class Rows:
         for (line,) in order:
             query = "SELECT id, custom_id, url, body, fault FROM rows WHERE line = ?"
             row_id, custom_id, url, body, fault = self._db.execute(query, [line]).fetchone()
-            yield Row(line, row_id, json.loads(custom_id), url, body, fault)
+            yield Row(row_id, json.loads(custom_id), url, body, fault)
 
     def close(self) -> None:
         self._db.close()
@@ -99,8 +99,6 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _check(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    if type(row.get("custom_id")) not in (str, int):
-        raise ValueError("it needs a custom_id")
     if str(row.get("method") or "POST").upper() != "POST":
         raise ValueError("its method must be POST")
     if not (isinstance(row.get("url"), str) and row["url"].isascii()):

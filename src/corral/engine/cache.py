@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from corral.engine.cells import Cells
 from corral.engine.limits import Limits
-from corral.engine.plan import Checkpoint, Load, Move, Piece, Restore, Save, Share, Spill, Trim
+from corral.engine.plan import Checkpoint, Load, Move, Piece, Restore, Save, Share, Spill, Trim, resume_point
 from corral.engine.sequence import Lane
 from corral.engine.tokens import Tokens, shared_length
 
@@ -63,9 +63,7 @@ class PrefixCache:
         return Match(best, resume, longest)
 
     def _resume_point(self, lane: Lane, limit: int) -> int:
-        if not self._limits.checkpointed or limit == lane.length:
-            return limit
-        return max((length for length in lane.checkpoints if length <= limit), default=0)
+        return resume_point(lane.checkpoints, lane.length, limit) if self._limits.checkpointed else limit
 
     def pinned_cells(self, match: Match) -> int:
         """The cells that no eviction could free, once `match` is claimed."""
@@ -120,7 +118,7 @@ class PrefixCache:
         whole = self._limits.checkpointed
         end = piece.start + shared_length(piece.tokens, wanted[piece.start :])
         if whole:
-            end = max((point for point in (*piece.checkpoints, len(piece.tokens)) if point <= end), default=0)
+            end = resume_point(piece.checkpoints, len(piece.tokens), end)
         if not piece.start <= lane.length < end:
             return
         # A whole piece replaces the lane, whose own cells then count as room.

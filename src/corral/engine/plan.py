@@ -1,6 +1,6 @@
 """One step as plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -14,6 +14,11 @@ class Checkpoint:
     """A lane's running state (window, recurrence) at one length. Filled when its `Save` is carried out."""
 
     state: State | None = None
+
+
+def resume_point(checkpoints: Iterable[int], tip: int, limit: int) -> int:
+    """The furthest, up to `limit`, that state which cannot be cut can resume."""
+    return max((point for point in (*checkpoints, tip) if point <= limit), default=0)
 
 
 @dataclass(frozen=True)

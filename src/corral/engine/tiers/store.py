@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 from corral.engine.costs import StepCosts
 from corral.engine.limits import Limits
-from corral.engine.plan import Piece, Spill
+from corral.engine.plan import Piece, Spill, resume_point
 from corral.engine.tiers.blocks import Block, Index, root
 from corral.engine.tiers.disk import Disk
 from corral.engine.tokens import Tokens
@@ -115,8 +115,7 @@ class Store:
         if not self._limits.checkpointed:
             return shared
         length = len(block.tokens)
-        points = (*block.checkpoints, length) if length <= self._limits.cells else ()
-        return max((point for point in points if point <= shared), default=0)
+        return resume_point(block.checkpoints, length, shared) if length <= self._limits.cells else 0
 
     def _fetch(self, links: list[_Link], known: list[list[State] | None]) -> list[Piece]:
         """As far as the first block that cannot be read."""
@@ -182,10 +181,10 @@ class Store:
         self._index.add(block)
         self._ram[block] = states
         self._ram_bytes += block.size
-        self._shrink_ram(self._ram_limit)
+        self._shrink_ram()
 
-    def _shrink_ram(self, limit_bytes: int) -> None:
-        while self._ram_bytes > limit_bytes:
+    def _shrink_ram(self) -> None:
+        while self._ram_bytes > self._ram_limit:
             block, states = self._ram.popitem(last=False)
             self._ram_bytes -= block.size
             while self._closing and self._backlogged:
@@ -234,7 +233,7 @@ class Store:
     def close(self) -> None:
         """Move the RAM tier to disk. What is kept after this goes straight there, and is never dropped for haste."""
         self._closing, self._ram_limit = True, 0
-        self._shrink_ram(0)
+        self._shrink_ram()
 
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
