@@ -24,7 +24,7 @@ LOG = VENV / "install.log"
 PROJECT = (ROOT / "pyproject.toml").read_text()
 BINDING = re.findall(r'"(llama-cpp-python==[^"]+)"', PROJECT)[0]
 SKIP_COMMON = ROOT / "scripts/skip-common.cmake"
-LEAN_FLAGS = "-DLLAVA_BUILD=OFF"
+LEAN_FLAGS = "-DMTMD_VIDEO=OFF"
 
 # What pip's output may hold, and what the user should then do.
 REMEDIES = {
