@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared
 from corral.core.options import Options
 from corral.core.settings import Settings
@@ -20,6 +21,12 @@ Keywords in Python, and fields of the body over HTTP.
 
 Sampling goes in llama.cpp's order: constraint, bias, penalties, top-k, typical, top-p, min-p, temperature.
 Log-probabilities are the model's own, before all of these.
+
+## Chat options
+
+For [tools and reasoning](tools.md), beside the options.
+
+{chat_options}
 
 ## Settings
 
@@ -40,7 +47,7 @@ def table(declared: type[Declared]) -> str:
 
 
 def page() -> str:
-    return TEMPLATE.format(options=table(Options), settings=table(Settings))
+    return TEMPLATE.format(options=table(Options), chat_options=table(ChatOptions), settings=table(Settings))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from corral.client.async_engine import AsyncEngine
 from corral.client.engine import Engine
-from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply
+from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply, ToolCall
 from corral.client.streams import AsyncStream, Stream
+from corral.core.chat_options import ChatOptions, Tool
 from corral.core.errors import (
     ContextOverflowError,
     CorralError,
@@ -21,7 +22,7 @@ from corral.core.errors import (
     ModelNotFoundError,
     WorkerError,
 )
-from corral.core.events import Delta, Logprob, Usage
+from corral.core.events import CallDelta, Delta, Logprob, Usage
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
 from corral.core.settings import Settings
@@ -33,6 +34,8 @@ __all__ = [
     "AsyncEngine",
     "AsyncStream",
     "BatchResult",
+    "CallDelta",
+    "ChatOptions",
     "Choice",
     "ContextOverflowError",
     "CorralError",
@@ -52,6 +55,8 @@ __all__ = [
     "Reply",
     "Settings",
     "Stream",
+    "Tool",
+    "ToolCall",
     "Usage",
     "WorkerError",
     "run_batch",

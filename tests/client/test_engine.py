@@ -115,7 +115,7 @@ def test_tokens_come_back_as_the_same_text(engine, smol):
         (lambda e, m: e.chat(m, "a", temperature=float("nan")), "temperature"),
         (lambda e, m: e.chat(m, "a", logit_bias={10**6: 1}), "not a token of this model"),
         (lambda e, m: e.chat(m, []), "messages is empty"),
-        (lambda e, m: e.chat(m, ["a"]), "messages must be"),
+        (lambda e, m: e.chat(m, ["a"]), r"messages\[0\] must be"),
         (lambda e, m: e.chat(m, [{"role": "boss", "content": "a"}]), r"messages\[0\].role"),
         (lambda e, m: e.chat(m, [{"role": "user", "content": "a", "name": object()}]), "cannot be sent"),
         (lambda e, m: e.chat(m, "\ud83e"), "not valid Unicode"),

@@ -9,7 +9,7 @@ def through(pieces, stops):
     stream, out = TextStream(stops), []
     for piece in pieces:
         out.append(stream.push(piece))
-        if stream.stopped:
+        if stream.stop:
             break
     return [*out, stream.flush()]
 
@@ -17,14 +17,11 @@ def through(pieces, stops):
 @pytest.mark.parametrize(
     ("pieces", "stops", "expected"),
     [
-        ([b"\xf0\x9f", b"\xa6\xa9!"], [], ["", "🦩!", ""]),
-        ([b"a\xf0\x9f"], [], ["a", ""]),
-        ([b"\xff", b"a"], [], ["\ufffd", "a", ""]),
-        ([b"red gr", b"een", b" blue"], ["een bl"], ["red gr", "", "", ""]),
-        ([b"x blue", b" s"], ["blue sky"], ["x ", "", "blue s"]),
-        ([b"aa", b"ab"], ["aab"], ["", "a", ""]),
-        ([b"abcd"], ["abcd", "bc"], ["a", ""]),
-        ([b"ab"], [""], ["ab", ""]),
+        (["red gr", "een", " blue"], ["een bl"], ["red gr", "", "", ""]),
+        (["x blue", " s"], ["blue sky"], ["x ", "", "blue s"]),
+        (["aa", "ab"], ["aab"], ["", "a", ""]),
+        (["abcd"], ["abcd", "bc"], ["a", ""]),
+        (["ab"], [""], ["ab", ""]),
     ],
 )
 def test_pieces_in_and_text_out(pieces, stops, expected):
@@ -35,12 +32,12 @@ def test_pieces_in_and_text_out(pieces, stops, expected):
 @given(
     st.text("abé🦩", max_size=12),
     st.lists(st.text("abé🦩", max_size=4), max_size=3),
-    st.sets(st.integers(0, 30)),
+    st.sets(st.integers(0, 12)),
 )
 def test_every_way_of_cutting_agrees(text, stops, cuts):
-    data, bounds = text.encode(), sorted(cuts)
-    pieces = [data[start:end] for start, end in zip([0, *bounds], [*bounds, None], strict=True)]
-    whole = "".join(through([data], stops))
+    bounds = sorted(cuts)
+    pieces = [text[start:end] for start, end in zip([0, *bounds], [*bounds, None], strict=True)]
+    whole = "".join(through([text], stops))
     assert "".join(through(pieces, stops)) == whole
     assert text.startswith(whole)
     assert not any(stop in whole for stop in stops if stop)

@@ -10,10 +10,13 @@ from corral.client.results import Reply
 from corral.core.events import Done, Failed
 from corral.core.options import Options
 from corral.core.requests import Generate
+from corral.engine.constraint import Constraint
 from corral.engine.costs import StepCosts
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.generation import Generation
 from corral.engine.limits import Limits
+from corral.engine.prompt import Tokenised
+from corral.engine.reader import Reader
 from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
 from corral.engine.tiers.store import Store
@@ -92,7 +95,9 @@ class Traffic:
         request_id = len(self.requests)
         request = Generate([list(prompt)], Options(**options), tenant=tenant, lasting=lasting)
         self.requests[request_id] = request
-        generation = Generation(request, request.prompts, self.vocab, CONTEXT, self.limits.checkpointed)
+        new_reader = lambda: Reader(Constraint.compile(request.options, self.vocab))  # noqa: E731
+        prompts = [Tokenised(prompt, new_reader) for prompt in request.prompts]
+        generation = Generation(request, prompts, self.vocab, CONTEXT, self.limits.checkpointed)
         self.scheduler.start(request_id, generation)
         return request_id
 

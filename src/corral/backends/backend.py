@@ -31,6 +31,10 @@ class Backend(ABC, Generic[Job]):
     facts: ModelFacts
     loop: Loop[Job]
 
+    def opening(self, job: Job) -> list[Event]:
+        """What its caller is told as soon as a job is queued."""
+        return []
+
     @abstractmethod
     def prepare(self, request: Request) -> Job | list[Event]:
         """Check a request, on a thread beside the loop's. Gives a job for the loop, or the whole answer."""

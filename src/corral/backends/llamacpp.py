@@ -9,8 +9,8 @@ from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
 from corral.core.facts import ModelFacts
 from corral.core.loading import Loading
+from corral.core.options import Options
 from corral.core.requests import Detokenize, Embed, Generate, Request, Rerank, Tokenize
-from corral.core.settings import Settings
 from corral.engine import sizing
 from corral.engine.assembly import build_scheduler
 from corral.engine.generation import Generation
@@ -29,14 +29,14 @@ def load(loading: Loading, threads: int, free_bytes: int) -> Backend[Any]:
         loading.parts[0], mapped=sizing.should_map(loading.parts, free_bytes), ranks=loading.kind == "rerank"
     )
     if model.pools:
-        return _PoolingBackend(model, loading.settings, threads)
+        return _PoolingBackend(model, loading, threads)
     return _GeneratingBackend(model, loading, threads, max(free_bytes - model.weights_bytes, 0))
 
 
 class _LlamaBackend(Backend[Job]):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, loading: Loading) -> None:
         self._model = model
-        self._prompter = Prompter(model)
+        self._prompter = Prompter(model, loading)
 
     def prepare(self, request: Request) -> Job | list[Event]:
         vocab = self._model.vocab
@@ -44,7 +44,7 @@ class _LlamaBackend(Backend[Job]):
             case Tokenize(str(text), add_special):
                 return [Tokenized(vocab.encode(text, add_special=add_special, parse_special=True)), Done()]
             case Tokenize(chat):
-                return [Tokenized(self._prompter.prompt(chat)), Done()]
+                return [Tokenized(self._prompter.prompt(chat, Options()).tokens), Done()]
             case Detokenize(tokens):
                 return [Detokenized(vocab.decode(tokens)), Done()]
         does = {"embedding": "embeds text", "rerank": "reranks documents"}.get(
@@ -56,24 +56,30 @@ class _LlamaBackend(Backend[Job]):
 
 class _GeneratingBackend(_LlamaBackend[Generation]):
     def __init__(self, model: Model, loading: Loading, threads: int, free_bytes: int) -> None:
-        super().__init__(model)
+        super().__init__(model, loading)
         self.loop = scheduler = build_scheduler(model, loading, threads, free_bytes)
         # Built now, or the first request with a constraint would hold up every stream.
         _ = model.vocab.for_grammars
         limits = self._limits = scheduler.planner.limits
         context = sizing.choose_context(model, loading.settings, most=limits.cells)
-        self.facts = ModelFacts("chat" if model.template() else "completion", context, limits.cells, threads)
+        self.facts = ModelFacts(
+            "chat" if self._prompter.chats else "completion", context, limits.cells, threads
+        )
 
     def prepare(self, request: Request) -> Generation | list[Event]:
         if not isinstance(request, Generate):
             return super().prepare(request)
-        prompts = [self._prompter.prompt(prompt) for prompt in request.prompts]
+        prompts = [self._prompter.prompt(prompt, request.options) for prompt in request.prompts]
         return Generation(request, prompts, self._model.vocab, self.facts.context, self._limits.checkpointed)
+
+    def opening(self, job: Generation) -> list[Event]:
+        return [job.started()]
 
 
 class _PoolingBackend(_LlamaBackend[Pooling]):
-    def __init__(self, model: Model, settings: Settings, threads: int) -> None:
-        super().__init__(model)
+    def __init__(self, model: Model, loading: Loading, threads: int) -> None:
+        super().__init__(model, loading)
+        settings = loading.settings
         # A window set for the chat models beside it must not stretch an encoder past its positions.
         context = min(model.trained_context or 512, settings.context or _LARGEST_DEFAULT_POOLED_CONTEXT)
         shape = Shape(context, min(_POOLED_SEQUENCES, context), context, context, threads)

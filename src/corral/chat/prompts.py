@@ -6,13 +6,19 @@ from functools import cached_property
 from corral.chat.controls import ControlText
 from corral.chat.template import ChatTemplate
 from corral.core.errors import InvalidRequestError
+from corral.core.loading import Loading
+from corral.core.options import Options
 from corral.core.requests import Chat, Prompt
+from corral.engine.constraint import Constraint
 from corral.engine.pooler import Passage
+from corral.engine.prompt import Tokenised
+from corral.engine.reader import Reader
 from corral.llama.model import Model
 
 
 class Prompter:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, loading: Loading) -> None:
+        self.chats = bool(model.template())
         self._model = model
         self._vocab = model.vocab
         self._controls = ControlText(model.vocab)
@@ -27,7 +33,10 @@ class Prompter:
             )
         return ChatTemplate(source, self._vocab.name(self._vocab.bos), self._vocab.name(self._vocab.eos))
 
-    def prompt(self, prompt: Prompt) -> list[int]:
+    def prompt(self, prompt: Prompt, options: Options) -> Tokenised:
+        return Tokenised(self._tokens(prompt), lambda: Reader(Constraint.compile(options, self._vocab)))
+
+    def _tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, list):
             self._vocab.check(prompt)
             return prompt

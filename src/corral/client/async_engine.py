@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from corral.client import requests
 from corral.client.base import BaseEngine, ModelName, cancel_when, name_of, unless_failed
-from corral.client.requests import Messages, Prompts
+from corral.client.messages import Messages
+from corral.client.requests import Prompts
 from corral.client.results import (
     Embeddings,
     Instance,
@@ -33,12 +34,10 @@ class AsyncEngine(BaseEngine):
         return (await self._worker(model, trusted=True)).facts
 
     async def chat(self, model: ModelName, messages: Messages, **options: Any) -> Reply:
-        return Reply.collect(await self.run(model, requests.chat(messages, Options.from_keywords(options))))
+        return Reply.collect(await self.run(model, requests.chat(messages, options)))
 
     def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> AsyncStream:
-        return AsyncStream(
-            partial(self.events, model, requests.chat(messages, Options.from_keywords(options)))
-        )
+        return AsyncStream(partial(self.events, model, requests.chat(messages, options)))
 
     async def extract(
         self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any
@@ -75,8 +74,10 @@ class AsyncEngine(BaseEngine):
     ) -> Ranking:
         return Ranking.collect(await self.run(model, requests.rerank(query, documents, truncate)))
 
-    async def tokenize(self, model: ModelName, text: Messages, *, add_special: bool = False) -> list[int]:
-        return collect_tokens(await self.run(model, requests.tokenize(text, add_special)))
+    async def tokenize(
+        self, model: ModelName, text: Messages, *, add_special: bool = False, **options: Any
+    ) -> list[int]:
+        return collect_tokens(await self.run(model, requests.tokenize(text, add_special, options)))
 
     async def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
         return collect_text(await self.run(model, requests.detokenize(tokens)))

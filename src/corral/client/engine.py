@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from corral.client import requests
 from corral.client.base import BaseEngine, ModelName, cancel_when, name_of, unless_failed
-from corral.client.requests import Messages, Prompts
+from corral.client.messages import Messages
+from corral.client.requests import Prompts
 from corral.client.results import (
     Embeddings,
     Instance,
@@ -32,10 +33,10 @@ class Engine(BaseEngine):
         return self._workers.load(name_of(model), trusted=True).facts
 
     def chat(self, model: ModelName, messages: Messages, **options: Any) -> Reply:
-        return Reply.collect(self.run(model, requests.chat(messages, Options.from_keywords(options))))
+        return Reply.collect(self.run(model, requests.chat(messages, options)))
 
     def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> Stream:
-        return Stream(partial(self.events, model, requests.chat(messages, Options.from_keywords(options))))
+        return Stream(partial(self.events, model, requests.chat(messages, options)))
 
     def extract(self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any) -> Instance:
         """Chat under the schema of a pydantic class, and give the reply as an instance of it."""
@@ -68,9 +69,11 @@ class Engine(BaseEngine):
     ) -> Ranking:
         return Ranking.collect(self.run(model, requests.rerank(query, documents, truncate)))
 
-    def tokenize(self, model: ModelName, text: Messages, *, add_special: bool = False) -> list[int]:
+    def tokenize(
+        self, model: ModelName, text: Messages, *, add_special: bool = False, **options: Any
+    ) -> list[int]:
         """The ids of raw text, or of the prompt that `chat` would make of a list of messages."""
-        return collect_tokens(self.run(model, requests.tokenize(text, add_special)))
+        return collect_tokens(self.run(model, requests.tokenize(text, add_special, options)))
 
     def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
         return collect_text(self.run(model, requests.detokenize(tokens)))

@@ -6,20 +6,23 @@ from typing import Any
 import msgspec
 from pydantic import BaseModel, PydanticUserError
 
+from corral.client.messages import Messages, conversation
+from corral.core.chat_options import ChatOptions
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.core.requests import Chat, Detokenize, Embed, Generate, Message, Prompt, Rerank, Tokenize
+from corral.core.requests import Chat, Detokenize, Embed, Generate, Prompt, Rerank, Tokenize
 
-Messages = str | Sequence[Mapping[str, Any]]
-"""OpenAI's messages, or the text of a single user message."""
 Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 """Text or token ids, or several of either."""
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
-
-def chat(messages: Messages, options: Options) -> Generate:
-    return Generate([_conversation(messages)], options)
+def chat(messages: Messages, keywords: Mapping[str, Any]) -> Generate:
+    """`keywords` are the fields of `Options` and of `ChatOptions`."""
+    options, chat_options = (
+        Options.from_keywords(keywords, ChatOptions),
+        ChatOptions.from_keywords(keywords, Options),
+    )
+    return Generate([Chat(conversation(messages), chat_options)], options)
 
 
 def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any]) -> Generate:
@@ -31,7 +34,7 @@ def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any
         schema = kind.model_json_schema()
     except PydanticUserError as error:
         raise InvalidRequestError(f"{kind.__name__} has no JSON schema: {error.message}") from None
-    return chat(messages, Options.from_keywords({**options, "json_schema": schema}))
+    return chat(messages, {**options, "json_schema": schema})
 
 
 def complete(prompts: Prompts, options: Options, echo: bool) -> Generate:
@@ -54,8 +57,12 @@ def rerank(query: str, documents: Iterable[str], truncate: bool) -> Rerank:
     return Rerank(_checked(query, str, "query must be text"), _texts(documents, "documents"), bool(truncate))
 
 
-def tokenize(text: Messages, add_special: bool) -> Tokenize:
-    return Tokenize(text if isinstance(text, str) else _conversation(text), bool(add_special))
+def tokenize(text: Messages, add_special: bool, keywords: Mapping[str, Any]) -> Tokenize:
+    """`keywords` are the fields of `ChatOptions`."""
+    chat_options = ChatOptions.from_keywords(keywords)
+    return Tokenize(
+        text if isinstance(text, str) else Chat(conversation(text), chat_options), bool(add_special)
+    )
 
 
 def detokenize(tokens: Sequence[int]) -> Detokenize:
@@ -75,35 +82,3 @@ def _texts(texts: str | Iterable[str], name: str) -> list[str]:
     if not checked:
         raise InvalidRequestError(f"{name} is an empty list; give at least one text.")
     return checked
-
-
-def _conversation(messages: Messages) -> Chat:
-    if isinstance(messages, str):
-        return Chat([{"role": "user", "content": messages}])
-    given = _checked(
-        messages, list[dict[str, Any]], "messages must be a list of objects with role and content"
-    )
-    if not given:
-        raise InvalidRequestError("messages is empty; give at least one.")
-    return Chat([_message(message, f"messages[{index}]") for index, message in enumerate(given)])
-
-
-def _message(message: dict[str, Any], where: str) -> Message:
-    role, content = message.get("role"), message.get("content")
-    if role not in _ROLES:
-        raise InvalidRequestError(f"{where}.role must be one of {', '.join(_ROLES)}.")
-    if isinstance(content, list):
-        content = "\n".join(_text_of(part, f"{where}.content") for part in content)
-    elif content is None and role == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise InvalidRequestError(f"{where}.content must be text or a list of text parts.")
-    others = {key: value for key, value in message.items() if value is not None}
-    return others | {"role": "system" if role == "developer" else role, "content": content}
-
-
-def _text_of(part: object, where: str) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if isinstance(part, dict) and kind == "text" and isinstance(text := part.get("text"), str):
-        return text
-    raise InvalidRequestError(f"{where} has a part of type {kind!r}; only parts with text are supported.")

@@ -1,15 +1,19 @@
 """What a call returns: its stream of events, collected."""
 
+import json
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import groupby
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 
 from corral.core.declared import explain
 from corral.core.errors import ExtractionError
 from corral.core.events import (
+    CallDelta,
     Delta,
     Detokenized,
     Done,
@@ -20,9 +24,39 @@ from corral.core.events import (
     Tokenized,
     Usage,
 )
+from corral.core.requests import Message
 
 Kind = TypeVar("Kind")
 Instance = TypeVar("Instance", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments_json: str
+    """Unfinished if the reply's `finish_reason` is "length"."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.arguments_json))
+        except ValueError:
+            message = f"The call of {self.name} was cut short. Raise max_tokens or the context."
+            raise ExtractionError(message, self.arguments_json) from None
+
+    @property
+    def as_openai(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "type": "function",
+            "function": {"name": self.name, "arguments": self.arguments_json},
+        }
+
+    def result(self, value: object) -> Message:
+        """The message that answers this call. A value that is not text is written as JSON."""
+        content = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
 
 
 @dataclass(frozen=True)
@@ -32,6 +66,42 @@ class Choice:
     finish_reason: FinishReason
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop: str | None = None
+    """The stop string that ended it, if one did."""
+
+    @property
+    def message(self) -> Message:
+        """The choice as a turn of the history."""
+        extras = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.as_openai for call in self.tool_calls],
+        }
+        return {"role": "assistant", "content": self.text} | {
+            key: value for key, value in extras.items() if value
+        }
+
+    @classmethod
+    def collect(cls, deltas: Sequence[Delta]) -> "Choice":
+        last = deltas[-1]
+        assert last.finish_reason
+        by_call = groupby((delta.call for delta in deltas if delta.call), key=lambda call: call.index)
+        return cls(
+            last.index,
+            "".join(delta.text for delta in deltas),
+            last.finish_reason,
+            tuple(entry for delta in deltas for entry in delta.logprobs),
+            deltas[0].prompt_logprobs,
+            "".join(delta.reasoning for delta in deltas),
+            tuple(_whole_call(*parts) for _, parts in by_call),
+            last.stop,
+        )
+
+
+def _whole_call(first: CallDelta, *rest: CallDelta) -> ToolCall:
+    assert first.id and first.name
+    return ToolCall(first.id, first.name, "".join(part.arguments for part in (first, *rest)))
 
 
 @dataclass(frozen=True)
@@ -50,22 +120,28 @@ class Reply:
         """Of the first choice."""
         return self.choices[0].finish_reason
 
+    @property
+    def reasoning(self) -> str:
+        """Of the first choice."""
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """Of the first choice."""
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> Message:
+        """The first choice as a turn of the history."""
+        return self.choices[0].message
+
     @classmethod
     def collect(cls, events: Sequence[Event]) -> "Reply":
         by_choice: dict[int, list[Delta]] = {}
         for event in events:
             if isinstance(event, Delta):
                 by_choice.setdefault(event.index, []).append(event)
-        choices = [
-            Choice(
-                index,
-                "".join(delta.text for delta in deltas),
-                next(delta.finish_reason for delta in reversed(deltas) if delta.finish_reason),
-                tuple(entry for delta in deltas for entry in delta.logprobs),
-                deltas[0].prompt_logprobs,
-            )
-            for index, deltas in sorted(by_choice.items())
-        ]
+        choices = [Choice.collect(deltas) for _, deltas in sorted(by_choice.items())]
         warnings = (event.warning for event in events if isinstance(event, Delta | Done) and event.warning)
         return cls(choices, _only(Done, events).usage, next(warnings, None))
 

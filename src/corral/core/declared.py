@@ -31,10 +31,15 @@ class Declared(BaseModel):
             for name, field in cls.model_fields.items()
         }
 
+    def given(self, part: type["Declared"]) -> dict[str, Any]:
+        """Those of `part`'s fields that were set here."""
+        return {name: getattr(self, name) for name in self.model_fields_set & part.model_fields.keys()}
+
     @classmethod
-    def from_keywords(cls, values: Mapping[str, Any]) -> Self:
-        """Check a caller's keyword arguments. Here, unlike over HTTP, an unknown name is a mistake."""
-        known = [spelling for spellings in cls.spellings().values() for spelling in spellings]
+    def from_keywords(cls, values: Mapping[str, Any], *beside: type["Declared"]) -> Self:
+        """Check a caller's keywords. Unlike over HTTP, a name is a mistake unless this class or one `beside` has it."""
+        kinds: list[type[Declared]] = [cls, *beside]
+        known = [spelling for kind in kinds for names in kind.spellings().values() for spelling in names]
         for name in values:
             if name not in known:
                 hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, n=1))

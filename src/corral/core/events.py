@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Logprob(Struct, frozen=True):
@@ -37,10 +37,21 @@ class Usage(Struct, frozen=True):
     """The drafted tokens that the sampler picked, and that so took no step of their own."""
     forced_tokens: int = 0
     """The reply's tokens that its constraint dictated."""
+    reasoning_tokens: int = 0
+    """Those of `completion_tokens` that were thinking."""
 
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+
+class CallDelta(Struct, frozen=True, array_like=True):
+    """More of the JSON arguments of a reply's call `index`. Only a call's first delta has its `id` and `name`."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
 
 
 class _Event(Struct, frozen=True, tag=True, array_like=True):
@@ -50,15 +61,21 @@ class _Event(Struct, frozen=True, tag=True, array_like=True):
 class Started(_Event, frozen=True):
     """Opens a generation: it is valid and queued. Until now a door can still refuse it outright."""
 
+    prompt_tokens: int = 0
+
 
 class Delta(_Event, frozen=True):
-    """More of the choice `index`. Its last delta has a `finish_reason`."""
+    """More of the choice `index`: `text`, `reasoning` or a `call`, never two. Its last has a `finish_reason`."""
 
     index: int
-    text: str
+    text: str = ""
+    reasoning: str = ""
+    call: CallDelta | None = None
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()
     finish_reason: FinishReason | None = None
+    stop: str | None = None
+    """The stop string that ended the choice, if one did."""
     warning: str | None = None
 
 

@@ -4,10 +4,15 @@ from typing import Any
 
 from msgspec import Struct
 
+from corral.core.chat_options import ChatOptions
 from corral.core.options import Options
 
 Message = dict[str, Any]
-"""A `role` and its `content` as text; any other key goes to the chat template as it is."""
+"""A `role` and its `content`: text, or a list of texts and of `{"image": bytes or a URL}`.
+
+An assistant's may have `reasoning_content` and `tool_calls`, and a tool's its `tool_call_id`, as OpenAI writes them.
+Any other key goes to the chat template as it is.
+"""
 
 
 class _Data(Struct, frozen=True, tag=True):
@@ -16,6 +21,7 @@ class _Data(Struct, frozen=True, tag=True):
 
 class Chat(_Data, frozen=True):
     messages: list[Message]
+    options: ChatOptions = ChatOptions()
 
 
 Prompt = Chat | str | list[int]

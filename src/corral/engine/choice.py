@@ -1,9 +1,14 @@
 """One reply in the making: it reads logits, and gives back tokens for the planner and text for the caller."""
 
-from corral.core.events import Delta, FinishReason, Logprob
+import codecs
+
+from msgspec.structs import replace
+
+from corral.core.events import CallDelta, Delta, FinishReason, Logprob
 from corral.core.options import Options
 from corral.engine.constraint import Constraint
 from corral.engine.logprobs import score
+from corral.engine.reader import Part, Reader, joined
 from corral.engine.sampling import Sampler
 from corral.engine.sequence import Sequence
 from corral.engine.text import TextStream
@@ -21,7 +26,7 @@ class Choice:
         *,
         max_tokens: int,
         sampler: Sampler,
-        constraint: Constraint | None,
+        reader: Reader,
         vocab: Vocab,
         echo: str,
         prediction: Tokens,
@@ -29,7 +34,7 @@ class Choice:
         self.sequence = sequence
         self.options = options
         self.sampler = sampler
-        self.constraint = constraint
+        self.reader = reader
         self.prediction = prediction
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
@@ -44,7 +49,9 @@ class Choice:
         sequence.max_length = self.prompt_length + max_tokens
         self._vocab = vocab
         self._stream = TextStream(options.stop)
-        self._text = echo
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        """The bytes of a character that the reply ends in stay here, and are dropped."""
+        self._parts: list[Part] = [echo]
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
         if options.prompt_logprobs is not None:
@@ -54,11 +61,15 @@ class Choice:
         sequence.tokens.extend(self._dictated()[: max(max_tokens - 1, 0)])
 
     @property
+    def constraint(self) -> Constraint | None:
+        return self.reader.constraint
+
+    @property
     def room(self) -> int:
         return self._max_tokens - self.generated
 
-    def read(self, rows: Floats) -> Delta | None:
-        """Take the logits of the last tokens that the sequence computed. Gives what is new, if anything is."""
+    def read(self, rows: Floats) -> list[Delta]:
+        """Take the logits of the last tokens that the sequence computed. Gives what is new."""
         sequence, known = self.sequence, self.sequence.tokens
         assert sequence.lane
         for index, logits in enumerate(rows, sequence.computed - len(rows)):
@@ -73,10 +84,10 @@ class Choice:
                 sequence.score_from, sequence.streaming = None, True
                 self._generate(logits)
         if not sequence.streaming:
-            return None
+            return []
         for follower in self.followers:
             follower.sequence.score_from, follower._prompt_logprobs = None, self._prompt_logprobs
-        return self._take_delta()
+        return self._take_deltas()
 
     def _generate(self, logits: Floats) -> None:
         tokens = self.sequence.tokens
@@ -87,16 +98,16 @@ class Choice:
             self._finish("length")
             return
         untouched = None if self.options.logprobs is None else logits.copy()
-        if self.constraint:
-            self.constraint.mask(logits)
+        self.reader.mask(logits)
         token = self.sampler.pick(logits, tokens, self.prompt_length)
         token = self.constraint.healed(token) if self.constraint else token
         if untouched is not None and token not in self._vocab.ends:
             self._logprobs.append(score(untouched, token, self.options.logprobs or 0, self._vocab))
         tokens.append(token)
         self._tell(token)
-        if not self.finish_reason:
-            tokens.extend(self._dictated())
+        # Dictated text may lead the reader on to another constraint, which dictates more.
+        while not self.finish_reason and (dictated := self._dictated()):
+            tokens.extend(dictated)
             self._tell_dictated()
 
     def _dictated(self) -> list[int]:
@@ -116,28 +127,62 @@ class Choice:
             return
         if self.constraint:
             self.constraint.accept(token)
-        if token not in self._vocab.controls or self._vocab.name(token) in self.options.stop:
-            self._text += self._stream.push(self._vocab.piece(token))
-        if self._stream.stopped or (self.constraint and self.constraint.complete):
+        vocab = self._vocab
+        if (
+            token not in vocab.controls
+            or token in self.reader.markers
+            or vocab.name(token) in self.options.stop
+        ):
+            self._add(self.reader.push(self._decoder.decode(vocab.piece(token))))
+        if self._stream.stop or (self.constraint and self.constraint.complete):
             self._finish("stop")
         elif not self.room:
             self._finish("length")
 
-    def _finish(self, reason: FinishReason) -> None:
-        self._text += self._stream.flush()
-        self.finish_reason = reason
+    def _add(self, parts: list[Part]) -> None:
+        """Stop strings apply to the answer alone: one in a thought or in a call's arguments ends nothing."""
+        for part in parts:
+            if self._stream.stop:
+                return
+            self._parts += (
+                [self._stream.push(part)] if isinstance(part, str) else [self._stream.flush(), part]
+            )
 
-    def _take_delta(self) -> Delta | None:
-        if not (self._text or self._logprobs or self._prompt_logprobs or self.finish_reason):
-            return None
-        warning = None
+    def _finish(self, reason: FinishReason) -> None:
+        self._add(self.reader.flush())
+        self._parts.append(self._stream.flush())
+        called = reason == "stop" and self.reader.called and not self._stream.stop
+        self.finish_reason = "tool_calls" if called else reason
+
+    def _take_deltas(self) -> list[Delta]:
+        deltas = [self._delta(part) for part in joined(self._parts)]
+        self._parts = []
+        if self._logprobs or self._prompt_logprobs:
+            first = deltas[0] if deltas else Delta(self._index)
+            scores = {"logprobs": tuple(self._logprobs), "prompt_logprobs": tuple(self._prompt_logprobs)}
+            deltas[:1] = [replace(first, **scores)]
+            self._logprobs, self._prompt_logprobs = [], []
+        if self.finish_reason:
+            last = deltas[-1] if deltas else Delta(self._index)
+            deltas[-1:] = [
+                replace(
+                    last, finish_reason=self.finish_reason, stop=self._stream.stop, warning=self._warning()
+                )
+            ]
+        return deltas
+
+    def _delta(self, part: Part) -> Delta:
+        if isinstance(part, str):
+            return Delta(self._index, part)
+        if isinstance(part, CallDelta):
+            return Delta(self._index, call=part)
+        return Delta(self._index, reasoning=part.text)
+
+    def _warning(self) -> str | None:
         if self.finish_reason == "length" and self.generated != self.options.max_tokens:
-            warning = (
+            return (
                 f"The reply was cut: it filled the context of {self.prompt_length + self.generated} tokens."
             )
-        elif self._stream.stopped and self.constraint and not self.constraint.satisfied:
-            warning = "The reply was cut: a stop string came before its constraint was satisfied."
-        logprobs, prompt_logprobs = tuple(self._logprobs), tuple(self._prompt_logprobs)
-        delta = Delta(self._index, self._text, logprobs, prompt_logprobs, self.finish_reason, warning)
-        self._text, self._logprobs, self._prompt_logprobs = "", [], []
-        return delta
+        if self._stream.stop and self.constraint and not self.constraint.satisfied:
+            return "The reply was cut: a stop string came before its constraint was satisfied."
+        return self.reader.warning

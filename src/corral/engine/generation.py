@@ -3,10 +3,10 @@
 import secrets
 
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import Done, Usage
+from corral.core.events import Done, Started, Usage
 from corral.core.requests import Generate
 from corral.engine.choice import Choice
-from corral.engine.constraint import Constraint
+from corral.engine.prompt import Tokenised
 from corral.engine.sampling import Sampler
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import as_tokens
@@ -20,33 +20,36 @@ class Generation:
     """Building one touches nothing that the step loop uses, so it is done on another thread."""
 
     def __init__(
-        self, request: Generate, prompts: list[list[int]], vocab: Vocab, context: int, checkpointed: bool
+        self, request: Generate, prompts: list[Tokenised], vocab: Vocab, context: int, checkpointed: bool
     ) -> None:
         options = self._options = request.options
         self._context = context
         vocab.check(options.logit_bias)
-        constraint = Constraint.compile(options, vocab)
-        # A constraint decides for itself where the reply may end.
-        banned = vocab.suppressed | (vocab.ends if options.ignore_eos and not constraint else frozenset())
         seed = secrets.randbits(64) if options.seed is None else options.seed
         predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
         self.choices: list[Choice] = []
         self.leaders: list[Choice] = []
         """The choices that can start at once."""
-        for given, prompt in zip(request.prompts, prompts, strict=True):
+        for given, tokenised in zip(request.prompts, prompts, strict=True):
+            prompt = tokenised.tokens
             room = self._room_after(prompt)
-            stops = _checkpoint_stops(prompt, vocab) if checkpointed else set()
+            stops = _checkpoint_stops(tokenised, vocab) if checkpointed else set()
             echo = (given if isinstance(given, str) else vocab.decode(prompt)) if request.echo else ""
             for stream in range(options.n):
                 sequence = Sequence(as_tokens(prompt), request.tenant, options.deterministic, request.lasting)
                 sequence.stops |= stops
+                sequence.images, sequence.anchor = tokenised.images, tokenised.anchor
+                reader = tokenised.new_reader()
+                # A constraint decides for itself where the reply may end.
+                endless = options.ignore_eos and not reader.constraint
+                banned = vocab.suppressed | vocab.ends if endless else vocab.suppressed
                 choice = Choice(
                     len(self.choices),
                     sequence,
                     options,
                     max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
                     sampler=Sampler(options, seed, stream, banned),
-                    constraint=constraint.copy() if constraint else None,
+                    reader=reader,
                     vocab=vocab,
                     echo=echo,
                     # Behind the prompt's end, so that the reply's very start matches it.
@@ -70,24 +73,28 @@ class Generation:
             )
         return room
 
+    def started(self) -> Started:
+        return Started(sum(choice.prompt_length for choice in self.choices[:: self._options.n]))
+
     def done(self) -> Done:
         firsts = self.choices[:: self._options.n]
         usage = Usage(
-            prompt_tokens=sum(choice.prompt_length for choice in firsts),
+            prompt_tokens=self.started().prompt_tokens,
             cached_tokens=sum(min(choice.sequence.reused or 0, choice.prompt_length) for choice in firsts),
             completion_tokens=sum(choice.generated for choice in self.choices),
             drafted_tokens=sum(choice.sequence.drafted for choice in self.choices),
             accepted_tokens=sum(choice.sequence.accepted for choice in self.choices),
             forced_tokens=sum(choice.forced for choice in self.choices),
+            reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self.choices),
         )
         return Done(usage)
 
 
-def _checkpoint_stops(prompt: list[int], vocab: Vocab) -> set[int]:
+def _checkpoint_stops(prompt: Tokenised, vocab: Vocab) -> set[int]:
     """Where a later request is likely to leave this prompt: after a message, and just before the end."""
-    ends = [index + 1 for index, token in enumerate(prompt[:-1]) if token in vocab.ends]
+    ends = [index + 1 for index, token in enumerate(prompt.tokens[:-1]) if token in vocab.ends]
     stops = ends[:1]
     for end in ends:
         if end - stops[-1] >= _MESSAGE_STOP_SPACING_TOKENS:
             stops.append(end)
-    return {*stops, *ends[-1:], len(prompt) - 1}
+    return {*stops, prompt.anchor, prompt.history_length or max(ends, default=0), len(prompt.tokens) - 1}

@@ -76,7 +76,7 @@ class Scheduler:
 
     def _apply(self, request_id: int, choice: Choice, rows: Floats) -> Iterator[Event]:
         try:
-            delta = choice.read(rows)
+            deltas = choice.read(rows)
         except CorralError as error:
             self.cancel(request_id)
             yield Failed.of(error)
@@ -84,10 +84,10 @@ class Scheduler:
         self.planner.settle(choice.sequence)
         if self._drafter:
             self._drafter.learn(choice)
-        if delta:
+        if deltas:
             followers, choice.followers = choice.followers, []
             self._enqueue(request_id, followers)
-            yield delta
+            yield from deltas
         if choice.finish_reason:
             del self._choices[choice.sequence]
             self.planner.remove(choice.sequence)

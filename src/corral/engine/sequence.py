@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from corral.engine.plan import Checkpoint, Piece
 from corral.engine.tokens import Tokens, as_tokens
+from corral.llama.projector import Image
 
 # A reply that is further behind than this, after a pause or a long dictated text, takes its turn with the prompts.
 _STREAM_GAP_TOKENS = 32
@@ -54,6 +55,10 @@ class Sequence:
     """The first token whose logits are wanted although the next token is known."""
     stops: set[int] = field(default_factory=set)
     """Lengths at which a step ends and, where the model needs one, a checkpoint is taken."""
+    images: dict[int, Image] = field(default_factory=dict)
+    """By the index of each one's first cell."""
+    anchor: int = 0
+    """The one of `stops` that a request may come back to after many others have built on this one."""
     lane: Lane | None = None
     """None while it waits or is paused."""
     awaited: int = 0

@@ -1,31 +1,31 @@
-"""Turns tokens' bytes into text that is safe to send: whole characters, and nothing of a stop string."""
+"""Keeps every part of a stop string out of a reply's text."""
 
-import codecs
 from collections.abc import Iterable
 
 
 class TextStream:
-    """However the bytes are cut into pieces, the same text comes out."""
+    """However the text is cut into pieces, the same text comes out."""
 
     def __init__(self, stops: Iterable[str]) -> None:
-        self.stopped = False
+        self.stop: str | None = None
+        """The stop string that was found."""
         self._stops = [stop for stop in stops if stop]
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
-    def push(self, piece: bytes) -> str:
-        text = self._held + self._decoder.decode(piece)
+    def push(self, piece: str) -> str:
+        text = self._held + piece
         # The stop string that is complete first wins, as it would if the text came a character at a time.
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stop, self._held = text[start:end], ""
+            return text[:start]
         safe = min((_opening(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back. The bytes of a character that the reply ended in are dropped."""
+        """What was held back."""
         held, self._held = self._held, ""
         return held
 

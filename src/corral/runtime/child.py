@@ -17,8 +17,7 @@ from typing import IO, Any
 from corral.backends import llamacpp
 from corral.backends.backend import Backend
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
-from corral.core.events import Failed, Started
-from corral.core.requests import Generate
+from corral.core.events import Failed
 from corral.runtime import machine, messages
 from corral.runtime.messages import Cancel, Load, Loaded, Message, Submit, Unload
 from corral.runtime.outbox import Outbox
@@ -94,26 +93,24 @@ class Child:
         self._outbox.forget(request_id)
 
     def _prepare(self, message: Submit) -> None:
-        announced = False
         try:
-            job = self._backend.prepare(request := messages.unpack_request(message.request))
-            announced = isinstance(request, Generate)
+            job = self._backend.prepare(messages.unpack_request(message.request))
         except CorralError as error:
             job = [Failed.of(error)]
         except RecursionError:
             job = [Failed.of(InvalidRequestError("The request is nested too deeply."))]
         except Exception as error:  # A bug, but one that only this request need suffer.
             job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
-        self._chores.put(partial(self._start, message.request_id, job, announced))
+        self._chores.put(partial(self._start, message.request_id, job))
 
-    def _start(self, request_id: int, job: Any, announced: bool) -> None:
+    def _start(self, request_id: int, job: Any) -> None:
         if request_id not in self._preparing:
             return
         self._preparing.discard(request_id)
         if isinstance(job, list):
             self._outbox.put((request_id, event) for event in job)
         else:
-            self._outbox.put([(request_id, Started())] if announced else [])
+            self._outbox.put((request_id, event) for event in self._backend.opening(job))
             self._backend.loop.start(request_id, job)
 
 

@@ -80,7 +80,7 @@ class GenerationBody(Body, Options):
         return body
 
     def options(self, **overrides: Any) -> Options:
-        given = {name: getattr(self, name) for name in self.model_fields_set & Options.model_fields.keys()}
+        given = self.given(Options)
         if self.response_format and (schema := self.response_format.enforced) is not None:
             if self.json_schema is not None:
                 raise InvalidRequestError(

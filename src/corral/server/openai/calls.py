@@ -8,7 +8,9 @@ from functools import partial
 
 from corral.client import requests
 from corral.client.results import Embeddings, Ranking
+from corral.core.chat_options import ChatOptions
 from corral.core.events import Event, Usage
+from corral.core.options import Options
 from corral.core.requests import Request
 from corral.server.openai.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, RerankBody
 from corral.server.openai.writers import ChatWriter, CompletionWriter, Json, Writer, warned
@@ -41,7 +43,10 @@ def translate(model: str, body: Body) -> Call:
                 requests.rerank(body.query, body.texts, body.truncate), partial(_ranking, model, body)
             )
         case ChatBody():
-            request, writer = requests.chat(body.messages, body.options()), ChatWriter(model, body)
+            request, writer = (
+                requests.chat(body.messages, body.options().given(Options) | body.given(ChatOptions)),
+                ChatWriter(model, body),
+            )
         case CompletionBody():
             request, writer = (
                 requests.complete(body.prompt, body.options(), body.echo),
