@@ -8,6 +8,7 @@ import llama_cpp
 
 from corral.core.errors import ModelError
 from corral.llama import library
+from corral.llama.shape import Shape
 from corral.llama.vocab import Vocab
 
 
@@ -56,6 +57,30 @@ class Model:
         self.pools: bool = self.pooling > llama_cpp.LLAMA_POOLING_TYPE_NONE
         """It gives a vector or a score for a whole text, instead of generating."""
         self.ranks: bool = self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
+
+    def new_context(self, shape: Shape) -> llama_cpp.llama_context_p:
+        """The handle of a context that follows this model's settings. The caller frees it."""
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = shape.cells
+        params.n_seq_max = shape.sequences
+        # One micro-batch: pooling over several is wrong, and a later one may reclaim an earlier one's window.
+        params.n_batch = params.n_ubatch = shape.batch_tokens
+        params.n_outputs_max = shape.outputs
+        params.n_threads = params.n_threads_batch = shape.threads
+        params.kv_unified = True
+        params.swa_full = False
+        params.no_perf = True
+        params.embeddings = self.pools
+        params.pooling_type = self.pooling
+        if not shape.sequences <= shape.outputs <= shape.batch_tokens <= shape.cells:
+            raise ValueError(f"libllama aborts on {shape}")
+        handle = llama_cpp.llama_init_from_model(self.handle, params)
+        if not handle:
+            raise ModelError(
+                f"{self.path} does not fit with a pool of {shape.cells} tokens ({library.take_error()}). "
+                "Lower --kv-tokens and --context, or choose a smaller model."
+            )
+        return handle
 
     def _unsupported_kind(self) -> str | None:
         if llama_cpp.llama_model_has_encoder(self.handle) and llama_cpp.llama_model_has_decoder(self.handle):
