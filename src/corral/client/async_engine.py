@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from corral.client import requests
-from corral.client.base import BaseEngine, ModelName, cancel_when, name_of, unless_failed
+from corral.client.base import BaseEngine, KeepAlive, ModelName, cancel_when, name_of, unless_failed
 from corral.client.messages import Messages
 from corral.client.requests import Prompts
 from corral.client.results import (
@@ -83,7 +83,12 @@ class AsyncEngine(BaseEngine):
         return collect_text(await self.run(model, requests.detokenize(tokens)))
 
     async def events(
-        self, model: ModelName, request: Request, closed: Closed | None = None
+        self,
+        model: ModelName,
+        request: Request,
+        closed: Closed | None = None,
+        *,
+        keep_alive: KeepAlive = None,
     ) -> AsyncGenerator[Event]:
         worker = await self._worker(model, trusted=self._trust_names)
         loop = asyncio.get_running_loop()
@@ -104,8 +109,8 @@ class AsyncEngine(BaseEngine):
         finally:
             worker.cancel(request_id)
 
-    async def run(self, model: ModelName, request: Request) -> list[Event]:
-        return [event async for event in self.events(model, request)]
+    async def run(self, model: ModelName, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
+        return [event async for event in self.events(model, request, keep_alive=keep_alive)]
 
     async def _worker(self, model: ModelName, *, trusted: bool) -> Worker:
         name = name_of(model)

@@ -18,6 +18,9 @@ from corral.runtime.workers import Workers
 ModelName = str | os.PathLike[str]
 """A GGUF file, a folder, `owner/repo[:quant]` on Hugging Face, or a name that `corral list` shows."""
 
+KeepAlive = float | str | None
+"""How long the model stays loaded once it is idle: seconds or a duration such as "5m". -1: for ever."""
+
 
 class BaseEngine:
     def __init__(

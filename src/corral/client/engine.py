@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from corral.client import requests
-from corral.client.base import BaseEngine, ModelName, cancel_when, name_of, unless_failed
+from corral.client.base import BaseEngine, KeepAlive, ModelName, cancel_when, name_of, unless_failed
 from corral.client.messages import Messages
 from corral.client.requests import Prompts
 from corral.client.results import (
@@ -78,7 +78,14 @@ class Engine(BaseEngine):
     def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
         return collect_text(self.run(model, requests.detokenize(tokens)))
 
-    def events(self, model: ModelName, request: Request, closed: Closed | None = None) -> Generator[Event]:
+    def events(
+        self,
+        model: ModelName,
+        request: Request,
+        closed: Closed | None = None,
+        *,
+        keep_alive: KeepAlive = None,
+    ) -> Generator[Event]:
         """The one path that every call takes. Raises instead of yielding `Failed`; closing it cancels."""
         worker = self._workers.load(name_of(model), trusted=self._trust_names)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
@@ -92,8 +99,8 @@ class Engine(BaseEngine):
         finally:
             worker.cancel(request_id)
 
-    def run(self, model: ModelName, request: Request) -> list[Event]:
-        return list(self.events(model, request))
+    def run(self, model: ModelName, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
+        return list(self.events(model, request, keep_alive=keep_alive))
 
     def __enter__(self) -> Self:
         return self

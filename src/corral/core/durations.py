@@ -1,0 +1,27 @@
+"""Lengths of time as Ollama's clients write them: seconds, or a Go duration such as `1h30m`."""
+
+import math
+import re
+from typing import Annotated
+
+from pydantic import PlainValidator
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_PART = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})", re.ASCII)
+_DURATION = re.compile(rf"[+-]?(?:({_NUMBER})|(?:{_PART.pattern})+)", re.ASCII)
+# Go's own durations end at 292 years. Clients send such numbers to mean "never".
+_LONGEST_SECONDS = 2**63 / 1e9
+
+
+def seconds(value: object) -> float:
+    """A negative duration has no end, and is `math.inf`."""
+    if isinstance(value, str) and (match := _DURATION.fullmatch(text := value.strip())):
+        total = float(match[1] or sum(float(count) * _UNITS[unit] for count, unit in _PART.findall(text)))
+        value = -total if text.startswith("-") else total
+    if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
+        raise ValueError("must be seconds, or a duration such as 30s, 5m or 1h30m, or -1 for no limit")
+    return float(value) if 0 <= value < _LONGEST_SECONDS else math.inf
+
+
+Duration = Annotated[float, PlainValidator(seconds, json_schema_input_type=float | str)]
