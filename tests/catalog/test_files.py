@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import gguf
 import pytest
@@ -16,14 +17,14 @@ from tests.catalog.ggufs import contents, write_gguf
 def test_a_file_is_used_where_it_lies(catalog, tmp_path, home, monkeypatch):
     path = write_gguf(tmp_path / "my: model.v2.GGUF")
     monkeypatch.chdir(tmp_path)
-    assert catalog.resolve(path.name) == ModelFile("my: model.v2", path, "completion")
+    assert catalog.resolve(path.name) == ModelFile("my: model.v2", path, "completion", revision=ANY)
     assert not home.exists()
 
 
 def test_a_link_keeps_its_own_name(catalog, tmp_path):
     link = tmp_path / "friendly.gguf"
     link.symlink_to(write_gguf(tmp_path / "0a1b2c"))
-    assert catalog.resolve(str(link)) == ModelFile("friendly", link, "completion")
+    assert catalog.resolve(str(link)) == ModelFile("friendly", link, "completion", revision=ANY)
 
 
 def test_the_headers_are_described(catalog, models):
@@ -39,7 +40,11 @@ def test_the_headers_are_described(catalog, models):
 def test_any_part_of_a_split_model_stands_for_all(catalog, models):
     first = write_gguf(models / "big.gguf", parts=2)
     second = models / "big-00002-of-00002.gguf"
-    assert catalog.resolve(str(second)) == catalog.find("big") == ModelFile("big", first, "completion")
+    assert (
+        catalog.resolve(str(second))
+        == catalog.find("big")
+        == ModelFile("big", first, "completion", revision=ANY)
+    )
     (info,) = catalog.list()
     assert (info.size_bytes, info.parameters) == (first.stat().st_size + second.stat().st_size, 2 * 8 * 512)
 
@@ -54,10 +59,10 @@ def test_a_folder_stands_for_its_one_model(catalog, tmp_path):
     folder = tmp_path / "qwen"
     small = write_gguf(folder / "qwen-q4_k_m.gguf")
     write_gguf(folder / "mmproj-f16.gguf", "clip")
-    assert catalog.resolve(str(folder)) == ModelFile("qwen", small, "completion")
+    assert catalog.resolve(str(folder)) == ModelFile("qwen", small, "completion", revision=ANY)
 
     large = write_gguf(folder / "qwen-Q8_0.gguf")
-    assert catalog.resolve(f"{folder}:q8_0") == ModelFile("qwen:Q8_0", large, "completion")
+    assert catalog.resolve(f"{folder}:q8_0") == ModelFile("qwen:Q8_0", large, "completion", revision=ANY)
     with pytest.raises(ModelNotFoundError, match=r"several models.*:Q4_K_M, :Q8_0"):
         catalog.resolve(str(folder))
 

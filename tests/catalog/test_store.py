@@ -1,6 +1,7 @@
 """What Corral keeps under its home."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 
@@ -31,7 +32,7 @@ def test_format_1_opens_under_one_name(name, entry, catalog):
     assert (
         catalog.find(name)
         == catalog.resolve(name)
-        == ModelFile("Acme/Model", entry / "model.gguf", "completion")
+        == ModelFile("Acme/Model", entry / "model.gguf", "completion", revision=ANY)
     )
 
 

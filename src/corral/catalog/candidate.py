@@ -9,6 +9,7 @@ from corral.catalog.filenames import split_parts
 from corral.catalog.header import Header, read_header
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.origin import Origin
+from corral.catalog.stamps import stamp
 from corral.core.errors import ModelError
 from corral.core.facts import Kind
 
@@ -39,7 +40,9 @@ class Candidate:
         return name.casefold() in (self.name.casefold(), self.origin.name.casefold())
 
     def check(self) -> ModelFile:
-        return ModelFile(self.name, self.path, _kind(self._headers()[0]))
+        watched = {path: stamp(path) for path in split_parts(self.path)}
+        kind = _kind(self._headers()[0])
+        return ModelFile(self.name, self.path, kind, revision=tuple(watched.values()), watched=watched)
 
     def describe(self) -> ModelInfo:
         files: list[os.stat_result] = []

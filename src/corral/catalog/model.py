@@ -1,18 +1,41 @@
 """What the catalog tells the layers above it about a model."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from corral.catalog.stamps import Stamp, stamp
 from corral.core.facts import Kind
+
+# Any file in any models folder may claim a name, and those are too many to watch on every request.
+_TRUSTED_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A checked GGUF file, or the first part of a split one, and the name that clients call it by."""
+    """A checked model and the name that clients call it by. Two are equal if they load and answer alike."""
 
     name: str
     path: Path
+    """The GGUF file, or the first part of a split one."""
     kind: Kind
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The fields of `Settings` that the model's own files set: checked, and with absolute paths."""
+    defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The same for `Options` and `ChatOptions`. A request's own values come first."""
+    revision: tuple[Stamp, ...] = ()
+    """Of the weights, and of each file that the settings name."""
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """The keys in its files that have no effect, and why."""
+    watched: Mapping[Path, Stamp] = field(default_factory=dict, compare=False, repr=False)
+    found_at: float = field(default_factory=time.monotonic, compare=False, repr=False)
+
+    def is_current(self) -> bool:
+        """Costs a few `stat` calls. If not, look the name up again: the answer may well be an equal one."""
+        recent = time.monotonic() - self.found_at < _TRUSTED_SECONDS
+        return recent and all(stamp(path) == seen for path, seen in self.watched.items())
 
 
 @dataclass(frozen=True)
@@ -31,3 +54,9 @@ class ModelInfo:
     quantization: str | None = None
     trained_context: int | None = None
     kind: Kind | None = None
+    source: Path | None = None
+    """The model file or manifest that describes it, if there is one."""
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    warnings: tuple[str, ...] = ()
+    """These three are as in `ModelFile`."""
