@@ -8,7 +8,8 @@ import pytest
 from corral.engine.logprobs import score
 from corral.engine.sampling import Sampler
 from corral.engine.tokens import as_tokens
-from corral.llama.context import Context, Shape
+from corral.llama.context import Context
+from corral.llama.shape import Shape
 from tests import tiny
 from tests.engine.fake_memory import FakeMemory, logits_after
 from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits

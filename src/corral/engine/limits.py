@@ -23,6 +23,12 @@ class Limits:
     checkpoint_interval: int = 2048
     block_tokens: int = 256
     """With plain attention, a stored prefix is cut into pieces this long."""
+    parallel: int | None = None
+    """The most replies that are made at once, if that is to be fewer than the lanes allow."""
+    context_shift: bool = False
+    """A prompt that lacks a span of an idle lane may move the lane's later cells down. Needs plain attention."""
+    cache_replies: bool = True
+    """The tiers store an evicted lane's reply too, and not only its prompt."""
 
     @property
     def checkpointed(self) -> bool:

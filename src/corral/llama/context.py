@@ -2,57 +2,28 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.core.errors import ModelError
 from corral.llama import library
 from corral.llama.batch import Batch
 from corral.llama.model import Model
+from corral.llama.shape import Shape as Shape
 
 Floats = NDArray[np.float32]
 State = NDArray[np.uint8]
-
-
-@dataclass(frozen=True)
-class Shape:
-    cells: int
-    sequences: int
-    batch_tokens: int
-    outputs: int
-    threads: int
 
 
 class Context:
     """Use from one thread. A `ValueError` or `RuntimeError` is the caller's bug, and leaves the memory unusable."""
 
     def __init__(self, model: Model, shape: Shape) -> None:
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = shape.cells
-        params.n_seq_max = shape.sequences
-        # One micro-batch: pooling over several is wrong, and a later one may reclaim an earlier one's window.
-        params.n_batch = params.n_ubatch = shape.batch_tokens
-        params.n_outputs_max = shape.outputs
-        params.n_threads = params.n_threads_batch = shape.threads
-        params.kv_unified = True
-        params.swa_full = False
-        params.no_perf = True
-        params.embeddings = model.pools
-        params.pooling_type = model.pooling
-        if not shape.sequences <= shape.outputs <= shape.batch_tokens <= shape.cells:
-            raise ValueError(f"libllama aborts on {shape}")
-        handle = llama_cpp.llama_init_from_model(model.handle, params)
-        if not handle:
-            raise ModelError(
-                f"{model.path} does not fit with a pool of {shape.cells} tokens ({library.take_error()}). "
-                "Lower --kv-tokens and --context, or choose a smaller model."
-            )
+        handle = model.new_context(shape)
         self.shape = shape
         self._model = model
-        self._handle = handle
+        self.handle = handle
         self._memory = llama_cpp.llama_get_memory(handle)
         self._batch = Batch(shape.batch_tokens, shape.sequences)
         self._outputs = 0
@@ -60,7 +31,12 @@ class Context:
         self._logits_place = (b"", 0)
 
     def close(self) -> None:
-        llama_cpp.llama_free(self._handle)
+        llama_cpp.llama_free(self.handle)
+
+    @property
+    def can_shift(self) -> bool:
+        """Whether cells can be moved to other positions, if the model has plain attention."""
+        return bool(llama_cpp.llama_memory_can_shift(self._memory)) and not self._model.has_position_table
 
     def _checked(self, sequence: int) -> int:
         if not 0 <= sequence < self.shape.sequences:
@@ -76,7 +52,7 @@ class Context:
 
     def _run(self, embeddings: Floats | None = None) -> int:
         outputs, self._outputs = self._outputs, 0
-        if status := llama_cpp.llama_decode(self._handle, self._batch.take(embeddings)):
+        if status := llama_cpp.llama_decode(self.handle, self._batch.take(embeddings)):
             raise RuntimeError(f"llama_decode returned {status}: {library.take_error()}")
         return outputs
 
@@ -84,9 +60,9 @@ class Context:
         """Compute what was queued. Gives a row for each output, writable and valid until the next call."""
         outputs = self._run()
         if not outputs:
-            llama_cpp.llama_synchronize(self._handle)
+            llama_cpp.llama_synchronize(self.handle)
             return np.empty((0, self._model.vocab.size), np.float32)
-        pointer = llama_cpp.llama_get_logits(self._handle)
+        pointer = llama_cpp.llama_get_logits(self.handle)
         # The buffer seldom moves, and a new view of it costs a hundredth of a small model's step.
         if (place := (bytes(pointer), outputs)) != self._logits_place:
             self._logits_place = place
@@ -106,7 +82,7 @@ class Context:
             model
         )
         pooled = [
-            _view(llama_cpp.llama_get_embeddings_seq(self._handle, self._checked(sequence)), size).copy()
+            _view(llama_cpp.llama_get_embeddings_seq(self.handle, self._checked(sequence)), size).copy()
             for sequence in range(sequences)
         ]
         if self._memory:
@@ -124,14 +100,14 @@ class Context:
 
     def state_bytes(self, sequence: int, *, running_only: bool) -> int:
         flags = _flags(running_only)
-        return int(llama_cpp.llama_state_seq_get_size_ext(self._handle, self._checked(sequence), flags))
+        return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, self._checked(sequence), flags))
 
     def save(self, sequence: int, *, running_only: bool) -> State:
         """A copy of the sequence. Its running state is the part valid at one position: window and recurrence."""
         state = np.empty(self.state_bytes(sequence, running_only=running_only), np.uint8)
         flags = _flags(running_only)
         if not llama_cpp.llama_state_seq_get_data_ext(
-            self._handle, _pointer(state), state.size, sequence, flags
+            self.handle, _pointer(state), state.size, sequence, flags
         ):
             raise RuntimeError(f"sequence {sequence} cannot be saved: {library.take_error()}")
         return state
@@ -140,7 +116,7 @@ class Context:
         """Replace what `save` copied. The cells that this takes are new ones, shared with no other sequence."""
         sequence, flags = self._checked(sequence), _flags(running_only)
         if not llama_cpp.llama_state_seq_set_data_ext(
-            self._handle, _pointer(state), state.size, sequence, flags
+            self.handle, _pointer(state), state.size, sequence, flags
         ):
             raise RuntimeError(f"sequence {sequence} cannot be restored: {library.take_error()}")
 
