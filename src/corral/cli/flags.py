@@ -4,12 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
-from pydantic import ByteSize
+from pydantic.fields import FieldInfo
 
 from corral.core.declared import Declared
+from corral.core.settings import Common, Obsolete, Settings
 
 Command = Callable[..., None]
 
@@ -20,33 +22,44 @@ ModelsDir = Annotated[
     typer.Option(envvar="CORRAL_MODELS_DIR", metavar="DIR", help="A folder whose models go by their names."),
 ]
 
-_AS_TYPED: dict[Any, Any] = {tuple[str, ...]: list[str], ByteSize: str, ByteSize | None: str}
+# The settings that --help shows beside the common ones.
+_OFTEN_USED = ("mmproj", "lora", "draft_model", "cache_ram", "cache_disk")
+
+
+def _show_all_flags(context: typer.Context, asked: bool) -> None:
+    if asked:
+        for flag in context.command.params:
+            setattr(flag, "hidden", False)  # noqa: B010 (Typer's base class does not declare it)
+        print(context.get_help())
+        raise typer.Exit
+
+
+_HELP_ALL = typer.Option(
+    "--help-all", callback=_show_all_flags, is_eager=True, help="Show the flags of all settings too."
+)
 
 
 def flags_for(
     parameter: str, declared: type[Declared], *only: str, **own_defaults: float
 ) -> Callable[[Command], Command]:
     """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict."""
-    fields = {name: declared.model_fields[name] for name in only or declared.model_fields}
-    flags = []
-    for name, field in fields.items():
-        text = " ".join((field.description or "").split())
-        default = (
-            f" Default: {value}."
-            if type(value := own_defaults.get(name, field.default)) in (int, float)
-            else ""
-        )
-        option = typer.Option(envvar=f"CORRAL_{name.upper()}", help=text + default)
-        kind = _AS_TYPED.get(field.annotation, field.annotation)
-        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-        flags.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        )
+    fields = list(only or declared.model_fields)
+    rare: set[str] = set()
+    if declared is Settings:
+        fields = [name for name in fields if name not in Obsolete.model_fields]
+        rare = set(fields) - {*Common.model_fields, *_OFTEN_USED}
+    flags = [
+        _flag(name, declared.model_fields[name], own_defaults.get(name), hidden=name in rare)
+        for name in fields
+    ]
+    if rare:
+        flags.append(_parameter("help_all", Annotated[bool, _HELP_ALL], default=False))
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
+            arguments.pop("help_all", None)
             command(**arguments, **{parameter: own_defaults | given})
 
         others = [
@@ -57,3 +70,33 @@ def flags_for(
         return gather
 
     return decorate
+
+
+def _flag(name: str, field: FieldInfo, own_default: float | None, *, hidden: bool) -> inspect.Parameter:
+    text = " ".join((field.description or "").split())
+    default = field.default if own_default is None else own_default
+    if type(default) in (int, float):
+        text += f" Default: {default}."
+    elif default is True:
+        text += " Default: on."
+    option = typer.Option(envvar=f"CORRAL_{name.upper()}", help=text, hidden=hidden)
+    kind = _as_typed(Annotated[field.annotation, None, *field.metadata])
+    return _parameter(name, Annotated[kind | None, option], default=None)
+
+
+def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _as_typed(kind: Any) -> Any:
+    """The type that Typer should parse. What has a notation of its own stays text, for its declaration to read."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        inner = _as_typed(arguments[0])
+        return str if inner in (int, float) and any(hasattr(note, "func") for note in arguments) else inner
+    if origin in (Union, UnionType):
+        kinds = [one for one in arguments if one is not NoneType]
+        return _as_typed(kinds[0]) if len(kinds) == 1 else str
+    if origin is tuple:
+        return list[str]
+    return kind if origin is Literal or kind in (bool, int, float) else str

@@ -7,8 +7,32 @@ from msgspec import Struct
 Kind = Literal["chat", "completion", "embedding", "rerank"]
 
 
+class Estimate(Struct, frozen=True):
+    """The RAM of a worker once its caches are full, in bytes."""
+
+    weights: int = 0
+    """With the adapters, the projector and the draft model."""
+    cache: int = 0
+    """The pool, and the state of window and recurrent layers."""
+    compute: int = 0
+    prefixes: int = 0
+    """The limit of the RAM tier and of checkpoints, which start empty."""
+    process: int = 0
+    """Python, the libraries and the vocabulary."""
+    gpu: int = 0
+    """What lies on GPUs instead. It is no part of the total."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.compute + self.prefixes + self.process
+
+
 class ModelFacts(Struct, frozen=True, tag=True, array_like=True):
     kind: Kind
     context: int
     kv_tokens: int
     threads: int
+    memory: Estimate = Estimate()
+    gpu_layers: int = 0
+    devices: tuple[str, ...] = ()
+    """The GPUs in use."""

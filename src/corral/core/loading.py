@@ -15,3 +15,5 @@ class Loading:
     draft_model: Path | None
     cache_folder: Path
     settings: Settings
+    mmproj: Path | None = None
+    """The projector: the setting, or else one that lies beside the model."""

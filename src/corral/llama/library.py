@@ -13,14 +13,14 @@ _errors: deque[str] = deque(maxlen=8)
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _log(level: int, text: bytes, _: ctypes.c_void_p) -> None:
+def log(level: int, text: bytes, _: ctypes.c_void_p) -> None:
     if level == _LOG_ERROR:
         _errors.append(text.decode(errors="replace").strip())
 
 
 @cache
 def start() -> None:
-    llama_cpp.llama_log_set(_log, ctypes.c_void_p())
+    llama_cpp.llama_log_set(log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
 
 

@@ -74,7 +74,7 @@ class Model:
         params.pooling_type = self.pooling
         if not shape.sequences <= shape.outputs <= shape.batch_tokens <= shape.cells:
             raise ValueError(f"libllama aborts on {shape}")
-        handle = llama_cpp.llama_init_from_model(self.handle, params)
+        handle: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self.handle, params)
         if not handle:
             raise ModelError(
                 f"{self.path} does not fit with a pool of {shape.cells} tokens ({library.take_error()}). "
