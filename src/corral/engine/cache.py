@@ -5,16 +5,33 @@ Invariants:
 - With plain attention a lane can resume at any length. Otherwise only at its tip or at a checkpoint.
 - No window cell is shared: libllama never reclaims a shared one, so they would fill the small pool.
   A fork always restores its running state, and so a lane needs at most one window of cells.
+- No lane resumes inside an image. Only a busy lane may end inside one.
+- Lanes share cells only from their start, and never past `Lane.exact`.
 """
 
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
 from corral.engine.cells import Cells
+from corral.engine.checkpoints import Checkpoints
 from corral.engine.limits import Limits
-from corral.engine.plan import Checkpoint, Load, Move, Piece, Restore, Save, Share, Spill, Trim, resume_point
-from corral.engine.sequence import Lane
-from corral.engine.tokens import Tokens, shared_length
+from corral.engine.plan import (
+    Checkpoint,
+    Load,
+    Move,
+    Piece,
+    Restore,
+    Save,
+    Share,
+    Shift,
+    Spill,
+    Trim,
+    resume_point,
+)
+from corral.engine.sequence import Lane, Sequence
+from corral.engine.shifting import missing_span
+from corral.engine.tokens import Tokens, position, shared_length
 
 # An idle lane is overwritten, instead of forked, where that loses no more tokens than this.
 _CHEAP_TAIL_TOKENS = 16
@@ -29,6 +46,15 @@ class Match:
     """The tokens that `lane` can hand over."""
     shared: int = 0
     """The longest prefix that any lane has in common, whether or not it can resume there."""
+    dropped: range | None = None
+    """With context shifting: `lane` is to be taken over, less these of its tokens."""
+
+    @property
+    def cells(self) -> list[int]:
+        cells = self.lane.cells if self.lane else []
+        if self.dropped:
+            cells = cells[: self.dropped.start] + cells[self.dropped.stop :]
+        return cells[: self.resume]
 
 
 class PrefixCache:
@@ -39,7 +65,7 @@ class PrefixCache:
         self._free_ids = list(reversed(range(limits.lanes)))
         self._busy: list[Lane] = []
         self._idle: list[Lane] = []
-        self._checkpoints: list[Checkpoint] = []
+        self._checkpoints = Checkpoints(limits.checkpoints, lambda: self.lanes)
         self._moves: list[Move] = [Trim(lane, 0) for lane in range(limits.sequence_ids)]
 
     @property
@@ -55,42 +81,65 @@ class PrefixCache:
         best, resume, longest = None, 0, 0
         for lane in self.lanes:
             if lane.scope == scope:
-                shared = min(shared_length(lane.tokens, tokens), limit)
+                shared = min(shared_length(lane.tokens, tokens), limit, lane.exact)
                 longest = max(longest, shared)
                 point = self._resume_point(lane, shared)
                 if point > resume or (best and point == resume and lane.length < best.length):
                     best, resume = lane, point
-        return Match(best, resume, longest)
+        match = Match(best, resume, longest)
+        return self._shifted(match, scope, tokens[:limit]) if self._limits.context_shift else match
+
+    def _shifted(self, match: Match, scope: str, tokens: Tokens) -> Match:
+        """`match`, or one that gets further with cells that are not exact."""
+        for lane in self._idle:
+            if lane.scope == scope:
+                span, resume = missing_span(lane.tokens, tokens)
+                if resume > match.resume and not (span and _holding(lane, span.stop, self._busy)):
+                    match = Match(lane, resume, resume, span)
+        return match
 
     def _resume_point(self, lane: Lane, limit: int) -> int:
         return resume_point(lane.checkpoints, lane.length, limit) if self._limits.checkpointed else limit
 
     def pinned_cells(self, match: Match) -> int:
         """The cells that no eviction could free, once `match` is claimed."""
-        claimed = match.lane.cells[: match.resume] if match.lane else []
-        return self._cells.distinct([claimed, *(lane.cells for lane in self._busy)])
+        return self._cells.distinct([match.cells, *(lane.cells for lane in self._busy)])
 
-    def claim(self, scope: str, match: Match, prompt_length: int) -> Lane:
+    def claim(self, sequence: Sequence, match: Match) -> Lane:
         """A busy lane that holds the match. The caller has checked that the busy lanes leave room for it."""
-        source = match.lane
+        source, prompt_length = match.lane, len(sequence.tokens)
         # A repeat takes its lane back. Attention sums in the order of the cells, so the same cells round the same.
         spent = source in self._idle and (
-            source.length - match.resume <= _CHEAP_TAIL_TOKENS
+            match.dropped is not None
+            or source.length - match.resume <= _CHEAP_TAIL_TOKENS
             or source.prompt_length == prompt_length == match.resume + 1
         )
         roomy = not spent and self._evict_for(ids=1, window_cells=self._window_of(match.resume), spare=source)
         if roomy:
-            lane = Lane(self._free_ids.pop(), scope)
+            lane = Lane(self._free_ids.pop(), sequence.scope)
             if source:
                 self._fork(source, lane, match.resume)
         else:
             assert source
             lane = source
             self._idle.remove(lane)
+            if match.dropped:
+                self._shift(lane, match.dropped)
             self.rewind(lane, match.resume)
-        lane.prompt_length = prompt_length
+        lane.prompt_length, lane.resumed = prompt_length, match.resume
+        lane.reply_start, lane.anchor = sequence.reply_start, sequence.anchor
+        lane.lasting |= sequence.lasting
         self._busy.append(lane)
         return lane
+
+    def _shift(self, lane: Lane, span: range) -> None:
+        # A cell has one position, so moving it would move it for every lane that holds it.
+        for other in _holding(lane, span.stop, self._idle):
+            self._evict(other)
+        self._moves.append(Shift(lane.id, span.start, span.stop))
+        self._cells.drop(lane.cells[span.start : span.stop])
+        del lane.tokens[span.start : span.stop], lane.cells[span.start : span.stop]
+        lane.exact = min(lane.exact, span.start)
 
     def _fork(self, source: Lane, lane: Lane, length: int) -> None:
         if length == source.length:
@@ -98,7 +147,7 @@ class PrefixCache:
         lane.tokens, lane.cells = source.tokens[:length], source.cells[:length]
         lane.checkpoints = {at: kept for at, kept in source.checkpoints.items() if at <= length}
         self._cells.share(lane.cells)
-        self._moves.append(Share(source.id, lane.id, length))
+        self._moves.append(Share(source.id, lane.id, position(source.tokens, length)))
         if self._limits.checkpointed:
             self._restore(lane, length)
 
@@ -128,11 +177,11 @@ class PrefixCache:
             return
         if whole:
             self.rewind(lane, 0)
-        self._moves.append(Load(lane.id, piece, lane.length, end))
+        self._moves.append(Load(lane.id, piece, position(wanted, lane.length), position(wanted, end)))
         self.extend(lane, piece.tokens if whole else wanted[lane.length : end])
         for at, state in piece.checkpoints.items():
             if at <= end:
-                self._adopt(lane, at, Checkpoint(state))
+                self._checkpoints.add(lane, at, Checkpoint(state))
         self.rewind(lane, end)
 
     def rewind(self, lane: Lane, length: int, *, within_step: bool = False) -> None:
@@ -147,36 +196,26 @@ class PrefixCache:
         if length and not trimmable:
             # First, since a recurrent state refuses to be trimmed.
             self._restore(lane, length)
-        self._moves.append(Trim(lane.id, length))
+        self._moves.append(Trim(lane.id, position(lane.tokens, length)))
         self._cells.drop(lane.cells[length:])
         del lane.tokens[length:], lane.cells[length:]
         self.drop_checkpoints(lane, after=length)
+        if length <= lane.exact:
+            lane.exact = sys.maxsize
 
     def drop_checkpoints(self, lane: Lane, after: int) -> None:
-        if any(at > after for at in lane.checkpoints):
-            lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if at <= after}
-            held = {kept for other in (lane, *self.lanes) for kept in other.checkpoints.values()}
-            self._checkpoints = [kept for kept in self._checkpoints if kept in held]
+        self._checkpoints.drop(lane, after)
 
     def checkpoint(self, lane: Lane) -> None:
-        """Make the lane's present length a lasting resume point, at the cost of the least recently used one."""
+        """Make the lane's present length a lasting resume point, if need be at the cost of another."""
         if not self._limits.checkpointed or not lane.length or lane.length in lane.checkpoints:
             return
-        self._adopt(lane, lane.length, checkpoint := Checkpoint())
+        self._checkpoints.add(lane, lane.length, checkpoint := Checkpoint())
         self._moves.append(Save(lane.id, checkpoint))
-
-    def _adopt(self, lane: Lane, length: int, checkpoint: Checkpoint) -> None:
-        if len(self._checkpoints) == self._limits.checkpoints:
-            oldest = self._checkpoints.pop(0)
-            for other in self.lanes:
-                other.checkpoints = {at: kept for at, kept in other.checkpoints.items() if kept is not oldest}
-        lane.checkpoints[length] = checkpoint
-        self._checkpoints.append(checkpoint)
 
     def _restore(self, lane: Lane, length: int) -> None:
         checkpoint = lane.checkpoints[length]
-        self._checkpoints.remove(checkpoint)
-        self._checkpoints.append(checkpoint)
+        self._checkpoints.use(checkpoint)
         self._moves.append(Restore(lane.id, checkpoint))
 
     @property
@@ -212,10 +251,18 @@ class PrefixCache:
 
     def _evict(self, lane: Lane) -> None:
         self._idle.remove(lane)
-        if lane.lasting and self._cells.private(lane.cells) >= _WORTH_STORING_TOKENS:
-            self._moves.append(Spill(lane.id, lane.scope, lane.tokens[:], dict(lane.checkpoints)))
+        if lane.lasting:
+            self._spill(lane)
         self.rewind(lane, 0)
         self._free_ids.append(lane.id)
+
+    def _spill(self, lane: Lane) -> None:
+        self.rewind(lane, min(lane.length, lane.exact))
+        if not self._limits.cache_replies:
+            self.rewind(lane, min(lane.length, lane.reply_start))
+        if self._cells.private(lane.cells) >= _WORTH_STORING_TOKENS:
+            landmarks = {at: lane.checkpoints[at] for at in sorted(lane.landmarks)}
+            self._moves.append(Spill(lane.id, lane.scope, lane.tokens[:], landmarks))
 
     def check(self) -> None:
         """Raise if the books do not add up. Too slow for anything but tests."""
@@ -226,5 +273,10 @@ class PrefixCache:
         assert owners == {cell: count for cell, count in enumerate(self._cells.owners.tolist()) if count}
         assert len(owners) + self._cells.free == self._limits.cells
         assert self._free_window_cells >= 0
-        assert {kept for lane in lanes for kept in lane.checkpoints.values()} == set(self._checkpoints)
-        assert len(self._checkpoints) <= self._limits.checkpoints
+        assert all(owners[cell] == 1 for lane in lanes for cell in lane.cells[lane.exact :])
+        self._checkpoints.check()
+
+
+def _holding(lane: Lane, index: int, others: list[Lane]) -> list[Lane]:
+    """Those that share that cell of the lane. No other shares a later one."""
+    return [other for other in others if other.cells[index : index + 1] == [lane.cells[index]]]

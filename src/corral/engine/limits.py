@@ -36,6 +36,10 @@ class Limits:
         return self.recurrent or self.window > 0
 
     @property
+    def most_running(self) -> int:
+        return min(self.lanes, self.parallel or self.lanes)
+
+    @property
     def sequence_ids(self) -> int:
         """With plain attention, one id beyond the lanes is spare, for saving and restoring pieces."""
         return self.lanes + (not self.checkpointed)

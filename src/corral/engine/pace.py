@@ -17,9 +17,9 @@ _DEPTH_SAMPLES = 6
 
 
 def step_tokens(running: list[Sequence], costs: StepCosts, limits: Limits) -> int:
-    prompts = [sequence for sequence in running if not sequence.is_stream]
-    streams = [sequence for sequence in running if sequence.is_stream]
-    if prompts and streams:
+    prompts = [sequence for sequence in running if not sequence.is_stream and sequence.gap]
+    streams = [sequence for sequence in running if sequence.is_stream and sequence.gap] if prompts else []
+    if streams:
         if _stand_back(prompts, streams, costs, limits):
             return sum(stream.gap for stream in streams)
         return _beside_streams(prompts, streams, costs, limits)

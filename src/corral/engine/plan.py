@@ -1,12 +1,14 @@
-"""One step as plain data."""
+"""One step as plain data. A lane's places are libllama's positions here, which fall behind its tokens with M-RoPE."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from msgspec import Struct
 
 from corral.engine.tokens import Tokens
-from corral.llama.context import State
+from corral.llama.context import Floats, State
+from corral.llama.image import Positions
 
 
 @dataclass(eq=False)
@@ -45,6 +47,15 @@ class Trim:
 
 
 @dataclass(frozen=True)
+class Shift:
+    """Drop a span from the middle of a lane, and move all that follows down."""
+
+    lane: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
 class Save:
     lane: int
     checkpoint: Checkpoint
@@ -68,7 +79,7 @@ class Spill:
 
 @dataclass(frozen=True)
 class Load:
-    """Give a lane that holds `start` tokens the piece's tokens up to `end`."""
+    """Give a lane that ends at `start` the piece's cells up to `end`."""
 
     lane: int
     piece: Piece
@@ -76,7 +87,13 @@ class Load:
     end: int
 
 
-Move = Share | Trim | Save | Restore | Spill | Load
+Move = Share | Trim | Shift | Save | Restore | Spill | Load
+
+
+class ImageCells(Struct, frozen=True):
+    embeddings: Floats
+    positions: Positions
+    causal: bool
 
 
 class Run(Struct, frozen=True):
@@ -85,8 +102,12 @@ class Run(Struct, frozen=True):
     tokens: Tokens
     outputs: int
     """How many of the last tokens give logits."""
+    image: ImageCells | None = None
+    """What the tokens stand for, if they are an image's."""
 
 
 class Plan(Struct, frozen=True):
     moves: Sequence[Move]
     runs: Sequence[Run]
+    awaited: Sequence[Future[Floats]] = ()
+    """The images that sequences are held up by, while they are encoded."""

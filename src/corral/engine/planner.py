@@ -3,6 +3,7 @@
 Invariants:
 - Sequences start in order of arrival, except that one may wait for a prefix that another is computing
   or that is being read from disk.
+- A running sequence with no gap, or whose image is being encoded, sits steps out. So a plan may have no runs.
 - The oldest running sequence is never paused, so every sequence that fits alone finishes.
 """
 
@@ -10,11 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from corral.engine import seeing
 from corral.engine.cache import Match, PrefixCache
 from corral.engine.limits import Limits
 from corral.engine.plan import Piece, Plan, Run
 from corral.engine.sequence import Sequence
-from corral.engine.tokens import Tokens, as_tokens, shared_length
+from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length
 
 # Sharing fewer tokens than this is not worth a step's wait, or a checkpoint.
 _WORTH_SHARING_TOKENS = 16
@@ -38,7 +40,7 @@ class Planner:
         self.pauses = 0
 
     def add(self, sequence: Sequence) -> None:
-        """The sequence, and all that it will grow to, must fit in the pool."""
+        """The sequence, and all that it will grow to, must fit in the pool. It may have been removed before."""
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -46,8 +48,10 @@ class Planner:
         if sequence.lane:
             self.settle(sequence)
             self.running.remove(sequence)
+            if sequence.images:
+                self.cache.rewind(sequence.lane, cut_before(sequence.tokens, sequence.computed))
             self.cache.release(sequence.lane)
-            sequence.lane = None
+            sequence.lane = sequence.encoding = sequence.embeddings = None
         else:
             self.waiting.remove(sequence)
 
@@ -55,18 +59,20 @@ class Planner:
         """Empty the pool, and make every sequence wait again."""
         self.waiting.extendleft(reversed(self.running))
         for sequence in self.running:
-            sequence.lane, sequence.draft = None, as_tokens()
+            sequence.lane = sequence.encoding = sequence.embeddings = None
+            sequence.draft = as_tokens()
             sequence.reused = sequence.reused if sequence.streaming else None
         self.running, self.cache = [], PrefixCache(self.limits)
         self._draft_checkpoints.clear()
 
     def plan(self, step_tokens: int) -> tuple[Plan, list[Sequence]]:
         """The next step, and the sequence of each of its runs. The books count the step as done."""
+        awaited = [encoding for one in self.running if one.images and (encoding := seeing.encode(one))]
         shares = self._fit(step_tokens)
         for sequence in self.running:
             del sequence.draft[max(shares.get(sequence, 0) - sequence.gap, 0) :]
         runs = [self._run(sequence, count) for sequence, count in shares.items()]
-        return Plan(self.cache.take_moves(), runs), list(shares)
+        return Plan(self.cache.take_moves(), runs, awaited), list(shares)
 
     def settle(self, sequence: Sequence) -> None:
         """Take back what the sequence did not pick of its draft."""
@@ -81,6 +87,13 @@ class Planner:
         if sequence in self._draft_checkpoints:
             self.cache.drop_checkpoints(lane, after=self._draft_checkpoints.pop(sequence) - 1)
 
+    def rewind(self, sequence: Sequence, length: int) -> None:
+        """The sequence has been settled, and cut to `length`. Its last token will give logits again."""
+        sequence.stops = {stop for stop in sequence.stops if stop < length}
+        self._mark_fork(sequence, length - 1)
+        if sequence.lane:
+            self.cache.rewind(sequence.lane, min(sequence.computed, length - 1))
+
     def _checkpoint(self) -> None:
         if not self.limits.checkpointed:
             return
@@ -88,14 +101,16 @@ class Planner:
             lane = sequence.lane
             assert lane
             overdue = lane.length - max(lane.checkpoints, default=0) >= self.limits.checkpoint_interval
-            if overdue or lane.length in sequence.stops:
+            if (overdue or lane.length in sequence.stops) and not is_inside_image(
+                sequence.tokens, lane.length
+            ):
                 self.cache.checkpoint(lane)
 
     def admit(self) -> None:
         """Start the waiting sequences that there is room for."""
         self._checkpoint()
         deferred: list[Sequence] = []
-        while self.waiting and len(self.running) + len(deferred) < self.limits.lanes:
+        while self.waiting and len(self.running) + len(deferred) < self.limits.most_running:
             sequence = self.waiting[0]
             if self.running and (sequence.alone or self.running[0].alone):
                 break
@@ -116,9 +131,12 @@ class Planner:
         # The whole prompt, or the rest of a prefix that it has begun to wait for, is worth any wait.
         wanted = (len(sequence.tokens) - 1, sequence.awaited)
         for other in self.running:
-            if other.scope != sequence.scope or other.gap == 1:
+            if other.scope != sequence.scope or other.gap <= 1:
                 continue
-            shared = min(shared_length(other.tokens, sequence.tokens), sequence.first_output)
+            assert other.lane
+            shared = min(
+                shared_length(other.tokens, sequence.tokens), sequence.first_output, other.lane.exact
+            )
             gain = shared - match.resume
             if other.computed < shared and gain >= (1 if shared in wanted else _WORTH_SHARING_TOKENS):
                 sequence.awaited = shared
@@ -149,8 +167,7 @@ class Planner:
         return not windows or windows + len(everyone) <= self.limits.window_cells
 
     def _start(self, sequence: Sequence, match: Match) -> None:
-        lane = sequence.lane = self.cache.claim(sequence.scope, match, len(sequence.tokens))
-        lane.lasting |= sequence.lasting
+        lane = sequence.lane = self.cache.claim(sequence, match)
         if sequence.recalled:
             wanted = sequence.tokens[: sequence.first_output]
             for piece in sequence.recalled.result():
@@ -163,6 +180,9 @@ class Planner:
             sequence.stops.add(len(sequence.tokens) - 1)
         if match.shared - lane.length >= _WORTH_SHARING_TOKENS:
             self._mark_fork(sequence, match.shared)
+        if sequence.images:  # For another question about the same picture.
+            last = max(sequence.images)
+            self._mark_fork(sequence, last + sequence.images[last].grid.cells)
         self.running.append(sequence)
 
     def _fit(self, step_tokens: int) -> dict[Sequence, int]:
@@ -172,7 +192,9 @@ class Planner:
             if self.cache.make_room(sum(shares.values())):
                 return shares
             if self.cache.room >= len(self.running):
-                return self._share(self.cache.room)
+                shares = self._share(self.cache.room)
+                if sum(shares.values()) <= self.cache.room:
+                    return shares
             youngest = self.running[-1]
             youngest.draft = as_tokens()
             self.remove(youngest)
@@ -183,20 +205,21 @@ class Planner:
         """The smallest gaps first, so streams come before prompts and a short prompt overtakes a long one."""
         streams = sum(sequence.gap for sequence in self.running if sequence.is_stream)
         # The oldest prompt keeps half of what the streams leave, so that overtaking cannot starve it.
-        oldest = next((sequence for sequence in self.running if not sequence.is_stream), None)
+        oldest = next(
+            (sequence for sequence in self.running if not sequence.is_stream and sequence.next_run), None
+        )
         kept = min(oldest.gap, max(budget - streams, 0) // 2) if oldest else 0
         outputs = self.limits.step_outputs
         shares = {}
         for sequence in sorted(self.running, key=lambda sequence: sequence.gap):
             if sequence is oldest:
                 kept = 0
-            start, silent = sequence.computed, max(sequence.first_output - sequence.computed, 0)
-            to_next_stop = min(
-                (stop - start for stop in sequence.stops if stop > start), default=sequence.gap
-            )
-            count = min(sequence.gap, to_next_stop, budget - kept, silent + outputs)
+            silent = max(sequence.first_output - sequence.computed, 0)
+            count = min(sequence.next_run, budget - kept, silent + outputs)
             if count > 0:
-                shares[sequence] = count
+                # Such an image overdraws its share. It has a decode call of its own, so nobody else goes short.
+                whole = sequence.images and (image := sequence.image) and not image.grid.causal
+                shares[sequence] = sequence.next_run if whole else count
                 budget -= count
                 outputs -= max(count - silent, 0)
         for sequence, count in shares.items():
@@ -213,5 +236,9 @@ class Planner:
         if sequence.draft and self.limits.recurrent and start not in lane.checkpoints:
             self.cache.checkpoint(lane)
             self._draft_checkpoints[sequence] = start
+        image = seeing.take_cells(sequence, count) if sequence.images else None
         self.cache.extend(lane, tokens)
-        return Run(lane.id, start, tokens, max(end - max(start, sequence.first_output), 0))
+        outputs = max(end - max(start, sequence.first_output), 0)
+        return Run(
+            lane.id, position(lane.tokens, start) if sequence.images else start, tokens, outputs, image
+        )

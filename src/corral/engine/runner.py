@@ -2,13 +2,22 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Protocol
+
+import numpy as np
 
 from corral.engine.costs import StepCosts, Work
 from corral.engine.limits import Limits
-from corral.engine.plan import Load, Move, Plan, Restore, Save, Share, Spill, Trim
+from corral.engine.plan import Load, Move, Plan, Restore, Save, Share, Shift, Spill, Trim
 from corral.engine.tiers.store import Store
+from corral.engine.tokens import position
 from corral.llama.context import Floats, State
+from corral.llama.image import Positions
+
+# With nothing to do but wait for an image, this is how late a new request or a cancel may be noticed.
+_ENCODER_WAIT_SECONDS = 0.02
+_NO_LOGITS = np.empty((0, 0), np.float32)
 
 
 class Memory(Protocol):
@@ -16,10 +25,14 @@ class Memory(Protocol):
 
     def share(self, source: int, target: int, start: int, end: int) -> None: ...
     def trim(self, sequence: int, end: int) -> None: ...
+    def shift(self, sequence: int, start: int, end: int) -> None: ...
     def save(self, sequence: int, *, running_only: bool) -> State: ...
     def restore(self, sequence: int, state: State, *, running_only: bool) -> None: ...
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None: ...
     def decode(self) -> Floats: ...
+    def decode_image(
+        self, sequence: int, embeddings: Floats, positions: Positions, *, causal: bool
+    ) -> None: ...
 
 
 class UnusableStateError(Exception):
@@ -40,11 +53,21 @@ class Runner:
             if isinstance(move, Spill | Load):
                 started = self.clock()
         if not plan.runs:
+            wait(plan.awaited, _ENCODER_WAIT_SECONDS, FIRST_COMPLETED)
             return []
+        texts = []
         for run in plan.runs:
+            if image := run.image:
+                self._memory.decode_image(run.lane, image.embeddings, image.positions, causal=image.causal)
+                started = self.clock()
+            else:
+                texts.append(run)
+        if not texts:
+            return [_NO_LOGITS] * len(plan.runs)
+        for run in texts:
             self._memory.add(run.lane, run.position, run.tokens, run.outputs)
         rows = self._memory.decode()
-        self.costs.observe(Work.of(plan.runs), self.clock() - started)
+        self.costs.observe(Work.of(texts), self.clock() - started)
         logits = []
         for run in plan.runs:
             logits.append(rows[: run.outputs])
@@ -58,13 +81,15 @@ class Runner:
                 memory.share(source, target, 0, end)
             case Trim(lane, end):
                 memory.trim(lane, end)
+            case Shift(lane, start, end):
+                memory.shift(lane, start, end)
             case Save(lane, checkpoint):
                 checkpoint.state = memory.save(lane, running_only=True)
             case Restore(lane, checkpoint):
                 assert checkpoint.state is not None
                 memory.restore(lane, checkpoint.state, running_only=True)
-            case Spill(lane) if self.store:
-                self.store.keep(move, lambda start, end: self._save(lane, start, end))
+            case Spill() if self.store:
+                self.store.keep(move, lambda start, end: self._save(move, start, end))
             case Load():
                 try:
                     self._load(move)
@@ -73,11 +98,11 @@ class Runner:
 
     # libllama saves and restores only whole sequences. With plain attention, a range of one goes through a spare id.
 
-    def _save(self, lane: int, start: int, end: int) -> State:
+    def _save(self, spill: Spill, start: int, end: int) -> State:
         memory, spare = self._memory, self.limits.lanes
         if self.limits.checkpointed:
-            return memory.save(lane, running_only=False)
-        memory.share(lane, spare, start, end)
+            return memory.save(spill.lane, running_only=False)
+        memory.share(spill.lane, spare, position(spill.tokens, start), position(spill.tokens, end))
         state = memory.save(spare, running_only=False)
         memory.trim(spare, 0)
         return state

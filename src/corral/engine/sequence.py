@@ -5,8 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from corral.engine.plan import Checkpoint, Piece
-from corral.engine.tokens import Tokens, as_tokens
-from corral.llama.projector import Image
+from corral.engine.tokens import Tokens, as_tokens, cut_before
+from corral.llama.context import Floats
+from corral.llama.image import Image
 
 # A reply that is further behind than this, after a pause or a long dictated text, takes its turn with the prompts.
 _STREAM_GAP_TOKENS = 32
@@ -21,7 +22,15 @@ class Lane:
     lasting: bool = False
     """Worth storing when it is evicted, since a lasting sequence has held it."""
     prompt_length: int = 0
-    """Of the last sequence that held it."""
+    """What the last sequence that held it had to begin with."""
+    reply_start: int = 0
+    """That sequence's."""
+    anchor: int = 0
+    """That sequence's."""
+    resumed: int = 0
+    """Where that sequence took it up."""
+    exact: int = sys.maxsize
+    """After a shift, the cells from here on have seen text that is gone. They are never shared or stored."""
     tokens: Tokens = field(default_factory=as_tokens)
     cells: list[int] = field(default_factory=list)
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
@@ -30,6 +39,17 @@ class Lane:
     @property
     def length(self) -> int:
         return len(self.tokens)
+
+    @property
+    def landmarks(self) -> set[int]:
+        """The checkpoints that a conversation comes back to.
+
+        The first is after the system prompt. The next turn leaves at one of the prompt's last two, or in the
+        reply; the next user message may leave at the anchor.
+        """
+        lengths = sorted(self.checkpoints)
+        in_prompt = [length for length in lengths if length <= self.reply_start]
+        return {*lengths[:1], *in_prompt[-2:], *lengths[-1:], *{self.anchor}.intersection(lengths)}
 
 
 @dataclass(eq=False)
@@ -67,8 +87,16 @@ class Sequence:
     """The tokens that it found computed when it first ran."""
     recalled: Future[list[Piece]] | None = None
     """Stored pieces of its prefix, on their way back to the pool."""
+    encoding: Future[Floats] | None = None
+    """Of the image that it has come to, while it waits for that."""
+    embeddings: Floats | None = None
+    """Of the image that it is computing."""
     drafted: int = 0
     accepted: int = 0
+    reply_start: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reply_start = len(self.tokens)
 
     @property
     def computed(self) -> int:
@@ -77,6 +105,21 @@ class Sequence:
     @property
     def gap(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def image(self) -> Image | None:
+        """The one that its next cell belongs to."""
+        return self.images.get(cut_before(self.tokens, self.computed))
+
+    @property
+    def next_run(self) -> int:
+        """The most that one step may compute: up to a stop, and either text or one image."""
+        start, ends = self.computed, self.stops
+        if self.encoding:
+            return 0
+        if self.images:
+            ends = ends.union(self.images, (at + image.grid.cells for at, image in self.images.items()))
+        return min((end for end in ends if start < end <= len(self.tokens)), default=len(self.tokens)) - start
 
     @property
     def is_stream(self) -> bool:

@@ -47,12 +47,19 @@ class Batch:
         self._outputs[start:end] = 0
         self._outputs[end - outputs : end] = 1
 
-    def take(self, embeddings: NDArray[np.float32] | None = None) -> llama_cpp.llama_batch:
-        """Empty the batch into libllama's struct, valid until the next `add`. `embeddings` replace the tokens."""
+    def take(
+        self, embeddings: NDArray[np.float32] | None = None, positions: NDArray[np.int32] | None = None
+    ) -> llama_cpp.llama_batch:
+        """Empty the batch into libllama's struct, valid until the next `add`.
+
+        `embeddings` replace the tokens, and with them `positions` may replace theirs.
+        """
         struct = self._struct
         struct.n_tokens, self.size = self.size, 0
         if embeddings is not None:
             struct = llama_cpp.llama_batch.from_buffer_copy(struct)
             struct.token = None  # type: ignore[assignment]
             struct.embd = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
+            if positions is not None:
+                struct.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))  # type: ignore[assignment]
         return struct

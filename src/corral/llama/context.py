@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from corral.llama import library
 from corral.llama.batch import Batch
+from corral.llama.image import Positions
 from corral.llama.model import Model
 from corral.llama.shape import Shape as Shape
 
@@ -50,9 +51,9 @@ class Context:
             raise ValueError(f"{self._outputs} outputs exceed the context's {self.shape.outputs}")
         self._batch.add(self._checked(sequence), position, tokens, outputs)
 
-    def _run(self, embeddings: Floats | None = None) -> int:
+    def _run(self, embeddings: Floats | None = None, positions: Positions | None = None) -> int:
         outputs, self._outputs = self._outputs, 0
-        if status := llama_cpp.llama_decode(self.handle, self._batch.take(embeddings)):
+        if status := llama_cpp.llama_decode(self.handle, self._batch.take(embeddings, positions)):
             raise RuntimeError(f"llama_decode returned {status}: {library.take_error()}")
         return outputs
 
@@ -68,6 +69,19 @@ class Context:
             self._logits_place = place
             self._logits = _view(pointer, outputs * self._model.vocab.size).reshape(outputs, -1)
         return self._logits
+
+    def decode_image(self, sequence: int, embeddings: Floats, positions: Positions, *, causal: bool) -> None:
+        """Compute cells of an image. No tokens can be in the same call, so none may be queued."""
+        model, cells = self._model.handle, len(embeddings)
+        if self._batch.size or embeddings.shape[1] != llama_cpp.llama_model_n_embd_inp(model):
+            raise ValueError(f"embeddings of shape {embeddings.shape} do not match the batch")
+        if positions.shape != (position_axes(self._model), cells):
+            raise ValueError(f"positions of shape {positions.shape} do not match the embeddings")
+        self.add(sequence, 0, [0] * cells, outputs=0)
+        llama_cpp.llama_set_causal_attn(self.handle, causal)
+        self._run(np.ascontiguousarray(embeddings, np.float32), np.ascontiguousarray(positions, np.int32))
+        llama_cpp.llama_set_causal_attn(self.handle, True)
+        llama_cpp.llama_synchronize(self.handle)
 
     def pool(self, sequences: int, embeddings: Floats | None = None) -> list[Floats]:
         """Compute the queued texts, ids 0 up, and forget them. `embeddings` stand in for their tokens."""
@@ -98,6 +112,15 @@ class Context:
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
 
+    def shift(self, sequence: int, start: int, end: int) -> None:
+        """Drop the positions from `start` to `end`, and move the later cells down, for all that share them."""
+        if not (
+            self.can_shift
+            and llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), start, end)
+        ):
+            raise RuntimeError(f"sequence {sequence} cannot be shifted")
+        llama_cpp.llama_memory_seq_add(self._memory, sequence, end, -1, start - end)
+
     def state_bytes(self, sequence: int, *, running_only: bool) -> int:
         flags = _flags(running_only)
         return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, self._checked(sequence), flags))
@@ -119,6 +142,12 @@ class Context:
             self.handle, _pointer(state), state.size, sequence, flags
         ):
             raise RuntimeError(f"sequence {sequence} cannot be restored: {library.take_error()}")
+
+
+def position_axes(model: Model) -> int:
+    """How many numbers make up the position of an image's cell."""
+    multiple = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
+    return 4 if llama_cpp.llama_model_rope_type(model.handle) in multiple else 1
 
 
 def _flags(running_only: bool) -> int:

@@ -44,8 +44,11 @@ class _Guess:
 
 
 class Drafter:
-    def __init__(self, limits: Limits, costs: StepCosts, model: DraftModel | None = None) -> None:
+    def __init__(
+        self, limits: Limits, costs: StepCosts, model: DraftModel | None = None, longest: int | None = None
+    ) -> None:
         self._limits, self._costs, self._model = limits, costs, model
+        self._longest, self._longest_of_model = longest or _LONGEST_DRAFT, longest or _LONGEST_MODEL_DRAFT
         self._recent = RecentOutputs()
         self._priors: defaultdict[tuple[bool, bool], Odds] = defaultdict(Odds)
         """By whether a reply is greedy, and whether it is constrained: these repeat very differently."""
@@ -103,17 +106,24 @@ class Drafter:
         }
         for source, corpus in corpora.items():
             if corpus:
-                matched, following = continuation(corpus, tokens, min(_LONGEST_DRAFT, choice.room - 1))
+                matched, following = continuation(corpus, tokens, min(self._longest, choice.room - 1))
                 if following := choice.constraint.allowed(following) if choice.constraint else following:
                     yield _Guess(source, len(tokens), matched, following)
-        if self._model and self._model.can_extend(tokens, _LONGEST_MODEL_DRAFT):
+        # The draft model cannot see.
+        if (
+            self._model
+            and not choice.sequence.images
+            and self._model.can_extend(tokens, self._longest_of_model)
+        ):
             yield _Guess(Source.MODEL, len(tokens))
 
     def _chances(self, choice: Choice, guess: _Guess) -> Iterator[float]:
         """Of each of the guess's tokens being kept, which needs all before it to be."""
         odds, chance = self._odds[choice], 1.0
         length = (
-            min(_LONGEST_MODEL_DRAFT, choice.room - 1) if guess.source is Source.MODEL else len(guess.tokens)
+            min(self._longest_of_model, choice.room - 1)
+            if guess.source is Source.MODEL
+            else len(guess.tokens)
         )
         for offset in range(length):
             if offset not in guess.dictated:

@@ -1,6 +1,7 @@
 """Finds where a text's last tokens came before, since what followed then may follow again."""
 
 from collections import OrderedDict
+from itertools import takewhile
 
 from corral.engine.tokens import Tokens, as_tokens
 
@@ -23,8 +24,8 @@ def continuation(corpus: Tokens, text: Tokens, count: int) -> tuple[int, list[in
             matched, end = matched + 1, (found + len(wanted)) // width
             while matched < min(longest, end) and corpus[end - matched - 1] == text[-matched - 1]:
                 matched += 1
-    following = [*corpus[end : end + count * bool(matched)], _GAP]
-    return matched, following[: following.index(_GAP)]
+    # Neither a gap nor the cell of an image is a token.
+    return matched, list(takewhile(lambda token: token >= 0, corpus[end : end + count * bool(matched)]))
 
 
 class RecentOutputs:

@@ -9,7 +9,7 @@ Invariants:
 import sys
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -19,7 +19,7 @@ from corral.engine.limits import Limits
 from corral.engine.plan import Piece, Spill, resume_point
 from corral.engine.tiers.blocks import Block, Index, root
 from corral.engine.tiers.disk import Disk
-from corral.engine.tokens import Tokens
+from corral.engine.tokens import Tokens, cut_after
 from corral.llama.context import State
 
 # States on their way to disk. Past this, more are dropped, since waiting would stall every stream.
@@ -85,7 +85,8 @@ class Store:
             for link, states in zip(needed, known, strict=True)
         )
         computing = self._costs.prefill_seconds(have, reach, self._limits.step_tokens)
-        if restoring > computing + _BENEFIT_OF_DOUBT_SECONDS:
+        # Encoding an image costs far more than its cells.
+        if restoring > computing + _BENEFIT_OF_DOUBT_SECONDS and min(tokens[have:reach]) >= 0:
             return None
         self._mark_used([link.block for link in chain])
         if all(known):
@@ -97,10 +98,12 @@ class Store:
     def _find(self, scope: str, tokens: Tokens, limit: int) -> tuple[list[_Link], int]:
         """The chain that reaches furthest into `tokens`, and how far."""
         chain: list[_Link] = []
-        parent, reach, size = root(scope), 0, self._block_tokens
-        # Only a block that is used whole leads on to another.
-        while reach == len(chain) * size and reach < limit:
-            wanted = tokens[reach : min(reach + size, limit)]
+        parent, reach = root(scope), 0
+        for start, end in self._cuts(tokens[:limit]):
+            # Only a block that is used whole leads on to another.
+            if reach < start:
+                break
+            wanted = tokens[start:end]
             offers = [
                 (self._usable(block, shared), block) for block, shared in self._index.nearest(parent, wanted)
             ]
@@ -110,6 +113,12 @@ class Store:
             chain.append(_Link(reach, block))
             parent, reach = block.id, reach + usable
         return chain, reach
+
+    def _cuts(self, tokens: Tokens) -> Iterator[tuple[int, int]]:
+        """Where each block starts and ends. One that would end inside an image takes in all of it."""
+        end = 0
+        while (start := end) < len(tokens):
+            yield start, (end := cut_after(tokens, start + self._block_tokens))
 
     def _usable(self, block: Block, shared: int) -> int:
         if not self._limits.checkpointed:
@@ -145,22 +154,17 @@ class Store:
         self._settle()
         chain: list[Block] = []
         room = max(self._ram_limit, self._disk.sure_bytes if self._disk else 0)
-        parent, size = root(spill.scope), self._block_tokens
-        for start in range(0, len(spill.tokens), size):
-            tokens = spill.tokens[start : start + size]
+        parent = root(spill.scope)
+        for start, end in self._cuts(spill.tokens):
+            tokens = spill.tokens[start:end]
             near = list(self._index.nearest(parent, tokens))
             covering = (block for block, shared in near if self._usable(block, shared) == len(tokens))
             block = next(filter(self._exists, covering), None)
             if not block:
-                # The first is after the system prompt, and the last two are where the next turn will leave it.
-                lengths = sorted(spill.checkpoints)
-                checkpoints = {at: spill.checkpoints[at].state for at in (*lengths[:1], *lengths[-2:])}
-                states = [
-                    save(start, start + len(tokens)),
-                    *(s for s in checkpoints.values() if s is not None),
-                ]
+                checkpoints = [kept.state for kept in spill.checkpoints.values() if kept.state is not None]
+                states = [save(start, end), *checkpoints]
                 block = Block(
-                    parent, tokens.tobytes(), tuple(checkpoints), tuple(state.size for state in states)
+                    parent, tokens.tobytes(), tuple(spill.checkpoints), tuple(state.size for state in states)
                 )
                 for outgrown in (old for old, shared in near if shared == len(old.tokens)):
                     self._forget(outgrown)

@@ -1,0 +1,41 @@
+"""An image as the model's memory takes it: a run of cells, each with an embedding in place of a token."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Positions = NDArray[np.int32]
+"""A column for each cell, and a row for each axis: one, or four with M-RoPE."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where an image's cells lie."""
+
+    at_zero: Positions
+    """For an image that starts the text."""
+    slope: Positions
+    """1 where a position moves with the image, and 0 where it counts within it."""
+    span: int
+    """How far the image moves the text's position on. With M-RoPE that is less than its cells."""
+    causal: bool
+    """If not, each cell attends to all the others, so one step must compute them all."""
+
+    @property
+    def cells(self) -> int:
+        return int(self.at_zero.shape[1])
+
+    def at(self, position: int) -> Positions:
+        return self.at_zero + self.slope * position
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture in a prompt, or one slice of it."""
+
+    grid: Grid
+    encode: Callable[[], Future[NDArray[np.float32]]]
+    """Start to make a row of embeddings for each cell. That can take seconds, so it is done on another thread."""
