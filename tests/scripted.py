@@ -26,6 +26,7 @@ SCRIPTS = {
     "Look": ["I will", " look.", "<tool_call>"],
     "Ponder": ["<think>A tool", " helps.", "</think>One moment.", "<tool_call>"],
     "Compare": [call("weather", city="Oslo"), "\n" + call("weather", city="Rome")],
+    "Patch": [call("apply_patch", input='+print("é")\n')],
     "": ["Hello", " there."],
 }
 

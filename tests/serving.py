@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import anthropic
 import httpx
 import openai
 
@@ -18,6 +19,7 @@ class Server:
     url: str
     http: httpx.Client
     openai: openai.OpenAI
+    anthropic: anthropic.Anthropic
 
 
 @contextmanager
@@ -34,8 +36,9 @@ def serving(*arguments, env=None):
             with (
                 httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
                 openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
+                anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as claude,
             ):
-                yield Server(process, url, http, client)
+                yield Server(process, url, http, client, claude)
         finally:
             process.terminate()
         assert "Traceback" not in process.stderr.read()

@@ -54,6 +54,12 @@ def test_files_as_people_save_them(run, target, encoding, newline):
     assert answers(target) == [("b", "for b"), ("é\u2028", "for é\u2028")]
 
 
+def test_a_responses_row(run, target):
+    run(row("r", url="/v1/responses", instructions="Be brief.", input="hi"))
+    body = results(target)[0]["response"]["body"]
+    assert (body["output"][0]["content"][0]["text"], body["store"]) == ("for r", False)
+
+
 def test_every_route_with_each_rows_own_model(run, target, dense, embedder, reranker):
     lines = [
         row("c", url="/v1/completions", model=str(dense), prompt="a", stream=True),

@@ -10,7 +10,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 def test_health_and_models(server, client):
     assert server.http.get("/health").json() == {"status": "ok"}
     names = [model.id for model in client.models.list()]
-    assert (names[0], set(names)) == ("dense", {"dense", "smol", "embedder", "reranker"})
+    assert (names[0], set(names)) == ("dense", {"dense", "smol", "embedder", "reranker", "scripted"})
     assert client.models.retrieve("smol").id == "smol"
     assert "/v1/chat/completions" in server.http.get("/openapi.json").json()["paths"]
 
@@ -43,9 +43,15 @@ def test_a_name_from_the_network_is_never_a_path_or_a_download(client, tiny_mode
         ("chat/completions", HELLO | {"n": 0}, "n: "),
         ("chat/completions", HELLO | {"logit_bias": {"99999": 1}}, "99999 is not a token"),
         ("chat/completions", HELLO | {"grammar": "root ::= (", "stream": True}, "not valid GBNF"),
-        ("chat/completions", HELLO | {"tools": [{"type": "function"}]}, "tools is not supported"),
-        ("chat/completions", HELLO | {"mirostat": 2}, "mirostat is not supported"),
-        ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
+        ("chat/completions", HELLO | {"tools": [{"type": "function"}]}, "tools.0.name"),
+        ("chat/completions", HELLO | {"tools": [{"type": "custom"}]}, "'custom' is not supported"),
+        ("chat/completions", HELLO | {"tool_choice": "required"}, "there are no tools"),
+        ("chat/completions", HELLO | {"function_call": {"name": "f"}}, "'f', which is not among"),
+        ("chat/completions", HELLO | {"reasoning": {"effort": "much"}}, "reasoning.effort"),
+        ("chat/completions", HELLO | {"add_generation_prompt": False}, "only if the last message"),
+        ("chat/completions", HELLO | {"keep_alive": "soon"}, "keep_alive"),
+        ("chat/completions", HELLO | {"audio": {"voice": "a"}}, "audio is not supported"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image"),
         ("chat/completions", {"messages": [{"role": "user", "content": "\ud83e"}]}, "not valid Unicode"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0].content"),
         ("chat/completions", HELLO | {"model": "embedder"}, "only embeds"),

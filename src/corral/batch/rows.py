@@ -111,7 +111,7 @@ def _check(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 def _sort_key(body: dict[str, Any]) -> bytes:
     """A checksum for each piece of the prompt: prompts with a common start get keys with a common start."""
     prompt = json.dumps(
-        [body.get("model"), body.get("messages"), body.get("prompt")], sort_keys=True
+        [body.get(name) for name in ("model", "messages", "prompt", "instructions", "input")], sort_keys=True
     ).encode()
     size = _KEY_CHARACTERS
     pieces, start = [], 0

@@ -4,12 +4,14 @@ import json
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 import msgspec
 from pydantic import ValidationError
@@ -23,11 +25,28 @@ from corral.core.declared import explain
 from corral.core.errors import CorralError, DownloadError, InvalidRequestError, ModelNotFoundError
 from corral.core.requests import Generate
 from corral.core.textfiles import lines_of
-from corral.server.openai import calls, errors
-from corral.server.openai.writers import Json
+from corral.server.bodies import Body
+from corral.server.calls import Call
+from corral.server.failures import HttpError
+from corral.server.openai import calls
+from corral.server.openai.bodies import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.server.openai.errors import error_body
+from corral.server.responses import calls as responses
+from corral.server.responses.bodies import ResponseBody
+from corral.server.responses.store import Store
+from corral.server.wire import Json
 
 # Enough to fill a step, and few enough to leave lanes for idle prefixes and for the engine's other callers.
 _ROWS_IN_FLIGHT = 48
+
+_ROUTES: dict[str, tuple[type[Body], Callable[[str, Any], Call]]] = {
+    "/v1/chat/completions": (ChatBody, calls.translate),
+    # Rows run in any order, so none can continue another, and nothing is stored.
+    "/v1/responses": (ResponseBody, partial(responses.translate, shelf=Store(most_bytes=0).shelf())),
+    "/v1/completions": (CompletionBody, calls.translate),
+    "/v1/embeddings": (EmbeddingBody, calls.translate),
+    "/v1/rerank": (RerankBody, calls.translate),
+}
 
 
 @dataclass(frozen=True)
@@ -99,22 +118,24 @@ class _Answerer:
             return row, {"error": {"code": "invalid_line", "message": row.fault}}
         try:
             status, body = 200, self._call(row)
-        except CorralError as error:
-            status, body = errors.describe(error)
+        except CorralError as cause:
+            error = HttpError.of(cause)
+            status, body = error.status, error_body(error)
         return row, {"response": {"status_code": status, "request_id": row.id, "body": body}}
 
     def _call(self, row: Row) -> Json:
-        if row.url not in calls.BODIES:
-            raise InvalidRequestError(f"url must be one of {', '.join(calls.BODIES)}.")
+        if row.url not in _ROUTES:
+            raise InvalidRequestError(f"url must be one of {', '.join(_ROUTES)}.")
+        kind, translate = _ROUTES[row.url]
         try:
-            body = calls.BODIES[row.url].model_validate(json.loads(row.body))
+            body = kind.model_validate(json.loads(row.body))
         except ValidationError as error:
             raise InvalidRequestError(explain(error.errors())) from None
         if not body.model:
             raise InvalidRequestError("The body names no model. Name one there, or give --model.")
         if missing := self._missing.get(body.model):
             raise type(missing)(*missing.args)
-        call = calls.translate(body.model, body)
+        call = translate(body.model, body)
         request = call.request
         request = (
             msgspec.structs.replace(request, lasting=False) if isinstance(request, Generate) else request

@@ -1,12 +1,30 @@
 """The application: every dialect's routes on one port."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 
+from corral.core.errors import CorralError
+from corral.server.anthropic import errors as anthropic_errors
+from corral.server.anthropic import routes as anthropic_routes
 from corral.server.connection import BodyIsJson, CancelOnDisconnect
-from corral.server.openai import errors, routes
+from corral.server.failures import HttpError
+from corral.server.openai import errors as openai_errors
+from corral.server.openai import routes as openai_routes
+from corral.server.responses import routes as responses_routes
 from corral.server.service import Ready, Service
+from corral.server.wire import Json, json_response
+
+_ROUTERS = [openai_routes.router, responses_routes.router, anthropic_routes.router]
+
+# By the start of the path, and the first match wins: a route that does not exist has a dialect too.
+_ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {
+    "/v1/messages": anthropic_errors.error_body,
+    "": openai_errors.error_body,
+}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -15,8 +33,10 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.add_middleware(BodyIsJson)
     app.add_middleware(CancelOnDisconnect)
-    app.include_router(routes.router)
-    errors.install(app)
+    for router in _ROUTERS:
+        app.include_router(router)
+    for kind in (CorralError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
 
     @app.get("/health")
     async def health(_: Ready) -> dict[str, str]:
@@ -24,3 +44,9 @@ def create_app(service: Service) -> FastAPI:
         return {"status": "ok"}
 
     return app
+
+
+async def _refuse(request: Request, cause: Exception) -> Response:
+    error = HttpError.of(cause)
+    body = next(body for start, body in _ERROR_BODIES.items() if request.scope["path"].startswith(start))
+    return json_response(body(error), error.status, getattr(cause, "headers", None))

@@ -1,24 +1,39 @@
 """JSON and server-sent events, encoded by msgspec because this is the per-token path."""
 
+import json
 from collections.abc import AsyncIterator
+from typing import Any
 
 import msgspec
 from fastapi.responses import Response, StreamingResponse
+
+Json = dict[str, Any]
 
 # Legal inside JSON strings, but many clients split lines on them.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
+def encode(body: object) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except UnicodeEncodeError:  # A reply echoes a client's text that holds half a surrogate pair.
+        return json.dumps(body).encode()
+
+
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+    return Response(encode(body), status, headers, "application/json")
 
 
 def event(body: object) -> bytes:
-    data = msgspec.json.encode(body)
+    data = encode(body)
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)
     return b"data: " + data + b"\n\n"
+
+
+def named_event(body: Json) -> bytes:
+    return b"event: %s\n%s" % (body["type"].encode(), event(body))
 
 
 def event_stream(events: AsyncIterator[bytes]) -> Response:

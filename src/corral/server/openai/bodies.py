@@ -1,42 +1,14 @@
-"""Request bodies. A field that we know is honoured or refused by name; an unknown one is ignored."""
+"""Request bodies."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from corral.core.chat_options import ChatOptions, Effort
 from corral.core.declared import Declared
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-
-# Fields that Corral cannot honour, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "structured_outputs": (),
-    "reasoning_effort": ("none",),
-    "chat_template_kwargs": ({},),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "min_tokens": (0,),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
-    "suffix": ("",),
-    "mirostat": (0,),
-    "tfs_z": (1,),
-    "top_a": (0,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
-    "top_n_sigma": (-1, 0),
-}
-
-
-class Body(Declared):
-    model: str | None = None
-    """A name from /v1/models. Default: the first model served."""
+from corral.server.bodies import Body, GenerationBody, Unsupported
 
 
 class StreamOptions(Declared):
@@ -62,45 +34,91 @@ class ResponseFormat(Declared):
         return None if self.type == "text" else {"type": "object"} if given is None else given
 
 
-class GenerationBody(Body, Options):
+class Reasoning(Declared):
+    """OpenAI's object, with OpenRouter's `max_tokens` and `enabled`."""
+
+    effort: Effort | None = None
+    max_tokens: int | None = Field(default=None, ge=-1)
+    enabled: bool | None = None
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        effort = "none" if self.enabled is False else self.effort or ("medium" if self.enabled else None)
+        options = {"reasoning_effort": effort, "reasoning_budget": self.max_tokens}
+        return {name: value for name, value in options.items() if value is not None}
+
+
+class ChoicesBody(GenerationBody):
+    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
+        "modalities": (["text"],),
+        "audio": (),
+        "web_search_options": (),
+        "suffix": ("",),
+    }
+
     response_format: ResponseFormat | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        if body.get("tool_choice") == "none":
-            body = body | {"tools": None}
-        for name, idle_values in _UNSUPPORTED.items():
-            if body.get(name) not in (None, *idle_values):
-                raise ValueError(f"{name} is not supported; send the request without it.")
-        return body
-
     def options(self, **overrides: Any) -> Options:
-        given = self.given(Options)
-        if self.response_format and (schema := self.response_format.enforced) is not None:
-            if self.json_schema is not None:
-                raise InvalidRequestError(
-                    "response_format and json_schema cannot be enforced together; give one."
-                )
-            given["json_schema"] = schema
-        return Options.from_keywords(given | overrides)
+        schema = self.response_format.enforced if self.response_format else None
+        return Options.from_keywords(self.with_schema("response_format", schema) | overrides)
 
 
-class ChatBody(GenerationBody):
+class ChatBody(ChoicesBody, ChatOptions):
     messages: list[dict[str, Any]]
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=100)
+    reasoning: Reasoning = Reasoning()
+    add_generation_prompt: bool | None = None
+    """The opposite of `continue_final_message`."""
+    functions: list[dict[str, Any]] | None = None
+    """The older form of `tools`. The reply then has one `function_call` at most."""
+    function_call: str | dict[str, Any] | None = None
+    """The older form of `tool_choice`."""
+
+    @model_validator(mode="after")
+    def _the_fields_agree(self) -> Self:
+        if self.functions and self.tools:
+            raise ValueError("functions is the older form of tools; give one of them.")
+        if self.add_generation_prompt is False and [m.get("role") for m in self.messages[-1:]] != [
+            "assistant"
+        ]:
+            raise ValueError(
+                "add_generation_prompt can be false only if the last message is the assistant's."
+            )
+        if (
+            "continue_final_message" in self.model_fields_set
+            and self.continue_final_message == self.add_generation_prompt
+        ):
+            raise ValueError(
+                "add_generation_prompt and continue_final_message are opposites; give one of them."
+            )
+        return self
 
     def options(self, **overrides: Any) -> Options:
         wanted = self.logprobs or self.top_logprobs
         return super().options(logprobs=self.top_logprobs if wanted else None, **overrides)
 
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        options = self.reasoning.chat_options | self.given(ChatOptions)
+        if self.add_generation_prompt is not None:
+            options["continue_final_message"] = not self.add_generation_prompt
+        if self.function_call is not None:
+            options["tool_choice"] = self.function_call
+        if self.functions:
+            options |= {"tools": self.functions, "parallel_tool_calls": False}
+        return options
 
-class CompletionBody(GenerationBody):
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[Unsupported] = ChoicesBody.unsupported | {
+        "tools": ([],),
+        "functions": ([],),
+        "reasoning_effort": ("none",),
+        "chat_template_kwargs": ({},),
+    }
+
     prompt: str | list[Any]
     """Text or token ids, or a list of either."""
     echo: bool = False

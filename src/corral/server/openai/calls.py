@@ -2,33 +2,19 @@
 
 import base64
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
 from corral.client import requests
 from corral.client.results import Embeddings, Ranking
-from corral.core.chat_options import ChatOptions
 from corral.core.events import Event, Usage
 from corral.core.options import Options
-from corral.core.requests import Request
-from corral.server.openai.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, RerankBody
-from corral.server.openai.writers import ChatWriter, CompletionWriter, Json, Writer, warned
-
-BODIES: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/v1/embeddings": EmbeddingBody,
-    "/v1/rerank": RerankBody,
-}
-
-
-@dataclass(frozen=True)
-class Call:
-    request: Request
-    whole: Callable[[Sequence[Event]], Json]
-    streamer: Writer | None = None
-    """Set if the body asks for a stream."""
+from corral.server.bodies import Body
+from corral.server.calls import Call
+from corral.server.openai.bodies import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.server.openai.writers import ChatWriter, CompletionWriter, Writer
+from corral.server.warnings import warned
+from corral.server.wire import Json
 
 
 def translate(model: str, body: Body) -> Call:
@@ -44,7 +30,7 @@ def translate(model: str, body: Body) -> Call:
             )
         case ChatBody():
             request, writer = (
-                requests.chat(body.messages, body.options().given(Options) | body.given(ChatOptions)),
+                requests.chat(body.messages, body.options().given(Options) | body.chat_options),
                 ChatWriter(model, body),
             )
         case CompletionBody():

@@ -6,42 +6,32 @@ from fastapi import APIRouter, Response
 
 from corral.core.errors import ModelNotFoundError
 from corral.server import wire
-from corral.server.openai import calls
-from corral.server.openai.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, RerankBody
-from corral.server.openai.writers import Json
+from corral.server.openai.bodies import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.server.openai.calls import translate
 from corral.server.service import Ready, Service
+from corral.server.wire import Json
 
 router = APIRouter(prefix="/v1")
 
 
 @router.post("/chat/completions")
 async def chat(body: ChatBody, service: Ready) -> Response:
-    return await _answer(body, service)
+    return await service.answer(body, translate)
 
 
 @router.post("/completions")
 async def complete(body: CompletionBody, service: Ready) -> Response:
-    return await _answer(body, service)
+    return await service.answer(body, translate)
 
 
 @router.post("/embeddings")
 async def embed(body: EmbeddingBody, service: Ready) -> Response:
-    return await _answer(body, service)
+    return await service.answer(body, translate)
 
 
 @router.post("/rerank")
 async def rerank(body: RerankBody, service: Ready) -> Response:
-    return await _answer(body, service)
-
-
-async def _answer(body: Body, service: Service) -> Response:
-    model = service.model(body.model)
-    call = calls.translate(model, body)
-    if not call.streamer:
-        return wire.json_response(call.whole(await service.engine.run(model, call.request)))
-    events = service.engine.events(model, call.request)
-    await anext(events)  # `Started`. A bad request raises here, while it can still get its status.
-    return wire.event_stream(call.streamer.chunks(events))
+    return await service.answer(body, translate)
 
 
 @router.get("/models")

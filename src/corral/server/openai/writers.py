@@ -2,36 +2,35 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from corral.client.results import Choice, Reply
-from corral.core.errors import CorralError
-from corral.core.events import Delta, Done, Event, Logprob, Usage
+from corral.core.events import CallDelta, Delta, Done, Event, Logprob, Usage
 from corral.server import wire
-from corral.server.openai import errors
-from corral.server.openai.bodies import ChatBody, CompletionBody, GenerationBody
+from corral.server.calls import Streamer
+from corral.server.failures import HttpError
+from corral.server.openai.bodies import ChatBody, ChoicesBody, CompletionBody
+from corral.server.openai.errors import error_body
+from corral.server.warnings import warned
+from corral.server.wire import Json
 
-Json = dict[str, Any]
+_END = b"data: [DONE]\n\n"
 
 
-def warned(warning: str | None) -> Json:
-    return {"warning": warning} if warning else {}
-
-
-class Writer(ABC):
+class Writer(Streamer):
     """Writes the reply to one request."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, body: GenerationBody) -> None:
+    def __init__(self, model: str, body: ChoicesBody) -> None:
         self._body = body
         self._head = {
             "id": self.id_prefix + secrets.token_hex(12),
+            "object": self.chunk_object,
             "created": int(time.time()),
             "model": model,
         }
@@ -48,22 +47,22 @@ class Writer(ABC):
         body = {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
         return body | warned(reply.warning)
 
-    async def chunks(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
-        head = {**self._head, "object": self.chunk_object}
-        try:
-            async for event in events:
-                if isinstance(event, Delta):
-                    choices = list(self._chunk_choices(event))
-                    choices[0] |= self._prompt_logprobs(event)
-                    yield b"".join(
-                        wire.event({**head, "choices": [choice], **warned(event.warning)})
-                        for choice in choices
-                    )
-                elif isinstance(event, Done) and self._body.stream_options.include_usage:
-                    yield wire.event({**head, "choices": [], "usage": _usage(event.usage)})
-        except CorralError as error:
-            yield wire.event(errors.describe(error)[1])
-        yield b"data: [DONE]\n\n"
+    def frame(self, event: Event) -> bytes:
+        if isinstance(event, Delta):
+            choices = list(self._chunk_choices(event))
+            if choices:
+                choices[0] |= self._prompt_logprobs(event)
+            head = self._head | warned(event.warning) if event.warning else self._head
+            return b"".join(wire.event({**head, "choices": [choice]}) for choice in choices)
+        if isinstance(event, Done) and self._body.stream_options.include_usage:
+            return wire.event({**self._head, "choices": [], "usage": _usage(event.usage)}) + _END
+        return _END if isinstance(event, Done) else b""
+
+    def failure(self, error: HttpError) -> bytes:
+        return wire.event(error_body(error)) + _END
+
+    def heartbeat(self) -> bytes:
+        return b":\n\n"
 
     def _prompt_logprobs(self, part: Choice | Delta) -> Json:
         """In vLLM's shape, since OpenAI has none."""
@@ -85,14 +84,20 @@ class ChatWriter(Writer):
     def __init__(self, model: str, body: ChatBody) -> None:
         super().__init__(model, body)
         self._scored = body.logprobs or body.top_logprobs > 0
+        self._older_form = bool(body.functions)
         self._opened: set[int] = set()
 
     def _whole_choice(self, choice: Choice) -> Json:
+        message = choice.message
+        if choice.tool_calls:
+            message["content"] = choice.text or None
+            if self._older_form:
+                message["function_call"] = message.pop("tool_calls")[0]["function"]
         return {
             "index": choice.index,
-            "message": {"role": "assistant", "content": choice.text},
+            "message": message,
             "logprobs": self._logprobs(choice),
-            "finish_reason": choice.finish_reason,
+            "finish_reason": self._finish_reason(choice),
         }
 
     def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
@@ -100,10 +105,21 @@ class ChatWriter(Writer):
         if delta.index not in self._opened:
             self._opened.add(delta.index)
             yield {**choice, "delta": {"role": "assistant", "content": ""}}
-        if delta.text or delta.logprobs:
-            yield {**choice, "delta": {"content": delta.text}, "logprobs": self._logprobs(delta)}
+        if delta.text or delta.reasoning or delta.call or delta.logprobs:
+            yield {**choice, "delta": self._change(delta), "logprobs": self._logprobs(delta)}
         if delta.finish_reason:
-            yield {**choice, "delta": {}, "finish_reason": delta.finish_reason}
+            yield {**choice, "delta": {}, "finish_reason": self._finish_reason(delta)}
+
+    def _change(self, delta: Delta) -> Json:
+        if delta.call:
+            call = _call(delta.call)
+            return {"function_call": call["function"]} if self._older_form else {"tool_calls": [call]}
+        return {"reasoning_content": delta.reasoning} if delta.reasoning else {"content": delta.text}
+
+    def _finish_reason(self, part: Choice | Delta) -> str | None:
+        return (
+            "function_call" if self._older_form and part.finish_reason == "tool_calls" else part.finish_reason
+        )
 
     def _logprobs(self, part: Choice | Delta) -> Json | None:
         def token(entry: Logprob) -> Json:
@@ -149,6 +165,13 @@ class CompletionWriter(Writer):
         }
 
 
+def _call(call: CallDelta) -> Json:
+    if not call.id:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
 def _by_text(entry: Logprob) -> Json:
     """The alternatives and the token itself. Of two that print alike, the likelier."""
     logprobs: Json = {}
@@ -164,6 +187,7 @@ def _usage(usage: Usage) -> Json:
         "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
             "accepted_prediction_tokens": usage.accepted_tokens,
             "rejected_prediction_tokens": usage.drafted_tokens - usage.accepted_tokens,
             "forced_tokens": usage.forced_tokens,

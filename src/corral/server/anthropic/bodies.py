@@ -1,0 +1,58 @@
+"""The request's body."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from corral.core.declared import Declared
+from corral.server.anthropic.content import Effortful, Text, Turn, one_text_block
+from corral.server.bodies import BlocksBody, Unsupported
+
+
+class ToolChoice(Declared):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _a_tool_is_named(self) -> Self:
+        if self.type == "tool" and not self.name:
+            raise ValueError("the type tool needs a name")
+        return self
+
+
+class ThinkingConfig(Declared):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: str | None = None
+    """With `omitted`, a thinking block has no text, and its signature carries the thinking to the next turn."""
+
+
+class Format(Declared):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Effortful):
+    format: Format | None = None
+
+
+class ContextManagement(Declared):
+    edits: tuple[dict[str, Any], ...] = ()
+    """None is made. One that would remove something gets a warning."""
+
+
+class MessagesBody(BlocksBody):
+    unsupported: ClassVar[Unsupported] = BlocksBody.unsupported | {"mcp_servers": ([],), "container": ()}
+
+    messages: list[Turn] = Field(min_length=1)
+    system: Annotated[
+        tuple[Text, ...], BeforeValidator(one_text_block, json_schema_input_type=str | list[Text])
+    ] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None
+    """The older place of `output_config.format`."""
+    context_management: ContextManagement = ContextManagement()

@@ -1,0 +1,67 @@
+"""A body as the internal request."""
+
+from corral.client import requests
+from corral.client.results import collect_tokens
+from corral.server.anthropic.bodies import MessagesBody
+from corral.server.anthropic.content import messages, tools
+from corral.server.anthropic.writer import MessageWriter
+from corral.server.calls import Call
+from corral.server.warnings import left_out
+from corral.server.wire import Json
+
+# Claude Code's first system block. It differs between requests, and would keep them from sharing any prefix.
+_BILLING = "x-anthropic-billing-header:"
+
+
+def translate(model: str, body: MessagesBody) -> Call:
+    form = body.output_config.format or body.output_format
+    options = body.with_schema("output_config.format", form.schema_ if form else None) | _chat_options(body)
+    writer = MessageWriter(model, body, _warnings(body))
+    return Call(requests.chat(_messages(body), options), writer.whole, writer if body.stream else None)
+
+
+def count(_: str, body: MessagesBody) -> Call:
+    return Call(
+        requests.tokenize(_messages(body), False, _chat_options(body)),
+        lambda events: {"input_tokens": len(collect_tokens(events))},
+    )
+
+
+def _messages(body: MessagesBody) -> list[Json]:
+    # Only the header's own line goes, since a proxy may have joined the blocks.
+    texts = [
+        block.text.partition("\n")[2] if block.text.startswith(_BILLING) else block.text
+        for block in body.system
+    ]
+    system = [{"role": "system", "content": [*filter(None, texts)]}] if any(texts) else []
+    return [*system, *messages(body.messages)]
+
+
+def _chat_options(body: MessagesBody) -> Json:
+    choice, thinking = body.tool_choice, body.thinking
+    choices = {"any": "required", "tool": {"names": [choice.name]}}
+    return {
+        "tools": [tool | {"type": None} for tool in tools(body.tools, body.messages) if not _built_in(tool)],
+        "tool_choice": choices.get(choice.type, choice.type),
+        "parallel_tool_calls": not choice.disable_parallel_tool_use,
+        "reasoning_effort": "none" if thinking.type == "disabled" else _effort(body),
+        "reasoning_budget": thinking.budget_tokens,
+        "chat_template_kwargs": body.chat_template_kwargs,
+    }
+
+
+def _effort(body: MessagesBody) -> str:
+    """The latest that was given. Thinking was asked for, so the template's default, which may be none, will not do."""
+    efforts = [*(turn.output_config.effort for turn in reversed(body.messages)), body.output_config.effort]
+    return next(filter(None, efforts), "medium")
+
+
+def _built_in(tool: Json) -> bool:
+    return tool.get("type") not in (None, "custom")
+
+
+def _warnings(body: MessagesBody) -> list[str]:
+    warnings = left_out([str(tool["type"]) for tool in tools(body.tools, body.messages) if _built_in(tool)])
+    if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in body.context_management.edits):
+        warnings.append("The edits of context_management were not made: the model saw the whole history.")
+    return warnings

@@ -1,0 +1,52 @@
+"""What a dialect makes of a body: the internal request, and the way to write its reply."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+
+from corral.core.errors import CorralError
+from corral.core.events import Event
+from corral.core.requests import Request
+from corral.server.failures import HttpError
+from corral.server.wire import Json
+
+_HEARTBEAT_SECONDS = 15
+
+
+class Streamer(ABC):
+    """Frames the events of one generation."""
+
+    @abstractmethod
+    def frame(self, event: Event) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: HttpError) -> bytes:
+        """Ends the stream."""
+
+    @abstractmethod
+    def heartbeat(self) -> bytes:
+        """Clients and proxies give up on a silent stream, and a long prompt can take minutes."""
+
+    async def frames(self, started: Event, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+        # Only the wait for the first token is timed, so that the later ones pay nothing for it.
+        first = asyncio.ensure_future(anext(events))
+        try:
+            yield self.frame(started)
+            while not (await asyncio.wait([first], timeout=_HEARTBEAT_SECONDS))[0]:
+                yield self.heartbeat()
+            yield self.frame(first.result())
+            async for event in events:
+                yield self.frame(event)
+        except CorralError as error:
+            yield self.failure(HttpError.of(error))
+        finally:
+            first.cancel()
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    whole: Callable[[Sequence[Event]], Json]
+    streamer: Streamer | None = None
+    """Set if the body asks for a stream."""

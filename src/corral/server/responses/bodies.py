@@ -1,0 +1,69 @@
+"""The request's body."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from corral.core.declared import Declared
+from corral.core.errors import InvalidRequestError
+from corral.server.bodies import BlocksBody, Unsupported
+from corral.server.openai.bodies import Reasoning, ResponseFormat
+from corral.server.responses.items import Item
+
+
+class Format(ResponseFormat):
+    name: str | None = None
+
+    @property
+    def enforced(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and not self.json_schema and self.schema_ is None:
+            raise InvalidRequestError("text.format of type json_schema needs a schema.")
+        return super().enforced
+
+
+class TextConfig(Declared):
+    format: Format = Format(type="text")
+    verbosity: str | None = None
+    """Only OpenAI's own models know it. Any but `medium` gets a warning."""
+
+
+def _one_user_message(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+Input = Annotated[list[Item], BeforeValidator(_one_user_message, json_schema_input_type=str | list[Item])]
+
+
+class ResponseBody(BlocksBody):
+    unsupported: ClassVar[Unsupported] = BlocksBody.unsupported | {
+        "background": (False,),
+        "conversation": (),
+        "prompt": (),
+        "context_management": ([],),
+        "moderation": (),
+    }
+
+    input: Input = Field(default_factory=list)
+    instructions: str | None = None
+    """A system message for this response only: one that continues it does not inherit it."""
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: int | None = Field(default=None, ge=0)
+    tools: tuple[dict[str, Any], ...] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning = Reasoning()
+    text: TextConfig = TextConfig()
+    continue_final_message: bool = False
+    """If the last item is the assistant's, the reply continues it."""
+    include: tuple[str, ...] = ()
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    prompt_cache_key: str | None = None
+    """Echoed. The cache finds a prefix without it."""
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: tuple[str, ...]) -> tuple[str, ...]:
+        if "message.output_text.logprobs" in include:
+            raise ValueError("message.output_text.logprobs is not supported; use /v1/chat/completions")
+        return include

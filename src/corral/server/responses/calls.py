@@ -1,0 +1,72 @@
+"""A body, and the stored items that it names, as the internal request."""
+
+from functools import partial
+
+from pydantic import TypeAdapter
+
+from corral.client import requests
+from corral.client.results import collect_tokens
+from corral.core.chat_options import ChatOptions
+from corral.core.errors import InvalidRequestError
+from corral.server.calls import Call
+from corral.server.responses.bodies import ResponseBody
+from corral.server.responses.items import Item, MoreTools, Reference, messages
+from corral.server.responses.store import Shelf
+from corral.server.responses.tools import Toolbox, tool_choice
+from corral.server.responses.writer import ResponseWriter
+from corral.server.wire import Json
+
+_ITEMS = TypeAdapter(list[Item])
+
+
+def translate(model: str, body: ResponseBody, shelf: Shelf) -> Call:
+    items = _conversation(body, shelf)
+    toolbox = _toolbox(body, items)
+    options = body.with_schema("text.format", body.text.format.enforced) | _chat_options(body, toolbox)
+    if body.max_output_tokens is not None:
+        options["max_tokens"] = body.max_output_tokens
+    keep = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
+    writer = ResponseWriter(model, body, toolbox, keep)
+    return Call(requests.chat(_messages(body, items), options), writer.whole, writer if body.stream else None)
+
+
+def count(_: str, body: ResponseBody, shelf: Shelf) -> Call:
+    items = _conversation(body, shelf)
+    return Call(
+        requests.tokenize(_messages(body, items), False, _chat_options(body, _toolbox(body, items))),
+        lambda events: {"object": "response.input_tokens", "input_tokens": len(collect_tokens(events))},
+    )
+
+
+def _conversation(body: ResponseBody, shelf: Shelf) -> list[Item]:
+    referred = [item.id for item in body.input if isinstance(item, Reference)]
+    if len(set(referred)) < len(referred):  # A small body could otherwise stand for a huge one.
+        raise InvalidRequestError("input refers to the same item twice; give each once.")
+    earlier = shelf.conversation(body.previous_response_id) if body.previous_response_id else []
+    given = [shelf.item(item.id) if isinstance(item, Reference) else item for item in body.input]
+    return _ITEMS.validate_python([*earlier, *given])
+
+
+def _messages(body: ResponseBody, items: list[Item]) -> list[Json]:
+    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    if not (turns := system + messages(items)):
+        raise InvalidRequestError("input is empty; give text or at least one item.")
+    return turns
+
+
+def _toolbox(body: ResponseBody, items: list[Item]) -> Toolbox:
+    return Toolbox(
+        [*body.tools, *(tool for item in items if isinstance(item, MoreTools) for tool in item.tools)]
+    )
+
+
+def _chat_options(body: ResponseBody, toolbox: Toolbox) -> Json:
+    return (
+        body.given(ChatOptions)
+        | body.reasoning.chat_options
+        | {
+            "tools": toolbox.functions,
+            "tool_choice": tool_choice(body.tool_choice),
+            "continue_final_message": body.continue_final_message,
+        }
+    )

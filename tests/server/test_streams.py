@@ -1,0 +1,53 @@
+"""What a stream holds when its model is slow to start, or dies."""
+
+import asyncio
+
+import pytest
+
+from corral.core.errors import WorkerError
+from corral.core.events import Delta, Started
+from corral.server import calls
+from corral.server.anthropic import calls as anthropic
+from corral.server.anthropic.bodies import MessagesBody
+from corral.server.openai import calls as openai
+from corral.server.openai.bodies import ChatBody
+from corral.server.responses import calls as responses
+from corral.server.responses.bodies import ResponseBody
+from corral.server.responses.store import Store
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
+DIALECTS = {
+    "chat": lambda: openai.translate("m", ChatBody(**CHAT)),
+    "responses": lambda: responses.translate("m", ResponseBody(input="Hi", stream=True), Store().shelf()),
+    "messages": lambda: anthropic.translate("m", MessagesBody(**CHAT)),
+}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "heartbeat", "failure"),
+    [
+        ("chat", b":\n\n", b'data: {"error"'),
+        ("responses", b"event: response.in_progress\n", b"event: response.failed\n"),
+        ("messages", b"event: ping\n", b"event: error\n"),
+    ],
+)
+def test_a_waiting_stream_has_a_heartbeat_and_a_failure_ends_it(monkeypatch, dialect, heartbeat, failure):
+    monkeypatch.setattr(calls, "_HEARTBEAT_SECONDS", 0.001)
+
+    async def read():
+        computed = asyncio.Event()
+
+        async def events():
+            await computed.wait()
+            yield Delta(0, "Hello")
+            raise WorkerError("The process ended.")
+
+        frames = DIALECTS[dialect]().streamer.frames(Started(), events())
+        _, beat = await anext(frames), await anext(frames)
+        computed.set()
+        return beat, *[frame async for frame in frames][-2:]
+
+    beat, text, last = asyncio.run(read())
+    assert beat.startswith(heartbeat)
+    assert b'"Hello"' in text
+    assert (last.startswith(failure), b"The process ended." in last) == (True, True)
