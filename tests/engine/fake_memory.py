@@ -13,30 +13,52 @@ def logits_after(tokens, vocab_size):
     return np.random.default_rng(seed).normal(0, 2, vocab_size).astype(np.float32)
 
 
+def fake_embeddings(tokens, grid):
+    """What the fake needs to know of each cell. With M-RoPE, all of an image lies at one position."""
+    advances = [1] * grid.cells if grid.span == grid.cells else [0] * (grid.cells - 1) + [grid.span]
+    return np.array([tokens, advances, [grid.causal] * grid.cells, range(grid.cells, 0, -1)]).T
+
+
 @dataclass(eq=False)
 class Cell:
     history: tuple
     """What the token saw when it was computed, and the token."""
+    position: int
     owners: set = field(default_factory=set)
+    exact: bool = True
+    """If not, it saw text that a shift has since taken out of its history."""
 
 
 class Pool:
-    def __init__(self, capacity, window=0):
-        self.capacity, self.window, self.cells = capacity, window, []
+    def __init__(self, capacity, position_after, window=0):
+        self.capacity, self.position_after, self.window, self.cells = capacity, position_after, window, []
 
     def of(self, sequence):
         return sorted((cell.history for cell in self.cells if sequence in cell.owners), key=len)
 
     def trim(self, sequence, end):
         for cell in self.cells:
-            if len(cell.history) > end:
+            if cell.position >= end:
                 cell.owners.discard(sequence)
         self.cells = [cell for cell in self.cells if cell.owners]
 
     def share(self, source, target, start, end):
         for cell in self.cells:
-            if source in cell.owners and start < len(cell.history) <= end:
+            if source in cell.owners and start <= cell.position < end:
+                assert cell.exact, "a shifted cell is shared or stored"
                 cell.owners.add(target)
+
+    def shift(self, sequence, start, end, seam):
+        prefix = self.of(sequence)[-1][:start]
+        for cell in self.cells:
+            if start <= cell.position < end:
+                cell.owners.discard(sequence)
+            elif cell.position >= end and sequence in cell.owners:
+                assert cell.owners == {sequence}, "a shift moves the cell for all its owners"
+                cell.history = prefix + seam + cell.history[end:]
+                cell.position, cell.exact = len(cell.history) - 1, False
+        self.cells = [cell for cell in self.cells if cell.owners]
+        self.put(sequence, [prefix + seam[: count + 1] for count in range(len(seam))])
 
     def reclaim(self):
         """Take every cell that find_slot may: one with a single owner, whose window it has left."""
@@ -51,17 +73,23 @@ class Pool:
         ]
 
     def put(self, sequence, histories):
-        self.cells += [Cell(history, {sequence}) for history in histories]
+        exact = all(cell.exact for cell in self.cells if sequence in cell.owners)
+        self.cells += [
+            Cell(history, self.position_after(history[:-1]), {sequence}, exact) for history in histories
+        ]
         assert len(self.cells) <= self.capacity, "no room in the pool"
 
 
 class FakeMemory:
     def __init__(self, limits, vocab_size):
         self.limits, self.vocab_size = limits, vocab_size
-        self.full = Pool(limits.cells)
-        self.window = Pool(limits.window_cells, limits.window)
+        self.full = Pool(limits.cells, self.position_after)
+        self.window = Pool(limits.window_cells, self.position_after, limits.window)
+        self.advances = {}
+        """How far each cell of an image moves the position on."""
         self.recurrent = {}
         self.queued = []
+        self.shifts = 0
         self.steps = []
         """The length of each run of each step."""
 
@@ -69,9 +97,14 @@ class FakeMemory:
     def computed(self):
         return sum(map(sum, self.steps))
 
+    def position_after(self, history):
+        return sum(self.advances.get(token, 1) for token in history) if self.advances else len(history)
+
     def share(self, source, target, start, end):
         assert 0 <= target < self.limits.sequence_ids
-        assert all(len(history) <= start for history in self.full.of(target)), "seq_cp clears nothing"
+        assert all(cell.position < start for cell in self.full.cells if target in cell.owners), (
+            "seq_cp clears nothing"
+        )
         self.full.share(source, target, start, end)
         self.window.share(source, target, start, end)
         if self.limits.recurrent:
@@ -80,9 +113,16 @@ class FakeMemory:
     def trim(self, sequence, end):
         if end == 0:
             self.recurrent.pop(sequence, None)
-        assert len(self.recurrent.get(sequence, ())) <= end, "a recurrent state cannot be trimmed"
+        assert self.position_after(self.recurrent.get(sequence, ())) <= end, (
+            "a recurrent state cannot be trimmed"
+        )
         self.full.trim(sequence, end)
         self.window.trim(sequence, end)
+
+    def shift(self, sequence, start, end, seam, spare):
+        assert not (self.limits.checkpointed or self.full.of(spare))
+        self.shifts += 1
+        self.full.shift(sequence, start, end, tuple(seam))
 
     def save(self, sequence, *, running_only):
         window = self.window.of(sequence)[-self.limits.window :]
@@ -104,6 +144,7 @@ class FakeMemory:
     def add(self, sequence, position, tokens, outputs):
         assert 0 <= sequence < self.limits.lanes
         assert 0 <= outputs <= len(tokens) > 0
+        assert min(tokens) >= 0, "an image's cell is no token"
         self.queued.append((sequence, position, list(tokens), outputs))
 
     def decode(self):
@@ -114,21 +155,38 @@ class FakeMemory:
         self.window.reclaim()
         rows = []
         for sequence, position, tokens, outputs in queued:
-            past = self._past(sequence, position)
-            histories = [(*past, *tokens[: count + 1]) for count in range(len(tokens))]
-            self.full.put(sequence, histories)
-            if self.limits.window:
-                self.window.put(sequence, histories)
-            if self.limits.recurrent:
-                self.recurrent[sequence] = histories[-1]
+            histories = self._compute(sequence, position, tokens)
             rows += [logits_after(history, self.vocab_size) for history in histories[len(tokens) - outputs :]]
         return np.array(rows, np.float32).reshape(-1, self.vocab_size)
+
+    def decode_image(self, sequence, embeddings, positions, *, causal):
+        assert not self.queued
+        assert 0 < len(embeddings) <= self.limits.step_tokens
+        tokens, advances, causals, remaining = embeddings.T.tolist()
+        assert set(causals) == {causal}
+        assert causal or remaining[0] == len(tokens), "an image that is not causal is computed in parts"
+        self.advances |= zip(tokens, advances, strict=True)
+        self.steps.append([len(tokens)])
+        self.window.reclaim()
+        histories = self._compute(sequence, positions[0, 0], tokens)
+        assert positions[0].tolist() == [self.position_after(history[:-1]) for history in histories]
+
+    def _compute(self, sequence, position, tokens):
+        past = self._past(sequence, position)
+        histories = [(*past, *tokens[: count + 1]) for count in range(len(tokens))]
+        self.full.put(sequence, histories)
+        if self.limits.window:
+            self.window.put(sequence, histories)
+        if self.limits.recurrent:
+            self.recurrent[sequence] = histories[-1]
+        return histories
 
     def _past(self, sequence, position):
         """The tokens before `position`, on which every part of the memory must agree."""
         cells = self.full.of(sequence)
         past = cells[-1] if cells else ()
-        assert cells == [past[: count + 1] for count in range(position)], "a gap, or another history's cell"
+        assert cells == [past[: count + 1] for count in range(len(past))], "a gap, or another history's cell"
+        assert position == self.position_after(past), "the position does not follow the last one"
         if self.limits.window:
             reach = self.limits.window - 1
             assert self.window.of(sequence)[-reach:] == cells[-reach:], "the window is gone, or another's"

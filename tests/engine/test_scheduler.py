@@ -1,8 +1,14 @@
 """What the scheduler saves, counted in tokens computed."""
 
+import random
+
 import pytest
 
+from corral.engine import pace
+from corral.engine.sequence import Sequence
+from corral.engine.tokens import as_tokens
 from tests import tiny
+from tests.engine.fake_memory import logits_after
 from tests.engine.traffic import text
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -116,3 +122,36 @@ def test_choices_share_the_scoring_of_their_prompt(start, kind):
     first, *others = traffic.ask(text(50), n=3, prompt_logprobs=1, max_tokens=2).choices
     assert [choice.prompt_logprobs for choice in others] == [first.prompt_logprobs] * 2
     assert memory.computed == 49 + 3 * 2
+
+
+def test_no_more_replies_are_made_at_once_than_the_limit(start):
+    traffic, memory = start(changes={"parallel": 2})
+    for seed in range(5):
+        traffic.submit(text(4, seed), max_tokens=5, ignore_eos=True)
+    traffic.drain()
+    assert max(map(len, memory.steps)) == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sequence_may_be_rewound_and_may_sit_steps_out(start, kind, seed, vocab):
+    traffic, _ = start(kind, "cells")
+    planner, rng, checked = traffic.scheduler.planner, random.Random(seed), 0
+    for length in (30, 35, 40):
+        planner.add(Sequence(as_tokens(text(length))))
+    for _ in range(150):
+        planner.admit()
+        plan, sequences = planner.plan(
+            pace.step_tokens(planner.running, traffic.runner.costs, traffic.limits)
+        )
+        for sequence, rows in zip(sequences, traffic.runner.run(plan), strict=True):
+            for row in rows:
+                assert (row == logits_after(sequence.tokens, vocab.size)).all()
+                sequence.streaming, checked = True, checked + 1
+        for sequence in planner.running:
+            if rng.random() < 0.1 or len(sequence.tokens) > 70:
+                del sequence.tokens[max(len(sequence.tokens) - rng.randrange(8), 30) :]
+                planner.rewind(sequence, len(sequence.tokens))
+            elif not sequence.gap and rng.random() < 0.7:
+                sequence.tokens.extend(text(1, rng.random()))
+        planner.cache.check()
+    assert checked > 150

@@ -15,11 +15,13 @@ from corral.engine.costs import StepCosts
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.generation import Generation
 from corral.engine.limits import Limits
+from corral.engine.plan import Plan
 from corral.engine.prompt import Tokenised
 from corral.engine.reader import Reader
 from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
 from corral.engine.tiers.store import Store
+from corral.engine.tokens import cut_before
 from tests import tiny
 
 CONTEXT = 120
@@ -82,7 +84,10 @@ class Answered:
 
 
 class Traffic:
-    def __init__(self, memory, limits, vocab, *, drafts=False, draft_model=None, ram_bytes=None, disk=None):
+    def __init__(
+        self, memory, limits, vocab, *, drafts=False, draft_model=None, ram_bytes=None, disk=None, album=None
+    ):
+        self.album = album
         self.runner = runner = steady_runner(memory, limits)
         if ram_bytes is not None:
             runner.store = Store(limits, runner.costs, ram_bytes, disk, AtOnce())
@@ -91,23 +96,32 @@ class Traffic:
         self.requests, self.events = {}, defaultdict(list)
         self.answered = []
 
-    def submit(self, prompt, tenant="", lasting=True, **options):
+    def submit(self, prompt, tenant="", lasting=True, anchor=0, history_length=0, images=None, **options):
         request_id = len(self.requests)
         request = Generate([list(prompt)], Options(**options), tenant=tenant, lasting=lasting)
         self.requests[request_id] = request
         new_reader = lambda: Reader(Constraint.compile(request.options, self.vocab))  # noqa: E731
-        prompts = [Tokenised(prompt, new_reader) for prompt in request.prompts]
+        images = self.album.among(prompt) if self.album else images or {}
+        prompts = [Tokenised(list(prompt), new_reader, images, history_length, anchor)]
         generation = Generation(request, prompts, self.vocab, CONTEXT, self.limits.checkpointed)
         self.scheduler.start(request_id, generation)
         return request_id
 
     def step(self):
+        if self.album:
+            self.album.tick()
         for request_id, event in self.scheduler.step():
             assert not isinstance(event, Failed), event
             self.events[request_id].append(event)
             if isinstance(event, Done):
                 self.answered.append(Answered(self.requests[request_id], self.reply(request_id)))
         self.scheduler.planner.cache.check()
+
+    def evict(self):
+        """Move every idle prefix to the tiers now, and not as part of the next step."""
+        cache = self.scheduler.planner.cache
+        cache.evict_all()
+        self.runner.run(Plan(cache.take_moves(), []))
 
     def drain(self):
         for _ in range(5000):
@@ -154,11 +168,19 @@ class Traffic:
             for done in self.answered
         ]
         base = rng.choice(earlier) if earlier and rng.random() < 0.85 else []
-        base = base[: rng.choice([len(base), rng.randrange(len(base) + 1)])]
+        if self.limits.context_shift and len(base) > 50 and rng.random() < 0.7:
+            start, seam = rng.randrange(8), text(rng.choice([0, 3]), rng.random())
+            base = base[:start] + seam + base[start + rng.randrange(1, 12) :]
+        else:
+            base = base[: cut_before(base, rng.choice([len(base), rng.randrange(len(base) + 1)]))]
+        for _ in range(rng.choice([0, 0, 1, 2]) if self.album else 0):
+            base = base + rng.choice(self.album.tokens)
         words = [*range(tiny.FIRST_WORD, tiny.FIRST_WORD + 8), tiny.IM_END]
         prompt = base + rng.choices(words, k=rng.choice([0, 1, 5, 20, 50]) if base else rng.randrange(1, 70))
+        prompt = prompt[: cut_before(prompt, CONTEXT - 2)]
+        prompt += words[:1] * (prompt[-1] < 0)
         self.submit(
-            prompt[: CONTEXT - 1],
+            prompt,
             tenant=rng.choices(["", "other"], [9, 1])[0],
             max_tokens=rng.choice([0, 1, 4, 15, 60]),
             n=rng.choice([1, 1, 1, 3]),
@@ -167,6 +189,6 @@ class Traffic:
             # A reply of two letters repeats itself often, and never for long: drafts are both kept and rejected.
             logit_bias=rng.choice([{}, dict.fromkeys(words[:2], 20)]),
             logprobs=2,
-            prompt_logprobs=rng.choices([None, 2], [7, 1])[0],
+            prompt_logprobs=rng.choices([None, 2], [7, min(prompt) >= 0])[0],
             deterministic=rng.random() < 0.04,
         )

@@ -30,7 +30,7 @@ from corral.engine.plan import (
     resume_point,
 )
 from corral.engine.sequence import Lane, Sequence
-from corral.engine.shifting import missing_span
+from corral.engine.shifting import Cut, find_cut
 from corral.engine.tokens import Tokens, position, shared_length
 
 # An idle lane is overwritten, instead of forked, where that loses no more tokens than this.
@@ -46,14 +46,14 @@ class Match:
     """The tokens that `lane` can hand over."""
     shared: int = 0
     """The longest prefix that any lane has in common, whether or not it can resume there."""
-    dropped: range | None = None
-    """With context shifting: `lane` is to be taken over, less these of its tokens."""
+    cut: Cut | None = None
+    """With context shifting: `lane` is to be taken over, and to be cut so."""
 
     @property
     def cells(self) -> list[int]:
         cells = self.lane.cells if self.lane else []
-        if self.dropped:
-            cells = cells[: self.dropped.start] + cells[self.dropped.stop :]
+        if cut := self.cut:
+            return (cells[: cut.start] + cells[cut.end :])[: self.resume - len(cut.seam)]
         return cells[: self.resume]
 
 
@@ -93,9 +93,9 @@ class PrefixCache:
         """`match`, or one that gets further with cells that are not exact."""
         for lane in self._idle:
             if lane.scope == scope:
-                span, resume = missing_span(lane.tokens, tokens)
-                if resume > match.resume and not (span and _holding(lane, span.stop, self._busy)):
-                    match = Match(lane, resume, resume, span)
+                cut, resume = find_cut(lane.tokens, tokens)
+                if resume > match.resume and not _moved_too(lane, cut, self._busy):
+                    match = Match(lane, resume, resume, cut)
         return match
 
     def _resume_point(self, lane: Lane, limit: int) -> int:
@@ -110,7 +110,7 @@ class PrefixCache:
         source, prompt_length = match.lane, len(sequence.tokens)
         # A repeat takes its lane back. Attention sums in the order of the cells, so the same cells round the same.
         spent = source in self._idle and (
-            match.dropped is not None
+            match.cut
             or source.length - match.resume <= _CHEAP_TAIL_TOKENS
             or source.prompt_length == prompt_length == match.resume + 1
         )
@@ -123,8 +123,8 @@ class PrefixCache:
             assert source
             lane = source
             self._idle.remove(lane)
-            if match.dropped:
-                self._shift(lane, match.dropped)
+            if match.cut and match.cut.end > match.cut.start:
+                self._shift(lane, match.cut, match.resume)
             self.rewind(lane, match.resume)
         lane.prompt_length, lane.resumed = prompt_length, match.resume
         lane.reply_start, lane.anchor = sequence.reply_start, sequence.anchor
@@ -132,14 +132,17 @@ class PrefixCache:
         self._busy.append(lane)
         return lane
 
-    def _shift(self, lane: Lane, span: range) -> None:
-        # A cell has one position, so moving it would move it for every lane that holds it.
-        for other in _holding(lane, span.stop, self._idle):
+    def _shift(self, lane: Lane, cut: Cut, length: int) -> None:
+        """Every eviction comes before the move, so that no lane is stored with cells that have moved."""
+        for other in _moved_too(lane, cut, self._idle):
             self._evict(other)
-        self._moves.append(Shift(lane.id, span.start, span.stop))
-        self._cells.drop(lane.cells[span.start : span.stop])
-        del lane.tokens[span.start : span.stop], lane.cells[span.start : span.stop]
-        lane.exact = min(lane.exact, span.start)
+        self.rewind(lane, cut.end + length - cut.start - len(cut.seam))
+        span = slice(cut.start, cut.end)
+        self._cells.drop(lane.cells[span])
+        self._evict_for(cells=len(cut.seam))
+        lane.tokens[span], lane.cells[span] = cut.seam, self._cells.take(len(cut.seam))
+        lane.exact = min(lane.exact, cut.start)
+        self._moves.append(Shift(lane.id, cut.start, cut.end, cut.seam))
 
     def _fork(self, source: Lane, lane: Lane, length: int) -> None:
         if length == source.length:
@@ -277,6 +280,7 @@ class PrefixCache:
         self._checkpoints.check()
 
 
-def _holding(lane: Lane, index: int, others: list[Lane]) -> list[Lane]:
-    """Those that share that cell of the lane. No other shares a later one."""
-    return [other for other in others if other.cells[index : index + 1] == [lane.cells[index]]]
+def _moved_too(lane: Lane, cut: Cut, others: list[Lane]) -> list[Lane]:
+    """Those that share a cell after the cut. A cell has one position, so it would move for them too."""
+    first = lane.cells[cut.end : cut.end + 1] if cut.end > cut.start else None
+    return [other for other in others if other.cells[cut.end : cut.end + 1] == first]

@@ -48,11 +48,12 @@ class Trim:
 
 @dataclass(frozen=True)
 class Shift:
-    """Drop a span from the middle of a lane, and move all that follows down."""
+    """Put `seam` in place of a longer span of a lane, and move all that follows down."""
 
     lane: int
     start: int
     end: int
+    seam: Tokens
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ class Planner:
                 self.cache.load(lane, piece, wanted)
             sequence.recalled = None
         if sequence.reused is None:
-            sequence.reused = lane.length
+            sequence.reused = lane.length - (len(match.cut.seam) if match.cut else 0)
         if sequence.gap > self.limits.alike_tokens:
             # A repeat of this request will compute its last token alone. Do so now, and both round alike.
             sequence.stops.add(len(sequence.tokens) - 1)

@@ -25,7 +25,7 @@ class Memory(Protocol):
 
     def share(self, source: int, target: int, start: int, end: int) -> None: ...
     def trim(self, sequence: int, end: int) -> None: ...
-    def shift(self, sequence: int, start: int, end: int) -> None: ...
+    def shift(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None: ...
     def save(self, sequence: int, *, running_only: bool) -> State: ...
     def restore(self, sequence: int, state: State, *, running_only: bool) -> None: ...
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None: ...
@@ -50,7 +50,7 @@ class Runner:
         started = self.clock()
         for move in plan.moves:
             self._move(move)
-            if isinstance(move, Spill | Load):
+            if isinstance(move, Spill | Load | Shift):
                 started = self.clock()
         if not plan.runs:
             wait(plan.awaited, _ENCODER_WAIT_SECONDS, FIRST_COMPLETED)
@@ -81,8 +81,8 @@ class Runner:
                 memory.share(source, target, 0, end)
             case Trim(lane, end):
                 memory.trim(lane, end)
-            case Shift(lane, start, end):
-                memory.shift(lane, start, end)
+            case Shift(lane, start, end, seam):
+                memory.shift(lane, start, end, seam, spare=self.limits.lanes)
             case Save(lane, checkpoint):
                 checkpoint.state = memory.save(lane, running_only=True)
             case Restore(lane, checkpoint):

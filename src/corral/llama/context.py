@@ -112,14 +112,21 @@ class Context:
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
 
-    def shift(self, sequence: int, start: int, end: int) -> None:
-        """Drop the positions from `start` to `end`, and move the later cells down, for all that share them."""
-        if not (
-            self.can_shift
-            and llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), start, end)
-        ):
-            raise RuntimeError(f"sequence {sequence} cannot be shifted")
-        llama_cpp.llama_memory_seq_add(self._memory, sequence, end, -1, start - end)
+    def shift(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None:
+        """Compute `seam` in place of the positions from `start` to `end`. Later cells move, for all that share them.
+
+        libllama adds only at a sequence's end, so meanwhile they wait under `spare`, which must be empty.
+        """
+        if not self.can_shift:
+            raise ValueError("libllama aborts on a shift of this model's cells")
+        self.share(sequence, spare, end, -1)
+        self.trim(sequence, start)
+        llama_cpp.llama_memory_seq_add(self._memory, spare, end, -1, start + len(seam) - end)
+        if seam:
+            self.add(sequence, start, seam, outputs=0)
+            self.decode()
+        self.share(spare, sequence, 0, -1)
+        self.trim(spare, 0)
 
     def state_bytes(self, sequence: int, *, running_only: bool) -> int:
         flags = _flags(running_only)

@@ -1,0 +1,46 @@
+"""Made-up images for the planner's tests. Their encoder takes a few steps."""
+
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+
+from corral.engine.tokens import image_tokens
+from corral.llama.image import Grid, Image
+
+
+def grid(width, height, layout):
+    """`layout` is "plain", "whole" (not causal) or "stacked" (M-RoPE)."""
+    cells = np.arange(width * height, dtype=np.int32)
+    if layout != "stacked":
+        return Grid(cells[None], np.ones_like(cells)[None], len(cells), causal=layout == "plain")
+    at_zero = np.array([cells * 0, cells // width, cells % width, cells * 0])
+    return Grid(at_zero, np.array([[1], [1], [1], [0]], np.int32), max(width, height), causal=True)
+
+
+class Album:
+    def __init__(self, layout, embed, delay_steps=3):
+        """Only an image that is causal may be larger than a step."""
+        self.tokens, self.images, self.embeddings = [], {}, {}
+        self.encoded = 0
+        self._delay_steps, self._pending = delay_steps, []
+        for seed, size in enumerate([(2, 2), (6, 3), (6, 3), (5, 4) if layout == "whole" else (5, 9)]):
+            shape = grid(*size, layout)
+            self.tokens.append(tokens := image_tokens(bytes([seed]), shape.cells, shape.span))
+            self.images[tokens[0]] = Image(shape, partial(self._encode, tokens[0]))
+            self.embeddings[tokens[0]] = embed(tokens, shape)
+
+    def among(self, tokens):
+        return {index: self.images[token] for index, token in enumerate(tokens) if token in self.images}
+
+    def _encode(self, first):
+        self.encoded += 1
+        self._pending.append([self._delay_steps, future := Future(), self.embeddings[first]])
+        return future
+
+    def tick(self):
+        for entry in self._pending:
+            entry[0] -= 1
+            if not entry[0]:
+                _, future, result = entry
+                (future.set_exception if isinstance(result, Exception) else future.set_result)(result)

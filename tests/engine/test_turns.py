@@ -1,0 +1,165 @@
+"""What each turn of a long conversation or story computes, counted in tokens."""
+
+from dataclasses import replace
+
+import pytest
+
+from corral.engine.logprobs import score
+from corral.llama.context import Context
+from corral.llama.model import Model
+from corral.llama.shape import Shape
+from tests import tiny
+from tests.engine import traffic as traffic_module
+from tests.engine.fake_memory import logits_after
+from tests.engine.test_reuse_is_exact import TOLERANCE, features, replies, scored
+from tests.engine.traffic import Traffic, text, tight_limits
+
+SHIFTING = {"context_shift": True}
+QUESTION = [*text(10), tiny.IM_END, *text(30, seed=1), tiny.IM_END]
+OPENING = text(2, seed=2)
+
+
+@pytest.fixture
+def open_traffic(monkeypatch):
+    """Through libllama, with room for long texts."""
+    monkeypatch.setattr(traffic_module, "CONTEXT", 2048)
+    contexts = []
+
+    def open_traffic(model, kind, changes, **features):
+        limits = replace(tight_limits(kind, None), cells=4096, checkpoint_interval=2048, **changes)
+        shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+        contexts.append(Context(model, shape))
+        return Traffic(contexts[-1], limits, model.vocab, **features)
+
+    yield open_traffic
+    for context in contexts:
+        context.close()
+
+
+def turn(traffic, history, anchor, reply_tokens=2):
+    """How much of the prompt was found computed."""
+    reply = traffic.ask(
+        history + OPENING, anchor=anchor, history_length=len(history), max_tokens=reply_tokens
+    )
+    return reply.usage.cached_tokens
+
+
+def tool_loop(traffic, turns, reply_tokens=2, between=lambda: None):
+    """Each turn resumes at the end of the last one's history, and the next user message at the anchor."""
+    history = QUESTION
+    turn(traffic, history, len(QUESTION))
+    for index in range(turns):
+        between()
+        # The template writes the reply differently from its very opening.
+        longer = [*history, tiny.MARKER, *text(5, seed=index), tiny.IM_END]
+        assert turn(traffic, longer, len(QUESTION), reply_tokens) == len(history)
+        history = longer
+    between()
+    without_thoughts = [*QUESTION, *text(50, seed=4), tiny.IM_END]
+    assert turn(traffic, without_thoughts, len(without_thoughts)) == len(QUESTION)
+
+
+@pytest.mark.parametrize("kind", ["window", "hybrid"])
+class TestAToolLoopKeepsItsAnchorAndItsLastTurn:
+    def test_for_200_turns(self, kind, loaded, open_traffic):
+        tool_loop(open_traffic(loaded[kind], kind, {"checkpoints": 4}), 200)
+
+    def test_where_each_turn_leaves_a_lane_behind(self, kind, loaded, open_traffic):
+        tool_loop(open_traffic(loaded[kind], kind, {"checkpoints": 4}), 20, reply_tokens=20)
+
+    def test_in_the_tiers(self, kind, loaded, open_traffic):
+        traffic = open_traffic(loaded[kind], kind, {"checkpoints": 4}, ram_bytes=2**24)
+        tool_loop(traffic, 20, between=traffic.evict)
+
+    def test_beside_a_long_history_with_many_checkpoints(self, kind, loaded, open_traffic):
+        traffic = open_traffic(loaded[kind], kind, {"checkpoints": 12})
+
+        def another():
+            traffic.submit(text(300, seed=len(traffic.requests)), max_tokens=1)
+            traffic.scheduler.planner.waiting[0].stops |= set(range(20, 300, 20))
+            traffic.drain()
+
+        tool_loop(traffic, 2, between=another)
+
+
+@pytest.mark.parametrize(("replies_too", "stored"), [(True, 60 + 29), (False, 60)])
+def test_replies_are_stored_only_if_wanted(replies_too, stored, start, kind):
+    traffic, _ = start(kind, changes={"cache_replies": replies_too}, ram_bytes=2**22)
+    reply = traffic.ask(text(60), max_tokens=30, logprobs=0)
+    traffic.evict()
+    again = traffic.ask(text(60) + [entry.token for entry in reply.choices[0].logprobs] + text(5))
+    # A model with checkpoints has none after the prompt's last token.
+    assert again.usage.cached_tokens == stored - (kind != "dense" and not replies_too)
+
+
+def tell_story(traffic, turns, seam=()):
+    """A client that keeps 10 tokens of memory and trims the story itself. Gives each turn's prompt and reply."""
+    memory, story = text(10), text(90, seed=1)
+    for index in range(turns):
+        prompt = [*memory, *[token + index % 2 for token in seam], *story[len(seam) - 90 :]]
+        reply = traffic.ask(prompt, max_tokens=6, logprobs=0)
+        yield prompt, reply
+        story += [entry.token for entry in reply.choices[0].logprobs] + text(5, seed=index + 2)
+
+
+def test_a_trimmed_story_computes_only_its_new_text(start):
+    traffic, memory = start(changes=SHIFTING)
+    _, *later = tell_story(traffic, 21)
+    assert [reply.usage.cached_tokens for _, reply in later] == [100 - 5 - 1] * 20
+    assert memory.computed == 100 + 5 + 20 * (6 + 5)
+
+
+def test_without_the_setting_nothing_is_shifted(start):
+    _, (_, second) = tell_story(start()[0], 2)
+    assert second.usage.cached_tokens == 10
+
+
+@pytest.mark.parametrize("seam", [[], [30, 40]], ids=["between tokens", "inside a word"])
+def test_shifted_cells_have_the_right_positions(seam, tmp_path, monkeypatch, open_traffic):
+    """In a model of one layer a cell depends on nothing before it, so there a shift is exact."""
+    monkeypatch.setitem(tiny.KINDS, "shallow", ("llama", [tiny.ATTENTION | tiny.MLP], {"block_count": 1}))
+    model = Model(tiny.write(tmp_path / "shallow.gguf", "shallow"))
+    shifting, exact = open_traffic(model, "dense", SHIFTING), open_traffic(model, "dense", {})
+    for index, (prompt, reply) in enumerate(tell_story(shifting, 21, seam)):
+        assert reply.usage.cached_tokens == (94 - len(seam)) * bool(index)
+        expected = exact.ask(prompt, logprobs=0).choices[0].logprobs[0]
+        assert reply.choices[0].logprobs[0].logprob == pytest.approx(expected.logprob, abs=TOLERANCE)
+
+
+def test_shifted_cells_are_neither_shared_nor_stored(start):
+    traffic, _ = start(changes=SHIFTING, ram_bytes=2**22)
+    _, (prompt, _) = tell_story(traffic, 2)
+    taker, other = traffic.submit(prompt, max_tokens=3), traffic.submit(prompt, max_tokens=3)
+    traffic.step()
+    traffic.scheduler.cancel(other)
+    assert [sequence.reused for sequence in traffic.scheduler.planner.running] == [99]
+    traffic.scheduler.cancel(taker)
+    traffic.evict()
+    assert traffic.ask(prompt).usage.cached_tokens < 32
+
+
+def test_cells_that_a_running_request_holds_are_not_moved(start):
+    traffic, _ = start(changes=SHIFTING)
+    traffic.ask(text(70) + text(20, seed=1))
+    traffic.submit(text(70) + text(5, seed=2), max_tokens=40, ignore_eos=True)
+    traffic.step()
+    assert traffic.ask(text(10) + text(70)[20:] + text(20, seed=1)).usage.cached_tokens == 10
+
+
+def test_a_passage_in_common_does_not_take_over_another_story(start):
+    traffic, _ = start(changes=SHIFTING)
+    traffic.ask(text(115))
+    assert traffic.ask(text(115)[5:45] + text(20, seed=1)).usage.cached_tokens == 0
+
+
+@pytest.mark.parametrize("scarce", ["cells", "lanes", "outputs"])
+def test_random_traffic_never_moves_a_cell_of_another(scarce, start, vocab):
+    """The fake takes the span out of each cell's history, so there the replies stay exact."""
+    shifts = 0
+    for seed in range(4):
+        traffic, memory = start("dense", scarce, SHIFTING, **features(seed))
+        for choice, prompt, _, tokens in replies(traffic.play(seed)):
+            for length, entry in scored(choice, prompt):
+                assert entry == score(logits_after(tokens[:length], vocab.size), tokens[length], 2, vocab)
+        shifts += memory.shifts
+    assert shifts
