@@ -5,11 +5,11 @@ After rendering, what still matches is the template's. The marks are dropped as 
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from corral.core.errors import InvalidRequestError
-from corral.llama.vocab import Vocab
+from corral.llama.vocab import Vocab, one_of
 
 # Unicode's noncharacters, which are set aside for this kind of use.
 _MARKS = [chr(point) for point in range(0xFDD0, 0xFDF0)]
@@ -24,24 +24,29 @@ class ControlText:
         self._tokens = {
             name: token for token in vocab.controls | markers if len(name := vocab.name(token)) > 1
         }
-        self._any_name = _one_of(self._tokens)
-        self._any_marker = _one_of(map(vocab.name, markers))
+        self._any_name = one_of(self._tokens)
+        self._any_marker = one_of(map(vocab.name, markers))
         # Some tokenizers put their leading space after every control token, and some only at the very start.
         sample = min(self._tokens, default="")
         self._controls_open_text = vocab.encode(f"{sample}a", parse_special=True)[1:] == vocab.encode("a")
 
-    def encode(self, data: Any, render: Callable[[Any], str]) -> list[int]:
-        """Tokenise `render(data)`, with every string in `data` as plain text."""
+    def marked(self, data: Any) -> tuple[Any, str]:
+        """`data` with every string in it made plain text, and the mark that this took, if it took one."""
         strings: list[str] = []
         _map_strings(data, strings.append)
         if not any(map(self._any_name.search, strings)):
-            return self._vocab.encode(render(data), parse_special=True)
+            return data, ""
         mark = next((mark for mark in _MARKS if not any(mark in string for string in strings)), None)
         if mark is None:
             raise InvalidRequestError(
                 "The text holds control tokens and all of U+FDD0 to U+FDEF. Remove either."
             )
-        parts = self._any_name.split(render(_map_strings(data, lambda string: self._mark(string, mark))))
+        return _map_strings(data, lambda string: self._mark(string, mark)), mark
+
+    def encode(self, rendered: str, mark: str) -> list[int]:
+        if not mark:
+            return self._vocab.encode(rendered, parse_special=True)
+        parts = self._any_name.split(rendered)
         controls = [self._tokens[name] for name in parts[1::2]]
         tokens = []
         for before, text, after in zip([None, *controls], parts[::2], [*controls, None], strict=True):
@@ -65,16 +70,11 @@ class ControlText:
         return tokens + [token for piece in rest for token in self._vocab.encode_continuation(piece)]
 
 
-def _one_of(names: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(names, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-
 def _map_strings(data: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(data, str):
         return change(data)
     if isinstance(data, dict):
         return {_map_strings(key, change): _map_strings(value, change) for key, value in data.items()}
-    if isinstance(data, list):
+    if isinstance(data, list | tuple):
         return [_map_strings(item, change) for item in data]
     return data

@@ -1,54 +1,36 @@
 """The tokens of each kind of input: a conversation, raw text, a text to embed, a pair to rank."""
 
 import re
-from functools import cached_property
 
+from corral.chat.chats import Chats
 from corral.chat.controls import ControlText
-from corral.chat.template import ChatTemplate
-from corral.core.errors import InvalidRequestError
+from corral.chat.template import ChatTemplate, source_of
 from corral.core.loading import Loading
 from corral.core.options import Options
 from corral.core.requests import Chat, Prompt
-from corral.engine.constraint import Constraint
 from corral.engine.pooler import Passage
 from corral.engine.prompt import Tokenised
-from corral.engine.reader import Reader
+from corral.engine.reader import plain_readers
 from corral.llama.model import Model
 
 
 class Prompter:
     def __init__(self, model: Model, loading: Loading) -> None:
-        self.chats = bool(model.template())
-        self._model = model
-        self._vocab = model.vocab
+        self._model, self._vocab = model, model.vocab
         self._controls = ControlText(model.vocab)
+        self._chats = Chats(model, loading, self._controls)
+        self.chats = self._chats.possible
+        source = loading.settings.completion_template
+        self._completion = ChatTemplate(source_of(source)) if source else None
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        source = self._model.template()
-        if not source:
-            raise InvalidRequestError(
-                "This model has no chat template, so it can only continue text. "
-                "Use a completion, or an instruction-tuned model."
-            )
-        return ChatTemplate(source, self._vocab.name(self._vocab.bos), self._vocab.name(self._vocab.eos))
-
-    def prompt(self, prompt: Prompt, options: Options) -> Tokenised:
-        return Tokenised(self._tokens(prompt), lambda: Reader(Constraint.compile(options, self._vocab)))
-
-    def _tokens(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, list):
-            self._vocab.check(prompt)
-            return prompt
+    def prompt(self, prompt: Prompt, options: Options, tenant: str = "") -> Tokenised:
         if isinstance(prompt, Chat):
-            tokens = self._controls.encode(prompt.messages, self._template.render)
-        else:
-            tokens = self._vocab.encode(prompt, parse_special=True)
-        bos = self._vocab.bos
-        # Many templates write the opening token themselves.
-        if bos is not None and tokens[:1] != [bos] and (self._vocab.adds_bos or not tokens):
-            return [bos, *tokens]
-        return tokens
+            return self._chats.tokenised(prompt, options, tenant)
+        if isinstance(prompt, str):
+            text = self._completion.render([], {"input": prompt}) if self._completion else prompt
+            prompt = self._vocab.opened(self._vocab.encode(text, parse_special=True))
+        self._vocab.check(prompt)
+        return Tokenised(prompt, plain_readers(options, self._vocab))
 
     def passage(self, text: str, cut: int = 0) -> Passage:
         """`cut` drops that many tokens from the end of the text, and keeps the special ones around it."""
@@ -62,11 +44,11 @@ class Prompter:
         body = vocab.encode(document)
         body = body[: len(body) - cut] if cut < len(body) else body
         if template := self._model.template("rerank"):
-            texts = {"query": query, "document": vocab.decode(body) if cut else document}
-            fields = re.compile(r"\{(query|document)\}")
-            return Passage(
-                self._controls.encode(texts, lambda texts: fields.sub(lambda m: texts[m[1]], template))
+            texts, mark = self._controls.marked(
+                {"query": query, "document": vocab.decode(body) if cut else document}
             )
+            fields = re.compile(r"\{(query|document)\}")
+            return Passage(self._controls.encode(fields.sub(lambda field: texts[field[1]], template), mark))
         if vocab.is_wordpiece:
             opening, middle, closing = [vocab.bos], [vocab.sep], [vocab.sep]
         else:

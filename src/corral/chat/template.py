@@ -1,21 +1,26 @@
 """A model's own Jinja chat template, in a sandbox, with the extras that transformers gives templates."""
 
 import json
+import os
 from datetime import datetime
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.requests import Message
+from corral.core.textfiles import lines_of
 
 
 class ChatTemplate:
-    def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
+    def __init__(self, source: str, bos_token: str = "", eos_token: str = "") -> None:
+        self.source = source
+        # Not the immutable sandbox: Kimi's templates append to lists, and each request's data is its own.
+        environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -32,11 +37,23 @@ class ChatTemplate:
                 f"The model's chat template is not valid Jinja ({error}). Use a completion."
             ) from None
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render({"add_generation_prompt": True} | variables | {"messages": messages})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequestError(f"The model's chat template refused the messages: {error}") from None
+
+
+def source_of(setting: str) -> str:
+    """A setting holds a template, or names a file that does."""
+    if "{" in setting and not os.path.isfile(setting):  # noqa: PTH113 (never raises)
+        return setting
+    try:
+        with Path(setting).open("rb") as file:
+            return lines_of(file).read().encode().decode()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "it is not text in UTF-8 or UTF-16")
+        raise InvalidRequestError(f"The template {setting} cannot be read: {reason}.") from None
 
 
 class _GenerationTag(Extension):
@@ -51,7 +68,7 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 def _refuse(message: str) -> NoReturn:

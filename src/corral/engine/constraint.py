@@ -1,6 +1,7 @@
 """Keeps a reply inside a schema, a pattern, a list of choices or a grammar, through llguidance."""
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -35,8 +36,19 @@ class Constraint:
 
     @staticmethod
     def compile(options: Options, vocab: Vocab) -> "Constraint | None":
-        grammar = _grammar_of(options)
+        grammar = grammar_of(options)
         return None if grammar is None else _compiled(grammar, vocab, options.json_schema is not None).copy()
+
+    @staticmethod
+    def of(
+        lark: str, vocab: Vocab, *, is_json: bool = False, parts: Mapping[str, str] | None = None
+    ) -> "Constraint":
+        """`parts` are other grammars, to which the Lark refers as `@name`."""
+        grammars = [{"lark_grammar": lark}]
+        for name, part in (parts or {}).items():
+            own = json.loads(part)["grammars"][0] if part.startswith("{") else {"lark_grammar": part}
+            grammars.append(own | {"name": name})
+        return _compiled(json.dumps({"grammars": grammars}), vocab, is_json).copy()
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._vocab, self._is_json)
@@ -101,6 +113,16 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check()
 
+    def follow(self, text: str) -> bool:
+        """Accept as much as is allowed of text that was written without this constraint. True if that is all of it."""
+        tokens = list(self._vocab.spell(text))
+        return not tokens or self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+    def rollback(self, count: int) -> None:
+        """Take back the last tokens that were accepted."""
+        self._matcher.rollback(count)
+        self._check()
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise _unenforceable(self._matcher.get_error())
@@ -117,7 +139,7 @@ def _compiled(grammar: str, vocab: Vocab, is_json: bool) -> Constraint:
     return constraint
 
 
-def _grammar_of(options: Options) -> str | None:
+def grammar_of(options: Options) -> str | None:
     if options.json_schema is not None:
         try:
             return LLMatcher.grammar_from_json_schema(

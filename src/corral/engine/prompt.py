@@ -1,10 +1,10 @@
 """A prompt as the engine takes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from corral.engine.reader import Reader
-from corral.llama.projector import Image
+from corral.llama.image import Image
 
 
 @dataclass(frozen=True)
@@ -19,3 +19,5 @@ class Tokenised:
     """Where the messages end and the opening of the reply starts. The next turn shares at least this much."""
     anchor: int = 0
     """Where the last user message ends. A template may rewrite all that follows, once another one comes."""
+    shorter: Sequence[Callable[[], "Tokenised"]] = ()
+    """A conversation without its oldest turn, without its two oldest, and so on. System messages always stay."""

@@ -1,13 +1,15 @@
 """How a reply's text is read, and what may come next in it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from corral.core.events import CallDelta
+from corral.core.options import Options
 from corral.engine.constraint import Constraint
 from corral.llama.context import Floats
+from corral.llama.vocab import Vocab
 
 
 @dataclass(frozen=True)
@@ -60,3 +62,8 @@ class Reader:
     def flush(self) -> list[Part]:
         """What was held back when the reply ended."""
         return []
+
+
+def plain_readers(options: Options, vocab: Vocab) -> Callable[[], Reader]:
+    constraint = Constraint.compile(options, vocab)
+    return lambda: Reader(constraint and constraint.copy())

@@ -22,7 +22,7 @@ _ASKING_FOR_MORE_KEYS = {"additionalProperties", "patternProperties", "minProper
 def narrow(given: Schema) -> Schema:
     """Raises `ValueError` for what would come out wrong."""
     schema = deepcopy(given)
-    parts = list(_parts(schema))
+    parts = list(parts_of(schema))
     tags = [tag.get("propertyName") for part in parts if isinstance(tag := part.get("discriminator"), dict)]
     may_close = not any(map(_describes_jointly, parts))
     for part in parts:
@@ -51,8 +51,9 @@ def _describes_jointly(part: Schema) -> bool:
 
 def _simplify(part: Schema) -> None:
     part.pop("x-guidance", None)  # llguidance's own options, which can turn enforcement off.
-    if part.get("uniqueItems") is False:
-        del part["uniqueItems"]
+    for key, says_nothing in {"uniqueItems": False, "propertyNames": {"type": "string"}}.items():
+        if part.get(key) == says_nothing:
+            del part[key]
     if part.get("format") in _FREE_FORMATS:
         del part["format"]
     elif part.get("format") in ("uuid1", "uuid3", "uuid4", "uuid5") and "pattern" not in part:
@@ -77,14 +78,14 @@ def _integers(value: object) -> Iterator[int]:
             yield from _integers(item)
 
 
-def _parts(schema: object) -> Iterator[Schema]:
+def parts_of(schema: object) -> Iterator[Schema]:
     if isinstance(schema, list):
         for item in schema:
-            yield from _parts(item)
+            yield from parts_of(item)
     elif isinstance(schema, dict):
         yield schema
         for key in ("items", "prefixItems", "allOf", "anyOf", "oneOf", "additionalProperties"):
-            yield from _parts(schema.get(key))
+            yield from parts_of(schema.get(key))
         for key in ("properties", "patternProperties", "$defs", "definitions"):
             if isinstance(named := schema.get(key), dict):
-                yield from _parts(list(named.values()))
+                yield from parts_of(list(named.values()))

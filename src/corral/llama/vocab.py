@@ -1,8 +1,9 @@
 """A model's tokenizer. Every method is safe from any thread."""
 
 import ctypes
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import llama_cpp
@@ -69,6 +70,36 @@ class Vocab:
             return self.encode(text)
         return self.encode("\n" + text)[len(self.encode("\n")) :]
 
+    def opened(self, tokens: list[int]) -> list[int]:
+        """With the opening token that the model expects, unless it is there, as it is after many templates."""
+        if self.bos is not None and tokens[:1] != [self.bos] and (self.adds_bos or not tokens):
+            return [self.bos, *tokens]
+        return tokens
+
+    def split_at_controls(self, text: str) -> list[str | int]:
+        """Its runs of text, and the ids of the tokens between them that grammars know only by id."""
+        return [self._specials.get(piece, piece) for piece in self._any_special.split(text) if piece]
+
+    def spell(self, text: str) -> Iterator[int]:
+        """A token for each byte, and for each control token's name."""
+        for piece in self.split_at_controls(text):
+            yield from (
+                [piece] if isinstance(piece, int) else (self._bytes.get(byte, 0) for byte in piece.encode())
+            )
+
+    @cached_property
+    def _specials(self) -> dict[str, int]:
+        return {name: token for token in self.controls | self.ends if len(name := self.name(token)) > 1}
+
+    @cached_property
+    def _any_special(self) -> re.Pattern[str]:
+        return one_of(self._specials)
+
+    @cached_property
+    def _bytes(self) -> dict[int, int]:
+        ordinary = (token for token in range(self.size) if token not in self.controls)
+        return {piece[0]: token for token in ordinary if len(piece := self.piece(token)) == 1}
+
     def decode(self, tokens: list[int]) -> str:
         """The text of whole `tokens`, control tokens included."""
         self.check(tokens)
@@ -110,6 +141,11 @@ class Vocab:
             slices=None,
         )
         return tokenizer
+
+
+def one_of(names: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _optional(token: int) -> int | None:

@@ -1,0 +1,1 @@
+"""Tool calls. A format is data, from which both the grammar and the parser derive."""

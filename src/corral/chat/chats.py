@@ -1,0 +1,113 @@
+"""From a chat request to its tokens, and to the parser of its replies."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+from corral.chat import thinking
+from corral.chat.calls import formats
+from corral.chat.controls import ControlText
+from corral.chat.conversation import Conversation
+from corral.chat.expecting import expect, tag_token
+from corral.chat.fitting import Fitting
+from corral.chat.images import Sight
+from corral.chat.parser import Expectations, Parser
+from corral.chat.template import ChatTemplate, source_of
+from corral.core.errors import InvalidRequestError
+from corral.core.loading import Loading
+from corral.core.options import Options
+from corral.core.requests import Chat
+from corral.engine.prompt import Tokenised
+from corral.engine.reader import Reader, plain_readers
+from corral.engine.tokens import as_tokens, shared_length
+from corral.llama.image import Image
+from corral.llama.model import Model
+from corral.llama.vocab import one_of
+
+Seen = tuple[list[int], dict[int, Image]]
+"""Tokens, and the images among them."""
+
+
+class Chats:
+    def __init__(self, model: Model, loading: Loading, controls: ControlText) -> None:
+        self._vocab, self._settings, self._controls = model.vocab, loading.settings, controls
+        self._checkpointed = model.is_recurrent or model.sliding_window > 0
+        self._sight = Sight(model, loading)
+        if self._settings.tool_format:
+            formats.named(self._settings.tool_format)
+        given = self._settings.chat_template
+        self._source = source_of(given) if given else model.template()
+        self._source_for_tools = (not given and model.template("tool_use")) or self._source
+        self._fitting = cache(self._fit)
+        self.possible = bool(self._source)
+
+    def _fit(self, source: str | None) -> Fitting:
+        if not source:
+            raise InvalidRequestError(
+                "This model has no chat template, so it can only continue text. "
+                "Use a completion, or an instruction-tuned model."
+            )
+        vocab = self._vocab
+        return Fitting(
+            ChatTemplate(source, vocab.name(vocab.bos), vocab.name(vocab.eos)), self._settings.tool_format
+        )
+
+    def tokenised(self, chat: Chat, options: Options, tenant: str) -> Tokenised:
+        fitting = self._fitting(self._source_for_tools if chat.options.tools else self._source)
+        if self._settings.system_prompt and chat.messages[0]["role"] != "system":
+            chat = Chat(
+                [{"role": "system", "content": self._settings.system_prompt}, *chat.messages], chat.options
+            )
+        # Tools that may not be called stay in the prompt, for the cache's sake, where a call can be forbidden.
+        lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
+        conversation = Conversation(chat, fitting, self._controls, lists_tools=lists_tools)
+        seen = {key: self._sight.look(source) for key, source in conversation.images.items()}
+        encode = partial(self._encode, mark=conversation.mark, seen=seen)
+        tokens, images = encode(conversation.opening + conversation.prefill)
+
+        def shared_with_history(*, to_last_user: bool) -> int:
+            history = encode(conversation.history(to_last_user=to_last_user))[0] if self._checkpointed else []
+            return shared_length(as_tokens(history), as_tokens(tokens)) % len(tokens) if history else 0
+
+        return Tokenised(
+            tokens,
+            self._readers(chat, options, fitting, conversation),
+            images,
+            history_length=shared_with_history(to_last_user=False),
+            anchor=shared_with_history(to_last_user=True),
+            shorter=[
+                partial(self._from_turn, start, chat, options, tenant) for start in _turn_starts(chat)[1:]
+            ],
+        )
+
+    def _from_turn(self, start: int, chat: Chat, options: Options, tenant: str) -> Tokenised:
+        kept = [message for message in chat.messages[:start] if message["role"] == "system"]
+        return self.tokenised(Chat(kept + chat.messages[start:], chat.options), options, tenant)
+
+    def _encode(self, text: str, mark: str, seen: dict[str, Seen]) -> Seen:
+        tokens: list[int] = []
+        images: dict[int, Image] = {}
+        for piece in one_of(seen).split(text) if seen else [text]:
+            own_tokens, own_images = seen.get(piece) or (self._controls.encode(piece, mark), {})
+            images |= {len(tokens) + start: image for start, image in own_images.items()}
+            tokens += own_tokens
+        opened = self._vocab.opened(tokens)
+        return opened, {start + len(opened) - len(tokens): image for start, image in images.items()}
+
+    def _readers(
+        self, chat: Chat, options: Options, fitting: Fitting, conversation: Conversation
+    ) -> Callable[[], Reader]:
+        if not (fitting.thinking or chat.options.tools or conversation.prefill):
+            return plain_readers(options, self._vocab)
+        known = Expectations(
+            fitting.thinking,
+            budget_tokens=thinking.budget_tokens(chat.options, knows_efforts=fitting.knows_efforts),
+            prefill=conversation.prefill.replace(conversation.mark, ""),
+        )
+        return partial(
+            Parser, expect(self._vocab, fitting.form, known, chat.options, options, conversation.opening)
+        )
+
+
+def _turn_starts(chat: Chat) -> list[int]:
+    roles = ["", *(message["role"] for message in chat.messages)]
+    return [at for at, role in enumerate(roles[1:]) if role == "user" and roles[at] not in ("user", "tool")]

@@ -1,0 +1,68 @@
+"""Works out, before a request is queued, what its replies may hold and the constraints that see to it."""
+
+from dataclasses import replace
+
+from corral.chat.calls.formats import Format
+from corral.chat.calls.grammar import Grammar
+from corral.chat.calls.patterns import plain
+from corral.chat.calls.stages import Stages
+from corral.chat.parser import Expectations
+from corral.chat.thinking import Thinking
+from corral.core.chat_options import ChatOptions
+from corral.core.options import Options
+from corral.engine.constraint import Constraint, grammar_of
+from corral.llama.vocab import Vocab
+
+
+def expect(
+    vocab: Vocab, form: Format, known: Expectations, chat: ChatOptions, options: Options, opening: str
+) -> Expectations:
+    """`known` has the thinking, its budget and the prefill. The reply follows the template's `opening`."""
+    thinking, tools = known.thinking, chat.callable_tools
+    calls = Stages(vocab, form, tools, parallel=chat.parallel_tool_calls) if tools else None
+    answers = {}
+    if not chat.must_call and (grammar := grammar_of(options)):
+        answers["answer"] = grammar
+    if calls and (answers or chat.must_call):
+        answers["calls"] = calls.naming_grammar(form.opening)
+    written = [plain(form.opening), form.call, form.closing, *vars(form.arguments).values()] if calls else []
+    written += [thinking.opening, thinking.closing, thinking.answer, *thinking.silent] if thinking else []
+    known = replace(
+        known,
+        calls=calls,
+        thinks_at_once=bool(thinking and opening.rstrip().endswith(thinking.opening)),
+        markers=frozenset(
+            piece for text in written for piece in vocab.split_at_controls(text) if isinstance(piece, int)
+        ),
+        banned=tag_token(vocab, form) if chat.tools and not calls else (),
+        ends=tuple(vocab.ends),
+    )
+    if thinking and known.budget_tokens is not None:
+        lark = Grammar(vocab)
+        known = replace(known, thinking_end=Constraint.of(lark.finish(lark.literal(thinking.closing)), vocab))
+    return (
+        _with_answers(known, vocab, answers, opening, options.json_schema is not None) if answers else known
+    )
+
+
+def tag_token(vocab: Vocab, form: Format) -> tuple[int, ...]:
+    """The format's tag, if it is a single token, which can then be forbidden."""
+    tokens = vocab.encode(form.tag, parse_special=True)[-1:]
+    return tuple(token for token in tokens if vocab.piece(token) == form.tag.encode())
+
+
+def _with_answers(
+    known: Expectations, vocab: Vocab, answers: dict[str, str], opening: str, is_json: bool
+) -> Expectations:
+    lark, thinking = Grammar(vocab), known.thinking or Thinking("", "")
+
+    def constraint(start: str) -> Constraint:
+        return Constraint.of(lark.finish(start), vocab, is_json=is_json, parts=answers)
+
+    answering = bool(thinking.answer) and opening.endswith(thinking.answer)
+    marker = "" if answering else lark.literal(thinking.answer)
+    answer = " | ".join(f"{marker * (name == 'answer')}@{name}" for name in answers)
+    if not known.thinking or answering or opening.rstrip().endswith(thinking.closing):
+        return replace(known, first=constraint(answer), answer=constraint(answer))
+    first = constraint(f'"\\n"? {lark.literal(thinking.opening)} | {answer}')
+    return replace(known, first=first, answer=constraint(rf"/\n\n?/? ({answer})"))
