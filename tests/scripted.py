@@ -16,8 +16,10 @@ from tests import tiny
 
 
 def call(name, **arguments):
-    """A whole call, as one phrase."""
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    """A whole call, as one phrase. Only a reply's first call can be one, since no token crosses a grammar's end."""
+    return (
+        f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+    )
 
 
 SCRIPTS = {
@@ -25,7 +27,7 @@ SCRIPTS = {
     "Think": ["<think>", "Let me", " see.", "</think>", "Hello", " there."],
     "Look": ["I will", " look.", "<tool_call>"],
     "Ponder": ["<think>A tool", " helps.", "</think>One moment.", "<tool_call>"],
-    "Compare": [call("weather", city="Oslo"), "\n" + call("weather", city="Rome")],
+    "Compare": [call("weather", city="Oslo"), "\n<tool_call>"],
     "Patch": [call("apply_patch", input='+print("é")\n')],
     "": ["Hello", " there."],
 }
@@ -84,6 +86,8 @@ def _weights(tokens, table):
         output[tiny.IM_END, dimension] += 2.5 * (
             following != "<|im_end|>"
         )  # If a grammar forbids the script.
+        if "<tool_call>" in tokens:
+            output[tokens.index("<tool_call>"), dimension] += 1.25  # And if it forbids stopping too.
     layer = {f"blk.0.{name}": np.zeros(shape) for name, shape in (tiny.ATTENTION | tiny.MLP).items()}
     return {"token_embd": embedding, "output_norm": np.ones(tiny.WIDTH), "output": output} | layer
 

@@ -2,13 +2,8 @@
 
 import json
 
-
-def schema(*cities):
-    """With one city, a call is certain once it is open."""
-    return {"type": "object", "properties": {"city": {"enum": list(cities)}}, "required": ["city"]}
-
-
-OSLO, EITHER = schema("Oslo"), schema("Oslo", "Rome")
+# With one city, a call is certain once it is open.
+OSLO = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 
 
 def named_events(response):

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from corral.core.declared import Declared
 from corral.core.durations import Duration
@@ -50,7 +50,6 @@ class BlocksBody(GenerationBody):
     """For a dialect whose reply is one list of blocks, with no place for choices or log-probabilities."""
 
     unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
-        "n": (1,),
         "logprobs": (),
         "top_logprobs": (0,),
         "prompt_logprobs": (),
@@ -58,3 +57,10 @@ class BlocksBody(GenerationBody):
 
     chat_template_kwargs: dict[str, Any] | None = None
     """Further variables for the chat template."""
+
+    @field_validator("n")
+    @classmethod
+    def _one_reply(cls, n: int) -> int:
+        if n > 1:
+            raise ValueError("more than one reply is not supported here; use /v1/chat/completions")
+        return n

@@ -1,8 +1,9 @@
 """Responses that a later request can continue. They are kept in memory, and the least recently used goes first."""
 
 import json
-from collections import OrderedDict
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from corral.server import wire
 from corral.server.failures import HttpError
@@ -13,7 +14,7 @@ Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     """Encoded, so that its size is known. It holds its whole history, so it outlives those that it continued."""
 
     response: bytes
@@ -27,43 +28,26 @@ class _Entry:
 
 class Store:
     def __init__(self, most_responses: int = 1000, most_bytes: int = 128 << 20) -> None:
-        self._most_responses, self._most_bytes = most_responses, most_bytes
-        self._entries: OrderedDict[Key, _Entry] = OrderedDict()
-        self._bytes = 0
+        least = most_bytes // most_responses  # Counting each as this large at least bounds their number too.
+        self._entries = LRUCache[Key, Entry](most_bytes, lambda entry: max(entry.size, least))
 
     def shelf(self, tenant: str = "") -> "Shelf":
-        return Shelf(self, tenant)
-
-    def put(self, key: Key, entry: _Entry) -> bool:
-        if entry.size > self._most_bytes:
-            return False
-        self._entries[key] = entry
-        self._bytes += entry.size
-        while len(self._entries) > self._most_responses or self._bytes > self._most_bytes:
-            self.remove(next(iter(self._entries)))
-        return True
-
-    def get(self, key: Key) -> _Entry | None:
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        return self._entries.get(key)
-
-    def remove(self, key: Key) -> None:
-        self._bytes -= self._entries.pop(key).size
+        return Shelf(self._entries, tenant)
 
 
-@dataclass(frozen=True)
 class Shelf:
     """One tenant's part of the store."""
 
-    _store: Store
-    _tenant: str
+    def __init__(self, entries: LRUCache[Key, Entry], tenant: str) -> None:
+        self._entries, self._tenant = entries, tenant
 
     def keep(self, response: Json, history: list[Json]) -> bool:
         """`history` is the items before the response's own. False if they are larger than the whole store."""
         output = {item["id"]: wire.encode(item) for item in response["output"]}
-        entry = _Entry(wire.encode(response), wire.encode(history), output)
-        return self._store.put((self._tenant, response["id"]), entry)
+        entry = Entry(wire.encode(response), wire.encode(history), output)
+        if fits := entry.size <= self._entries.maxsize:
+            self._entries[self._tenant, response["id"]] = entry
+        return fits
 
     def response(self, response_id: str) -> Json:
         return dict(json.loads(self._entry(response_id).response))
@@ -73,17 +57,17 @@ class Shelf:
         return [*json.loads(entry.history), *map(json.loads, entry.output.values())]
 
     def item(self, item_id: str) -> Json:
-        entry = self._store.get((self._tenant, _response_id(item_id)))
+        entry = self._entries.get((self._tenant, _response_id(item_id)))
         if not entry or item_id not in entry.output:
             raise _missing("item", item_id, 404)
         return dict(json.loads(entry.output[item_id]))
 
     def delete(self, response_id: str) -> None:
         self._entry(response_id)
-        self._store.remove((self._tenant, response_id))
+        del self._entries[self._tenant, response_id]
 
-    def _entry(self, response_id: str, status: int = 404, code: str | None = None) -> _Entry:
-        if entry := self._store.get((self._tenant, response_id)):
+    def _entry(self, response_id: str, status: int = 404, code: str | None = None) -> Entry:
+        if entry := self._entries.get((self._tenant, response_id)):
             return entry
         raise _missing("response", response_id, status, code)
 
