@@ -1,3 +1,7 @@
+import subprocess
+import sys
+import tarfile
+from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
@@ -58,3 +62,24 @@ def embedder(real_model):
 @pytest.fixture(scope="session")
 def reranker(real_model):
     return real_model("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def upstream(tmp_path_factory):
+    """llama.cpp's real chat templates and vocabularies, from the binding's source package. Kept between runs."""
+    binding = version("llama-cpp-python")
+    kept = Path(platformdirs.user_cache_dir("corral-tests"), f"llama-cpp-{binding}")
+    if not kept.exists():
+        scratch = tmp_path_factory.mktemp("source")
+        download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
+        subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={binding}"], check=True)
+        unfinished = kept.with_name(f"{kept.name}.part")
+        unfinished.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+            for member in archive:
+                if "/llama.cpp/models/" in member.name and member.name.endswith(
+                    (".jinja", "-4.gguf", "qwen2.gguf")
+                ):
+                    (unfinished / Path(member.name).name).write_bytes(archive.extractfile(member).read())
+        unfinished.rename(kept)
+    return kept

@@ -1,39 +1,11 @@
-import subprocess
-import sys
-import tarfile
-from pathlib import Path
-
 import gguf
 import llama_cpp
-import platformdirs
 import pytest
 
 from corral.llama import library
 from corral.llama.vocab import Vocab
 from tests import tiny
 from tests.chat.replies import TAGS
-
-
-@pytest.fixture(scope="session")
-def upstream(tmp_path_factory):
-    """llama.cpp's real chat templates and vocabularies, from the binding's source package. Kept between runs."""
-    kept = Path(platformdirs.user_cache_dir("corral-tests"), f"llama-cpp-{llama_cpp.__version__}")
-    if not kept.exists():
-        scratch = tmp_path_factory.mktemp("source")
-        download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
-        subprocess.run(
-            [sys.executable, "-m", "pip", *download, f"llama-cpp-python=={llama_cpp.__version__}"], check=True
-        )
-        unfinished = kept.with_name(f"{kept.name}.part")
-        unfinished.mkdir(parents=True, exist_ok=True)
-        with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
-            for member in archive:
-                if "/llama.cpp/models/" in member.name and member.name.endswith(
-                    (".jinja", "-4.gguf", "qwen2.gguf")
-                ):
-                    (unfinished / Path(member.name).name).write_bytes(archive.extractfile(member).read())
-        unfinished.rename(kept)
-    return kept
 
 
 def load_vocab(path):

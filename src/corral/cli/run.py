@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from corral.cli.flags import Model, ModelsDir, flags_for
-from corral.cli.terminal import complain, harmless, tell
+from corral.cli.terminal import complain, harmless, tell, think_aloud
 from corral.client.engine import Engine
+from corral.core.chat_options import ChatOptions
 from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
 from corral.core.options import Options
 from corral.core.requests import Message
@@ -34,6 +35,7 @@ _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or 
     "stop",
     temperature=0.3,
 )
+@flags_for("chat_options", ChatOptions, "reasoning_effort", "reasoning_budget")
 def run(
     model: Model,
     prompt: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]", help="What to ask.")] = None,
@@ -41,6 +43,7 @@ def run(
     models_dir: ModelsDir = None,
     *,
     options: dict[str, Any],
+    chat_options: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Answer one prompt, or chat.
@@ -48,12 +51,13 @@ def run(
     Piped input comes before PROMPT. With neither, this starts a conversation.
     """
     Options.from_keywords(options)  # A wrong flag should not cost a download.
+    ChatOptions.from_keywords(chat_options)
     piped = not (sys.stdin and sys.stdin.isatty())
     text = "\n\n".join(filter(None, [_read_piped() if piped and sys.stdin else "", " ".join(prompt or ())]))
     if not text and (piped or prompt):
         raise InvalidRequestError("There is no prompt. Give one after the model's name, or pipe one in.")
     with Engine(models_dir=models_dir, **settings) as engine:
-        conversation = _Conversation(engine, model, system, options)
+        conversation = _Conversation(engine, model, system, options, chat_options)
         if text:
             conversation.answer(text)
         else:
@@ -75,7 +79,15 @@ def _read_piped() -> str:
 class _Conversation:
     """With a model that has no chat template, each text is continued on its own."""
 
-    def __init__(self, engine: Engine, model: str, system: str | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        model: str,
+        system: str | None,
+        options: dict[str, Any],
+        chat_options: dict[str, Any],
+    ) -> None:
+        self._chat_options = chat_options
         self._engine, self._model, self._options = engine, model, options
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.history: list[Message] = []
@@ -90,14 +102,19 @@ class _Conversation:
         question = {"role": "user", "content": text}
         if self._chats:
             stream = self._engine.stream_chat(
-                self._model, [*self._opening, *self.history, question], **self._options
+                self._model, [*self._opening, *self.history, question], **self._options, **self._chat_options
             )
         else:
             stream = self._engine.stream_complete(self._model, text, **self._options)
-        said = ""
+        said, thinking = "", False
         try:
             for delta in stream:
                 said += delta.text
+                if delta.reasoning:
+                    think_aloud(delta.reasoning)
+                elif thinking and delta.text:
+                    think_aloud("\n\n")
+                thinking = bool(delta.reasoning)
                 print(harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
         finally:
             # What was said before Ctrl-C is part of the conversation too.

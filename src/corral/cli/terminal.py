@@ -16,6 +16,12 @@ def tell(message: str) -> None:
     print(harmless(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
+def think_aloud(text: str) -> None:
+    """Dimmed, and only for a reader: a pipe gets the answer alone."""
+    if sys.stderr.isatty():
+        print(f"\x1b[2m{harmless(text)}\x1b[0m", end="", file=sys.stderr, flush=True)
+
+
 def complain(message: str) -> None:
     tell(f"corral: {message}")
 
