@@ -5,7 +5,7 @@ from pathlib import Path
 from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared
 from corral.core.options import Options
-from corral.core.settings import Settings
+from corral.core.settings import GROUPS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
 TEMPLATE = """\
@@ -19,8 +19,7 @@ Keywords in Python, and fields of the body over HTTP.
 
 {options}
 
-Sampling goes in llama.cpp's order: constraint, bias, penalties, top-k, typical, top-p, min-p, temperature.
-Log-probabilities are the model's own, before all of these.
+[Sampling](sampling.md) gives the order in which these apply.
 
 ## Chat options
 
@@ -30,7 +29,8 @@ For [tools and reasoning](tools.md), beside the options.
 
 ## Settings
 
-Keywords of `Engine`, flags of `corral serve` (`--kv-tokens`) and variables (`CORRAL_KV_TOKENS`).
+Keywords of `Engine`, flags of `corral serve` (`--kv-tokens`) and variables (`CORRAL_KV_TOKENS`), and keys of a
+[model file](model-files.md). All are honoured but the last two groups, which are reported when set.
 
 {settings}
 """
@@ -47,7 +47,8 @@ def table(declared: type[Declared]) -> str:
 
 
 def page() -> str:
-    return TEMPLATE.format(options=table(Options), chat_options=table(ChatOptions), settings=table(Settings))
+    settings = "\n\n".join(f"### {title}\n\n{table(group)}" for title, group in GROUPS.items())
+    return TEMPLATE.format(options=table(Options), chat_options=table(ChatOptions), settings=settings)
 
 
 if __name__ == "__main__":

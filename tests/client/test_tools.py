@@ -41,7 +41,9 @@ def test_a_whole_tool_loop(engine, model):
 
 
 def test_a_cut_call_says_so(engine, model):
-    reply = engine.chat(model, "a", tools=[weather], tool_choice="weather", max_tokens=40, temperature=0)
+    options = {"tools": [weather], "tool_choice": "weather", "parallel_tool_calls": False, "temperature": 0}
+    whole = engine.chat(model, "a", **options).usage.completion_tokens
+    reply = engine.chat(model, "a", max_tokens=whole - 18, **options)
     assert reply.finish_reason == "length"
     with pytest.raises(corral.ExtractionError, match="weather was cut short"):
         _ = reply.tool_calls[0].arguments

@@ -1,11 +1,13 @@
 """`corral pull`, `list`, `show` and `rm`."""
 
 from datetime import datetime
+from textwrap import shorten
 from typing import Annotated
 
 import typer
 
-from corral.catalog import Catalog
+from corral.catalog import Catalog, ModelInfo
+from corral.catalog.header import read_header
 from corral.cli.flags import MODEL_HELP, Model, ModelsDir
 from corral.cli.terminal import harmless, print_columns, size, tell
 from corral.core.errors import ModelError
@@ -44,11 +46,27 @@ def show(model: Model, models_dir: ModelsDir = None) -> None:
         "parameters": info.parameters and f"{info.parameters:,}",
         "quantization": info.quantization,
         "trained context": info.trained_context,
+        "tool format": _tool_format(info),
         "size": size(info.size_bytes),
         "file": info.path,
+        "described in": info.source,
         "stored by Corral": "yes" if info.stored else "no",
     }
-    print_columns([(label, str(value)) for label, value in facts.items() if value])
+    rows = [(label, str(value)) for label, value in facts.items() if value]
+    rows += [(name, shorten(str(value), 100)) for name, value in {**info.settings, **info.defaults}.items()]
+    print_columns(rows + [("warning", warning) for warning in info.warnings])
+
+
+def _tool_format(info: ModelInfo) -> str | None:
+    from corral.chat.fitting import Fitting
+    from corral.chat.template import ChatTemplate, source_of
+
+    if given := info.settings.get("chat_template"):
+        source = source_of(given)
+    else:
+        metadata, key = read_header(info.path).metadata, "tokenizer.chat_template"
+        source = str(metadata.get(f"{key}.tool_use") or metadata.get(key, ""))
+    return Fitting(ChatTemplate(source), info.settings.get("tool_format")).format_name if source else None
 
 
 def rm(
