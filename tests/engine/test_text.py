@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corral import Options
+from corral.engine.edits import Edits
 from corral.engine.text import TextStream
 
 
@@ -41,3 +43,40 @@ def test_every_way_of_cutting_agrees(text, stops, cuts):
     assert "".join(through(pieces, stops)) == whole
     assert text.startswith(whole)
     assert not any(stop in whole for stop in stops if stop)
+
+
+def edited(pieces, **options):
+    edits = Edits(Options(**options))
+    return [*map(edits.push, pieces), edits.push("", last=True)]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "options", "expected"),
+    [
+        (["A", "I: hi ", "you ", ""], {"trimspace": "AI:"}, ["", "hi", " you", "", ""]),
+        (["A", "h "], {"trimspace": "AI:"}, ["", "Ah", ""]),
+        ([" a <", "e> b <e", ">"], {"trimsuffix": "<e>"}, ["a", " <e> b", "", ""]),
+        (["a<b>", "c</b>é"], {"cutstrings": ["<.*?>", r"\pL$"]}, ["", "", "ac"]),
+        (["x1 y2", "2 z3"], {"extract_regex": [r"y\d+", "q", r"x(\d)"]}, ["", "", "y22x1"]),
+        (["abc"], {"extract_regex": r"\d"}, ["", "abc"]),
+        (["-1 2-"], {"cutstrings": "1", "extract_regex": ".*2", "trimspace": "-"}, ["", "2"]),
+        ([" a "], {"trimspace": []}, [" a ", ""]),
+    ],
+    ids=str,
+)
+def test_edits(pieces, options, expected):
+    assert edited(pieces, **options) == expected
+
+
+SHORT_TEXTS = st.lists(st.text("ab ", max_size=3), max_size=2)
+
+
+@settings(derandomize=True, max_examples=300)
+@given(st.lists(st.text("ab \n", max_size=3), max_size=5), SHORT_TEXTS, SHORT_TEXTS)
+def test_a_stream_is_trimmed_as_the_whole_text_would_be(pieces, prefixes, suffixes):
+    text = "".join(pieces)
+    for prefix in prefixes:
+        text = text.removeprefix(prefix).strip()
+    for suffix in suffixes:
+        text = text.removesuffix(suffix).strip()
+    assert "".join(edited(pieces, trimspace=prefixes, trimsuffix=suffixes)) == text

@@ -1,41 +1,40 @@
 """One reply in the making: it reads logits, and gives back tokens for the planner and text for the caller."""
 
-import codecs
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from corral.core.events import CallDelta, Delta, FinishReason, Logprob
+from corral.core.events import Delta, FinishReason, Logprob
 from corral.core.options import Options
+from corral.engine.bans import Bans, Pick
 from corral.engine.constraint import Constraint
 from corral.engine.logprobs import score
-from corral.engine.reader import Part, Reader, joined
 from corral.engine.sampling import Sampler
+from corral.engine.sampling.guidance import Guidance
 from corral.engine.sequence import Sequence
-from corral.engine.text import TextStream
 from corral.engine.tokens import Tokens
+from corral.engine.transcript import Transcript
 from corral.llama.context import Floats
 from corral.llama.vocab import Vocab
 
 
+@dataclass(eq=False)
 class Choice:
-    def __init__(
-        self,
-        index: int,
-        sequence: Sequence,
-        options: Options,
-        *,
-        max_tokens: int,
-        sampler: Sampler,
-        reader: Reader,
-        vocab: Vocab,
-        echo: str,
-        prediction: Tokens,
-    ) -> None:
-        self.sequence = sequence
-        self.options = options
-        self.sampler = sampler
-        self.reader = reader
-        self.prediction = prediction
+    sequence: Sequence
+    options: Options
+    vocab: Vocab
+    max_tokens: int
+    sampler: Sampler
+    transcript: Transcript
+    prediction: Tokens
+    guidance: Guidance | None
+    bans: Bans | None
+    prompt_warning: str | None
+
+    def __post_init__(self) -> None:
+        sequence = self.sequence
+        self.sequences = [sequence, self.guidance.sequence] if self.guidance else [sequence]
+        self.reader = self.transcript.reader
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
         self.forced = 0
@@ -44,21 +43,17 @@ class Choice:
         self.followers: list[Choice] = []
         """Choices of the same prompt that start once this one has scored it."""
         self.finish_reason: FinishReason | None = None
-        self._index = index
-        self._max_tokens = max_tokens
-        sequence.max_length = self.prompt_length + max_tokens
-        self._vocab = vocab
-        self._stream = TextStream(options.stop)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        """The bytes of a character that the reply ends in stay here, and are dropped."""
-        self._parts: list[Part] = [echo]
-        self._logprobs: list[Logprob] = []
-        self._prompt_logprobs: list[Logprob] = []
-        if options.prompt_logprobs is not None:
-            sequence.score_from = 0
-            self._prompt_logprobs.append(Logprob(sequence.tokens[0], vocab.piece(sequence.tokens[0]), None))
+        self.rewound = False
+        """Its sequences were cut, and the planner has yet to hear of it."""
+        for one in self.sequences:
+            one.max_length = len(one.tokens) + self.max_tokens
+        if self.options.prompt_logprobs is not None:
+            sequence.score_from, first = 0, sequence.tokens[0]
+            self.transcript.prompt_logprobs.append(Logprob(first, self.vocab.piece(first), None))
         # The dictated opening is computed with the prompt, and told once that is done.
-        sequence.tokens.extend(self._dictated()[: max(max_tokens - 1, 0)])
+        sequence.tokens.extend(self._dictated()[: max(self.max_tokens - 1, 0)])
+        if self.guidance:
+            self.guidance.follow(sequence.tokens[self.prompt_length :])
 
     @property
     def constraint(self) -> Constraint | None:
@@ -66,123 +61,134 @@ class Choice:
 
     @property
     def room(self) -> int:
-        return self._max_tokens - self.generated
+        return self.max_tokens - self.generated
 
-    def read(self, rows: Floats) -> list[Delta]:
-        """Take the logits of the last tokens that the sequence computed. Gives what is new."""
-        sequence, known = self.sequence, self.sequence.tokens
+    def read(self, sequence: Sequence, rows: Floats) -> list[Delta]:
+        """Take the logits of the last tokens that one of its sequences computed. Gives what is new."""
+        known = sequence.tokens
         assert sequence.lane
         for index, logits in enumerate(rows, sequence.computed - len(rows)):
-            # Past a wrong draft token, the logits are another text's.
-            if self.finish_reason or sequence.lane.tokens[index] != known[index]:
+            # Past a wrong draft token or a rewind, the logits are another text's.
+            if self.finish_reason or index >= len(known) or sequence.lane.tokens[index] != known[index]:
                 break
-            if index + 1 < self.prompt_length:
+            if sequence.score_from is not None and index + 1 < self.prompt_length:
                 alternatives = self.options.prompt_logprobs or 0
-                self._prompt_logprobs.append(score(logits, known[index + 1], alternatives, self._vocab))
+                self.transcript.prompt_logprobs.append(
+                    score(logits, known[index + 1], alternatives, self.vocab)
+                )
                 sequence.score_from = index + 1
             elif index + 1 == len(known):
                 sequence.score_from, sequence.streaming = None, True
-                self._generate(logits)
-        if not sequence.streaming:
+                if not self.guidance:
+                    self._generate(logits, logits)
+                elif pair := self.guidance.pair(sequence, logits):
+                    self._generate(*pair)
+                    self.guidance.follow(self.sequence.tokens[self.prompt_length :])
+        if not self.sequence.streaming:
             return []
         for follower in self.followers:
-            follower.sequence.score_from, follower._prompt_logprobs = None, self._prompt_logprobs
+            follower.sequence.score_from = None
+            follower.transcript.prompt_logprobs = self.transcript.prompt_logprobs
         return self._take_deltas()
 
-    def _generate(self, logits: Floats) -> None:
+    def _generate(self, own: Floats, logits: Floats) -> None:
+        """Pick by `logits`, and score by the model's `own`."""
         tokens = self.sequence.tokens
-        self._tell_dictated()
+        self._take_dictated()
         if self.finish_reason:
             return
         if not self.room:
             self._finish("length")
             return
-        untouched = None if self.options.logprobs is None else logits.copy()
-        self.reader.mask(logits)
-        token = self.sampler.pick(logits, tokens, self.prompt_length)
-        token = self.constraint.healed(token) if self.constraint else token
-        if untouched is not None and token not in self._vocab.ends:
-            self._logprobs.append(score(untouched, token, self.options.logprobs or 0, self._vocab))
+        untouched = None if self.options.logprobs is None else own.copy()
+        token, logprob = self._pick(logits), None
+        if untouched is not None and not self._ends_reply(token):
+            logprob = score(untouched, token, self.options.logprobs or 0, self.vocab)
         tokens.append(token)
-        self._tell(token)
+        self._take(token, logprob)
         # Dictated text may lead the reader on to another constraint, which dictates more.
         while not self.finish_reason and (dictated := self._dictated()):
             tokens.extend(dictated)
-            self._tell_dictated()
+            self._take_dictated()
+
+    def _pick(self, logits: Floats) -> int:
+        self.reader.mask(logits)
+        constraint = self.constraint
+        # A constraint decides for itself where the reply may end.
+        if self.generated < self.options.min_tokens and not constraint:
+            logits[list(self.vocab.ends)] = float("-inf")
+        if self.bans:
+            self.bans.mask(logits)
+        token = self.sampler.pick(logits, self.sequence.tokens, self.prompt_length)
+        # Healing could bring back the token that a ban has just taken away.
+        return constraint.healed(token) if constraint and not self.bans else token
 
     def _dictated(self) -> list[int]:
-        """Tokens that need no logits. Where log-probabilities are wanted, the mask forces them one by one."""
-        return self.constraint.dictated() if self.constraint and self.options.logprobs is None else []
+        """Tokens that need no logits. To be scored or screened, they are forced one by one by the mask instead."""
+        if self.constraint and self.options.logprobs is None and not self.bans:
+            return self.constraint.dictated()
+        return []
 
-    def _tell_dictated(self) -> None:
+    def _take_dictated(self) -> None:
         for token in self.sequence.tokens[self.prompt_length + self.generated :]:
             if not self.finish_reason:
                 self.forced, self.last_forced = self.forced + 1, self.prompt_length + self.generated
-                self._tell(token)
+                self._take(token)
 
-    def _tell(self, token: int) -> None:
+    def _ends_reply(self, token: int) -> bool:
+        return token in self.vocab.ends and not (self.options.bypass_eos and not self.constraint)
+
+    def _take(self, token: int, logprob: Logprob | None = None) -> None:
         self.generated += 1
-        if token in self._vocab.ends:
-            self._finish("stop")
-            return
-        if self.constraint:
+        ends, transcript = self._ends_reply(token), self.transcript
+        if self.constraint and not ends:
             self.constraint.accept(token)
-        vocab = self._vocab
-        if (
-            token not in vocab.controls
-            or token in self.reader.markers
-            or vocab.name(token) in self.options.stop
-        ):
-            self._add(self.reader.push(self._decoder.decode(vocab.piece(token))))
-        if self._stream.stop or (self.constraint and self.constraint.complete):
+        if not self.bans:
+            transcript.add(transcript.piece(token), logprob)
+        elif count := self.bans.hold(Pick(transcript.piece(token), token, logprob)):
+            self._rewind(count, accepted=count - ends)
+            return
+        else:
+            self._add(self.bans.release())
+        if ends or transcript.stop or (self.constraint and self.constraint.complete):
             self._finish("stop")
         elif not self.room:
             self._finish("length")
 
-    def _add(self, parts: list[Part]) -> None:
-        """Stop strings apply to the answer alone: one in a thought or in a call's arguments ends nothing."""
-        for part in parts:
-            if self._stream.stop:
-                return
-            self._parts += (
-                [self._stream.push(part)] if isinstance(part, str) else [self._stream.flush(), part]
-            )
+    def _add(self, picks: list[Pick]) -> None:
+        for pick in picks:
+            self.transcript.add(pick.piece, pick.logprob)
+
+    def _rewind(self, count: int, accepted: int) -> None:
+        del self.sequence.tokens[-count:]
+        self.generated -= count
+        self.rewound = True
+        if self.constraint:
+            self.constraint.rollback(accepted)
 
     def _finish(self, reason: FinishReason) -> None:
-        self._add(self.reader.flush())
-        self._parts.append(self._stream.flush())
-        called = reason == "stop" and self.reader.called and not self._stream.stop
-        self.finish_reason = "tool_calls" if called else reason
+        if self.bans:
+            self._add(self.bans.release(everything=True))
+        self.transcript.close()
+        if self.transcript.stop:
+            self.finish_reason = "stop"
+        else:
+            self.finish_reason = "tool_calls" if reason == "stop" and self.reader.called else reason
 
     def _take_deltas(self) -> list[Delta]:
-        deltas = [self._delta(part) for part in joined(self._parts)]
-        self._parts = []
-        if self._logprobs or self._prompt_logprobs:
-            first = deltas[0] if deltas else Delta(self._index)
-            scores = {"logprobs": tuple(self._logprobs), "prompt_logprobs": tuple(self._prompt_logprobs)}
-            deltas[:1] = [replace(first, **scores)]
-            self._logprobs, self._prompt_logprobs = [], []
+        deltas = self.transcript.take()
         if self.finish_reason:
-            last = deltas[-1] if deltas else Delta(self._index)
+            last = deltas[-1] if deltas else Delta(self.transcript.index)
+            warning = " ".join(filter(None, [self.prompt_warning, self._warning()])) or None
             deltas[-1:] = [
-                replace(
-                    last, finish_reason=self.finish_reason, stop=self._stream.stop, warning=self._warning()
-                )
+                replace(last, finish_reason=self.finish_reason, stop=self.transcript.stop, warning=warning)
             ]
         return deltas
 
-    def _delta(self, part: Part) -> Delta:
-        if isinstance(part, str):
-            return Delta(self._index, part)
-        if isinstance(part, CallDelta):
-            return Delta(self._index, call=part)
-        return Delta(self._index, reasoning=part.text)
-
     def _warning(self) -> str | None:
         if self.finish_reason == "length" and self.generated != self.options.max_tokens:
-            return (
-                f"The reply was cut: it filled the context of {self.prompt_length + self.generated} tokens."
-            )
-        if self._stream.stop and self.constraint and not self.constraint.satisfied:
+            longest = max(sequence.max_length for sequence in self.sequences)
+            return f"The reply was cut: it filled the context of {longest} tokens."
+        if self.transcript.stop and self.constraint and not self.constraint.satisfied:
             return "The reply was cut: a stop string came before its constraint was satisfied."
         return self.reader.warning

@@ -4,12 +4,19 @@ import secrets
 
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Done, Started, Usage
-from corral.core.requests import Generate
+from corral.core.requests import Chat, Generate, Prompt
+from corral.engine.bans import Bans, Phrases
 from corral.engine.choice import Choice
+from corral.engine.history import History
 from corral.engine.prompt import Tokenised
+from corral.engine.reader import Reader
 from corral.engine.sampling import Sampler
+from corral.engine.sampling.dry import Breakers
+from corral.engine.sampling.guidance import Guidance, negative_opening
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import as_tokens
+from corral.engine.transcript import Transcript
+from corral.engine.trimming import Trimmer
 from corral.llama.vocab import Vocab
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
@@ -20,41 +27,33 @@ class Generation:
     """Building one touches nothing that the step loop uses, so it is done on another thread."""
 
     def __init__(
-        self, request: Generate, prompts: list[Tokenised], vocab: Vocab, context: int, checkpointed: bool
+        self,
+        request: Generate,
+        prompts: list[Tokenised],
+        vocab: Vocab,
+        context: int,
+        checkpointed: bool,
+        history: History | None = None,
     ) -> None:
         options = self._options = request.options
-        self._context = context
-        vocab.check(options.logit_bias)
-        seed = secrets.randbits(64) if options.seed is None else options.seed
-        predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
+        self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
+        self._history = history or History()
+        self._context = min(context, options.max_context_length or context)
+        vocab.check([*options.logit_bias, *options.custom_token_bans])
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
+        self._breakers = Breakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
+        self._phrases = Phrases(options.banned_strings, vocab) if any(options.banned_strings) else None
+        self._negative = negative_opening(options, vocab) if options.guided else []
         self.choices: list[Choice] = []
         self.leaders: list[Choice] = []
         """The choices that can start at once."""
         for given, tokenised in zip(request.prompts, prompts, strict=True):
-            prompt = tokenised.tokens
-            room = self._room_after(prompt)
-            stops = _checkpoint_stops(tokenised, vocab) if checkpointed else set()
-            echo = (given if isinstance(given, str) else vocab.decode(prompt)) if request.echo else ""
+            self._check(given, tokenised)
+            prompt, warning = self._fit(given, tokenised)
+            echo = self._echo(given, prompt)
             for stream in range(options.n):
-                sequence = Sequence(as_tokens(prompt), request.tenant, options.deterministic, request.lasting)
-                sequence.stops |= stops
-                sequence.images, sequence.anchor = tokenised.images, tokenised.anchor
-                reader = tokenised.new_reader()
-                # A constraint decides for itself where the reply may end.
-                endless = options.ignore_eos and not reader.constraint
-                banned = vocab.suppressed | vocab.ends if endless else vocab.suppressed
-                choice = Choice(
-                    len(self.choices),
-                    sequence,
-                    options,
-                    max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
-                    sampler=Sampler(options, seed, stream, banned),
-                    reader=reader,
-                    vocab=vocab,
-                    echo=echo,
-                    # Behind the prompt's end, so that the reply's very start matches it.
-                    prediction=as_tokens(prompt[-4:] + predicted if predicted else ()),
-                )
+                choice = self._choice(prompt, stream, echo, warning)
                 if stream and options.prompt_logprobs is not None:
                     self.choices[-stream].followers.append(choice)
                 else:
@@ -62,14 +61,103 @@ class Generation:
                 self.choices.append(choice)
         self.unfinished = set(self.choices)
 
-    def _room_after(self, prompt: list[int]) -> int:
-        if not prompt:
+    def _check(self, given: Prompt, prompt: Tokenised) -> None:
+        options = self._options
+        if not prompt.tokens:
             raise InvalidRequestError("The prompt has no tokens, so there is nothing to continue.")
-        room = self._context - len(prompt)
+        if prompt.tokens[-1] < 0:
+            raise InvalidRequestError("The prompt ends in an image. Put some text after it.")
+        if prompt.images and options.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_logprobs cannot score a prompt with images; leave it out.")
+        if prompt.images and self._repeats_prompt:
+            raise InvalidRequestError("KoboldCpp's negative_prompt cannot go with images; leave one out.")
+        if options.guided and options.deterministic:
+            raise InvalidRequestError("negative_prompt needs two sequences, so it cannot be deterministic.")
+        if options.memory and isinstance(given, Chat):
+            raise InvalidRequestError("memory is for raw prompts. In a conversation, use a system message.")
+
+    @property
+    def _repeats_prompt(self) -> bool:
+        """The whole prompt follows the negative one."""
+        return bool(self._negative) and self._options.formulas == "koboldcpp"
+
+    def _fit(self, given: Prompt, prompt: Tokenised) -> tuple[Tokenised, str | None]:
+        options = self._options
+        window = self._context - self._repeats_prompt * len(self._negative)
+        remembers = options.smart_context and not options.deterministic
+        trimmer = Trimmer(
+            options, self._vocab, window, self._history.stories[self._request.tenant] if remembers else None
+        )
+        if isinstance(given, Chat):
+            fitted = trimmer.conversation(prompt)
+        else:
+            fitted = trimmer.text(prompt := trimmer.with_memory(prompt))
+        warning = (
+            f"The prompt was cut from {len(prompt.tokens)} to {len(fitted.tokens)} tokens, "
+            f"for a context of {self._context}."
+        )
+        return fitted, warning if len(fitted.tokens) < len(prompt.tokens) else None
+
+    def _echo(self, given: Prompt, prompt: Tokenised) -> str:
+        if not (self._request.echo or self._options.echo):
+            return ""
+        # A prompt's log-probabilities are laid over the echo, so the two must be the same text.
+        if isinstance(given, str) and not (self._options.trims and self._options.prompt_logprobs is not None):
+            return given
+        return self._vocab.decode([token for token in prompt.tokens if token >= 0])
+
+    def _choice(self, prompt: Tokenised, stream: int, echo: str, warning: str | None) -> Choice:
+        options, vocab = self._options, self._vocab
+        sequence = self._sequence(prompt.tokens)
+        sequence.stops |= _checkpoint_stops(prompt, vocab) if self._checkpointed else set()
+        sequence.images, sequence.anchor = prompt.images, prompt.anchor
+        repeated = prompt.tokens[prompt.tokens[0] == vocab.bos :] if self._repeats_prompt else []
+        negative = self._negative + repeated
+        room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
+        reader = self._reader(prompt)
+        # A constraint decides for itself where the reply may end.
+        endless = options.ignore_eos and not reader.constraint
+        banned = vocab.suppressed | vocab.ends if endless else vocab.suppressed
+        return Choice(
+            sequence,
+            options,
+            vocab,
+            max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
+            sampler=Sampler(options, self._seed, stream, banned, self._breakers),
+            transcript=Transcript(len(self.choices), options, reader, vocab, echo),
+            # Behind the prompt's end, so that the reply's very start matches it.
+            prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
+            guidance=Guidance(self._sequence(negative), options) if negative else None,
+            bans=Bans(self._phrases) if self._phrases else None,
+            prompt_warning=warning,
+        )
+
+    def _sequence(self, tokens: list[int]) -> Sequence:
+        request = self._request
+        return Sequence(as_tokens(tokens), request.tenant, self._options.deterministic, request.lasting)
+
+    def _reader(self, prompt: Tokenised) -> Reader:
+        options, reader = self._options, prompt.new_reader()
+        resumes = options.grammar if options.grammar_retain_state else None
+        if reader.steers and (self._phrases or resumes):
+            name = "banned_strings" if self._phrases else "grammar_retain_state"
+            raise InvalidRequestError(
+                f"{name} cannot go with tools, a reasoning budget, or a constraint that follows thinking. "
+                "Leave one out."
+            )
+        if resumes:
+            reader.constraint = (
+                self._history.resume_grammar(self._request.tenant, resumes) or reader.constraint
+            )
+        return reader
+
+    def _room_after(self, tokens: list[int], name: str) -> int:
+        room = self._context - len(tokens)
         if room < (self._options.max_tokens != 0):
+            limit = "max_context_length" if self._context == self._options.max_context_length else "--context"
             raise ContextOverflowError(
-                f"This model's maximum context length is {self._context} tokens. However, the prompt has "
-                f"{len(prompt)} tokens, which leaves no room for a reply. Shorten it, or raise --context."
+                f"This model's maximum context length is {self._context} tokens. However, the {name} has "
+                f"{len(tokens)} tokens, which leaves no room for a reply. Shorten it, or raise {limit}."
             )
         return room
 
@@ -77,7 +165,10 @@ class Generation:
         return Started(sum(choice.prompt_length for choice in self.choices[:: self._options.n]))
 
     def done(self) -> Done:
-        firsts = self.choices[:: self._options.n]
+        firsts, grammar = self.choices[:: self._options.n], self._options.grammar
+        if grammar and (last := firsts[0].constraint) and not firsts[0].reader.steers:
+            unfinished = firsts[0].finish_reason == "length" or not last.satisfied
+            self._history.leave_grammar(self._request.tenant, grammar, last if unfinished else None)
         usage = Usage(
             prompt_tokens=self.started().prompt_tokens,
             cached_tokens=sum(min(choice.sequence.reused or 0, choice.prompt_length) for choice in firsts),

@@ -13,6 +13,7 @@ from corral.engine.generation import Generation
 from corral.engine.plan import Plan
 from corral.engine.planner import Planner
 from corral.engine.runner import Runner, UnusableStateError
+from corral.engine.seeing import UnseenError
 from corral.engine.sequence import Sequence
 from corral.llama.context import Floats
 
@@ -28,6 +29,7 @@ class Scheduler:
         self._drafter = drafter
         self._generations: dict[int, Generation] = {}
         self._choices: dict[Sequence, tuple[int, Choice]] = {}
+        self._rewound: list[Choice] = []
 
     @property
     def busy(self) -> bool:
@@ -43,14 +45,19 @@ class Scheduler:
 
     def _enqueue(self, request_id: int, choices: list[Choice]) -> None:
         for choice in choices:
-            self._choices[choice.sequence] = request_id, choice
-            self.planner.add(choice.sequence)
+            for sequence in choice.sequences:
+                self._choices[sequence] = request_id, choice
+                self.planner.add(sequence)
+
+    def _dequeue(self, choice: Choice) -> None:
+        for sequence in choice.sequences:
+            if self._choices.pop(sequence, None):
+                self.planner.remove(sequence)
 
     def cancel(self, request_id: int) -> None:
         if generation := self._generations.pop(request_id, None):
             for choice in generation.choices:
-                if self._choices.pop(choice.sequence, None):
-                    self.planner.remove(choice.sequence)
+                self._dequeue(choice)
 
     def step(self) -> list[tuple[int, Event]]:
         planner, runner = self.planner, self._runner
@@ -59,42 +66,64 @@ class Scheduler:
             time.sleep(_FETCH_POLL_SECONDS)
             return []
         if self._drafter and all(sequence.is_stream for sequence in planner.running):
-            self._drafter.propose([self._choices[sequence][1] for sequence in planner.running])
-        plan, sequences = planner.plan(pace.step_tokens(planner.running, runner.costs, runner.limits))
+            choices = (self._choices[sequence][1] for sequence in planner.running)
+            self._drafter.propose([choice for choice in choices if not choice.guidance])
         try:
+            plan, sequences = planner.plan(pace.step_tokens(planner.running, runner.costs, runner.limits))
             logits = runner.run(plan)
+        except UnseenError as error:
+            return [self._fail(self._choices[error.sequence][0], error)]
         except UnusableStateError as error:
             self._start_over(error)
             return []
+        if not sequences:
+            self._make_way()
         events: list[tuple[int, Event]] = []
         for sequence, rows in zip(sequences, logits, strict=True):
-            # Absent if another choice of its request failed in this step.
+            # Absent if its choice ended, or another of its request failed, in this step.
             if owner := self._choices.get(sequence):
-                request_id, choice = owner
-                events += [(request_id, event) for event in self._apply(request_id, choice, rows)]
+                events += self._apply(*owner, sequence, rows)
+        # Only now, since a rewind moves the lanes from which this step's logits are counted.
+        while self._rewound:
+            for sequence in self._rewound.pop().sequences:
+                planner.rewind(sequence, len(sequence.tokens))
         return events
 
-    def _apply(self, request_id: int, choice: Choice, rows: Floats) -> Iterator[Event]:
+    def _apply(
+        self, request_id: int, choice: Choice, sequence: Sequence, rows: Floats
+    ) -> Iterator[tuple[int, Event]]:
         try:
-            deltas = choice.read(rows)
+            deltas = choice.read(sequence, rows)
         except CorralError as error:
-            self.cancel(request_id)
-            yield Failed.of(error)
+            yield self._fail(request_id, error)
             return
-        self.planner.settle(choice.sequence)
+        self.planner.settle(sequence)
+        if choice.rewound:
+            choice.rewound = False
+            self._rewound.append(choice)
         if self._drafter:
             self._drafter.learn(choice)
         if deltas:
             followers, choice.followers = choice.followers, []
             self._enqueue(request_id, followers)
-            yield from deltas
+            yield from ((request_id, delta) for delta in deltas)
         if choice.finish_reason:
-            del self._choices[choice.sequence]
-            self.planner.remove(choice.sequence)
+            self._dequeue(choice)
             generation = self._generations[request_id]
             generation.unfinished.remove(choice)
             if not generation.unfinished:
-                yield self._generations.pop(request_id).done()
+                yield request_id, self._generations.pop(request_id).done()
+
+    def _fail(self, request_id: int, error: CorralError) -> tuple[int, Event]:
+        self.cancel(request_id)
+        return request_id, Failed.of(error)
+
+    def _make_way(self) -> None:
+        """If all that run wait for their negative prompts, or the reverse, one goes behind those in the queue."""
+        running = self.planner.running
+        if running and not any(sequence.gap for sequence in running):
+            self.planner.remove(youngest := running[-1])
+            self.planner.add(youngest)
 
     def _start_over(self, error: UnusableStateError) -> None:
         """Rare enough that emptying the pool is the right cure. No request fails."""

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 class TextStream:
     """However the text is cut into pieces, the same text comes out."""
 
-    def __init__(self, stops: Iterable[str]) -> None:
+    def __init__(self, stops: Iterable[str], *, keep_stop: bool = False) -> None:
         self.stop: str | None = None
         """The stop string that was found."""
         self._stops = [stop for stop in stops if stop]
+        self._keep_stop = keep_stop
         self._held = ""
 
     def push(self, piece: str) -> str:
@@ -19,8 +20,8 @@ class TextStream:
         if found:
             end, start = min(found)
             self.stop, self._held = text[start:end], ""
-            return text[:start]
-        safe = min((_opening(text, stop) for stop in self._stops), default=len(text))
+            return text[: end if self._keep_stop else start]
+        safe = min((opening(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -30,9 +31,9 @@ class TextStream:
         return held
 
 
-def _opening(text: str, stop: str) -> int:
+def opening(text: str, stop: str) -> int:
     """Where the end of `text` starts to spell `stop`; its length, if it does not."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

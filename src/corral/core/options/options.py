@@ -39,7 +39,7 @@ class Options(StoryOptions, PenaltyOptions, SamplingOptions, OutputOptions):
     """A GBNF grammar that the reply must obey."""
 
     grammar_retain_state: bool = False
-    """Go on in `grammar` from where the last reply under it stopped, if that was cut short and also set this."""
+    """Go on in `grammar` from where the last reply under it was cut short."""
 
     prediction: str | None = None
     """Text that the reply is likely to repeat, such as a file to edit. It changes the speed, never the reply."""

@@ -1,0 +1,75 @@
+"""A reply's tokens as the caller gets them: decoded, read, cut at a stop string, and edited."""
+
+import codecs
+
+from msgspec.structs import replace
+
+from corral.core.events import CallDelta, Delta, Logprob
+from corral.core.options import Options
+from corral.engine.edits import Edits
+from corral.engine.reader import Part, Reader, joined
+from corral.engine.text import TextStream
+from corral.llama.vocab import Vocab
+
+
+class Transcript:
+    def __init__(self, index: int, options: Options, reader: Reader, vocab: Vocab, echo: str) -> None:
+        self.index, self.reader = index, reader
+        self.prompt_logprobs: list[Logprob] = []
+        self._options, self._vocab = options, vocab
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        """The bytes of a character that the reply ends in stay here, and are dropped."""
+        self._stream = TextStream(options.stop, keep_stop=not options.trim_stop)
+        self._edits = Edits(options)
+        self._parts: list[Part] = [self._edits.push(echo + options.reply_prefix)]
+        self._logprobs: list[Logprob] = []
+
+    @property
+    def stop(self) -> str | None:
+        return self._stream.stop
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to the text."""
+        vocab, options = self._vocab, self._options
+        if options.render_special or not (token in vocab.controls or token in vocab.ends):
+            return vocab.piece(token)
+        wanted = token in self.reader.markers or vocab.name(token) in options.stop
+        return vocab.piece(token) if wanted and (options.bypass_eos or token not in vocab.ends) else b""
+
+    def add(self, piece: bytes, logprob: Logprob | None) -> None:
+        if logprob and not self._stream.stop:
+            self._logprobs.append(logprob)
+        if piece:
+            self._add(self.reader.push(self._decoder.decode(piece)))
+
+    def close(self) -> None:
+        self._add(self.reader.flush())
+        self._parts.append(self._edits.push(self._stream.flush(), last=True))
+
+    def _add(self, parts: list[Part]) -> None:
+        """Stop strings and edits apply to the answer alone, not to a thought or to a call's arguments."""
+        for part in parts:
+            if self._stream.stop:
+                return
+            if isinstance(part, str):
+                self._parts.append(self._edits.push(self._stream.push(part)))
+            else:
+                self._parts += [self._edits.push(self._stream.flush()), part]
+
+    def take(self) -> list[Delta]:
+        """What is new."""
+        deltas = [self._delta(part) for part in joined(self._parts)]
+        self._parts = []
+        if self._logprobs or self.prompt_logprobs:
+            first = deltas[0] if deltas else Delta(self.index)
+            scores = {"logprobs": tuple(self._logprobs), "prompt_logprobs": tuple(self.prompt_logprobs)}
+            deltas[:1] = [replace(first, **scores)]
+            self._logprobs, self.prompt_logprobs = [], []
+        return deltas
+
+    def _delta(self, part: Part) -> Delta:
+        if isinstance(part, str):
+            return Delta(self.index, part)
+        if isinstance(part, CallDelta):
+            return Delta(self.index, call=part)
+        return Delta(self.index, reasoning=part.text)

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+
+from corral import ContextOverflowError, InvalidRequestError, Options
+from corral.engine.prompt import Tokenised
+from corral.engine.tokens import image_tokens
+from corral.engine.trimming import Trimmer
+from tests.engine.traffic import text
+
+STORY = text(3000)
+WINDOW = {"max_context_length": 408, "max_tokens": 8, "ignore_eos": True}
+
+
+def seen(engine, dense, prompt, **options):
+    """The tokens that the model was given."""
+    reply = engine.complete(dense, prompt, prompt_logprobs=0, **WINDOW | options)
+    return [entry.token for entry in reply.choices[0].prompt_logprobs]
+
+
+def computed(replies):
+    return [reply.usage.prompt_tokens - reply.usage.cached_tokens for reply in replies]
+
+
+def test_nothing_is_cut_unless_that_is_asked_for(engine, dense):
+    with pytest.raises(ContextOverflowError, match="--context"):
+        engine.complete(dense, STORY)
+    with pytest.raises(ContextOverflowError, match=r"408 tokens.*max_context_length"):
+        engine.complete(dense, STORY, truncate=False, **WINDOW)
+    with pytest.raises(ContextOverflowError):
+        engine.complete(dense, STORY, n_keep=-1)
+    assert engine.complete(dense, STORY[:400], **WINDOW).warning is None
+    reply = engine.complete(dense, STORY[:401], **WINDOW)
+    assert reply.warning == "The prompt was cut from 401 to 201 tokens, for a context of 408."
+
+
+def test_n_keep_and_memory_stay(engine, dense, vocab):
+    prompt = [vocab.bos, *STORY[:500]]
+    assert seen(engine, dense, prompt, n_keep=9) == prompt[:10] + prompt[205:]
+    memory = [vocab.bos, *vocab.encode("xyz")]
+    assert seen(engine, dense, prompt[:5], memory="xyz") == memory + prompt[1:5]
+    assert seen(engine, dense, prompt, memory="xyz", formulas="koboldcpp") == memory + prompt[-396:]
+    alone = [vocab.bos, *vocab.encode("y" * 398), prompt[-1]]
+    assert seen(engine, dense, prompt, memory="x" * 50 + "y" * 398, formulas="koboldcpp") == alone
+
+
+def test_a_kobold_reply_gets_its_length_but_leaves_a_fifth(engine, dense):
+    usage = engine.complete(
+        dense, STORY, max_context_length=50, max_length=99, ignore_eos=True, formulas="koboldcpp"
+    ).usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (10, 40)
+
+
+@pytest.mark.parametrize("option", [{"n_keep": 20}, {"smart_context": True}], ids=str)
+def test_most_turns_of_a_growing_story_compute_only_their_new_text(engine, tiny_models, option):
+    story = text(2000, seed=str(option))
+    replies = [
+        engine.complete(tiny_models["dense"], story[: 420 + 20 * turn], **WINDOW | option)
+        for turn in range(20)
+    ]
+    assert all(200 <= reply.usage.prompt_tokens <= 400 and reply.warning for reply in replies)
+    assert sum(count > 20 for count in computed(replies)) <= 3
+
+
+def test_smart_context_keeps_the_cache_when_the_client_drops_text(engine, dense):
+    memory, story = text(30, seed=7), text(2000, seed=8)
+    prompts = [memory + story[20 * turn : 20 * turn + 350] for turn in range(20)]
+    smart = [engine.complete(dense, prompt, smart_context=True, **WINDOW) for prompt in prompts]
+    assert (smart[0].warning, sum(count > 20 for count in computed(smart))) == (None, 4)
+    given = seen(engine, dense, prompts[-1], smart_context=True)
+    assert given == memory + prompts[-1][30 - len(given) :]
+    assert min(computed(engine.complete(dense, prompt, **WINDOW) for prompt in prompts[1:4])) > 300
+
+
+def test_a_conversation_loses_whole_turns_and_keeps_its_system_message(engine, dense):
+    messages, replies = [{"role": "system", "content": "RULES"}], []
+    for turn in range(20):
+        messages.append({"role": "user", "content": f"Q{turn}"})
+        replies.append(engine.chat(dense, messages, echo=True, **WINDOW))
+        messages.append({"role": "assistant", "content": f"A{turn}"})
+    assert replies[-1].text.startswith("<s><|im_start|>system\nRULES<|im_end|>\n<|im_start|>user\nQ8<")
+    assert "Q19" in replies[-1].text
+    assert replies[-1].warning
+    assert sum(count > 40 for count in computed(replies[1:])) <= 2
+    with pytest.raises(ContextOverflowError):
+        engine.chat(dense, "x" * 500, **WINDOW)
+    with pytest.raises(InvalidRequestError, match="memory is for raw prompts"):
+        engine.chat(dense, "x", memory="y")
+
+
+def test_an_image_is_kept_or_dropped_whole(vocab):
+    first, second, third = (image_tokens(name, 30, 30) for name in (b"a", b"b", b"c"))
+    prompt = Tokenised([*first, *second, *third, *STORY[:20]], images={0: "a", 30: "b", 60: "c"})
+    trimmer = Trimmer(Options(n_keep=5, max_tokens=1), vocab, 86, None)
+    assert trimmer.text(prompt) == replace(
+        prompt, tokens=[*first, *third, *STORY[:20]], images={0: "a", 30: "c"}
+    )
