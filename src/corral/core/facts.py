@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 Kind = Literal["chat", "completion", "embedding", "rerank"]
 
@@ -21,6 +22,9 @@ class Estimate(Struct, frozen=True):
     """Python, the libraries and the vocabulary."""
     gpu: int = 0
     """What lies on GPUs instead. It is no part of the total."""
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def total(self) -> int:

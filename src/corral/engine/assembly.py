@@ -1,68 +1,123 @@
 """Builds the scheduler of a model that generates: its context, its cache tiers and its drafter."""
 
+import logging
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
 from corral.core.errors import ModelError
 from corral.core.loading import Loading
-from corral.core.settings import Settings
 from corral.engine import sizing
 from corral.engine.costs import StepCosts
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.drafts.model import DraftModel
+from corral.engine.fitting import Fit
+from corral.engine.limits import Limits
 from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
 from corral.engine.tiers.disk import Disk
 from corral.engine.tiers.store import Store
-from corral.llama import footprint, library
-from corral.llama.context import Context, Shape
+from corral.llama import library
+from corral.llama.context import Context
 from corral.llama.model import Model
+
+log = logging.getLogger(__name__)
 
 # Sizes of one family pad their vocabularies differently.
 _PADDING_TOKENS = 256
 
 
-def build_scheduler(model: Model, loading: Loading, threads: int, free_bytes: int) -> Scheduler:
-    settings = loading.settings
-    runner = _runner(model, settings, threads, free_bytes)
-    disk = (
-        Disk(loading.cache_folder, settings.cache_disk, model.path, _identity(loading))
-        if settings.cache_disk
-        else None
-    )
-    ram_bytes = sizing.choose_ram_tier_bytes(settings, free_bytes)
-    if disk or ram_bytes:
-        runner.store = Store(runner.limits, runner.costs, ram_bytes, disk)
-    if not settings.drafts:
-        return Scheduler(runner)
+def build_scheduler(
+    model: Model, small: Model | None, loading: Loading, fit: Fit
+) -> tuple[Scheduler, list[Context]]:
+    """`small` is the draft model."""
+    assert fit.limits
+    runner, context = _runner(model, fit.limits)
+    contexts, disk = [context], _disk(model, loading)
+    if disk or fit.ram_tier_bytes:
+        runner.store = Store(runner.limits, runner.costs, fit.ram_tier_bytes, disk)
+    if not model.settings.drafts:
+        return Scheduler(runner), contexts
     draft_model = None
-    if loading.draft_model:
-        small = Model(loading.draft_model, mapped=sizing.should_map([loading.draft_model], free_bytes))
+    if small and fit.draft_limits:
         _check_same_vocabulary(model, small)
-        same_pool = Settings(kv_tokens=runner.limits.cells)
-        context = sizing.choose_context(small, same_pool, most=runner.limits.cells)
-        draft_runner = _runner(small, same_pool, threads, free_bytes)
-        draft_model = DraftModel(draft_runner, context, small.vocab.size, model.vocab.size)
-    return Scheduler(runner, Drafter(runner.limits, runner.costs, draft_model))
+        draft_runner, context = _runner(small, fit.draft_limits)
+        contexts.append(context)
+        window = sizing.choose_context(small, most=runner.limits.cells)
+        draft_model = DraftModel(draft_runner, window, small.vocab.size, model.vocab.size)
+    drafter = Drafter(runner.limits, runner.costs, draft_model, model.settings.n_draft)
+    return Scheduler(runner, drafter), contexts
 
 
-def _runner(model: Model, settings: Settings, threads: int, free_bytes: int) -> Runner:
-    measured = footprint.measure(model, threads)
-    limits = sizing.choose_limits(model, measured, settings, free_bytes)
-    shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads)
-    return Runner(Context(model, shape), limits, StepCosts(measured.step_seconds, limits.alike_tokens))
+def _runner(model: Model, limits: Limits) -> tuple[Runner, Context]:
+    context = Context(model, sizing.shape_of(limits, model.threads))
+    if model.settings.context_shift:
+        if limits.checkpointed or not context.can_shift:
+            log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
+        else:
+            limits = replace(limits, context_shift=True)
+    return Runner(
+        context, limits, StepCosts(_first_step_seconds(model, context), limits.alike_tokens)
+    ), context
 
 
-def _identity(loading: Loading) -> str:
-    """All that shapes a stored state; libllama checks none of it. A setting that does so must be added here."""
-    files = [(path.resolve(), path.stat()) for path in loading.parts]
-    weights = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
-    return repr((weights, library.build()))
+def _first_step_seconds(model: Model, context: Context) -> float:
+    """Also pages the weights in, which the first request would otherwise wait for."""
+    for position in range(2):
+        context.add(0, position, [model.vocab.bos or 0], outputs=1)
+        started = time.perf_counter()
+        context.decode()
+        seconds = time.perf_counter() - started
+    context.trim(0, 0)
+    return seconds
+
+
+def _disk(model: Model, loading: Loading) -> Disk | None:
+    settings = model.settings
+    if not settings.cache_disk:
+        return None
+    folder = Path(settings.prompt_cache_path or loading.cache_folder)
+    if settings.prompt_cache_path and os.path.isfile(folder):  # noqa: PTH113 (never raises)
+        folder = folder.with_name(f"{folder.name}.corral")
+        log.warning(
+            "%s is another program's file, so the cache is kept in %s.", settings.prompt_cache_path, folder
+        )
+    identity = _identity(model, loading)
+    return Disk(folder, settings.cache_disk, model.path, identity, read_only=settings.prompt_cache_ro)
+
+
+def _identity(model: Model, loading: Loading) -> str:
+    """All that shapes a stored state; libllama checks little of it. A setting that does so must be added here."""
+    settings = model.settings
+    changes = {
+        "adapters": [(_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
+        "projector": loading.mmproj and _stamp(loading.mmproj),
+        "overrides": sorted(model.overrides.items()),
+        "rope": model.rope,
+        "cache types": settings.cache_types != ("f16", "f16") and settings.cache_types,
+        # Without it, the values are stored transposed.
+        "no flash attention": settings.flash_attention is False,
+    }
+    weights = [_stamp(path) for path in loading.parts]
+    return repr((weights, library.build(), *((name, value) for name, value in changes.items() if value)))
+
+
+def _stamp(path: Path) -> tuple[Path, int, int, int]:
+    stat = path.stat()
+    return path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _check_same_vocabulary(model: Model, small: Model) -> None:
     ours, theirs = model.vocab, small.vocab
     ordinary = set(range(min(ours.size, theirs.size))) - ours.controls - theirs.controls
     differing = sum(ours.name(token) != theirs.name(token) for token in ordinary)
-    if small.pools or differing + abs(ours.size - theirs.size) > _PADDING_TOKENS:
-        raise ModelError(
-            f"{small.path} cannot draft for {model.path}: it needs the same vocabulary. "
-            "Choose a smaller language model of the same family."
-        )
+    if differing + abs(ours.size - theirs.size) > _PADDING_TOKENS:
+        raise cannot_draft(small.path, model.path)
+
+
+def cannot_draft(small: Path, model: Path) -> ModelError:
+    return ModelError(
+        f"{small} cannot draft for {model}: it needs the same vocabulary. "
+        "Choose a smaller language model of the same family."
+    )

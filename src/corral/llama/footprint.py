@@ -1,40 +1,46 @@
-"""What a model's state costs, measured on two tokens instead of worked out for each architecture."""
+"""What a context costs. libllama lays one out without allocating it, so no architecture needs a formula here."""
 
-import time
+import re
 from dataclasses import dataclass
 
-from corral.llama.context import Context, Shape
-from corral.llama.model import Model
+_MIB = 2**20
+_CACHE = re.compile(r"(llama_kv_cache|llama_memory_recurrent): size = *([\d.]+) MiB \( *(\d+) cells")
+_WINDOW_CACHE = re.compile(r"creating +SWA KV cache.*?" + _CACHE.pattern, re.DOTALL)
+_COMPUTE = re.compile(r"(\S+) +compute buffer size = *([\d.]+) MiB")
+_OUTPUT = re.compile(r"output buffer size = *([\d.]+) MiB")
 
 
 @dataclass(frozen=True)
 class Footprint:
-    cell_bytes: int
+    """In bytes."""
+
+    cell: float
     """One token in the layers that attend to everything."""
-    window_cell_bytes: int
+    window_cell: float
     """One token in the sliding-window layers."""
-    recurrent_bytes: int
+    recurrent: float
     """One sequence in the recurrent layers."""
-    step_seconds: float
-    """A first idea of what one token takes."""
+    output: float
+    """One row of logits or embeddings."""
+    compute: float
+    gpu_compute: float
+
+    @classmethod
+    def from_log(cls, said: str, sequences: int) -> "Footprint":
+        """From what was logged while a context was made: the call that gives these figures is C++."""
+        caches = [(name, _per_cell(size, cells)) for name, size, cells in _CACHE.findall(said)]
+        window = sum(_per_cell(size, cells) for _, size, cells in _WINDOW_CACHE.findall(said))
+        buffers = {name: float(size) * _MIB for name, size in _COMPUTE.findall(said)}
+        compute = sum(size for name, size in buffers.items() if name.startswith("CPU") or "Host" in name)
+        return cls(
+            cell=sum(size for name, size in caches if name == "llama_kv_cache") - window,
+            window_cell=window,
+            recurrent=sum(size for name, size in caches if name != "llama_kv_cache"),
+            output=sum(map(float, _OUTPUT.findall(said))) * _MIB / sequences,
+            compute=compute,
+            gpu_compute=sum(buffers.values()) - compute,
+        )
 
 
-def measure(model: Model, threads: int) -> Footprint:
-    """Also pages the weights in, which the first request would otherwise wait for."""
-    context = Context(model, Shape(cells=256, sequences=1, batch_tokens=1, outputs=1, threads=threads))
-    whole, running = [], []
-    for position in range(2):
-        context.add(0, position, [model.vocab.bos or 0], outputs=1)
-        started = time.perf_counter()
-        context.decode()
-        step_seconds = time.perf_counter() - started
-        whole.append(context.state_bytes(0, running_only=False))
-        running.append(context.state_bytes(0, running_only=True))
-    context.close()
-    window_cell_bytes = running[1] - running[0]
-    return Footprint(
-        cell_bytes=whole[1] - whole[0] - window_cell_bytes,
-        window_cell_bytes=window_cell_bytes,
-        recurrent_bytes=running[0] - window_cell_bytes if model.is_recurrent else 0,
-        step_seconds=step_seconds,
-    )
+def _per_cell(mebibytes: str, cells: str) -> float:
+    return float(mebibytes) * _MIB / int(cells)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+STEP_TOKENS = 512
+"""The default of `batch_tokens`."""
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -10,3 +13,5 @@ class Shape:
     batch_tokens: int
     outputs: int
     threads: int
+    pools: bool = False
+    """It gives embeddings, even of a model that generates."""

@@ -43,6 +43,10 @@ class Settings(
                     paths[name] = absolute(path)
         return self.model_copy(update=paths)
 
+    def for_draft_model(self) -> "Settings":
+        """Those that are about the machine, and not about the weights."""
+        return Settings(**self.given(Compute), **self.given(Devices))
+
     def unused(self) -> list[str]:
         """A line for each setting that asks for something which llama.cpp does not do."""
         forwarded = [

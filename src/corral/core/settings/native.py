@@ -1,5 +1,6 @@
 """The settings that are passed on to llama.cpp."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -26,7 +27,7 @@ class Weights(Declared):
     """The strength of all adapters, or of each in turn. Default: 1."""
 
     embeddings: bool = False
-    """Let a language model embed text too. An embedding model needs no setting."""
+    """Let a language model also embed texts of up to batch_tokens. An embedding model needs no setting."""
 
     reranking: bool = False
     """Use the model as a reranker, when its file does not say that it is one."""
@@ -57,6 +58,15 @@ class Weights(Declared):
         if self.reranking and self.pooling:
             raise ValueError("a reranker has its own pooling: leave out pooling or reranking")
         return self
+
+    @property
+    def adapters(self) -> list[tuple[Path, float]]:
+        scales = self.lora_scale or (1.0,)
+        return [(Path(path), scales[index % len(scales)]) for index, path in enumerate(self.lora)]
+
+    @property
+    def changes_metadata(self) -> bool:
+        return bool(self.overrides or self.ngqa or self.rms_norm_eps)
 
 
 class Compute(Declared):
@@ -99,6 +109,11 @@ class Compute(Declared):
         if self.flash_attention is False and "q" in (self.cache_type_v or ""):
             raise ValueError(f"a cache_type_v of {self.cache_type_v} needs flash_attention to be on")
         return self
+
+    @property
+    def cache_types(self) -> tuple[CacheType, CacheType]:
+        default: CacheType = "f16" if self.f16 else "f32"
+        return self.cache_type_k or default, self.cache_type_v or default
 
 
 class Devices(Declared):

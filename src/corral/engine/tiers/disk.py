@@ -31,14 +31,16 @@ log = logging.getLogger(__name__)
 
 
 class Disk:
-    def __init__(self, cache: Path, limit_bytes: int, model: Path, identity: str) -> None:
+    def __init__(
+        self, cache: Path, limit_bytes: int, model: Path, identity: str, *, read_only: bool = False
+    ) -> None:
         """`identity` holds everything but the tokens and the scope that shapes a state."""
         self._cache, self._limit, self._model = cache, limit_bytes, model
         self._stamp = MAGIC + hashlib.sha256(MAGIC + os.fsencode(identity)).digest()[:16]
         self._folder = cache / self._stamp[len(MAGIC) :].hex()
         self._room = 0
         """The bytes that may be written before the folder is measured again; other processes write there too."""
-        self._failing = False
+        self._failing, self._read_only = False, read_only
         self.sure_bytes = limit_bytes * 7 // 8
         """This much of the latest states survives any pruning, headers and all."""
 
@@ -91,8 +93,7 @@ class Disk:
 
     def _reject(self, path: Path, error: Exception) -> None:
         log.warning("The cache entry %s is ignored: %s.", path, error)
-        with suppress(OSError):
-            path.unlink()
+        self._unlink(path)
 
     def write(self, block: Block, states: list[State]) -> list[bytes]:
         """Gives the ids that are not on disk now: those deleted to make room, or the block's own."""
@@ -105,7 +106,7 @@ class Disk:
         ]
         size = sum(map(len, parts)) + 4
         gone: list[bytes] = []
-        if size > self._limit:
+        if self._read_only or size > self._limit:
             return [block.id]
         try:
             self._make_room(size, gone)
@@ -150,14 +151,18 @@ class Disk:
 
     def touch(self, blocks: list[Block]) -> None:
         """Mark as used, in this order."""
-        for block in blocks:
+        for block in () if self._read_only else blocks:
             with suppress(OSError):
                 now = time.time_ns()
                 os.utime(self._path(block), ns=(now, now))
 
     def delete(self, block: Block) -> None:
-        with suppress(OSError):
-            self._path(block).unlink()
+        self._unlink(self._path(block))
+
+    def _unlink(self, path: Path) -> None:
+        if not self._read_only:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _private(path: str, flags: int) -> int:

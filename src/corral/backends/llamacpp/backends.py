@@ -1,42 +1,42 @@
-"""GGUF models on llama.cpp: one backend for models that generate, one for those that embed or rerank."""
+"""A loaded model's side of requests: one backend for models that generate, one for those that embed or rerank."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from corral.backends.backend import Backend, Job
 from corral.chat.prompts import Prompter
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
-from corral.core.facts import ModelFacts
+from corral.core.facts import Kind, ModelFacts
 from corral.core.loading import Loading
 from corral.core.options import Options
 from corral.core.requests import Detokenize, Embed, Generate, Request, Rerank, Tokenize
 from corral.engine import sizing
 from corral.engine.assembly import build_scheduler
+from corral.engine.fitting import Fit
 from corral.engine.generation import Generation
+from corral.engine.history import History
 from corral.engine.pooler import Passage, Pooler, Pooling
-from corral.llama.context import Context, Shape
+from corral.engine.turns import Turns
+from corral.llama import params
+from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.segments import SegmentEmbeddings
-
-# A pooled text is computed in one step, whose memory grows with its length.
-_LARGEST_DEFAULT_POOLED_CONTEXT = 8192
-_POOLED_SEQUENCES = 32
-
-
-def load(loading: Loading, threads: int, free_bytes: int) -> Backend[Any]:
-    model = Model(
-        loading.parts[0], mapped=sizing.should_map(loading.parts, free_bytes), ranks=loading.kind == "rerank"
-    )
-    if model.pools:
-        return _PoolingBackend(model, loading, threads)
-    return _GeneratingBackend(model, loading, threads, max(free_bytes - model.weights_bytes, 0))
 
 
 class _LlamaBackend(Backend[Job]):
     def __init__(self, model: Model, loading: Loading) -> None:
         self._model = model
         self._prompter = Prompter(model, loading)
+        self._contexts: list[Context] = []
+
+    def _declare(self, kind: Kind, context: int, cells: int, fit: Fit) -> None:
+        gpus = tuple(gpu.name for gpu in self._model.gpus)
+        self.facts = ModelFacts(kind, context, cells, self._model.threads, fit.estimate, fit.gpu_layers, gpus)
+
+    def set_threads(self, threads: int) -> None:
+        for context in self._contexts:
+            params.set_threads(context.handle, self._model.settings, threads)
 
     def prepare(self, request: Request) -> Job | list[Event]:
         vocab = self._model.vocab
@@ -54,37 +54,45 @@ class _LlamaBackend(Backend[Job]):
         raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
 
 
-class _GeneratingBackend(_LlamaBackend[Generation]):
-    def __init__(self, model: Model, loading: Loading, threads: int, free_bytes: int) -> None:
+class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
+    def __init__(self, model: Model, small: Model | None, loading: Loading, fit: Fit) -> None:
         super().__init__(model, loading)
-        self.loop = scheduler = build_scheduler(model, loading, threads, free_bytes)
+        scheduler, self._contexts = build_scheduler(model, small, loading, fit)
+        self._embedder = PoolingBackend(model, loading, fit) if fit.pooled else None
+        # A scheduler alone is never given a text to pool, since `prepare` makes none.
+        self.loop = Turns(scheduler, self._embedder.pooler) if self._embedder else scheduler  # type: ignore[assignment]
+        self._history = History()
         # Built now, or the first request with a constraint would hold up every stream.
         _ = model.vocab.for_grammars
         limits = self._limits = scheduler.planner.limits
-        context = sizing.choose_context(model, loading.settings, most=limits.cells)
-        self.facts = ModelFacts(
-            "chat" if self._prompter.chats else "completion", context, limits.cells, threads
-        )
+        context = sizing.choose_context(model, most=limits.cells)
+        self._declare("chat" if self._prompter.chats else "completion", context, limits.cells, fit)
 
-    def prepare(self, request: Request) -> Generation | list[Event]:
+    def set_threads(self, threads: int) -> None:
+        super().set_threads(threads)
+        if self._embedder:
+            self._embedder.set_threads(threads)
+
+    def prepare(self, request: Request) -> Generation | Pooling | list[Event]:
+        if self._embedder and isinstance(request, Embed):
+            return self._embedder.prepare(request)
         if not isinstance(request, Generate):
             return super().prepare(request)
         prompts = [self._prompter.prompt(prompt, request.options) for prompt in request.prompts]
-        return Generation(request, prompts, self._model.vocab, self.facts.context, self._limits.checkpointed)
+        vocab, context = self._model.vocab, self.facts.context
+        return Generation(request, prompts, vocab, context, self._limits.checkpointed, self._history)
 
-    def opening(self, job: Generation) -> list[Event]:
-        return [job.started()]
+    def opening(self, job: Generation | Pooling) -> list[Event]:
+        return [job.started()] if isinstance(job, Generation) else []
 
 
-class _PoolingBackend(_LlamaBackend[Pooling]):
-    def __init__(self, model: Model, loading: Loading, threads: int) -> None:
+class PoolingBackend(_LlamaBackend[Pooling]):
+    def __init__(self, model: Model, loading: Loading, fit: Fit) -> None:
         super().__init__(model, loading)
-        settings = loading.settings
-        # A window set for the chat models beside it must not stretch an encoder past its positions.
-        context = min(model.trained_context or 512, settings.context or _LARGEST_DEFAULT_POOLED_CONTEXT)
-        shape = Shape(context, min(_POOLED_SEQUENCES, context), context, context, threads)
-        self.loop = Pooler(Context(model, shape), SegmentEmbeddings.if_needed(model))
-        self.facts = ModelFacts("rerank" if model.ranks else "embedding", context, context, threads)
+        assert fit.pooled
+        self._contexts = [Context(model, replace(fit.pooled, threads=model.threads))]
+        self.loop = self.pooler = Pooler(self._contexts[0], SegmentEmbeddings.if_needed(model))
+        self._declare("rerank" if model.ranks else "embedding", fit.pooled.cells, fit.pooled.cells, fit)
 
     def prepare(self, request: Request) -> Pooling | list[Event]:
         match request:

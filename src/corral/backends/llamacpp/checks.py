@@ -1,0 +1,55 @@
+"""Settings that do not suit a model or this machine: each is refused or reported, and none is ignored."""
+
+from collections.abc import Iterator, Sequence
+
+from corral.core.errors import ModelError
+from corral.core.loading import Loading
+from corral.core.settings import Settings
+from corral.core.settings.native import Positions
+from corral.llama import header, trial
+from corral.llama.devices import Device
+from corral.llama.structure import Structure
+
+# LocalAI's names for llama.cpp, and for the ggml programs whose models it has taken over.
+_BACKENDS = {
+    *("llama-cpp", "llama.cpp", "llamacpp", "llama", "go-llama", "llama-stable", "llama-ggml"),
+    *("bert-embeddings", "dolly", "falcon", "falcon-ggml", "gpt2", "gpt4all", "gpt4all-llama", "gpt4all-mpt"),
+    *("gptneox", "mpt", "replit", "rwkv", "starcoder"),
+}
+_FOR_GPUS = ("gpu_layers", "gpus", "main_gpu", "tensor_split", "split_mode", "low_vram")
+_FOR_YARN = ("yarn_beta_fast", "yarn_beta_slow")
+_FOR_GENERATING = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_path", "context_shift")
+
+
+def refuse_what_cannot_work(loading: Loading) -> None:
+    path, settings = loading.parts[0], loading.settings
+    if settings.backend and settings.backend.lower() not in _BACKENDS:
+        raise ModelError(
+            f"There is no backend {settings.backend!r} for {path}. Leave it out to run a GGUF file on llama-cpp."
+        )
+    if settings.reranking and not any(header.read(part).has_classifier for part in loading.parts):
+        raise ModelError(f"{path} has no classifier, so it cannot rerank. Leave out reranking.")
+    if settings.changes_metadata:
+        trial.check(path, settings)
+
+
+def without_effect(model: Structure, gpus: Sequence[Device]) -> Iterator[str]:
+    settings, name = model.settings, model.path.name
+    yield from settings.unused()
+    if not gpus:
+        yield from _idle(settings, _FOR_GPUS, "no GPU is in use; `corral doctor` lists the devices")
+    if not model.has_rope:
+        yield from _idle(settings, [*Positions.model_fields.keys() - {"auto_rope"}], f"{name} has no RoPE")
+    elif (settings.rope_scaling or model.own_rope("scaling.type")) != "yarn" and not settings.yarn_ext_factor:
+        yield from _idle(settings, _FOR_YARN, "rope_scaling is not yarn")
+    if model.pools:
+        yield from _idle(settings, _FOR_GENERATING, f"{name} does not generate text")
+    elif not settings.embeddings:
+        yield from _idle(settings, ["pooling"], "embeddings is off")
+    if not settings.lora:
+        yield from _idle(settings, ["lora_scale"], "no lora is set")
+
+
+def _idle(settings: Settings, names: Sequence[str], reason: str) -> Iterator[str]:
+    if given := sorted(name for name in names if getattr(settings, name)):
+        yield f"{', '.join(given)} {'does' if len(given) == 1 else 'do'} nothing here: {reason}."

@@ -1,0 +1,68 @@
+"""Works out how much memory a model takes with given limits, in RAM and on its GPUs."""
+
+from dataclasses import dataclass
+
+from corral.core.facts import Estimate
+from corral.engine.limits import Limits
+from corral.llama.footprint import Footprint
+from corral.llama.outline import Outline
+from corral.llama.shape import Shape
+
+# libllama rounds each pool up to this.
+_PADDING_CELLS = 256
+# Measured: libllama's tables, ours and llguidance's, for one token of the vocabulary.
+_TOKEN_BYTES = 900
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one context of a model takes, in bytes."""
+
+    cache: float
+    host_compute: float
+    gpu_compute: float
+
+    def placed(self, gpu_share: float, *, cache_on_gpu: bool) -> Estimate:
+        """`gpu_share` is the share of the layers that lie on GPUs."""
+        gpu_cache = self.cache * gpu_share * cache_on_gpu
+        # Layers that stay on the CPU need a buffer like the GPU's.
+        compute = self.host_compute + self.gpu_compute * (gpu_share < 1)
+        gpu = gpu_cache + self.gpu_compute * (gpu_share > 0)
+        return Estimate(cache=int(self.cache - gpu_cache), compute=int(compute), gpu=int(gpu))
+
+
+class Gauge:
+    """A model's demand at any pool between two sizes, from libllama's own layout of those two."""
+
+    def __init__(self, outline: Outline, small: Shape, large: Shape) -> None:
+        self._cells = small.cells, large.cells
+        self.footprint = outline.footprint(large)
+        self._small = self.footprint if small == large else outline.footprint(small)
+
+    def demand(self, limits: Limits) -> Demand:
+        least, most = self._cells
+        along = (limits.cells - least) / max(most - least, 1)
+        small, large = self._small, self.footprint
+        return Demand(
+            _cache_bytes(large, limits.cells, limits.window_cells, limits.sequence_ids),
+            small.compute + along * (large.compute - small.compute) + large.output * limits.step_outputs,
+            small.gpu_compute + along * (large.gpu_compute - small.gpu_compute),
+        )
+
+
+def pooled_demand(outline: Outline, shape: Shape) -> Demand:
+    footprint = outline.footprint(shape)
+    cache = _cache_bytes(footprint, shape.cells, shape.cells, shape.sequences)
+    return Demand(cache, footprint.compute + footprint.output * shape.outputs, footprint.gpu_compute)
+
+
+def weights(outline: Outline, gpu_share: float) -> Estimate:
+    on_gpu = int(outline.weights_bytes * gpu_share)
+    return Estimate(
+        weights=outline.weights_bytes - on_gpu, process=outline.vocab_size * _TOKEN_BYTES, gpu=on_gpu
+    )
+
+
+def _cache_bytes(footprint: Footprint, cells: int, window_cells: int, sequences: int) -> float:
+    cells, window_cells = (count + -count % _PADDING_CELLS for count in (cells, window_cells))
+    return cells * footprint.cell + window_cells * footprint.window_cell + sequences * footprint.recurrent

@@ -1,0 +1,43 @@
+"""LoRA adapters. They belong to a model, and each context applies them at scales of its own."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import llama_cpp
+
+from corral.core.errors import ModelError
+from corral.core.settings import Settings
+from corral.llama import library
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    scale: float
+    handle: llama_cpp.llama_adapter_lora_p
+
+
+def load(model: llama_cpp.llama_model_p, settings: Settings) -> list[Adapter]:
+    return [Adapter(path, scale, _open(model, path)) for path, scale in settings.adapters]
+
+
+def _open(model: llama_cpp.llama_model_p, path: Path) -> llama_cpp.llama_adapter_lora_p:
+    handle: llama_cpp.llama_adapter_lora_p | None = llama_cpp.llama_adapter_lora_init(
+        model, os.fsencode(path)
+    )
+    if not handle:
+        raise ModelError(
+            f"The adapter {path} cannot be applied ({library.take_error()}). "
+            "It must be a GGUF LoRA that was made for this model."
+        )
+    return handle
+
+
+def apply(context: llama_cpp.llama_context_p, adapters: list[Adapter]) -> None:
+    """Replaces the context's set. What it has computed so far is then of no use."""
+    if count := len(adapters):
+        handles = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*(one.handle for one in adapters))  # type: ignore[misc]
+        scales = (ctypes.c_float * count)(*(adapter.scale for adapter in adapters))
+        llama_cpp.llama_set_adapters_lora(context, handles, count, scales)
