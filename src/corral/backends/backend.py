@@ -35,6 +35,9 @@ class Backend(ABC, Generic[Job]):
         """What its caller is told as soon as a job is queued."""
         return []
 
+    def set_threads(self, threads: int) -> None:
+        """Called between steps, so that busy models share the cores. Never more than it was loaded with."""
+
     @abstractmethod
     def prepare(self, request: Request) -> Job | list[Event]:
         """Check a request, on a thread beside the loop's. Gives a job for the loop, or the whole answer."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import batch, cache, models, run, serve
+from corral.cli import batch, cache, models, run, running, serve
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
@@ -21,6 +21,8 @@ app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command()(models.show)
 app.command()(models.rm)
+app.command()(running.ps)
+app.command()(running.stop)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,9 +1,11 @@
 """`corral serve`."""
 
 import asyncio
+import logging
 import signal
 import threading
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,10 +14,12 @@ from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
 from corral.cli.terminal import tell
 from corral.client.async_engine import AsyncEngine
 from corral.core.errors import InvalidRequestError
+from corral.core.hosting import Hosting
 from corral.core.settings import Settings
 
 
 @flags_for("settings", Settings)
+@flags_for("hosting", Hosting)
 def serve(
     models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, metavar="[MODEL ...]")] = None,
     host: Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The address to listen on.")] = "127.0.0.1",
@@ -23,7 +27,16 @@ def serve(
         int, typer.Option(envvar="CORRAL_PORT", min=0, max=65535, help="0: any free one.")
     ] = 8080,
     models_dir: ModelsDir = None,
+    config_file: Annotated[
+        list[Path] | None,
+        typer.Option(
+            envvar="CORRAL_CONFIG_FILE",
+            metavar="FILE",
+            help="A file that describes one model or a list of them.",
+        ),
+    ] = None,
     *,
+    hosting: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Serve OpenAI's API.
@@ -35,11 +48,16 @@ def serve(
 
     for stop in (signal.SIGINT, signal.SIGTERM):  # A shell starts a background job with SIGINT ignored.
         signal.signal(stop, signal.default_int_handler)
-    engine = AsyncEngine(models_dir=models_dir, trust_names=False, **settings)
+    _log_to_the_terminal()
+    engine = AsyncEngine(
+        models_dir=models_dir, config_file=config_file, trust_names=False, **hosting, **settings
+    )
     service = Service(engine)
     with closing(engine), listening(service, host, port) as url, suppress(KeyboardInterrupt):
         for model in models or ():
             _load(engine, model)
+        if (default := engine.default_model) and all(file.name != default for file in engine.loaded):
+            _load(engine, default)
         service.ready = True
         tell(f"Serving {url}/v1 (Ctrl-C stops).")
         threading.Event().wait()
@@ -54,8 +72,16 @@ def _load(engine: AsyncEngine, model: str) -> None:
         )
     # Not asyncio.run, which would wait for the load to end before it let Ctrl-C through.
     with closing(asyncio.new_event_loop()) as loop:
-        facts = loop.run_until_complete(engine.load(model))
-    tell(
-        f"Loaded {file.name}: {facts.kind} model, context {facts.context}, pool {facts.kv_tokens} tokens, "
-        f"{facts.threads} threads."
-    )
+        loop.run_until_complete(engine.load(model))
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # The server outlives its terminal.
+            tell(record.getMessage())
+
+
+def _log_to_the_terminal() -> None:
+    log = logging.getLogger("corral")
+    log.setLevel(logging.INFO)
+    log.addHandler(_Terminal())

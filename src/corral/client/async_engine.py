@@ -1,13 +1,15 @@
 """The asyncio API."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from corral.catalog import Progress, Step
 from corral.client import requests
-from corral.client.base import BaseEngine, KeepAlive, ModelName, cancel_when, name_of, unless_failed
+from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
 from corral.client.messages import Messages
 from corral.client.requests import Prompts
 from corral.client.results import (
@@ -24,109 +26,181 @@ from corral.core.events import Done, Event
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Request
-from corral.runtime.worker import Worker
+from corral.runtime.names import Target
+from corral.runtime.tickets import Ticket
+
+T = TypeVar("T")
+
+_LOOK_UP_THREADS = 64
 
 
 class AsyncEngine(BaseEngine):
     """`Engine`, method for method, without blocking the event loop. Cancelling a task cancels its request."""
 
-    async def load(self, model: ModelName) -> ModelFacts:
-        return (await self._worker(model, trusted=True)).facts
+    async def load(
+        self,
+        model: Model,
+        *,
+        keep_alive: KeepAlive = None,
+        progress: Progress | None = None,
+        trusted: bool = True,
+        **settings: Any,
+    ) -> ModelFacts:
+        """`progress` is called on the event loop."""
+        name, seconds = self._name_of(model), seconds_of(keep_alive)
+        inbox: asyncio.Queue[list[Event] | Step] = asyncio.Queue()
+        deliver = _from_any_thread(inbox.put_nowait)
+        if progress or settings:
+            fetching = _from_any_thread(progress) if progress else None
+            target = await self._aside(partial(self._look_up_with, name, trusted, fetching, settings))
+        else:
+            target = await self._target(name, trusted)
+        ticket = Ticket(target, None, deliver, seconds, deliver)
+        with self._loading(ticket):
+            while isinstance(news := await inbox.get(), Step):
+                if progress:
+                    progress(news)
+            unless_failed(news[-1])
+        assert ticket.facts
+        return ticket.facts
 
-    async def chat(self, model: ModelName, messages: Messages, **options: Any) -> Reply:
-        return Reply.collect(await self.run(model, requests.chat(messages, options)))
+    async def unload(self, model: Model) -> bool:
+        leaving = self._unload(model)
+        await asyncio.gather(*map(asyncio.wrap_future, leaving))
+        return bool(leaving)
 
-    def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> AsyncStream:
-        return AsyncStream(partial(self.events, model, requests.chat(messages, options)))
+    async def chat(
+        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+    ) -> Reply:
+        return Reply.collect(await self.run(model, requests.chat(messages, options), keep_alive=keep_alive))
+
+    def stream_chat(
+        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+    ) -> AsyncStream:
+        return AsyncStream(
+            partial(self.events, model, requests.chat(messages, options), keep_alive=keep_alive)
+        )
 
     async def extract(
-        self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any
+        self,
+        model: Model,
+        messages: Messages,
+        kind: type[Instance],
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Any,
     ) -> Instance:
-        return collect_instance(await self.run(model, requests.extract(messages, kind, options)), kind)
+        return collect_instance(
+            await self.run(model, requests.extract(messages, kind, options), keep_alive=keep_alive), kind
+        )
 
     async def complete(
-        self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any
+        self,
+        model: Model,
+        prompt: Prompts,
+        *,
+        echo: bool = False,
+        keep_alive: KeepAlive = None,
+        **options: Any,
     ) -> Reply:
         return Reply.collect(
-            await self.run(model, requests.complete(prompt, Options.from_keywords(options), echo))
+            await self.run(
+                model, requests.complete(prompt, Options.from_keywords(options), echo), keep_alive=keep_alive
+            )
         )
 
     def stream_complete(
-        self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any
+        self,
+        model: Model,
+        prompt: Prompts,
+        *,
+        echo: bool = False,
+        keep_alive: KeepAlive = None,
+        **options: Any,
     ) -> AsyncStream:
         return AsyncStream(
-            partial(self.events, model, requests.complete(prompt, Options.from_keywords(options), echo))
+            partial(
+                self.events,
+                model,
+                requests.complete(prompt, Options.from_keywords(options), echo),
+                keep_alive=keep_alive,
+            )
         )
 
     async def embed(
         self,
-        model: ModelName,
+        model: Model,
         texts: str | Iterable[str],
         *,
         dimensions: int | None = None,
         truncate: bool = False,
+        keep_alive: KeepAlive = None,
     ) -> Embeddings:
-        events = await self.run(model, requests.embed(texts, dimensions, truncate))
+        events = await self.run(model, requests.embed(texts, dimensions, truncate), keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
 
     async def rerank(
-        self, model: ModelName, query: str, documents: Iterable[str], *, truncate: bool = False
+        self,
+        model: Model,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        keep_alive: KeepAlive = None,
     ) -> Ranking:
-        return Ranking.collect(await self.run(model, requests.rerank(query, documents, truncate)))
+        return Ranking.collect(
+            await self.run(model, requests.rerank(query, documents, truncate), keep_alive=keep_alive)
+        )
 
     async def tokenize(
-        self, model: ModelName, text: Messages, *, add_special: bool = False, **options: Any
+        self, model: Model, text: Messages, *, add_special: bool = False, **options: Any
     ) -> list[int]:
         return collect_tokens(await self.run(model, requests.tokenize(text, add_special, options)))
 
-    async def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
+    async def detokenize(self, model: Model, tokens: Sequence[int]) -> str:
         return collect_text(await self.run(model, requests.detokenize(tokens)))
 
     async def events(
         self,
-        model: ModelName,
+        model: Model,
         request: Request,
         closed: Closed | None = None,
         *,
         keep_alive: KeepAlive = None,
     ) -> AsyncGenerator[Event]:
-        worker = await self._worker(model, trusted=self._trust_names)
-        loop = asyncio.get_running_loop()
+        target = await self._target(self._name_of(model), self._trust_names)
         inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
-
-        def deliver(events: list[Event]) -> None:
-            with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
-                loop.call_soon_threadsafe(inbox.put_nowait, events)
-
-        request_id = worker.submit(request, deliver)
-        cancel_when(closed, worker, request_id, deliver)
-        try:
+        ticket = Ticket(target, request, _from_any_thread(inbox.put_nowait), seconds_of(keep_alive))
+        with self._submitted(ticket, closed):
             while events := await inbox.get():
                 for event in events:
                     yield unless_failed(event)
                 if isinstance(events[-1], Done):
                     return
-        finally:
-            worker.cancel(request_id)
 
-    async def run(self, model: ModelName, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
+    async def run(self, model: Model, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
         return [event async for event in self.events(model, request, keep_alive=keep_alive)]
 
-    async def _worker(self, model: ModelName, *, trusted: bool) -> Worker:
-        name = name_of(model)
-        if worker := self._workers.running(name, trusted=trusted):
-            return worker
-        # One thread for each model, however many tasks wait for it.
+    async def _target(self, name: str, trusted: bool) -> Target:
+        if target := self._names.known(name, trusted=trusted):
+            return target
+        # One thread for each name, however many tasks wait for it.
         key = (asyncio.get_running_loop(), name, trusted)
-        if key not in self._loads:
-            self._loads[key] = asyncio.create_task(
-                asyncio.to_thread(self._workers.load, name, trusted=trusted)
-            )
-            self._loads[key].add_done_callback(lambda _: self._loads.pop(key))
-        return await asyncio.shield(self._loads[key])
+        if key not in self._look_ups:
+            self._look_ups[key] = self._aside(partial(self._look_up, name, trusted))
+            self._look_ups[key].add_done_callback(lambda _: self._look_ups.pop(key))
+        return await asyncio.shield(self._look_ups[key])
+
+    def _aside(self, look_up: Callable[[], Target]) -> asyncio.Future[Target]:
+        return asyncio.get_running_loop().run_in_executor(self._threads, look_up)
 
     @cached_property
-    def _loads(self) -> dict[object, asyncio.Task[Worker]]:
+    def _threads(self) -> ThreadPoolExecutor:
+        """The loop's own has so few that some downloads would hold up the models that are loaded."""
+        return ThreadPoolExecutor(_LOOK_UP_THREADS, "corral-look-up")
+
+    @cached_property
+    def _look_ups(self) -> dict[object, asyncio.Future[Target]]:
         return {}
 
     async def aclose(self) -> None:
@@ -137,3 +211,13 @@ class AsyncEngine(BaseEngine):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+def _from_any_thread(function: Callable[[T], object]) -> Callable[[T], None]:
+    loop = asyncio.get_running_loop()
+
+    def call(value: T) -> None:
+        with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
+            loop.call_soon_threadsafe(function, value)
+
+    return call

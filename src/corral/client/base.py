@@ -2,24 +2,35 @@
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from corral.catalog import Catalog, ModelFile
+from corral.catalog import Catalog, ModelFile, Progress
 from corral.client.streams import Closed
-from corral.core import errors
-from corral.core.errors import InvalidRequestError
+from corral.core import durations, errors
+from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Event, Failed
+from corral.core.hosting import Hosting
 from corral.core.settings import Settings
-from corral.runtime.worker import Deliver, Worker
+from corral.runtime.names import Names, Target
+from corral.runtime.status import ModelStatus
+from corral.runtime.tickets import Ticket
 from corral.runtime.workers import Workers
 
 ModelName = str | os.PathLike[str]
 """A GGUF file, a folder, `owner/repo[:quant]` on Hugging Face, or a name that `corral list` shows."""
 
+Model = ModelName | None
+"""None is the `default_model`, if the engine was given one."""
+
 KeepAlive = float | str | None
 """How long the model stays loaded once it is idle: seconds or a duration such as "5m". -1: for ever."""
+
+
+_Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 
 class BaseEngine:
@@ -27,48 +38,116 @@ class BaseEngine:
         self,
         *,
         home: str | os.PathLike[str] | None = None,
-        models_dir: ModelName | Iterable[ModelName] | None = None,
+        models_dir: _Paths = None,
+        config_file: _Paths = None,
         trust_names: bool = True,
         **settings: Any,
     ) -> None:
         """Nothing is loaded until a request or `load` names a model.
 
         `home` is where downloads and the cache are kept, in place of `CORRAL_HOME`. Models in `models_dir`, a folder or
-        several, go by their names. Without `trust_names`, a request reaches only listed models and those given
-        to `load`: set that when names come from other people. `settings` apply to every model.
+        several, go by their names, as do those that a `config_file` describes. Without `trust_names`, a request reaches
+        only listed models and those given to `load`: set that when names come from other people.
+
+        `settings` are those of `corral.Hosting`, such as `max_loaded`, and those of `corral.Settings`, which apply to
+        every model whose own file does not say otherwise.
         """
-        folders = [models_dir] if isinstance(models_dir, str | os.PathLike) else models_dir or ()
-        home = Path(home) if home else None
-        self.catalog = Catalog(home, [Path(folder) for folder in folders])
+        home = Path(home).absolute() if home else None
+        self.catalog = Catalog(home, [*_paths(config_file), *_paths(models_dir)])
         self._trust_names = trust_names
-        self._workers = Workers(self.catalog, Settings.from_keywords(settings), home)
+        self._hosting = Hosting.from_keywords(settings, Settings)
+        shared = _anchored(Settings.from_keywords(settings, Hosting))
+        self._names = Names(self.catalog, shared, self._hosting, home)
+        self._workers = Workers(self._hosting, self._names.serve)
         self._close = weakref.finalize(self, self._workers.close)
 
     @property
     def loaded(self) -> list[ModelFile]:
-        """Every model that this engine has loaded, first one first."""
-        return self._workers.files
+        """Every model that this engine has loaded, first one first. `status` tells which of them still are."""
+        return self._names.files
+
+    @property
+    def default_model(self) -> str | None:
+        """The one given as `default_model`, or else the first that was loaded."""
+        if not (name := self._hosting.default_model):
+            return next((file.name for file in self.loaded), None)
+        target = self._names.last(name)
+        return target.file.name if target and self._names.last(target.file.name) == target else name
+
+    def status(self) -> list[ModelStatus]:
+        """The models that are loaded, loading or waiting to be. It never blocks."""
+        return self._workers.statuses()
 
     def close(self) -> None:
         """Unload every model, and wait for that. Requests that are still running fail."""
         self._close()
 
+    def _name_of(self, model: Model) -> str:
+        return name_of(self.default_model if model is None and self._hosting.default_model else model)
 
-def name_of(model: ModelName) -> str:
+    def _look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> Target:
+        return self._names.look_up(name, trusted, self._workers.is_loaded, progress)
+
+    def _look_up_with(
+        self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any]
+    ) -> Target:
+        overrides = _anchored(Settings.from_keywords(settings)).given(Settings)
+        target = self._look_up(name, trusted, progress)
+        return self._names.override(target, overrides) if overrides else target
+
+    @contextmanager
+    def _submitted(self, ticket: Ticket, closed: Closed | None = None) -> Iterator[None]:
+        """Leaving cancels. So does `closed`, and an empty delivery then wakes the reader."""
+
+        def cancel(_: Closed) -> None:
+            self._workers.cancel(ticket)
+            ticket.deliver([])
+
+        try:
+            self._workers.submit(ticket)
+            if closed:
+                closed.add_done_callback(cancel)
+            yield
+        finally:
+            self._workers.cancel(ticket)
+
+    @contextmanager
+    def _loading(self, ticket: Ticket) -> Iterator[None]:
+        """Settings that the model cannot be loaded with must not fail its later requests too."""
+        try:
+            with self._submitted(ticket):
+                yield
+        except CorralError:
+            self._names.forget_overrides(ticket.target)
+            raise
+
+    def _unload(self, model: Model) -> list[Future[None]]:
+        name = self._name_of(model)
+        target = self._names.last(name)
+        if target:
+            self._names.forget_overrides(target)
+        return self._workers.unload(name, target.identity if target else None)
+
+
+def name_of(model: Model) -> str:
     if not isinstance(model, str | os.PathLike):
         raise InvalidRequestError(f"The model must be a name or a path, not {type(model).__name__}.")
     return os.fspath(model)
 
 
-def cancel_when(closed: Closed | None, worker: Worker, request_id: int, deliver: Deliver) -> None:
-    """An empty delivery then wakes the reader."""
+def seconds_of(keep_alive: KeepAlive) -> float | None:
+    try:
+        return None if keep_alive is None else durations.seconds(keep_alive)
+    except ValueError as error:
+        raise InvalidRequestError(f"keep_alive {error}.") from None
 
-    def cancel(_: Closed) -> None:
-        worker.cancel(request_id)
-        deliver([])
 
-    if closed:
-        closed.add_done_callback(cancel)
+def _paths(given: _Paths) -> list[Path]:
+    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given or ())]
+
+
+def _anchored(settings: Settings) -> Settings:
+    return settings.anchored(Path())
 
 
 def unless_failed(event: Event) -> Event:

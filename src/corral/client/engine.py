@@ -1,12 +1,14 @@
 """The blocking API."""
 
 from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import wait
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
+from corral.catalog import Progress, Step
 from corral.client import requests
-from corral.client.base import BaseEngine, KeepAlive, ModelName, cancel_when, name_of, unless_failed
+from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
 from corral.client.messages import Messages
 from corral.client.requests import Prompts
 from corral.client.results import (
@@ -23,83 +25,160 @@ from corral.core.events import Done, Event
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Request
+from corral.runtime.tickets import Ticket
 
 
 class Engine(BaseEngine):
-    """Runs models. Calls from many threads are batched together. `options` are those of `corral.Options`."""
+    """Runs models. Calls from many threads are batched together. `options` are those of `corral.Options`.
 
-    def load(self, model: ModelName) -> ModelFacts:
-        """Download, convert and load the model now, instead of at its first request."""
-        return self._workers.load(name_of(model), trusted=True).facts
+    A call's `keep_alive` says how long its model stays loaded once it is idle, as in "5m".
+    """
 
-    def chat(self, model: ModelName, messages: Messages, **options: Any) -> Reply:
-        return Reply.collect(self.run(model, requests.chat(messages, options)))
+    def load(
+        self,
+        model: Model,
+        *,
+        keep_alive: KeepAlive = None,
+        progress: Progress | None = None,
+        trusted: bool = True,
+        **settings: Any,
+    ) -> ModelFacts:
+        """Download, convert and load the model now, instead of at its first request.
 
-    def stream_chat(self, model: ModelName, messages: Messages, **options: Any) -> Stream:
-        return Stream(partial(self.events, model, requests.chat(messages, options)))
+        `settings` come before the model's and the engine's, and hold until `unload` or a `load` with others.
+        Without `trusted`, the name is treated as one from other people.
+        """
+        seconds = seconds_of(keep_alive)
+        target = self._look_up_with(self._name_of(model), trusted, progress, settings)
+        inbox: SimpleQueue[list[Event] | Step] = SimpleQueue()
+        ticket = Ticket(target, None, inbox.put, seconds, inbox.put)
+        with self._loading(ticket):
+            while isinstance(news := inbox.get(), Step):
+                if progress:
+                    progress(news)
+            unless_failed(news[-1])
+        assert ticket.facts
+        return ticket.facts
 
-    def extract(self, model: ModelName, messages: Messages, kind: type[Instance], **options: Any) -> Instance:
+    def unload(self, model: Model) -> bool:
+        """Wait for the model's requests to finish, and free its memory. False if it was not loaded."""
+        leaving = self._unload(model)
+        wait(leaving)
+        return bool(leaving)
+
+    def chat(
+        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+    ) -> Reply:
+        return Reply.collect(self.run(model, requests.chat(messages, options), keep_alive=keep_alive))
+
+    def stream_chat(
+        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+    ) -> Stream:
+        return Stream(partial(self.events, model, requests.chat(messages, options), keep_alive=keep_alive))
+
+    def extract(
+        self,
+        model: Model,
+        messages: Messages,
+        kind: type[Instance],
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Any,
+    ) -> Instance:
         """Chat under the schema of a pydantic class, and give the reply as an instance of it."""
-        return collect_instance(self.run(model, requests.extract(messages, kind, options)), kind)
+        return collect_instance(
+            self.run(model, requests.extract(messages, kind, options), keep_alive=keep_alive), kind
+        )
 
-    def complete(self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any) -> Reply:
+    def complete(
+        self,
+        model: Model,
+        prompt: Prompts,
+        *,
+        echo: bool = False,
+        keep_alive: KeepAlive = None,
+        **options: Any,
+    ) -> Reply:
         """Continue raw text, in which control tokens are parsed. `echo` puts the prompt before the reply."""
-        return Reply.collect(self.run(model, requests.complete(prompt, Options.from_keywords(options), echo)))
+        return Reply.collect(
+            self.run(
+                model, requests.complete(prompt, Options.from_keywords(options), echo), keep_alive=keep_alive
+            )
+        )
 
     def stream_complete(
-        self, model: ModelName, prompt: Prompts, *, echo: bool = False, **options: Any
+        self,
+        model: Model,
+        prompt: Prompts,
+        *,
+        echo: bool = False,
+        keep_alive: KeepAlive = None,
+        **options: Any,
     ) -> Stream:
         return Stream(
-            partial(self.events, model, requests.complete(prompt, Options.from_keywords(options), echo))
+            partial(
+                self.events,
+                model,
+                requests.complete(prompt, Options.from_keywords(options), echo),
+                keep_alive=keep_alive,
+            )
         )
 
     def embed(
         self,
-        model: ModelName,
+        model: Model,
         texts: str | Iterable[str],
         *,
         dimensions: int | None = None,
         truncate: bool = False,
+        keep_alive: KeepAlive = None,
     ) -> Embeddings:
         """A text longer than the model's window is an error, unless `truncate` allows cutting it."""
-        return Embeddings.collect(self.run(model, requests.embed(texts, dimensions, truncate)))
+        return Embeddings.collect(
+            self.run(model, requests.embed(texts, dimensions, truncate), keep_alive=keep_alive)
+        )
 
     def rerank(
-        self, model: ModelName, query: str, documents: Iterable[str], *, truncate: bool = False
+        self,
+        model: Model,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        keep_alive: KeepAlive = None,
     ) -> Ranking:
-        return Ranking.collect(self.run(model, requests.rerank(query, documents, truncate)))
+        return Ranking.collect(
+            self.run(model, requests.rerank(query, documents, truncate), keep_alive=keep_alive)
+        )
 
     def tokenize(
-        self, model: ModelName, text: Messages, *, add_special: bool = False, **options: Any
+        self, model: Model, text: Messages, *, add_special: bool = False, **options: Any
     ) -> list[int]:
         """The ids of raw text, or of the prompt that `chat` would make of a list of messages."""
         return collect_tokens(self.run(model, requests.tokenize(text, add_special, options)))
 
-    def detokenize(self, model: ModelName, tokens: Sequence[int]) -> str:
+    def detokenize(self, model: Model, tokens: Sequence[int]) -> str:
         return collect_text(self.run(model, requests.detokenize(tokens)))
 
     def events(
         self,
-        model: ModelName,
+        model: Model,
         request: Request,
         closed: Closed | None = None,
         *,
         keep_alive: KeepAlive = None,
     ) -> Generator[Event]:
         """The one path that every call takes. Raises instead of yielding `Failed`; closing it cancels."""
-        worker = self._workers.load(name_of(model), trusted=self._trust_names)
+        name, trusted = self._name_of(model), self._trust_names
+        target = self._names.known(name, trusted=trusted) or self._look_up(name, trusted)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
-        request_id = worker.submit(request, inbox.put)
-        cancel_when(closed, worker, request_id, inbox.put)
-        try:
+        with self._submitted(Ticket(target, request, inbox.put, seconds_of(keep_alive)), closed):
             while events := inbox.get():
                 yield from map(unless_failed, events)
                 if isinstance(events[-1], Done):
                     return
-        finally:
-            worker.cancel(request_id)
 
-    def run(self, model: ModelName, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
+    def run(self, model: Model, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
         return list(self.events(model, request, keep_alive=keep_alive))
 
     def __enter__(self) -> Self:

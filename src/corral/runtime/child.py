@@ -19,7 +19,19 @@ from corral.backends.backend import Backend
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Failed
 from corral.runtime import machine, messages
-from corral.runtime.messages import Cancel, Load, Loaded, Message, Submit, Unload
+from corral.runtime.messages import (
+    Cancel,
+    Load,
+    Loaded,
+    Measured,
+    Message,
+    Proceed,
+    Progressed,
+    Refused,
+    Submit,
+    Unload,
+    UseThreads,
+)
 from corral.runtime.outbox import Outbox
 
 # llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
@@ -32,6 +44,7 @@ class Child:
         logging.getLogger("corral").addHandler(self._outbox)
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """All that other threads want done between two steps."""
+        self._granted_bytes: SimpleQueue[int] = SimpleQueue()
         self._preparing: set[int] = set()
         self._backend: Backend[Any]
 
@@ -43,6 +56,10 @@ class Child:
                 match message:
                     case Load():
                         self._chores.put(partial(self._load, message))
+                    case Proceed(free_bytes):
+                        self._granted_bytes.put(free_bytes)
+                    case UseThreads(threads):
+                        self._chores.put(partial(self._backend.set_threads, threads))
                     case Submit(request_id):
                         self._preparing.add(request_id)
                         preparers.submit(self._prepare, message)
@@ -69,16 +86,22 @@ class Child:
             self._outbox.put(loop.step(), brisk=loop.brisk)
 
     def _load(self, message: Load) -> None:
-        threads = message.loading.settings.threads or machine.usable_cores()
+        loading = message.loading
+        threads = loading.settings.threads or machine.usable_cores()
         try:
-            self._backend = llamacpp.load(message.loading, threads, machine.free_bytes())
+            loader = llamacpp.Loader(loading, message.ceiling_bytes)
+            self._outbox.send(Measured(loader.least_bytes, loader.wanted_bytes))
+            self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
         except CorralError as error:
-            self._outbox.send(Loaded(Failed.of(error)))
+            self._outbox.send(Refused(Failed.of(error)))
             os._exit(1)
         # A service manager sends this to the parent and its workers alike.
         signal.signal(signal.SIGTERM, lambda *_: self.unload())
         gc.freeze()  # Or a full collection would walk every module between two tokens.
         self._outbox.send(Loaded(self._backend.facts))
+
+    def _report(self, fraction: float) -> None:
+        self._outbox.send(Progressed(fraction))
 
     def unload(self) -> None:
         """Safe from any thread, and from a signal handler."""

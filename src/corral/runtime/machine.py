@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,17 +22,55 @@ def usable_cores() -> int:
         cores = min(cores, len(allowed))
         cores = len({(_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in allowed})
     quotas = [*_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
-    return max(1, min([cores, *(math.floor(quota / period) for quota, period in quotas)]))
+    return max(1, min([cores, *(math.floor(quota / period) for _, (quota, period) in quotas)]))
 
 
-def free_bytes() -> int:
-    # A cgroup's own figure for its use counts the page cache, so only its limit is read.
+def free_bytes(held_bytes: int = 0) -> int:
+    """What is free, or would be if our workers gave up the `held_bytes` that they have."""
+    free = psutil.virtual_memory().available
+    for group, limit in _memory_limits():
+        free = min(free, limit - _unreclaimable_bytes(group))
+    return max(0, min(free + held_bytes, memory_limit() or sys.maxsize))
+
+
+def memory_limit() -> int | None:
+    """The cgroup's, in bytes."""
+    return min((limit for _, limit in _memory_limits()), default=None)
+
+
+def held_bytes(pid: int) -> int:
+    """Without mapped files, which the system counts as free."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def share_cores(cores: int, models: int) -> list[int]:
+    """Threads wait for each other at every operation, so one too many slows them all."""
+    return [max(1, (cores + index) // models) for index in range(models)]
+
+
+def _memory_limits() -> list[tuple[Path, int]]:
     limits = [*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
+    return [
+        (group, limit) for group, (limit,) in limits if limit < 2**62
+    ]  # Version 1 writes "none" as a number.
 
 
-def _limits(*names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for our cgroup and each above it that sets a limit."""
+def _unreclaimable_bytes(group: Path) -> int:
+    """A cgroup's own figure for its use counts the page cache too."""
+    with suppress(OSError):
+        if found := re.search(
+            r"^(?:anon|total_rss) (\d+)", (group / "memory.stat").read_text(), re.MULTILINE
+        ):
+            return int(found[1])
+    return 0
+
+
+def _limits(*names: str) -> Iterator[tuple[Path, list[int]]]:
+    """The folder of these files and the numbers in them, for our cgroup and each above it that sets a limit."""
     own = Path()
     with suppress(OSError):
         own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
@@ -38,4 +78,4 @@ def _limits(*names: str) -> Iterator[list[int]]:
         with suppress(OSError, ValueError):
             numbers = [int(word) for name in names for word in (_CGROUPS / group / name).read_text().split()]
             if numbers and numbers[0] > 0:
-                yield numbers
+                yield (_CGROUPS / group / names[0]).parent, numbers

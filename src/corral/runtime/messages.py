@@ -23,6 +23,18 @@ class Load(_Message, frozen=True):
     """The first message to a worker."""
 
     loading: Loading
+    ceiling_bytes: int
+    """What it could have if every other model left."""
+
+
+class Proceed(_Message, frozen=True):
+    """The answer to `Measured`."""
+
+    free_bytes: int
+
+
+class UseThreads(_Message, frozen=True):
+    threads: int
 
 
 class Submit(_Message, frozen=True):
@@ -39,14 +51,30 @@ class Unload(_Message, frozen=True):
     """Save the cache, and exit."""
 
 
-class Loaded(_Message, frozen=True):
-    """The first message from a worker."""
+class Measured(_Message, frozen=True):
+    """The first message from a worker, unless it is `Refused`."""
 
-    outcome: ModelFacts | Failed
+    least_bytes: int
+    wanted_bytes: int
+
+
+class Progressed(_Message, frozen=True):
+    fraction: float
+
+
+class Loaded(_Message, frozen=True):
+    facts: ModelFacts
+
+
+class Refused(_Message, frozen=True):
+    """The model cannot be loaded, and the worker exits."""
+
+    failure: Failed
 
 
 class Events(_Message, frozen=True):
     by_request: dict[int, list[Event]]
+    """Empty if the worker only has to show that it is still stepping."""
 
 
 class Log(_Message, frozen=True):
@@ -54,7 +82,20 @@ class Log(_Message, frozen=True):
     text: str
 
 
-Message = Load | Submit | Cancel | Unload | Loaded | Events | Log
+Message = (
+    Load
+    | Proceed
+    | UseThreads
+    | Submit
+    | Cancel
+    | Unload
+    | Measured
+    | Progressed
+    | Loaded
+    | Refused
+    | Events
+    | Log
+)
 
 _LENGTH_BYTES = 4
 

@@ -14,6 +14,7 @@ from corral.runtime.messages import Events, Log, Message
 # stream goes out in bunches, still more often than the eye can tell.
 _BUNCH_SECONDS = 0.05
 _OPENING_DELTAS = 8
+_HEARTBEAT_SECONDS = 1
 
 
 class Outbox(logging.Handler):
@@ -42,7 +43,10 @@ class Outbox(logging.Handler):
                 self._opening[request_id] = _OPENING_DELTAS
             elif isinstance(event, Delta) and opening > 1:
                 self._opening[request_id] = opening - 1
-        if not may_wait:
+        if not self._held and now - self._sent_at > _HEARTBEAT_SECONDS:
+            self._sent_at = now
+            self.send(Events({}))
+        elif not may_wait:
             self.send_held()
 
     def send_held(self) -> None:

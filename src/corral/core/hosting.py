@@ -1,0 +1,37 @@
+"""How the models of one engine share the machine."""
+
+import os
+
+from pydantic import ByteSize, Field, field_validator
+
+from corral.core.declared import Declared
+from corral.core.durations import Duration
+
+
+class Hosting(Declared):
+    max_loaded: int = Field(default=0, ge=0)
+    """The most models that are loaded at once. 0: as many as fit in memory."""
+
+    memory: ByteSize | None = Field(default=None, gt=0)
+    """RAM for all models together, such as 16GB. Without it, they get what is free within the cgroup's limit."""
+
+    default_model: str | None = None
+    """The model of a request that names none. Without it, that is the first one loaded."""
+
+    allow_downloads: bool = False
+    """Let the model name in a request from the network start a download."""
+
+    hang_timeout: Duration = Field(default=30.0, validate_default=True)
+    """How long a worker with requests may stand still before it is ended, such as 30s or 2m. -1: never."""
+
+    @field_validator("default_model", mode="before")
+    @classmethod
+    def _a_path_is_a_name_too(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("hang_timeout")
+    @classmethod
+    def _longer_than_a_heartbeat(cls, value: float) -> float:
+        if value < 1:
+            raise ValueError("must be a second or more, or -1 for never")
+        return value

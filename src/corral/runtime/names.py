@@ -1,0 +1,184 @@
+"""From the name that a caller uses to a file and the settings that it is loaded with."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from corral.catalog import Catalog, ModelFile, Progress
+from corral.catalog.filenames import split_parts
+from corral.core.errors import CorralError, ModelNotFoundError
+from corral.core.hosting import Hosting
+from corral.core.loading import Loading
+from corral.core.settings import Settings
+from corral.engine.tiers.folder import cache_folder
+from corral.runtime.rota import Model
+
+log = logging.getLogger(__name__)
+
+# In a burst, only one request in this long leaves the event loop to look at the files.
+_UNCHECKED_SECONDS = 0.1
+
+Identity = tuple[str, Path]
+"""What stays the same when a model's files or settings change."""
+_Key = tuple[str, str]
+"""The working folder, or nothing if the name is not trusted; and the name."""
+
+
+@dataclass(frozen=True)
+class Target:
+    file: ModelFile
+    loading: Loading
+    model: Model
+    """Equal for all targets that one worker can serve."""
+    asked_as: _Key
+    overrides: Mapping[str, Any]
+    size_bytes: int
+    orphaned: bool = False
+    """Its files are gone or broken, so it holds only while it is loaded."""
+
+    @property
+    def identity(self) -> Identity:
+        return _identity(self.file)
+
+
+class Names:
+    """Safe from any thread. Only a trusted name may be a path."""
+
+    def __init__(self, catalog: Catalog, settings: Settings, hosting: Hosting, home: Path | None) -> None:
+        self._catalog = catalog
+        self._settings = settings.given(Settings)
+        self._hosting = hosting
+        self._cache_folder = cache_folder(home)
+        self._targets: dict[_Key, Target] = {}
+        self._checked: dict[_Key, float] = {}
+        self._served: dict[_Key, ModelFile] = {}
+        self._aliases: dict[str, str] = {}
+        """What a trusted caller loaded, by the names under which anyone may now ask for it."""
+        self._overrides: dict[Identity, Mapping[str, Any]] = {}
+        if default := hosting.default_model:
+            self._aliases[default] = _anchored(default)
+
+    @property
+    def files(self) -> list[ModelFile]:
+        """Every model that has been loaded, first one first."""
+        return list({_identity(file): file for file in list(self._served.values())}.values())
+
+    def known(self, name: str, *, trusted: bool) -> Target | None:
+        """Touches no file."""
+        key = _key(name, trusted)
+        fresh = time.monotonic() - self._checked.get(key, -math.inf) < _UNCHECKED_SECONDS
+        return self._targets.get(key) if fresh else None
+
+    def last(self, name: str) -> Target | None:
+        """What the name meant when it was last used."""
+        return self._targets.get(_key(name, trusted=True)) or self._targets.get(_key(name, trusted=False))
+
+    def look_up(
+        self, name: str, trusted: bool, is_loaded: Callable[[Target], bool], progress: Progress | None = None
+    ) -> Target:
+        """May download and convert. A loaded model outlasts the loss of its files."""
+        key = _key(name, trusted)
+        old = self._targets.get(key)
+        try:
+            if not (old and old.file.is_current() and (not old.orphaned or is_loaded(old))):
+                target = self._target(self._file(name, trusted, progress), key)
+            elif old.overrides != self._overrides.get(old.identity, {}):
+                target = self._target(old.file, key)
+            else:
+                target = old
+        except CorralError as error:
+            if not (old and is_loaded(old)):
+                if isinstance(error, ModelNotFoundError):
+                    self._served.pop(key, None)
+                raise
+            target = _orphan(old, error)
+        if old and old.model != target.model:
+            self._checked.clear()  # Or its other names would bring the old one back.
+        self._targets[key], self._checked[key] = target, time.monotonic()
+        return target
+
+    def override(self, target: Target, settings: Mapping[str, Any]) -> Target:
+        """These come before all other settings, under each of the model's names."""
+        changed = self._targets[target.asked_as] = self._target(target.file, target.asked_as, settings)
+        self._overrides[target.identity] = settings
+        self._checked.clear()
+        return changed
+
+    def forget_overrides(self, target: Target) -> None:
+        if self._overrides.pop(target.identity, None):
+            self._checked.clear()
+
+    def serve(self, target: Target) -> None:
+        """Its load has succeeded."""
+        folder, name = key = target.asked_as
+        is_new, self._served[key] = key not in self._served, target.file
+        if folder and is_new:
+            self._lend(target, _anchored(name, folder))
+
+    def _lend(self, target: Target, place: str) -> None:
+        for name in (target.asked_as[1], target.file.name):
+            key = _key(name, trusted=False)
+            if key not in self._served and self._aliases.setdefault(name, place) == place:
+                self._targets[key] = replace(target, asked_as=key)
+
+    def _file(self, name: str, trusted: bool, progress: Progress | None) -> ModelFile:
+        alias = self._aliases.get(name)
+        if not (trusted or alias):
+            return self._catalog.find(name)
+        if trusted:
+            try:
+                return self._catalog.resolve(name)
+            except ModelNotFoundError:
+                # Only a model's own name holds in every working folder; a relative path does not.
+                lent = self._targets.get(_key(name, trusted=False))
+                if not (name == self._hosting.default_model or (lent and lent.file.name == name)):
+                    raise
+        return self._catalog.resolve(alias or name)
+
+    def _target(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> Target:
+        if overrides is None:
+            overrides = self._overrides.get(_identity(file), {})
+        settings = Settings.from_keywords({**self._settings, **file.settings, **overrides})
+        draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
+        mmproj = Path(settings.mmproj) if settings.mmproj else None
+        loading = Loading(split_parts(file.path), file.kind, draft, self._cache_folder, settings, mmproj)
+        keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
+        model = Model(repr((loading, file.revision)), keep_alive)
+        return Target(file, loading, model, key, overrides, sum(map(_size, loading.parts)))
+
+
+def _orphan(target: Target, error: CorralError) -> Target:
+    if not target.orphaned:
+        log.warning("%s stays as it was loaded: %s", target.file.name, error)
+    return replace(target, file=replace(target.file, watched={}, found_at=time.monotonic()), orphaned=True)
+
+
+def _identity(file: ModelFile) -> Identity:
+    return file.name, file.path
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # The worker says so.
+        return 0
+
+
+def _anchored(name: str, folder: str = "") -> str:
+    """A name that means the same in any working folder. It may be a folder with `:quant` after it."""
+    path = os.path.abspath(os.path.join(folder, name))  # noqa: PTH100, PTH118 (these never raise)
+    is_path = os.path.lexists(path) or (":" in name and os.path.lexists(path.rpartition(":")[0]))
+    return path if is_path else name
+
+
+def _key(name: str, trusted: bool) -> _Key:
+    """A trusted name may be a relative path, and then means another file in each working folder."""
+    try:
+        return (os.getcwd() if trusted else ""), name  # noqa: PTH109 (this runs for every request)
+    except FileNotFoundError:
+        return os.sep, name

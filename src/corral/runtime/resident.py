@@ -1,0 +1,119 @@
+"""One model's stay in a worker process, from its start to its end."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from pydantic import ByteSize
+
+from corral.core.errors import WorkerError
+from corral.core.events import Failed
+from corral.core.facts import ModelFacts
+from corral.runtime.messages import Load, Message, Proceed, Unload, UseThreads
+from corral.runtime.names import Target
+from corral.runtime.rota import Reason
+from corral.runtime.watchdog import Watchdog
+from corral.runtime.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 2
+_REASONS: dict[Reason, str] = {
+    "evicted": " to make room",
+    "expired": ": its keep_alive is over",
+    "dismissed": "",
+}
+
+
+class Resident:
+    def __init__(
+        self,
+        target: Target,
+        hear: Callable[["Resident", Message], None],
+        ended: Callable[["Resident", str], None],
+    ) -> None:
+        self.target, self.key, self.name = target, target.model.key, target.file.name
+        self.facts: ModelFacts | None = None
+        self.threads = 0
+        self.fraction = 0.0
+        self.load_seconds = 0.0
+        """Without the wait for room."""
+        self.refusal: Failed | None = None
+        """Why the worker would not load the model."""
+        self.stopped = False
+        self._hang: str | None = None
+        self.gone: Future[None] = Future()
+        self.gone.set_running_or_notify_cancel()  # So that one who stops waiting cannot cancel it for all.
+        self.watchdog: Watchdog
+        self._logged_at = self._timed_from = time.monotonic()
+        self.worker = Worker(partial(hear, self), partial(ended, self))
+
+    def begin(self, ceiling_bytes: int, hang_seconds: float, cores: int) -> None:
+        threads = self.target.loading.settings.threads or cores
+        self.watchdog = Watchdog(self.worker.process.pid, hang_seconds, threads)
+        self.worker.send(Load(self.target.loading, ceiling_bytes))
+        log.info("Loading %s.", self.name)
+        for warning in self.target.file.warnings:
+            log.warning("%s", warning)
+
+    def measured(self) -> None:
+        self.load_seconds = time.monotonic() - self._timed_from
+
+    def proceed(self, free_bytes: int) -> None:
+        self._timed_from = time.monotonic()
+        self.worker.send(Proceed(free_bytes))
+
+    def progressed(self, fraction: float) -> None:
+        self.fraction = fraction
+        if time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LINES:
+            self._logged_at = time.monotonic()
+            log.info("Loading %s: %.0f%%", self.name, 100 * fraction)
+
+    def loaded(self, facts: ModelFacts) -> None:
+        self.facts, self.threads, self.fraction = facts, facts.threads, 1.0
+        self.load_seconds += time.monotonic() - self._timed_from
+        memory = ByteSize(facts.memory.total).human_readable(decimal=True, separator=" ")
+        gpu = f", {facts.gpu_layers} layers on the GPU" if facts.gpu_layers else ""
+        log.info(
+            "%s",
+            f"Loaded {self.name}: {facts.kind} model, context {facts.context}, pool {facts.kv_tokens} tokens, "
+            f"{facts.threads} threads{gpu}, about {memory}.",
+        )
+
+    def use_threads(self, threads: int) -> None:
+        if self.facts and (threads := min(threads, self.facts.threads)) != self.threads:
+            self.threads = threads
+            self.worker.send(UseThreads(threads))
+
+    def stop(self, reason: Reason | None = None) -> None:
+        """One that has loaded saves its cache first."""
+        if reason:
+            log.info("Unloading %s%s.", self.name, _REASONS[reason])
+        self.stopped = True
+        if self.facts:
+            self.worker.send(Unload())
+        else:
+            self.worker.process.kill()
+
+    def watch(self, memory_bytes: int) -> None:
+        self._hang = self._hang or self.watchdog.fault(memory_bytes)
+        if self._hang:
+            self.worker.process.kill()
+
+    @property
+    def crashed(self) -> bool:
+        """Once it has ended."""
+        return not (self.stopped or self.refusal)
+
+    def ended(self, how: str) -> Failed:
+        """What its requests are told."""
+        if self.refusal:
+            return self.refusal
+        if self.stopped:
+            return Failed.of(WorkerError(f"{self.name} was unloaded before the reply was complete."))
+        fate = f"hung ({self._hang}; see hang_timeout) and was ended" if self._hang else f"ended ({how})"
+        message = f"The process that ran {self.name} {fate}. A new request starts it again."
+        log.warning("%s", message)
+        return Failed.of(WorkerError(message))

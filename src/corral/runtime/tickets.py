@@ -1,0 +1,77 @@
+"""A request from the moment that its model is known until it is over."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from corral.catalog import Progress, Step
+from corral.core.chat_options import ChatOptions
+from corral.core.errors import InvalidRequestError
+from corral.core.events import Event
+from corral.core.facts import ModelFacts
+from corral.core.options import Options
+from corral.core.requests import Chat, Generate, Prompt, Request, Tokenize
+from corral.runtime import messages
+from corral.runtime.names import Target
+from corral.runtime.rota import Claim
+
+Deliver = Callable[[list[Event]], object]
+"""Called on any thread, so it must not block. The last event is `Done` or `Failed`."""
+
+_ids = itertools.count()
+
+
+class Ticket(Claim):
+    def __init__(
+        self,
+        target: Target,
+        request: Request | None,
+        deliver: Deliver,
+        keep_alive: float | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Without a request, it is done as soon as the model is loaded. `progress` must not block either."""
+        super().__init__(target.model, keep_alive)
+        self.id = next(_ids)
+        self.target = target
+        self.packed = _pack(request, target.file.defaults) if request else b""
+        self.deliver = deliver
+        self.progress = progress
+        self.over = False
+        self.facts: ModelFacts | None = None
+
+    def report(self, action: Literal["queued", "loading"], fraction: float = 0.0) -> None:
+        if self.progress:
+            total = self.target.size_bytes if action == "loading" else 0
+            self.progress(Step(self.target.file.name, action, int(total * fraction), total))
+
+
+def _pack(request: Request, defaults: Mapping[str, Any]) -> bytes:
+    if defaults:
+        request = _with_defaults(request, defaults)
+    try:
+        return messages.pack(request)
+    except UnicodeEncodeError:
+        raise InvalidRequestError("The text is not valid Unicode: it holds half a surrogate pair.") from None
+    except (msgspec.EncodeError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"The request holds a value that cannot be sent: {error}") from None
+
+
+def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
+    def filled(prompt: Prompt) -> Prompt:
+        if not isinstance(prompt, Chat):
+            return prompt
+        own = {name: value for name, value in defaults.items() if name in ChatOptions.model_fields}
+        return Chat(prompt.messages, ChatOptions.from_keywords(own | prompt.options.given(ChatOptions)))
+
+    match request:
+        case Generate(prompts, options):
+            own = {name: value for name, value in defaults.items() if name in Options.model_fields}
+            return msgspec.structs.replace(
+                request, prompts=[*map(filled, prompts)], options=options.over(Options.from_keywords(own))
+            )
+        case Tokenize(prompt):
+            return msgspec.structs.replace(request, prompt=filled(prompt))
+    return request

@@ -1,0 +1,208 @@
+"""The rota against simulated workers and clients, on a clock of its own."""
+
+import heapq
+import itertools
+import math
+import random
+from functools import partial
+
+import pytest
+
+from corral.runtime.rota import Admit, Claim, Grant, Model, Need, Rota, Start, Stop
+
+
+class World:
+    """Checks the rota's invariants against its own account of the workers."""
+
+    def __init__(self, max_loaded=math.inf, ceiling=100, needs=None, load_seconds=1.0):
+        self.rota, self.max_loaded, self.ceiling = Rota(max_loaded), max_loaded, ceiling
+        self.needs, self.load_seconds = needs or {}, load_seconds
+        self.now, self.agenda, self.order = 0.0, [], itertools.count()
+        self.alive, self.bytes, self.ready, self.running, self.jobs = {}, {}, set(), set(), {}
+        self.starts, self.stops, self.waits = [], [], []
+
+    def later(self, seconds, happening):
+        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), happening))
+
+    def ask(self, key, seconds=0.1, then=lambda: None, keep_alive=None):
+        claim = Claim(Model(key), keep_alive)
+        self.jobs[claim] = seconds, then
+        self.rota.add(claim, self.now)
+        return claim
+
+    def client(self, key, requests, seconds=0.1):
+        """One request after another, with a short pause between."""
+        if requests:
+            self.ask(key, seconds, lambda: self.later(0.01, lambda: self.client(key, requests - 1, seconds)))
+
+    def finish(self, claim):
+        if job := self.jobs.pop(claim, None):
+            self.running.discard(claim)
+            self.rota.remove(claim, self.now)
+            job[1]()
+
+    def end(self, key, crashed=False):
+        if self.alive.pop(key, None):
+            self.bytes.pop(key, None)
+            self.ready.discard(key)
+            for claim in self.rota.ended(key, self.now, crashed=crashed).running:
+                self.finish(claim)
+
+    def in_worker(self, key, seconds, happening):
+        life = self.alive[key]
+        self.later(seconds, lambda: self.alive.get(key) is life and happening())
+
+    def loaded(self, key):
+        self.ready.add(key)
+        self.rota.loaded(key, self.bytes[key], self.load_seconds, self.now)
+
+    def do(self, action):
+        match action:
+            case Start(Claim(Model(key))):
+                assert key not in self.alive
+                self.alive[key] = object()
+                self.starts.append((key, self.now))
+                need = Need(*self.needs.get(key, (1, 1)), self.ceiling)
+                self.in_worker(key, 0.1, partial(self.rota.measured, key, need))
+            case Grant(key, room):
+                least, wanted = self.needs.get(key, (1, 1))
+                assert room >= least
+                self.bytes[key] = min(wanted, room)
+                self.in_worker(key, self.load_seconds, partial(self.loaded, key))
+            case Admit(claim):
+                assert claim.model.key in self.ready
+                self.running.add(claim)
+                self.waits.append(self.now - claim.arrived)
+                self.later(self.jobs[claim][0], partial(self.finish, claim))
+            case Stop(key, reason):
+                assert all(claim.model.key != key for claim in self.running)
+                self.ready.discard(key)
+                self.stops.append((key, reason, self.now))
+                self.in_worker(key, 0.1, partial(self.end, key))
+        assert len(self.alive) <= self.max_loaded
+        assert sum(self.bytes.values()) <= self.ceiling or len(self.bytes) == 1
+
+    def run(self):
+        for _ in range(100_000):
+            for action in self.rota.plan(self.now):
+                self.do(action)
+            if self.agenda and self.agenda[0][0] <= self.rota.due:
+                self.now, _, happening = heapq.heappop(self.agenda)
+                happening()
+            elif self.rota.due < math.inf:
+                self.now = self.rota.due
+            else:
+                break
+        assert not self.jobs, "a request was never answered"
+        return self
+
+    def in_turn(self, *keys):
+        for key in keys:
+            self.ask(key)
+            self.run()
+            self.now += 10
+        return self
+
+    @property
+    def evicted(self):
+        return [key for key, reason, _ in self.stops if reason == "evicted"]
+
+
+def random_world(draw):
+    keys = "abcd"[: draw.randint(2, 4)]
+    needs = {key: sorted(draw.choices(range(10, 120), k=2)) for key in keys}
+    return keys, World(draw.choice([1, 2, 3, math.inf]), 100, needs, draw.choice([0.1, 1, 3]))
+
+
+@pytest.mark.parametrize("seeds", range(4))
+def test_under_any_traffic_limits_hold_and_every_request_is_answered(seeds):
+    for seed in range(100 * seeds, 100 * seeds + 100):
+        draw = random.Random(seed)
+        keys, world = random_world(draw)
+
+        def happen(draw=draw, keys=keys, world=world):
+            key, chance = draw.choice(keys), draw.random()
+            if chance < 0.05:
+                world.end(key, crashed=True)
+            elif chance < 0.1:
+                world.rota.dismiss(key, world.now)
+            else:
+                claim = world.ask(
+                    key, draw.expovariate(1), keep_alive=draw.choice([None, None, 0, 2, math.inf])
+                )
+                if chance < 0.3:
+                    world.later(draw.expovariate(1), partial(world.finish, claim))
+
+        for _ in range(60):
+            world.later(draw.uniform(0, 60), happen)
+        world.run()
+
+
+def test_nobody_starves_though_no_model_is_ever_idle():
+    for seed in range(40):
+        keys, world = random_world(random.Random(seed))
+        for key, seconds in itertools.product(keys, (0.7, 1.1)):
+            world.later(seconds, partial(world.client, key, 150, seconds))
+        turn = max(4 * world.load_seconds, 2) + world.load_seconds + 2
+        assert max(world.run().waits) < len(keys) * turn, seed
+
+
+def test_alternating_clients_take_turns_of_many_requests():
+    world = World(max_loaded=1)
+    world.client("a", 200)
+    world.client("b", 200)
+    world.run()
+    assert 4 < len(world.starts) <= 14
+    assert max(world.waits) < 7
+
+
+def test_the_least_recently_used_goes_first():
+    assert World(max_loaded=2).in_turn(*"abacb").evicted == ["b", "a"]
+
+
+def test_an_idle_model_goes_before_a_busy_one_that_is_older():
+    world = World(max_loaded=2)
+    world.ask("a", seconds=100)
+    world.later(10, lambda: world.ask("b"))
+    world.later(20, lambda: world.ask("c"))
+    assert world.run().evicted == ["b"]
+    assert max(world.waits) < 2
+
+
+def test_only_as_many_are_evicted_as_memory_calls_for():
+    needs = dict.fromkeys("abc", (30, 30)) | {"d": (20, 60)}
+    assert World(needs=needs).in_turn(*"abcd").evicted == ["a", "b"]
+
+
+def test_a_model_makes_do_with_less_rather_than_wait_for_a_busy_one():
+    world = World(needs={"a": (70, 70), "b": (20, 60)})
+    world.ask("a", seconds=100)
+    world.later(10, lambda: world.ask("b"))
+    assert world.run().bytes == {"a": 70, "b": 30}
+
+
+def test_nothing_is_evicted_for_a_request_that_was_cancelled():
+    world = World(max_loaded=1)
+    world.ask("a", seconds=5)
+    world.later(2, partial(world.finish, world.ask("b")))
+    assert not world.run().stops
+
+
+def test_keep_alive_counts_from_the_last_request_and_holds_for_those_without_one():
+    world = World()
+    world.ask("a", seconds=50, keep_alive=30)
+    world.later(70, lambda: world.ask("a", seconds=1))
+    assert world.run().stops == [("a", "expired", 101)]
+
+
+def test_restarts_back_off_and_are_forgiven():
+    world, delays = World(), []
+    for pause in [0] * 8 + [200]:
+        world.ask("a")
+        world.run()
+        world.now += pause
+        world.end("a", crashed=True)
+        crashed_at = world.now
+        world.ask("a")
+        delays.append(round(world.run().starts[-1][1] - crashed_at))
+    assert delays == [0, 1, 2, 4, 8, 16, 30, 30, 0]
