@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from corral.core.errors import CorralError
+from corral.server import management
 from corral.server.anthropic import errors as anthropic_errors
 from corral.server.anthropic import routes as anthropic_routes
 from corral.server.connection import BodyIsJson, CancelOnDisconnect
@@ -18,7 +19,7 @@ from corral.server.responses import routes as responses_routes
 from corral.server.service import Ready, Service
 from corral.server.wire import Json, json_response
 
-_ROUTERS = [openai_routes.router, responses_routes.router, anthropic_routes.router]
+_ROUTERS = [openai_routes.router, responses_routes.router, anthropic_routes.router, management.router]
 
 # By the start of the path, and the first match wins: a route that does not exist has a dialect too.
 _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {

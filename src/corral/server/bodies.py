@@ -17,7 +17,7 @@ class Body(Declared):
     unsupported: ClassVar[Unsupported] = {}
 
     model: str | None = None
-    """A name from /v1/models. Default: the first model served."""
+    """A name from /v1/models. Default: `--default-model`, else the first model served."""
     keep_alive: Duration | None = None
     """How long the model stays loaded afterwards: seconds, a duration such as `1h30m`, or -1 for no limit."""
 

@@ -26,12 +26,9 @@ class Service:
     responses: Store = field(default_factory=Store)
 
     def model(self, name: str | None) -> str:
-        """A request that names no model gets the first one served."""
-        if name:
-            return name
-        if not self.engine.loaded:
-            raise InvalidRequestError("model is required; GET /v1/models lists the names.")
-        return self.engine.loaded[0].name
+        if model := name or self.engine.default_model:
+            return model
+        raise InvalidRequestError("model is required; GET /v1/models lists the names.")
 
     async def answer(self, body: Asked, translate: Callable[[str, Asked], Call]) -> Response:
         """`translate` is given the model's name and the body."""
