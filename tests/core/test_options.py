@@ -8,6 +8,8 @@ from corral.core.options.order import USUAL_ORDER
     ("sent", "name", "value"),
     [
         ({"max_new_tokens": 7, "n_predict": 7, "num_predict": 7}, "max_tokens", 7),
+        ({"sampler_seed": 0}, "seed", None),
+        ({"seed": 0, "sampler_seed": 5}, "seed", 0),
         ({"num_predict": -2}, "max_tokens", None),
         ({"repeat_penalty": 1, "rep_pen": 1.2, "repetition_penalty": 1.1}, "repeat_penalty", 1.2),
         ({"stop": [], "stopping_strings": ["a"]}, "stop", ("a",)),
@@ -52,6 +54,7 @@ def test_what_other_programs_clients_send(sent, name, value):
         ({"rep_pen": "much"}, "rep_pen: "),
         ({"logit_bias": [1, 2]}, "logit_bias: give a map"),
         ({"dry_sequence_breakers": "["}, "dry_sequence_breakers: give a list"),
+        ({"banned_tokens": "a" * 1001}, "banned_tokens: an entry is longer"),
         ({"banned_strings": ["a"] * 769}, "banned_strings: .* at most 768"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",

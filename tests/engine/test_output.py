@@ -72,3 +72,9 @@ def test_a_grammar_goes_on_where_it_was_cut(engine, dense):
 def test_a_banned_id_must_be_the_models(engine, dense):
     with pytest.raises(InvalidRequestError, match="99999 is not a token"):
         engine.complete(dense, "x", custom_token_bans=[99999])
+
+
+def test_bans_are_refused_where_the_chat_needs_each_token_at_once(engine, greeter):
+    with pytest.raises(InvalidRequestError, match="banned_strings cannot go with tools"):
+        engine.chat(greeter, "x", tools=[{"name": "f"}], banned_strings=["abc"])
+    assert engine.chat(greeter, "x", banned_strings=["o there"], max_tokens=2, temperature=0).text == ""

@@ -100,8 +100,8 @@ class Bans:
         if not _is_whole(held):
             return 0
         opening = len(self._phrases.opening(self._before + _folded(held)))
-        counts = range(len(held), 0, -1)
-        return next((at for at in counts if len(_folded(held[at:])) >= opening and _is_whole(held[:at])), 0)
+        past = bisect_left(range(len(held) + 1), True, key=lambda at: len(_folded(held[at:])) < opening)
+        return next((at for at in reversed(range(past)) if _is_whole(held[:at])), 0)
 
 
 def _folded(picks: list[Pick]) -> str:

@@ -1,5 +1,6 @@
 """Smart context: cuts each turn of a story where the last one was cut, even if its client has dropped the start."""
 
+import threading
 from collections import deque
 from dataclasses import dataclass
 
@@ -20,23 +21,26 @@ class _Turn:
 
 
 class Stories:
-    """One tenant's latest prompts, and what was cut from each."""
+    """One tenant's latest prompts, and what was cut from each. Safe from any thread."""
 
     def __init__(self) -> None:
         self._turns: deque[_Turn] = deque(maxlen=_REMEMBERED_STORIES)
+        self._lock = threading.Lock()
 
     def cut(self, tokens: Tokens, kept: int, budget: int) -> tuple[int, int]:
         """The span to leave out, after at least `kept` tokens. At most `budget` remain."""
         if len(tokens) < _FULL * budget:
             return kept, kept
+        # This many tokens in a row tell one place in one story.
         span = min(32, budget // 8) + budget // 20 + 1
-        earlier = next((turn for turn in self._turns if _moved(turn, tokens, span) is not None), None)
-        if earlier:
-            self._turns.remove(earlier)
-        start, end = (earlier and _same_cut(earlier, tokens, kept, budget, span)) or _new_cut(
-            earlier, tokens, kept, budget, span
-        )
-        self._turns.appendleft(_Turn(tokens, start, end))
+        with self._lock:
+            earlier = next((turn for turn in self._turns if _moved(turn, tokens, span) is not None), None)
+            same = None
+            if earlier:
+                self._turns.remove(earlier)
+                same = _same_cut(earlier, tokens, kept, budget, span)
+            start, end = same or _new_cut(earlier, tokens, kept, budget, span)
+            self._turns.appendleft(_Turn(tokens, start, end))
         return start, end
 
 

@@ -57,6 +57,8 @@ class Options(StoryOptions, PenaltyOptions, SamplingOptions, OutputOptions):
         if not isinstance(values, dict):
             return values
         values = dict(values)
+        if isinstance(seed := values.get("sampler_seed"), int) and seed <= 0:
+            del values["sampler_seed"]  # Under this name, 0 too asks for a new one.
         for name, spellings in _synonyms():
             sent = {one: values.pop(one) for one in spellings if values.get(one) is not None}
             if sent:

@@ -10,6 +10,8 @@ from corral.core.options.values import ZERO_IS_ONE, Penalty, Texts
 
 FORBIDDING_BIAS = -1e30
 """JSON has no infinity."""
+# Each is compared with the reply after every token.
+_LONGEST_TEXT = 1000
 
 
 class PenaltyOptions(Declared):
@@ -45,7 +47,7 @@ class PenaltyOptions(Declared):
     dry_base: float = Field(default=1.75, ge=0, le=100)
     """DRY's penalty grows by this factor with each further token of the repeat. Below 1: off."""
 
-    dry_allowed_length: int = Field(default=2, ge=0, le=10_000)
+    dry_allowed_length: int = Field(default=2, ge=0, le=1000)
     """The longest repeat, in tokens, that DRY leaves alone."""
 
     dry_penalty_last_n: int = Field(default=-1, ge=-1)
@@ -64,6 +66,13 @@ class PenaltyOptions(Declared):
         default=(), max_length=768, validation_alias=AliasChoices("banned_tokens", "banned_strings")
     )
     """Words and phrases that the reply never holds, in any case. On a match it goes back and picks again."""
+
+    @field_validator("banned_strings", "dry_sequence_breakers")
+    @classmethod
+    def _each_is_short(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
+        if any(len(text) > _LONGEST_TEXT for text in texts):
+            raise ValueError(f"an entry is longer than {_LONGEST_TEXT} characters; give a part of it")
+        return texts
 
     @field_validator("dry_sequence_breakers", mode="before")
     @classmethod
