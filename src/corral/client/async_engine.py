@@ -72,14 +72,14 @@ class AsyncEngine(BaseEngine):
     async def chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Reply:
-        return Reply.collect(await self.run(model, requests.chat(messages, options), keep_alive=keep_alive))
+        request = requests.chat(messages, options)
+        return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> AsyncStream:
-        return AsyncStream(
-            partial(self.events, model, requests.chat(messages, options), keep_alive=keep_alive)
-        )
+        request = requests.chat(messages, options)
+        return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
     async def extract(
         self,
@@ -90,9 +90,8 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Instance:
-        return collect_instance(
-            await self.run(model, requests.extract(messages, kind, options), keep_alive=keep_alive), kind
-        )
+        request = requests.extract(messages, kind, options)
+        return collect_instance(await self.run(model, request, keep_alive=keep_alive), kind)
 
     async def complete(
         self,
@@ -103,11 +102,8 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Reply:
-        return Reply.collect(
-            await self.run(
-                model, requests.complete(prompt, Options.from_keywords(options), echo), keep_alive=keep_alive
-            )
-        )
+        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
         self,
@@ -118,14 +114,8 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> AsyncStream:
-        return AsyncStream(
-            partial(
-                self.events,
-                model,
-                requests.complete(prompt, Options.from_keywords(options), echo),
-                keep_alive=keep_alive,
-            )
-        )
+        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
     async def embed(
         self,
@@ -136,7 +126,8 @@ class AsyncEngine(BaseEngine):
         truncate: bool = False,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
-        events = await self.run(model, requests.embed(texts, dimensions, truncate), keep_alive=keep_alive)
+        request = requests.embed(texts, dimensions, truncate)
+        events = await self.run(model, request, keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
 
     async def rerank(
@@ -148,9 +139,8 @@ class AsyncEngine(BaseEngine):
         truncate: bool = False,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
-        return Ranking.collect(
-            await self.run(model, requests.rerank(query, documents, truncate), keep_alive=keep_alive)
-        )
+        request = requests.rerank(query, documents, truncate)
+        return Ranking.collect(await self.run(model, request, keep_alive=keep_alive))
 
     async def tokenize(
         self, model: Model, text: Messages, *, add_special: bool = False, **options: Any

@@ -69,12 +69,14 @@ class Engine(BaseEngine):
     def chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Reply:
-        return Reply.collect(self.run(model, requests.chat(messages, options), keep_alive=keep_alive))
+        request = requests.chat(messages, options)
+        return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Stream:
-        return Stream(partial(self.events, model, requests.chat(messages, options), keep_alive=keep_alive))
+        request = requests.chat(messages, options)
+        return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
     def extract(
         self,
@@ -86,9 +88,8 @@ class Engine(BaseEngine):
         **options: Any,
     ) -> Instance:
         """Chat under the schema of a pydantic class, and give the reply as an instance of it."""
-        return collect_instance(
-            self.run(model, requests.extract(messages, kind, options), keep_alive=keep_alive), kind
-        )
+        request = requests.extract(messages, kind, options)
+        return collect_instance(self.run(model, request, keep_alive=keep_alive), kind)
 
     def complete(
         self,
@@ -100,11 +101,8 @@ class Engine(BaseEngine):
         **options: Any,
     ) -> Reply:
         """Continue raw text, in which control tokens are parsed. `echo` puts the prompt before the reply."""
-        return Reply.collect(
-            self.run(
-                model, requests.complete(prompt, Options.from_keywords(options), echo), keep_alive=keep_alive
-            )
-        )
+        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
         self,
@@ -115,14 +113,8 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Stream:
-        return Stream(
-            partial(
-                self.events,
-                model,
-                requests.complete(prompt, Options.from_keywords(options), echo),
-                keep_alive=keep_alive,
-            )
-        )
+        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
     def embed(
         self,
@@ -134,9 +126,8 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
         """A text longer than the model's window is an error, unless `truncate` allows cutting it."""
-        return Embeddings.collect(
-            self.run(model, requests.embed(texts, dimensions, truncate), keep_alive=keep_alive)
-        )
+        request = requests.embed(texts, dimensions, truncate)
+        return Embeddings.collect(self.run(model, request, keep_alive=keep_alive))
 
     def rerank(
         self,
@@ -147,9 +138,8 @@ class Engine(BaseEngine):
         truncate: bool = False,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
-        return Ranking.collect(
-            self.run(model, requests.rerank(query, documents, truncate), keep_alive=keep_alive)
-        )
+        request = requests.rerank(query, documents, truncate)
+        return Ranking.collect(self.run(model, request, keep_alive=keep_alive))
 
     def tokenize(
         self, model: Model, text: Messages, *, add_special: bool = False, **options: Any

@@ -9,6 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from corral.core.declared import Declared
+from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.facts import ModelFacts
 from corral.core.loading import Loading
@@ -119,6 +120,16 @@ _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request, d
 
 def pack(value: Message | Request) -> bytes:
     return msgspec.msgpack.encode(value, enc_hook=_flatten)
+
+
+def pack_input(value: Load | Request) -> bytes:
+    """For what holds a caller's own values."""
+    try:
+        return pack(value)
+    except UnicodeEncodeError:
+        raise InvalidRequestError("The text is not valid Unicode: it holds half a surrogate pair.") from None
+    except (msgspec.EncodeError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"The request holds a value that cannot be sent: {error}") from None
 
 
 def unpack_request(packed: bytes) -> Request:

@@ -16,6 +16,7 @@ from corral.core.hosting import Hosting
 from corral.core.loading import Loading
 from corral.core.settings import Settings
 from corral.engine.tiers.folder import cache_folder
+from corral.runtime import messages
 from corral.runtime.rota import Model
 
 log = logging.getLogger(__name__)
@@ -147,6 +148,9 @@ class Names:
         draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
         mmproj = Path(settings.mmproj) if settings.mmproj else None
         loading = Loading(split_parts(file.path), file.kind, draft, self._cache_folder, settings, mmproj)
+        messages.pack_input(
+            messages.Load(loading, 0)
+        )  # It fails here, or else on whichever thread starts the worker.
         keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
         model = Model(repr((loading, file.revision)), keep_alive)
         return Target(file, loading, model, key, overrides, sum(map(_size, loading.parts)))

@@ -8,7 +8,6 @@ import msgspec
 
 from corral.catalog import Progress, Step
 from corral.core.chat_options import ChatOptions
-from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
@@ -36,7 +35,7 @@ class Ticket(Claim):
         super().__init__(target.model, keep_alive)
         self.id = next(_ids)
         self.target = target
-        self.packed = _pack(request, target.file.defaults) if request else b""
+        self.packed = messages.pack_input(_with_defaults(request, target.file.defaults)) if request else b""
         self.deliver = deliver
         self.progress = progress
         self.over = False
@@ -48,17 +47,6 @@ class Ticket(Claim):
             self.progress(Step(self.target.file.name, action, int(total * fraction), total))
 
 
-def _pack(request: Request, defaults: Mapping[str, Any]) -> bytes:
-    if defaults:
-        request = _with_defaults(request, defaults)
-    try:
-        return messages.pack(request)
-    except UnicodeEncodeError:
-        raise InvalidRequestError("The text is not valid Unicode: it holds half a surrogate pair.") from None
-    except (msgspec.EncodeError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise InvalidRequestError(f"The request holds a value that cannot be sent: {error}") from None
-
-
 def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
     def filled(prompt: Prompt) -> Prompt:
         if not isinstance(prompt, Chat):
@@ -67,11 +55,11 @@ def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
         return Chat(prompt.messages, ChatOptions.from_keywords(own | prompt.options.given(ChatOptions)))
 
     match request:
-        case Generate(prompts, options):
+        case Generate(prompts, options) if defaults:
             own = {name: value for name, value in defaults.items() if name in Options.model_fields}
             return msgspec.structs.replace(
                 request, prompts=[*map(filled, prompts)], options=options.over(Options.from_keywords(own))
             )
-        case Tokenize(prompt):
+        case Tokenize(prompt) if defaults:
             return msgspec.structs.replace(request, prompt=filled(prompt))
     return request

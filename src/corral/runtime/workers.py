@@ -232,4 +232,4 @@ class Workers:
 
     def _most_bytes(self) -> int:
         """A model that needs more is refused. One that only exceeds what is free is left to the system's paging."""
-        return min(self._hosting.memory or sys.maxsize, machine.memory_limit() or sys.maxsize)
+        return min(int(self._hosting.memory or sys.maxsize), machine.memory_limit() or sys.maxsize)
