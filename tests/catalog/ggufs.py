@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 
-def write_gguf(path, architecture="llama", tensors=("a", "b"), rows=8, parts=1, **strings):
+def write_gguf(path, architecture="llama", tensors=("a", "b"), rows=8, parts=1, **keys):
     """Returns the first part's path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=len(tensors) // parts if parts > 1 else 0)
@@ -12,8 +12,8 @@ def write_gguf(path, architecture="llama", tensors=("a", "b"), rows=8, parts=1, 
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_token_list(["one", "two"])
     writer.add_token_scores([0.0, 1.0])
-    for key, text in strings.items():
-        writer.add_string(key, text)
+    for key, value in keys.items():
+        (writer.add_string if isinstance(value, str) else writer.add_uint32)(key, value)
     random = np.random.default_rng(list(path.name.encode()))
     quant = gguf.GGMLQuantizationType.Q8_0
     for name in tensors:

@@ -58,11 +58,13 @@ def test_any_part_of_a_split_model_stands_for_all(catalog, models):
 def test_a_folder_stands_for_its_one_model(catalog, tmp_path):
     folder = tmp_path / "qwen"
     small = write_gguf(folder / "qwen-q4_k_m.gguf")
-    write_gguf(folder / "mmproj-f16.gguf", "clip")
-    assert catalog.resolve(str(folder)) == ModelFile("qwen", small, "completion", revision=ANY)
+    sees = {"mmproj": str(write_gguf(folder / "mmproj-f16.gguf", "clip"))}
+    assert catalog.resolve(str(folder)) == ModelFile("qwen", small, "completion", sees, revision=ANY)
 
     large = write_gguf(folder / "qwen-Q8_0.gguf")
-    assert catalog.resolve(f"{folder}:q8_0") == ModelFile("qwen:Q8_0", large, "completion", revision=ANY)
+    assert catalog.resolve(f"{folder}:q8_0") == ModelFile(
+        "qwen:Q8_0", large, "completion", sees, revision=ANY
+    )
     with pytest.raises(ModelNotFoundError, match=r"several models.*:Q4_K_M, :Q8_0"):
         catalog.resolve(str(folder))
 

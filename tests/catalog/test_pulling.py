@@ -33,7 +33,6 @@ print(Catalog(sys.argv[1], progress=die_halfway).resolve(sys.argv[2]).path)
 def served(hub):
     """The default file of the repository acme/model."""
     write_gguf(hub.root / "acme/model/model-Q8_0.gguf")
-    write_gguf(hub.root / "acme/model/mmproj-F16.gguf", "clip")
     return write_gguf(hub.root / "acme/model" / FILE, rows=1000)
 
 
@@ -61,6 +60,15 @@ def test_the_default_is_downloaded_once_and_then_needs_no_network(catalog, hub, 
     hub.requests = 0
     assert Catalog(home).resolve("ACME/model:q4_k_m") == catalog.find("acme/model") == model
     assert hub.requests == 0
+
+
+def test_the_projector_comes_with_the_model(catalog, hub, served, home):
+    for quant in ("F32", "F16"):
+        write_gguf(hub.root / f"acme/model/mmproj-{quant}.gguf", "clip")
+    model = catalog.resolve("acme/model")
+    assert kept_files(home) == ["corral.json", "mmproj-F16.gguf", FILE]
+    assert model.settings == {"mmproj": str(model.path.with_name("mmproj-F16.gguf"))}
+    assert [info.name for info in catalog.list()] == ["acme/model"]
 
 
 def test_a_quant_picks_its_file(catalog, hub, served):

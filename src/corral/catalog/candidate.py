@@ -1,19 +1,18 @@
 """A model that has a name and a place, but has not been opened yet."""
 
 import contextlib
-import os
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from corral.catalog.config import Config
 from corral.catalog.filenames import split_parts
-from corral.catalog.header import Header, read_header
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.origin import Origin
+from corral.catalog.seen import Seen
 from corral.catalog.stamps import stamp
+from corral.catalog.summary import Summary, summarize
 from corral.core.errors import ModelError
-from corral.core.facts import Kind
-
-_NO_POOLING, _RANK_POOLING = 0, 4
 
 
 @dataclass(frozen=True)
@@ -25,92 +24,93 @@ class Candidate:
     """A fault that is known without opening the file."""
     origin: Origin | None = None
     """What it is downloaded or converted from."""
+    source: Path | None = None
+    """The model file or manifest that describes it."""
+    line: int = 1
+    wanted: Origin | None = None
+    """The weights that its model file asks for, if they are not among the user's files."""
+    aliases: tuple[str, ...] = field(default=(), compare=False)
+    ignores_case: bool = False
+    configure: Callable[[Config], None] = field(default=lambda _: None, compare=False)
+    """Reads its settings. That waits until they are needed, so that finding one model among many is quick."""
 
     @property
-    def place(self) -> Path:
+    def place(self) -> str:
         """Where the user would look for it."""
-        return (self.origin and self.origin.folder) or self.path
+        place = self.source or (self.origin and self.origin.folder) or self.path
+        return f"{place} (line {self.line})" if self.line > 1 else str(place)
+
+    @property
+    def created(self) -> bool:
+        return self.stored and self.source is not None
 
     def answers_to(self, name: str) -> bool:
         """A stored model also goes by its name with the quant spelled out. Only a folder's case counts."""
-        if self.origin is None:
-            return name == self.name
-        if self.origin.folder and not name.startswith(self.origin.folder.name):
-            return False
-        return name.casefold() in (self.name.casefold(), self.origin.name.casefold())
+        names = (self.name, *self.aliases)
+        if self.origin:
+            if self.origin.folder and not name.startswith(self.origin.folder.name):
+                return False
+            return name.casefold() in (self.name.casefold(), self.origin.name.casefold())
+        return name.casefold() in map(str.casefold, names) if self.ignores_case else name in names
 
     def check(self) -> ModelFile:
-        watched = {path: stamp(path) for path in split_parts(self.path)}
-        kind = _kind(self._headers()[0])
-        return ModelFile(self.name, self.path, kind, revision=tuple(watched.values()), watched=watched)
-
-    def describe(self) -> ModelInfo:
-        files: list[os.stat_result] = []
-        for part in split_parts(self.path):
-            with contextlib.suppress(OSError):  # Reading the headers reports it.
-                files.append(part.stat())
-        size_bytes = sum(file.st_size for file in files)
-        modified = max((file.st_mtime for file in files), default=0.0)
-        info = ModelInfo(self.name, self.path, size_bytes, modified, self.stored)
-        try:
-            headers = self._headers()
-        except ModelError as error:
-            return replace(info, problem=str(error))
-        architecture = str(headers[0].metadata["general.architecture"])
-        context = headers[0].metadata.get(f"{architecture}.context_length")
-        return replace(
-            info,
-            architecture=architecture,
-            parameters=sum(sum(header.tensors.values()) for header in headers),
-            quantization=_quantization(headers[0]),
-            trained_context=context if isinstance(context, int) else None,
-            kind=_kind(headers[0]),
+        weights = {part: stamp(part) for part in split_parts(self.path)}
+        folder = (self.source or self.path).parent
+        watched = {path: stamp(path) for path in (self.source, folder) if path}
+        with self._faults():
+            config = self._config(summarize(self.path))
+        return ModelFile(
+            self.name,
+            self.path,
+            config.kind,
+            config.settings,
+            config.defaults,
+            revision=(*weights.values(), *config.loaded.values()),
+            source=self.source,
+            warnings=tuple(config.warnings),
+            watched=watched | weights | config.loaded | config.consulted,
         )
 
-    def _headers(self) -> list[Header]:
+    def describe(self, seen: Seen) -> ModelInfo:
+        stamps = [part for part in map(stamp, split_parts(self.path)) if part]
+        size_bytes = sum(size for _, size, _ in stamps)
+        modified = max((nanoseconds for _, _, nanoseconds in stamps), default=0) / 1e9
+        info = ModelInfo(self.name, self.path, size_bytes, modified, self.stored, source=self.source)
+        try:
+            with self._faults():
+                sighting = seen.look_at(self.path)
+                config = self._config(sighting.summary)
+        except ModelError as error:
+            return replace(info, problem=str(error))
+        return replace(
+            info,
+            architecture=sighting.summary.architecture,
+            parameters=sighting.summary.parameters,
+            quantization=sighting.quantization,
+            trained_context=sighting.summary.trained_context,
+            kind=config.kind,
+            settings=config.settings,
+            defaults=config.defaults,
+            warnings=tuple(config.warnings),
+        )
+
+    def _config(self, summary: Summary) -> Config:
+        config = Config(self.path, summary)
+        self.configure(config)
+        config.check()
+        return config
+
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
         if self.problem:
             raise ModelError(self.problem)
         try:
-            return read_model(self.path)
+            yield
         except ModelError as error:
             if not self.stored:
                 raise
             raise ModelError(f"{error} Run `corral rm {self.name}` first.") from error
 
 
-def read_model(path: Path) -> list[Header]:
-    """The header of each part. Raises `ModelError` unless the parts make up a whole model."""
-    parts = split_parts(path)
-    for part in parts:
-        if len(parts) > 1 and not os.path.lexists(part):
-            raise ModelError(f"{part} is missing; put all {len(parts)} parts of the model in that folder.")
-    headers = [read_header(part) for part in parts]
-    metadata = headers[0].metadata
-    if (count := metadata.get("split.count") or 1) != len(parts):
-        raise ModelError(f"{path} is one of {count} parts, but is not named so; restore the parts' names.")
-    role = "mmproj" if metadata.get("general.architecture") == "clip" else metadata.get("general.type")
-    if role in ("mmproj", "adapter", "imatrix"):
-        raise ModelError(f"{path} is an {role} file, not a model; name the model that it belongs to.")
-    if "general.architecture" not in metadata or not any(header.tensors for header in headers):
-        raise ModelError(f"{path} is a GGUF file without a model in it; download the model's own file.")
-    return headers
-
-
-def _quantization(header: Header) -> str | None:
-    from gguf import LlamaFileType  # Slow to import, and not needed to load a model.
-
-    names: dict[object, str] = {member.value: member.name for member in LlamaFileType}
-    name = names.get(header.metadata.get("general.file_type"))
-    return name and name.removeprefix("MOSTLY_").removeprefix("ALL_")
-
-
-def _kind(header: Header) -> Kind:
-    architecture = header.metadata["general.architecture"]
-    pooling = header.metadata.get(f"{architecture}.pooling_type", _NO_POOLING)
-    # llama.cpp's own converter gives some rerankers a classifier but no pooling type.
-    has_classifier = "cls.weight" in header.tensors or "cls.output.weight" in header.tensors
-    if pooling == _RANK_POOLING or (pooling == _NO_POOLING and has_classifier):
-        return "rerank"
-    if pooling != _NO_POOLING or not header.metadata.get(f"{architecture}.attention.causal", True):
-        return "embedding"
-    return "chat" if "tokenizer.chat_template" in header.metadata else "completion"
+def broken(name: str, source: Path, error: ModelError, line: int = 1) -> Candidate:
+    return Candidate(name, source, problem=str(error), source=source, line=line)

@@ -2,25 +2,25 @@
 
 import builtins
 import contextlib
-import difflib
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
-from corral.catalog import folders
+from corral.catalog import folders, names
 from corral.catalog.candidate import Candidate
+from corral.catalog.created import Created
+from corral.catalog.filenames import choose_label
 from corral.catalog.model import ModelFile, ModelInfo
-from corral.catalog.origin import Origin
+from corral.catalog.origin import Origin, repository_origin
 from corral.catalog.progress import Progress
+from corral.catalog.scan import is_model_file, read_model_file, scan
+from corral.catalog.seen import Seen
 from corral.catalog.store import Store
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
-
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_MODEL_SUFFIXES = (".gguf", ".bin", ".safetensors")
 
 
 class Catalog:
@@ -29,119 +29,151 @@ class Catalog:
     def __init__(
         self, home: Path | None = None, models_dirs: Sequence[Path] = (), progress: Progress | None = None
     ) -> None:
-        home_folder = home or os.environ.get("CORRAL_HOME") or platformdirs.user_data_dir("corral", False)
-        self._store = Store(folders.absolute(home_folder) / "store")
-        self._models_dirs = [folders.absolute(folder) for folder in models_dirs]
+        """Each of `models_dirs` is a folder of models, or one model file."""
+        self.home = folders.absolute(
+            home or os.environ.get("CORRAL_HOME") or platformdirs.user_data_dir("corral", False)
+        )
+        self._store = Store(self.home / "store")
+        self._created = Created(self.home / "created")
+        self._seen = Seen(self.home / "headers.cache")
+        self._models_dirs = [*dict.fromkeys(map(folders.absolute, models_dirs))]
         self._progress = progress
-        for folder in self._models_dirs:
-            if not os.access(folder, os.R_OK) or not folder.is_dir():
-                raise InvalidRequestError(f"{folder} is not a readable folder; name one that holds models.")
+        for place in self._models_dirs:
+            if not os.access(place, os.R_OK) or not (place.is_dir() or is_model_file(place)):
+                raise InvalidRequestError(
+                    f"{place} is not a readable folder or model file; name one that holds models."
+                )
 
-    def resolve(self, model: str) -> ModelFile:
+    def resolve(self, model: str, progress: Progress | None = None) -> ModelFile:
         """For a trusted caller: a file, a folder, a listed name or `owner/repo[:quant]`. May download."""
-        place = self._locate(model)
-        if isinstance(place, Origin):
-            place = self._store.lookup(place) or self._pull(place)
-        return place.check()
+        return self._fetched(self._locate(model), progress).check()
 
-    def find(self, name: str) -> ModelFile:
-        """For a name from the network: only what `list` shows. Never a path, a download or a conversion."""
-        candidate = self._named(name)
-        if candidate is None:
+    def find(self, name: str, *, download: bool = False, progress: Progress | None = None) -> ModelFile:
+        """For a name from the network: what `list` shows, and never a path.
+
+        Only `download` lets it fetch a repository, or the weights that a model file asks for.
+        """
+        place = names.named(name, self._candidates()) or (repository_origin(name) if download else None)
+        if place is None:
             raise self._unknown(name, "No model is named")
-        return candidate.check()
+        if download or isinstance(place, Origin):
+            return self._fetched(place, progress).check()
+        return self._as_it_is(place).check()
 
     def list(self) -> builtins.list[ModelInfo]:
-        return sorted((c.describe() for c in self._candidates()), key=lambda info: info.name.casefold())
+        infos = [self._as_it_is(candidate).describe(self._seen) for candidate in self._candidates()]
+        self._seen.save()
+        return sorted(infos, key=lambda info: info.name.casefold())
 
     def describe(self, model: str) -> ModelInfo:
         """Takes what `resolve` does, but never downloads or converts."""
         place = self._locate(model)
         if isinstance(place, Candidate):
-            return place.describe()
+            return self._as_it_is(place).describe(self._seen)
         if stored := self._store.lookup(place):
-            return stored.describe()
+            return stored.describe(self._seen)
         source = f"{place.source}:{place.quant}" if place.quant else place.source
         raise ModelNotFoundError(f"{model} is not stored here yet; run `corral pull {source}`.")
 
+    def create(self, name: str, base: str, /, **values: Any) -> ModelFile:
+        """Lists a copy of the listed model `base`, with `values` over its settings and defaults.
+
+        The weights are not copied. Some settings name files, so `values` must come from a trusted caller.
+        """
+        other = names.named(name, self._candidates())
+        if other and other.name.removesuffix(":latest") == name.removesuffix(":latest") and not other.created:
+            raise InvalidRequestError(f"{other.place} already has the name {name}; choose another.")
+        self._created.write(name, self.find(base), values)
+        return self.find(name)
+
     def remove(self, name: str) -> int:
-        """Deletes a model that Corral stored, or an unfinished download. Returns the bytes freed."""
+        """Deletes a model that Corral stored or created, or an unfinished download. Returns the bytes freed."""
+        if (created := names.named(name, self._created.candidates())) and created.source:
+            size_bytes = created.source.stat().st_size
+            created.source.unlink(missing_ok=True)
+            return size_bytes
         stored = [entry.candidate() for entry in self._store.entries()]
-        if model := next((candidate for candidate in stored if candidate.answers_to(name)), None):
+        if model := names.named(name, stored):
             return self._store.remove(model.origin or Origin(model.name), model)
         place = self._locate(name)
         if isinstance(place, Candidate):
             raise InvalidRequestError(
-                f"{place.path} is named as a file of your own; Corral deletes only models that it stored, "
-                "by their names in `corral list`."
+                f"{place.source or place.path} is named as a file of your own; Corral deletes only models that it "
+                "stored, by their names in `corral list`."
             )
         model = self._store.lookup(place, stale=True)
         if model or self._store.has_unfinished(place):
             return self._store.remove(place, model)
-        if place.folder:
-            raise InvalidRequestError(
-                f"{place.folder} is your own folder; Corral deletes only what it stored."
-            )
+        if folder := place.folder or place.snapshot:
+            raise InvalidRequestError(f"{folder} is your own folder; Corral deletes only what it stored.")
         raise self._unknown(name, "No stored model is named")
 
-    def _pull(self, origin: Origin) -> Candidate:
+    def _fetched(self, place: Candidate | Origin, progress: Progress | None) -> Candidate:
+        if isinstance(place, Origin):
+            return self._store.lookup(place) or self._pull(place, progress or self._progress)
+        if place.wanted and not place.problem:
+            return replace(place, path=self._fetched(place.wanted, progress).path)
+        return place
+
+    def _as_it_is(self, model: Candidate) -> Candidate:
+        if model.problem or not model.wanted:
+            return model
+        if stored := self._store.lookup(model.wanted):
+            return replace(model, path=stored.path)
+        remedy = f"run `corral pull {model.source}:{model.name}`"
+        return replace(
+            model, problem=f"{model.place} needs {model.wanted.name}, which is not stored here; {remedy}."
+        )
+
+    def _pull(self, origin: Origin, progress: Progress | None) -> Candidate:
         # These bring in NumPy, gguf, huggingface_hub and Rich, none of which a model on disk needs.
         from corral.catalog.progress_bar import progress_on_stderr
         from corral.catalog.pull import pull
 
-        with contextlib.nullcontext(self._progress) if self._progress else progress_on_stderr() as progress:
-            return pull(self._store, origin, progress)
+        with contextlib.nullcontext(progress) if progress else progress_on_stderr() as shown:
+            return pull(self._store, origin, shown)
 
     def _locate(self, model: str) -> Candidate | Origin:
         """A path comes first, then a listed name, then a repository."""
         if model and os.path.lexists(path := folders.absolute(model)):
-            return folders.locate(path, None)
+            return self._at(path, None)
         name, colon, quant = model.rpartition(":")
         if not (colon and name and quant):
             name, quant = model, ""
-        if quant and os.path.isdir(path := folders.absolute(name)):  # noqa: PTH112 (never raises)
-            return folders.locate(path, quant)
+        path = folders.absolute(name)
+        if quant and (os.path.isdir(path) or (is_model_file(path) and os.path.exists(path))):  # noqa: PTH110, PTH112
+            return self._at(path, quant)
 
-        listed = self._named(model)
-        maker = listed or self._named(name)
-        if maker and maker.origin and (folder := maker.origin.folder) and folders.has_safetensors(folder):
-            return Origin(str(folder), quant or None)
-        if listed:
-            return listed
-        if _REPOSITORY.fullmatch(name) and not model.lower().endswith(_MODEL_SUFFIXES):
-            return Origin(name, quant or None)
+        candidates = self._candidates()
+        listed = names.named(model, candidates)
+        maker = listed or names.named(name, candidates)
+        origin = maker and maker.origin
+        if origin and (folder := origin.folder or origin.snapshot) and folders.has_safetensors(folder):
+            return replace(origin, quant=quant or None)
+        if place := listed or repository_origin(model):
+            return place
         raise self._unknown(model, "No file, folder or model is named")
 
-    def _named(self, name: str) -> Candidate | None:
-        return next((candidate for candidate in self._candidates() if candidate.answers_to(name)), None)
+    def _at(self, path: Path, label: str | None) -> Candidate | Origin:
+        """`label` chooses among the models in a folder or in a model file."""
+        if not is_model_file(path):
+            return folders.locate(path, label)
+        models = {model.name: model for model in reversed(read_model_file(path, self._models_dirs))}
+        return models[
+            choose_label(str(path), models, label, next(iter(models)) if len(models) == 1 else None)
+        ]
 
     def _candidates(self) -> Sequence[Candidate]:
-        """Everything that `list` shows. Where two models have one name, the first has it."""
-        files = [
-            folders.file_candidate(p) for parent in self._models_dirs for p in folders.gguf_files(parent)
-        ]
+        """Everything that `list` shows, in the order of their right to a name."""
+        found = scan(self._models_dirs)
         stored = [entry.candidate() for entry in self._store.entries()]
         converted = {candidate.origin.folder for candidate in stored if candidate.origin}
-        unconverted = [
-            folders.unconverted_candidate(folder)
-            for parent in self._models_dirs
-            for folder in folders.safetensors_folders(parent)
-            if folder not in converted
+        borrowed = [
+            model for model in found.borrowed if not any(own.answers_to(model.name) for own in stored)
         ]
-        owners: dict[str, Candidate] = {}
-        candidates = []
-        for candidate in dict.fromkeys([*files, *stored, *unconverted]):
-            owner = owners.setdefault(candidate.name, candidate)
-            clash = f"{candidate.place} has the same name as {owner.place}; rename one of them."
-            candidates.append(candidate if owner is candidate else replace(candidate, problem=clash))
-        return candidates
+        unconverted = [model for model in found.unconverted if model.path not in converted]
+        described = [*found.described, *self._created.candidates()]
+        return names.distinct([*described, *found.files, *stored, *borrowed, *unconverted])
 
     def _unknown(self, name: str, opening: str) -> ModelNotFoundError:
-        name = name[:200]  # It may come from the network, at any length.
-        names = [candidate.name for candidate in self._candidates()]
-        containing = [known for known in names if name and name.casefold() in known.casefold()]
-        nearest = difflib.get_close_matches(name, names, n=1) or containing
-        hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-        return ModelNotFoundError(
-            f"{opening} {name!r}{hint}; see `corral list`, or fetch one with `corral pull owner/repo`."
-        )
+        return names.unknown(name, opening, self._candidates())

@@ -5,8 +5,18 @@ import hashlib
 import os
 from pathlib import Path
 
+from corral.catalog import projectors
 from corral.catalog.candidate import Candidate
-from corral.catalog.filenames import choose_label, gguf_models, label_models, model_stem, split_parts
+from corral.catalog.config import Config
+from corral.catalog.filenames import (
+    children,
+    choose_label,
+    gguf_models,
+    label_models,
+    model_stem,
+    split_parts,
+)
+from corral.catalog.formats import localai_prompts
 from corral.catalog.origin import Origin
 from corral.core.errors import ModelNotFoundError
 
@@ -36,11 +46,23 @@ def locate(path: Path, quant: str | None) -> Candidate | Origin:
     # Several files in a folder may well be different models, so none of them is a default.
     only = next(iter(models)) if len(models) == 1 else None
     label = choose_label(str(path), models, quant, only)
-    return Candidate(path.name if only else f"{path.name}:{label}", path / models[label])
+    return Candidate(
+        path.name if only else f"{path.name}:{label}", path / models[label], configure=read_beside
+    )
 
 
-def file_candidate(path: Path) -> Candidate:
-    return Candidate(model_stem(path), split_parts(path)[0])
+def file_candidate(path: Path, root: Path | None = None) -> Candidate:
+    """In a models folder it also goes by its path from there, as in LocalAI."""
+    stem = model_stem(path)
+    inner = path.parts[len(root.parts) : -1] if root else ()
+    aliases = ("/".join((*inner, stem)), "/".join((*inner, path.name)))
+    return Candidate(stem, split_parts(path)[0], aliases=aliases, configure=read_beside)
+
+
+def read_beside(config: Config) -> None:
+    """What a GGUF file gets from the files beside it."""
+    localai_prompts.read([], config)
+    projectors.pair(config)
 
 
 def unconverted_candidate(folder: Path) -> Candidate:
@@ -57,10 +79,6 @@ def has_safetensors(folder: Path) -> bool:
     return any(path.suffix == ".safetensors" for path in children(folder))
 
 
-def safetensors_folders(parent: Path) -> list[Path]:
-    return [folder for folder in children(parent) if has_safetensors(folder) and not gguf_files(folder)]
-
-
 def fingerprint(folder: Path) -> str:
     """Changes whenever a file that a conversion reads does."""
     digest = hashlib.sha256()
@@ -70,13 +88,6 @@ def fingerprint(folder: Path) -> str:
                 file = path.stat()
                 digest.update(os.fsencode(f"{path.relative_to(folder)} {file.st_size} {file.st_mtime_ns}\n"))
     return digest.hexdigest()
-
-
-def children(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError:  # A file, or a folder that is closed to us: neither may hide the models beside it.
-        return []
 
 
 def _two_levels(folder: Path) -> list[Path]:

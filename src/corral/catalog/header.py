@@ -42,6 +42,12 @@ class Header:
     tensors: Mapping[str, int]
     """The number of weights in each tensor."""
     file_bytes: int
+    text_arrays: frozenset[str]
+    """The keys that hold arrays of strings."""
+
+    def integer(self, key: str) -> int | None:
+        value = self.metadata.get(key)
+        return value if type(value) is int else None
 
 
 def read_header(path: Path) -> Header:
@@ -106,14 +112,16 @@ class _Cursor:
     def value(self, kind: int) -> Value:
         return self.text() if kind == _STRING else self.scalar(self._code(kind))
 
-    def skip_array(self) -> None:
+    def skip_array(self) -> int:
+        """Returns the type of its items."""
         kind, count = self.scalar("I"), self.scalar("Q")
         if kind != _STRING:
             self.offset += count * struct.calcsize("<" + self._code(kind))
-            return
+            return kind
         read_length = struct.Struct("<Q").unpack_from
         for _ in range(count):
             self.offset += 8 + read_length(self.data, self.offset)[0]
+        return kind
 
     @staticmethod
     def _code(kind: int) -> str:
@@ -129,14 +137,15 @@ def _parse(path: Path, cursor: _Cursor) -> Header:
     tensor_count, key_count = cursor.scalar("Q"), cursor.scalar("Q")
 
     metadata: dict[str, Value] = {}
+    text_arrays = set()
     for _ in range(key_count):
         key, kind = cursor.text(), cursor.scalar("I")
         if not key:
             raise ValueError("a key has no name")
-        if kind == _ARRAY:
-            cursor.skip_array()
-        else:
+        if kind != _ARRAY:
             metadata[key] = cursor.value(kind)
+        elif cursor.skip_array() == _STRING:
+            text_arrays.add(key)
 
     tensors: dict[str, int] = {}
     data_bytes = 0
@@ -156,4 +165,4 @@ def _parse(path: Path, cursor: _Cursor) -> Header:
     needed_bytes, file_bytes = cursor.offset + padding + data_bytes, len(cursor.data)
     if file_bytes < needed_bytes:
         raise ModelError(f"{path} is truncated: it has {file_bytes:,} of {needed_bytes:,} bytes; {_AGAIN}.")
-    return Header(metadata, tensors, file_bytes)
+    return Header(metadata, tensors, file_bytes, frozenset(text_arrays))

@@ -27,6 +27,8 @@ class ModelFile:
     """The same for `Options` and `ChatOptions`. A request's own values come first."""
     revision: tuple[Stamp, ...] = ()
     """Of the weights, and of each file that the settings name."""
+    source: Path | None = field(default=None, compare=False)
+    """The model file or manifest that describes it, if there is one."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
     """The keys in its files that have no effect, and why."""
     watched: Mapping[Path, Stamp] = field(default_factory=dict, compare=False, repr=False)

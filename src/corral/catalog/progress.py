@@ -9,11 +9,12 @@ from typing import Literal
 class Step:
     """An action is over when `done_bytes` reaches `total_bytes`. A resumed download starts above zero.
 
-    "waiting" means that another thread or process is fetching the same model; it has no bytes.
+    "waiting" means that another thread or process is fetching the same model; it has no bytes. A load is
+    "queued" while it waits for room, and then "loading".
     """
 
     model: str
-    action: Literal["waiting", "downloading", "converting"]
+    action: Literal["waiting", "downloading", "converting", "queued", "loading"]
     done_bytes: int = 0
     total_bytes: int = 0
 

@@ -8,13 +8,22 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from corral.catalog import folders
-from corral.catalog.candidate import Candidate, read_model
+from corral.catalog.candidate import Candidate
 from corral.catalog.convert import Checkpoint, Conversion, is_settings_file
-from corral.catalog.filenames import choose_label, default_label, gguf_models, label_models, split_parts
+from corral.catalog.filenames import (
+    children,
+    choose_label,
+    default_label,
+    gguf_models,
+    label_models,
+    pair_projectors,
+    split_parts,
+)
 from corral.catalog.hub import Repository
 from corral.catalog.origin import Origin
 from corral.catalog.progress import Progress, Step
 from corral.catalog.store import Manifest, Store
+from corral.catalog.summary import read_model
 from corral.core.errors import ModelError
 
 
@@ -35,6 +44,10 @@ class _Pull:
         if folder := self.origin.folder:
             revision = folders.fingerprint(folder)
             return self._convert(Conversion(Checkpoint(folder, str(folder)), self.origin.quant), revision)
+        if snapshot := self.origin.snapshot:
+            return self._convert(
+                Conversion(Checkpoint(snapshot, str(snapshot)), self.origin.quant), snapshot.name
+            )
         repository = Repository(self.origin.source)
         if models := gguf_models(repository.files):
             return self._download_gguf(repository, label_models(models))
@@ -44,9 +57,13 @@ class _Pull:
 
     def _download_gguf(self, repository: Repository, models: dict[str, PurePosixPath]) -> Candidate:
         default = default_label(models)
-        label = choose_label(repository.name, models, self.origin.quant, default)
+        by_file = {path.name: label for label, path in models.items()}
+        asked = by_file.get(self.origin.quant or "", self.origin.quant)
+        label = choose_label(repository.name, models, asked, default)
+        projector = pair_projectors(repository.files).get(models[label])
+        names = split_parts(models[label]) + ([projector] if projector else [])
         folder = self._downloads(repository)
-        files = repository.download(split_parts(models[label]), folder, self._reporter("downloading"))
+        files = repository.download(names, folder, self._reporter("downloading"))
         try:
             read_model(files[0])
         except ModelError as error:
@@ -93,7 +110,7 @@ class _Pull:
     def _downloads(self, repository: Repository) -> Path:
         """The folder for this commit's files. What came from another commit cannot be continued."""
         folder = self.workspace / hashlib.sha256(repository.commit.encode()).hexdigest()[:16]
-        for other in folders.children(self.workspace):
+        for other in children(self.workspace):
             if other != folder and other.is_dir():
                 shutil.rmtree(other)
         return folder

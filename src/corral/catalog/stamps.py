@@ -1,9 +1,12 @@
 """Tells whether a file or a folder has changed, without reading it."""
 
 import os
+import time
 from pathlib import Path
 
 Stamp = tuple[int, int, int] | None
+
+_CLOCK_TICK_NANOSECONDS = 20_000_000
 
 
 def stamp(path: Path) -> Stamp:
@@ -13,3 +16,9 @@ def stamp(path: Path) -> Stamp:
     except (OSError, ValueError):
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def cache_key(path: Path) -> object:
+    """The stamp, unless it is so new that a second change could leave it as it is."""
+    seen = stamp(path)
+    return object() if seen and abs(time.time_ns() - seen[2]) < _CLOCK_TICK_NANOSECONDS else seen

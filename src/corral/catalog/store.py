@@ -22,6 +22,7 @@ import msgspec
 
 from corral.catalog import folders
 from corral.catalog.candidate import Candidate
+from corral.catalog.filenames import children
 from corral.catalog.origin import Origin
 from corral.core.errors import DownloadError
 
@@ -47,7 +48,8 @@ class Manifest(_Versioned, kw_only=True):
         return Origin(self.source, None if self.default else self.quant)
 
     def satisfies(self, origin: Origin) -> bool:
-        same_quant = origin.quant.casefold() == self.quant.casefold() if origin.quant else self.default
+        labels = (self.quant.casefold(), self.file.casefold())
+        same_quant = origin.quant.casefold() in labels if origin.quant else self.default
         return same_quant and origin.identity == self.origin.identity
 
     def is_stale(self) -> bool:
@@ -76,6 +78,7 @@ class Entry:
             stored=True,
             problem=stale if self.manifest.is_stale() else None,
             origin=Origin(origin.source, self.manifest.quant),
+            configure=folders.read_beside,
         )
 
 
@@ -84,7 +87,7 @@ class Store:
         self._root = root
 
     def entries(self) -> list[Entry]:
-        entries = (_read_entry(folder) for folder in folders.children(self._root / "models"))
+        entries = (_read_entry(folder) for folder in children(self._root / "models"))
         return [entry for entry in entries if entry]
 
     def lookup(self, origin: Origin, *, stale: bool = False) -> Candidate | None:

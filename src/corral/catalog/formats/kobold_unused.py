@@ -1,0 +1,31 @@
+"""The keys of a `.kcpps` file that set nothing about a model here, and why."""
+
+import re
+from functools import lru_cache
+
+_REASONS = {
+    "port port_param host ssl multiuser ratelimit maxrequestsize quiet": (
+        "one server has many models, so `corral serve` takes such settings as flags"
+    ),
+    "password": "a model's file cannot protect the server, so anyone who reaches it can use the model",
+    r"sd\w+ tts\w+ music\w+ whisper\w+ embeddings\w+": "a file describes one language model",
+    r"horde\w+ admin\w* \w*rpc\w* multiplayer websearch mcpfile preloadstory savedatafile routermode autoswapmode": (
+        "Corral lacks these services of KoboldCpp"
+    ),
+    "prompt promptlimit cli nomodel singleinstance ignoremissing downloaddir unpack analyze export\\w+ version": (
+        "they belong to KoboldCpp's launcher"
+    ),
+    "failsafe": "the instruction sets are chosen when llama.cpp is built",
+    r"autofit\w* smartcache nofastforward useswa noswa swapadding enableguidance": "Corral decides this by itself",
+    (
+        "device overridetensors overridenativecontext moecpu mmprojcpu visionmaxres genlimit gendefaultsoverwrite "
+        r"draftgpu\w+ (no)?pipelineparallel usemtp"
+    ): "Corral has no such setting",
+}
+
+
+@lru_cache(maxsize=1024)
+def why_unused(key: str) -> str | None:
+    return next(
+        (reason for keys, reason in _REASONS.items() if re.fullmatch(keys.replace(" ", "|"), key)), None
+    )

@@ -1,0 +1,1 @@
+"""Other programs' prompt formats, as the Jinja that workers run."""

@@ -1,0 +1,71 @@
+"""Ollama's prompts: a template that sees all the messages, or an older one that sees one turn at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from corral.catalog.templates import go
+from corral.catalog.templates.go_functions import MACROS, literal
+from corral.catalog.templates.go_tokens import GoTemplate
+
+_FIELDS = frozenset({
+    "System", "Prompt", "Suffix", "Response", "First", "Think", "ThinkLevel", "IsThinkSet",
+    "Messages", "Role", "Content", "Thinking", "Images", "ToolCalls", "ToolName", "ToolCallID", "ID",
+    "Tools", "Type", "Function", "Name", "Description", "Arguments", "Parameters", "Properties", "Required",
+    "Enum", "Items", "AnyOf",
+})  # fmt: skip
+
+# Neighbours with one role become one message, unless they are tools' results.
+_COLLATE = """\
+{% set state = namespace(all=[], system="", prompt="", response="") %}
+{% for m in messages %}
+{% set content, last = m.get("content") or "", state.all[-1] if state.all else {} %}
+{% if last.role == m.role and m.role != "tool" %}
+{% set state.all = state.all[:-1] + [dict(
+    last, content=last.content ~ "\\n\\n" ~ content, toolCalls=last.toolCalls + (m.get("tool_calls") or []))] %}
+{% else %}
+{% set state.all = state.all + [{
+    "role": m.role, "content": content, "thinking": m.get("reasoning_content") or "",
+    "toolCalls": m.get("tool_calls") or [], "toolName": m.get("name") or "",
+    "toolCallID": m.get("tool_call_id") or ""}] %}
+{% endif %}
+{% endfor %}
+{% set thinking = {
+    "think": enable_thinking is not false, "isThinkSet": true, "thinkLevel": reasoning_effort or ""} %}
+"""
+
+_WHOLE = """\
+{% set system = messages | selectattr("role", "eq", "system") | map(attribute="content") | join("\\n\\n") %}
+{{ whole(dict(thinking, system=system, messages=state.all, tools=tools or [], response="")) }}"""
+
+_BY_TURN = """\
+{% for m in state.all %}
+{% if state.response and m.role in ("system", "user") or state.prompt and m.role == "system" %}
+{{ turn(dict(thinking, system=state.system, prompt=state.prompt, response=state.response)) }}
+{%- set state.system = "" %}{% set state.prompt = "" %}{% set state.response = "" %}
+{% endif %}
+{% if m.role == "system" %}{% set state.system = m.content %}
+{% elif m.role == "user" %}{% set state.prompt = m.content %}
+{% elif m.role == "assistant" %}{% set state.response = m.content %}
+{% endif %}
+{% endfor %}
+{{ last_turn(dict(thinking, system=state.system, prompt=state.prompt, response=state.response)) }}"""
+
+
+@lru_cache(maxsize=256)
+def chat(template: GoTemplate) -> str:
+    if template.mentions("Messages"):
+        return MACROS + go.macro("whole", template, _FIELDS) + _COLLATE + _WHOLE
+    if not template.mentions("Response"):
+        template = replace(template, text=template.text + "{{ .Response }}")
+    macros = go.macro("turn", template, _FIELDS) + go.macro("last_turn", template, _FIELDS, until="Response")
+    return MACROS + macros + _COLLATE + _BY_TURN
+
+
+def opened_with(opening: Sequence[tuple[str, str]], jinja: str) -> str:
+    """Puts these roles and texts at the start of every conversation, after its own system message."""
+    listed = ", ".join(f'{{"role": {literal(role)}, "content": {literal(text)}}}' for role, text in opening)
+    return (
+        '{% set opens = 1 if messages and messages[0].role == "system" else 0 %}'
+        f"{{% set messages = messages[:opens] + [{listed}] + messages[opens:] %}}{jinja}"
+    )

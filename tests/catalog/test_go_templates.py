@@ -1,0 +1,122 @@
+"""Go's template language. Where Go has the functions, the expected texts are what its `text/template` writes."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corral.catalog.templates import go
+from corral.catalog.templates.go_functions import MACROS
+from corral.catalog.templates.go_tokens import GoTemplate
+from corral.core.errors import ModelError
+from tests.catalog.rendering import render
+
+DATA = {
+    "text": "héllo",
+    "empty": "",
+    "list": ["a", "b", "c"],
+    "none": [],
+    "map": {"z": 1, "Y": "<y>"},
+    "on": True,
+}
+FIELDS = [name.capitalize() for name in DATA]
+
+BUILT_IN = [
+    ("a \n {{- .Text -}} \n b {{ .Empty }} \n", "ahéllob  \n"),
+    ("  {{ if .On }}\n  x\n  {{ end }}\n", "  \n  x\n  \n"),
+    ("a {{/* }} */}} b {{- /* c\n */ -}} c", "a  bc"),
+    ("{{-3}} {{ 1.5 }} {{ true }} {{ .List }} {{ .None }}", "-3 1.5 true [a b c] []"),
+    ('{{ "}}\\n\\u00e9é\\"" }}{{ `\\n{{` }}', '}}\néé"\\n{{'),
+    ("{{ if .Empty }}1{{ else if .None }}2{{ else if .Text }}3{{ else }}4{{ end }}", "3"),
+    (
+        "{{ with .Map }}{{ .z }}{{ $.Text }}{{ end }}{{ with $x := .Empty }}1{{ else }}{{ .Text }}{{ end }}",
+        "1héllohéllo",
+    ),
+    ("{{ range $i, $x := .List }}{{ if $i }},{{ end }}{{ $i }}{{ $x }}{{ . }}{{ end }}", "0aa,1bb,2cc"),
+    (
+        "{{ range $k, $v := .Map }}{{ $k }}={{ $v }};{{ end }}{{ range $v := .Map }}{{ $v }}{{ end }}",
+        "Y=<y>;z=1;<y>1",
+    ),
+    ("{{ range .None }}1{{ else }}{{ .Text }}{{ end }}{{ range 3 }}{{ . }}{{ end }}", "héllo012"),
+    ("{{ range .List }}{{ . }}{{ break }}{{ else }}none{{ end }}", "a"),
+    ('{{ range .List }}{{ if eq . "b" }}{{ continue }}{{ end }}{{ . }}{{ end }}', "ac"),
+    ("{{ range $a := .List }}{{ range $i, $_ := $.List }}{{ $i }}{{ end }}{{ $a }}{{ end }}", "012a012b012c"),
+    ("{{ $n := -1 }}{{ range $i, $_ := .List }}{{ $n = $i }}{{ end }}{{ $n }}", "2"),
+    ("{{ $x := 1 }}{{ if .On }}{{ $x := 2 }}{{ $x }}{{ end }}{{ $x }}", "21"),
+    ('{{ or .Empty "x" }}{{ and .Text 0 }}{{ not .Empty }}{{ and .None (index .None 5) }}', "x0true[]"),
+    (
+        '{{ eq .Text "a" "héllo" }} {{ ne 1 1 }} {{ lt 1 2 }} {{ le 2 2 }} {{ gt 1 2 }} {{ ge 1 2 }}',
+        "true false true true false false",
+    ),
+    (
+        "{{ len .Text }} {{ len (slice .List 1) }} {{ slice .Text 1 4 }} {{ .List | len | eq 3 }}",
+        "6 2 él true",
+    ),
+    ('{{ index .List 1 }}{{ index .Map "z" }}{{ (index $ "map").z }}', "b11"),
+    (
+        '{{ print "a" 1 2 "b" }}{{ println 1 "c" }}{{ printf "%s=%d %q %v%%" .Text 3 "x" true }}',
+        'a1 2b1 c\nhéllo=3 "x" true%',
+    ),
+    (
+        "{% if x %}{# c #} {{ `{{ 7 * 7 }}` }} {% endraw %}\"'\\",
+        "{% if x %}{# c #} {{ 7 * 7 }} {% endraw %}\"'\\",
+    ),
+]
+SPRIG = [
+    ("{{ toJson .Map }} {{ json .Map }}", r'{"Y":"\u003cy\u003e","z":1} {"z":1,"Y":"\u003cy\u003e"}'),
+    ("{{ add 1 2 3 }}{{ sub 5 1 }}{{ mul 2 3 }}{{ add1 1 }}{{ mod 5 2 }}", "64621"),
+    ('{{ " a " | trim | upper }}{{ .Empty | default "d" }}{{ join "-" .List }}', "Ada-b-c"),
+    (
+        '{{ contains "ll" .Text }} {{ hasPrefix "x" .Text }} {{ .Text | trimSuffix "lo" | replace "h" "j" }}',
+        "true false jél",
+    ),
+]
+
+
+def run(text):
+    return render(
+        MACROS + go.macro("main", GoTemplate(text, "t.tmpl"), FIELDS) + "{{ main(data) }}", data=DATA
+    )
+
+
+@pytest.mark.parametrize(("template", "expected"), BUILT_IN + SPRIG)
+def test_a_template_writes_what_go_does(template, expected):
+    assert run(template) == expected
+
+
+@settings(max_examples=50, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from([*"{}%#\"'\\-\n\r\t é\x1b\u2028😀", "{% endmacro %}", "\\u", "v.n0"])).map(
+        "".join
+    )
+)
+def test_text_never_becomes_code(text):
+    assert run(f"<{{{{ `{text}` }}}}>") == f"<{text}>"
+    assert "{{" in text or run(text) == text
+
+
+@pytest.mark.parametrize(
+    ("template", "fault"),
+    [
+        ('{{ define "x" }}{{ end }}', "`define`, which is not supported"),
+        ('{{ template "x" . }}', "`template`, which is not supported"),
+        ('{{ now | date "2006" }}', "`now`, which is not supported"),
+        ("{{ .Txet }}", "the field `.Txet`"),
+        ("{{ .Text 1 }}", "not a function"),
+        ("{{ if .On }}{{ $x := 1 }}{{ end }}{{ $x }}", r"`\$x` before it is declared"),
+        ("{{ with .On }}{{ else with .Text }}{{ end }}", "`else with`"),
+        ('{{ printf "%5.2f" 1 }}', "`%5` in `printf`"),
+        ("{{ not }}", "0 arguments instead of 1"),
+        ("{{ if }}{{ end }}", "lacks a value"),
+        ("{{ if .On }}", "no `end` for its `if`"),
+        ("{{ end }}", "stray `end`"),
+        ("{{ break }}", "stray `break`"),
+        ("{{ (not .On }}", r"lacks a `\)`"),
+        ("{{ .Text", "with no `}}`"),
+        ("{{ .Text['x'] }}", "cannot be read at"),
+        ("{{ range .List }}" * 17, "more than 16 blocks"),
+        ("{{ .Text" + " | len" * 20 + " }}", "too long"),
+    ],
+)
+def test_what_cannot_be_compiled_is_named_with_its_line(template, fault):
+    with pytest.raises(ModelError, match=rf"^t\.tmpl, line 4: .*{fault}"):
+        run("one\n{{- /* two\n */ -}}\n" + template)
