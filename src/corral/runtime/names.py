@@ -130,16 +130,16 @@ class Names:
     def _file(self, name: str, trusted: bool, progress: Progress | None) -> ModelFile:
         alias = self._aliases.get(name)
         if not (trusted or alias):
-            return self._catalog.find(name)
+            return self._catalog.find(name, download=self._hosting.allow_downloads, progress=progress)
         if trusted:
             try:
-                return self._catalog.resolve(name)
+                return self._catalog.resolve(name, progress)
             except ModelNotFoundError:
                 # Only a model's own name holds in every working folder; a relative path does not.
                 lent = self._targets.get(_key(name, trusted=False))
                 if not (name == self._hosting.default_model or (lent and lent.file.name == name)):
                     raise
-        return self._catalog.resolve(alias or name)
+        return self._catalog.resolve(alias or name, progress)
 
     def _target(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> Target:
         if overrides is None:
@@ -163,7 +163,7 @@ def _orphan(target: Target, error: CorralError) -> Target:
 
 
 def _identity(file: ModelFile) -> Identity:
-    return file.name, file.path
+    return file.name, file.source or file.path
 
 
 def _size(path: Path) -> int:
