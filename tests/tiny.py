@@ -86,11 +86,31 @@ def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False,
             weights = -np.abs(weights) / 10
         whole_name = name if name.endswith((".bias", "ssm_a", "ssm_d")) else f"{name}.weight"
         writer.add_tensor(whole_name, weights.astype(np.float32))
+    _finish(writer)
+    return path
+
+
+def write_lora(path, *, architecture="llama", seed=1):
+    """An adapter of rank 4 for the first layer's attention."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4)
+    rng = np.random.default_rng(seed)
+    for name in ("attn_k", "attn_v"):
+        for half, shape in (("a", (4, WIDTH)), ("b", (WIDTH, 4))):
+            writer.add_tensor(
+                f"blk.0.{name}.weight.lora_{half}", rng.normal(0, 0.3, shape).astype(np.float32)
+            )
+    _finish(writer)
+    return path
+
+
+def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def _add_tokenizer(writer):

@@ -31,7 +31,7 @@ class Estimate(Struct, frozen=True):
         return self.weights + self.cache + self.compute + self.prefixes + self.process
 
 
-class ModelFacts(Struct, frozen=True, tag=True, array_like=True):
+class ModelFacts(Struct, frozen=True):
     kind: Kind
     context: int
     kv_tokens: int

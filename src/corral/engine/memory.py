@@ -10,8 +10,9 @@ from corral.llama.shape import Shape
 
 # libllama rounds each pool up to this.
 _PADDING_CELLS = 256
-# Measured: libllama's tables, ours and llguidance's, for one token of the vocabulary.
-_TOKEN_BYTES = 900
+# Measured, for one token of the vocabulary: libllama's tables and ours, and llguidance's if the model generates.
+_TOKEN_BYTES, _GRAMMAR_TOKEN_BYTES = 300, 550
+_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,15 @@ class Gauge:
 def pooled_demand(outline: Outline, shape: Shape) -> Demand:
     footprint = outline.footprint(shape)
     cache = _cache_bytes(footprint, shape.cells, shape.cells, shape.sequences)
-    return Demand(cache, footprint.compute + footprint.output * shape.outputs, footprint.gpu_compute)
+    # An encoder has no logits, though libllama's first buffer leaves room for them.
+    output = footprint.output if outline.is_causal else outline.embedding_size * _FLOAT_BYTES
+    return Demand(cache, footprint.compute + output * shape.outputs, footprint.gpu_compute)
 
 
 def weights(outline: Outline, gpu_share: float) -> Estimate:
+    vocab = outline.vocab_size * (_TOKEN_BYTES + _GRAMMAR_TOKEN_BYTES * (not outline.pools))
     on_gpu = int(outline.weights_bytes * gpu_share)
-    return Estimate(
-        weights=outline.weights_bytes - on_gpu, process=outline.vocab_size * _TOKEN_BYTES, gpu=on_gpu
-    )
+    return Estimate(weights=outline.weights_bytes - on_gpu, process=vocab, gpu=on_gpu)
 
 
 def _cache_bytes(footprint: Footprint, cells: int, window_cells: int, sequences: int) -> float:

@@ -78,7 +78,9 @@ class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
             return self._embedder.prepare(request)
         if not isinstance(request, Generate):
             return super().prepare(request)
-        prompts = [self._prompter.prompt(prompt, request.options) for prompt in request.prompts]
+        prompts = [
+            self._prompter.prompt(prompt, request.options, request.tenant) for prompt in request.prompts
+        ]
         vocab, context = self._model.vocab, self.facts.context
         return Generation(request, prompts, vocab, context, self._limits.checkpointed, self._history)
 
