@@ -4,6 +4,7 @@ from pathlib import Path
 
 from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared
+from corral.core.hosting import Hosting
 from corral.core.options import Options
 from corral.core.settings import GROUPS
 
@@ -27,6 +28,12 @@ For [tools and reasoning](tools.md), beside the options.
 
 {chat_options}
 
+## Hosting
+
+Keywords of `Engine` and flags of `corral serve`, for [all models together](serving.md).
+
+{hosting}
+
 ## Settings
 
 Keywords of `Engine`, flags of `corral serve` (`--kv-tokens`) and variables (`CORRAL_KV_TOKENS`), and keys of a
@@ -48,7 +55,9 @@ def table(declared: type[Declared]) -> str:
 
 def page() -> str:
     settings = "\n\n".join(f"### {title}\n\n{table(group)}" for title, group in GROUPS.items())
-    return TEMPLATE.format(options=table(Options), chat_options=table(ChatOptions), settings=settings)
+    return TEMPLATE.format(
+        options=table(Options), chat_options=table(ChatOptions), hosting=table(Hosting), settings=settings
+    )
 
 
 if __name__ == "__main__":

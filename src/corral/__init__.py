@@ -7,6 +7,7 @@ with corral.Engine() as engine:
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from corral.catalog import Step
 from corral.client.async_engine import AsyncEngine
 from corral.client.engine import Engine
 from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply, ToolCall
@@ -24,8 +25,10 @@ from corral.core.errors import (
 )
 from corral.core.events import CallDelta, Delta, Logprob, Usage
 from corral.core.facts import ModelFacts
+from corral.core.hosting import Hosting
 from corral.core.options import Options
 from corral.core.settings import Settings
+from corral.runtime.status import ModelStatus
 
 if TYPE_CHECKING:
     from corral.batch import BatchResult, run_batch
@@ -44,16 +47,19 @@ __all__ = [
     "Embeddings",
     "Engine",
     "ExtractionError",
+    "Hosting",
     "InvalidRequestError",
     "Logprob",
     "ModelError",
     "ModelFacts",
     "ModelNotFoundError",
+    "ModelStatus",
     "Options",
     "Ranked",
     "Ranking",
     "Reply",
     "Settings",
+    "Step",
     "Stream",
     "Tool",
     "ToolCall",

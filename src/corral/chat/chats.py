@@ -11,27 +11,24 @@ from corral.chat.expecting import expect, tag_token
 from corral.chat.fitting import Fitting
 from corral.chat.images import Sight
 from corral.chat.parser import Expectations, Parser
+from corral.chat.splicing import Seen, opened, spliced
 from corral.chat.template import ChatTemplate, source_of
 from corral.core.errors import InvalidRequestError
-from corral.core.loading import Loading
 from corral.core.options import Options
 from corral.core.requests import Chat
+from corral.core.settings import Settings
 from corral.engine.prompt import Tokenised
 from corral.engine.reader import Reader, plain_readers
 from corral.engine.tokens import as_tokens, shared_length
-from corral.llama.image import Image
 from corral.llama.model import Model
 from corral.llama.vocab import one_of
 
-Seen = tuple[list[int], dict[int, Image]]
-"""Tokens, and the images among them."""
-
 
 class Chats:
-    def __init__(self, model: Model, loading: Loading, controls: ControlText) -> None:
-        self._vocab, self._settings, self._controls = model.vocab, loading.settings, controls
+    def __init__(self, model: Model, settings: Settings, controls: ControlText, sight: Sight) -> None:
+        self._vocab, self._settings, self._controls = model.vocab, settings, controls
         self._checkpointed = model.is_recurrent or model.sliding_window > 0
-        self._sight = Sight(model, loading)
+        self._sight = sight
         if self._settings.tool_format:
             formats.named(self._settings.tool_format)
         given = self._settings.chat_template
@@ -84,14 +81,11 @@ class Chats:
         return self.tokenised(Chat(kept + chat.messages[start:], chat.options), options, tenant)
 
     def _encode(self, text: str, mark: str, seen: dict[str, Seen]) -> Seen:
-        tokens: list[int] = []
-        images: dict[int, Image] = {}
-        for piece in one_of(seen).split(text) if seen else [text]:
-            own_tokens, own_images = seen.get(piece) or (self._controls.encode(piece, mark), {})
-            images |= {len(tokens) + start: image for start, image in own_images.items()}
-            tokens += own_tokens
-        opened = self._vocab.opened(tokens)
-        return opened, {start + len(opened) - len(tokens): image for start, image in images.items()}
+        pieces = one_of(seen).split(text) if seen else [text]
+        return opened(
+            spliced(seen.get(piece) or (self._controls.encode(piece, mark), {}) for piece in pieces),
+            self._vocab,
+        )
 
     def _readers(
         self, chat: Chat, options: Options, fitting: Fitting, conversation: Conversation

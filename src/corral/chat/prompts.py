@@ -1,13 +1,17 @@
 """The tokens of each kind of input: a conversation, raw text, a text to embed, a pair to rank."""
 
 import re
+from typing import Any
 
 from corral.chat.chats import Chats
 from corral.chat.controls import ControlText
+from corral.chat.images import Sight
+from corral.chat.infill import infill_tokens
+from corral.chat.splicing import Seen, opened, spliced
 from corral.chat.template import ChatTemplate, source_of
 from corral.core.loading import Loading
 from corral.core.options import Options
-from corral.core.requests import Chat, Prompt
+from corral.core.requests import Chat, Edit, Infill, Mixed, Prompt
 from corral.engine.pooler import Passage
 from corral.engine.prompt import Tokenised
 from corral.engine.reader import plain_readers
@@ -18,19 +22,44 @@ class Prompter:
     def __init__(self, model: Model, loading: Loading) -> None:
         self._model, self._vocab = model, model.vocab
         self._controls = ControlText(model.vocab)
-        self._chats = Chats(model, loading, self._controls)
-        self.chats = self._chats.possible
+        self._sight = Sight(model, loading)
+        self._chats = Chats(model, loading.settings, self._controls, self._sight)
+        self.chats, self.sees = self._chats.possible, self._sight.sees
         source = loading.settings.completion_template
         self._completion = ChatTemplate(source_of(source)) if source else None
 
     def prompt(self, prompt: Prompt, options: Options, tenant: str = "") -> Tokenised:
-        if isinstance(prompt, Chat):
-            return self._chats.tokenised(prompt, options, tenant)
-        if isinstance(prompt, str):
-            text = self._completion.render([], {"input": prompt}) if self._completion else prompt
-            prompt = self._vocab.opened(self._vocab.encode(text, parse_special=True))
-        self._vocab.check(prompt)
-        return Tokenised(prompt, plain_readers(options, self._vocab))
+        vocab = self._vocab
+        match prompt:
+            case Chat():
+                return self._chats.tokenised(prompt, options, tenant)
+            case Edit(instruction, text) if self._completion and "instruction" in self._completion.source:
+                prompt = Mixed([self._completion.render([], {"input": text, "instruction": instruction})])
+            case Edit(instruction, text) if self.chats:
+                return self.prompt(
+                    Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}]), options, tenant
+                )
+            case Edit(instruction, text):
+                prompt = Mixed([f"{instruction}\n\n{text}\n\n"])
+            case Infill():
+                prompt = opened((infill_tokens(prompt, vocab), {}), vocab)[0]
+            case str(text):
+                prompt = Mixed([self._completion.render([], {"input": text}) if self._completion else text])
+        if isinstance(prompt, list):
+            vocab.check(prompt)
+            return Tokenised(prompt, plain_readers(options, vocab))
+        tokens, images = spliced([self._part(part, tenant) for part in prompt.parts])
+        if not (prompt.parts and isinstance(prompt.parts[0], int)):
+            tokens, images = opened((tokens, images), vocab)
+        return Tokenised(tokens, plain_readers(options, vocab), images)
+
+    def _part(self, part: str | int | dict[str, Any], tenant: str) -> Seen:
+        if isinstance(part, dict):
+            return self._sight.look(part["image"])
+        if isinstance(part, str):
+            return self._vocab.encode(part, parse_special=True), {}
+        self._vocab.check([part])
+        return [part], {}
 
     def passage(self, text: str, cut: int = 0) -> Passage:
         """`cut` drops that many tokens from the end of the text, and keeps the special ones around it."""

@@ -10,7 +10,7 @@ from corral.client.messages import Messages, conversation
 from corral.core.chat_options import ChatOptions
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.core.requests import Chat, Detokenize, Embed, Generate, Prompt, Rerank, Tokenize
+from corral.core.requests import Chat, Detokenize, Embed, Generate, Infill, Prompt, Rerank, Tokenize
 
 Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 """Text or token ids, or several of either."""
@@ -37,7 +37,7 @@ def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any
     return chat(messages, {**options, "json_schema": schema})
 
 
-def complete(prompts: Prompts, options: Options, echo: bool) -> Generate:
+def complete(prompts: Prompts, options: Options, echo: bool, suffix: str | None = None) -> Generate:
     expected = "text, a list of token ids, or a list of either"
     given = _checked(prompts, str | list[int | str | list[int]], f"prompt must be {expected}")
     if isinstance(given, str) or (given and all(isinstance(item, int) for item in given)):
@@ -45,12 +45,18 @@ def complete(prompts: Prompts, options: Options, echo: bool) -> Generate:
     if not given or any(isinstance(item, int) for item in given):
         raise InvalidRequestError(f"prompt must be {expected}.")
     several: list[Prompt] = given
+    if _checked(suffix, str | None, "suffix must be text") and suffix:
+        several = [
+            Infill(_checked(one, str, "with a suffix, the prompt must be text"), suffix) for one in given
+        ]
     return Generate(several, options, bool(echo))
 
 
-def embed(texts: str | Iterable[str], dimensions: int | None, truncate: bool) -> Embed:
+def embed(
+    texts: str | Iterable[str], dimensions: int | None, truncate: bool, normalize: bool = True
+) -> Embed:
     dimensions = _checked(dimensions, int | None, "dimensions must be a whole number")
-    return Embed(_texts(texts, "input"), dimensions, bool(truncate))
+    return Embed(_texts(texts, "input"), dimensions, bool(truncate), bool(normalize))
 
 
 def rerank(query: str, documents: Iterable[str], truncate: bool) -> Rerank:

@@ -45,6 +45,15 @@ class Usage(Struct, frozen=True):
         return self.prompt_tokens + self.completion_tokens
 
 
+class Timings(Struct, frozen=True):
+    """As the worker saw them, one after the other."""
+
+    queue_seconds: float = 0
+    prompt_seconds: float = 0
+    """Up to the first token."""
+    reply_seconds: float = 0
+
+
 class CallDelta(Struct, frozen=True, array_like=True):
     """More of the JSON arguments of a reply's call `index`. Only a call's first delta has its `id` and `name`."""
 
@@ -62,6 +71,7 @@ class Started(_Event, frozen=True):
     """Opens a generation: it is valid and queued. Until now a door can still refuse it outright."""
 
     prompt_tokens: int = 0
+    prompts: tuple[list[int], ...] = ()
 
 
 class Delta(_Event, frozen=True):
@@ -77,6 +87,8 @@ class Delta(_Event, frozen=True):
     stop: str | None = None
     """The stop string that ended the choice, if one did."""
     warning: str | None = None
+    tokens: tuple[int, ...] = ()
+    """Those picked since the last delta, if the request asks for them."""
 
 
 class Pooled(_Event, frozen=True):
@@ -88,6 +100,7 @@ class Pooled(_Event, frozen=True):
 
 class Tokenized(_Event, frozen=True):
     tokens: list[int]
+    pieces: tuple[bytes, ...] = ()
 
 
 class Detokenized(_Event, frozen=True):
@@ -97,6 +110,7 @@ class Detokenized(_Event, frozen=True):
 class Done(_Event, frozen=True):
     usage: Usage = Usage()
     warning: str | None = None
+    timings: Timings = Timings()
 
 
 class Failed(_Event, frozen=True):

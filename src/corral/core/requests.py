@@ -24,8 +24,30 @@ class Chat(_Data, frozen=True):
     options: ChatOptions = ChatOptions()
 
 
-Prompt = Chat | str | list[int]
-"""A conversation, raw text in which control tokens are parsed, or token ids."""
+class Mixed(_Data, frozen=True):
+    """Raw text, token ids and `{"image": bytes or a URL}`, end to end and with no template around them."""
+
+    parts: list[str | int | dict[str, Any]]
+
+
+class Infill(_Data, frozen=True):
+    """The reply goes between `prefix` and `suffix`."""
+
+    prefix: str
+    suffix: str
+    files: list[tuple[str, str]] = []
+    """The name and text of each other file that the model should see."""
+
+
+class Edit(_Data, frozen=True):
+    """The reply is `input`, changed as the instruction says."""
+
+    instruction: str
+    input: str
+
+
+Prompt = Chat | Mixed | Infill | Edit | str | list[int]
+"""Text alone is raw text, in which control tokens are parsed, and a list holds token ids."""
 
 
 class Generate(_Data, frozen=True):
@@ -38,12 +60,17 @@ class Generate(_Data, frozen=True):
     """Nothing that one tenant's requests computed is reused for another's."""
     lasting: bool = True
     """False in bulk work, whose prompts will not come again and would only push others out of the cache."""
+    fallback: Options | None = None
+    """A dialect's own defaults. They lie under the model's, which lie under `options`."""
+    tells_tokens: bool = False
+    """Fill in `Started.prompts` and `Delta.tokens`."""
 
 
 class Embed(_Data, frozen=True):
     texts: list[str]
     dimensions: int | None = None
     truncate: bool = False
+    normalize: bool = True
 
 
 class Rerank(_Data, frozen=True):
@@ -55,6 +82,8 @@ class Rerank(_Data, frozen=True):
 class Tokenize(_Data, frozen=True):
     prompt: Chat | str
     add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
 
 
 class Detokenize(_Data, frozen=True):

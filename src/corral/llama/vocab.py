@@ -5,11 +5,22 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import llama_cpp
 from llguidance import LLTokenizer
 
 from corral.core.errors import InvalidRequestError
+
+
+class InfillTokens(NamedTuple):
+    """Before the prefix, the suffix and the middle; before a repository's name, and before a file's."""
+
+    pre: int | None
+    suf: int | None
+    mid: int | None
+    rep: int | None
+    sep: int | None
 
 
 class Vocab:
@@ -22,6 +33,12 @@ class Vocab:
         self.bos = _optional(llama_cpp.llama_vocab_bos(handle))
         self.eos = _optional(llama_cpp.llama_vocab_eos(handle))
         self.sep = _optional(llama_cpp.llama_vocab_sep(handle))
+        self.infill = InfillTokens(
+            *(
+                _optional(getattr(llama_cpp, f"llama_vocab_fim_{name}")(handle))
+                for name in InfillTokens._fields
+            )
+        )
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
         self.adds_eos: bool = llama_cpp.llama_vocab_get_add_eos(handle)
         self.adds_sep: bool = llama_cpp.llama_vocab_get_add_sep(handle)
@@ -69,12 +86,6 @@ class Vocab:
         if not self._adds_space:
             return self.encode(text)
         return self.encode("\n" + text)[len(self.encode("\n")) :]
-
-    def opened(self, tokens: list[int]) -> list[int]:
-        """With the opening token that the model expects, unless it is there, as it is after many templates."""
-        if self.bos is not None and tokens[:1] != [self.bos] and (self.adds_bos or not tokens):
-            return [self.bos, *tokens]
-        return tokens
 
     def split_at_controls(self, text: str) -> list[str | int]:
         """Its runs of text, and the ids of the tokens between them that grammars know only by id."""

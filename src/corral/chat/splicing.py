@@ -1,0 +1,26 @@
+"""Joins runs of tokens, and keeps track of the images among them."""
+
+from collections.abc import Iterable
+
+from corral.llama.image import Image
+from corral.llama.vocab import Vocab
+
+Seen = tuple[list[int], dict[int, Image]]
+"""Tokens, and the images among them by the index of each one's first cell."""
+
+
+def spliced(runs: Iterable[Seen]) -> Seen:
+    tokens: list[int] = []
+    images: dict[int, Image] = {}
+    for own_tokens, own_images in runs:
+        images |= {len(tokens) + start: image for start, image in own_images.items()}
+        tokens += own_tokens
+    return tokens, images
+
+
+def opened(seen: Seen, vocab: Vocab) -> Seen:
+    """With the opening token that the model expects, unless it is there, as it is after many templates."""
+    tokens = seen[0]
+    if vocab.bos is not None and tokens[:1] != [vocab.bos] and (vocab.adds_bos or not tokens):
+        return spliced([([vocab.bos], {}), seen])
+    return seen
