@@ -10,7 +10,8 @@ import pytest
 from corral.engine.costs import StepCosts
 from corral.engine.tiers import folder
 from corral.engine.tiers.disk import Disk
-from corral.llama.context import Context, Shape
+from corral.llama.context import Context
+from corral.llama.shape import Shape
 from tests import tiny
 from tests.engine.traffic import Traffic, text, tight_limits
 

@@ -101,9 +101,8 @@ class Planner:
             lane = sequence.lane
             assert lane
             overdue = lane.length - max(lane.checkpoints, default=0) >= self.limits.checkpoint_interval
-            if (overdue or lane.length in sequence.stops) and not is_inside_image(
-                sequence.tokens, lane.length
-            ):
+            overdue = overdue and not is_inside_image(sequence.tokens, lane.length)
+            if overdue or lane.length in sequence.stops:
                 self.cache.checkpoint(lane)
 
     def admit(self) -> None:
@@ -131,12 +130,10 @@ class Planner:
         # The whole prompt, or the rest of a prefix that it has begun to wait for, is worth any wait.
         wanted = (len(sequence.tokens) - 1, sequence.awaited)
         for other in self.running:
-            if other.scope != sequence.scope or other.gap <= 1:
+            if not other.lane or other.scope != sequence.scope or other.gap <= 1:
                 continue
-            assert other.lane
-            shared = min(
-                shared_length(other.tokens, sequence.tokens), sequence.first_output, other.lane.exact
-            )
+            limit = min(sequence.first_output, other.lane.exact)
+            shared = min(shared_length(other.tokens, sequence.tokens), limit)
             gain = shared - match.resume
             if other.computed < shared and gain >= (1 if shared in wanted else _WORTH_SHARING_TOKENS):
                 sequence.awaited = shared
@@ -205,9 +202,7 @@ class Planner:
         """The smallest gaps first, so streams come before prompts and a short prompt overtakes a long one."""
         streams = sum(sequence.gap for sequence in self.running if sequence.is_stream)
         # The oldest prompt keeps half of what the streams leave, so that overtaking cannot starve it.
-        oldest = next(
-            (sequence for sequence in self.running if not sequence.is_stream and sequence.next_run), None
-        )
+        oldest = next((one for one in self.running if not one.is_stream and one.next_run), None)
         kept = min(oldest.gap, max(budget - streams, 0) // 2) if oldest else 0
         outputs = self.limits.step_outputs
         shares = {}
@@ -236,9 +231,8 @@ class Planner:
         if sequence.draft and self.limits.recurrent and start not in lane.checkpoints:
             self.cache.checkpoint(lane)
             self._draft_checkpoints[sequence] = start
-        image = seeing.take_cells(sequence, count) if sequence.images else None
+        place, image = start, None
+        if sequence.images:
+            place, image = position(sequence.tokens, start), seeing.take_cells(sequence, count)
         self.cache.extend(lane, tokens)
-        outputs = max(end - max(start, sequence.first_output), 0)
-        return Run(
-            lane.id, position(lane.tokens, start) if sequence.images else start, tokens, outputs, image
-        )
+        return Run(lane.id, place, tokens, max(end - max(start, sequence.first_output), 0), image)

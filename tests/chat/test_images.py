@@ -1,0 +1,300 @@
+import base64
+import ctypes
+import threading
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import llama_cpp
+import numpy as np
+import pytest
+from llama_cpp import mtmd_cpp as mtmd
+from PIL import Image
+
+import corral
+from corral.chat import image_fetching, image_sources, pictures
+from corral.chat.images import Sight
+from corral.core.errors import InvalidRequestError, ModelError
+from corral.core.loading import Loading
+from corral.core.settings import Settings
+from corral.llama.context import Context
+from corral.llama.model import Model
+from corral.llama.projector import Projector
+from corral.llama.shape import Shape
+from tests import seeing
+from tests.engine.test_reuse_is_exact import TOLERANCE
+from tests.engine.traffic import Traffic, text, tight_limits
+from tests.seeing import noise, saved
+
+FETCHING = Settings(fetch_images=True, image_bytes=10_000)
+
+
+@pytest.fixture(scope="module")
+def projectors(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("projectors")
+    return {kind: seeing.write_projector(folder / f"{kind}.gguf", kind) for kind in seeing.PROJECTORS}
+
+
+@pytest.fixture(scope="module")
+def model(dense):
+    return Model(dense)
+
+
+def sight(model, mmproj):
+    return Sight(model, Loading([model.path], "chat", None, model.path.parent, Settings(), mmproj))
+
+
+def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
+    """It is given the file, and does all the rest itself."""
+    projector = Projector(mmproj, model)._handle
+    buffer = (ctypes.c_uint8 * len(file)).from_buffer_copy(file)
+    part = ctypes.pointer(
+        mtmd.mtmd_input_part(
+            bitmap=mtmd.mtmd_helper_bitmap_init_from_buf(projector, buffer, len(file), False)
+        )
+    )
+    chunks, end = mtmd.mtmd_input_chunks_init(), llama_cpp.llama_pos()
+    assert not mtmd.mtmd_tokenize_from_parts(projector, chunks, (type(part) * 1)(part), 1, False)
+    with closing(Context(model, Shape(256, 1, 128, 128, 1))) as context:
+        context.add(0, 0, before, outputs=0)
+        context.decode()
+        assert not mtmd.mtmd_helper_eval_chunks(
+            projector, context.handle, chunks, len(before), 0, 128, False, end
+        )
+        context.add(0, end.value, after, outputs=1)
+        logits = context.decode()[0]
+        return logits - np.log(np.exp(logits).sum())
+
+
+@pytest.mark.parametrize(
+    ("kind", "mrope", "projector"),
+    [
+        ("dense", False, "qwen2vl_merger"),
+        ("window", False, "gemma3"),
+        ("hybrid", False, "gemma3"),
+        ("dense", True, "qwen2vl_merger"),
+        ("hybrid", True, "qwen2vl_merger"),
+    ],
+)
+def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors, tiny_models, tmp_path):
+    path = seeing.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
+    model, limits = Model(path), tight_limits(kind, None)
+    eyes, before, after = sight(model, projectors[projector]), text(7), text(2, seed=1)
+    shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+    results = []
+    with closing(Context(model, shape)) as context:
+        traffic = Traffic(context, limits, model.vocab)
+        for file in (noise(0), noise(1)):
+            tokens, images = eyes.look(file)
+            placed = {len(before) + index: image for index, image in images.items()}
+            top = traffic.ask(before + tokens + after, images=placed, logprobs=20).choices[0].logprobs[0].top
+            results.append(
+                expected := logprobs_by_mtmds_helper(model, projectors[projector], before, file, after)
+            )
+            assert [one.logprob for one in top] == pytest.approx(
+                expected[[one.token for one in top]], abs=TOLERANCE / 3
+            )
+    assert np.abs(results[0] - results[1]).max() > 3 * TOLERANCE
+
+
+def test_an_image_is_known_by_its_content_its_projector_and_its_tenant(model, projectors, tmp_path):
+    eyes = sight(model, projectors["gemma3"])
+    tokens, images = eyes.look(noise())
+    assert sum(token < 0 for token in tokens) == next(iter(images.values())).grid.cells == 16
+    assert (
+        sight(model, projectors["gemma3"]).look(f"data:;base64,{base64.b64encode(noise()).decode()}")[0]
+        == tokens
+    )
+    another = sight(model, seeing.write_projector(tmp_path / "another.gguf", seed=1))
+    for other, _ in (eyes.look(noise(1)), eyes.look(noise(), "tenant"), another.look(noise())):
+        assert all(token >= 0 for token in set(other) & set(tokens))
+
+
+def test_a_known_image_is_neither_decoded_nor_encoded_again(model, projectors, monkeypatch):
+    eyes = sight(model, projectors["gemma3"])
+
+    def embeddings(seed):
+        (image,) = eyes.look(noise(seed))[1].values()
+        return image.encode().result()
+
+    for seed in range(5):
+        eyes.look(noise(seed))
+    first = [embeddings(seed) for seed in range(5)]
+    monkeypatch.delattr(pictures, "decode")
+    assert all(embeddings(seed) is rows for seed, rows in enumerate(first))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (200, 1), (1, 200), (900, 700)])
+@pytest.mark.parametrize("projector", seeing.PROJECTORS)
+def test_pictures_of_any_shape_are_encoded(size, projector, model, projectors):
+    (image,) = sight(model, projectors[projector]).look(saved(Image.new("RGB", size)))[1].values()
+    assert len(image.encode().result()) == image.grid.cells
+
+
+def test_an_image_that_is_not_causal_must_fit_a_step(model, projectors, monkeypatch):
+    monkeypatch.setattr(model, "step_tokens", 15)
+    with pytest.raises(InvalidRequestError, match="16 tokens at once, but a step has only 15"):
+        sight(model, projectors["gemma3"]).look(noise())
+    monkeypatch.setattr(mtmd, "mtmd_decode_use_non_causal", lambda *_: True)
+    (image,) = sight(model, projectors["qwen2vl_merger"]).look(noise(size=(400, 300)))[1].values()
+    assert 8 <= image.grid.cells <= 15
+
+
+def test_a_model_without_a_projector_says_that_it_cannot_see(model):
+    with pytest.raises(InvalidRequestError, match=r"cannot see.*mmproj"):
+        sight(model, None).look(noise())
+
+
+def test_a_file_that_is_no_projector_is_refused(model, dense):
+    with pytest.raises(ModelError, match="is no projector for"):
+        sight(model, dense)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
+def test_the_usual_formats_are_read(format):
+    picture = pictures.decode(saved(Image.new("RGB", (6, 4), "red"), format), 24)
+    assert (picture.mode, picture.size) == ("RGB", (6, 4))
+    assert picture.getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=3)
+
+
+def test_a_photograph_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert pictures.decode(saved(Image.new("RGB", (6, 4)), "JPEG", exif=exif), 99).size == (4, 6)
+
+
+@pytest.mark.parametrize(
+    ("file", "colour"),
+    [
+        (saved(Image.new("RGBA", (2, 2))), (255, 255, 255)),
+        (saved(Image.new("LA", (2, 2), (0, 127))), (128, 128, 128)),
+        (saved(Image.new("P", (2, 2)), "GIF", transparency=0), (255, 255, 255)),
+        (saved(Image.new("I;16", (2, 2), 0x4000)), (64, 64, 64)),
+        (saved(Image.new("CMYK", (2, 2), (0, 0, 0, 255)), "JPEG"), (0, 0, 0)),
+    ],
+    ids=["clear", "half clear", "palette", "16 bits", "CMYK"],
+)
+def test_every_mode_gives_the_colour_that_a_person_sees(file, colour):
+    assert pictures.decode(file, 99).getpixel((0, 0)) == colour
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (b"", "not a PNG"),
+        (saved(Image.new("RGB", (2, 2)), "TIFF"), "not a PNG"),
+        (noise()[:200], "damaged"),
+        (noise(size=(50, 41)), "50x41 pixels, more than the 2000"),
+        (noise(size=(201, 1)), "times as long"),
+    ],
+    ids=["empty", "TIFF", "cut short", "large", "thin"],
+)
+def test_a_bad_file_is_refused_with_the_reason(file, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        pictures.decode(file, 2000)
+
+
+@pytest.mark.parametrize("url", ["data:image/png;base64,+/8=", " DATA:image/jpg;BASE64,-_\n8"])
+def test_data_urls_are_read_as_clients_write_them(url):
+    assert image_sources.read(url, Settings()) == b"\xfb\xff"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (bytes(10_001), "larger than the 10000 bytes"),
+        ("data:image/png;base64,é!", "not base64"),
+        ("data:image/svg+xml,<svg/>", "not base64"),
+        (__file__, "must be a data: URL"),
+        (f"file://{__file__}", "must be a data: URL"),
+        ("http://", "could not be fetched"),
+    ],
+    ids=["large", "garbled", "text", "path", "file", "no host"],
+)
+def test_a_bad_source_is_refused_with_the_reason(source, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        image_sources.read(source, FETCHING)
+
+
+class Site(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        target = {"/moved": "/cat", "/loop": "/loop", "/local": f"file://{__file__}"}.get(self.path)
+        self.send_response(302 if target else 404 if self.path == "/gone" else 200)
+        if target:
+            self.send_header("Location", target)
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(bytes(10**7) if self.path == "/huge" else b"cat")
+            while self.path == "/slow" and not self.server.closing.wait(0.02):
+                self.wfile.write(b".")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def site(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
+        server.asked, server.closing, server.url = (
+            [],
+            threading.Event(),
+            f"http://127.0.0.1:{server.server_port}",
+        )
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+def test_a_url_is_fetched_only_if_the_operator_allows_it(site):
+    with pytest.raises(InvalidRequestError, match="--fetch-images"):
+        image_sources.read(f"{site.url}/moved", Settings())
+    assert not site.asked
+    assert image_sources.read(f"{site.url}/moved", FETCHING) == b"cat"
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("gone", "answered 404"),
+        ("loop", "redirects more than 3"),
+        ("local", "could not be fetched"),
+        ("huge", "larger than"),
+        ("slow", "took more than"),
+    ],
+)
+def test_a_fetch_is_bounded(path, message, site, monkeypatch):
+    if path == "slow":
+        monkeypatch.setattr(image_fetching, "_SECONDS", 0.2)
+    with pytest.raises(InvalidRequestError, match=message):
+        image_sources.read(f"{site.url}/{path}", FETCHING)
+
+
+def test_a_chat_with_an_image_is_reused_after_a_restart(projectors, tmp_path):
+    path = seeing.write_mrope_model(tmp_path / "mrope.gguf")
+
+    def ask(engine, file, question):
+        # Sampling options and drafts all look at the prompt's tokens, which an image's cells are not.
+        content = ["Look:", file, question]
+        return engine.chat(
+            path,
+            [{"role": "user", "content": content}],
+            max_tokens=20,
+            seed=1,
+            repeat_penalty=1.3,
+            dry_multiplier=1,
+        )
+
+    def new_engine():
+        return corral.Engine(home=tmp_path, mmproj=projectors["qwen2vl_merger"], context=512, threads=1)
+
+    with new_engine() as engine:
+        cold = ask(engine, noise(), "What?")
+        assert ask(engine, noise(1), "What?").usage.cached_tokens < cold.usage.prompt_tokens - 24
+        with pytest.raises(InvalidRequestError, match="damaged"):
+            ask(engine, noise()[:200], "What?")
+    with new_engine() as engine:
+        warm = ask(engine, noise(), "What?")
+    assert warm.usage.cached_tokens == warm.usage.prompt_tokens - 1
+    assert warm.text == cold.text
