@@ -34,13 +34,13 @@ class Album:
         return {index: self.images[token] for index, token in enumerate(tokens) if token in self.images}
 
     def _encode(self, first):
-        self.encoded += 1
         self._pending.append([self._delay_steps, future := Future(), self.embeddings[first]])
         return future
 
     def tick(self):
         for entry in self._pending:
             entry[0] -= 1
-            if not entry[0]:
-                _, future, result = entry
+            _, future, result = entry
+            if not (entry[0] or future.cancelled()):
+                self.encoded += 1
                 (future.set_exception if isinstance(result, Exception) else future.set_result)(result)

@@ -126,6 +126,16 @@ def test_a_cancel_inside_an_image_keeps_only_the_text_before_it(start):
     assert traffic.ask(prompt).usage.cached_tokens == 10
 
 
+def test_the_image_of_a_cancelled_request_is_not_encoded(start):
+    album = Album("plain", fake_embeddings)
+    traffic, _ = start(album=album)
+    request_id = traffic.submit(album.tokens[0] + text(5))
+    traffic.step()
+    traffic.scheduler.cancel(request_id)
+    traffic.ask(text(5), max_tokens=10)
+    assert not album.encoded
+
+
 def test_images_whose_hashes_begin_alike_share_nothing():
     first, second = Album("stacked", fake_embeddings).tokens[1:3]
     tokens = as_tokens([7, *first, 8])

@@ -50,8 +50,9 @@ class Planner:
             self.running.remove(sequence)
             if sequence.images:
                 self.cache.rewind(sequence.lane, cut_before(sequence.tokens, sequence.computed))
+                seeing.abandon(sequence)
             self.cache.release(sequence.lane)
-            sequence.lane = sequence.encoding = sequence.embeddings = None
+            sequence.lane = None
         else:
             self.waiting.remove(sequence)
 
@@ -59,8 +60,8 @@ class Planner:
         """Empty the pool, and make every sequence wait again."""
         self.waiting.extendleft(reversed(self.running))
         for sequence in self.running:
-            sequence.lane = sequence.encoding = sequence.embeddings = None
-            sequence.draft = as_tokens()
+            seeing.abandon(sequence)
+            sequence.lane, sequence.draft = None, as_tokens()
             sequence.reused = sequence.reused if sequence.streaming else None
         self.running, self.cache = [], PrefixCache(self.limits)
         self._draft_checkpoints.clear()

@@ -31,6 +31,13 @@ def encode(sequence: Sequence) -> Future[Floats] | None:
     return sequence.encoding
 
 
+def abandon(sequence: Sequence) -> None:
+    """It leaves its lane. An image that still waits for the encoder would hold up those behind it."""
+    if sequence.encoding:
+        sequence.encoding.cancel()
+    sequence.encoding = sequence.embeddings = None
+
+
 def take_cells(sequence: Sequence, count: int) -> ImageCells | None:
     """The next `count`, if they are an image's."""
     embeddings = sequence.embeddings
