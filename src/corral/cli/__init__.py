@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import batch, cache, models, run, running, serve
+from corral.cli import batch, cache, doctor, models, run, running, serve
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
@@ -23,6 +23,7 @@ app.command()(models.show)
 app.command()(models.rm)
 app.command()(running.ps)
 app.command()(running.stop)
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 
 

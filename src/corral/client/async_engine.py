@@ -99,10 +99,11 @@ class AsyncEngine(BaseEngine):
         prompt: Prompts,
         *,
         echo: bool = False,
+        suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Reply:
-        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
         return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -111,10 +112,11 @@ class AsyncEngine(BaseEngine):
         prompt: Prompts,
         *,
         echo: bool = False,
+        suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> AsyncStream:
-        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
         return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
     async def embed(
@@ -124,9 +126,10 @@ class AsyncEngine(BaseEngine):
         *,
         dimensions: int | None = None,
         truncate: bool = False,
+        normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
-        request = requests.embed(texts, dimensions, truncate)
+        request = requests.embed(texts, dimensions, truncate, normalize)
         events = await self.run(model, request, keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
 
@@ -177,7 +180,7 @@ class AsyncEngine(BaseEngine):
         # One thread for each name, however many tasks wait for it.
         key = (asyncio.get_running_loop(), name, trusted)
         if key not in self._look_ups:
-            self._look_ups[key] = self._aside(partial(self._look_up, name, trusted))
+            self._look_ups[key] = self._aside(partial(self._names.look_up, name, trusted))
             self._look_ups[key].add_done_callback(lambda _: self._look_ups.pop(key))
         return await asyncio.shield(self._look_ups[key])
 

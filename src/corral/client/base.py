@@ -57,8 +57,9 @@ class BaseEngine:
         self._trust_names = trust_names
         self._hosting = Hosting.from_keywords(settings, Settings)
         shared = _anchored(Settings.from_keywords(settings, Hosting))
-        self._names = Names(self.catalog, shared, self._hosting, home)
-        self._workers = Workers(self._hosting, self._names.serve)
+        self._workers = Workers(self._hosting)
+        self._names = Names(self.catalog, shared, self._hosting, home, self._workers.is_loaded)
+        self._workers.on_admit = self._names.serve
         self._close = weakref.finalize(self, self._workers.close)
 
     @property
@@ -71,8 +72,10 @@ class BaseEngine:
         """The one given as `default_model`, or else the first that was loaded."""
         if not (name := self._hosting.default_model):
             return next((file.name for file in self.loaded), None)
-        target = self._names.last(name)
-        return target.file.name if target and self._names.last(target.file.name) == target else name
+        # A path gives way to its model's name once it is loaded, unless another model has that name.
+        if (target := self._names.last(name)) and (named := self._names.last(target.file.name)):
+            return named.file.name if named.identity == target.identity else name
+        return name
 
     def status(self) -> list[ModelStatus]:
         """The models that are loaded, loading or waiting to be. It never blocks."""
@@ -85,14 +88,11 @@ class BaseEngine:
     def _name_of(self, model: Model) -> str:
         return name_of(self.default_model if model is None and self._hosting.default_model else model)
 
-    def _look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> Target:
-        return self._names.look_up(name, trusted, self._workers.is_loaded, progress)
-
     def _look_up_with(
         self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any]
     ) -> Target:
         overrides = _anchored(Settings.from_keywords(settings)).given(Settings)
-        target = self._look_up(name, trusted, progress)
+        target = self._names.look_up(name, trusted, progress)
         return self._names.override(target, overrides) if overrides else target
 
     @contextmanager

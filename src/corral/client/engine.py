@@ -97,11 +97,15 @@ class Engine(BaseEngine):
         prompt: Prompts,
         *,
         echo: bool = False,
+        suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Reply:
-        """Continue raw text, in which control tokens are parsed. `echo` puts the prompt before the reply."""
-        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        """Continue raw text, in which control tokens are parsed.
+
+        `echo` puts the prompt before the reply. With a `suffix`, the reply is what belongs between the two.
+        """
+        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
         return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -110,10 +114,11 @@ class Engine(BaseEngine):
         prompt: Prompts,
         *,
         echo: bool = False,
+        suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Stream:
-        request = requests.complete(prompt, Options.from_keywords(options), echo)
+        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
         return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
     def embed(
@@ -123,10 +128,11 @@ class Engine(BaseEngine):
         *,
         dimensions: int | None = None,
         truncate: bool = False,
+        normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
         """A text longer than the model's window is an error, unless `truncate` allows cutting it."""
-        request = requests.embed(texts, dimensions, truncate)
+        request = requests.embed(texts, dimensions, truncate, normalize)
         return Embeddings.collect(self.run(model, request, keep_alive=keep_alive))
 
     def rerank(
@@ -160,7 +166,7 @@ class Engine(BaseEngine):
     ) -> Generator[Event]:
         """The one path that every call takes. Raises instead of yielding `Failed`; closing it cancels."""
         name, trusted = self._name_of(model), self._trust_names
-        target = self._names.known(name, trusted=trusted) or self._look_up(name, trusted)
+        target = self._names.known(name, trusted=trusted) or self._names.look_up(name, trusted)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
         with self._submitted(Ticket(target, request, inbox.put, seconds_of(keep_alive)), closed):
             while events := inbox.get():

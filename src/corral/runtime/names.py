@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # In a burst, only one request in this long leaves the event loop to look at the files.
 _UNCHECKED_SECONDS = 0.1
+_PATIENCE_SECONDS = 0.005
 
 Identity = tuple[str, Path]
 """What stays the same when a model's files or settings change."""
@@ -50,7 +53,15 @@ class Target:
 class Names:
     """Safe from any thread. Only a trusted name may be a path."""
 
-    def __init__(self, catalog: Catalog, settings: Settings, hosting: Hosting, home: Path | None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        settings: Settings,
+        hosting: Hosting,
+        home: Path | None,
+        is_loaded: Callable[[Target], bool],
+    ) -> None:
+        self._is_loaded = is_loaded
         self._catalog = catalog
         self._settings = settings.given(Settings)
         self._hosting = hosting
@@ -61,8 +72,7 @@ class Names:
         self._aliases: dict[str, str] = {}
         """What a trusted caller loaded, by the names under which anyone may now ask for it."""
         self._overrides: dict[Identity, Mapping[str, Any]] = {}
-        if default := hosting.default_model:
-            self._aliases[default] = _anchored(default)
+        self._default = {name: _anchored(name)} if (name := hosting.default_model) else {}
 
     @property
     def files(self) -> list[ModelFile]:
@@ -79,21 +89,38 @@ class Names:
         """What the name meant when it was last used."""
         return self._targets.get(_key(name, trusted=True)) or self._targets.get(_key(name, trusted=False))
 
-    def look_up(
-        self, name: str, trusted: bool, is_loaded: Callable[[Target], bool], progress: Progress | None = None
-    ) -> Target:
-        """May download and convert. A loaded model outlasts the loss of its files."""
+    def look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> Target:
+        """May download and convert."""
         key = _key(name, trusted)
+        target = self._targets.get(key)
+        if not target or not self._holds(target):
+            return self._find(key, progress)
+        self._checked[key] = time.monotonic()
+        if target.file.is_current():
+            return target
+        # Its own files are unchanged, but a new one may claim the name. In a large catalog that takes a while to learn.
+        self._targets[key] = replace(target, file=_renewed(target.file))
+        search = threading.Thread(target=self._find_again, args=[key], name="corral-find", daemon=True)
+        search.start()
+        search.join(_PATIENCE_SECONDS)
+        return self._targets.get(key) or self._find(key, progress)
+
+    def _holds(self, target: Target) -> bool:
+        return (
+            target.overrides == self._overrides.get(target.identity, {})
+            and (not target.orphaned or self._is_loaded(target))
+            and _renewed(target.file).is_current()
+        )
+
+    def _find(self, key: _Key, progress: Progress | None = None) -> Target:
+        """A loaded model outlasts the loss of its files."""
+        folder, name = key
         old = self._targets.get(key)
         try:
-            if not (old and old.file.is_current() and (not old.orphaned or is_loaded(old))):
-                target = self._target(self._file(name, trusted, progress), key)
-            elif old.overrides != self._overrides.get(old.identity, {}):
-                target = self._target(old.file, key)
-            else:
-                target = old
+            target = self._target(self._file(name, bool(folder), progress), key)
         except CorralError as error:
-            if not (old and is_loaded(old)):
+            if not (old and self._is_loaded(old)):
+                self._targets.pop(key, None)
                 if isinstance(error, ModelNotFoundError):
                     self._served.pop(key, None)
                 raise
@@ -102,6 +129,10 @@ class Names:
             self._checked.clear()  # Or its other names would bring the old one back.
         self._targets[key], self._checked[key] = target, time.monotonic()
         return target
+
+    def _find_again(self, key: _Key) -> None:
+        with suppress(CorralError):  # The next request is told.
+            self._find(key)
 
     def override(self, target: Target, settings: Mapping[str, Any]) -> Target:
         """These come before all other settings, under each of the model's names."""
@@ -128,7 +159,7 @@ class Names:
                 self._targets[key] = replace(target, asked_as=key)
 
     def _file(self, name: str, trusted: bool, progress: Progress | None) -> ModelFile:
-        alias = self._aliases.get(name)
+        alias = self._aliases.get(name) or self._default.get(name)
         if not (trusted or alias):
             return self._catalog.find(name, download=self._hosting.allow_downloads, progress=progress)
         if trusted:
@@ -137,7 +168,7 @@ class Names:
             except ModelNotFoundError:
                 # Only a model's own name holds in every working folder; a relative path does not.
                 lent = self._targets.get(_key(name, trusted=False))
-                if not (name == self._hosting.default_model or (lent and lent.file.name == name)):
+                if not (name in self._default or (lent and lent.file.name == name)):
                     raise
         return self._catalog.resolve(alias or name, progress)
 
@@ -156,10 +187,14 @@ class Names:
         return Target(file, loading, model, key, overrides, sum(map(_size, loading.parts)))
 
 
+def _renewed(file: ModelFile) -> ModelFile:
+    return replace(file, found_at=time.monotonic())
+
+
 def _orphan(target: Target, error: CorralError) -> Target:
     if not target.orphaned:
         log.warning("%s stays as it was loaded: %s", target.file.name, error)
-    return replace(target, file=replace(target.file, watched={}, found_at=time.monotonic()), orphaned=True)
+    return replace(target, file=_renewed(replace(target.file, watched={})), orphaned=True)
 
 
 def _identity(file: ModelFile) -> Identity:

@@ -8,6 +8,7 @@ import msgspec
 
 from corral.catalog import Progress, Step
 from corral.core.chat_options import ChatOptions
+from corral.core.declared import Declared
 from corral.core.events import Event
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
@@ -48,18 +49,27 @@ class Ticket(Claim):
 
 
 def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
-    def filled(prompt: Prompt) -> Prompt:
-        if not isinstance(prompt, Chat):
-            return prompt
-        own = {name: value for name, value in defaults.items() if name in ChatOptions.model_fields}
-        return Chat(prompt.messages, ChatOptions.from_keywords(own | prompt.options.given(ChatOptions)))
-
+    """A request's own options come first, then its model's, then its dialect's."""
     match request:
-        case Generate(prompts, options) if defaults:
-            own = {name: value for name, value in defaults.items() if name in Options.model_fields}
+        case Generate(prompts, options, fallback=fallback) if defaults or fallback:
+            under = Options.from_keywords(_part(Options, defaults))
             return msgspec.structs.replace(
-                request, prompts=[*map(filled, prompts)], options=options.over(Options.from_keywords(own))
+                request,
+                prompts=[_filled(prompt, defaults) for prompt in prompts],
+                options=options.over(under.over(fallback) if fallback else under),
+                fallback=None,
             )
         case Tokenize(prompt) if defaults:
-            return msgspec.structs.replace(request, prompt=filled(prompt))
+            return msgspec.structs.replace(request, prompt=_filled(prompt, defaults))
     return request
+
+
+def _filled(prompt: Prompt, defaults: Mapping[str, Any]) -> Prompt:
+    if isinstance(prompt, Chat) and (under := _part(ChatOptions, defaults)):
+        options = ChatOptions.from_keywords(under | prompt.options.given(ChatOptions))
+        return msgspec.structs.replace(prompt, options=options)
+    return prompt
+
+
+def _part(kind: type[Declared], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in defaults.items() if name in kind.model_fields}

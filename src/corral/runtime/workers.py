@@ -29,9 +29,9 @@ class Workers:
     One lock guards all state. A stream's events do not take it, except for the last.
     """
 
-    def __init__(self, hosting: Hosting, served: Callable[[Target], None]) -> None:
+    def __init__(self, hosting: Hosting) -> None:
         self._hosting = hosting
-        self._served = served
+        self.on_admit: Callable[[Target], None] = lambda _: None
         self._rota: Rota[Ticket] = Rota(hosting.max_loaded or math.inf)
         self._residents: dict[str, Resident] = {}
         self._running: dict[int, Ticket] = {}
@@ -132,7 +132,7 @@ class Workers:
 
     def _admit(self, ticket: Ticket) -> None:
         resident = self._residents[ticket.model.key]
-        self._served(ticket.target)
+        self.on_admit(ticket.target)
         if ticket.packed:
             self._running[ticket.id] = ticket
             resident.worker.send(Submit(ticket.id, ticket.packed))
