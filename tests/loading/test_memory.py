@@ -67,8 +67,8 @@ def test_every_budget_from_the_least_up_is_kept_and_works(loader, tiny_models, k
 
 
 def test_what_cannot_fit_is_refused_before_any_weight_is_read(loader):
-    ready, progress = loader(context=2**20), []
-    with pytest.raises(ModelError, match=r"needs .* 536.9 MB of cache .* lower the context"):
+    ready, progress = loader(context=2**24), []
+    with pytest.raises(ModelError, match=r"needs .* 8.6 GB of cache .* lower the context"):
         ready.load(1, ready.least_bytes - 1, progress.append)
     assert not progress
 

@@ -148,12 +148,12 @@ def test_parallel_bounds_the_requests_in_a_step(load, parallel, most):
     assert max(len({number for number, _ in step}) for step in found) == most
 
 
-def test_n_draft_bounds_the_drafts_of_a_step(load, dense):
-    backend = load(draft=dense, n_draft=1)
-    request = generate("a", max_tokens=60)
-    for _ in range(2):
-        found = steps(backend, request)
-        assert found[-1][-1][1].usage.drafted_tokens <= len(found)
+def test_n_draft_bounds_the_drafts_of_a_step(load):
+    def most_in_a_step(backend):
+        found = [step for _ in range(4) for step in steps(backend, generate("a", max_tokens=100, logprobs=0))]
+        return max(sum(len(getattr(event, "logprobs", ())) for _, event in step) for step in found)
+
+    assert most_in_a_step(load(n_draft=2)) <= 3 < most_in_a_step(load())
 
 
 def test_a_language_model_embeds_beside_its_streams_when_allowed(load):
@@ -249,7 +249,7 @@ def test_a_setting_without_effect_is_reported(load, tiny_models, caplog, kind, s
         ({"overrides": "a=int:1.5"}, "is no int"),
         ({"overrides": "a=float:nan"}, "is no float"),
         ({"overrides": "a=str:" + "x" * 128}, "127 bytes"),
-        ({"overrides": "llama.rope.freq_base=int:5"}, "Write it as float"),
+        ({"overrides": "tokenizer.ggml.add_bos_token=int:1"}, "Write it as bool"),
         ({"overrides": "llama.block_count=int:0"}, "GGML_ASSERT.*Check that overrides"),
         ({"ngqa": 3}, "does not divide"),
         ({"cache_type_k": "q3"}, "cache_type_k"),

@@ -52,6 +52,7 @@ class Fitter:
         self._sizer = None if outline.pools else Sizer(outline)
         self._draft_sizer = Sizer(draft, self._sizer.pools) if draft and self._sizer else None
         self._pooled = {shape: memory.pooled_demand(outline, shape) for shape in self._pooled_shapes()}
+        self._least_pooled = next(reversed(self._pooled), None)
         self._fixed = Estimate(process=process_bytes) + _companions(loading)
         self._gpu_bytes = sum(max(gpu.free_bytes - _GPU_RESERVE_BYTES, 0) for gpu in gpus)
         self._gpu_layers = self._choose_gpu_layers()
@@ -77,18 +78,14 @@ class Fitter:
         most = self._outline.layers + 1 if self._gpus else 0  # The output counts as one.
         if self._settings.gpu_layers is not None or not most:
             return min(self._settings.gpu_layers or 0, most)
-        sizes, pooled = (
-            self._sizer.wanted(0) if self._sizer else None,
-            min(self._pooled, key=_cells, default=None),
-        )
+        sizes, pooled = self._sizer.wanted(0) if self._sizer else None, self._least_pooled
         fitting = (
             n for n in range(most, 0, -1) if self._fit(sizes, pooled, n).estimate.gpu <= self._gpu_bytes
         )
         return next(fitting, 0)
 
     def least(self) -> Fit:
-        pooled = min(self._pooled, key=_cells, default=None)
-        return self._fit(self._sizer.least if self._sizer else None, pooled, self._gpu_layers)
+        return self._fit(self._sizer.least if self._sizer else None, self._least_pooled, self._gpu_layers)
 
     def best(self, ceiling_bytes: int, budget_bytes: int) -> Fit:
         """The ceiling decides what is worth having, and the budget how much of that it gets; else the least."""
@@ -132,10 +129,6 @@ class Fitter:
         if any(gpu.uses_ram for gpu in self._gpus):
             total += Estimate(weights=total.gpu)
         return replace(fit, estimate=total)
-
-
-def _cells(shape: Shape) -> int:
-    return shape.cells
 
 
 def _companions(loading: Loading) -> Estimate:

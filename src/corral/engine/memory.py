@@ -33,7 +33,7 @@ class Demand:
 
 
 class Gauge:
-    """A model's demand at any pool between two sizes, from libllama's own layout of those two."""
+    """A model's demand at any pool, from libllama's own layout of two."""
 
     def __init__(self, outline: Outline, small: Shape, large: Shape) -> None:
         self._cells = small.cells, large.cells

@@ -56,7 +56,9 @@ class Sizer:
         self.pools = pools or (given or settings.context or _SMALLEST_POOL, given or largest)
         self._window = outline.sliding_window
         lanes = _CHECKPOINTED_LANES if outline.is_recurrent or self._window else _LANES
-        small, large = (shape_of(self.limits(Sizes(cells, lanes, 1, 0)), 1) for cells in self.pools)
+        # Laying out a pool takes memory too, so a vast one is worked out from two smaller ones.
+        probes = self.pools if self.pools[1] <= _LARGEST_POOL else (_LARGEST_POOL // 2, _LARGEST_POOL)
+        small, large = (shape_of(self.limits(Sizes(cells, lanes, 1, 0)), 1) for cells in probes)
         self._gauge = Gauge(outline, small, large)
         footprint = self._gauge.footprint
         if not footprint.window_cell:

@@ -33,7 +33,8 @@ class Header:
     has_classifier: bool
 
 
-def unloadable(path: Path, remedy: str = "Download it again, or choose another model.") -> ModelError:
+def unloadable(path: Path, remedy: str | None = None) -> ModelError:
+    remedy = remedy or "Download it again, or choose another model."
     return ModelError(f"llama.cpp cannot load {path} ({library.take_error()}). {remedy}")
 
 

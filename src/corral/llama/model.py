@@ -7,7 +7,7 @@ import llama_cpp
 
 from corral.core.errors import ModelError
 from corral.core.settings import Settings
-from corral.llama import adapters, library, overrides, params
+from corral.llama import adapters, overrides, params
 from corral.llama.params import Placement, Progress
 from corral.llama.shape import STEP_TOKENS, Shape
 from corral.llama.structure import Structure
@@ -31,11 +31,8 @@ class Model(Structure):
     ) -> None:
         settings, placement = settings or Settings(), placement or Placement()
         metadata = overrides.resolve(path, settings)
-        with library.transcript() as said:
-            super().__init__(
-                path, settings, metadata, params.for_model(settings, placement, metadata, progress)
-            )
-        self._report("".join(said))
+        super().__init__(path, settings, metadata, params.for_model(settings, placement, metadata, progress))
+        self._report()
         vocab = llama_cpp.llama_model_get_vocab(self.handle)
         if not vocab or llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{path} has no tokenizer, so it is no language model. Choose another file.")
@@ -45,12 +42,12 @@ class Model(Structure):
         self.step_tokens = settings.batch_tokens or STEP_TOKENS
         self.device = placement.gpus[0].handle if placement.gpus else None
 
-    def _report(self, said: str) -> None:
+    def _report(self) -> None:
         """What libllama could not do, and went on without."""
         for key in self.overrides:
-            if f"'{key}' = " not in said and not key.startswith(_OUR_KEYS):
+            if f"'{key}' = " not in self._log and not key.startswith(_OUR_KEYS):
                 log.warning("The override of %s does nothing: %s does not use that key.", key, self.path.name)
-        if "failed to mlock" in said:
+        if "failed to mlock" in self._log:
             log.warning("The weights of %s cannot be locked in memory. Raise `ulimit -l`.", self.path.name)
 
     def new_context(self, shape: Shape) -> llama_cpp.llama_context_p:

@@ -1,12 +1,10 @@
 """A model without its weights, which tells in a few milliseconds what loading it would take."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import llama_cpp
 
-from corral.core.errors import ModelError
 from corral.core.settings import Settings
 from corral.core.settings.overrides import Value
 from corral.llama import header, library, overrides, params
@@ -14,8 +12,6 @@ from corral.llama.devices import Device
 from corral.llama.footprint import Footprint
 from corral.llama.shape import Shape
 from corral.llama.structure import Structure
-
-_WRONG_TYPE = re.compile(r"Bad metadata override type for key '(.*?)', expected (\w+)")
 
 
 class Outline(Structure):
@@ -31,14 +27,7 @@ class Outline(Structure):
         placement = params.Placement(mapped=False, gpus=gpus, gpu_layers=-1)
         loading = params.for_model(settings, placement, metadata | mute if file.vocab_size else metadata)
         loading.no_alloc = True
-        with library.transcript() as said:
-            try:
-                super().__init__(path, settings, metadata, loading)
-            finally:
-                if wrong := _WRONG_TYPE.search("".join(said)):
-                    raise ModelError(
-                        f"The override of {wrong[1]} has the wrong type. Write it as {wrong[2]}."
-                    )
+        super().__init__(path, settings, metadata, loading)
 
     def footprint(self, shape: Shape) -> Footprint:
         """With every layer on the GPUs, if there are any."""

@@ -51,4 +51,4 @@ def stretched_context(settings: Settings, trained_context: int, own: Callable[[s
     if not settings.rope_freq_scale:
         return trained_context
     original = settings.yarn_orig_ctx or int(own("scaling.original_context_length") or trained_context)
-    return int(original / settings.rope_freq_scale)
+    return int(original / min(settings.rope_freq_scale, 1))

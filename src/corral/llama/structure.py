@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from pathlib import Path
 
 import llama_cpp
@@ -17,6 +18,7 @@ _POOLINGS = {
     "cls": llama_cpp.LLAMA_POOLING_TYPE_CLS,
     "last": llama_cpp.LLAMA_POOLING_TYPE_LAST,
 }
+_WRONG_TYPE = re.compile(r"Bad metadata override type for key '(.*?)', expected (\w+)")
 _CHECK_OVERRIDES = "Check that overrides, ngqa and rms_norm_eps suit this file."
 
 
@@ -30,12 +32,16 @@ class Structure:
     ) -> None:
         library.start()
         library.take_error()
-        handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), loading)
+        with library.transcript() as said:
+            handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), loading)
+        self._log = "".join(said)
+        if wrong := _WRONG_TYPE.search(self._log):
+            raise ModelError(f"The override of {wrong[1]} has the wrong type. Write it as {wrong[2]}.")
         if not handle:
-            raise header.unloadable(path, *[_CHECK_OVERRIDES] * settings.changes_metadata)
+            raise header.unloadable(path, _CHECK_OVERRIDES if settings.changes_metadata else None)
         self.path, self.settings, self.handle = path, settings, handle
         self.overrides = overrides
-        self._loading = loading
+        self._loading = loading  # libllama keeps pointers into it.
         self.architecture = self.metadata("general.architecture") or "unknown"
         if kind := self._unsupported_kind():
             raise ModelError(

@@ -38,6 +38,8 @@ def without_effect(model: Structure, gpus: Sequence[Device]) -> Iterator[str]:
     yield from settings.unused()
     if not gpus:
         yield from _idle(settings, _FOR_GPUS, "no GPU is in use; `corral doctor` lists the devices")
+    elif len(gpus) > 1 and settings.split_mode != "row":
+        yield from _idle(settings, ["main_gpu"], "the model is split by layers; set split_mode to none")
     if not model.has_rope:
         yield from _idle(settings, [*Positions.model_fields.keys() - {"auto_rope"}], f"{name} has no RoPE")
     elif (settings.rope_scaling or model.own_rope("scaling.type")) != "yarn" and not settings.yarn_ext_factor:

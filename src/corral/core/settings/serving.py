@@ -32,7 +32,7 @@ class Common(Declared):
     """What runs the model, by LocalAI's name for it. Default: llama-cpp."""
 
     debug: bool = False
-    """Log all that llama.cpp says."""
+    """Pass on llama.cpp's own log."""
 
     @model_validator(mode="after")
     def _the_pool_holds_a_window(self) -> Self:
