@@ -31,6 +31,11 @@ class Estimate(Struct, frozen=True):
         return self.weights + self.cache + self.compute + self.prefixes + self.process
 
 
+class AdapterFacts(Struct, frozen=True):
+    path: str
+    scale: float
+
+
 class ModelFacts(Struct, frozen=True):
     kind: Kind
     context: int
@@ -40,3 +45,11 @@ class ModelFacts(Struct, frozen=True):
     gpu_layers: int = 0
     devices: tuple[str, ...] = ()
     """The GPUs in use."""
+    adapters: tuple[AdapterFacts, ...] = ()
+    sees: bool = False
+    """It has a projector, and so takes images."""
+    infills: bool = False
+    """It has the tokens to fill in the middle of a text."""
+    bos: str = ""
+    eos: str = ""
+    """As text spells these two tokens."""

@@ -25,14 +25,16 @@ class Pooling:
     """One request to embed or rerank."""
 
     passages: list[Passage]
-    unit_dimensions: int | None = None
-    """For embeddings: keep this many values, and scale them to length 1."""
+    dimensions: int | None = None
+    """Keep only this many values."""
+    normalize: bool = False
+    """Scale them to length 1."""
     warning: str | None = None
     taken: int = 0
 
     def result(self, index: int, values: Floats) -> Pooled:
-        if self.unit_dimensions:
-            values = values[: self.unit_dimensions]
+        values = values[: self.dimensions]
+        if self.normalize:
             values = values / (np.linalg.norm(values) or 1)
         return Pooled(index, values.astype(np.float32).tobytes())
 

@@ -7,7 +7,7 @@ from corral.backends.backend import Backend, Job
 from corral.chat.prompts import Prompter
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
-from corral.core.facts import Kind, ModelFacts
+from corral.core.facts import AdapterFacts, Kind, ModelFacts
 from corral.core.loading import Loading
 from corral.core.options import Options
 from corral.core.requests import Detokenize, Embed, Generate, Request, Rerank, Tokenize
@@ -31,27 +31,50 @@ class _LlamaBackend(Backend[Job]):
         self._contexts: list[Context] = []
 
     def _declare(self, kind: Kind, context: int, cells: int, fit: Fit) -> None:
-        gpus = tuple(gpu.name for gpu in self._model.gpus)
-        self.facts = ModelFacts(kind, context, cells, self._model.threads, fit.estimate, fit.gpu_layers, gpus)
+        model, vocab = self._model, self._model.vocab
+        self.facts = ModelFacts(
+            kind,
+            context,
+            cells,
+            model.threads,
+            memory=fit.estimate,
+            gpu_layers=fit.gpu_layers,
+            devices=tuple(gpu.name for gpu in model.gpus),
+            adapters=tuple(AdapterFacts(str(adapter.path), adapter.scale) for adapter in model.adapters),
+            sees=self._prompter.sees,
+            infills=vocab.infill.mid is not None,
+            bos=vocab.name(vocab.bos),
+            eos=vocab.name(vocab.eos),
+        )
 
     def set_threads(self, threads: int) -> None:
         for context in self._contexts:
             params.set_threads(context.handle, self._model.settings, threads)
 
     def prepare(self, request: Request) -> Job | list[Event]:
-        vocab = self._model.vocab
         match request:
-            case Tokenize(str(text), add_special):
-                return [Tokenized(vocab.encode(text, add_special=add_special, parse_special=True)), Done()]
-            case Tokenize(chat):
-                return [Tokenized(self._prompter.prompt(chat, Options()).tokens), Done()]
+            case Tokenize():
+                return [self._tokenized(request), Done()]
             case Detokenize(tokens):
-                return [Detokenized(vocab.decode(tokens)), Done()]
+                return [Detokenized(self._model.vocab.decode(tokens)), Done()]
         does = {"embedding": "embeds text", "rerank": "reranks documents"}.get(
             self.facts.kind, "generates text"
         )
         needed = {Embed: "an embedding model", Rerank: "a reranker"}.get(type(request), "a language model")
         raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
+
+    def _tokenized(self, request: Tokenize) -> Tokenized:
+        vocab, prompt = self._model.vocab, request.prompt
+        if isinstance(prompt, str):
+            tokens = vocab.encode(
+                prompt, add_special=request.add_special, parse_special=request.parse_special
+            )
+        else:
+            tokens = self._prompter.prompt(prompt, Options()).tokens
+        if not request.with_pieces:
+            return Tokenized(tokens)
+        # The cells of an image have negative ids, and no text.
+        return Tokenized(tokens, tuple(vocab.piece(token) if token >= 0 else b"" for token in tokens))
 
 
 class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
@@ -98,12 +121,12 @@ class PoolingBackend(_LlamaBackend[Pooling]):
 
     def prepare(self, request: Request) -> Pooling | list[Event]:
         match request:
-            case Embed(texts, dimensions, truncate) if not self._model.ranks:
+            case Embed(texts, dimensions, truncate, normalize) if not self._model.ranks:
                 size = self._model.embedding_size
                 if dimensions is not None and not 1 <= dimensions <= size:
                     raise InvalidRequestError(f"dimensions must be from 1 to {size} for this model.")
                 pooling = self._fit([partial(self._prompter.passage, text) for text in texts], truncate)
-                pooling.unit_dimensions = dimensions or size
+                pooling.dimensions, pooling.normalize = dimensions, normalize
                 return pooling
             case Rerank(query, documents, truncate) if self._model.ranks:
                 return self._fit([partial(self._prompter.pair, query, text) for text in documents], truncate)
