@@ -1,0 +1,48 @@
+"""`corral pipe`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
+from corral.cli.terminal import complain, tell
+from corral.client.engine import Engine
+from corral.compat.pipe import Pipe
+from corral.core.errors import CorralError
+from corral.core.options import Options
+from corral.core.settings import Settings
+
+# The program that spoke this protocol first sampled with these.
+_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "repeat_penalty": 1.3}
+_THREADS_HELP = Settings.model_fields["threads"].description
+
+
+@flags_for("settings", Settings, *(name for name in Settings.model_fields if name != "threads"))
+@flags_for("options", Options, *_SAMPLING, "repeat_last_n", "seed", "truncate", **_SAMPLING)
+def pipe(
+    model: Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)],
+    threads: Annotated[
+        int | None, typer.Option("--threads", "-t", envvar="CORRAL_THREADS", help=_THREADS_HELP)
+    ] = None,
+    max_tokens: Annotated[
+        int,
+        typer.Option("--max-tokens", "-n", help="The most tokens in a reply. -1: until the window is full."),
+    ] = 128,
+    models_dir: ModelsDir = None,
+    *,
+    options: dict[str, Any],
+    settings: dict[str, Any],
+) -> None:
+    """Continue prompts over standard input and output, in the .app$ / .gen$ / .done$ line protocol.
+
+    The exit status is 1 if the model never loaded.
+    """
+    sampling = Options.from_keywords(options | {"max_tokens": max_tokens})
+    with Engine(models_dir=models_dir, threads=threads, **settings) as engine:
+        try:
+            engine.load(model)
+        except CorralError as error:
+            complain(str(error))  # Exiting would leave the client waiting for ever.
+        Pipe(engine, model, sampling, sys.stdout.buffer, tell).serve(sys.stdin.buffer)
+        raise typer.Exit(int(not engine.loaded))

@@ -1,0 +1,1 @@
+"""Stand-ins for other programs' engines: CodeGate's class, KoboldAI United's backend and the line protocol."""

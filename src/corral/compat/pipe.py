@@ -1,0 +1,76 @@
+"""Hoperator's line protocol. A line is a command, `$`, and a payload up to the line feed, with no escaping.
+
+Its client drops as many characters from a reply as its prompt had, and waits for `.done$` for ever.
+So a reply has both, whatever goes wrong.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from io import IncrementalNewlineDecoder
+from typing import BinaryIO
+
+from corral.client import requests
+from corral.client.engine import Engine
+from corral.core.errors import CorralError
+from corral.core.events import Delta
+from corral.core.options import Options
+
+# Bytes that are not UTF-8 are echoed as they came, so the client's count holds in any encoding.
+_ENCODING = ("utf-8", "surrogateescape")
+
+
+@dataclass(frozen=True)
+class Pipe:
+    engine: Engine
+    model: str
+    options: Options
+    output: BinaryIO
+    note: Callable[[str], None]
+    """Gets all that is not a line of the protocol."""
+
+    def serve(self, lines: Iterable[bytes]) -> None:
+        for prompt in self._prompts(lines):
+            try:
+                # The client would take a carriage return for the end of a line, and so not count it.
+                self._append(prompt.replace("\r", "\n"))
+                self._continue(prompt)
+            except CorralError as error:
+                self.note(str(error))
+            finally:
+                self._write(".done$\n")
+
+    def _prompts(self, lines: Iterable[bytes]) -> Iterator[str]:
+        pending: list[str] = []
+        for line in (raw.decode(*_ENCODING).removesuffix("\n") for raw in lines):
+            match line.partition("$"):
+                case ".app", "$", text:
+                    pending.append(text)
+                case ".appn", "$", text:
+                    pending.append(text + "\n")
+                case ".gen", "$", _:
+                    yield "".join(pending)
+                    pending.clear()
+                case ".echo", "$", text:
+                    self.note(text)
+                case ".quit", _, _:
+                    return
+                case _:
+                    self.note(
+                        f"Skipped {line[:80]!r}: the commands are .app$, .appn$, .gen$, .echo$ and .quit."
+                    )
+
+    def _continue(self, prompt: str) -> None:
+        newlines = IncrementalNewlineDecoder(None, translate=True)
+        for event in self.engine.events(self.model, requests.complete(prompt, self.options, echo=False)):
+            if isinstance(event, Delta):
+                self._append(newlines.decode(event.text, final=bool(event.finish_reason)))
+                if event.warning:
+                    self.note(event.warning)
+
+    def _append(self, text: str) -> None:
+        *lines, rest = text.split("\n")
+        self._write("".join(f".appn${line}\n" for line in lines) + (f".app${rest}\n" if rest else ""))
+
+    def _write(self, lines: str) -> None:
+        self.output.write(lines.encode(*_ENCODING))
+        self.output.flush()
