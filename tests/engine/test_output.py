@@ -2,7 +2,8 @@
 
 import pytest
 
-from corral import InvalidRequestError
+from corral import InvalidRequestError, Options
+from corral.core.requests import Generate
 from tests import scripted, tiny
 
 ENDING = {"logit_bias": {tiny.IM_END: 50, tiny.FIRST_WORD: 25}, "temperature": 0, "max_tokens": 3}
@@ -78,3 +79,18 @@ def test_bans_are_refused_where_the_chat_needs_each_token_at_once(engine, greete
     with pytest.raises(InvalidRequestError, match="banned_strings cannot go with tools"):
         engine.chat(greeter, "x", tools=[{"name": "f"}], banned_strings=["abc"])
     assert engine.chat(greeter, "x", banned_strings=["o there"], max_tokens=2, temperature=0).text == ""
+
+
+def test_the_tokens_that_are_told_are_those_that_were_used(engine, dense, vocab):
+    letters = {tiny.FIRST_WORD: 30, tiny.FIRST_WORD + 1: 30}
+    options = Options(
+        logit_bias=letters, temperature=2, seed=1, banned_strings="aab", max_tokens=20, max_context_length=80
+    )
+    prompt = [tiny.FIRST_WORD + index % 9 for index in range(70)]
+    started, *deltas, done = engine.run(dense, Generate([prompt], options, tells_tokens=True))
+    assert started.prompts == (prompt[30:],)
+    tokens = [token for delta in deltas for token in delta.tokens]
+    assert (len(tokens), vocab.decode(tokens)) == (20, "".join(delta.text for delta in deltas))
+    assert min(done.timings.queue_seconds, done.timings.prompt_seconds, done.timings.reply_seconds) > 0
+    started, *deltas, _ = engine.run(dense, Generate([prompt], options))
+    assert not (started.prompts or any(delta.tokens for delta in deltas))

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from corral.core.events import Delta, FinishReason, Logprob
 from corral.core.options import Options
 from corral.engine.bans import Bans, Pick
@@ -89,7 +87,10 @@ class Choice:
         for follower in self.followers:
             follower.sequence.score_from = None
             follower.transcript.prompt_logprobs = self.transcript.prompt_logprobs
-        return self._take_deltas()
+        if not self.finish_reason:
+            return self.transcript.take()
+        warning = " ".join(filter(None, [self.prompt_warning, self._warning()]))
+        return self.transcript.take(self.finish_reason, warning or None)
 
     def _generate(self, own: Floats, logits: Floats) -> None:
         """Pick by `logits`, and score by the model's `own`."""
@@ -144,7 +145,7 @@ class Choice:
         if self.constraint and not ends:
             self.constraint.accept(token)
         if not self.bans:
-            transcript.add(transcript.piece(token), logprob)
+            transcript.add(transcript.piece(token), token, logprob)
         elif count := self.bans.hold(Pick(transcript.piece(token), token, logprob)):
             self._rewind(count, accepted=count - ends)
             return
@@ -157,7 +158,7 @@ class Choice:
 
     def _add(self, picks: list[Pick]) -> None:
         for pick in picks:
-            self.transcript.add(pick.piece, pick.logprob)
+            self.transcript.add(*pick)
 
     def _rewind(self, count: int, accepted: int) -> None:
         del self.sequence.tokens[-count:]
@@ -174,16 +175,6 @@ class Choice:
             self.finish_reason = "stop"
         else:
             self.finish_reason = "tool_calls" if reason == "stop" and self.reader.called else reason
-
-    def _take_deltas(self) -> list[Delta]:
-        deltas = self.transcript.take()
-        if self.finish_reason:
-            last = deltas[-1] if deltas else Delta(self.transcript.index)
-            warning = " ".join(filter(None, [self.prompt_warning, self._warning()])) or None
-            deltas[-1:] = [
-                replace(last, finish_reason=self.finish_reason, stop=self.transcript.stop, warning=warning)
-            ]
-        return deltas
 
     def _warning(self) -> str | None:
         if self.finish_reason == "length" and self.generated != self.options.max_tokens:

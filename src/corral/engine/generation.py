@@ -14,6 +14,7 @@ from corral.engine.sampling import Sampler
 from corral.engine.sampling.dry import Breakers
 from corral.engine.sampling.guidance import Guidance, negative_opening
 from corral.engine.sequence import Sequence
+from corral.engine.stopwatch import Stopwatch
 from corral.engine.tokens import as_tokens
 from corral.engine.transcript import Transcript
 from corral.engine.trimming import Trimmer
@@ -60,6 +61,7 @@ class Generation:
                     self.leaders.append(choice)
                 self.choices.append(choice)
         self.unfinished = set(self.choices)
+        self.stopwatch = Stopwatch()
 
     def _check(self, given: Prompt, prompt: Tokenised) -> None:
         options = self._options
@@ -124,7 +126,7 @@ class Generation:
             vocab,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
             sampler=Sampler(options, self._seed, stream, banned, self._breakers),
-            transcript=Transcript(len(self.choices), options, reader, vocab, echo),
+            transcript=Transcript(len(self.choices), self._request, reader, vocab, echo),
             # Behind the prompt's end, so that the reply's very start matches it.
             prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
             guidance=Guidance(self._sequence(negative), options) if negative else None,
@@ -162,7 +164,12 @@ class Generation:
         return room
 
     def started(self) -> Started:
-        return Started(sum(choice.prompt_length for choice in self.choices[:: self._options.n]))
+        firsts = self.choices[:: self._options.n]
+        told = firsts if self._request.tells_tokens else []
+        return Started(
+            sum(choice.prompt_length for choice in firsts),
+            tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in told),
+        )
 
     def done(self) -> Done:
         firsts, grammar = self.choices[:: self._options.n], self._options.grammar
@@ -170,7 +177,7 @@ class Generation:
             unfinished = firsts[0].finish_reason == "length" or not last.satisfied
             self._history.leave_grammar(self._request.tenant, grammar, last if unfinished else None)
         usage = Usage(
-            prompt_tokens=self.started().prompt_tokens,
+            prompt_tokens=sum(choice.prompt_length for choice in firsts),
             cached_tokens=sum(min(choice.sequence.reused or 0, choice.prompt_length) for choice in firsts),
             completion_tokens=sum(choice.generated for choice in self.choices),
             drafted_tokens=sum(choice.sequence.drafted for choice in self.choices),
@@ -178,7 +185,7 @@ class Generation:
             forced_tokens=sum(choice.forced for choice in self.choices),
             reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self.choices),
         )
-        return Done(usage)
+        return Done(usage, timings=self.stopwatch.timings())
 
 
 def _checkpoint_stops(prompt: Tokenised, vocab: Vocab) -> set[int]:

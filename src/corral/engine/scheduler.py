@@ -30,6 +30,7 @@ class Scheduler:
         self._generations: dict[int, Generation] = {}
         self._choices: dict[Sequence, tuple[int, Choice]] = {}
         self._rewound: list[Choice] = []
+        self._step_started_at = 0.0
 
     @property
     def busy(self) -> bool:
@@ -61,6 +62,7 @@ class Scheduler:
 
     def step(self) -> list[tuple[int, Event]]:
         planner, runner = self.planner, self._runner
+        self._step_started_at = time.perf_counter()
         planner.admit()
         if not planner.running:  # All that wait are waiting for the disk.
             time.sleep(_FETCH_POLL_SECONDS)
@@ -97,6 +99,9 @@ class Scheduler:
         except CorralError as error:
             yield self._fail(request_id, error)
             return
+        generation = self._generations[request_id]
+        if not generation.stopwatch.replying:
+            generation.stopwatch.after_step(self._step_started_at, replying=choice.generated > 0)
         self.planner.settle(sequence)
         if choice.rewound:
             choice.rewound = False
@@ -109,7 +114,6 @@ class Scheduler:
             yield from ((request_id, delta) for delta in deltas)
         if choice.finish_reason:
             self._dequeue(choice)
-            generation = self._generations[request_id]
             generation.unfinished.remove(choice)
             if not generation.unfinished:
                 yield request_id, self._generations.pop(request_id).done()

@@ -4,8 +4,8 @@ import codecs
 
 from msgspec.structs import replace
 
-from corral.core.events import CallDelta, Delta, Logprob
-from corral.core.options import Options
+from corral.core.events import CallDelta, Delta, FinishReason, Logprob
+from corral.core.requests import Generate
 from corral.engine.edits import Edits
 from corral.engine.reader import Part, Reader, joined
 from corral.engine.text import TextStream
@@ -13,8 +13,9 @@ from corral.llama.vocab import Vocab
 
 
 class Transcript:
-    def __init__(self, index: int, options: Options, reader: Reader, vocab: Vocab, echo: str) -> None:
-        self.index, self.reader = index, reader
+    def __init__(self, index: int, request: Generate, reader: Reader, vocab: Vocab, echo: str) -> None:
+        options = request.options
+        self._index, self.reader = index, reader
         self.prompt_logprobs: list[Logprob] = []
         self._options, self._vocab = options, vocab
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -23,6 +24,8 @@ class Transcript:
         self._edits = Edits(options)
         self._parts: list[Part] = [self._edits.push(echo + options.reply_prefix)]
         self._logprobs: list[Logprob] = []
+        self._tells_tokens = request.tells_tokens
+        self._tokens: list[int] = []
 
     @property
     def stop(self) -> str | None:
@@ -36,9 +39,13 @@ class Transcript:
         wanted = token in self.reader.markers or vocab.name(token) in options.stop
         return vocab.piece(token) if wanted and (options.bypass_eos or token not in vocab.ends) else b""
 
-    def add(self, piece: bytes, logprob: Logprob | None) -> None:
-        if logprob and not self._stream.stop:
+    def add(self, piece: bytes, token: int, logprob: Logprob | None) -> None:
+        if self._stream.stop:
+            return
+        if logprob:
             self._logprobs.append(logprob)
+        if self._tells_tokens:
+            self._tokens.append(token)
         if piece:
             self._add(self.reader.push(self._decoder.decode(piece)))
 
@@ -56,20 +63,25 @@ class Transcript:
             else:
                 self._parts += [self._edits.push(self._stream.flush()), part]
 
-    def take(self) -> list[Delta]:
+    def take(self, finish_reason: FinishReason | None = None, warning: str | None = None) -> list[Delta]:
         """What is new."""
         deltas = [self._delta(part) for part in joined(self._parts)]
         self._parts = []
         if self._logprobs or self.prompt_logprobs:
-            first = deltas[0] if deltas else Delta(self.index)
+            first = deltas[0] if deltas else Delta(self._index)
             scores = {"logprobs": tuple(self._logprobs), "prompt_logprobs": tuple(self.prompt_logprobs)}
             deltas[:1] = [replace(first, **scores)]
             self._logprobs, self.prompt_logprobs = [], []
+        if finish_reason:
+            last = deltas[-1] if deltas else Delta(self._index)
+            deltas[-1:] = [replace(last, finish_reason=finish_reason, stop=self.stop, warning=warning)]
+        if self._tokens and deltas:
+            deltas[0], self._tokens = replace(deltas[0], tokens=tuple(self._tokens)), []
         return deltas
 
     def _delta(self, part: Part) -> Delta:
         if isinstance(part, str):
-            return Delta(self.index, part)
+            return Delta(self._index, part)
         if isinstance(part, CallDelta):
-            return Delta(self.index, call=part)
-        return Delta(self.index, reasoning=part.text)
+            return Delta(self._index, call=part)
+        return Delta(self._index, reasoning=part.text)
