@@ -159,6 +159,7 @@ def test_logits_that_are_not_numbers_are_an_error(temperature):
         ({"tfs": 0.9}, 2),
         ({"tfs": 0.97}, 3),
         ({"tfs": 0.1}, 1),
+        ({"tfs": 0.9, "formulas": "koboldai"}, 3),
         ({"tfz": 0}, 6),
         ({"top_a": 0.3}, 3),
         ({"top_a": 9}, 1),

@@ -40,6 +40,7 @@ def test_n_keep_and_memory_stay(engine, dense, vocab):
     memory = [vocab.bos, *vocab.encode("xyz")]
     assert seen(engine, dense, prompt[:5], memory="xyz") == memory + prompt[1:5]
     assert seen(engine, dense, prompt, memory="xyz", formulas="koboldcpp") == memory + prompt[-396:]
+    assert engine.complete(dense, "abc", memory="xyz", echo=True, max_tokens=0).text == "xyzabc"
     alone = [vocab.bos, *vocab.encode("y" * 398), prompt[-1]]
     assert seen(engine, dense, prompt, memory="x" * 50 + "y" * 398, formulas="koboldcpp") == alone
 
@@ -78,7 +79,7 @@ def test_a_conversation_loses_whole_turns_and_keeps_its_system_message(engine, d
         messages.append({"role": "user", "content": f"Q{turn}"})
         replies.append(engine.chat(dense, messages, echo=True, **WINDOW))
         messages.append({"role": "assistant", "content": f"A{turn}"})
-    assert replies[-1].text.startswith("<s><|im_start|>system\nRULES<|im_end|>\n<|im_start|>user\nQ8<")
+    assert replies[-1].text.startswith("<|im_start|>system\nRULES<|im_end|>\n<|im_start|>user\nQ8<")
     assert "Q19" in replies[-1].text
     assert replies[-1].warning
     assert sum(count > 40 for count in computed(replies[1:])) <= 2

@@ -103,10 +103,13 @@ class Generation:
     def _echo(self, given: Prompt, prompt: Tokenised) -> str:
         if not (self._request.echo or self._options.echo):
             return ""
-        # A prompt's log-probabilities are laid over the echo, so the two must be the same text.
-        if isinstance(given, str) and not (self._options.trims and self._options.prompt_logprobs is not None):
+        vocab, tokens = self._vocab, [token for token in prompt.tokens if token >= 0]
+        if isinstance(given, list):
+            return vocab.decode(tokens)
+        # Unless a template, memory or a cut changed it: decoding does not always give the very text back.
+        if isinstance(given, str) and vocab.opened(vocab.encode(given, parse_special=True)) == tokens:
             return given
-        return self._vocab.decode([token for token in prompt.tokens if token >= 0])
+        return vocab.decode(tokens[tokens[0] == vocab.bos :])
 
     def _choice(self, prompt: Tokenised, stream: int, echo: str, warning: str | None) -> Choice:
         options, vocab = self._options, self._vocab

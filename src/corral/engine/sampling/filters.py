@@ -42,8 +42,10 @@ def tail_free(candidates: Candidates, options: Options) -> None:
     if len(candidates) > 2:
         bends = np.abs(np.diff(candidates.probabilities(), 2))
         shares = bends / bends.sum() if bends.sum() > 1e-6 else np.full(len(bends), 1 / len(bends))
-        count = max(int(shares.cumsum().searchsorted(options.tfs, "right")), 1)
-        if count < len(shares):
+        count = int(shares.cumsum().searchsorted(options.tfs, "right"))
+        if options.formulas == "koboldai":
+            candidates.keep_first(count + 1)
+        elif max(count, 1) < len(shares):
             candidates.keep_first(count)
 
 

@@ -46,12 +46,8 @@ class Guidance:
 
 def negative_opening(options: Options, vocab: Vocab) -> list[int]:
     """The negative prompt's tokens. In KoboldCpp a line break and the whole prompt follow them."""
-    tokens = vocab.encode(
-        options.negative_prompt + "\n" * (options.formulas == "koboldcpp"), parse_special=True
-    )
-    if vocab.bos is not None and tokens[:1] != [vocab.bos] and (vocab.adds_bos or not tokens):
-        return [vocab.bos, *tokens]
-    return tokens
+    text = options.negative_prompt + "\n" * (options.formulas == "koboldcpp")
+    return vocab.opened(vocab.encode(text, parse_special=True))
 
 
 def _normalised(logits: Floats) -> Floats:
