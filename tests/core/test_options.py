@@ -69,5 +69,8 @@ def test_a_models_defaults_lie_under_a_request():
     merged = Options(temperature=0.8, stop=["b", "c"], grammar="", max_tokens=-1).over(defaults)
     assert (merged.temperature, merged.top_k, merged.stop) == (0.8, 3, ("a", "b", "c"))
     assert (merged.grammar, merged.max_tokens) == ("g", 9)
+    assert Options(min_p=0).over(defaults).over(Options(top_k=9, top_p=0.5, min_p=1)).given(Options) == (
+        defaults.given(Options) | {"top_p": 0.5, "min_p": 0}
+    )
     constrained = Options(regex="r").over(defaults)
     assert (constrained.regex, constrained.grammar) == ("r", None)

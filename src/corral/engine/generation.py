@@ -4,7 +4,7 @@ import secrets
 
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Done, Started, Usage
-from corral.core.requests import Chat, Generate, Prompt
+from corral.core.requests import Generate, Mixed, Prompt
 from corral.engine.bans import Bans, Phrases
 from corral.engine.choice import Choice
 from corral.engine.history import History
@@ -22,6 +22,8 @@ from corral.llama.vocab import Vocab
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
 _MESSAGE_STOP_SPACING_TOKENS = 256
+# Any other prompt has a frame, which a cut between tokens would break.
+_RAW = (str, list, Mixed)
 
 
 class Generation:
@@ -75,7 +77,7 @@ class Generation:
             raise InvalidRequestError("KoboldCpp's negative_prompt cannot go with images; leave one out.")
         if options.guided and options.deterministic:
             raise InvalidRequestError("negative_prompt needs two sequences, so it cannot be deterministic.")
-        if options.memory and isinstance(given, Chat):
+        if options.memory and not isinstance(given, _RAW):
             raise InvalidRequestError("memory is for raw prompts. In a conversation, use a system message.")
 
     @property
@@ -90,10 +92,10 @@ class Generation:
         trimmer = Trimmer(
             options, self._vocab, window, self._history.stories[self._request.tenant] if remembers else None
         )
-        if isinstance(given, Chat):
-            fitted = trimmer.conversation(prompt)
-        else:
+        if isinstance(given, _RAW):
             fitted = trimmer.text(prompt := trimmer.with_memory(prompt))
+        else:
+            fitted = trimmer.conversation(prompt)
         warning = (
             f"The prompt was cut from {len(prompt.tokens)} to {len(fitted.tokens)} tokens, "
             f"for a context of {self._context}."

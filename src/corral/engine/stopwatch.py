@@ -20,5 +20,7 @@ class Stopwatch:
     def timings(self) -> Timings:
         started_at = self._started_at or self._queued_at
         return Timings(
-            started_at - self._queued_at, self._prompted_at - started_at, time.perf_counter() - self._prompted_at
+            started_at - self._queued_at,
+            self._prompted_at - started_at,
+            time.perf_counter() - self._prompted_at,
         )
