@@ -96,3 +96,10 @@ def test_an_image_is_kept_or_dropped_whole(vocab):
     assert trimmer.text(prompt) == replace(
         prompt, tokens=[*first, *third, *STORY[:20]], images={0: "a", 30: "c"}
     )
+
+
+def test_memory_goes_first_where_the_opening_token_is_part_of_the_text(vocab, monkeypatch):
+    monkeypatch.setattr(vocab, "adds_bos", False)
+    trimmer, memory = Trimmer(Options(memory="xy"), vocab, 100, None), vocab.encode("xy")
+    assert trimmer.with_memory(Tokenised([vocab.bos, 9])).tokens == [*memory, vocab.bos, 9]
+    assert trimmer.with_memory(Tokenised([vocab.bos])).tokens == [vocab.bos, *memory]

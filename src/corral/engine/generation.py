@@ -17,7 +17,7 @@ from corral.engine.sequence import Sequence
 from corral.engine.stopwatch import Stopwatch
 from corral.engine.tokens import as_tokens
 from corral.engine.transcript import Transcript
-from corral.engine.trimming import Trimmer
+from corral.engine.trimming import Trimmer, opening_length
 from corral.llama.vocab import Vocab
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
@@ -108,17 +108,18 @@ class Generation:
         vocab, tokens = self._vocab, [token for token in prompt.tokens if token >= 0]
         if isinstance(given, list):
             return vocab.decode(tokens)
+        unopened = tokens[opening_length(tokens, vocab) :]
         # Unless a template, memory or a cut changed it: decoding does not always give the very text back.
-        if isinstance(given, str) and vocab.opened(vocab.encode(given, parse_special=True)) == tokens:
+        if isinstance(given, str) and vocab.encode(given, parse_special=True) in (tokens, unopened):
             return given
-        return vocab.decode(tokens[tokens[0] == vocab.bos :])
+        return vocab.decode(unopened)
 
     def _choice(self, prompt: Tokenised, stream: int, echo: str, warning: str | None) -> Choice:
         options, vocab = self._options, self._vocab
         sequence = self._sequence(prompt.tokens)
         sequence.stops |= _checkpoint_stops(prompt, vocab) if self._checkpointed else set()
         sequence.images, sequence.anchor = prompt.images, prompt.anchor
-        repeated = prompt.tokens[prompt.tokens[0] == vocab.bos :] if self._repeats_prompt else []
+        repeated = prompt.tokens[opening_length(prompt.tokens, vocab) :] if self._repeats_prompt else []
         negative = self._negative + repeated
         room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
         reader = self._reader(prompt)

@@ -15,7 +15,7 @@ class Trimmer:
         """With `stories`, a prompt is cut where an earlier turn of its story was."""
         self._options, self._vocab, self._stories = options, vocab, stories
         memory = vocab.encode(options.memory, parse_special=True) if options.memory else []
-        self._memory = memory[vocab.adds_bos and memory[:1] == [vocab.bos] :]
+        self._memory = memory[opening_length(memory, vocab) :]
         self._kobold = options.formulas != "llama.cpp"
         # Many clients ask for far more tokens than a reply will have. Kobold's mean it.
         most = window * 4 // 5 if self._kobold and options.max_tokens is not None else window // 4
@@ -32,12 +32,12 @@ class Trimmer:
         return shorter[min(index, len(shorter) - 1)]()
 
     def with_memory(self, prompt: Tokenised) -> Tokenised:
-        bos = self._bos(prompt)
+        bos = opening_length(prompt.tokens, self._vocab)
         return _spliced(prompt, bos, bos, self._memory) if self._memory else prompt
 
     def text(self, prompt: Tokenised) -> Tokenised:
         """Takes the prompt with its memory."""
-        options, budget, bos = self._options, self._budget, self._bos(prompt)
+        options, budget, bos = self._options, self._budget, opening_length(prompt.tokens, self._vocab)
         if not options.trims or options.n_keep < 0:
             return prompt
         tokens, memory = as_tokens(prompt.tokens), len(self._memory)
@@ -56,8 +56,10 @@ class Trimmer:
             end = start + _in_steps(len(tokens) - budget, 1 if exact else (budget - start) // 2)
         return _spliced(prompt, cut_after(tokens, start), cut_after(tokens, end), [])
 
-    def _bos(self, prompt: Tokenised) -> int:
-        return int(prompt.tokens[:1] == [self._vocab.bos])
+
+def opening_length(tokens: list[int], vocab: Vocab) -> int:
+    """1 if the first is the token that is put before a prompt. Some models that need none use it to open a turn."""
+    return int(tokens[:1] == [vocab.bos] and (vocab.adds_bos or len(tokens) == 1))
 
 
 def _in_steps(excess: int, step: int) -> int:

@@ -47,7 +47,9 @@ class Guidance:
 def negative_opening(options: Options, vocab: Vocab) -> list[int]:
     """The negative prompt's tokens. In KoboldCpp a line break and the whole prompt follow them."""
     text = options.negative_prompt + "\n" * (options.formulas == "koboldcpp")
-    return vocab.opened(vocab.encode(text, parse_special=True))
+    tokens = vocab.encode(text, parse_special=True)
+    opens = vocab.adds_bos and tokens[:1] != [vocab.bos]
+    return [vocab.bos, *tokens] if opens and vocab.bos is not None else tokens
 
 
 def _normalised(logits: Floats) -> Floats:
