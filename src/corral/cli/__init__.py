@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import batch, cache, doctor, models, run, running, serve
+from corral.cli import batch, cache, doctor, models, pipe, run, running, serve
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(run.run)
 app.command()(batch.batch)
+app.command()(pipe.pipe)
 app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command()(models.show)
