@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from corral import ContextOverflowError, InvalidRequestError, Options
-from corral.core.events import Delta, Failed
+from corral.core.events import Delta, Done, Failed
 from corral.engine.bans import Bans, Phrases, Pick
 from corral.engine.sampling import Sampler
 from corral.engine.tokens import as_tokens
@@ -152,6 +152,15 @@ def test_bans_that_leave_nothing_fail_by_name(start):
     (failure,) = [event for _ in range(50) if traffic.scheduler.busy for _, event in traffic.scheduler.step()]
     assert isinstance(failure, Failed)
     assert "banned_strings" in failure.message
+
+
+def test_a_fault_in_reading_one_reply_fails_only_its_request(start, monkeypatch):
+    traffic, _ = start()
+    monkeypatch.setattr(Bans, "hold", lambda *_: 1 / 0)
+    faulty = traffic.submit(PROMPT, banned_strings=["abc"])
+    sound = traffic.submit(PROMPT, max_tokens=5)
+    last = dict(event for _ in range(50) if traffic.scheduler.busy for event in traffic.scheduler.step())
+    assert (last[faulty].error, type(last[sound])) == ("WorkerError", Done)
 
 
 def test_only_what_may_start_a_phrase_is_held_back(start):

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 
-from corral.core.errors import CorralError
+from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Event, Failed
 from corral.engine import pace
 from corral.engine.choice import Choice
@@ -98,6 +98,10 @@ class Scheduler:
             deltas = choice.read(sequence, rows)
         except CorralError as error:
             yield self._fail(request_id, error)
+            return
+        except Exception as error:  # Reading touches no lane, so the other requests can go on.
+            log.exception("A reply could not be read.")
+            yield self._fail(request_id, WorkerError(f"The reply could not be read: {error!r}"))
             return
         generation = self._generations[request_id]
         if not generation.stopwatch.replying:
