@@ -154,6 +154,14 @@ def test_a_reply_that_is_cut_is_incomplete(ask):
     assert (response.output_text, response.output[0].status) == ("Hello", "incomplete")
 
 
+def test_too_long_a_conversation_is_cut_only_on_request(ask):
+    history = [{"role": role, "content": "x" * 500} for role in ["user", "assistant"] * 3 + ["user"]]
+    response = ask(history, truncation="auto")
+    assert (response.output_text, "was cut" in response.warning) == ("Hello there.", True)
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        ask(history)
+
+
 def test_instructions_are_counted_and_not_inherited(client, ask):
     def count(**options):
         return client.responses.input_tokens.count(model="scripted", input="Hi", **options).input_tokens

@@ -142,7 +142,7 @@ class _Answerer:
         )
         events = []
         try:
-            for event in self._engine.events(body.model, request):
+            for event in self._engine.events(body.model, request, keep_alive=body.keep_alive):
                 if self._stopping.is_set():
                     return {}
                 events.append(event)

@@ -1,6 +1,6 @@
 """The request's body."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -49,6 +49,8 @@ class ResponseBody(BlocksBody):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: int | None = Field(default=None, ge=0)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """`auto` drops the oldest turns of too long a conversation, and says so in `warning`."""
     tools: tuple[dict[str, Any], ...] = ()
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True

@@ -25,6 +25,8 @@ def translate(model: str, body: ResponseBody, shelf: Shelf) -> Call:
     options = body.with_schema("text.format", body.text.format.enforced) | _chat_options(body, toolbox)
     if body.max_output_tokens is not None:
         options["max_tokens"] = body.max_output_tokens
+    if body.truncation == "auto":
+        options["truncate"] = True
     keep = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
     writer = ResponseWriter(model, body, toolbox, keep)
     return Call(requests.chat(_messages(body, items), options), writer.whole, writer if body.stream else None)

@@ -16,7 +16,7 @@ from corral.server.wire import Json
 
 _ECHOED = (
     "instructions", "previous_response_id", "store", "max_output_tokens", "tools", "tool_choice",
-    "parallel_tool_calls", "metadata", "prompt_cache_key",
+    "parallel_tool_calls", "metadata", "prompt_cache_key", "truncation",
 )  # fmt: skip
 
 
@@ -110,7 +110,6 @@ def _new_response(model: str, body: ResponseBody) -> Json:
         **{name: getattr(body, name) if name in given else None for name in ("temperature", "top_p")},
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "text": body.text.model_dump(by_alias=True, exclude_none=True),
-        "truncation": "disabled",
     }
 
 
