@@ -27,8 +27,9 @@ class ResponseWriter(BlockWriter):
         self, model: str, body: ResponseBody, toolbox: Toolbox, keep: Callable[[Json], bool] | None
     ) -> None:
         """`keep` stores the finished response, before the client can know that it is finished."""
-        verbose = body.text.verbosity not in (None, "medium")
-        super().__init__([*toolbox.warnings, *["text.verbosity has no effect on this model."] * verbose])
+        super().__init__(toolbox.warnings)
+        if body.text.verbosity not in (None, "medium"):
+            self._warnings.append("text.verbosity has no effect on this model.")
         self._body, self._origins, self._keep = body, toolbox.origins, keep
         self._numbers = count()
         self.reply = _new_response(model, body)

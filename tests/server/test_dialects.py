@@ -1,0 +1,102 @@
+"""What holds in every chat dialect alike."""
+
+import base64
+import time
+
+import anthropic
+import openai
+import pytest
+
+from tests import scripted, seeing
+from tests.processes import eventually
+from tests.serving import serving
+
+REFUSALS = (openai.BadRequestError, anthropic.BadRequestError)
+CELLS = 16
+
+
+def chat(server, url, in_result=False, **options):
+    parts = [{"type": "text", "text": "Hi"}, *[{"type": "image_url", "image_url": {"url": url}}] * bool(url)]
+    messages = [{"role": "user", "content": parts}]
+    if in_result:
+        call = {"id": "a", "type": "function", "function": {"name": "shot", "arguments": "{}"}}
+        result = {"role": "tool", "tool_call_id": "a", "content": parts}
+        messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}, result]
+    usage = server.openai.chat.completions.create(model="scripted", messages=messages, **options).usage
+    return usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens
+
+
+def responses(server, url, in_result=False, **options):
+    parts = [{"type": "input_text", "text": "Hi"}, *[{"type": "input_image", "image_url": url}] * bool(url)]
+    items = [{"role": "user", "content": parts}]
+    if in_result:
+        call = {"type": "function_call", "call_id": "a", "name": "shot", "arguments": "{}"}
+        result = {"type": "function_call_output", "call_id": "a", "output": parts}
+        items = [{"role": "user", "content": "Go"}, call, result]
+    usage = server.openai.responses.create(model="scripted", input=items, **options).usage
+    return usage.input_tokens, usage.input_tokens_details.cached_tokens
+
+
+def messages(server, url, in_result=False, **options):
+    _, inline, data = url.partition(";base64,")
+    source = (
+        {"type": "base64", "media_type": "image/png", "data": data} if inline else {"type": "url", "url": url}
+    )
+    parts = [{"type": "text", "text": "Hi"}, *[{"type": "image", "source": source}] * bool(url)]
+    turns = [{"role": "user", "content": parts}]
+    if in_result:
+        turns = [
+            {"role": "user", "content": "Go"},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "shot", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": parts}]},
+        ]
+    usage = server.anthropic.messages.create(model="scripted", messages=turns, max_tokens=9, **options).usage
+    return usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens
+
+
+DIALECTS = [chat, responses, messages]
+pytestmark = pytest.mark.parametrize("ask", DIALECTS)
+
+
+@pytest.fixture(scope="module")
+def sighted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sighted")
+    model, projector = scripted.write(folder / "scripted.gguf"), seeing.write_projector(folder / "eyes.gguf")
+    with serving(model, "--mmproj", projector, "--threads", 1) as server:
+        yield server
+
+
+def picture(seed):
+    return "data:image/png;base64," + base64.b64encode(seeing.noise(seed)).decode()
+
+
+@pytest.mark.parametrize("in_result", [False, True], ids=["from the user", "from a tool"])
+def test_an_image_reaches_the_model_and_is_cached_by_its_content(sighted, ask, in_result):
+    new = picture(DIALECTS.index(ask))
+    without, _ = ask(sighted, "", in_result)
+    (size, cached), again = ask(sighted, new, in_result), ask(sighted, new, in_result)
+    assert min(size - without, size - cached) >= CELLS
+    assert again == (size, size - 1)
+
+
+def test_an_image_is_not_fetched_unless_the_operator_allows_it(sighted, ask):
+    with pytest.raises(REFUSALS, match="URL"):
+        ask(sighted, f"{sighted.url}/health")
+
+
+def test_a_model_that_cannot_see_says_so(server, ask):
+    with pytest.raises(REFUSALS, match="cannot see"):
+        ask(server, picture(0))
+
+
+def test_keep_alive_reaches_the_model(server, ask):
+    def expires():
+        models = server.http.get("/corral/models").json()["models"]
+        return next(model["expires_at"] for model in models if model["name"] == "scripted")
+
+    before = time.time()
+    ask(server, "", extra_body={"keep_alive": "1h30m"})
+    assert eventually(expires)
+    assert before <= expires() - 5400 <= time.time()
+    ask(server, "", extra_body={"keep_alive": "-1"})
+    assert expires() is None
