@@ -28,6 +28,7 @@ SCRIPTS = {
     "Look": ["I will", " look.", "<tool_call>"],
     "Ponder": ["<think>A tool", " helps.", "</think>One moment.", "<tool_call>"],
     "Compare": [call("weather", city="Oslo"), "\n<tool_call>"],
+    "Ramble": ['<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "note": "'],
     "Patch": [call("apply_patch", input='+print("é")\n')],
     "": ["Hello", " there."],
 }

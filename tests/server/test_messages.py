@@ -118,8 +118,8 @@ def test_each_ending_has_its_reason(ask):
 def test_a_call_that_is_cut_has_the_values_that_are_complete(ask):
     note = {"type": "string", "minLength": 500}
     schema = OSLO | {"properties": OSLO["properties"] | {"note": note}, "required": ["city", "note"]}
-    cut = ask("Look", tools=[WEATHER | {"input_schema": schema}], max_tokens=100)
-    assert (said(cut), cut.stop_reason) == (["I will look.", {"city": "Oslo"}], "max_tokens")
+    cut = ask("Ramble", tools=[WEATHER | {"input_schema": schema}], max_tokens=20)
+    assert (said(cut), cut.stop_reason) == ([{"city": "Oslo"}], "max_tokens")
 
 
 def test_a_prefill_is_continued(ask):
