@@ -137,7 +137,7 @@ def _companions(loading: Loading) -> Estimate:
     if loading.mmproj:
         size = _size(loading.mmproj, "projector")
         # mtmd tells the size of its buffer only to C++, so half the weights stands for it.
-        estimate += Estimate(weights=size, compute=size // 2, prefixes=min(size, _ENCODED_IMAGES_BYTES))
+        estimate += Estimate(weights=size, compute=size // 2, prefixes=_ENCODED_IMAGES_BYTES)
     return estimate
 
 

@@ -161,7 +161,7 @@ class Positions(Declared):
     yarn_beta_slow: float | None = Field(default=None, gt=0, le=1e6)
     """YaRN's high correction dimension."""
 
-    yarn_orig_ctx: int | None = Field(default=None, ge=1, le=2**24)
+    yarn_orig_ctx: int | None = Field(default=None, ge=16, le=2**24)
     """The context that YaRN stretches, in tokens."""
 
     @model_validator(mode="after")
