@@ -13,8 +13,8 @@ TOOL = {
 CALL = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 
 
-def render(jinja, **variables):
-    return ChatTemplate(jinja, "<s>", "</s>")._template.render(add_generation_prompt=True, **variables)
+def render(jinja, messages=(), **variables):
+    return ChatTemplate(jinja).render(messages, variables)
 
 
 def prompt(model, *turns, **variables):

@@ -1,5 +1,7 @@
 """Nested folders, projectors, Hugging Face's cache, and the models that Corral creates."""
 
+import itertools
+import json
 import shutil
 from pathlib import PurePath
 
@@ -134,3 +136,35 @@ def test_a_model_that_could_not_be_used_is_not_created(name, values, fault, cata
     with pytest.raises(InvalidRequestError, match=fault):
         catalog.create(name, "weights", **values)
     assert contents(home) == {}
+
+
+JUNK = [
+    -1,
+    1e999,
+    True,
+    "x",
+    "\0",
+    "\ud800",
+    "../",
+    "~no/x",
+    "hf://a",
+    "{",
+    [[]],
+    [0, "x"],
+    [{"a": 1}],
+    {"a": [1]},
+]
+YAML_KEYS = """name model version backend parameters options overrides template roles system_prompt grpc stop lora
+    mmproj chat_template prompt_cache_path context_size known_usecases download_files registration tools samplers"""
+KOBOLD_KEYS = """model_param usecuda quantkv ropeconfig lora overridekv moeexperts batchsize gendefaults jinja_kwargs
+    chatcompletionsadapter noshift draftmodel flashattention"""
+
+
+def test_no_value_of_any_key_breaks_the_listing(catalog, models):
+    write_gguf(models / "weights.gguf")
+    cases = [("yaml", key) for key in YAML_KEYS.split()] + [("kcpps", key) for key in KOBOLD_KEYS.split()]
+    for number, ((suffix, key), value) in enumerate(itertools.product(cases, JUNK)):
+        (models / f"{number}.{suffix}").write_text(json.dumps({"model": "weights.gguf", key: value}))
+    listed = catalog.list()
+    assert len(listed) == len(cases) * len(JUNK) + 1
+    assert [info.problem for info in listed if info.problem and str(models) not in info.problem] == []

@@ -90,7 +90,7 @@ def test_paths_from_windows_lead_to_the_files_beside_it(catalog, models):
     )
 
 
-def test_what_has_no_effect_is_reported_and_no_command_runs(saved, tmp_path):
+def test_what_has_no_effect_is_reported_and_no_command_runs(saved, catalog, tmp_path):
     model = saved(
         port=5001, host="0.0.0.0", password="secret", contextsiez=9, onready=f"touch {tmp_path}/ran"
     )
@@ -99,6 +99,7 @@ def test_what_has_no_effect_is_reported_and_no_command_runs(saved, tmp_path):
     assert "cannot protect the server" in password
     assert "secret" not in password
     assert "did you mean `contextsize`" in unknown
+    assert "onready is obsolete" in catalog.describe("story").warnings[-1]
     assert not (tmp_path / "ran").exists()
 
 

@@ -160,7 +160,7 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in
         ("backend: whisper", "line 2: `backend` is whisper"),
         ("disabled: yes", "line 2: `disabled` is on"),
         ("threads: 1\nthreads: 2", "line 3: `threads` is also on line 2"),
-        ("roles:\n\tuser: x", "line 3: this is not YAML"),
+        ("roles:\n\tuser: x", "line 3: this is not YAML.*not tabs"),
         ('mmproj: "C:\\models\\x"', "line 2: this is not YAML.*single quotes"),
         ("\nname: caf\udce9", "line 3: this is not UTF-8"),
         ("\nname: \x07", "line 3: this is not YAML"),
@@ -264,6 +264,8 @@ def test_a_template_named_after_the_weights_needs_no_yaml(catalog, models):
     write_gguf(models / "old.gguf")
     (models / "old.gguf.tmpl").write_text("Q: {{.Input}}\nA:")
     assert prompt(catalog.find("old.gguf"), "user: Why?") == "Q: Why?\nA:"
+    (models / "old.gguf.tmpl").write_text("")
+    assert "old.gguf.tmpl is empty" in catalog.describe("old").problem
 
 
 def test_the_files_of_a_models_endpoints_make_one_model(catalog, models):

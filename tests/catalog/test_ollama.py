@@ -116,6 +116,14 @@ def test_a_file_for_ollamas_patched_loader_is_refused_by_its_signs(keys, evidenc
         stored(model=write_gguf(tmp_path / "patched.gguf", **keys))
 
 
+def test_a_llama_3_without_its_pre_tokenizer_is_given_it(stored, tmp_path):
+    keys = {"tokenizer.ggml.bos_token_id": 128000}
+    old = stored(model=write_gguf(tmp_path / "old.gguf", **keys))
+    assert old.settings == {"overrides": ("tokenizer.ggml.pre=str:llama-bpe",)}
+    keys["tokenizer.ggml.pre"] = "smaug-bpe"
+    assert stored(model=write_gguf(tmp_path / "new.gguf", **keys)).settings == {}
+
+
 def test_a_model_without_usable_weights_hides_nothing(stored, catalog, models):
     stored()
     library = "registry.ollama.ai/library"

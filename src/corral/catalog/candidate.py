@@ -91,7 +91,7 @@ class Candidate:
             kind=config.kind,
             settings=config.settings,
             defaults=config.defaults,
-            warnings=tuple(config.warnings),
+            warnings=(*config.warnings, *config.unused),
         )
 
     def _config(self, summary: Summary) -> Config:

@@ -81,7 +81,7 @@ class Catalog:
         The weights are not copied. Some settings name files, so `values` must come from a trusted caller.
         """
         other = names.named(name, self._candidates())
-        if other and other.name.removesuffix(":latest") == name.removesuffix(":latest") and not other.created:
+        if other and names.identity(other.name) == names.identity(name) and not other.created:
             raise InvalidRequestError(f"{other.place} already has the name {name}; choose another.")
         self._created.write(name, self.find(base), values)
         return self.find(name)

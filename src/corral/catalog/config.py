@@ -17,7 +17,7 @@ from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared, explain
 from corral.core.errors import ModelError
 from corral.core.options import Options
-from corral.core.settings import Settings
+from corral.core.settings import Obsolete, Settings
 
 D = TypeVar("D", bound=Declared)
 
@@ -36,6 +36,8 @@ class Config:
         self.settings: dict[str, Any] = {}
         self.defaults: dict[str, Any] = {}
         self.warnings: list[str] = []
+        self.unused: list[str] = []
+        """The obsolete and forwarded settings, which the worker reports by itself."""
         self.loaded: dict[Path, Stamp] = {}
         """The files that the worker opens."""
         self.consulted: dict[Path, Stamp] = {}
@@ -82,19 +84,24 @@ class Config:
         return path
 
     def check(self) -> None:
-        self._anchor()
+        if self._given:
+            self._anchor()
+            self._fill()
+        for (file, reason), entries in self._skipped.items():
+            keys = ", ".join(f"`{entry.key:.80}`" for entry in entries)
+            self.warnings.append(f"{file}, line {entries[0].line}: {keys} left unused: {reason}.")
+
+    def _fill(self) -> None:
         settings = self._validate(Settings)
-        self.settings = settings.given(Settings)
-        self.defaults = self._validate(Options).given(Options) | self._validate(ChatOptions).given(
-            ChatOptions
-        )
+        defaults = self._validate(Options).given(Options) | self._validate(ChatOptions).given(ChatOptions)
+        self.defaults = dict(sorted(defaults.items()))
+        given = sorted(settings.given(Settings).items())
+        self.settings = {name: value for name, value in given if value or name not in Obsolete.model_fields}
+        self.unused = settings.unused()
         if settings.reranking:
             self.kind = "rerank"
         elif settings.chat_template and self.kind == "completion":
             self.kind = "chat"
-        for (file, reason), entries in self._skipped.items():
-            keys = ", ".join(f"`{entry.key:.80}`" for entry in entries)
-            self.warnings.append(f"{file}, line {entries[0].line}: {keys} left unused: {reason}.")
 
     def _anchor(self) -> None:
         """Even a draft model must be a file here: any other name could start a download."""
@@ -115,7 +122,8 @@ class Config:
 
     def _validate(self, kind: type[D]) -> D:
         """Quotes decide nothing: a value is a number if its field takes one, and is otherwise text."""
-        entries = {field: entry for field, entry in self._given.items() if field in kind.model_fields}
+        declared = kind.model_fields
+        entries = {field: entry for field, entry in self._given.items() if field in declared}
         values = {field: entry.unquoted for field, entry in entries.items()}
         try:
             return kind.model_validate(values)

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from corral.catalog import names
 from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children
 from corral.catalog.formats import localai
@@ -29,7 +30,7 @@ class Created:
     def candidates(self) -> list[Candidate]:
         files = [path for path in children(self._folder) if path.suffix == ".yaml"]
         return [
-            replace(model, stored=True, ignores_case=True, aliases=(_untagged(model.name),))
+            replace(model, stored=True, ignores_case=True, aliases=(names.untagged(model.name),))
             for model in localai.models(files, ())
         ]
 
@@ -62,18 +63,14 @@ class Created:
             ) from error
 
     def _file(self, name: str) -> Path:
-        identity = _untagged(name).casefold()
+        identity = names.identity(name)
         digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
         return self._folder / f"{re.sub(r'[^a-z0-9]+', '-', identity)[:80]}-{digest}.yaml"
 
 
-def _untagged(name: str) -> str:
-    return name.removesuffix(":latest")
-
-
 def _by_field(values: Mapping[str, Any]) -> dict[str, Any]:
     settings = Settings.from_keywords(values, Options, ChatOptions).given(Settings)
-    taken = {name for names in Settings.spellings().values() for name in names}
+    taken = {name for spellings in Settings.spellings().values() for name in spellings}
     rest = {name: value for name, value in values.items() if name not in taken}
     options = Options.from_keywords(rest, ChatOptions).given(Options)
     return settings | options | ChatOptions.from_keywords(rest, Options).given(ChatOptions)

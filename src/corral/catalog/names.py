@@ -10,6 +10,15 @@ from corral.core.errors import ModelNotFoundError
 _DEFAULT_TAG = ":latest"
 
 
+def untagged(name: str) -> str:
+    return name.removesuffix(_DEFAULT_TAG)
+
+
+def identity(name: str) -> str:
+    """Equal for the names that Ollama's clients take to be one."""
+    return untagged(name.casefold())
+
+
 def distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
     """Where two models have one name, the first has it. The second goes by an alias, if one is its alone."""
     owners: dict[str, Candidate] = {}
@@ -28,7 +37,7 @@ def distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 def named(name: str, candidates: Sequence[Candidate]) -> Candidate | None:
     """A listed name comes before another model's alias. Ollama's clients add `:latest` to any name."""
-    for wanted in dict.fromkeys([name, name.removesuffix(_DEFAULT_TAG)]):
+    for wanted in dict.fromkeys([name, untagged(name)]):
         answering = [candidate for candidate in candidates if candidate.answers_to(wanted)]
         if answering:
             return min(answering, key=lambda candidate: candidate.name != wanted)

@@ -4,12 +4,14 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from corral.catalog.entry import Entry
 from corral.catalog.origin import Origin, repository_origin
+from corral.core.errors import ModelError
 
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 _URI = re.compile(r"[a-z]{2,}://|hf\.co/|github:")
 _HUB = re.compile(
     r"(?:(?:huggingface|hf)://|hf\.co/)(?P<repository>[^/:]+/[^/:]+)(?:[/:](?P<file>[^@]+)(?:@main)?)?"
@@ -32,7 +34,7 @@ def local(entry: Entry, folders: Sequence[Path]) -> Path | None:
 
 def is_absolute(written: str) -> bool:
     """Here or on another system: the file may come from Windows, or from inside a container."""
-    return written.startswith("/") or PureWindowsPath(written).is_absolute()
+    return bool(_ABSOLUTE.match(written))
 
 
 def download(entry: Entry, uri: str | None = None) -> Origin:
@@ -53,7 +55,7 @@ def download(entry: Entry, uri: str | None = None) -> Origin:
     raise missing(entry)
 
 
-def missing(entry: Entry) -> Exception:
+def missing(entry: Entry) -> ModelError:
     return entry.fault(f"names {entry.text()!r:.200}, which does not exist; correct the path")
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from corral.catalog.candidate import Candidate, broken
 from corral.catalog.config import Config
-from corral.catalog.documents import read_yaml
 from corral.catalog.entry import Entry
 from corral.catalog.formats import described, localai_prompts, registrations
+from corral.catalog.yaml_files import read_yaml
 from corral.core.errors import ModelError
 
 VERSION = 1

@@ -9,9 +9,11 @@ from corral.catalog.config import Config
 from corral.catalog.entry import Entry
 from corral.catalog.templates.go_tokens import GoTemplate
 from corral.catalog.templates.localai import Prompts
+from corral.core.errors import ModelError
 
 _CHAT, _COMPLETION = ("chat", "chat_message", "function"), ("completion", "edit")
 _SEPARATOR, _OWN = "join_chat_messages_by_character", "use_tokenizer_template"
+_FUNCTION_NEEDS = "is used only if `chat_message` writes calls in a known format; see `corral show`"
 
 
 def read(entries: Sequence[Entry], config: Config) -> None:
@@ -42,6 +44,8 @@ def read(entries: Sequence[Entry], config: Config) -> None:
 
     if chat:
         config.set("chat_template", chat.holding(prompts.chat()))
+    if chat and "function" in given:
+        config.warnings.append(given["function"].says(_FUNCTION_NEEDS))
     if completion := given.get("completion") or given.get("edit"):
         config.set("completion_template", completion.holding(prompts.completion()))
     if system and not prompts.chat_places_system():
@@ -71,4 +75,7 @@ def _template(entry: Entry, config: Config) -> GoTemplate:
     path = references.local(file, config.folders)
     if path is None:
         raise references.missing(file)
-    return GoTemplate(config.read(path), str(path))
+    text = config.read(path)
+    if not text.strip():
+        raise ModelError(f"{path} is empty; write the template in it, or remove it.")
+    return GoTemplate(text, str(path))

@@ -54,6 +54,11 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def effort(is_used: bool) -> str:
+    """Declares `effort`. A worker trusts a template that names `reasoning_effort` to honour it."""
+    return '{% set effort = reasoning_effort or "" %}\n' if is_used else '{% set effort = "" %}\n'
+
+
 def is_function(name: str) -> bool:
     return name in _FIXED or name in _VARIADIC
 

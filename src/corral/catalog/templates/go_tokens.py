@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from corral.core.errors import ModelError
 
@@ -31,18 +32,13 @@ class GoTemplate:
         return ModelError(f"{self.place}, line {self.first_line + line}: the Go template {cause}.")
 
     def mentions(self, name: str) -> bool:
-        actions = (part for part in split(self) if isinstance(part, Action))
-        return any(name in token.split(".")[1:] for action in actions for token in action.names)
+        return name in _fields(self)
 
 
 @dataclass(frozen=True)
 class Action:
     tokens: list[str]
     line: int
-
-    @property
-    def names(self) -> list[str]:
-        return [token for token in self.tokens if token[0] in ".$)"]
 
 
 def split(template: GoTemplate) -> Iterator[str | Action]:
@@ -66,6 +62,12 @@ def unquote(token: str) -> str:
     if token.startswith("`"):
         return token[1:-1]
     return token[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+
+
+@lru_cache(maxsize=1024)
+def _fields(template: GoTemplate) -> set[str]:
+    tokens = (token for part in split(template) if isinstance(part, Action) for token in part.tokens)
+    return {name for token in tokens if token[0] in ".$)" for name in token.split(".")[1:]}
 
 
 def _action(template: GoTemplate, at: int, line: int) -> tuple[list[str], re.Match[str]]:

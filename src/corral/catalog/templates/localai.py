@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from corral.catalog.templates import go
-from corral.catalog.templates.go_functions import MACROS, literal
+from corral.catalog.templates.go_functions import MACROS, effort, literal
 from corral.catalog.templates.go_tokens import GoTemplate
 
 _FIELDS = frozenset({
@@ -36,7 +36,7 @@ _CHAT = """\
 {% endfor %}
 {{ (function if tools and function is defined else chat)({
     "input": state.pieces | join(separator), "systemPrompt": system, "suppressSystemPrompt": state.suppress,
-    "functions": (tools or []) | map(attribute="function") | list, "reasoningEffort": reasoning_effort or ""}) }}"""
+    "functions": (tools or []) | map(attribute="function") | list, "reasoningEffort": effort}) }}"""
 
 _COMPLETION = """\
 {{ (edit if instruction is defined else completion)({
@@ -55,6 +55,7 @@ class Prompts:
         given = self._pick("chat_message", "chat", "function")
         roles = ", ".join(f"{literal(name)}: {literal(text)}" for name, text in self.roles.items())
         constants = f"{{% set roles, separator = {{{roles}}}, {literal(self.separator)} %}}\n"
+        constants += effort(any(template.mentions("ReasoningEffort") for template in given.values()))
         return self._macros({"chat": _UNCHANGED} | given) + constants + _CHAT
 
     def completion(self) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from corral.catalog.templates import go
-from corral.catalog.templates.go_functions import MACROS, literal
+from corral.catalog.templates.go_functions import MACROS, effort, literal
 from corral.catalog.templates.go_tokens import GoTemplate
 
 _FIELDS = frozenset({
@@ -30,8 +30,7 @@ _COLLATE = """\
     "toolCallID": m.get("tool_call_id") or ""}] %}
 {% endif %}
 {% endfor %}
-{% set thinking = {
-    "think": enable_thinking is not false, "isThinkSet": true, "thinkLevel": reasoning_effort or ""} %}
+{% set thinking = {"think": enable_thinking is not false, "isThinkSet": true, "thinkLevel": effort} %}
 """
 
 _WHOLE = """\
@@ -54,12 +53,13 @@ _BY_TURN = """\
 
 @lru_cache(maxsize=256)
 def chat(template: GoTemplate) -> str:
+    opening = MACROS + effort(template.mentions("ThinkLevel"))
     if template.mentions("Messages"):
-        return MACROS + go.macro("whole", template, _FIELDS) + _COLLATE + _WHOLE
+        return opening + go.macro("whole", template, _FIELDS) + _COLLATE + _WHOLE
     if not template.mentions("Response"):
         template = replace(template, text=template.text + "{{ .Response }}")
     macros = go.macro("turn", template, _FIELDS) + go.macro("last_turn", template, _FIELDS, until="Response")
-    return MACROS + macros + _COLLATE + _BY_TURN
+    return opening + macros + _COLLATE + _BY_TURN
 
 
 def opened_with(opening: Sequence[tuple[str, str]], jinja: str) -> str:
