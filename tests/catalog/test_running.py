@@ -23,14 +23,14 @@ def test_a_yaml_shapes_the_prompt_and_is_followed_when_it_changes(running, model
     text = "model: weights.gguf\ncontext_size: 128\nroles: {user: 'U: '}\ntemplate: {chat: '{{.Input}} A:'}\n"
     (models / "story.yaml").write_text(text + f"echo: true\nparameters: {json.dumps(REPLY)}")
     reply = running.chat("story", "Hi")
-    assert (reply.text[:11], reply.usage.completion_tokens, running.load("story").context) == (
-        "<s>U: Hi A:",
+    assert (reply.text[:8], reply.usage.completion_tokens, running.load("story").context) == (
+        "U: Hi A:",
         3,
         128,
     )
 
     (models / "story.yaml").write_text(text + f"reply_prefix: '> '\nparameters: {json.dumps(REPLY)}")
-    assert running.chat("story", "Hi").text == "> " + reply.text[11:]
+    assert running.chat("story", "Hi").text == "> " + reply.text[8:]
 
 
 def test_a_kcpps_loads_and_runs_no_command(running, models):
@@ -50,4 +50,4 @@ def test_an_ollama_model_chats_with_its_template_and_system_prompt(running, mode
         models, "registry.ollama.ai/library/tiny/latest", model=models / "weights.gguf", **layers
     )
     reply = running.chat("Tiny", "Hi", echo=True, ignore_eos=True)
-    assert (reply.text[:17], reply.usage.completion_tokens) == ("<s>[Be brief.]Hi=", 2)
+    assert (reply.text[:14], reply.usage.completion_tokens) == ("[Be brief.]Hi=", 2)

@@ -1,6 +1,7 @@
 """Gathers one model's settings and request defaults from the keys of its files, and accounts for every key."""
 
 import difflib
+import os
 from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -59,7 +60,7 @@ class Config:
         """The first value for a field counts, but stop strings and overrides add up."""
         first = self._given.get(field)
         if field == "mmproj" and self.downloaded and not references.local(entry, self.folders):
-            self.skip(entry, "it is not here, so a projector that came with the weights is used")
+            self.skip(entry, "it is not here, so only a projector that came with the weights can be used")
         elif first is None:
             self._given[field] = entry
         elif field in ("stop", "overrides"):
@@ -114,7 +115,7 @@ class Config:
         if (entry := given.get("chat_template")) and "{" not in entry.text():
             given["chat_template"] = entry.holding(self.read(self.find(entry)))
         if entry := given.pop("prompt_cache_path", None):
-            folder = entry.file.parent / entry.text().replace("\\", "/")
+            folder = entry.file.parent / os.path.expanduser(entry.text().replace("\\", "/"))  # noqa: PTH111
             if stamp(folder) and not folder.is_dir():
                 self.skip(entry, "it names a file, which is left as it is; name a folder")
             else:
