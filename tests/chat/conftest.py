@@ -1,3 +1,5 @@
+from functools import cache
+
 import gguf
 import llama_cpp
 import pytest
@@ -50,4 +52,4 @@ def control_vocab(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_vocab(upstream):
-    return lambda name: load_vocab(upstream / f"ggml-vocab-{name}.gguf")
+    return cache(lambda name: load_vocab(upstream / f"ggml-vocab-{name}.gguf"))

@@ -10,6 +10,7 @@ import numpy as np
 from corral.chat.calls.formats import FORMATS
 from corral.chat.expecting import expect
 from corral.chat.parser import Expectations, Parser
+from corral.chat.thinking import Thinking
 from corral.core.chat_options import ChatOptions
 from corral.core.events import CallDelta
 from corral.core.options import Options
@@ -48,17 +49,18 @@ TAGS = [
 
 
 def parser(vocab, form, tools=(), *, thinking=None, opening="", options=None, **more):
-    known = Expectations(
-        thinking, **{key: more.pop(key) for key in ("budget_tokens", "prefill") if key in more}
-    )
+    given = {key: more.pop(key) for key in ("budget_tokens", "prefill") if key in more}
+    known = Expectations(thinking, (thinking or Thinking("<", ">")).phase_after(opening), **given)
     chat = ChatOptions(tools=tools, **more)
-    return Parser(expect(vocab, FORMATS.get(form, form), known, chat, Options(**options or {}), opening))
+    return Parser(expect(vocab, FORMATS.get(form, form), known, chat, Options(**options or {})))
 
 
-def read(reader, pieces, *, checked=False):
+def read(reader, pieces, *, checked=False, vocab=None):
     """The reasoning, the answer and the calls. `checked`: each constraint on the way must allow the text."""
     parts = []
     for piece in pieces:
+        if vocab:  # Some of llguidance's limits show only in a mask.
+            reader.mask(np.zeros(vocab.size, np.float32))
         if checked and reader.constraint:
             assert reader.constraint.follow(piece), f"{piece!r} is forbidden after {joined(parts)}"
         parts += reader.push(piece)

@@ -66,7 +66,7 @@ def test_a_format_reads_what_it_writes(vocab, form):
     calls = [
         ("get_more", {"flag": True, "text": code, "maybe": None, "count": 3, "unit": "c"}),
         ("get", {}),
-        ("mcp__x.nested-é", {"edits": [{"old": '"}]'}, {"old": "", "n": 1}]}),
+        ("mcp__x.nested-é", {"edits": [{"old": '"}]'}, {"n": 1, "old": ""}]}),
         ("get_more", {"count": 1, "text": "12", "maybe": "nul", "unit": 3}),
     ][: 1 if FORMATS[form].between is None else None]
     text = "One moment.\n\n" + FORMATS[form].write(calls)
@@ -115,6 +115,51 @@ def test_no_legal_schema_is_refused_and_a_loosened_one_is_named(spelling_vocab, 
     assert ("enforced only in part" in (reader.warning or "")) == loosened
     if not loosened:
         jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "glm", "gemma"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}, "[1]"),
+        ({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}, ["1"]),
+        ({"enum": ["1", "2", 3]}, "1"),
+        ({"enum": [f"value{i}" for i in range(3000)]}, "value2999"),
+        ({"type": "string", "maxLength": 2000}, "a long text " * 20),
+        ({"type": "object"}, {"src/a.py": 1, "accept:lang": "x"}),
+        (
+            {"properties": {"a:b": {"const": 1}, "c": {"const": 2}}, "additionalProperties": True},
+            {"c": 2, "d": 3, "a:b": 1},
+        ),
+    ],
+)
+def test_a_value_comes_back_as_it_was_meant(real_vocab, form, schema, value):
+    vocab, calls = real_vocab("qwen2"), [("f", {"a": value})]
+    reader = parser(vocab, form, [{"name": "f", "parameters": {"properties": {"a": schema}}}])
+    pieces = [vocab.piece(token).decode() for token in vocab.encode(FORMATS[form].write(calls))]
+    assert read(reader, pieces, checked=True, vocab=vocab)[2] == calls
+
+
+def test_half_a_surrogate_pair_stays_an_escape(spelling_vocab):
+    reader = parser(spelling_vocab, "qwen-xml", [{"name": "f", "parameters": {"properties": {"a": {}}}}])
+    parts = reader.push(FORMATS["qwen-xml"].write([("f", {"a": r'["\ud83d"]'})]))
+    assert "".join(part.arguments for part in parts).isascii()
+
+
+def test_only_what_cannot_be_enforced_is_left_out(spelling_vocab):
+    schema = {
+        "properties": {"a": {"type": "string", "pattern": "^(?!x)"}, "n": {"type": "integer", "maximum": 5}}
+    }
+    reader = parser(spelling_vocab, "hermes", [{"name": "f", "parameters": schema}])
+    with pytest.raises(AssertionError, match="'9' is forbidden"):
+        read(reader, FORMATS["hermes"].write([("f", {"n": 9})]), checked=True)
+    assert reader.warning == "The schema of f was enforced only in part, without pattern."
+
+
+def test_a_call_streams_though_its_name_starts_another(spelling_vocab):
+    assert parser(spelling_vocab, "glm", TOOLS[:2], tool_choice="required").push("<tool_call>get</tool_call>")
+    tools = [{"name": name, "parameters": SCHEMAS["get_more"]} for name in ("Task", "TaskOutput")]
+    assert parser(spelling_vocab, "glm", tools, tool_choice="required").push("<tool_call>Task<arg_key>")
 
 
 def test_a_tool_may_have_more_keys_than_a_rule_has_bits(spelling_vocab):

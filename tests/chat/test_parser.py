@@ -49,6 +49,20 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
             f"<think>Use <tool_call> with {JSON}</think>No",
             (f"Use <tool_call> with {JSON}", "No", []),
         ),
+        ("qwen-xml", "", "See `<function=get>`.", ("", "See `<function=get>`.", [])),
+        (
+            "gemma",
+            "",
+            "Hi<channel|><|channel>thought\nHm.<channel|>, recall:get{",
+            ("Hm.", "Hi, recall:get{", []),
+        ),
+        (
+            "gpt-oss",
+            "",
+            f"<|channel|>commentary to=assistant{ANALYSIS}<|channel|>final<|message|>Hi",
+            ("Hm.", "Hi", []),
+        ),
+        ("gpt-oss", "", ' to=functions.get<|channel|>analysis<|message|>{"a":1}', ("", "", CALLS)),
         ("llama-3", "", '{"name": "Ann"}', ("", '{"name": "Ann"}', [])),
         ("llama-3", "", '{"type": "function", "name": "get", "parameters": {"a": 1}}', ("", "", CALLS)),
         ("gpt-oss", "", f"{ANALYSIS}<|channel|>final<|message|>Hi", ("Hm.", "Hi", [])),
@@ -62,7 +76,10 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     ],
 )
 def test_every_way_of_cutting_agrees(spelling_vocab, form, opening, text, expected):
-    thinking, smallest = HARMONY if form == "gpt-oss" else THINK, atoms(text, spelling_vocab)
+    thinking, smallest = (
+        {"gpt-oss": HARMONY, "gemma": find_thinking("<channel|>")}.get(form, THINK),
+        atoms(text, spelling_vocab),
+    )
     for places in [range(len(smallest)), *([place] for place in range(len(smallest)))]:
         reader = parser(spelling_vocab, form, TOOLS, thinking=thinking, opening=opening)
         assert read(reader, cut(smallest, places), checked=len(places) > 1) == expected
@@ -84,6 +101,14 @@ def test_a_budget_ends_the_thinking_and_the_constraint_holds_after_it(control_vo
         assert text in ("yes", "no")
         assert bool(reasoning) >= opened
         assert reader.reasoning_tokens <= 5 + len(thinking.closing)
+
+
+def test_gpt_oss_may_think_before_a_required_call_though_its_prompt_ends_as_thinking_does(spelling_vocab):
+    reader = parser(
+        spelling_vocab, "gpt-oss", TOOLS, thinking=HARMONY, opening=HARMONY.closing, tool_choice="get"
+    )
+    text = f'{ANALYSIS} to=functions.get<|message|>{{"a": 1}}'
+    assert read(reader, text, checked=True) == ("Hm.", "", CALLS)
 
 
 @pytest.mark.parametrize("form", ["hermes", "llama-3"])
@@ -125,7 +150,7 @@ def test_little_is_held_back_however_long_the_reply(spelling_vocab, form):
     reader, filler = parser(spelling_vocab, form, tools, thinking=THINK), '<t {"name": call: </p \\' * 100
     call = reader._expected.calls.form.write([("write", {"text": filler})])
     parts = []
-    for character in f"<think>{filler}</think>{filler}{call}":
+    for character in f"<think>{filler}</think>{filler}\n{call}":
         parts += reader.push(character)
         assert len(reader._text.unread) < 40
     assert summary(parts) == (filler, filler, [("write", {"text": filler})])

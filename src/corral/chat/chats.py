@@ -57,13 +57,16 @@ class Chats:
         # Tools that may not be called stay in the prompt, for the cache's sake, where a call can be forbidden.
         lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
         conversation = Conversation(chat, fitting, self._controls, lists_tools=lists_tools)
-        seen = {key: self._sight.look(source) for key, source in conversation.images.items()}
+        seen = {key: self._sight.look(source, tenant) for key, source in conversation.images.items()}
         encode = partial(self._encode, mark=conversation.mark, seen=seen)
         tokens, images = encode(conversation.opening + conversation.prefill)
 
         def shared_with_history(*, to_last_user: bool) -> int:
-            history = encode(conversation.history(to_last_user=to_last_user))[0] if self._checkpointed else []
-            return shared_length(as_tokens(history), as_tokens(tokens)) % len(tokens) if history else 0
+            if not self._checkpointed:
+                return 0
+            history = encode(conversation.history(to_last_user=to_last_user))[0]
+            length = shared_length(as_tokens(history), as_tokens(tokens))
+            return length if length < len(tokens) else 0  # Some templates always open the reply.
 
         return Tokenised(
             tokens,
@@ -94,12 +97,11 @@ class Chats:
             return plain_readers(options, self._vocab)
         known = Expectations(
             fitting.thinking,
+            fitting.thinking.phase_after(conversation.opening) if fitting.thinking else thinking.Phase.AFTER,
             budget_tokens=thinking.budget_tokens(chat.options, knows_efforts=fitting.knows_efforts),
             prefill=conversation.prefill.replace(conversation.mark, ""),
         )
-        return partial(
-            Parser, expect(self._vocab, fitting.form, known, chat.options, options, conversation.opening)
-        )
+        return partial(Parser, expect(self._vocab, fitting.form, known, chat.options, options))
 
 
 def _turn_starts(chat: Chat) -> list[int]:

@@ -1,11 +1,13 @@
 """A conversation as the text of a prompt."""
 
+import re
 import secrets
 from typing import Any
 
 from corral.chat import history, thinking
 from corral.chat.controls import ControlText
 from corral.chat.fitting import Fitting
+from corral.chat.thinking import Phase, Thinking
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Message
 
@@ -29,8 +31,11 @@ class Conversation:
             for tool in options.tools * lists_tools
         ]
         variables = thinking.switches(options) | options.chat_template_kwargs
-        given = [history.regular(messages, fitting.form), tools, variables, started]
-        (self._messages, self._tools, self._variables, started), self.mark = controls.marked(given)
+        self.mark = controls.mark_for([messages, tools, variables, started])
+        messages = history.regular([self._as_text(message, controls) for message in messages], fitting.form)
+        self._messages, self._tools, self._variables, started = controls.marked(
+            [messages, tools, variables, started], self.mark
+        )
         self.opening = self._render(self._messages, opens_reply=True)
         """All that the template wrote."""
         self.prefill = self._prefill(started.get("reasoning_content", ""), started.get("content", ""))
@@ -71,14 +76,30 @@ class Conversation:
         kind = self._fitting.thinking
         if not (kind and (thought or answer)):
             return answer
-        opened = self.opening.rstrip().endswith(kind.opening)
+        phase = kind.phase_after(self.opening)
+        opening = "" if phase is Phase.WITHIN else kind.opening
         if answer.replace(self.mark, "").lstrip().startswith(kind.opening):
-            return answer.lstrip()[len(kind.opening) :].lstrip() if opened else answer
-        text = (kind.opening * (not opened) + thought) if thought else ""
-        if answer:
-            marker = "" if self.opening.endswith(kind.answer) else kind.answer
-            text += kind.closing * bool(opened or thought) + marker + answer
+            return opening + self._unmarked(answer, kind).lstrip().removeprefix(kind.opening)
+        if not answer:
+            return opening + thought
+        if thought or phase is Phase.WITHIN:
+            return opening + thought + kind.closing + kind.answer + answer
+        return answer if phase is Phase.AFTER else kind.answer + answer
+
+    def _unmarked(self, text: str, kind: Thinking) -> str:
+        """A prefill that opens the thinking itself means those tags."""
+        for tag in (kind.opening, kind.closing):
+            text = re.sub(f"(?:{self.mark})*".join(map(re.escape, tag)), tag, text, count=1)
         return text
+
+    def _as_text(self, message: Message, controls: ControlText) -> Message:
+        """A tool's output must not close its own tag, and a template would cut an answer at a stray end of thinking."""
+        kind, tags = self._fitting.thinking, self._fitting.tags if message["role"] == "tool" else ()
+        if kind and message["role"] == "assistant" and kind.opening not in message["content"]:
+            tags = (kind.closing,)
+        return (
+            message | {"content": controls.marked(message["content"], self.mark, tags)} if tags else message
+        )
 
 
 def _with_usual_keys(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -40,11 +40,11 @@ class Cursor:
         while True:
             found = whole.search(self._text, self._at)
             end = found.start() if found else len(self._text)
-            # A marker that is still arriving may have started before the one that is whole.
+            # A marker that is still arriving may have started before, or with, the one that is whole.
             started = starts.search(
                 self._text, max(self._at, len(self._text) - max(map(len, markers), default=0))
             )
-            if started and started.start() < end:
+            if started and started.start() <= end:
                 found, end = None, started.start()
             if text := self.take(end - self._at):
                 sink(text)
@@ -86,5 +86,8 @@ class Cursor:
 def _finders(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Of a whole marker, and of the start of one at the end of the text."""
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
-    whole, started = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (markers, starts))
+    whole, started = (
+        "|".join(map(re.escape, texts)) or "(?!)"
+        for texts in (sorted(markers, key=len, reverse=True), starts)
+    )
     return re.compile(whole), re.compile(rf"(?:{started})\Z")

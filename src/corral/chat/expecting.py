@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from corral.chat.calls.formats import Format
-from corral.chat.calls.grammar import Grammar
 from corral.chat.calls.patterns import plain
 from corral.chat.calls.stages import Stages
+from corral.chat.lark import Lark, either
 from corral.chat.parser import Expectations
-from corral.chat.thinking import Thinking
+from corral.chat.thinking import Phase
 from corral.core.chat_options import ChatOptions
 from corral.core.options import Options
 from corral.engine.constraint import Constraint, grammar_of
@@ -15,22 +15,16 @@ from corral.llama.vocab import Vocab
 
 
 def expect(
-    vocab: Vocab, form: Format, known: Expectations, chat: ChatOptions, options: Options, opening: str
+    vocab: Vocab, form: Format, known: Expectations, chat: ChatOptions, options: Options
 ) -> Expectations:
-    """`known` has the thinking, its budget and the prefill. The reply follows the template's `opening`."""
+    """`known` has the thinking, its phase and its budget, and the prefill."""
     thinking, tools = known.thinking, chat.callable_tools
     calls = Stages(vocab, form, tools, parallel=chat.parallel_tool_calls) if tools else None
-    answers = {}
-    if not chat.must_call and (grammar := grammar_of(options)):
-        answers["answer"] = grammar
-    if calls and (answers or chat.must_call):
-        answers["calls"] = calls.naming_grammar(form.opening)
     written = [plain(form.opening), form.call, form.closing, *vars(form.arguments).values()] if calls else []
     written += [thinking.opening, thinking.closing, thinking.answer, *thinking.silent] if thinking else []
     known = replace(
         known,
         calls=calls,
-        thinks_at_once=bool(thinking and opening.rstrip().endswith(thinking.opening)),
         markers=frozenset(
             piece for text in written for piece in vocab.split_at_controls(text) if isinstance(piece, int)
         ),
@@ -38,11 +32,14 @@ def expect(
         ends=tuple(vocab.ends),
     )
     if thinking and known.budget_tokens is not None:
-        lark = Grammar(vocab)
+        lark = Lark(vocab)
         known = replace(known, thinking_end=Constraint.of(lark.finish(lark.literal(thinking.closing)), vocab))
-    return (
-        _with_answers(known, vocab, answers, opening, options.json_schema is not None) if answers else known
-    )
+    answers = {}
+    if not chat.must_call and (grammar := grammar_of(options)):
+        answers["answer"] = grammar
+    if calls and (answers or chat.must_call):
+        answers["calls"] = calls.naming_grammar(form.opening)
+    return _with_answers(known, vocab, answers, options.json_schema is not None) if answers else known
 
 
 def tag_token(vocab: Vocab, form: Format) -> tuple[int, ...]:
@@ -51,18 +48,17 @@ def tag_token(vocab: Vocab, form: Format) -> tuple[int, ...]:
     return tuple(token for token in tokens if vocab.piece(token) == form.tag.encode())
 
 
-def _with_answers(
-    known: Expectations, vocab: Vocab, answers: dict[str, str], opening: str, is_json: bool
-) -> Expectations:
-    lark, thinking = Grammar(vocab), known.thinking or Thinking("", "")
+def _with_answers(known: Expectations, vocab: Vocab, answers: dict[str, str], is_json: bool) -> Expectations:
+    """`answers` are the grammars of which one must follow the thinking."""
+    lark, thinking = Lark(vocab), known.thinking
 
     def constraint(start: str) -> Constraint:
         return Constraint.of(lark.finish(start), vocab, is_json=is_json, parts=answers)
 
-    answering = bool(thinking.answer) and opening.endswith(thinking.answer)
-    marker = "" if answering else lark.literal(thinking.answer)
-    answer = " | ".join(f"{marker * (name == 'answer')}@{name}" for name in answers)
-    if not known.thinking or answering or opening.rstrip().endswith(thinking.closing):
-        return replace(known, first=constraint(answer), answer=constraint(answer))
-    first = constraint(f'"\\n"? {lark.literal(thinking.opening)} | {answer}')
-    return replace(known, first=first, answer=constraint(rf"/\n\n?/? ({answer})"))
+    if not thinking or known.phase is Phase.AFTER:
+        answer = constraint(either(f"@{name}" for name in answers))
+        return replace(known, first=answer, answer=answer)
+    openings = {"answer": lark.literal(thinking.answer), "calls": ""}
+    start = either(f"{openings[name]}@{name}" for name in answers)
+    first = constraint(f'"\\n"? {lark.literal(thinking.opening)} | {start}')
+    return replace(known, first=first, answer=constraint(rf"/\n\n?/? {start}"))

@@ -8,25 +8,20 @@ from typing import Any
 
 from corral.chat import mends
 from corral.chat.calls import formats
+from corral.chat.calls.listing import listing, spelled_out
 from corral.chat.mends import Mend
 from corral.chat.template import ChatTemplate
 from corral.chat.thinking import find_thinking
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Message
 
-_LISTING = """You can call these functions:
-
-{listing}
-
-To call one, write this, and wait for its result:
-
-{example}"""
-
 _NAME, _KEY, _VALUE, _DESCRIPTION = "probe_tool", "probe_key", "probe_value", "probe_description"
+_DEFINED = "probe_definition"
 _PARAMETERS = {
     "type": "object",
     "properties": {_KEY: {"type": "string", "description": "a"}},
     "required": [_KEY],
+    "$defs": {_DEFINED: {}},
 }
 _TOOL = {
     "type": "function",
@@ -69,16 +64,22 @@ class Fitting:
         self.form = formats.named(self.format_name)
         native = self.format_name == shown != "generic"
         self._spelling[:0] = spelling if native else []
-        self.lists_tools = native and _DESCRIPTION in self._try(_conversation("u"))
+        listed = self._try(_conversation("u"))
+        self._lists_tools, self._lists_schemas = native and _DESCRIPTION in listed, _DEFINED in listed
+        self.tags = (*re.findall(r"</?\w[\w:]*>", template.source), "</tool_response>", "<tool_call>")
         self._mends: list[Mend] = [] if native else [partial(mends.calls_as_text, self.form)]
         self._choose_mends()
         self.thinking = find_thinking(self._try(_conversation("urt"))[-200:], template.source)
         self.knows_efforts = "reasoning_effort" in template.source
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        if tools and self.lists_tools:
+        if tools and self._lists_tools:
             try:
-                return self._render(messages, self._mends, variables | {"tools": tools})
+                return self._render(
+                    messages,
+                    self._mends,
+                    variables | {"tools": tools if self._lists_schemas else [*map(spelled_out, tools)]},
+                )
             except InvalidRequestError:
                 pass  # Many templates trip over a schema that their authors did not foresee.
         return self._render(
@@ -91,12 +92,12 @@ class Fitting:
         return self._template.render([*map(_reasoning_under_every_name, messages)], variables)
 
     def _with_listing(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self.form.write([("function_name", {"parameter": "value"})])
-        text = _LISTING.format(listing=listing, example=example)
         start = int(messages[0]["role"] == "system")
         return (
-            mends.one_system_turn([*messages[:start], {"role": "system", "content": text}]) + messages[start:]
+            mends.one_system_turn(
+                [*messages[:start], {"role": "system", "content": listing(tools, self.form)}]
+            )
+            + messages[start:]
         )
 
     def _try(self, messages: list[Message], chosen: Sequence[Mend] = ()) -> str:
@@ -110,7 +111,7 @@ class Fitting:
         messages = _conversation(roles)
         found = re.findall(r"text\d+[a-z]", self._try(messages, chosen))
         expected = re.findall(r"text\d+[a-z]", json.dumps(messages))
-        in_place = "s" not in roles or found == expected
+        in_place = found == expected if "s" in roles else found[-1:] == expected[-1:]
         return sorted(found) == sorted(expected) and in_place
 
     def _shown_format(self) -> tuple[str, list[Mend]]:
@@ -130,9 +131,9 @@ class Fitting:
 
     def _choose_mends(self) -> None:
         """From the last on, since what an earlier mend makes may need the later ones."""
-        first = len(self._mends)
+        base, first = self._mends, len(self._mends)
         for roles, candidates in reversed(_TRIALS):
-            if not self._keeps(roles, self._mends):
+            if not self._keeps(roles, base):
                 options = ([*self._mends[:first], mend, *self._mends[first:]] for mend in candidates)
                 self._mends = next((option for option in options if self._keeps(roles, option)), self._mends)
 

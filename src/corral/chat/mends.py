@@ -82,16 +82,15 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def remarks_as_reasoning(messages: list[Message]) -> list[Message]:
-    return [
-        message
-        | {
-            "content": "",
-            "reasoning_content": _joined(message.get("reasoning_content", ""), message["content"]),
-        }
-        if _has_remark(message)
-        else message
-        for message in messages
-    ]
+    """Only since the last user message, since templates drop the reasoning before that."""
+    turns = list(messages)
+    for index, message in reversed(list(enumerate(messages))):
+        if message["role"] == "user":
+            break
+        if _has_remark(message):
+            thought = _joined(message.get("reasoning_content", ""), message["content"])
+            turns[index] = message | {"content": "", "reasoning_content": thought}
+    return turns
 
 
 def remarks_as_turns(messages: list[Message]) -> list[Message]:

@@ -13,7 +13,7 @@ from corral.chat.calls.arguments import ArgumentReader
 from corral.chat.calls.patterns import words
 from corral.chat.calls.stages import Stages
 from corral.chat.cursor import Cursor, Reading
-from corral.chat.thinking import Thinking
+from corral.chat.thinking import Phase, Thinking
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta
 from corral.engine.constraint import Constraint
@@ -26,8 +26,7 @@ class Expectations:
     """What a request's replies may hold. `Expectations()` is plain text."""
 
     thinking: Thinking | None = None
-    thinks_at_once: bool = False
-    """The prompt has opened the thinking."""
+    phase: Phase = Phase.BEFORE
     budget_tokens: int | None = None
     thinking_end: Constraint | None = None
     """What is dictated when the budget is spent."""
@@ -52,6 +51,7 @@ class Parser(Reader):
         self._kind: type[str | Thought | CallDelta] = str
         self._space: list[str] = []
         """White space that is dropped if a marker follows it."""
+        self._mid_line = False
         self._prefilled = 0
         """How much of the held text the caller wrote, and so must not get back."""
         self._strayed = False
@@ -104,11 +104,12 @@ class Parser(Reader):
     def _say(self, text: str) -> None:
         if body := text.rstrip():
             self._emit("".join(self._space) + body)
-            self._space.clear()
+            self._space, self._mid_line = [], True
+        self._mid_line &= "\n" not in text[len(body) :]
         self._space.append(text[len(body) :])
 
     def _begin(self, kind: type[str | Thought | CallDelta]) -> None:
-        self._kind, self._space, self._prefilled = kind, [], 0
+        self._kind, self._space, self._mid_line, self._prefilled = kind, [], False, 0
 
     def _steer(self, constraint: Constraint | None) -> None:
         """The token that ended the last part may have begun this one. If it began it wrongly, that much is dropped."""
@@ -122,7 +123,7 @@ class Parser(Reader):
 
     def _read(self) -> Reading[None]:
         expected, text = self._expected, self._text
-        thinking, opened = expected.thinking, expected.thinks_at_once
+        thinking, opened = expected.thinking, expected.phase is Phase.WITHIN
         self._steer(None if opened else expected.first)
         while thinking and (opened or (yield from text.takes([thinking.opening, f"\n{thinking.opening}"]))):
             opened = False
@@ -153,18 +154,20 @@ class Parser(Reader):
 
     def _free_answer(self) -> Reading[None]:
         text, thinking, calls = self._text, self._expected.thinking, self._expected.calls
-        silent = thinking.silent if thinking else ()
+        silent = (*thinking.silent, thinking.opening) if thinking and thinking.silent else ()
         tag, first_word = (calls.form.tag, calls.form.first_word) if calls else ("", "")
         markers = (*silent, *filter(None, (tag, first_word)))
         while True:
             marker = yield from text.up_to(markers, self._say if calls else self._emit)
-            if calls and marker not in silent:
+            # The tag commits the model to a call. Without it, only a line that goes on to a tool's name does.
+            if calls and (marker == tag or (marker == first_word and not self._mid_line)):
                 lead = tag + calls.form.after_tag if marker == tag else ""
-                # The tag commits the model to a call. Without it, only a tool's name does.
                 if (yield from self._names_a_tool(lead, waits=not lead)):
                     yield from self._calls(lead)
             if text.take(len(marker)) not in silent:
                 self._say(marker)
+            elif thinking and marker == thinking.opening:
+                yield from self._think(thinking)
 
     def _names_a_tool(self, lead: str, *, waits: bool = True) -> Reading[bool]:
         """Look ahead, without reading, for the start of a call. Unless it `waits`, it is enough that one may come."""
@@ -201,9 +204,10 @@ class Parser(Reader):
         self._steer(callee.constraint)
         self._parts.append(CallDelta(index, id=f"call_{secrets.token_hex(12)}", name=name))
         self.called = True
-        if callee.loosened:
-            self.warning = f"The schema of {name} was enforced only in part. {callee.loosened}"
+        if callee.ignored:
+            ignored = ", ".join(sorted(callee.ignored))
+            self.warning = f"The schema of {name} was enforced only in part, without {ignored}."
         yield from self._text.skip(words(stages.form.middle))
         yield from ArgumentReader(
-            self._text, stages.form, callee.shapes, lambda more: self._parts.append(CallDelta(index, more))
+            self._text, stages.form, callee, lambda more: self._parts.append(CallDelta(index, more))
         ).read()

@@ -55,7 +55,7 @@ class Prompter:
 
     def _part(self, part: str | int | dict[str, Any], tenant: str) -> Seen:
         if isinstance(part, dict):
-            return self._sight.look(part["image"])
+            return self._sight.look(part["image"], tenant)
         if isinstance(part, str):
             return self._vocab.encode(part, parse_special=True), {}
         self._vocab.check([part])
@@ -73,9 +73,8 @@ class Prompter:
         body = vocab.encode(document)
         body = body[: len(body) - cut] if cut < len(body) else body
         if template := self._model.template("rerank"):
-            texts, mark = self._controls.marked(
-                {"query": query, "document": vocab.decode(body) if cut else document}
-            )
+            texts = {"query": query, "document": vocab.decode(body) if cut else document}
+            texts = self._controls.marked(texts, mark := self._controls.mark_for(texts))
             fields = re.compile(r"\{(query|document)\}")
             return Passage(self._controls.encode(fields.sub(lambda field: texts[field[1]], template), mark))
         if vocab.is_wordpiece:

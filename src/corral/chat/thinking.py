@@ -1,6 +1,7 @@
 """How each family of models sets its reasoning apart, and how much of it a request allows."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from corral.core.chat_options import ChatOptions
@@ -11,6 +12,14 @@ _BUDGET_TOKENS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
+class Phase(Enum):
+    """Where a prompt leaves the thinking."""
+
+    BEFORE = auto()
+    WITHIN = auto()
+    AFTER = auto()
+
+
 @dataclass(frozen=True)
 class Thinking:
     opening: str
@@ -18,7 +27,13 @@ class Thinking:
     answer: str = ""
     """What the answer opens with."""
     silent: tuple[str, ...] = ()
-    """Markup around the answer that says nothing."""
+    """Markup around the answer that says nothing. A model that writes any may also go back to thinking."""
+
+    def phase_after(self, prompt: str) -> Phase:
+        end = prompt[-200:].rstrip()
+        if end.endswith(self.opening):
+            return Phase.WITHIN
+        return Phase.AFTER if end.endswith(self.answer or self.closing) else Phase.BEFORE
 
 
 _KNOWN = [
@@ -27,7 +42,7 @@ _KNOWN = [
     Thinking("<seed:think>", "</seed:think>"),
     Thinking("<mm:think>", "</mm:think>"),
     Thinking("<ifm|think>", "</ifm|think>"),
-    Thinking("<|channel>thought", "<channel|>"),
+    Thinking("<|channel>thought", "<channel|>", silent=("<channel|>",)),
     Thinking(
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
@@ -35,6 +50,7 @@ _KNOWN = [
         silent=(
             *(f"<|channel|>{channel}" for channel in ("final", "commentary", "analysis")),
             *(" <|constrain|>json", " <|constrain|>JSON", "<|message|>", "<|end|>", "<|start|>assistant"),
+            " to=assistant",
         ),
     ),
     Thinking(

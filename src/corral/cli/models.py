@@ -13,10 +13,13 @@ from corral.cli.terminal import harmless, print_columns, size, tell
 from corral.core.errors import ModelError
 
 
-def pull(models: Annotated[list[str], typer.Argument(help=MODEL_HELP, metavar="MODEL ...")]) -> None:
+def pull(
+    models: Annotated[list[str], typer.Argument(help=MODEL_HELP, metavar="MODEL ...")],
+    models_dir: ModelsDir = None,
+) -> None:
     """Download models, and convert those that need it."""
     for model in models:
-        file = Catalog().resolve(model)
+        file = Catalog(models_dirs=models_dir or ()).resolve(model)
         print(harmless(f"{file.name} is ready: {file.path}"))
 
 

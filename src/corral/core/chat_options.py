@@ -47,7 +47,7 @@ def _describe(function: Any) -> dict[str, Any]:
         raise ValueError(f"{name or function} has no JSON schema: {str(error).splitlines()[0]}") from None
     if schema.get("type") != "object":
         raise ValueError(f"{name} must take its arguments by keyword")
-    return {"name": name, "description": inspect.getdoc(function), "parameters": schema}
+    return {"name": name, "description": inspect.cleandoc(function.__doc__ or ""), "parameters": schema}
 
 
 class SomeTools(Declared):

@@ -4,30 +4,21 @@ The call's grammar holds meanwhile, so the text is well formed.
 """
 
 import json
-from contextlib import suppress
 
-from corral.chat.calls.formats import JSON, Format
+from corral.chat.calls.formats import CONSTANTS, JSON, Format
 from corral.chat.calls.patterns import words
-from corral.chat.calls.shapes import Shapes
+from corral.chat.calls.stages import Callee
 from corral.chat.cursor import Cursor, Reading, Sink
+from corral.engine.schemas import Schema
 
 _SPACE = " \n"
-_CONSTANTS = {
-    "null": {"null": "null", "None": "null"},
-    "boolean": {"true": "true", "false": "false", "True": "true", "False": "false"},
-}
 _STARTS = {"object": "{", "array": "[", "number": "-0123456789", "integer": "-0123456789"}
 
 
 class ArgumentReader:
-    def __init__(self, text: Cursor, form: Format, shapes: Shapes, sink: Sink) -> None:
-        self._text, self._form, self._syntax, self._shapes, self._sink = (
-            text,
-            form,
-            form.arguments,
-            shapes,
-            sink,
-        )
+    def __init__(self, text: Cursor, form: Format, callee: Callee, sink: Sink) -> None:
+        self._text, self._sink = text, sink
+        self._form, self._syntax, self._callee = form, form.arguments, callee
 
     def read(self) -> Reading[None]:
         if not self._syntax.quote:
@@ -72,7 +63,8 @@ class ArgumentReader:
                 return
             if marker in "{," and within[-1] == "{" and (yield from text.peek()) != "}":
                 sink('"')
-                yield from text.through((":",), self._escaped)
+                quoted = yield from text.takes([quote])
+                yield from text.through((quoted + ":",), self._escaped)
                 sink('":')
 
     def _tagged(self) -> Reading[None]:
@@ -85,48 +77,48 @@ class ArgumentReader:
             key: list[str] = []
             yield from text.through((words(middle)[0],), key.append)
             self._sink(f"{joint}{json.dumps(''.join(key), ensure_ascii=False)}: ")
-            types = yield from self._types("".join(key))
-            yield from self._value(types, words(after)[0], after.startswith("\n"))
+            shapes = yield from self._shapes("".join(key))
+            yield from self._value(shapes, words(after)[0], after.startswith("\n"))
             yield from text.skip(words(after)[1:])
             joint = ", "
         self._sink("}")
 
-    def _types(self, key: str) -> Reading[set[str]]:
-        """Read on from a key to its value, and give the types that this may have."""
-        text, types = self._text, self._shapes.types_of(key)
+    def _shapes(self, key: str) -> Reading[list[Schema]]:
+        """Read on from a key to its value, and give the shapes that this may have."""
+        text, shapes = self._text, self._callee.shapes.of_argument(key)
         middle, other_middle = (self._syntax.around(string=string)[1] for string in (True, False))
         for word, other_word in zip(words(middle)[1:], words(other_middle)[1:], strict=True):
             found = yield from text.through((word, other_word))
             if word != other_word:
-                types = {"string"} if found == word else types - {"string"}
+                shapes = [shape for shape in shapes if (shape["type"] == "string") == (found == word)]
         if middle.endswith("\n"):
             yield from text.takes(["\n"])
-        return types
+        return shapes
 
-    def _value(self, types: set[str], closer: str, ends_with_break: bool) -> Reading[None]:
+    def _value(self, shapes: list[Schema], closer: str, ends_with_break: bool) -> Reading[None]:
+        """It is a string if it may be one and is none of the other shapes."""
         text, closers = self._text, (f"\n{closer}", closer) if ends_with_break else (closer,)
+        others = [shape for shape in shapes if shape["type"] != "string"]
+        constants = {
+            word + end: value
+            for shape in others
+            for word, value in CONSTANTS.get(shape["type"], {}).items()
+            for end in closers
+        }
         first = yield from text.peek()
-        if "string" not in types and first in "{[":
-            yield from self._json()
-            yield from text.through(closers)
-            return
-        constants = {word: value for kind in types for word, value in _CONSTANTS.get(kind, {}).items()}
-        pieces = [(yield from text.takes([word + end for word in constants for end in closers] or [""]))]
-        if pieces[0]:
-            self._sink(constants[pieces[0].removesuffix(closer).strip()])
-        elif "string" in types and not any(first in _STARTS.get(kind, "") for kind in types):
+        if constants and (constant := (yield from text.takes(constants))):
+            self._sink(constants[constant])
+        elif others == shapes:
+            yield from self._json() if first in "{[" else ()
+            yield from text.through(closers, self._sink)
+        elif any(first in _STARTS.get(shape["type"], "") for shape in others):  # Only its end can tell.
+            pieces: list[str] = []
+            yield from text.through(closers, pieces.append)
+            value = "".join(pieces)
+            self._sink(
+                value if self._callee.accepts_json(others, value) else json.dumps(value, ensure_ascii=False)
+            )
+        else:
             self._sink('"')
             yield from text.through(closers, self._escaped)
             self._sink('"')
-        else:  # Only its end can tell what it is.
-            yield from text.through(closers, pieces.append)
-            self._sink(_as_json("".join(pieces), types))
-
-
-def _as_json(text: str, types: set[str]) -> str:
-    if "string" not in types:
-        return text
-    with suppress(ValueError, RecursionError):
-        if "number" in types or not isinstance(json.loads(text), float):
-            return json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
-    return json.dumps(text, ensure_ascii=False)

@@ -33,8 +33,13 @@ class Arguments:
         pairs = []
         for key, value in arguments.items():
             before, middle, after = map(fixed, self.around(string=isinstance(value, str)))
-            pairs.append(before + key + middle + self.write_value(value) + after)
+            pairs.append(before + self.write_key(key) + middle + self.write_value(value) + after)
         return self.opening + self.between.join(pairs) + self.closing
+
+    def write_key(self, key: str) -> str:
+        if self == JSON:
+            return json.dumps(key, ensure_ascii=False)[1:-1]
+        return self.write_value(key) if self.nests and ":" in key else key
 
     def write_value(self, value: Any) -> str:
         if isinstance(value, str) and self != JSON:
@@ -52,6 +57,11 @@ class Arguments:
 
 
 JSON = Arguments('"$key": $value', "{", ", ", "}", quote='"')
+# Between tags, several templates print these as Python does, so that is what their models learned.
+CONSTANTS = {
+    "null": {"null": "null", "None": "null"},
+    "boolean": {"true": "true", "false": "false", "True": "true", "False": "false"},
+}
 
 
 @dataclass(frozen=True)
@@ -196,7 +206,7 @@ FORMATS = {
     ),
     "gpt-oss": Format(
         "(<|channel|>commentary)? to=functions.",
-        "$name(<|channel|>commentary)? (<|constrain|> )?json<|message|>$arguments",
+        "$name(<|channel|>commentary)?(<|channel|>analysis)? (<|constrain|> )?(json)?<|message|>$arguments",
     ),
     "minimax": Format(
         "<minimax:tool_call>\n",

@@ -1,4 +1,4 @@
-"""Takes a tool's JSON schema apart, for a grammar that is not JSON's, and loosens one that cannot be enforced."""
+"""Takes a tool's JSON schema apart, for a grammar that llguidance cannot write from it."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -7,50 +7,29 @@ from urllib.parse import unquote
 
 from corral.engine.schemas import Schema, narrow, parts_of
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+FAULTS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+"""What comes of a schema that is wrong, or that cannot be taken apart exactly."""
+
 _ALL_TYPES = ["string", "number", "boolean", "null", "object", "array"]
 _MOST_SHAPES = 256
-# Keywords that llguidance lacks, or has only in part.
-_HARD = {
-    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
-    *("format", "additionalItems", "minProperties", "maxProperties"),
+_NUMERIC = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
+# By the type that they bear on: the keywords beyond a value's structure.
+_ASSERTIONS = {
+    "": "not if then else",
+    "string": "pattern minLength maxLength",
+    "number": _NUMERIC,
+    "integer": _NUMERIC,
+    "array": "minItems maxItems prefixItems additionalItems unevaluatedItems uniqueItems "
+    "contains minContains maxContains",
+    "object": "minProperties maxProperties patternProperties unevaluatedProperties propertyNames "
+    "dependencies dependentRequired dependentSchemas",
 }
-_BOUNDS = {
-    *("pattern", "patternProperties", "minLength", "maxLength", "minItems", "maxItems", "prefixItems"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-}
-ASSERTIONS = _HARD - {"format"} | _BOUNDS
-
-
-def ever_looser(schema: Schema) -> Iterator[Schema]:
-    """The schema, and then versions that keep less of it, down to any object."""
-    yield schema
-    for dropped in (_HARD, _HARD | _BOUNDS):
-        looser = deepcopy(schema)
-        for part in parts_of(looser):
-            for key in dropped & part.keys():
-                del part[key]
-            if "oneOf" in part:
-                part.setdefault("anyOf", part.pop("oneOf"))
-        yield looser
-    if isinstance(named := schema.get("properties"), dict):
-        required = schema["required"] if isinstance(schema.get("required"), list) else []
-        yield {"properties": {key: _only_type(value) for key, value in named.items()}, "required": required}
-    yield {"type": "object"}
-
-
-def _only_type(schema: object) -> Schema:
-    return (
-        {"type": schema["type"]} if isinstance(schema, dict) and schema.get("type") in _TYPES.values() else {}
-    )
+ASSERTIONS = frozenset(" ".join(_ASSERTIONS.values()).split())
 
 
 class Shapes:
-    """A shape is a schema of one type, with no reference or alternative at its top.
-
-    The methods raise `ValueError` for what they cannot take apart exactly.
-    """
+    """A shape is a schema of one type, with no reference or alternative at its top."""
 
     def __init__(self, parameters: Schema) -> None:
         bare = not (
@@ -58,17 +37,15 @@ class Shapes:
         )
         takes_nothing = bare and parameters != {"type": "object"} and not parameters.get("required")
         self.root = narrow({"additionalProperties": False} if takes_nothing else parameters)
-        self.objects = self.of(self.root, ["object"])
+        self.objects = [shape for shape in self.of(self.root) if shape["type"] == "object"]
         if not self.objects:
             raise ValueError("it allows no object")
 
-    def of(self, schema: Any, types: list[str] = _ALL_TYPES) -> list[Schema]:
-        shapes = [shape for flat in self._flattened(schema) for shape in _by_type(flat)]
-        return [shape for shape in shapes if shape["type"] in types or types is _ALL_TYPES]
+    def of(self, schema: Any) -> list[Schema]:
+        return [shape for flat in self._flattened(schema) for shape in _by_type(flat)]
 
-    def types_of(self, key: str) -> set[str]:
-        """Those that the argument may have."""
-        return {shape["type"] for whole in self.objects for shape in self.of(schema_of(whole, key))}
+    def of_argument(self, key: str) -> list[Schema]:
+        return [shape for whole in self.objects for shape in self.of(schema_of(whole, key))]
 
     def standalone(self, schema: Any) -> Schema:
         """A part of the root, with all that it refers to."""
@@ -92,7 +69,7 @@ class Shapes:
             rest.pop(key) for key in ("anyOf", "oneOf") if key in rest
         ]
         if "$ref" in rest:
-            factors.append([self._referred_to(rest.pop("$ref"))])
+            factors.append([self.referred_to(rest.pop("$ref"))])
         flat = [rest]
         for alternatives in factors:
             flat = [
@@ -105,7 +82,7 @@ class Shapes:
                 raise ValueError("it has too many alternatives")
         return flat
 
-    def _referred_to(self, reference: str) -> Any:
+    def referred_to(self, reference: str) -> Any:
         target: Any = self.root
         opening, *steps = reference.split("/")
         for step in (unquote(step).replace("~1", "/").replace("~0", "~") for step in steps):
@@ -121,6 +98,15 @@ def schema_of(whole: Schema, key: str) -> Any:
     return whole.get("properties", {}).get(key, whole.get("additionalProperties", True))
 
 
+def is_open(shape: Schema) -> bool:
+    """Whether an object takes keys that it does not name. Unless it says so, one that names any does not."""
+    return shape.get("additionalProperties", not shape.get("properties")) is not False
+
+
+def assertions_of(shape: Schema) -> set[str]:
+    return shape.keys() & f"{_ASSERTIONS['']} {_ASSERTIONS.get(shape['type'], '')}".split()
+
+
 def _by_type(schema: Schema) -> Iterator[Schema]:
     given = schema.get("type", _ALL_TYPES)
     types = [given] if isinstance(given, str) else given
@@ -129,10 +115,11 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
     if not schema.keys() & {"const", "enum"}:
         yield from (schema | {"type": kind} for kind in types)
         return
+    by_kind: dict[str, list[Any]] = {}
     for value in [schema["const"]] if "const" in schema else schema["enum"]:
-        kind = _TYPES.get(type(value), "null")
-        if kind in types or (kind == "integer" and "number" in types):
-            yield {"type": kind, "const": value}
+        by_kind.setdefault(TYPES.get(type(value), "null"), []).append(value)
+    allowed = {*types, "integer"} if "number" in types else types
+    yield from ({"type": kind, "enum": values} for kind, values in by_kind.items() if kind in allowed)
 
 
 def _both(one: Schema, other: Schema) -> Schema:

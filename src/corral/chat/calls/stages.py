@@ -4,33 +4,53 @@ So a request with many tools costs no more for each token, and a tool is compile
 """
 
 import json
-from dataclasses import dataclass
 from functools import lru_cache
 
-from corral.chat.calls.formats import Format
-from corral.chat.calls.grammar import CallGrammar, either
+from corral.chat.calls.formats import JSON, Format
+from corral.chat.calls.loosening import ever_looser
 from corral.chat.calls.patterns import words
-from corral.chat.calls.shapes import Shapes, ever_looser
+from corral.chat.calls.shapes import FAULTS, Shapes, is_open
+from corral.chat.calls.values import Values
+from corral.chat.lark import Lark, either
 from corral.core.chat_options import Tool
 from corral.core.errors import InvalidRequestError
 from corral.engine.constraint import Constraint
 from corral.engine.gbnf import lark_literal
+from corral.engine.schemas import Schema
 from corral.llama.vocab import Vocab
 
 
-@dataclass(frozen=True)
 class Callee:
-    shapes: Shapes
-    constraint: Constraint
-    """From the end of its name on."""
-    loosened: str | None
-    """Why its schema is enforced only in part, if it is."""
+    def __init__(self, vocab: Vocab, form: Format, schema: Schema, *, parallel: bool) -> None:
+        self._vocab = vocab
+        self.shapes, lark = Shapes(schema), Lark(vocab)
+        values = Values(lark, form.arguments, self.shapes)
+        arguments = either(map(values.object, self.shapes.objects))
+        endings = [form.closing]
+        if parallel and form.between is not None:
+            # Some models break the line before they stop, which must not commit them to another call.
+            endings += [form.closing + "\n", form.between + form.head]
+        start = [
+            lark.pattern(form.middle),
+            arguments,
+            lark.pattern(form.tail),
+            either(map(lark.pattern, endings)),
+        ]
+        self.constraint = Constraint.of(lark.finish(" ".join(start)), vocab)
+        """From the end of its name to the end of all calls, or to the start of another."""
+        self.ignored = values.ignored
+
+    def accepts_json(self, shapes: list[Schema], text: str) -> bool:
+        lark = Lark(self._vocab)
+        check = Constraint.of(
+            lark.finish(Values(lark, JSON, self.shapes).value({"anyOf": shapes})), self._vocab
+        )
+        return check.follow(text) and check.satisfied
 
 
 class Stages:
     def __init__(self, vocab: Vocab, form: Format, tools: list[Tool], *, parallel: bool) -> None:
-        self.form = form
-        self._vocab, self._parallel = vocab, parallel
+        self.form, self._vocab = form, vocab
         self.callees = {
             tool.name: _callee(vocab, form, json.dumps(tool.parameters), parallel) for tool in tools
         }
@@ -43,31 +63,34 @@ class Stages:
         return self._naming[lead].copy()
 
     def naming_grammar(self, lead: str) -> str:
-        form, grammar = self.form, CallGrammar(self._vocab, self.form)
-        follower = form.middle if words(form.middle) else form.middle + form.arguments.opening
-        names = []
-        for name, callee in self.callees.items():
-            # Where nothing fixed follows, only its arguments tell a name from a longer one.
-            if not words(form.middle) and any(
-                other != name and other.startswith(name) for other in self.callees
-            ):
-                names.append(
-                    f"{lark_literal(name)} {grammar.after_name(callee.shapes, parallel=self._parallel)}"
-                )
-            else:
-                names.append(f"{lark_literal(name)} {grammar.pattern(follower)}")
-        return grammar.finish(grammar.pattern(lead + form.head) + either(names))
+        lark = Lark(self._vocab)
+        names = [
+            f"{lark_literal(name)} {either(map(lark.pattern, self._followers(callee.shapes)))}"
+            for name, callee in self.callees.items()
+        ]
+        return lark.finish(lark.pattern(lead + self.form.head) + either(names))
+
+    def _followers(self, shapes: Shapes) -> list[str]:
+        """What tells a whole name from the start of a longer one."""
+        form, syntax = self.form, self.form.arguments
+        if words(form.middle):
+            return [form.middle]
+        followers = []
+        if any(shape.get("properties") or is_open(shape) for shape in shapes.objects):
+            followers.append(syntax.around(string=False)[0])
+        if not all(shape.get("required") for shape in shapes.objects):
+            followers.append(syntax.closing or form.closing)
+        return [form.middle + syntax.opening + follower for follower in followers or [""]]
 
 
 @lru_cache(maxsize=512)
 def _callee(vocab: Vocab, form: Format, parameters: str, parallel: bool) -> Callee:
-    """Agents send schemas that no grammar can hold, and must not be refused for a tool that they may never call."""
-    fault = None
-    for schema in ever_looser(json.loads(parameters)):
+    for schema, dropped in ever_looser(json.loads(parameters)):
         try:
-            shapes, grammar = Shapes(schema), CallGrammar(vocab, form)
-            lark = grammar.finish(grammar.after_name(shapes, parallel=parallel))
-            return Callee(shapes, Constraint.of(lark, vocab), fault)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            fault = fault or str(error)
+            callee = Callee(vocab, form, schema, parallel=parallel)
+        except FAULTS as error:
+            fault = error
+        else:
+            callee.ignored |= dropped
+            return callee
     raise InvalidRequestError(f"This model cannot write calls in its tool format. {fault}")
