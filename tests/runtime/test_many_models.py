@@ -13,6 +13,7 @@ from corral.core import durations
 from corral.core.requests import Generate
 from corral.runtime import machine
 from tests import tiny
+from tests.catalog.hub_server import Hub
 from tests.processes import eventually
 
 LONG = {"max_tokens": 2000, "ignore_eos": True, "n": 128}
@@ -171,3 +172,22 @@ def test_model_files_give_settings_and_defaults_and_are_read_again(folder, monke
         assert engine.load("b").context == 512
         write("b", "parameters: {model: b.gguf, max_tokens: 6}")
         assert eventually(lambda: reply("b") == 6)
+
+
+def test_a_requests_name_starts_a_download_only_where_that_is_allowed(tmp_path, dense, monkeypatch):
+    with Hub(tmp_path / "hub") as hub:
+        (tmp_path / "hub/acme/model").mkdir(parents=True)
+        (tmp_path / "hub/acme/model/model-Q8_0.gguf").write_bytes(dense.read_bytes())
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        with (
+            corral.Engine(home=tmp_path, trust_names=False) as engine,
+            pytest.raises(corral.ModelNotFoundError),
+        ):
+            engine.complete("acme/model", "a")
+        assert not hub.requests
+        with corral.Engine(home=tmp_path, allow_downloads=True, threads=1) as engine:
+            steps = []
+            engine.load("acme/model", trusted=False, progress=steps.append)
+        hub.shutdown()
+    assert [*dict.fromkeys(step.action for step in steps)] == ["downloading", "loading"]

@@ -67,7 +67,7 @@ class Resident:
 
     def progressed(self, fraction: float) -> None:
         self.fraction = fraction
-        if time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LINES:
+        if 0 < fraction < 1 and time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LINES:
             self._logged_at = time.monotonic()
             log.info("Loading %s: %.0f%%", self.name, 100 * fraction)
 
@@ -110,6 +110,7 @@ class Resident:
     def ended(self, how: str) -> Failed:
         """What its requests are told."""
         if self.refusal:
+            log.info("%s was not loaded: %s", self.name, self.refusal.message)
             return self.refusal
         if self.stopped:
             return Failed.of(WorkerError(f"{self.name} was unloaded before the reply was complete."))

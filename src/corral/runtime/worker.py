@@ -28,6 +28,8 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            # The default, except under eventlet (in KoboldAI United), whose raw pipes may write only in part.
+            bufsize=-1,
             # Huge pages for the pool and the weights; and no idle BLAS threads of NumPy's on the model's cores.
             env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
             # Ctrl-C is for the parent to interpret.

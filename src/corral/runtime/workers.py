@@ -54,8 +54,8 @@ class Workers:
             if (resident := self._residents.get(key)) and resident.worker.process.poll() is not None:
                 self._rota.dying(key)
             self._rota.add(ticket, now)
-        if ticket.progress and key not in self._residents:
-            ticket.report("queued")
+        if ticket.progress:
+            self._report_arrival(ticket)
 
     def cancel(self, ticket: Ticket) -> None:
         """Harmless once the request is over. Takes no lock, since the garbage collector may call it."""
@@ -175,7 +175,6 @@ class Workers:
             self._clock.tick_by(0)
         else:
             resident.begin(self._ceiling_bytes(), self._hosting.hang_timeout, self._cores)
-            self._report(resident)
 
     def _hear(self, resident: Resident, message: Message) -> None:
         resident.watchdog.heard = True
@@ -207,6 +206,14 @@ class Workers:
                 self._dismiss_if_unused(resident.key, now)
             case Refused(failure):
                 resident.refusal = failure
+
+    def _report_arrival(self, ticket: Ticket) -> None:
+        key = ticket.model.key
+        with self._lock:
+            if (seat := self._rota.seats.get(key)) and seat.phase in ("starting", "loading"):
+                ticket.report("loading", self._residents[key].fraction)
+            elif ticket in self._rota.waiting.get(key, ()):
+                ticket.report("queued")
 
     def _report(self, resident: Resident) -> None:
         for ticket in self._rota.waiting.get(resident.key, ()):
