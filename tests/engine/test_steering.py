@@ -10,7 +10,8 @@ from corral.core.events import Delta, Done, Failed
 from corral.engine.bans import Bans, Phrases, Pick
 from corral.engine.sampling import Sampler
 from corral.engine.tokens import as_tokens
-from corral.llama.context import Context, Shape
+from corral.llama.context import Context
+from corral.llama.shape import Shape
 from tests import tiny
 from tests.engine.fake_memory import logits_after
 from tests.engine.traffic import Traffic, shortages, text, tight_limits

@@ -19,8 +19,4 @@ def spliced(runs: Iterable[Seen]) -> Seen:
 
 
 def opened(seen: Seen, vocab: Vocab) -> Seen:
-    """With the opening token that the model expects, unless it is there, as it is after many templates."""
-    tokens = seen[0]
-    if vocab.bos is not None and tokens[:1] != [vocab.bos] and (vocab.adds_bos or not tokens):
-        return spliced([([vocab.bos], {}), seen])
-    return seen
+    return spliced([(vocab.opening_for(seen[0]), {}), seen])

@@ -37,10 +37,11 @@ class Generation:
         context: int,
         checkpointed: bool,
         history: History | None = None,
+        adapters: tuple[float, ...] = (),
     ) -> None:
         options = self._options = request.options
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
-        self._history = history or History()
+        self._history, self._adapters = history or History(), adapters
         self._context = min(context, options.max_context_length or context)
         vocab.check([*options.logit_bias, *options.custom_token_bans])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -142,7 +143,10 @@ class Generation:
 
     def _sequence(self, tokens: list[int]) -> Sequence:
         request = self._request
-        return Sequence(as_tokens(tokens), request.tenant, self._options.deterministic, request.lasting)
+        scope = f"{request.tenant}\0{self._adapters}" if self._adapters else request.tenant
+        return Sequence(
+            as_tokens(tokens), scope, self._options.deterministic, request.lasting, self._adapters
+        )
 
     def _reader(self, prompt: Tokenised) -> Reader:
         options, reader = self._options, prompt.new_reader()

@@ -112,3 +112,4 @@ class Plan(Struct, frozen=True):
     runs: Sequence[Run]
     awaited: Sequence[Future[Floats]] = ()
     """The images that sequences are held up by, while they are encoded."""
+    adapters: tuple[float, ...] = ()

@@ -4,6 +4,7 @@ Invariants:
 - Sequences start in order of arrival, except that one may wait for a prefix that another is computing
   or that is being read from disk.
 - A running sequence with no gap, or whose image is being encoded, sits steps out. So a plan may have no runs.
+- All running sequences have one set of adapters, since libllama applies a set to a whole step.
 - The oldest running sequence is never paused, so every sequence that fits alone finishes.
 """
 
@@ -73,7 +74,8 @@ class Planner:
         for sequence in self.running:
             del sequence.draft[max(shares.get(sequence, 0) - sequence.gap, 0) :]
         runs = [self._run(sequence, count) for sequence, count in shares.items()]
-        return Plan(self.cache.take_moves(), runs, awaited), list(shares)
+        adapters = self.running[0].adapters if self.running else ()
+        return Plan(self.cache.take_moves(), runs, awaited, adapters), list(shares)
 
     def settle(self, sequence: Sequence) -> None:
         """Take back what the sequence did not pick of its draft."""
@@ -112,7 +114,7 @@ class Planner:
         deferred: list[Sequence] = []
         while self.waiting and len(self.running) + len(deferred) < self.limits.most_running:
             sequence = self.waiting[0]
-            if self.running and (sequence.alone or self.running[0].alone):
+            if self.running and not _can_run_beside(sequence, self.running[0]):
                 break
             if sequence.alone:
                 self.cache.evict_all()
@@ -237,3 +239,7 @@ class Planner:
             place, image = position(sequence.tokens, start), seeing.take_cells(sequence, count)
         self.cache.extend(lane, tokens)
         return Run(lane.id, place, tokens, max(end - max(start, sequence.first_output), 0), image)
+
+
+def _can_run_beside(sequence: Sequence, other: Sequence) -> bool:
+    return not (sequence.alone or other.alone) and sequence.adapters == other.adapters

@@ -29,6 +29,7 @@ class Memory(Protocol):
     def save(self, sequence: int, *, running_only: bool) -> State: ...
     def restore(self, sequence: int, state: State, *, running_only: bool) -> None: ...
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None: ...
+    def adapt(self, scales: Sequence[float]) -> None: ...
     def decode(self) -> Floats: ...
     def decode_image(
         self, sequence: int, embeddings: Floats, positions: Positions, *, causal: bool
@@ -44,9 +45,13 @@ class Runner:
         self.limits, self.costs, self.store = limits, costs, store
         self.clock = time.perf_counter
         self._memory = memory
+        self._adapters: tuple[float, ...] = ()
 
     def run(self, plan: Plan) -> list[Floats]:
         """The logits of each run, valid until the next step."""
+        if plan.adapters != self._adapters:
+            self._adapters = plan.adapters
+            self._memory.adapt(plan.adapters)
         started = self.clock()
         for move in plan.moves:
             self._move(move)

@@ -63,6 +63,8 @@ class Sequence:
     """Runs by itself in an empty pool, so that its rounding depends on nothing else."""
     lasting: bool = True
     """A later request may come back to it."""
+    adapters: tuple[float, ...] = ()
+    """The scale of each adapter, unless they are as loaded. Its `scope` says so too."""
     max_length: int = sys.maxsize
     """The most tokens that it can grow to."""
     yielded_seconds: float = 0

@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import llama_cpp
 
-from corral.core.errors import ModelError
+from corral.core.errors import InvalidRequestError, ModelError
+from corral.core.options import Options
 from corral.core.settings import Settings
 from corral.llama import library
 
@@ -35,9 +37,19 @@ def _open(model: llama_cpp.llama_model_p, path: Path) -> llama_cpp.llama_adapter
     return handle
 
 
-def apply(context: llama_cpp.llama_context_p, adapters: list[Adapter]) -> None:
-    """Replaces the context's set. What it has computed so far is then of no use."""
+def apply(context: llama_cpp.llama_context_p, adapters: list[Adapter], scales: Sequence[float] = ()) -> None:
     if count := len(adapters):
         handles = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*(one.handle for one in adapters))  # type: ignore[misc]
-        scales = (ctypes.c_float * count)(*(adapter.scale for adapter in adapters))
-        llama_cpp.llama_set_adapters_lora(context, handles, count, scales)
+        values = (ctypes.c_float * count)(*(scales or (adapter.scale for adapter in adapters)))
+        llama_cpp.llama_set_adapters_lora(context, handles, count, values)
+
+
+def scales_for(options: Options, adapters: list[Adapter]) -> tuple[float, ...]:
+    """What `apply` needs for a request."""
+    asked = {one.id: one.scale for one in options.adapters}
+    if asked and max(asked) >= len(adapters):
+        raise InvalidRequestError(
+            f"There is no adapter {max(asked)}: the model was loaded with {len(adapters)}, counted from 0. See --lora."
+        )
+    scales = tuple(float(asked.get(index, 0)) for index in range(len(adapters)))
+    return scales if asked and scales != tuple(adapter.scale for adapter in adapters) else ()

@@ -7,11 +7,11 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.llama import library
+from corral.llama import adapters, library
 from corral.llama.batch import Batch
 from corral.llama.image import Positions
 from corral.llama.model import Model
-from corral.llama.shape import Shape as Shape
+from corral.llama.shape import Shape
 
 Floats = NDArray[np.float32]
 State = NDArray[np.uint8]
@@ -38,6 +38,10 @@ class Context:
     def can_shift(self) -> bool:
         """Whether cells can be moved to other positions, if the model has plain attention."""
         return bool(llama_cpp.llama_memory_can_shift(self._memory)) and not self._model.has_position_table
+
+    def adapt(self, scales: Sequence[float]) -> None:
+        """Apply the model's adapters at these scales from now on; with none, at those that they were loaded with."""
+        adapters.apply(self.handle, self._model.adapters, scales)
 
     def _checked(self, sequence: int) -> int:
         if not 0 <= sequence < self.shape.sequences:

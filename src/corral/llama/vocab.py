@@ -87,6 +87,11 @@ class Vocab:
             return self.encode(text)
         return self.encode("\n" + text)[len(self.encode("\n")) :]
 
+    def opening_for(self, tokens: list[int]) -> list[int]:
+        """The token that the model expects before these, unless it is there, as it is after many templates."""
+        wanted = tokens[:1] != [self.bos] and (self.adds_bos or not tokens)
+        return [self.bos] if wanted and self.bos is not None else []
+
     def split_at_controls(self, text: str) -> list[str | int]:
         """Its runs of text, and the ids of the tokens between them that grammars know only by id."""
         return [self._specials.get(piece, piece) for piece in self._any_special.split(text) if piece]

@@ -18,7 +18,7 @@ from corral.engine.generation import Generation
 from corral.engine.history import History
 from corral.engine.pooler import Passage, Pooler, Pooling
 from corral.engine.turns import Turns
-from corral.llama import params
+from corral.llama import adapters, params
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.segments import SegmentEmbeddings
@@ -105,7 +105,8 @@ class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
             self._prompter.prompt(prompt, request.options, request.tenant) for prompt in request.prompts
         ]
         vocab, context = self._model.vocab, self.facts.context
-        return Generation(request, prompts, vocab, context, self._limits.checkpointed, self._history)
+        scales = adapters.scales_for(request.options, self._model.adapters)
+        return Generation(request, prompts, vocab, context, self._limits.checkpointed, self._history, scales)
 
     def opening(self, job: Generation | Pooling) -> list[Event]:
         return [job.started()] if isinstance(job, Generation) else []

@@ -5,12 +5,18 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from corral.core.declared import Declared
 from corral.core.options.output import OutputOptions
 from corral.core.options.penalties import PenaltyOptions
 from corral.core.options.sampling import SamplingOptions
 from corral.core.options.stories import StoryOptions
 
 _CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+
+
+class AdapterScale(Declared):
+    id: int = Field(ge=0)
+    scale: float = Field(default=1, ge=-1e4, le=1e4)
 
 
 class Options(StoryOptions, PenaltyOptions, SamplingOptions, OutputOptions):
@@ -43,6 +49,9 @@ class Options(StoryOptions, PenaltyOptions, SamplingOptions, OutputOptions):
 
     prediction: str | None = None
     """Text that the reply is likely to repeat, such as a file to edit. It changes the speed, never the reply."""
+
+    adapters: tuple[AdapterScale, ...] = Field(default=(), validation_alias=AliasChoices("adapters", "lora"))
+    """An `id` and a `scale` for each of the model's adapters to apply, counted from 0. Default: all, as loaded."""
 
     logprobs: int | None = Field(default=None, ge=0, le=100)
     """Report each reply token's log-probability, with this many of the likeliest alternatives."""

@@ -48,8 +48,7 @@ def negative_opening(options: Options, vocab: Vocab) -> list[int]:
     """The negative prompt's tokens. In KoboldCpp a line break and the whole prompt follow them."""
     text = options.negative_prompt + "\n" * (options.formulas == "koboldcpp")
     tokens = vocab.encode(text, parse_special=True)
-    opens = vocab.adds_bos and tokens[:1] != [vocab.bos]
-    return [vocab.bos, *tokens] if opens and vocab.bos is not None else tokens
+    return vocab.opening_for(tokens) + tokens
 
 
 def _normalised(logits: Floats) -> Floats:
