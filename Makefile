@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN = .venv/bin
+PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: serve test lint bench install
 
@@ -9,7 +10,7 @@ serve: install
 
 test:
 	@$(PYTHON) scripts/install.py test
-	$(BIN)/pytest $(FLAGS)
+	$(PYTEST) $(FLAGS)
 
 lint:
 	@$(PYTHON) scripts/install.py lint

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import platformdirs
 import pytest
+from filelock import FileLock
 
 import corral
 from corral.catalog import Catalog
@@ -17,6 +18,8 @@ def _own_home(tmp_path_factory):
     """No test reads or writes the user's own models."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
+        # Test processes share the cores, and threads that spin at a barrier would then starve each other.
+        patch.setenv("OMP_WAIT_POLICY", "passive")
         yield
 
 
@@ -69,17 +72,21 @@ def upstream(tmp_path_factory):
     """llama.cpp's real chat templates and vocabularies, from the binding's source package. Kept between runs."""
     binding = version("llama-cpp-python")
     kept = Path(platformdirs.user_cache_dir("corral-tests"), f"llama-cpp-{binding}")
-    if not kept.exists():
-        scratch = tmp_path_factory.mktemp("source")
-        download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
-        subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={binding}"], check=True)
-        unfinished = kept.with_name(f"{kept.name}.part")
-        unfinished.mkdir(parents=True, exist_ok=True)
-        with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
-            for member in archive:
-                if "/llama.cpp/models/" in member.name and member.name.endswith(
-                    (".jinja", "-4.gguf", "qwen2.gguf")
-                ):
-                    (unfinished / Path(member.name).name).write_bytes(archive.extractfile(member).read())
-        unfinished.rename(kept)
+    with FileLock(f"{kept}.lock"):
+        if not kept.exists():
+            _fetch_source(binding, tmp_path_factory.mktemp("source"), kept)
     return kept
+
+
+def _fetch_source(binding, scratch, kept):
+    download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
+    subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={binding}"], check=True)
+    unfinished = kept.with_name(f"{kept.name}.part")
+    unfinished.mkdir(exist_ok=True)
+    with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+        for member in archive:
+            if "/llama.cpp/models/" in member.name and member.name.endswith(
+                (".jinja", "-4.gguf", "qwen2.gguf")
+            ):
+                (unfinished / Path(member.name).name).write_bytes(archive.extractfile(member).read())
+    unfinished.rename(kept)

@@ -56,7 +56,10 @@ def show(model: Model, models_dir: ModelsDir = None) -> None:
         "stored by Corral": "yes" if info.stored else "no",
     }
     rows = [(label, str(value)) for label, value in facts.items() if value]
-    rows += [(name, shorten(str(value), 100)) for name, value in {**info.settings, **info.defaults}.items()]
+    rows += [
+        (name, "its own" if name.endswith("_template") else shorten(str(value), 100))
+        for name, value in {**info.settings, **info.defaults}.items()
+    ]
     print_columns(rows + [("warning", warning) for warning in info.warnings])
 
 
