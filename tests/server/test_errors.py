@@ -56,7 +56,7 @@ def test_a_name_from_the_network_is_never_a_path_or_a_download(client, tiny_mode
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0].content"),
         ("chat/completions", HELLO | {"model": "embedder"}, "only embeds"),
         ("completions", {"prompt": []}, "prompt must be"),
-        ("completions", {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
+        ("completions", {"prompt": "a", "suffix": "b"}, "no tokens for filling in the middle"),
         ("completions", {"prompt": "a", "best_of": 3}, "best_of is not supported"),
         ("embeddings", {"model": "embedder", "input": []}, "empty list"),
         ("embeddings", {"model": "embedder", "input": [None]}, "input must be text"),

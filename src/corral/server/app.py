@@ -13,13 +13,20 @@ from corral.server.anthropic import errors as anthropic_errors
 from corral.server.anthropic import routes as anthropic_routes
 from corral.server.connection import BodyIsJson, CancelOnDisconnect
 from corral.server.failures import HttpError
+from corral.server.localai import routes as localai_routes
 from corral.server.openai import errors as openai_errors
 from corral.server.openai import routes as openai_routes
 from corral.server.responses import routes as responses_routes
 from corral.server.service import Ready, Service
 from corral.server.wire import Json, json_response
 
-_ROUTERS = [openai_routes.router, responses_routes.router, anthropic_routes.router, management.router]
+_ROUTERS = [
+    openai_routes.router,
+    responses_routes.router,
+    anthropic_routes.router,
+    localai_routes.router,
+    management.router,
+]
 
 # By the start of the path, and the first match wins: a route that does not exist has a dialect too.
 _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {

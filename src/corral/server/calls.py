@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from corral.core.errors import CorralError
 from corral.core.events import Event
 from corral.core.requests import Request
+from corral.server import wire
 from corral.server.failures import HttpError
 from corral.server.wire import Json
 
@@ -16,6 +17,8 @@ _HEARTBEAT_SECONDS = 15
 
 class Streamer(ABC):
     """Frames the events of one generation."""
+
+    media_type = wire.EVENTS
 
     @abstractmethod
     def frame(self, event: Event) -> bytes: ...

@@ -38,7 +38,7 @@ class Service:
         if not call.streamer:
             return wire.json_response(call.whole([event async for event in events]))
         started = await anext(events)  # A bad request raises here, while it can still get its status.
-        return wire.event_stream(call.streamer.frames(started, events))
+        return wire.event_stream(call.streamer.frames(started, events), call.streamer.media_type)
 
 
 async def _when_ready(request: Request) -> Service:

@@ -1,4 +1,4 @@
-"""JSON and server-sent events, encoded by msgspec because this is the per-token path."""
+"""JSON, whole, in lines or as server-sent events, encoded by msgspec because this is the per-token path."""
 
 import json
 from collections.abc import AsyncIterator
@@ -8,6 +8,7 @@ import msgspec
 from fastapi.responses import Response, StreamingResponse
 
 Json = dict[str, Any]
+EVENTS, LINES = "text/event-stream", "application/x-ndjson"
 
 # Legal inside JSON strings, but many clients split lines on them.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
@@ -24,18 +25,26 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(encode(body), status, headers, "application/json")
 
 
-def event(body: object) -> bytes:
+def _on_one_line(body: object) -> bytes:
     data = encode(body)
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)
-    return b"data: " + data + b"\n\n"
+    return data
+
+
+def line(body: object) -> bytes:
+    return _on_one_line(body) + b"\n"
+
+
+def event(body: object) -> bytes:
+    return b"data: " + _on_one_line(body) + b"\n\n"
 
 
 def named_event(body: Json) -> bytes:
     return b"event: %s\n%s" % (body["type"].encode(), event(body))
 
 
-def event_stream(events: AsyncIterator[bytes]) -> Response:
+def event_stream(events: AsyncIterator[bytes], media_type: str = EVENTS) -> Response:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    return StreamingResponse(events, headers=headers, media_type=media_type)

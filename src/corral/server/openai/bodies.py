@@ -9,6 +9,7 @@ from corral.core.declared import Declared
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.server.bodies import Body, GenerationBody, Unsupported
+from corral.server.localai import extensions
 
 
 class StreamOptions(Declared):
@@ -49,15 +50,21 @@ class Reasoning(Declared):
 
 
 class ChoicesBody(GenerationBody):
-    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
+    unsupported: ClassVar[Unsupported] = {
+        **GenerationBody.unsupported,
+        **extensions.UNSUPPORTED,
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
-        "suffix": ("",),
     }
 
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_localais_fields(cls, body: Any) -> Any:
+        return extensions.unpacked(body) if isinstance(body, dict) else body
 
     def options(self, **overrides: Any) -> Options:
         schema = self.response_format.enforced if self.response_format else None
@@ -65,6 +72,8 @@ class ChoicesBody(GenerationBody):
 
 
 class ChatBody(ChoicesBody, ChatOptions):
+    unsupported: ClassVar[Unsupported] = ChoicesBody.unsupported | {"suffix": ("",)}
+
     messages: list[dict[str, Any]]
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=100)
@@ -121,6 +130,8 @@ class CompletionBody(ChoicesBody):
 
     prompt: str | list[Any]
     """Text or token ids, or a list of either."""
+    suffix: str | None = None
+    """The text after the reply, for a model that fills in the middle."""
     echo: bool = False
     """Put the prompt before the reply, with its log-probabilities if `logprobs` is set."""
     best_of: int | None = None

@@ -35,7 +35,7 @@ def translate(model: str, body: Body) -> Call:
             )
         case CompletionBody():
             request, writer = (
-                requests.complete(body.prompt, body.options(), body.echo),
+                requests.complete(body.prompt, body.options(), body.echo, body.suffix),
                 CompletionWriter(model, body),
             )
         case _:

@@ -11,7 +11,7 @@ from corral.core.events import CallDelta, Delta, Done, Event, Logprob, Usage
 from corral.server import wire
 from corral.server.calls import Streamer
 from corral.server.failures import HttpError
-from corral.server.openai.bodies import ChatBody, ChoicesBody, CompletionBody
+from corral.server.openai.bodies import ChatBody, ChoicesBody
 from corral.server.openai.errors import error_body
 from corral.server.warnings import warned
 from corral.server.wire import Json
@@ -47,13 +47,16 @@ class Writer(Streamer):
         body = {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
         return body | warned(reply.warning)
 
+    def chunks(self, delta: Delta) -> list[Json]:
+        choices = list(self._chunk_choices(delta))
+        if choices:
+            choices[0] |= self._prompt_logprobs(delta)
+        head = self._head | warned(delta.warning) if delta.warning else self._head
+        return [{**head, "choices": [choice]} for choice in choices]
+
     def frame(self, event: Event) -> bytes:
         if isinstance(event, Delta):
-            choices = list(self._chunk_choices(event))
-            if choices:
-                choices[0] |= self._prompt_logprobs(event)
-            head = self._head | warned(event.warning) if event.warning else self._head
-            return b"".join(wire.event({**head, "choices": [choice]}) for choice in choices)
+            return b"".join(map(wire.event, self.chunks(event)))
         if isinstance(event, Done) and self._body.stream_options.include_usage:
             return wire.event({**self._head, "choices": [], "usage": _usage(event.usage)}) + _END
         return _END if isinstance(event, Done) else b""
@@ -135,7 +138,7 @@ class ChatWriter(Writer):
 class CompletionWriter(Writer):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: str, body: CompletionBody) -> None:
+    def __init__(self, model: str, body: ChoicesBody) -> None:
         super().__init__(model, body)
         self._echo = body.echo
         self._offsets: Counter[int] = Counter()

@@ -1,0 +1,1 @@
+"""What LocalAI adds to OpenAI's API."""

@@ -1,0 +1,29 @@
+"""An instruction and the texts to apply it to."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from corral.core.requests import Edit, Generate
+from corral.server.bodies import Unsupported
+from corral.server.calls import Call
+from corral.server.openai.bodies import ChoicesBody, CompletionBody
+from corral.server.openai.writers import CompletionWriter
+
+
+class EditBody(ChoicesBody):
+    unsupported: ClassVar[Unsupported] = CompletionBody.unsupported
+
+    instruction: str
+    input: str | Annotated[list[str], Field(min_length=1)] = ""
+
+
+class _EditWriter(CompletionWriter):
+    id_prefix, whole_object, chunk_object = "edit-", "edit", "edit"
+
+
+def translate(model: str, body: EditBody) -> Call:
+    inputs = [body.input] if isinstance(body.input, str) else body.input
+    request = Generate([Edit(body.instruction, text) for text in inputs], body.options())
+    writer = _EditWriter(model, body)
+    return Call(request, writer.whole, writer if body.stream else None)
