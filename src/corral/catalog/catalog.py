@@ -75,7 +75,7 @@ class Catalog:
         source = f"{place.source}:{place.quant}" if place.quant else place.source
         raise ModelNotFoundError(f"{model} is not stored here yet; run `corral pull {source}`.")
 
-    def create(self, name: str, base: str, /, **values: Any) -> ModelFile:
+    def create(self, name: str, base: str | ModelInfo, /, **values: Any) -> ModelFile:
         """Lists a copy of the listed model `base`, with `values` over its settings and defaults.
 
         The weights are not copied. Some settings name files, so `values` must come from a trusted caller.
@@ -83,7 +83,7 @@ class Catalog:
         other = names.named(name, self._candidates())
         if other and names.identity(other.name) == names.identity(name) and not other.created:
             raise InvalidRequestError(f"{other.place} already has the name {name}; choose another.")
-        self._created.write(name, self.find(base), values)
+        self._created.write(name, self.find(base) if isinstance(base, str) else base, values)
         return self.find(name)
 
     def remove(self, name: str) -> int:

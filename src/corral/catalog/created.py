@@ -14,7 +14,7 @@ from corral.catalog import names
 from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children
 from corral.catalog.formats import localai
-from corral.catalog.model import ModelFile
+from corral.catalog.model import ModelFile, ModelInfo
 from corral.core.chat_options import ChatOptions
 from corral.core.errors import DownloadError, InvalidRequestError, ModelError
 from corral.core.options import Options
@@ -34,7 +34,7 @@ class Created:
             for model in localai.models(files, ())
         ]
 
-    def write(self, name: str, base: ModelFile, values: Mapping[str, Any]) -> None:
+    def write(self, name: str, base: ModelFile | ModelInfo, values: Mapping[str, Any]) -> None:
         """The file appears whole, and only if it describes a model that can be used."""
         import yaml  # Not needed to read a folder of GGUF files.
 

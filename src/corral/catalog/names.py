@@ -1,6 +1,7 @@
 """Settles which model has which name."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -8,10 +9,16 @@ from corral.catalog.candidate import Candidate
 from corral.core.errors import ModelNotFoundError
 
 _DEFAULT_TAG = ":latest"
+_HUB = re.compile(r"^(?:https://)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 
 
 def untagged(name: str) -> str:
     return name.removesuffix(_DEFAULT_TAG)
+
+
+def on_hub(name: str) -> str:
+    """Ollama's `hf.co/owner/repo:latest` as `owner/repo`."""
+    return _HUB.sub("", untagged(name))
 
 
 def identity(name: str) -> str:
@@ -37,7 +44,7 @@ def distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 def named(name: str, candidates: Sequence[Candidate]) -> Candidate | None:
     """A listed name comes before another model's alias. Ollama's clients add `:latest` to any name."""
-    for wanted in dict.fromkeys([name, untagged(name)]):
+    for wanted in dict.fromkeys([name, untagged(name), on_hub(name)]):
         answering = [candidate for candidate in candidates if candidate.answers_to(wanted)]
         if answering:
             return min(answering, key=lambda candidate: candidate.name != wanted)

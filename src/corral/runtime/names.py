@@ -13,6 +13,7 @@ from typing import Any
 
 from corral.catalog import Catalog, ModelFile, Progress
 from corral.catalog.filenames import split_parts
+from corral.catalog.names import untagged
 from corral.core.errors import CorralError, ModelNotFoundError
 from corral.core.hosting import Hosting
 from corral.core.loading import Loading
@@ -145,6 +146,9 @@ class Names:
         if self._overrides.pop(target.identity, None):
             self._checked.clear()
 
+    def recheck(self) -> None:
+        self._checked.clear()
+
     def serve(self, target: Target) -> None:
         """Its load has succeeded."""
         folder, name = key = target.asked_as
@@ -159,7 +163,7 @@ class Names:
                 self._targets[key] = replace(target, asked_as=key)
 
     def _file(self, name: str, trusted: bool, progress: Progress | None) -> ModelFile:
-        alias = self._aliases.get(name) or self._default.get(name)
+        alias = self._aliases.get(name) or self._aliases.get(untagged(name)) or self._default.get(name)
         if not (trusted or alias):
             return self._catalog.find(name, download=self._hosting.allow_downloads, progress=progress)
         if trusted:
