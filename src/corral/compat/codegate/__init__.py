@@ -1,0 +1,1 @@
+"""CodeGate's inference engine, whose keywords and results are those of llama-cpp-python."""
