@@ -1,5 +1,6 @@
 import base64
 import ctypes
+import io
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,7 @@ from PIL import Image
 import corral
 from corral.chat import image_fetching, image_sources, pictures
 from corral.chat.images import Sight
+from corral.client.messages import conversation
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.loading import Loading
 from corral.core.settings import Settings
@@ -175,6 +177,26 @@ def test_a_photograph_is_turned_upright():
 )
 def test_every_mode_gives_the_colour_that_a_person_sees(file, colour):
     assert pictures.decode(file, 99).getpixel((0, 0)) == colour
+
+
+def given_in_python(picture):
+    (message,) = conversation([{"role": "user", "content": [picture]}])
+    return pictures.decode(message["content"][0]["image"], 99)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "CMYK", "YCbCr", "HSV"])
+def test_a_pillow_image_of_any_mode_keeps_its_colour(mode):
+    picture = given_in_python(Image.new("RGB", (2, 2), "red").convert(mode))
+    assert picture.getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=3)
+
+
+def test_a_pillow_image_is_turned_upright_or_refused_like_its_file():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photograph = saved(Image.new("RGB", (6, 4)), "JPEG", exif=exif)
+    assert given_in_python(Image.open(io.BytesIO(photograph))).size == (4, 6)
+    with pytest.raises(InvalidRequestError, match="truncated"):
+        given_in_python(Image.open(io.BytesIO(noise()[:200])))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ Messages = str | Sequence[Mapping[str, Any]]
 _ROLES = {"developer": "system", "function": "tool"} | {
     role: role for role in ("system", "user", "assistant", "tool")
 }
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 def conversation(messages: Messages) -> list[Message]:
@@ -83,12 +84,22 @@ def _part(given: object, where: str) -> str | dict[str, str | bytes]:
             except OSError as error:
                 raise InvalidRequestError(f"The image {given} cannot be read: {error.strerror}.") from None
     if hasattr(given, "getpixel") and hasattr(given, "save"):  # Pillow's image.
-        given.save(file := BytesIO(), "TIFF")
-        return {"image": file.getvalue()}
+        return {"image": _as_png(given)}
     kind = given.get("type") if isinstance(given, Mapping) else type(given).__name__
     raise InvalidRequestError(
         f"{where} has a part of type {kind!r}; only parts with text or an image are supported."
     )
+
+
+def _as_png(picture: Any) -> bytes:
+    try:
+        kept = picture if picture.mode in _PNG_MODES else picture.convert("RGBA")
+        kept.save(file := BytesIO(), "PNG", exif=picture.getexif(), compress_level=1)
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(
+            f"A Pillow image cannot be read ({error}). Give its file instead."
+        ) from None
+    return file.getvalue()
 
 
 def _call(given: Any, where: str) -> dict[str, Any]:
