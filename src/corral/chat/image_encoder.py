@@ -17,14 +17,13 @@ from cachetools import LRUCache, cached
 from corral.chat import pictures
 from corral.core.errors import InvalidRequestError
 from corral.llama.context import Floats
-from corral.llama.image import Grid
+from corral.llama.image import KEPT_EMBEDDINGS_BYTES, Grid
 from corral.llama.model import Model
 from corral.llama.projector import Layout, Projector, Slices
 
 _KEPT_LAYOUTS = 1024
 # Enough to last from a request's arrival to its encoding, as a rule. They are cut again if not.
 _KEPT_SLICES = 2
-_KEPT_EMBEDDINGS_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class ImageEncoder:
         self._thread = ThreadPoolExecutor(1)
         self.layout = cached(LRUCache(_KEPT_LAYOUTS), _key, Lock())(self._lay_out)
         self._slices = cached(LRUCache(_KEPT_SLICES), _key, Lock())(self._cut)
-        embeddings = LRUCache[object, Floats](_KEPT_EMBEDDINGS_BYTES, getsizeof=lambda rows: rows.nbytes)
+        embeddings = LRUCache[object, Floats](KEPT_EMBEDDINGS_BYTES, getsizeof=lambda rows: rows.nbytes)
         self._embeddings = cached(embeddings, _key)(self._embed)
 
     def identify(self, content: bytes, tenant: str) -> ImageFile:

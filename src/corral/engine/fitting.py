@@ -11,6 +11,7 @@ from corral.engine import memory
 from corral.engine.limits import Limits
 from corral.engine.sizing import Sizer, Sizes
 from corral.llama.devices import Device
+from corral.llama.image import KEPT_EMBEDDINGS_BYTES
 from corral.llama.outline import Outline
 from corral.llama.shape import STEP_TOKENS, Shape
 
@@ -20,7 +21,6 @@ _POOLED_SEQUENCES = 32
 _STEPS = 256
 # For the driver's own buffers, on each GPU.
 _GPU_RESERVE_BYTES = 2**29
-_ENCODED_IMAGES_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _companions(loading: Loading) -> Estimate:
     if loading.mmproj:
         size = _size(loading.mmproj, "projector")
         # mtmd tells the size of its buffer only to C++, so half the weights stands for it.
-        estimate += Estimate(weights=size, compute=size // 2, prefixes=_ENCODED_IMAGES_BYTES)
+        estimate += Estimate(weights=size, compute=size // 2, prefixes=KEPT_EMBEDDINGS_BYTES)
     return estimate
 
 

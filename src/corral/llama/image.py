@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Positions = NDArray[np.int32]
 """A column for each cell, and a row for each axis: one, or four with M-RoPE."""
 
+KEPT_EMBEDDINGS_BYTES = 2**28
+"""How much of its projector's output a model remembers."""
+
 
 @dataclass(frozen=True)
 class Grid:
