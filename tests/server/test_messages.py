@@ -122,6 +122,12 @@ def test_a_call_that_is_cut_has_the_values_that_are_complete(ask):
     assert (said(cut), cut.stop_reason) == ([{"city": "Oslo"}], "max_tokens")
 
 
+@pytest.mark.parametrize("edit", [{"cutstrings": "will "}, {"trimsuffix": "look.!"}], ids=str)
+def test_text_that_an_edit_held_back_comes_before_the_call(ask, edit):
+    blocks = ask("Look", tools=[WEATHER], extra_body=edit).content
+    assert ([block.type for block in blocks], blocks[0].text[-5:]) == (["text", "tool_use"], "look.")
+
+
 def test_a_prefill_is_continued(ask):
     assert said(ask("Hi", {"role": "assistant", "content": "Hello"})) == [" there."]
 

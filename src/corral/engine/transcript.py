@@ -61,7 +61,9 @@ class Transcript:
             if isinstance(part, str):
                 self._parts.append(self._edits.push(self._stream.push(part)))
             else:
-                self._parts += [self._edits.push(self._stream.flush()), part]
+                # No answer follows a call, and what the edits hold belongs before it.
+                held = self._edits.push(self._stream.flush(), last=isinstance(part, CallDelta))
+                self._parts += [held, part]
 
     def take(self, finish_reason: FinishReason | None = None, warning: str | None = None) -> list[Delta]:
         """What is new."""
