@@ -111,8 +111,9 @@ def test_each_ending_has_its_reason(ask):
 
     assert ending(ask("Hi", stop_sequences=["lo th"])) == (["Hel"], "stop_sequence", "lo th")
     assert ending(ask("Hi", max_tokens=1)) == (["Hello"], "max_tokens", None)
-    full = ask("x" * 2000, extra_body={"ignore_eos": True})
-    assert full.stop_reason == "model_context_window_exceeded"
+    for most in (200, None):
+        full = ask("x" * 2000, extra_body={"ignore_eos": True, "max_tokens": most})
+        assert full.stop_reason == "model_context_window_exceeded"
 
 
 def test_a_call_that_is_cut_has_the_values_that_are_complete(ask):

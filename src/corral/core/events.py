@@ -89,6 +89,8 @@ class Delta(_Event, frozen=True):
     warning: str | None = None
     tokens: tuple[int, ...] = ()
     """Those picked since the last delta, if the request asks for them."""
+    filled: bool = False
+    """It was the window that ended the choice, not `max_tokens`."""
 
 
 class Pooled(_Event, frozen=True):

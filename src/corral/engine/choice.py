@@ -90,7 +90,7 @@ class Choice:
         if not self.finish_reason:
             return self.transcript.take()
         warning = " ".join(filter(None, [self.prompt_warning, self._warning()]))
-        return self.transcript.take(self.finish_reason, warning or None)
+        return self.transcript.take(self.finish_reason, warning or None, self._filled)
 
     def _generate(self, own: Floats, logits: Floats) -> None:
         """Pick by `logits`, and score by the model's `own`."""
@@ -176,8 +176,12 @@ class Choice:
         else:
             self.finish_reason = "tool_calls" if reason == "stop" and self.reader.called else reason
 
+    @property
+    def _filled(self) -> bool:
+        return self.finish_reason == "length" and self.generated != self.options.max_tokens
+
     def _warning(self) -> str | None:
-        if self.finish_reason == "length" and self.generated != self.options.max_tokens:
+        if self._filled:
             longest = max(sequence.max_length for sequence in self.sequences)
             return f"The reply was cut: it filled the context of {longest} tokens."
         if self.transcript.stop and self.constraint and not self.constraint.satisfied:

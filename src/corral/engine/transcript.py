@@ -65,7 +65,9 @@ class Transcript:
                 held = self._edits.push(self._stream.flush(), last=isinstance(part, CallDelta))
                 self._parts += [held, part]
 
-    def take(self, finish_reason: FinishReason | None = None, warning: str | None = None) -> list[Delta]:
+    def take(
+        self, finish_reason: FinishReason | None = None, warning: str | None = None, filled: bool = False
+    ) -> list[Delta]:
         """What is new."""
         deltas = [self._delta(part) for part in joined(self._parts)]
         self._parts = []
@@ -76,7 +78,9 @@ class Transcript:
             self._logprobs, self.prompt_logprobs = [], []
         if finish_reason:
             last = deltas[-1] if deltas else Delta(self._index)
-            deltas[-1:] = [replace(last, finish_reason=finish_reason, stop=self.stop, warning=warning)]
+            deltas[-1:] = [
+                replace(last, finish_reason=finish_reason, stop=self.stop, warning=warning, filled=filled)
+            ]
         if self._tokens and deltas:
             deltas[0], self._tokens = replace(deltas[0], tokens=tuple(self._tokens)), []
         return deltas

@@ -25,7 +25,6 @@ _DELTAS = {
 class MessageWriter(BlockWriter):
     def __init__(self, model: str, body: MessagesBody, warnings: Sequence[str]) -> None:
         super().__init__(warnings)
-        self._max_tokens = body.max_tokens
         self._hides_thinking = body.thinking.display == "omitted"
         self.reply = {
             "id": f"msg_{secrets.token_hex(12)}",
@@ -71,7 +70,7 @@ class MessageWriter(BlockWriter):
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
 
     def _end(self, last: Delta, usage: Usage) -> Iterator[Json]:
-        ending = {"stop_reason": self._stop_reason(last, usage), "stop_sequence": last.stop}
+        ending = {"stop_reason": _stop_reason(last), "stop_sequence": last.stop}
         self.reply |= ending | {"usage": _usage(usage)}
         yield {
             "type": "message_delta",
@@ -81,19 +80,19 @@ class MessageWriter(BlockWriter):
         }
         yield {"type": "message_stop"}
 
-    def _stop_reason(self, last: Delta, usage: Usage) -> str:
-        if last.finish_reason == "length":
-            short = usage.completion_tokens < (self._max_tokens or 0)
-            return "model_context_window_exceeded" if short else "max_tokens"
-        if last.stop is not None:
-            return "stop_sequence"
-        return "tool_use" if last.finish_reason == "tool_calls" else "end_turn"
-
     def failure(self, error: HttpError) -> bytes:
         return wire.named_event(error_body(error))
 
     def heartbeat(self) -> bytes:
         return wire.named_event({"type": "ping"})
+
+
+def _stop_reason(last: Delta) -> str:
+    if last.finish_reason == "length":
+        return "model_context_window_exceeded" if last.filled else "max_tokens"
+    if last.stop is not None:
+        return "stop_sequence"
+    return "tool_use" if last.finish_reason == "tool_calls" else "end_turn"
 
 
 def _delta(block: Block, delta: Json) -> Json:
