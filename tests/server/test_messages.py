@@ -93,6 +93,12 @@ def test_tool_choice_is_obeyed(ask):
     assert ask("Compare", tools=tools, tool_choice={"type": "none"}).stop_reason == "end_turn"
 
 
+def test_the_model_sees_a_tools_examples(ask):
+    tool = WEATHER | {"description": "Forecasts.", "input_examples": [{"city": "Tromsø"}]}
+    prompt = ask("Hi", tools=[tool], extra_body={"echo": True}).content[0].text
+    assert json.dumps('Forecasts.\n\nExample inputs: [{"city": "Tromsø"}]', ensure_ascii=False) in prompt
+
+
 def test_thinking_is_off_unless_asked_for_and_keeps_to_its_budget(ask):
     assert said(ask("Think")) == said(ask("Think", thinking={"type": "disabled"})) == ["Hello there."]
     assert said(ask("Think", thinking=THINKING)) == ["Let me see.", "Hello there."]

@@ -1,5 +1,7 @@
 """A body as the internal request."""
 
+import json
+
 from corral.client import requests
 from corral.client.results import collect_tokens
 from corral.server.anthropic.bodies import MessagesBody
@@ -41,7 +43,7 @@ def _chat_options(body: MessagesBody) -> Json:
     choice, thinking = body.tool_choice, body.thinking
     choices = {"any": "required", "tool": {"names": [choice.name]}}
     return {
-        "tools": [tool | {"type": None} for tool in tools(body.tools, body.messages) if not _built_in(tool)],
+        "tools": [_function(tool) for tool in tools(body.tools, body.messages) if not _built_in(tool)],
         "tool_choice": choices.get(choice.type, choice.type),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
         "reasoning_effort": "none" if thinking.type == "disabled" else _effort(body),
@@ -54,6 +56,14 @@ def _effort(body: MessagesBody) -> str:
     """The latest that was given. Thinking was asked for, so the template's default, which may be none, will not do."""
     efforts = [*(turn.output_config.effort for turn in reversed(body.messages)), body.output_config.effort]
     return next(filter(None, efforts), "medium")
+
+
+def _function(tool: Json) -> Json:
+    """Chat templates have no place for `input_examples`, so the description has them."""
+    description, examples = tool.get("description") or "", tool.get("input_examples")
+    if examples and isinstance(description, str):
+        description = f"{description}\n\nExample inputs: {json.dumps(examples, ensure_ascii=False)}".lstrip()
+    return tool | {"type": None, "description": description}
 
 
 def _built_in(tool: Json) -> bool:
