@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral import ModelError, Options
+from corral import InvalidRequestError, ModelError, Options
 from corral.core.options.order import USUAL_ORDER
 from corral.engine.sampling import Sampler, likeliest
 from corral.engine.sampling.candidates import Candidates
@@ -151,6 +151,12 @@ def test_the_repeat_penalty_pushes_a_negative_logit_down():
 def test_logits_that_are_not_numbers_are_an_error(temperature):
     with pytest.raises(ModelError, match="not numbers"):
         pick([0.0, np.nan], temperature=temperature)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_forbidding_every_token_is_the_requests_fault(temperature):
+    with pytest.raises(InvalidRequestError, match="custom_token_bans"):
+        pick([0.0, -np.inf], temperature=temperature, custom_token_bans=[0])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.core.errors import ModelError
+from corral.core.errors import CorralError, InvalidRequestError, ModelError
 from corral.llama.context import Floats
 
 Ids = NDArray[np.intp]
@@ -28,9 +28,7 @@ class Candidates:
         self.ids: Ids = logits.argmax(0, keepdims=True) if count == 1 else likeliest(logits, count)
         self.scores: Doubles = logits.take(self.ids).astype(np.float64)
         if not (len(self.ids) and math.isfinite(self.scores[0])):
-            raise ModelError(
-                "The model gave no usable token: its logits are not numbers, or all are forbidden."
-            )
+            raise _no_candidate(logits)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -82,6 +80,15 @@ def likeliest(logits: Floats, count: int) -> Ids:
         highest, floor = logits.max(), _LOWEST
     ids = (logits >= (math.nan if math.isnan(highest) else floor)).nonzero()[0]
     return ids.take(logits.take(ids).argsort()[: -count - 1 : -1])
+
+
+def _no_candidate(logits: Floats) -> CorralError:
+    if logits.max() == -math.inf:
+        return InvalidRequestError(
+            "Every token that may come next is forbidden. "
+            "Leave out logit_bias, custom_token_bans or ignore_eos, or loosen the constraint."
+        )
+    return ModelError("The model gave no usable token: its logits are not numbers.")
 
 
 def _digest(key: bytes) -> int:
