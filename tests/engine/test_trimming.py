@@ -85,6 +85,8 @@ def test_a_conversation_loses_whole_turns_and_keeps_its_system_message(engine, d
     assert sum(count > 40 for count in computed(replies[1:])) <= 2
     with pytest.raises(ContextOverflowError):
         engine.chat(dense, "x" * 500, **WINDOW)
+    with pytest.raises(ContextOverflowError):
+        engine.chat(dense, messages * 5, n_keep=-1, max_tokens=1)
     with pytest.raises(InvalidRequestError, match="memory is for raw prompts"):
         engine.chat(dense, "x", memory="y")
 

@@ -32,4 +32,4 @@ class StoryOptions(Declared):
     def trims(self) -> bool:
         if self.truncate is not None:
             return self.truncate
-        return bool(self.n_keep or self.memory or self.max_context_length or self.smart_context)
+        return bool(self.n_keep > 0 or self.memory or self.max_context_length or self.smart_context)
