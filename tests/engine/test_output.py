@@ -70,6 +70,11 @@ def test_a_grammar_goes_on_where_it_was_cut(engine, dense):
     assert engine.complete(dense, "x", **asked).text == "1234"
 
 
+def test_stop_strings_are_few_enough_not_to_hold_up_other_requests(engine, dense):
+    with pytest.raises(InvalidRequestError, match=r"stop: .* at most 1024"):
+        engine.complete(dense, "x", stop=[f"{number}." for number in range(1025)])
+
+
 def test_a_banned_id_must_be_the_models(engine, dense):
     with pytest.raises(InvalidRequestError, match="99999 is not a token"):
         engine.complete(dense, "x", custom_token_bans=[99999])

@@ -32,6 +32,7 @@ class OutputOptions(Declared):
 
     stop: Texts = Field(
         default=(),
+        max_length=1024,  # Each is looked for after every token, while other requests wait.
         validation_alias=AliasChoices(
             "stop", "stop_sequence", "stop_sequences", "stopping_strings", "stopwords"
         ),
