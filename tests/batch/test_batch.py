@@ -139,12 +139,14 @@ def test_mistaken_paths(engine, source, target):
         corral.run_batch(engine, source, target, model="nothing")
 
 
-def test_interleaved_prefixes_are_each_computed_once_in_a_small_pool(dense, source, target):
-    source.write_text("\n".join(row(str(i), f"{'wxyz'[i % 4] * 300} {i}") for i in range(200)))
-    with corral.Engine(kv_tokens=512, cache_ram=0, cache_disk=0) as engine:
+def test_interleaved_prefixes_are_each_computed_once_in_a_small_pool(dense, source, target, monkeypatch):
+    # Rows in flight reach the model in any order, and in this pool each late one would evict the next prefix.
+    monkeypatch.setattr("corral.batch.run._ROWS_IN_FLIGHT", 1)
+    source.write_text("\n".join(row(str(i), f"{'wxyz'[i % 4] * 300} {i}") for i in range(40)))
+    with corral.Engine(threads=1, kv_tokens=512, cache_ram=0, cache_disk=0) as engine:
         corral.run_batch(engine, source, target, model=dense, progress=False)
     usages = [one["response"]["body"]["usage"] for one in results(target)]
-    assert sum(usage["prompt_tokens_details"]["cached_tokens"] < 300 for usage in usages) <= 8
+    assert sum(usage["prompt_tokens_details"]["cached_tokens"] < 300 for usage in usages) == 4
 
 
 def test_after_kills_no_row_is_lost_or_repeated(dense, source, target):
