@@ -41,11 +41,11 @@ def saved(catalog, models):
         ({"quantkv": 2}, {"cache_type_k": "q4_0", "cache_type_v": "q4_0"}),
         ({"quantkv": "q8_0", "noflashattention": True}, {"cache_type_k": "q8_0", "flash_attention": False}),
         ({"usecpu": True, "usecuda": None}, {"accelerator": "cpu"}),
-        ({"usevulkan": [0, 2]}, {"accelerator": "vulkan", "gpus": (0, 2)}),
+        ({"usevulkan": [0, 2]}, {"accelerator": "vulkan,auto", "gpus": (0, 2)}),
         (
             {"usecublas": ["lowvram", "1", "mmq", "rowsplit"], "tensor_split": [3, 1]},
             {
-                "accelerator": "cuda",
+                "accelerator": "cuda,auto",
                 "gpus": (1,),
                 "low_vram": True,
                 "split_mode": "row",

@@ -230,6 +230,7 @@ def test_every_forwarded_and_obsolete_setting_is_reported(load, caplog):
             {"gpu_layers": 9, "low_vram": True, "accelerator": "cpu"},
             "gpu_layers, low_vram do nothing",
         ),
+        ("dense", {"accelerator": "abacus,auto"}, "no abacus device, so "),
         ("dense", {"yarn_beta_fast": 8}, "rope_scaling is not yarn"),
         ("dense", {"pooling": "last"}, "embeddings is off"),
         ("dense", {"overrides": "llama.no_such=int:1"}, "llama.no_such does nothing"),

@@ -1,11 +1,14 @@
 """The GPUs that this build of llama.cpp finds, and those among them that the settings choose."""
 
+import logging
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
 from corral.core.errors import ModelError
 from corral.core.settings import Settings
 from corral.llama import library
+
+log = logging.getLogger(__name__)
 
 # From ggml-backend.h.
 _GPU, _INTEGRATED_GPU = 1, 2
@@ -48,7 +51,7 @@ def _kind(name: str) -> str:
 
 def choose(settings: Settings, devices: list[Device]) -> list[Device]:
     """The GPUs to use. They are of one kind, since two backends may drive the same card."""
-    gpus = _of_one_kind(settings.accelerator, [device for device in devices if device.is_gpu])
+    gpus = _first_found(settings.accelerator or "auto", [device for device in devices if device.is_gpu])
     if not gpus or settings.gpu_layers == 0:
         return []
     if settings.gpus:
@@ -61,19 +64,26 @@ def choose(settings: Settings, devices: list[Device]) -> list[Device]:
     return [main] if settings.split_mode == "none" else gpus
 
 
-def _of_one_kind(accelerator: str | None, gpus: list[Device]) -> list[Device]:
-    if accelerator is None or accelerator.lower() == "auto":
-        gpus = [gpu for gpu in gpus if not gpu.uses_ram] or gpus
-        return [gpu for gpu in gpus if gpu.kind == gpus[0].kind]
-    kind, kinds = _kind(accelerator), ["cpu", *dict.fromkeys(gpu.kind for gpu in gpus)]
-    if kind == "cuda" and "cuda" not in kinds and "rocm" in kinds:  # KoboldCpp's usecuda covers both.
-        kind = "rocm"
-    if kind not in kinds:
-        raise ModelError(
-            f"This build of llama.cpp finds no {accelerator} device. Set accelerator to {' or '.join(kinds)}, "
-            "or run `corral doctor` to see how to build for a GPU."
-        )
+def _first_found(accelerators: str, gpus: list[Device]) -> list[Device]:
+    wanted = [name.strip() for name in accelerators.split(",")]
+    kinds = [*dict.fromkeys(gpu.kind for gpu in gpus), "cpu"]
+    kind = next(filter(None, (_among(gpus, name) for name in wanted)), None)
+    lacking = f"This build of llama.cpp finds no {wanted[0]} device"
+    remedy = "`corral doctor` to see how to build for a GPU"
+    if kind is None:
+        raise ModelError(f"{lacking}. Set accelerator to {' or '.join(kinds)}, or run {remedy}.")
+    if not _among(gpus, wanted[0]):
+        log.warning("%s, so %s is used. Run %s.", lacking, kind, remedy)
     return [gpu for gpu in gpus if gpu.kind == kind]
+
+
+def _among(gpus: list[Device], accelerator: str) -> str | None:
+    """The kind that it stands for, if there is one here."""
+    kinds = [gpu.kind for gpu in sorted(gpus, key=lambda gpu: gpu.uses_ram)] + ["cpu"]
+    name = _kind(accelerator)
+    # KoboldCpp's usecuda covers ROCm too.
+    meant = {"auto": kinds, "cuda": ["cuda", "rocm"]}.get(name, [name])
+    return next((kind for kind in meant if kind in kinds), None)
 
 
 def _nth(gpus: list[Device], index: int, setting: str) -> Device:

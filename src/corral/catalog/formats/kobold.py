@@ -80,7 +80,8 @@ def _accelerator(keys: _Keys, config: Config) -> None:
         config.set("accelerator", entry.holding("cpu"))
     for key, accelerator in (("usecuda", "cuda"), ("usecublas", "cuda"), ("usevulkan", "vulkan")):
         if key in keys and (entry := keys.pop(key)).unquoted is not False:
-            config.set("accelerator", entry.holding(accelerator))
+            # The file may come from another machine, and KoboldCpp too carries on without the device.
+            config.set("accelerator", entry.holding(f"{accelerator},auto"))
             words = [word.text() for word in entry.items()]
             if gpus := [word for word in words if word.isdecimal()]:
                 config.set("gpus", entry.holding(gpus))

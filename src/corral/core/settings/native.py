@@ -118,7 +118,7 @@ class Compute(Declared):
 
 class Devices(Declared):
     accelerator: str | None = None
-    """cpu, or a kind that `corral doctor` lists, such as cuda, vulkan or metal. Default: any GPU found."""
+    """cpu, auto, or a kind that `corral doctor` lists. Of several, as in cuda,auto, the first found. Default: auto."""
 
     gpus: Annotated[tuple[_Index, ...], Numbers] = ()
     """Which of the accelerator's devices to use, counted from 0. Default: all."""
