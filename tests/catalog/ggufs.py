@@ -4,13 +4,15 @@ import gguf
 import numpy as np
 
 
-def write_gguf(path, architecture="llama", tensors=("a", "b"), rows=8, parts=1, **keys):
+def write_gguf(
+    path, architecture="llama", tensors=("a", "b"), rows=8, parts=1, tokens=("one", "two"), **keys
+):
     """Returns the first part's path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=len(tensors) // parts if parts > 1 else 0)
     writer.add_context_length(2048)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    writer.add_token_list(["one", "two"])
+    writer.add_token_list(list(tokens))
     writer.add_token_scores([0.0, 1.0])
     for key, value in keys.items():
         (writer.add_string if isinstance(value, str) else writer.add_uint32)(key, value)

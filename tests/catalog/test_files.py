@@ -9,7 +9,7 @@ import gguf
 import pytest
 
 from corral.catalog import Catalog, ModelFile
-from corral.catalog.header import BLOCK_SIZES
+from corral.catalog.header import BLOCK_SIZES, read_header
 from corral.core.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from tests.catalog.ggufs import contents, write_gguf
 
@@ -25,6 +25,13 @@ def test_a_link_keeps_its_own_name(catalog, tmp_path):
     link = tmp_path / "friendly.gguf"
     link.symlink_to(write_gguf(tmp_path / "0a1b2c"))
     assert catalog.resolve(str(link)) == ModelFile("friendly", link, "completion", revision=ANY)
+
+
+def test_a_vocabulary_of_any_texts_is_stepped_over(tmp_path):
+    tokens = ["\0" * (number % 9) + "\n" * (1 + number % 100) for number in range(700)]
+    tokens[200] = "long" * 100
+    header = read_header(write_gguf(tmp_path / "a.gguf", tokens=tokens, after=7))
+    assert (header.metadata["after"], [*header.tensors]) == (7, ["a", "b"])
 
 
 def test_the_headers_are_described(catalog, models):

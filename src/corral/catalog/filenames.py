@@ -1,5 +1,6 @@
 """What the names of GGUF files say, in a folder or a repository alike: parts, quantizations and projectors."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -24,7 +25,7 @@ _SPLIT = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!00000)\d{5})")
 
 def children(folder: Path) -> list[Path]:
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]  # noqa: PTH208
     except OSError:  # A file, or a folder that is closed to us: neither may hide the models beside it.
         return []
 

@@ -6,11 +6,12 @@ vocabulary. This one steps over arrays, so that starting and listing stay quick.
 
 import math
 import mmap
+import re
 import stat
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from corral.core.errors import ModelError
@@ -33,6 +34,7 @@ _DEFAULT_ALIGNMENT = 32
 _MAX_DIMENSIONS = 4
 _PRE_GGUF_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"nsgg", b"algg")
 _AGAIN = "download it again"
+_RUN_TEXTS, _SHORT_TEXT_BYTES = 128, 128
 
 
 @dataclass(frozen=True)
@@ -118,16 +120,30 @@ class _Cursor:
         if kind != _STRING:
             self.offset += count * struct.calcsize("<" + self._code(kind))
             return kind
-        read_length = struct.Struct("<Q").unpack_from
-        for _ in range(count):
-            self.offset += 8 + read_length(self.data, self.offset)[0]
+        for _ in range(count // _RUN_TEXTS):
+            if run := _short_texts().match(self.data, self.offset):
+                self.offset = run.end()
+            else:
+                self._skip_texts(_RUN_TEXTS)
+        self._skip_texts(count % _RUN_TEXTS)
         return kind
+
+    def _skip_texts(self, count: int) -> None:
+        for _ in range(count):
+            self.offset += 8 + struct.unpack_from("<Q", self.data, self.offset)[0]
 
     @staticmethod
     def _code(kind: int) -> str:
         if kind not in _SCALARS:
             raise ValueError(f"unknown value type {kind}")
         return _SCALARS[kind]
+
+
+@cache
+def _short_texts() -> re.Pattern[bytes]:
+    """A run of texts, each after its length. It steps over a vocabulary several times as fast as a loop does."""
+    texts = (re.escape(struct.pack("<Q", length)) + b".{%d}" % length for length in range(_SHORT_TEXT_BYTES))
+    return re.compile(b"(?:%b){%d}" % (b"|".join(texts), _RUN_TEXTS), re.DOTALL)
 
 
 def _parse(path: Path, cursor: _Cursor) -> Header:
