@@ -181,6 +181,28 @@ def test_a_bad_file_is_named_with_line_and_cause_and_hides_nothing(text, fault, 
     assert [info.problem for info in catalog.list()] == [str(raised.value), None, None]
 
 
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ("backend: rwkv", {}),
+        ("backend: cuda12-llama-cpp", {}),
+        ("options: ['pooling:rank', 'n_parallel:2']", {"reranking": True, "parallel": 2}),
+        ("threads: -1, n: 0, options: ['parallel:-1']", {}),
+    ],
+)
+def test_what_localai_accepts_is_no_fault(text, settings, catalog, models):
+    write_gguf(models / "weights.gguf")
+    (models / "any.yaml").write_text(f"{{model: weights.gguf, {text}}}")
+    model = catalog.find("any")
+    assert (model.settings, model.defaults, model.warnings) == (settings, {}, ())
+
+
+def test_a_prompt_cache_path_counts_where_localai_has_left_its_state(catalog, models, full):
+    (models / "cache").mkdir()
+    (models / "cache/story").write_text("LocalAI's")
+    assert catalog.find("story").settings["prompt_cache_path"] == str(models / "cache/story")
+
+
 def test_a_list_shares_keys_and_finds_weights_in_the_models_folders(home, models, tmp_path):
     weights = write_gguf(models / "weights.gguf")
     (file := tmp_path / "all.yaml").write_text(

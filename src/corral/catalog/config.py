@@ -114,12 +114,9 @@ class Config:
                 given[field] = entry.holding([*map(str, paths)] if field == "lora" else str(paths[0]))
         if (entry := given.get("chat_template")) and "{" not in entry.text():
             given["chat_template"] = entry.holding(self.read(self.find(entry)))
-        if entry := given.pop("prompt_cache_path", None):
+        if entry := given.get("prompt_cache_path"):
             folder = entry.file.parent / os.path.expanduser(entry.text().replace("\\", "/"))  # noqa: PTH111
-            if stamp(folder) and not folder.is_dir():
-                self.skip(entry, "it names a file, which is left as it is; name a folder")
-            else:
-                given["prompt_cache_path"] = entry.holding(str(folder))
+            given["prompt_cache_path"] = entry.holding(str(folder))
 
     def _validate(self, kind: type[D]) -> D:
         """Quotes decide nothing: a value is a number if its field takes one, and is otherwise text."""

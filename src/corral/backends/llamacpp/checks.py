@@ -5,17 +5,12 @@ from collections.abc import Iterator, Sequence
 from corral.core.errors import ModelError
 from corral.core.loading import Loading
 from corral.core.settings import Settings
+from corral.core.settings.backends import is_llama_cpp
 from corral.core.settings.native import Positions
 from corral.llama import header, trial
 from corral.llama.devices import Device
 from corral.llama.structure import Structure
 
-# LocalAI's names for llama.cpp, and for the ggml programs whose models it has taken over.
-_BACKENDS = {
-    *("llama-cpp", "llama.cpp", "llamacpp", "llama", "go-llama", "llama-stable", "llama-ggml"),
-    *("bert-embeddings", "dolly", "falcon", "falcon-ggml", "gpt2", "gpt4all", "gpt4all-llama", "gpt4all-mpt"),
-    *("gptneox", "mpt", "replit", "rwkv", "starcoder"),
-}
 _FOR_GPUS = ("gpu_layers", "gpus", "main_gpu", "tensor_split", "split_mode", "low_vram")
 _FOR_YARN = ("yarn_beta_fast", "yarn_beta_slow")
 _FOR_GENERATING = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_path", "context_shift")
@@ -23,7 +18,7 @@ _FOR_GENERATING = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_path"
 
 def refuse_what_cannot_work(loading: Loading) -> None:
     path, settings = loading.parts[0], loading.settings
-    if settings.backend and settings.backend.lower() not in _BACKENDS:
+    if settings.backend and not is_llama_cpp(settings.backend):
         raise ModelError(
             f"There is no backend {settings.backend!r} for {path}. Leave it out to run a GGUF file on llama-cpp."
         )

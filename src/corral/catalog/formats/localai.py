@@ -1,6 +1,5 @@
 """LocalAI's YAML, which is Corral's own model file too: any of our settings and options is a key in it."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,22 +10,23 @@ from corral.catalog.entry import Entry
 from corral.catalog.formats import described, localai_prompts, registrations
 from corral.catalog.yaml_files import read_yaml
 from corral.core.errors import ModelError
+from corral.core.settings.backends import is_llama_cpp
 
 VERSION = 1
 SUFFIXES = (".yaml", ".yml")
 
-_LLAMA_CPP = re.compile(r".*llama[-.]cpp.*|(go-)?llama(-stable|-ggml)?|bert-embeddings", re.IGNORECASE)
 # Read when the model is listed, or meant only for people.
 _ABOUT = ("name", "model", "version", "backend", "disabled", "download_files", "description", "usage")
 _PROMPTS = ("template", "roles", "system_prompt")
 _KEYS = (*_ABOUT, *_PROMPTS, "parameters", "options", "known_usecases", "function")
 _PREFIXES = {"grpc": "grpc_", "autogptq": "autogptq_", "vall-e": "", "tts": ""}
 _ZERO_IS_UNSET = {
-    "context_size", "threads", "batch", "rope_freq_base", "rope_freq_scale", "yarn_ext_factor",
+    "context_size", "batch", "rope_freq_base", "rope_freq_scale", "yarn_ext_factor",
     "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow", "lora_scale", "n_draft", "ngqa", "rms_norm_eps",
     "max_tokens", "top_p", "repeat_last_n", "mirostat_tau", "mirostat_eta", "grpc_attempts",
-    "grpc_attempts_sleep_time",
+    "grpc_attempts_sleep_time", "n",
 }  # fmt: skip
+_CHOSEN_BELOW_ONE = ("threads", "parallel", "n_parallel")
 _USES = {"embeddings": "embeddings", "rerank": "reranking"}
 _UNUSED = {
     "function": "Corral finds the format of tool calls in the template, or takes it from `tool_format`",
@@ -86,7 +86,7 @@ def _check_runs_here(keys: dict[str, Entry]) -> None:
         raise version.fault(f"is {version.text()}, but this Corral reads version {VERSION}; upgrade Corral")
     if (disabled := keys.get("disabled")) and disabled.switch():
         raise disabled.fault("is on; turn it off to use the model")
-    if (backend := keys.get("backend")) and not _LLAMA_CPP.fullmatch(backend.text().strip()):
+    if (backend := keys.get("backend")) and not is_llama_cpp(backend.text()):
         raise backend.fault(
             f"is {backend.text():.80}, but Corral runs only llama-cpp; use a GGUF model with that"
         )
@@ -117,6 +117,12 @@ def _take(entry: Entry, config: Config) -> None:
     elif key == "known_usecases":
         for use in {item.text().lower().removeprefix("flag_") for item in entry.items()} & _USES.keys():
             config.set(_USES[use], entry.holding(True))
+    elif key == "pooling" and value == "rank":
+        config.set("reranking", entry.holding(True))
+    elif key == "pooling" and value == "none":
+        config.skip(entry, "Corral gives one embedding for each text")
+    elif key in _CHOSEN_BELOW_ONE and (is_negative or value == 0):
+        return
     elif key == "context_size" and is_negative:
         config.set("context", entry.holding(config.summary.trained_context))
     elif key in ("gpu_layers", "temperature") and is_negative:

@@ -22,7 +22,7 @@ class Common(Declared):
     gpu_layers: int | None = also("gpu_layers", "gpulayers", "n_gpu_layers", "num_gpu", ge=0, lt=2**31)
     """Layers to put on the GPU. Default: as many as fit."""
 
-    parallel: int | None = Field(default=None, ge=1)
+    parallel: int | None = also("parallel", "n_parallel", ge=1)
     """The most requests that a model runs at once; the others wait. 1 turns parallel requests off."""
 
     keep_alive: Duration | None = None
