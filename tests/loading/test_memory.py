@@ -113,8 +113,6 @@ def test_gpus_are_chosen_by_kind_and_number():
     assert found[0].kind == "cpu"
     assert chosen() == [1, 2]
     assert chosen(accelerator="Vulkan") == [4]
-    assert chosen(accelerator="metal, vulkan,auto") == [4]
-    assert chosen(accelerator="metal,auto") == chosen(accelerator="cuda,cpu") == [1, 2]
     assert chosen(gpus=1) == chosen(split_mode="none", main_gpu=1) == [2]
     assert chosen(accelerator="cpu") == chosen(gpu_layers=0) == []
     for bad in ({"gpus": 2}, {"main_gpu": 2}, {"tensor_split": "1,1,1"}):

@@ -68,6 +68,7 @@ class Candidate:
             revision=(*weights.values(), *config.loaded.values()),
             source=self.source,
             warnings=tuple(config.warnings),
+            paired=config.paired,
             watched=watched | weights | config.loaded | config.consulted,
         )
 

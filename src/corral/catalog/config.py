@@ -34,6 +34,7 @@ class Config:
         """Where a relative path may also lead."""
         self.downloaded = False
         """The weights come from the store, where their repository's projector is too."""
+        self.paired = False
         self.settings: dict[str, Any] = {}
         self.defaults: dict[str, Any] = {}
         self.warnings: list[str] = []

@@ -31,6 +31,8 @@ class ModelFile:
     """The model file or manifest that describes it, if there is one."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
     """The keys in its files that have no effect, and why."""
+    paired: bool = field(default=False, compare=False)
+    """Its `mmproj` only lies beside the weights, and nobody asked for it."""
     watched: Mapping[Path, Stamp] = field(default_factory=dict, compare=False, repr=False)
     found_at: float = field(default_factory=time.monotonic, compare=False, repr=False)
 

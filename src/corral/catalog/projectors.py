@@ -34,6 +34,7 @@ def pair(config: Config) -> None:
         config.warnings.append(f"{projector} is not used, since it is for a model of another size.")
     else:
         config.set("mmproj", Entry("mmproj", str(projector), projector, 1))
+        config.paired = True
 
 
 @lru_cache(maxsize=4096)

@@ -4,16 +4,15 @@ import re
 from functools import lru_cache
 
 _REASONS = {
-    "port port_param host ssl multiuser ratelimit maxrequestsize quiet": (
-        "one server has many models, so `corral serve` takes such settings as flags"
-    ),
+    "port port_param host": "one server has many models, so give `corral serve` its --port and --host",
+    "ssl multiuser ratelimit maxrequestsize quiet": "a model's file does not set up the server",
     "password": "a model's file cannot protect the server, so anyone who reaches it can use the model",
     r"sd\w+ tts\w+ music\w+ whisper\w+ embeddings\w+": "a file describes one language model",
     r"horde\w+ admin\w* \w*rpc\w* multiplayer websearch mcpfile preloadstory savedatafile routermode autoswapmode": (
         "Corral lacks these services of KoboldCpp"
     ),
     "prompt promptlimit cli nomodel singleinstance ignoremissing downloaddir unpack analyze export\\w+ version": (
-        "they belong to KoboldCpp's launcher"
+        "Corral does not have KoboldCpp's launcher"
     ),
     "failsafe": "the instruction sets are chosen when llama.cpp is built",
     r"autofit\w* smartcache nofastforward useswa noswa swapadding enableguidance": "Corral decides this by itself",
