@@ -2,15 +2,22 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN = .venv/bin
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+NEED_EXTRAS = tests/extras tests/page
 
-.PHONY: serve test lint bench install
+.PHONY: serve test test-extras test-all lint bench install
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
 
 test:
 	@$(PYTHON) scripts/install.py test
-	$(PYTEST) $(FLAGS)
+	$(PYTEST) $(NEED_EXTRAS:%=--ignore %) $(FLAGS)
+
+test-extras:
+	@$(PYTHON) scripts/install.py test-all extras
+	$(PYTEST) $(NEED_EXTRAS) $(FLAGS)
+
+test-all: test test-extras
 
 lint:
 	@$(PYTHON) scripts/install.py lint

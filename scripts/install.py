@@ -1,6 +1,6 @@
-"""Sets up .venv with Corral and the dependency groups named as arguments. Does nothing when that is done.
+"""Sets up .venv with Corral and the dependency groups named as arguments; `extras` stands for all of those.
 
-It runs before anything is installed, so it uses the standard library alone.
+It does nothing when that is done. It runs before anything is installed, so it uses the standard library alone.
 """
 
 import hashlib
@@ -17,12 +17,15 @@ from pathlib import Path
 if sys.version_info < (3, 11):  # noqa: UP036 (this is what tells the user)
     sys.exit("Corral needs Python 3.11 or newer: install it, then run make again with PYTHON=python3.11.")
 
+import tomllib  # Only now, since it is new in 3.11.
+
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PIP = [str(VENV / "bin/python"), "-m", "pip"]
 LOG = VENV / "install.log"
 PROJECT = (ROOT / "pyproject.toml").read_text()
 BINDING = re.findall(r'"(llama-cpp-python==[^"]+)"', PROJECT)[0]
+EXTRAS = tomllib.loads(PROJECT)["project"]["optional-dependencies"]
 SKIP_COMMON = ROOT / "scripts/skip-common.cmake"
 LEAN_FLAGS = "-DMTMD_VIDEO=OFF"
 
@@ -132,7 +135,8 @@ def main() -> None:
     once("binding", wheel, "Installing llama.cpp", ["--force-reinstall", "--no-deps", wheel])
     once("corral", digest(PROJECT), "Installing Corral", ["--editable", "."])
     for group in sys.argv[1:]:
-        once(group, digest(PROJECT), f"Installing the {group} tools", ["--group", group])
+        arguments = ["--editable", f".[{','.join(EXTRAS)}]"] if group == "extras" else ["--group", group]
+        once(group, digest(PROJECT), f"Installing the {group} packages", arguments)
 
 
 if __name__ == "__main__":

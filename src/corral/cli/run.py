@@ -13,6 +13,7 @@ from corral.cli.terminal import complain, harmless, tell, think_aloud
 from corral.client.engine import Engine
 from corral.core.chat_options import ChatOptions
 from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
+from corral.core.facts import ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Message
 from corral.core.settings import Settings
@@ -76,6 +77,15 @@ def _read_piped() -> str:
         reminder.cancel()
 
 
+def _load(engine: Engine, model: str) -> ModelFacts:
+    if not sys.stderr.isatty():
+        return engine.load(model)
+    from corral.catalog.progress_bar import progress_on_stderr  # Slow to import.
+
+    with progress_on_stderr() as progress:
+        return engine.load(model, progress=progress)
+
+
 class _Conversation:
     """With a model that has no chat template, each text is continued on its own."""
 
@@ -91,7 +101,7 @@ class _Conversation:
         self._engine, self._model, self._options = engine, model, options
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.history: list[Message] = []
-        kind = engine.load(model).kind
+        kind = _load(engine, model).kind
         if kind not in ("chat", "completion"):
             raise InvalidRequestError(
                 f"{model} is for {kind} and writes no text. Use it through `corral serve`."
