@@ -10,7 +10,10 @@ from corral.core.options.values import absent_if
 
 class StoryOptions(Declared):
     truncate: bool | None = None
-    """Cut the oldest part of too long a prompt, and say so in `warning`. Default: if any of the next four is set."""
+    """Cut the oldest part of too long a prompt, and say so in `warning`.
+
+    Default: only with `n_keep`, `memory`, `max_context_length` or `smart_context`.
+    """
 
     n_keep: int = Field(default=0, ge=-1, validation_alias=AliasChoices("n_keep", "num_keep"))
     """How many of a raw prompt's first tokens are never cut. -1: all."""
