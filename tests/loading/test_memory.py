@@ -55,7 +55,7 @@ def test_the_estimate_is_what_a_real_model_then_allocates(loader, smol, settings
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_every_budget_from_the_least_up_is_kept_and_works(loader, tiny_models, kind):
     ready = loader(tiny_models[kind], draft=tiny_models[kind])
-    budgets = [ready.least_bytes + extra for extra in (0, 10**6, 10**7, 10**8)] + [ready.wanted_bytes]
+    budgets = [ready.least_bytes + extra for extra in (0, 10**6, 10**7, 10**8)] + [ready.wanted.memory.total]
     fits = [ready.fit(budget) for budget in budgets]
     assert all(fit.estimate.total <= budget for fit, budget in zip(fits, budgets, strict=True))
     cells = [fit.limits.cells for fit in fits]

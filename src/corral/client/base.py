@@ -95,6 +95,11 @@ class BaseEngine:
         target = self._names.look_up(name, trusted, progress)
         return self._names.override(target, overrides) if overrides else target
 
+    def _preview(self, name: str, trusted: bool, settings: Mapping[str, Any]) -> Target:
+        overrides = _anchored(Settings.from_keywords(settings)).given(Settings)
+        target = self._names.look_up(name, trusted)
+        return self._names.preview(target, overrides) if overrides else target
+
     @contextmanager
     def _submitted(self, ticket: Ticket, closed: Closed | None = None) -> Iterator[None]:
         """Leaving cancels. So does `closed`, and an empty delivery then wakes the reader."""

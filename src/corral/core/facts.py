@@ -31,6 +31,17 @@ class Estimate(Struct, frozen=True):
         return self.weights + self.cache + self.compute + self.prefixes + self.process
 
 
+class Forecast(Struct, frozen=True):
+    """What a load would choose, if no other model were in its way."""
+
+    context: int
+    kv_tokens: int
+    gpu_layers: int
+    memory: Estimate
+    available_bytes: int
+    """The RAM that the model could have. A larger `memory` is paged or refused."""
+
+
 class AdapterFacts(Struct, frozen=True):
     path: str
     scale: float

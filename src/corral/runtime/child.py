@@ -90,7 +90,7 @@ class Child:
         threads = loading.settings.threads or machine.usable_cores()
         try:
             loader = llamacpp.Loader(loading, message.ceiling_bytes)
-            self._outbox.send(Measured(loader.least_bytes, loader.wanted_bytes))
+            self._outbox.send(Measured(loader.least_bytes, loader.wanted))
             self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
         except CorralError as error:
             self._outbox.send(Refused(Failed.of(error)))

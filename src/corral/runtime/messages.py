@@ -11,7 +11,7 @@ import msgspec
 from corral.core.declared import Declared
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
-from corral.core.facts import ModelFacts
+from corral.core.facts import Forecast, ModelFacts
 from corral.core.loading import Loading
 from corral.core.requests import Request
 
@@ -56,7 +56,7 @@ class Measured(_Message, frozen=True):
     """The first message from a worker, unless it is `Refused`."""
 
     least_bytes: int
-    wanted_bytes: int
+    wanted: Forecast
 
 
 class Progressed(_Message, frozen=True):

@@ -142,6 +142,10 @@ class Names:
         self._checked.clear()
         return changed
 
+    def preview(self, target: Target, settings: Mapping[str, Any]) -> Target:
+        """What `override` would give, without the change."""
+        return self._target(target.file, target.asked_as, settings)
+
     def forget_overrides(self, target: Target) -> None:
         if self._overrides.pop(target.identity, None):
             self._checked.clear()

@@ -6,14 +6,16 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
+from corral.core.facts import Forecast
 from corral.core.hosting import Hosting
 from corral.runtime import machine, status, watchdog
 from corral.runtime.clock import Clock
+from corral.runtime.forecasts import forecasting
 from corral.runtime.messages import Cancel, Events, Loaded, Measured, Message, Progressed, Refused, Submit
 from corral.runtime.names import Identity, Target
 from corral.runtime.resident import Resident
@@ -78,6 +80,10 @@ class Workers:
     def statuses(self) -> list[status.ModelStatus]:
         with self._lock:
             return [*status.survey(self._rota, self._residents, self._keys)]
+
+    def forecasting(self, target: Target) -> AbstractContextManager[Future[Forecast]]:
+        with self._lock:
+            return forecasting(target.loading, self._ceiling_bytes())
 
     def close(self) -> None:
         with self._lock:
@@ -193,9 +199,10 @@ class Workers:
         match message:
             case Measured(least_bytes) if least_bytes > self._most_bytes():
                 resident.proceed(self._most_bytes())  # It refuses in its own words, and nothing is evicted.
-            case Measured(least_bytes, wanted_bytes):
+            case Measured(least_bytes, wanted):
                 resident.measured()
-                self._rota.measured(resident.key, Need(least_bytes, wanted_bytes, self._ceiling_bytes()))
+                need = Need(least_bytes, wanted.memory.total, self._ceiling_bytes())
+                self._rota.measured(resident.key, need)
             case Progressed(fraction):
                 resident.progressed(fraction)
                 self._report(resident)

@@ -11,11 +11,12 @@ from corral.backends.backend import Backend
 from corral.backends.llamacpp import checks
 from corral.backends.llamacpp.backends import GeneratingBackend, PoolingBackend
 from corral.core.errors import ModelError
-from corral.core.facts import Estimate
+from corral.core.facts import Estimate, Forecast
 from corral.core.loading import Loading
 from corral.core.settings import Settings
 from corral.engine.assembly import cannot_draft
 from corral.engine.fitting import Fit, Fitter
+from corral.engine.sizing import choose_context
 from corral.llama import devices, library
 from corral.llama.model import Model
 from corral.llama.outline import Outline
@@ -46,7 +47,7 @@ class Loader:
         self._fitter = Fitter(loading, self._outline, self._draft, self._gpus, held)
         self.least_bytes = self._fitter.least().estimate.total
         """For the whole process, with the settings as given and the smallest of all that is left to choose."""
-        self.wanted_bytes = self.fit(ceiling_bytes).estimate.total
+        self.wanted = self._forecast(self.fit(ceiling_bytes))
 
     def fit(self, budget_bytes: int) -> Fit:
         return self._fitter.best(self._ceiling_bytes, budget_bytes)
@@ -70,6 +71,14 @@ class Loader:
             backend = GeneratingBackend(model, small, self._loading, fit)
         progress(1.0)
         return backend
+
+    def _forecast(self, fit: Fit) -> Forecast:
+        if fit.limits:
+            cells, context = fit.limits.cells, choose_context(self._outline, most=fit.limits.cells)
+        else:
+            assert fit.pooled
+            cells = context = fit.pooled.cells
+        return Forecast(context, cells, fit.gpu_layers, fit.estimate, self._ceiling_bytes)
 
     def _open(self, outline: Outline, fit: Fit, threads: int, meter: "_Meter") -> Model:
         mapped = outline.settings.mmap
