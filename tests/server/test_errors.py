@@ -85,4 +85,4 @@ def test_curls_default_content_type_works_but_a_web_pages_form_does_not(server):
         ).status_code
         for origin in ({}, {"Origin": "https://example.com"})
     ]
-    assert statuses == [200, 400]
+    assert statuses == [200, 403]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import batch, cache, doctor, models, pipe, run, running, serve
+from corral.cli import batch, cache, doctor, keys, models, pipe, run, running, serve
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
@@ -26,6 +26,7 @@ app.command()(running.ps)
 app.command()(running.stop)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
+app.add_typer(keys.app, name="keys")
 
 
 def _print_version(asked: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from corral.core.access import RequestLimits
 from corral.core.declared import Declared
 from corral.core.settings import Common, Obsolete, Settings
 
@@ -35,7 +36,10 @@ def _show_all_flags(context: typer.Context, asked: bool) -> None:
 
 
 _HELP_ALL = typer.Option(
-    "--help-all", callback=_show_all_flags, is_eager=True, help="Show the flags of all settings too."
+    "--help-all",
+    callback=_show_all_flags,
+    is_eager=True,
+    help="Show the flags of all settings and limits too.",
 )
 
 
@@ -44,7 +48,7 @@ def flags_for(
 ) -> Callable[[Command], Command]:
     """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict."""
     fields = list(only or declared.model_fields)
-    rare: set[str] = set()
+    rare = set(fields) if declared is RequestLimits else set()
     if declared is Settings:
         fields = [name for name in fields if name not in Obsolete.model_fields]
         rare = set(fields) - {*Common.model_fields, *_OFTEN_USED}
@@ -52,7 +56,7 @@ def flags_for(
         _flag(name, declared.model_fields[name], own_defaults.get(name), hidden=name in rare)
         for name in fields
     ]
-    if rare:
+    if declared is Settings and rare:
         flags.append(_parameter("help_all", Annotated[bool, _HELP_ALL], default=False))
 
     def decorate(command: Command) -> Command:

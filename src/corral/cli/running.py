@@ -9,11 +9,16 @@ import msgspec
 import typer
 
 from corral.cli.terminal import harmless, print_columns, size, tell
+from corral.core.access import Access
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.runtime.status import ModelStatus
 
 Host = Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The server's address.")]
 Port = Annotated[int, typer.Option(envvar="CORRAL_PORT", min=1, max=65535, help="The server's port.")]
+Key = Annotated[
+    str | None,
+    typer.Option("--api-key", envvar="CORRAL_API_KEY", metavar="KEY", help="If the server needs one."),
+]
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 10
@@ -29,9 +34,9 @@ class _Unloaded(msgspec.Struct):
     unloaded: bool
 
 
-def ps(host: Host = "127.0.0.1", port: Port = 8080) -> None:
+def ps(host: Host = "127.0.0.1", port: Port = 8080, key: Key = None) -> None:
     """List the models that the server has loaded or is loading."""
-    if models := _ask(host, port, "models", _Listing).models:
+    if models := _ask(host, port, key, "models", _Listing).models:
         header = ("NAME", "STATE", "MEMORY", "CONTEXT", "THREADS", "RUNNING", "WAITING", "UNLOADS")
         print_columns([header, *map(_row, models)])
     else:
@@ -45,13 +50,14 @@ def stop(
     every: Annotated[bool, typer.Option("--all", help="Unload every model.")] = False,
     host: Host = "127.0.0.1",
     port: Port = 8080,
+    key: Key = None,
 ) -> None:
     """Unload models from the server, once their requests are answered. The server keeps running."""
     if every == bool(models):
         raise InvalidRequestError("Name the models to unload, or give --all.")
     missing = []
-    for name in models or [model.name for model in _ask(host, port, "models", _Listing).models]:
-        if _ask(host, port, "unload", _Unloaded, {"model": name}).unloaded:
+    for name in models or [model.name for model in _ask(host, port, key, "models", _Listing).models]:
+        if _ask(host, port, key, "unload", _Unloaded, {"model": name}).unloaded:
             print(harmless(f"Unloaded {name}."))
         elif not every:
             missing.append(name)
@@ -78,19 +84,27 @@ def _time_until(moment: float) -> str:
     return f"in {count} {unit}" if count < 120 else f"in {count / 60:.0f} h"
 
 
-def _ask(host: str, port: int, route: str, kind: type[T], body: dict[str, Any] | None = None) -> T:
+def _ask(
+    host: str, port: int, key: str | None, route: str, kind: type[T], body: dict[str, Any] | None = None
+) -> T:
     from http.client import HTTPConnection, HTTPException
 
     where, remedy = f"{host} port {port}", "Start one with `corral serve`, or give --host and --port."
+    headers = {"Content-Type": "application/json"}
+    if key and key.strip():  # The variable may hold all of a server's keys.
+        headers["Authorization"] = f"Bearer {Access.from_keywords({'api_key': key.split()}).api_key[0]}"
     try:
         # An unload lasts as long as the model's requests do.
         connection = HTTPConnection(_LOOPBACK.get(host, host), port, None if body else _ANSWER_SECONDS)
-        headers = {"Content-Type": "application/json"}
         method, text = ("POST", json.dumps(body)) if body else ("GET", None)
         connection.request(method, f"/corral/{route}", text, headers)
         with connection.getresponse() as response:
             answer = msgspec.json.decode(response.read())
         match answer:
+            case {"error": {"code": "invalid_api_key"}}:
+                raise CorralError(
+                    f"The server on {where} needs a valid key. Give --api-key or CORRAL_API_KEY."
+                )
             case {"error": {"message": str(message)}} if response.status != 404:
                 raise CorralError(message)
         return msgspec.convert(answer, kind)

@@ -13,13 +13,16 @@ import typer
 from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
 from corral.cli.terminal import tell
 from corral.client.async_engine import AsyncEngine
+from corral.core.access import Access, RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.hosting import Hosting
 from corral.core.settings import Settings
 
 
 @flags_for("settings", Settings)
+@flags_for("limits", RequestLimits)
 @flags_for("hosting", Hosting)
+@flags_for("access", Access)
 def serve(
     models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, metavar="[MODEL ...]")] = None,
     host: Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The address to listen on.")] = "127.0.0.1",
@@ -36,23 +39,32 @@ def serve(
         ),
     ] = None,
     *,
+    access: dict[str, Any],
     hosting: dict[str, Any],
+    limits: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Serve OpenAI's API.
 
     The models named here are loaded now. Those that `corral list` shows are loaded when a request names them.
     """
+    from corral.server.access import Policy, SharedEngine
     from corral.server.listener import listening
     from corral.server.service import Service
 
     for stop in (signal.SIGINT, signal.SIGTERM):  # A shell starts a background job with SIGINT ignored.
         signal.signal(stop, signal.default_int_handler)
     _log_to_the_terminal()
-    engine = AsyncEngine(
-        models_dir=models_dir, config_file=config_file, trust_names=False, **hosting, **settings
+    rules, bounds = Access.from_keywords(access), RequestLimits.from_keywords(limits)
+    engine = SharedEngine(
+        bounds,
+        share_cache=rules.share_cache,
+        models_dir=models_dir,
+        config_file=config_file,
+        **hosting,
+        **settings,
     )
-    service = Service(engine)
+    service = Service(engine, Policy(rules, bounds, host, engine.catalog.home))
     with closing(engine), listening(service, host, port) as url, suppress(KeyboardInterrupt):
         for model in models or ():
             _load(engine, model)

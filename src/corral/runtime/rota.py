@@ -45,6 +45,8 @@ class Claim:
     keep_alive: float | None = None
     """Replaces the model's, until it is unloaded."""
     arrived: float = 0.0
+    may_shorten_stay: bool = True
+    """Off: `keep_alive` holds only if it is the longer."""
 
 
 C = TypeVar("C", bound=Claim)
@@ -197,7 +199,9 @@ class Rota(Generic[C]):
                 return
             self.remove(claim, claim.arrived)
             seat.running.add(claim)
-            if claim.keep_alive is not None:
+            if claim.keep_alive is not None and (
+                claim.may_shorten_stay or claim.keep_alive > seat.keep_alive
+            ):
                 seat.keep_alive = claim.keep_alive
             yield Admit(claim)
 

@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 
 from corral.core.errors import CorralError
 from corral.server import management
+from corral.server.access import Gate
+from corral.server.access import routes as access_routes
 from corral.server.anthropic import errors as anthropic_errors
 from corral.server.anthropic import routes as anthropic_routes
 from corral.server.connection import BodyIsJson, CancelOnDisconnect
@@ -16,6 +18,7 @@ from corral.server.failures import HttpError
 from corral.server.localai import routes as localai_routes
 from corral.server.openai import errors as openai_errors
 from corral.server.openai import routes as openai_routes
+from corral.server.page import routes as page_routes
 from corral.server.responses import routes as responses_routes
 from corral.server.service import Ready, Service
 from corral.server.wire import Json, json_response
@@ -26,6 +29,8 @@ _ROUTERS = [
     anthropic_routes.router,
     localai_routes.router,
     management.router,
+    access_routes.router,
+    page_routes.router,
 ]
 
 # By the start of the path, and the first match wins: a route that does not exist has a dialect too.
@@ -41,6 +46,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.add_middleware(BodyIsJson)
     app.add_middleware(CancelOnDisconnect)
+    app.add_middleware(Gate, policy=service.policy, refuse=_refuse)
     for router in _ROUTERS:
         app.include_router(router)
     for kind in (CorralError, RequestValidationError, HTTPException):

@@ -10,6 +10,7 @@ from fastapi import Depends, HTTPException, Request, Response
 from corral.client.async_engine import AsyncEngine
 from corral.core.errors import InvalidRequestError
 from corral.server import wire
+from corral.server.access import Policy
 from corral.server.bodies import Body
 from corral.server.calls import Call
 from corral.server.responses.store import Store
@@ -20,6 +21,7 @@ Asked = TypeVar("Asked", bound=Body)
 @dataclass
 class Service:
     engine: AsyncEngine
+    policy: Policy = field(default_factory=Policy)
     started: float = field(default_factory=time.time)
     ready: bool = False
     """The models named on the command line are loaded."""

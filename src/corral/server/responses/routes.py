@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Response
 
 from corral.core.errors import InvalidRequestError
 from corral.server import wire
+from corral.server.access import caller
 from corral.server.responses import calls
 from corral.server.responses.bodies import ResponseBody
 from corral.server.responses.store import Shelf
@@ -16,7 +17,7 @@ router = APIRouter(prefix="/v1/responses")
 
 
 async def _own_shelf(service: Ready) -> Shelf:
-    return service.responses.shelf()
+    return service.responses.shelf(caller().tenant)
 
 
 OwnShelf = Annotated[Shelf, Depends(_own_shelf)]

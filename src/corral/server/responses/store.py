@@ -1,6 +1,8 @@
 """Responses that a later request can continue. They are kept in memory, and the least recently used goes first."""
 
 import json
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from cachetools import LRUCache
@@ -8,9 +10,6 @@ from cachetools import LRUCache
 from corral.server import wire
 from corral.server.failures import HttpError
 from corral.server.wire import Json
-
-Key = tuple[str, str]
-"""A tenant and a response's id."""
 
 
 @dataclass(frozen=True)
@@ -29,25 +28,35 @@ class Entry:
 class Store:
     def __init__(self, most_responses: int = 1000, most_bytes: int = 128 << 20) -> None:
         least = most_bytes // most_responses  # Counting each as this large at least bounds their number too.
-        self._entries = LRUCache[Key, Entry](most_bytes, lambda entry: max(entry.size, least))
+        self._most_bytes = most_bytes
+        self._by_tenant: defaultdict[str, LRUCache[str, Entry]] = defaultdict(
+            lambda: LRUCache(most_bytes, lambda entry: max(entry.size, least))
+        )
 
     def shelf(self, tenant: str = "") -> "Shelf":
-        return Shelf(self._entries, tenant)
+        return Shelf(self._by_tenant[tenant], self._trim)
+
+    def _trim(self) -> None:
+        """The tenant that holds most makes room, so that its flood pushes out nobody else's conversation."""
+        shelves = self._by_tenant.values()
+        while sum(entries.currsize for entries in shelves) > self._most_bytes:
+            max(shelves, key=lambda entries: entries.currsize).popitem()
 
 
 class Shelf:
     """One tenant's part of the store."""
 
-    def __init__(self, entries: LRUCache[Key, Entry], tenant: str) -> None:
-        self._entries, self._tenant = entries, tenant
+    def __init__(self, entries: LRUCache[str, Entry], trim: Callable[[], None]) -> None:
+        self._entries, self._trim = entries, trim
 
     def keep(self, response: Json, history: list[Json]) -> bool:
-        """`history` is the items before the response's own. False if they are larger than the whole store."""
+        """`history` is the items before the response's own. False if they are more than the tenant's share."""
         output = {item["id"]: wire.encode(item) for item in response["output"]}
         entry = Entry(wire.encode(response), wire.encode(history), output)
-        if fits := entry.size <= self._entries.maxsize:
-            self._entries[self._tenant, response["id"]] = entry
-        return fits
+        if entry.size <= self._entries.maxsize:
+            self._entries[response["id"]] = entry
+            self._trim()
+        return response["id"] in self._entries
 
     def response(self, response_id: str) -> Json:
         return dict(json.loads(self._entry(response_id).response))
@@ -57,17 +66,17 @@ class Shelf:
         return [*json.loads(entry.history), *map(json.loads, entry.output.values())]
 
     def item(self, item_id: str) -> Json:
-        entry = self._entries.get((self._tenant, _response_id(item_id)))
+        entry = self._entries.get(_response_id(item_id))
         if not entry or item_id not in entry.output:
             raise _missing("item", item_id, 404)
         return dict(json.loads(entry.output[item_id]))
 
     def delete(self, response_id: str) -> None:
         self._entry(response_id)
-        del self._entries[self._tenant, response_id]
+        del self._entries[response_id]
 
     def _entry(self, response_id: str, status: int = 404, code: str | None = None) -> Entry:
-        if entry := self._entries.get((self._tenant, response_id)):
+        if entry := self._entries.get(response_id):
             return entry
         raise _missing("response", response_id, status, code)
 

@@ -1,0 +1,96 @@
+"""The file of named keys. It holds only their hashes, and is replaced whole, so a reader needs no lock."""
+
+import hashlib
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from corral.core.errors import CorralError, InvalidRequestError
+
+FILE_NAME = "keys.json"
+_NAME = r"\A[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}\Z"
+_Name = Annotated[str, msgspec.Meta(pattern=_NAME)]
+
+
+class Key(msgspec.Struct, frozen=True):
+    name: _Name
+    tenant: _Name
+    admin: bool
+    created: int
+    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+
+
+class _Stored(msgspec.Struct):
+    version: Literal[1]
+    keys: list[Key]
+
+
+def digest(key: bytes) -> str:
+    """A stored key is 256 random bits, which a slow hash would make no harder to guess."""
+    return hashlib.sha256(key).hexdigest()
+
+
+class KeyFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> list[Key]:
+        try:
+            return msgspec.json.decode(self.path.read_bytes(), type=_Stored).keys
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise CorralError(f"{self.path} cannot be read ({error.strerror}). Check its rights.") from None
+        except ValueError as error:
+            remedy = "Restore it, or delete it and add the keys again."
+            raise CorralError(f"{self.path} is damaged or from a newer Corral ({error}). {remedy}") from None
+
+    def add(self, name: str, *, tenant: str | None = None, admin: bool = False) -> str:
+        """Gives the key, which cannot be had again."""
+        tenant = name if tenant is None else tenant
+        for word in (name, tenant):
+            if not re.match(_NAME, word):
+                raise InvalidRequestError(f"{word!r} is not a name. Use up to 64 letters, digits and _.@-")
+        secret = "corral-" + secrets.token_urlsafe(32)
+        with self._changing() as keys:
+            if any(key.name == name for key in keys):
+                raise InvalidRequestError(f"There is a key named {name}. Revoke it, or choose another name.")
+            keys.append(Key(name, tenant, admin, int(time.time()), digest(secret.encode())))
+        return secret
+
+    def revoke(self, name: str) -> None:
+        with self._changing() as keys:
+            if all(key.name != name for key in keys):
+                raise InvalidRequestError(f"No key is named {name!r}. `corral keys list` shows them.")
+            keys[:] = [key for key in keys if key.name != name]
+
+    @contextmanager
+    def _changing(self) -> Iterator[list[Key]]:
+        from filelock import FileLock
+
+        path = self.path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            yield (keys := self.read())
+            _replace(path, msgspec.json.format(msgspec.json.encode(_Stored(1, keys))) + b"\n")
+
+
+def _replace(path: Path, content: bytes) -> None:
+    part = path.with_name(f"{path.name}.part")
+    part.unlink(missing_ok=True)
+    part.touch(0o600, exist_ok=False)
+    with part.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if os.geteuid() == 0:  # Under sudo, the service's own user must still be able to read it.
+        owner = (path if path.exists() else path.parent).stat()
+        os.chown(part, owner.st_uid, owner.st_gid)
+    part.replace(path)

@@ -1,0 +1,61 @@
+"""Checks a request against the limits once it is translated, so that they hold alike in every dialect."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from corral.core.access import RequestLimits
+from corral.core.options import Options
+from corral.core.requests import Chat, Embed, Generate, Mixed, Prompt, Request, Rerank, Tokenize
+from corral.runtime import messages
+from corral.server.access.refusals import OverLimitError
+
+_Measure = tuple[str, int, str]
+"""The name of a limit, a count, and what was counted."""
+
+
+def check(request: Request, limits: RequestLimits) -> None:
+    for limit, count, what in _measures(request):
+        if count > (most := getattr(limits, limit)):
+            raise OverLimitError(400, f"The request has {count:,} {what}", limit, most)
+
+
+def _measures(request: Request) -> Iterator[_Measure]:
+    prompts: list[Prompt] = []
+    match request:
+        case Generate(prompts, options):
+            yield "max_prompts", len(prompts) * options.n, "replies to make (prompts times n)"
+            yield from _of_options(options)
+        case Embed(texts) | Rerank(_, texts):
+            yield "max_prompts", len(texts), "texts"
+        case Tokenize():
+            prompts = [request.prompt]
+    images = [part["image"] for prompt in prompts for part in _parts(prompt) if _is_image(part)]
+    yield "max_images", len(images), "images"
+    image_bytes = sum(len(image) for image in images if isinstance(image, str | bytes))
+    yield "max_text", len(messages.pack_input(request)) - image_bytes, "bytes of text"
+    for prompt in prompts:
+        if isinstance(prompt, Chat):
+            yield "max_messages", len(prompt.messages), "messages"
+            yield "max_tools", len(prompt.options.tools), "tools"
+            for tool in prompt.options.tools:
+                yield "max_schema", len(json.dumps(tool.parameters)), "bytes in one tool's parameters"
+
+
+def _of_options(options: Options) -> Iterator[_Measure]:
+    yield "max_stops", len(options.stop), "stop strings"
+    yield "max_stop_length", max(map(len, options.stop), default=0), "characters in one stop string"
+    for name in ("json_schema", "regex", "choices", "grammar"):
+        if constraint := getattr(options, name):
+            yield "max_schema", len(json.dumps(constraint)), f"bytes in its {name}"
+
+
+def _parts(prompt: Prompt) -> list[Any]:
+    if isinstance(prompt, Chat):
+        contents = (message.get("content") for message in prompt.messages)
+        return [part for content in contents if isinstance(content, list) for part in content]
+    return prompt.parts if isinstance(prompt, Mixed) else []
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and "image" in part
