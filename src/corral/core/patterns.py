@@ -1,4 +1,4 @@
-"""Users' regular expressions. RE2 never backtracks, so none can hold up a worker."""
+"""Users' regular expressions. RE2 never backtracks, so each search takes time linear in the text."""
 
 import re
 from typing import cast

@@ -1,10 +1,15 @@
 """LocalAI's edits of a reply, made as it streams. However the text is cut into pieces, the same text comes out."""
 
 import re
+import time
 
 from corral.core import patterns
+from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.engine.text import opening
+
+# The search for each match may read on to the text's end, and other requests wait meanwhile.
+_CUTTING_SECONDS = 1
 
 
 class Edits:
@@ -41,8 +46,15 @@ class _Patterns(_Step):
     def split(self, text: str, last: bool) -> tuple[str, str]:
         if not last:
             return "", text
+        deadline = time.thread_time() + _CUTTING_SECONDS
+
+        def nothing(_: re.Match[str]) -> str:
+            if time.thread_time() > deadline:
+                raise InvalidRequestError("cutstrings takes too long on this reply. Give simpler patterns.")
+            return ""
+
         for pattern in self._cuts:
-            text = pattern.sub("", text)
+            text = pattern.sub(nothing, text)
         return "".join(match[0] for pattern in self._extracts if (match := pattern.search(text))) or text, ""
 
 

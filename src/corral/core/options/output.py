@@ -45,7 +45,7 @@ class OutputOptions(Declared):
     render_special: bool = False
     """Write the names of control tokens in the reply, instead of leaving them out."""
 
-    reply_prefix: str = ""
+    reply_prefix: str = Field(default="", max_length=10_000)
     """Text to put before the reply. The model does not see it."""
 
     echo: bool = False
