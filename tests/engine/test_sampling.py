@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from corral import InvalidRequestError, ModelError, Options
 from corral.core.options.order import USUAL_ORDER
-from corral.engine.sampling import Sampler, likeliest
+from corral.engine.sampling import Sampler, filters, likeliest
 from corral.engine.sampling.candidates import Candidates
 from corral.engine.sampling.dry import Breakers
 from corral.engine.tokens import as_tokens, image_tokens
@@ -151,6 +151,16 @@ def test_the_repeat_penalty_pushes_a_negative_logit_down():
 def test_logits_that_are_not_numbers_are_an_error(temperature):
     with pytest.raises(ModelError, match="not numbers"):
         pick([0.0, np.nan], temperature=temperature)
+
+
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 0.999])
+@pytest.mark.parametrize("spread", [0.01, 1, 5])
+def test_top_p_keeps_as_many_of_a_whole_row_as_of_sorted_candidates(top_p, spread):
+    logits = np.random.default_rng(0).normal(0, spread, 2000).astype(np.float32)
+    logits[::7] = -np.inf
+    options, candidates = Options(top_p=top_p), Candidates(logits, len(logits), b"")
+    filters.top_p(candidates, options)
+    assert filters.top_p_count(logits, options) == len(candidates)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

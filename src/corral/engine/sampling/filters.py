@@ -8,6 +8,7 @@ import numpy as np
 from corral.core.options import Options
 from corral.core.options.order import Stage
 from corral.engine.sampling.candidates import Candidates, Doubles
+from corral.llama.context import Floats
 
 Filter = Callable[[Candidates, Options], None]
 
@@ -57,6 +58,16 @@ def typical(candidates: Candidates, options: Options) -> None:
 
 def top_p(candidates: Candidates, options: Options) -> None:
     candidates.keep_first(_holding(candidates.scores - candidates.scores[0], options.top_p))
+
+
+def top_p_count(logits: Floats, options: Options) -> int:
+    """How many of a whole row `top_p` would keep. Sorting bare values is far quicker than ranking their ids."""
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(logits - logits.max())
+    total = float(weights.sum(dtype=np.float64))
+    # All that are lighter than this hold too little, even together, to be needed.
+    heavy = np.sort(weights[weights >= (1 - options.top_p) * total / len(weights)])[::-1]
+    return int(heavy.cumsum(dtype=np.float64).searchsorted(options.top_p * total)) + 1
 
 
 def min_p(candidates: Candidates, options: Options) -> None:

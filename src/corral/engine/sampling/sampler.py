@@ -51,6 +51,9 @@ class Sampler:
         elif self._stages[:1] == [filters.top_k]:
             self._count = min(options.top_k, self._count)
             del self._stages[0]
+        self._top_p_first = self._count == sys.maxsize and self._stages[:1] == [filters.top_p]
+        if self._top_p_first:
+            del self._stages[0]
 
     def pick(self, logits: Floats, tokens: Tokens, prompt_length: int) -> int:
         """The token after `tokens`. Overwrites `logits`. A later pick may go back to any earlier position."""
@@ -77,7 +80,9 @@ class Sampler:
         return int(candidates.ids[index])
 
     def _worth_sorting(self, logits: Floats) -> int:
-        """Min-p alone is a common choice, and leaves few tokens. Counting them is far quicker than sorting all."""
+        """Top-p or min-p without top-k leaves few tokens. Counting them is far quicker than sorting all."""
+        if self._top_p_first:
+            return filters.top_p_count(logits, self._options)
         if self._count < _MANY_CANDIDATES or self._stages[:1] != [filters.min_p]:
             return self._count
         floor = logits.max() + np.float32(math.log(self._options.min_p) - 0.01)
