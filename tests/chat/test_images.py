@@ -2,6 +2,7 @@ import base64
 import ctypes
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -25,6 +26,7 @@ from corral.llama.shape import Shape
 from tests import seeing
 from tests.engine.test_reuse_is_exact import TOLERANCE
 from tests.engine.traffic import Traffic, text, tight_limits
+from tests.processes import eventually
 from tests.seeing import noise, saved
 
 FETCHING = Settings(fetch_images=True, image_bytes=10_000)
@@ -42,7 +44,9 @@ def model(dense):
 
 
 def sight(model, mmproj):
-    return Sight(model, Loading([model.path], "chat", None, model.path.parent, Settings(), mmproj))
+    return Sight(
+        model, Loading([model.path], "chat", None, model.path.parent, Settings(mmproj=mmproj), mmproj)
+    )
 
 
 def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
@@ -240,13 +244,15 @@ def test_a_bad_source_is_refused_with_the_reason(source, message):
 class Site(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
+        if self.path == "/picture":
+            self.server.answering.wait()
         target = {"/moved": "/cat", "/loop": "/loop", "/local": f"file://{__file__}"}.get(self.path)
         self.send_response(302 if target else 404 if self.path == "/gone" else 200)
         if target:
             self.send_header("Location", target)
         self.end_headers()
         with suppress(OSError):
-            self.wfile.write(bytes(10**7) if self.path == "/huge" else b"cat")
+            self.wfile.write({"/huge": bytes(10**7), "/picture": noise()}.get(self.path, b"cat"))
             while self.path == "/slow" and not self.server.closing.wait(0.02):
                 self.wfile.write(b".")
 
@@ -263,9 +269,11 @@ def site(monkeypatch):
             threading.Event(),
             f"http://127.0.0.1:{server.server_port}",
         )
+        server.answering = threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.closing.set()
+        server.answering.set()
         server.shutdown()
 
 
@@ -291,6 +299,22 @@ def test_a_fetch_is_bounded(path, message, site, monkeypatch):
         monkeypatch.setattr(image_fetching, "_SECONDS", 0.2)
     with pytest.raises(InvalidRequestError, match=message):
         image_sources.read(f"{site.url}/{path}", FETCHING)
+
+
+@pytest.fixture
+def fetching(site, projectors):
+    with corral.Engine(mmproj=projectors["gemma3"], fetch_images=True, context=512, threads=1) as engine:
+        yield engine
+
+
+def test_requests_that_wait_for_a_url_hold_up_no_others(site, fetching, dense):
+    question = [{"role": "user", "content": [{"image": f"{site.url}/picture"}, "What?"]}]
+    with ThreadPoolExecutor() as threads:
+        waiting = [threads.submit(fetching.chat, dense, question, max_tokens=1) for _ in range(3)]
+        assert eventually(lambda: len(site.asked) == 3)
+        assert fetching.chat(dense, "Hi", max_tokens=1).usage.completion_tokens == 1
+        site.answering.set()
+        assert [reply.result().usage.completion_tokens for reply in waiting] == [1, 1, 1]
 
 
 def test_a_chat_with_an_image_is_reused_after_a_restart(projectors, tmp_path):

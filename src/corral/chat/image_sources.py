@@ -1,8 +1,10 @@
 """The bytes of an image that a request gives or names. A request can never name a file on this machine."""
 
 import base64
+from typing import Any
 
 from corral.core.errors import InvalidRequestError
+from corral.core.requests import Chat, Generate, Mixed, Prompt, Request, Tokenize
 from corral.core.settings import Settings
 
 
@@ -15,10 +17,33 @@ def read(source: str | bytes, settings: Settings) -> bytes:
     return content
 
 
+def any_remote(request: Request) -> bool:
+    """Whether it names an image that another server has."""
+    match request:
+        case Generate(prompts):
+            parts = [part for prompt in prompts for part in _parts(prompt)]
+        case Tokenize(prompt):
+            parts = _parts(prompt)
+        case _:
+            return False
+    return any(isinstance(part, dict) and _is_remote(part["image"]) for part in parts)
+
+
+def _parts(prompt: Prompt) -> list[Any]:
+    if isinstance(prompt, Chat):
+        contents = (message["content"] for message in prompt.messages)
+        return [part for content in contents if isinstance(content, list) for part in content]
+    return prompt.parts if isinstance(prompt, Mixed) else []
+
+
+def _is_remote(source: str | bytes) -> bool:
+    return isinstance(source, str) and source.lstrip()[:8].lower().startswith(("http://", "https://"))
+
+
 def _follow(url: str, settings: Settings) -> bytes:
     if url[:5].lower() == "data:":
         return _unpack(url)
-    if not url[:8].lower().startswith(("http://", "https://")):
+    if not _is_remote(url):
         raise InvalidRequestError(
             "An image must be a data: URL, such as data:image/png;base64,... or an http(s) URL."
         )

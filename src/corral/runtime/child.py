@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from corral.backends import llamacpp
 from corral.backends.backend import Backend
+from corral.chat import image_sources
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Failed
 from corral.runtime import machine, messages
@@ -36,6 +37,7 @@ from corral.runtime.outbox import Outbox
 
 # llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
 _PREPARER_STACK_BYTES = 2**28
+_FETCHING_REQUESTS = 8
 
 
 class Child:
@@ -46,6 +48,8 @@ class Child:
         """All that other threads want done between two steps."""
         self._granted_bytes: SimpleQueue[int] = SimpleQueue()
         self._preparing: set[int] = set()
+        self._fetchers = ThreadPoolExecutor(_FETCHING_REQUESTS)
+        """Prepare the requests that wait for another server, so that those hold up no others."""
         self._backend: Backend[Any]
 
     def listen(self, inbox: Iterator[Message]) -> None:
@@ -115,9 +119,15 @@ class Child:
         self._backend.loop.cancel(request_id)
         self._outbox.forget(request_id)
 
-    def _prepare(self, message: Submit) -> None:
+    def _prepare(self, message: Submit, *, may_wait: bool = False) -> None:
+        if message.request_id not in self._preparing:
+            return
         try:
-            job = self._backend.prepare(messages.unpack_request(message.request))
+            request = messages.unpack_request(message.request)
+            if not may_wait and image_sources.any_remote(request):
+                self._fetchers.submit(self._prepare, message, may_wait=True)
+                return
+            job = self._backend.prepare(request)
         except CorralError as error:
             job = [Failed.of(error)]
         except RecursionError:
