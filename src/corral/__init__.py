@@ -23,7 +23,7 @@ from corral.core.errors import (
     ModelNotFoundError,
     WorkerError,
 )
-from corral.core.events import CallDelta, Delta, Logprob, Usage
+from corral.core.events import CallDelta, Delta, Logprob, Transcription, Usage
 from corral.core.facts import ModelFacts
 from corral.core.hosting import Hosting
 from corral.core.options import Options
@@ -63,6 +63,7 @@ __all__ = [
     "Stream",
     "Tool",
     "ToolCall",
+    "Transcription",
     "Usage",
     "WorkerError",
     "run_batch",

@@ -5,7 +5,7 @@ import llama_cpp
 import pytest
 
 from corral.llama import library
-from corral.llama.vocab import Vocab
+from corral.llama.vocab import LlamaVocab
 from tests import tiny
 from tests.chat.replies import TAGS
 
@@ -15,7 +15,7 @@ def load_vocab(path):
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
     model = llama_cpp.llama_model_load_from_file(bytes(path), params)
-    return Vocab(llama_cpp.llama_model_get_vocab(model), composes=False)
+    return LlamaVocab(llama_cpp.llama_model_get_vocab(model), composes=False)
 
 
 def write_vocab(folder, tags):

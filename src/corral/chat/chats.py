@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Protocol
 
 from corral.chat import thinking
 from corral.chat.calls import formats
@@ -17,15 +18,26 @@ from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.requests import Chat
 from corral.core.settings import Settings
+from corral.core.vocab import Vocab, one_of
 from corral.engine.prompt import Tokenised
 from corral.engine.reader import Reader, plain_readers
 from corral.engine.tokens import as_tokens, shared_length
-from corral.llama.model import Model
-from corral.llama.vocab import one_of
+
+
+class Templated(Protocol):
+    """What prompts need to know of a model."""
+
+    @property
+    def vocab(self) -> Vocab: ...
+    @property
+    def is_recurrent(self) -> bool: ...
+    @property
+    def sliding_window(self) -> int: ...
+    def template(self, name: str | None = None) -> str | None: ...
 
 
 class Chats:
-    def __init__(self, model: Model, settings: Settings, controls: ControlText, sight: Sight) -> None:
+    def __init__(self, model: Templated, settings: Settings, controls: ControlText, sight: Sight) -> None:
         self._vocab, self._settings, self._controls = model.vocab, settings, controls
         self._checkpointed = model.is_recurrent or model.sliding_window > 0
         self._sight = sight

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from corral.core.errors import InvalidRequestError
-from corral.llama.vocab import Vocab, one_of
+from corral.core.vocab import Vocab, one_of
 
 # Unicode's noncharacters, which are set aside for this kind of use.
 _MARKS = [chr(point) for point in range(0xFDD0, 0xFDF0)]

@@ -10,8 +10,8 @@ from corral.chat.parser import Expectations
 from corral.chat.thinking import Phase
 from corral.core.chat_options import ChatOptions
 from corral.core.options import Options
+from corral.core.vocab import Vocab
 from corral.engine.constraint import Constraint, grammar_of
-from corral.llama.vocab import Vocab
 
 
 def expect(

@@ -11,9 +11,10 @@ from corral.llama.model import Model
 
 
 class Sight:
-    def __init__(self, model: Model, loading: Loading) -> None:
-        self.sees = loading.mmproj is not None
-        if loading.mmproj:
+    def __init__(self, model: Model | None, loading: Loading) -> None:
+        """Only a model on llama.cpp can see."""
+        self.sees = bool(model and loading.mmproj)
+        if model and loading.mmproj:
             from corral.chat.image_encoder import (
                 ImageEncoder,
             )  # With Pillow and libmtmd, which few models need.

@@ -2,7 +2,7 @@
 
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Infill
-from corral.llama.vocab import Vocab
+from corral.core.vocab import Vocab
 
 
 def infill_tokens(infill: Infill, vocab: Vocab) -> list[int]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from corral.chat.calls import patterns
+from corral.core.vocab import Vocab
 from corral.engine.gbnf import lark_literal
-from corral.llama.vocab import Vocab
 
 
 class Lark:

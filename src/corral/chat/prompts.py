@@ -3,29 +3,28 @@
 import re
 from typing import Any
 
-from corral.chat.chats import Chats
+from corral.chat.chats import Chats, Templated
 from corral.chat.controls import ControlText
 from corral.chat.images import Sight
 from corral.chat.infill import infill_tokens
 from corral.chat.splicing import Seen, opened, spliced
 from corral.chat.template import ChatTemplate, source_of
-from corral.core.loading import Loading
 from corral.core.options import Options
 from corral.core.requests import Chat, Edit, Infill, Mixed, Prompt
+from corral.core.settings import Settings
 from corral.engine.pooler import Passage
 from corral.engine.prompt import Tokenised
 from corral.engine.reader import plain_readers
-from corral.llama.model import Model
 
 
 class Prompter:
-    def __init__(self, model: Model, loading: Loading) -> None:
+    def __init__(self, model: Templated, settings: Settings, sight: Sight) -> None:
         self._model, self._vocab = model, model.vocab
         self._controls = ControlText(model.vocab)
-        self._sight = Sight(model, loading)
-        self._chats = Chats(model, loading.settings, self._controls, self._sight)
+        self._sight = sight
+        self._chats = Chats(model, settings, self._controls, self._sight)
         self.chats, self.sees = self._chats.possible, self._sight.sees
-        source = loading.settings.completion_template
+        source = settings.completion_template
         self._completion = ChatTemplate(source_of(source)) if source else None
 
     def prompt(self, prompt: Prompt, options: Options, tenant: str = "") -> Tokenised:

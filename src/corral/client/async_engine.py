@@ -18,11 +18,13 @@ from corral.client.results import (
     Ranking,
     Reply,
     collect_instance,
+    collect_speech,
     collect_text,
     collect_tokens,
+    collect_transcription,
 )
 from corral.client.streams import AsyncStream, Closed
-from corral.core.events import Done, Event
+from corral.core.events import Done, Event, Transcription
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Request
@@ -144,6 +146,25 @@ class AsyncEngine(BaseEngine):
     ) -> Ranking:
         request = requests.rerank(query, documents, truncate)
         return Ranking.collect(await self.run(model, request, keep_alive=keep_alive))
+
+    async def speak(
+        self,
+        model: Model,
+        text: str,
+        *,
+        voice: str = "",
+        language: str = "",
+        instructions: str = "",
+        keep_alive: KeepAlive = None,
+    ) -> bytes:
+        request = requests.speak(text, voice, language, instructions)
+        return collect_speech(await self.run(model, request, keep_alive=keep_alive))
+
+    async def transcribe(
+        self, model: Model, audio: bytes, *, keep_alive: KeepAlive = None, **options: Any
+    ) -> Transcription:
+        request = requests.transcribe(audio, options)
+        return collect_transcription(await self.run(model, request, keep_alive=keep_alive))
 
     async def tokenize(
         self, model: Model, text: Messages, *, add_special: bool = False, **options: Any

@@ -17,11 +17,13 @@ from corral.client.results import (
     Ranking,
     Reply,
     collect_instance,
+    collect_speech,
     collect_text,
     collect_tokens,
+    collect_transcription,
 )
 from corral.client.streams import Closed, Stream
-from corral.core.events import Done, Event
+from corral.core.events import Done, Event, Transcription
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Request
@@ -146,6 +148,27 @@ class Engine(BaseEngine):
     ) -> Ranking:
         request = requests.rerank(query, documents, truncate)
         return Ranking.collect(self.run(model, request, keep_alive=keep_alive))
+
+    def speak(
+        self,
+        model: Model,
+        text: str,
+        *,
+        voice: str = "",
+        language: str = "",
+        instructions: str = "",
+        keep_alive: KeepAlive = None,
+    ) -> bytes:
+        """A WAV file, from a model on an external backend."""
+        request = requests.speak(text, voice, language, instructions)
+        return collect_speech(self.run(model, request, keep_alive=keep_alive))
+
+    def transcribe(
+        self, model: Model, audio: bytes, *, keep_alive: KeepAlive = None, **options: Any
+    ) -> Transcription:
+        """`audio` is a whole file. `options` are filename, language, prompt, temperature and translate."""
+        request = requests.transcribe(audio, options)
+        return collect_transcription(self.run(model, request, keep_alive=keep_alive))
 
     def tokenize(
         self, model: Model, text: Messages, *, add_special: bool = False, **options: Any

@@ -10,7 +10,18 @@ from corral.client.messages import Messages, conversation
 from corral.core.chat_options import ChatOptions
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.core.requests import Chat, Detokenize, Embed, Generate, Infill, Prompt, Rerank, Tokenize
+from corral.core.requests import (
+    Chat,
+    Detokenize,
+    Embed,
+    Generate,
+    Infill,
+    Prompt,
+    Rerank,
+    Speak,
+    Tokenize,
+    Transcribe,
+)
 
 Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 """Text or token ids, or several of either."""
@@ -61,6 +72,25 @@ def embed(
 
 def rerank(query: str, documents: Iterable[str], truncate: bool) -> Rerank:
     return Rerank(_checked(query, str, "query must be text"), _texts(documents, "documents"), bool(truncate))
+
+
+def speak(text: str, voice: str, language: str, instructions: str) -> Speak:
+    texts = _checked(
+        [text, voice, language, instructions], list[str], "The text and its options must be text"
+    )
+    if not text.strip():
+        raise InvalidRequestError("The text is empty; give something to say.")
+    return Speak(*texts)
+
+
+def transcribe(audio: bytes, options: Mapping[str, Any]) -> Transcribe:
+    """`options` are the other fields of `Transcribe`."""
+    if unknown := options.keys() - Transcribe.__struct_fields__:
+        raise InvalidRequestError(f"There is no option {min(unknown)!r}.")
+    if not (audio and isinstance(audio, bytes)):
+        raise InvalidRequestError("The audio must be the bytes of a file that is not empty.")
+    request: Transcribe = _checked({**options, "audio": audio}, Transcribe, "An option is wrong")
+    return request
 
 
 def tokenize(text: Messages, add_special: bool, keywords: Mapping[str, Any]) -> Tokenize:

@@ -21,7 +21,9 @@ from corral.core.events import (
     FinishReason,
     Logprob,
     Pooled,
+    Spoken,
     Tokenized,
+    Transcription,
     Usage,
 )
 from corral.core.requests import Message
@@ -200,6 +202,14 @@ def collect_tokens(events: Sequence[Event]) -> list[int]:
 
 def collect_text(events: Sequence[Event]) -> str:
     return _only(Detokenized, events).text
+
+
+def collect_speech(events: Sequence[Event]) -> bytes:
+    return _only(Spoken, events).wav
+
+
+def collect_transcription(events: Sequence[Event]) -> Transcription:
+    return _only(Transcription, events)
 
 
 def _floats(event: Pooled) -> list[float]:

@@ -109,6 +109,24 @@ class Detokenized(_Event, frozen=True):
     text: str
 
 
+class Spoken(_Event, frozen=True):
+    wav: bytes
+
+
+class Segment(Struct, frozen=True):
+    start_seconds: float
+    end_seconds: float
+    text: str
+
+
+class Transcription(_Event, frozen=True):
+    text: str
+    segments: tuple[Segment, ...] = ()
+    language: str = ""
+    seconds: float = 0
+    """The last three are empty if the backend does not give them."""
+
+
 class Done(_Event, frozen=True):
     usage: Usage = Usage()
     warning: str | None = None
@@ -125,4 +143,4 @@ class Failed(_Event, frozen=True):
         return cls(type(error).__name__, str(error))
 
 
-Event = Started | Delta | Pooled | Tokenized | Detokenized | Done | Failed
+Event = Started | Delta | Pooled | Tokenized | Detokenized | Spoken | Transcription | Done | Failed

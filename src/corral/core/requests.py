@@ -90,4 +90,21 @@ class Detokenize(_Data, frozen=True):
     tokens: list[int]
 
 
-Request = Generate | Embed | Rerank | Tokenize | Detokenize
+class Speak(_Data, frozen=True):
+    text: str
+    voice: str = ""
+    language: str = ""
+    instructions: str = ""
+
+
+class Transcribe(_Data, frozen=True):
+    audio: bytes
+    """A whole file, in any format that the backend reads."""
+    filename: str = ""
+    language: str = ""
+    prompt: str = ""
+    temperature: float = 0
+    translate: bool = False
+
+
+Request = Generate | Embed | Rerank | Tokenize | Detokenize | Speak | Transcribe

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from corral.core.events import Delta, FinishReason, Logprob
 from corral.core.options import Options
+from corral.core.vocab import Vocab
 from corral.engine.bans import Bans, Pick
 from corral.engine.constraint import Constraint
 from corral.engine.logprobs import score
@@ -13,7 +14,6 @@ from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens
 from corral.engine.transcript import Transcript
 from corral.llama.context import Floats
-from corral.llama.vocab import Vocab
 
 
 @dataclass(eq=False)
@@ -145,8 +145,8 @@ class Choice:
         if self.constraint and not ends:
             self.constraint.accept(token)
         if not self.bans:
-            transcript.add(transcript.piece(token), token, logprob)
-        elif count := self.bans.hold(Pick(transcript.piece(token), token, logprob)):
+            transcript.add(self._piece(token), token, logprob)
+        elif count := self.bans.hold(Pick(self._piece(token), token, logprob)):
             self._rewind(count, accepted=count - ends)
             return
         else:
@@ -155,6 +155,14 @@ class Choice:
             self._finish("stop")
         elif not self.room:
             self._finish("length")
+
+    def _piece(self, token: int) -> bytes:
+        """What a token adds to the text."""
+        vocab, options = self.vocab, self.options
+        if options.render_special or not (token in vocab.controls or token in vocab.ends):
+            return vocab.piece(token)
+        wanted = token in self.reader.markers or vocab.name(token) in options.stop
+        return vocab.piece(token) if wanted and (options.bypass_eos or token not in vocab.ends) else b""
 
     def _add(self, picks: list[Pick]) -> None:
         for pick in picks:

@@ -10,10 +10,10 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
+from corral.core.vocab import Vocab
 from corral.engine.gbnf import lark_literal, to_lark
 from corral.engine.schemas import Schema, narrow
 from corral.llama.context import Floats
-from corral.llama.vocab import Vocab
 
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions

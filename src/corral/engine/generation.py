@@ -5,6 +5,7 @@ import secrets
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Done, Started, Usage
 from corral.core.requests import Generate, Mixed, Prompt
+from corral.core.vocab import Vocab
 from corral.engine.bans import Bans, Phrases
 from corral.engine.choice import Choice
 from corral.engine.history import History
@@ -18,7 +19,6 @@ from corral.engine.stopwatch import Stopwatch
 from corral.engine.tokens import as_tokens
 from corral.engine.transcript import Transcript
 from corral.engine.trimming import Trimmer, opening_length
-from corral.llama.vocab import Vocab
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
 _MESSAGE_STOP_SPACING_TOKENS = 256
@@ -133,7 +133,7 @@ class Generation:
             vocab,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
             sampler=Sampler(options, self._seed, stream, banned, self._breakers),
-            transcript=Transcript(len(self.choices), self._request, reader, vocab, echo),
+            transcript=Transcript(len(self.choices), self._request, reader, echo),
             # Behind the prompt's end, so that the reply's very start matches it.
             prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
             guidance=Guidance(self._sequence(negative), options) if negative else None,

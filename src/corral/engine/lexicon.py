@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.llama.vocab import Vocab
+from corral.core.vocab import Vocab
 
 # No text that was decoded holds a lone surrogate, so no match spans two tokens.
 _BETWEEN = "\ud800"

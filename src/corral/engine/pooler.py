@@ -1,13 +1,13 @@
 """The step loop of a model that embeds or reranks: whole texts in, one vector or score each out."""
 
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from corral.core.events import Done, Event, Pooled, Usage
-from corral.llama.context import Context, Floats
-from corral.llama.segments import SegmentEmbeddings
+from corral.llama.context import Floats
 
 # An encoder's attention spans the whole step, masked, so packing more texts than this costs more than it saves.
 _PACKED_TOKENS = 256
@@ -45,9 +45,11 @@ class Pooling:
 class Pooler:
     brisk = False
 
-    def __init__(self, context: Context, segments: SegmentEmbeddings | None) -> None:
-        self._context = context
-        self._segments = segments
+    def __init__(
+        self, pool: Callable[[list[Passage]], Iterable[Floats]], step_tokens: int, step_texts: int
+    ) -> None:
+        self._pool = pool
+        self._step_tokens, self._step_texts = min(_PACKED_TOKENS, step_tokens), step_texts
         self._queue: deque[tuple[int, Pooling]] = deque()
 
     @property
@@ -65,14 +67,8 @@ class Pooler:
 
     def step(self) -> list[tuple[int, Event]]:
         packed = self._pack()
-        passages = [pooling.passages[index] for _, pooling, index in packed]
-        for sequence, passage in enumerate(passages):
-            self._context.add(sequence, 0, passage.tokens, outputs=len(passage.tokens))
-        embeddings = None
-        if self._segments:
-            embeddings = np.concatenate([self._segments.embed(p.tokens, p.second_segment) for p in passages])
+        pooled = self._pool([pooling.passages[index] for _, pooling, index in packed])
         events: list[tuple[int, Event]] = []
-        pooled = self._context.pool(len(passages), embeddings)
         for (request_id, pooling, index), values in zip(packed, pooled, strict=True):
             events.append((request_id, pooling.result(index, values)))
             if index == len(pooling.passages) - 1:
@@ -82,8 +78,8 @@ class Pooler:
     def _pack(self) -> list[tuple[int, Pooling, int]]:
         """A text from each request in turn, so that a bulk job does not hold up a single query."""
         packed: list[tuple[int, Pooling, int]] = []
-        room = min(_PACKED_TOKENS, self._context.shape.batch_tokens)
-        while self._queue and len(packed) < self._context.shape.sequences:
+        room = self._step_tokens
+        while self._queue and len(packed) < self._step_texts:
             request_id, pooling = self._queue[0]
             room -= len(pooling.passages[pooling.taken].tokens)
             if packed and room < 0:

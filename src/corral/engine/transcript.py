@@ -9,15 +9,13 @@ from corral.core.requests import Generate
 from corral.engine.edits import Edits
 from corral.engine.reader import Part, Reader, joined
 from corral.engine.text import TextStream
-from corral.llama.vocab import Vocab
 
 
 class Transcript:
-    def __init__(self, index: int, request: Generate, reader: Reader, vocab: Vocab, echo: str) -> None:
+    def __init__(self, index: int, request: Generate, reader: Reader, echo: str) -> None:
         options = request.options
         self._index, self.reader = index, reader
         self.prompt_logprobs: list[Logprob] = []
-        self._options, self._vocab = options, vocab
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         """The bytes of a character that the reply ends in stay here, and are dropped."""
         self._stream = TextStream(options.stop, keep_stop=not options.trim_stop)
@@ -31,29 +29,21 @@ class Transcript:
     def stop(self) -> str | None:
         return self._stream.stop
 
-    def piece(self, token: int) -> bytes:
-        """What a token adds to the text."""
-        vocab, options = self._vocab, self._options
-        if options.render_special or not (token in vocab.controls or token in vocab.ends):
-            return vocab.piece(token)
-        wanted = token in self.reader.markers or vocab.name(token) in options.stop
-        return vocab.piece(token) if wanted and (options.bypass_eos or token not in vocab.ends) else b""
-
-    def add(self, piece: bytes, token: int, logprob: Logprob | None) -> None:
+    def add(self, piece: bytes, token: int | None = None, logprob: Logprob | None = None) -> None:
         if self._stream.stop:
             return
         if logprob:
             self._logprobs.append(logprob)
-        if self._tells_tokens:
+        if self._tells_tokens and token is not None:
             self._tokens.append(token)
         if piece:
-            self._add(self.reader.push(self._decoder.decode(piece)))
+            self.add_parts(self.reader.push(self._decoder.decode(piece)))
 
     def close(self) -> None:
-        self._add(self.reader.flush())
+        self.add_parts(self.reader.flush())
         self._parts.append(self._edits.push(self._stream.flush(), last=True))
 
-    def _add(self, parts: list[Part]) -> None:
+    def add_parts(self, parts: list[Part]) -> None:
         """Stop strings and edits apply to the answer alone, not to a thought or to a call's arguments."""
         for part in parts:
             if self._stream.stop:

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from corral.core.options import Options
+from corral.core.vocab import Vocab
 from corral.engine.prompt import Tokenised
 from corral.engine.stories import Stories
 from corral.engine.tokens import as_tokens, cut_after
-from corral.llama.vocab import Vocab
 
 
 class Trimmer:

@@ -11,7 +11,7 @@ from corral.llama import adapters, overrides, params
 from corral.llama.params import Placement, Progress
 from corral.llama.shape import STEP_TOKENS, Shape
 from corral.llama.structure import Structure
-from corral.llama.vocab import Vocab
+from corral.llama.vocab import LlamaVocab
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Model(Structure):
         vocab = llama_cpp.llama_model_get_vocab(self.handle)
         if not vocab or llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{path} has no tokenizer, so it is no language model. Choose another file.")
-        self.vocab = Vocab(vocab, composes=self.metadata("tokenizer.ggml.normalizer.nfc") == "true")
+        self.vocab = LlamaVocab(vocab, composes=self.metadata("tokenizer.ggml.normalizer.nfc") == "true")
         self.adapters = adapters.load(self.handle, settings)
         self.threads, self.gpus = placement.threads, placement.gpus
         self.step_tokens = settings.batch_tokens or STEP_TOKENS

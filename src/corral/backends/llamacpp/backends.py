@@ -1,16 +1,18 @@
 """A loaded model's side of requests: one backend for models that generate, one for those that embed or rerank."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
+import numpy as np
+
+from corral.backends import inputs
 from corral.backends.backend import Backend, Job
+from corral.chat.images import Sight
 from corral.chat.prompts import Prompter
-from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import Detokenized, Done, Event, Tokenized
+from corral.core.events import Event
 from corral.core.facts import AdapterFacts, Kind, ModelFacts
 from corral.core.loading import Loading
-from corral.core.options import Options
-from corral.core.requests import Detokenize, Embed, Generate, Request, Rerank, Tokenize
+from corral.core.requests import Embed, Generate, Request, Rerank
 from corral.engine import sizing
 from corral.engine.assembly import build_scheduler
 from corral.engine.fitting import Fit
@@ -19,7 +21,7 @@ from corral.engine.history import History
 from corral.engine.pooler import Passage, Pooler, Pooling
 from corral.engine.turns import Turns
 from corral.llama import adapters, params
-from corral.llama.context import Context
+from corral.llama.context import Context, Floats
 from corral.llama.model import Model
 from corral.llama.segments import SegmentEmbeddings
 
@@ -27,7 +29,7 @@ from corral.llama.segments import SegmentEmbeddings
 class _LlamaBackend(Backend[Job]):
     def __init__(self, model: Model, loading: Loading) -> None:
         self._model = model
-        self._prompter = Prompter(model, loading)
+        self._prompter = Prompter(model, loading.settings, Sight(model, loading))
         self._contexts: list[Context] = []
 
     def _declare(self, kind: Kind, context: int, cells: int, fit: Fit) -> None:
@@ -52,29 +54,7 @@ class _LlamaBackend(Backend[Job]):
             params.set_threads(context.handle, self._model.settings, threads)
 
     def prepare(self, request: Request) -> Job | list[Event]:
-        match request:
-            case Tokenize():
-                return [self._tokenized(request), Done()]
-            case Detokenize(tokens):
-                return [Detokenized(self._model.vocab.decode(tokens)), Done()]
-        does = {"embedding": "embeds text", "rerank": "reranks documents"}.get(
-            self.facts.kind, "generates text"
-        )
-        needed = {Embed: "an embedding model", Rerank: "a reranker"}.get(type(request), "a language model")
-        raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
-
-    def _tokenized(self, request: Tokenize) -> Tokenized:
-        vocab, prompt = self._model.vocab, request.prompt
-        if isinstance(prompt, str):
-            tokens = vocab.encode(
-                prompt, add_special=request.add_special, parse_special=request.parse_special
-            )
-        else:
-            tokens = self._prompter.prompt(prompt, Options()).tokens
-        if not request.with_pieces:
-            return Tokenized(tokens)
-        # The cells of an image have negative ids, and no text.
-        return Tokenized(tokens, tuple(vocab.piece(token) if token >= 0 else b"" for token in tokens))
+        return inputs.answer_at_once(request, self.facts.kind, self._model.vocab, self._prompter)
 
 
 class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
@@ -117,36 +97,22 @@ class PoolingBackend(_LlamaBackend[Pooling]):
         super().__init__(model, loading)
         assert fit.pooled
         self._contexts = [Context(model, replace(fit.pooled, threads=model.threads))]
-        self.loop = self.pooler = Pooler(self._contexts[0], SegmentEmbeddings.if_needed(model))
+        self._segments, shape = SegmentEmbeddings.if_needed(model), self._contexts[0].shape
+        self.loop = self.pooler = Pooler(self._pool, shape.batch_tokens, shape.sequences)
         self._declare("rerank" if model.ranks else "embedding", fit.pooled.cells, fit.pooled.cells, fit)
 
     def prepare(self, request: Request) -> Pooling | list[Event]:
-        match request:
-            case Embed(texts, dimensions, truncate, normalize) if not self._model.ranks:
-                size = self._model.embedding_size
-                if dimensions is not None and not 1 <= dimensions <= size:
-                    raise InvalidRequestError(f"dimensions must be from 1 to {size} for this model.")
-                pooling = self._fit([partial(self._prompter.passage, text) for text in texts], truncate)
-                pooling.dimensions, pooling.normalize = dimensions, normalize
-                return pooling
-            case Rerank(query, documents, truncate) if self._model.ranks:
-                return self._fit([partial(self._prompter.pair, query, text) for text in documents], truncate)
+        model, context = self._model, self.facts.context
+        if isinstance(request, Embed) and not model.ranks:
+            return inputs.embedding(request, self._prompter, context, model.embedding_size)
+        if isinstance(request, Rerank) and model.ranks:
+            return inputs.ranking(request, self._prompter, context)
         return super().prepare(request)
 
-    def _fit(self, builders: list[partial[Passage]], truncate: bool) -> Pooling:
-        context, passages, trimmed = self.facts.context, [], 0
-        for index, build in enumerate(builders):
-            passage = build()
-            length = len(passage.tokens)
-            if truncate and length > context:
-                passage, trimmed = build(cut=length - context), trimmed + 1
-            if len(passage.tokens) > context:
-                raise ContextOverflowError(
-                    f"This model's maximum context length is {context} tokens. However, input {index} has "
-                    f"{length} tokens. {'Shorten the query' if truncate else 'Shorten it, or set truncate'}."
-                )
-            if not passage.tokens:
-                raise InvalidRequestError(f"Input {index} is empty.")
-            passages.append(passage)
-        warning = f"{trimmed} of {len(passages)} inputs were cut to {context} tokens." if trimmed else None
-        return Pooling(passages, warning=warning)
+    def _pool(self, passages: list[Passage]) -> Iterable[Floats]:
+        context, embeddings = self._contexts[0], None
+        for sequence, passage in enumerate(passages):
+            context.add(sequence, 0, passage.tokens, outputs=len(passage.tokens))
+        if self._segments:
+            embeddings = np.concatenate([self._segments.embed(p.tokens, p.second_segment) for p in passages])
+        return context.pool(len(passages), embeddings)

@@ -14,10 +14,10 @@ from corral.chat.calls.values import Values
 from corral.chat.lark import Lark, either
 from corral.core.chat_options import Tool
 from corral.core.errors import InvalidRequestError
+from corral.core.vocab import Vocab
 from corral.engine.constraint import Constraint
 from corral.engine.gbnf import lark_literal
 from corral.engine.schemas import Schema
-from corral.llama.vocab import Vocab
 
 
 class Callee:

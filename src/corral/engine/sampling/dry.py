@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from corral.core.options import Options
+from corral.core.vocab import Vocab
 from corral.engine.lexicon import containing
 from corral.engine.sampling.candidates import Ids
 from corral.engine.sampling.penalties import Edit, Row
 from corral.engine.tokens import Tokens
-from corral.llama.vocab import Vocab
 
 # The penalty stops growing this many tokens past the allowed length, which bounds the work for each token.
 _GROWTH_TOKENS = 64

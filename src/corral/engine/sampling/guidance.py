@@ -3,10 +3,10 @@
 import numpy as np
 
 from corral.core.options import Options
+from corral.core.vocab import Vocab
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens
 from corral.llama.context import Floats
-from corral.llama.vocab import Vocab
 
 
 class Guidance:
