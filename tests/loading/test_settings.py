@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.events import Pooled
+from corral.core.events import Delta, Pooled
 from corral.core.requests import Embed
 from corral.core.settings import GROUPS, Forwarded, Obsolete, Settings
 from corral.llama import library
@@ -192,6 +192,17 @@ def test_a_stored_state_is_reused_only_under_settings_that_shape_it_alike(load, 
     shaping += [{"cache_type_k": "q8_0"}, {"flash_attention": False}, {"yarn_attn_factor": 2}]
     assert not any(restarted(load, **settings) for settings in shaping)
     assert all(restarted(load, mmap=True, **settings) for settings in shaping)
+
+
+@pytest.mark.parametrize("replies_too", [True, False])
+def test_prompt_cache_all_decides_whether_a_reply_survives_a_restart(load, replies_too):
+    backend = load(prompt_cache_all=replies_too)
+    prompt = [tiny.FIRST_WORD] * 70
+    events = [event for step in steps(backend, generate(prompt, max_tokens=80)) for _, event in step]
+    reply = [token for event in events if isinstance(event, Delta) for token in event.tokens]
+    backend.loop.close()
+    cached = usage(load(prompt_cache_all=replies_too), generate(prompt + reply)).cached_tokens
+    assert cached > 140 if replies_too else 0 < cached <= 70
 
 
 def test_a_read_only_cache_is_used_and_never_changed(load, tmp_path):
