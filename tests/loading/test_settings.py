@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import llama_cpp
+import msgspec
 import numpy as np
 import pytest
 
@@ -198,8 +199,10 @@ def test_a_stored_state_is_reused_only_under_settings_that_shape_it_alike(load, 
 def test_prompt_cache_all_decides_whether_a_reply_survives_a_restart(load, replies_too):
     backend = load(prompt_cache_all=replies_too)
     prompt = [tiny.FIRST_WORD] * 70
-    events = [event for step in steps(backend, generate(prompt, max_tokens=80)) for _, event in step]
+    request = msgspec.structs.replace(generate(prompt, max_tokens=80), tells_tokens=True)
+    events = [event for step in steps(backend, request) for _, event in step]
     reply = [token for event in events if isinstance(event, Delta) for token in event.tokens]
+    assert len(reply) == 80
     backend.loop.close()
     cached = usage(load(prompt_cache_all=replies_too), generate(prompt + reply)).cached_tokens
     assert cached > 140 if replies_too else 0 < cached <= 70

@@ -1,6 +1,7 @@
 import asyncio
 import math
 import os
+import shutil
 import signal
 import threading
 import time
@@ -13,6 +14,7 @@ from corral.core import durations
 from corral.core.requests import Generate
 from corral.runtime import machine
 from tests import tiny
+from tests.catalog.ggufs import write_gguf
 from tests.catalog.hub_server import Hub
 from tests.processes import eventually
 
@@ -89,6 +91,28 @@ def test_memory_evicts_the_idle_and_refuses_what_can_never_fit(folder):
         assert states(engine) == {"a": "idle"}
         assert engine.load("b").kv_tokens == 256
         assert states(engine) == {"b": "idle"}
+
+
+def test_what_exceeds_free_memory_is_paged_unless_no_paging_could_hold_it(folder, monkeypatch, caplog):
+    monkeypatch.setattr(machine, "free_bytes", lambda _: 10**6)
+    monkeypatch.setattr(machine, "total_bytes", lambda: 10**9)
+    with corral.Engine(models_dir=folder, threads=1) as engine:
+        assert engine.load("a").context == 2048
+        assert "only 1.0 MB is free, so the system will page it" in caplog.text
+        with pytest.raises(corral.ModelError, match=r"8\.6 GB of cache .* lower the context"):
+            engine.load("b", context=2**24)
+        assert states(engine) == {"a": "idle"}
+        assert engine.unload("a:latest")
+
+
+def test_a_keyword_yields_to_a_model_file_aloud_but_not_to_a_paired_projector(tmp_path, dense, caplog):
+    shutil.copy(dense, tmp_path / "a.gguf")
+    write_gguf(tmp_path / "mmproj-a.gguf", "clip")
+    (tmp_path / "story.kcpps").write_text('{"model": "a.gguf", "contextsize": 128, "usecublas": ["normal"]}')
+    with corral.Engine(models_dir=tmp_path, context=512, threads=1, mmproj="") as engine:
+        facts = engine.load("story")
+    assert (facts.context, facts.sees) == (128, False)
+    assert "story.kcpps has its own context, which comes before any flag" in caplog.text
 
 
 def test_busy_models_share_the_cores_and_explicit_threads_are_kept(folder):

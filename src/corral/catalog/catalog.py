@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from corral.catalog import folders, names
 from corral.catalog.candidate import Candidate
 from corral.catalog.created import Created
@@ -21,6 +19,7 @@ from corral.catalog.scan import is_model_file, read_model_file, scan
 from corral.catalog.seen import Seen
 from corral.catalog.store import Store
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
+from corral.core.places import home_folder
 
 
 class Catalog:
@@ -30,9 +29,7 @@ class Catalog:
         self, home: Path | None = None, models_dirs: Sequence[Path] = (), progress: Progress | None = None
     ) -> None:
         """Each of `models_dirs` is a folder of models, or one model file."""
-        self.home = folders.absolute(
-            home or os.environ.get("CORRAL_HOME") or platformdirs.user_data_dir("corral", False)
-        )
+        self.home = folders.absolute(home_folder(home))
         self._store = Store(self.home / "store")
         self._created = Created(self.home / "created")
         self._seen = Seen(self.home / "headers.cache")

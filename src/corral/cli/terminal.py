@@ -4,6 +4,8 @@ import re
 import sys
 from collections.abc import Sequence
 
+from corral.core.sizes import size as size
+
 # Text from a model or a file must not drive the terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -24,13 +26,6 @@ def think_aloud(text: str) -> None:
 
 def complain(message: str) -> None:
     tell(f"corral: {message}")
-
-
-def size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
 
 
 def print_columns(rows: Sequence[tuple[str, ...]]) -> None:

@@ -33,6 +33,11 @@ def free_bytes(held_bytes: int = 0) -> int:
     return max(0, min(free + held_bytes, memory_limit() or sys.maxsize))
 
 
+def total_bytes() -> int:
+    """RAM and swap."""
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
 def memory_limit() -> int | None:
     """The cgroup's, in bytes."""
     return min((limit for _, limit in _memory_limits()), default=None)

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,8 +17,8 @@ from corral.catalog.names import untagged
 from corral.core.errors import CorralError, ModelNotFoundError
 from corral.core.hosting import Hosting
 from corral.core.loading import Loading
+from corral.core.places import cache_folder
 from corral.core.settings import Settings
-from corral.engine.tiers.folder import cache_folder
 from corral.runtime import messages
 from corral.runtime.rota import Model
 
@@ -43,6 +43,7 @@ class Target:
     asked_as: _Key
     overrides: Mapping[str, Any]
     size_bytes: int
+    warnings: tuple[str, ...]
     orphaned: bool = False
     """Its files are gone or broken, so it holds only while it is loaded."""
 
@@ -183,16 +184,29 @@ class Names:
     def _target(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> Target:
         if overrides is None:
             overrides = self._overrides.get(_identity(file), {})
-        settings = Settings.from_keywords({**self._settings, **file.settings, **overrides})
+        own = dict(file.settings)
+        beside = own.pop("mmproj") if file.paired else None
+        settings = Settings.from_keywords({**self._settings, **own, **overrides})
         draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
-        mmproj = Path(settings.mmproj) if settings.mmproj else None
+        projector = beside if settings.mmproj is None else settings.mmproj
+        mmproj = Path(projector) if projector else None
         loading = Loading(split_parts(file.path), file.kind, draft, self._cache_folder, settings, mmproj)
-        messages.pack_input(
-            messages.Load(loading, 0)
-        )  # It fails here, or else on whichever thread starts the worker.
+        # It fails here, or else on whichever thread starts the worker.
+        messages.pack_input(messages.Load(loading, 0))
         keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
         model = Model(repr((loading, file.revision)), keep_alive)
-        return Target(file, loading, model, key, overrides, sum(map(_size, loading.parts)))
+        warnings = (*file.warnings, *self._overruled(file, own, overrides))
+        return Target(file, loading, model, key, overrides, sum(map(_size, loading.parts)), warnings)
+
+    def _overruled(
+        self, file: ModelFile, own: Mapping[str, Any], overrides: Mapping[str, Any]
+    ) -> Iterator[str]:
+        differing = (name for name, value in self._settings.items() if own.get(name, value) != value)
+        if names := sorted(name for name in differing if name not in overrides):
+            yield (
+                f"{file.source or file.path} has its own {', '.join(names)}, which comes before any flag or "
+                "keyword. To change that, edit the file."
+            )
 
 
 def _renewed(file: ModelFile) -> ModelFile:

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from pydantic import ByteSize
-
 from corral.core.errors import WorkerError
 from corral.core.events import Failed
-from corral.core.facts import ModelFacts
+from corral.core.facts import Estimate, ModelFacts
+from corral.core.sizes import size
 from corral.runtime.messages import Load, Message, Proceed, Unload, UseThreads
 from corral.runtime.names import Target
 from corral.runtime.rota import Reason
@@ -55,11 +54,16 @@ class Resident:
         self.watchdog = Watchdog(self.worker.process.pid, hang_seconds, threads)
         self.worker.send(Load(self.target.loading, ceiling_bytes))
         log.info("Loading %s.", self.name)
-        for warning in self.target.file.warnings:
+        for warning in self.target.warnings:
             log.warning("%s", warning)
 
     def measured(self) -> None:
         self.load_seconds = time.monotonic() - self._timed_from
+
+    def unpageable_bytes(self, memory: Estimate) -> int:
+        """What must be in RAM or in swap, since no file holds it."""
+        settings = self.target.loading.settings
+        return memory.cache + (memory.weights if settings.mmap is False or settings.mlock else 0)
 
     def proceed(self, free_bytes: int) -> None:
         self._timed_from = time.monotonic()
@@ -74,12 +78,13 @@ class Resident:
     def loaded(self, facts: ModelFacts) -> None:
         self.facts, self.threads, self.fraction = facts, facts.threads, 1.0
         self.load_seconds += time.monotonic() - self._timed_from
-        memory = ByteSize(facts.memory.total).human_readable(decimal=True, separator=" ")
+        memory, prefixes = facts.memory.total - facts.memory.prefixes, facts.memory.prefixes
+        later = f", and up to {size(prefixes)} for cached prefixes" if prefixes else ""
         gpu = f", {facts.gpu_layers} layers on the GPU" if facts.gpu_layers else ""
         log.info(
             "%s",
             f"Loaded {self.name}: {facts.kind} model, context {facts.context}, pool {facts.kv_tokens} tokens, "
-            f"{facts.threads} threads{gpu}, about {memory}.",
+            f"{facts.threads} threads{gpu}, about {size(memory)}{later}.",
         )
 
     def use_threads(self, threads: int) -> None:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
+from corral.catalog.names import untagged
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.facts import Forecast
@@ -70,7 +71,11 @@ class Workers:
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
         """Requests that have already arrived are answered first. Each future is done when a process has ended."""
         with self._changing() as now:
-            models = [identity] if identity else [model for model in self._keys if model[0] == name]
+            models = (
+                [identity]
+                if identity
+                else [model for model in self._keys if untagged(model[0]) == untagged(name)]
+            )
             keys = {self._keys.get(model) for model in models}
             leaving = [resident for key, resident in self._residents.items() if key in keys]
             for resident in leaving:
@@ -197,8 +202,12 @@ class Workers:
 
     def _follow_load(self, resident: Resident, message: Message, now: float) -> None:
         match message:
-            case Measured(least_bytes) if least_bytes > self._most_bytes():
-                resident.proceed(self._most_bytes())  # It refuses in its own words, and nothing is evicted.
+            case Measured(least_bytes, wanted) if (
+                least_bytes > self._most_bytes()
+                or resident.unpageable_bytes(wanted.memory) > machine.total_bytes()
+            ):
+                # It refuses in its own words, and nothing is evicted.
+                resident.proceed(min(self._most_bytes(), machine.total_bytes()))
             case Measured(least_bytes, wanted):
                 resident.measured()
                 need = Need(least_bytes, wanted.memory.total, self._ceiling_bytes())

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from pydantic import ByteSize
 
 from corral.backends.backend import Backend
 from corral.backends.llamacpp import checks
@@ -14,6 +13,7 @@ from corral.core.errors import ModelError
 from corral.core.facts import Estimate, Forecast
 from corral.core.loading import Loading
 from corral.core.settings import Settings
+from corral.core.sizes import size
 from corral.engine.assembly import cannot_draft
 from corral.engine.fitting import Fit, Fitter
 from corral.engine.sizing import choose_context
@@ -58,6 +58,8 @@ class Loader:
             raise _too_large(self._outline.path, fit.estimate, budget_bytes, settings)
         for line in checks.without_effect(self._outline, self._gpus):
             log.warning("%s", line)
+        if fit.estimate.total > self._ceiling_bytes:
+            log.warning("%s", _paged(self._outline.path, fit.estimate, self._ceiling_bytes))
         library.echo(settings.debug)
         if settings.numa:
             library.spread_over_numa_nodes()
@@ -113,14 +115,17 @@ def _too_large(path: Path, least: Estimate, budget_bytes: int, settings: Setting
     remedies = ["free some memory or raise --memory", "choose a smaller model or quantisation"]
     if settings.cache_ram:
         remedies.insert(0, "lower cache_ram")
-    if least.total - least.cache < budget_bytes:
+    if least.weights + least.process < budget_bytes:  # The compute buffer shrinks with the pool.
         remedies.insert(0, f"lower {'kv_tokens' if settings.kv_tokens else 'the context'}")
     return ModelError(
-        f"{path} needs {_size(least.total)} of memory ({_size(least.weights)} of weights, {_size(least.cache)} of "
-        f"cache and {_size(rest)} to run), but only {_size(budget_bytes)} is available. "
+        f"{path} needs {size(least.total)} of memory ({size(least.weights)} of weights, {size(least.cache)} of "
+        f"cache and {size(rest)} to run), but only {size(budget_bytes)} is available. "
         f"To load it, {', '.join(remedies[:-1])}, or {remedies[-1]}."
     )
 
 
-def _size(count: int) -> str:
-    return ByteSize(count).human_readable(decimal=True, separator=" ")
+def _paged(path: Path, least: Estimate, free_bytes: int) -> str:
+    return (
+        f"{path} needs {size(least.total)} of memory, but only {size(free_bytes)} is free, so the system will page "
+        "it, which is slow. Free some memory, lower the context, or choose a smaller model or quantisation."
+    )

@@ -11,7 +11,7 @@ from corral.cli.doctor.finding import Finding
 from corral.cli.flags import ModelsDir
 from corral.cli.terminal import harmless
 from corral.core.errors import CorralError
-from corral.engine.tiers.folder import cache_folder
+from corral.core.places import cache_folder
 
 
 def doctor(models_dir: ModelsDir = None) -> None:
@@ -37,7 +37,7 @@ def _findings(models_dirs: list[Path]) -> Iterator[Finding]:
     yield Finding("Corral", f"{version('corral')}, {python}")
     yield from build.examine()
     yield from resources.cores_and_memory()
-    yield resources.folder("Cache", cache_folder(None))
+    yield resources.folder("Cache", cache_folder())
     try:
         catalog = Catalog(models_dirs=models_dirs)
         yield resources.folder("Home", catalog.home)

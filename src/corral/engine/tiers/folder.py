@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 _MODEL_FOLDER = re.compile(r"[0-9a-f]{32}")
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kv(\.\w+)?")
 NAME_FILE = "model"
@@ -21,15 +19,6 @@ class Entry:
     path: Path
     size: int
     used: float
-
-
-def cache_folder(home: Path | None) -> Path:
-    chosen = home or os.environ.get("CORRAL_HOME")
-    return (
-        Path(chosen, "cache").expanduser().absolute()
-        if chosen
-        else platformdirs.user_cache_path("corral", False)
-    )
 
 
 def model_folders(cache: Path) -> list[Path]:
