@@ -1,8 +1,41 @@
-"""The page's routes."""
+"""What the page needs to know beyond the routes that any client has."""
 
-from fastapi import APIRouter
+import asyncio
 
+from fastapi import APIRouter, Response
+
+from corral.catalog import ModelFile, ModelInfo
+from corral.server import wire
+from corral.server.management import OPEN_SETTINGS
 from corral.server.page import files
+from corral.server.page.forms import forms
+from corral.server.service import Ready
 
 router = APIRouter()
 router.include_router(files.router)
+
+_FACTS = ("kind", "size_bytes", "problem", "architecture", "parameters", "quantization", "trained_context")
+
+
+@router.get("/corral/forms")
+async def get_forms() -> Response:
+    """The options of a request and the settings of a load, in groups, each with its type, default and help."""
+    return wire.json_response(forms())
+
+
+@router.get("/corral/catalog")
+async def get_catalog(service: Ready) -> Response:
+    """Every model that a request may name, loaded or not, and those that have a `problem`."""
+    engine = service.engine
+    infos = await asyncio.to_thread(engine.catalog.list)
+    listed = {info.path: info for info in infos if not info.source}
+    served = {file.name: _entry(file, listed.get(file.path)) for file in engine.loaded}
+    models = served | {info.name: _entry(info, info) for info in infos}
+    return wire.json_response({"default": engine.default_model, "models": list(models.values())})
+
+
+def _entry(model: ModelFile | ModelInfo, info: ModelInfo | None) -> wire.Json:
+    """A model that was named on the command line may not be listed."""
+    facts = {name: getattr(info, name) for name in _FACTS} if info else {"kind": model.kind}
+    settings = {name: value for name, value in model.settings.items() if name in OPEN_SETTINGS}
+    return {"name": model.name, **facts, "settings": settings, "defaults": dict(model.defaults)}

@@ -1,0 +1,63 @@
+// A live chart of the last few minutes.
+
+import { fill, h } from "../dom.js";
+import { compact } from "../format.js";
+import { legend } from "../stack.js";
+import { svg } from "../svg.js";
+
+const SECONDS = 300;
+const HEIGHT = 100;
+
+/** Each of `series` has a `label`, a `tone` and a function `of` a sample. They are stacked, the first lowest. */
+export function chart({ title, series, ceiling = () => 0 }) {
+  const element = h("figure.card.chart");
+
+  function draw(samples, now) {
+    const seconds = everySecond(samples, now);
+    const layers = series.map(({ of }) => seconds.map((sample) => (sample ? of(sample) : 0)));
+    const tops = layers.map((_, level) =>
+      seconds.map((_, at) => sum(layers.slice(0, level + 1).map((layer) => layer[at]))),
+    );
+    const most = Math.max(...samples.map(ceiling), 0) || roundUp(Math.max(...tops.at(-1)));
+    const areas = tops.map((values, level) => area(values, most, series[level].tone)).reverse();
+    const label = `${title}: at most ${compact(Math.max(...tops.at(-1)))} in the last five minutes`;
+    const frame = {
+      viewBox: `0 0 ${SECONDS - 1} ${HEIGHT}`,
+      preserveAspectRatio: "none",
+      role: "img",
+      "aria-label": label,
+    };
+    const latest = series.map(({ label, tone }, level) => ({
+      tone,
+      label: `${compact(layers[level].at(-1))} ${label}`,
+    }));
+    fill(
+      element,
+      h("figcaption", h("h2", title), legend(latest)),
+      h("div.plot", h("small", compact(most)), svg("svg", frame, ...areas)),
+      h("div.axis", h("small", "5 min ago"), h("small", "now")),
+    );
+  }
+
+  return { element, draw };
+}
+
+/** The latest second may not be sampled yet, so the chart ends at the one before. */
+function everySecond(samples, now) {
+  const bySecond = new Map(samples.map((sample) => [Math.floor(sample.at), sample]));
+  return Array.from({ length: SECONDS }, (_, index) => bySecond.get(Math.floor(now) - SECONDS + index));
+}
+
+function area(values, most, tone) {
+  const points = values.map((value, at) => `${at},${(HEIGHT * (1 - value / most)).toFixed(1)}`).join(" ");
+  const body = svg("polygon", { points: `0,${HEIGHT} ${points} ${SECONDS - 1},${HEIGHT}` });
+  return svg("g", { class: tone }, body, svg("polyline", { points }));
+}
+
+/** To 2, 5 or 10 times a power of ten. */
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
+  return power * [2, 5, 10].find((factor) => power * factor >= value);
+}
+
+const sum = (values) => values.reduce((total, value) => total + value, 0);

@@ -1,0 +1,60 @@
+// One request that has ended: where its tokens came from, where its time went, and where it left the cache.
+
+import { h } from "../dom.js";
+import { count, dotted, duration } from "../format.js";
+import { stack } from "../stack.js";
+
+export function requestRow(request) {
+  const { id, at, model, route, outcome, error, departure } = request;
+  const times = timeParts(request);
+  const total = times.reduce((sum, [, seconds]) => sum + seconds, 0);
+  const steps = times
+    .filter(([, seconds]) => seconds >= 0.001)
+    .map(([label, seconds]) => `${label} ${duration(seconds)}`);
+  const heading = h("h3", h("span", model ?? route), outcome !== "ok" && h("span.state", outcome));
+  const element = h(
+    "li",
+    h("header", heading, h("strong", duration(total))),
+    h("p.faint", dotted(new Date(at * 1000).toLocaleTimeString(), route, id)),
+    request.prompt_tokens > 0 && stack(tokenParts(request), count),
+    steps.length && h("p.faint", dotted(...steps)),
+    departure && departureView(departure),
+    error && h("p.warning", error),
+  );
+  element.dataset.state = outcome;
+  return element;
+}
+
+function tokenParts({ prompt_tokens, cached_tokens, completion_tokens, accepted_tokens, forced_tokens }) {
+  return [
+    { label: "reused", tone: "green", size: cached_tokens },
+    { label: "computed", tone: "orange", size: prompt_tokens - cached_tokens },
+    { label: "sampled", tone: "blue", size: completion_tokens - accepted_tokens - forced_tokens },
+    { label: "drafted", tone: "purple", size: accepted_tokens },
+    { label: "forced", tone: "grey", size: forced_tokens },
+  ];
+}
+
+function timeParts({ load_seconds, queue_seconds, prompt_seconds, reply_seconds }) {
+  return Object.entries({
+    load: load_seconds,
+    queue: queue_seconds,
+    prompt: prompt_seconds,
+    reply: reply_seconds,
+  });
+}
+
+function departureView({ token, before, cached, sent }) {
+  const version = (label, tag, text) => [
+    h("dt", label),
+    h("dd", `…${visible(before)}`, h(tag, visible(text))),
+  ];
+  return h(
+    "div.departure",
+    h("p", `The prompt left the cache at token ${count(token)}.`),
+    sent != null && h("dl", version("Cached", "del", cached), version("Sent", "ins", sent)),
+  );
+}
+
+/** A change of white space is a common cause, and would not show. */
+const visible = (text) => (text ?? "").replaceAll("\n", "↵").replaceAll("\t", "⇥");

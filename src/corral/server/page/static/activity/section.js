@@ -1,0 +1,71 @@
+// The Activity section: live charts, and the recent requests.
+
+import { json } from "../api.js";
+import { emptyState, fill, h, problem } from "../dom.js";
+import { polling } from "../polling.js";
+import { chart } from "./chart.js";
+import { requestRow } from "./request.js";
+
+const CHARTS = [
+  {
+    title: "Reply speed",
+    series: [{ label: "tokens/s", tone: "blue", of: (sample) => sample.reply_tokens_per_second }],
+  },
+  {
+    title: "Prompt speed",
+    series: [{ label: "tokens/s", tone: "orange", of: (sample) => sample.prompt_tokens_per_second }],
+  },
+  {
+    title: "Queue",
+    series: [
+      { label: "running", tone: "blue", of: (sample) => sample.running },
+      { label: "waiting", tone: "purple", of: (sample) => sample.waiting },
+    ],
+  },
+  {
+    title: "Pool",
+    ceiling: (sample) => sample.pool_tokens,
+    series: [
+      { label: "in use", tone: "blue", of: (sample) => sample.pool_active_tokens },
+      { label: "cached", tone: "green", of: (sample) => sample.pool_cached_tokens },
+    ],
+  },
+];
+
+export function activitySection() {
+  const notice = h("div");
+  const charts = CHARTS.map(chart);
+  const list = h("ul.card.rows", { ariaLabel: "Recent requests" });
+  const grid = h(
+    "div.charts",
+    charts.map((one) => one.element),
+  );
+  const element = h(
+    "section.sheet.activity",
+    h("div", h("h1", "Activity"), notice, grid, h("h2", "Recent requests"), list),
+  );
+  let drawn;
+
+  async function refresh() {
+    try {
+      const { now, samples, requests } = await json("corral/activity", { quiet: true });
+      for (const one of charts) one.draw(samples, now);
+      drawRequests(requests);
+      fill(notice);
+    } catch ({ message }) {
+      if (notice.textContent !== message) fill(notice, problem(message));
+    }
+  }
+
+  /** Only when they change, so that their text can be selected. */
+  function drawRequests(requests) {
+    const ids = requests.map(({ id }) => id).join();
+    if (ids === drawn) return;
+    drawn = ids;
+    const advice = h("p", "Each one will show where its tokens came from and where its time went.");
+    fill(list, requests.length ? requests.map(requestRow) : h("li", emptyState("No requests yet", advice)));
+  }
+
+  for (const one of charts) one.draw([], 0);
+  return { element, enter: polling(element, refresh) };
+}

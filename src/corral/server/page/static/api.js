@@ -1,0 +1,68 @@
+// Requests to the server. Every failure is an `Error` whose message is fit to show.
+
+import { askForKey, currentKey } from "./key.js";
+
+const UNREACHABLE = "The server cannot be reached. Check that Corral is still running.";
+
+/** With a `body` it is a POST. One that is `quiet` never asks for a key, since the user did not start it. */
+export async function json(path, options) {
+  const response = await request(path, options);
+  return response.json().catch(unreachable);
+}
+
+/** The objects of a stream, whether it has server-sent events or lines of JSON. */
+export async function* stream(path, { body, signal }) {
+  const response = await request(path, { body: { ...body, stream: true }, signal });
+  for await (const line of lines(response)) {
+    const data = line.replace(/^data: /, "");
+    if (!data.startsWith("{")) continue;
+    const event = JSON.parse(data);
+    if (event.error) throw new Error(messageOf(event));
+    yield event;
+  }
+}
+
+export const wasStopped = (error) => error.name === "AbortError";
+
+async function request(path, { body, signal, quiet } = {}) {
+  for (;;) {
+    const key = currentKey();
+    const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+    const method = body ? "POST" : "GET";
+    const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal }).catch(
+      unreachable,
+    );
+    if (response.ok) return response;
+
+    const { status } = response;
+    const message = messageOf(await response.json().catch(() => null)) ?? `The server answered ${status}.`;
+    const needsKey = status === 401 || (status === 403 && (await isLesserKey(headers)));
+    const hasNewKey = needsKey && (key !== currentKey() || (!quiet && (await askForKey(message))));
+    if (!hasNewKey) throw Object.assign(new Error(message), { status });
+  }
+}
+
+/** A 403 has other causes too, for which no key helps. */
+async function isLesserKey(headers) {
+  const response = await fetch("corral/caller", { headers }).catch(unreachable);
+  return response.ok && !(await response.json()).admin;
+}
+
+async function* lines(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (;;) {
+    const { done, value } = await reader.read().catch(unreachable);
+    if (done) return;
+    const whole = (rest + value).split("\n");
+    rest = whole.pop();
+    yield* whole;
+  }
+}
+
+/** OpenAI's errors are objects, and Ollama's are strings. */
+const messageOf = (body) => body?.error?.message ?? body?.error;
+
+function unreachable(error) {
+  throw wasStopped(error) ? error : new Error(UNREACHABLE);
+}

@@ -1,0 +1,77 @@
+// One message of a chat: its `role`, `text` and `images`, and for a reply what `generate` gave it.
+
+import { button, fill, h, iconButton, problem } from "../dom.js";
+import { dotted } from "../format.js";
+import { copyButton } from "./copying.js";
+import { markdownIn } from "./markdown.js";
+
+/** `edit` gets the new text. `draw` is told whether the reply is still arriving. */
+export function messageView(message, { edit, retry }) {
+  const isReply = message.role === "assistant";
+  const body = h(isReply ? "div.prose" : "div.bubble");
+  const showText = isReply ? markdownIn(body) : (text) => fill(body, text);
+  const reasoning = reasoningView();
+  const ending = h("div.ending");
+  const images = message.images?.map((src) => h("img", { src, alt: "Attached image" }));
+  const parts = [reasoning.element, h("div.images", images), body, ending];
+  const element = h(`article.${message.role}`, { ariaLabel: isReply ? "Reply" : "Your message" }, parts);
+  const editButton = iconButton("edit", "Edit", startEditing);
+  const actions = [
+    copyButton("Copy", () => message.text),
+    editButton,
+    isReply && iconButton("retry", "Retry", retry),
+  ];
+
+  function draw(arriving = false) {
+    element.ariaBusy = arriving;
+    reasoning.draw(message.reasoning, arriving && !message.text);
+    showText(message.text);
+    if (arriving) return;
+    fill(
+      ending,
+      message.error && problem(message.error),
+      message.warning && h("p.warning", message.warning),
+      h("footer", actions, h("span", dotted(message.model, message.summary))),
+    );
+  }
+
+  function startEditing() {
+    const close = () => {
+      fill(element, parts);
+      editButton.focus();
+    };
+    const save = (text) => {
+      close();
+      edit(text);
+    };
+    fill(element, editor(message.text, isReply, save, close))
+      .querySelector("textarea")
+      .focus();
+  }
+
+  return { element, draw };
+}
+
+function reasoningView() {
+  const [summary, body] = [h("summary"), h("div.prose")];
+  const element = h("details.reasoning", summary, body);
+  const showText = markdownIn(body);
+  const draw = (text = "", arriving) => {
+    element.hidden = !text.trim();
+    summary.textContent = arriving ? "Thinking…" : "Reasoning";
+    showText(text);
+  };
+  return { element, draw };
+}
+
+function editor(value, isReply, save, cancel) {
+  const text = h("textarea", { value, rows: 3, ariaLabel: "Edited message" });
+  text.onkeydown = (event) => {
+    event.stopPropagation(); // Here Escape must not stop a reply too.
+    if (event.key === "Escape") cancel();
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) save(text.value);
+  };
+  const note = !isReply && h("span", "A new reply replaces all that follows.");
+  const saveButton = button(isReply ? "Save" : "Save and send", () => save(text.value), "primary");
+  return h("div.editor", text, h("footer", note, button("Cancel", cancel), saveButton));
+}

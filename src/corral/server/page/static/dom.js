@@ -1,0 +1,46 @@
+// Makes elements. A string is always text here: the page's policy forbids turning one into markup.
+
+import { icon } from "./icons.js";
+
+/** `h("a.quiet", { href, onclick }, "text")`. The properties may be left out, and so may any child that is falsy. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  if (classes.length) element.classList.add(...classes);
+  if (rest[0]?.constructor === Object) Object.assign(element, rest.shift());
+  return fill(element, ...rest);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+  return element;
+}
+
+export function button(label, onclick, look = "") {
+  return h("button", { type: "button", className: look, onclick }, label);
+}
+
+export function iconButton(name, label, onclick) {
+  return h("button.icon", { type: "button", title: label, ariaLabel: label, onclick }, icon(name));
+}
+
+export function problem(message) {
+  return h("p.problem", { role: "alert" }, message);
+}
+
+export function emptyState(title, ...advice) {
+  return h("div.empty", h("h2", title), advice);
+}
+
+/** Shows a form over the page until it is closed. `submit` runs once its fields are valid. */
+export function openDialog(title, submit, ...children) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    submit();
+  };
+  const form = h("form", { onsubmit }, h("h2", title), children);
+  const dialog = h("dialog", { ariaLabel: title, onclose: () => dialog.remove() }, form);
+  document.body.append(dialog);
+  dialog.showModal();
+  return dialog;
+}

@@ -1,0 +1,79 @@
+// Forms for the options and settings that the server declares. An empty field sends nothing.
+
+import { h } from "./dom.js";
+
+/** Edits `values` in place. `defaults` are a model's own, which come before the declared ones. */
+export function fieldGroup({ title, fields }, values, defaults, open = false) {
+  const badge = h("span.badge");
+  const countSet = () => {
+    const set = fields.filter(({ name }) => name in values).length;
+    badge.textContent = set ? `${set} set` : "";
+  };
+  countSet();
+  const controls = fields.map((one) => field(one, values, defaults[one.name] ?? one.default));
+  const group = h(
+    "details.group",
+    { open, oninput: countSet },
+    h("summary", title, badge),
+    h("div.fields", controls),
+  );
+  // A browser cannot point at a field that is folded away.
+  group.addEventListener("invalid", () => (group.open = true), { capture: true });
+  return group;
+}
+
+function field(declared, values, usual) {
+  const { name, type, choices, help } = declared;
+  const control =
+    type === "boolean" || choices ? menu(choices ?? [true, false], usual) : box(declared, usual);
+  control.ariaLabel = name;
+  control.ariaDescription = help;
+  control.value = spelled(values[name]);
+  control.oninput = () => {
+    // The browser gives no value for a number that it cannot read, and the field is then marked as invalid.
+    if (control.value === "") delete values[name];
+    else values[name] = parsed(control.value, type);
+  };
+  const parts = help.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
+  return h("label.field", h("span.name", name), control, h("small", parts));
+}
+
+function menu(choices, usual) {
+  const label = (value) => (value === true ? "on" : value === false ? "off" : value);
+  const first = h("option", { value: "" }, usual == null ? "default" : `default (${label(usual)})`);
+  return h(
+    "select",
+    first,
+    choices.map((value) => h("option", { value }, label(value))),
+  );
+}
+
+function box({ type, min, max }, usual) {
+  const placeholder = spelled(usual) || "default";
+  if (type === "integer" || type === "number") {
+    return h("input", {
+      type: "number",
+      placeholder,
+      min: min ?? "",
+      max: max ?? "",
+      step: type === "integer" ? 1 : "any",
+    });
+  }
+  return h("textarea", { rows: 1, placeholder, spellcheck: false });
+}
+
+function spelled(value) {
+  if (value == null) return "";
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}
+
+/** Text that is no list or object goes as it is: the server takes one item for a list, or says what is wrong. */
+function parsed(text, type) {
+  if (type === "integer" || type === "number") return Number(text);
+  if (type === "boolean") return text === "true";
+  try {
+    return type !== "string" && /^\s*[[{]/.test(text) ? JSON.parse(text) : text;
+  } catch {
+    return text;
+  }
+}

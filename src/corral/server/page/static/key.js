@@ -1,0 +1,46 @@
+// The key that this browser sends, and the dialog that asks for one.
+
+import { button, h, iconButton, openDialog } from "./dom.js";
+import { recall, remember } from "./preferences.js";
+
+let asking = null;
+
+export const currentKey = () => recall("key", "");
+
+/** Resolves to whether a key was entered. Requests that are refused together share one dialog. */
+export function askForKey(reason) {
+  asking ??= new Promise((resolve) => {
+    const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
+    const keep = (key) => {
+      remember("key", key);
+      dialog.close(key && "entered");
+    };
+    const forget = () => {
+      keep("");
+      location.reload();
+    };
+    const dialog = openDialog(
+      "Enter a key",
+      () => keep(input.value.trim()),
+      h("p.faint", reason),
+      h("label.field", h("span", "Key"), input),
+      h(
+        "footer",
+        currentKey() && button("Forget the key", forget),
+        button("Cancel", () => dialog.close()),
+        h("button.primary", "Use this key"),
+      ),
+    );
+    dialog.addEventListener("close", () => {
+      asking = null;
+      resolve(Boolean(dialog.returnValue));
+    });
+  });
+  return asking;
+}
+
+export function keyButton() {
+  return iconButton("key", "Key", async () => {
+    if (await askForKey("It stays in this browser, and is sent only to this server.")) location.reload();
+  });
+}

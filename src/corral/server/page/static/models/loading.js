@@ -1,0 +1,92 @@
+// The dialog that loads a model.
+
+import { stream, wasStopped } from "../api.js";
+import { catalog, modelNamed } from "../catalog.js";
+import { button, fill, h, openDialog, problem } from "../dom.js";
+import { fieldGroup } from "../fields.js";
+import { recall, remember } from "../preferences.js";
+import { estimateView } from "./estimate.js";
+import { progressView } from "./progress.js";
+
+const HOLDING = "Settings hold until the model is unloaded. An empty form keeps those of its last load.";
+
+/** Closing it cancels a load that is under way. */
+export function openLoadDialog(name, onLoaded) {
+  const usable = catalog.models.filter((model) => !model.problem);
+  const choices = usable.map((model) =>
+    h("option", { value: model.name, selected: model.name === name }, model.name),
+  );
+  const picker = h("select", { onchange: drawFields, ariaLabel: "Model" }, choices);
+  const groups = h("div", { oninput: () => estimate.update(picker.value, settings) });
+  const inputs = h(
+    "fieldset",
+    h("label.field.wide", h("span", "Model"), picker, h("small", HOLDING)),
+    groups,
+    smartContextGroup(),
+  );
+  const [estimate, state, running] = [estimateView(), h("div"), new AbortController()];
+  const loadButton = h("button.primary", "Load");
+  const buttons = h(
+    "footer",
+    button("Cancel", () => dialog.close()),
+    loadButton,
+  );
+  const dialog = openDialog(
+    "Load a model",
+    submit,
+    h("div.scroller", inputs),
+    estimate.element,
+    state,
+    buttons,
+  );
+  let settings;
+
+  function drawFields() {
+    settings = recall(`settings.${picker.value}`, {});
+    const defaults = modelNamed(picker.value).settings;
+    fill(
+      groups,
+      catalog.forms.settings.map((group, index) => fieldGroup(group, settings, defaults, index === 0)),
+    );
+    estimate.update(picker.value, settings);
+  }
+
+  async function submit() {
+    inputs.disabled = loadButton.disabled = true;
+    try {
+      await load({ model: picker.value, settings }, running.signal, (view) => fill(state, view));
+      remember(`settings.${picker.value}`, settings);
+      dialog.close();
+      onLoaded();
+    } catch (error) {
+      if (!wasStopped(error)) fill(state, problem(error.message));
+    }
+    inputs.disabled = loadButton.disabled = false;
+  }
+
+  dialog.classList.add("load");
+  dialog.addEventListener("close", () => {
+    estimate.stop();
+    running.abort();
+  });
+  drawFields();
+}
+
+/** KoboldCpp sets this at the load. Here it is an option of each request, and so one of Chat's settings. */
+function smartContextGroup() {
+  const fields = catalog.forms.options
+    .flatMap((group) => group.fields)
+    .filter(({ name }) => name === "smart_context");
+  const options = recall("options", {});
+  const group = fieldGroup({ title: "Smart context, for this browser's requests", fields }, options, {});
+  return h("div", { oninput: () => remember("options", options) }, group);
+}
+
+async function load(body, signal, show) {
+  show(progressView("starting"));
+  for await (const { action, done_bytes, total_bytes } of stream("corral/load", { body, signal })) {
+    if (action === "loaded") return;
+    show(progressView(action, done_bytes, total_bytes));
+  }
+  throw new Error("The connection closed before the model was loaded.");
+}

@@ -1,0 +1,57 @@
+// The Models section: what can be loaded, what is, and a way to get more.
+
+import { json } from "../api.js";
+import { catalog, refreshCatalog } from "../catalog.js";
+import { emptyState, fill, h, problem } from "../dom.js";
+import { polling } from "../polling.js";
+import { pullForm } from "./pulling.js";
+import { modelRow } from "./row.js";
+
+export function modelsSection() {
+  const notice = h("div");
+  const list = h("ul.card.rows", { ariaLabel: "Models" });
+  const element = h(
+    "section.sheet.models",
+    { hidden: true },
+    h("div", h("h1", "Models"), notice, list, pullForm()),
+  );
+  const watch = polling(element, drawStates);
+  let rows, drawn;
+
+  function drawList() {
+    const listing = JSON.stringify(catalog.models);
+    if (listing === drawn) return;
+    drawn = listing;
+    rows = new Map(catalog.models.map((model) => [model.name, modelRow(model, watch)]));
+    const advice = h("p", "Pull one below, or start Corral with ", h("code", "--models-dir"), ".");
+    fill(
+      list,
+      rows.size ? [...rows.values()].map((row) => row.element) : h("li", emptyState("No models yet", advice)),
+    );
+    watch();
+  }
+
+  async function drawStates() {
+    try {
+      const { models } = await json("corral/models", { quiet: true });
+      const statusOf = (name) => models.find((status) => [status.name, ...status.other_names].includes(name));
+      for (const [name, row] of rows) row.draw(statusOf(name));
+      fill(notice);
+    } catch (error) {
+      complain(error);
+    }
+  }
+
+  function complain({ message }) {
+    if (notice.textContent !== message) fill(notice, problem(message));
+  }
+
+  function enter() {
+    refreshCatalog().catch(complain);
+    watch();
+  }
+
+  catalog.addEventListener("change", drawList);
+  drawList();
+  return { element, enter };
+}
