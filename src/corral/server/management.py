@@ -23,7 +23,7 @@ from corral.server.service import Ready, Service
 router = APIRouter(prefix="/corral")
 
 # Any other setting names a file, runs a template or lifts a limit, and is for the operator alone.
-_OPEN_SETTINGS = {
+OPEN_SETTINGS = {
     *("context", "kv_tokens", "threads", "gpu_layers", "parallel", "keep_alive", "drafts", "n_draft"),
     *("lora_scale", "embeddings", "pooling", "context_shift"),
     *(name for group in (Compute, Devices, Positions) for name in group.model_fields),
@@ -46,7 +46,7 @@ class LoadBody(Declared):
     @classmethod
     def _only_open_settings(cls, values: dict[str, Any]) -> dict[str, Any]:
         given = Settings.from_keywords(values).given(Settings)
-        if closed := given.keys() - _OPEN_SETTINGS:
+        if closed := given.keys() - OPEN_SETTINGS:
             raise ValueError(
                 f"{min(closed)} cannot be set over HTTP; set it by a flag or in the model's file"
             )
