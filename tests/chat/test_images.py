@@ -155,6 +155,11 @@ def test_a_file_that_is_no_projector_is_refused(model, dense):
         sight(model, dense)
 
 
+def test_a_model_loads_without_an_unusable_projector_that_only_lies_beside_it(model, dense, caplog):
+    assert not Sight(model, Loading([model.path], "chat", None, dense.parent, Settings(), dense)).sees
+    assert "is no projector for" in caplog.text
+
+
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
 def test_the_usual_formats_are_read(format):
     picture = pictures.decode(saved(Image.new("RGB", (6, 4), "red"), format), 24)

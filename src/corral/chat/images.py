@@ -1,26 +1,37 @@
 """From an image in a message to its cells in the prompt."""
 
+import logging
 from functools import partial
+from pathlib import Path
 
 from corral.chat import image_sources
-from corral.core.errors import InvalidRequestError
+from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.loading import Loading
 from corral.engine.tokens import image_tokens
 from corral.llama.image import Grid, Image
 from corral.llama.model import Model
 
+log = logging.getLogger(__name__)
+
 
 class Sight:
     def __init__(self, model: Model | None, loading: Loading) -> None:
         """Only a model on llama.cpp can see."""
-        self.sees = bool(model and loading.mmproj)
-        if model and loading.mmproj:
-            from corral.chat.image_encoder import (
-                ImageEncoder,
-            )  # With Pillow and libmtmd, which few models need.
-
-            self._encoder = ImageEncoder(model, loading.mmproj, loading.settings.image_pixels)
         self._settings = loading.settings
+        self.sees = bool(model and loading.mmproj and self._open(model, loading.mmproj))
+
+    def _open(self, model: Model, projector: Path) -> bool:
+        """One that nobody named must not keep its model from loading."""
+        from corral.chat.image_encoder import ImageEncoder  # With Pillow and libmtmd, which few models need.
+
+        try:
+            self._encoder = ImageEncoder(model, projector, self._settings.image_pixels)
+        except ModelError as error:
+            if self._settings.mmproj:
+                raise
+            log.warning("%s Until then the model cannot see images.", error)
+            return False
+        return True
 
     def look(self, source: str | bytes, tenant: str = "") -> tuple[list[int], dict[int, Image]]:
         """The tokens that stand for a file's bytes or a URL, and the images among them, as `Tokenised` has them."""
