@@ -24,7 +24,7 @@ from corral.core.errors import (
     WorkerError,
 )
 from corral.core.events import CallDelta, Delta, Logprob, Transcription, Usage
-from corral.core.facts import ModelFacts
+from corral.core.facts import Forecast, ModelFacts
 from corral.core.hosting import Hosting
 from corral.core.options import Options
 from corral.core.settings import Settings
@@ -47,6 +47,7 @@ __all__ = [
     "Embeddings",
     "Engine",
     "ExtractionError",
+    "Forecast",
     "Hosting",
     "InvalidRequestError",
     "Logprob",

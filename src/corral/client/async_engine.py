@@ -25,7 +25,7 @@ from corral.client.results import (
 )
 from corral.client.streams import AsyncStream, Closed
 from corral.core.events import Done, Event, Transcription
-from corral.core.facts import ModelFacts
+from corral.core.facts import Forecast, ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Request
 from corral.runtime.names import Target
@@ -65,6 +65,11 @@ class AsyncEngine(BaseEngine):
             unless_failed(news[-1])
         assert ticket.facts
         return ticket.facts
+
+    async def estimate(self, model: Model, *, trusted: bool = True, **settings: Any) -> Forecast:
+        target = await self._aside(partial(self._preview, self._name_of(model), trusted, settings))
+        with self._workers.forecasting(target) as answer:
+            return await asyncio.wrap_future(answer)
 
     async def unload(self, model: Model) -> bool:
         leaving = self._unload(model)

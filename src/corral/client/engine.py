@@ -24,7 +24,7 @@ from corral.client.results import (
 )
 from corral.client.streams import Closed, Stream
 from corral.core.events import Done, Event, Transcription
-from corral.core.facts import ModelFacts
+from corral.core.facts import Forecast, ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Request
 from corral.runtime.tickets import Ticket
@@ -61,6 +61,11 @@ class Engine(BaseEngine):
             unless_failed(news[-1])
         assert ticket.facts
         return ticket.facts
+
+    def estimate(self, model: Model, *, trusted: bool = True, **settings: Any) -> Forecast:
+        """What `load` would choose with these settings, and the memory for it. Nothing is loaded or unloaded."""
+        with self._workers.forecasting(self._preview(self._name_of(model), trusted, settings)) as answer:
+            return answer.result()
 
     def unload(self, model: Model) -> bool:
         """Wait for the model's requests to finish, and free its memory. False if it was not loaded."""

@@ -16,6 +16,7 @@ from corral.core.facts import ModelFacts
 from corral.core.settings import Settings
 from corral.core.settings.native import Compute, Devices, Positions
 from corral.server import wire
+from corral.server.access import Admin
 from corral.server.failures import HttpError
 from corral.server.openai.errors import error_body
 from corral.server.service import Ready, Service
@@ -29,18 +30,18 @@ OPEN_SETTINGS = {
     *(name for group in (Compute, Devices, Positions) for name in group.model_fields),
 }
 
+# Each takes a process, whose memory no budget counts.
+_one_estimate = asyncio.Lock()
+
 
 class UnloadBody(Declared):
     model: str
 
 
-class LoadBody(Declared):
+class SettingsBody(Declared):
     model: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
-    """They hold until the model is unloaded by request, or loaded with others."""
-    keep_alive: Duration | None = None
-    stream: bool = False
-    """Report progress, as server-sent events."""
+    """Those of a load hold until the model is unloaded by request, or loaded with others."""
 
     @field_validator("settings")
     @classmethod
@@ -53,11 +54,25 @@ class LoadBody(Declared):
         return given
 
 
+class LoadBody(SettingsBody):
+    keep_alive: Duration | None = None
+    stream: bool = False
+    """Report progress, as server-sent events."""
+
+
 @router.get("/models")
 async def list_loaded(request: Request) -> Response:
     """The models that are loaded, loading or waiting to be. It answers while the server starts, too."""
     service: Service = request.app.state.service
     return wire.json_response({"models": service.engine.status()})
+
+
+@router.post("/estimate", dependencies=[Admin])
+async def estimate(body: SettingsBody, service: Ready) -> Response:
+    """What a load with these settings would choose and take. Nothing is loaded or unloaded."""
+    name = service.model(body.model)
+    async with _one_estimate:
+        return wire.json_response(await service.engine.estimate(name, trusted=False, **body.settings))
 
 
 @router.post("/load")
