@@ -23,8 +23,9 @@ def computed(replies):
 
 
 def test_nothing_is_cut_unless_that_is_asked_for(engine, dense):
-    with pytest.raises(ContextOverflowError, match="--context"):
+    with pytest.raises(ContextOverflowError, match="--context") as refusal:
         engine.complete(dense, STORY)
+    assert (refusal.value.tokens, refusal.value.context) == (3000, 2048)
     with pytest.raises(ContextOverflowError, match=r"408 tokens.*max_context_length"):
         engine.complete(dense, STORY, truncate=False, **WINDOW)
     with pytest.raises(ContextOverflowError):

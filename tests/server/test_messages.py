@@ -209,6 +209,8 @@ def test_a_long_prompt_is_refused_in_anthropics_words_and_a_large_max_tokens_is_
     size = server.anthropic.messages.count_tokens(model="scripted", messages=[user("x" * 3000)]).input_tokens
     with pytest.raises(anthropic.BadRequestError, match=f"prompt is too long: {size} tokens > 2047 maximum"):
         ask("x" * 3000)
+    with pytest.raises(anthropic.BadRequestError, match=r"> 99 maximum.*raise max_context_length"):
+        ask("x" * 3000, extra_body={"max_context_length": 100})
     assert said(ask("Hi", max_tokens=64000, timeout=60)) == ["Hello there."]
 
 

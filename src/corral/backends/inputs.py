@@ -70,7 +70,9 @@ def _fit(builders: list[partial[Passage]], context: int, truncate: bool) -> Pool
         if len(passage.tokens) > context:
             raise ContextOverflowError(
                 f"This model's maximum context length is {context} tokens. However, input {index} has "
-                f"{length} tokens. {'Shorten the query' if truncate else 'Shorten it, or set truncate'}."
+                f"{length} tokens. {'Shorten the query' if truncate else 'Shorten it, or set truncate'}.",
+                length,
+                context,
             )
         if not passage.tokens:
             raise InvalidRequestError(f"Input {index} is empty.")

@@ -157,5 +157,5 @@ def _anchored(settings: Settings) -> Settings:
 
 def unless_failed(event: Event) -> Event:
     if isinstance(event, Failed):
-        raise errors.by_name(event.error)(event.message)
+        raise errors.by_name(event.error)(event.message, *event.sizes)
     return event

@@ -10,7 +10,11 @@ class InvalidRequestError(CorralError, ValueError):
 
 
 class ContextOverflowError(InvalidRequestError):
-    """The input is longer than the model's window."""
+    """The input, of `tokens`, is too long for the window, of `context` tokens."""
+
+    def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.context = tokens, context
 
 
 class ExtractionError(CorralError):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from corral.core.errors import ContextOverflowError
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -137,10 +139,13 @@ class Failed(_Event, frozen=True):
     error: str
     """The name of a class in `corral.core.errors`."""
     message: str
+    sizes: tuple[int, ...] = ()
+    """Those of a `ContextOverflowError`."""
 
     @classmethod
     def of(cls, error: Exception) -> "Failed":
-        return cls(type(error).__name__, str(error))
+        sizes = (error.tokens, error.context) if isinstance(error, ContextOverflowError) else ()
+        return cls(type(error).__name__, str(error), sizes)
 
 
 Event = Started | Delta | Pooled | Tokenized | Detokenized | Spoken | Transcription | Done | Failed

@@ -169,7 +169,9 @@ class Generation:
             limit = "max_context_length" if self._context == self._options.max_context_length else "--context"
             raise ContextOverflowError(
                 f"This model's maximum context length is {self._context} tokens. However, the {name} has "
-                f"{len(tokens)} tokens, which leaves no room for a reply. Shorten it, or raise {limit}."
+                f"{len(tokens)} tokens, which leaves no room for a reply. Shorten it, or raise {limit}.",
+                len(tokens),
+                self._context,
             )
         return room
 

@@ -15,6 +15,8 @@ class HttpError(CorralError):
         super().__init__(message.encode(errors="replace").decode())
         self.status = status
         self.code = code
+        self.overflow: ContextOverflowError | None = None
+        """The cause, if it is one, for the dialects that report its sizes."""
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
@@ -22,7 +24,9 @@ class HttpError(CorralError):
             case HttpError():
                 return error
             case ContextOverflowError():
-                return cls(400, str(error), "context_length_exceeded")
+                refusal = cls(400, str(error), "context_length_exceeded")
+                refusal.overflow = error
+                return refusal
             case InvalidRequestError():
                 return cls(400, str(error))
             case ModelNotFoundError():
