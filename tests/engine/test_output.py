@@ -95,6 +95,17 @@ def test_bans_are_refused_where_the_chat_needs_each_token_at_once(engine, greete
     assert engine.chat(greeter, "x", banned_strings=["o there"], max_tokens=2, temperature=0).text == ""
 
 
+def test_a_ban_spares_the_tags_of_thinking_unless_it_is_a_whole_tag(engine, tmp_path):
+    thinker = scripted.write(tmp_path / "thinker.gguf")
+
+    def said(*banned):
+        reply = engine.chat(thinker, "Think", banned_strings=banned, max_tokens=9, temperature=0)
+        return reply.choices[0].reasoning, reply.text
+
+    assert said("think", "k", "see.hello") == ("Let me see.", "Hello there.")
+    assert said("</think>") == ("Let me see.", "")
+
+
 def test_the_tokens_that_are_told_are_those_that_were_used(engine, dense, vocab):
     letters = {tiny.FIRST_WORD: 30, tiny.FIRST_WORD + 1: 30}
     options = Options(

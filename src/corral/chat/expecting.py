@@ -25,9 +25,7 @@ def expect(
     known = replace(
         known,
         calls=calls,
-        markers=frozenset(
-            piece for text in written for piece in vocab.split_at_controls(text) if isinstance(piece, int)
-        ),
+        markers=frozenset(token for text in written for token in _special_tokens(vocab, text)),
         banned=tag_token(vocab, form) if chat.tools and not calls else (),
         ends=tuple(vocab.ends),
     )
@@ -40,6 +38,11 @@ def expect(
     if calls and (answers or chat.must_call):
         answers["calls"] = calls.naming_grammar(form.opening)
     return _with_answers(known, vocab, answers, options.json_schema is not None) if answers else known
+
+
+def _special_tokens(vocab: Vocab, text: str) -> list[int]:
+    controls = [piece for piece in vocab.split_at_controls(text) if isinstance(piece, int)]
+    return [*controls, *vocab.user_defined.intersection(vocab.encode(text))]
 
 
 def tag_token(vocab: Vocab, form: Format) -> tuple[int, ...]:

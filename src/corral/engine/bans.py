@@ -30,6 +30,7 @@ class Phrases:
     def __init__(self, texts: Iterable[str], vocab: Vocab) -> None:
         texts = [text for text in texts if text]
         self._folded = sorted({text.casefold() for text in texts})
+        self._vocab = vocab
         tokens: set[int] = set()
         for text in texts:
             if len(named := vocab.encode(text, parse_special=True)) == 1 and named[0] in vocab.controls:
@@ -39,6 +40,10 @@ class Phrases:
                 tokens |= set(containing(vocab, text, any_case=True).tolist()) - vocab.controls - vocab.ends
         self.tokens = np.array(list(tokens), np.intp)
         """Those that need not be tried at all."""
+
+    def unnamed(self, tokens: Iterable[int]) -> frozenset[int]:
+        """Those whose whole text is no phrase."""
+        return frozenset(token for token in tokens if self._vocab.name(token).casefold() not in self._folded)
 
     def occur_in(self, text: str) -> bool:
         return any(phrase in text for phrase in self._folded)
@@ -55,8 +60,11 @@ class Phrases:
 class Bans:
     """Holds back one reply's last tokens for as long as they may be the start of a phrase."""
 
-    def __init__(self, phrases: Phrases) -> None:
+    def __init__(self, phrases: Phrases, markers: Iterable[int] = ()) -> None:
+        """`markers` are no words of the reply: to ban "think" is not to ban "</think>"."""
         self._phrases = phrases
+        self._spared = phrases.unnamed(markers)
+        self._forbidden = np.setdiff1d(phrases.tokens, np.array([*self._spared], np.intp))
         self._held: list[Pick] = []
         self._released = 0
         self._before = ""
@@ -65,7 +73,7 @@ class Bans:
         """By position in the reply, the tokens that began a phrase there."""
 
     def mask(self, logits: Floats) -> None:
-        logits[self._phrases.tokens] = -np.inf
+        logits[self._forbidden] = -np.inf
         logits[self._tried.get(self._released + len(self._held), [])] = -np.inf
         if logits.max() == -np.inf:
             raise InvalidRequestError(
@@ -76,10 +84,10 @@ class Bans:
         """If this completes a phrase: how many tokens to take back, up to the first of it that is still held."""
         held = self._held
         held.append(pick)
-        if not self._phrases.occur_in(self._before + _folded(held)):
+        if not self._phrases.occur_in(self._before + self._folded(held)):
             return 0
         start = next(
-            (at for at in reversed(range(len(held))) if self._phrases.occur_in(_folded(held[at:]))), 0
+            (at for at in reversed(range(len(held))) if self._phrases.occur_in(self._folded(held[at:]))), 0
         )
         position, count = self._released + start, len(held) - start
         self._tried = {at: tokens for at, tokens in self._tried.items() if self._released <= at <= position}
@@ -91,7 +99,7 @@ class Bans:
         count = len(self._held) if everything else self._safe()
         released, self._held = self._held[:count], self._held[count:]
         self._released += count
-        self._before = self._phrases.opening(self._before + _folded(released))
+        self._before = self._phrases.opening(self._before + self._folded(released))
         return released
 
     def _safe(self) -> int:
@@ -99,13 +107,13 @@ class Bans:
         held = self._held
         if not _is_whole(held):
             return 0
-        opening = len(self._phrases.opening(self._before + _folded(held)))
-        past = bisect_left(range(len(held) + 1), True, key=lambda at: len(_folded(held[at:])) < opening)
+        opening = len(self._phrases.opening(self._before + self._folded(held)))
+        past = bisect_left(range(len(held) + 1), True, key=lambda at: len(self._folded(held[at:])) < opening)
         return next((at for at in reversed(range(past)) if _is_whole(held[:at])), 0)
 
-
-def _folded(picks: list[Pick]) -> str:
-    return b"".join(pick.piece for pick in picks).decode(errors="ignore").casefold()
+    def _folded(self, picks: list[Pick]) -> str:
+        pieces = (b"\0" if pick.token in self._spared else pick.piece for pick in picks)
+        return b"".join(pieces).decode(errors="ignore").casefold()
 
 
 def _is_whole(picks: list[Pick]) -> bool:

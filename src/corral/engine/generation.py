@@ -137,7 +137,7 @@ class Generation:
             # Behind the prompt's end, so that the reply's very start matches it.
             prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
             guidance=Guidance(self._sequence(negative), options) if negative else None,
-            bans=Bans(self._phrases) if self._phrases else None,
+            bans=Bans(self._phrases, reader.markers) if self._phrases else None,
             prompt_warning=warning,
         )
 

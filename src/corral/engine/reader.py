@@ -40,7 +40,7 @@ class Reader:
     """Takes a reply as plain text, under one constraint or none. The chat layer's also finds thoughts and calls."""
 
     markers: frozenset[int] = frozenset()
-    """The control tokens whose names it wants to read. Others are left out of the text."""
+    """The special tokens that frame a reply's parts. Other control tokens are left out of the text that it reads."""
     steers = False
     """It changes `constraint` by what it reads, so it must get each token's text as soon as that is picked."""
     called = False
