@@ -139,7 +139,8 @@ def test_sealed_reasoning_reaches_the_next_prompt_without_its_text(client, ask):
 
     bare = {"type": "reasoning", "summary": [], "encrypted_content": thought.encrypted_content}
     assert size(bare, message) == size(thought, message) > size(message)
-    assert size(bare | {"encrypted_content": "gAAAAAB"}, message) == size(message)
+    foreign = bare | {"encrypted_content": "gAAAAAB"}
+    assert size(foreign, foreign, message) == size(message)
 
 
 def test_a_schema_applies_after_the_thinking(ask):

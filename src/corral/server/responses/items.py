@@ -116,10 +116,11 @@ def _is_assistants(item: Item) -> bool:
 
 
 def _turn(items: list[Item]) -> Json:
+    thoughts = (item.text for item in items if isinstance(item, Thought))
     return {
         "role": "assistant",
         "content": [part for item in items if isinstance(item, Message) for part in _parts(item.content)],
-        "reasoning_content": "\n".join(item.text for item in items if isinstance(item, Thought)),
+        "reasoning_content": "\n".join(filter(None, thoughts)),
         "tool_calls": [
             {"id": item.call_id, "name": flat_name(item.name, item.namespace), "arguments": item.arguments}
             for item in items
