@@ -322,6 +322,14 @@ def test_requests_that_wait_for_a_url_hold_up_no_others(site, fetching, dense):
         assert [reply.result().usage.completion_tokens for reply in waiting] == [1, 1, 1]
 
 
+def test_a_conversation_that_is_trimmed_fetches_its_image_once(site, fetching, dense):
+    site.answering.set()
+    earlier = [{"role": role, "content": "x" * 50} for role in ("user", "assistant")] * 8
+    question = {"role": "user", "content": [{"image": f"{site.url}/picture"}, "What?"]}
+    assert "was cut" in fetching.chat(dense, [*earlier, question], truncate=True, max_tokens=1).warning
+    assert site.asked == ["/picture"]
+
+
 def test_a_chat_with_an_image_is_reused_after_a_restart(projectors, tmp_path):
     path = seeing.write_mrope_model(tmp_path / "mrope.gguf")
 

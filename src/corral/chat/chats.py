@@ -35,6 +35,8 @@ class Templated(Protocol):
     def sliding_window(self) -> int: ...
     def template(self, name: str | None = None) -> str | None: ...
 
+Look = Callable[[str | bytes], Seen]
+
 
 class Chats:
     def __init__(self, model: Templated, settings: Settings, controls: ControlText, sight: Sight) -> None:
@@ -61,6 +63,10 @@ class Chats:
         )
 
     def tokenised(self, chat: Chat, options: Options, tenant: str) -> Tokenised:
+        # Trimming renders a conversation many times, and must not fetch or hash its images each time.
+        return self._tokenised(chat, options, cache(partial(self._sight.look, tenant=tenant)))
+
+    def _tokenised(self, chat: Chat, options: Options, look: Look) -> Tokenised:
         fitting = self._fitting(self._source_for_tools if chat.options.tools else self._source)
         if self._settings.system_prompt and chat.messages[0]["role"] != "system":
             chat = Chat(
@@ -69,7 +75,7 @@ class Chats:
         # Tools that may not be called stay in the prompt, for the cache's sake, where a call can be forbidden.
         lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
         conversation = Conversation(chat, fitting, self._controls, lists_tools=lists_tools)
-        seen = {key: self._sight.look(source, tenant) for key, source in conversation.images.items()}
+        seen = {key: look(source) for key, source in conversation.images.items()}
         encode = partial(self._encode, mark=conversation.mark, seen=seen)
         tokens, images = encode(conversation.opening + conversation.prefill)
 
@@ -87,13 +93,13 @@ class Chats:
             history_length=shared_with_history(to_last_user=False),
             anchor=shared_with_history(to_last_user=True),
             shorter=[
-                partial(self._from_turn, start, chat, options, tenant) for start in _turn_starts(chat)[1:]
+                partial(self._from_turn, start, chat, options, look) for start in _turn_starts(chat)[1:]
             ],
         )
 
-    def _from_turn(self, start: int, chat: Chat, options: Options, tenant: str) -> Tokenised:
+    def _from_turn(self, start: int, chat: Chat, options: Options, look: Look) -> Tokenised:
         kept = [message for message in chat.messages[:start] if message["role"] == "system"]
-        return self.tokenised(Chat(kept + chat.messages[start:], chat.options), options, tenant)
+        return self._tokenised(Chat(kept + chat.messages[start:], chat.options), options, look)
 
     def _encode(self, text: str, mark: str, seen: dict[str, Seen]) -> Seen:
         pieces = one_of(seen).split(text) if seen else [text]
