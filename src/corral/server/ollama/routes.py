@@ -1,0 +1,141 @@
+"""The routes under /api."""
+
+from asyncio import to_thread
+from functools import partial
+from importlib.metadata import version
+
+from fastapi import APIRouter, Response
+
+from corral.server import wire
+from corral.server.failures import HttpError
+from corral.server.ollama import calls, changes, descriptions, listing, pulls
+from corral.server.ollama.bodies import ChatBody, EmbedBody, EmbeddingsBody, GenerateBody, ModelBody
+from corral.server.ollama.changes import CopyBody, CreateBody, NameBody, ProgressBody
+from corral.server.ollama.writers import ChatWriter, GenerateWriter
+from corral.server.service import Ready, Service
+from corral.server.warnings import warned
+
+router = APIRouter(prefix="/api")
+
+# Clients turn features on by Ollama's version, so this is the one whose API is spoken here.
+_OLLAMA_VERSION = "0.14.0"
+
+
+@router.post("/generate")
+async def generate(body: GenerateBody, service: Ready) -> Response:
+    model = service.model(body.model)
+    if not (body.prompt or body.suffix):
+        return wire.json_response(GenerateWriter(model, body).empty(await _load_or_unload(service, body)))
+    file = await service.engine.find(model)
+    return await service.answer(
+        body, partial(calls.generate, file.kind, partial(_window, service, file.name))
+    )
+
+
+@router.post("/chat")
+async def chat(body: ChatBody, service: Ready) -> Response:
+    model = service.model(body.model)
+    if not body.messages:
+        return wire.json_response(ChatWriter(model, body).empty(await _load_or_unload(service, body)))
+    file = await service.engine.find(model)
+    return await service.answer(body, partial(calls.chat, partial(_window, service, file.name)))
+
+
+@router.post("/embed")
+async def embed(body: EmbedBody, service: Ready) -> Response:
+    if body.input:
+        return await service.answer(body, calls.embed)
+    await _load_or_unload(service, body)
+    return wire.json_response({"model": service.model(body.model), "embeddings": []})
+
+
+@router.post("/embeddings")
+async def embed_unnormalized(body: EmbeddingsBody, service: Ready) -> Response:
+    if body.prompt:
+        return await service.answer(body, calls.embed_unnormalized)
+    await _load_or_unload(service, body)
+    return wire.json_response({"embedding": []})
+
+
+@router.get("/version")
+@router.head("/version", include_in_schema=False)
+async def get_version() -> Response:
+    return wire.json_response({"version": _OLLAMA_VERSION, "corral": version("corral")})
+
+
+@router.get("/tags")
+@router.head("/tags", include_in_schema=False)
+async def tags(service: Ready) -> Response:
+    return wire.json_response({"models": await to_thread(descriptions.tags, service.engine)})
+
+
+@router.get("/ps")
+async def running(service: Ready) -> Response:
+    return wire.json_response({"models": await to_thread(list, descriptions.running(service.engine))})
+
+
+@router.post("/show")
+async def show(body: NameBody, service: Ready) -> Response:
+    return wire.json_response(await to_thread(descriptions.show, service.engine, body.model))
+
+
+@router.post("/pull")
+async def pull(body: ProgressBody, service: Ready) -> Response:
+    repository = await pulls.wanted(service.engine, body.model)
+    lines = pulls.progress(service.engine, repository)
+    if body.stream:
+        return wire.event_stream(pulls.framed(lines), wire.LINES)
+    return wire.json_response([line async for line in lines][-1])
+
+
+@router.post("/create")
+async def create(body: CreateBody, service: Ready) -> Response:
+    """A new name for a listed model's weights, with other parameters, a system prompt or a template."""
+    await to_thread(changes.create, service.engine, body)
+    success = {"status": "success"} | warned("The license was not kept." if body.license else None)
+    return Response(wire.line(success), media_type=wire.LINES if body.stream else "application/json")
+
+
+@router.post("/copy")
+async def copy(body: CopyBody, service: Ready) -> Response:
+    plain = CreateBody.model_validate({"model": body.destination, "from": body.source})
+    await to_thread(changes.create, service.engine, plain)
+    return Response()
+
+
+@router.delete("/delete")
+async def delete(body: NameBody, service: Ready) -> Response:
+    """Only a model that Corral pulled or created."""
+    engine = service.engine
+    info = await to_thread(changes.deletable, engine, body.model)
+    await engine.unload(info.name)
+    await to_thread(engine.catalog.remove, info.name)
+    engine.refresh()
+    return Response()
+
+
+@router.api_route("/blobs/{digest}", methods=["HEAD", "POST"], include_in_schema=False)
+async def refuse_blobs() -> Response:
+    raise HttpError(501, "Corral takes no uploads. Put the GGUF file in a folder given to --models-dir.")
+
+
+@router.post("/push", include_in_schema=False)
+async def refuse_push() -> Response:
+    raise HttpError(
+        501, "Corral pushes to no registry. `corral show` names the model's file, to upload yourself."
+    )
+
+
+async def _load_or_unload(service: Service, body: ModelBody) -> str:
+    """What an empty request does. Returns which of the two."""
+    engine, model = service.engine, service.model(body.model)
+    if body.keep_alive == 0:
+        await engine.unload((await to_thread(listing.named, engine, model)).name)
+        return "unload"
+    await engine.load(model, keep_alive=body.keep_alive, trusted=False)
+    return "load"
+
+
+def _window(service: Service, name: str) -> int | None:
+    own = (one.facts for one in service.engine.status() if name in (one.name, *one.other_names))
+    return next((facts.context for facts in own if facts), None)
