@@ -1,8 +1,10 @@
 """From a chat request to its tokens, and to the parser of its replies."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from corral.chat import thinking
 from corral.chat.calls import formats
@@ -35,6 +37,7 @@ class Templated(Protocol):
     def sliding_window(self) -> int: ...
     def template(self, name: str | None = None) -> str | None: ...
 
+
 Look = Callable[[str | bytes], Seen]
 
 
@@ -48,7 +51,7 @@ class Chats:
         given = self._settings.chat_template
         self._source = source_of(given) if given else model.template()
         self._source_for_tools = (not given and model.template("tool_use")) or self._source
-        self._fitting = cache(self._fit)
+        self._fitting = lru_cache(maxsize=16)(self._fit)
         self.possible = bool(self._source)
 
     def _fit(self, source: str | None) -> Fitting:
@@ -67,16 +70,17 @@ class Chats:
         return self._tokenised(chat, options, cache(partial(self._sight.look, tenant=tenant)))
 
     def _tokenised(self, chat: Chat, options: Options, look: Look) -> Tokenised:
-        fitting = self._fitting(self._source_for_tools if chat.options.tools else self._source)
+        own = self._source_for_tools if chat.options.tools else self._source
+        fitting = self._fitting(chat.template or own)
+        self._vocab.check(chat.earlier)
         if self._settings.system_prompt and chat.messages[0]["role"] != "system":
-            chat = Chat(
-                [{"role": "system", "content": self._settings.system_prompt}, *chat.messages], chat.options
-            )
+            system = {"role": "system", "content": self._settings.system_prompt}
+            chat = replace(chat, messages=[system, *chat.messages])
         # Tools that may not be called stay in the prompt, for the cache's sake, where a call can be forbidden.
         lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
         conversation = Conversation(chat, fitting, self._controls, lists_tools=lists_tools)
         seen = {key: look(source) for key, source in conversation.images.items()}
-        encode = partial(self._encode, mark=conversation.mark, seen=seen)
+        encode = partial(self._encode, mark=conversation.mark, seen=seen, earlier=chat.earlier)
         tokens, images = encode(conversation.opening + conversation.prefill)
 
         def shared_with_history(*, to_last_user: bool) -> int:
@@ -93,20 +97,30 @@ class Chats:
             history_length=shared_with_history(to_last_user=False),
             anchor=shared_with_history(to_last_user=True),
             shorter=[
-                partial(self._from_turn, start, chat, options, look) for start in _turn_starts(chat)[1:]
+                *(partial(self._from_token, at, chat, options, look) for at in self._cuts(chat.earlier)),
+                *(partial(self._from_turn, at, chat, options, look) for at in _turn_starts(chat)[1:]),
             ],
         )
 
     def _from_turn(self, start: int, chat: Chat, options: Options, look: Look) -> Tokenised:
         kept = [message for message in chat.messages[:start] if message["role"] == "system"]
-        return self._tokenised(Chat(kept + chat.messages[start:], chat.options), options, look)
-
-    def _encode(self, text: str, mark: str, seen: dict[str, Seen]) -> Seen:
-        pieces = one_of(seen).split(text) if seen else [text]
-        return opened(
-            spliced(seen.get(piece) or (self._controls.encode(piece, mark), {}) for piece in pieces),
-            self._vocab,
+        return self._tokenised(
+            replace(chat, messages=kept + chat.messages[start:], earlier=[]), options, look
         )
+
+    def _from_token(self, start: int, chat: Chat, options: Options, look: Look) -> Tokenised:
+        return self._tokenised(replace(chat, earlier=chat.earlier[start:]), options, look)
+
+    def _cuts(self, earlier: list[int]) -> list[int]:
+        """After each end of a message, and after the last token."""
+        return [at for at, token in enumerate(earlier, 1) if token in self._vocab.ends or at == len(earlier)]
+
+    def _encode(self, text: str, mark: str, seen: dict[str, Seen], earlier: list[int]) -> Seen:
+        pieces = one_of(seen).split(text) if seen else [text]
+        runs = [seen.get(piece) or (self._controls.encode(piece, mark), {}) for piece in pieces]
+        if earlier and self._vocab.adds_bos and runs[0][0][:1] == [self._vocab.bos]:
+            runs[0] = runs[0][0][1:], {}
+        return opened(spliced([(earlier, {}), *runs]), self._vocab)
 
     def _readers(
         self, chat: Chat, options: Options, fitting: Fitting, conversation: Conversation

@@ -22,6 +22,10 @@ class _Data(Struct, frozen=True, tag=True):
 class Chat(_Data, frozen=True):
     messages: list[Message]
     options: ChatOptions = ChatOptions()
+    template: str | None = None
+    """Jinja, in place of the model's own. It is code, so a door never passes on a client's own Jinja."""
+    earlier: list[int] = []
+    """The tokens of earlier turns, which go before the messages."""
 
 
 class Mixed(_Data, frozen=True):
