@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
-from corral.catalog import Progress, Step
+from corral.catalog import ModelFile, Progress, Step
 from corral.client import requests
 from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
 from corral.client.messages import Messages
@@ -199,6 +199,10 @@ class AsyncEngine(BaseEngine):
 
     async def run(self, model: Model, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
         return [event async for event in self.events(model, request, keep_alive=keep_alive)]
+
+    async def find(self, model: Model) -> ModelFile:
+        """What a request with this name would get. Nothing is loaded."""
+        return (await self._target(self._name_of(model), self._trust_names)).file
 
     async def _target(self, name: str, trusted: bool) -> Target:
         if target := self._names.known(name, trusted=trusted):
