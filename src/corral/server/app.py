@@ -16,6 +16,8 @@ from corral.server.anthropic import routes as anthropic_routes
 from corral.server.connection import BodyIsJson, CancelOnDisconnect
 from corral.server.failures import HttpError
 from corral.server.localai import routes as localai_routes
+from corral.server.ollama import errors as ollama_errors
+from corral.server.ollama import routes as ollama_routes
 from corral.server.openai import errors as openai_errors
 from corral.server.openai import routes as openai_routes
 from corral.server.page import routes as page_routes
@@ -27,6 +29,7 @@ _ROUTERS = [
     openai_routes.router,
     responses_routes.router,
     anthropic_routes.router,
+    ollama_routes.router,
     localai_routes.router,
     management.router,
     access_routes.router,
@@ -36,6 +39,7 @@ _ROUTERS = [
 # By the start of the path, and the first match wins: a route that does not exist has a dialect too.
 _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {
     "/v1/messages": anthropic_errors.error_body,
+    "/api/": ollama_errors.error_body,
     "": openai_errors.error_body,
 }
 
