@@ -173,7 +173,7 @@ def test_embeddings(server, client):
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
-        ("chat", {"model": "dens", "messages": user("a")}, 404, "did you mean 'dense'"),
+        ("chat", {"model": "dens", "messages": user("a")}, 404, "No model is named 'dens'"),
         ("generate", {"model": "nothing", "keep_alive": 0}, 404, "'nothing'"),
         ("generate", {"model": "half", "prompt": "a"}, 500, "half.gguf is truncated"),
         ("show", {"name": "page"}, 500, "page.gguf is an HTML page"),
@@ -200,12 +200,19 @@ def test_errors_have_ollamas_shape_before_any_stream(server, route, body, status
     assert (reply.status_code, words in reply.json()["error"]) == (status, True), reply.text
 
 
-def test_images_a_suffix_and_a_model_without_a_template(tmp_path):
+def test_images_a_suffix_and_a_model_without_a_template(tmp_path, monkeypatch):
     scripted.write(tmp_path / "seer.gguf")
     (tmp_path / "seer.yaml").write_text("name: eyes\nmodel: seer.gguf\nmmproj: lens.bin\n")
     seeing.write_projector(tmp_path / "lens.bin")
-    marks = {f"tokenizer.ggml.fim_{name}_token_id": 10 + at for at, name in enumerate(["pre", "suf", "mid"])}
-    tiny.write(tmp_path / "coder.gguf", template=None, metadata=marks)
+    add_tokenizer = tiny._add_tokenizer
+
+    def with_marks(writer):
+        add_tokenizer(writer)
+        for token, name in enumerate(["pre", "suf", "mid"], 10):
+            writer.add_uint32(f"tokenizer.ggml.fim_{name}_token_id", token)
+
+    monkeypatch.setattr(tiny, "_add_tokenizer", with_marks)
+    tiny.write(tmp_path / "coder.gguf", template=None)
     picture = [seeing.noise()]
     with (
         serving("--models-dir", tmp_path, "--threads", 1) as server,
@@ -234,3 +241,5 @@ def test_images_a_suffix_and_a_model_without_a_template(tmp_path):
         )
         filled = client.generate("coder", "q", suffix="z", options=GREEDY)
         assert filled.context[1:6:2] == [10, 11, 12]
+        openai = server.openai.completions.create(model="coder", prompt="q", suffix="z", extra_body=GREEDY)
+        assert (openai.choices[0].text, openai.usage.prompt_tokens) == (filled.response, 6)

@@ -135,7 +135,8 @@ def test_the_users_own_files_are_neither_changed_nor_named(client, dense):
         assert "choose another name" in refusal(client.copy, "mine", name)
     assert refusal(client.delete, str(dense)).startswith("404")
     assert refusal(client.create, "new", from_=str(dense)).startswith("404")
-    assert "no option 'lora'" in refusal(client.create, "new", from_="mine", parameters={"lora": str(dense)})
+    for setting in ("lora", "mmproj", "chat_template", "prompt_cache_path"):
+        assert setting in refusal(client.create, "new", from_="mine", parameters={setting: str(dense)})
     assert "quantize is not supported" in refusal(client.create, "new", from_="mine", quantize="q4_0")
     assert "cannot be a model's name" in refusal(client.copy, "mine", "../new")
     assert {"dense:latest", "mine:latest"} <= listed(client).keys()

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
+from corral.cli.localai import with_localai_flags
 from corral.cli.terminal import tell
 from corral.client.async_engine import AsyncEngine
 from corral.core.access import Access, RequestLimits
@@ -19,6 +20,7 @@ from corral.core.hosting import Hosting
 from corral.core.settings import Settings
 
 
+@with_localai_flags
 @flags_for("settings", Settings)
 @flags_for("limits", RequestLimits)
 @flags_for("hosting", Hosting)

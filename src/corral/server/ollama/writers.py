@@ -102,7 +102,7 @@ class Writer(Streamer):
     def _totals(self, done: Done) -> Json:
         seconds, timings = time.monotonic() - self._began, done.timings
         worked = timings.queue_seconds + timings.prompt_seconds + timings.reply_seconds
-        totals = {
+        totals: Json = {
             "done": True,
             "done_reason": "length" if self._deltas[-1].finish_reason == "length" else "stop",
             "total_duration": nanoseconds(seconds),

@@ -1,0 +1,120 @@
+"""LocalAI's flags and variables, as other names for those of `corral serve`, which come first."""
+
+import functools
+import inspect
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import Field, field_validator
+
+from corral.cli.flags import Command
+from corral.cli.terminal import tell
+from corral.core.declared import Declared
+from corral.core.durations import Duration
+from corral.core.errors import InvalidRequestError
+
+_PREFIX = "LOCALAI_"
+# LocalAI reads each variable without the prefix too. These could well be meant for another program.
+_ONLY_WITH_PREFIX = ("address", "threads", "debug")
+_FLAGS = {"watchdog_idle": "--enable-watchdog-idle"}
+
+
+class LocalAi(Declared):
+    """Each field is a flag, and in capitals a variable."""
+
+    address: str = ""
+    models_path: Path | None = None
+    models_config_file: Path | None = None
+    load_to_memory: str = ""
+    context_size: int = 0
+    threads: int = 0
+    debug: bool = False
+    single_active_backend: bool = False
+    max_active_backends: int = 0
+    parallel_requests: bool = True
+    llamacpp_parallel: int = 0
+    watchdog_idle: bool = False
+    watchdog_idle_timeout: Duration = Field(default=15 * 60)
+    external_grpc_backends: str = ""
+
+    @field_validator("address")
+    @classmethod
+    def _has_a_port(cls, address: str) -> str:
+        if not (port := re.fullmatch(r".*:([0-9]{1,5})", address)) or int(port[1]) > 65535:
+            raise ValueError("give host:port, or :port for every address")
+        return address
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of `corral serve` that were asked for."""
+        values: dict[str, Any] = {
+            "models": _items(self.load_to_memory),
+            "models_dir": self.models_path and [self.models_path],
+            "config_file": self.models_config_file and [self.models_config_file],
+            "context": max(self.context_size, 0),
+            "threads": self.threads,
+            "debug": self.debug,
+            "max_loaded": self.max_active_backends or int(self.single_active_backend),
+            "parallel": self.llamacpp_parallel if self.parallel_requests else 1,
+            "keep_alive": self.watchdog_idle and self.watchdog_idle_timeout,
+            "external_grpc_backends": _items(self.external_grpc_backends),
+        }
+        host, _, port = self.address.rpartition(":")
+        address = {"host": host.strip("[]") or "0.0.0.0", "port": int(port)} if port else {}
+        return {name: value for name, value in values.items() if value} | address
+
+
+def with_localai_flags(command: Command) -> Command:
+    own = inspect.signature(command).parameters
+    flags = [name for name in LocalAi.model_fields if name not in own]
+
+    @functools.wraps(command)
+    def translate(invocation: typer.Context, **arguments: Any) -> None:
+        given = _variables() | {name: value for name in flags if (value := arguments.pop(name)) is not None}
+        _report_unread(listens="address" in given)
+        for name, value in LocalAi.from_keywords(given).arguments.items():
+            if (source := invocation.get_parameter_source(name)) and source.name == "DEFAULT":
+                arguments[name] = value
+        command(**arguments)
+
+    first = inspect.Parameter("invocation", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
+    parameters = [first, *own.values(), *map(_flag, flags)]
+    translate.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    translate.__annotations__ = {one.name: one.annotation for one in parameters}
+    return translate
+
+
+def _flag(name: str) -> inspect.Parameter:
+    kind = bool if LocalAi.model_fields[name].annotation is bool else str
+    spelling = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+    annotation = Annotated[kind | None, typer.Option(spelling, hidden=True, help="LocalAI's flag.")]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _variables() -> dict[str, str]:
+    return {
+        name: value
+        for name in LocalAi.model_fields
+        for prefix in ([_PREFIX] if name in _ONLY_WITH_PREFIX else ["", _PREFIX])
+        if (value := os.environ.get(prefix + name.upper()))
+    }
+
+
+def _report_unread(*, listens: bool) -> None:
+    read = {_PREFIX + name.upper() for name in LocalAi.model_fields}
+    unread = sorted(
+        name for name, value in os.environ.items() if value and name.startswith(_PREFIX) and name not in read
+    )
+    if listens and "LOCALAI_API_KEY" in unread:
+        raise InvalidRequestError(
+            "LOCALAI_API_KEY would not guard this server. Unset it, and see `corral serve --help`."
+        )
+    if unread:
+        tell(f"Corral does not read {', '.join(unread)}.")
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
