@@ -1,12 +1,11 @@
 import json
 import os
-import subprocess
 
 import pytest
 
 from corral.cli.localai import LocalAi
 from tests.server.weather import OSLO
-from tests.serving import CORRAL, serving
+from tests.serving import serving
 
 ASK = {"model": "dense", "prompt": "abc", "temperature": 0, "max_tokens": 6}
 
@@ -72,7 +71,7 @@ def test_the_other_paths_and_the_probes(server):
     assert "corral pull" in http.post("/models/apply", json={}).json()["error"]["message"]
 
 
-def test_flags_and_variables_start_the_server_and_corrals_own_come_first(tiny_models, dense):
+def test_flags_and_variables_start_the_server_and_corrals_own_come_first(dense):
     env = os.environ | {
         "MODELS_PATH": str(dense.parent),
         "LOCALAI_CONTEXT_SIZE": "256",
@@ -87,7 +86,9 @@ def test_flags_and_variables_start_the_server_and_corrals_own_come_first(tiny_mo
         "--threads",
         1,
     ]
-    with serving(*flags, env=env | {"ADDRESS": "not for us"}) as server:
+    with serving(*flags, env=env | {"ADDRESS": "not for us", "LOCALAI_API_KEY": "one,two"}) as server:
+        assert server.http.get("/models").status_code == 401
+        server.http.headers["Authorization"] = "Bearer two"
         (model,) = server.http.get("/corral/models").json()["models"]
     assert (model["name"], model["facts"]["context"], model["facts"]["threads"]) == ("dense", 256, 1)
     assert model["expires_at"]
@@ -107,9 +108,3 @@ def test_flags_and_variables_start_the_server_and_corrals_own_come_first(tiny_mo
 )
 def test_what_each_flag_means(given, arguments):
     assert LocalAi.from_keywords(given).arguments == arguments
-
-
-def test_a_key_that_would_guard_nothing_stops_the_start():
-    env = os.environ | {"LOCALAI_API_KEY": "secret", "LOCALAI_ADDRESS": "127.0.0.1:0"}
-    ended = subprocess.run([*CORRAL, "serve"], env=env, capture_output=True, text=True, timeout=60)
-    assert (ended.returncode, "LOCALAI_API_KEY" in ended.stderr, "secret" in ended.stderr) == (1, True, False)

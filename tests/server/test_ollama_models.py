@@ -8,6 +8,7 @@ import time
 import ollama
 import pytest
 
+from corral.core.keys import KeyFile
 from tests.catalog.hub_server import Hub
 from tests.serving import serving
 
@@ -181,3 +182,21 @@ def test_a_pull_that_cannot_work_names_the_remedy(client, server):
     assert "acme/none" in refusal(client.pull, "acme/none")
     closed = server.http.post("/api/pull", json={"model": "acme/none"})
     assert (closed.status_code, "--allow-downloads" in closed.json()["error"]) == (403, True)
+
+
+def test_changing_models_and_running_a_template_need_an_admin_key(tmp_path, dense):
+    key = KeyFile(tmp_path / "keys.json").add("ann")
+    with (
+        serving(dense, "--keys-file", tmp_path / "keys.json", "--threads", 1) as server,
+        ollama.Client(server.url, trust_env=False, headers={"Authorization": f"Bearer {key}"}) as ann,
+    ):
+        refusals = [
+            refusal(ann.pull, "dense"),
+            refusal(ann.create, "new", from_="dense"),
+            refusal(ann.copy, "dense", "new"),
+            refusal(ann.delete, "dense"),
+            refusal(ann.generate, "dense", keep_alive=0),
+            refusal(ann.generate, "dense", "a", template="[{{ .Prompt }}]"),
+        ]
+        assert [(text[:3], "--admin" in text) for text in refusals] == [("403", True)] * 6
+        assert ann.generate("dense", "a", template="{{ .Prompt }}", options=ECHO).response == "a"

@@ -14,18 +14,19 @@ from corral.cli.flags import Command
 from corral.cli.terminal import tell
 from corral.core.declared import Declared
 from corral.core.durations import Duration
-from corral.core.errors import InvalidRequestError
 
 _PREFIX = "LOCALAI_"
 # LocalAI reads each variable without the prefix too. These could well be meant for another program.
-_ONLY_WITH_PREFIX = ("address", "threads", "debug")
+_ONLY_WITH_PREFIX = ("address", "threads", "debug", "api_keys")
 _FLAGS = {"watchdog_idle": "--enable-watchdog-idle"}
+_VARIABLES = {"api_keys": "API_KEY"}
 
 
 class LocalAi(Declared):
     """Each field is a flag, and in capitals a variable."""
 
     address: str = ""
+    api_keys: str = Field(default="", repr=False)
     models_path: Path | None = None
     models_config_file: Path | None = None
     load_to_memory: str = ""
@@ -37,7 +38,7 @@ class LocalAi(Declared):
     parallel_requests: bool = True
     llamacpp_parallel: int = 0
     watchdog_idle: bool = False
-    watchdog_idle_timeout: Duration = Field(default=15 * 60)
+    watchdog_idle_timeout: Duration = 15 * 60
     external_grpc_backends: str = ""
 
     @field_validator("address")
@@ -51,6 +52,7 @@ class LocalAi(Declared):
     def arguments(self) -> dict[str, Any]:
         """Those of `corral serve` that were asked for."""
         values: dict[str, Any] = {
+            "api_key": _items(self.api_keys),
             "models": _items(self.load_to_memory),
             "models_dir": self.models_path and [self.models_path],
             "config_file": self.models_config_file and [self.models_config_file],
@@ -74,7 +76,6 @@ def with_localai_flags(command: Command) -> Command:
     @functools.wraps(command)
     def translate(invocation: typer.Context, **arguments: Any) -> None:
         given = _variables() | {name: value for name in flags if (value := arguments.pop(name)) is not None}
-        _report_unread(listens="address" in given)
         for name, value in LocalAi.from_keywords(given).arguments.items():
             if (source := invocation.get_parameter_source(name)) and source.name == "DEFAULT":
                 arguments[name] = value
@@ -94,26 +95,17 @@ def _flag(name: str) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
+def _spellings(name: str) -> list[str]:
+    """Of a field's variable. The last that is set counts."""
+    bare = _VARIABLES.get(name, name.upper())
+    return [_PREFIX + bare] if name in _ONLY_WITH_PREFIX else [bare, _PREFIX + bare]
+
+
 def _variables() -> dict[str, str]:
-    return {
-        name: value
-        for name in LocalAi.model_fields
-        for prefix in ([_PREFIX] if name in _ONLY_WITH_PREFIX else ["", _PREFIX])
-        if (value := os.environ.get(prefix + name.upper()))
-    }
-
-
-def _report_unread(*, listens: bool) -> None:
-    read = {_PREFIX + name.upper() for name in LocalAi.model_fields}
-    unread = sorted(
-        name for name, value in os.environ.items() if value and name.startswith(_PREFIX) and name not in read
-    )
-    if listens and "LOCALAI_API_KEY" in unread:
-        raise InvalidRequestError(
-            "LOCALAI_API_KEY would not guard this server. Unset it, and see `corral serve --help`."
-        )
-    if unread:
+    names = {spelling: name for name in LocalAi.model_fields for spelling in _spellings(name)}
+    if unread := sorted(one for one in os.environ if one.startswith(_PREFIX) and one not in names):
         tell(f"Corral does not read {', '.join(unread)}.")
+    return {name: value for spelling, name in names.items() if (value := os.environ.get(spelling))}
 
 
 def _items(text: str) -> list[str]:

@@ -1,6 +1,6 @@
 """The bodies of requests to a model."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -36,7 +36,14 @@ class ReplyBody(ModelBody):
             return {"type": "object"}
         if given != "" and not isinstance(given, dict):
             raise ValueError('give "json" or a JSON schema')
-        return given or None
+        return None if given == "" else given
+
+    @field_validator("think", mode="before")
+    @classmethod
+    def _a_switch_or_a_level(cls, given: object) -> object:
+        if not isinstance(given, bool) and given not in get_args(Effort):
+            raise ValueError("give true, false, low, medium, high or max")
+        return given
 
     @field_validator("options")
     @classmethod

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from corral.catalog import ModelInfo, names
 from corral.catalog.templates.ollama import opened_with
@@ -18,7 +18,13 @@ from corral.server.ollama.templates import Template, as_jinja
 
 
 class NameBody(Body):
-    model: str = Field(min_length=1, validation_alias=AliasChoices("model", "name"))
+    model: str = Field(validation_alias=AliasChoices("model", "name"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_absent(cls, body: Any) -> Any:
+        """Ollama's Go client sends both spellings, and fills in one."""
+        return {key: value for key, value in body.items() if value != ""} if isinstance(body, dict) else body
 
 
 class ProgressBody(NameBody):

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Response
 
 from corral.server import wire
+from corral.server.access import Admin
 from corral.server.failures import HttpError
 from corral.server.ollama import calls, changes, descriptions, listing, pulls
 from corral.server.ollama.bodies import ChatBody, EmbedBody, EmbeddingsBody, GenerateBody, ModelBody
@@ -79,7 +80,7 @@ async def show(body: NameBody, service: Ready) -> Response:
     return wire.json_response(await to_thread(descriptions.show, service.engine, body.model))
 
 
-@router.post("/pull")
+@router.post("/pull", dependencies=[Admin])
 async def pull(body: ProgressBody, service: Ready) -> Response:
     repository = await pulls.wanted(service.engine, body.model)
     lines = pulls.progress(service.engine, repository)
@@ -88,7 +89,7 @@ async def pull(body: ProgressBody, service: Ready) -> Response:
     return wire.json_response([line async for line in lines][-1])
 
 
-@router.post("/create")
+@router.post("/create", dependencies=[Admin])
 async def create(body: CreateBody, service: Ready) -> Response:
     """A new name for a listed model's weights, with other parameters, a system prompt or a template."""
     await to_thread(changes.create, service.engine, body)
@@ -96,14 +97,14 @@ async def create(body: CreateBody, service: Ready) -> Response:
     return Response(wire.line(success), media_type=wire.LINES if body.stream else "application/json")
 
 
-@router.post("/copy")
+@router.post("/copy", dependencies=[Admin])
 async def copy(body: CopyBody, service: Ready) -> Response:
     plain = CreateBody.model_validate({"model": body.destination, "from": body.source})
     await to_thread(changes.create, service.engine, plain)
     return Response()
 
 
-@router.delete("/delete")
+@router.delete("/delete", dependencies=[Admin])
 async def delete(body: NameBody, service: Ready) -> Response:
     """Only a model that Corral pulled or created."""
     engine = service.engine

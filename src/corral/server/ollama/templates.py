@@ -8,11 +8,13 @@ from pydantic import Field
 from corral.catalog.templates import ollama
 from corral.catalog.templates.go_tokens import GoTemplate
 from corral.core.errors import InvalidRequestError, ModelError
+from corral.server.access.callers import require_admin
 
 Template = Annotated[str, Field(max_length=32_000)]
 
 
 def as_jinja(template: str) -> str:
+    require_admin("A template, which is a program that the model's process runs,")
     try:
         return ollama.chat(GoTemplate(template, "template"))
     except ModelError as error:

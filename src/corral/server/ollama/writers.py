@@ -73,8 +73,7 @@ class Writer(Streamer):
             asked = self._body.options.max_context_length
             if asked and (window := self._window()) and asked > window:
                 self.warnings.append(
-                    f"num_ctx is {asked}, but the model is loaded with a context of {window}. "
-                    "Raise --context, or the model's own num_ctx."
+                    f"num_ctx was capped at the model's context of {window} tokens. See --context."
                 )
 
     def _part(self, part: Choice | Delta = Delta(0), calls: Sequence[Json] = ()) -> Json:  # noqa: B008 (frozen)
