@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from corral.catalog.formats.kobold_server import Server, server_of
 from corral.core.errors import ModelError
 from tests.catalog.ggufs import write_gguf
 from tests.catalog.rendering import prompt
+from tests.serving import serving
 
 ALWAYS = {"auto_rope": True, "context_shift": True}
 
@@ -94,13 +96,24 @@ def test_what_has_no_effect_is_reported_and_no_command_runs(saved, catalog, tmp_
     model = saved(
         port=5001, host="0.0.0.0", password="secret", contextsiez=9, onready=f"touch {tmp_path}/ran"
     )
-    server, password, unknown = model.warnings
-    assert "line 3: `port`, `host` left unused" in server
-    assert "cannot protect the server" in password
+    port, password, host, unknown = model.warnings
+    assert "line 3: `port` counts only if" in port
+    assert "line 4: `host` left unused" in host
+    assert "`password` counts only if" in password
     assert "secret" not in password
     assert "did you mean `contextsize`" in unknown
     assert "onready is obsolete" in catalog.describe("story").warnings[-1]
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_that_is_served_gives_the_port_and_the_password(dense, tmp_path):
+    keys = {"model": str(dense), "port": 5001, "port_param": "5002", "password": 1234, "threads": 1}
+    (file := tmp_path / "story.kcpps").write_text(json.dumps(keys))
+    assert (server_of(str(file)), server_of(str(dense))) == (Server(5002, "1234"), Server())
+    with serving(file) as server:
+        assert server.http.base_url.port != 5002  # The flag comes first.
+        assert server.http.get("/v1/models").status_code == 401
+        assert server.http.get("/v1/models", headers={"Authorization": "Bearer 1234"}).status_code == 200
 
 
 def test_an_adapter_becomes_the_chat_template(saved, models):

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from corral.catalog.formats.kobold_server import Server, server_of
 from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
 from corral.cli.localai import with_localai_flags
 from corral.cli.terminal import tell
@@ -18,6 +19,9 @@ from corral.core.access import Access, RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.hosting import Hosting
 from corral.core.settings import Settings
+
+_PORT = 8080
+_PORT_HELP = f"0: any free one. Default: {_PORT}, or that of a .kcpps file that is the first model."
 
 
 @with_localai_flags
@@ -28,9 +32,7 @@ from corral.core.settings import Settings
 def serve(
     models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, metavar="[MODEL ...]")] = None,
     host: Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(envvar="CORRAL_PORT", min=0, max=65535, help="0: any free one.")
-    ] = 8080,
+    port: Annotated[int | None, typer.Option(envvar="CORRAL_PORT", min=0, max=65535, help=_PORT_HELP)] = None,
     models_dir: ModelsDir = None,
     config_file: Annotated[
         list[Path] | None,
@@ -57,6 +59,9 @@ def serve(
     for stop in (signal.SIGINT, signal.SIGTERM):  # A shell starts a background job with SIGINT ignored.
         signal.signal(stop, signal.default_int_handler)
     _log_to_the_terminal()
+    saved = server_of(models[0]) if models else Server()
+    port = (saved.port or _PORT) if port is None else port
+    access = {"api_key": [saved.password]} | access if saved.password else access
     rules, bounds = Access.from_keywords(access), RequestLimits.from_keywords(limits)
     engine = SharedEngine(
         bounds,

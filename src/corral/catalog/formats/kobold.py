@@ -1,6 +1,6 @@
 """KoboldCpp's saved settings: one JSON object, whose keys are its flags."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -46,8 +46,7 @@ def _read(document: Entry, config: Config) -> None:
         for key, entry in document.keys().items()
         if key not in ("model", "model_param", "istemplate")
     }
-    steps: list[Callable[[_Keys, Config], None]] = [_accelerator, _memory, _rope, _extras, _overrides, _chat]
-    for step in steps:
+    for step in (_server, _accelerator, _memory, _rope, _extras, _overrides, _chat):
         step(keys, config)
     config.set("context_shift", document.holding(not _switch(keys, "noshift")))
     generation = json_inside(keys.pop("gendefaults")).keys() if "gendefaults" in keys else {}
@@ -73,6 +72,14 @@ def _take(entry: Entry, config: Config) -> None:
 def _switch(keys: _Keys, key: str) -> Entry | None:
     entry = keys.pop(key, None)
     return entry if entry and entry.switch() else None
+
+
+def _server(keys: _Keys, config: Config) -> None:
+    """`kobold_server` reads these."""
+    keys.pop("port_param" if "port" in keys else "port", None)
+    for key in ("port", "port_param", "password"):
+        if entry := keys.pop(key, None):
+            config.warnings.append(entry.says("counts only if `corral serve` is given this file first"))
 
 
 def _accelerator(keys: _Keys, config: Config) -> None:

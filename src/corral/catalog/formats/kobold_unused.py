@@ -4,9 +4,8 @@ import re
 from functools import lru_cache
 
 _REASONS = {
-    "port port_param host": "one server has many models, so give `corral serve` its --port and --host",
-    "ssl multiuser ratelimit maxrequestsize quiet": "a model's file does not set up the server",
-    "password": "a model's file cannot protect the server, so give `corral serve` an --api-key",
+    "host": "a model's file never opens the server to the network; give `corral serve` a --host",
+    "ssl multiuser ratelimit maxrequestsize quiet": "Corral's server does not take it from a model's file",
     r"sd\w+ tts\w+ music\w+ whisper\w+ embeddings\w+": "a file describes one language model",
     r"horde\w+ admin\w* \w*rpc\w* multiplayer websearch mcpfile preloadstory savedatafile routermode autoswapmode": (
         "Corral lacks these services of KoboldCpp"
