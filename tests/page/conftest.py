@@ -71,16 +71,16 @@ def visit(browser, site):
     """Opens the page. Afterwards, nothing may have been thrown, broken the policy or left the server."""
     faults, contexts, url = [], [], site.server.url
 
-    def check(route):
-        faults.append(route.request.url)
-        route.abort()
+    def check(request):
+        if not request.url.startswith(f"{url}/"):
+            faults.append(request.url)
 
     def visit(section="chat", key="admin", **device):
         stored = [{"name": "corral.1.key", "value": json.dumps(site.keys[key])}] if key else []
         state = {"origins": [{"origin": url, "localStorage": stored}]}
         contexts.append(context := browser.new_context(storage_state=state, **device))
         context.set_default_timeout(_PATIENCE_MILLISECONDS)
-        context.route(lambda asked: not asked.startswith(f"{url}/"), check)
+        context.on("request", check)
         context.expose_function("reportFault", lambda fault: faults.append(fault))
         context.add_init_script(_WATCH_THE_POLICY)
         page = context.new_page()

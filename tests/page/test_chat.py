@@ -131,7 +131,7 @@ def test_an_image_reaches_a_model_that_sees(visit):
     page = visit()
     field(page, "Model").select_option("eyes")
     expect(field(page, "temperature")).to_have_attribute("placeholder", "0.25")
-    picture = {"name": "a.png", "mimeType": "image/png", "buffer": seeing.saved(seeing.noise())}
+    picture = {"name": "a.png", "mimeType": "image/png", "buffer": seeing.noise()}
     page.locator("input[type=file]").set_input_files(picture)
     expect(button(page, "Remove the image")).to_be_visible()
     image, _ = say(page, "What is it?")["messages"][0]["content"]

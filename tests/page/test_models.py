@@ -39,7 +39,7 @@ def test_a_model_is_pulled_estimated_loaded_and_unloaded(visit, hub):
 
 def test_what_cannot_be_had_says_why(visit):
     page = visit("models")
-    expect(row(page, "broken")).to_contain_text("GGUF")
+    expect(row(page, "broken")).to_contain_text("is an HTML page")
     expect(button(row(page, "broken"), "Load…")).to_have_count(0)
     field(page, "Model to pull").fill("no/such")
     button(page, "Pull").click()

@@ -5,19 +5,18 @@ import { count, dotted, duration } from "../format.js";
 import { stack } from "../stack.js";
 
 export function requestRow(request) {
-  const { id, at, model, route, outcome, error, departure } = request;
-  const times = timeParts(request);
-  const total = times.reduce((sum, [, seconds]) => sum + seconds, 0);
-  const steps = times
-    .filter(([, seconds]) => seconds >= 0.001)
-    .map(([label, seconds]) => `${label} ${duration(seconds)}`);
+  const { id, at, model, route, caller, seconds, outcome, error, departure } = request;
   const heading = h("h3", h("span", model ?? route), outcome !== "ok" && h("span.state", outcome));
+  // Of one that was cut short, the server knows too little for a bar.
+  const isCounted = outcome === "ok" && request.prompt_tokens > 0;
   const element = h(
     "li",
-    h("header", heading, h("strong", duration(total))),
-    h("p.faint", dotted(new Date(at * 1000).toLocaleTimeString(), route, id)),
-    request.prompt_tokens > 0 && stack(tokenParts(request), count),
-    steps.length && h("p.faint", dotted(...steps)),
+    h("header", heading, h("strong", duration(seconds))),
+    h("p.faint", dotted(new Date(at * 1000).toLocaleTimeString(), caller, route, id)),
+    isCounted && [
+      stack(tokenParts(request), count),
+      h("p.faint", dotted(...stages(request), guesses(request))),
+    ],
     departure && departureView(departure),
     error && h("p.warning", error),
   );
@@ -35,13 +34,18 @@ function tokenParts({ prompt_tokens, cached_tokens, completion_tokens, accepted_
   ];
 }
 
-function timeParts({ load_seconds, queue_seconds, prompt_seconds, reply_seconds }) {
-  return Object.entries({
-    load: load_seconds,
+function stages({ load_seconds, queue_seconds, prompt_seconds, reply_seconds }) {
+  const times = {
+    "wait for the model": load_seconds,
     queue: queue_seconds,
     prompt: prompt_seconds,
     reply: reply_seconds,
-  });
+  };
+  return Object.entries(times).map(([stage, seconds]) => seconds >= 0.001 && `${stage} ${duration(seconds)}`);
+}
+
+function guesses({ drafted_tokens, accepted_tokens }) {
+  return drafted_tokens && `${count(accepted_tokens)} of ${count(drafted_tokens)} drafted tokens were right`;
 }
 
 function departureView({ token, before, cached, sent }) {

@@ -34,7 +34,7 @@ export function estimateView() {
 
   async function ask(body, signal) {
     try {
-      fill(element, forecastView(await json("corral/estimate", { body, signal })));
+      fill(element, forecastView(await json("corral/estimate", { body, signal, quiet: true })));
     } catch (error) {
       if (wasStopped(error)) return;
       fill(element, problem(error.message));

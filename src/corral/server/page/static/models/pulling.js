@@ -59,7 +59,8 @@ async function pull(model, signal, show) {
   show(progressView("starting"));
   for await (const { status, completed, total } of stream("api/pull", { body: { model }, signal })) {
     if (status === "success") return;
-    show(progressView(status, completed, total));
+    const action = status.startsWith("pulling") ? "downloading" : status; // Ollama's word has a digest after it.
+    show(progressView(action, completed, total));
   }
   throw new Error("The connection closed before the download was complete. Pull it again to resume.");
 }

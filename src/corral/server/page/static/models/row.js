@@ -14,7 +14,7 @@ export function modelRow(model, refresh) {
   const about = h(
     "div.about",
     h("h3", h("span", model.name), state),
-    h("p.faint", description(model)),
+    !model.problem && h("p.faint", description(model)),
     details,
     notice,
   );
