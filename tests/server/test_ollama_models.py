@@ -9,6 +9,7 @@ import ollama
 import pytest
 
 from corral.core.keys import KeyFile
+from tests.catalog import ollama_store
 from tests.catalog.hub_server import Hub
 from tests.serving import serving
 
@@ -34,6 +35,8 @@ def own(tmp_path_factory, dense, hub):
     folder = tmp_path_factory.mktemp("own")
     shutil.copy(dense, folder / "mine.gguf")
     (folder / "empty.gguf").touch()
+    layers = {"model": dense, "template": "Q: {{ .Prompt }} A:", "params": {"num_predict": 2, "num_ctx": 64}}
+    ollama_store.add(folder / "ollama", "registry.ollama.ai/library/old/3b", **layers)
     env = os.environ | {
         "HF_ENDPOINT": hub.url,
         "HF_TOKEN": "none",
@@ -74,6 +77,14 @@ def test_tags_and_show_describe_served_and_listed_models(own, client, dense):
     assert "<|im_start|>" in shown.template
     assert refusal(client.show, str(dense)).startswith("404")
     assert all(part.isdigit() for part in own.http.get("/api/version").json()["version"].split("."))
+
+
+def test_what_ollama_stored_is_served_under_its_name_and_left_alone(client):
+    assert "old:3b" in listed(client)
+    assert client.pull("old:3b").status == "success"
+    assert client.generate("OLD:3b", "abc", options=ECHO).response == "Q: abc A:"
+    assert client.show("library/old:3b").parameters.split() == ["num_ctx", "64", "num_predict", "2"]
+    assert refusal(client.delete, "old:3b").startswith("403")
 
 
 def test_an_empty_request_loads_and_unloads(client):
@@ -174,12 +185,14 @@ def test_a_pull_shows_progress_on_the_way_and_can_be_resumed(client, hub, dense)
     steps.close()
     hub.go_on.set()
     assert client.pull("acme/slow").status == "success"
+    assert hub.downloads[-1][1] > 0
 
 
 def test_a_pull_that_cannot_work_names_the_remedy(client, server):
     assert "hf.co/owner/repo:quant" in refusal(client.pull, "llama3.2:3b")
     assert "acme/none" in refusal(list, client.pull("acme/none", stream=True))
     assert "acme/none" in refusal(client.pull, "acme/none")
+    assert "empty.gguf is empty" in refusal(client.pull, "empty")
     closed = server.http.post("/api/pull", json={"model": "acme/none"})
     assert (closed.status_code, "--allow-downloads" in closed.json()["error"]) == (403, True)
 

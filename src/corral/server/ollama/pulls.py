@@ -9,7 +9,7 @@ from contextlib import suppress
 from corral.catalog import Step, names
 from corral.catalog.origin import repository_origin
 from corral.client.async_engine import AsyncEngine
-from corral.core.errors import CorralError, ModelNotFoundError
+from corral.core.errors import CorralError, ModelError, ModelNotFoundError
 from corral.server import wire
 from corral.server.failures import HttpError
 from corral.server.ollama import listing
@@ -27,8 +27,9 @@ class _AbandonedError(Exception):
 async def wanted(engine: AsyncEngine, name: str) -> str | None:
     """What to fetch. None if the model is here: apps pull theirs each time that they start."""
     with suppress(ModelNotFoundError):
-        if not (await asyncio.to_thread(listing.named, engine, name)).problem:
-            return None
+        if problem := (await asyncio.to_thread(listing.named, engine, name)).problem:
+            raise ModelError(problem)
+        return None
     repository = names.on_hub(name)
     if not repository_origin(repository) or repository.startswith("library/"):
         raise ModelNotFoundError(
