@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
+from corral.chat import sandbox
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.requests import Message
 from corral.core.textfiles import lines_of
@@ -19,8 +19,7 @@ from corral.core.textfiles import lines_of
 class ChatTemplate:
     def __init__(self, source: str, bos_token: str = "", eos_token: str = "") -> None:
         self.source = source
-        # Not the immutable sandbox: Kimi's templates append to lists, and each request's data is its own.
-        environment = SandboxedEnvironment(
+        environment = sandbox.Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -31,7 +30,7 @@ class ChatTemplate:
             strftime_now=lambda form: datetime.now().strftime(form),
         )
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.bounded(source)
         except TemplateError as error:
             raise ModelError(
                 f"The model's chat template is not valid Jinja ({error}). Use a completion."
@@ -39,7 +38,9 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         try:
-            return self._template.render({"add_generation_prompt": True} | variables | {"messages": messages})
+            return sandbox.render(
+                self._template, {"add_generation_prompt": True} | variables | {"messages": messages}
+            )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequestError(f"The model's chat template refused the messages: {error}") from None
 
