@@ -76,7 +76,7 @@ class TestAToolLoopKeepsItsAnchorAndItsLastTurn:
 
         def another():
             traffic.submit(text(300, seed=len(traffic.requests)), max_tokens=1)
-            traffic.scheduler.planner.waiting[0].stops |= set(range(20, 300, 20))
+            next(iter(traffic.scheduler.planner.waiting)).stops |= set(range(20, 300, 20))
             traffic.drain()
 
         tool_loop(traffic, 2, between=another)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
+from corral.core import tenants
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.vocab import Vocab
@@ -37,7 +38,9 @@ class Constraint:
     @staticmethod
     def compile(options: Options, vocab: Vocab) -> "Constraint | None":
         grammar = grammar_of(options)
-        return None if grammar is None else _compiled(grammar, vocab, options.json_schema is not None).copy()
+        if grammar is None:
+            return None
+        return _compiled(grammar, vocab, options.json_schema is not None, tenants.current()).copy()
 
     @staticmethod
     def of(
@@ -48,7 +51,7 @@ class Constraint:
         for name, part in (parts or {}).items():
             own = json.loads(part)["grammars"][0] if part.startswith("{") else {"lark_grammar": part}
             grammars.append(own | {"name": name})
-        return _compiled(json.dumps({"grammars": grammars}), vocab, is_json).copy()
+        return _compiled(json.dumps({"grammars": grammars}), vocab, is_json, tenants.current()).copy()
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._vocab, self._is_json)
@@ -129,7 +132,8 @@ class Constraint:
 
 
 @lru_cache(maxsize=16)
-def _compiled(grammar: str, vocab: Vocab, is_json: bool) -> Constraint:
+def _compiled(grammar: str, vocab: Vocab, is_json: bool, _tenant: str) -> Constraint:
+    """Kept for each tenant apart, or a quick answer would tell one what another had sent."""
     matcher = LLMatcher(vocab.for_grammars, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     constraint = Constraint(matcher, vocab, is_json)
     # A warning means that some part of it would be ignored.

@@ -2,6 +2,7 @@
 
 import secrets
 
+from corral.core import tenants
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Done, Started, Usage
 from corral.core.requests import Generate, Mixed, Prompt
@@ -41,6 +42,8 @@ class Generation:
     ) -> None:
         options = self._options = request.options
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
+        # A server whose tenants share the cache names none in the request, but their turns and stories stay their own.
+        self._tenant = tenants.current() or request.tenant
         self._history, self._adapters = history or History(), adapters
         self._context = min(context, options.max_context_length or context)
         vocab.check([*options.logit_bias, *options.custom_token_bans])
@@ -91,7 +94,7 @@ class Generation:
         window = self._context - self._repeats_prompt * len(self._negative)
         remembers = options.smart_context and not options.deterministic
         trimmer = Trimmer(
-            options, self._vocab, window, self._history.stories[self._request.tenant] if remembers else None
+            options, self._vocab, window, self._history.stories[self._tenant] if remembers else None
         )
         if isinstance(given, _RAW):
             fitted = trimmer.text(prompt := trimmer.with_memory(prompt))
@@ -145,7 +148,12 @@ class Generation:
         request = self._request
         scope = f"{request.tenant}\0{self._adapters}" if self._adapters else request.tenant
         return Sequence(
-            as_tokens(tokens), scope, self._options.deterministic, request.lasting, self._adapters
+            as_tokens(tokens),
+            scope,
+            self._options.deterministic,
+            request.lasting,
+            self._adapters,
+            self._tenant,
         )
 
     def _reader(self, prompt: Tokenised) -> Reader:
@@ -158,9 +166,7 @@ class Generation:
                 "Leave one out."
             )
         if resumes:
-            reader.constraint = (
-                self._history.resume_grammar(self._request.tenant, resumes) or reader.constraint
-            )
+            reader.constraint = self._history.resume_grammar(self._tenant, resumes) or reader.constraint
         return reader
 
     def _room_after(self, tokens: list[int], name: str) -> int:
@@ -187,7 +193,7 @@ class Generation:
         firsts, grammar = self.choices[:: self._options.n], self._options.grammar
         if grammar and (last := firsts[0].constraint) and not firsts[0].reader.steers:
             unfinished = firsts[0].finish_reason == "length" or not last.satisfied
-            self._history.leave_grammar(self._request.tenant, grammar, last if unfinished else None)
+            self._history.leave_grammar(self._tenant, grammar, last if unfinished else None)
         usage = Usage(
             prompt_tokens=sum(choice.prompt_length for choice in firsts),
             cached_tokens=sum(min(choice.sequence.reused or 0, choice.prompt_length) for choice in firsts),

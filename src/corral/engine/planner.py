@@ -1,16 +1,18 @@
 """Decides what each step computes. It calls no library, so it is tested in milliseconds against a fake.
 
 Invariants:
-- Sequences start in order of arrival, except that one may wait for a prefix that another is computing
+- A tenant's sequences start in order of arrival, except that one may wait for a prefix that another is computing
   or that is being read from disk.
+- The next to start is of the tenant that runs fewest, and a tenant that runs far more is paused to make room for it.
 - A running sequence with no gap, or whose image is being encoded, sits steps out. So a plan may have no runs.
 - All running sequences have one set of adapters, since libllama applies a set to a whole step.
 - The oldest running sequence is never paused, so every sequence that fits alone finishes.
 """
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import chain
 
 from corral.engine import seeing
 from corral.engine.cache import Match, PrefixCache
@@ -18,11 +20,14 @@ from corral.engine.limits import Limits
 from corral.engine.plan import Piece, Plan, Run
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length
+from corral.engine.waiting import Waiting
 
 # Sharing fewer tokens than this is not worth a step's wait, or a checkpoint.
 _WORTH_SHARING_TOKENS = 16
 # Room to grow that each running sequence keeps when another is let in. Without it, pausing would thrash.
 _HEADROOM_TOKENS = 16
+# A tenant may run this many more than one that waits. So it always keeps two, which a negative prompt needs.
+_FAIR_LEAD = 2
 
 Recall = Callable[[str, Tokens, int, int], Future[list[Piece]] | None]
 """`Store.recall`."""
@@ -36,7 +41,7 @@ class Planner:
         self._draft_checkpoints: dict[Sequence, int] = {}
         self.limits = limits
         self.cache = PrefixCache(limits)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Waiting()
         self.running: list[Sequence] = []
         self.pauses = 0
 
@@ -59,7 +64,7 @@ class Planner:
 
     def reset(self) -> None:
         """Empty the pool, and make every sequence wait again."""
-        self.waiting.extendleft(reversed(self.running))
+        self.waiting.put_back(self.running)
         for sequence in self.running:
             seeing.abandon(sequence)
             sequence.lane, sequence.draft = None, as_tokens()
@@ -112,21 +117,52 @@ class Planner:
         """Start the waiting sequences that there is room for."""
         self._checkpoint()
         deferred: list[Sequence] = []
-        while self.waiting and len(self.running) + len(deferred) < self.limits.most_running:
-            sequence = self.waiting[0]
+        while self.waiting:
+            sequence = self.waiting.first(chain(self.running, deferred))
             if self.running and not _can_run_beside(sequence, self.running[0]):
                 break
-            if sequence.alone:
-                self.cache.evict_all()
-            match = self.cache.find(sequence.scope, sequence.tokens, sequence.first_output)
-            follows = self._follows_another(sequence, match)
-            if not (follows or self._has_room_for(sequence, match)):
+            if not (self._place(sequence, deferred) or self._make_way_for(sequence, deferred)):
                 break
-            if follows or self._is_recalling(sequence, match):
-                deferred.append(self.waiting.popleft())
-            else:
-                self._start(self.waiting.popleft(), match)
-        self.waiting.extendleft(reversed(deferred))
+        self.waiting.put_back(deferred)
+
+    def _place(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
+        """Start it, or keep a place for it in `deferred`, if there is room."""
+        if len(self.running) + len(deferred) >= self.limits.most_running:
+            return False
+        if sequence.alone:
+            self.cache.evict_all()
+        match = self.cache.find(sequence.scope, sequence.tokens, sequence.first_output)
+        follows = self._follows_another(sequence, match)
+        if not (follows or self._has_room_for(sequence, match)):
+            return False
+        self.waiting.remove(sequence)
+        if follows or self._is_recalling(sequence, match):
+            deferred.append(sequence)
+        else:
+            self._start(sequence, match)
+        return True
+
+    def _make_way_for(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
+        """Pause one sequence of a tenant that is too far ahead, if there is one."""
+        own = sum(other.tenant == sequence.tenant for other in chain(self.running, deferred))
+        if own == len(self.running) + len(deferred) or not self.running:
+            return False
+        youngest, count = self._most_dispensable()
+        if is_unfair := count > own + _FAIR_LEAD:
+            self._pause(youngest)
+        return is_unfair
+
+    def _most_dispensable(self) -> tuple[Sequence, int]:
+        """The youngest of the tenant that runs most, and how many that is."""
+        counts = Counter(sequence.tenant for sequence in self.running)
+        youngest = max(reversed(self.running), key=lambda sequence: counts[sequence.tenant])
+        return youngest, counts[youngest.tenant]
+
+    def _pause(self, sequence: Sequence) -> None:
+        sequence.draft = as_tokens()
+        self.remove(sequence)
+        self.waiting.put_back([sequence])
+        self.pauses += 1
 
     def _follows_another(self, sequence: Sequence, match: Match) -> bool:
         """Whether to wait for a running sequence that is about to compute more of this one's prefix."""
@@ -184,6 +220,7 @@ class Planner:
             last = max(sequence.images)
             self._mark_fork(sequence, last + sequence.images[last].grid.cells)
         self.running.append(sequence)
+        self.waiting.end_turn(sequence.tenant)
 
     def _fit(self, step_tokens: int) -> dict[Sequence, int]:
         """Share out the step, making room first by evicting, then by a shorter step, and last by pausing."""
@@ -195,11 +232,7 @@ class Planner:
                 shares = self._share(self.cache.room)
                 if sum(shares.values()) <= self.cache.room:
                     return shares
-            youngest = self.running[-1]
-            youngest.draft = as_tokens()
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
-            self.pauses += 1
+            self._pause(self._most_dispensable()[0])
 
     def _share(self, budget: int) -> dict[Sequence, int]:
         """The smallest gaps first, so streams come before prompts and a short prompt overtakes a long one."""

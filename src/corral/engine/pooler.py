@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from corral.core import tenants
 from corral.core.events import Done, Event, Pooled, Usage
 from corral.llama.context import Floats
 
@@ -31,6 +32,7 @@ class Pooling:
     """Scale them to length 1."""
     warning: str | None = None
     taken: int = 0
+    tenant: str = field(default_factory=tenants.current)
 
     def result(self, index: int, values: Floats) -> Pooled:
         values = values[: self.dimensions]
@@ -50,17 +52,22 @@ class Pooler:
     ) -> None:
         self._pool = pool
         self._step_tokens, self._step_texts = min(_PACKED_TOKENS, step_tokens), step_texts
-        self._queue: deque[tuple[int, Pooling]] = deque()
+        self._queues: dict[str, deque[tuple[int, Pooling]]] = {}
+        """By tenant, in the order of their turns. None is empty."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queues)
 
     def start(self, request_id: int, pooling: Pooling) -> None:
-        self._queue.append((request_id, pooling))
+        self._queues.setdefault(pooling.tenant, deque()).append((request_id, pooling))
 
     def cancel(self, request_id: int) -> None:
-        self._queue = deque(entry for entry in self._queue if entry[0] != request_id)
+        self._queues = {
+            tenant: rest
+            for tenant, queue in self._queues.items()
+            if (rest := deque(entry for entry in queue if entry[0] != request_id))
+        }
 
     def close(self) -> None:
         """Nothing is cached."""
@@ -76,17 +83,20 @@ class Pooler:
         return events
 
     def _pack(self) -> list[tuple[int, Pooling, int]]:
-        """A text from each request in turn, so that a bulk job does not hold up a single query."""
+        """A text from each tenant and each of its requests in turn, so that bulk jobs hold up no single query."""
         packed: list[tuple[int, Pooling, int]] = []
         room = self._step_tokens
-        while self._queue and len(packed) < self._step_texts:
-            request_id, pooling = self._queue[0]
+        while self._queues and len(packed) < self._step_texts:
+            request_id, pooling = next(iter(self._queues.values()))[0]
             room -= len(pooling.passages[pooling.taken].tokens)
             if packed and room < 0:
                 break
             packed.append((request_id, pooling, pooling.taken))
             pooling.taken += 1
-            self._queue.popleft()
+            queue = self._queues.pop(pooling.tenant)
+            queue.popleft()
             if pooling.taken < len(pooling.passages):
-                self._queue.append((request_id, pooling))
+                queue.append((request_id, pooling))
+            if queue:
+                self._queues[pooling.tenant] = queue
         return packed

@@ -65,6 +65,8 @@ class Sequence:
     """A later request may come back to it."""
     adapters: tuple[float, ...] = ()
     """The scale of each adapter, unless they are as loaded. Its `scope` says so too."""
+    tenant: str = ""
+    """Whose share of the model it takes."""
     max_length: int = sys.maxsize
     """The most tokens that it can grow to."""
     yielded_seconds: float = 0

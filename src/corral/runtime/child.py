@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,6 +18,7 @@ from typing import IO, Any
 from corral.backends import llamacpp
 from corral.backends.backend import Backend
 from corral.chat import image_sources
+from corral.core import tenants
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Failed
 from corral.runtime import machine, messages
@@ -37,7 +39,9 @@ from corral.runtime.outbox import Outbox
 
 # llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
 _PREPARER_STACK_BYTES = 2**28
-_FETCHING_REQUESTS = 8
+_PREPARED_REQUESTS, _FETCHING_REQUESTS = 2, 8
+# A step gives up the interpreter's lock many times, and waits this long for it while a template is rendered.
+_SWITCH_SECONDS = 0.0002
 
 
 class Child:
@@ -48,13 +52,13 @@ class Child:
         """All that other threads want done between two steps."""
         self._granted_bytes: SimpleQueue[int] = SimpleQueue()
         self._preparing: set[int] = set()
-        self._fetchers = ThreadPoolExecutor(_FETCHING_REQUESTS)
+        self._preparers = _by_tenant(_PREPARED_REQUESTS)
+        self._fetchers = _by_tenant(_FETCHING_REQUESTS)
         """Prepare the requests that wait for another server, so that those hold up no others."""
         self._backend: Backend[Any]
 
     def listen(self, inbox: Iterator[Message]) -> None:
         threading.stack_size(_PREPARER_STACK_BYTES)
-        preparers = ThreadPoolExecutor(2)
         try:
             for message in inbox:
                 match message:
@@ -66,7 +70,7 @@ class Child:
                         self._chores.put(partial(self._backend.set_threads, threads))
                     case Submit(request_id):
                         self._preparing.add(request_id)
-                        preparers.submit(self._prepare, message)
+                        self._preparers[message.tenant].submit(self._prepare, message)
                     case Cancel(request_id):
                         self._preparing.discard(request_id)
                         self._chores.put(partial(self._cancel, request_id))
@@ -125,9 +129,10 @@ class Child:
         try:
             request = messages.unpack_request(message.request)
             if not may_wait and image_sources.any_remote(request):
-                self._fetchers.submit(self._prepare, message, may_wait=True)
+                self._fetchers[message.tenant].submit(self._prepare, message, may_wait=True)
                 return
-            job = self._backend.prepare(request)
+            with tenants.working_for(message.tenant):
+                job = self._backend.prepare(request)
         except CorralError as error:
             job = [Failed.of(error)]
         except RecursionError:
@@ -147,6 +152,11 @@ class Child:
             self._backend.loop.start(request_id, job)
 
 
+def _by_tenant(threads: int) -> defaultdict[str, ThreadPoolExecutor]:
+    """Each has threads of its own, started as it needs them, so that its costly requests hold up no other's."""
+    return defaultdict(lambda: ThreadPoolExecutor(threads))
+
+
 def _exit_with(parent: int) -> None:
     """The pipe stays open past the parent's death if the parent forked."""
     while os.getppid() == parent:
@@ -158,6 +168,7 @@ def main() -> None:
     # Standard output becomes the log, so that nothing a library prints can land among the messages.
     child = Child(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.setswitchinterval(_SWITCH_SECONDS)
     threading.Thread(target=child.listen, args=[messages.read(sys.stdin.buffer)], daemon=True).start()
     threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
     try:

@@ -42,6 +42,7 @@ class Submit(_Message, frozen=True):
     request_id: int
     request: bytes
     """Packed on its own, so that one which cannot be unpacked fails alone."""
+    tenant: str = ""
 
 
 class Cancel(_Message, frozen=True):

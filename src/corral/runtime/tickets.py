@@ -39,6 +39,8 @@ class Ticket(Claim):
         self.packed = messages.pack_input(_with_defaults(request, target.file.defaults)) if request else b""
         self.deliver = deliver
         self.progress = progress
+        self.tenant = request.tenant if isinstance(request, Generate) else ""
+        """Whose turn it takes in the worker."""
         self.over = False
         self.facts: ModelFacts | None = None
 

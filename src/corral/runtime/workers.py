@@ -146,7 +146,7 @@ class Workers:
         self.on_admit(ticket.target)
         if ticket.packed:
             self._running[ticket.id] = ticket
-            resident.worker.send(Submit(ticket.id, ticket.packed))
+            resident.worker.send(Submit(ticket.id, ticket.packed, ticket.tenant))
         else:
             ticket.facts = resident.facts
             self._clock.post(partial(self._finish, ticket, [Done()]))

@@ -12,6 +12,7 @@ from corral.chat.calls.patterns import words
 from corral.chat.calls.shapes import FAULTS, Shapes, is_open
 from corral.chat.calls.values import Values
 from corral.chat.lark import Lark, either
+from corral.core import tenants
 from corral.core.chat_options import Tool
 from corral.core.errors import InvalidRequestError
 from corral.core.vocab import Vocab
@@ -22,7 +23,7 @@ from corral.engine.schemas import Schema
 
 class Callee:
     def __init__(self, vocab: Vocab, form: Format, schema: Schema, *, parallel: bool) -> None:
-        self._vocab = vocab
+        self._vocab, self._tenant = vocab, tenants.current()
         self.shapes, lark = Shapes(schema), Lark(vocab)
         values = Values(lark, form.arguments, self.shapes)
         arguments = either(map(values.object, self.shapes.objects))
@@ -42,24 +43,26 @@ class Callee:
 
     def accepts_json(self, shapes: list[Schema], text: str) -> bool:
         lark = Lark(self._vocab)
-        check = Constraint.of(
-            lark.finish(Values(lark, JSON, self.shapes).value({"anyOf": shapes})), self._vocab
-        )
+        grammar = lark.finish(Values(lark, JSON, self.shapes).value({"anyOf": shapes}))
+        with tenants.working_for(self._tenant):
+            check = Constraint.of(grammar, self._vocab)
         return check.follow(text) and check.satisfied
 
 
 class Stages:
     def __init__(self, vocab: Vocab, form: Format, tools: list[Tool], *, parallel: bool) -> None:
-        self.form, self._vocab = form, vocab
+        self.form, self._vocab, self._tenant = form, vocab, tenants.current()
         self.callees = {
-            tool.name: _callee(vocab, form, json.dumps(tool.parameters), parallel) for tool in tools
+            tool.name: _callee(vocab, form, json.dumps(tool.parameters), parallel, self._tenant)
+            for tool in tools
         }
         self._naming: dict[str, Constraint] = {}
 
     def naming(self, lead: str) -> Constraint:
         """From the pattern `lead` to where a call's arguments start."""
         if lead not in self._naming:
-            self._naming[lead] = Constraint.of(self.naming_grammar(lead), self._vocab)
+            with tenants.working_for(self._tenant):  # This is the step loop's thread.
+                self._naming[lead] = Constraint.of(self.naming_grammar(lead), self._vocab)
         return self._naming[lead].copy()
 
     def naming_grammar(self, lead: str) -> str:
@@ -84,7 +87,7 @@ class Stages:
 
 
 @lru_cache(maxsize=512)
-def _callee(vocab: Vocab, form: Format, parameters: str, parallel: bool) -> Callee:
+def _callee(vocab: Vocab, form: Format, parameters: str, parallel: bool, _tenant: str) -> Callee:
     for schema, dropped in ever_looser(json.loads(parameters)):
         try:
             callee = Callee(vocab, form, schema, parallel=parallel)

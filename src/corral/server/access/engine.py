@@ -58,8 +58,8 @@ class SharedEngine(AsyncEngine):
     def _submitted(self, ticket: Ticket, closed: Closed | None = None) -> Iterator[None]:
         if ticket.keep_alive == 0:
             require_admin("keep_alive 0, which unloads the model,")
-        ticket.may_shorten_stay = caller().admin
         tenant, most = caller().tenant, self._limits.max_queue
+        ticket.tenant, ticket.may_shorten_stay = tenant, caller().admin
         if self._queued[tenant] >= most:
             raise OverLimitError(429, f"You have {most:,} requests running or waiting", "max_queue", most)
         self._queued[tenant] += 1

@@ -1,0 +1,104 @@
+"""One tenant's flood starves no other."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from corral.core import tenants
+from corral.engine.pooler import Passage, Pooler, Pooling
+from tests.engine.traffic import text
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+SCARCE = ["cells", "lanes", None]
+
+
+def steps_until_answered(traffic, request, flood=lambda: None):
+    for steps in range(600):
+        if traffic.requests[request] in [done.request for done in traffic.answered]:
+            return steps
+        flood()
+        traffic.step()
+    raise AssertionError("starved")
+
+
+def flooding(traffic, tenant, **options):
+    """Keeps that tenant's queue full."""
+
+    def flood():
+        while len(traffic.scheduler.planner.waiting) < 6:
+            traffic.submit(text(8, len(traffic.requests)), tenant, **GREEDY | {"max_tokens": 20} | options)
+
+    return flood
+
+
+@pytest.mark.parametrize("scarce", ["cells", None])
+def test_a_newcomer_starts_at_once_beside_a_flood_of_long_replies(start, kind, scarce):
+    traffic, _ = start(kind, scarce)
+    flood = [traffic.submit(text(4, seed), "a", max_tokens=40, **GREEDY) for seed in range(12)]
+    for _ in range(10):
+        traffic.step()
+    request = traffic.submit(text(20, 99), "b", max_tokens=3, **GREEDY)
+    assert steps_until_answered(traffic, request) <= 6
+    traffic.drain()
+    assert [traffic.reply(i).usage.completion_tokens for i in flood] == [40] * 12
+
+
+def test_tenants_take_turns_when_one_request_runs_at_a_time(start):
+    traffic, _ = start(changes={"parallel": 1})
+    for seed, tenant in enumerate("aaaabbc"):
+        traffic.submit(text(4, seed), tenant, max_tokens=2, **GREEDY)
+    traffic.drain()
+    assert "".join(done.request.tenant for done in traffic.answered) == "abcabaa"
+
+
+def test_one_tenants_requests_start_in_order_and_never_pause_each_other(start):
+    traffic, _ = start(changes={"parallel": 4})
+    ids = [traffic.submit(text(4, seed), "a", max_tokens=5, **GREEDY) for seed in range(12)]
+    traffic.drain()
+    assert [done.request for done in traffic.answered] == [traffic.requests[i] for i in ids]
+    assert traffic.scheduler.planner.pauses == 0
+
+
+@pytest.mark.parametrize("scarce", SCARCE)
+@pytest.mark.parametrize("theirs", [{}, {"deterministic": True}, {"n": 12}])
+@pytest.mark.parametrize(
+    "own", [{}, {"deterministic": True}, {"negative_prompt": "b", "guidance_scale": 2}], ids=str
+)
+def test_every_kind_of_request_gets_through_an_endless_flood(start, scarce, theirs, own):
+    traffic, _ = start("dense", scarce)
+    flood = flooding(traffic, "a", **theirs)
+    flood()
+    traffic.step()
+    request = traffic.submit(text(70, 1000), "b", max_tokens=10, **GREEDY, **own)
+    assert steps_until_answered(traffic, request, flood) < 300
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_under_random_floods_no_tenant_waits_while_another_is_far_ahead(start, seed):
+    traffic, _ = start()
+    planner, rng, contested = traffic.scheduler.planner, random.Random(seed), 0
+    for _ in range(60):
+        tenant = rng.choices("abc", [6, 2, 1])[0]
+        for _ in range(rng.choice([0, 0, 1, 3])):
+            traffic.submit(text(6, rng.random()), tenant, max_tokens=rng.choice([2, 9, 30]), **GREEDY)
+        oldest = planner.running[:1]
+        planner.admit()
+        assert planner.running[: len(oldest)] == oldest
+        running = Counter(sequence.tenant for sequence in planner.running)
+        for tenant in {sequence.tenant for sequence in planner.waiting}:
+            assert max(running.values()) <= running[tenant] + 2
+            contested += len(running) > 1
+        if traffic.scheduler.busy:
+            traffic.step()
+    traffic.drain()
+    assert (len(traffic.answered), contested > 0) == (len(traffic.requests), True)
+
+
+def test_a_text_to_embed_waits_for_one_of_another_tenants_however_many_requests_it_has():
+    pooler = Pooler(lambda passages: [np.ones(2) for _ in passages], step_tokens=256, step_texts=2)
+    for request, tenant in enumerate("a" * 20 + "b"):
+        with tenants.working_for(tenant):
+            pooler.start(request, Pooling([Passage([1])]))
+    assert {request for request, _ in pooler.step()} == {0, 20}
