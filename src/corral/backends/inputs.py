@@ -7,7 +7,7 @@ from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
 from corral.core.facts import Kind
 from corral.core.options import Options
-from corral.core.requests import Detokenize, Embed, Request, Rerank, Speak, Tokenize, Transcribe
+from corral.core.requests import Detokenize, Embed, Render, Request, Rerank, Speak, Tokenize, Transcribe
 from corral.core.vocab import Vocab
 from corral.engine.pooler import Passage, Pooling
 
@@ -27,6 +27,8 @@ def answer_at_once(request: Request, kind: Kind, vocab: Vocab, prompter: Prompte
             return [_tokenized(request, vocab, prompter), Done()]
         case Detokenize(tokens):
             return [Detokenized(vocab.decode(tokens)), Done()]
+        case Render(chat):
+            return [Detokenized(prompter.text(chat)), Done()]
     does, needed = _DOES.get(kind, "generates text"), _NEEDS.get(type(request), "a language model")
     raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
 

@@ -49,10 +49,10 @@ class Chats:
         if self._settings.tool_format:
             formats.named(self._settings.tool_format)
         given = self._settings.chat_template
-        self._source = source_of(given) if given else model.template()
-        self._source_for_tools = (not given and model.template("tool_use")) or self._source
+        self.source = source_of(given) if given else model.template()
+        self._source_for_tools = (not given and model.template("tool_use")) or self.source
         self._fitting = lru_cache(maxsize=16)(self._fit)
-        self.possible = bool(self._source)
+        self.possible = bool(self.source)
 
     def _fit(self, source: str | None) -> Fitting:
         if not source:
@@ -65,20 +65,31 @@ class Chats:
             ChatTemplate(source, vocab.name(vocab.bos), vocab.name(vocab.eos)), self._settings.tool_format
         )
 
-    def tokenised(self, chat: Chat, options: Options, tenant: str) -> Tokenised:
-        # Trimming renders a conversation many times, and must not fetch or hash its images each time.
-        return self._tokenised(chat, options, cache(partial(self._sight.look, tenant=tenant)))
+    def text(self, chat: Chat) -> str:
+        """Without the opening token, which raw text is given anyway."""
+        _, conversation = self._rendered(chat)
+        if conversation.images:
+            raise InvalidRequestError("A conversation with images cannot be written as text; leave them out.")
+        text = (conversation.opening + conversation.prefill).replace(conversation.mark, "")
+        return text.removeprefix(self._vocab.name(self._vocab.bos) * self._vocab.adds_bos)
 
-    def _tokenised(self, chat: Chat, options: Options, look: Look) -> Tokenised:
-        own = self._source_for_tools if chat.options.tools else self._source
+    def _rendered(self, chat: Chat) -> tuple[Fitting, Conversation]:
+        own = self._source_for_tools if chat.options.tools else self.source
         fitting = self._fitting(chat.template or own)
-        self._vocab.check(chat.earlier)
         if self._settings.system_prompt and chat.messages[0]["role"] != "system":
             system = {"role": "system", "content": self._settings.system_prompt}
             chat = replace(chat, messages=[system, *chat.messages])
         # Tools that may not be called stay in the prompt, for the cache's sake, where a call can be forbidden.
         lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
-        conversation = Conversation(chat, fitting, self._controls, lists_tools=lists_tools)
+        return fitting, Conversation(chat, fitting, self._controls, lists_tools=lists_tools)
+
+    def tokenised(self, chat: Chat, options: Options, tenant: str) -> Tokenised:
+        # Trimming renders a conversation many times, and must not fetch or hash its images each time.
+        return self._tokenised(chat, options, cache(partial(self._sight.look, tenant=tenant)))
+
+    def _tokenised(self, chat: Chat, options: Options, look: Look) -> Tokenised:
+        self._vocab.check(chat.earlier)
+        fitting, conversation = self._rendered(chat)
         seen = {key: look(source) for key, source in conversation.images.items()}
         encode = partial(self._encode, mark=conversation.mark, seen=seen, earlier=chat.earlier)
         tokens, images = encode(conversation.opening + conversation.prefill)

@@ -24,6 +24,7 @@ class Prompter:
         self._sight = sight
         self._chats = Chats(model, settings, self._controls, self._sight)
         self.chats, self.sees = self._chats.possible, self._sight.sees
+        self.chat_template, self.text = self._chats.source or "", self._chats.text
         source = settings.completion_template
         self._completion = ChatTemplate(source_of(source)) if source else None
 

@@ -74,6 +74,8 @@ class Started(_Event, frozen=True):
 
     prompt_tokens: int = 0
     prompts: tuple[list[int], ...] = ()
+    texts: tuple[str, ...] = ()
+    """The same prompts, decoded."""
 
 
 class Delta(_Event, frozen=True):

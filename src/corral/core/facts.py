@@ -64,3 +64,6 @@ class ModelFacts(Struct, frozen=True):
     bos: str = ""
     eos: str = ""
     """As text spells these two tokens."""
+    chat_template: str = ""
+    parallel: int = 1
+    """The most replies that it makes at once."""

@@ -64,10 +64,12 @@ class Generate(_Data, frozen=True):
     """Nothing that one tenant's requests computed is reused for another's."""
     lasting: bool = True
     """False in bulk work, whose prompts will not come again and would only push others out of the cache."""
+    reuses: bool = True
+    """False: it takes nothing from the cache, and no other request takes anything of its."""
     fallback: Options | None = None
     """A dialect's own defaults. They lie under the model's, which lie under `options`."""
     tells_tokens: bool = False
-    """Fill in `Started.prompts` and `Delta.tokens`."""
+    """Fill in `Started.prompts`, `Started.texts` and `Delta.tokens`."""
 
 
 class Embed(_Data, frozen=True):
@@ -84,7 +86,7 @@ class Rerank(_Data, frozen=True):
 
 
 class Tokenize(_Data, frozen=True):
-    prompt: Chat | str
+    prompt: Chat | Mixed | str
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -92,6 +94,12 @@ class Tokenize(_Data, frozen=True):
 
 class Detokenize(_Data, frozen=True):
     tokens: list[int]
+
+
+class Render(_Data, frozen=True):
+    """A conversation as the raw text that gives the same prompt. `Detokenized` answers it."""
+
+    prompt: Chat
 
 
 class Speak(_Data, frozen=True):
@@ -111,4 +119,4 @@ class Transcribe(_Data, frozen=True):
     translate: bool = False
 
 
-Request = Generate | Embed | Rerank | Tokenize | Detokenize | Speak | Transcribe
+Request = Generate | Embed | Rerank | Tokenize | Detokenize | Render | Speak | Transcribe

@@ -45,6 +45,7 @@ class Generation:
         # A server whose tenants share the cache names none in the request, but their turns and stories stay their own.
         self._tenant = tenants.current() or request.tenant
         self._history, self._adapters = history or History(), adapters
+        self._apart = "" if request.reuses else f"\0{secrets.token_hex(16)}"
         self._context = min(context, options.max_context_length or context)
         vocab.check([*options.logit_bias, *options.custom_token_bans])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -147,6 +148,7 @@ class Generation:
     def _sequence(self, tokens: list[int]) -> Sequence:
         request = self._request
         scope = f"{request.tenant}\0{self._adapters}" if self._adapters else request.tenant
+        scope += self._apart
         return Sequence(
             as_tokens(tokens),
             scope,
@@ -184,10 +186,9 @@ class Generation:
     def started(self) -> Started:
         firsts = self.choices[:: self._options.n]
         told = firsts if self._request.tells_tokens else []
-        return Started(
-            sum(choice.prompt_length for choice in firsts),
-            tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in told),
-        )
+        prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in told)
+        texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
+        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts)
 
     def done(self) -> Done:
         firsts, grammar = self.choices[:: self._options.n], self._options.grammar

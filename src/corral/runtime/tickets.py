@@ -12,7 +12,7 @@ from corral.core.declared import Declared
 from corral.core.events import Event
 from corral.core.facts import ModelFacts
 from corral.core.options import Options
-from corral.core.requests import Chat, Generate, Prompt, Request, Tokenize
+from corral.core.requests import Chat, Generate, Prompt, Render, Request, Tokenize
 from corral.runtime import messages
 from corral.runtime.names import Target
 from corral.runtime.rota import Claim
@@ -61,7 +61,7 @@ def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
                 options=options.over(under.over(fallback) if fallback else under),
                 fallback=None,
             )
-        case Tokenize(prompt) if defaults:
+        case Tokenize(prompt) | Render(prompt) if defaults:
             return msgspec.structs.replace(request, prompt=_filled(prompt, defaults))
     return request
 

@@ -32,7 +32,7 @@ class _LlamaBackend(Backend[Job]):
         self._prompter = Prompter(model, loading.settings, Sight(model, loading))
         self._contexts: list[Context] = []
 
-    def _declare(self, kind: Kind, context: int, cells: int, fit: Fit) -> None:
+    def _declare(self, kind: Kind, context: int, cells: int, fit: Fit, parallel: int = 1) -> None:
         model, vocab = self._model, self._model.vocab
         self.facts = ModelFacts(
             kind,
@@ -47,6 +47,8 @@ class _LlamaBackend(Backend[Job]):
             infills=vocab.infill.mid is not None,
             bos=vocab.name(vocab.bos),
             eos=vocab.name(vocab.eos),
+            chat_template=self._prompter.chat_template,
+            parallel=parallel,
         )
 
     def set_threads(self, threads: int) -> None:
@@ -69,7 +71,8 @@ class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
         _ = model.vocab.for_grammars
         limits = self._limits = scheduler.planner.limits
         context = sizing.choose_context(model, most=limits.cells)
-        self._declare("chat" if self._prompter.chats else "completion", context, limits.cells, fit)
+        kind: Kind = "chat" if self._prompter.chats else "completion"
+        self._declare(kind, context, limits.cells, fit, limits.most_running)
 
     def set_threads(self, threads: int) -> None:
         super().set_threads(threads)
