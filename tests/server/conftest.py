@@ -1,6 +1,6 @@
 import pytest
 
-from tests import scripted
+from tests import scripted, seeing, tiny
 from tests.serving import serving
 
 
@@ -15,6 +15,26 @@ def server(tmp_path_factory, dense, smol, embedder, reranker):
     (folder / "page.gguf").write_text("<!DOCTYPE html><html>Sign in</html>")
     with serving(dense, "--context", 2048, "--models-dir", folder) as server:
         yield server
+
+
+@pytest.fixture(scope="package")
+def equipped(tmp_path_factory):
+    """The client of a server with two tenants, whose model sees, embeds, fills in the middle and has two adapters."""
+    folder = tmp_path_factory.mktemp("equipped")
+    flags = ["--context", 2048, "--threads", 1, "--embeddings", "--api-key", "mine", "--api-key", "theirs"]
+    flags += ["--mmproj", seeing.write_projector(folder / "projector.gguf")]
+    for seed in (1, 2):
+        flags += ["--lora", tiny.write_lora(folder / f"adapter{seed}.gguf", seed=seed)]
+    for mark, token in {"pre": "<|im_start|>", "suf": "</s>", "mid": "<|marker|>"}.items():
+        flags += ["--overrides", f"tokenizer.ggml.fim_{mark}_token_id=int:{tiny.TOKENS.index(token)}"]
+    with serving(tiny.write(folder / "coder.gguf"), *flags) as server:
+        server.http.headers["Authorization"] = "Bearer mine"
+        yield server.http
+
+
+@pytest.fixture
+def http(server):
+    return server.http
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ class _Answerer:
         except (ModelNotFoundError, DownloadError) as error:
             self._missing[body.model] = error  # Or every row would ask the hub again.
             raise
-        return call.whole(events)
+        return dict(call.whole(events))
 
     def close(self) -> None:
         """Rows in flight are cancelled at their next event."""

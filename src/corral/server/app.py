@@ -15,6 +15,10 @@ from corral.server.anthropic import errors as anthropic_errors
 from corral.server.anthropic import routes as anthropic_routes
 from corral.server.connection import BodyIsJson, CancelOnDisconnect
 from corral.server.failures import HttpError
+from corral.server.kobold import errors as kobold_errors
+from corral.server.kobold import routes as kobold_routes
+from corral.server.llamaserver import errors as llamaserver_errors
+from corral.server.llamaserver import routes as llamaserver_routes
 from corral.server.localai import routes as localai_routes
 from corral.server.ollama import errors as ollama_errors
 from corral.server.ollama import routes as ollama_routes
@@ -29,6 +33,8 @@ _ROUTERS = [
     openai_routes.router,
     responses_routes.router,
     anthropic_routes.router,
+    kobold_routes.router,
+    llamaserver_routes.router,
     ollama_routes.router,
     localai_routes.router,
     management.router,
@@ -39,6 +45,8 @@ _ROUTERS = [
 # By the start of the path, and the first match wins: a route that does not exist has a dialect too.
 _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {
     "/v1/messages": anthropic_errors.error_body,
+    **dict.fromkeys(kobold_errors.PATHS, kobold_errors.error_body),
+    **dict.fromkeys(llamaserver_errors.PATHS, llamaserver_errors.error_body),
     "/api/": ollama_errors.error_body,
     "": openai_errors.error_body,
 }

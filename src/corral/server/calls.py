@@ -4,13 +4,13 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from corral.core.errors import CorralError
 from corral.core.events import Event
 from corral.core.requests import Request
 from corral.server import wire
 from corral.server.failures import HttpError
-from corral.server.wire import Json
 
 _HEARTBEAT_SECONDS = 15
 
@@ -50,6 +50,7 @@ class Streamer(ABC):
 @dataclass(frozen=True)
 class Call:
     request: Request
-    whole: Callable[[Sequence[Event]], Json]
+    whole: Callable[[Sequence[Event]], Any]
+    """Gives an object, or for some of llama-server's routes a list."""
     streamer: Streamer | None = None
     """Set if the body asks for a stream."""

@@ -1,19 +1,29 @@
 """What the routes of every dialect share."""
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, HTTPException, Request, Response
+from msgspec.structs import replace
 
 from corral.client.async_engine import AsyncEngine
 from corral.core.errors import InvalidRequestError
+from corral.core.events import Event
+from corral.core.facts import ModelFacts
+from corral.core.options.options import AdapterScale
+from corral.core.requests import Generate
+from corral.core.requests import Request as Work
 from corral.server import wire
-from corral.server.access import Policy
+from corral.server.access import Policy, caller
 from corral.server.bodies import Body
 from corral.server.calls import Call
+from corral.server.kobold.runs import Runs
 from corral.server.responses.store import Store
+from corral.server.watches import Watch
 
 Asked = TypeVar("Asked", bound=Body)
 
@@ -26,21 +36,49 @@ class Service:
     ready: bool = False
     """The models named on the command line are loaded."""
     responses: Store = field(default_factory=Store)
+    adapters: dict[str, tuple[AdapterScale, ...]] = field(default_factory=dict)
+    """By a model's own name: the scales for a request that gives none."""
+    _runs: defaultdict[str, Runs] = field(default_factory=lambda: defaultdict(Runs))
+
+    @property
+    def runs(self) -> Runs:
+        """What the caller may poll and abort."""
+        return self._runs[caller().tenant]
 
     def model(self, name: str | None) -> str:
         if model := name or self.engine.default_model:
             return model
         raise InvalidRequestError("model is required; GET /v1/models lists the names.")
 
-    async def answer(self, body: Asked, translate: Callable[[str, Asked], Call]) -> Response:
+    async def facts(self, model: str) -> ModelFacts:
+        """Clients keep asking, which must not keep a model loaded. One that is not, is loaded."""
+        loaded = (one.facts for one in self.engine.status() if one.name == model and one.facts)
+        return next(loaded, None) or await self.engine.load(model, trusted=False)
+
+    async def answer(
+        self, body: Asked, translate: Callable[[str, Asked], Call], watch: Watch | None = None
+    ) -> Response:
         """`translate` is given the model's name and the body."""
         model = self.model(body.model)
         call = translate(model, body)
-        events = self.engine.events(model, call.request, keep_alive=body.keep_alive)
+        events = await self._events(model, call.request, body, watch)
         if not call.streamer:
             return wire.json_response(call.whole([event async for event in events]))
         started = await anext(events)  # A bad request raises here, while it can still get its status.
         return wire.event_stream(call.streamer.frames(started, events), call.streamer.media_type)
+
+    async def _events(self, model: str, work: Work, body: Body, watch: Watch | None) -> AsyncGenerator[Event]:
+        start = partial(self.engine.events, model, keep_alive=body.keep_alive)
+        if not isinstance(work, Generate):
+            return start(work)
+        if self.adapters and not work.options.adapters:
+            scales = self.adapters.get((await self.engine.find(model)).name)
+            work = (
+                replace(work, options=work.options.model_copy(update={"adapters": scales}))
+                if scales
+                else work
+            )
+        return watch(start, work) if watch else start(work)
 
 
 async def _when_ready(request: Request) -> Service:

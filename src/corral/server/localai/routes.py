@@ -11,8 +11,6 @@ from corral.server.service import Ready
 router = APIRouter()
 
 router.post("/chat/completions")(openai.chat)
-router.post("/completions")(openai.complete)
-router.post("/embeddings")(openai.embed)
 router.get("/models")(openai.list_models)
 
 

@@ -60,6 +60,10 @@ class ChoicesBody(GenerationBody):
 
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
+    genkey: str = Field(default="", max_length=256)
+    """KoboldCpp's: a key by which to poll or abort the request."""
+    api_type: str | None = None
+    """SillyTavern's: `koboldcpp` makes that the default of `formulas`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -68,7 +72,8 @@ class ChoicesBody(GenerationBody):
 
     def options(self, **overrides: Any) -> Options:
         schema = self.response_format.enforced if self.response_format else None
-        return Options.from_keywords(self.with_schema("response_format", schema) | overrides)
+        formulas = {"formulas": "koboldcpp"} if self.api_type == "koboldcpp" else {}
+        return Options.from_keywords(formulas | self.with_schema("response_format", schema) | overrides)
 
 
 class ChatBody(ChoicesBody, ChatOptions):

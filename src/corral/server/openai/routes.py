@@ -16,12 +16,13 @@ router = APIRouter(prefix="/v1")
 
 @router.post("/chat/completions")
 async def chat(body: ChatBody, service: Ready) -> Response:
-    return await service.answer(body, translate)
+    return await service.answer(body, translate, service.runs.watch(body.genkey) if body.genkey else None)
 
 
 @router.post("/completions")
 async def complete(body: CompletionBody, service: Ready) -> Response:
-    return await service.answer(body, translate)
+    # SillyTavern stops this with KoboldCpp's abort, and sends no key.
+    return await service.answer(body, translate, service.runs.watch(body.genkey))
 
 
 @router.post("/embeddings")

@@ -11,6 +11,7 @@ from corral.core.events import CallDelta, Delta, Done, Event, Logprob, Usage
 from corral.server import wire
 from corral.server.calls import Streamer
 from corral.server.failures import HttpError
+from corral.server.llamaserver.timings import timings
 from corral.server.openai.bodies import ChatBody, ChoicesBody
 from corral.server.openai.errors import error_body
 from corral.server.warnings import warned
@@ -34,6 +35,8 @@ class Writer(Streamer):
             "created": int(time.time()),
             "model": model,
         }
+        self._closing: list[Json] = []
+        """The chunk that ended a choice. It waits for the next event, since the very last has the timings."""
 
     @abstractmethod
     def _whole_choice(self, choice: Choice) -> Json: ...
@@ -45,7 +48,8 @@ class Writer(Streamer):
         reply = Reply.collect(events)
         choices = [self._whole_choice(choice) | self._prompt_logprobs(choice) for choice in reply.choices]
         body = {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
-        return body | warned(reply.warning)
+        done = next(event for event in reversed(events) if isinstance(event, Done))
+        return body | {"timings": timings(done)} | warned(reply.warning)
 
     def chunks(self, delta: Delta) -> list[Json]:
         choices = list(self._chunk_choices(delta))
@@ -55,14 +59,19 @@ class Writer(Streamer):
         return [{**head, "choices": [choice]} for choice in choices]
 
     def frame(self, event: Event) -> bytes:
+        chunks, self._closing = self._closing, []
         if isinstance(event, Delta):
-            return b"".join(map(wire.event, self.chunks(event)))
-        if isinstance(event, Done) and self._body.stream_options.include_usage:
-            return wire.event({**self._head, "choices": [], "usage": _usage(event.usage)}) + _END
-        return _END if isinstance(event, Done) else b""
+            chunks += self.chunks(event)
+            if event.finish_reason:
+                self._closing.append(chunks.pop())
+        elif isinstance(event, Done):
+            if self._body.stream_options.include_usage:
+                chunks.append({**self._head, "choices": [], "usage": _usage(event.usage)})
+            chunks[-1] |= {"timings": timings(event)}
+        return b"".join(map(wire.event, chunks)) + _END * isinstance(event, Done)
 
     def failure(self, error: HttpError) -> bytes:
-        return wire.event(error_body(error)) + _END
+        return b"".join(map(wire.event, [*self._closing, error_body(error)])) + _END
 
     def heartbeat(self) -> bytes:
         return b":\n\n"

@@ -1,0 +1,1 @@
+"""KoboldAI's API, with what KoboldCpp adds to it."""

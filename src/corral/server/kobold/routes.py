@@ -1,0 +1,190 @@
+"""The routes under /api/v1 and /api/extra."""
+
+import json
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Response
+
+from corral.client.results import collect_tokens
+from corral.core.requests import Tokenize
+from corral.server import wire
+from corral.server.access import caller
+from corral.server.failures import HttpError
+from corral.server.kobold import calls, perf, writer
+from corral.server.kobold.bodies import MODEL_PREFIX, CountBody, EmbeddingBody, GenerateBody, IdsBody, KeyBody
+from corral.server.openai import calls as openai
+from corral.server.service import Ready, Service
+from corral.server.wire import Json
+
+router = APIRouter()
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
+
+# Clients turn features on by these. The last that Lite waits for is adaptive-p, in 1.104.
+_KOBOLDAI_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.104"
+_LACKING = ("txt2img", "audio", "transcribe", "tts", "multiplayer", "websearch", "savedata", "jinja", "mcp")
+
+_NO_KEY = KeyBody()
+_CONSTANTS: dict[str, object] = {
+    "/api/v1/info/version": {"result": _KOBOLDAI_VERSION},
+    "/api/v1/config/soft_prompt": {"value": ""},
+    "/api/v1/config/soft_prompts_list": {"values": []},
+    "/api/extra/preloadstory": {},
+    "/sdapi/v1/sd-models": [],
+}
+_NOT_OFFERED = {
+    "/sdapi/v1/{rest:path}": "Corral does not make or caption images.",
+    "/api/extra/transcribe": "Corral does not transcribe speech.",
+    "/api/extra/tts": "Corral does not make speech.",
+    "/api/extra/websearch": "Corral does not search the web.",
+    "/api/extra/multiplayer/{rest:path}": "Corral has no shared stories.",
+    "/api/extra/data/{rest:path}": "Corral stores no stories; save them in the client.",
+    "/api/extra/shutdown": "Corral cannot be shut down over HTTP; POST /corral/unload frees a model.",
+    "/api/admin/{rest:path}": "Corral has no admin routes; POST /corral/load loads a model.",
+    "/api/v1/model": "Corral does not change its default model over HTTP; see --default-model.",
+    "/api/v1/config/{rest:path}": "Corral keeps no settings for clients; send them with each request.",
+    "/api/v1/story{rest:path}": "Corral keeps no story; send it as the prompt.",
+    "/api/v1/world_info{rest:path}": "Corral keeps no world info; send it in memory or the prompt.",
+}
+
+
+def _route(path: str, *methods: str, listed: bool = True) -> Callable[[Handler], Handler]:
+    """Also with a slash at its end, and with /api/latest for /api/v1."""
+
+    def register(handler: Handler) -> Handler:
+        spellings = dict.fromkeys([path, path.replace("/api/v1/", "/api/latest/")])
+        for spelling in [*spellings, *(f"{spelling}/" for spelling in spellings)]:
+            for method in methods:
+                shown = listed and spelling == path
+                router.add_api_route(spelling, handler, methods=[method], include_in_schema=shown)
+        return handler
+
+    return register
+
+
+@_route("/api/v1/generate", "POST")
+async def generate(body: GenerateBody, service: Ready) -> Response:
+    return await _generate(body, service, stream=False)
+
+
+@_route("/api/extra/generate/stream", "POST")
+async def stream(body: GenerateBody, service: Ready) -> Response:
+    return await _generate(body, service, stream=True)
+
+
+async def _generate(body: GenerateBody, service: Service, *, stream: bool) -> Response:
+    translate = partial(calls.translate, stream=stream)
+    watch = service.runs.watch(body.genkey)
+    return await service.answer(await calls.settled(service, body), translate, watch)
+
+
+@_route("/api/extra/generate/check", "GET", "POST")
+async def check(service: Ready, body: KeyBody = _NO_KEY) -> Response:
+    """The text so far of the request with this `genkey`."""
+    run = service.runs.find(body.genkey)
+    return wire.json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
+
+
+@_route("/api/extra/abort", "POST")
+async def abort(service: Ready, body: KeyBody = _NO_KEY) -> Json:
+    """The aborted request answers with the text that it has."""
+    outcome = "true" if service.runs.abort(body.genkey) else "false"
+    return {"success": outcome, "done": outcome}
+
+
+@_route("/api/extra/last_logprobs", "GET", "POST")
+async def last_logprobs(service: Ready, body: KeyBody = _NO_KEY) -> Response:
+    """Of the request with this `genkey`, if it asked for `logprobs`."""
+    run = service.runs.find(body.genkey)
+    return wire.json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
+
+
+@_route("/api/extra/perf", "GET")
+async def performance(service: Ready) -> Json:
+    return perf.report(service.runs) | {"uptime": time.time() - service.started}
+
+
+@_route("/api/extra/tokencount", "POST")
+@_route("/api/extra/tokenize", "POST")
+async def count_tokens(body: CountBody, service: Ready) -> Response:
+    request = Tokenize(body.prompt, body.special)
+    ids = collect_tokens(await service.engine.run(service.model(body.model), request))
+    return wire.json_response({"value": len(ids), "ids": ids})
+
+
+@_route("/api/extra/detokenize", "POST")
+async def detokenize(body: IdsBody, service: Ready) -> Json:
+    return {"result": await service.engine.detokenize(service.model(body.model), body.ids), "success": True}
+
+
+@_route("/api/extra/json_to_grammar", "POST")
+async def json_to_grammar(body: dict[str, Any]) -> Json:
+    """`grammar` takes a schema as it is, so the result is that schema as text, and not GBNF."""
+    return {"result": json.dumps(body.get("schema") or body), "success": True}
+
+
+@_route("/api/extra/embeddings", "POST")
+async def embed(body: EmbeddingBody, service: Ready) -> Response:
+    """KoboldCpp has a model of its own for this, so one that embeds comes before the default."""
+    named = body.model_copy(update={"model": body.model or _embedder(service)})
+    return await service.answer(named, openai.translate)
+
+
+@_route("/api/v1/model", "GET")
+async def model(service: Ready) -> Json:
+    return {"result": MODEL_PREFIX + service.model(None)}
+
+
+@_route("/api/extra/version", "GET")
+async def version(service: Ready) -> Json:
+    facts = await service.facts(service.model(None))
+    return dict.fromkeys(_LACKING, False) | {
+        "result": "KoboldCpp",
+        "version": _KOBOLDCPP_VERSION,
+        "protected": bool(caller().name),
+        "admin": 0,
+        "llm": facts.kind in ("chat", "completion"),
+        "vision": facts.sees,
+        "guidance": True,
+        "embeddings": _embedder(service) is not None,
+    }
+
+
+@_route("/api/v1/config/max_context_length", "GET")
+@_route("/api/extra/true_max_context_length", "GET")
+async def max_context_length(service: Ready) -> Json:
+    return {"value": (await service.facts(service.model(None))).context}
+
+
+@_route("/api/v1/config/max_length", "GET")
+async def max_length(service: Ready) -> Json:
+    return {"value": min(calls.DEFAULT_LENGTH, (await service.facts(service.model(None))).context)}
+
+
+def _embedder(service: Service) -> str | None:
+    names = [file.name for file in service.engine.loaded if file.kind == "embedding"]
+    default = service.engine.default_model
+    return default if default in names else next(iter(names), None)
+
+
+def _constant(answer: object) -> Callable[[], Awaitable[Response]]:
+    async def constant() -> Response:
+        return wire.json_response(answer)
+
+    return constant
+
+
+def _refusal(reason: str) -> Callable[[], Awaitable[None]]:
+    async def refuse() -> None:
+        raise HttpError(501, reason)
+
+    return refuse
+
+
+for _path, _answer in _CONSTANTS.items():
+    _route(_path, "GET")(_constant(_answer))
+for _path, _reason in _NOT_OFFERED.items():
+    _route(_path, "GET", "POST", "PUT", "DELETE", listed=False)(_refusal(_reason))

@@ -1,0 +1,92 @@
+"""The generations that a client can poll and abort from another connection.
+
+Each tenant has its own, and of those that are over only the latest few are kept.
+"""
+
+from collections import deque
+from collections.abc import AsyncGenerator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec.structs import replace
+
+from corral.client.streams import Closed
+from corral.core.events import Delta, Done, Event, Logprob
+from corral.core.requests import Generate
+from corral.server.watches import Start, Tally, Watch
+
+# Lite reads the text of an aborted reply, and the log-probabilities of any, once it is over.
+KEPT_RUNS = 16
+
+
+@dataclass(eq=False)
+class Run:
+    """The first choice of one request."""
+
+    genkey: str
+    seed: int | None
+    closed: Closed = field(default_factory=Future)
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    last: Delta | None = None
+    done: Done | None = None
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Delta) and event.index == 0:
+            self.texts.append(event.text)
+            self.logprobs += event.logprobs
+            self.last = event
+        elif isinstance(event, Done):
+            self.done = event
+
+
+class Runs:
+    """One tenant's."""
+
+    def __init__(self) -> None:
+        self.running: list[Run] = []
+        self.over: deque[Run] = deque(maxlen=KEPT_RUNS)
+        self.total = 0
+
+    def find(self, genkey: str) -> Run | None:
+        """The latest with this key. Several that run at once without a key cannot be told apart."""
+        running = [run for run in self.running if run.genkey == genkey]
+        if not genkey and len(running) > 1:
+            return None
+        return next((run for run in reversed([*self.over, *running]) if run.genkey == genkey), None)
+
+    def abort(self, genkey: str) -> bool:
+        """Without a key, only a request that runs alone is known to be the caller's."""
+        if genkey:
+            meant = [run for run in self.running if run.genkey == genkey]
+        else:
+            meant = self.running if len(self.running) == 1 else []
+        for run in meant:
+            run.closed.cancel()
+        return bool(meant)
+
+    def watch(self, genkey: str) -> Watch:
+        return partial(self._follow, genkey)
+
+    async def _follow(self, genkey: str, start: Start, request: Generate) -> AsyncGenerator[Event]:
+        run, tally = Run(genkey, _seed(request)), Tally(request)
+        self.running.append(run)
+        try:
+            async for event in start(replace(request, tells_tokens=True), run.closed):
+                run.add(event)
+                tally.add(event)
+                yield event
+            for event in [] if run.done else tally.ending("The reply was cut: it was aborted."):
+                run.add(event)
+                yield event
+        finally:
+            self.running.remove(run)
+            if run.last:
+                self.over.append(run)
+                self.total += 1
+
+
+def _seed(request: Generate) -> int | None:
+    own = request.options.seed
+    return request.fallback.seed if own is None and request.fallback else own

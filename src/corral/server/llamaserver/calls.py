@@ -1,0 +1,123 @@
+"""A checked body as the internal request, with the way to write its reply."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from corral.client import requests
+from corral.client.results import Embeddings, Ranking
+from corral.core.errors import InvalidRequestError
+from corral.core.events import Event, Tokenized
+from corral.core.options import Options
+from corral.core.requests import Generate, Infill, Mixed, Prompt, Tokenize
+from corral.server.calls import Call
+from corral.server.llamaserver.bodies import (
+    CompletionBody,
+    EmbeddingBody,
+    InfillBody,
+    Multimodal,
+    OnePrompt,
+    RerankBody,
+    TokenizeBody,
+)
+from corral.server.llamaserver.settings import DEFAULTS
+from corral.server.llamaserver.writer import Writer
+from corral.server.openai import calls as openai
+from corral.server.warnings import warned
+from corral.server.wire import Json
+
+MEDIA_MARKER = "<__media__>"
+
+_LARGEST_INT16 = 32760
+
+
+def generate(model: str, body: CompletionBody | InfillBody, *, defaults: Options) -> Call:
+    """`defaults` are the model's, which the reply reports."""
+    options = body.options
+    request = Generate(
+        _prompts(body),
+        options,
+        reuses=body.cache_prompt,
+        lasting=body.cache_prompt,
+        fallback=DEFAULTS,
+        tells_tokens=True,
+    )
+    writer = Writer(model, body, options.over(defaults))
+    return Call(request, writer.whole, writer if body.stream else None)
+
+
+def _prompts(body: CompletionBody | InfillBody) -> list[Prompt]:
+    if isinstance(body, CompletionBody):
+        return [Mixed(_parts(prompt)) for prompt in body.prompts]
+    files = [(file.filename, file.text) for file in body.input_extra]
+    return [Infill(body.input_prefix + body.prompt, body.input_suffix, files)]
+
+
+def _parts(prompt: OnePrompt) -> list[str | int | dict[str, Any]]:
+    if not isinstance(prompt, Multimodal):
+        return [prompt] if isinstance(prompt, str) else [*prompt]
+    first, *texts = prompt.prompt_string.split(MEDIA_MARKER)
+    if len(texts) != len(prompt.multimodal_data):
+        raise InvalidRequestError(
+            f"prompt_string has {len(texts)} of {MEDIA_MARKER} for {len(prompt.multimodal_data)} images; "
+            "give one for each."
+        )
+    parts: list[str | int | dict[str, Any]] = [first]
+    for image, text in zip(prompt.multimodal_data, texts, strict=True):
+        parts += [{"image": f"data:;base64,{image}"}, text]
+    return parts
+
+
+def tokenize(model: str, body: TokenizeBody) -> Call:
+    return Call(Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces), _tokens)
+
+
+def _tokens(events: Sequence[Event]) -> Json:
+    found = next(event for event in events if isinstance(event, Tokenized))
+    pairs = zip(found.tokens, found.pieces, strict=False)
+    return {"tokens": [{"id": token, "piece": _readable(piece)} for token, piece in pairs] or found.tokens}
+
+
+def _readable(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+def embed(model: str, body: EmbeddingBody) -> Call:
+    request = requests.embed(body.input, body.dimensions, body.truncate, normalize=body.embd_normalize == 2)
+    return Call(request, partial(_embeddings, body.embd_normalize))
+
+
+def _embeddings(norm: int, events: Sequence[Event]) -> list[Json]:
+    result = Embeddings.collect(events)
+    return [
+        {"index": index, "embedding": [_scaled(vector, norm)]} | warned(result.warning)
+        for index, vector in enumerate(result.vectors)
+    ]
+
+
+def _scaled(vector: list[float], norm: int) -> list[float]:
+    largest = max(map(abs, vector))
+    if norm in (-1, 2) or not largest:
+        return vector
+    length = (
+        sum(abs(value / largest) ** norm for value in vector) ** (1 / norm) if norm else 1 / _LARGEST_INT16
+    )
+    return [value / largest / length for value in vector]
+
+
+def rerank(model: str, body: RerankBody) -> Call:
+    call = openai.translate(model, body)
+    return Call(call.request, partial(_scores, body)) if body.as_tei else call
+
+
+def _scores(body: RerankBody, events: Sequence[Event]) -> list[Json]:
+    ranking, texts = Ranking.collect(events), body.texts
+    return [
+        {"index": ranked.index, "score": ranked.score}
+        | ({"text": texts[ranked.index]} if body.return_text else {})
+        | warned(ranking.warning)
+        for ranked in ranking.results[: body.top_n]
+    ]

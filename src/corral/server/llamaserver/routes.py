@@ -1,0 +1,173 @@
+"""llama-server's routes. Those that it shares with OpenAI and Anthropic are theirs."""
+
+from functools import partial
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Response
+from pydantic import ValidationError
+
+from corral.client import requests
+from corral.client.results import collect_text
+from corral.core.declared import explain
+from corral.core.errors import InvalidRequestError
+from corral.core.options.options import AdapterScale
+from corral.core.requests import Chat, Render
+from corral.server import wire
+from corral.server.access import Admin
+from corral.server.bodies import Body
+from corral.server.failures import HttpError
+from corral.server.llamaserver import calls, limits
+from corral.server.llamaserver.bodies import (
+    CompletionBody,
+    DetokenizeBody,
+    EmbeddingBody,
+    InfillBody,
+    RerankBody,
+    TokenizeBody,
+)
+from corral.server.llamaserver.settings import defaults_of, settings
+from corral.server.openai import bodies as openai_bodies
+from corral.server.openai import routes as openai
+from corral.server.service import Ready, Service
+from corral.server.wire import Json
+
+router = APIRouter()
+
+Kind = TypeVar("Kind", bound=Body)
+
+
+@router.post("/completion")
+async def complete(body: CompletionBody, service: Ready) -> Response:
+    return await _generate(body, service)
+
+
+@router.post("/infill")
+async def infill(body: InfillBody, service: Ready) -> Response:
+    if not (await service.facts(service.model(body.model))).infills:
+        raise HttpError(501, "This model has no tokens for filling in the middle. Choose a code model.")
+    return await _generate(body, service)
+
+
+async def _generate(body: CompletionBody | InfillBody, service: Service) -> Response:
+    defaults = defaults_of(await service.engine.find(service.model(body.model)))
+    translate = partial(calls.generate, defaults=defaults)
+    return await service.answer(body, translate, limits.watch(body))
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, service: Ready) -> Response:
+    return await service.answer(body, calls.tokenize)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: Ready) -> Json:
+    return {"content": await service.engine.detokenize(service.model(body.model), body.tokens)}
+
+
+@router.post("/apply-template")
+async def apply_template(body: openai_bodies.ChatBody, service: Ready) -> Json:
+    [chat] = requests.chat(body.messages, body.chat_options).prompts
+    assert isinstance(chat, Chat)
+    return {"prompt": collect_text(await service.engine.run(service.model(body.model), Render(chat)))}
+
+
+@router.post("/embedding")
+async def embed(body: EmbeddingBody, service: Ready) -> Response:
+    return await service.answer(body, calls.embed)
+
+
+@router.post("/rerank")
+@router.post("/reranking")
+@router.post("/v1/reranking")
+async def rerank(body: RerankBody, service: Ready) -> Response:
+    return await service.answer(body, calls.rerank)
+
+
+@router.post("/completions")
+async def complete_either(body: dict[str, Any], service: Ready) -> Response:
+    """/v1/completions if the body names a model, as in LocalAI, and otherwise /completion."""
+    if body.get("model"):
+        return await openai.complete(_checked(openai_bodies.CompletionBody, body), service)
+    return await complete(_checked(CompletionBody, body), service)
+
+
+@router.post("/embeddings")
+async def embed_either(body: dict[str, Any], service: Ready) -> Response:
+    """/v1/embeddings if the body names a model, as in LocalAI, and otherwise /embedding."""
+    if body.get("model"):
+        return await openai.embed(_checked(openai_bodies.EmbeddingBody, body), service)
+    return await embed(_checked(EmbeddingBody, body), service)
+
+
+@router.get("/props")
+async def properties(service: Ready, model: str | None = None) -> Response:
+    name = service.model(model)
+    facts, file = await service.facts(name), await service.engine.find(name)
+    return wire.json_response(
+        {
+            "default_generation_settings": {"n_ctx": facts.context, "params": settings(defaults_of(file))},
+            "n_ctx": facts.context,  # Where KoboldCpp has it.
+            "total_slots": facts.parallel,
+            "model_alias": name,
+            "model_path": str(file.path),
+            "modalities": {"vision": facts.sees, "video": False, "audio": False},
+            "media_marker": calls.MEDIA_MARKER,
+            "chat_template": facts.chat_template,
+            "bos_token": facts.bos,
+            "eos_token": facts.eos,
+            "build_info": f"corral-{version('corral')}",
+            "endpoint_slots": False,
+            "endpoint_props": False,
+            "is_sleeping": False,
+        }
+    )
+
+
+@router.get("/lora-adapters")
+async def list_adapters(service: Ready, model: str | None = None) -> list[Json]:
+    name = service.model(model)
+    file = await service.engine.find(name)
+    chosen = {adapter.id: adapter.scale for adapter in service.adapters.get(file.name, ())}
+    return [
+        {"id": index, "path": adapter.path, "scale": chosen.get(index, adapter.scale)}
+        for index, adapter in enumerate((await service.facts(name)).adapters)
+    ]
+
+
+@router.post("/lora-adapters", dependencies=[Admin])
+async def scale_adapters(body: list[AdapterScale], service: Ready, model: str | None = None) -> Json:
+    """For every later request to the model that gives no `lora`. An adapter that is left out gets 0."""
+    name, scales = service.model(model), {adapter.id: adapter.scale for adapter in body}
+    count = len((await service.facts(name)).adapters)
+    if scales and max(scales) >= count:
+        raise InvalidRequestError(f"There is no adapter {max(scales)}; GET /lora-adapters lists them.")
+    file = await service.engine.find(name)
+    service.adapters[file.name] = tuple(
+        AdapterScale(id=index, scale=scales.get(index, 0)) for index in range(count)
+    )
+    return {"success": True}
+
+
+@router.get("/v1/health")
+async def health(_: Ready) -> Json:
+    return {"status": "ok"}
+
+
+@router.api_route("/slots{rest:path}", methods=["GET", "POST"], include_in_schema=False)
+async def slots() -> None:
+    raise HttpError(
+        501, "Corral has no slots, and saves prompts by itself. GET /corral/models shows the load."
+    )
+
+
+@router.post("/props", include_in_schema=False)
+async def change_properties() -> None:
+    raise HttpError(501, "Corral has no properties to change. POST /corral/load changes a model's settings.")
+
+
+def _checked(kind: type[Kind], body: dict[str, Any]) -> Kind:
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error.errors())) from None

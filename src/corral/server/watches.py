@@ -1,0 +1,50 @@
+"""For a door that follows a generation, and may end it early with a reply that is still whole."""
+
+import time
+from collections.abc import AsyncGenerator, Callable
+
+from corral.client.streams import Closed
+from corral.core.events import Delta, Done, Event, Started, Timings, Usage
+from corral.core.requests import Generate
+
+Start = Callable[[Generate, Closed | None], AsyncGenerator[Event]]
+"""The engine's events for a request. They just run out once it is closed."""
+
+Watch = Callable[[Start, Generate], AsyncGenerator[Event]]
+"""Stands between the engine and the writer of a reply."""
+
+
+class Tally:
+    """Counts the events of a request that `tells_tokens`, since a worker says no more once it is cancelled."""
+
+    def __init__(self, request: Generate) -> None:
+        self.unfinished = set(range(len(request.prompts) * request.options.n))
+        self._started: Started | None = None
+        self._tokens = 0
+        self._started_at = time.perf_counter()
+        self._replying_since: float | None = None
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self._started, self._started_at = event, time.perf_counter()
+        elif isinstance(event, Delta):
+            self._tokens += len(event.tokens)
+            self._replying_since = self._replying_since or time.perf_counter()
+            (self.unfinished.discard if event.finish_reason else self.unfinished.add)(event.index)
+
+    @property
+    def reply_seconds(self) -> float:
+        return time.perf_counter() - self._replying_since if self._replying_since else 0
+
+    def ending(self, warning: str | None = None) -> list[Event]:
+        """The events that are missing. What was reused is not known, and counts as computed."""
+        started = self._started or Started()
+        prompt_seconds = (self._replying_since or time.perf_counter()) - self._started_at
+        return [
+            *([] if self._started else [started]),
+            *(Delta(index, finish_reason="length", warning=warning) for index in sorted(self.unfinished)),
+            Done(
+                Usage(started.prompt_tokens, completion_tokens=self._tokens),
+                timings=Timings(0, prompt_seconds, self.reply_seconds),
+            ),
+        ]
