@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -20,25 +21,35 @@ class Server:
     http: httpx.Client
     openai: openai.OpenAI
     anthropic: anthropic.Anthropic
+    log: list[str]
+    """Its lines so far."""
 
 
 @contextmanager
 def serving(*arguments, env=None):
     command = [*CORRAL, "serve", "--port", "0", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        log = []
+        reader = threading.Thread(target=_copy, args=[process.stderr, log])
         try:
-            said = ""
-            while not (found := re.search(r"Serving (\S+)/v1", said)):
-                line = process.stderr.readline()
-                assert line, said
-                said += line
+            while not (found := re.search(r"Serving (\S+)/v1", "".join(log))):
+                log.append(process.stderr.readline())
+                assert log[-1], "".join(log)
+            reader.start()
             url = found[1]
             with (
                 httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
                 openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
                 anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as claude,
             ):
-                yield Server(process, url, http, client, claude)
+                yield Server(process, url, http, client, claude, log)
         finally:
             process.terminate()
-        assert "Traceback" not in process.stderr.read()
+            if reader.ident:
+                reader.join()
+        assert not [line for line in log if "Traceback" in line]
+
+
+def _copy(pipe, lines):
+    for line in pipe:
+        lines.append(line)

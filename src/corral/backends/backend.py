@@ -5,6 +5,7 @@ from typing import Generic, Protocol, TypeVar
 
 from corral.core.events import Event
 from corral.core.facts import ModelFacts
+from corral.core.pulse import Pulse
 from corral.core.requests import Request
 
 Job = TypeVar("Job")
@@ -34,6 +35,10 @@ class Backend(ABC, Generic[Job]):
     def opening(self, job: Job) -> list[Event]:
         """What its caller is told as soon as a job is queued."""
         return []
+
+    def pulse(self) -> Pulse:
+        """Called between steps."""
+        return Pulse()
 
     def set_threads(self, threads: int) -> None:
         """Called between steps, so that busy models share the cores. Never more than it was loaded with."""

@@ -13,19 +13,22 @@ import typer
 from corral.catalog.formats.kobold_server import Server, server_of
 from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
 from corral.cli.localai import with_localai_flags
-from corral.cli.terminal import tell
 from corral.client.async_engine import AsyncEngine
 from corral.core.access import Access, RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.hosting import Hosting
+from corral.core.logs import Logs
 from corral.core.settings import Settings
 
 _PORT = 8080
 _PORT_HELP = f"0: any free one. Default: {_PORT}, or that of a .kcpps file that is the first model."
 
+log = logging.getLogger(__name__)
+
 
 @with_localai_flags
 @flags_for("settings", Settings)
+@flags_for("logs", Logs)
 @flags_for("limits", RequestLimits)
 @flags_for("hosting", Hosting)
 @flags_for("access", Access)
@@ -46,24 +49,27 @@ def serve(
     access: dict[str, Any],
     hosting: dict[str, Any],
     limits: dict[str, Any],
+    logs: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Serve OpenAI's API.
 
     The models named here are loaded now. Those that `corral list` shows are loaded when a request names them.
     """
-    from corral.server.access import Policy, SharedEngine
+    from corral.server.access import Policy
     from corral.server.listener import listening
+    from corral.server.monitoring import Monitor, WatchedEngine, logging_to_stderr
     from corral.server.service import Service
 
     for stop in (signal.SIGINT, signal.SIGTERM):  # A shell starts a background job with SIGINT ignored.
         signal.signal(stop, signal.default_int_handler)
-    _log_to_the_terminal()
     saved = server_of(models[0]) if models else Server()
     port = (saved.port or _PORT) if port is None else port
     access = {"api_key": [saved.password]} | access if saved.password else access
+
+    logged = Logs.from_keywords(logs)
     rules, bounds = Access.from_keywords(access), RequestLimits.from_keywords(limits)
-    engine = SharedEngine(
+    engine = WatchedEngine(
         bounds,
         share_cache=rules.share_cache,
         models_dir=models_dir,
@@ -71,14 +77,19 @@ def serve(
         **hosting,
         **settings,
     )
-    service = Service(engine, Policy(rules, bounds, host, engine.catalog.home))
-    with closing(engine), listening(service, host, port) as url, suppress(KeyboardInterrupt):
+    service = Service(engine, Policy(rules, bounds, host, engine.catalog.home), Monitor(engine, logged))
+    with (
+        logging_to_stderr(logged),
+        closing(engine),
+        listening(service, host, port) as url,
+        suppress(KeyboardInterrupt),
+    ):
         for model in models or ():
             _load(engine, model)
         if (default := engine.default_model) and all(file.name != default for file in engine.loaded):
             _load(engine, default)
         service.ready = True
-        tell(f"Serving {url}/v1 (Ctrl-C stops).")
+        log.info("Serving %s/v1 (Ctrl-C stops).", url)
         threading.Event().wait()
 
 
@@ -92,15 +103,3 @@ def _load(engine: AsyncEngine, model: str) -> None:
     # Not asyncio.run, which would wait for the load to end before it let Ctrl-C through.
     with closing(asyncio.new_event_loop()) as loop:
         loop.run_until_complete(engine.load(model))
-
-
-class _Terminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # The server outlives its terminal.
-            tell(record.getMessage())
-
-
-def _log_to_the_terminal() -> None:
-    log = logging.getLogger("corral")
-    log.setLevel(logging.INFO)
-    log.addHandler(_Terminal())

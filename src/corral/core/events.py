@@ -56,6 +56,17 @@ class Timings(Struct, frozen=True):
     reply_seconds: float = 0
 
 
+class Departure(Struct, frozen=True):
+    """Where a prompt left the nearest prefix in the pool. All that follows had to be computed."""
+
+    token: int
+    before: str
+    """The end of what they share."""
+    cached: str
+    sent: str
+    """How each went on."""
+
+
 class CallDelta(Struct, frozen=True, array_like=True):
     """More of the JSON arguments of a reply's call `index`. Only a call's first delta has its `id` and `name`."""
 
@@ -135,6 +146,7 @@ class Done(_Event, frozen=True):
     usage: Usage = Usage()
     warning: str | None = None
     timings: Timings = Timings()
+    departure: Departure | None = None
 
 
 class Failed(_Event, frozen=True):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from corral.engine.cells import Cells
 from corral.engine.checkpoints import Checkpoints
+from corral.engine.departures import Fork
 from corral.engine.limits import Limits
 from corral.engine.plan import (
     Checkpoint,
@@ -48,6 +49,8 @@ class Match:
     """The longest prefix that any lane has in common, whether or not it can resume there."""
     cut: Cut | None = None
     """With context shifting: `lane` is to be taken over, and to be cut so."""
+    nearest: Lane | None = None
+    """The lane that has `shared` in common."""
 
     @property
     def cells(self) -> list[int]:
@@ -72,21 +75,27 @@ class PrefixCache:
     def lanes(self) -> list[Lane]:
         return self._busy + self._idle
 
+    @property
+    def used_cells(self) -> int:
+        return self._limits.cells - self._cells.free
+
     def take_moves(self) -> list[Move]:
         moves, self._moves = self._moves, []
         return moves
 
     def find(self, scope: str, tokens: Tokens, limit: int) -> Match:
         """The furthest that `tokens` can resume, up to `limit`. Changes nothing."""
-        best, resume, longest = None, 0, 0
+        best, nearest, resume, longest = None, None, 0, 0
         for lane in self.lanes:
             if lane.scope == scope:
                 shared = min(shared_length(lane.tokens, tokens), limit, lane.exact)
-                longest = max(longest, shared)
+                # Of equals, one that the tokens only add to, and else the one that was used last.
+                if shared > longest or (shared == longest and not (nearest and nearest.length == shared)):
+                    nearest, longest = lane, shared
                 point = self._resume_point(lane, shared)
                 if point > resume or (best and point == resume and lane.length < best.length):
                     best, resume = lane, point
-        match = Match(best, resume, longest)
+        match = Match(best, resume, longest, nearest=nearest)
         return self._shifted(match, scope, tokens[:limit]) if self._limits.context_shift else match
 
     def _shifted(self, match: Match, scope: str, tokens: Tokens) -> Match:
@@ -108,6 +117,8 @@ class PrefixCache:
     def claim(self, sequence: Sequence, match: Match) -> Lane:
         """A busy lane that holds the match. The caller has checked that the busy lanes leave room for it."""
         source, prompt_length = match.lane, len(sequence.tokens)
+        if sequence.reused is None and match.nearest:
+            sequence.fork = Fork.of(match.nearest.tokens, sequence.tokens, match.shared)
         # A repeat takes its lane back. Attention sums in the order of the cells, so the same cells round the same.
         spent = source in self._idle and (
             match.cut

@@ -61,6 +61,13 @@ class Choice:
     def room(self) -> int:
         return self.max_tokens - self.generated
 
+    @property
+    def prompt_work(self) -> int:
+        """The tokens of its prompt that it has computed, and not found."""
+        sequence = self.sequence
+        reached = self.prompt_length if sequence.streaming else min(sequence.computed, self.prompt_length)
+        return max(reached - (sequence.reused or 0), 0)
+
     def read(self, sequence: Sequence, rows: Floats) -> list[Delta]:
         """Take the logits of the last tokens that one of its sequences computed. Gives what is new."""
         known = sequence.tokens

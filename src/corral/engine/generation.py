@@ -4,7 +4,7 @@ import secrets
 
 from corral.core import tenants
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import Done, Started, Usage
+from corral.core.events import Departure, Done, Started, Usage
 from corral.core.requests import Generate, Mixed, Prompt
 from corral.core.vocab import Vocab
 from corral.engine.bans import Bans, Phrases
@@ -204,7 +204,15 @@ class Generation:
             forced_tokens=sum(choice.forced for choice in self.choices),
             reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self.choices),
         )
-        return Done(usage, timings=self.stopwatch.timings())
+        return Done(usage, timings=self.stopwatch.timings(), departure=self._departure())
+
+    def _departure(self) -> Departure | None:
+        """The first prompt's, unless a tier below the pool took it further."""
+        first = self.choices[0]
+        fork, prompt = first.sequence.fork, first.sequence.tokens
+        if fork and (first.sequence.reused or 0) <= fork.shared < first.prompt_length:
+            return fork.told(prompt[: first.prompt_length], self._vocab)
+        return None
 
 
 def _checkpoint_stops(prompt: Tokenised, vocab: Vocab) -> set[int]:

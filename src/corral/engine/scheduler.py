@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Event, Failed
+from corral.core.pulse import Pulse
 from corral.engine import pace
+from corral.engine.cache import Match
 from corral.engine.choice import Choice
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.generation import Generation
@@ -31,6 +33,8 @@ class Scheduler:
         self._choices: dict[Sequence, tuple[int, Choice]] = {}
         self._rewound: list[Choice] = []
         self._step_started_at = 0.0
+        self._past_prompt_tokens = self._past_reply_tokens = 0
+        """The work of the choices that have left."""
 
     @property
     def busy(self) -> bool:
@@ -39,6 +43,18 @@ class Scheduler:
     @property
     def brisk(self) -> bool:
         return not self.planner.waiting and all(sequence.is_stream for sequence in self.planner.running)
+
+    def pulse(self) -> Pulse:
+        planner, choices = self.planner, {choice for _, choice in self._choices.values()}
+        running = {self._choices[sequence][0] for sequence in planner.running}
+        active = planner.cache.pinned_cells(Match())
+        return Pulse(
+            self._past_prompt_tokens + sum(choice.prompt_work for choice in choices),
+            self._past_reply_tokens + sum(choice.generated for choice in choices),
+            len(self._generations) - len(running),
+            active,
+            planner.cache.used_cells - active,
+        )
 
     def start(self, request_id: int, generation: Generation) -> None:
         self._generations[request_id] = generation
@@ -51,6 +67,9 @@ class Scheduler:
                 self.planner.add(sequence)
 
     def _dequeue(self, choice: Choice) -> None:
+        if choice.sequence in self._choices:
+            self._past_prompt_tokens += choice.prompt_work
+            self._past_reply_tokens += choice.generated
         for sequence in choice.sequences:
             if self._choices.pop(sequence, None):
                 self.planner.remove(sequence)

@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from corral.engine.departures import Fork
 from corral.engine.plan import Checkpoint, Piece
 from corral.engine.tokens import Tokens, as_tokens, cut_before
 from corral.llama.context import Floats
@@ -89,6 +90,8 @@ class Sequence:
     """The length of the prefix that it last waited for another sequence to compute."""
     reused: int | None = None
     """The tokens that it found computed when it first ran."""
+    fork: Fork | None = None
+    """Where it then left the nearest lane, unless it only added to that."""
     recalled: Future[list[Piece]] | None = None
     """Stored pieces of its prefix, on their way back to the pool."""
     encoding: Future[Floats] | None = None

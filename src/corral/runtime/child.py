@@ -28,6 +28,7 @@ from corral.runtime.messages import (
     Loaded,
     Measured,
     Message,
+    Probe,
     Proceed,
     Progressed,
     Refused,
@@ -74,6 +75,8 @@ class Child:
                     case Cancel(request_id):
                         self._preparing.discard(request_id)
                         self._chores.put(partial(self._cancel, request_id))
+                    case Probe():
+                        self._chores.put(lambda: self._outbox.send(self._backend.pulse()))
                     case Unload():
                         self.unload()
                         return

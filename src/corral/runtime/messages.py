@@ -13,6 +13,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.facts import Forecast, ModelFacts
 from corral.core.loading import Loading
+from corral.core.pulse import Pulse
 from corral.core.requests import Request
 
 
@@ -47,6 +48,10 @@ class Submit(_Message, frozen=True):
 
 class Cancel(_Message, frozen=True):
     request_id: int
+
+
+class Probe(_Message, frozen=True):
+    """Answer with a `Pulse`."""
 
 
 class Unload(_Message, frozen=True):
@@ -90,12 +95,14 @@ Message = (
     | UseThreads
     | Submit
     | Cancel
+    | Probe
     | Unload
     | Measured
     | Progressed
     | Loaded
     | Refused
     | Events
+    | Pulse
     | Log
 )
 

@@ -9,10 +9,12 @@ from functools import partial
 from corral.core.errors import WorkerError
 from corral.core.events import Failed
 from corral.core.facts import Estimate, ModelFacts
+from corral.core.pulse import Pulse
 from corral.core.sizes import size
-from corral.runtime.messages import Load, Message, Proceed, Unload, UseThreads
+from corral.runtime.messages import Load, Message, Probe, Proceed, Unload, UseThreads
 from corral.runtime.names import Target
 from corral.runtime.rota import Reason
+from corral.runtime.vitals import Vitals
 from corral.runtime.watchdog import Watchdog
 from corral.runtime.worker import Worker
 
@@ -30,11 +32,15 @@ class Resident:
     def __init__(
         self,
         target: Target,
+        vitals: Vitals,
         hear: Callable[["Resident", Message], None],
         ended: Callable[["Resident", str], None],
     ) -> None:
         self.target, self.key, self.name = target, target.model.key, target.file.name
         self.facts: ModelFacts | None = None
+        self.pulse = Pulse()
+        self._vitals = vitals
+        self._probed: Future[None] | None = None
         self.threads = 0
         self.fraction = 0.0
         self.load_seconds = 0.0
@@ -43,8 +49,7 @@ class Resident:
         """Why the worker would not load the model."""
         self.stopped = False
         self._hang: str | None = None
-        self.gone: Future[None] = Future()
-        self.gone.set_running_or_notify_cancel()  # So that one who stops waiting cannot cancel it for all.
+        self.gone = _shared_future()
         self.watchdog: Watchdog
         self._logged_at = self._timed_from = time.monotonic()
         self.worker = Worker(partial(hear, self), partial(ended, self))
@@ -78,6 +83,7 @@ class Resident:
     def loaded(self, facts: ModelFacts) -> None:
         self.facts, self.threads, self.fraction = facts, facts.threads, 1.0
         self.load_seconds += time.monotonic() - self._timed_from
+        self._vitals.loaded(self.load_seconds)
         memory, prefixes = facts.memory.total - facts.memory.prefixes, facts.memory.prefixes
         later = f", and up to {size(prefixes)} for cached prefixes" if prefixes else ""
         gpu = f", {facts.gpu_layers} layers on the GPU" if facts.gpu_layers else ""
@@ -91,6 +97,19 @@ class Resident:
         if self.facts and (threads := min(threads, self.facts.threads)) != self.threads:
             self.threads = threads
             self.worker.send(UseThreads(threads))
+
+    def probe(self) -> Future[None]:
+        """Done when `pulse` is fresh, which is never if the worker ends first."""
+        if not self._probed or self._probed.done():
+            self._probed = _shared_future()
+            self.worker.send(Probe())
+        return self._probed
+
+    def pulsed(self, pulse: Pulse) -> None:
+        assert self._probed
+        self._vitals.advance(self.pulse, pulse)
+        self.pulse = pulse
+        self._probed.set_result(None)
 
     def stop(self, reason: Reason | None = None) -> None:
         """One that has loaded saves its cache first."""
@@ -122,4 +141,12 @@ class Resident:
         fate = f"hung ({self._hang}; see hang_timeout) and was ended" if self._hang else f"ended ({how})"
         message = f"The process that ran {self.name} {fate}. A new request starts it again."
         log.warning("%s", message)
+        self._vitals.crashed()
         return Failed.of(WorkerError(message))
+
+
+def _shared_future() -> Future[None]:
+    """One who stops waiting for it cannot cancel it for all."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    return future

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from corral.core.facts import ModelFacts
+from corral.core.pulse import Pulse
 from corral.runtime.names import Identity
 from corral.runtime.resident import Resident
 from corral.runtime.rota import Rota, Seat
@@ -35,6 +36,8 @@ class ModelStatus(Struct, frozen=True):
     facts: ModelFacts | None = None
     other_names: tuple[str, ...] = ()
     """Of the models that share its worker, since they have the same files and settings."""
+    pulse: Pulse = Pulse()
+    """As it was last taken. Only a server takes it."""
 
 
 def survey(
@@ -55,6 +58,7 @@ def survey(
             expires_at=_expires_at(seat),
             pid=resident.worker.process.pid,
             facts=resident.facts,
+            pulse=resident.pulse,
             other_names=tuple(other for other in names if other != name),
         )
     for key, tickets in rota.waiting.items():

@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
@@ -14,6 +15,7 @@ from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.facts import Forecast
 from corral.core.hosting import Hosting
+from corral.core.pulse import Pulse
 from corral.runtime import machine, status, watchdog
 from corral.runtime.clock import Clock
 from corral.runtime.forecasts import forecasting
@@ -22,6 +24,7 @@ from corral.runtime.names import Identity, Target
 from corral.runtime.resident import Resident
 from corral.runtime.rota import Admit, Grant, Need, Rota, Start, Stop
 from corral.runtime.tickets import Ticket
+from corral.runtime.vitals import Vitals
 
 _CLOSED = "This engine is closed. Make a new one."
 
@@ -40,6 +43,8 @@ class Workers:
         self._running: dict[int, Ticket] = {}
         self._keys: dict[Identity, str] = {}
         """What each model was last asked for as. A worker that is none of these is out of date."""
+        self.vitals: defaultdict[str, Vitals] = defaultdict(Vitals)
+        """By the name of the model."""
         self._cores = machine.usable_cores()
         self._lock = threading.RLock()  # The garbage collector may close the engine at any point.
         self._clock = Clock(self._tick)
@@ -85,6 +90,10 @@ class Workers:
     def statuses(self) -> list[status.ModelStatus]:
         with self._lock:
             return [*status.survey(self._rota, self._residents, self._keys)]
+
+    def probe(self) -> list[Future[None]]:
+        with self._lock:
+            return [one.probe() for one in self._residents.values() if one.facts and not one.stopped]
 
     def forecasting(self, target: Target) -> AbstractContextManager[Future[Forecast]]:
         with self._lock:
@@ -178,7 +187,9 @@ class Workers:
     def _start(self, target: Target) -> None:
         key = target.model.key
         try:
-            self._residents[key] = resident = Resident(target, self._hear, self._ended)
+            self._residents[key] = resident = Resident(
+                target, self.vitals[target.file.name], self._hear, self._ended
+            )
         except OSError as error:
             self._rota.ended(key, time.monotonic(), crashed=True)
             message = f"No process could be started for {target.file.name} ({error.strerror}). Try again."
@@ -189,6 +200,9 @@ class Workers:
 
     def _hear(self, resident: Resident, message: Message) -> None:
         resident.watchdog.heard = True
+        if isinstance(message, Pulse):
+            resident.pulsed(message)
+            return
         if not isinstance(message, Events):
             with self._changing() as now:
                 self._follow_load(resident, message, now)

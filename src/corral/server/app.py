@@ -20,6 +20,8 @@ from corral.server.kobold import routes as kobold_routes
 from corral.server.llamaserver import errors as llamaserver_errors
 from corral.server.llamaserver import routes as llamaserver_routes
 from corral.server.localai import routes as localai_routes
+from corral.server.monitoring import Recorder, note_error
+from corral.server.monitoring import routes as monitoring_routes
 from corral.server.ollama import errors as ollama_errors
 from corral.server.ollama import routes as ollama_routes
 from corral.server.openai import errors as openai_errors
@@ -39,6 +41,7 @@ _ROUTERS = [
     localai_routes.router,
     management.router,
     access_routes.router,
+    monitoring_routes.router,
     page_routes.router,
 ]
 
@@ -59,6 +62,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(BodyIsJson)
     app.add_middleware(CancelOnDisconnect)
     app.add_middleware(Gate, policy=service.policy, refuse=_refuse)
+    app.add_middleware(Recorder, monitor=service.monitor, refuse=_refuse)
     for router in _ROUTERS:
         app.include_router(router)
     for kind in (CorralError, RequestValidationError, HTTPException):
@@ -73,6 +77,6 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _refuse(request: Request, cause: Exception) -> Response:
-    error = HttpError.of(cause)
+    note_error(error := HttpError.of(cause))
     body = next(body for start, body in _ERROR_BODIES.items() if request.scope["path"].startswith(start))
     return json_response(body(error), error.status, getattr(cause, "headers", None))

@@ -19,7 +19,9 @@ def listening(service: Service, host: str, port: int) -> Iterator[str]:
     """Gives the server's URL. On leaving, running requests get a few seconds, and the engine closes."""
     config = uvicorn.Config(
         create_app(service),
+        log_config=None,
         log_level="warning",
+        access_log=False,
         lifespan="off",
         ws="none",
         # Longer than clients keep an idle connection, or a request may go out on one that is just closing.

@@ -22,6 +22,7 @@ from corral.server.access import Policy, caller
 from corral.server.bodies import Body
 from corral.server.calls import Call
 from corral.server.kobold.runs import Runs
+from corral.server.monitoring import Monitor
 from corral.server.responses.store import Store
 from corral.server.watches import Watch
 
@@ -31,7 +32,8 @@ Asked = TypeVar("Asked", bound=Body)
 @dataclass
 class Service:
     engine: AsyncEngine
-    policy: Policy = field(default_factory=Policy)
+    policy: Policy
+    monitor: Monitor
     started: float = field(default_factory=time.time)
     ready: bool = False
     """The models named on the command line are loaded."""

@@ -12,6 +12,7 @@ from corral.chat.prompts import Prompter
 from corral.core.events import Event
 from corral.core.facts import AdapterFacts, Kind, ModelFacts
 from corral.core.loading import Loading
+from corral.core.pulse import Pulse
 from corral.core.requests import Embed, Generate, Request, Rerank
 from corral.engine import sizing
 from corral.engine.assembly import build_scheduler
@@ -66,7 +67,7 @@ class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
         self._embedder = PoolingBackend(model, loading, fit) if fit.pooled else None
         # A scheduler alone is never given a text to pool, since `prepare` makes none.
         self.loop = Turns(scheduler, self._embedder.pooler) if self._embedder else scheduler  # type: ignore[assignment]
-        self._history = History()
+        self._scheduler, self._history = scheduler, History()
         # Built now, or the first request with a constraint would hold up every stream.
         _ = model.vocab.for_grammars
         limits = self._limits = scheduler.planner.limits
@@ -90,6 +91,9 @@ class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
         vocab, context = self._model.vocab, self.facts.context
         scales = adapters.scales_for(request.options, self._model.adapters)
         return Generation(request, prompts, vocab, context, self._limits.checkpointed, self._history, scales)
+
+    def pulse(self) -> Pulse:
+        return self._scheduler.pulse()
 
     def opening(self, job: Generation | Pooling) -> list[Event]:
         return [job.started()] if isinstance(job, Generation) else []

@@ -1,0 +1,39 @@
+"""Hands each request that has ended to the log, the metrics and the list of recent ones."""
+
+from starlette.types import Scope
+
+from corral.core.logs import Logs
+from corral.core.requests import Embed, Generate, Rerank
+from corral.server.monitoring import lines
+from corral.server.monitoring.engine import WatchedEngine
+from corral.server.monitoring.metrics import Metrics
+from corral.server.monitoring.recent import Recent
+from corral.server.monitoring.records import Record
+from corral.server.monitoring.timeline import Timeline
+from corral.server.monitoring.traces import Trace
+
+# Programs ask for these all day, and a line for each answer would bury the others.
+_POLLED = {
+    *("/health", "/healthz", "/readyz", "/v1/health", "/metrics", "/corral/activity", "/corral/models"),
+    *("/api/extra/generate/check", "/api/extra/perf"),
+}
+
+
+class Monitor:
+    def __init__(self, engine: WatchedEngine, logs: Logs) -> None:
+        self._logs = logs
+        self.metrics = Metrics(engine)
+        self.recent = Recent(shared_cache=engine.shares_cache)
+        self.timeline = Timeline(engine)
+        engine.on_work = self.timeline.wake
+
+    def record(self, trace: Trace, scope: Scope) -> None:
+        # The route's pattern, since a client can make up any number of paths.
+        route = getattr(scope.get("route"), "path", "other")
+        record = Record.of(trace, route, scope.get("caller"))
+        self.metrics.count(record, trace)
+        computes = any(isinstance(request, Generate | Embed | Rerank) for request in trace.requests)
+        if computes or (record.error and scope["method"] == "POST"):
+            self.recent.add(record)
+        if self._logs.log_requests and not (record.outcome == "ok" and scope["path"] in _POLLED):
+            lines.write(record, trace, scope, with_prompts=self._logs.log_prompts)

@@ -1,0 +1,41 @@
+"""The last requests of each tenant."""
+
+import heapq
+from collections import defaultdict, deque
+from itertools import chain
+
+from msgspec.structs import asdict
+
+from corral.server.access import Caller
+from corral.server.monitoring.records import Record
+from corral.server.wire import Json
+
+_KEPT = 50
+
+
+class Recent:
+    def __init__(self, *, shared_cache: bool) -> None:
+        self._shared_cache = shared_cache
+        self._by_tenant: defaultdict[str, deque[Record]] = defaultdict(lambda: deque(maxlen=_KEPT))
+
+    def add(self, record: Record) -> None:
+        if record.caller:
+            self._by_tenant[record.caller.tenant].append(record)
+
+    def rows(self, reader: Caller) -> list[Json]:
+        """Newest first. An admin sees every tenant's, but no text of another's."""
+        lists = self._by_tenant.values() if reader.admin else [self._by_tenant.get(reader.tenant, ())]
+        newest = heapq.nlargest(_KEPT, chain(*lists), key=lambda record: record.at)
+        return [self._row(record, reader) for record in newest]
+
+    def _row(self, record: Record, reader: Caller) -> Json:
+        assert record.caller
+        row = asdict(record)
+        row |= {"caller": record.caller.name, **asdict(row.pop("usage")), **asdict(row.pop("timings"))}
+        is_own = record.caller.tenant == reader.tenant
+        if not is_own:
+            row["error"] = None
+        # In a cache that tenants share, the prefix may be another's.
+        if record.departure and (not is_own or (self._shared_cache and reader.tenant)):
+            row["departure"] = {"token": record.departure.token}
+        return row

@@ -1,0 +1,92 @@
+import json
+import logging
+import shlex
+import socket
+import time
+
+import pytest
+
+from corral.core.logs import Logs
+from corral.server.monitoring import logging_to_stderr, output
+from tests.monitoring.asking import complete, line_of
+
+HELLO = [{"role": "user", "content": "Hello"}]
+FORGERY = 'x" status=200\r\n\x1b[2J\u2028\x85time=now \\'
+
+
+def fields_of(line):
+    return dict(word.split("=", 1) for word in shlex.split(line))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 2}),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 2}),
+        ("/v1/responses", {"input": "Hello", "max_output_tokens": 2}),
+        ("/api/chat", {"messages": HELLO, "options": {"num_predict": 2}}),
+    ],
+)
+def test_each_request_has_one_line_with_the_id_of_its_reply(server, keys, path, body, stream):
+    reply = server.http.post(path, json=body | {"model": "dense", "stream": stream}, headers=keys["ann"])
+    fields = fields_of(line_of(server, reply))
+    assert fields.items() >= {"path": path, "key": "ann", "status": "200", "outcome": "ok"}.items()
+    assert int(fields["prompt_tokens"]) > 5
+
+
+def test_the_official_clients_find_the_id(server, keys):
+    asked = {"model": "dense", "messages": HELLO, "max_tokens": 1, "extra_headers": keys["ann"]}
+    assert server.openai.chat.completions.create(**asked)._request_id.startswith("req_")
+    assert server.anthropic.messages.create(**asked)._request_id.startswith("req_")
+
+
+def test_the_log_holds_no_prompt_and_no_key(server, keys):
+    replies = [
+        complete(server, "SECRET"),
+        complete(server, "a", grammar="root ::= SECRET"),
+        complete(server, "a", model="SECRET"),
+        complete(server, "a", {"Authorization": "Bearer SECRET"}),
+        server.http.get("/v1/models?key=SECRET"),
+    ]
+    statuses = [fields_of(line_of(server, reply))["status"] for reply in replies]
+    assert statuses == ["200", "400", "404", "401", "200"]
+    for secret in ("SECRET", keys["boss"]["Authorization"].split()[1]):
+        assert secret not in "".join(server.log)
+
+
+def test_a_path_cannot_forge_a_line_or_a_field(server):
+    reply = server.http.get("/" + "".join(f"%{byte:02x}" for byte in FORGERY.encode()))
+    line = line_of(server, reply)
+    assert line.removesuffix("\n").isprintable()
+    assert fields_of(line)["status"] == "404"
+    assert fields_of(line)["path"].endswith("time=now \\")
+
+
+def test_prompts_are_logged_when_asked_for_and_every_line_is_json(candid):
+    with socket.create_connection(("127.0.0.1", candid.http.base_url.port)) as raw:
+        raw.sendall(b"not HTTP\r\n\r\n")
+        assert b"400" in raw.recv(100)
+    assert json.loads(line_of(candid, complete(candid, FORGERY)))["prompts"] == [[FORGERY]]
+    assert {json.loads(line)["level"] for line in candid.log} == {"info", "warning"}
+
+
+def test_a_traceback_stays_on_one_line(capfd):
+    with logging_to_stderr(Logs()):
+        logging.getLogger("uvicorn.error").error("Failed.", exc_info=ValueError(FORGERY))
+    assert capfd.readouterr().err.removesuffix("\n").isprintable()
+
+
+def test_a_log_that_nothing_reads_drops_lines_and_says_so(monkeypatch):
+    monkeypatch.setattr(output, "_BACKLOG_BYTES", 1000)
+    log, (ours, theirs) = logging.getLogger("corral"), socket.socketpair()
+    monkeypatch.setattr("sys.stderr", theirs)
+    with ours, theirs, logging_to_stderr(Logs()):
+        for letters in (5_000_000, 1, 1):
+            log.warning("x" * letters)
+        with ours.makefile() as lines:
+            assert len(lines.readline()) == 5_000_001
+            ours.settimeout(20)
+            time.sleep(0.2)  # For the writer to count what it wrote.
+            log.warning("Next.")
+            assert "lines of the log were dropped" in lines.readline()
