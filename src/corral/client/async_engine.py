@@ -1,6 +1,7 @@
 """The asyncio API."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any, Self, TypeVar
 from corral.catalog import ModelFile, Progress, Step
 from corral.client import requests
 from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
+from corral.client.inbox import Inbox
 from corral.client.messages import Messages
 from corral.client.requests import Prompts
 from corral.client.results import (
@@ -38,6 +40,8 @@ _LOOK_UP_THREADS = 64
 
 class AsyncEngine(BaseEngine):
     """`Engine`, method for method, without blocking the event loop. Cancelling a task cancels its request."""
+
+    _most_unread = math.inf
 
     async def load(
         self,
@@ -188,8 +192,8 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
     ) -> AsyncGenerator[Event]:
         target = await self._target(self._name_of(model), self._trust_names)
-        inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
-        ticket = Ticket(target, request, _from_any_thread(inbox.put_nowait), seconds_of(keep_alive))
+        inbox = Inbox(self._most_unread, give_up=lambda: self._workers.cancel(ticket))
+        ticket: Ticket = Ticket(target, request, _from_any_thread(inbox.put), seconds_of(keep_alive))
         with self._submitted(ticket, closed):
             while events := await inbox.get():
                 for event in events:

@@ -25,6 +25,7 @@ class SharedEngine(AsyncEngine):
     def __init__(self, limits: RequestLimits, *, share_cache: bool = False, **settings: Any) -> None:
         super().__init__(trust_names=False, **settings)
         self._limits, self._share_cache = limits, share_cache
+        self._most_unread = limits.max_unread
         self._queued: Counter[str] = Counter()
 
     async def load(
