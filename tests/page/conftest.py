@@ -61,7 +61,9 @@ def site(tmp_path_factory, hub):
 
 @pytest.fixture(scope="package")
 def browser():
-    path = shutil.which("chromium") or pytest.fail("These tests need `chromium` on the PATH.")
+    # The shell has no window to draw, and so takes under half the time.
+    path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    assert path, "These tests need `chromium-headless-shell` or `chromium` on the PATH."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=_QUIET)
 
