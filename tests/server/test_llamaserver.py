@@ -294,6 +294,7 @@ def test_too_long_a_prompt_is_refused_in_the_usual_words(http, stream):
         ("/infill", {"input_prefix": "a", "input_suffix": "b"}, 501, "code model"),
         ("/embedding", {"content": [1, 2]}, 400, "token ids"),
         ("/lora-adapters", [{"id": 3, "scale": 1}], 400, "no adapter 3"),
+        ("/lora-adapters", {"id": 0}, 400, "JSON list"),
         ("/slots/0?action=save", {}, 501, "no slots"),
         ("/props", {}, 501, "no properties"),
     ],

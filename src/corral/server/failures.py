@@ -45,5 +45,6 @@ def _explain_body(error: RequestValidationError) -> str:
     if faults[0]["type"] == "json_invalid":
         return f"The body is not valid JSON: {faults[0]['ctx']['error']} at character {faults[0]['loc'][-1]}."
     if faults[0]["loc"] == ("body",) and faults[0]["type"] != "value_error":
-        return "The body must be a JSON object, sent as application/json."
+        kind = "list" if faults[0]["type"] == "list_type" else "object"
+        return f"The body must be a JSON {kind}, sent as application/json."
     return explain({**fault, "loc": fault["loc"][1:]} for fault in faults)
