@@ -1,0 +1,51 @@
+"""Follows the memory, file descriptors and threads of a server and its workers, and says if any of them grew."""
+
+import asyncio
+import time
+from collections import defaultdict
+from contextlib import suppress
+from statistics import median
+
+import psutil
+
+from tests.processes import workers_of
+
+# The noise that is let pass. Descriptors and threads vary with the open connections and the loaded models.
+SLACK = {"MB": 8, "descriptors": 8, "threads": 4}
+
+
+class Footprints:
+    def __init__(self, pid: int) -> None:
+        self._server = psutil.Process(pid)
+        self._samples: defaultdict[int, list[tuple[float, dict[str, float]]]] = defaultdict(list)
+
+    async def follow(self, end: float) -> None:
+        while (now := time.monotonic()) < end:
+            with suppress(psutil.NoSuchProcess):
+                for process in (self._server, *workers_of(self._server.pid)):
+                    sizes = process.memory_info().rss / 1e6, process.num_fds(), process.num_threads()
+                    self._samples[process.pid].append((now, dict(zip(SLACK, sizes, strict=True))))
+            await asyncio.sleep(1)
+
+    def faults(self, start: float, calm_from: float, end: float) -> list[str]:
+        faults = self._growth("The server", self._server.pid, start, end)
+        for worker in workers_of(self._server.pid):
+            faults += self._growth(f"Worker {worker.pid}", worker.pid, calm_from, end)
+        return faults
+
+    def _growth(self, who: str, pid: int, start: float, end: float) -> list[str]:
+        """From the second quarter of the time, when the caches are warm, to the last."""
+        quarter = (end - start) / 4
+        early, late = (
+            [sizes for at, sizes in self._samples[pid] if begin <= at < begin + quarter]
+            for begin in (start + quarter, end - quarter)
+        )
+        if not (early and late):
+            return [f"{who} did not live long enough to be measured."]
+        medians = {name: [median(one[name] for one in part) for part in (early, late)] for name in SLACK}
+        print(f"{who}:", ", ".join(f"{a:.0f} to {b:.0f} {name}" for name, (a, b) in medians.items()))
+        return [
+            f"{who} grew from {a:.0f} to {b:.0f} {name}."
+            for name, (a, b) in medians.items()
+            if b - a > SLACK[name]
+        ]
