@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
@@ -12,7 +13,10 @@ from corral.core.errors import InvalidRequestError
 class Declared(BaseModel):
     """Named values with types, defaults and help text. `None` always means "as if absent"."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    # Deferred, since many of these are only ever bases of others.
+    model_config = ConfigDict(
+        defer_build=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -22,6 +26,7 @@ class Declared(BaseModel):
         return values
 
     @classmethod
+    @cache
     def spellings(cls) -> dict[str, list[str]]:
         """Each field's name, followed by its aliases."""
         return {
@@ -38,8 +43,7 @@ class Declared(BaseModel):
     @classmethod
     def from_keywords(cls, values: Mapping[str, Any], *beside: type["Declared"]) -> Self:
         """Check a caller's keywords. Unlike over HTTP, a name is a mistake unless this class or one `beside` has it."""
-        kinds: list[type[Declared]] = [cls, *beside]
-        known = [spelling for kind in kinds for names in kind.spellings().values() for spelling in names]
+        known = _known(cls, *beside)
         for name in values:
             if name not in known:
                 hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
@@ -48,6 +52,11 @@ class Declared(BaseModel):
             return cls.model_validate(dict(values))
         except ValidationError as error:
             raise InvalidRequestError(explain(error.errors())) from None
+
+
+@cache
+def _known(*kinds: type[Declared]) -> frozenset[str]:
+    return frozenset(spelling for kind in kinds for names in kind.spellings().values() for spelling in names)
 
 
 def explain(faults: Iterable[Mapping[str, Any]]) -> str:

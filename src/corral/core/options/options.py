@@ -68,7 +68,8 @@ class Options(StoryOptions, PenaltyOptions, SamplingOptions, OutputOptions):
         values = dict(values)
         if isinstance(seed := values.get("sampler_seed"), int) and seed <= 0:
             del values["sampler_seed"]  # Under this name, 0 too asks for a new one.
-        for name, spellings in _synonyms():
+        for name in {_names()[key] for key in values.keys() & _names().keys()}:
+            spellings = Options.spellings()[name]
             sent = {one: values.pop(one) for one in spellings if values.get(one) is not None}
             if sent:
                 chosen = _chosen(name, sent)
@@ -118,5 +119,11 @@ def _chosen(name: str, sent: dict[str, Any]) -> str:
 
 
 @cache
-def _synonyms() -> list[tuple[str, list[str]]]:
-    return [(name, spellings) for name, spellings in Options.spellings().items() if len(spellings) > 1]
+def _names() -> dict[str, str]:
+    """By each spelling of the options that have several."""
+    return {
+        one: name
+        for name, spellings in Options.spellings().items()
+        for one in spellings
+        if len(spellings) > 1
+    }
