@@ -109,12 +109,11 @@ class AsyncEngine(BaseEngine):
         model: Model,
         prompt: Prompts,
         *,
-        echo: bool = False,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Reply:
-        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
+        request = requests.complete(prompt, Options.from_keywords(options), suffix)
         return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -122,12 +121,11 @@ class AsyncEngine(BaseEngine):
         model: Model,
         prompt: Prompts,
         *,
-        echo: bool = False,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> AsyncStream:
-        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
+        request = requests.complete(prompt, Options.from_keywords(options), suffix)
         return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
     async def embed(

@@ -103,16 +103,15 @@ class Engine(BaseEngine):
         model: Model,
         prompt: Prompts,
         *,
-        echo: bool = False,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Reply:
         """Continue raw text, in which control tokens are parsed.
 
-        `echo` puts the prompt before the reply. With a `suffix`, the reply is what belongs between the two.
+        With a `suffix`, the reply is what belongs between the two.
         """
-        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
+        request = requests.complete(prompt, Options.from_keywords(options), suffix)
         return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -120,12 +119,11 @@ class Engine(BaseEngine):
         model: Model,
         prompt: Prompts,
         *,
-        echo: bool = False,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Stream:
-        request = requests.complete(prompt, Options.from_keywords(options), echo, suffix)
+        request = requests.complete(prompt, Options.from_keywords(options), suffix)
         return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
     def embed(

@@ -48,7 +48,7 @@ def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any
     return chat(messages, {**options, "json_schema": schema})
 
 
-def complete(prompts: Prompts, options: Options, echo: bool, suffix: str | None = None) -> Generate:
+def complete(prompts: Prompts, options: Options, suffix: str | None = None) -> Generate:
     expected = "text, a list of token ids, or a list of either"
     given = _checked(prompts, str | list[int | str | list[int]], f"prompt must be {expected}")
     if isinstance(given, str) or (given and all(isinstance(item, int) for item in given)):
@@ -60,7 +60,7 @@ def complete(prompts: Prompts, options: Options, echo: bool, suffix: str | None 
         several = [
             Infill(_checked(one, str, "with a suffix, the prompt must be text"), suffix) for one in given
         ]
-    return Generate(several, options, bool(echo))
+    return Generate(several, options)
 
 
 def embed(

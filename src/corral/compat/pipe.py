@@ -61,7 +61,7 @@ class Pipe:
 
     def _continue(self, prompt: str) -> None:
         newlines = IncrementalNewlineDecoder(None, translate=True)
-        for event in self.engine.events(self.model, requests.complete(prompt, self.options, echo=False)):
+        for event in self.engine.events(self.model, requests.complete(prompt, self.options)):
             if isinstance(event, Delta):
                 self._append(newlines.decode(event.text, final=bool(event.finish_reason)))
                 if event.warning:

@@ -59,7 +59,6 @@ class Generate(_Data, frozen=True):
 
     prompts: list[Prompt]
     options: Options
-    echo: bool = False
     tenant: str = ""
     """Nothing that one tenant's requests computed is reused for another's."""
     lasting: bool = True

@@ -108,7 +108,7 @@ class Generation:
         return fitted, warning if len(fitted.tokens) < len(prompt.tokens) else None
 
     def _echo(self, given: Prompt, prompt: Tokenised) -> str:
-        if not (self._request.echo or self._options.echo):
+        if not self._options.echo:
             return ""
         vocab, tokens = self._vocab, [token for token in prompt.tokens if token >= 0]
         if isinstance(given, list):

@@ -35,7 +35,7 @@ def translate(model: str, body: Body) -> Call:
             )
         case CompletionBody():
             request, writer = (
-                requests.complete(body.prompt, body.options(), body.echo, body.suffix),
+                requests.complete(body.prompt, body.options(), body.suffix),
                 CompletionWriter(model, body),
             )
         case _:
