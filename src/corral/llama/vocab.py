@@ -7,6 +7,9 @@ import llama_cpp
 from llguidance import LLTokenizer
 
 from corral.core.vocab import InfillTokens, Vocab
+from corral.llama.cutting import Cutter
+
+_LONG_CHARACTERS = 32_768
 
 
 class LlamaVocab(Vocab):
@@ -15,6 +18,7 @@ class LlamaVocab(Vocab):
         self._composes = composes
         self._handle = handle
         self._pieces: dict[int, bytes] = {}
+        self._cutters: dict[bool, Cutter] = {}
         self.size = llama_cpp.llama_vocab_n_tokens(handle)
         self.bos = _optional(llama_cpp.llama_vocab_bos(handle))
         self.eos = _optional(llama_cpp.llama_vocab_eos(handle))
@@ -45,7 +49,29 @@ class LlamaVocab(Vocab):
         return frozenset(token for token, attributes in enumerate(self._attributes) if attributes & attribute)
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
-        data = (unicodedata.normalize("NFC", text) if self._composes else text).encode()
+        text = unicodedata.normalize("NFC", text) if self._composes else text
+        if len(text) < _LONG_CHARACTERS:
+            return self._tokenize(text, add_special, parse_special)
+        tokens: list[int] = []
+        for piece in self._cutter(parse_special).pieces(text):
+            tokens += self._tokenize(piece, False, parse_special)
+        frame, opening = self._tokenize("", add_special, False), self.adds_bos or self.is_wordpiece
+        return frame[:opening] + tokens + frame[opening:]
+
+    def _cutter(self, parse_special: bool) -> Cutter:
+        if parse_special not in self._cutters:
+            # A token of both kinds counts as a control token.
+            sought = self.user_defined | self.controls if parse_special else self.user_defined - self.controls
+            names = [*map(self.name, sought)]
+            # Some tokens swallow the white space beside them, which may be part of another's name.
+            spaced = [
+                name for name in names if name != name.strip() and (self.strip_left or self.strip_right)
+            ]
+            self._cutters[parse_special] = Cutter(names, {*map(self.name, self.strip_left), *spaced})
+        return self._cutters[parse_special]
+
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        data = text.encode()
         room = len(data) + 8
         while True:
             tokens = (llama_cpp.llama_token * room)()
