@@ -20,7 +20,6 @@ LIMITS = {
     "max-schema": 500,
     "max-queue": 3,
     "max-queue-bytes": 400_000,
-    "max-unread": 200,
 }
 
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import anthropic
+import ollama
 import openai
 import pytest
 from fastapi.routing import iter_route_contexts
@@ -26,7 +27,7 @@ def corral(*arguments):
 
 
 def every_route():
-    for route in iter_route_contexts(create_app(Service(engine=None)).routes):
+    for route in iter_route_contexts(create_app(Service(engine=None, policy=None, monitor=None)).routes):
         for method in route.methods:
             yield method, re.sub(r"{.*?}", "x", route.path)
 
@@ -58,6 +59,9 @@ def test_the_official_clients_send_a_key_and_understand_a_refusal(team):
         server.openai.chat.completions.create(**HELLO)
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         server.anthropic.messages.create(**HELLO)
+    with pytest.raises(ollama.ResponseError, match=r"^This server needs an API key.*401"):
+        ollama.Client(server.url, trust_env=False).list()
+    assert ollama.Client(server.url, headers=team.headers("bob"), trust_env=False).list().models
     assert server.openai.with_options(api_key=key).chat.completions.create(**HELLO).choices
     assert server.anthropic.with_options(api_key=key).messages.create(**HELLO).usage.input_tokens
 
@@ -79,6 +83,14 @@ CHANGES = [
     ("POST", "/corral/load", {"settings": {"context": 512}}),
     ("POST", "/corral/load", {"settings": {"context": 512}, "stream": True}),
     ("POST", "/corral/load", {"keep_alive": 0}),
+    ("POST", "/corral/estimate", {}),
+    ("POST", "/lora-adapters", []),
+    ("POST", "/api/pull", {"model": "dense"}),
+    ("POST", "/api/create", {"model": "new", "from": "dense"}),
+    ("POST", "/api/copy", {"source": "dense", "destination": "new"}),
+    ("DELETE", "/api/delete", {"model": "dense"}),
+    ("POST", "/api/generate", {"model": "dense", "keep_alive": 0}),
+    ("POST", "/api/chat", HELLO | {"keep_alive": 0}),
     ("POST", "/v1/chat/completions", HELLO | {"keep_alive": "0s"}),
     ("POST", "/v1/messages", HELLO | {"keep_alive": 0, "stream": True}),
 ]

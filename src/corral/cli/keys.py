@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from corral.catalog import Catalog
 from corral.cli.terminal import print_columns, tell
 from corral.core.access import Access
 from corral.core.keys import FILE_NAME, KeyFile
+from corral.core.places import home_folder
 
 app = typer.Typer(
     rich_markup_mode=None, help="Add, list and revoke API keys. A running server follows at once."
@@ -66,4 +66,4 @@ def revoke(name: Name, keys_file: File = None) -> None:
 
 
 def _file(given: Path | None) -> KeyFile:
-    return KeyFile(given.expanduser() if given else Catalog().home / FILE_NAME)
+    return KeyFile(given.expanduser() if given else home_folder() / FILE_NAME)

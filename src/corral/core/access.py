@@ -28,7 +28,7 @@ class Access(Declared):
     """A domain name by which the server is reached, as behind a proxy. * is a wildcard. May be repeated."""
 
     share_cache: bool = False
-    """Let tenants reuse each other's prompts, images, grammars and drafts. One can then test what another sent."""
+    """Let tenants reuse each other's prompts, images and drafts. One can then test what another sent."""
 
     @field_validator("api_key")
     @classmethod
@@ -58,8 +58,8 @@ class Access(Declared):
 
 
 class RequestLimits(Declared):
-    max_body: ByteSize = Field(default=ByteSize(256 * 10**6), gt=0)
-    """The size of a request's body. Default: 256MB."""
+    max_body: ByteSize = Field(default=ByteSize(300 * 10**6), gt=0)
+    """The size of a request's body. Default: 300MB."""
 
     max_nesting: int = Field(default=128, ge=8, le=400)
     """Levels of arrays and objects in a body."""
@@ -68,7 +68,7 @@ class RequestLimits(Declared):
     """JSON values in a body."""
 
     max_text: ByteSize = Field(default=ByteSize(32 * 10**6), gt=0)
-    """All of a request but its images. Default: 32MB."""
+    """All of a request but its images and audio. Default: 32MB."""
 
     max_messages: int = Field(default=20_000, ge=1)
     """Messages in a conversation."""

@@ -6,7 +6,18 @@ from typing import Any
 
 from corral.core.access import RequestLimits
 from corral.core.options import Options
-from corral.core.requests import Chat, Embed, Generate, Mixed, Prompt, Request, Rerank, Tokenize
+from corral.core.requests import (
+    Chat,
+    Embed,
+    Generate,
+    Mixed,
+    Prompt,
+    Render,
+    Request,
+    Rerank,
+    Tokenize,
+    Transcribe,
+)
 from corral.runtime import messages
 from corral.server.access.refusals import OverLimitError
 
@@ -22,18 +33,21 @@ def check(request: Request, limits: RequestLimits) -> None:
 
 def _measures(request: Request) -> Iterator[_Measure]:
     prompts: list[Prompt] = []
+    media_bytes = 0
     match request:
         case Generate(prompts, options):
             yield "max_prompts", len(prompts) * options.n, "replies to make (prompts times n)"
             yield from _of_options(options)
         case Embed(texts) | Rerank(_, texts):
             yield "max_prompts", len(texts), "texts"
-        case Tokenize():
+        case Tokenize() | Render():
             prompts = [request.prompt]
+        case Transcribe(audio):
+            media_bytes = len(audio)
     images = [part["image"] for prompt in prompts for part in _parts(prompt) if _is_image(part)]
     yield "max_images", len(images), "images"
-    image_bytes = sum(len(image) for image in images if isinstance(image, str | bytes))
-    yield "max_text", len(messages.pack_input(request)) - image_bytes, "bytes of text"
+    media_bytes += sum(len(image) for image in images if isinstance(image, str | bytes))
+    yield "max_text", len(messages.pack_input(request)) - media_bytes, "bytes of text"
     for prompt in prompts:
         if isinstance(prompt, Chat):
             yield "max_messages", len(prompt.messages), "messages"
