@@ -51,7 +51,7 @@ def site(tmp_path_factory, hub):
         "{name: eyes, mmproj: mmproj.gguf, parameters: {model: eyes.gguf, temperature: 0.25, max_tokens: 3}}"
     )
     file = KeyFile(home / "keys.json")
-    keys = {"admin": file.add("admin", admin=True), "guest": file.add("guest")}
+    keys = {"admin": file.add("admin", admin=True), "guest": file.add("guest"), "writer": file.add("writer")}
     flags = ["--models-dir", folder, "--config-file", home / "eyes.yml", "--default-model", "scripted"]
     variables = {"CORRAL_HOME": str(home), "HF_ENDPOINT": hub.url, "HF_TOKEN": "none"}
     with serving(*flags, "--threads", 1, "--allow-downloads", env=os.environ | variables) as server:

@@ -5,11 +5,11 @@ from playwright.sync_api import expect
 
 def test_a_slow_turn_is_explained(visit, site):
     def complete(prompt):
-        headers = {"Authorization": f"Bearer {site.keys['guest']}"}
+        headers = {"Authorization": f"Bearer {site.keys['writer']}"}
         body = {"prompt": prompt, "max_tokens": 3}
         return site.server.http.post("/v1/completions", json=body, headers=headers).json()["usage"]
 
-    page = visit("activity", key="guest")
+    page = visit("activity", key="writer")
     expect(page.get_by_text("No requests yet")).to_be_visible()
     opening, rest = "A long story. " * 10, " And so on." * 10
     complete(f"{opening}It is 09:15.{rest}")

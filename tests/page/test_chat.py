@@ -1,3 +1,5 @@
+import re
+
 from playwright.sync_api import expect
 
 from tests import seeing
@@ -112,6 +114,11 @@ def test_a_reply_streams_and_stopping_frees_the_model(visit, site):
     expect(last_reply(page).locator("footer")).to_contain_text("Stopped")
     eventually(lambda: running() == 0)
 
+    button(page, "Retry").click()
+    expect(page.locator("[aria-busy=true]")).to_contain_text("Hello there.")
+    page.reload()
+    expect(last_reply(page).get_by_role("alert")).to_contain_text(re.compile("cut off|cannot be reached"))
+
 
 def test_settings_are_sent_only_once_set_and_refusals_are_shown(visit):
     page = visit()
@@ -138,6 +145,10 @@ def test_an_image_reaches_a_model_that_sees(visit):
     assert image["image_url"]["url"].startswith("data:image/png;base64,")
     expect(last_reply(page).locator("footer")).to_contain_text("token")
     expect(page.get_by_role("article").locator("img")).to_have_js_property("naturalWidth", 48)
+
+    button(page, "Edit").first.click()
+    page.get_by_label("Keep the images").uncheck()
+    assert sent(page, button(page, "Save and send").click)["messages"][0]["content"] == "What is it?"
 
 
 def test_a_story_is_continued_as_plain_text(visit):

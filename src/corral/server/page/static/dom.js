@@ -25,7 +25,12 @@ export function iconButton(name, label, onclick) {
 }
 
 export function problem(message) {
-  return h("p.problem", { role: "alert" }, message);
+  return h("p.problem", { role: "alert" }, withCode(message));
+}
+
+/** The server's messages and help put commands and names in backticks. */
+export function withCode(text) {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
 }
 
 export function emptyState(title, ...advice) {

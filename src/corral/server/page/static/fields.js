@@ -1,6 +1,6 @@
 // Forms for the options and settings that the server declares. An empty field sends nothing.
 
-import { h } from "./dom.js";
+import { h, withCode } from "./dom.js";
 
 /** Edits `values` in place. `defaults` are a model's own, which come before the declared ones. */
 export function fieldGroup({ title, fields }, values, defaults, open = false) {
@@ -34,8 +34,7 @@ function field(declared, values, usual) {
     if (control.value === "") delete values[name];
     else values[name] = parsed(control.value, type);
   };
-  const parts = help.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
-  return h("label.field", h("span.name", name), control, h("small", parts));
+  return h("label.field", h("span.name", name), control, h("small", withCode(help)));
 }
 
 function menu(choices, usual) {

@@ -13,8 +13,8 @@ export function bytes(size) {
 }
 
 export function duration(seconds) {
-  if (seconds < 1) return `${count(seconds * 1000)} ms`;
-  return seconds < 120 ? `${threeDigits(seconds)} s` : `${count(seconds / 60)} min`;
+  if (seconds < 1) return `${count(seconds * 1000)}\u00a0ms`;
+  return seconds < 120 ? `${threeDigits(seconds)}\u00a0s` : `${count(seconds / 60)}\u00a0min`;
 }
 
 export function several(number, noun) {

@@ -1,6 +1,6 @@
 // The key that this browser sends, and the dialog that asks for one.
 
-import { button, h, iconButton, openDialog } from "./dom.js";
+import { button, h, iconButton, openDialog, withCode } from "./dom.js";
 import { recall, remember } from "./preferences.js";
 
 let asking = null;
@@ -22,7 +22,7 @@ export function askForKey(reason) {
     const dialog = openDialog(
       "Enter a key",
       () => keep(input.value.trim()),
-      h("p.faint", reason),
+      h("p.faint", withCode(reason)),
       h("label.field", h("span", "Key"), input),
       h(
         "footer",

@@ -3,7 +3,7 @@
 import { activitySection } from "./activity/section.js";
 import { refreshCatalog } from "./catalog.js";
 import { chatSection } from "./chat/section.js";
-import { button, emptyState, fill, h } from "./dom.js";
+import { button, emptyState, fill, h, withCode } from "./dom.js";
 import { keyButton } from "./key.js";
 import { modelsSection } from "./models/section.js";
 import { themeButton } from "./theme.js";
@@ -31,7 +31,7 @@ function explain(error) {
     setTimeout(start, 1000);
   } else {
     const title = error.status === 401 ? "This server needs a key" : "Something went wrong";
-    fill(main, emptyState(title, h("p", error.message), button("Try again", start, "primary")));
+    fill(main, emptyState(title, h("p", withCode(error.message)), button("Try again", start, "primary")));
   }
 }
 

@@ -1,6 +1,6 @@
 // One request that has ended: where its tokens came from, where its time went, and where it left the cache.
 
-import { h } from "../dom.js";
+import { h, withCode } from "../dom.js";
 import { count, dotted, duration } from "../format.js";
 import { stack } from "../stack.js";
 
@@ -12,13 +12,13 @@ export function requestRow(request) {
   const element = h(
     "li",
     h("header", heading, h("strong", duration(seconds))),
-    h("p.faint", dotted(new Date(at * 1000).toLocaleTimeString(), caller, route, id)),
+    h("p.faint", dotted(new Date(at * 1000).toLocaleTimeString(), caller, model && route, id)),
     isCounted && [
       stack(tokenParts(request), count),
       h("p.faint", dotted(...stages(request), guesses(request))),
     ],
     departure && departureView(departure),
-    error && h("p.warning", error),
+    error && h("p.problem", withCode(error)),
   );
   element.dataset.state = outcome;
   return element;
@@ -48,6 +48,7 @@ function guesses({ drafted_tokens, accepted_tokens }) {
   return drafted_tokens && `${count(accepted_tokens)} of ${count(drafted_tokens)} drafted tokens were right`;
 }
 
+/** The server leaves out any text that is another tenant's. */
 function departureView({ token, before, cached, sent }) {
   const version = (label, tag, text) => [
     h("dt", label),
@@ -56,9 +57,9 @@ function departureView({ token, before, cached, sent }) {
   return h(
     "div.departure",
     h("p", `The prompt left the cache at token ${count(token)}.`),
-    sent != null && h("dl", version("Cached", "del", cached), version("Sent", "ins", sent)),
+    sent && h("dl", cached && version("Cached", "del", cached), version("Sent", "ins", sent)),
   );
 }
 
 /** A change of white space is a common cause, and would not show. */
-const visible = (text) => (text ?? "").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥");

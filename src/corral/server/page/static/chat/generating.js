@@ -9,6 +9,7 @@ import { count, dotted, several } from "../format.js";
  */
 export async function generate(path, body, reply, signal, draw) {
   let frame, firstAt, ending;
+  reply.error = "The reply was cut off."; // This is what stays stored if the page is closed meanwhile.
   try {
     for await (const event of stream(path, {
       body: { ...body, stream_options: { include_usage: true } },
@@ -24,9 +25,9 @@ export async function generate(path, body, reply, signal, draw) {
       cancelAnimationFrame(frame);
       frame = requestAnimationFrame(draw);
     }
-    if (!ending) reply.error = "The connection closed before the reply was complete.";
+    if (ending) delete reply.error;
   } catch (error) {
-    if (wasStopped(error)) reply.summary = "Stopped";
+    if (wasStopped(error)) Object.assign(reply, { summary: "Stopped", error: undefined });
     else reply.error = error.message;
   }
   cancelAnimationFrame(frame);

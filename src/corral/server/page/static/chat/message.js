@@ -5,7 +5,7 @@ import { dotted } from "../format.js";
 import { copyButton } from "./copying.js";
 import { markdownIn } from "./markdown.js";
 
-/** `edit` gets the new text. `draw` is told whether the reply is still arriving. */
+/** `edit` gets the fields that change. `draw` is told whether the reply is still arriving. */
 export function messageView(message, { edit, retry }) {
   const isReply = message.role === "assistant";
   const body = h(isReply ? "div.prose" : "div.bubble");
@@ -40,11 +40,11 @@ export function messageView(message, { edit, retry }) {
       fill(element, parts);
       editButton.focus();
     };
-    const save = (text) => {
+    const save = (changes) => {
       close();
-      edit(text);
+      edit(changes);
     };
-    fill(element, editor(message.text, isReply, save, close))
+    fill(element, editor(message, save, close))
       .querySelector("textarea")
       .focus();
   }
@@ -64,14 +64,21 @@ function reasoningView() {
   return { element, draw };
 }
 
-function editor(value, isReply, save, cancel) {
-  const text = h("textarea", { value, rows: 3, ariaLabel: "Edited message" });
-  text.onkeydown = (event) => {
+function editor({ role, text, images }, save, cancel) {
+  const box = h("textarea", { value: text, rows: 3, ariaLabel: "Edited message" });
+  const keepsImages = h("input", { type: "checkbox", checked: true });
+  const submit = () => save({ text: box.value, images: keepsImages.checked ? images : [] });
+  box.onkeydown = (event) => {
     event.stopPropagation(); // Here Escape must not stop a reply too.
     if (event.key === "Escape") cancel();
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) save(text.value);
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit();
   };
-  const note = !isReply && h("span", "A new reply replaces all that follows.");
-  const saveButton = button(isReply ? "Save" : "Save and send", () => save(text.value), "primary");
-  return h("div.editor", text, h("footer", note, button("Cancel", cancel), saveButton));
+  const footer = h(
+    "footer",
+    role === "user" && h("span", "A new reply replaces all that follows."),
+    images?.length && h("label.faint", keepsImages, " Keep the images"),
+    button("Cancel", cancel),
+    button(role === "user" ? "Save and send" : "Save", submit, "primary"),
+  );
+  return h("div.editor", box, footer);
 }

@@ -36,16 +36,16 @@ export async function chatSection() {
   function open(conversation) {
     current = conversation;
     remember("open", conversation.id);
-    const view = conversation.kind === "chat" ? threadView : storyView;
-    if (!views.has(conversation))
-      views.set(
-        conversation,
-        view(conversation, () => save(conversation)),
-      );
+    if (!views.has(conversation)) views.set(conversation, viewOf(conversation));
     sides.uncover();
     shelf.draw(conversations, current);
     drawModels();
     views.get(current).enter();
+  }
+
+  function viewOf(conversation) {
+    const view = conversation.kind === "chat" ? threadView : storyView;
+    return view(conversation, () => save(conversation));
   }
 
   function save(conversation) {
@@ -74,13 +74,10 @@ export async function chatSection() {
 
   function drawModels() {
     const names = catalog.models.filter(generates).map(({ name }) => name);
-    current.model = [current.model, recall("model"), catalog.default, ...names].find((name) =>
-      names.includes(name),
-    );
-    fill(
-      models,
-      names.map((name) => h("option", { value: name, selected: name === current.model }, name)),
-    );
+    const wishes = [current.model, recall("model"), catalog.default];
+    current.model = wishes.find((name) => names.includes(name)) ?? names[0];
+    models.replaceChildren(...names.map((name) => new Option(name, name)));
+    models.value = current.model;
     models.hidden = !names.length;
     const shown = names.length || conversations.has(current) ? views.get(current).element : noModels();
     if (stage.firstChild !== shown) fill(stage, shown);

@@ -25,8 +25,8 @@ export function threadView(conversation, save) {
     answer(messages.length);
   }
 
-  function edit(message, text) {
-    message.text = text;
+  function edit(message, changes) {
+    Object.assign(message, changes);
     if (message.role === "user") return answer(messages.indexOf(message) + 1);
     message.error = message.summary = undefined;
     save();
@@ -44,9 +44,8 @@ export function threadView(conversation, save) {
     const view = add(reply, true);
     setBusy(true);
     enter();
-    await generate("v1/chat/completions", body, reply, running.signal, () =>
-      following(() => view.draw(true)),
-    );
+    const draw = () => following(() => view.draw(true));
+    await generate("v1/chat/completions", body, reply, running.signal, draw);
     running = null;
     following(view.draw);
     setBusy(false);
@@ -60,9 +59,9 @@ export function threadView(conversation, save) {
 
   function add(message, arriving) {
     const view = messageView(message, {
-      edit(text) {
+      edit(changes) {
         if (running) return;
-        edit(message, text);
+        edit(message, changes);
         view.draw();
       },
       retry: () => answer(messages.indexOf(message)),

@@ -2,7 +2,7 @@
 
 import { stream, wasStopped } from "../api.js";
 import { refreshCatalog } from "../catalog.js";
-import { fill, h, problem } from "../dom.js";
+import { fill, h, problem, withCode } from "../dom.js";
 import { progressView } from "./progress.js";
 
 export function pullForm() {
@@ -37,14 +37,7 @@ export function pullForm() {
     action.textContent = running ? "Stop" : "Pull";
   }
 
-  const advice = h(
-    "p.faint",
-    "From Hugging Face, as ",
-    h("code", "owner/repo"),
-    " or ",
-    h("code", "owner/repo:quant"),
-    ".",
-  );
+  const advice = h("p.faint", withCode("From Hugging Face, as `owner/repo` or `owner/repo:quant`."));
   return h(
     "form.card.pull",
     { onsubmit },

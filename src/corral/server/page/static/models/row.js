@@ -1,14 +1,14 @@
 // One model in the list. It is redrawn in place, so that its buttons keep the focus.
 
 import { json } from "../api.js";
-import { button, fill, h, problem } from "../dom.js";
+import { button, fill, h, problem, withCode } from "../dom.js";
 import { bytes, compact, count, dotted, duration, percent, several } from "../format.js";
 import { openLoadDialog } from "./loading.js";
 
 export function modelRow(model, refresh) {
   const state = h("span.state");
   const details = h("p.faint");
-  const notice = h("div", model.problem && h("p.warning", model.problem));
+  const notice = h("div", model.problem && h("p.warning", withCode(model.problem)));
   const loadButton = button("Load…", () => openLoadDialog(model.name, refresh));
   const unloadButton = button("Unload", unload);
   const about = h(

@@ -2,7 +2,7 @@
 
 import { json } from "../api.js";
 import { catalog, refreshCatalog } from "../catalog.js";
-import { emptyState, fill, h, problem } from "../dom.js";
+import { emptyState, fill, h, problem, withCode } from "../dom.js";
 import { polling } from "../polling.js";
 import { pullForm } from "./pulling.js";
 import { modelRow } from "./row.js";
@@ -23,7 +23,7 @@ export function modelsSection() {
     if (listing === drawn) return;
     drawn = listing;
     rows = new Map(catalog.models.map((model) => [model.name, modelRow(model, watch)]));
-    const advice = h("p", "Pull one below, or start Corral with ", h("code", "--models-dir"), ".");
+    const advice = h("p", withCode("Pull one below, or start Corral with `--models-dir`."));
     fill(
       list,
       rows.size ? [...rows.values()].map((row) => row.element) : h("li", emptyState("No models yet", advice)),
