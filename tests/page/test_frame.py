@@ -109,3 +109,12 @@ def test_a_lost_server_is_reported(visit):
     page.context.set_offline(False)
     button(page, "Retry").click()
     expect(text_of(last_reply(page))).to_have_text("Hello there.")
+
+
+def test_the_page_waits_for_a_server_that_is_starting(visit):
+    page = visit()
+    page.route("**/corral/catalog", lambda route: route.fulfill(status=503))
+    page.reload()
+    expect(page.get_by_role("heading", name="Corral is starting")).to_be_visible()
+    page.unroute("**/corral/catalog")
+    expect(field(page, "Message")).to_be_visible()
