@@ -189,7 +189,7 @@ REFUSALS = {
 def test_what_would_come_out_wrong_is_refused_by_name(reason, catalog, checkpoint, home):
     REFUSALS[reason](checkpoint)
     with pytest.raises(ModelError) as raised:
-        catalog.resolve(str(checkpoint))
+        catalog.resolve(f"{checkpoint}:Q8_0")
     folder, _, fault = str(raised.value).partition(checkpoint.name)
     assert re.search(reason, fault)
     assert (folder, "\n" in fault) == (f"{checkpoint.parent}/", False)

@@ -109,7 +109,7 @@ def test_safetensors_are_converted_and_not_kept(catalog, hub, home, steps):
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_come(catalog, hub, served_checkpoint, home):
-    edit_json(served_checkpoint / "config.json", architectures=["T5Model"])
+    edit_json(served_checkpoint / "config.json", architectures=["T5Model"], is_encoder_decoder=True)
     with pytest.raises(ModelError, match=r"^acme/tiny cannot be converted: its architecture, T5Model"):
         catalog.resolve("acme/tiny")
     assert "model.safetensors" not in dict(hub.downloads)

@@ -274,7 +274,6 @@ def test_a_setting_without_effect_is_reported(load, tiny_models, caplog, kind, s
         ({"lora": "a", "lora_scale": [1, 2]}, "2 values for 1"),
         ({"reranking": True}, "no classifier"),
         ({"accelerator": "abacus"}, "no abacus device. Set accelerator to cpu"),
-        ({"backend": "whisper"}, "no backend 'whisper'"),
     ],
 )
 def test_a_bad_value_is_a_clear_error(load, settings, words):

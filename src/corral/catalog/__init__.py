@@ -1,4 +1,4 @@
-"""From a model's name to a GGUF file on this machine: files, folders, Hugging Face and conversion."""
+"""From a model's name to its weights on this machine: files, folders, Hugging Face and conversion."""
 
 from corral.catalog.catalog import Catalog
 from corral.catalog.model import ModelFile, ModelInfo

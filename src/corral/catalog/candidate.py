@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.catalog.config import Config
-from corral.catalog.filenames import split_parts
+from corral.catalog.filenames import model_parts
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.origin import Origin
-from corral.catalog.seen import Seen
+from corral.catalog.seen import Seen, Sighting
 from corral.catalog.stamps import stamp
 from corral.catalog.summary import Summary, summarize
 from corral.core.errors import ModelError
+from corral.core.loading import Reference
+
+_UNOPENED = Summary(architecture="", parameters=0, kind="chat")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Candidate:
     line: int = 1
     wanted: Origin | None = None
     """The weights that its model file asks for, if they are not among the user's files."""
+    reference: Reference | None = None
+    """What an external backend is to load, which we never open."""
     aliases: tuple[str, ...] = field(default=(), compare=False)
     ignores_case: bool = False
     configure: Callable[[Config], None] = field(default=lambda _: None, compare=False)
@@ -54,11 +59,11 @@ class Candidate:
         return name.casefold() in map(str.casefold, names) if self.ignores_case else name in names
 
     def check(self) -> ModelFile:
-        weights = {part: stamp(part) for part in split_parts(self.path)}
+        weights = {part: stamp(part) for part in model_parts(self.path)}
         folder = (self.source or self.path).parent
         watched = {path: stamp(path) for path in (self.source, folder) if path}
         with self._faults():
-            config = self._config(summarize(self.path))
+            config = self._config(_UNOPENED if self.reference else summarize(self.path))
         return ModelFile(
             self.name,
             self.path,
@@ -69,17 +74,19 @@ class Candidate:
             source=self.source,
             warnings=tuple(config.warnings),
             paired=config.paired,
+            reference=self.reference,
+            trusts_code=config.trusts_code,
             watched=watched | weights | config.loaded | config.consulted,
         )
 
     def describe(self, seen: Seen) -> ModelInfo:
-        stamps = [part for part in map(stamp, split_parts(self.path)) if part]
+        stamps = [part for part in map(stamp, model_parts(self.path)) if part]
         size_bytes = sum(size for _, size, _ in stamps)
         modified = max((nanoseconds for _, _, nanoseconds in stamps), default=0) / 1e9
         info = ModelInfo(self.name, self.path, size_bytes, modified, self.stored, source=self.source)
         try:
             with self._faults():
-                sighting = seen.look_at(self.path)
+                sighting = Sighting((), _UNOPENED, None) if self.reference else seen.look_at(self.path)
                 config = self._config(sighting.summary)
         except ModelError as error:
             return replace(info, problem=str(error))
@@ -93,10 +100,12 @@ class Candidate:
             settings=config.settings,
             defaults=config.defaults,
             warnings=(*config.warnings, *config.unused),
+            backend=config.backend,
+            reference=self.reference,
         )
 
     def _config(self, summary: Summary) -> Config:
-        config = Config(self.path, summary)
+        config = Config(self.path, summary, is_external=bool(self.reference))
         self.configure(config)
         config.check()
         return config

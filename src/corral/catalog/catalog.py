@@ -20,18 +20,27 @@ from corral.catalog.seen import Seen
 from corral.catalog.store import Store
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
 from corral.core.places import home_folder
+from corral.core.settings import Settings, backends
 
 
 class Catalog:
     """The models on this machine and those that can be fetched. Safe from many threads and processes."""
 
     def __init__(
-        self, home: Path | None = None, models_dirs: Sequence[Path] = (), progress: Progress | None = None
+        self,
+        home: Path | None = None,
+        models_dirs: Sequence[Path] = (),
+        progress: Progress | None = None,
+        settings: Settings | None = None,
     ) -> None:
-        """Each of `models_dirs` is a folder of models, or one model file."""
+        """Each of `models_dirs` is a folder of models, or one model file. `settings` say which backends there are."""
+        settings = settings or Settings()
+        self._external = backends.declared(settings.external_grpc_backends)
+        asked = settings.backend or ""
+        self._converts = asked in self._external or backends.demanded(asked) != backends.TRANSFORMERS
         self.home = folders.absolute(home_folder(home))
         self._store = Store(self.home / "store")
-        self._created = Created(self.home / "created")
+        self._created = Created(self.home / "created", self._external)
         self._seen = Seen(self.home / "headers.cache")
         self._models_dirs = [*dict.fromkeys(map(folders.absolute, models_dirs))]
         self._progress = progress
@@ -43,7 +52,10 @@ class Catalog:
 
     def resolve(self, model: str, progress: Progress | None = None) -> ModelFile:
         """For a trusted caller: a file, a folder, a listed name or `owner/repo[:quant]`. May download."""
-        return self._fetched(self._locate(model), progress).check()
+        place = self._locate(model)
+        if not self._converts and (origin := place if isinstance(place, Origin) else place.origin):
+            place = self._locate(f"{origin.source}:{backends.SAFETENSORS}")
+        return self._fetched(place, progress).check()
 
     def find(self, name: str, *, download: bool = False, progress: Progress | None = None) -> ModelFile:
         """For a name from the network: what `list` shows, and never a path.
@@ -146,6 +158,8 @@ class Catalog:
         maker = listed or names.named(name, candidates)
         origin = maker and maker.origin
         if origin and (folder := origin.folder or origin.snapshot) and folders.has_safetensors(folder):
+            if quant == backends.SAFETENSORS:
+                return folders.checkpoint_candidate(folder, model)
             return replace(origin, quant=quant or None)
         if place := listed or repository_origin(model):
             return place
@@ -155,14 +169,16 @@ class Catalog:
         """`label` chooses among the models in a folder or in a model file."""
         if not is_model_file(path):
             return folders.locate(path, label)
-        models = {model.name: model for model in reversed(read_model_file(path, self._models_dirs))}
+        models = {
+            model.name: model for model in reversed(read_model_file(path, self._models_dirs, self._external))
+        }
         return models[
             choose_label(str(path), models, label, next(iter(models)) if len(models) == 1 else None)
         ]
 
     def _candidates(self) -> Sequence[Candidate]:
         """Everything that `list` shows, in the order of their right to a name."""
-        found = scan(self._models_dirs)
+        found = scan(self._models_dirs, self._external)
         stored = [entry.candidate() for entry in self._store.entries()]
         converted = {candidate.origin.folder for candidate in stored if candidate.origin}
         borrowed = [

@@ -18,7 +18,7 @@ from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared, explain
 from corral.core.errors import ModelError
 from corral.core.options import Options
-from corral.core.settings import Obsolete, Settings
+from corral.core.settings import Obsolete, Settings, backends
 
 D = TypeVar("D", bound=Declared)
 
@@ -26,7 +26,10 @@ D = TypeVar("D", bound=Declared)
 class Config:
     """A format calls `set`, `take` or `skip` for each key. `check` then fills in `settings` and `defaults`."""
 
-    def __init__(self, weights: Path, summary: Summary) -> None:
+    def __init__(self, weights: Path, summary: Summary, *, is_external: bool = False) -> None:
+        self.is_external = is_external
+        self.backend = backends.of_file(weights)
+        self.trusts_code = False
         self.weights = weights
         self.summary = summary
         self.kind = summary.kind
@@ -60,7 +63,9 @@ class Config:
     def set(self, field: str, entry: Entry) -> None:
         """The first value for a field counts, but stop strings and overrides add up."""
         first = self._given.get(field)
-        if field == "mmproj" and self.downloaded and not references.local(entry, self.folders):
+        if field == "external_grpc_backends":
+            self.skip(entry, "a model's file never starts a program; use --external-grpc-backends")
+        elif field == "mmproj" and self.downloaded and not references.local(entry, self.folders):
             self.skip(entry, "it is not here, so only a projector that came with the weights can be used")
         elif first is None:
             self._given[field] = entry
@@ -86,6 +91,8 @@ class Config:
         return path
 
     def check(self) -> None:
+        if self.backend == backends.TRANSFORMERS and not self.is_external:
+            self._read_checkpoint()
         if self._given:
             self._anchor()
             self._fill()
@@ -93,15 +100,30 @@ class Config:
             keys = ", ".join(f"`{entry.key:.80}`" for entry in entries)
             self.warnings.append(f"{file}, line {entries[0].line}: {keys} left unused: {reason}.")
 
+    def _read_checkpoint(self) -> None:
+        from corral.catalog import checkpoints
+
+        if (entry := self._given.get("tokenizer")) and (path := references.local(entry, self.folders)):
+            self._given["tokenizer"] = entry.holding(str(path))
+        if (
+            not self.has("pooling")
+            and self.kind == "embedding"
+            and (mode := checkpoints.pooling(self.weights.parent))
+        ):
+            self.set("pooling", Entry("pooling", mode, self.weights, 1))
+
     def _fill(self) -> None:
         settings = self._validate(Settings)
         defaults = self._validate(Options).given(Options) | self._validate(ChatOptions).given(ChatOptions)
         self.defaults = dict(sorted(defaults.items()))
         given = sorted(settings.given(Settings).items())
         self.settings = {name: value for name, value in given if value or name not in Obsolete.model_fields}
-        self.unused = settings.unused()
+        self.backend = (self.is_external and settings.backend) or self.backend
+        self.unused = settings.unused() if self.backend == backends.LLAMA_CPP else []
         if settings.reranking:
             self.kind = "rerank"
+        elif self.is_external and settings.embeddings and not settings.chat_template:
+            self.kind = "embedding"
         elif settings.chat_template and self.kind == "completion":
             self.kind = "chat"
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,14 @@ _NAME = re.compile(r"\w[\w.:/-]{0,399}", re.ASCII)
 
 
 class Created:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, external: Collection[str]) -> None:
+        self._folder, self._external = folder, external
 
     def candidates(self) -> list[Candidate]:
         files = [path for path in children(self._folder) if path.suffix == ".yaml"]
         return [
             replace(model, stored=True, ignores_case=True, aliases=(names.untagged(model.name),))
-            for model in localai.models(files, ())
+            for model in localai.models(files, (), self._external)
         ]
 
     def write(self, name: str, base: ModelFile | ModelInfo, values: Mapping[str, Any]) -> None:
@@ -42,14 +42,15 @@ class Created:
             raise InvalidRequestError(
                 f"{name[:80]!r} cannot be a model's name; use letters, digits and . _ - : /"
             )
-        keys = {"version": localai.VERSION, "name": name, "model": str(base.path)}
+        weights = base.reference.name if base.reference and base.path == base.source else str(base.path)
+        keys = {"version": localai.VERSION, "name": name, "model": weights}
         keys |= to_jsonable_python({**base.settings, **base.defaults, **_by_field(values)})
         draft = self._folder / f".{uuid.uuid4().hex}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             try:
                 draft.write_text(yaml.safe_dump(keys, sort_keys=False), encoding="utf-8")
-                next(localai.models([draft], ())).check()
+                next(localai.models([draft], (), self._external)).check()
                 draft.replace(self._file(name))
             finally:
                 draft.unlink(missing_ok=True)

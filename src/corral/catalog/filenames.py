@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 from corral.core.errors import ModelNotFoundError
+from corral.core.settings.backends import CONFIG
 
 P = TypeVar("P", bound=PurePath)
 
@@ -42,6 +43,19 @@ def split_parts(path: P) -> list[P]:
         return [path]
     stem, count = split["stem"], int(split["count"])
     return [path.with_stem(f"{stem}-{part:05}-of-{count:05}") for part in range(1, count + 1)]
+
+
+def model_parts(path: Path) -> list[Path]:
+    """The same, or a checkpoint's config.json and its weights."""
+    if path.name != CONFIG:
+        return split_parts(path)
+    return [path, *safetensors_among(children(path.parent))]
+
+
+def safetensors_among(paths: Iterable[P]) -> list[P]:
+    """Those under transformers' own names if there are any, since others would be copies."""
+    files = sorted(path for path in paths if path.suffix == ".safetensors")
+    return [path for path in files if re.fullmatch(r"model(-\d+-of-\d+)?", path.stem)] or files
 
 
 def gguf_models(paths: Iterable[P]) -> list[P]:

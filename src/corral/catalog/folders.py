@@ -19,6 +19,7 @@ from corral.catalog.filenames import (
 from corral.catalog.formats import localai_prompts
 from corral.catalog.origin import Origin
 from corral.core.errors import ModelNotFoundError
+from corral.core.settings.backends import CONFIG, SAFETENSORS
 
 _CONVERSION_SUFFIXES = (".safetensors", ".json", ".jinja")
 
@@ -35,10 +36,14 @@ def absolute(path: str | Path) -> Path:
 def locate(path: Path, quant: str | None) -> Candidate | Origin:
     """The model that a file or a folder stands for."""
     if not path.is_dir():
-        return file_candidate(path)
+        return checkpoint_candidate(path.parent) if path.name == CONFIG else file_candidate(path)
+    if quant == SAFETENSORS and has_safetensors(path):
+        return checkpoint_candidate(path, f"{path.name}:{SAFETENSORS}")
     models = label_models(file.relative_to(path) for file in gguf_files(path))
     if not models and has_safetensors(path):
-        return Origin(str(path), quant)
+        return (
+            checkpoint_candidate(path) if not quant and needs_transformers(path) else Origin(str(path), quant)
+        )
     if not models:
         raise ModelNotFoundError(
             f"{path} holds no GGUF or safetensors files; use a GGUF version of the model."
@@ -65,7 +70,20 @@ def read_beside(config: Config) -> None:
     projectors.pair(config)
 
 
+def checkpoint_candidate(folder: Path, name: str = "") -> Candidate:
+    return Candidate(name or folder.name, folder / CONFIG)
+
+
+def needs_transformers(folder: Path) -> bool:
+    from corral.catalog import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
+    from corral.catalog.convert import Checkpoint
+
+    return checkpoints.needs_transformers(Checkpoint(folder, str(folder)))
+
+
 def unconverted_candidate(folder: Path) -> Candidate:
+    if needs_transformers(folder):
+        return checkpoint_candidate(folder)
     problem = f"{folder} has not been converted to GGUF yet; run `corral pull {folder}`."
     return Candidate(folder.name, folder, problem=problem, origin=Origin(str(folder)))
 

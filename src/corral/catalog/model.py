@@ -8,6 +8,7 @@ from typing import Any
 
 from corral.catalog.stamps import Stamp, stamp
 from corral.core.facts import Kind
+from corral.core.loading import Reference
 
 # Any file in any models folder may claim a name, and those are too many to watch on every request.
 _TRUSTED_SECONDS = 5.0
@@ -19,7 +20,7 @@ class ModelFile:
 
     name: str
     path: Path
-    """The GGUF file, or the first part of a split one."""
+    """The GGUF file, the first part of a split one, or a checkpoint's config.json."""
     kind: Kind
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The fields of `Settings` that the model's own files set: checked, and with absolute paths."""
@@ -33,6 +34,9 @@ class ModelFile:
     """The keys in its files that have no effect, and why."""
     paired: bool = field(default=False, compare=False)
     """Its `mmproj` only lies beside the weights, and nobody asked for it."""
+    reference: Reference | None = None
+    """Set for a model on an external backend. Its `path` is its model file, unless the weights are here."""
+    trusts_code: bool = False
     watched: Mapping[Path, Stamp] = field(default_factory=dict, compare=False, repr=False)
     found_at: float = field(default_factory=time.monotonic, compare=False, repr=False)
 
@@ -64,3 +68,5 @@ class ModelInfo:
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
     warnings: tuple[str, ...] = ()
     """These three are as in `ModelFile`."""
+    backend: str | None = None
+    reference: Reference | None = None

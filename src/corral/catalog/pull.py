@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from corral.catalog import folders
+from corral.catalog import checkpoints, folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.convert import Checkpoint, Conversion, is_settings_file
 from corral.catalog.filenames import (
@@ -17,6 +17,7 @@ from corral.catalog.filenames import (
     gguf_models,
     label_models,
     pair_projectors,
+    safetensors_among,
     split_parts,
 )
 from corral.catalog.hub import Repository
@@ -25,6 +26,7 @@ from corral.catalog.progress import Progress, Step
 from corral.catalog.store import Manifest, Store
 from corral.catalog.summary import read_model
 from corral.core.errors import ModelError
+from corral.core.settings.backends import CONFIG, SAFETENSORS
 
 
 def pull(store: Store, origin: Origin, progress: Progress) -> Candidate:
@@ -49,7 +51,7 @@ class _Pull:
                 Conversion(Checkpoint(snapshot, str(snapshot)), self.origin.quant), snapshot.name
             )
         repository = Repository(self.origin.source)
-        if models := gguf_models(repository.files):
+        if self.origin.quant != SAFETENSORS and (models := gguf_models(repository.files)):
             return self._download_gguf(repository, label_models(models))
         if any(path.suffix == ".safetensors" for path in repository.files):
             return self._download_and_convert(repository)
@@ -74,9 +76,14 @@ class _Pull:
 
     def _download_and_convert(self, repository: Repository) -> Candidate:
         checkpoint = Checkpoint(self._downloads(repository), repository.name)
-        settings = [path for path in repository.files if is_settings_file(path)]
+        settings = [
+            path for path in repository.files if is_settings_file(path) or path.name == checkpoints.AUTOGPTQ
+        ]
         try:
             repository.download(settings, checkpoint.folder, lambda _done, _total: None)
+            is_default = checkpoints.needs_transformers(checkpoint)
+            if self.origin.quant == SAFETENSORS or (is_default and not self.origin.quant):
+                return self._download_checkpoint(repository, checkpoint.folder, is_default)
             conversion = Conversion(checkpoint, self.origin.quant)
             weights = [PurePosixPath(name) for name in checkpoint.weight_files()]
             repository.download(weights, checkpoint.folder, self._reporter("downloading"))
@@ -86,6 +93,16 @@ class _Pull:
             shutil.rmtree(checkpoint.folder, ignore_errors=True)
             raise
         shutil.rmtree(checkpoint.folder)
+        return model
+
+    def _download_checkpoint(self, repository: Repository, folder: Path, is_default: bool) -> Candidate:
+        small = [path for path in repository.files if checkpoints.is_small_file(path) and str(path) != CONFIG]
+        weights = safetensors_among(path for path in repository.files if len(path.parts) == 1)
+        names = [PurePosixPath(CONFIG), *small, *weights]
+        files = repository.download(names, folder, self._reporter("downloading"))
+        checkpoints.summarize(files[0])
+        model = self._publish(files, SAFETENSORS, SAFETENSORS if is_default else None, repository.commit)
+        shutil.rmtree(folder)
         return model
 
     def _convert(self, conversion: Conversion, revision: str) -> Candidate:

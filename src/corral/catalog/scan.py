@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,29 +28,29 @@ def is_model_file(path: Path) -> bool:
     return path.suffix.lower() in localai.SUFFIXES + kobold.SUFFIXES and not os.path.isdir(path)  # noqa: PTH112
 
 
-def read_model_file(path: Path, models_dirs: Sequence[Path]) -> list[Candidate]:
+def read_model_file(path: Path, models_dirs: Sequence[Path], external: Collection[str]) -> list[Candidate]:
     if path.suffix.lower() in kobold.SUFFIXES:
         return [kobold.model(path, models_dirs)]
-    return list(localai.models([path], models_dirs))
+    return list(localai.models([path], models_dirs, external))
 
 
-def scan(places: Sequence[Path]) -> Found:
-    """Each place is a models folder or a model file."""
+def scan(places: Sequence[Path], external: Collection[str]) -> Found:
+    """Each place is a models folder or a model file. `external` has the names of the external backends."""
     found = Found()
     models_dirs = [place for place in places if not is_model_file(place)]
     for place in places:
         if place in models_dirs:
-            _scan_folder(place, models_dirs, found)
+            _scan_folder(place, models_dirs, external, found)
         else:
-            found.described += read_model_file(place, models_dirs)
+            found.described += read_model_file(place, models_dirs, external)
     return found
 
 
-def _scan_folder(root: Path, models_dirs: Sequence[Path], found: Found) -> None:
+def _scan_folder(root: Path, models_dirs: Sequence[Path], external: Collection[str], found: Found) -> None:
     files: list[tuple[int, Path]] = []
     for folder, depth, names in _walk(root, found.borrowed):
         if depth == 0:  # Deeper down, a YAML file is more likely part of a repository.
-            found.described += localai.models(_ending(folder, names, localai.SUFFIXES), models_dirs)
+            found.described += localai.models(_ending(folder, names, localai.SUFFIXES), models_dirs, external)
         found.described += (
             kobold.model(file, models_dirs) for file in _ending(folder, names, kobold.SUFFIXES)
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from corral.catalog.filenames import split_parts
+from corral.catalog.filenames import model_parts
 from corral.catalog.stamps import Stamp, stamp
 from corral.catalog.summary import Summary, summarize
 
@@ -39,14 +39,16 @@ class Seen:
         self._lock = threading.Lock()
 
     def look_at(self, path: Path) -> Sighting:
-        key, stamps = os.fsencode(path), tuple(map(stamp, split_parts(path)))
+        key, stamps = os.fsencode(path), tuple(map(stamp, model_parts(path)))
         with self._lock:
             models = self._models = self._load() if self._models is None else self._models
             if (known := models.get(key)) and known.stamps == stamps:
                 return known
         summary = summarize(path)
         with self._lock:
-            models[key] = Sighting(stamps, summary, _quantizations().get(summary.file_type))
+            models[key] = Sighting(
+                stamps, summary, summary.precision or _quantizations().get(summary.file_type)
+            )
             self._unsaved = True
             return models[key]
 

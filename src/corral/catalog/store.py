@@ -143,7 +143,10 @@ class Store:
         for path in (*files, staged / _MANIFEST):
             _sync(path)
         for path in files:
-            path.rename(staged / path.name)
+            # A checkpoint has folders of its own.
+            inner = path.relative_to(files[0].parent) if files[0].parent in path.parents else path.name
+            (staged / inner).parent.mkdir(exist_ok=True)
+            path.rename(staged / inner)
         (self._root / "models").mkdir(exist_ok=True)
         return Entry(staged.rename(self._root / "models" / staged.name), manifest).candidate()
 

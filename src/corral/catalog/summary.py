@@ -10,6 +10,7 @@ from corral.catalog.formats import ollama_patches
 from corral.catalog.header import Header, read_header
 from corral.core.errors import ModelError
 from corral.core.facts import Kind
+from corral.core.settings.backends import CONFIG
 
 _NO_POOLING, _RANK_POOLING = 0, 4
 
@@ -17,18 +18,24 @@ _NO_POOLING, _RANK_POOLING = 0, 4
 class Summary(msgspec.Struct, frozen=True):
     architecture: str
     parameters: int
-    file_type: int | None
-    trained_context: int | None
-    width: int | None
     kind: Kind
-    abilities: frozenset[str]
+    trained_context: int | None = None
+    width: int | None = None
+    file_type: int | None = None
+    precision: str | None = None
+    """A checkpoint has this in place of a file type."""
+    abilities: frozenset[str] = frozenset()
     """Which of "tools" and "thinking" its own chat template knows of."""
-    ollama_only: str | None
+    ollama_only: str | None = None
     """What shows that it needs Ollama's patched loader."""
-    lacks_llama3_splitting: bool
+    lacks_llama3_splitting: bool = False
 
 
 def summarize(path: Path) -> Summary:
+    if path.name == CONFIG:
+        from corral.catalog import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
+
+        return checkpoints.summarize(path)
     headers = read_model(path)
     first = headers[0]
     architecture = str(first.metadata["general.architecture"])
@@ -40,11 +47,15 @@ def summarize(path: Path) -> Summary:
         trained_context=first.integer(f"{architecture}.context_length"),
         width=first.integer(f"{architecture}.embedding_length"),
         kind=_kind(first),
-        abilities=frozenset(
-            ability for ability, word in (("tools", "tools"), ("thinking", "think")) if word in template
-        ),
+        abilities=abilities(template),
         ollama_only=ollama_patches.evidence(first),
         lacks_llama3_splitting=ollama_patches.lacks_llama3_splitting(first),
+    )
+
+
+def abilities(template: str) -> frozenset[str]:
+    return frozenset(
+        ability for ability, word in (("tools", "tools"), ("thinking", "think")) if word in template
     )
 
 

@@ -2,15 +2,17 @@
 
 from datetime import datetime
 from textwrap import shorten
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from corral.catalog import Catalog, ModelInfo
-from corral.catalog.header import read_header
-from corral.cli.flags import MODEL_HELP, Model, ModelsDir
+from corral.catalog.metadata import metadata_of
+from corral.cli.flags import MODEL_HELP, Model, ModelsDir, flags_for
 from corral.cli.terminal import harmless, print_columns, size, tell
 from corral.core.errors import ModelError
+from corral.core.settings import Settings
+from corral.core.settings.foreign import External
 
 
 def pull(
@@ -23,9 +25,10 @@ def pull(
         print(harmless(f"{file.name} is ready: {file.path}"))
 
 
-def list_models(models_dir: ModelsDir = None) -> None:
+@flags_for("settings", External, "external_grpc_backends")
+def list_models(settings: dict[str, Any], models_dir: ModelsDir = None) -> None:
     """List the stored models and those in the models folders."""
-    infos = Catalog(models_dirs=models_dir or ()).list()
+    infos = _catalog(models_dir, settings).list()
     if not infos:
         tell("There are no models yet. Get one with `corral pull HuggingFaceTB/SmolLM2-360M-Instruct`.")
         return
@@ -37,19 +40,21 @@ def list_models(models_dir: ModelsDir = None) -> None:
     print_columns(rows)
 
 
-def show(model: Model, models_dir: ModelsDir = None) -> None:
+@flags_for("settings", External, "external_grpc_backends")
+def show(model: Model, settings: dict[str, Any], models_dir: ModelsDir = None) -> None:
     """Describe a model without loading it."""
-    info = Catalog(models_dirs=models_dir or ()).describe(model)
+    info = _catalog(models_dir, settings).describe(model)
     if info.problem:
         raise ModelError(info.problem)
     facts = {
         "name": info.name,
         "kind": info.kind,
+        "backend": info.backend,
         "architecture": info.architecture,
         "parameters": info.parameters and f"{info.parameters:,}",
         "quantization": info.quantization,
         "trained context": info.trained_context,
-        "tool format": _tool_format(info),
+        "tool format": not info.reference and _tool_format(info),
         "size": size(info.size_bytes),
         "file": info.path,
         "described in": info.source,
@@ -59,8 +64,13 @@ def show(model: Model, models_dir: ModelsDir = None) -> None:
     rows += [
         (name, "its own" if name.endswith("_template") else shorten(str(value), 100))
         for name, value in {**info.settings, **info.defaults}.items()
+        if name not in facts
     ]
     print_columns(rows + [("warning", warning) for warning in info.warnings])
+
+
+def _catalog(models_dir: ModelsDir, settings: dict[str, Any]) -> Catalog:
+    return Catalog(models_dirs=models_dir or (), settings=Settings.from_keywords(settings))
 
 
 def _tool_format(info: ModelInfo) -> str | None:
@@ -70,7 +80,7 @@ def _tool_format(info: ModelInfo) -> str | None:
     if given := info.settings.get("chat_template"):
         source = source_of(given)
     else:
-        metadata, key = read_header(info.path).metadata, "tokenizer.chat_template"
+        metadata, key = metadata_of(info), "tokenizer.chat_template"
         source = str(metadata.get(f"{key}.tool_use") or metadata.get(key, ""))
     return Fitting(ChatTemplate(source), info.settings.get("tool_format")).format_name if source else None
 

@@ -53,10 +53,10 @@ class BaseEngine:
         every model whose own file does not say otherwise.
         """
         home = Path(home).absolute() if home else None
-        self.catalog = Catalog(home, [*_paths(config_file), *_paths(models_dir)])
         self._trust_names = trust_names
         self._hosting = Hosting.from_keywords(settings, Settings)
         shared = _anchored(Settings.from_keywords(settings, Hosting))
+        self.catalog = Catalog(home, [*_paths(config_file), *_paths(models_dir)], settings=shared)
         self._workers = Workers(self._hosting)
         self._names = Names(self.catalog, shared, self._hosting, home, self._workers.is_loaded)
         self._workers.on_admit = self._names.serve

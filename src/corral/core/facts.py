@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
-Kind = Literal["chat", "completion", "embedding", "rerank"]
+Kind = Literal["chat", "completion", "embedding", "rerank", "speech", "transcription"]
 
 
 class Estimate(Struct, frozen=True):

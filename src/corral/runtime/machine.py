@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -84,3 +85,9 @@ def _limits(*names: str) -> Iterator[tuple[Path, list[int]]]:
             numbers = [int(word) for name in names for word in (_CGROUPS / group / name).read_text().split()]
             if numbers and numbers[0] > 0:
                 yield (_CGROUPS / group / names[0]).parent, numbers
+
+
+def end_group(pid: int) -> None:
+    """Kill all that is left of the process group that a worker leads."""
+    with suppress(OSError, AttributeError):  # Nothing is left, or the system has no groups.
+        os.killpg(pid, signal.SIGKILL)

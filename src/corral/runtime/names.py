@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.catalog import Catalog, ModelFile, Progress
-from corral.catalog.filenames import split_parts
+from corral.catalog.filenames import model_parts
 from corral.catalog.names import untagged
 from corral.core.errors import CorralError, ModelNotFoundError
 from corral.core.hosting import Hosting
@@ -190,7 +190,16 @@ class Names:
         draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
         projector = beside if settings.mmproj is None else settings.mmproj
         mmproj = Path(projector) if projector else None
-        loading = Loading(split_parts(file.path), file.kind, draft, self._cache_folder, settings, mmproj)
+        loading = Loading(
+            model_parts(file.path),
+            file.kind,
+            draft,
+            self._cache_folder,
+            settings,
+            mmproj,
+            file.reference,
+            file.trusts_code,
+        )
         # It fails here, or else on whichever thread starts the worker.
         messages.pack_input(messages.Load(loading, 0))
         keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from corral.runtime import messages
+from corral.runtime import machine, messages
 from corral.runtime.messages import Log, Message
 
 _EXIT_SECONDS = 30
@@ -72,6 +72,7 @@ class Worker:
     def _bury(self) -> str:
         self._outgoing.put(None)
         status = self.wait()
+        machine.end_group(self.process.pid)
         with self._log as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
             last_words = _last_words(log.read().decode(errors="replace"), status)

@@ -35,7 +35,7 @@ class CancelOnDisconnect:
 
 
 class BodyIsJson:
-    """`curl -d` calls every body a form. No route takes one, so read it as the JSON that it is."""
+    """`curl -d` calls every body a form. No route takes that kind, so read it as the JSON that it is."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -43,5 +43,8 @@ class BodyIsJson:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A browser, which always sends Origin with a POST, lets any page post a form to any server unasked.
         if scope["type"] == "http" and b"origin" not in (headers := dict(scope["headers"])):
-            scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())
+            is_upload = headers.get(b"content-type", b"").startswith(b"multipart/")
+            scope["headers"] = list(
+                (headers | ({} if is_upload else {b"content-type": b"application/json"})).items()
+            )
         await self._app(scope, receive, send)

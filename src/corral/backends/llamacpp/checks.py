@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from corral.core.errors import ModelError
 from corral.core.loading import Loading
 from corral.core.settings import Settings
-from corral.core.settings.backends import is_llama_cpp
 from corral.core.settings.native import Positions
 from corral.llama import header, trial
 from corral.llama.devices import Device
@@ -18,10 +17,6 @@ _FOR_GENERATING = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_path"
 
 def refuse_what_cannot_work(loading: Loading) -> None:
     path, settings = loading.parts[0], loading.settings
-    if settings.backend and not is_llama_cpp(settings.backend):
-        raise ModelError(
-            f"There is no backend {settings.backend!r} for {path}. Leave it out to run a GGUF file on llama-cpp."
-        )
     if settings.reranking and not any(header.read(part).has_classifier for part in loading.parts):
         raise ModelError(f"{path} has no classifier, so it cannot rerank. Leave out reranking.")
     if settings.changes_metadata:

@@ -29,7 +29,7 @@ class Conversion:
             self.default_quant = self._architecture.default_quant
             self.quant = choose_label(checkpoint.source, _QUANTS, quant, self.default_quant)
             self._rope = read_rope(checkpoint, self._architecture, self._config)
-            self._pooling = read_pooling(checkpoint, self._architecture)
+            self._pooling = read_pooling(checkpoint, self._architecture.task)
             self._vocabulary = vocabulary_metadata(checkpoint, self._config.vocab_size)
 
     def write(self, path: Path, report: Callable[[int, int], None]) -> None:
@@ -81,4 +81,6 @@ class Conversion:
             yield
         except UnconvertibleError as error:
             source = self._checkpoint.source
-            raise ModelError(f"{source} cannot be converted: {error}; use a GGUF version of it.") from error
+            raise ModelError(
+                f"{source} cannot be converted: {error}; use a GGUF version of it, or try {source}:safetensors."
+            ) from error

@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 from gguf import PoolingType
 
-from corral.catalog.convert.architectures import Architecture
 from corral.catalog.convert.checkpoint import Checkpoint, UnconvertibleError
 
 # sentence-transformers has spelled each mode in two ways.
@@ -23,17 +22,17 @@ class _Module(msgspec.Struct):
     path: str
 
 
-def read_pooling(checkpoint: Checkpoint, architecture: Architecture) -> PoolingType | None:
+def read_pooling(checkpoint: Checkpoint, task: str) -> PoolingType | None:
     """None for a model that generates text."""
     modules = checkpoint.read("modules.json", list[_Module]) if checkpoint.has("modules.json") else []
     paths = {module.type.rpartition(".")[2]: module.path for module in modules}
     if unknown := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise UnconvertibleError(f"it uses sentence-transformers' {min(unknown)} module")
-    if architecture.task == "rerank":
+    if task == "rerank":
         return PoolingType.RANK
     if "Pooling" not in paths:
         # The mean is what sentence-transformers gives an encoder that does not say.
-        return PoolingType.MEAN if architecture.task == "embed" else None
+        return PoolingType.MEAN if task == "embed" else None
 
     settings = checkpoint.read(f"{paths['Pooling']}/config.json", dict[str, Any])
     flag = "pooling_mode_"

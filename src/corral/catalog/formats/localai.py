@@ -1,6 +1,6 @@
 """LocalAI's YAML, which is Corral's own model file too: any of our settings and options is a key in it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,15 +10,16 @@ from corral.catalog.entry import Entry
 from corral.catalog.formats import described, localai_prompts, registrations
 from corral.catalog.yaml_files import read_yaml
 from corral.core.errors import ModelError
-from corral.core.settings.backends import is_llama_cpp
+from corral.core.facts import Kind
+from corral.core.settings import backends
 
 VERSION = 1
 SUFFIXES = (".yaml", ".yml")
 
 # Read when the model is listed, or meant only for people.
-_ABOUT = ("name", "model", "version", "backend", "disabled", "download_files", "description", "usage")
+_ABOUT = ("name", "model", "version", "disabled", "download_files", "description", "usage")
 _PROMPTS = ("template", "roles", "system_prompt")
-_KEYS = (*_ABOUT, *_PROMPTS, "parameters", "options", "known_usecases", "function")
+_KEYS = (*_ABOUT, *_PROMPTS, "parameters", "options", "known_usecases", "function", "trust_remote_code")
 _PREFIXES = {"grpc": "grpc_", "autogptq": "autogptq_", "vall-e": "", "tts": ""}
 _ZERO_IS_UNSET = {
     "context_size", "batch", "rope_freq_base", "rope_freq_scale", "yarn_ext_factor",
@@ -28,6 +29,7 @@ _ZERO_IS_UNSET = {
 }  # fmt: skip
 _CHOSEN_BELOW_ONE = ("threads", "parallel", "n_parallel")
 _USES = {"embeddings": "embeddings", "rerank": "reranking"}
+_KINDS: dict[str, Kind] = {"tts": "speech", "transcript": "transcription"}
 _UNUSED = {
     "function": "Corral finds the format of tool calls in the template, or takes it from `tool_format`",
     "cuda": "a GPU is used if there is one; see `accelerator`",
@@ -36,7 +38,10 @@ _UNUSED = {
 }
 
 
-def models(files: Iterable[Path], models_dirs: Sequence[Path]) -> Iterator[Candidate]:
+def models(
+    files: Iterable[Path], models_dirs: Sequence[Path], external: Collection[str] = ()
+) -> Iterator[Candidate]:
+    """`external` has the names of the external backends."""
     registered: list[Entry] = []
     for file in files:
         try:
@@ -49,12 +54,12 @@ def models(files: Iterable[Path], models_dirs: Sequence[Path]) -> Iterator[Candi
         registered += filter(registrations.is_one, entries)
         for entry in entries:
             if not registrations.is_one(entry):
-                yield _candidate([entry], models_dirs)
+                yield _candidate([entry], models_dirs, external)
     for entries in registrations.by_model(registered):
-        yield _candidate(entries, models_dirs)
+        yield _candidate(entries, models_dirs, external)
 
 
-def _candidate(entries: list[Entry], models_dirs: Sequence[Path]) -> Candidate:
+def _candidate(entries: list[Entry], models_dirs: Sequence[Path], external: Collection[str]) -> Candidate:
     first = entries[0]
     name = first.file.stem
     try:
@@ -62,10 +67,18 @@ def _candidate(entries: list[Entry], models_dirs: Sequence[Path]) -> Candidate:
         keys = {entry.key: entry for entry in reversed(listed)}
         name = keys["name"].text().strip() if "name" in keys else name
         _check_runs_here(keys)
+        read, backend = partial(_read, listed), keys["backend"].text().strip() if "backend" in keys else ""
+        if backend in external:
+            return described.external(name, keys.get("model") or first.holding(""), models_dirs, read)
+        if backend and not backends.is_built_in(backend):
+            raise keys["backend"].fault(
+                f"is {backend:.80}, which is unknown. {backends.how_to_declare(backend)}"
+            )
         if "model" not in keys:
             raise first.fault("names no weights; set `model` under `parameters` to a GGUF file")
         uri = _uri(keys["model"].text(), keys.get("download_files"))
-        return described.candidate(name, keys["model"], models_dirs, partial(_read, listed), uri)
+        label = backends.SAFETENSORS if backends.demanded(backend) == backends.TRANSFORMERS else None
+        return described.candidate(name, keys["model"], models_dirs, read, uri, label)
     except ModelError as error:
         return broken(name, first.file, error, line=first.line)
 
@@ -86,10 +99,6 @@ def _check_runs_here(keys: dict[str, Entry]) -> None:
         raise version.fault(f"is {version.text()}, but this Corral reads version {VERSION}; upgrade Corral")
     if (disabled := keys.get("disabled")) and disabled.switch():
         raise disabled.fault("is on; turn it off to use the model")
-    if (backend := keys.get("backend")) and not is_llama_cpp(backend.text()):
-        raise backend.fault(
-            f"is {backend.text():.80}, but Corral runs only llama-cpp; use a GGUF model with that"
-        )
 
 
 def _uri(filename: str, downloads: Entry | None) -> str | None:
@@ -101,7 +110,13 @@ def _uri(filename: str, downloads: Entry | None) -> str | None:
 
 def _read(entries: list[Entry], config: Config) -> None:
     for entry in entries:
-        if entry.key == "options":
+        if entry.key == "options" and config.is_external:
+            options = (_option(item) if isinstance(item.content, dict) else item for item in entry.items())
+            texts = [
+                item.text() if item.key == entry.key else f"{item.key}:{item.text()}" for item in options
+            ]
+            config.set("backend_options", entry.holding(texts))
+        elif entry.key == "options":
             for option in entry.items():
                 _take(_option(option), config)
         elif entry.key not in _ABOUT + _PROMPTS:
@@ -112,11 +127,21 @@ def _read(entries: list[Entry], config: Config) -> None:
 def _take(entry: Entry, config: Config) -> None:
     key, value = entry.key, entry.unquoted
     is_negative = isinstance(value, int | float) and value < 0
-    if key in _UNUSED:
+    if key == "trust_remote_code":
+        config.trusts_code = entry.switch()
+    elif key == "backend" and not config.is_external:
+        if backends.demanded(entry.text()) not in (None, config.backend):
+            raise entry.fault(f"is {entry.text()}, which cannot load {config.weights}; leave it out")
+    elif key == "cuda" and config.is_external:
+        config.set("accelerator", entry.holding("cuda" if entry.switch() else "cpu"))
+    elif key in _UNUSED:
         config.skip(entry, _UNUSED[key])
     elif key == "known_usecases":
-        for use in {item.text().lower().removeprefix("flag_") for item in entry.items()} & _USES.keys():
-            config.set(_USES[use], entry.holding(True))
+        for use in sorted({item.text().lower().removeprefix("flag_") for item in entry.items()}):
+            if use in _USES:
+                config.set(_USES[use], entry.holding(True))
+            elif use in _KINDS and config.is_external:
+                config.kind = _KINDS[use]
     elif key == "pooling" and value == "rank":
         config.set("reranking", entry.holding(True))
     elif key == "pooling" and value == "none":

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from corral.core.declared import Declared
-from corral.core.settings.foreign import Forwarded, Obsolete
+from corral.core.settings import backends
+from corral.core.settings.foreign import External, Forwarded, Obsolete
 from corral.core.settings.native import Compute, Devices, Positions, Weights
 from corral.core.settings.serving import Common, Drafts, PromptCache, Prompts
 
@@ -20,14 +21,15 @@ GROUPS: dict[str, type[Declared]] = {
     "Compute and memory": Compute,
     "GPUs": Devices,
     "RoPE and YaRN": Positions,
-    "Forwarded to an external backend": Forwarded,
+    "External backends": External,
+    "For transformers and external backends": Forwarded,
     "Obsolete": Obsolete,
 }
 
 
 # Pydantic lists the fields of the last base first.
 class Settings(
-    Obsolete, Forwarded, Positions, Devices, Compute, Weights, Drafts, PromptCache, Prompts, Common
+    Obsolete, Forwarded, External, Positions, Devices, Compute, Weights, Drafts, PromptCache, Prompts, Common
 ):
     def anchored(self, folder: Path) -> Self:
         """With each path made absolute. A draft model or a template is one only if such a file exists."""
@@ -41,6 +43,11 @@ class Settings(
                 may_be_other = name in ("draft_model", "chat_template")
                 if not may_be_other or os.path.exists(absolute(path)):  # noqa: PTH110 (never raises)
                     paths[name] = absolute(path)
+        if targets := backends.declared(self.external_grpc_backends):
+            paths["external_grpc_backends"] = tuple(
+                f"{name}:{target if backends.is_address(target) else absolute(target)}"
+                for name, target in targets.items()
+            )
         return self.model_copy(update=paths)
 
     def for_draft_model(self) -> "Settings":
@@ -50,7 +57,7 @@ class Settings(
     def unused(self) -> list[str]:
         """A line for each setting that asks for something which llama.cpp does not do."""
         forwarded = [
-            f"{name} is only for an external backend, and this model runs on llama.cpp."
+            f"{name} is only for transformers or an external backend, and this model runs on llama.cpp."
             for name in Forwarded.model_fields
             if getattr(self, name)
         ]

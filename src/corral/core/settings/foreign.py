@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from corral.core.declared import Declared
+from corral.core.settings import backends
 from corral.core.settings.values import OneOrSeveral, also
 
 
-class Forwarded(Declared):
+class External(Declared):
     external_grpc_backends: Annotated[tuple[str, ...], OneOrSeveral] = ()
     """LocalAI backends, each as name:host:port or name:executable."""
 
@@ -18,17 +19,34 @@ class Forwarded(Declared):
     grpc_attempts_sleep_time: float | None = Field(default=None, gt=0)
     """The seconds between those attempts. Default: 2."""
 
+    @field_validator("external_grpc_backends")
+    @classmethod
+    def _each_is_a_declaration(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
+        backends.declared(texts)
+        return texts
+
+
+class Forwarded(Declared):
+    backend_options: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    """An external backend's own options, each as name:value. In a model file, they are its `options`."""
+
     model_type: str | None = also("model_type", "type")
     """The model's class, for a Python backend."""
+
+    pipeline_type: str | None = None
+    """The pipeline, or for a reranker the language, for a Python backend."""
 
     quantization: str | None = None
     """The quantisation method, for vLLM and transformers."""
 
     tokenizer: str | None = None
-    """The tokenizer file, for RWKV."""
+    """A tokenizer's file or folder, in place of the model's own."""
 
     audio_path: str | None = None
     """A sample of the voice, for a speech backend."""
+
+    voice: str | None = None
+    """A speech backend's voice, for a request that names none."""
 
     autogptq_model_base_name: str | None = None
     """The name of AutoGPTQ's weights file."""

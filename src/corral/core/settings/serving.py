@@ -29,10 +29,10 @@ class Common(Declared):
     """How long a model stays loaded once idle, such as 5m. 0: unload at once. Default: until its room is needed."""
 
     backend: str | None = None
-    """What runs the model, by LocalAI's name for it. Default: llama-cpp."""
+    """What runs the model: llama-cpp, transformers or an external backend. Default: the one that can."""
 
     debug: bool = False
-    """Pass on llama.cpp's own log."""
+    """Pass on the backend's own log."""
 
     @model_validator(mode="after")
     def _the_pool_holds_a_window(self) -> Self:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from corral.catalog import ModelInfo
-from corral.catalog.header import read_header
+from corral.catalog.metadata import metadata_of
 from corral.chat.thinking import find_thinking
 from corral.client.async_engine import AsyncEngine
 from corral.core.errors import ModelError
@@ -44,9 +44,7 @@ def show(engine: AsyncEngine, name: str) -> Json:
     info = listing.named(engine, name)
     if info.problem:
         raise ModelError(info.problem)
-    metadata = {
-        key: value for key, value in read_header(info.path).metadata.items() if not key.startswith(_TEMPLATE)
-    }
+    metadata = {key: value for key, value in metadata_of(info).items() if not key.startswith(_TEMPLATE)}
     system = info.settings.get("system_prompt", "")
     pairs = [
         (key, json.dumps(value, ensure_ascii=False, default=str))
@@ -68,7 +66,7 @@ def show(engine: AsyncEngine, name: str) -> Json:
 
 def template_of(info: ModelInfo) -> str:
     """In Jinja."""
-    return str(info.settings.get("chat_template") or read_header(info.path).metadata.get(_TEMPLATE, ""))
+    return str(info.settings.get("chat_template") or metadata_of(info).get(_TEMPLATE, ""))
 
 
 def digest(*identity: object) -> str:
@@ -112,7 +110,7 @@ def _capabilities(info: ModelInfo) -> list[str]:
         "tools": info.kind == "chat",
         "thinking": find_thinking(template_of(info)),
         "vision": info.settings.get("mmproj"),
-        "insert": read_header(info.path).metadata.keys() & _INFILL_KEYS,
+        "insert": metadata_of(info).keys() & _INFILL_KEYS,
         "embedding": info.settings.get("embeddings"),
     }
     return [name for name, able in has.items() if able]

@@ -1,0 +1,137 @@
+"""An external backend's side of requests. Nothing says what it can do, so each call is simply tried."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from corral.backends import inputs
+from corral.backends.backend import Backend
+from corral.backends.external import fields
+from corral.backends.external.connection import Connection
+from corral.backends.external.loop import CallLoop, Calls, Job
+from corral.backends.external.prediction import Prediction
+from corral.backends.external.prompts import Prompts
+from corral.backends.external.protocol import messages
+from corral.core.errors import InvalidRequestError, WorkerError
+from corral.core.events import Done, Event, Segment, Spoken, Started, Tokenized, Transcription, Usage
+from corral.core.facts import ModelFacts
+from corral.core.loading import Loading
+from corral.core.requests import Embed, Generate, Request, Rerank, Speak, Tokenize, Transcribe
+from corral.engine.pooler import Pooling
+
+_PER_TOKEN_LAYOUT = 2
+
+
+class ExternalBackend(Backend[Job]):
+    def __init__(self, connection: Connection, loading: Loading, prompts: Prompts, facts: ModelFacts) -> None:
+        self.facts = facts
+        self.loop = CallLoop(connection, facts.parallel)
+        self._name, self._settings, self._prompts = connection.name, loading.settings, prompts
+        self._reference = fields.reference_of(loading)
+        self._repeated = fields.request_options(loading, facts.threads)
+
+    def prepare(self, request: Request) -> Job:
+        match request:
+            case Generate():
+                return Prediction(request, self._prompts, self._repeated)
+            case Embed():
+                return partial(self._embed, request)
+            case Rerank():
+                return partial(self._rerank, request)
+            case Speak():
+                return partial(self._speak, request)
+            case Transcribe():
+                return partial(self._transcribe, request)
+            case Tokenize(str(text), with_pieces=False):
+                return partial(self._tokenize, text)
+        raise InvalidRequestError(
+            "An external backend gives only the token ids of raw text: not a conversation's, and not their text."
+        )
+
+    def opening(self, job: Job) -> list[Event]:
+        return [Started()] if isinstance(job, Prediction) else []
+
+    def _tokenize(self, text: str, calls: Calls) -> Iterator[Event]:
+        message = messages.PredictOptions(Prompt=text, ModelIdentity=self._reference.name)
+        yield Tokenized(list(calls.unary("TokenizeString", message).tokens))
+        yield Done()
+
+    def _embed(self, request: Embed, calls: Calls) -> Iterator[Event]:
+        pooling, tokens = Pooling([], request.dimensions, request.normalize), 0
+        for index, text in enumerate(request.texts):
+            message = messages.PredictOptions(Embeddings=text)
+            message.MergeFrom(self._repeated)
+            result = calls.unary("Embedding", message)
+            if not result.embeddings:
+                raise WorkerError(
+                    f"The backend {self._name} gave no embedding. Set embeddings for the model."
+                )
+            values = np.array(result.embeddings, np.float32)
+            if result.layout == _PER_TOKEN_LAYOUT:
+                values = values.reshape(-1, result.dim).mean(0)
+            inputs.check_dimensions(request, len(values))
+            tokens += result.prompt_tokens
+            yield pooling.result(index, values)
+        yield Done(Usage(prompt_tokens=tokens))
+
+    def _rerank(self, request: Rerank, calls: Calls) -> Iterator[Event]:
+        message = messages.RerankRequest(
+            query=request.query, documents=request.documents, ModelIdentity=self._reference.name
+        )
+        result = calls.unary("Rerank", message)
+        scores = {document.index: document.relevance_score for document in result.results}
+        if scores.keys() != set(range(len(request.documents))):
+            raise WorkerError(f"The backend {self._name} did not score every document.")
+        for index, score in sorted(scores.items()):
+            yield Pooling([]).result(index, np.array([score], np.float32))
+        yield Done(Usage(prompt_tokens=result.usage.total_tokens))
+
+    def _speak(self, request: Speak, calls: Calls) -> Iterator[Event]:
+        weights = self._reference.folder / self._reference.name
+        with tempfile.TemporaryDirectory(prefix="corral-") as folder:
+            path = Path(folder, "speech.wav")
+            message = messages.TTSRequest(
+                text=request.text,
+                model=str(weights) if weights.exists() else self._reference.name,
+                dst=str(path),
+                voice=request.voice or self._settings.voice,
+                language=request.language or None,
+                instructions=request.instructions or None,
+                ModelIdentity=self._reference.name,
+            )
+            result = calls.unary("TTS", message)
+            if not result.success:
+                raise WorkerError(
+                    f"The backend {self._name} failed in TTS: {' '.join(result.message.split())}"
+                )
+            if not path.exists():
+                raise WorkerError(
+                    f"The backend {self._name} wrote no audio. It must share {Path(folder).parent}."
+                )
+            yield Spoken(path.read_bytes())
+        yield Done()
+
+    def _transcribe(self, request: Transcribe, calls: Calls) -> Iterator[Event]:
+        # Some backends know a format by its suffix. Nothing else of a client's name reaches the disk.
+        suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", request.filename)
+        with tempfile.TemporaryDirectory(prefix="corral-") as folder:
+            path = Path(folder, f"audio{suffix[0] if suffix else '.wav'}")
+            path.write_bytes(request.audio)
+            message = messages.TranscriptRequest(
+                dst=str(path),
+                language=request.language,
+                prompt=request.prompt,
+                temperature=request.temperature,
+                translate=request.translate,
+                threads=self.facts.threads,
+                ModelIdentity=self._reference.name,
+            )
+            result = calls.unary("AudioTranscription", message)
+        segments = tuple(Segment(one.start / 1e9, one.end / 1e9, one.text) for one in result.segments)
+        text = result.text or "".join(segment.text for segment in segments)
+        yield Transcription(text, segments, result.language, result.duration)
+        yield Done()

@@ -1,0 +1,95 @@
+"""A backend's program, which lives as long as the worker that started it."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from corral.core.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 5
+
+
+class Program:
+    def __init__(self, name: str, path: Path, *, echo: bool) -> None:
+        """`echo`: pass on what it prints."""
+        self.address = f"127.0.0.1:{_free_port()}"
+        self._name, self._echo, self._last_line = name, echo, ""
+        try:
+            self._process = subprocess.Popen(
+                [*_command(path), "--addr", self.address],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # That limit is for the worker's own NumPy.
+                env={key: value for key, value in os.environ.items() if key != "OPENBLAS_NUM_THREADS"},
+            )
+        except OSError as error:
+            raise ModelError(
+                f"The backend {name} cannot be started from {path} ({error.strerror}). Name an executable file."
+            ) from error
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        for data in self._process.stdout:
+            if line := data.decode(errors="replace").strip():
+                self._last_line = line
+                if self._echo:
+                    log.warning("%s: %s", self._name, line)
+
+    def fate(self, patience_seconds: float = 0) -> str | None:
+        """How it ended, if it has."""
+        try:
+            status = self._process.wait(patience_seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        self._reader.join(1)
+        if status < 0:
+            return signal.strsignal(-status)
+        return f"exit status {status}" + (f": {self._last_line:.300}" if self._last_line else "")
+
+    @property
+    def held_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return sum(process.memory_info().rss for process in _started())
+        return 0
+
+    def stop(self) -> None:
+        """Also what it started, since a run.sh does not pass a signal on."""
+        processes = _started()
+        for process in processes:
+            with suppress(psutil.Error):
+                process.terminate()
+        for process in psutil.wait_procs(processes, _EXIT_SECONDS)[1]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _started() -> list[psutil.Process]:
+    """A worker starts nothing else."""
+    return psutil.Process().children(recursive=True)
+
+
+def _command(path: Path) -> list[str]:
+    if path.is_dir():
+        return [str(path / "run.sh")]
+    return (
+        [sys.executable, str(path)] if path.suffix == ".py" and not os.access(path, os.X_OK) else [str(path)]
+    )
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port: int = server.getsockname()[1]
+        return port

@@ -1,0 +1,138 @@
+"""A loaded transformers model's side of requests. Only the arithmetic differs from llama.cpp's."""
+
+import inspect
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from corral.backends import inputs
+from corral.backends.backend import Backend
+from corral.backends.transformers.memory import Memory
+from corral.backends.transformers.vocab import TransformersVocab
+from corral.chat.images import Sight
+from corral.chat.prompts import Prompter
+from corral.core.events import Event
+from corral.core.facts import Forecast, Kind, ModelFacts
+from corral.core.loading import Loading
+from corral.core.pulse import Pulse
+from corral.core.requests import Embed, Generate, Request, Rerank
+from corral.core.vocab import Vocab
+from corral.engine.costs import StepCosts
+from corral.engine.generation import Generation
+from corral.engine.history import History
+from corral.engine.limits import Limits
+from corral.engine.pooler import Passage, Pooler, Pooling
+from corral.engine.runner import Runner
+from corral.engine.scheduler import Scheduler
+from corral.engine.turns import Turns
+from corral.llama import adapters
+from corral.llama.context import Floats
+from corral.llama.shape import STEP_TOKENS
+
+CHECKPOINTS_PER_LANE = 2
+_STEP_OUTPUTS = 64
+
+
+@dataclass(frozen=True)
+class _Templated:
+    vocab: Vocab
+    is_recurrent: bool
+    templates: dict[str, str] | str | None
+    sliding_window: int = 0
+
+    def template(self, name: str | None = None) -> str | None:
+        if isinstance(self.templates, dict):
+            return self.templates.get(name or "default")
+        return None if name else self.templates
+
+
+class TransformersBackend(Backend[Generation | Pooling]):
+    def __init__(self, model: Any, tokenizer: Any, loading: Loading, plan: Forecast) -> None:
+        self._model, self._settings, self._kind = model, loading.settings, loading.kind
+        size = model.get_input_embeddings().weight.shape[0]
+        vocab = self._vocab = TransformersVocab(tokenizer, size, getattr(model, "generation_config", None))
+        self._history, self._checkpointed = History(), False
+        self._generates = self._kind in ("chat", "completion")
+        self._embeds = self._kind == "embedding" or (self._generates and self._settings.embeddings)
+        pooler = Pooler(self._pool, plan.context, step_texts=1)
+        scheduler = self._scheduler = self._build_scheduler(plan) if self._generates else None
+        # A pooler alone is never given a generation, since `prepare` makes none.
+        self.loop = Turns(scheduler, pooler) if scheduler else pooler  # type: ignore[assignment]
+        templated = _Templated(vocab, self._checkpointed, tokenizer.chat_template)
+        self._prompter = Prompter(templated, self._settings, Sight(None, loading))
+        kind: Kind = ("chat" if self._prompter.chats else "completion") if self._generates else self._kind
+        self.facts = ModelFacts(
+            kind,
+            plan.context,
+            plan.kv_tokens,
+            torch.get_num_threads(),
+            memory=plan.memory,
+            devices=() if model.device.type == "cpu" else (str(model.device),),
+            chat_template=self._prompter.chat_template,
+            parallel=scheduler.planner.limits.most_running if scheduler else 1,
+            infills=vocab.infill.mid is not None,
+            bos=vocab.name(vocab.bos),
+            eos=vocab.name(vocab.eos),
+        )
+
+    def _build_scheduler(self, plan: Forecast) -> Scheduler:
+        started = time.perf_counter()
+        memory = Memory(self._model)
+        seconds = time.perf_counter() - started
+        self._checkpointed = not memory.trimmable
+        lanes, step_tokens = plan.kv_tokens // plan.context, self._settings.batch_tokens or STEP_TOKENS
+        limits = Limits(
+            plan.kv_tokens,
+            min(lanes, step_tokens - 1),
+            step_tokens,
+            min(_STEP_OUTPUTS, step_tokens),
+            recurrent=self._checkpointed,
+            checkpoints=CHECKPOINTS_PER_LANE * lanes,
+            parallel=self._settings.parallel,
+        )
+        _ = (
+            self._vocab.for_grammars
+        )  # Now, or the first request with a constraint would hold up every stream.
+        return Scheduler(Runner(memory, limits, StepCosts(seconds, limits.alike_tokens)))
+
+    def pulse(self) -> Pulse:
+        return self._scheduler.pulse() if self._scheduler else Pulse()
+
+    def set_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def prepare(self, request: Request) -> Generation | Pooling | list[Event]:
+        prompter, context = self._prompter, self.facts.context
+        match request:
+            case Generate() if self._generates:
+                adapters.scales_for(request.options, [])
+                prompts = [prompter.prompt(one, request.options, request.tenant) for one in request.prompts]
+                return Generation(request, prompts, self._vocab, context, self._checkpointed, self._history)
+            case Embed() if self._embeds:
+                size = self._model.config.get_text_config().hidden_size
+                return inputs.embedding(request, prompter, context, size)
+            case Rerank() if self._kind == "rerank":
+                return inputs.ranking(request, prompter, context)
+        return inputs.answer_at_once(request, self._kind, self._vocab, prompter)
+
+    def opening(self, job: Generation | Pooling) -> list[Event]:
+        return [job.started()] if isinstance(job, Generation) else []
+
+    def _pool(self, passages: list[Passage]) -> list[Floats]:
+        with torch.no_grad():
+            return [self._pooled(passage).float().cpu().numpy() for passage in passages]
+
+    def _pooled(self, passage: Passage) -> Any:
+        model = self._model
+        tokens = torch.tensor([passage.tokens], device=model.device)
+        if self._kind != "rerank":
+            states = model.base_model(tokens).last_hidden_state[0].float()
+            return {"cls": states[0], "last": states[-1]}.get(self._settings.pooling or "", states.mean(0))
+        arguments = {}
+        has_segments = getattr(model.config, "type_vocab_size", 0) > 1
+        if has_segments and "token_type_ids" in inspect.signature(model.forward).parameters:
+            arguments["token_type_ids"] = torch.zeros_like(tokens)
+            arguments["token_type_ids"][0, passage.second_segment :] = 1
+        return model(tokens, **arguments).logits[0]

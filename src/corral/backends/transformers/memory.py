@@ -1,0 +1,93 @@
+"""A transformers model's caches as the engine's memory, so that the same planner and scheduler run it."""
+
+import copy
+import inspect
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from corral.core.errors import ModelError
+from corral.llama.context import Floats, State
+
+# transformers has renamed the argument, and RWKV has a name of its own.
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
+
+
+@dataclass
+class _Lane:
+    cache: Any = None
+    length: int = 0
+
+
+class Memory:
+    """Each lane has a whole cache of its own, so a shared prefix saves time but no memory."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHES if name in self._arguments), "")
+        if not self._cache_name:
+            raise ModelError(f"{type(model).__name__} keeps no cache, so Corral cannot run it.")
+        self._lanes: dict[int, _Lane] = {}
+        self._runs: list[tuple[_Lane, Sequence[int], int]] = []
+        self._forward(probe := _Lane(), [0], outputs=1)
+        layers = set(map(type, getattr(probe.cache, "layers", ())))
+        # Given several tokens at once, Mamba's layers start from an empty state. Only attention is known not to.
+        self._resumes_singly = bool(layers - {DynamicLayer, DynamicSlidingWindowLayer})
+        self.trimmable = layers == {DynamicLayer}
+        """Otherwise the planner resumes only at a saved state, which here is the whole cache."""
+
+    def share(self, source: int, target: int, start: int, end: int) -> None:
+        if self.trimmable:  # Otherwise a `restore` follows.
+            self._lanes[target] = copy.deepcopy(self._lanes[source])
+            self.trim(target, end)
+
+    def trim(self, sequence: int, end: int) -> None:
+        if not end:
+            self._lanes.pop(sequence, None)
+        elif end < (lane := self._lanes[sequence]).length:
+            lane.cache.crop(end - lane.length)
+            lane.length = end
+
+    def save(self, sequence: int, *, running_only: bool) -> State:
+        """The state never leaves this process."""
+        return np.frombuffer(pickle.dumps(self._lanes[sequence]), np.uint8)
+
+    def restore(self, sequence: int, state: State, *, running_only: bool) -> None:
+        self._lanes[sequence] = pickle.loads(state.data)
+
+    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
+        lane = self._lanes.setdefault(sequence, _Lane())
+        assert lane.length == position
+        self._runs.append((lane, tokens, outputs))
+
+    def decode(self) -> Floats:
+        runs, self._runs = self._runs, []
+        return np.concatenate([self._run(*run) for run in runs])
+
+    def _run(self, lane: _Lane, tokens: Sequence[int], outputs: int) -> Floats:
+        if self._resumes_singly and lane.length:
+            rows = np.concatenate([self._forward(lane, [token], 1) for token in tokens])
+            return rows[len(rows) - outputs :]
+        return self._forward(lane, tokens, outputs)
+
+    def _forward(self, lane: _Lane, tokens: Sequence[int], outputs: int) -> Floats:
+        arguments = {self._cache_name: lane.cache, "use_cache": True}
+        if "logits_to_keep" in self._arguments:
+            arguments["logits_to_keep"] = max(outputs, 1)
+        with torch.no_grad():
+            result = self._model(torch.tensor([list(tokens)], device=self._model.device), **arguments)
+        lane.cache, lane.length = result[self._cache_name], lane.length + len(tokens)
+        logits = result.logits[0]
+        rows: Floats = logits[len(logits) - outputs :].float().cpu().numpy()
+        return rows
+
+    def _never(self, *_: object, **__: object) -> NoReturn:
+        raise AssertionError("Shifts, adapters and images are refused before they are planned.")
+
+    shift = adapt = decode_image = _never

@@ -1,0 +1,17 @@
+"""Reports the settings that a backend other than llama.cpp does nothing with."""
+
+import logging
+from collections.abc import Collection
+
+from corral.core.settings import Settings
+from corral.core.settings.foreign import External
+
+log = logging.getLogger(__name__)
+
+_FOR_EVERY_BACKEND = ("backend", "keep_alive", "debug", *External.model_fields)
+
+
+def report(settings: Settings, honoured: Collection[str], backend: str) -> None:
+    given = settings.model_dump(exclude_defaults=True)
+    if names := sorted(given.keys() - {*honoured, *_FOR_EVERY_BACKEND}):
+        log.warning("%s %s nothing on %s.", ", ".join(names), "does" if len(names) == 1 else "do", backend)

@@ -1,0 +1,112 @@
+"""A transformers checkpoint that is run as it is, and not converted. Its config.json stands for it."""
+
+import math
+import re
+from pathlib import Path, PurePath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from corral.catalog.convert import Checkpoint
+from corral.catalog.convert.checkpoint import UnconvertibleError
+from corral.catalog.convert.config import read_config
+from corral.catalog.convert.pooling import read_pooling
+from corral.catalog.filenames import model_parts
+from corral.catalog.summary import Summary, abilities
+from corral.core.errors import ModelError
+from corral.core.facts import Kind
+from corral.core.settings.backends import CONFIG
+
+AUTOGPTQ = "quantize_config.json"
+_SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+
+
+def needs_transformers(checkpoint: Checkpoint) -> bool:
+    """Its config rules a conversion out, and is of a kind that transformers can run for us."""
+    try:
+        read_config(checkpoint)
+    except UnconvertibleError:
+        return _kind(checkpoint) is not None
+    except ModelError:  # The conversion says what is wrong.
+        return False
+    return checkpoint.has(AUTOGPTQ)
+
+
+def is_small_file(path: PurePath) -> bool:
+    """Whether transformers may read this file of a repository, other than for weights."""
+    in_reach = len(path.parts) == 1 or re.fullmatch(r"\w*Pooling|additional_chat_templates", path.parts[0])
+    return bool(in_reach) and path.suffix in _SMALL_SUFFIXES and path.name != "corral.json"
+
+
+def summarize(path: Path) -> Summary:
+    checkpoint = Checkpoint(path.parent, str(path.parent))
+    config, kind = checkpoint.read(CONFIG, dict[str, Any]), _kind(checkpoint)
+    if kind is None:
+        raise ModelError(f"{path.parent} is no language model, encoder or reranker; choose another model.")
+    template = chat_template(path.parent)
+    quantized = config.get("quantization_config")
+    method = quantized.get("quant_method") if isinstance(quantized, dict) else None
+    method = method or (
+        "gptq" if checkpoint.has(AUTOGPTQ) else config.get("dtype") or config.get("torch_dtype")
+    )
+    return Summary(
+        architecture=str(config.get("model_type")),
+        parameters=sum(map(_count_values, _weights(path))),
+        trained_context=_number(config, "max_position_embeddings", "n_positions", "context_length"),
+        width=_number(config, "hidden_size", "n_embd"),
+        kind="chat" if kind == "completion" and template else kind,
+        abilities=abilities(template),
+        precision=method and str(method),
+    )
+
+
+def chat_template(folder: Path) -> str:
+    checkpoint = Checkpoint(folder, str(folder))
+    if checkpoint.has("chat_template.jinja"):
+        return checkpoint.text("chat_template.jinja")
+    template = checkpoint.settings("tokenizer_config.json").get("chat_template", "")
+    return template if isinstance(template, str) else str(template[0].get("template", ""))
+
+
+def pooling(folder: Path) -> str | None:
+    """As its sentence-transformers files say."""
+    try:
+        mode = read_pooling(Checkpoint(folder, str(folder)), "generate")
+    except UnconvertibleError as error:
+        cause = str(error).replace("llama.cpp", "Corral")
+        raise ModelError(f"{folder} cannot embed here: {cause}; use an external backend.") from None
+    return mode.name.lower() if mode else None
+
+
+def _kind(checkpoint: Checkpoint) -> Kind | None:
+    config = checkpoint.settings(CONFIG)
+    names = config.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    if config.get("is_encoder_decoder"):
+        return None
+    if name.endswith("ForSequenceClassification"):
+        return (
+            "rerank" if _number(config, "num_labels") == 1 or len(config.get("id2label", "")) == 1 else None
+        )
+    if name.endswith(("ForCausalLM", "LMHeadModel")):
+        return "embedding" if checkpoint.has("modules.json") else "completion"
+    reads_text = "vocab_size" in config and name.endswith(("Model", "ForMaskedLM"))
+    return "embedding" if reads_text else None
+
+
+def _weights(path: Path) -> list[Path]:
+    if weights := model_parts(path)[1:]:
+        return weights
+    raise ModelError(f"{path.parent} has no safetensors files; save the model with save_pretrained.")
+
+
+def _count_values(path: Path) -> int:
+    try:
+        with safe_open(path, "numpy") as file:
+            return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"{path} is truncated or damaged ({error}); download it again.") from error
+
+
+def _number(config: dict[str, Any], *spellings: str) -> int | None:
+    return next((value for key in spellings if isinstance(value := config.get(key), int)), None)

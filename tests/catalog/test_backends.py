@@ -1,0 +1,84 @@
+"""Which backend a model goes to."""
+
+import shutil
+import sys
+
+import pytest
+
+from corral.backends.choice import loader_for
+from corral.catalog import Catalog
+from corral.core.errors import InvalidRequestError, ModelError
+from corral.core.loading import Loading, Reference
+from corral.core.settings import Settings
+from tests.catalog.checkpoints import add_modules, edit_json
+
+
+@pytest.fixture
+def gptj(checkpoint, models):
+    edit_json(checkpoint / "config.json", architectures=["GPTJForCausalLM"], model_type="gptj")
+    return shutil.copytree(checkpoint, models / "gptj")
+
+
+def test_a_folder_that_cannot_be_converted_goes_to_transformers(catalog, gptj):
+    (info,) = catalog.list()
+    assert (info.name, info.backend, info.kind, info.problem) == ("gptj", "transformers", "chat", None)
+    assert (info.architecture, info.quantization, info.trained_context) == ("gptj", "float32", 256)
+    assert catalog.find("gptj").path == catalog.resolve(str(gptj)).path == gptj / "config.json"
+
+
+def test_one_that_can_stays_as_it_is_only_if_asked(catalog, home, checkpoint):
+    assert catalog.describe(catalog.resolve(str(checkpoint)).name).backend == "llama-cpp"
+    asking = Catalog(home, settings=Settings(backend="transformers"))
+    assert (
+        catalog.resolve("tiny:safetensors").path == asking.resolve("tiny").path == checkpoint / "config.json"
+    )
+
+
+def test_a_repository_is_stored_as_it_is_and_can_be_removed(catalog, hub, checkpoint):
+    edit_json(checkpoint / "config.json", architectures=["MPNetModel"])
+    add_modules(checkpoint, "Pooling", pooling_mode_cls_token=True)
+    (checkpoint / "pytorch_model.bin").write_text("a pickle")
+    shutil.copytree(checkpoint, hub.root / "owner/encoder")
+    file = catalog.resolve("owner/encoder")
+    assert (file.name, file.kind, file.settings) == ("owner/encoder", "embedding", {"pooling": "cls"})
+    assert "pytorch_model.bin" not in [name for name, _ in hub.downloads]
+    assert catalog.find("owner/encoder:safetensors") == file
+    assert catalog.remove("owner/encoder") > (checkpoint / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize("name", ["gpt4all-j", "gptj", "rwkv"])
+def test_an_old_name_leads_to_the_backend_that_can_load_the_files(catalog, models, gptj, dense, name):
+    for model, weights in (("a", gptj), ("b", dense)):
+        (models / f"{model}.yaml").write_text(f"backend: {name}\nmodel: {weights}")
+    assert [catalog.describe(model).backend for model in "ab"] == ["transformers", "llama-cpp"]
+
+
+def test_a_backend_that_cannot_load_the_files_is_a_problem(catalog, models, dense):
+    (models / "a.yaml").write_text(f"backend: autogptq\nmodel: {dense}")
+    assert "`backend` is autogptq, which cannot load" in catalog.describe("a").problem
+
+
+def test_an_external_backend_must_be_declared_and_not_by_the_models_file(catalog, home, models):
+    (models / "a.yaml").write_text("backend: vllm\nmodel: owner/x\nexternal_grpc_backends: vllm:/bin/true")
+    assert "--external-grpc-backends vllm:" in catalog.describe("a").problem
+    file = Catalog(home, [models], settings=Settings(external_grpc_backends="a:b,vllm:host:1")).find("a")
+    assert (file.reference, file.settings) == (Reference("owner/x", models), {"backend": "vllm"})
+    assert "never starts a program" in file.warnings[0]
+    with pytest.raises(InvalidRequestError, match="not name:host:port"):
+        Settings.from_keywords({"external_grpc_backends": "vllm"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, r"pip install '\.\[transformers\]'"),
+        ({"backend": "own", "external_grpc_backends": "own:localhost:1"}, r"pip install '\.\[grpc\]'"),
+        ({"backend": "whisper"}, "no backend 'whisper'"),
+        ({"backend": "llama-cpp"}, "llama-cpp cannot load"),
+    ],
+)
+def test_a_backend_that_is_not_there_says_how_to_get_it(gptj, monkeypatch, settings, cause):
+    for module in ("torch", "grpc"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModelError, match=cause):
+        loader_for(Loading([gptj / "config.json"], "chat", None, gptj, Settings(**settings)), 2**40)

@@ -1,0 +1,186 @@
+"""External backends: what they are sent, and each way in which one can let us down."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+import corral
+from tests.extras.described import PEER, describe
+from tests.processes import eventually, has_ended
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("mirror", "whole", "crash", "refuse"):
+        describe(folder, name, "owner/weights", backend="peer", options=[name])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
+    with corral.Engine(models_dir=folder, threads=1, external_grpc_backends=f"peer:{PEER}") as engine:
+        yield engine
+
+
+def told(engine, model="mirror", prompt="Hi", **options):
+    return json.loads(engine.complete(model, prompt, **options).text)
+
+
+def test_settings_are_forwarded(engine, folder):
+    (folder / "weights.bin").touch()
+    (folder / "adapter.bin").touch()
+    (folder / "full.yaml").write_text(
+        "backend: peer\n"
+        "parameters: {model: weights.bin, tokenizer: rwkv.json, batch: 64, rope_freq_base: 5000}\n"
+        "context_size: 700\nf16: true\ncuda: true\ngpu_layers: 3\nmain_gpu: '1'\ntensor_split: 3/1\n"
+        "type: Mamba\nquantization: awq\nvall-e: {audio_path: me.wav}\ntrust_remote_code: true\n"
+        "lora_adapter: adapter.bin\nlora_base: base.bin\nlora_scale: 0.5\nn_draft: 4\n"
+        "autogptq: {model_base_name: gptq-4bit, device: cpu, triton: true, use_fast_tokenizer: true}\n"
+        "options: ['speaker:en', 'speed: 2', pitch: low]\n"
+    )
+    seen = told(engine, "full")
+    repeated = {"Threads": 1, "MainGPU": "1", "TensorSplit": "3,1", "RopeFreqBase": 5000}
+    seen["load"].pop("Seed", None)
+    assert seen["load"] == repeated | {
+        "Model": "weights.bin", "ModelFile": str(folder / "weights.bin"), "ModelPath": str(folder),
+        "Tokenizer": "rwkv.json", "NBatch": 64, "ContextSize": 700, "F16Memory": True, "CUDA": True,
+        "NGPULayers": 3, "Type": "Mamba", "Quantization": "awq", "AudioPath": "me.wav", "TrustRemoteCode": True,
+        "LoraAdapter": str(folder / "adapter.bin"), "LoraBase": "base.bin", "LoraScale": 0.5,
+        "ModelBaseName": "gptq-4bit", "Device": "cpu", "UseTriton": True, "UseFastTokenizer": True,
+        "Options": ["speaker:en", "speed: 2", "pitch:low"],
+    }  # fmt: skip
+    assert seen["predict"].items() >= (repeated | {"Batch": 64, "NDraft": 4, "F16KV": True}).items()
+
+
+def test_options_are_forwarded_and_split_characters_joined(engine):
+    options = {
+        "max_tokens": 9,
+        "temperature": 0.5,
+        "top_k": 7,
+        "top_p": 0.25,
+        "min_p": 0.125,
+        "seed": 2**31 + 3,
+    }
+    options |= {"repeat_penalty": 1.5, "repeat_last_n": 9, "stop": "\0", "logit_bias": {5: -1}, "mirostat": 2}
+    options |= {"negative_prompt": "no", "guidance_scale": 2, "n_keep": 3, "ignore_eos": True}
+    reply = engine.complete("mirror", "Grüße 🦙", **options)
+    assert json.loads(reply.text)["predict"] == {
+        "Prompt": "Grüße 🦙", "Tokens": 9, "Temperature": 0.5, "TopK": 7, "TopP": 0.25, "MinP": 0.125, "Seed": 3,
+        "Penalty": 1.5, "Repeat": 9, "StopPrompts": ["\0"], "LogitBias": '{"5": -1.0}', "Mirostat": 2,
+        "MirostatTAU": 5, "MirostatETA": 0.1, "NegativePrompt": "no", "NegativePromptScale": 2, "NKeep": 3,
+        "IgnoreEOS": True, "TypicalP": 1, "TailFreeSamplingZ": 1, "Threads": 1, "PromptCacheAll": True,
+        "ModelIdentity": "owner/weights",
+    }  # fmt: skip
+    assert "counts no tokens" in reply.warning
+
+
+def test_without_a_template_the_backend_gets_the_messages(engine):
+    seen = json.loads(engine.chat("mirror", [{"role": "user", "content": ["See ", {"image": b"png"}]}]).text)
+    assert seen["predict"].items() >= {"UseTokenizerTemplate": True, "Images": ["cG5n"]}.items()
+    assert seen["predict"]["Messages"] == [{"role": "user", "content": "See "}]
+
+
+def test_the_backends_own_tool_calls_come_through(engine):
+    reply = engine.chat("mirror", "Weather?", tools=[{"name": "weather"}])
+    assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"city": "Oslo"})]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"json_schema": {}},
+        {"logprobs": 0},
+        {"dry_multiplier": 1},
+        {"min_tokens": 2},
+        {"reasoning_effort": "low"},
+    ],
+    ids=min,
+)
+def test_an_option_without_a_field_is_refused_by_name(engine, option):
+    with pytest.raises(corral.InvalidRequestError, match=f"cannot honour {min(option)}"):
+        engine.chat("mirror", "Hi", **option)
+
+
+def test_a_backend_that_cannot_stream_gives_one_piece(engine):
+    (delta, *_) = deltas = list(engine.stream_complete("whole", "Hi"))
+    assert json.loads(delta.text)["predict"]["Prompt"] == "Hi"
+    assert deltas[-1].finish_reason == "stop"
+
+
+def test_a_missing_or_failing_call_costs_only_its_request(engine):
+    pid = told(engine)["pid"]
+    with pytest.raises(corral.InvalidRequestError, match="peer has no Embedding call"):
+        engine.embed("mirror", "Hi")
+    with pytest.raises(corral.WorkerError, match=r"failed in PredictStream: .*out of memory"):
+        engine.complete("mirror", "fail")
+    assert told(engine)["pid"] == pid
+
+
+def test_a_backend_that_dies_fails_its_request_and_is_started_again(engine):
+    pid = told(engine)["pid"]
+    with pytest.raises(corral.WorkerError, match="the backend peer died, exit status 7"):
+        engine.complete("mirror", "die")
+    assert told(engine)["pid"] != pid
+
+
+def test_a_backend_goes_with_a_worker_that_is_killed(engine):
+    backend = psutil.Process(told(engine, "whole")["pid"])
+    backend.parent().kill()
+    assert eventually(lambda: has_ended(backend))
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("crash", r"ended as it started \(exit status 3: no CUDA here\)"),
+        ("refuse", "owner/weights: no such weights"),
+    ],
+)
+def test_a_load_that_fails_gives_the_backends_words(engine, model, cause):
+    with pytest.raises(corral.ModelError, match=cause):
+        engine.load(model)
+
+
+@contextmanager
+def running(address, unready_for=0):
+    environment = os.environ | {"PEER_UNREADY_FOR": str(unready_for)}
+    with subprocess.Popen([sys.executable, PEER, "--addr", address], env=environment) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_server_is_awaited_and_given_its_model_again_after_a_restart(folder, monkeypatch):
+    monkeypatch.setenv("LOCALAI_GRPC_AUTH_TOKEN", "sesame")
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+    polling = {"grpc_attempts": 200, "grpc_attempts_sleep_time": 0.2, "hang_timeout": 2}
+    with corral.Engine(models_dir=folder, external_grpc_backends=f"peer:{address}", **polling) as engine:
+        with pytest.raises(
+            corral.ModelError, match=r"not ready after 2 attempts, 0.2 s apart \(it does not answer"
+        ):
+            engine.load("mirror", grpc_attempts=2)
+        with running(address, unready_for=15):
+            assert told(engine)["metadata"]["authorization"] == "Bearer sesame"
+        assert eventually(lambda: not engine.status())
+        with running(address) as server:
+            assert told(engine)["load"]["Model"] == "owner/weights"
+            engine.unload("mirror")
+            assert server.poll() is None
+
+
+def test_a_target_that_is_nothing_is_named(folder):
+    with (
+        corral.Engine(models_dir=folder, external_grpc_backends=f"peer:{folder}/absent") as engine,
+        pytest.raises(corral.ModelError, match="absent, which is no file and no host:port"),
+    ):
+        engine.load("mirror")
