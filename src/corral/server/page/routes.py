@@ -3,6 +3,7 @@
 import asyncio
 
 from fastapi import APIRouter, Response
+from fastapi.encoders import jsonable_encoder
 
 from corral.catalog import ModelFile, ModelInfo
 from corral.server import wire
@@ -38,4 +39,4 @@ def _entry(model: ModelFile | ModelInfo, info: ModelInfo | None) -> wire.Json:
     """A model that was named on the command line may not be listed."""
     facts = {name: getattr(info, name) for name in _FACTS} if info else {"kind": model.kind}
     settings = {name: value for name, value in model.settings.items() if name in OPEN_SETTINGS}
-    return {"name": model.name, **facts, "settings": settings, "defaults": dict(model.defaults)}
+    return {"name": model.name, **facts, "settings": settings, "defaults": jsonable_encoder(model.defaults)}
