@@ -40,9 +40,7 @@ def is_small_file(path: PurePath) -> bool:
 
 def summarize(path: Path) -> Summary:
     checkpoint = Checkpoint(path.parent, str(path.parent))
-    config, kind = checkpoint.read(CONFIG, dict[str, Any]), _kind(checkpoint)
-    if kind is None:
-        raise ModelError(f"{path.parent} is no language model, encoder or reranker; choose another model.")
+    config, kind = checkpoint.read(CONFIG, dict[str, Any]), kind_of(checkpoint)
     template = chat_template(path.parent)
     quantized = config.get("quantization_config")
     method = quantized.get("quant_method") if isinstance(quantized, dict) else None
@@ -65,7 +63,10 @@ def chat_template(folder: Path) -> str:
     if checkpoint.has("chat_template.jinja"):
         return checkpoint.text("chat_template.jinja")
     template = checkpoint.settings("tokenizer_config.json").get("chat_template", "")
-    return template if isinstance(template, str) else str(template[0].get("template", ""))
+    match template:
+        case [{"template": first}, *_]:
+            return str(first)
+    return str(template)
 
 
 def pooling(folder: Path) -> str | None:
@@ -78,6 +79,12 @@ def pooling(folder: Path) -> str | None:
     return mode.name.lower() if mode else None
 
 
+def kind_of(checkpoint: Checkpoint) -> Kind:
+    if kind := _kind(checkpoint):
+        return kind
+    raise ModelError(f"{checkpoint.source} is no decoder, text encoder or reranker; choose another model.")
+
+
 def _kind(checkpoint: Checkpoint) -> Kind | None:
     config = checkpoint.settings(CONFIG)
     names = config.get("architectures")
@@ -85,8 +92,9 @@ def _kind(checkpoint: Checkpoint) -> Kind | None:
     if config.get("is_encoder_decoder"):
         return None
     if name.endswith("ForSequenceClassification"):
+        labels = config.get("id2label")
         return (
-            "rerank" if _number(config, "num_labels") == 1 or len(config.get("id2label", "")) == 1 else None
+            "rerank" if (len(labels) if isinstance(labels, dict) else config.get("num_labels")) == 1 else None
         )
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         return "embedding" if checkpoint.has("modules.json") else "completion"

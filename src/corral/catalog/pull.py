@@ -83,7 +83,7 @@ class _Pull:
             repository.download(settings, checkpoint.folder, lambda _done, _total: None)
             is_default = checkpoints.needs_transformers(checkpoint)
             if self.origin.quant == SAFETENSORS or (is_default and not self.origin.quant):
-                return self._download_checkpoint(repository, checkpoint.folder, is_default)
+                return self._download_checkpoint(repository, checkpoint, is_default)
             conversion = Conversion(checkpoint, self.origin.quant)
             weights = [PurePosixPath(name) for name in checkpoint.weight_files()]
             repository.download(weights, checkpoint.folder, self._reporter("downloading"))
@@ -95,14 +95,17 @@ class _Pull:
         shutil.rmtree(checkpoint.folder)
         return model
 
-    def _download_checkpoint(self, repository: Repository, folder: Path, is_default: bool) -> Candidate:
+    def _download_checkpoint(
+        self, repository: Repository, checkpoint: Checkpoint, is_default: bool
+    ) -> Candidate:
+        checkpoints.kind_of(checkpoint)  # Refuse before the weights come.
         small = [path for path in repository.files if checkpoints.is_small_file(path) and str(path) != CONFIG]
         weights = safetensors_among(path for path in repository.files if len(path.parts) == 1)
         names = [PurePosixPath(CONFIG), *small, *weights]
-        files = repository.download(names, folder, self._reporter("downloading"))
+        files = repository.download(names, checkpoint.folder, self._reporter("downloading"))
         checkpoints.summarize(files[0])
         model = self._publish(files, SAFETENSORS, SAFETENSORS if is_default else None, repository.commit)
-        shutil.rmtree(folder)
+        shutil.rmtree(checkpoint.folder)
         return model
 
     def _convert(self, conversion: Conversion, revision: str) -> Candidate:

@@ -23,7 +23,7 @@ class Prediction:
     def __init__(self, request: Generate, prompts: Prompts, repeated: Any) -> None:
         """`repeated` has the fields that every request carries."""
         self._request, options = request, request.options
-        self._echoes = request.echo or options.echo
+        self._echoes = options.echo
         self._messages = [
             _merged(repeated, prompt, fields.sampling(options, stream))
             for prompt in map(prompts.fields, request.prompts)
