@@ -45,6 +45,15 @@ def serve(
             help="A file that describes one model or a list of them.",
         ),
     ] = None,
+    drain_seconds: Annotated[
+        float,
+        typer.Option(
+            envvar="CORRAL_DRAIN_SECONDS",
+            min=0,
+            max=86_400,
+            help="How long running requests may go on after SIGTERM or Ctrl-C.",
+        ),
+    ] = 5,
     *,
     access: dict[str, Any],
     hosting: dict[str, Any],
@@ -81,7 +90,7 @@ def serve(
     with (
         logging_to_stderr(logged),
         closing(engine),
-        listening(service, host, port) as url,
+        listening(service, host, port, drain_seconds) as url,
         suppress(KeyboardInterrupt),
     ):
         for model in models or ():

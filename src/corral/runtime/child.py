@@ -56,6 +56,7 @@ class Child:
         self._preparers = _by_tenant(_PREPARED_REQUESTS)
         self._fetchers = _by_tenant(_FETCHING_REQUESTS)
         """Prepare the requests that wait for another server, so that those hold up no others."""
+        self._is_draining = False
         self._backend: Backend[Any]
 
     def listen(self, inbox: Iterator[Message]) -> None:
@@ -78,7 +79,7 @@ class Child:
                     case Probe():
                         self._chores.put(lambda: self._outbox.send(self._backend.pulse()))
                     case Unload():
-                        self.unload()
+                        self._chores.put(self._unload)
                         return
         except Exception:
             traceback.print_exc()
@@ -93,6 +94,8 @@ class Child:
             while not (loop.busy and self._chores.empty()):
                 if self._chores.empty():
                     self._outbox.send_held()
+                    if self._is_draining and not self._preparing:
+                        self._unload()
                 self._chores.get()()
             self._outbox.put(loop.step(), brisk=loop.brisk)
 
@@ -106,17 +109,16 @@ class Child:
         except CorralError as error:
             self._outbox.send(Refused(Failed.of(error)))
             os._exit(1)
-        # A service manager sends this to the parent and its workers alike.
-        signal.signal(signal.SIGTERM, lambda *_: self.unload())
+        # A service manager sends this to the parent and its workers alike. The parent says when time is up.
+        signal.signal(signal.SIGTERM, lambda *_: self._chores.put(self._drain))
         gc.freeze()  # Or a full collection would walk every module between two tokens.
         self._outbox.send(Loaded(self._backend.facts))
 
     def _report(self, fraction: float) -> None:
         self._outbox.send(Progressed(fraction))
 
-    def unload(self) -> None:
-        """Safe from any thread, and from a signal handler."""
-        self._chores.put(self._unload)
+    def _drain(self) -> None:
+        self._is_draining = True
 
     def _unload(self) -> None:
         self._backend.loop.close()

@@ -11,12 +11,10 @@ from corral.core.errors import InvalidRequestError
 from corral.server.app import create_app
 from corral.server.service import Service
 
-_DRAIN_SECONDS = 5
-
 
 @contextmanager
-def listening(service: Service, host: str, port: int) -> Iterator[str]:
-    """Gives the server's URL. On leaving, running requests get a few seconds, and the engine closes."""
+def listening(service: Service, host: str, port: int, drain_seconds: float) -> Iterator[str]:
+    """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
     config = uvicorn.Config(
         create_app(service),
         log_config=None,
@@ -36,7 +34,7 @@ def listening(service: Service, host: str, port: int) -> Iterator[str]:
             yield url
         finally:
             server.should_exit = True
-            thread.join(_DRAIN_SECONDS)
+            thread.join(drain_seconds)
             service.engine.close()  # What is still running now ends in an error that its client can read.
             thread.join(1)
 
