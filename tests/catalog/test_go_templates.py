@@ -100,6 +100,7 @@ def test_text_never_becomes_code(text):
         ('{{ define "x" }}{{ end }}', "`define`, which is not supported"),
         ('{{ template "x" . }}', "`template`, which is not supported"),
         ('{{ now | date "2006" }}', "`now`, which is not supported"),
+        ('{{ "\\ud800" }}', "half of a surrogate pair"),
         ("{{ .Txet }}", "the field `.Txet`"),
         ("{{ .Text 1 }}", "not a function"),
         ("{{ if .On }}{{ $x := 1 }}{{ end }}{{ $x }}", r"`\$x` before it is declared"),

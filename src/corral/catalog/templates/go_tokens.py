@@ -61,7 +61,10 @@ def split(template: GoTemplate) -> Iterator[str | Action]:
 def unquote(token: str) -> str:
     if token.startswith("`"):
         return token[1:-1]
-    return token[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+    text = token[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("spells half of a surrogate pair")
+    return text
 
 
 @lru_cache(maxsize=1024)
