@@ -61,7 +61,7 @@ class Loaded:
 
     def complete(self, prompt, **options):
         options = corral.Options(**{"temperature": 0, "max_tokens": 12, "ignore_eos": True} | options)
-        return corral.Reply.collect(self.run(requests.complete(prompt, options, echo=False)))
+        return corral.Reply.collect(self.run(requests.complete(prompt, options)))
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
-from corral.backends import llamacpp
 from corral.backends.backend import Backend
+from corral.backends.choice import loader_for
 from corral.chat import image_sources
 from corral.core import tenants
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
@@ -84,8 +84,7 @@ class Child:
         except Exception:
             traceback.print_exc()
             os._exit(1)
-        # The parent is gone. The main thread may be deep in native code.
-        os._exit(0)
+        _exit_as_orphan()
 
     def run(self) -> None:
         self._chores.get()()
@@ -103,7 +102,7 @@ class Child:
         loading = message.loading
         threads = loading.settings.threads or machine.usable_cores()
         try:
-            loader = llamacpp.Loader(loading, message.ceiling_bytes)
+            loader = loader_for(loading, message.ceiling_bytes)
             self._outbox.send(Measured(loader.least_bytes, loader.wanted))
             self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
         except CorralError as error:
@@ -166,6 +165,12 @@ def _exit_with(parent: int) -> None:
     """The pipe stays open past the parent's death if the parent forked."""
     while os.getppid() == parent:
         time.sleep(1)
+    _exit_as_orphan()
+
+
+def _exit_as_orphan() -> NoReturn:
+    """The main thread may be deep in native code. An external backend's program goes too."""
+    machine.end_group(os.getpid())
     os._exit(0)
 
 
