@@ -100,6 +100,13 @@ def test_text_counts_wherever_it_is(team, field):
     assert (reply.status_code, "--max-text" in reply.text) == (400, True)
 
 
+@pytest.mark.parametrize(
+    ("start", "is_measured"), [(b" \n", True), (b"\xef\xbb\xbf", True), (b"\r\n--", False)]
+)
+def test_json_is_measured_however_it_starts_and_an_upload_is_not(team, start, is_measured):
+    assert ("--max-nesting" in team.post("ann", CHAT, content=start + b"[" * 50).text) == is_measured
+
+
 def test_a_body_of_unknown_length_is_cut_off_at_the_limit(team):
     reply = team.post("ann", "/v1/messages", content=(b" " * 100_000 for _ in range(4)))
     assert (reply.status_code, reply.json()["error"]["type"]) == (413, "request_too_large")

@@ -44,7 +44,7 @@ class KeyFile:
     def read(self) -> list[Key]:
         try:
             return msgspec.json.decode(self.path.read_bytes(), type=_Stored).keys
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
             raise CorralError(f"{self.path} cannot be read ({error.strerror}). Check its rights.") from None

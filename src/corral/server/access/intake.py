@@ -9,6 +9,9 @@ from corral.core.access import RequestLimits
 from corral.server.access.outline import Outline
 from corral.server.access.refusals import OverLimitError
 
+# Of an array or object in any encoding.
+_JSON_STARTS = b"[{\xef\xfe\xff\0"
+
 
 class Intake:
     """One body. It counts against its tenant in `held` until `release`."""
@@ -36,8 +39,8 @@ class Intake:
         self._held[self._tenant] -= self._bytes
 
     def _take(self, chunk: bytes) -> None:
-        # An uploaded form starts with a boundary. Its content type is no guide, since any is read as JSON.
-        if not self._bytes and not chunk.startswith(b"-"):
+        # Not for an uploaded form or file. The content type is no guide, since any is read as JSON.
+        if not self._bytes and chunk.lstrip()[:1] in _JSON_STARTS:
             self._outline = Outline()
         self._bytes += len(chunk)
         self._held[self._tenant] += len(chunk)
