@@ -291,7 +291,7 @@ def test_too_long_a_prompt_is_refused_in_the_usual_words(http, stream):
         ("/completion", {"prompt": "a", "post_sampling_probs": True}, 400, "post_sampling_probs"),
         ("/completion", {"prompt": "a", "grammar": "root ::= (", "stream": True}, 400, "grammar"),
         ("/completion", {"prompt": "a", "model": "nobody"}, 404, "nobody"),
-        ("/infill", {"input_prefix": "a", "input_suffix": "b"}, 501, "code model"),
+        ("/infill", {"input_prefix": "a", "input_suffix": "b"}, 400, "code model"),
         ("/embedding", {"content": [1, 2]}, 400, "token ids"),
         ("/lora-adapters", [{"id": 3, "scale": 1}], 400, "no adapter 3"),
         ("/lora-adapters", {"id": 0}, 400, "JSON list"),

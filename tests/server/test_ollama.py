@@ -191,6 +191,7 @@ def test_embeddings(server, client):
         ("generate", {"prompt": "a", "suffix": "b"}, 400, "filling in the middle"),
         ("generate", {"prompt": "[img-1]", "raw": True, "images": ["AAAA"]}, 400, "[img-1]"),
         ("chat", {"messages": [{"role": "robot", "content": "a"}]}, 400, "role"),
+        ("copy", {"source": "", "destination": "a"}, 400, "source"),
         ("push", {}, 501, "no registry"),
         ("blobs/sha256:00", {}, 501, "--models-dir"),
         ("me", {}, 404, "no such route"),

@@ -45,7 +45,7 @@ async def complete(body: CompletionBody, service: Ready) -> Response:
 @router.post("/infill")
 async def infill(body: InfillBody, service: Ready) -> Response:
     if not (await service.facts(service.model(body.model))).infills:
-        raise HttpError(501, "This model has no tokens for filling in the middle. Choose a code model.")
+        raise HttpError(400, "This model has no tokens for filling in the middle. Choose a code model.")
     return await _generate(body, service)
 
 

@@ -49,7 +49,7 @@ class CreateBody(ProgressBody):
 
 
 class CopyBody(Declared):
-    source: str
+    source: str = Field(min_length=1)
     destination: str = Field(min_length=1)
 
 
