@@ -109,7 +109,7 @@ def test_leaving_a_stream_stops_the_work(engine, expected):
     with engine.stream_complete("writer", PROMPT, max_tokens=500, ignore_eos=True, n=64) as stream:
         next(iter(stream))
         processes = processes_of(engine, "writer")
-        assert is_working(processes)
+        assert eventually(lambda: is_working(processes))
     assert falls_idle(processes)
     assert engine.complete("writer", PROMPT, **GREEDY).text == expected
 

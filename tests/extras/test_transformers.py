@@ -1,6 +1,7 @@
 """Tiny random checkpoints that llama.cpp cannot load, against transformers' own output. They run in this process."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -98,6 +99,27 @@ def test_cold_chunked_shared_and_resumed_runs_equal_transformers(folders, kind):
             expected = [own[index, token].item() for index, token in enumerate(tokens)]
             assert [one.logprob for one in choice.logprobs] == pytest.approx(expected, abs=2e-3)
     assert cached[:2] == [0, len(start) - 1]
+
+
+@pytest.mark.parametrize("kind", ["GPTJForCausalLM", "RwkvForCausalLM"])
+def test_options_that_rewind_score_or_pair_sequences_stay_exact(folders, kind):
+    loaded, tokenizer = Loaded(folders[kind], parallel=1), byte_level_tokenizer()
+    prompt = tokenizer.encode(PROMPT)
+    plain = loaded.complete(prompt, prompt_logprobs=0, deterministic=True).choices[0]
+    own = own_logprobs(folders[kind], prompt)
+    expected = [own[index, token].item() for index, token in enumerate(prompt[1:])]
+    assert [one.logprob for one in plain.prompt_logprobs[1:]] == pytest.approx(expected, abs=2e-3)
+
+    phrase = max(re.findall(r"[ -~]+", plain.text), key=len)
+    banned = loaded.complete(prompt, banned_strings=phrase, logprobs=0).choices[0]
+    assert phrase not in banned.text
+    tokens = [one.token for one in banned.logprobs]
+    last = own_logprobs(folders[kind], prompt + tokens)[-2, tokens[-1]].item()
+    assert banned.logprobs[-1].logprob == pytest.approx(last, abs=2e-3)
+
+    guided = loaded.complete(prompt, negative_prompt="Hello", guidance_scale=3, logprobs=0).choices[0]
+    negative = own_logprobs(folders[kind], tokenizer.encode("Hello"))[-1]
+    assert guided.logprobs[0].token == (3 * own[-1] - 2 * negative)[: len(tokenizer)].argmax()
 
 
 @pytest.mark.parametrize("kind", ["GPTJForCausalLM", "RwkvForCausalLM"])

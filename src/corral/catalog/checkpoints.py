@@ -42,19 +42,16 @@ def summarize(path: Path) -> Summary:
     checkpoint = Checkpoint(path.parent, str(path.parent))
     config, kind = checkpoint.read(CONFIG, dict[str, Any]), kind_of(checkpoint)
     template = chat_template(path.parent)
-    quantized = config.get("quantization_config")
-    method = quantized.get("quant_method") if isinstance(quantized, dict) else None
-    method = method or (
-        "gptq" if checkpoint.has(AUTOGPTQ) else config.get("dtype") or config.get("torch_dtype")
-    )
+    method, values = _quantization(checkpoint), sum(map(_count_values, _weights(path)))
+    precision = method or config.get("dtype") or config.get("torch_dtype")
     return Summary(
         architecture=str(config.get("model_type")),
-        parameters=sum(map(_count_values, _weights(path))),
+        parameters=0 if method else values,  # Quantized weights are packed several to a value.
         trained_context=_number(config, "max_position_embeddings", "n_positions", "context_length"),
         width=_number(config, "hidden_size", "n_embd"),
         kind="chat" if kind == "completion" and template else kind,
         abilities=abilities(template),
-        precision=method and str(method),
+        precision=str(precision) if precision else None,
     )
 
 
@@ -100,6 +97,13 @@ def _kind(checkpoint: Checkpoint) -> Kind | None:
         return "embedding" if checkpoint.has("modules.json") else "completion"
     reads_text = "vocab_size" in config and name.endswith(("Model", "ForMaskedLM"))
     return "embedding" if reads_text else None
+
+
+def _quantization(checkpoint: Checkpoint) -> str | None:
+    match checkpoint.settings(CONFIG):
+        case {"quantization_config": {"quant_method": str(method)}}:
+            return method
+    return "gptq" if checkpoint.has(AUTOGPTQ) else None
 
 
 def _weights(path: Path) -> list[Path]:

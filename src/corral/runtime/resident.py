@@ -87,9 +87,10 @@ class Resident:
         memory, prefixes = facts.memory.total - facts.memory.prefixes, facts.memory.prefixes
         later = f", and up to {size(prefixes)} for cached prefixes" if prefixes else ""
         gpu = f", {facts.gpu_layers} layers on the GPU" if facts.gpu_layers else ""
+        window = f"context {facts.context}, pool {facts.kv_tokens} tokens, " if facts.context else ""
         log.info(
             "%s",
-            f"Loaded {self.name}: {facts.kind} model, context {facts.context}, pool {facts.kv_tokens} tokens, "
+            f"Loaded {self.name}: {facts.kind} model, {window}"
             f"{facts.threads} threads{gpu}, about {size(memory)}{later}.",
         )
 

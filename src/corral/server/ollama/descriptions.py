@@ -88,7 +88,7 @@ def _entry(info: ModelInfo) -> Json:
 def _details(info: ModelInfo) -> Json:
     return {
         "parent_model": "",
-        "format": "gguf",
+        "format": {"llama-cpp": "gguf", "transformers": "safetensors"}.get(info.backend or "llama-cpp", ""),
         "family": info.architecture,
         "families": [info.architecture],
         "parameter_size": _rounded(info.parameters or 0),
