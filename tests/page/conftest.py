@@ -54,7 +54,7 @@ def site(tmp_path_factory, hub):
     keys = {"admin": file.add("admin", admin=True), "guest": file.add("guest"), "writer": file.add("writer")}
     flags = ["--models-dir", folder, "--config-file", home / "eyes.yml", "--default-model", "scripted"]
     variables = {"CORRAL_HOME": str(home), "HF_ENDPOINT": hub.url, "HF_TOKEN": "none"}
-    with serving(*flags, "--threads", 1, "--allow-downloads", env=os.environ | variables) as server:
+    with serving(*flags, "--threads", 1, env=os.environ | variables) as server:
         server.http.headers["Authorization"] = f"Bearer {keys['admin']}"
         yield Site(server, keys)
 

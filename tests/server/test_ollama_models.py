@@ -19,7 +19,7 @@ ECHO = {"echo": True, "num_predict": 0}
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory, dense):
     with Hub(tmp_path_factory.mktemp("hub")) as hub:
-        for repository in ("acme/tiny", "acme/slow"):
+        for repository in ("acme/tiny", "acme/slow", "acme/later"):
             (hub.root / repository).mkdir(parents=True)
             for quant in ("Q4_K_M", "Q8_0"):
                 shutil.copy(dense, hub.root / repository / f"tiny-{quant}.gguf")
@@ -35,6 +35,7 @@ def own(tmp_path_factory, dense, hub):
     folder = tmp_path_factory.mktemp("own")
     shutil.copy(dense, folder / "mine.gguf")
     (folder / "empty.gguf").touch()
+    (folder / "later.yaml").write_text("{name: later, parameters: {model: 'acme/later:Q8_0'}}")
     layers = {"model": dense, "template": "Q: {{ .Prompt }} A:", "params": {"num_predict": 2, "num_ctx": 64}}
     ollama_store.add(folder / "ollama", "registry.ollama.ai/library/old/3b", **layers)
     env = os.environ | {
@@ -42,7 +43,7 @@ def own(tmp_path_factory, dense, hub):
         "HF_TOKEN": "none",
         "CORRAL_HOME": str(tmp_path_factory.mktemp("home")),
     }
-    flags = ["--models-dir", folder, "--allow-downloads", "--threads", 1, "--context", 512]
+    flags = ["--models-dir", folder, "--threads", 1, "--context", 512]
     with serving(dense, *flags, env=env) as server:
         yield server
 
@@ -188,13 +189,20 @@ def test_a_pull_shows_progress_on_the_way_and_can_be_resumed(client, hub, dense)
     assert hub.downloads[-1][1] > 0
 
 
-def test_a_pull_that_cannot_work_names_the_remedy(client, server):
+def test_a_pull_that_cannot_work_names_the_remedy(client):
     assert "hf.co/owner/repo:quant" in refusal(client.pull, "llama3.2:3b")
     assert "acme/none" in refusal(list, client.pull("acme/none", stream=True))
     assert "acme/none" in refusal(client.pull, "acme/none")
     assert "empty.gguf is empty" in refusal(client.pull, "empty")
-    closed = server.http.post("/api/pull", json={"model": "acme/none"})
-    assert (closed.status_code, "--allow-downloads" in closed.json()["error"]) == (403, True)
+
+
+def test_only_a_pull_starts_a_download(client, hub):
+    asked = hub.requests
+    assert refusal(client.generate, "acme/later", "abc").startswith("404")
+    assert "is not stored here" in refusal(client.generate, "later", "abc")
+    assert hub.requests == asked
+    assert client.pull("later").status == "success"
+    assert client.generate("later", "abc", options={"num_predict": 1}).eval_count == 1
 
 
 def test_changing_models_and_running_a_template_need_an_admin_key(tmp_path, dense):

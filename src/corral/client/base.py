@@ -77,10 +77,6 @@ class BaseEngine:
             return named.file.name if named.identity == target.identity else name
         return name
 
-    @property
-    def hosting(self) -> Hosting:
-        return self._hosting
-
     def refresh(self) -> None:
         """After a change in the catalog: the very next request sees it, and not only one a moment later."""
         self._names.recheck()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from corral.catalog import Step, names
 from corral.catalog.origin import repository_origin
 from corral.client.async_engine import AsyncEngine
-from corral.core.errors import CorralError, ModelError, ModelNotFoundError
+from corral.core.errors import CorralError, ModelNotFoundError
 from corral.server import wire
 from corral.server.failures import HttpError
 from corral.server.ollama import listing
@@ -27,27 +27,22 @@ class _AbandonedError(Exception):
 async def wanted(engine: AsyncEngine, name: str) -> str | None:
     """What to fetch. None if the model is here: apps pull theirs each time that they start."""
     with suppress(ModelNotFoundError):
-        if problem := (await asyncio.to_thread(listing.named, engine, name)).problem:
-            raise ModelError(problem)
-        return None
+        listed = await asyncio.to_thread(listing.named, engine, name)
+        # Its file may name weights that are not here yet. Fetching reports any other problem.
+        return listed.name if listed.problem else None
     repository = names.on_hub(name)
     if not repository_origin(repository) or repository.startswith("library/"):
         raise ModelNotFoundError(
             f"Corral pulls from Hugging Face, not from Ollama's registry. For {name[:200]!r}, pull a GGUF version as "
             "hf.co/owner/repo:quant, or serve what Ollama has stored with --models-dir ~/.ollama/models."
         )
-    if not engine.hosting.allow_downloads:
-        raise HttpError(
-            403,
-            f"Downloads are off. Start the server with --allow-downloads, or run `corral pull {repository}`.",
-        )
     return repository
 
 
-async def progress(engine: AsyncEngine, repository: str | None) -> AsyncIterator[Json]:
-    if repository:
+async def progress(engine: AsyncEngine, name: str | None) -> AsyncIterator[Json]:
+    if name:
         yield {"status": "pulling manifest"}
-        async for step in _steps(engine, repository):
+        async for step in _steps(engine, name):
             yield _line(step)
     yield {"status": "success"}
 
@@ -60,7 +55,7 @@ async def framed(lines: AsyncIterator[Json]) -> AsyncIterator[bytes]:
         yield wire.line(error_body(HttpError.of(error)))
 
 
-async def _steps(engine: AsyncEngine, repository: str) -> AsyncIterator[Step]:
+async def _steps(engine: AsyncEngine, name: str) -> AsyncIterator[Step]:
     """Leaving stops the download, which the next pull resumes."""
     steps: list[Step] = []
     left = threading.Event()
@@ -72,7 +67,7 @@ async def _steps(engine: AsyncEngine, repository: str) -> AsyncIterator[Step]:
 
     def fetch() -> None:
         with suppress(_AbandonedError):
-            engine.catalog.find(repository, download=True, progress=report)
+            engine.catalog.find(name, download=True, progress=report)
             engine.refresh()
 
     # Not one of the loop's few threads, which some long downloads would use up.

@@ -82,8 +82,7 @@ async def show(body: NameBody, service: Ready) -> Response:
 
 @router.post("/pull", dependencies=[Admin])
 async def pull(body: ProgressBody, service: Ready) -> Response:
-    repository = await pulls.wanted(service.engine, body.model)
-    lines = pulls.progress(service.engine, repository)
+    lines = pulls.progress(service.engine, await pulls.wanted(service.engine, body.model))
     if body.stream:
         return wire.event_stream(pulls.framed(lines), wire.LINES)
     return wire.json_response([line async for line in lines][-1])
