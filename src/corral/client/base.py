@@ -123,12 +123,12 @@ class BaseEngine:
     @contextmanager
     def _loading(self, ticket: Ticket) -> Iterator[None]:
         """Settings that the model cannot be loaded with must not fail its later requests too."""
-        try:
-            with self._submitted(ticket):
+        with self._submitted(ticket):  # To be refused a place in the queue says nothing of the settings.
+            try:
                 yield
-        except CorralError:
-            self._names.forget_overrides(ticket.target)
-            raise
+            except CorralError:
+                self._names.forget_overrides(ticket.target)
+                raise
 
     def _unload(self, model: Model) -> list[Future[None]]:
         name = self._name_of(model)
