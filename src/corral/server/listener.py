@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,8 @@ from corral.server.service import Service
 @contextmanager
 def listening(service: Service, host: str, port: int, drain_seconds: float) -> Iterator[str]:
     """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
+    # FastAPI hides this only while it adds a route, and our bodies' validators are built at their first use.
+    warnings.filterwarnings("ignore", r"The '\w+' attribute with value 'body' was provided")
     config = uvicorn.Config(
         create_app(service),
         log_config=None,
