@@ -78,10 +78,10 @@ ROWS: dict[str, tuple[int, Callable[[int], Body]]] = {
             HELLO | {"stop": [f"stop {i}" for i in range(size)], "max_tokens": 1000, "ignore_eos": True}
         ),
     ),
-    "images of 20 MB": (1, looking),
+    "image of 20 MB": (1, looking),
 }
 # These run the model, and a tiny one's own work hides nothing.
-ON_A_TINY_MODEL = ("prompts", "stop strings", "images of 20 MB")
+ON_A_TINY_MODEL = ("prompts", "stop strings", "image of 20 MB")
 
 
 def status_bytes(process: psutil.Process, name: str) -> int:
