@@ -264,6 +264,13 @@ def test_dry_penalises_as_llama_cpp_does(left, vocab, allowed, last_n):
     assert penalised > 3
 
 
+@pytest.mark.parametrize(("formulas", "acts"), [("llama.cpp", False), ("koboldcpp", True)])
+def test_a_dry_range_of_zero_is_off_in_llama_cpp_and_everything_in_koboldcpp(left, vocab, formulas, acts):
+    history, options = vocab.encode("xyzxyzxy"), {"dry_penalty_last_n": 0, "formulas": formulas}
+    plain, dry = (left(LOGITS, history, dry_multiplier=multiplier, **options) for multiplier in (0, 5))
+    assert (dry != plain) == acts
+
+
 def test_xtc_acts_as_often_as_asked():
     counts = draws(np.log(PROBABILITIES), 3000, xtc_probability=0.4, xtc_threshold=0.2)
     assert counts[0] / 3000 == pytest.approx(0.6 * 0.5, abs=0.03)

@@ -1,10 +1,13 @@
+import io
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import corral
 from corral.runtime import machine
+from corral.runtime.worker import Worker
 from tests import tiny
 from tests.processes import eventually, has_ended, workers_of
 
@@ -77,3 +80,12 @@ def test_a_cgroups_limits_are_respected(tmp_path, monkeypatch, files, cores, mem
         (tmp_path / name).write_text(content)
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     assert (machine.usable_cores(), machine.free_bytes()) == (cores, memory)
+
+
+def test_the_pipes_are_buffered_also_where_that_is_not_the_default(monkeypatch):
+    """As under eventlet. A raw pipe may write only a part of a long message."""
+    monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, bufsize=0))
+    process = Worker(hear=lambda message: None, ended=lambda how: None).process
+    process.kill()
+    process.wait()
+    assert (type(process.stdin), type(process.stdout)) == (io.BufferedWriter, io.BufferedReader)

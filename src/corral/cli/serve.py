@@ -61,7 +61,7 @@ def serve(
     logs: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
-    """Serve OpenAI's API.
+    """Serve the APIs of OpenAI, Anthropic, Ollama, KoboldCpp, llama-server and LocalAI, and a web page.
 
     The models named here are loaded now. Those that `corral list` shows are loaded when a request names them.
     """

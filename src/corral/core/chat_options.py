@@ -57,7 +57,22 @@ class SomeTools(Declared):
     required: bool = True
 
 
-class ChatOptions(Declared):
+class ThinkingOptions(Declared):
+    reasoning_effort: Effort | None = None
+    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. Default: as the model's template has it."""
+
+    reasoning_budget: int | None = Field(
+        default=None,
+        ge=-1,
+        validation_alias=AliasChoices("reasoning_budget", "thinking_budget_tokens", "thinking_budget"),
+    )
+    """The tokens after which thinking is ended and the answer starts. 0: no thinking. -1: no limit."""
+
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further variables for the chat template, such as `enable_thinking`."""
+
+
+class ChatOptions(ThinkingOptions):
     tools: tuple[Tool, ...] = ()
     """The functions that the model may call: OpenAI's tool objects or, in Python, typed functions."""
 
@@ -66,17 +81,6 @@ class ChatOptions(Declared):
 
     parallel_tool_calls: bool = True
     """Allow several calls in one reply."""
-
-    reasoning_effort: Effort | None = None
-    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. Default: as the model's template has it."""
-
-    reasoning_budget: int | None = Field(
-        default=None, ge=-1, validation_alias=AliasChoices("reasoning_budget", "thinking_budget_tokens")
-    )
-    """The tokens after which thinking is ended and the answer starts. 0: no thinking. -1: no limit."""
-
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Further variables for the chat template, such as `enable_thinking`."""
 
     continue_final_message: bool = True
     """If the last message is the assistant's, the reply continues it. Off: the reply is a new turn."""

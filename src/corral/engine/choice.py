@@ -124,7 +124,7 @@ class Choice:
         constraint = self.constraint
         # A constraint decides for itself where the reply may end.
         if self.generated < self.options.min_tokens and not constraint:
-            logits[list(self.vocab.ends)] = float("-inf")
+            logits[[*self.vocab.ends, *self.options.stop_token_ids]] = float("-inf")
         if self.bans:
             self.bans.mask(logits)
         token = self.sampler.pick(logits, self.sequence.tokens, self.prompt_length)
@@ -144,6 +144,8 @@ class Choice:
                 self._take(token)
 
     def _ends_reply(self, token: int) -> bool:
+        if token in self.options.stop_token_ids and not self.constraint:
+            return True
         return token in self.vocab.ends and not (self.options.bypass_eos and not self.constraint)
 
     def _take(self, token: int, logprob: Logprob | None = None) -> None:
@@ -151,9 +153,11 @@ class Choice:
         ends, transcript = self._ends_reply(token), self.transcript
         if self.constraint and not ends:
             self.constraint.accept(token)
+        is_trimmed = ends and self.options.trim_stop and token in self.options.stop_token_ids
+        piece = b"" if is_trimmed else self._piece(token)
         if not self.bans:
-            transcript.add(self._piece(token), token, logprob)
-        elif count := self.bans.hold(Pick(self._piece(token), token, logprob)):
+            transcript.add(piece, token, logprob)
+        elif count := self.bans.hold(Pick(piece, token, logprob)):
             self._rewind(count, accepted=count - ends)
             return
         else:

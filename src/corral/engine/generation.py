@@ -47,7 +47,7 @@ class Generation:
         self._history, self._adapters = history or History(), adapters
         self._apart = "" if request.reuses else f"\0{secrets.token_hex(16)}"
         self._context = min(context, options.max_context_length or context)
-        vocab.check([*options.logit_bias, *options.custom_token_bans])
+        vocab.check([*options.logit_bias, *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
         self._breakers = Breakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None

@@ -78,5 +78,8 @@ def create_app(service: Service) -> FastAPI:
 
 async def _refuse(request: Request, cause: Exception) -> Response:
     note_error(error := HttpError.of(cause))
-    body = next(body for start, body in _ERROR_BODIES.items() if request.scope["path"].startswith(start))
+    path: str = (
+        getattr(request.state, "errors_as", "") or request.scope["path"]
+    )  # Two dialects may share a path.
+    body = next(body for start, body in _ERROR_BODIES.items() if path.startswith(start))
     return json_response(body(error), error.status, getattr(cause, "headers", None))

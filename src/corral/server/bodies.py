@@ -8,9 +8,23 @@ from corral.core.declared import Declared
 from corral.core.durations import Duration
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
+from corral.server.thinking import ThinkingBody
 
 Unsupported = dict[str, tuple[object, ...]]
 """Fields that Corral cannot honour, each with the values that ask for nothing."""
+
+_OF_VLLM: Unsupported = {
+    **dict.fromkeys(("structured_outputs", "truncate_prompt_tokens", "prompt_embeds"), ()),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
+    "use_beam_search": (False,),
+    "chat_template": ("",),
+}
+_OF_LLAMA_SERVER: Unsupported = {
+    **dict.fromkeys(("post_sampling_probs", "grammar_lazy"), (False,)),
+    **dict.fromkeys(("grammar_triggers", "preserved_tokens", "image_data"), ([],)),
+    "min_keep": (0, 1),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
+}
 
 
 class Body(Declared):
@@ -33,9 +47,19 @@ class Body(Declared):
 class GenerationBody(Body, Options):
     """Every dialect takes Corral's own options beside its own."""
 
-    unsupported: ClassVar[Unsupported] = {"structured_outputs": ()}
+    unsupported: ClassVar[Unsupported] = _OF_VLLM | _OF_LLAMA_SERVER
 
     stream: bool = False
+    cache_prompt: bool = True
+    """Off: compute the whole prompt, and share none of it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_vllms_opposite_of_trim_stop(cls, body: Any) -> Any:
+        match body:
+            case {"include_stop_str_in_output": True} if body.get("trim_stop") is None:
+                return body | {"trim_stop": False}
+        return body
 
     def with_schema(self, field: str, schema: dict[str, Any] | None) -> dict[str, Any]:
         """The options that were given, and the schema that the dialect has in `field`."""
@@ -46,17 +70,24 @@ class GenerationBody(Body, Options):
         return self.given(Options) | {"json_schema": schema}
 
 
-class BlocksBody(GenerationBody):
+class LenientOptions(Options):
+    """For the servers that take a temperature or a `top_k` below zero as zero."""
+
+    @field_validator("temperature", "top_k", mode="before")
+    @classmethod
+    def _less_than_zero_is_zero(cls, given: Any) -> Any:
+        return max(given, 0) if isinstance(given, int | float) else given
+
+
+class BlocksBody(GenerationBody, ThinkingBody):
     """For a dialect whose reply is one list of blocks, with no place for choices or log-probabilities."""
 
     unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
         "logprobs": (),
         "top_logprobs": (0,),
+        "n_probs": (0,),
         "prompt_logprobs": (),
     }
-
-    chat_template_kwargs: dict[str, Any] | None = None
-    """Further variables for the chat template."""
 
     @field_validator("n")
     @classmethod
@@ -64,3 +95,8 @@ class BlocksBody(GenerationBody):
         if n > 1:
             raise ValueError("more than one reply is not supported here; use /v1/chat/completions")
         return n
+
+
+def image_part(image: str) -> dict[str, Any]:
+    """From bare base64, or a data URL."""
+    return {"image": image if image.startswith("data:") else f"data:;base64,{image}"}

@@ -19,7 +19,7 @@ from corral.core.requests import Generate
 from corral.core.requests import Request as Work
 from corral.server import wire
 from corral.server.access import Policy, caller
-from corral.server.bodies import Body
+from corral.server.bodies import Body, GenerationBody
 from corral.server.calls import Call
 from corral.server.kobold.runs import Runs
 from corral.server.monitoring import Monitor
@@ -73,6 +73,8 @@ class Service:
         start = partial(self.engine.events, model, keep_alive=body.keep_alive)
         if not isinstance(work, Generate):
             return start(work)
+        if isinstance(body, GenerationBody) and not body.cache_prompt:
+            work = replace(work, reuses=False, lasting=False)
         if self.adapters and not work.options.adapters:
             scales = self.adapters.get((await self.engine.find(model)).name)
             work = (

@@ -39,8 +39,11 @@ class OutputOptions(Declared):
     )
     """A string, or several, that end the reply and are left out of it."""
 
+    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=1024)
+    """Tokens that end the reply and are left out of it, except where a constraint holds."""
+
     trim_stop: bool = True
-    """Off: the reply includes the stop string that ended it."""
+    """Off: the reply includes the stop string, or the token of `stop_token_ids`, that ended it."""
 
     render_special: bool = False
     """Write the names of control tokens in the reply, instead of leaving them out."""

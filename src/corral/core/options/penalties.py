@@ -51,7 +51,7 @@ class PenaltyOptions(Declared):
     """The longest repeat, in tokens, that DRY leaves alone."""
 
     dry_penalty_last_n: int = Field(default=-1, ge=-1)
-    """How many tokens of prompt and reply DRY looks back on. -1 or 0: all."""
+    """How many tokens of prompt and reply DRY looks back on. -1: all. 0: off, or all in Kobold's `formulas`."""
 
     dry_sequence_breakers: tuple[str, ...] = Field(default=("\n", ":", '"', "*"), max_length=64)
     """Texts at which a repeat ends for DRY. Default: line break, colon, quotation mark and asterisk."""

@@ -102,7 +102,8 @@ def _stages(options: Options, breakers: Breakers | None) -> list[Edit | Filter]:
     active: dict[Stage, Edit | Filter] = {}
     if penalties := Penalties(options):
         active["penalties"] = penalties
-    if options.dry_multiplier and options.dry_base >= 1:
+    looks_back = options.dry_penalty_last_n or options.formulas != "llama.cpp"
+    if options.dry_multiplier and options.dry_base >= 1 and looks_back:
         active["dry"] = Dry(options, breakers)
     if not _is_greedy(options):
         active |= filters.active(options)

@@ -21,13 +21,6 @@ class ToolChoice(Declared):
         return self
 
 
-class ThinkingConfig(Declared):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=0)
-    display: str | None = None
-    """With `omitted`, a thinking block has no text, and its signature carries the thinking to the next turn."""
-
-
 class Format(Declared):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
@@ -51,7 +44,6 @@ class MessagesBody(BlocksBody):
     ] = ()
     tools: tuple[dict[str, Any], ...] = ()
     tool_choice: ToolChoice = ToolChoice()
-    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
     """The older place of `output_config.format`."""

@@ -2,8 +2,10 @@
 
 import json
 
+from corral.chat.thinking import switches
 from corral.client import requests
 from corral.client.results import collect_tokens
+from corral.core.chat_options import ChatOptions
 from corral.server.anthropic.bodies import MessagesBody
 from corral.server.anthropic.content import messages, tools
 from corral.server.anthropic.writer import MessageWriter
@@ -40,15 +42,21 @@ def _messages(body: MessagesBody) -> list[Json]:
 
 
 def _chat_options(body: MessagesBody) -> Json:
-    choice, thinking = body.tool_choice, body.thinking
+    choice = body.tool_choice
     choices = {"any": "required", "tool": {"names": [choice.name]}}
     return {
         "tools": [_function(tool) for tool in tools(body.tools, body.messages) if not _built_in(tool)],
         "tool_choice": choices.get(choice.type, choice.type),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "reasoning_effort": "none" if thinking.type == "disabled" else _effort(body),
-        "reasoning_budget": thinking.budget_tokens,
-        "chat_template_kwargs": body.chat_template_kwargs,
+    } | _thinking(body)
+
+
+def _thinking(body: MessagesBody) -> Json:
+    """It is off unless it is asked for."""
+    options = body.thinking_options
+    thinks = switches(ChatOptions(**options)).get("enable_thinking")
+    return options | {
+        "reasoning_effort": (options["reasoning_effort"] or _effort(body)) if thinks else "none"
     }
 
 

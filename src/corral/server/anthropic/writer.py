@@ -25,7 +25,7 @@ _DELTAS = {
 class MessageWriter(BlockWriter):
     def __init__(self, model: str, body: MessagesBody, warnings: Sequence[str]) -> None:
         super().__init__(warnings)
-        self._hides_thinking = body.thinking.display == "omitted"
+        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self.reply = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",

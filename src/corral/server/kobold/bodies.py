@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import Field, field_validator, model_validator
 
 from corral.core.declared import Declared
-from corral.server.bodies import Body, GenerationBody, Unsupported
+from corral.server.bodies import Body, GenerationBody, LenientOptions, Unsupported
 from corral.server.openai import bodies as openai
 
 MODEL_PREFIX = "koboldcpp/"
@@ -32,7 +32,7 @@ class KeyBody(Declared):
     """Chosen by the client, to poll or abort a request from another connection."""
 
 
-class GenerateBody(_KoboldBody, KeyBody, GenerationBody):
+class GenerateBody(_KoboldBody, KeyBody, GenerationBody, LenientOptions):
     unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {"audio": ([],), "prompt_logprobs": ()}
 
     prompt: str = ""
@@ -69,11 +69,6 @@ class GenerateBody(_KoboldBody, KeyBody, GenerationBody):
     @classmethod
     def _on_or_off(cls, given: Any) -> Any:
         return (_ALTERNATIVES if given else None) if isinstance(given, bool) else given
-
-    @field_validator("temperature", "top_k", mode="before")
-    @classmethod
-    def _less_than_zero_is_zero(cls, given: Any) -> Any:
-        return max(given, 0) if isinstance(given, int | float) else given
 
     @property
     def warning(self) -> str | None:

@@ -8,6 +8,7 @@ from corral.client.results import collect_text, collect_tokens
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.requests import Generate, Mixed, Render, Tokenize
+from corral.server.bodies import image_part
 from corral.server.calls import Call
 from corral.server.kobold.bodies import GenerateBody
 from corral.server.kobold.placeholders import ALPACA, PLACEHOLDER, SAMPLES, Markers
@@ -77,5 +78,4 @@ async def _length_before_prompt(engine: AsyncEngine, model: str, body: GenerateB
 
 
 def _images(body: GenerateBody) -> list[str | int | dict[str, Any]]:
-    urls = [image if image.startswith("data:") else f"data:;base64,{image}" for image in body.images]
-    return [part for url in urls for part in ({"image": url}, "\n\n")]
+    return [part for image in body.images for part in (image_part(image), "\n\n")]

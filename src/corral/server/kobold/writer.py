@@ -11,6 +11,7 @@ from corral.server.calls import Streamer
 from corral.server.failures import HttpError
 from corral.server.kobold.bodies import GenerateBody
 from corral.server.kobold.errors import error_body
+from corral.server.logprobs import scored
 from corral.server.warnings import warned
 from corral.server.wire import Json
 
@@ -50,14 +51,10 @@ class Writer(Streamer):
 
 def logprobs(entries: Sequence[Logprob]) -> Json | None:
     """Both of OpenAI's forms in one object."""
-
-    def token(entry: Logprob) -> Json:
-        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.piece)}
-
     if not entries:
         return None
     return {
-        "content": [token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in entries],
+        "content": scored(entries),
         "tokens": [entry.text for entry in entries],
         "token_logprobs": [entry.logprob for entry in entries],
         "top_logprobs": [{one.text: one.logprob for one in reversed(entry.top)} for entry in entries],

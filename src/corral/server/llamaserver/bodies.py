@@ -6,30 +6,21 @@ from pydantic import AliasChoices, Field, StrictInt, field_validator, model_vali
 
 from corral.core.declared import Declared
 from corral.core.options import Options
-from corral.server.bodies import Body, GenerationBody, Unsupported
+from corral.server.bodies import Body, GenerationBody, LenientOptions, Unsupported
 from corral.server.openai import bodies as openai
 
 RANDOM_SEED = 0xFFFFFFFF
 
 
-class NativeBody(GenerationBody):
+class NativeBody(GenerationBody, LenientOptions):
     """`id_slot`, `n_cache_reuse` and `speculative.*` change only the speed there, and are ignored here."""
 
-    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
-        "post_sampling_probs": (False,),
-        "min_keep": (0, 1),
-        "grammar_lazy": (False,),
-        "grammar_triggers": ([],),
-        "preserved_tokens": ([],),
-        "prompt_logprobs": (),
-    }
+    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {"prompt_logprobs": ()}
 
     logprobs: int | None = Field(
         default=None, ge=0, le=100, validation_alias=AliasChoices("n_probs", "logprobs")
     )
     """Give `completion_probabilities`, with this many alternatives to each token. 0: off."""
-    cache_prompt: bool = True
-    """Off: compute the whole prompt, and share none of it."""
     return_tokens: bool = False
     """Fill in `tokens` in a whole reply. A stream always has them."""
     response_fields: list[str] = Field(default_factory=list)
@@ -55,18 +46,11 @@ class NativeBody(GenerationBody):
                 }
         return body
 
-    @field_validator("temperature", "top_k", mode="before")
-    @classmethod
-    def _less_than_zero_is_zero(cls, given: Any) -> Any:
-        return max(given, 0) if isinstance(given, int | float) else given
-
     @property
     def options(self) -> Options:
         options = self.given(Options) | {"n": self.n, "logprobs": self.logprobs or None}
         if self.seed == RANDOM_SEED:
             del options["seed"]
-        if self.dry_penalty_last_n == 0:
-            options["dry_multiplier"] = 0
         return Options.from_keywords(options)
 
     @property

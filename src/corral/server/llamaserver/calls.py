@@ -10,6 +10,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Tokenized
 from corral.core.options import Options
 from corral.core.requests import Generate, Infill, Mixed, Prompt, Tokenize
+from corral.server.bodies import image_part
 from corral.server.calls import Call
 from corral.server.llamaserver.bodies import (
     CompletionBody,
@@ -34,14 +35,7 @@ _LARGEST_INT16 = 32760
 def generate(model: str, body: CompletionBody | InfillBody, *, defaults: Options) -> Call:
     """`defaults` are the model's, which the reply reports."""
     options = body.options
-    request = Generate(
-        _prompts(body),
-        options,
-        reuses=body.cache_prompt,
-        lasting=body.cache_prompt,
-        fallback=DEFAULTS,
-        tells_tokens=True,
-    )
+    request = Generate(_prompts(body), options, fallback=DEFAULTS, tells_tokens=True)
     writer = Writer(model, body, options.over(defaults))
     return Call(request, writer.whole, writer if body.stream else None)
 
@@ -64,7 +58,7 @@ def _parts(prompt: OnePrompt) -> list[str | int | dict[str, Any]]:
         )
     parts: list[str | int | dict[str, Any]] = [first]
     for image, text in zip(prompt.multimodal_data, texts, strict=True):
-        parts += [{"image": f"data:;base64,{image}"}, text]
+        parts += [image_part(image), text]
     return parts
 
 

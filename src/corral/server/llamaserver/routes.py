@@ -4,7 +4,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
 from corral.client import requests
@@ -85,17 +85,19 @@ async def rerank(body: RerankBody, service: Ready) -> Response:
 
 
 @router.post("/completions")
-async def complete_either(body: dict[str, Any], service: Ready) -> Response:
+async def complete_either(body: dict[str, Any], service: Ready, request: Request) -> Response:
     """/v1/completions if the body names a model, as in LocalAI, and otherwise /completion."""
     if body.get("model"):
+        request.state.errors_as = "/v1/completions"
         return await openai.complete(_checked(openai_bodies.CompletionBody, body), service)
     return await complete(_checked(CompletionBody, body), service)
 
 
 @router.post("/embeddings")
-async def embed_either(body: dict[str, Any], service: Ready) -> Response:
+async def embed_either(body: dict[str, Any], service: Ready, request: Request) -> Response:
     """/v1/embeddings if the body names a model, as in LocalAI, and otherwise /embedding."""
     if body.get("model"):
+        request.state.errors_as = "/v1/embeddings"
         return await openai.embed(_checked(openai_bodies.EmbeddingBody, body), service)
     return await embed(_checked(EmbeddingBody, body), service)
 

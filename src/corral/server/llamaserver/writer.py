@@ -15,6 +15,7 @@ from corral.server.llamaserver.bodies import NativeBody
 from corral.server.llamaserver.errors import error_body
 from corral.server.llamaserver.settings import settings
 from corral.server.llamaserver.timings import timings
+from corral.server.logprobs import scored
 from corral.server.warnings import warned
 from corral.server.wire import Json
 
@@ -91,15 +92,12 @@ class Writer(Streamer):
             "timings": timings(done),
             **_probabilities(() if streamed else choice.logprobs),
         }
-        return (_only(body.response_fields, result) or result) | warned(warning, body.warning)
+        shown = _only(body.response_fields, result) if body.response_fields else result
+        return shown | warned(warning, body.warning)
 
 
 def _probabilities(entries: Sequence[Logprob]) -> Json:
-    def token(entry: Logprob) -> Json:
-        return {"id": entry.token, "token": entry.text, "bytes": list(entry.piece), "logprob": entry.logprob}
-
-    rows = [token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in entries]
-    return {"completion_probabilities": rows} if rows else {}
+    return {"completion_probabilities": scored(entries, with_ids=True)} if entries else {}
 
 
 def _only(paths: Iterable[str], result: Json) -> Json:

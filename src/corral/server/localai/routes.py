@@ -3,15 +3,19 @@
 from fastapi import APIRouter, Response
 
 from corral.server.failures import HttpError
+from corral.server.llamaserver import routes as llamaserver
 from corral.server.localai import edits
 from corral.server.openai import routes as openai
 from corral.server.openai.bodies import CompletionBody, EmbeddingBody
+from corral.server.responses import routes as responses
 from corral.server.service import Ready
 
 router = APIRouter()
 
 router.post("/chat/completions")(openai.chat)
+router.post("/responses")(responses.respond)
 router.get("/models")(openai.list_models)
+router.post("/v1/tokenize")(llamaserver.tokenize)
 
 
 @router.post("/v1/engines/{model:path}/completions")
@@ -45,3 +49,8 @@ async def is_ready(_: Ready) -> Response:
 @router.post("/models/apply", include_in_schema=False)
 async def refuse_gallery() -> Response:
     raise HttpError(501, "Corral has no model gallery. Fetch a model with `corral pull owner/repo`.")
+
+
+@router.post("/v1/images/{rest:path}", include_in_schema=False)
+async def refuse_images() -> Response:
+    raise HttpError(501, "Corral does not make images.")

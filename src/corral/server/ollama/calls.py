@@ -13,10 +13,11 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
 from corral.core.facts import Kind
 from corral.core.requests import Chat, Generate, Infill, Mixed, Prompt
+from corral.server.bodies import image_part
 from corral.server.calls import Call
 from corral.server.ollama import templates
 from corral.server.ollama.bodies import ChatBody, EmbedBody, EmbeddingsBody, GenerateBody, ReplyBody
-from corral.server.ollama.messages import Turn, image, messages, tool
+from corral.server.ollama.messages import Turn, messages, tool
 from corral.server.ollama.parameters import DEFAULTS
 from corral.server.ollama.units import nanoseconds
 from corral.server.ollama.writers import ChatWriter, GenerateWriter, Window, Writer
@@ -67,8 +68,11 @@ def _with_images(text: str, images: Sequence[str]) -> list[Any]:
         raise InvalidRequestError(
             f"The prompt has [img-{max(marked)}], but the last image is [img-{len(images) - 1}]."
         )
-    pieces[1::2] = [image(images[number]) for number in marked]
-    return [*(image(one) for number, one in enumerate(images) if number not in marked), *filter(None, pieces)]
+    pieces[1::2] = [image_part(images[number]) for number in marked]
+    return [
+        *(image_part(one) for number, one in enumerate(images) if number not in marked),
+        *filter(None, pieces),
+    ]
 
 
 def embed(model: str, body: EmbedBody) -> Call:

@@ -30,11 +30,13 @@ def running(engine: AsyncEngine) -> Iterator[Json]:
     for status in engine.status():
         if not (facts := status.facts):
             continue
+        memory = facts.memory
         for name in (status.name, *status.other_names):
             if name in infos:
                 yield _entry(infos[name]) | {
-                    "size": facts.memory.total + facts.memory.gpu,
-                    "size_vram": facts.memory.gpu,
+                    # Clients work out the GPU's share from these two, so the prefix cache's limit is left out.
+                    "size": memory.weights + memory.cache + memory.compute + memory.gpu,
+                    "size_vram": memory.gpu,
                     "context_length": facts.context,
                     "expires_at": timestamp(status.expires_at or time.time() + _NEVER_SECONDS),
                 }

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from corral.core.declared import Declared
+from corral.server.bodies import image_part
 from corral.server.wire import Json
 
 
@@ -30,17 +31,13 @@ class Turn(Declared):
     tool_call_id: str = ""
 
 
-def image(base64: str) -> Json:
-    return {"image": base64 if base64.startswith("data:") else f"data:;base64,{base64}"}
-
-
 def messages(turns: Sequence[Turn]) -> list[Json]:
     """A result that names no call's id answers the first open call of the tool that it names."""
     ids = {turn.tool_call_id for turn in turns if turn.tool_call_id}
     return [
         {
             "role": turn.role.lower(),
-            "content": [*map(image, turn.images), turn.content],
+            "content": [*map(image_part, turn.images), turn.content],
             "reasoning_content": turn.thinking,
             "tool_calls": [
                 {"id": call.id if call.id in ids else call.function.name, "function": dict(call.function)}

@@ -6,6 +6,7 @@ from pydantic import ConfigDict
 
 from corral.core.options import Options
 from corral.core.settings import Settings
+from corral.server.bodies import LenientOptions
 
 DEFAULTS = Options(top_p=0.9, min_p=0, n_keep=4, truncate=True)
 """Where Ollama's differ from ours."""
@@ -34,7 +35,7 @@ _OLLAMAS_NAMES = {
 }
 
 
-class Parameters(Options):
+class Parameters(LenientOptions):
     """Corral's own options are taken here too."""
 
     model_config = ConfigDict(extra="allow")

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 from corral.client.results import Choice, ToolCall
 from corral.core.errors import ExtractionError
-from corral.core.events import Delta, Done, Event, Logprob, Started
+from corral.core.events import Delta, Done, Event, Started
 from corral.server import wire
 from corral.server.calls import Streamer
 from corral.server.failures import HttpError
+from corral.server.logprobs import scored
 from corral.server.ollama.bodies import GenerateBody, ReplyBody
 from corral.server.ollama.errors import error_body
 from corral.server.ollama.units import nanoseconds, timestamp
@@ -81,9 +82,7 @@ class Writer(Streamer):
         content = self._content(part.text, thinking, {"tool_calls": calls} if calls else {})
         body = {"model": self._model, "created_at": timestamp(time.time()), **content, "done": False}
         if part.logprobs:
-            body["logprobs"] = [
-                _scored(one) | {"top_logprobs": [*map(_scored, one.top)]} for one in part.logprobs
-            ]
+            body["logprobs"] = scored(part.logprobs)
         return body
 
     def _calls(self, calls: Sequence[ToolCall]) -> list[Json]:
@@ -130,7 +129,3 @@ class GenerateWriter(Writer):
 
     def _content(self, text: str, thinking: Json, calls: Json) -> Json:
         return {"response": text, **thinking}
-
-
-def _scored(entry: Logprob) -> Json:
-    return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.piece)}

@@ -4,12 +4,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from corral.core.chat_options import ChatOptions, Effort
+from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.server.bodies import Body, GenerationBody, Unsupported
 from corral.server.localai import extensions
+from corral.server.thinking import ThinkingBody
 
 
 class StreamOptions(Declared):
@@ -33,20 +34,6 @@ class ResponseFormat(Declared):
         if self.type == "json_schema" and given is None:
             raise InvalidRequestError("response_format of type json_schema needs json_schema.schema.")
         return None if self.type == "text" else {"type": "object"} if given is None else given
-
-
-class Reasoning(Declared):
-    """OpenAI's object, with OpenRouter's `max_tokens` and `enabled`."""
-
-    effort: Effort | None = None
-    max_tokens: int | None = Field(default=None, ge=-1)
-    enabled: bool | None = None
-
-    @property
-    def chat_options(self) -> dict[str, Any]:
-        effort = "none" if self.enabled is False else self.effort or ("medium" if self.enabled else None)
-        options = {"reasoning_effort": effort, "reasoning_budget": self.max_tokens}
-        return {name: value for name, value in options.items() if value is not None}
 
 
 class ChoicesBody(GenerationBody):
@@ -76,13 +63,14 @@ class ChoicesBody(GenerationBody):
         return Options.from_keywords(formulas | self.with_schema("response_format", schema) | overrides)
 
 
-class ChatBody(ChoicesBody, ChatOptions):
+class ChatBody(ChoicesBody, ThinkingBody, ChatOptions):
     unsupported: ClassVar[Unsupported] = ChoicesBody.unsupported | {"suffix": ("",)}
 
     messages: list[dict[str, Any]]
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=100)
-    reasoning: Reasoning = Reasoning()
+    top_logprobs: int = Field(
+        default=0, ge=0, le=100, validation_alias=AliasChoices("top_logprobs", "n_probs")
+    )
     add_generation_prompt: bool | None = None
     """The opposite of `continue_final_message`."""
     functions: list[dict[str, Any]] | None = None
@@ -115,7 +103,7 @@ class ChatBody(ChoicesBody, ChatOptions):
 
     @property
     def chat_options(self) -> dict[str, Any]:
-        options = self.reasoning.chat_options | self.given(ChatOptions)
+        options = self.given(ChatOptions) | self.thinking_options
         if self.add_generation_prompt is not None:
             options["continue_final_message"] = not self.add_generation_prompt
         if self.function_call is not None:
@@ -130,6 +118,8 @@ class CompletionBody(ChoicesBody):
         "tools": ([],),
         "functions": ([],),
         "reasoning_effort": ("none",),
+        "reasoning_budget": (-1, 0),
+        "enable_thinking": (False,),
         "chat_template_kwargs": ({},),
     }
 
@@ -137,10 +127,16 @@ class CompletionBody(ChoicesBody):
     """Text or token ids, or a list of either."""
     suffix: str | None = None
     """The text after the reply, for a model that fills in the middle."""
-    echo: bool = False
-    """Put the prompt before the reply, with its log-probabilities if `logprobs` is set."""
     best_of: int | None = None
     """Only the value of `n`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _n_probs_asks_for_logprobs(cls, body: Any) -> Any:
+        match body:
+            case {"n_probs": int(count)} if count and body.get("logprobs") is None:
+                return body | {"logprobs": count}
+        return body
 
     @model_validator(mode="after")
     def _all_replies_are_returned(self) -> Self:

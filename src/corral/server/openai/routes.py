@@ -4,6 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
+from corral.catalog import names
 from corral.core.errors import ModelNotFoundError
 from corral.server import wire
 from corral.server.openai import audio
@@ -46,9 +47,9 @@ async def list_models(service: Ready) -> Response:
 @router.get("/models/{name:path}")
 async def get_model(name: str, service: Ready) -> Response:
     models = await _models(service)
-    if name not in models:
+    if not (model := models.get(name) or models.get(names.untagged(name))):
         raise ModelNotFoundError(f"No model is named {name!r}; GET /v1/models lists the names.")
-    return wire.json_response(models[name])
+    return wire.json_response(model)
 
 
 async def _models(service: Service) -> dict[str, Json]:

@@ -12,6 +12,7 @@ from corral.server import wire
 from corral.server.calls import Streamer
 from corral.server.failures import HttpError
 from corral.server.llamaserver.timings import timings
+from corral.server.logprobs import scored
 from corral.server.openai.bodies import ChatBody, ChoicesBody
 from corral.server.openai.errors import error_body
 from corral.server.warnings import warned
@@ -134,14 +135,7 @@ class ChatWriter(Writer):
         )
 
     def _logprobs(self, part: Choice | Delta) -> Json | None:
-        def token(entry: Logprob) -> Json:
-            return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.piece)}
-
-        if not self._scored:
-            return None
-        return {
-            "content": [token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in part.logprobs]
-        }
+        return {"content": scored(part.logprobs)} if self._scored else None
 
 
 class CompletionWriter(Writer):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from corral.core.declared import Declared
 from corral.core.errors import InvalidRequestError
 from corral.server.bodies import BlocksBody, Unsupported
-from corral.server.openai.bodies import Reasoning, ResponseFormat
+from corral.server.openai.bodies import ResponseFormat
 from corral.server.responses.items import Item
 
 
@@ -54,7 +54,6 @@ class ResponseBody(BlocksBody):
     tools: tuple[dict[str, Any], ...] = ()
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: TextConfig = TextConfig()
     continue_final_message: bool = False
     """If the last item is the assistant's, the reply continues it."""

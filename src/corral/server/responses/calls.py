@@ -65,7 +65,7 @@ def _toolbox(body: ResponseBody, items: list[Item]) -> Toolbox:
 def _chat_options(body: ResponseBody, toolbox: Toolbox) -> Json:
     return (
         body.given(ChatOptions)
-        | body.reasoning.chat_options
+        | body.thinking_options
         | {
             "tools": toolbox.functions,
             "tool_choice": tool_choice(body.tool_choice),
