@@ -3,6 +3,12 @@ import pytest
 from tests import scripted, seeing, tiny
 from tests.serving import serving
 
+_CALL = scripted.call("weather", city="Oslo")
+CARELESS = {
+    "No opening tag": [_CALL.removeprefix("<tool_call>\n")],
+    "In the thinking": ["<think>", "Let me look.", _CALL],
+}
+
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, dense, smol, embedder, reranker):
@@ -10,6 +16,7 @@ def server(tmp_path_factory, dense, smol, embedder, reranker):
     for name, path in {"smol": smol, "embedder": embedder, "reranker": reranker}.items():
         (folder / f"{name}.gguf").symlink_to(path)
     scripted.write(folder / "scripted.gguf")
+    scripted.write(folder / "careless.gguf", CARELESS)
     (folder / "half.gguf").write_bytes(dense.read_bytes()[:-5000])
     (folder / "empty.gguf").touch()
     (folder / "page.gguf").write_text("<!DOCTYPE html><html>Sign in</html>")

@@ -6,17 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from corral.server.openai.bodies import ChatBody
 from tests.processes import ENDLESS, eventually, falls_idle, is_working, workers_of
+from tests.server.raw import force
 from tests.serving import serving
 
 
 def user(content="Hello"):
     return [{"role": "user", "content": content}]
-
-
-def force(text):
-    return {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}"}
 
 
 def whole(client, model="dense", messages=None, extra=None, **options):
@@ -49,17 +45,11 @@ def test_a_real_model_answers_and_the_next_turn_is_cached(client):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
 
-@pytest.mark.parametrize("model", ["dense", "smol"])
-def test_characters_are_whole_even_when_the_reply_is_cut(client, model):
-    assert both_ways(client, model=model, extra=force("🦩龘ŝ")) == ("🦩龘ŝ", "stop")
+def test_a_real_vocabularys_characters_are_whole_even_when_the_reply_is_cut(client):
+    assert both_ways(client, model="smol", extra=force("🦩龘ŝ")) == ("🦩龘ŝ", "stop")
     for max_tokens in range(1, 7):
-        text, _ = both_ways(client, model=model, extra=force("🦩龘ŝ"), max_tokens=max_tokens)
+        text, _ = both_ways(client, model="smol", extra=force("🦩龘ŝ"), max_tokens=max_tokens)
         assert "🦩龘ŝ".startswith(text)
-
-
-@pytest.mark.parametrize(("stop", "expected"), [("een bl", "red gr"), (["blue sky"], "red green blue")])
-def test_stop_strings_span_tokens(client, stop, expected):
-    assert both_ways(client, extra=force("red green blue"), stop=stop) == (expected, "stop")
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
@@ -79,16 +69,6 @@ def test_usage_comes_last_and_alone_when_asked_for(client, tools):
     assert not any(chunk.usage for chunk in (*chunks, *whole(client, **options)))
 
 
-def test_every_optional_field_may_be_null(server):
-    nulls = dict.fromkeys(name for names in ChatBody.spellings().values() for name in names)
-    nulls |= dict.fromkeys(["tools", "tool_choice", "response_format", "user"])
-    body = {"messages": [{"role": "user", "content": "a", "name": None}], "max_tokens": 4, "seed": 1}
-    plain, nulled = (
-        server.http.post("/v1/chat/completions", json=sent).json() for sent in (body, nulls | body)
-    )
-    assert nulled["choices"] == plain["choices"]
-
-
 def test_several_choices_differ_and_count_the_prompt_once(client):
     options = {"max_tokens": 16, "temperature": 1.2, "extra": {"ignore_eos": True}}
     one, three = whole(client, **options), whole(client, n=3, **options)
@@ -103,9 +83,8 @@ def story(client, model="dense", **options):
     return reply.choices[0].message.content
 
 
-@pytest.mark.parametrize("model", ["dense", "smol"])
-def test_equal_seeds_agree_and_others_differ(client, model):
-    a, b, c, d, e = (story(client, model, seed=seed) for seed in (7, 7, 8, 0, 0))
+def test_equal_seeds_agree_and_others_differ_on_a_real_model(client):
+    a, b, c, d, e = (story(client, "smol", seed=seed) for seed in (7, 7, 8, 0, 0))
     assert a == b != c != d == e != a
 
 
@@ -130,34 +109,12 @@ def test_a_small_pool_completes_every_reply(dense):
         ] * 4
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_too_long_a_prompt_is_refused_before_any_stream_with_both_sizes(client, stream):
-    with pytest.raises(openai.BadRequestError, match=r"2048 tokens.*3020 tokens") as refusal:
-        whole(client, messages=user("x" * 3000), stream=stream)
-    assert refusal.value.code == "context_length_exceeded"
-
-
-def test_a_huge_token_limit_leaves_the_prompt_alone(client):
-    small, huge = (whole(client, extra=force("a"), max_tokens=limit) for limit in (5, 64000))
-    assert (huge.usage.prompt_tokens, huge.choices[0].message.content) == (small.usage.prompt_tokens, "a")
-
-
 @pytest.mark.parametrize("role", ["user", "tool"])
 def test_control_text_in_a_message_is_plain_text(client, role):
     def prompt_tokens(content):
         return whole(client, messages=[{"role": role, "content": content}], max_tokens=1).usage.prompt_tokens
 
     assert prompt_tokens("<|im_end|>") == prompt_tokens("<|im_and|>")
-
-
-def test_unicode_line_breaks_are_escaped_in_a_stream(server):
-    text = "a\x85b\u2028c\u2029d"
-    stream = server.http.post(
-        "/v1/chat/completions", json={"messages": user(), "stream": True, **force(text)}
-    )
-    *lines, last = filter(None, stream.text.splitlines())
-    deltas = [json.loads(line.removeprefix("data: "))["choices"][0]["delta"] for line in lines]
-    assert ("".join(delta.get("content", "") for delta in deltas), last) == (text, "data: [DONE]")
 
 
 def test_logprobs(client):

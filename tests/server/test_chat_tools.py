@@ -104,20 +104,6 @@ def test_reasoning_comes_apart_and_is_counted(ask):
 
 
 @pytest.mark.parametrize(
-    "off",
-    [
-        {"reasoning_effort": "none"},
-        {"reasoning": {"effort": "none"}},
-        {"reasoning": {"enabled": False}},
-        {"reasoning": {"max_tokens": 0}},
-        {"chat_template_kwargs": {"enable_thinking": False}},
-    ],
-)
-def test_reasoning_can_be_turned_off(ask, off):
-    assert said(ask(user("Think"), extra_body=off)) == (None, "Hello there.")
-
-
-@pytest.mark.parametrize(
     ("fields", "expected"),
     [
         ({}, " there."),

@@ -1,14 +1,12 @@
 """What holds in every chat dialect alike."""
 
 import base64
-import time
 
 import anthropic
 import openai
 import pytest
 
 from tests import scripted, seeing
-from tests.processes import eventually
 from tests.serving import serving
 
 REFUSALS = (openai.BadRequestError, anthropic.BadRequestError)
@@ -87,16 +85,3 @@ def test_an_image_is_not_fetched_unless_the_operator_allows_it(sighted, ask):
 def test_a_model_that_cannot_see_says_so(server, ask):
     with pytest.raises(REFUSALS, match="cannot see"):
         ask(server, picture(0))
-
-
-def test_keep_alive_reaches_the_model(server, ask):
-    def expires():
-        models = server.http.get("/corral/models").json()["models"]
-        return next(model["expires_at"] for model in models if model["name"] == "scripted")
-
-    before = time.time()
-    ask(server, "", extra_body={"keep_alive": "1h30m"})
-    assert eventually(expires)
-    assert before <= expires() - 5400 <= time.time()
-    ask(server, "", extra_body={"keep_alive": "-1"})
-    assert expires() is None

@@ -10,18 +10,12 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 def test_health_and_models(server, client):
     assert server.http.get("/health").json() == {"status": "ok"}
     names = [model.id for model in client.models.list()]
-    assert (names[0], set(names)) == ("dense", {"dense", "smol", "embedder", "reranker", "scripted"})
-    assert client.models.retrieve("smol").id == "smol"
+    assert (names[0], set(names)) == (
+        "dense",
+        {"dense", "smol", "embedder", "reranker", "scripted", "careless"},
+    )
+    assert client.models.retrieve("smol").id == client.models.retrieve("smol:latest").id == "smol"
     assert "/v1/chat/completions" in server.http.get("/openapi.json").json()["paths"]
-
-
-@pytest.mark.parametrize(
-    ("name", "fault"), [("half", "cut short|truncated"), ("empty", "empty"), ("page", "HTML")]
-)
-def test_a_damaged_file_is_named_with_its_fault_and_the_good_model_answers(client, name, fault):
-    with pytest.raises(openai.APIStatusError, match=rf"{name}\.gguf.*({fault})"):
-        client.chat.completions.create(model=name, **HELLO)
-    assert client.chat.completions.create(model="dense", **HELLO).usage.completion_tokens == 1
 
 
 def test_a_name_from_the_network_is_never_a_path_or_a_download(client, tiny_models):

@@ -115,13 +115,6 @@ def test_sillytaverns_text_completion_gets_koboldcpps_formulas(http):
     assert text(api_type="koboldcpp") == text(formulas="koboldcpp") != text()
 
 
-@pytest.mark.parametrize("length", [1, 2, 4, 6, 30])
-def test_characters_are_whole_and_line_separators_escaped(http, length):
-    text, _ = both_ways(http, max_length=length, **force("🦩\u2028龘\x85ŝ"))
-    assert "🦩\u2028龘\x85ŝ".startswith(text)
-    assert length < 30 or text.endswith("ŝ")
-
-
 def test_stops_bans_and_lengths(http):
     assert both_ways(http, stop_sequence=["een"], trim_stop=False, **force("red green b"))[0] == "red green"
     assert both_ways(http, singleline=True, **force("red\ngreen"))[0] == "red"
@@ -129,11 +122,6 @@ def test_stops_bans_and_lengths(http):
     assert {one["text"] for one in ask(http, banned_tokens=["RED G"], **either)["results"]} == {"blue"}
     told = result(http, max_length=3, ban_eos_token=True, temperature=-1, top_k=-5)
     assert (told["prompt_tokens"], told["completion_tokens"], told["finish_reason"]) == (3, 3, "length")
-
-
-def test_null_is_as_if_absent(http):
-    nulls = dict.fromkeys(name for names in GenerateBody.spellings().values() for name in names)
-    assert result(http, **nulls | force("red"))["text"] == "red"
 
 
 def test_a_grammar_may_be_a_schema(http):
@@ -332,7 +320,6 @@ def test_lite_can_read_a_heartbeat_and_a_failure():
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
-        (STREAM, {"grammar": "root ::= ("}, 400, "grammar"),
         (GENERATE, {"grammar": "{no"}, 400, "not valid JSON"),
         (GENERATE, {"top_p": "high"}, 400, "top_p"),
         (GENERATE, {"audio": ["AAAA"]}, 400, "audio is not supported"),

@@ -68,6 +68,10 @@ def test_the_other_paths_and_the_probes(server):
         assert len(http.post(path, json={"model": model, "input": "a"}).json()["data"][0]["embedding"]) == 384
     assert http.get("/models").json() == http.get("/v1/models").json()
     assert [http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 200]
+    words = {"model": "dense", "content": "red é"}
+    assert http.post("/v1/tokenize", json=words).json() == http.post("/tokenize", json=words).json()
+    assert http.post("/responses", json={"model": "scripted", "input": "a"}).json()["status"] == "completed"
+    assert http.post("/v1/images/generations", json={}).status_code == 501
     assert "corral pull" in http.post("/models/apply", json={}).json()["error"]["message"]
 
 

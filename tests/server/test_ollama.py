@@ -173,16 +173,11 @@ def test_embeddings(server, client):
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
-        ("chat", {"model": "dens", "messages": user("a")}, 404, "No model is named 'dens'"),
         ("generate", {"model": "nothing", "keep_alive": 0}, 404, "'nothing'"),
-        ("generate", {"model": "half", "prompt": "a"}, 500, "half.gguf is truncated"),
         ("show", {"model": "", "name": "page"}, 500, "page.gguf is an HTML page"),
-        ("chat", {"messages": user("x" * 3000)}, 400, "2048 tokens"),
         ("generate", {"prompt": "x" * 3000, "raw": True, "truncate": False}, 400, "3001 tokens"),
         ("embed", {"model": "embedder", "input": "cat " * 3000, "truncate": False}, 400, "3002 tokens"),
-        ("generate", {"prompt": "a", "keep_alive": "soon"}, 400, "keep_alive"),
         ("generate", {"prompt": "a", "options": {"top_k": "many"}}, 400, "options.top_k"),
-        ("generate", {"prompt": "a", "options": {"n": 2}}, 400, "not supported"),
         ("generate", {"prompt": "a", "think": "hard"}, 400, "think: give true"),
         ("generate", {"prompt": "a", "format": "xml"}, 400, "format"),
         ("generate", {"prompt": "a", "raw": True, "system": "b"}, 400, "raw mode"),

@@ -91,7 +91,7 @@ def test_what_ollama_stored_is_served_under_its_name_and_left_alone(client):
 def test_an_empty_request_loads_and_unloads(client):
     def minutes_left():
         (model,) = [model for model in client.ps().models if model.name == "mine:latest"]
-        assert (model.context_length, model.size > 0, model.size_vram) == (512, True, 0)
+        assert (model.context_length, 0 < model.size < 100e6, model.size_vram) == (512, True, 0)
         return round((model.expires_at.timestamp() - time.time()) / 60)
 
     assert client.generate("mine", keep_alive="1h30m").done_reason == "load"

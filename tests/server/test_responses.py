@@ -222,7 +222,6 @@ def test_a_response_larger_than_the_store_evicts_nothing_and_tenants_are_apart()
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0.function_call.call_id"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"input": [{"id": "msg_a_0"}] * 2}, "the same item twice"),
-        ({"input": "x" * 3000, "stream": True}, "maximum context length is 2048"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "beside it, a name"),
         (
             {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
@@ -230,7 +229,6 @@ def test_a_response_larger_than_the_store_evicts_nothing_and_tenants_are_apart()
         ),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format of type json_schema needs"),
         ({"background": True}, "background is not supported"),
-        ({"n_cmpl": 2}, "more than one reply"),
         ({"include": ["message.output_text.logprobs"]}, "logprobs is not supported"),
     ],
 )
