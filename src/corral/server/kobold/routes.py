@@ -37,8 +37,8 @@ _CONSTANTS: dict[str, object] = {
 }
 _NOT_OFFERED = {
     "/sdapi/v1/{rest:path}": "Corral does not make or caption images.",
-    "/api/extra/transcribe": "Corral does not transcribe speech.",
-    "/api/extra/tts": "Corral does not make speech.",
+    "/api/extra/transcribe": "Corral transcribes speech only at /v1/audio/transcriptions.",
+    "/api/extra/tts": "Corral makes speech only at /v1/audio/speech.",
     "/api/extra/websearch": "Corral does not search the web.",
     "/api/extra/multiplayer/{rest:path}": "Corral has no shared stories.",
     "/api/extra/data/{rest:path}": "Corral stores no stories; save them in the client.",
