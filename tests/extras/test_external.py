@@ -100,6 +100,7 @@ def test_the_backends_own_tool_calls_come_through(engine):
         {"logprobs": 0},
         {"dry_multiplier": 1},
         {"min_tokens": 2},
+        {"stop_token_ids": [2]},
         {"reasoning_effort": "low"},
     ],
     ids=min,

@@ -38,7 +38,8 @@ _OPTIONS = {
     "mirostat_tau": "MirostatTAU", "mirostat_eta": "MirostatETA", "grammar": "Grammar", "n_keep": "NKeep",
     "ignore_eos": "IgnoreEOS", "negative_prompt": "NegativePrompt", "guidance_scale": "NegativePromptScale",
 }  # fmt: skip
-_TEXT_OPTIONS = OutputOptions.model_fields.keys() - {"min_tokens", "bypass_eos", "render_special"}
+_TOKEN_OPTIONS = {"min_tokens", "bypass_eos", "render_special", "stop_token_ids"}
+_TEXT_OPTIONS = OutputOptions.model_fields.keys() - _TOKEN_OPTIONS
 # The last three allow something, and demand nothing.
 _HONOURED_OPTIONS = {
     *_OPTIONS,
