@@ -34,7 +34,7 @@ _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or 
     "min_p",
     "seed",
     "stop",
-    temperature=0.3,
+    temperature=0.1,
 )
 @flags_for("chat_options", ChatOptions, "reasoning_effort", "reasoning_budget")
 def run(
