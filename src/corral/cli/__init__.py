@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import batch, cache, doctor, keys, models, pipe, run, running, serve
+from corral.cli import batch, cache, cluster, doctor, keys, models, pipe, run, running, serve
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
@@ -15,6 +15,7 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 app.command()(serve.serve)
+app.command()(cluster.cluster)
 app.command()(run.run)
 app.command()(batch.batch)
 app.command()(pipe.pipe)

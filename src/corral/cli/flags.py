@@ -22,6 +22,16 @@ ModelsDir = Annotated[
     list[Path] | None,
     typer.Option(envvar="CORRAL_MODELS_DIR", metavar="DIR", help="A folder whose models go by their names."),
 ]
+Host = Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The address to listen on.")]
+DrainSeconds = Annotated[
+    float,
+    typer.Option(
+        envvar="CORRAL_DRAIN_SECONDS",
+        min=0,
+        max=86_400,
+        help="How long running requests may go on after SIGTERM or Ctrl-C.",
+    ),
+]
 
 # The settings that --help shows beside the common ones.
 _OFTEN_USED = ("mmproj", "lora", "draft_model", "cache_ram", "cache_disk")

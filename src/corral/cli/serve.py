@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from corral.catalog.formats.kobold_server import Server, server_of
-from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
+from corral.cli.flags import MODEL_HELP, DrainSeconds, Host, ModelsDir, flags_for
 from corral.cli.localai import with_localai_flags
 from corral.client.async_engine import AsyncEngine
 from corral.core.access import Access, RequestLimits
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 @flags_for("access", Access)
 def serve(
     models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, metavar="[MODEL ...]")] = None,
-    host: Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The address to listen on.")] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Annotated[int | None, typer.Option(envvar="CORRAL_PORT", min=0, max=65535, help=_PORT_HELP)] = None,
     models_dir: ModelsDir = None,
     config_file: Annotated[
@@ -45,15 +45,7 @@ def serve(
             help="A file that describes one model or a list of them.",
         ),
     ] = None,
-    drain_seconds: Annotated[
-        float,
-        typer.Option(
-            envvar="CORRAL_DRAIN_SECONDS",
-            min=0,
-            max=86_400,
-            help="How long running requests may go on after SIGTERM or Ctrl-C.",
-        ),
-    ] = 5,
+    drain_seconds: DrainSeconds = 5,
     *,
     access: dict[str, Any],
     hosting: dict[str, Any],

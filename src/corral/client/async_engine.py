@@ -55,9 +55,9 @@ class AsyncEngine(BaseEngine):
         """`progress` is called on the event loop."""
         name, seconds = self._name_of(model), seconds_of(keep_alive)
         inbox: asyncio.Queue[list[Event] | Step] = asyncio.Queue()
-        deliver = _from_any_thread(inbox.put_nowait)
+        deliver = from_any_thread(inbox.put_nowait)
         if progress or settings:
-            fetching = _from_any_thread(progress) if progress else None
+            fetching = from_any_thread(progress) if progress else None
             target = await self._aside(partial(self._look_up_with, name, trusted, fetching, settings))
         else:
             target = await self._target(name, trusted)
@@ -191,7 +191,7 @@ class AsyncEngine(BaseEngine):
     ) -> AsyncGenerator[Event]:
         target = await self._target(self._name_of(model), self._trust_names)
         inbox = Inbox(self._most_unread, give_up=lambda: self._workers.cancel(ticket))
-        ticket: Ticket = Ticket(target, request, _from_any_thread(inbox.put), seconds_of(keep_alive))
+        ticket: Ticket = Ticket(target, request, from_any_thread(inbox.put), seconds_of(keep_alive))
         with self._submitted(ticket, closed):
             while events := await inbox.get():
                 for event in events:
@@ -238,7 +238,7 @@ class AsyncEngine(BaseEngine):
         await self.aclose()
 
 
-def _from_any_thread(function: Callable[[T], object]) -> Callable[[T], None]:
+def from_any_thread(function: Callable[[T], object]) -> Callable[[T], None]:
     loop = asyncio.get_running_loop()
 
     def call(value: T) -> None:

@@ -126,7 +126,7 @@ def _inflate(kind: type[Path | Declared], flat: Any) -> Path | Declared:
 _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request, dec_hook=_inflate)
 
 
-def pack(value: Message | Request) -> bytes:
+def pack(value: object) -> bytes:
     return msgspec.msgpack.encode(value, enc_hook=_flatten)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from corral.core.errors import InvalidRequestError
 from corral.server.app import create_app
@@ -14,12 +15,14 @@ from corral.server.service import Service
 
 
 @contextmanager
-def listening(service: Service, host: str, port: int, drain_seconds: float) -> Iterator[str]:
+def listening(
+    service: Service, host: str, port: int, drain_seconds: float, app: FastAPI | None = None
+) -> Iterator[str]:
     """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
     # FastAPI hides this only while it adds a route, and our bodies' validators are built at their first use.
     warnings.filterwarnings("ignore", r"The '\w+' attribute with value 'body' was provided")
     config = uvicorn.Config(
-        create_app(service),
+        app or create_app(service),
         log_config=None,
         log_level="warning",
         access_log=False,

@@ -1,0 +1,88 @@
+"""`corral cluster`."""
+
+import asyncio
+import logging
+import signal
+import threading
+from contextlib import ExitStack, closing, suppress
+from typing import Annotated, Any
+
+import typer
+
+from corral.cli.flags import DrainSeconds, Host, Model, flags_for
+from corral.cluster import require_ray
+from corral.cluster.plan import HOSTING, Layout, Plan
+from corral.core.access import Access, RequestLimits
+from corral.core.hosting import Hosting
+from corral.core.logs import Logs
+from corral.core.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_ADDRESS_HELP = (
+    "An existing Ray cluster: its head node's HOST:PORT, or auto. Default: a new Ray on this machine."
+)
+
+
+@flags_for("settings", Settings)
+@flags_for("logs", Logs)
+@flags_for("limits", RequestLimits)
+@flags_for("hosting", Hosting, *HOSTING)
+@flags_for("access", Access)
+@flags_for("layout", Layout)
+def cluster(
+    model: Model,
+    host: Host = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(envvar="CORRAL_PORT", min=0, max=65535, help="0: any free one.")
+    ] = 8080,
+    address: Annotated[str | None, typer.Option(envvar="CORRAL_RAY_ADDRESS", help=_ADDRESS_HELP)] = None,
+    drain_seconds: DrainSeconds = 5,
+    *,
+    layout: dict[str, Any],
+    access: dict[str, Any],
+    hosting: dict[str, Any],
+    limits: dict[str, Any],
+    logs: dict[str, Any],
+    settings: dict[str, Any],
+) -> None:
+    """Serve one model from several replicas, on Ray Serve.
+
+    The APIs are those of `corral serve`. The settings and --memory apply to each replica.
+    """
+    require_ray()
+    from corral.cluster import launch
+
+    plan = Plan.of({"model": model} | layout | access | hosting | limits | logs | settings)
+    with suppress(KeyboardInterrupt):
+        _serve(launch.prepare(plan, address), address, host, port, drain_seconds)
+
+
+def _serve(plan: Plan, address: str | None, host: str, port: int, drain_seconds: float) -> None:
+    from corral.cluster import launch
+    from corral.cluster.doors import ClusterService
+    from corral.server.listener import listening
+    from corral.server.monitoring import logging_to_stderr
+
+    _interrupt_on_signals()
+    service = ClusterService(plan, host)
+    # The port opens before the replicas start, and closes before they stop.
+    with (
+        logging_to_stderr(plan.logs),
+        ExitStack() as ray,
+        listening(service, host, port, drain_seconds, service.app()) as url,
+    ):
+        service.engine.fetch()
+        log.info("Starting Ray Serve, with replicas: %d.", plan.layout.replicas)
+        handle = ray.enter_context(launch.running(plan, address))
+        _interrupt_on_signals()  # Ray has set a handler of its own.
+        with closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(service.engine.connect(handle))
+        service.ready = True
+        log.info("Serving %s/v1 (Ctrl-C stops).", url)
+        threading.Event().wait()
+
+
+def _interrupt_on_signals() -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)

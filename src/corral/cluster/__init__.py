@@ -1,0 +1,19 @@
+"""One model on many replicas, on Ray Serve. Ray is imported only when a cluster is built."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from corral.cluster.plan import Plan
+from corral.core import extras
+
+
+def require_ray() -> None:
+    extras.require("A cluster", "ray", "ray")
+
+
+def app(args: Mapping[str, Any]) -> Any:
+    """What `serve deploy` takes as `corral.cluster:app`. `args` are the flags of `corral cluster`, by name."""
+    require_ray()
+    from corral.cluster import deployments
+
+    return deployments.with_ingress(Plan.of(args))

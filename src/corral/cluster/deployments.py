@@ -1,0 +1,91 @@
+"""What Ray Serve is asked to place, watch, restart and scale."""
+
+import asyncio
+from contextlib import ExitStack
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
+from starlette.routing import Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from corral.cluster import ports
+from corral.cluster.doors import ClusterService
+from corral.cluster.plan import Plan
+from corral.cluster.replica import Replica
+from corral.cluster.router import PrefixRouter
+from corral.server.monitoring import logging_to_stderr
+
+# Requests wait in the engines, where tenants take turns, and the ingress's own limits bound them.
+_REQUESTS_AT_ONCE = 10_000
+_DRAIN_SECONDS = 600
+_HEALTH_SECONDS = 2
+_QUIET = {"enable_access_log": False}
+
+
+def replicas(plan: Plan) -> serve.Application:
+    deployment = serve.deployment(
+        Replica,
+        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+        max_ongoing_requests=_REQUESTS_AT_ONCE,
+        max_constructor_retry_count=2,
+        health_check_period_s=_HEALTH_SECONDS,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        logging_config=_QUIET,
+        **_placement(plan),
+        **_count(plan),
+    )
+    return deployment.bind(plan.model, plan.engine_keywords)
+
+
+def with_ingress(plan: Plan) -> serve.Application:
+    """There is one ingress, since it holds stored responses, Kobold's runs and the tenants' counts."""
+    deployment = serve.deployment(
+        serve.ingress()(Ingress),
+        num_replicas=1,
+        max_ongoing_requests=_REQUESTS_AT_ONCE,
+        max_constructor_retry_count=2,
+        logging_config=_QUIET,
+    )
+    return deployment.bind(plan, replicas(plan))
+
+
+def _placement(plan: Plan) -> dict[str, Any]:
+    """Without `threads` an engine takes all cores, so it gets a node to itself."""
+    threads = plan.settings.threads
+    reserved = {"ray_actor_options": {"num_cpus": threads or 1, "num_gpus": plan.layout.replica_gpus}}
+    return reserved if threads else reserved | {"max_replicas_per_node": 1}
+
+
+def _count(plan: Plan) -> dict[str, Any]:
+    layout = plan.layout
+    if not layout.max_replicas:
+        return {"num_replicas": layout.replicas}
+    bounds = {"min_replicas": layout.replicas, "max_replicas": layout.max_replicas}
+    return {"autoscaling_config": bounds | {"target_ongoing_requests": layout.target_requests}}
+
+
+class Ingress:
+    async def __init__(self, plan: Plan, handle: DeploymentHandle) -> None:  # type: ignore[misc]
+        ports.keep_on_loopback()
+        self._until_stopped = ExitStack()
+        self._until_stopped.enter_context(logging_to_stderr(plan.logs))
+        # Serve's proxy listens where its own configuration says, so that counts as everywhere.
+        self._service = ClusterService(plan, host="0.0.0.0")
+        self._until_stopped.callback(self._service.engine.close)
+        await asyncio.to_thread(self._service.engine.fetch)
+        await self._service.engine.connect(handle)
+        self._service.ready = True
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        doors, nothing = self._service.app(), Router()
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            # Serve also passes on lifespan events and WebSockets, which a single server turns off.
+            await (doors if scope["type"] == "http" else nothing)(scope, receive, send)
+
+        return app
+
+    def __del__(self) -> None:
+        self._until_stopped.close()

@@ -1,0 +1,110 @@
+"""Starts the replicas from this process, on a Ray of its own or on an existing one, and ends what it started."""
+
+import logging
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from corral.cluster.plan import Plan
+from corral.core.errors import CorralError, InvalidRequestError
+from corral.runtime import machine
+
+# Only requests and their events pass through it. Ray's own default is a third of the machine's memory.
+_OBJECT_STORE_BYTES = 512 * 2**20
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+def prepare(plan: Plan, address: str | None) -> Plan:
+    """Before Ray is imported, which is when it reads its variables."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address:  # There, the replicas have another working folder.
+        model = str(Path(plan.model).absolute()) if os.path.lexists(plan.model) else plan.model
+        return replace(plan, model=model, settings=plan.settings.anchored(Path()))
+    os.environ |= {
+        # Despite its name, this is what keeps a node on loopback, on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Whoever reaches Ray's ports can run code, and the machine's other users reach loopback.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    threads = plan.settings.threads or max(machine.usable_cores() // plan.layout.most_replicas, 1)
+    return replace(plan, settings=plan.settings.model_copy(update={"threads": threads}))
+
+
+@contextmanager
+def running(plan: Plan, address: str | None) -> Iterator[Any]:
+    """Gives Ray Serve's handle to the replicas, once all have loaded the model."""
+    import ray
+    from ray import serve
+
+    from corral.cluster import deployments
+
+    logging.getLogger("ray.serve").disabled = True
+    name = f"corral-{secrets.token_hex(4)}"
+    try:
+        if address:
+            _join(address)
+        else:
+            _start_local(plan)
+        try:
+            yield _deploy(deployments.replicas(plan), name)
+        finally:
+            serve.delete(name)
+    finally:
+        ray.shutdown()
+
+
+def _start_local(plan: Plan) -> None:
+    import ray
+    from ray import serve
+
+    layout = plan.layout
+    # Even with no dashboard and no usage reporting, this process would ask three clouds' metadata addresses.
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=layout.most_replicas * (plan.settings.threads or 1),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            **_QUIET,
+        )
+    if (found := ray.cluster_resources().get("GPU", 0)) < (wanted := layout.replicas * layout.replica_gpus):
+        raise InvalidRequestError(
+            f"The replicas need {wanted:g} GPUs, and Ray finds {found:g}. Lower --replica-gpus."
+        )
+    serve.start(proxy_location="Disabled")
+
+
+def _join(address: str) -> None:
+    import ray
+
+    if "://" in address:
+        raise InvalidRequestError("--address takes the head node's HOST:PORT, or auto, and no URL.")
+    try:
+        ray.init(address, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise CorralError(
+            f"Cannot join a Ray cluster at {address} ({_first_line(error)}). "
+            "Run this on one of its nodes, or leave out --address."
+        ) from None
+
+
+def _deploy(application: Any, name: str) -> Any:
+    from ray import serve
+
+    try:
+        return serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:
+        # Ray gives a replica's error only as the text of its traceback.
+        own = re.findall(r"^corral\.core\.errors\.\w+: (.*)", str(error), re.MULTILINE)
+        raise CorralError(own[-1] if own else f"The replicas did not start: {error}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -1,0 +1,103 @@
+import random
+from collections import Counter
+
+import pytest
+
+from corral.cluster.routing import Routing
+from corral.cluster.trails import trail_of
+from corral.core.chat_options import ChatOptions
+from corral.core.options import Options
+from corral.core.requests import Chat, Embed, Generate, Infill, Mixed
+
+SYSTEM = {"role": "system", "content": "Be brief. " * 200}
+IDLE = dict.fromkeys("abc", 0)
+
+
+def trail(prompt, tenant=""):
+    return trail_of(Generate([prompt], Options(), tenant=tenant))
+
+
+def talk(*texts, opening=()):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    return Chat([*opening, *turns])
+
+
+@pytest.mark.parametrize(
+    "grown",
+    [
+        lambda text: text,
+        lambda text: [*text.encode()],
+        lambda text: Mixed([{"image": b"png"}, text]),
+        lambda text: Infill(text, "", [("a.py", "pass")]),
+        lambda text: talk(text, opening=[SYSTEM]),
+    ],
+)
+def test_prompts_that_only_end_differently_share_all_but_their_last_marks(grown):
+    one, other = trail(grown("é" * 5000 + "a")), trail(grown("é" * 5000 + "b" * 70_000))
+    assert len(one) > 20
+    assert one[:-1] == other[: len(one) - 1]
+    assert one[-1] != other[-1]
+    assert len(other) < 60
+
+
+def test_a_short_conversation_has_a_trail_but_a_short_system_prompt_is_none():
+    brief = [{"role": "system", "content": "Be brief."}]
+    first = trail(talk("Hi", opening=brief))
+    assert first == trail(talk("Hi", "Hello", "More", opening=brief))[:1]
+    assert not {*first} & {*trail(talk("Ho", opening=brief))}
+
+
+def test_other_tenants_and_other_tools_share_no_mark():
+    chat = talk("Hi", opening=[SYSTEM])
+    tools = ChatOptions.from_keywords({"tools": [{"type": "function", "function": {"name": "look"}}]})
+    assert not {*trail(chat, "ann")} & {*trail(chat, "bob")}
+    assert not {*trail(chat)} & {*trail(Chat(chat.messages, tools))}
+
+
+def test_requests_with_no_prefix_take_turns():
+    routing = Routing()
+    assert [routing.choose(trail_of(Embed(["a"])), IDLE) for _ in range(6)] == [*"abcabc"]
+
+
+def test_an_overloaded_replica_gives_way_to_the_one_that_holds_most():
+    routing, long = Routing(), trail(talk("Hi", "Hello", "More", opening=[SYSTEM]))
+    routing.choose(long, {"a": 0})
+    routing.choose(trail(talk("Other", opening=[SYSTEM])), {"c": 0})
+    assert routing.choose(long, {"a": 4, "b": 1, "c": 2}) == "a"
+    assert routing.choose(long, {"a": 5, "b": 1, "c": 2}) == "c"
+
+
+def test_a_trail_is_forgotten_from_its_end_or_with_its_replica():
+    routing = Routing(marks_per_replica=4)
+    routing.choose([b"1", b"2", b"3"], {"a": 0})
+    routing.choose([b"1", b"2"], {"b": 0})
+    routing.choose([b"x", b"y", b"z"], {"a": 0})
+    assert routing.choose([b"1", b"2", b"3"], {"a": 0, "b": 1}) == "b"
+    routing.keep_only({"a"})
+    assert routing.choose([b"1", b"2", b"3"], {"a": 1, "b": 0}) == "a"
+
+
+@pytest.mark.parametrize(("seed", "replicas"), [(0, 2), (1, 5), (2, 20), (3, 40)])
+def test_under_random_traffic_conversations_return_and_no_replica_is_left_out(seed, replicas):
+    """All share one system prompt, which must not draw them to one replica."""
+    draw, routing = random.Random(seed), Routing()
+    opening = trail(talk(opening=[SYSTEM]))
+    trails = [[*opening] for _ in range(16 * replicas)]
+    loads, served = dict.fromkeys(range(replicas), 0), Counter()
+    resting, running, last, returns = [*range(len(trails))], [], {}, []
+    for _ in range(5 * len(trails)):
+        if len(running) == 8 * replicas:
+            resting.append(ended := running.pop(draw.randrange(len(running))))
+            loads[last[ended]] -= 1
+        running.append(one := resting.pop(draw.randrange(len(resting))))
+        trails[one].append(draw.randbytes(8))
+        chosen, most = routing.choose(trails[one], loads), 2 * min(loads.values()) + 2
+        assert loads[chosen] <= most
+        if one in last:
+            assert chosen == last[one] or loads[last[one]] > most
+            returns.append(chosen == last[one])
+        last[one] = chosen
+        loads[chosen] += 1
+        served[chosen] += 1
+    assert sum(returns) > 0.8 * len(returns)
+    assert min(served[replica] for replica in loads) > 0.5 * served.total() / replicas

@@ -1,0 +1,191 @@
+"""`corral cluster` with two real replicas. test_cluster.py runs this where there is only loopback."""
+
+import ipaddress
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import ollama
+import psutil
+import pytest
+
+from tests.loopback import is_confined
+from tests.serving import serving
+
+KEY = "operator"
+LONG = {"max_tokens": 6000, "ignore_eos": True, "temperature": 1}
+
+
+@pytest.fixture(scope="module")
+def cluster(dense):
+    assert is_confined()
+    flags = ["--replicas", 2, "--threads", 1, "--context", 8192, "--kv-tokens", 32768, "--cache-disk", 0]
+    with serving(dense, *flags, "--api-key", KEY, verb="cluster") as server:
+        server.http.headers["Authorization"] = f"Bearer {KEY}"
+        server.openai.api_key = server.anthropic.api_key = KEY
+        yield server
+        started = psutil.Process(server.process.pid).children(recursive=True)
+    until(lambda: not any(map(is_alive, started)))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.02)
+    pytest.fail("It never happened.")
+
+
+def workers(cluster):
+    family = psutil.Process(cluster.process.pid).children(recursive=True)
+    return [one for one in family if is_alive(one) and "corral.runtime.child" in one.cmdline()]
+
+
+def metric(cluster, name):
+    return float(re.search(rf"^corral_{name}\S* (\S+)", cluster.http.get("/metrics").text, re.MULTILINE)[1])
+
+
+def status(cluster):
+    (model,) = cluster.http.get("/corral/models").json()["models"]
+    return model
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def chat(cluster, messages, **options):
+    body = {"messages": messages, "max_tokens": 8, "temperature": 0} | options
+    return cluster.http.post("/v1/chat/completions", json=body)
+
+
+def test_every_dialect_gives_a_single_engines_reply(cluster, engine, dense):
+    expected = engine.chat(dense, "Hello", max_tokens=8, temperature=0).text
+    asked = {"model": "dense", "messages": [user("Hello")]}
+    greedy = {"max_tokens": 8, "temperature": 0}
+    assert cluster.openai.chat.completions.create(**asked, **greedy).choices[0].message.content == expected
+    chunks = cluster.openai.chat.completions.create(**asked, **greedy, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    message = cluster.anthropic.messages.create(**asked, max_tokens=8, extra_body={"temperature": 0})
+    assert message.content[0].text == expected
+    llama = ollama.Client(cluster.url, headers={"Authorization": f"Bearer {KEY}"})
+    options = {"num_predict": 8, "temperature": 0, "repeat_penalty": 1}
+    assert llama.chat("dense:latest", [user("Hello")], options=options).message.content == expected
+    assert llama.show("dense").details.family == "llama"
+    assert cluster.http.post("/tokenize", json={"content": "Hi"}).json()["tokens"] == engine.tokenize(
+        dense, "Hi"
+    )
+    assert cluster.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 8192
+
+
+def test_the_ingress_keeps_responses_and_kobolds_runs(cluster):
+    first = cluster.openai.responses.create(model="dense", input="Hello", max_output_tokens=16)
+    assert cluster.openai.responses.retrieve(first.id).output_text == first.output_text
+    with ThreadPoolExecutor() as pool:
+        body = {"prompt": "Once", "max_length": 6000, "ban_eos_token": True, "genkey": "k"}
+        story = pool.submit(cluster.http.post, "/api/v1/generate", json=body)
+
+        def so_far():
+            return cluster.http.post("/api/extra/generate/check", json={"genkey": "k"}).json()["results"][0]
+
+        until(lambda: so_far()["text"])
+        cluster.http.post("/api/extra/abort", json={"genkey": "k"})
+        assert 0 < story.result().json()["results"][0]["completion_tokens"] < 6000
+
+
+def test_keys_and_errors_are_a_single_servers(cluster):
+    assert httpx.post(f"{cluster.url}/v1/completions", json={"prompt": "Hi"}).status_code == 401
+    too_long = chat(cluster, [user("x y " * 9000)], stream=True)
+    assert (too_long.status_code, too_long.json()["error"]["code"]) == (400, "context_length_exceeded")
+    other = chat(cluster, [user("Hi")], model="other")
+    assert other.status_code == 404
+    assert "serves only dense" in other.text
+    assert [model.id for model in cluster.openai.models.list()] == ["dense"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/corral/unload", {"model": "dense"}),
+        ("/corral/load", {"settings": {"context": 512}}),
+        ("/api/pull", {"model": "owner/repo"}),
+        ("/api/copy", {"source": "dense", "destination": "twin"}),
+        ("/api/generate", {"model": "dense", "keep_alive": 0}),
+        ("/v1/completions", {"prompt": "Hi", "keep_alive": 0}),
+    ],
+)
+def test_the_model_is_fixed(cluster, route, body):
+    refusal = cluster.http.post(route, json=body)
+    assert refusal.status_code == 409
+    assert "model is fixed" in refusal.text
+
+
+def test_ray_listens_only_on_loopback(cluster):
+    addresses = {one.laddr for one in psutil.net_connections() if one.status == psutil.CONN_LISTEN}
+    assert len(addresses) > 3
+    assert [
+        one for one in addresses if not ipaddress.ip_address(one.ip.removeprefix("::ffff:")).is_loopback
+    ] == []
+
+
+def test_a_conversation_returns_to_its_replica(cluster):
+    # An odd number of them, or taking turns would bring each back too.
+    talks = [[user(f"{number} " * 100)] for number in range(3)]
+    lengths = [chat(cluster, talk).json()["usage"]["prompt_tokens"] for talk in talks]
+    for talk, length in zip(talks, lengths, strict=True):
+        usage = chat(cluster, [*talk, {"role": "assistant", "content": "Yes"}, user("On")]).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] >= length - 1
+
+
+def test_a_client_that_leaves_stops_its_replica(cluster):
+    before = metric(cluster, "live_reply_tokens")
+    with cluster.http.stream(
+        "POST", "/v1/completions", json={"prompt": "Go", "stream": True} | LONG
+    ) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        until(lambda: metric(cluster, "pool_active") > 0)
+    until(lambda: metric(cluster, "pool_active") == 0)
+    assert metric(cluster, "live_reply_tokens") - before < LONG["max_tokens"]
+    assert status(cluster)["running"] == 0
+
+
+def test_when_a_replica_dies_only_a_stream_that_has_begun_fails(cluster):
+    doomed, spared = workers(cluster)
+    with ThreadPoolExecutor(6) as pool:
+
+        def one_to_each(topic, **options):
+            running = status(cluster)["running"]
+            replies = [pool.submit(chat, cluster, [user(f"{topic} {n}")], **options) for n in range(2)]
+            until(lambda: status(cluster)["running"] == running + 2)
+            return replies
+
+        whole, begun = one_to_each("whole", **LONG), one_to_each("begun", stream=True, **LONG)
+        tokens = metric(cluster, "live_reply_tokens")
+        until(lambda: metric(cluster, "live_reply_tokens") > tokens + 1500)
+        doomed.suspend()
+        spared.suspend()
+        silent = one_to_each("silent", stream=True)
+        doomed.parent().kill()
+        doomed.kill()
+        spared.resume()
+    assert [one.result().json()["usage"]["completion_tokens"] for one in whole] == [LONG["max_tokens"]] * 2
+    assert [ending(one.result()) for one in silent] == ["[DONE]"] * 2
+    error, done = sorted((ending(one.result()) for one in begun), key=len, reverse=True)
+    assert done == "[DONE]"
+    assert "died in the middle of the reply" in json.loads(error)["error"]["message"]
+    until(lambda: metric(cluster, "pool_tokens") == 2 * 32768)
+
+
+def ending(reply):
+    frames = re.findall("^data: (.*)", reply.text, re.MULTILINE)
+    return next((frame for frame in frames if frame.startswith('{"error"')), frames[-1])

@@ -1,0 +1,97 @@
+"""Corral on a Ray cluster that is already running. test_cluster.py runs this where there is only loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tests.loopback import is_confined
+from tests.serving import CORRAL, serving
+
+PROGRAMS = Path(sys.executable).parent
+HEAD, DASHBOARD, PROXY = "127.0.0.1:6379", "http://127.0.0.1:8265", "http://127.0.0.1:8000"
+ASKED = {"prompt": "Once", "max_tokens": 8, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def ray_env():
+    assert is_confined()
+    with tempfile.TemporaryDirectory() as home:  # pytest's own folders are too long for Ray's sockets.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud it is in.
+        env = os.environ | {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": "test",
+        }
+        flags = ["--head", "--block", "--num-cpus=4", "--object-store-memory=100000000", f"--temp-dir={home}"]
+        with subprocess.Popen([PROGRAMS / "ray", "start", *flags], env=env) as head:
+            try:
+                wait_for(f"{DASHBOARD}/api/serve/applications/")
+                yield env
+            finally:
+                head.terminate()
+
+
+def wait_for(url):
+    for _ in range(900):
+        with suppress(httpx.TransportError):
+            if httpx.get(url, headers={"Authorization": "Bearer test"}).status_code == 200:
+                return
+        time.sleep(0.2)
+    pytest.fail(f"{url} never answered.")
+
+
+def test_serve_deploy_takes_the_application(ray_env, dense, tmp_path):
+    args = {"model": str(dense), "max_replicas": 2, "threads": 1, "context": 8192, "api_key": ["test"]}
+    config = tmp_path / "corral.yaml"
+    config.write_text(
+        yaml.dump(
+            {
+                "http_options": {"host": "127.0.0.1"},
+                "applications": [{"name": "corral", "import_path": "corral.cluster:app", "args": args}],
+            }
+        )
+    )
+    subprocess.run([PROGRAMS / "serve", "deploy", "--address", DASHBOARD, config], env=ray_env, check=True)
+    wait_for(f"{PROXY}/health")
+    assert httpx.post(f"{PROXY}/v1/completions", json=ASKED).status_code == 401
+    with httpx.Client(base_url=PROXY, headers={"Authorization": "Bearer test"}, timeout=60) as http:
+        assert http.post("/v1/completions", json=ASKED).json()["usage"]["completion_tokens"] == 8
+        assert http.post("/v1/completions", json=ASKED | {"stream": True}).text.endswith("data: [DONE]\n\n")
+        assert "Corral" in http.get("/", headers={"Accept": "text/html"}).text
+        with http.stream(
+            "POST", "/v1/completions", json=ASKED | {"stream": True, "max_tokens": 8000}
+        ) as reply:
+            next(reply.iter_lines())
+        while 'outcome="cancelled"' not in http.get("/metrics").text:
+            time.sleep(0.05)
+        assert http.get("/corral/models").json()["models"][0]["running"] == 0
+
+
+def test_the_command_joins_by_address_and_removes_only_its_own(ray_env, dense):
+    def applications():
+        reply = httpx.get(f"{DASHBOARD}/api/serve/applications/", headers={"Authorization": "Bearer test"})
+        return {*reply.json()["applications"]}
+
+    before = applications()
+    with serving(dense, "--address", HEAD, verb="cluster", env=ray_env) as server:
+        assert server.http.post("/v1/completions", json=ASKED).json()["usage"]["completion_tokens"] == 8
+        assert len(applications() - before) == 1
+    assert applications() == before
+
+
+def test_a_replicas_refusal_is_one_line(ray_env, dense):
+    command = [*CORRAL, "cluster", dense, "--port", "0", "--address", HEAD, "--memory", "1MB"]
+    done = subprocess.run(command, env=ray_env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert "needs" in done.stderr.splitlines()[-1]

@@ -1,0 +1,12 @@
+"""Runs a command in a network namespace that has only loopback, so that Ray can reach nothing else."""
+
+import socket
+
+
+def confined(*command):
+    setup = 'ip link set lo up && exec "$@"'
+    return ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh", *map(str, command)]
+
+
+def is_confined():
+    return all(name == "lo" for _, name in socket.if_nameindex())
