@@ -1,10 +1,9 @@
 """The bytes of an image that a request gives or names. A request can never name a file on this machine."""
 
 import base64
-from typing import Any
 
 from corral.core.errors import InvalidRequestError
-from corral.core.requests import Chat, Generate, Mixed, Prompt, Request, Tokenize
+from corral.core.requests import Generate, Request, Tokenize, images_in
 from corral.core.settings import Settings
 
 
@@ -21,19 +20,10 @@ def any_remote(request: Request) -> bool:
     """Whether it names an image that another server has."""
     match request:
         case Generate(prompts):
-            parts = [part for prompt in prompts for part in _parts(prompt)]
+            return any(_is_remote(image) for prompt in prompts for image in images_in(prompt))
         case Tokenize(prompt):
-            parts = _parts(prompt)
-        case _:
-            return False
-    return any(isinstance(part, dict) and _is_remote(part["image"]) for part in parts)
-
-
-def _parts(prompt: Prompt) -> list[Any]:
-    if isinstance(prompt, Chat):
-        contents = (message["content"] for message in prompt.messages)
-        return [part for content in contents if isinstance(content, list) for part in content]
-    return prompt.parts if isinstance(prompt, Mixed) else []
+            return any(map(_is_remote, images_in(prompt)))
+    return False
 
 
 def _is_remote(source: str | bytes) -> bool:

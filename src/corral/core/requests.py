@@ -119,3 +119,12 @@ class Transcribe(_Data, frozen=True):
 
 
 Request = Generate | Embed | Rerank | Tokenize | Detokenize | Render | Speak | Transcribe
+
+
+def images_in(prompt: Prompt) -> list[Any]:
+    """Each as it was given: bytes or a URL."""
+    parts = prompt.parts if isinstance(prompt, Mixed) else []
+    if isinstance(prompt, Chat):
+        contents = (message.get("content") for message in prompt.messages)
+        parts = [part for content in contents if isinstance(content, list) for part in content]
+    return [part["image"] for part in parts if isinstance(part, dict) and "image" in part]

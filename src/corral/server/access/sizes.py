@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from corral.core.access import RequestLimits
 from corral.core.options import Options
@@ -10,13 +9,13 @@ from corral.core.requests import (
     Chat,
     Embed,
     Generate,
-    Mixed,
     Prompt,
     Render,
     Request,
     Rerank,
     Tokenize,
     Transcribe,
+    images_in,
 )
 from corral.runtime import messages
 from corral.server.access.refusals import OverLimitError
@@ -44,7 +43,7 @@ def _measures(request: Request) -> Iterator[_Measure]:
             prompts = [request.prompt]
         case Transcribe(audio):
             media_bytes = len(audio)
-    images = [part["image"] for prompt in prompts for part in _parts(prompt) if _is_image(part)]
+    images = [image for prompt in prompts for image in images_in(prompt)]
     yield "max_images", len(images), "images"
     media_bytes += sum(len(image) for image in images if isinstance(image, str | bytes))
     yield "max_text", len(messages.pack_input(request)) - media_bytes, "bytes of text"
@@ -62,14 +61,3 @@ def _of_options(options: Options) -> Iterator[_Measure]:
     for name in ("json_schema", "regex", "choices", "grammar"):
         if constraint := getattr(options, name):
             yield "max_schema", len(json.dumps(constraint)), f"bytes in its {name}"
-
-
-def _parts(prompt: Prompt) -> list[Any]:
-    if isinstance(prompt, Chat):
-        contents = (message.get("content") for message in prompt.messages)
-        return [part for content in contents if isinstance(content, list) for part in content]
-    return prompt.parts if isinstance(prompt, Mixed) else []
-
-
-def _is_image(part: object) -> bool:
-    return isinstance(part, dict) and "image" in part
