@@ -3,6 +3,7 @@ import logging
 import shlex
 import socket
 import time
+import warnings
 
 import pytest
 
@@ -75,6 +76,12 @@ def test_a_traceback_stays_on_one_line(capfd):
     with logging_to_stderr(Logs()):
         logging.getLogger("uvicorn.error").error("Failed.", exc_info=ValueError(FORGERY))
     assert capfd.readouterr().err.removesuffix("\n").isprintable()
+
+
+def test_a_python_warning_is_an_entry_like_any_other(capfd):
+    with logging_to_stderr(Logs(log_format="json")):
+        warnings.warn("Mind this.", stacklevel=1)
+    assert "Mind this." in json.loads(capfd.readouterr().err)["event"]
 
 
 def test_a_log_that_nothing_reads_drops_lines_and_says_so(monkeypatch):

@@ -19,14 +19,16 @@ _LAST_LINES_SECONDS = 1
 
 @contextmanager
 def logging_to_stderr(logs: Logs) -> Iterator[None]:
-    """Takes uvicorn's and asyncio's entries too."""
+    """Takes uvicorn's and asyncio's entries too, and Python's warnings."""
     handler = _Handler()
     handler.setFormatter(_formatter(logs))
     logging.getLogger("corral").setLevel(logging.INFO)
     logging.getLogger().addHandler(handler)
+    logging.captureWarnings(True)
     try:
         yield
     finally:
+        logging.captureWarnings(False)
         logging.getLogger().removeHandler(handler)
         handler.finish()
 
