@@ -107,7 +107,8 @@ def test_requests_at_once_get_their_own_replies(engine, expected):
 
 def test_leaving_a_stream_stops_the_work(engine, expected):
     with engine.stream_complete("writer", PROMPT, max_tokens=500, ignore_eos=True, n=64) as stream:
-        next(iter(stream))
+        deltas = iter(stream)  # Dropping it would cancel.
+        next(deltas)
         processes = processes_of(engine, "writer")
         assert eventually(lambda: is_working(processes))
     assert falls_idle(processes)
