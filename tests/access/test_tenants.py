@@ -9,7 +9,7 @@ from corral.chat.calls import formats
 from corral.chat.calls.stages import Stages
 from corral.core import tenants
 from corral.core.chat_options import Tool
-from corral.engine import constraint
+from corral.engine.constraints import constraint
 from corral.llama.model import Model
 from corral.server.failures import HttpError
 from corral.server.responses.store import Store

@@ -40,6 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(hub.refusal[0], headers={"X-Error-Code": hub.refusal[1]})
         listing = re.fullmatch("/api/models/([^/]+/[^/]+)", path)
         file = re.fullmatch("/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
+        if not (listing or file):
+            return self._reply(404)
         repository = (listing or file)[1]
         files = {name.as_posix(): data for name, data in sorted(contents(hub.root / repository).items())}
         if not files:

@@ -14,7 +14,7 @@ from corral.chat.thinking import Thinking
 from corral.core.chat_options import ChatOptions
 from corral.core.events import CallDelta
 from corral.core.options import Options
-from corral.engine.reader import Thought, joined
+from corral.engine.replies.reader import Thought, joined
 
 TAGS = [
     *(

@@ -13,8 +13,10 @@ from llama_cpp import mtmd_cpp as mtmd
 from PIL import Image
 
 import corral
-from corral.chat import image_fetching, image_sources, pictures
-from corral.chat.images import Sight
+from corral.chat.images import fetching as image_fetching
+from corral.chat.images import pictures
+from corral.chat.images import sources as image_sources
+from corral.chat.images.sight import Sight
 from corral.client.messages import conversation
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.loading import Loading

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from corral.chat.calls.formats import FORMATS
 from corral.chat.thinking import find_thinking
-from corral.engine.reader import joined
+from corral.engine.replies.reader import joined
 from tests.chat.replies import atoms, parser
 from tests.fuzz.texts import fuzzing, soup
 

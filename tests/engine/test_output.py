@@ -4,7 +4,7 @@ import pytest
 
 from corral import InvalidRequestError, Options
 from corral.core.requests import Generate
-from corral.engine import edits
+from corral.engine.replies import edits
 from tests import scripted, tiny
 
 ENDING = {"logit_bias": {tiny.IM_END: 50, tiny.FIRST_WORD: 25}, "temperature": 0, "max_tokens": 3}

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from corral.engine.logprobs import score
+from corral.engine.replies.logprobs import score
 from corral.engine.sampling import Sampler
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context

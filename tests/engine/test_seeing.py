@@ -8,7 +8,7 @@ import pytest
 from corral.core.errors import ModelError
 from corral.core.events import Done, Failed
 from corral.engine import runner
-from corral.engine.logprobs import score
+from corral.engine.replies.logprobs import score
 from corral.engine.tokens import as_tokens, cut_before, position, shared_length
 from corral.llama.context import Context
 from corral.llama.model import Model

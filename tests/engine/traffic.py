@@ -10,14 +10,14 @@ from corral.client.results import Reply
 from corral.core.events import Done, Failed
 from corral.core.options import Options
 from corral.core.requests import Generate
-from corral.engine.constraint import Constraint
+from corral.engine.constraints.constraint import Constraint
 from corral.engine.costs import StepCosts
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.generation import Generation
 from corral.engine.limits import Limits
 from corral.engine.plan import Plan
-from corral.engine.prompt import Tokenised
-from corral.engine.reader import Reader
+from corral.engine.prompts.prompt import Tokenised
+from corral.engine.replies.reader import Reader
 from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
 from corral.engine.tiers.store import Store

@@ -12,7 +12,7 @@ from corral.compat.pipe import Pipe
 from corral.core import durations
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.engine.constraint import Constraint
+from corral.engine.constraints.constraint import Constraint
 from corral.llama.model import Model
 from tests.fuzz.texts import fuzzing, soup
 

@@ -8,7 +8,7 @@ import pytest
 from corral.core.errors import ModelError
 from corral.core.loading import Loading
 from corral.core.settings import Settings
-from corral.engine.fitting import Fitter
+from corral.engine.sizes.fitting import Fitter
 from corral.llama import devices, library
 from corral.llama.context import Context
 from corral.llama.devices import Device

@@ -12,7 +12,7 @@ from corral.chat.controls import ControlText
 from corral.chat.conversation import Conversation
 from corral.chat.expecting import expect, tag_token
 from corral.chat.fitting import Fitting
-from corral.chat.images import Sight
+from corral.chat.images.sight import Sight
 from corral.chat.parser import Expectations, Parser
 from corral.chat.splicing import Seen, opened, spliced
 from corral.chat.template import ChatTemplate, source_of
@@ -21,8 +21,8 @@ from corral.core.options import Options
 from corral.core.requests import Chat
 from corral.core.settings import Settings
 from corral.core.vocab import Vocab, one_of
-from corral.engine.prompt import Tokenised
-from corral.engine.reader import Reader, plain_readers
+from corral.engine.prompts.prompt import Tokenised
+from corral.engine.replies.reader import Reader, plain_readers
 from corral.engine.tokens import as_tokens, shared_length
 
 

@@ -11,7 +11,7 @@ from corral.chat.thinking import Phase
 from corral.core.chat_options import ChatOptions
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.constraint import Constraint, grammar_of
+from corral.engine.constraints.constraint import Constraint, grammar_of
 
 
 def expect(

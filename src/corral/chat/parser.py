@@ -16,8 +16,8 @@ from corral.chat.cursor import Cursor, Reading
 from corral.chat.thinking import Phase, Thinking
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta
-from corral.engine.constraint import Constraint
-from corral.engine.reader import Part, Reader, Thought
+from corral.engine.constraints.constraint import Constraint
+from corral.engine.replies.reader import Part, Reader, Thought
 from corral.llama.context import Floats
 
 

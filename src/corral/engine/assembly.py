@@ -8,14 +8,14 @@ from pathlib import Path
 
 from corral.core.errors import ModelError
 from corral.core.loading import Loading
-from corral.engine import sizing
 from corral.engine.costs import StepCosts
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.drafts.model import DraftModel
-from corral.engine.fitting import Fit
 from corral.engine.limits import Limits
 from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
+from corral.engine.sizes import sizing
+from corral.engine.sizes.fitting import Fit
 from corral.engine.tiers.disk import Disk
 from corral.engine.tiers.store import Store
 from corral.llama import library

@@ -7,19 +7,19 @@ from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Departure, Done, Started, Usage
 from corral.core.requests import Generate, Mixed, Prompt
 from corral.core.vocab import Vocab
-from corral.engine.bans import Bans, Phrases
-from corral.engine.choice import Choice
 from corral.engine.history import History
-from corral.engine.prompt import Tokenised
-from corral.engine.reader import Reader
+from corral.engine.prompts.prompt import Tokenised
+from corral.engine.prompts.trimming import Trimmer, opening_length
+from corral.engine.replies.bans import Bans, Phrases
+from corral.engine.replies.choice import Choice
+from corral.engine.replies.reader import Reader
+from corral.engine.replies.transcript import Transcript
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.dry import Breakers
 from corral.engine.sampling.guidance import Guidance, negative_opening
 from corral.engine.sequence import Sequence
 from corral.engine.stopwatch import Stopwatch
 from corral.engine.tokens import as_tokens
-from corral.engine.transcript import Transcript
-from corral.engine.trimming import Trimmer, opening_length
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
 _MESSAGE_STOP_SPACING_TOKENS = 256

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from corral.engine.constraint import Constraint
-from corral.engine.stories import Stories
+from corral.engine.constraints.constraint import Constraint
+from corral.engine.prompts.stories import Stories
 
 
 class History:

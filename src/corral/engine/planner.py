@@ -15,9 +15,9 @@ from concurrent.futures import Future
 from itertools import chain
 
 from corral.engine import seeing
-from corral.engine.cache import Match, PrefixCache
 from corral.engine.limits import Limits
 from corral.engine.plan import Piece, Plan, Run
+from corral.engine.pool.cache import Match, PrefixCache
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length
 from corral.engine.waiting import Waiting

@@ -8,12 +8,12 @@ from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Event, Failed
 from corral.core.pulse import Pulse
 from corral.engine import pace
-from corral.engine.cache import Match
-from corral.engine.choice import Choice
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.generation import Generation
 from corral.engine.plan import Plan
 from corral.engine.planner import Planner
+from corral.engine.pool.cache import Match
+from corral.engine.replies.choice import Choice
 from corral.engine.runner import Runner, UnusableStateError
 from corral.engine.seeing import UnseenError
 from corral.engine.sequence import Sequence

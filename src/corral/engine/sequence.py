@@ -4,8 +4,8 @@ import sys
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from corral.engine.departures import Fork
 from corral.engine.plan import Checkpoint, Piece
+from corral.engine.pool.departures import Fork
 from corral.engine.tokens import Tokens, as_tokens, cut_before
 from corral.llama.context import Floats
 from corral.llama.image import Image

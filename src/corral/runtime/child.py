@@ -17,7 +17,7 @@ from typing import IO, Any, NoReturn
 
 from corral.backends.backend import Backend
 from corral.backends.choice import loader_for
-from corral.chat import image_sources
+from corral.chat.images import sources as image_sources
 from corral.core import tenants
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Failed

@@ -13,8 +13,8 @@ from corral.backends.external.protocol import messages
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta, Done, Event, FinishReason, Timings, Usage
 from corral.core.requests import Generate
-from corral.engine.reader import Part, Reader, Thought
-from corral.engine.transcript import Transcript
+from corral.engine.replies.reader import Part, Reader, Thought
+from corral.engine.replies.transcript import Transcript
 
 _UNCOUNTED = "The backend counts no tokens, so usage is 0, and max_tokens may have cut the reply."
 

@@ -5,7 +5,7 @@ import json
 from typing import Any, NoReturn
 
 from corral.backends.external.protocol import messages
-from corral.chat import image_sources
+from corral.chat.images import sources as image_sources
 from corral.chat.template import ChatTemplate, source_of
 from corral.core.chat_options import ChatOptions, SomeTools
 from corral.core.errors import InvalidRequestError

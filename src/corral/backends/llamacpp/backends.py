@@ -7,19 +7,19 @@ import numpy as np
 
 from corral.backends import inputs
 from corral.backends.backend import Backend, Job
-from corral.chat.images import Sight
+from corral.chat.images.sight import Sight
 from corral.chat.prompts import Prompter
 from corral.core.events import Event
 from corral.core.facts import AdapterFacts, Kind, ModelFacts
 from corral.core.loading import Loading
 from corral.core.pulse import Pulse
 from corral.core.requests import Embed, Generate, Request, Rerank
-from corral.engine import sizing
 from corral.engine.assembly import build_scheduler
-from corral.engine.fitting import Fit
 from corral.engine.generation import Generation
 from corral.engine.history import History
 from corral.engine.pooler import Passage, Pooler, Pooling
+from corral.engine.sizes import sizing
+from corral.engine.sizes.fitting import Fit
 from corral.engine.turns import Turns
 from corral.llama import adapters, params
 from corral.llama.context import Context, Floats

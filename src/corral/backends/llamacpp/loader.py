@@ -15,8 +15,8 @@ from corral.core.loading import Loading
 from corral.core.settings import Settings
 from corral.core.sizes import size
 from corral.engine.assembly import cannot_draft
-from corral.engine.fitting import Fit, Fitter
-from corral.engine.sizing import choose_context
+from corral.engine.sizes.fitting import Fit, Fitter
+from corral.engine.sizes.sizing import choose_context
 from corral.llama import devices, library
 from corral.llama.model import Model
 from corral.llama.outline import Outline

@@ -11,7 +11,7 @@ from corral.backends import inputs
 from corral.backends.backend import Backend
 from corral.backends.transformers.memory import Memory
 from corral.backends.transformers.vocab import TransformersVocab
-from corral.chat.images import Sight
+from corral.chat.images.sight import Sight
 from corral.chat.prompts import Prompter
 from corral.core.events import Event
 from corral.core.facts import Forecast, Kind, ModelFacts

@@ -9,7 +9,7 @@ from corral.chat.calls.formats import CONSTANTS, JSON, Format
 from corral.chat.calls.patterns import words
 from corral.chat.calls.stages import Callee
 from corral.chat.cursor import Cursor, Reading, Sink
-from corral.engine.schemas import Schema
+from corral.engine.constraints.schemas import Schema
 
 _SPACE = " \n"
 _STARTS = {"object": "{", "array": "[", "number": "-0123456789", "integer": "-0123456789"}

@@ -6,7 +6,7 @@ from typing import Any
 
 from corral.chat.calls.formats import Format
 from corral.chat.calls.shapes import FAULTS, Shapes
-from corral.engine.schemas import Schema, parts_of
+from corral.engine.constraints.schemas import Schema, parts_of
 
 _LISTING = """You can call these functions:
 

@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 from urllib.parse import unquote
 
-from corral.engine.schemas import Schema, narrow, parts_of
+from corral.engine.constraints.schemas import Schema, narrow, parts_of
 
 TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 FAULTS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)

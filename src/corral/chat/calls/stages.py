@@ -16,9 +16,9 @@ from corral.core import tenants
 from corral.core.chat_options import Tool
 from corral.core.errors import InvalidRequestError
 from corral.core.vocab import Vocab
-from corral.engine.constraint import Constraint
-from corral.engine.gbnf import lark_literal
-from corral.engine.schemas import Schema
+from corral.engine.constraints.constraint import Constraint
+from corral.engine.constraints.gbnf import lark_literal
+from corral.engine.constraints.schemas import Schema
 
 
 class Callee:

@@ -10,8 +10,8 @@ from corral.chat.calls import patterns
 from corral.chat.calls.formats import CONSTANTS, JSON, Arguments
 from corral.chat.calls.shapes import Shapes, assertions_of, is_open, schema_of
 from corral.chat.lark import Lark, either
-from corral.engine.gbnf import lark_literal
-from corral.engine.schemas import Schema, parts_of
+from corral.engine.constraints.gbnf import lark_literal
+from corral.engine.constraints.schemas import Schema, parts_of
 
 _ANY = "/(?s:.*)/"
 _ANY_KEY = r'/[^"<>\\\x00-\x1f]+/'

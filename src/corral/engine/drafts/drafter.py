@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from corral.core.errors import ModelError
-from corral.engine.choice import Choice
 from corral.engine.costs import StepCosts, Work
 from corral.engine.drafts.lookup import RecentOutputs, continuation
 from corral.engine.drafts.model import DraftModel
 from corral.engine.drafts.odds import Odds, Source
 from corral.engine.limits import Limits
+from corral.engine.replies.choice import Choice
 from corral.engine.tokens import as_tokens
 
 log = logging.getLogger(__name__)

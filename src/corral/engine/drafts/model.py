@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from corral.engine.choice import Choice
 from corral.engine.costs import Work
 from corral.engine.planner import Planner
+from corral.engine.replies.choice import Choice
 from corral.engine.runner import Runner
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens

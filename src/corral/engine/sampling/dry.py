@@ -6,7 +6,7 @@ import numpy as np
 
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.lexicon import containing
+from corral.engine.replies.lexicon import containing
 from corral.engine.sampling.candidates import Ids
 from corral.engine.sampling.penalties import Edit, Row
 from corral.engine.tokens import Tokens

@@ -41,7 +41,7 @@ def _follow(url: str, settings: Settings) -> bytes:
         raise InvalidRequestError(
             "Fetching images is turned off. Send the image as a data: URL, or start with --fetch-images."
         )
-    from corral.chat.image_fetching import fetch  # An HTTP client is slow to import.
+    from corral.chat.images.fetching import fetch  # An HTTP client is slow to import.
 
     return fetch(url, settings.image_bytes)
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from corral.core.events import Delta, FinishReason, Logprob
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.bans import Bans, Pick
-from corral.engine.constraint import Constraint
-from corral.engine.logprobs import score
+from corral.engine.constraints.constraint import Constraint
+from corral.engine.replies.bans import Bans, Pick
+from corral.engine.replies.logprobs import score
+from corral.engine.replies.transcript import Transcript
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.guidance import Guidance
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens
-from corral.engine.transcript import Transcript
 from corral.llama.context import Floats
 
 

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from corral.chat import image_sources
+from corral.chat.images import sources as image_sources
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.loading import Loading
 from corral.engine.tokens import image_tokens
@@ -22,7 +22,7 @@ class Sight:
 
     def _open(self, model: Model, projector: Path) -> bool:
         """One that nobody named must not keep its model from loading."""
-        from corral.chat.image_encoder import ImageEncoder  # With Pillow and libmtmd, which few models need.
+        from corral.chat.images.encoder import ImageEncoder  # With Pillow and libmtmd, which few models need.
 
         try:
             self._encoder = ImageEncoder(model, projector, self._settings.image_pixels)

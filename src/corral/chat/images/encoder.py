@@ -14,7 +14,7 @@ from threading import Lock
 import numpy as np
 from cachetools import LRUCache, cached
 
-from corral.chat import pictures
+from corral.chat.images import pictures
 from corral.core.errors import InvalidRequestError
 from corral.llama.context import Floats
 from corral.llama.image import KEPT_EMBEDDINGS_BYTES, Grid

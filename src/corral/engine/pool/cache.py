@@ -13,9 +13,6 @@ import sys
 from collections import Counter
 from dataclasses import dataclass
 
-from corral.engine.cells import Cells
-from corral.engine.checkpoints import Checkpoints
-from corral.engine.departures import Fork
 from corral.engine.limits import Limits
 from corral.engine.plan import (
     Checkpoint,
@@ -30,8 +27,11 @@ from corral.engine.plan import (
     Trim,
     resume_point,
 )
+from corral.engine.pool.cells import Cells
+from corral.engine.pool.checkpoints import Checkpoints
+from corral.engine.pool.departures import Fork
+from corral.engine.pool.shifting import Cut, find_cut
 from corral.engine.sequence import Lane, Sequence
-from corral.engine.shifting import Cut, find_cut
 from corral.engine.tokens import Tokens, position, shared_length
 
 # An idle lane is overwritten, instead of forked, where that loses no more tokens than this.

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.prompt import Tokenised
-from corral.engine.stories import Stories
+from corral.engine.prompts.prompt import Tokenised
+from corral.engine.prompts.stories import Stories
 from corral.engine.tokens import as_tokens, cut_after
 
 

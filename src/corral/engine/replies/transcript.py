@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from corral.core.events import CallDelta, Delta, FinishReason, Logprob
 from corral.core.requests import Generate
-from corral.engine.edits import Edits
-from corral.engine.reader import Part, Reader, joined
-from corral.engine.text import TextStream
+from corral.engine.replies.edits import Edits
+from corral.engine.replies.reader import Part, Reader, joined
+from corral.engine.replies.text import TextStream
 
 
 class Transcript:

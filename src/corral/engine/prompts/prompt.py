@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from corral.engine.reader import Reader
+from corral.engine.replies.reader import Reader
 from corral.llama.image import Image
 
 

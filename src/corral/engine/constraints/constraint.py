@@ -12,8 +12,8 @@ from corral.core import tenants
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.gbnf import lark_literal, to_lark
-from corral.engine.schemas import Schema, narrow
+from corral.engine.constraints.gbnf import lark_literal, to_lark
+from corral.engine.constraints.schemas import Schema, narrow
 from corral.llama.context import Floats
 
 if TYPE_CHECKING:

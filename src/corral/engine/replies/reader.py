@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from corral.core.events import CallDelta
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.constraint import Constraint
+from corral.engine.constraints.constraint import Constraint
 from corral.llama.context import Floats
 
 

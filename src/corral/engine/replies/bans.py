@@ -10,7 +10,7 @@ import numpy as np
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Logprob
 from corral.core.vocab import Vocab
-from corral.engine.lexicon import containing
+from corral.engine.replies.lexicon import containing
 from corral.llama.context import Floats
 
 # KoboldCpp's rule: a phrase of one token that is shorter than this bans every token that holds it.

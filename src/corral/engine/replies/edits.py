@@ -6,7 +6,7 @@ import time
 from corral.core import patterns
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.engine.text import opening
+from corral.engine.replies.text import opening
 
 # The search for each match may read on to the text's end, and other requests wait meanwhile.
 _CUTTING_SECONDS = 1

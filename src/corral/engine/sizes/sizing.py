@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from corral.core.facts import Estimate
 from corral.engine.limits import Limits
-from corral.engine.memory import Demand, Gauge
+from corral.engine.sizes.memory import Demand, Gauge
 from corral.llama.outline import Outline
 from corral.llama.shape import STEP_TOKENS, Shape
 from corral.llama.structure import Structure

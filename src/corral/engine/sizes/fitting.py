@@ -7,9 +7,9 @@ from pathlib import Path
 from corral.core.errors import ModelError
 from corral.core.facts import Estimate
 from corral.core.loading import Loading
-from corral.engine import memory
 from corral.engine.limits import Limits
-from corral.engine.sizing import Sizer, Sizes
+from corral.engine.sizes import memory
+from corral.engine.sizes.sizing import Sizer, Sizes
 from corral.llama.devices import Device
 from corral.llama.image import KEPT_EMBEDDINGS_BYTES
 from corral.llama.outline import Outline

@@ -1,0 +1,1 @@
+"""From an image in a message to its cells in the prompt."""

@@ -1,0 +1,1 @@
+"""Schemas, patterns and grammars, as masks on the logits."""

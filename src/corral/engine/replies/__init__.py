@@ -1,0 +1,1 @@
+"""From a row of logits to what the caller gets."""
