@@ -172,6 +172,17 @@ def test_remote_code_runs_only_if_the_models_file_allows_it(gptj, tmp_path):
     assert Loaded(tmp_path / "trusted.yaml").complete("a").text == expected
 
 
+def test_a_checkpoint_cannot_choose_a_kernel_from_the_hub(folders, tmp_path, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(
+        "transformers.modeling_utils.lazy_import_flash_attention", lambda name, **_: fetched.append(name)
+    )
+    folder = shutil.copytree(folders["Gemma2ForCausalLM"], tmp_path / "gemma")
+    edit_json(folder / "config.json", attn_implementation="kernels-community/chosen")
+    assert Loaded(folder).complete("a").usage.completion_tokens == 12
+    assert not fetched
+
+
 def test_autogptqs_file_name_and_rwkvs_tokenizer_are_followed(gptj, tmp_path):
     expected = Loaded(gptj).complete(PROMPT).text
     (gptj / "model.safetensors").rename(gptj / "mine.safetensors")

@@ -58,6 +58,9 @@ class Opening:
     def weights(self) -> Any:
         settings, device = self._settings, self._device()
         arguments: dict[str, Any] = {"dtype": "auto" if settings.f16 else torch.float32, **self._trust}
+        if not self._loading.trusts_code:
+            # config.json may name kernels on the hub for these, which transformers would fetch and run.
+            arguments |= {"attn_implementation": None, "experts_implementation": None}
         kind = getattr(transformers, _CLASSES.get(self._loading.kind, "AutoModelForCausalLM"))
         with self._faults():
             if quantization := self._quantization():
