@@ -45,7 +45,9 @@ class Peer(services.BackendServicer):
         if request.Tools:
             name = json.loads(request.Tools)[0]["function"]["name"]
             pieces = [{"name": name, "arguments": '{"city": '}, {"arguments": '"Oslo"}'}]
-            return messages.Reply(message=b"<call>", chat_deltas=[{"tool_calls": pieces}])
+            return messages.Reply(
+                message=b"<call>", chat_deltas=[] if name == "silent" else [{"tool_calls": pieces}]
+            )
         told = {"load": fields(self.loaded), "predict": fields(request), "pid": os.getpid()}
         told["metadata"] = dict(context.invocation_metadata())
         return messages.Reply(message=json.dumps(told, ensure_ascii=False).encode())
@@ -59,6 +61,9 @@ class Peer(services.BackendServicer):
             yield messages.Reply(message=b"Goodb")
             time.sleep(0.1)
             os._exit(7)
+        elif request.Prompt == "give up":
+            yield messages.Reply(message=b"Once")
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
         elif request.Prompt == "fail":
             raise RuntimeError("out of memory")
         else:
@@ -105,6 +110,9 @@ class Peer(services.BackendServicer):
 
     def AudioTranscription(self, request, context):
         self._needs("real" not in self.loaded.Options, context)
+        if request.prompt == "die":
+            print(request.dst, flush=True)
+            os._exit(7)
         with wave.open(request.dst) as file:
             end = 10**9 * file.getnframes() // file.getframerate()
         return messages.TranscriptResult(segments=[{"end": end, "text": f"Heard {request.language}."}])

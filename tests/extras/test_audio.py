@@ -62,6 +62,11 @@ def test_a_transcription_comes_in_each_format(server, speech):
     [
         ({"response_format": "mp3"}, "response_format"),
         ({"speed": 2}, "speed is not supported"),
+        *(
+            ({"voice": place}, "voice must be a name")
+            for place in ("/home/me", "a/../../b", "~/me", "me.wav", "file://me", "C:\\me")
+        ),
+        ({"model": "ear", "voice": "v2/en_speaker_4"}, "peer has no TTS call"),
         ({"input": " "}, "text is empty"),
         ({"model": "ear"}, "peer has no TTS call"),
     ],
@@ -83,12 +88,3 @@ def test_speech_that_cannot_be_made_is_refused(server, change, cause):
 def test_a_transcription_that_cannot_be_made_is_refused(server, change, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         server.openai.audio.transcriptions.create(**{"model": "ear", "file": b"RIFF"} | change)
-
-
-def test_ollamas_clients_reach_an_external_model(server):
-    assert server.http.post("/api/show", json={"model": "ear"}).json()["capabilities"][0] == "completion"
-    body = {"model": "ear", "messages": [{"role": "user", "content": "Hi"}], "stream": False}
-    assert (
-        '"UseTokenizerTemplate": true'
-        in server.http.post("/api/chat", json=body).json()["message"]["content"]
-    )

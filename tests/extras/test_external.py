@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -93,6 +95,14 @@ def test_the_backends_own_tool_calls_come_through(engine):
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"city": "Oslo"})]
 
 
+def test_a_call_that_was_demanded_and_not_made_is_reported(engine):
+    reply = engine.chat("mirror", "Weather?", tools=[{"name": "silent"}], tool_choice="required")
+    assert (reply.text, reply.warning) == (
+        "<call>",
+        "tool_choice demands a call, but the backend reported none.",
+    )
+
+
 @pytest.mark.parametrize(
     "option",
     [
@@ -100,13 +110,15 @@ def test_the_backends_own_tool_calls_come_through(engine):
         {"logprobs": 0},
         {"dry_multiplier": 1},
         {"min_tokens": 2},
+        {"samplers": ["temperature"]},
+        {"repeat_slope": 0.5, "repeat_penalty": 1.1},
         {"stop_token_ids": [2]},
         {"reasoning_effort": "low"},
     ],
     ids=min,
 )
 def test_an_option_without_a_field_is_refused_by_name(engine, option):
-    with pytest.raises(corral.InvalidRequestError, match=f"cannot honour {min(option)}"):
+    with pytest.raises(corral.InvalidRequestError, match=f"cannot honour {next(iter(option))}"):
         engine.chat("mirror", "Hi", **option)
 
 
@@ -130,6 +142,17 @@ def test_a_backend_that_dies_fails_its_request_and_is_started_again(engine):
     with pytest.raises(corral.WorkerError, match="the backend peer died, exit status 7"):
         engine.complete("mirror", "die")
     assert told(engine)["pid"] != pid
+
+
+def test_a_stream_that_gives_up_is_not_said_again(engine):
+    with pytest.raises(corral.InvalidRequestError, match="no PredictStream call"):
+        engine.complete("mirror", "give up")
+
+
+def test_an_upload_goes_with_a_backend_that_dies(engine):
+    with pytest.raises(corral.WorkerError, match=r"exit status 7: .*audio\.wav") as raised:
+        engine.transcribe("mirror", b"RIFF", prompt="die")
+    assert not Path(re.search(r"7: (.*)audio\.wav", str(raised.value))[1]).exists()
 
 
 def test_a_backend_goes_with_a_worker_that_is_killed(engine):

@@ -1,10 +1,8 @@
 """An external backend's side of requests. Nothing says what it can do, so each call is simply tried."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -17,13 +15,15 @@ from corral.backends.external.prediction import Prediction
 from corral.backends.external.prompts import Prompts
 from corral.backends.external.protocol import messages
 from corral.core.errors import InvalidRequestError, WorkerError
-from corral.core.events import Done, Event, Segment, Spoken, Started, Tokenized, Transcription, Usage
+from corral.core.events import Done, Event, Segment, Spoken, Tokenized, Transcription, Usage
 from corral.core.facts import ModelFacts
 from corral.core.loading import Loading
 from corral.core.requests import Embed, Generate, Request, Rerank, Speak, Tokenize, Transcribe
 from corral.engine.pooler import Pooling
 
 _PER_TOKEN_LAYOUT = 2
+# A backend may open a voice as a file or a URL. A slash alone is allowed, since Bark's voices have one.
+_PLACE = re.compile(r"\A\s*[/~]|\.\.|\\|:/|\.(?![0-9])\w+\s*\Z")
 
 
 class ExternalBackend(Backend[Job]):
@@ -31,6 +31,7 @@ class ExternalBackend(Backend[Job]):
         self.facts = facts
         self.loop = CallLoop(connection, facts.parallel)
         self._name, self._settings, self._prompts = connection.name, loading.settings, prompts
+        self._shared_folder = connection.shared_folder
         self._reference = fields.reference_of(loading)
         self._repeated = fields.request_options(loading, facts.threads)
 
@@ -42,6 +43,10 @@ class ExternalBackend(Backend[Job]):
                 return partial(self._embed, request)
             case Rerank():
                 return partial(self._rerank, request)
+            case Speak(voice=voice) if _PLACE.search(voice):
+                raise InvalidRequestError(
+                    "voice must be a name. A file or a URL can be given only as `voice` in the model's file."
+                )
             case Speak():
                 return partial(self._speak, request)
             case Transcribe():
@@ -53,7 +58,7 @@ class ExternalBackend(Backend[Job]):
         )
 
     def opening(self, job: Job) -> list[Event]:
-        return [Started()] if isinstance(job, Prediction) else []
+        return [job.started()] if isinstance(job, Prediction) else []
 
     def _tokenize(self, text: str, calls: Calls) -> Iterator[Event]:
         message = messages.PredictOptions(Prompt=text, ModelIdentity=self._reference.name)
@@ -92,8 +97,8 @@ class ExternalBackend(Backend[Job]):
 
     def _speak(self, request: Speak, calls: Calls) -> Iterator[Event]:
         weights = self._reference.folder / self._reference.name
-        with tempfile.TemporaryDirectory(prefix="corral-") as folder:
-            path = Path(folder, "speech.wav")
+        with self._shared_folder() as folder:
+            path = folder / "speech.wav"
             message = messages.TTSRequest(
                 text=request.text,
                 model=str(weights) if weights.exists() else self._reference.name,
@@ -109,17 +114,15 @@ class ExternalBackend(Backend[Job]):
                     f"The backend {self._name} failed in TTS: {' '.join(result.message.split())}"
                 )
             if not path.exists():
-                raise WorkerError(
-                    f"The backend {self._name} wrote no audio. It must share {Path(folder).parent}."
-                )
+                raise WorkerError(f"The backend {self._name} wrote no audio. It must share {folder.parent}.")
             yield Spoken(path.read_bytes())
         yield Done()
 
     def _transcribe(self, request: Transcribe, calls: Calls) -> Iterator[Event]:
         # Some backends know a format by its suffix. Nothing else of a client's name reaches the disk.
         suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", request.filename)
-        with tempfile.TemporaryDirectory(prefix="corral-") as folder:
-            path = Path(folder, f"audio{suffix[0] if suffix else '.wav'}")
+        with self._shared_folder() as folder:
+            path = folder / f"audio{suffix[0] if suffix else '.wav'}"
             path.write_bytes(request.audio)
             message = messages.TranscriptRequest(
                 dst=str(path),

@@ -1,10 +1,13 @@
 """The channel to one backend. If that is lost the worker ends, and the next request starts both again."""
 
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,11 +43,22 @@ class Connection:
         token = os.environ.get("LOCALAI_GRPC_AUTH_TOKEN")
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
         self._ending = threading.Lock()
+        self._folders: set[str] = set()
 
     def call(self, method: str, message: Any, **options: Any) -> Any:
         """A future, or for PredictStream an iterator. Both can be cancelled."""
         rpc = getattr(self._stub, method)
         return (rpc if method == "PredictStream" else rpc.future)(message, metadata=self._metadata, **options)
+
+    @contextmanager
+    def shared_folder(self) -> Iterator[Path]:
+        """For one request's audio. It is removed even if the worker ends before the request does."""
+        with tempfile.TemporaryDirectory(prefix="corral-") as folder:
+            self._folders.add(folder)
+            try:
+                yield Path(folder)
+            finally:
+                self._folders.remove(folder)
 
     def load(self, options: Any, waiting: Callable[[], None]) -> None:
         self._await_health(waiting)
@@ -113,14 +127,18 @@ class Connection:
         fate = self.program and self.program.fate(patience_seconds=1)
         what = f"died, {fate}" if fate else f"at {self._address} closed the connection"
         print(f"the backend {self.name} {what}", file=sys.stderr, flush=True)
-        if self.program:
-            self.program.stop()
+        self._clear_up()
         os._exit(1)
 
     def close(self) -> None:
         self._ending.acquire()
+        self._clear_up()
+
+    def _clear_up(self) -> None:
         if self.program:
             self.program.stop()
+        for folder in self._folders.copy():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _one_line(text: str | None) -> str:

@@ -9,6 +9,7 @@ from corral.backends.external.protocol import messages
 from corral.core.errors import InvalidRequestError
 from corral.core.loading import Loading, Reference
 from corral.core.options import Options
+from corral.core.options.order import KOBOLD_ORDER, stages
 from corral.core.options.output import OutputOptions
 from corral.core.settings import Settings
 
@@ -40,17 +41,16 @@ _OPTIONS = {
 }  # fmt: skip
 _TOKEN_OPTIONS = {"min_tokens", "bypass_eos", "render_special", "stop_token_ids"}
 _TEXT_OPTIONS = OutputOptions.model_fields.keys() - _TOKEN_OPTIONS
-# The last three allow something, and demand nothing.
-_HONOURED_OPTIONS = {
-    *_OPTIONS,
-    *_TEXT_OPTIONS,
-    "seed",
-    "n",
-    "logit_bias",
-    "truncate",
-    "prediction",
-    "formulas",
-}
+# Each only tunes a sampler that is off unless an option which is refused turns it on. Dialects set these unasked.
+_IDLE_OPTIONS = {
+    "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "xtc_threshold",
+    "dynatemp_exponent", "smoothing_curve", "adaptive_decay",
+}  # fmt: skip
+# These allow something, and demand nothing.
+_PERMISSIONS = {"truncate", "prediction", "formulas"}
+_ACCEPTED_OPTIONS = {
+    *_OPTIONS, *_TEXT_OPTIONS, *_IDLE_OPTIONS, *_PERMISSIONS, "seed", "n", "logit_bias", "max_context_length",
+}  # fmt: skip
 _INT32 = 2**31
 
 HONOURED_SETTINGS = {
@@ -101,7 +101,7 @@ def request_options(loading: Loading, threads: int) -> Any:
 
 def sampling(options: Options, stream: int) -> Any:
     """For one of the `n` replies."""
-    if refused := sorted(options.model_dump(exclude_defaults=True).keys() - _HONOURED_OPTIONS):
+    if refused := _refused(options):
         raise InvalidRequestError(
             f"An external backend cannot honour {', '.join(refused)}. Send the request without that."
         )
@@ -116,6 +116,17 @@ def sampling(options: Options, stream: int) -> Any:
         LogitBias=json.dumps(options.logit_bias) if options.logit_bias else "",
         **fields,
     )
+
+
+def _refused(options: Options) -> list[str]:
+    asks_nothing = {
+        "samplers": options.samplers == stages(KOBOLD_ORDER),
+        "repeat_slope": options.repeat_penalty == 1 or not 0 < options.repeat_slope < 1,
+        "top_n_sigma": options.top_n_sigma <= 0,
+        "adaptive_target": options.adaptive_target <= 0,
+    }
+    given = options.model_dump(exclude_defaults=True).keys() - _ACCEPTED_OPTIONS
+    return sorted(name for name in given if not asks_nothing.get(name))
 
 
 def _shared(settings: Settings, threads: int) -> dict[str, Any]:

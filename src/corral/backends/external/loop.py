@@ -42,10 +42,13 @@ class Calls:
     def stream(self, message: Any) -> Generator[Any]:
         """Closing it cancels the call."""
         call = self._start("PredictStream", message)
+        has_begun = False
         try:
-            yield from call
+            for reply in call:
+                has_begun = True
+                yield reply
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED and not has_begun:
                 raise UnstreamedError from None
             raise self._connection.failure(error, "PredictStream") from None
         finally:

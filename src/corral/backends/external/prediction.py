@@ -11,12 +11,14 @@ from corral.backends.external.loop import Calls, UnstreamedError
 from corral.backends.external.prompts import Prompts
 from corral.backends.external.protocol import messages
 from corral.core.errors import InvalidRequestError
-from corral.core.events import CallDelta, Done, Event, FinishReason, Timings, Usage
-from corral.core.requests import Generate
+from corral.core.events import CallDelta, Done, Event, FinishReason, Started, Timings, Usage
+from corral.core.requests import Chat, Generate
 from corral.engine.replies.reader import Part, Reader, Thought
 from corral.engine.replies.transcript import Transcript
 
 _UNCOUNTED = "The backend counts no tokens, so usage is 0, and max_tokens may have cut the reply."
+_OWN_WINDOW = "The backend keeps to its own context, and not to max_context_length."
+_NO_CALL = "tool_choice demands a call, but the backend reported none."
 
 
 class Prediction:
@@ -34,6 +36,11 @@ class Prediction:
         self._prompt_tokens = [0] * len(request.prompts)
         self._tokens = [0] * len(self._messages)
         self._first_piece_at = 0.0
+
+    def started(self) -> Started:
+        """No token of a prompt is known here."""
+        texts = tuple(message.Prompt for message in self._messages[:: self._request.options.n])
+        return Started(0, tuple([] for _ in texts), texts) if self._request.tells_tokens else Started()
 
     def __call__(self, calls: Calls) -> Iterator[Event]:
         started_at = time.perf_counter()
@@ -58,7 +65,9 @@ class Prediction:
                     break
                 yield from transcript.take()
         transcript.close()
-        yield from transcript.take(*self._ending(self._tokens[index], bool(transcript.stop), called))
+        reason = self._finish_reason(self._tokens[index], bool(transcript.stop), called)
+        warnings = self._warnings(index, bool(transcript.stop), called)
+        yield from transcript.take(reason, " ".join(warnings) or None)
 
     def _replies(self, message: Any, calls: Calls) -> Generator[Any]:
         if self._request.options.max_tokens == 0:  # To a backend, that means no limit.
@@ -79,16 +88,22 @@ class Prediction:
         self._prompt_tokens[prompt] = max(self._prompt_tokens[prompt], reply.prompt_tokens)
         self._tokens[index] = max(self._tokens[index], reply.tokens)
 
-    def _ending(self, tokens: int, stopped: bool, called: bool) -> tuple[FinishReason, str | None]:
-        """The protocol has no finish reason."""
+    def _finish_reason(self, tokens: int, stopped: bool, called: bool) -> FinishReason:
+        """The protocol has none."""
         limit = self._request.options.max_tokens
         if called:
-            return "tool_calls", None
-        if stopped or limit is None:
-            return "stop", None
-        if tokens >= limit:
-            return "length", None
-        return "stop", None if tokens else _UNCOUNTED
+            return "tool_calls"
+        return "stop" if stopped or limit is None or tokens < limit else "length"
+
+    def _warnings(self, index: int, stopped: bool, called: bool) -> Iterator[str]:
+        options = self._request.options
+        prompt = self._request.prompts[index // options.n]
+        if options.max_tokens and not (self._tokens[index] or stopped or called):
+            yield _UNCOUNTED
+        if options.max_context_length:
+            yield _OWN_WINDOW
+        if isinstance(prompt, Chat) and prompt.options.must_call and not called:
+            yield _NO_CALL
 
 
 def _merged(*parts: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from corral.backends.external.protocol import messages
 from corral.chat.images import sources as image_sources
 from corral.chat.template import ChatTemplate, source_of
+from corral.chat.thinking import switches
 from corral.core.chat_options import ChatOptions, SomeTools
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Edit, Infill, Message, Mixed, Prompt
@@ -44,23 +45,31 @@ class Prompts:
             turns = [{"role": "system", "content": self._settings.system_prompt}, *turns]
         images = [self._image(part) for turn in turns for part in _parts(turn) if isinstance(part, dict)]
         turns = [turn | {"content": _text(turn)} for turn in turns]
-        if self._chat:
-            text = self._chat.render(turns, options.chat_template_kwargs)
+        if template := ChatTemplate(chat.template) if chat.template else self._chat:
+            text = template.render(turns, switches(options) | options.chat_template_kwargs)
             return messages.PredictOptions(Prompt=text, Images=images)
         return messages.PredictOptions(
-            Messages=map(_message, turns), UseTokenizerTemplate=True, Images=images, **_tools(options)
+            Messages=map(_message, turns),
+            UseTokenizerTemplate=True,
+            Images=images,
+            Metadata={"enable_thinking": "false"} if options.reasoning_effort == "none" else {},
+            **_tools(options),
         )
 
     def _check(self, chat: Chat) -> None:
-        options = chat.options
+        options, is_rendered_here = chat.options, bool(chat.template or self._chat)
+        if chat.earlier:
+            _refuse("context")
         if options.continue_final_message and chat.messages[-1]["role"] == "assistant":
             _refuse("continue_final_message")
-        if self._chat and options.callable_tools:
+        if is_rendered_here and options.callable_tools:
             _refuse("tools with a chat_template of Corral's")
-        if not self._chat and options.chat_template_kwargs:
+        if not is_rendered_here and options.chat_template_kwargs:
             _refuse("chat_template_kwargs")
-        if options.reasoning_effort or options.reasoning_budget not in (None, -1):
-            _refuse("reasoning_effort" if options.reasoning_effort else "reasoning_budget")
+        if options.reasoning_effort not in (None, "none"):
+            _refuse("reasoning_effort")
+        if options.reasoning_budget not in (None, -1):
+            _refuse("reasoning_budget")
         if options.callable_tools and not options.parallel_tool_calls:
             _refuse("parallel_tool_calls")
 

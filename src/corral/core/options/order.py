@@ -6,6 +6,7 @@ Stage = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "top_a", "tfs", "typical_p", "top_p", "min_p", "xtc", "temperature"
 ]  # fmt: skip
 USUAL_ORDER: tuple[Stage, ...] = get_args(Stage)
+KOBOLD_ORDER = (6, 0, 1, 3, 4, 2, 5)
 
 _BY_ID: dict[int, list[Stage]] = {
     0: ["top_k"],

@@ -7,6 +7,7 @@ from corral.client.async_engine import AsyncEngine
 from corral.client.results import collect_text, collect_tokens
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
+from corral.core.options.order import KOBOLD_ORDER
 from corral.core.requests import Generate, Mixed, Render, Tokenize
 from corral.server.bodies import image_part
 from corral.server.calls import Call
@@ -26,7 +27,7 @@ _DEFAULTS = Options.from_keywords(
         "top_p": 0.9,
         "min_p": 0,
         "rep_pen_range": 320,
-        "sampler_order": [6, 0, 1, 3, 4, 2, 5],
+        "sampler_order": KOBOLD_ORDER,
         "dry_penalty_last_n": 320,
         "dry_sequence_breakers": [],
         "xtc_threshold": 0.2,
