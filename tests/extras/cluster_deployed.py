@@ -31,6 +31,7 @@ def ray_env():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": "test",
+            "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
         }
         flags = ["--head", "--block", "--num-cpus=4", "--object-store-memory=100000000", f"--temp-dir={home}"]
         with subprocess.Popen([PROGRAMS / "ray", "start", *flags], env=env) as head:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from corral.runtime import machine
 
 # Only requests and their events pass through it. Ray's own default is a third of the machine's memory.
 _OBJECT_STORE_BYTES = 512 * 2**20
+_CONNECT_SECONDS = 10
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -84,11 +86,14 @@ def _start_local(plan: Plan) -> None:
 def _join(address: str) -> None:
     import ray
 
-    if "://" in address:
-        raise InvalidRequestError("--address takes the head node's HOST:PORT, or auto, and no URL.")
+    if not re.fullmatch(r"auto|[^/]+:\d{1,5}", address):
+        raise InvalidRequestError("--address takes the head node's HOST:PORT, or auto.")
     try:
+        if address != "auto":  # Ray would keep trying for minutes.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address, **_QUIET)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise CorralError(
             f"Cannot join a Ray cluster at {address} ({_first_line(error)}). "
             "Run this on one of its nodes, or leave out --address."
@@ -102,8 +107,11 @@ def _deploy(application: Any, name: str) -> Any:
         return serve.run(application, name=name, route_prefix=None)
     except RuntimeError as error:
         # Ray gives a replica's error only as the text of its traceback.
-        own = re.findall(r"^corral\.core\.errors\.\w+: (.*)", str(error), re.MULTILINE)
-        raise CorralError(own[-1] if own else f"The replicas did not start: {error}") from None
+        failed = serve.status().applications.get(name)
+        told = "".join(one.message for one in failed.deployments.values()) if failed else ""
+        own = re.findall(r"^corral\.core\.errors\.\w+: (.*)", told, re.MULTILINE)
+        last_line = (told or str(error)).strip().rpartition("\n")[2]
+        raise CorralError(own[-1] if own else f"The replicas did not start: {last_line}") from None
 
 
 def _first_line(error: Exception) -> str:
