@@ -1,6 +1,7 @@
 """`corral run`."""
 
 import re
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -138,6 +139,7 @@ class _Conversation:
 def _chat(conversation: _Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and the arrow keys' history)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The parent may have left it ignored.
     tell(_COMMANDS)
     while True:
         try:

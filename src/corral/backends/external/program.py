@@ -17,6 +17,8 @@ from corral.core.errors import ModelError
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 5
+# The limit is for the worker's own NumPy.
+_OURS_ALONE = ("OPENBLAS_NUM_THREADS", "CORRAL_API_KEY", "LOCALAI_API_KEY")
 
 
 class Program:
@@ -30,8 +32,7 @@ class Program:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                # That limit is for the worker's own NumPy.
-                env={key: value for key, value in os.environ.items() if key != "OPENBLAS_NUM_THREADS"},
+                env={key: value for key, value in os.environ.items() if key not in _OURS_ALONE},
             )
         except OSError as error:
             raise ModelError(
