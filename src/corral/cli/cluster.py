@@ -84,5 +84,6 @@ def _serve(plan: Plan, address: str | None, host: str, port: int, drain_seconds:
 
 
 def _interrupt_on_signals() -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    # A closed terminal must not leave the application deployed.
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)

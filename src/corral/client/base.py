@@ -135,6 +135,7 @@ class BaseEngine:
         target = self._names.last(name)
         if target:
             self._names.forget_overrides(target)
+        self._names.recheck()  # A file that has gone was only good while its model was loaded.
         return self._workers.unload(name, target.identity if target else None)
 
 

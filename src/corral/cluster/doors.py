@@ -31,7 +31,7 @@ class ClusterService(Service):
         try:
             return await super().answer(body, translate, watch)
         except WorkerError as error:
-            if str(error) != CUT_OFF:
+            if not str(error).startswith(CUT_OFF):
                 raise
         return await super().answer(body, translate, watch)
 

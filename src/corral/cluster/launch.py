@@ -15,6 +15,7 @@ from unittest.mock import patch
 from corral.cluster.plan import Plan
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.runtime import machine
+from corral.runtime.names import anchored
 
 # Only requests and their events pass through it. Ray's own default is a third of the machine's memory.
 _OBJECT_STORE_BYTES = 512 * 2**20
@@ -26,8 +27,7 @@ def prepare(plan: Plan, address: str | None) -> Plan:
     """Before Ray is imported, which is when it reads its variables."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address:  # There, the replicas have another working folder.
-        model = str(Path(plan.model).absolute()) if os.path.lexists(plan.model) else plan.model
-        return replace(plan, model=model, settings=plan.settings.anchored(Path()))
+        return replace(plan, model=anchored(plan.model), settings=plan.settings.anchored(Path()))
     os.environ |= {
         # Despite its name, this is what keeps a node on loopback, on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -25,7 +25,7 @@ from corral.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
 
-CUT_OFF = "The replica that ran this request died in the middle of the reply. Send the request again."
+CUT_OFF = "The replica that ran this request died in the middle of the reply."
 _CLOSED = "The cluster was stopped before the reply was complete."
 _REPORT_SECONDS = 5
 _EVENTS: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
@@ -108,7 +108,7 @@ class Replicas(Workers):
                 return
             log.warning("A replica failed while it held a request: %s", death.message)
             if has_output or is_last_try:
-                ticket.deliver([_failure(CUT_OFF) if has_output else death])
+                ticket.deliver([_failure(f"{CUT_OFF} {death.message}") if has_output else death])
                 return
 
     async def _try(self, ticket: Ticket) -> AsyncGenerator[list[Event]]:
@@ -128,7 +128,7 @@ class Replicas(Workers):
 def _trail(ticket: Ticket) -> Trail:
     try:
         return trail_of(messages.unpack_request(ticket.packed))
-    except msgspec.DecodeError:  # The worker says what is wrong.
+    except (msgspec.DecodeError, RecursionError):  # The worker says what is wrong.
         return []
 
 

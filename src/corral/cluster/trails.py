@@ -14,6 +14,8 @@ Trail = list[bytes]
 # Less is not worth a detour. Later marks lie ever further apart, so that a megabyte has under a hundred.
 _FIRST_MARK_BYTES = 256
 _GROWTH = 1.125
+# Or one chat of thousands of turns would push all others out of a replica's marks.
+_MOST_MARKS = 512
 _END_OF_TURN = b""
 
 
@@ -34,7 +36,7 @@ def trail_of(request: Request) -> Trail:
             rest, read, next_mark = rest[missing:], next_mark, int(next_mark * _GROWTH)
         digest.update(rest)
         read += len(rest)
-    return trail
+    return trail[:_MOST_MARKS]
 
 
 def _pieces(prompt: Prompt) -> Iterator[bytes]:

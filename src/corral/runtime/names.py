@@ -74,7 +74,7 @@ class Names:
         self._aliases: dict[str, str] = {}
         """What a trusted caller loaded, by the names under which anyone may now ask for it."""
         self._overrides: dict[Identity, Mapping[str, Any]] = {}
-        self._default = {name: _anchored(name)} if (name := hosting.default_model) else {}
+        self._default = {name: anchored(name)} if (name := hosting.default_model) else {}
 
     @property
     def files(self) -> list[ModelFile]:
@@ -159,7 +159,7 @@ class Names:
         folder, name = key = target.asked_as
         is_new, self._served[key] = key not in self._served, target.file
         if folder and is_new:
-            self._lend(target, _anchored(name, folder))
+            self._lend(target, anchored(name, folder))
 
     def _lend(self, target: Target, place: str) -> None:
         for name in (target.asked_as[1], target.file.name):
@@ -239,7 +239,7 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _anchored(name: str, folder: str = "") -> str:
+def anchored(name: str, folder: str = "") -> str:
     """A name that means the same in any working folder. It may be a folder with `:quant` after it."""
     path = os.path.abspath(os.path.join(folder, name))  # noqa: PTH100, PTH118 (these never raise)
     is_path = os.path.lexists(path) or (":" in name and os.path.lexists(path.rpartition(":")[0]))
