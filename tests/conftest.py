@@ -23,6 +23,14 @@ def _own_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Test processes take the files in any order, so no file shares a cache, an engine or a server with another."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
     """The path of a tiny model for each kind of memory. They share a folder."""
@@ -35,7 +43,7 @@ def dense(tiny_models):
     return tiny_models["dense"]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def engine():
     with corral.Engine(context=2048, threads=1) as engine:
         yield engine

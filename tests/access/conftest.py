@@ -40,7 +40,7 @@ class Team:
         return self.send(name, "POST", path, body, **arguments)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def team(tmp_path_factory, dense):
     """A server with keys and small limits. Ann and her laptop are one tenant."""
     file = KeyFile(tmp_path_factory.mktemp("team") / "keys.json")

@@ -4,26 +4,26 @@ from corral.core.keys import KeyFile
 from tests.serving import serving
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def keys_file(tmp_path_factory):
     return KeyFile(tmp_path_factory.mktemp("watched") / "keys.json")
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def keys(keys_file):
     """The headers of each caller."""
     made = {name: keys_file.add(name, admin=name == "boss") for name in ("boss", "ann", "bob", "eve")}
     return {name: {"Authorization": f"Bearer {key}"} for name, key in made.items()}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def server(dense, keys_file, keys):
     with serving(dense, "--keys-file", keys_file.path, "--threads", 1, "--parallel", 2) as server:
         server.http.headers.update(keys["boss"])
         yield server
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def candid(dense):
     """It logs prompts, as JSON, and its tenants share the cache."""
     flags = ["--log-format", "json", "--log-prompts", "--share-cache", "--api-key", "k", "--threads", 1]

@@ -10,7 +10,7 @@ CARELESS = {
 }
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def server(tmp_path_factory, dense, smol, embedder, reranker):
     folder = tmp_path_factory.mktemp("served")
     for name, path in {"smol": smol, "embedder": embedder, "reranker": reranker}.items():
@@ -24,7 +24,7 @@ def server(tmp_path_factory, dense, smol, embedder, reranker):
         yield server
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def equipped(tmp_path_factory):
     """The client of a server with two tenants, whose model sees, embeds, fills in the middle and has two adapters."""
     folder = tmp_path_factory.mktemp("equipped")
