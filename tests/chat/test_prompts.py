@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import corral
+from corral.chat.template import source_of
 from tests import tiny
 
 
@@ -85,3 +86,11 @@ def test_a_message_is_never_run_as_a_template(engine, dense):
 def test_template_faults_are_named(templated, template, error, message):
     with pytest.raises(error, match=message):
         templated(template)(user("a"))
+
+
+def test_a_template_file_is_read_as_it_was_saved_unless_it_is_empty(tmp_path):
+    (file := tmp_path / "chat.jinja").write_text("é\r\n{{ 1 }}", encoding="utf-16")
+    assert source_of(str(file)) == "é\n{{ 1 }}"
+    file.write_text("")
+    with pytest.raises(corral.InvalidRequestError, match="is empty"):
+        source_of(str(file))

@@ -51,10 +51,13 @@ def source_of(setting: str) -> str:
         return setting
     try:
         with Path(setting).open("rb") as file:
-            return lines_of(file).read().encode().decode()
+            source = lines_of(file).read().encode().decode()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", "it is not text in UTF-8 or UTF-16")
         raise InvalidRequestError(f"The template {setting} cannot be read: {reason}.") from None
+    if not source.strip():
+        raise InvalidRequestError(f"The template {setting} is empty. Save it again.")
+    return source
 
 
 class _GenerationTag(Extension):
