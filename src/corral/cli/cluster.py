@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from corral.cli.flags import DrainSeconds, Host, Model, flags_for
+from corral.cli.terminal import interrupt_on
 from corral.cluster import require_ray
 from corral.cluster.plan import HOSTING, Layout, Plan
 from corral.core.access import Access, RequestLimits
@@ -85,5 +86,4 @@ def _serve(plan: Plan, address: str | None, host: str, port: int, drain_seconds:
 
 def _interrupt_on_signals() -> None:
     # A closed terminal must not leave the application deployed.
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
+    interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

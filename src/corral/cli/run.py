@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from corral.cli.flags import Model, ModelsDir, flags_for
-from corral.cli.terminal import complain, harmless, tell, think_aloud
+from corral.cli.terminal import complain, harmless, interrupt_on, tell, think_aloud
 from corral.client.engine import Engine
 from corral.core.chat_options import ChatOptions
 from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
@@ -139,7 +139,7 @@ class _Conversation:
 def _chat(conversation: _Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and the arrow keys' history)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # The parent may have left it ignored.
+    interrupt_on(signal.SIGINT)
     tell(_COMMANDS)
     while True:
         try:

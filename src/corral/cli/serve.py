@@ -13,6 +13,7 @@ import typer
 from corral.catalog.formats.kobold_server import Server, server_of
 from corral.cli.flags import MODEL_HELP, DrainSeconds, Host, ModelsDir, flags_for
 from corral.cli.localai import with_localai_flags
+from corral.cli.terminal import interrupt_on
 from corral.client.async_engine import AsyncEngine
 from corral.core.access import Access, RequestLimits
 from corral.core.errors import InvalidRequestError
@@ -62,8 +63,7 @@ def serve(
     from corral.server.monitoring import Monitor, WatchedEngine, logging_to_stderr
     from corral.server.service import Service
 
-    for stop in (signal.SIGINT, signal.SIGTERM):  # A shell starts a background job with SIGINT ignored.
-        signal.signal(stop, signal.default_int_handler)
+    interrupt_on(signal.SIGINT, signal.SIGTERM)
     saved = server_of(models[0]) if models else Server()
     port = (saved.port or _PORT) if port is None else port
     access = {"api_key": [saved.password]} | access if saved.password else access

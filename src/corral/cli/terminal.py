@@ -1,6 +1,7 @@
 """Writing to the terminal. Results go to standard output, and everything else to standard error."""
 
 import re
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +23,12 @@ def think_aloud(text: str) -> None:
     """Dimmed, and only for a reader: a pipe gets the answer alone."""
     if sys.stderr.isatty():
         print(f"\x1b[2m{harmless(text)}\x1b[0m", end="", file=sys.stderr, flush=True)
+
+
+def interrupt_on(*signals: signal.Signals) -> None:
+    """Make them raise `KeyboardInterrupt`. SIGINT needs this too: a shell starts a background job with it ignored."""
+    for one in signals:
+        signal.signal(one, signal.default_int_handler)
 
 
 def complain(message: str) -> None:
