@@ -9,7 +9,7 @@ import gguf
 import pytest
 
 from corral.catalog import Catalog, ModelFile
-from corral.catalog.header import BLOCK_SIZES, read_header
+from corral.catalog.weights.header import BLOCK_SIZES, read_header
 from corral.core.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from tests.catalog.ggufs import contents, write_gguf
 

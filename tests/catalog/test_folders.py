@@ -7,8 +7,9 @@ from pathlib import PurePath
 
 import pytest
 
-from corral.catalog import Catalog, summary
+from corral.catalog import Catalog
 from corral.catalog.filenames import pair_projectors
+from corral.catalog.weights import summary
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
 from tests import tiny
 from tests.catalog.ggufs import contents, write_gguf

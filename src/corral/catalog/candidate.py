@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from corral.catalog.config import Config
 from corral.catalog.filenames import model_parts
+from corral.catalog.keys.config import Config
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.origin import Origin
-from corral.catalog.seen import Seen, Sighting
-from corral.catalog.stamps import stamp
-from corral.catalog.summary import Summary, summarize
+from corral.catalog.weights.seen import Seen, Sighting
+from corral.catalog.weights.summary import Summary, summarize
 from corral.core.errors import ModelError
 from corral.core.loading import Reference
+from corral.core.stamps import stamp
 
 _UNOPENED = Summary(architecture="", parameters=0, kind="chat")
 

@@ -11,13 +11,13 @@ from typing import Any
 from corral.catalog import folders, names
 from corral.catalog.candidate import Candidate
 from corral.catalog.created import Created
+from corral.catalog.fetching.store import Store
 from corral.catalog.filenames import choose_label
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.origin import Origin, repository_origin
 from corral.catalog.progress import Progress
 from corral.catalog.scan import is_model_file, read_model_file, scan
-from corral.catalog.seen import Seen
-from corral.catalog.store import Store
+from corral.catalog.weights.seen import Seen
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
 from corral.core.places import home_folder
 from corral.core.settings import Settings, backends
@@ -136,8 +136,8 @@ class Catalog:
 
     def _pull(self, origin: Origin, progress: Progress | None) -> Candidate:
         # These bring in NumPy, gguf, huggingface_hub and Rich, none of which a model on disk needs.
+        from corral.catalog.fetching.pull import pull
         from corral.catalog.progress_bar import progress_on_stderr
-        from corral.catalog.pull import pull
 
         with contextlib.nullcontext(progress) if progress else progress_on_stderr() as shown:
             return pull(self._store, origin, shown)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from corral.catalog import projectors
 from corral.catalog.candidate import Candidate
-from corral.catalog.config import Config
 from corral.catalog.filenames import (
     children,
     choose_label,
@@ -17,6 +16,7 @@ from corral.catalog.filenames import (
     split_parts,
 )
 from corral.catalog.formats import localai_prompts
+from corral.catalog.keys.config import Config
 from corral.catalog.origin import Origin
 from corral.core.errors import ModelNotFoundError
 from corral.core.settings.backends import CONFIG, SAFETENSORS
@@ -75,8 +75,8 @@ def checkpoint_candidate(folder: Path, name: str = "") -> Candidate:
 
 
 def needs_transformers(folder: Path) -> bool:
-    from corral.catalog import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
     from corral.catalog.convert import Checkpoint
+    from corral.catalog.weights import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
 
     return checkpoints.needs_transformers(Checkpoint(folder, str(folder)))
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from corral.catalog.header import read_header
 from corral.catalog.model import ModelInfo
+from corral.catalog.weights.header import read_header
 from corral.core.settings import backends
 
 
@@ -13,7 +13,7 @@ def metadata_of(info: ModelInfo) -> Mapping[str, Any]:
         return {}
     if backends.of_file(info.path) == backends.LLAMA_CPP:
         return read_header(info.path).metadata
-    from corral.catalog import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
+    from corral.catalog.weights import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
 
     return {
         "general.architecture": info.architecture,

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from corral.catalog.stamps import Stamp, stamp
 from corral.core.facts import Kind
 from corral.core.loading import Reference
+from corral.core.stamps import Stamp, stamp
 
 # Any file in any models folder may claim a name, and those are too many to watch on every request.
 _TRUSTED_SECONDS = 5.0

@@ -3,12 +3,12 @@
 from functools import lru_cache
 from pathlib import Path
 
-from corral.catalog.config import Config
-from corral.catalog.entry import Entry
 from corral.catalog.filenames import children, is_quant, pair_projectors
-from corral.catalog.header import read_header
-from corral.catalog.stamps import cache_key
+from corral.catalog.keys.config import Config
+from corral.catalog.keys.entry import Entry
+from corral.catalog.weights.header import read_header
 from corral.core.errors import ModelError
+from corral.core.stamps import cache_key
 
 # In these, `projection_dim` is the image encoder's own and says nothing about the model.
 _OLD_KINDS = ("clip.has_llava_projector", "clip.has_minicpmv_projector")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from corral.core.errors import ModelError
 from corral.core.loading import Loading
+from corral.core.stamps import lasting_stamp
 from corral.engine.costs import StepCosts
 from corral.engine.drafts.drafter import Drafter
 from corral.engine.drafts.model import DraftModel
@@ -91,21 +92,16 @@ def _identity(model: Model, loading: Loading) -> str:
     """All that shapes a stored state; libllama checks little of it. A setting that does so must be added here."""
     settings = model.settings
     changes = {
-        "adapters": [(_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
-        "projector": loading.mmproj and _stamp(loading.mmproj),
+        "adapters": [(lasting_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
+        "projector": loading.mmproj and lasting_stamp(loading.mmproj),
         "overrides": sorted(model.overrides.items()),
         "rope": model.rope,
         "cache types": settings.cache_types != ("f16", "f16") and settings.cache_types,
         # Without it, the values are stored transposed.
         "no flash attention": settings.flash_attention is False,
     }
-    weights = [_stamp(path) for path in loading.parts]
+    weights = [lasting_stamp(path) for path in loading.parts]
     return repr((weights, library.build(), *((name, value) for name, value in changes.items() if value)))
-
-
-def _stamp(path: Path) -> tuple[Path, int, int, int]:
-    stat = path.stat()
-    return path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _check_same_vocabulary(model: Model, small: Model) -> None:

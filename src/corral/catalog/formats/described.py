@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from corral.catalog import folders, projectors, references
+from corral.catalog import folders, projectors
 from corral.catalog.candidate import Candidate
-from corral.catalog.config import Config
-from corral.catalog.entry import Entry
+from corral.catalog.keys import references
+from corral.catalog.keys.config import Config
+from corral.catalog.keys.entry import Entry
 from corral.catalog.origin import Origin
 from corral.core.errors import ModelNotFoundError
 from corral.core.loading import Reference

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from corral.catalog import folders
 from corral.catalog.candidate import Candidate
-from corral.catalog.documents import read_text
 from corral.catalog.filenames import children, default_label, label_models
+from corral.catalog.keys.documents import read_text
 from corral.catalog.origin import Origin
-from corral.catalog.stamps import stamp
 from corral.core.errors import ModelError
+from corral.core.stamps import stamp
 
 PREFIX = "models--"
 

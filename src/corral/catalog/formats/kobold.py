@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from corral.catalog import references
 from corral.catalog.candidate import Candidate, broken
-from corral.catalog.config import Config
-from corral.catalog.documents import json_inside, read_json
-from corral.catalog.entry import Entry
 from corral.catalog.formats import described
 from corral.catalog.formats.kobold_unused import why_unused
+from corral.catalog.keys import references
+from corral.catalog.keys.config import Config
+from corral.catalog.keys.documents import json_inside, read_json
+from corral.catalog.keys.entry import Entry
 from corral.catalog.templates import kobold as templates
 from corral.core.errors import ModelError
 

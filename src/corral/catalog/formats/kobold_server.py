@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from corral.catalog import folders
-from corral.catalog.documents import read_json
-from corral.catalog.entry import Entry
 from corral.catalog.formats import kobold
-from corral.catalog.stamps import stamp
+from corral.catalog.keys.documents import read_json
+from corral.catalog.keys.entry import Entry
+from corral.core.stamps import stamp
 
 _USUAL_PORT = 5001
 

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from corral.catalog.candidate import Candidate, broken
-from corral.catalog.config import Config
-from corral.catalog.entry import Entry
 from corral.catalog.formats import described, localai_prompts, registrations
-from corral.catalog.yaml_files import read_yaml
+from corral.catalog.keys.config import Config
+from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.yaml_files import read_yaml
 from corral.core.errors import ModelError
 from corral.core.facts import Kind
 from corral.core.settings import backends

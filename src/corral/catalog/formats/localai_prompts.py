@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from corral.catalog import references
-from corral.catalog.config import Config
-from corral.catalog.entry import Entry
+from corral.catalog.keys import references
+from corral.catalog.keys.config import Config
+from corral.catalog.keys.entry import Entry
 from corral.catalog.templates.go_tokens import GoTemplate
 from corral.catalog.templates.localai import Prompts
 from corral.core.errors import ModelError

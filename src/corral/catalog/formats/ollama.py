@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from corral.catalog.candidate import Candidate, broken
-from corral.catalog.config import Config
-from corral.catalog.documents import read_json
-from corral.catalog.entry import Entry
 from corral.catalog.filenames import children
-from corral.catalog.header import read_header
+from corral.catalog.keys.config import Config
+from corral.catalog.keys.documents import read_json
+from corral.catalog.keys.entry import Entry
 from corral.catalog.templates import ollama as templates
 from corral.catalog.templates.go_tokens import GoTemplate
+from corral.catalog.weights.header import read_header
 from corral.core.errors import ModelError
 
 FOLDERS = {"manifests", "blobs"}

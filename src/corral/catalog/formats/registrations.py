@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from corral.catalog.entry import Entry
+from corral.catalog.keys.entry import Entry
 
 _SECTIONS = ("local_paths", "request_defaults", "x-localai-extensions")
 _RENAMED = {"keep": "n_keep"}

@@ -16,6 +16,7 @@ from cachetools import LRUCache, cached
 
 from corral.chat.images import pictures
 from corral.core.errors import InvalidRequestError
+from corral.core.stamps import lasting_stamp
 from corral.llama.context import Floats
 from corral.llama.image import KEPT_EMBEDDINGS_BYTES, Grid
 from corral.llama.model import Model
@@ -43,8 +44,7 @@ class ImageEncoder:
     def __init__(self, model: Model, path: Path, most_pixels: int) -> None:
         self._projector = Projector(path, model)
         self._most_pixels, self._step_tokens = most_pixels, model.step_tokens
-        stat = path.stat()
-        self._identity = (path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        self._identity = lasting_stamp(path)
         self._thread = ThreadPoolExecutor(1)
         self.layout = cached(LRUCache(_KEPT_LAYOUTS), _key, Lock())(self._lay_out)
         self._slices = cached(LRUCache(_KEPT_SLICES), _key, Lock())(self._cut)

@@ -6,10 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from corral.catalog.documents import MAX_DEPTH, read_text
-from corral.catalog.entry import Entry, scalar
-from corral.catalog.stamps import cache_key
+from corral.catalog.keys.documents import MAX_DEPTH, read_text
+from corral.catalog.keys.entry import Entry, scalar
 from corral.core.errors import ModelError
+from corral.core.stamps import cache_key
 
 _MAX_EXPANDED = 16 * 2**20
 _VALUE_COST = 64  # An entry takes more memory than its text.

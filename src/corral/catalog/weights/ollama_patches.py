@@ -4,7 +4,7 @@ The signs are those that Ollama's `llama/compat` looks for. A file of the same a
 converter has none of them.
 """
 
-from corral.catalog.header import Header
+from corral.catalog.weights.header import Header
 
 _ARCHITECTURES = ("gptoss", "qwen25vl", "olmo3", "glm4moelite", "glmocr", "deepseekocr", "nemotron_h_omni")
 _FOREIGN_TENSORS = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from corral.catalog.entry import Entry
+from corral.catalog.keys.entry import Entry
 from corral.catalog.origin import Origin, repository_origin
 from corral.core.errors import ModelError
 

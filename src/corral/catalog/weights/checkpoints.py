@@ -12,7 +12,7 @@ from corral.catalog.convert.checkpoint import UnconvertibleError
 from corral.catalog.convert.config import read_config
 from corral.catalog.convert.pooling import read_pooling
 from corral.catalog.filenames import model_parts
-from corral.catalog.summary import Summary, abilities
+from corral.catalog.weights.summary import Summary, abilities
 from corral.core.errors import ModelError
 from corral.core.facts import Kind
 from corral.core.settings.backends import CONFIG

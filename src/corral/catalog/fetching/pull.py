@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from corral.catalog import checkpoints, folders
+from corral.catalog import folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.convert import Checkpoint, Conversion, is_settings_file
+from corral.catalog.fetching.hub import Repository
+from corral.catalog.fetching.store import Manifest, Store
 from corral.catalog.filenames import (
     children,
     choose_label,
@@ -20,11 +22,10 @@ from corral.catalog.filenames import (
     safetensors_among,
     split_parts,
 )
-from corral.catalog.hub import Repository
 from corral.catalog.origin import Origin
 from corral.catalog.progress import Progress, Step
-from corral.catalog.store import Manifest, Store
-from corral.catalog.summary import read_model
+from corral.catalog.weights import checkpoints
+from corral.catalog.weights.summary import read_model
 from corral.core.errors import ModelError
 from corral.core.settings.backends import CONFIG, SAFETENSORS
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from corral.catalog.entry import Entry
-from corral.catalog.stamps import cache_key
+from corral.catalog.keys.entry import Entry
 from corral.core.errors import ModelError
+from corral.core.stamps import cache_key
 from corral.core.textfiles import lines_of
 
 _MAX_BYTES = 4 * 2**20

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from corral.catalog.filenames import split_parts
-from corral.catalog.formats import ollama_patches
-from corral.catalog.header import Header, read_header
+from corral.catalog.weights import ollama_patches
+from corral.catalog.weights.header import Header, read_header
 from corral.core.errors import ModelError
 from corral.core.facts import Kind
 from corral.core.settings.backends import CONFIG
@@ -33,7 +33,9 @@ class Summary(msgspec.Struct, frozen=True):
 
 def summarize(path: Path) -> Summary:
     if path.name == CONFIG:
-        from corral.catalog import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
+        from corral.catalog.weights import (
+            checkpoints,  # With NumPy and gguf, which a GGUF file does not need.
+        )
 
         return checkpoints.summarize(path)
     headers = read_model(path)

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from corral.catalog.filenames import model_parts
-from corral.catalog.stamps import Stamp, stamp
-from corral.catalog.summary import Summary, summarize
+from corral.catalog.weights.summary import Summary, summarize
+from corral.core.stamps import Stamp, stamp
 
 # Raise it when a summary would come out differently.
 _FORMAT = 1

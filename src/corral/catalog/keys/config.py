@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from corral.catalog import references
-from corral.catalog.documents import read_text
-from corral.catalog.entry import Entry
-from corral.catalog.stamps import Stamp, stamp
-from corral.catalog.summary import Summary
+from corral.catalog.keys import references
+from corral.catalog.keys.documents import read_text
+from corral.catalog.keys.entry import Entry
+from corral.catalog.weights.summary import Summary
 from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared, explain
 from corral.core.errors import ModelError
 from corral.core.options import Options
 from corral.core.settings import Obsolete, Settings, backends
+from corral.core.stamps import Stamp, stamp
 
 D = TypeVar("D", bound=Declared)
 
@@ -101,7 +101,7 @@ class Config:
             self.warnings.append(f"{file}, line {entries[0].line}: {keys} left unused: {reason}.")
 
     def _read_checkpoint(self) -> None:
-        from corral.catalog import checkpoints
+        from corral.catalog.weights import checkpoints
 
         if (entry := self._given.get("tokenizer")) and (path := references.local(entry, self.folders)):
             self._given["tokenizer"] = entry.holding(str(path))

@@ -1,0 +1,1 @@
+"""Downloads from Hugging Face, and the store that keeps them and the conversions."""
