@@ -19,6 +19,7 @@ from corral.core.requests import Generate
 from corral.core.requests import Request as Work
 from corral.server import wire
 from corral.server.access import Policy, caller
+from corral.server.access.callers import require_admin
 from corral.server.bodies import Body, GenerationBody
 from corral.server.calls import Call
 from corral.server.kobold.runs import Runs
@@ -51,6 +52,9 @@ class Service:
         if model := name or self.engine.default_model:
             return model
         raise InvalidRequestError("model is required; GET /v1/models lists the names.")
+
+    def check_model_change(self) -> None:
+        require_admin("Changing models")
 
     async def facts(self, model: str) -> ModelFacts:
         """Clients keep asking, which must not keep a model loaded. One that is not, is loaded."""

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from fastapi import Depends
+from fastapi import Depends, Request
 
 from corral.server.failures import HttpError
 
@@ -34,8 +34,8 @@ def require_admin(action: str) -> None:
         raise HttpError(403, message, "admin_key_required")
 
 
-async def _changes_models() -> None:
-    require_admin("Changing models")
+async def _changes_models(request: Request) -> None:
+    request.app.state.service.check_model_change()
 
 
 Admin = Depends(_changes_models)

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from corral.catalog.stamps import cache_key
 from corral.core.errors import CorralError
 from corral.core.keys import KeyFile, digest
+from corral.core.stamps import cache_key
 from corral.server.access.callers import Caller
 
 log = logging.getLogger(__name__)
