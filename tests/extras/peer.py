@@ -4,12 +4,14 @@ With `real` it runs the model, on an engine of its own. Otherwise its reply is t
 """
 
 import argparse
+import itertools
 import json
 import os
 import time
 import wave
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import grpc
 from google.protobuf.json_format import MessageToDict
@@ -25,7 +27,7 @@ def fields(message):
 
 
 class Peer(services.BackendServicer):
-    loaded = None
+    loaded, turns = None, itertools.count()
     unready_for = int(os.environ.get("PEER_UNREADY_FOR", 0))
 
     def Health(self, request, context):
@@ -37,6 +39,8 @@ class Peer(services.BackendServicer):
         if "crash" in request.Options:
             print("no CUDA here", flush=True)
             os._exit(3)
+        if "hang" in request.Options:
+            time.sleep(3600)
         if "real" in request.Options:
             self.engine.load(request.ModelFile)
         return messages.Result(success="refuse" not in request.Options, message="no such\nweights")
@@ -48,9 +52,21 @@ class Peer(services.BackendServicer):
             return messages.Reply(
                 message=b"<call>", chat_deltas=[] if name == "silent" else [{"tool_calls": pieces}]
             )
+        self._dawdle(request.Prompt)
         told = {"load": fields(self.loaded), "predict": fields(request), "pid": os.getpid()}
+        told["turn"] = next(self.turns)
         told["metadata"] = dict(context.invocation_metadata())
         return messages.Reply(message=json.dumps(told, ensure_ascii=False).encode())
+
+    def _dawdle(self, prompt):
+        match prompt.split():
+            case ["await", path]:
+                while not Path(path).exists():
+                    time.sleep(0.05)
+            case ["compute", seconds]:
+                until = time.monotonic() + float(seconds)
+                while time.monotonic() < until:
+                    pass
 
     def PredictStream(self, request, context):
         if "whole" in self.loaded.Options:

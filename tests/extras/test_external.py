@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import corral
+from corral.core.requests import Generate
 from tests.extras.described import PEER, describe
 from tests.processes import eventually, has_ended
 
@@ -22,6 +23,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name in ("mirror", "whole", "crash", "refuse"):
         describe(folder, name, "owner/weights", backend="peer", options=[name])
+    describe(folder, "hurried", "owner/weights", backend="peer", options=["whole"], grpc_timeout="2s")
+    describe(folder, "hang", "owner/weights", backend="peer", options=["hang"], grpc_timeout=1)
     return folder
 
 
@@ -142,6 +145,34 @@ def test_a_backend_that_dies_fails_its_request_and_is_started_again(engine):
     with pytest.raises(corral.WorkerError, match="the backend peer died, exit status 7"):
         engine.complete("mirror", "die")
     assert told(engine)["pid"] != pid
+
+
+@pytest.mark.parametrize("megabytes", [5, 51], ids=["the backend's limit", "ours"])
+def test_too_large_a_message_is_refused(engine, megabytes):
+    with pytest.raises(corral.InvalidRequestError, match="too large for the backend peer"):
+        engine.complete("mirror", "a" * megabytes * 2**20)
+
+
+def test_a_backend_may_be_silent_while_it_computes_but_not_while_it_stands_still(engine, tmp_path):
+    backend = psutil.Process(told(engine, "hurried", "compute 3.5")["pid"])
+    with pytest.raises(corral.WorkerError, match=r"peer gave no answer for 2 s; .* raise grpc_timeout"):
+        engine.complete("hurried", f"await {tmp_path}/never")
+    assert has_ended(backend)
+
+
+def test_a_load_that_is_never_answered_ends(engine):
+    with pytest.raises(corral.WorkerError, match="peer gave no answer for 1 s"):
+        engine.load("hang")
+
+
+def test_tenants_take_turns(engine, tmp_path):
+    requests = [Generate([f"await {tmp_path}/go"], corral.Options(), tenant=tenant) for tenant in "aaabb"]
+    streams = [engine.events("whole", request) for request in requests]
+    for stream in streams:
+        next(stream)
+    (tmp_path / "go").touch()
+    turns = [json.loads("".join(getattr(event, "text", "") for event in one))["turn"] for one in streams]
+    assert [turn - turns[0] for turn in turns] == [0, 2, 4, 1, 3]
 
 
 def test_a_stream_that_gives_up_is_not_said_again(engine):

@@ -9,15 +9,18 @@ import numpy as np
 from corral.backends import inputs
 from corral.backends.backend import Backend
 from corral.backends.external import fields
+from corral.backends.external.calls import Calls
 from corral.backends.external.connection import Connection
-from corral.backends.external.loop import CallLoop, Calls, Job
+from corral.backends.external.loop import CallLoop, Job, Work
 from corral.backends.external.prediction import Prediction
 from corral.backends.external.prompts import Prompts
 from corral.backends.external.protocol import messages
+from corral.core import tenants
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Segment, Spoken, Tokenized, Transcription, Usage
 from corral.core.facts import ModelFacts
 from corral.core.loading import Loading
+from corral.core.pulse import Pulse
 from corral.core.requests import Embed, Generate, Request, Rerank, Speak, Tokenize, Transcribe
 from corral.engine.pooler import Pooling
 
@@ -27,6 +30,8 @@ _PLACE = re.compile(r"\A\s*[/~]|\.\.|\\|:/|\.(?![0-9])\w+\s*\Z")
 
 
 class ExternalBackend(Backend[Job]):
+    loop: CallLoop
+
     def __init__(self, connection: Connection, loading: Loading, prompts: Prompts, facts: ModelFacts) -> None:
         self.facts = facts
         self.loop = CallLoop(connection, facts.parallel)
@@ -36,6 +41,15 @@ class ExternalBackend(Backend[Job]):
         self._repeated = fields.request_options(loading, facts.threads)
 
     def prepare(self, request: Request) -> Job:
+        return Job(tenants.current(), self._work(request))
+
+    def opening(self, job: Job) -> list[Event]:
+        return [job.work.started()] if isinstance(job.work, Prediction) else []
+
+    def pulse(self) -> Pulse:
+        return Pulse(waiting=len(self.loop.waiting))
+
+    def _work(self, request: Request) -> Work:
         match request:
             case Generate():
                 return Prediction(request, self._prompts, self._repeated)
@@ -56,9 +70,6 @@ class ExternalBackend(Backend[Job]):
         raise InvalidRequestError(
             "An external backend gives only the token ids of raw text: not a conversation's, and not their text."
         )
-
-    def opening(self, job: Job) -> list[Event]:
-        return [job.started()] if isinstance(job, Prediction) else []
 
     def _tokenize(self, text: str, calls: Calls) -> Iterator[Event]:
         message = messages.PredictOptions(Prompt=text, ModelIdentity=self._reference.name)

@@ -15,10 +15,12 @@ import grpc
 
 from corral.backends.external.program import Program
 from corral.backends.external.protocol import MESSAGE_BYTES, messages, services
+from corral.backends.external.silence import Silence
 from corral.core.errors import CorralError, InvalidRequestError, ModelError, WorkerError
 from corral.core.settings import Settings
 
 _ATTEMPTS, _SECONDS_BETWEEN = 20, 2.0
+_TIMEOUT_SECONDS = 600
 # The worker reports this often while it waits, or it would seem to hang.
 _REPORT_SECONDS = 0.25
 _CHANNEL = {
@@ -37,6 +39,7 @@ class Connection:
         self.name, self._settings = name, settings
         is_program = os.path.exists(target)  # noqa: PTH110 (never raises)
         self.program = Program(name, Path(target), echo=settings.debug) if is_program else None
+        self.silence = Silence(self.program)
         self._address = self.program.address if self.program else target
         self._channel = grpc.insecure_channel(self._address, list(_CHANNEL.items()))
         self._stub = services.BackendStub(self._channel)
@@ -61,15 +64,20 @@ class Connection:
                 self._folders.remove(folder)
 
     def load(self, options: Any, waiting: Callable[[], None]) -> None:
+        def loading() -> None:
+            self.waited(_REPORT_SECONDS)
+            waiting()
+
         self._await_health(waiting)
         try:
-            result = self._outcome(self.call("LoadModel", options), waiting)
+            result = self._outcome(self.call("LoadModel", options), loading)
         except grpc.RpcError as error:
             self._check_program(patience_seconds=1)
             result = messages.Result(message=error.details())
         if not result.success:
             cause = _one_line(result.message)
             raise ModelError(f"The backend {self.name} could not load {options.Model}: {cause}")
+        self.silence.end()
         self._channel.subscribe(self._watch)
 
     def _await_health(self, waiting: Callable[[], None]) -> None:
@@ -106,13 +114,25 @@ class Connection:
         if self.program and (fate := self.program.fate(patience_seconds)):
             raise ModelError(f"The backend {self.name} ended as it started ({fate}). Set debug for its log.")
 
+    def waited(self, seconds: float) -> None:
+        """For an answer that did not come."""
+        limit = self._settings.grpc_timeout or _TIMEOUT_SECONDS
+        if self.silence.add(seconds) >= limit:
+            self._end_worker(f"gave no answer for {limit:g} s; if it is only slow, raise grpc_timeout")
+
     def failure(self, error: Any, method: str) -> CorralError:
         """For a call that failed after the load."""
         code, cause = error.code(), _one_line(error.details())
+        if code != grpc.StatusCode.CANCELLED:
+            self.silence.end()
         if code == grpc.StatusCode.UNAVAILABLE:
             self._end_worker()
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return InvalidRequestError(f"The backend {self.name} has no {method} call. Choose another model.")
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "message larger than max" in cause:
+            return InvalidRequestError(
+                f"The request or its reply is too large for the backend {self.name} ({cause}). Send less at once."
+            )
         kind = InvalidRequestError if code == grpc.StatusCode.INVALID_ARGUMENT else WorkerError
         return kind(f"The backend {self.name} failed in {method}: {cause}")
 
@@ -121,11 +141,12 @@ class Connection:
         if state != grpc.ChannelConnectivity.READY and not self._ending.locked():
             self._end_worker()
 
-    def _end_worker(self) -> NoReturn:
+    def _end_worker(self, what: str = "") -> NoReturn:
         """The last line that a worker prints is what its requests are told."""
         self._ending.acquire()
-        fate = self.program and self.program.fate(patience_seconds=1)
-        what = f"died, {fate}" if fate else f"at {self._address} closed the connection"
+        if not what:
+            fate = self.program and self.program.fate(patience_seconds=1)
+            what = f"died, {fate}" if fate else f"at {self._address} closed the connection"
         print(f"the backend {self.name} {what}", file=sys.stderr, flush=True)
         self._clear_up()
         os._exit(1)

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from corral.backends.external import fields
-from corral.backends.external.loop import Calls, UnstreamedError
+from corral.backends.external.calls import Calls, UnstreamedError
 from corral.backends.external.prompts import Prompts
 from corral.backends.external.protocol import messages
 from corral.core.errors import InvalidRequestError

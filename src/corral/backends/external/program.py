@@ -66,6 +66,13 @@ class Program:
             return sum(process.memory_info().rss for process in _started())
         return 0
 
+    @property
+    def cpu_seconds(self) -> float:
+        """With those of the processes that have ended and were waited for."""
+        with suppress(psutil.Error):
+            return sum(sum(process.cpu_times()[:4]) for process in _started())
+        return 0
+
     def stop(self) -> None:
         """Also what it started, since a run.sh does not pass a signal on."""
         processes = _started()

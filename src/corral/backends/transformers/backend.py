@@ -92,9 +92,8 @@ class TransformersBackend(Backend[Generation | Pooling]):
             checkpoints=CHECKPOINTS_PER_LANE * lanes,
             parallel=self._settings.parallel,
         )
-        _ = (
-            self._vocab.for_grammars
-        )  # Now, or the first request with a constraint would hold up every stream.
+        # Now, or the first request with a constraint would hold up every stream.
+        _ = self._vocab.for_grammars
         return Scheduler(Runner(memory, limits, StepCosts(seconds, limits.alike_tokens)))
 
     def pulse(self) -> Pulse:

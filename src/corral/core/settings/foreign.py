@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from corral.core.declared import Declared
+from corral.core.durations import Duration
 from corral.core.settings import backends
 from corral.core.settings.values import OneOrSeveral, also
 
@@ -19,11 +20,21 @@ class External(Declared):
     grpc_attempts_sleep_time: float | None = Field(default=None, gt=0)
     """The seconds between those attempts. Default: 2."""
 
+    grpc_timeout: Duration | None = None
+    """How long a backend may leave a call unanswered before it counts as hung. -1: no limit. Default: 10m."""
+
     @field_validator("external_grpc_backends")
     @classmethod
     def _each_is_a_declaration(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
         backends.declared(texts)
         return texts
+
+    @field_validator("grpc_timeout")
+    @classmethod
+    def _leaves_time_to_answer(cls, seconds: float | None) -> float | None:
+        if seconds is not None and seconds < 1:
+            raise ValueError("must be a second or more, or -1 for no limit")
+        return seconds
 
 
 class Forwarded(Declared):
