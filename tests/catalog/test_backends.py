@@ -71,8 +71,8 @@ def test_an_external_backend_must_be_declared_and_not_by_the_models_file(catalog
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({}, r"pip install '\.\[transformers\]'"),
-        ({"backend": "own", "external_grpc_backends": "own:localhost:1"}, r"pip install '\.\[grpc\]'"),
+        ({}, r"pip install 'torch>=[^']+' 'transformers>=[^']+'$"),
+        ({"backend": "own", "external_grpc_backends": "own:localhost:1"}, r"pip install 'grpcio.* 'grpcio"),
         ({"backend": "whisper"}, "no backend 'whisper'"),
         ({"backend": "llama-cpp"}, "llama-cpp cannot load"),
     ],

@@ -1,11 +1,16 @@
 """The optional parts of an installation."""
 
+import shlex
 from importlib.util import find_spec
 
 from corral.core.errors import ModelError
 
 
 def require(what: str, extra: str, *modules: str) -> None:
-    """Imports nothing."""
+    """Imports none of them. The remedy names the packages, since Corral itself may have come from anywhere."""
     if not all(map(find_spec, modules)):
-        raise ModelError(f"{what} needs an extra. In Corral's folder, run: pip install '.[{extra}]'")
+        from importlib.metadata import requires
+
+        lines = (line.partition(";") for line in requires("corral") or ())
+        packages = [package.strip() for package, _, marker in lines if extra in marker]
+        raise ModelError(f"{what} needs the {extra} extra. Run: pip install {shlex.join(packages)}")
