@@ -34,8 +34,8 @@ def measure(command: str, model: Path, workload: str, seed: int) -> float:
     """On a fresh server with an empty CORRAL_HOME."""
     with tempfile.TemporaryDirectory() as home:
         server = Server(command, model, home, embeds=WORKLOADS[workload] in EMBEDDING)
-        server.start()
         try:
+            server.start()
             return WORKLOADS[workload](server, random.Random(f"{workload}{seed}"))
         finally:
             server.stop()
