@@ -121,6 +121,13 @@ def test_a_mistake_is_one_line(dense, arguments, cause):
     assert cause in err
 
 
+def test_every_command_finds_the_models_of_a_config_file(dense, tmp_path):
+    (file := tmp_path / "all.yaml").write_text(f"- {{name: poet, model: {dense}}}")
+    assert corral("list", "--config-file", file)[1].splitlines()[1].startswith("poet ")
+    assert str(dense) in corral("show", "poet", "--config-file", file)[1]
+    assert corral("run", "poet", "hi", *SHORT, "--config-file", file)[0] == 0
+
+
 def test_a_port_in_use_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = corral("serve", "--port", taken.getsockname()[1])

@@ -5,21 +5,23 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.cli.flags import ModelsDir, flags_for
+from corral.cli.flags import flags_for
 from corral.cli.terminal import tell
 from corral.client.engine import Engine
+from corral.core.hosting import Sources
 from corral.core.settings import Settings
 
 
 @flags_for("settings", Settings)
+@flags_for("sources", Sources)
 def batch(
     input_file: Annotated[
         Path, typer.Argument(metavar="INPUT", help="One request a line, in OpenAI's batch format.")
     ],
     output_file: Annotated[Path, typer.Argument(metavar="OUTPUT", help="Gets one result a line.")],
     model: Annotated[str | None, typer.Option(help="Replaces the model that each row names.")] = None,
-    models_dir: ModelsDir = None,
     *,
+    sources: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Answer a file of requests.
@@ -28,7 +30,7 @@ def batch(
     """
     from corral.batch import run_batch
 
-    with Engine(models_dir=models_dir, **settings) as engine:
+    with Engine(**sources, **settings) as engine:
         result = run_batch(engine, input_file, output_file, model=model)
     earlier = f" ({result.resumed} by an earlier run)" if result.resumed else ""
     tell(f"{result.answered} rows answered{earlier} and {result.failed} failed; see {output_file}.")

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.cli.flags import DrainSeconds, Host, Model, flags_for
+from corral.cli.flags import Model, flags_for
 from corral.cli.terminal import interrupt_on
 from corral.cluster import require_ray
 from corral.cluster.plan import HOSTING, Layout, Plan
-from corral.core.access import Access, RequestLimits
+from corral.core.access import Access, Listening, RequestLimits
 from corral.core.hosting import Hosting
 from corral.core.logs import Logs
 from corral.core.settings import Settings
@@ -31,15 +31,12 @@ _ADDRESS_HELP = (
 @flags_for("hosting", Hosting, *HOSTING)
 @flags_for("access", Access)
 @flags_for("layout", Layout)
+@flags_for("where", Listening)
 def cluster(
     model: Model,
-    host: Host = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(envvar="CORRAL_PORT", min=0, max=65535, help="0: any free one.")
-    ] = 8080,
     address: Annotated[str | None, typer.Option(envvar="CORRAL_RAY_ADDRESS", help=_ADDRESS_HELP)] = None,
-    drain_seconds: DrainSeconds = 5,
     *,
+    where: dict[str, Any],
     layout: dict[str, Any],
     access: dict[str, Any],
     hosting: dict[str, Any],
@@ -56,22 +53,22 @@ def cluster(
 
     plan = Plan.of({"model": model} | layout | access | hosting | limits | logs | settings)
     with suppress(KeyboardInterrupt):
-        _serve(launch.prepare(plan, address), address, host, port, drain_seconds)
+        _serve(launch.prepare(plan, address), address, Listening.from_keywords(where))
 
 
-def _serve(plan: Plan, address: str | None, host: str, port: int, drain_seconds: float) -> None:
+def _serve(plan: Plan, address: str | None, place: Listening) -> None:
     from corral.cluster import launch
     from corral.cluster.doors import ClusterService
     from corral.server.listener import listening
     from corral.server.monitoring import logging_to_stderr
 
     _interrupt_on_signals()
-    service = ClusterService(plan, host)
+    service = ClusterService(plan, place.host)
     # The port opens before the replicas start, and closes before they stop.
     with (
         logging_to_stderr(plan.logs),
         ExitStack() as ray,
-        listening(service, host, port, drain_seconds, service.app()) as url,
+        listening(service, place.host, place.port, place.drain_seconds, service.app()) as url,
     ):
         service.engine.fetch()
         log.info("Starting Ray Serve, with replicas: %d.", plan.layout.replicas)

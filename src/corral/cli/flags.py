@@ -18,23 +18,10 @@ Command = Callable[..., None]
 
 MODEL_HELP = "A GGUF file, a folder, owner/repo[:quant] on Hugging Face, or a name from `corral list`."
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")]
-ModelsDir = Annotated[
-    list[Path] | None,
-    typer.Option(envvar="CORRAL_MODELS_DIR", metavar="DIR", help="A folder whose models go by their names."),
-]
-Host = Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The address to listen on.")]
-DrainSeconds = Annotated[
-    float,
-    typer.Option(
-        envvar="CORRAL_DRAIN_SECONDS",
-        min=0,
-        max=86_400,
-        help="How long running requests may go on after SIGTERM or Ctrl-C.",
-    ),
-]
 
 # The settings that --help shows beside the common ones.
 _OFTEN_USED = ("mmproj", "lora", "draft_model", "cache_ram", "cache_disk")
+_METAVARS = {list[str]: "<str>", list[Path]: "<path>"}
 
 
 def _show_all_flags(context: typer.Context, asked: bool) -> None:
@@ -89,12 +76,14 @@ def flags_for(
 def _flag(name: str, field: FieldInfo, own_default: float | None, *, hidden: bool) -> inspect.Parameter:
     text = " ".join((field.description or "").split())
     default = field.default if own_default is None else own_default
-    if type(default) in (int, float):
+    if type(default) in (int, float, str) and "Default:" not in text:
         text += f" Default: {default}."
     elif default is True:
         text += " Default: on."
-    option = typer.Option(envvar=f"CORRAL_{name.upper()}", help=text, hidden=hidden)
     kind = _as_typed(Annotated[field.annotation, None, *field.metadata])
+    option = typer.Option(
+        envvar=f"CORRAL_{name.upper()}", metavar=_METAVARS.get(kind), help=text, hidden=hidden
+    )
     return _parameter(name, Annotated[kind | None, option], default=None)
 
 
@@ -112,5 +101,5 @@ def _as_typed(kind: Any) -> Any:
         kinds = [one for one in arguments if one is not NoneType]
         return _as_typed(kinds[0]) if len(kinds) == 1 else str
     if origin is tuple:
-        return list[str]
+        return list[Path] if arguments[0] is Path else list[str]
     return kind if origin is Literal or kind in (bool, int, float) else str

@@ -18,9 +18,7 @@ app = typer.Typer(
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 File = Annotated[
     Path | None,
-    typer.Option(
-        envvar="CORRAL_KEYS_FILE", metavar="FILE", help=Access.model_fields["keys_file"].description
-    ),
+    typer.Option(envvar="CORRAL_KEYS_FILE", help=Access.model_fields["keys_file"].description),
 ]
 
 

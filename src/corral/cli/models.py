@@ -8,27 +8,30 @@ import typer
 
 from corral.catalog import Catalog, ModelInfo
 from corral.catalog.metadata import metadata_of
-from corral.cli.flags import MODEL_HELP, Model, ModelsDir, flags_for
+from corral.cli.flags import MODEL_HELP, Model, flags_for
 from corral.cli.terminal import harmless, print_columns, size, tell
 from corral.core.errors import ModelError
+from corral.core.hosting import Sources
 from corral.core.settings import Settings
 from corral.core.settings.foreign import External
 
 
+@flags_for("sources", Sources)
 def pull(
-    models: Annotated[list[str], typer.Argument(help=MODEL_HELP, metavar="MODEL ...")],
-    models_dir: ModelsDir = None,
+    models: Annotated[list[str], typer.Argument(help=MODEL_HELP, metavar="MODEL")],
+    sources: dict[str, Any],
 ) -> None:
     """Download models, and convert those that need it."""
     for model in models:
-        file = Catalog(models_dirs=models_dir or ()).resolve(model)
+        file = _catalog(sources).resolve(model)
         print(harmless(f"{file.name} is ready: {file.path}"))
 
 
 @flags_for("settings", External, "external_grpc_backends")
-def list_models(settings: dict[str, Any], models_dir: ModelsDir = None) -> None:
+@flags_for("sources", Sources)
+def list_models(sources: dict[str, Any], settings: dict[str, Any]) -> None:
     """List the stored models and those in the models folders."""
-    infos = _catalog(models_dir, settings).list()
+    infos = _catalog(sources, **settings).list()
     if not infos:
         tell("There are no models yet. Get one with `corral pull HuggingFaceTB/SmolLM2-360M-Instruct`.")
         return
@@ -41,9 +44,10 @@ def list_models(settings: dict[str, Any], models_dir: ModelsDir = None) -> None:
 
 
 @flags_for("settings", External, "external_grpc_backends")
-def show(model: Model, settings: dict[str, Any], models_dir: ModelsDir = None) -> None:
+@flags_for("sources", Sources)
+def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> None:
     """Describe a model without loading it."""
-    info = _catalog(models_dir, settings).describe(model)
+    info = _catalog(sources, **settings).describe(model)
     if info.problem:
         raise ModelError(info.problem)
     facts = {
@@ -69,8 +73,10 @@ def show(model: Model, settings: dict[str, Any], models_dir: ModelsDir = None) -
     print_columns(rows + [("warning", warning) for warning in info.warnings])
 
 
-def _catalog(models_dir: ModelsDir, settings: dict[str, Any]) -> Catalog:
-    return Catalog(models_dirs=models_dir or (), settings=Settings.from_keywords(settings))
+def _catalog(sources: dict[str, Any], **settings: Any) -> Catalog:
+    return Catalog(
+        models_dirs=Sources.from_keywords(sources).paths, settings=Settings.from_keywords(settings)
+    )
 
 
 def _tool_format(info: ModelInfo) -> str | None:
@@ -85,11 +91,12 @@ def _tool_format(info: ModelInfo) -> str | None:
     return Fitting(ChatTemplate(source), info.settings.get("tool_format")).format_name if source else None
 
 
+@flags_for("sources", Sources)
 def rm(
-    models: Annotated[list[str], typer.Argument(help="Names from `corral list`.", metavar="MODEL ...")],
-    models_dir: ModelsDir = None,
+    models: Annotated[list[str], typer.Argument(help="Names from `corral list`.", metavar="MODEL")],
+    sources: dict[str, Any],
 ) -> None:
     """Delete models that Corral stored, and never a file of yours."""
     for model in models:
-        freed = Catalog(models_dirs=models_dir or ()).remove(model)
+        freed = _catalog(sources).remove(model)
         print(harmless(f"Deleted {model}, which freed {size(freed)}."))

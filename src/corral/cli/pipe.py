@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.cli.flags import MODEL_HELP, ModelsDir, flags_for
+from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.terminal import complain, tell
 from corral.client.engine import Engine
 from corral.compat.pipe import Pipe
 from corral.core.errors import CorralError
+from corral.core.hosting import Sources
 from corral.core.options import Options
 from corral.core.settings import Settings
 
@@ -20,6 +21,7 @@ _THREADS_HELP = Settings.model_fields["threads"].description
 
 @flags_for("settings", Settings, *(name for name in Settings.model_fields if name != "threads"))
 @flags_for("options", Options, *_SAMPLING, "repeat_last_n", "seed", "truncate", **_SAMPLING)
+@flags_for("sources", Sources)
 def pipe(
     model: Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)],
     threads: Annotated[
@@ -29,17 +31,17 @@ def pipe(
         int,
         typer.Option("--max-tokens", "-n", help="The most tokens in a reply. -1: until the window is full."),
     ] = 128,
-    models_dir: ModelsDir = None,
     *,
+    sources: dict[str, Any],
     options: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
-    """Continue prompts over standard input and output, in the .app$ / .gen$ / .done$ line protocol.
+    """Continue prompts over standard input and output.
 
-    The exit status is 1 if the model never loaded.
+    It speaks the .app$ / .gen$ / .done$ line protocol. The exit status is 1 if the model never loaded.
     """
     sampling = Options.from_keywords(options | {"max_tokens": max_tokens})
-    with Engine(models_dir=models_dir, threads=threads, **settings) as engine:
+    with Engine(threads=threads, **sources, **settings) as engine:
         try:
             engine.load(model)
         except CorralError as error:

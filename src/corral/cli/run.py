@@ -9,12 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.cli.flags import Model, ModelsDir, flags_for
+from corral.cli.flags import Model, flags_for
 from corral.cli.terminal import complain, harmless, interrupt_on, tell, think_aloud
 from corral.client.engine import Engine
 from corral.core.chat_options import ChatOptions
 from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
 from corral.core.facts import ModelFacts
+from corral.core.hosting import Sources
 from corral.core.options import Options
 from corral.core.requests import Message
 from corral.core.settings import Settings
@@ -38,12 +39,13 @@ _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or 
     temperature=0.1,
 )
 @flags_for("chat_options", ChatOptions, "reasoning_effort", "reasoning_budget")
+@flags_for("sources", Sources)
 def run(
     model: Model,
-    prompt: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]", help="What to ask.")] = None,
+    prompt: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="What to ask.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    models_dir: ModelsDir = None,
     *,
+    sources: dict[str, Any],
     options: dict[str, Any],
     chat_options: dict[str, Any],
     settings: dict[str, Any],
@@ -58,7 +60,7 @@ def run(
     text = "\n\n".join(filter(None, [_read_piped() if piped and sys.stdin else "", " ".join(prompt or ())]))
     if not text and (piped or prompt):
         raise InvalidRequestError("There is no prompt. Give one after the model's name, or pipe one in.")
-    with Engine(models_dir=models_dir, **settings) as engine:
+    with Engine(**sources, **settings) as engine:
         conversation = _Conversation(engine, model, system, options, chat_options)
         if text:
             conversation.answer(text)

@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from corral.cli.terminal import harmless, print_columns, size, tell
-from corral.core.access import Access
+from corral.core.access import Access, Listening
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.runtime.status import ModelStatus
 
@@ -21,6 +21,7 @@ Key = Annotated[
 ]
 T = TypeVar("T")
 
+_USUAL = Listening.model_construct()
 _ANSWER_SECONDS = 10
 # A server that listens on every address is reached on loopback.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -34,7 +35,7 @@ class _Unloaded(msgspec.Struct):
     unloaded: bool
 
 
-def ps(host: Host = "127.0.0.1", port: Port = 8080, key: Key = None) -> None:
+def ps(host: Host = _USUAL.host, port: Port = _USUAL.port, key: Key = None) -> None:
     """List the models that the server has loaded or is loading."""
     if models := _ask(host, port, key, "models", _Listing).models:
         header = ("NAME", "STATE", "MEMORY", "CONTEXT", "THREADS", "RUNNING", "WAITING", "UNLOADS")
@@ -45,11 +46,11 @@ def ps(host: Host = "127.0.0.1", port: Port = 8080, key: Key = None) -> None:
 
 def stop(
     models: Annotated[
-        list[str] | None, typer.Argument(help="Names from `corral ps`.", metavar="[MODEL ...]")
+        list[str] | None, typer.Argument(help="Names from `corral ps`.", metavar="MODEL")
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Unload every model.")] = False,
-    host: Host = "127.0.0.1",
-    port: Port = 8080,
+    host: Host = _USUAL.host,
+    port: Port = _USUAL.port,
     key: Key = None,
 ) -> None:
     """Unload models from the server, once their requests are answered. The server keeps running."""

@@ -11,9 +11,10 @@ from typing import Any
 from corral.catalog import Catalog, ModelFile, Progress
 from corral.client.streams import Closed
 from corral.core import durations, errors
+from corral.core.declared import Declared
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Event, Failed
-from corral.core.hosting import Hosting
+from corral.core.hosting import Hosting, Sources
 from corral.core.settings import Settings
 from corral.runtime.names import Names, Target
 from corral.runtime.status import ModelStatus
@@ -55,8 +56,9 @@ class BaseEngine:
         home = Path(home).absolute() if home else None
         self._trust_names = trust_names
         self._hosting = Hosting.from_keywords(settings, Settings)
-        shared = _anchored(Settings.from_keywords(settings, Hosting))
-        self.catalog = Catalog(home, [*_paths(config_file), *_paths(models_dir)], settings=shared)
+        shared = _settings(settings, Hosting)
+        sources = Sources.from_keywords({"models_dir": models_dir, "config_file": config_file})
+        self.catalog = Catalog(home, sources.paths, settings=shared)
         self._workers = Workers(self._hosting)
         self._names = Names(self.catalog, shared, self._hosting, home, self._workers.is_loaded)
         self._workers.on_admit = self._names.serve
@@ -95,12 +97,12 @@ class BaseEngine:
     def _look_up_with(
         self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any]
     ) -> Target:
-        overrides = _anchored(Settings.from_keywords(settings)).given(Settings)
+        overrides = _settings(settings).given(Settings)
         target = self._names.look_up(name, trusted, progress)
         return self._names.override(target, overrides) if overrides else target
 
     def _preview(self, name: str, trusted: bool, settings: Mapping[str, Any]) -> Target:
-        overrides = _anchored(Settings.from_keywords(settings)).given(Settings)
+        overrides = _settings(settings).given(Settings)
         target = self._names.look_up(name, trusted)
         return self._names.preview(target, overrides) if overrides else target
 
@@ -152,12 +154,9 @@ def seconds_of(keep_alive: KeepAlive) -> float | None:
         raise InvalidRequestError(f"keep_alive {error}.") from None
 
 
-def _paths(given: _Paths) -> list[Path]:
-    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given or ())]
-
-
-def _anchored(settings: Settings) -> Settings:
-    return settings.anchored(Path())
+def _settings(keywords: Mapping[str, Any], *beside: type[Declared]) -> Settings:
+    """With its paths taken from the working folder."""
+    return Settings.from_keywords(keywords, *beside).anchored(Path())
 
 
 def unless_failed(event: Event) -> Event:

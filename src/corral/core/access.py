@@ -1,4 +1,4 @@
-"""Who may use a server, and how much one request or one tenant may ask of it."""
+"""Where a server listens, who may use it, and how much one request or one tenant may ask of it."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,17 @@ from corral.core.declared import Declared
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s]*")
 _HOST = re.compile(r"[\w.*-]+")
+
+
+class Listening(Declared):
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key."""
+
+    port: int = Field(default=8080, ge=0, le=65535)
+    """0: any free one."""
+
+    drain_seconds: float = Field(default=5, ge=0, le=86_400)
+    """How long running requests may go on after SIGTERM or Ctrl-C."""
 
 
 class Access(Declared):

@@ -1,11 +1,29 @@
-"""How the models of one engine share the machine."""
+"""Where the models of one engine come from, and how they share the machine."""
 
 import os
+from pathlib import Path
 
 from pydantic import ByteSize, Field, field_validator
 
 from corral.core.declared import Declared
 from corral.core.durations import Duration
+
+
+class Sources(Declared):
+    models_dir: tuple[Path, ...] = ()
+    """A folder whose models go by their names. May be repeated."""
+
+    config_file: tuple[Path, ...] = ()
+    """A file that describes one model or a list of them. May be repeated."""
+
+    @field_validator("models_dir", "config_file", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return [value] if isinstance(value, str | os.PathLike) else value
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.config_file, *self.models_dir]
 
 
 class Hosting(Declared):

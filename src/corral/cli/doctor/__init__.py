@@ -3,24 +3,27 @@
 import platform
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from corral.catalog import Catalog
 from corral.cli.doctor.finding import Finding
-from corral.cli.flags import ModelsDir
+from corral.cli.flags import flags_for
 from corral.cli.terminal import harmless
 from corral.core.errors import CorralError
+from corral.core.hosting import Sources
 from corral.core.places import cache_folder
 
 
-def doctor(models_dir: ModelsDir = None) -> None:
-    """Check the build, the devices, memory and folders, and say how to fix what is wrong.
+@flags_for("sources", Sources)
+def doctor(sources: dict[str, Any]) -> None:
+    """Check the build, the devices, memory and folders.
 
-    The exit status is 1 if something stops Corral from working.
+    Each fault comes with its remedy. The exit status is 1 if something stops Corral from working.
     """
     fatal = False
-    for finding in _findings(models_dir or []):
+    for finding in _findings(Sources.from_keywords(sources).paths):
         print(harmless(f"{finding.subject:<13}{finding.text}"), flush=True)
         if finding.remedy:
             print(harmless(f"{'  Fix' if finding.fatal else '  Advice':<13}{finding.remedy}"))
