@@ -5,6 +5,7 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import ollama
@@ -22,12 +23,21 @@ LONG = {"max_tokens": 6000, "ignore_eos": True, "temperature": 1}
 def cluster(dense):
     assert is_confined()
     flags = ["--replicas", 2, "--threads", 1, "--context", 8192, "--kv-tokens", 32768, "--cache-disk", 0]
-    with serving(dense, *flags, "--api-key", KEY, verb="cluster") as server:
+    flags += ["--api-key", KEY, "--quantization", "awq"]
+    with serving(dense, *flags, verb="cluster") as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         server.openai.api_key = server.anthropic.api_key = KEY
         yield server
         started = psutil.Process(server.process.pid).children(recursive=True)
+        folder = rays_folder(started).parent
+        assert folder.stat().st_mode & 0o077 == 0
     until(lambda: not any(map(is_alive, started)))
+    assert not folder.exists()
+
+
+def rays_folder(processes):
+    words = (word for one in processes if is_alive(one) for word in one.cmdline())
+    return next(Path(word.removeprefix("--temp_dir=")) for word in words if word.startswith("--temp_dir="))
 
 
 def is_alive(process):
@@ -135,6 +145,17 @@ def test_ray_listens_only_on_loopback(cluster):
     assert [
         one for one in addresses if not ipaddress.ip_address(one.ip.removeprefix("::ffff:")).is_loopback
     ] == []
+
+
+def test_rays_dashboard_which_asks_the_clouds_is_not_started(cluster):
+    family = psutil.Process(cluster.process.pid).children(recursive=True)
+    commands = [" ".join(one.cmdline()) for one in family if is_alive(one)]
+    assert [one for one in commands if "gcs_server" in one]
+    assert [one for one in commands if "dashboard/dashboard.py" in one or "ray-dashboard" in one] == []
+
+
+def test_a_replicas_warning_reaches_the_log_once(cluster):
+    assert len([line for line in cluster.log if "quantization" in line]) == 1
 
 
 def test_a_conversation_returns_to_its_replica(cluster):

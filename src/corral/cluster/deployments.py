@@ -15,6 +15,7 @@ from corral.cluster.doors import ClusterService
 from corral.cluster.plan import Plan
 from corral.cluster.replica import Replica
 from corral.cluster.router import PrefixRouter
+from corral.server.app import create_app
 from corral.server.monitoring import logging_to_stderr
 
 # Requests wait in the engines, where tenants take turns, and the ingress's own limits bound them.
@@ -79,7 +80,7 @@ class Ingress:
         self._service.ready = True
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        doors, nothing = self._service.app(), Router()
+        doors, nothing = create_app(self._service), Router()
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             # Serve also passes on lifespan events and WebSockets, which a single server turns off.

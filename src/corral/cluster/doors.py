@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from fastapi import FastAPI, Response
 
+from corral.cluster import tries
 from corral.cluster.engine import ClusterEngine, fixed
 from corral.cluster.plan import Plan
 from corral.cluster.replicas import CUT_OFF
 from corral.core.errors import WorkerError
-from corral.server.access import Admin, Policy
+from corral.server.access import Policy
 from corral.server.app import create_app
 from corral.server.calls import Call
 from corral.server.monitoring import Monitor
@@ -28,19 +29,16 @@ class ClusterService(Service):
         self, body: Asked, translate: Callable[[str, Asked], Call], watch: Watch | None = None
     ) -> Response:
         """Of a reply that is not streamed, the client has seen nothing, however far the replica got."""
+        tries.shared.set(own := tries.Tries())
         try:
             return await super().answer(body, translate, watch)
         except WorkerError as error:
-            if not str(error).startswith(CUT_OFF):
+            if not (str(error).startswith(CUT_OFF) and own.take_second()):
                 raise
         return await super().answer(body, translate, watch)
 
+    def check_model_change(self) -> None:
+        raise fixed()
+
     def app(self) -> FastAPI:
-        app = create_app(self)
-        assert Admin.dependency
-        app.dependency_overrides[Admin.dependency] = _refuse_changes
-        return app
-
-
-async def _refuse_changes() -> None:
-    raise fixed()
+        return create_app(self)

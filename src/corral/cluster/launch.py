@@ -6,9 +6,10 @@ import re
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -49,20 +50,23 @@ def running(plan: Plan, address: str | None) -> Iterator[Any]:
 
     logging.getLogger("ray.serve").disabled = True
     name = f"corral-{secrets.token_hex(4)}"
-    try:
+    with ExitStack() as stack:
         if address:
+            stack.callback(ray.shutdown)
             _join(address)
         else:
-            _start_local(plan)
-        try:
-            yield _deploy(deployments.replicas(plan), name)
-        finally:
-            serve.delete(name)
-    finally:
-        ray.shutdown()
+            # Ray's own folder is open to all users and never cleared. TMPDIR may be too long for its sockets.
+            place = os.getenv("RAY_TMPDIR", "/tmp")
+            folder = stack.enter_context(
+                TemporaryDirectory(prefix="corral-", dir=place, ignore_cleanup_errors=True)
+            )
+            stack.callback(ray.shutdown)
+            _start_local(plan, f"{folder}/ray")
+        stack.callback(serve.delete, name)
+        yield _deploy(deployments.replicas(plan), name)
 
 
-def _start_local(plan: Plan) -> None:
+def _start_local(plan: Plan, folder: str) -> None:
     import ray
     from ray import serve
 
@@ -73,7 +77,9 @@ def _start_local(plan: Plan) -> None:
             "local",
             num_cpus=layout.most_replicas * (plan.settings.threads or 1),
             object_store_memory=_OBJECT_STORE_BYTES,
+            resources={"TPU": 0},  # Ray would ask Google's metadata service about any that it finds.
             include_dashboard=False,
+            _temp_dir=folder,
             **_QUIET,
         )
     if (found := ray.cluster_resources().get("GPU", 0)) < (wanted := layout.replicas * layout.replica_gpus):

@@ -1,9 +1,12 @@
 """What each replica runs: an engine with one model, and no door."""
 
 import asyncio
+import logging
 import math
+import sys
 import uuid
 from collections.abc import AsyncIterator
+from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 from corral.client.async_engine import AsyncEngine, from_any_thread
@@ -21,6 +24,8 @@ _PULSE_SECONDS = 0.15
 
 class Report(NamedTuple):
     replica: str
+    warnings: list[str]
+    """Those of the load, which would otherwise stay in Ray's log files."""
     statuses: list[ModelStatus]
     vitals: list[Vitals]
 
@@ -31,7 +36,7 @@ class Replica:
         ports.keep_on_loopback()
         self._id = uuid.uuid4().hex
         self._engine = _Engine(**keywords)
-        await self._engine.hold(model)
+        self._warnings = await self._engine.hold(model)
 
     async def run(self, packed: bytes, tenant: str, trail: Trail) -> AsyncIterator[bytes]:
         """`trail` is only for the router."""
@@ -39,7 +44,7 @@ class Replica:
             yield messages.pack(events)
 
     async def report(self) -> Report:
-        return Report(self._id, *await self._engine.figures())
+        return Report(self._id, self._warnings, *await self._engine.figures())
 
     def __del__(self) -> None:
         if hasattr(self, "_engine"):
@@ -47,9 +52,13 @@ class Replica:
 
 
 class _Engine(AsyncEngine):
-    async def hold(self, model: str) -> None:
+    async def hold(self, model: str) -> list[str]:
+        """Gives the load's warnings."""
+        logging.getLogger("corral").addHandler(heard := BufferingHandler(sys.maxsize))
         await self.load(model, keep_alive=math.inf)
+        logging.getLogger("corral").removeHandler(heard)
         self._held = await self._target(model, trusted=True)
+        return [record.getMessage() for record in heard.buffer if record.levelno >= logging.WARNING]
 
     async def bunches(self, packed: bytes, tenant: str) -> AsyncIterator[list[Event]]:
         """Each costs a message of Ray's, so it holds all that has come since the last."""

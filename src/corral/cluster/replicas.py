@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from corral.cluster import tries
 from corral.cluster.census import Census
 from corral.cluster.replica import Report
 from corral.cluster.trails import Trail, trail_of
@@ -43,7 +44,10 @@ class Replicas(Workers):
     async def connect(self, name: str, handle: DeploymentHandle) -> None:
         """Waits for the first replica."""
         self._handle, self._run = handle, handle.options(method_name="run", stream=True)
-        self._census = Census(name, await handle.report.remote())
+        first: Report = await handle.report.remote()
+        for warning in first.warnings:
+            log.warning("%s", warning)
+        self._census = Census(name, first)
         await self._count()
 
     def submit(self, ticket: Ticket) -> None:
@@ -93,9 +97,8 @@ class Replicas(Workers):
         self.vitals[self._census.name] = self._census.vitals
 
     async def _relay(self, ticket: Ticket) -> None:
-        """A request gets a second try and no third, since it may be what brings its replicas down."""
-        has_started = False
-        for is_last_try in (False, True):
+        own, has_started = tries.shared.get(tries.Tries()), False
+        while True:
             has_output = False
             async with aclosing(self._try(ticket)) as bunches:
                 async for events in bunches:
@@ -107,7 +110,7 @@ class Replicas(Workers):
             if not isinstance(death, Failed):
                 return
             log.warning("A replica failed while it held a request: %s", death.message)
-            if has_output or is_last_try:
+            if has_output or not own.take_second():
                 ticket.deliver([_failure(f"{CUT_OFF} {death.message}") if has_output else death])
                 return
 
