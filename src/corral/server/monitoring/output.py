@@ -1,27 +1,29 @@
 """A server's log on its way to standard error: one line for each entry, whatever its text holds."""
 
+import json
 import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from queue import SimpleQueue
-
-import structlog
-from structlog.typing import EventDict
 
 from corral.core.logs import Logs
 
 _BACKLOG_BYTES = 2**24
 _LAST_LINES_SECONDS = 1
+# To wake the writer for each line would cost a small request more than the line itself.
+_SECONDS_BETWEEN_WRITES = 0.02
 
 
 @contextmanager
 def logging_to_stderr(logs: Logs) -> Iterator[None]:
     """Takes uvicorn's and asyncio's entries too, and Python's warnings."""
     handler = _Handler()
-    handler.setFormatter(_formatter(logs))
+    handler.setFormatter(_Formatter(as_json=logs.log_format == "json"))
     logging.getLogger("corral").setLevel(logging.INFO)
     logging.getLogger().addHandler(handler)
     logging.captureWarnings(True)
@@ -33,33 +35,28 @@ def logging_to_stderr(logs: Logs) -> Iterator[None]:
         handler.finish()
 
 
-def _formatter(logs: Logs) -> logging.Formatter:
-    render = structlog.processors.JSONRenderer() if logs.log_format == "json" else _as_text
-    return structlog.stdlib.ProcessorFormatter(
-        processors=[
-            structlog.processors.TimeStamper("iso", key="time"),
-            structlog.stdlib.add_log_level,
-            _with_fields,
-            structlog.processors.format_exc_info,
-            structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-            render,
-        ]
-    )
+class _Formatter(logging.Formatter):
+    """In text, a sentence stays a sentence. Only an entry with fields is written as logfmt."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        event, fields = record.getMessage(), getattr(record, "fields", {})
+        if record.exc_info:
+            fields = fields | {"exception": self.formatException(record.exc_info)}
+        if not (fields or self._as_json):
+            return _printable(" ".join(event.splitlines()))
+        at = datetime.fromtimestamp(record.created, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        entry = {"time": at, "level": record.levelname.lower(), "event": event, **fields}
+        if self._as_json:
+            return json.dumps(entry, default=repr)
+        return " ".join(f"{name}={_quoted(_printable(str(value)))}" for name, value in entry.items())
 
 
-def _with_fields(_logger: object, _method: str, entry: EventDict) -> EventDict:
-    return {**entry, **getattr(entry["_record"], "fields", {})}
-
-
-_LOGFMT = structlog.processors.LogfmtRenderer()
-
-
-def _as_text(logger: object, method: str, entry: EventDict) -> str:
-    """A sentence stays a sentence. Only an entry with fields is written as logfmt."""
-    if entry.keys() == {"event", "time", "level"}:
-        return _printable(" ".join(entry["event"].splitlines()))
-    fields = {name: _printable(str(value)) for name, value in entry.items()}
-    return _LOGFMT(logger, method, {"time": fields["time"], "level": fields["level"], **fields})
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if " " in text or "=" in text or '"' in text else text
 
 
 def _printable(text: str) -> str:
@@ -76,6 +73,7 @@ class _Handler(logging.Handler):
         super().__init__()
         self._lines: SimpleQueue[bytes] = SimpleQueue()
         self._queued_bytes = self._written_bytes = self._dropped = 0
+        self._is_finished = False
         self._writer = threading.Thread(target=self._write, name="corral-log", daemon=True)
         self._writer.start()
 
@@ -95,14 +93,17 @@ class _Handler(logging.Handler):
         self._lines.put(line)
 
     def finish(self) -> None:
+        self._is_finished = True
         self._lines.put(b"")
         self._writer.join(_LAST_LINES_SECONDS)
 
     def _write(self) -> None:
-        while line := self._lines.get():
-            rest = memoryview(line)
+        while not (self._is_finished and self._lines.empty()):
+            lines = self._lines.get() + b"".join(self._lines.get() for _ in range(self._lines.qsize()))
+            rest = memoryview(lines)
             # The server outlives its terminal, and a full disk. Not sys.stderr, whose lock would hold up the exit.
             with suppress(OSError):
                 while rest:
                     rest = rest[os.write(sys.stderr.fileno(), rest) :]
-            self._written_bytes += len(line)
+            self._written_bytes += len(lines)
+            time.sleep(_SECONDS_BETWEEN_WRITES)
