@@ -24,15 +24,18 @@ from corral.server.monitoring import Recorder, note_error
 from corral.server.monitoring import routes as monitoring_routes
 from corral.server.ollama import errors as ollama_errors
 from corral.server.ollama import routes as ollama_routes
+from corral.server.openai import audio
 from corral.server.openai import errors as openai_errors
 from corral.server.openai import routes as openai_routes
+from corral.server.page import files as page_files
 from corral.server.page import routes as page_routes
 from corral.server.responses import routes as responses_routes
-from corral.server.service import Ready, Service
+from corral.server.service import Service
 from corral.server.wire import Json, json_response
 
 _ROUTERS = [
     openai_routes.router,
+    audio.router,
     responses_routes.router,
     anthropic_routes.router,
     kobold_routes.router,
@@ -43,6 +46,7 @@ _ROUTERS = [
     access_routes.router,
     monitoring_routes.router,
     page_routes.router,
+    page_files.router,
 ]
 
 # By the start of the path, and the first match wins: a route that does not exist has a dialect too.
@@ -63,23 +67,15 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(CancelOnDisconnect)
     app.add_middleware(Gate, policy=service.policy, refuse=_refuse)
     app.add_middleware(Recorder, monitor=service.monitor, refuse=_refuse)
-    for router in _ROUTERS:
-        app.include_router(router)
+    # Not include_router, which builds each route a second time and matches each request twice.
+    app.router.routes += [route for router in _ROUTERS for route in router.routes]
     for kind in (CorralError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
-
-    @app.get("/health")
-    async def health(_: Ready) -> dict[str, str]:
-        """200 once the models named on the command line are loaded, and 503 until then."""
-        return {"status": "ok"}
-
     return app
 
 
 async def _refuse(request: Request, cause: Exception) -> Response:
     note_error(error := HttpError.of(cause))
-    path: str = (
-        getattr(request.state, "errors_as", "") or request.scope["path"]
-    )  # Two dialects may share a path.
+    path = getattr(request.state, "errors_as", request.scope["path"])  # Two dialects may share a path.
     body = next(body for start, body in _ERROR_BODIES.items() if path.startswith(start))
-    return json_response(body(error), error.status, getattr(cause, "headers", None))
+    return json_response(body(error), error.status, error.headers)

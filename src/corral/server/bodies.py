@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from corral.core.declared import Declared
 from corral.core.durations import Duration
@@ -38,8 +38,8 @@ class Body(Declared):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
-        for name, idle_values in cls.unsupported.items():
-            if isinstance(body, dict) and body.get(name) not in (None, *idle_values):
+        for name, value in body.items() if isinstance(body, dict) else ():
+            if name in cls.unsupported and value not in (None, *cls.unsupported[name]):
                 raise ValueError(f"{name} is not supported; send the request without it.")
         return body
 
@@ -70,6 +70,11 @@ class GenerationBody(Body, Options):
         return self.given(Options) | {"json_schema": schema}
 
 
+class KeyBody(Declared):
+    genkey: str = Field(default="", max_length=256)
+    """KoboldCpp's: chosen by the client, to poll or abort a request from another connection."""
+
+
 class LenientOptions(Options):
     """For the servers that take a temperature or a `top_k` below zero as zero."""
 
@@ -95,6 +100,11 @@ class BlocksBody(GenerationBody, ThinkingBody):
         if n > 1:
             raise ValueError("more than one reply is not supported here; use /v1/chat/completions")
         return n
+
+
+def one_text_part(given: Any) -> Any:
+    """Where a list of parts is expected, a string is short for one."""
+    return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
 
 def image_part(image: str) -> dict[str, Any]:

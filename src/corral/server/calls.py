@@ -16,9 +16,15 @@ _HEARTBEAT_SECONDS = 15
 
 
 class Streamer(ABC):
-    """Frames the events of one generation."""
+    """Writes the events of one generation, whole or as a stream."""
 
     media_type = wire.EVENTS
+
+    def call(self, request: Request, *, stream: bool) -> "Call":
+        return Call(request, self.whole, self if stream else None)
+
+    @abstractmethod
+    def whole(self, events: Sequence[Event]) -> Any: ...
 
     @abstractmethod
     def frame(self, event: Event) -> bytes: ...
@@ -27,9 +33,9 @@ class Streamer(ABC):
     def failure(self, error: HttpError) -> bytes:
         """Ends the stream."""
 
-    @abstractmethod
     def heartbeat(self) -> bytes:
         """Clients and proxies give up on a silent stream, and a long prompt can take minutes."""
+        return b":\n\n"
 
     async def frames(self, started: Event, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
         # Only the wait for the first token is timed, so that the later ones pay nothing for it.

@@ -1,20 +1,25 @@
 """The status of each error. A dialect only chooses the shape of the body."""
 
+from collections.abc import Mapping
+
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from corral.core.declared import explain
 from corral.core.errors import ContextOverflowError, CorralError, InvalidRequestError, ModelNotFoundError
 
+RETRY_SHORTLY = {"Retry-After": "1"}
+
 
 class HttpError(CorralError):
     """`code` is OpenAI's name for the cause, where it has one."""
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
         # The message may quote a client's text, which may hold half a surrogate pair.
         super().__init__(message.encode(errors="replace").decode())
-        self.status = status
-        self.code = code
+        self.status, self.code, self.headers = status, code, headers
         self.overflow: ContextOverflowError | None = None
         """The cause, if it is one, for the dialects that report its sizes."""
 
@@ -36,7 +41,7 @@ class HttpError(CorralError):
             case HTTPException(status_code=404):
                 return cls(404, "There is no such route. GET /openapi.json lists them.")
             case HTTPException():
-                return cls(error.status_code, error.detail)
+                return cls(error.status_code, error.detail, headers=error.headers)
         return cls(500, str(error))
 
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field, field_validator
 
 from corral.catalog import Step
@@ -19,7 +19,7 @@ from corral.server import wire
 from corral.server.access import Admin
 from corral.server.failures import HttpError
 from corral.server.openai.errors import error_body
-from corral.server.service import Ready, Service
+from corral.server.service import Ready, ReadyOrNot
 
 router = APIRouter(prefix="/corral")
 
@@ -61,9 +61,8 @@ class LoadBody(SettingsBody):
 
 
 @router.get("/models")
-async def list_loaded(request: Request) -> Response:
-    """The models that are loaded, loading or waiting to be. It answers while the server starts, too."""
-    service: Service = request.app.state.service
+async def list_loaded(service: ReadyOrNot) -> Response:
+    """The models that are loaded, loading or waiting to be."""
     return wire.json_response({"models": service.engine.status()})
 
 

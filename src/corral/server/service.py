@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, TypeVar
 
-from fastapi import Depends, HTTPException, Request, Response
+from fastapi import Depends, Request, Response
 from msgspec.structs import replace
 
 from corral.client.async_engine import AsyncEngine
@@ -22,9 +22,10 @@ from corral.server.access import Policy, caller
 from corral.server.access.callers import require_admin
 from corral.server.bodies import Body, GenerationBody
 from corral.server.calls import Call
+from corral.server.failures import RETRY_SHORTLY, HttpError
 from corral.server.kobold.runs import Runs
 from corral.server.monitoring import Monitor
-from corral.server.responses.store import Store
+from corral.server.responses.store import Shelf, Store
 from corral.server.watches import Watch
 
 Asked = TypeVar("Asked", bound=Body)
@@ -38,15 +39,20 @@ class Service:
     started: float = field(default_factory=time.time)
     ready: bool = False
     """The models named on the command line are loaded."""
-    responses: Store = field(default_factory=Store)
     adapters: dict[str, tuple[AdapterScale, ...]] = field(default_factory=dict)
     """By a model's own name: the scales for a request that gives none."""
+    _responses: Store = field(default_factory=Store)
     _runs: defaultdict[str, Runs] = field(default_factory=lambda: defaultdict(Runs))
 
     @property
     def runs(self) -> Runs:
         """What the caller may poll and abort."""
         return self._runs[caller().tenant]
+
+    @property
+    def shelf(self) -> Shelf:
+        """The caller's stored responses."""
+        return self._responses.shelf(caller().tenant)
 
     def model(self, name: str | None) -> str:
         if model := name or self.engine.default_model:
@@ -56,10 +62,14 @@ class Service:
     def check_model_change(self) -> None:
         require_admin("Changing models")
 
+    def loaded_facts(self, own_name: str) -> ModelFacts | None:
+        workers = (one for one in self.engine.status() if own_name in (one.name, *one.other_names))
+        return next((one.facts for one in workers if one.facts), None)
+
     async def facts(self, model: str) -> ModelFacts:
         """Clients keep asking, which must not keep a model loaded. One that is not, is loaded."""
-        loaded = (one.facts for one in self.engine.status() if one.name == model and one.facts)
-        return next(loaded, None) or await self.engine.load(model, trusted=False)
+        file = await self.engine.find(model)
+        return self.loaded_facts(file.name) or await self.engine.load(model, trusted=False)
 
     async def answer(
         self, body: Asked, translate: Callable[[str, Asked], Call], watch: Watch | None = None
@@ -81,19 +91,23 @@ class Service:
             work = replace(work, reuses=False, lasting=False)
         if self.adapters and not work.options.adapters:
             scales = self.adapters.get((await self.engine.find(model)).name)
-            work = (
-                replace(work, options=work.options.model_copy(update={"adapters": scales}))
-                if scales
-                else work
-            )
+            if scales:
+                work = replace(work, options=work.options.model_copy(update={"adapters": scales}))
         return watch(start, work) if watch else start(work)
 
 
-async def _when_ready(request: Request) -> Service:
+async def _at_any_time(request: Request) -> Service:
     service: Service = request.app.state.service
+    return service
+
+
+async def _when_ready(request: Request) -> Service:
+    service = await _at_any_time(request)
     if not service.ready:
-        raise HTTPException(503, "The models are still loading. Try again shortly.", {"Retry-After": "1"})
+        raise HttpError(503, "The models are still loading. Try again shortly.", headers=RETRY_SHORTLY)
     return service
 
 
 Ready = Annotated[Service, Depends(_when_ready)]
+ReadyOrNot = Annotated[Service, Depends(_at_any_time)]
+"""For a route that answers while the server starts, too."""

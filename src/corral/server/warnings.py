@@ -1,4 +1,4 @@
-"""Says what a reply left out or cut, where refusing the request would help nobody."""
+"""Says what a reply left out or cut, and logs what a client does not show."""
 
 import logging
 from collections.abc import Collection
@@ -22,10 +22,10 @@ def left_out(tool_types: Collection[str]) -> list[str]:
     warning = (
         f"Corral has no built-in tools, so the model was not offered {kinds}. Turn that off in the client."
     )
-    _log_once(warning)  # Agents do not show a reply's `warning`.
+    log_once(warning)  # Agents do not show a reply's `warning`.
     return [warning]
 
 
 @lru_cache(maxsize=64)
-def _log_once(warning: str) -> None:
+def log_once(warning: str) -> None:
     log.warning("%s", warning)

@@ -1,7 +1,7 @@
 """JSON, whole, in lines or as server-sent events, encoded by msgspec because this is the per-token path."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ def encode(body: object) -> bytes:
         return json.dumps(body).encode()
 
 
-def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(encode(body), status, headers, "application/json")
 
 

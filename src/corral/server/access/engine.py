@@ -24,7 +24,7 @@ from corral.server.access.refusals import OverLimitError
 class SharedEngine(AsyncEngine):
     def __init__(self, limits: RequestLimits, *, share_cache: bool = False, **settings: Any) -> None:
         super().__init__(trust_names=False, **settings)
-        self._limits, self._share_cache = limits, share_cache
+        self._limits, self.shares_cache = limits, share_cache
         self._most_unread = limits.max_unread
         self._queued: Counter[str] = Counter()
 
@@ -51,7 +51,7 @@ class SharedEngine(AsyncEngine):
         self, model: Model, request: Request, closed: Closed | None = None, *, keep_alive: KeepAlive = None
     ) -> AsyncGenerator[Event]:
         sizes.check(request, self._limits)
-        if isinstance(request, Generate) and not self._share_cache:
+        if isinstance(request, Generate) and not self.shares_cache:
             request = replace(request, tenant=caller().tenant)
         return super().events(model, request, closed, keep_alive=keep_alive)
 

@@ -11,7 +11,8 @@ from corral.server.access.keyring import Keyring
 from corral.server.access.refusals import NoKeyError
 from corral.server.access.sites import Sites, is_loopback
 
-_OPEN_PATHS = {"/", "/health", "/healthz", "/readyz", "/v1/health"}
+HEALTH_PATHS = {"/health", "/healthz", "/readyz", "/v1/health"}
+_OPEN_PATHS = {"/", *HEALTH_PATHS}
 _PAGE_FILES = "/page/"
 # Anthropic's, Azure's and LocalAI's. The others use Authorization.
 _KEY_HEADERS = (b"x-api-key", b"api-key", b"xi-api-key")

@@ -1,14 +1,13 @@
 """The errors with which a request is turned away."""
 
-from corral.server.failures import HttpError
+from corral.server.failures import RETRY_SHORTLY, HttpError
 
 
 class NoKeyError(HttpError):
     def __init__(self, *, was_sent: bool) -> None:
         cause = "The API key is wrong or revoked." if was_sent else "This server needs an API key."
         remedy = "Send one as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        super().__init__(401, f"{cause} {remedy}", "invalid_api_key")
-        self.headers = {"WWW-Authenticate": "Bearer"}
+        super().__init__(401, f"{cause} {remedy}", "invalid_api_key", {"WWW-Authenticate": "Bearer"})
 
 
 class OverLimitError(HttpError):
@@ -17,5 +16,5 @@ class OverLimitError(HttpError):
     def __init__(self, status: int, what: str, limit: str, most: int) -> None:
         flag = "--" + limit.replace("_", "-")
         remedy = "Try again shortly" if status == 429 else "Send less"
-        super().__init__(status, f"{what}, and the limit is {most:,}. {remedy}, or raise {flag}.", limit)
-        self.headers = {"Retry-After": "1"} if status == 429 else None
+        message = f"{what}, and the limit is {most:,}. {remedy}, or raise {flag}."
+        super().__init__(status, message, limit, RETRY_SHORTLY if status == 429 else None)

@@ -1,7 +1,6 @@
 """Keeps foreign web pages from driving the server through a visitor's browser."""
 
 import ipaddress
-import logging
 import shlex
 import socket
 from collections.abc import Iterable, Mapping
@@ -10,8 +9,7 @@ from functools import lru_cache
 
 from corral.core.access import Access
 from corral.server.failures import HttpError
-
-log = logging.getLogger(__name__)
+from corral.server.warnings import log_once
 
 # Nobody can register these, and so nobody can point one first at a page and then at this machine.
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
@@ -89,10 +87,5 @@ def _shown(text: str) -> str:
 
 
 def _refusal(message: str) -> HttpError:
-    _log_once(message)  # A browser does not show a page why it was refused.
+    log_once(message)  # A browser does not show a page why it was refused.
     return HttpError(403, message)
-
-
-@lru_cache(maxsize=64)
-def _log_once(message: str) -> None:
-    log.warning("%s", message)

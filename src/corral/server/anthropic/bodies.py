@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from corral.core.declared import Declared
-from corral.server.anthropic.content import Effortful, Text, Turn, one_text_block
-from corral.server.bodies import BlocksBody, Unsupported
+from corral.server.anthropic.content import Effortful, Text, Turn
+from corral.server.bodies import BlocksBody, Unsupported, one_text_part
 
 
 class ToolChoice(Declared):
@@ -40,7 +40,7 @@ class MessagesBody(BlocksBody):
 
     messages: list[Turn] = Field(min_length=1)
     system: Annotated[
-        tuple[Text, ...], BeforeValidator(one_text_block, json_schema_input_type=str | list[Text])
+        tuple[Text, ...], BeforeValidator(one_text_part, json_schema_input_type=str | list[Text])
     ] = ()
     tools: tuple[dict[str, Any], ...] = ()
     tool_choice: ToolChoice = ToolChoice()

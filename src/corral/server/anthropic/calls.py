@@ -21,7 +21,7 @@ def translate(model: str, body: MessagesBody) -> Call:
     form = body.output_config.format or body.output_format
     options = body.with_schema("output_config.format", form.schema_ if form else None) | _chat_options(body)
     writer = MessageWriter(model, body, _warnings(body))
-    return Call(requests.chat(_messages(body), options), writer.whole, writer if body.stream else None)
+    return writer.call(requests.chat(_messages(body), options), stream=body.stream)
 
 
 def count(_: str, body: MessagesBody) -> Call:

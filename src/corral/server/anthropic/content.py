@@ -8,14 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from corral.core.chat_options import Effort
 from corral.core.declared import Declared
+from corral.server.bodies import one_text_part
 from corral.server.sealed import unseal
 from corral.server.wire import Json
 
 Part = str | Json
-
-
-def one_text_block(given: Any) -> Any:
-    return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
 
 class Text(Declared):
@@ -57,7 +54,7 @@ class PlainText(Declared):
 class Blocks(Declared):
     type: Literal["content"]
     content: Annotated[
-        list[Annotated[Text | Image, Field(discriminator="type")]], BeforeValidator(one_text_block)
+        list[Annotated[Text | Image, Field(discriminator="type")]], BeforeValidator(one_text_part)
     ]
 
 
@@ -121,7 +118,7 @@ class ToolResult(Declared):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        tuple[Annotated[Shown, Field(discriminator="type")], ...], BeforeValidator(one_text_block)
+        tuple[Annotated[Shown, Field(discriminator="type")], ...], BeforeValidator(one_text_part)
     ] = ()
     is_error: bool = False
 
@@ -161,7 +158,7 @@ class Effortful(Declared):
 class Turn(Declared):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Block], BeforeValidator(one_text_block, json_schema_input_type=str | list[Block])
+        list[Block], BeforeValidator(one_text_part, json_schema_input_type=str | list[Block])
     ] = Field(default_factory=list)
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: Effortful = Effortful()

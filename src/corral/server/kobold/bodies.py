@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.core.declared import Declared
-from corral.server.bodies import Body, GenerationBody, LenientOptions, Unsupported
+from corral.server.bodies import Body, GenerationBody, KeyBody, LenientOptions, Unsupported
 from corral.server.openai import bodies as openai
 
 MODEL_PREFIX = "koboldcpp/"
@@ -25,11 +24,6 @@ class _KoboldBody(Body):
     def _as_corral_names_it(cls, name: str | None) -> str | None:
         """Lite writes "kcpp" where a body wants a name."""
         return None if name in (None, "kcpp") else str(name).removeprefix(MODEL_PREFIX)
-
-
-class KeyBody(Declared):
-    genkey: str = Field(default="", max_length=256)
-    """Chosen by the client, to poll or abort a request from another connection."""
 
 
 class GenerateBody(_KoboldBody, KeyBody, GenerationBody, LenientOptions):

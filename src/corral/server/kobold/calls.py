@@ -1,20 +1,24 @@
-"""A generate body as the internal request."""
+"""A body as the internal request."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
+from corral.client import requests
 from corral.client.async_engine import AsyncEngine
 from corral.client.results import collect_text, collect_tokens
 from corral.core.errors import InvalidRequestError
+from corral.core.events import Event
 from corral.core.options import Options
 from corral.core.options.order import KOBOLD_ORDER
 from corral.core.requests import Generate, Mixed, Render, Tokenize
 from corral.server.bodies import image_part
 from corral.server.calls import Call
-from corral.server.kobold.bodies import GenerateBody
+from corral.server.kobold.bodies import CountBody, GenerateBody, IdsBody
 from corral.server.kobold.placeholders import ALPACA, PLACEHOLDER, SAMPLES, Markers
 from corral.server.kobold.writer import Writer
 from corral.server.service import Service
+from corral.server.wire import Json
 
 DEFAULT_LENGTH = 2048
 _DEFAULTS = Options.from_keywords(
@@ -62,8 +66,21 @@ def translate(model: str, body: GenerateBody, *, stream: bool) -> Call:
         fallback=_DEFAULTS.model_copy(update={"seed": 1 + secrets.randbelow(2**31 - 1)}),
         tells_tokens=True,
     )
-    writer = Writer(body)
-    return Call(request, writer.whole, writer if stream else None)
+    return Writer(body).call(request, stream=stream)
+
+
+def count(_: str, body: CountBody) -> Call:
+    def whole(events: Sequence[Event]) -> Json:
+        ids = collect_tokens(events)
+        return {"value": len(ids), "ids": ids}
+
+    return Call(Tokenize(body.prompt, body.special), whole)
+
+
+def detokenize(_: str, body: IdsBody) -> Call:
+    return Call(
+        requests.detokenize(body.ids), lambda events: {"result": collect_text(events), "success": True}
+    )
 
 
 async def _markers(service: Service, model: str) -> Markers:

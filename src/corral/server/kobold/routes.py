@@ -1,27 +1,24 @@
 """The routes under /api/v1 and /api/extra."""
 
 import json
+import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Response
+from fastapi.routing import APIRoute
 
-from corral.client.results import collect_tokens
-from corral.core.requests import Tokenize
 from corral.server import wire
 from corral.server.access import caller
-from corral.server.failures import HttpError
+from corral.server.bodies import KeyBody
 from corral.server.kobold import calls, perf, writer
-from corral.server.kobold.bodies import MODEL_PREFIX, CountBody, EmbeddingBody, GenerateBody, IdsBody, KeyBody
+from corral.server.kobold.bodies import MODEL_PREFIX, CountBody, EmbeddingBody, GenerateBody, IdsBody
 from corral.server.openai import calls as openai
 from corral.server.service import Ready, Service
+from corral.server.unoffered import not_offered
 from corral.server.wire import Json
-
-router = APIRouter()
-
-Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
 
 # Clients turn features on by these. The last that Lite waits for is adaptive-p, in 1.104.
 _KOBOLDAI_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.104"
@@ -51,26 +48,24 @@ _NOT_OFFERED = {
 }
 
 
-def _route(path: str, *methods: str, listed: bool = True) -> Callable[[Handler], Handler]:
+class _AnySpelling(APIRoute):
     """Also with a slash at its end, and with /api/latest for /api/v1."""
 
-    def register(handler: Handler) -> Handler:
-        spellings = dict.fromkeys([path, path.replace("/api/v1/", "/api/latest/")])
-        for spelling in [*spellings, *(f"{spelling}/" for spelling in spellings)]:
-            for method in methods:
-                shown = listed and spelling == path
-                router.add_api_route(spelling, handler, methods=[method], include_in_schema=shown)
-        return handler
-
-    return register
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        exact = self.path_regex.pattern.removesuffix(r"\Z")
+        self.path_regex = re.compile(exact.replace("/api/v1/", "/api/(?:v1|latest)/") + r"/?\Z")
 
 
-@_route("/api/v1/generate", "POST")
+router = APIRouter(route_class=_AnySpelling)
+
+
+@router.post("/api/v1/generate")
 async def generate(body: GenerateBody, service: Ready) -> Response:
     return await _generate(body, service, stream=False)
 
 
-@_route("/api/extra/generate/stream", "POST")
+@router.post("/api/extra/generate/stream")
 async def stream(body: GenerateBody, service: Ready) -> Response:
     return await _generate(body, service, stream=True)
 
@@ -81,64 +76,64 @@ async def _generate(body: GenerateBody, service: Service, *, stream: bool) -> Re
     return await service.answer(await calls.settled(service, body), translate, watch)
 
 
-@_route("/api/extra/generate/check", "GET", "POST")
+@router.get("/api/extra/generate/check")
+@router.post("/api/extra/generate/check")
 async def check(service: Ready, body: KeyBody = _NO_KEY) -> Response:
     """The text so far of the request with this `genkey`."""
     run = service.runs.find(body.genkey)
     return wire.json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
 
 
-@_route("/api/extra/abort", "POST")
+@router.post("/api/extra/abort")
 async def abort(service: Ready, body: KeyBody = _NO_KEY) -> Json:
     """The aborted request answers with the text that it has."""
     outcome = "true" if service.runs.abort(body.genkey) else "false"
     return {"success": outcome, "done": outcome}
 
 
-@_route("/api/extra/last_logprobs", "GET", "POST")
+@router.get("/api/extra/last_logprobs")
+@router.post("/api/extra/last_logprobs")
 async def last_logprobs(service: Ready, body: KeyBody = _NO_KEY) -> Response:
     """Of the request with this `genkey`, if it asked for `logprobs`."""
     run = service.runs.find(body.genkey)
     return wire.json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
 
 
-@_route("/api/extra/perf", "GET")
+@router.get("/api/extra/perf")
 async def performance(service: Ready) -> Json:
     return perf.report(service.runs) | {"uptime": time.time() - service.started}
 
 
-@_route("/api/extra/tokencount", "POST")
-@_route("/api/extra/tokenize", "POST")
+@router.post("/api/extra/tokencount")
+@router.post("/api/extra/tokenize")
 async def count_tokens(body: CountBody, service: Ready) -> Response:
-    request = Tokenize(body.prompt, body.special)
-    ids = collect_tokens(await service.engine.run(service.model(body.model), request))
-    return wire.json_response({"value": len(ids), "ids": ids})
+    return await service.answer(body, calls.count)
 
 
-@_route("/api/extra/detokenize", "POST")
-async def detokenize(body: IdsBody, service: Ready) -> Json:
-    return {"result": await service.engine.detokenize(service.model(body.model), body.ids), "success": True}
+@router.post("/api/extra/detokenize")
+async def detokenize(body: IdsBody, service: Ready) -> Response:
+    return await service.answer(body, calls.detokenize)
 
 
-@_route("/api/extra/json_to_grammar", "POST")
+@router.post("/api/extra/json_to_grammar")
 async def json_to_grammar(body: dict[str, Any]) -> Json:
     """`grammar` takes a schema as it is, so the result is that schema as text, and not GBNF."""
     return {"result": json.dumps(body.get("schema") or body), "success": True}
 
 
-@_route("/api/extra/embeddings", "POST")
+@router.post("/api/extra/embeddings")
 async def embed(body: EmbeddingBody, service: Ready) -> Response:
     """KoboldCpp has a model of its own for this, so one that embeds comes before the default."""
     named = body.model_copy(update={"model": body.model or _embedder(service)})
     return await service.answer(named, openai.translate)
 
 
-@_route("/api/v1/model", "GET")
+@router.get("/api/v1/model")
 async def model(service: Ready) -> Json:
     return {"result": MODEL_PREFIX + service.model(None)}
 
 
-@_route("/api/extra/version", "GET")
+@router.get("/api/extra/version")
 async def version(service: Ready) -> Json:
     facts = await service.facts(service.model(None))
     return dict.fromkeys(_LACKING, False) | {
@@ -153,13 +148,13 @@ async def version(service: Ready) -> Json:
     }
 
 
-@_route("/api/v1/config/max_context_length", "GET")
-@_route("/api/extra/true_max_context_length", "GET")
+@router.get("/api/v1/config/max_context_length")
+@router.get("/api/extra/true_max_context_length")
 async def max_context_length(service: Ready) -> Json:
     return {"value": (await service.facts(service.model(None))).context}
 
 
-@_route("/api/v1/config/max_length", "GET")
+@router.get("/api/v1/config/max_length")
 async def max_length(service: Ready) -> Json:
     return {"value": min(calls.DEFAULT_LENGTH, (await service.facts(service.model(None))).context)}
 
@@ -177,14 +172,7 @@ def _constant(answer: object) -> Callable[[], Awaitable[Response]]:
     return constant
 
 
-def _refusal(reason: str) -> Callable[[], Awaitable[None]]:
-    async def refuse() -> None:
-        raise HttpError(501, reason)
-
-    return refuse
-
-
 for _path, _answer in _CONSTANTS.items():
-    _route(_path, "GET")(_constant(_answer))
+    router.get(_path)(_constant(_answer))
 for _path, _reason in _NOT_OFFERED.items():
-    _route(_path, "GET", "POST", "PUT", "DELETE", listed=False)(_refusal(_reason))
+    not_offered(router, "GET POST PUT DELETE", _path, _reason)

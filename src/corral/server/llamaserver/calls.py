@@ -5,15 +5,16 @@ from functools import partial
 from typing import Any
 
 from corral.client import requests
-from corral.client.results import Embeddings, Ranking
+from corral.client.results import Embeddings, Ranking, collect_text
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Tokenized
 from corral.core.options import Options
-from corral.core.requests import Generate, Infill, Mixed, Prompt, Tokenize
+from corral.core.requests import Generate, Infill, Mixed, Prompt, Render, Tokenize
 from corral.server.bodies import image_part
 from corral.server.calls import Call
 from corral.server.llamaserver.bodies import (
     CompletionBody,
+    DetokenizeBody,
     EmbeddingBody,
     InfillBody,
     Multimodal,
@@ -24,6 +25,7 @@ from corral.server.llamaserver.bodies import (
 from corral.server.llamaserver.settings import DEFAULTS
 from corral.server.llamaserver.writer import Writer
 from corral.server.openai import calls as openai
+from corral.server.openai.bodies import ChatBody
 from corral.server.warnings import warned
 from corral.server.wire import Json
 
@@ -36,8 +38,7 @@ def generate(model: str, body: CompletionBody | InfillBody, *, defaults: Options
     """`defaults` are the model's, which the reply reports."""
     options = body.options
     request = Generate(_prompts(body), options, fallback=DEFAULTS, tells_tokens=True)
-    writer = Writer(model, body, options.over(defaults))
-    return Call(request, writer.whole, writer if body.stream else None)
+    return Writer(model, body, options.over(defaults)).call(request, stream=body.stream)
 
 
 def _prompts(body: CompletionBody | InfillBody) -> list[Prompt]:
@@ -62,7 +63,7 @@ def _parts(prompt: OnePrompt) -> list[str | int | dict[str, Any]]:
     return parts
 
 
-def tokenize(model: str, body: TokenizeBody) -> Call:
+def tokenize(_: str, body: TokenizeBody) -> Call:
     return Call(Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces), _tokens)
 
 
@@ -79,7 +80,15 @@ def _readable(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-def embed(model: str, body: EmbeddingBody) -> Call:
+def detokenize(_: str, body: DetokenizeBody) -> Call:
+    return Call(requests.detokenize(body.tokens), lambda events: {"content": collect_text(events)})
+
+
+def apply_template(_: str, body: ChatBody) -> Call:
+    return Call(Render(body.chat), lambda events: {"prompt": collect_text(events)})
+
+
+def embed(_: str, body: EmbeddingBody) -> Call:
     request = requests.embed(body.input, body.dimensions, body.truncate, normalize=body.embd_normalize == 2)
     return Call(request, partial(_embeddings, body.embd_normalize))
 

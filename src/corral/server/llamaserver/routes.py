@@ -7,16 +7,12 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
-from corral.client import requests
-from corral.client.results import collect_text
 from corral.core.declared import explain
 from corral.core.errors import InvalidRequestError
 from corral.core.options.options import AdapterScale
-from corral.core.requests import Chat, Render
 from corral.server import wire
 from corral.server.access import Admin
 from corral.server.bodies import Body
-from corral.server.failures import HttpError
 from corral.server.llamaserver import calls, limits
 from corral.server.llamaserver.bodies import (
     CompletionBody,
@@ -30,6 +26,7 @@ from corral.server.llamaserver.settings import defaults_of, settings
 from corral.server.openai import bodies as openai_bodies
 from corral.server.openai import routes as openai
 from corral.server.service import Ready, Service
+from corral.server.unoffered import not_offered
 from corral.server.wire import Json
 
 router = APIRouter()
@@ -45,7 +42,7 @@ async def complete(body: CompletionBody, service: Ready) -> Response:
 @router.post("/infill")
 async def infill(body: InfillBody, service: Ready) -> Response:
     if not (await service.facts(service.model(body.model))).infills:
-        raise HttpError(400, "This model has no tokens for filling in the middle. Choose a code model.")
+        raise InvalidRequestError("This model has no tokens for filling in the middle. Choose a code model.")
     return await _generate(body, service)
 
 
@@ -61,15 +58,13 @@ async def tokenize(body: TokenizeBody, service: Ready) -> Response:
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, service: Ready) -> Json:
-    return {"content": await service.engine.detokenize(service.model(body.model), body.tokens)}
+async def detokenize(body: DetokenizeBody, service: Ready) -> Response:
+    return await service.answer(body, calls.detokenize)
 
 
 @router.post("/apply-template")
-async def apply_template(body: openai_bodies.ChatBody, service: Ready) -> Json:
-    [chat] = requests.chat(body.messages, body.chat_options).prompts
-    assert isinstance(chat, Chat)
-    return {"prompt": collect_text(await service.engine.run(service.model(body.model), Render(chat)))}
+async def apply_template(body: openai_bodies.ChatBody, service: Ready) -> Response:
+    return await service.answer(body, calls.apply_template)
 
 
 @router.post("/embedding")
@@ -151,21 +146,10 @@ async def scale_adapters(body: list[AdapterScale], service: Ready, model: str | 
     return {"success": True}
 
 
-@router.get("/v1/health")
-async def health(_: Ready) -> Json:
-    return {"status": "ok"}
-
-
-@router.api_route("/slots{rest:path}", methods=["GET", "POST"], include_in_schema=False)
-async def slots() -> None:
-    raise HttpError(
-        501, "Corral has no slots, and saves prompts by itself. GET /corral/models shows the load."
-    )
-
-
-@router.post("/props", include_in_schema=False)
-async def change_properties() -> None:
-    raise HttpError(501, "Corral has no properties to change. POST /corral/load changes a model's settings.")
+_NO_SLOTS = "Corral has no slots, and saves prompts by itself. GET /corral/models shows the load."
+_NO_PROPERTIES = "Corral has no properties to change. POST /corral/load changes a model's settings."
+not_offered(router, "GET POST", "/slots{rest:path}", _NO_SLOTS)
+not_offered(router, "POST", "/props", _NO_PROPERTIES)
 
 
 def _checked(kind: type[Kind], body: dict[str, Any]) -> Kind:

@@ -9,16 +9,8 @@ DEFAULTS = Options.from_keywords({"dry_penalty_last_n": 64})
 """The others are Corral's too."""
 
 _SAME_NAME = {
-    *(
-        "temperature",
-        "dynatemp_range",
-        "dynatemp_exponent",
-        "top_k",
-        "top_p",
-        "min_p",
-        "top_n_sigma",
-        "typical_p",
-    ),
+    *("temperature", "dynatemp_range", "dynatemp_exponent"),
+    *("top_k", "top_p", "min_p", "top_n_sigma", "typical_p"),
     *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay", "samplers"),
     *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty"),
     *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),

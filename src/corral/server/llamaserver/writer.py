@@ -51,9 +51,6 @@ class Writer(Streamer):
     def failure(self, error: HttpError) -> bytes:
         return wire.event(error_body(error))
 
-    def heartbeat(self) -> bytes:
-        return b":\n\n"
-
     def _note(self, event: Event) -> None:
         if isinstance(event, Started):
             self._started = event

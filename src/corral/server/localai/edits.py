@@ -25,5 +25,4 @@ class _EditWriter(CompletionWriter):
 def translate(model: str, body: EditBody) -> Call:
     inputs = [body.input] if isinstance(body.input, str) else body.input
     request = Generate([Edit(body.instruction, text) for text in inputs], body.options())
-    writer = _EditWriter(model, body)
-    return Call(request, writer.whole, writer if body.stream else None)
+    return _EditWriter(model, body).call(request, stream=body.stream)

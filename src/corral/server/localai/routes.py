@@ -2,13 +2,13 @@
 
 from fastapi import APIRouter, Response
 
-from corral.server.failures import HttpError
 from corral.server.llamaserver import routes as llamaserver
 from corral.server.localai import edits
 from corral.server.openai import routes as openai
 from corral.server.openai.bodies import CompletionBody, EmbeddingBody
 from corral.server.responses import routes as responses
 from corral.server.service import Ready
+from corral.server.unoffered import not_offered
 
 router = APIRouter()
 
@@ -45,12 +45,7 @@ async def is_ready(_: Ready) -> Response:
     return Response()
 
 
-@router.get("/models/available", include_in_schema=False)
-@router.post("/models/apply", include_in_schema=False)
-async def refuse_gallery() -> Response:
-    raise HttpError(501, "Corral has no model gallery. Fetch a model with `corral pull owner/repo`.")
-
-
-@router.post("/v1/images/{rest:path}", include_in_schema=False)
-async def refuse_images() -> Response:
-    raise HttpError(501, "Corral does not make images.")
+_NO_GALLERY = "Corral has no model gallery. Fetch a model with `corral pull owner/repo`."
+not_offered(router, "GET", "/models/available", _NO_GALLERY)
+not_offered(router, "POST", "/models/apply", _NO_GALLERY)
+not_offered(router, "POST", "/v1/images/{rest:path}", "Corral does not make images.")

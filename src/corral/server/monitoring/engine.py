@@ -21,10 +21,6 @@ class WatchedEngine(SharedEngine):
     on_work: Callable[[], None] | None = None
     """Called on the event loop, whenever a route has asked something of a model."""
 
-    @property
-    def shares_cache(self) -> bool:
-        return self._share_cache
-
     def events(
         self, model: Model, request: Request, closed: Closed | None = None, *, keep_alive: KeepAlive = None
     ) -> AsyncGenerator[Event]:

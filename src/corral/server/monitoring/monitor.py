@@ -4,6 +4,7 @@ from starlette.types import Scope
 
 from corral.core.logs import Logs
 from corral.core.requests import Embed, Generate, Rerank
+from corral.server.access.policy import HEALTH_PATHS
 from corral.server.monitoring import lines
 from corral.server.monitoring.engine import WatchedEngine
 from corral.server.monitoring.metrics import Metrics
@@ -14,8 +15,8 @@ from corral.server.monitoring.traces import Trace
 
 # Programs ask for these all day, and a line for each answer would bury the others.
 _POLLED = {
-    *("/health", "/healthz", "/readyz", "/v1/health", "/metrics", "/corral/activity", "/corral/models"),
-    *("/api/extra/generate/check", "/api/extra/perf"),
+    *HEALTH_PATHS,
+    *("/metrics", "/corral/activity", "/corral/models", "/api/extra/generate/check", "/api/extra/perf"),
 }
 
 

@@ -1,26 +1,31 @@
-"""What a server tells about its work. Both routes answer while it starts, too."""
+"""What a server tells about its health and its work."""
 
 import time
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from corral.server import wire
 from corral.server.access import caller
-from corral.server.service import Service
+from corral.server.service import Ready, ReadyOrNot
 
 router = APIRouter()
 
 
+@router.get("/health")
+@router.get("/v1/health")
+async def health(_: Ready) -> dict[str, str]:
+    """200 once the models named on the command line are loaded, and 503 until then."""
+    return {"status": "ok"}
+
+
 @router.get("/metrics", response_class=Response)
-async def metrics(request: Request) -> Response:
+async def metrics(service: ReadyOrNot) -> Response:
     """In Prometheus's text format."""
-    service: Service = request.app.state.service
     return Response(await service.monitor.metrics.text(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/corral/activity")
-async def activity(request: Request) -> Response:
+async def activity(service: ReadyOrNot) -> Response:
     """The last five minutes of speed, queue and pool, and the caller's last requests."""
-    service: Service = request.app.state.service
     samples, requests = service.monitor.timeline.samples(), service.monitor.recent.rows(caller())
     return wire.json_response({"now": time.time(), "samples": samples, "requests": requests})

@@ -20,22 +20,22 @@ from corral.server.ollama.bodies import ChatBody, EmbedBody, EmbeddingsBody, Gen
 from corral.server.ollama.messages import Turn, messages, tool
 from corral.server.ollama.parameters import DEFAULTS
 from corral.server.ollama.units import nanoseconds
-from corral.server.ollama.writers import ChatWriter, GenerateWriter, Window, Writer
+from corral.server.ollama.writers import ChatWriter, Facts, GenerateWriter, Writer
 from corral.server.warnings import warned
 from corral.server.wire import Json
 
 _IMAGE_MARK = re.compile(r"\[img-(\d{1,9})\]")
 
 
-def chat(window: Window, model: str, body: ChatBody) -> Call:
+def chat(facts: Facts, model: str, body: ChatBody) -> Call:
     options = ChatOptions.from_keywords(
         body.thinking | ({"tools": [*map(tool, body.tools)]} if body.tools else {})
     )
-    return _call(Chat(conversation(messages(body.messages)), options), body, ChatWriter(model, body, window))
+    return _call(Chat(conversation(messages(body.messages)), options), body, ChatWriter(model, body, facts))
 
 
-def generate(kind: Kind, window: Window, model: str, body: GenerateBody) -> Call:
-    prompt, writer = _prompt(kind, body), GenerateWriter(model, body, window)
+def generate(kind: Kind, facts: Facts, model: str, body: GenerateBody) -> Call:
+    prompt, writer = _prompt(kind, body), GenerateWriter(model, body, facts)
     if body.system and not isinstance(prompt, Chat):
         writer.warnings.append("This prompt has no place for system, so that was left out.")
     return _call(prompt, body, writer)
@@ -43,7 +43,7 @@ def generate(kind: Kind, window: Window, model: str, body: GenerateBody) -> Call
 
 def _call(prompt: Prompt, body: ReplyBody, writer: Writer) -> Call:
     request = Generate([prompt], body.all_options, fallback=DEFAULTS, tells_tokens=writer.tells_context)
-    return Call(request, writer.whole, writer if body.stream else None)
+    return writer.call(request, stream=body.stream)
 
 
 def _prompt(kind: Kind, body: GenerateBody) -> Prompt:

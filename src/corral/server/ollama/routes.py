@@ -8,12 +8,12 @@ from fastapi import APIRouter, Response
 
 from corral.server import wire
 from corral.server.access import Admin
-from corral.server.failures import HttpError
 from corral.server.ollama import calls, changes, descriptions, listing, pulls
 from corral.server.ollama.bodies import ChatBody, EmbedBody, EmbeddingsBody, GenerateBody, ModelBody
 from corral.server.ollama.changes import CopyBody, CreateBody, NameBody, ProgressBody
 from corral.server.ollama.writers import ChatWriter, GenerateWriter
 from corral.server.service import Ready, Service
+from corral.server.unoffered import not_offered
 from corral.server.warnings import warned
 
 router = APIRouter(prefix="/api")
@@ -28,9 +28,8 @@ async def generate(body: GenerateBody, service: Ready) -> Response:
     if not (body.prompt or body.suffix):
         return wire.json_response(GenerateWriter(model, body).empty(await _load_or_unload(service, body)))
     file = await service.engine.find(model)
-    return await service.answer(
-        body, partial(calls.generate, file.kind, partial(_window, service, file.name))
-    )
+    facts = partial(service.loaded_facts, file.name)
+    return await service.answer(body, partial(calls.generate, file.kind, facts))
 
 
 @router.post("/chat")
@@ -39,7 +38,7 @@ async def chat(body: ChatBody, service: Ready) -> Response:
     if not body.messages:
         return wire.json_response(ChatWriter(model, body).empty(await _load_or_unload(service, body)))
     file = await service.engine.find(model)
-    return await service.answer(body, partial(calls.chat, partial(_window, service, file.name)))
+    return await service.answer(body, partial(calls.chat, partial(service.loaded_facts, file.name)))
 
 
 @router.post("/embed")
@@ -114,16 +113,10 @@ async def delete(body: NameBody, service: Ready) -> Response:
     return Response()
 
 
-@router.api_route("/blobs/{digest}", methods=["HEAD", "POST"], include_in_schema=False)
-async def refuse_blobs() -> Response:
-    raise HttpError(501, "Corral takes no uploads. Put the GGUF file in a folder given to --models-dir.")
-
-
-@router.post("/push", include_in_schema=False)
-async def refuse_push() -> Response:
-    raise HttpError(
-        501, "Corral pushes to no registry. `corral show` names the model's file, to upload yourself."
-    )
+_NO_UPLOADS = "Corral takes no uploads. Put the GGUF file in a folder given to --models-dir."
+_NO_REGISTRY = "Corral pushes to no registry. `corral show` names the model's file, to upload yourself."
+not_offered(router, "HEAD POST", "/blobs/{digest}", _NO_UPLOADS)
+not_offered(router, "POST", "/push", _NO_REGISTRY)
 
 
 async def _load_or_unload(service: Service, body: ModelBody) -> str:
@@ -134,8 +127,3 @@ async def _load_or_unload(service: Service, body: ModelBody) -> str:
         return "unload"
     await engine.load(model, keep_alive=body.keep_alive, trusted=False)
     return "load"
-
-
-def _window(service: Service, name: str) -> int | None:
-    own = (one.facts for one in service.engine.status() if name in (one.name, *one.other_names))
-    return next((facts.context for facts in own if facts), None)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from corral.client.results import Choice, ToolCall
 from corral.core.errors import ExtractionError
 from corral.core.events import Delta, Done, Event, Started
+from corral.core.facts import ModelFacts
 from corral.server import wire
 from corral.server.calls import Streamer
 from corral.server.failures import HttpError
@@ -17,8 +18,8 @@ from corral.server.ollama.units import nanoseconds, timestamp
 from corral.server.warnings import warned
 from corral.server.wire import Json
 
-Window = Callable[[], int | None]
-"""The model's context, once it is loaded."""
+Facts = Callable[[], ModelFacts | None]
+"""The model's, once it is loaded."""
 
 
 class Writer(Streamer):
@@ -27,8 +28,8 @@ class Writer(Streamer):
     media_type = wire.LINES
     tells_context = False
 
-    def __init__(self, model: str, body: ReplyBody, window: Window = lambda: None) -> None:
-        self._model, self._body, self._window = model, body, window
+    def __init__(self, model: str, body: ReplyBody, facts: Facts = lambda: None) -> None:
+        self._model, self._body, self._facts = model, body, facts
         self._began = time.monotonic()
         self._deltas: list[Delta] = []
         self._prompt: list[int] = []
@@ -72,9 +73,9 @@ class Writer(Streamer):
         elif isinstance(event, Started):
             self._prompt = event.prompts[0] if event.prompts else []
             asked = self._body.options.max_context_length
-            if asked and (window := self._window()) and asked > window:
+            if asked and (facts := self._facts()) and asked > facts.context:
                 self.warnings.append(
-                    f"num_ctx was capped at the model's context of {window} tokens. See --context."
+                    f"num_ctx was capped at the model's context of {facts.context} tokens. See --context."
                 )
 
     def _part(self, part: Choice | Delta = Delta(0), calls: Sequence[Json] = ()) -> Json:  # noqa: B008 (frozen)
@@ -123,8 +124,8 @@ class ChatWriter(Writer):
 
 
 class GenerateWriter(Writer):
-    def __init__(self, model: str, body: GenerateBody, window: Window = lambda: None) -> None:
-        super().__init__(model, body, window)
+    def __init__(self, model: str, body: GenerateBody, facts: Facts = lambda: None) -> None:
+        super().__init__(model, body, facts)
         self.tells_context = not body.raw
 
     def _content(self, text: str, thinking: Json, calls: Json) -> Json:

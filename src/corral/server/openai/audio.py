@@ -13,7 +13,7 @@ from corral.server.bodies import Body, Unsupported
 from corral.server.service import Ready
 from corral.server.wire import Json
 
-router = APIRouter(prefix="/audio")
+router = APIRouter(prefix="/v1/audio")
 
 
 class SpeechBody(Body):

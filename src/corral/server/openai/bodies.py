@@ -4,11 +4,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from corral.client.messages import conversation
 from corral.core.chat_options import ChatOptions
 from corral.core.declared import Declared
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.server.bodies import Body, GenerationBody, Unsupported
+from corral.core.requests import Chat
+from corral.server.bodies import Body, GenerationBody, KeyBody, Unsupported
 from corral.server.localai import extensions
 from corral.server.thinking import ThinkingBody
 
@@ -36,7 +38,7 @@ class ResponseFormat(Declared):
         return None if self.type == "text" else {"type": "object"} if given is None else given
 
 
-class ChoicesBody(GenerationBody):
+class ChoicesBody(GenerationBody, KeyBody):
     unsupported: ClassVar[Unsupported] = {
         **GenerationBody.unsupported,
         **extensions.UNSUPPORTED,
@@ -47,8 +49,6 @@ class ChoicesBody(GenerationBody):
 
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
-    genkey: str = Field(default="", max_length=256)
-    """KoboldCpp's: a key by which to poll or abort the request."""
     api_type: str | None = None
     """SillyTavern's: `koboldcpp` makes that the default of `formulas`."""
 
@@ -82,18 +82,15 @@ class ChatBody(ChoicesBody, ThinkingBody, ChatOptions):
     def _the_fields_agree(self) -> Self:
         if self.functions and self.tools:
             raise ValueError("functions is the older form of tools; give one of them.")
-        if self.add_generation_prompt is False and [m.get("role") for m in self.messages[-1:]] != [
-            "assistant"
-        ]:
-            raise ValueError(
-                "add_generation_prompt can be false only if the last message is the assistant's."
-            )
-        if (
-            "continue_final_message" in self.model_fields_set
-            and self.continue_final_message == self.add_generation_prompt
-        ):
+        continues = self.continue_final_message if "continue_final_message" in self.model_fields_set else None
+        if continues is not None and continues == self.add_generation_prompt:
             raise ValueError(
                 "add_generation_prompt and continue_final_message are opposites; give one of them."
+            )
+        last_role = self.messages[-1].get("role") if self.messages else None
+        if self.add_generation_prompt is False and last_role != "assistant":
+            raise ValueError(
+                "add_generation_prompt can be false only if the last message is the assistant's."
             )
         return self
 
@@ -102,7 +99,7 @@ class ChatBody(ChoicesBody, ThinkingBody, ChatOptions):
         return super().options(logprobs=self.top_logprobs if wanted else None, **overrides)
 
     @property
-    def chat_options(self) -> dict[str, Any]:
+    def chat(self) -> Chat:
         options = self.given(ChatOptions) | self.thinking_options
         if self.add_generation_prompt is not None:
             options["continue_final_message"] = not self.add_generation_prompt
@@ -110,7 +107,7 @@ class ChatBody(ChoicesBody, ThinkingBody, ChatOptions):
             options["tool_choice"] = self.function_call
         if self.functions:
             options |= {"tools": self.functions, "parallel_tool_calls": False}
-        return options
+        return Chat(conversation(self.messages), ChatOptions.from_keywords(options))
 
 
 class CompletionBody(ChoicesBody):

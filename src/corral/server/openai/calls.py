@@ -8,39 +8,29 @@ from functools import partial
 from corral.client import requests
 from corral.client.results import Embeddings, Ranking
 from corral.core.events import Event, Usage
-from corral.core.options import Options
+from corral.core.requests import Generate
 from corral.server.bodies import Body
 from corral.server.calls import Call
 from corral.server.openai.bodies import ChatBody, CompletionBody, EmbeddingBody, RerankBody
-from corral.server.openai.writers import ChatWriter, CompletionWriter, Writer
+from corral.server.openai.writers import ChatWriter, CompletionWriter
 from corral.server.warnings import warned
 from corral.server.wire import Json
 
 
 def translate(model: str, body: Body) -> Call:
-    writer: Writer
     match body:
         case EmbeddingBody():
-            return Call(
-                requests.embed(body.input, body.dimensions, body.truncate), partial(_embeddings, model, body)
-            )
+            embed = requests.embed(body.input, body.dimensions, body.truncate)
+            return Call(embed, partial(_embeddings, model, body))
         case RerankBody():
-            return Call(
-                requests.rerank(body.query, body.texts, body.truncate), partial(_ranking, model, body)
-            )
+            rerank = requests.rerank(body.query, body.texts, body.truncate)
+            return Call(rerank, partial(_ranking, model, body))
         case ChatBody():
-            request, writer = (
-                requests.chat(body.messages, body.options().given(Options) | body.chat_options),
-                ChatWriter(model, body),
-            )
+            return ChatWriter(model, body).call(Generate([body.chat], body.options()), stream=body.stream)
         case CompletionBody():
-            request, writer = (
-                requests.complete(body.prompt, body.options(), body.suffix),
-                CompletionWriter(model, body),
-            )
-        case _:
-            raise TypeError(body)
-    return Call(request, writer.whole, writer if body.stream else None)
+            complete = requests.complete(body.prompt, body.options(), body.suffix)
+            return CompletionWriter(model, body).call(complete, stream=body.stream)
+    raise TypeError(body)
 
 
 def _embeddings(model: str, body: EmbeddingBody, events: Sequence[Event]) -> Json:

@@ -7,14 +7,12 @@ from fastapi import APIRouter, Response
 from corral.catalog import names
 from corral.core.errors import ModelNotFoundError
 from corral.server import wire
-from corral.server.openai import audio
 from corral.server.openai.bodies import ChatBody, CompletionBody, EmbeddingBody, RerankBody
 from corral.server.openai.calls import translate
 from corral.server.service import Ready, Service
 from corral.server.wire import Json
 
 router = APIRouter(prefix="/v1")
-router.include_router(audio.router)
 
 
 @router.post("/chat/completions")

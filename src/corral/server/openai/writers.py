@@ -49,7 +49,8 @@ class Writer(Streamer):
         reply = Reply.collect(events)
         choices = [self._whole_choice(choice) | self._prompt_logprobs(choice) for choice in reply.choices]
         body = {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(reply.usage)}
-        done = next(event for event in reversed(events) if isinstance(event, Done))
+        done = events[-1]
+        assert isinstance(done, Done)
         return body | {"timings": timings(done)} | warned(reply.warning)
 
     def chunks(self, delta: Delta) -> list[Json]:
@@ -73,9 +74,6 @@ class Writer(Streamer):
 
     def failure(self, error: HttpError) -> bytes:
         return b"".join(map(wire.event, [*self._closing, error_body(error)])) + _END
-
-    def heartbeat(self) -> bytes:
-        return b":\n\n"
 
     def _prompt_logprobs(self, part: Choice | Delta) -> Json:
         """In vLLM's shape, since OpenAI has none."""
@@ -143,7 +141,6 @@ class CompletionWriter(Writer):
 
     def __init__(self, model: str, body: ChoicesBody) -> None:
         super().__init__(model, body)
-        self._echo = body.echo
         self._offsets: Counter[int] = Counter()
 
     def _whole_choice(self, choice: Choice | Delta) -> Json:
@@ -158,7 +155,7 @@ class CompletionWriter(Writer):
         yield self._whole_choice(delta)
 
     def _logprobs(self, part: Choice | Delta) -> Json:
-        entries = (part.prompt_logprobs if self._echo else ()) + part.logprobs
+        entries = (part.prompt_logprobs if self._body.echo else ()) + part.logprobs
         offsets = []
         for entry in entries:
             offsets.append(self._offsets[part.index])

@@ -8,12 +8,10 @@ from fastapi.encoders import jsonable_encoder
 from corral.catalog import ModelFile, ModelInfo
 from corral.server import wire
 from corral.server.management import OPEN_SETTINGS
-from corral.server.page import files
 from corral.server.page.forms import forms
 from corral.server.service import Ready
 
 router = APIRouter()
-router.include_router(files.router)
 
 _FACTS = ("kind", "size_bytes", "problem", "architecture", "parameters", "quantization", "trained_context")
 

@@ -29,7 +29,7 @@ def translate(model: str, body: ResponseBody, shelf: Shelf) -> Call:
         options["truncate"] = True
     keep = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
     writer = ResponseWriter(model, body, toolbox, keep)
-    return Call(requests.chat(_messages(body, items), options), writer.whole, writer if body.stream else None)
+    return writer.call(requests.chat(_messages(body, items), options), stream=body.stream)
 
 
 def count(_: str, body: ResponseBody, shelf: Shelf) -> Call:

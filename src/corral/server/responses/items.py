@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from corral.core.declared import Declared
+from corral.server.bodies import one_text_part
 from corral.server.responses.tools import FREE_TEXT, flat_name
 from corral.server.sealed import unseal
 from corral.server.wire import Json
@@ -28,12 +29,8 @@ class Image(Declared):
     image_url: str
 
 
-def _one_text_part(given: Any) -> Any:
-    return [{"type": "input_text", "text": given}] if isinstance(given, str) else given
-
-
 Part = Annotated[Text | Refusal | Image, Field(discriminator="type")]
-Content = Annotated[list[Part], BeforeValidator(_one_text_part, json_schema_input_type=str | list[Part])]
+Content = Annotated[list[Part], BeforeValidator(one_text_part, json_schema_input_type=str | list[Part])]
 
 
 class Message(Declared):
