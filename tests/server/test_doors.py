@@ -185,6 +185,17 @@ def test_keep_alive_reaches_the_model(http, ask):
         stay("soon")
 
 
+@pytest.mark.parametrize(
+    "path", ["/detokenize", "/apply-template", "/api/extra/tokenize", "/api/extra/detokenize"]
+)
+def test_keep_alive_counts_where_nothing_is_generated(http, path):
+    body = {"model": "scripted", "messages": [{"role": "user", "content": "Hi"}]}
+    for keep_alive in (3600, -1):
+        assert http.post(path, json=body | {"keep_alive": keep_alive}).is_success
+        assert eventually(lambda: not status(http, "scripted")["running"])
+        assert bool(status(http, "scripted")["expires_at"]) == (keep_alive > 0)
+
+
 # The doors whose protocol cuts a raw prompt, and the words or codes by which the others' clients know the error.
 TRIMMING = ["ollama raw", "kobold"]
 OVERFLOW_MARKS = {

@@ -251,6 +251,14 @@ def test_an_abort_stops_only_the_request_with_its_key(http):
     until(lambda: not any(model["running"] for model in http.get("/corral/models").json()["models"]))
 
 
+def test_an_aborted_reply_still_says_that_its_prompt_was_cut(http):
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(ask, http, genkey="long", **ENDLESS | {"prompt": "x" * 3000})
+        until(lambda: so_far(http, genkey="long"))
+        http.post("/api/extra/abort", json={"genkey": "long"})
+    assert all(words in reply.result()["warning"] for words in ("prompt was cut", "aborted"))
+
+
 def test_a_tenant_can_neither_abort_nor_read_anothers_request(equipped):
     def as_other(path, **body):
         return equipped.post(path, json=body, headers={"Authorization": "Bearer theirs"}).json()

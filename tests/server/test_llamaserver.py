@@ -148,6 +148,13 @@ def test_limits_end_a_reply_early(http):
     ] * 2
 
 
+def test_a_cut_prompt_is_told_also_when_a_limit_ends_the_reply(http):
+    body = {"n_probs": 1, "n_indent": 2, "n_predict": 1500, "grammar": r'root ::= "a\nb" "c"{1400}'}
+    replies = post(http, prompt=["Hi", "x" * 3000], truncate=True, **body)
+    assert [(reply["content"], reply["truncated"]) for reply in replies] == [("a\n", False), ("a\n", True)]
+    assert ["prompt was cut" in reply.get("warning", "") for reply in replies] == [False, True]
+
+
 def test_infill_takes_llama_vims_body(equipped):
     fields = ["content", "prompt", "timings/prompt_n", "timings/nothing", "truncated"]
     body = {

@@ -87,6 +87,8 @@ class Started(_Event, frozen=True):
     prompts: tuple[list[int], ...] = ()
     texts: tuple[str, ...] = ()
     """The same prompts, decoded."""
+    cuts: dict[int, str] = {}
+    """By a choice's index, the warning that its prompt was cut to fit. Its last delta says so too."""
 
 
 class Delta(_Event, frozen=True):

@@ -188,7 +188,8 @@ class Generation:
         told = firsts if self._request.tells_tokens else []
         prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in told)
         texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
-        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts)
+        cuts = {index: cut for index, choice in enumerate(self.choices) if (cut := choice.prompt_warning)}
+        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts, cuts)
 
     def done(self) -> Done:
         firsts, grammar = self.choices[:: self._options.n], self._options.grammar

@@ -3,6 +3,8 @@
 import time
 from collections.abc import AsyncGenerator, Callable
 
+from msgspec.structs import replace
+
 from corral.client.streams import Closed
 from corral.core.events import Delta, Done, Event, Started, Timings, Usage
 from corral.core.requests import Generate
@@ -36,13 +38,19 @@ class Tally:
     def reply_seconds(self) -> float:
         return time.perf_counter() - self._replying_since if self._replying_since else 0
 
+    def cut(self, delta: Delta, warning: str | None = None) -> Delta:
+        """As its choice's last, with the word on the prompt that the engine keeps for its own last."""
+        warnings = (self._started and self._started.cuts.get(delta.index), warning)
+        told = delta.warning or " ".join(filter(None, warnings)) or None
+        return replace(delta, finish_reason="length", stop=None, warning=told)
+
     def ending(self, warning: str | None = None) -> list[Event]:
         """The events that are missing. What was reused is not known, and counts as computed."""
         started = self._started or Started()
         prompt_seconds = (self._replying_since or time.perf_counter()) - self._started_at
         return [
             *([] if self._started else [started]),
-            *(Delta(index, finish_reason="length", warning=warning) for index in sorted(self.unfinished)),
+            *(self.cut(Delta(index), warning) for index in sorted(self.unfinished)),
             Done(
                 Usage(started.prompt_tokens, completion_tokens=self._tokens),
                 timings=Timings(0, prompt_seconds, self.reply_seconds),

@@ -49,7 +49,7 @@ async def _limited(body: NativeBody, start: Start, request: Generate) -> AsyncGe
                 is_late = 0 < body.t_max_predict_ms < 1000 * tally.reply_seconds
                 if (end := lines[event.index].end_in(event.text, is_late=is_late)) is not None:
                     is_cut |= not event.finish_reason
-                    event = replace(event, text=event.text[:end], finish_reason="length", stop=None)
+                    event = tally.cut(replace(event, text=event.text[:end]))
             tally.add(event)
             yield event
             if isinstance(event, Done):

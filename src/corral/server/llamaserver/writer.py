@@ -72,7 +72,7 @@ class Writer(Streamer):
     def _result(self, index: int, done: Done, *, streamed: bool) -> Json:
         """At the end of a stream, without what the stream has told."""
         body, progress = self._body, self._progress(index)
-        choice, warning = Choice.collect(self._deltas[index]), self._deltas[index][-1].warning
+        choice, last = Choice.collect(self._deltas[index]), self._deltas[index][-1]
         result = progress | {
             "content": "" if streamed else choice.text,
             "tokens": self._tokens[index] if body.return_tokens and not streamed else [],
@@ -81,8 +81,7 @@ class Writer(Streamer):
             "generation_settings": settings(self._options) | {"stream": streamed},
             "prompt": self._started.texts[index // body.n],
             "has_new_line": "\n" in choice.text,
-            # A prompt or reply that was cut to fit is the only warning that names the context.
-            "truncated": "context of" in (warning or ""),
+            "truncated": last.filled or index in self._started.cuts,
             "stop_type": "word" if choice.stop else "eos" if choice.finish_reason == "stop" else "limit",
             "stopping_word": choice.stop or "",
             "tokens_cached": progress["tokens_evaluated"] + max(progress["tokens_predicted"] - 1, 0),
@@ -90,7 +89,7 @@ class Writer(Streamer):
             **_probabilities(() if streamed else choice.logprobs),
         }
         shown = _only(body.response_fields, result) if body.response_fields else result
-        return shown | warned(warning, body.warning)
+        return shown | warned(last.warning, body.warning)
 
 
 def _probabilities(entries: Sequence[Logprob]) -> Json:
