@@ -1,5 +1,6 @@
 """The application: every dialect's routes on one port."""
 
+import warnings
 from collections.abc import Callable
 from importlib.metadata import version
 
@@ -60,6 +61,8 @@ _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {
 
 
 def create_app(service: Service) -> FastAPI:
+    # FastAPI hides this only while it adds a route, and our bodies' validators are built at their first use.
+    warnings.filterwarnings("ignore", r"The '\w+' attribute with value 'body' was provided")
     # FastAPI's own documentation pages load their scripts from another host.
     app = FastAPI(title="Corral", version=version("corral"), docs_url=None, redoc_url=None)
     app.state.service = service
@@ -76,6 +79,7 @@ def create_app(service: Service) -> FastAPI:
 
 async def _refuse(request: Request, cause: Exception) -> Response:
     note_error(error := HttpError.of(cause))
-    path = getattr(request.state, "errors_as", request.scope["path"])  # Two dialects may share a path.
+    # Two dialects may share a path.
+    path: str = getattr(request.state, "errors_as", "") or request.scope["path"]
     body = next(body for start, body in _ERROR_BODIES.items() if path.startswith(start))
     return json_response(body(error), error.status, error.headers)

@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,8 +18,6 @@ def listening(
     service: Service, host: str, port: int, drain_seconds: float, app: FastAPI | None = None
 ) -> Iterator[str]:
     """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
-    # FastAPI hides this only while it adds a route, and our bodies' validators are built at their first use.
-    warnings.filterwarnings("ignore", r"The '\w+' attribute with value 'body' was provided")
     config = uvicorn.Config(
         app or create_app(service),
         log_config=None,

@@ -40,7 +40,7 @@ class Tally:
 
     def cut(self, delta: Delta, warning: str | None = None) -> Delta:
         """As its choice's last, with the word on the prompt that the engine keeps for its own last."""
-        warnings = (self._started and self._started.cuts.get(delta.index), warning)
+        warnings = (self._started.cuts.get(delta.index) if self._started else None, warning)
         told = delta.warning or " ".join(filter(None, warnings)) or None
         return replace(delta, finish_reason="length", stop=None, warning=told)
 
