@@ -196,6 +196,19 @@ def test_keep_alive_counts_where_nothing_is_generated(http, path):
         assert bool(status(http, "scripted")["expires_at"]) == (keep_alive > 0)
 
 
+@pytest.mark.parametrize("name", ["scripted", "scripted:latest"])
+def test_asking_about_a_model_does_not_prolong_its_stay(http, name):
+    http.post("/corral/load", json={"model": "scripted", "keep_alive": 3600})
+    expires = status(http, "scripted")["expires_at"]
+    assert http.get("/props", params={"model": name}).is_success
+    assert status(http, "scripted")["expires_at"] == pytest.approx(expires, abs=0.001)
+
+
+def test_a_route_is_counted_by_its_whole_path(http):
+    http.post("/v1/audio/speech", json={})
+    assert eventually(lambda: 'route="/v1/audio/speech"' in http.get("/metrics").text)
+
+
 # The doors whose protocol cuts a raw prompt, and the words or codes by which the others' clients know the error.
 TRIMMING = ["ollama raw", "kobold"]
 OVERFLOW_MARKS = {

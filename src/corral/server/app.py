@@ -63,8 +63,15 @@ _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {
 def create_app(service: Service) -> FastAPI:
     # FastAPI hides this only while it adds a route, and our bodies' validators are built at their first use.
     warnings.filterwarnings("ignore", r"The '\w+' attribute with value 'body' was provided")
-    # FastAPI's own documentation pages load their scripts from another host.
-    app = FastAPI(title="Corral", version=version("corral"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Corral",
+        version=version("corral"),
+        # These pages load their scripts from another host.
+        docs_url=None,
+        redoc_url=None,
+        # Or each request would look for OpenTelemetry's providers. The recorder does that job.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
     app.state.service = service
     app.add_middleware(BodyIsJson)
     app.add_middleware(CancelOnDisconnect)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -49,9 +50,10 @@ class Metrics:
         self._requests = Counter(
             "corral_requests", "Requests that have ended.", ["route", "status", "outcome"], registry=registry
         )
-        self._tokens = Counter(
+        tokens = Counter(
             "corral_tokens", "The tokens of requests that finished.", ["model", "kind"], registry=registry
         )
+        self._tokens = cache(tokens.labels)
         self._queue = self._histogram(
             "queue", "The wait for the model and for room in its pool.", _WAIT_BUCKETS
         )
@@ -77,7 +79,7 @@ class Metrics:
             "accepted": usage.accepted_tokens,
             "forced": usage.forced_tokens,
         }.items():
-            self._tokens.labels(record.model, kind).inc(count)
+            self._tokens(record.model, kind).inc(count)
 
     def _count_times(self, record: Record, trace: Trace) -> None:
         job = next((job for job in reversed(trace.jobs) if job.generates), None)
