@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from tests.loopback import is_confined
+from tests.processes import eventually
 from tests.serving import CORRAL, serving
 
 PROGRAMS = Path(sys.executable).parent
@@ -73,21 +74,31 @@ def test_serve_deploy_takes_the_application(ray_env, dense, tmp_path):
             "POST", "/v1/completions", json=ASKED | {"stream": True, "max_tokens": 8000}
         ) as reply:
             next(reply.iter_lines())
-        while 'outcome="cancelled"' not in http.get("/metrics").text:
-            time.sleep(0.05)
+        assert eventually(lambda: 'outcome="cancelled"' in http.get("/metrics").text)
         assert http.get("/corral/models").json()["models"][0]["running"] == 0
 
 
-def test_the_command_joins_by_address_and_removes_only_its_own(ray_env, dense):
-    def applications():
-        reply = httpx.get(f"{DASHBOARD}/api/serve/applications/", headers={"Authorization": "Bearer test"})
-        return {*reply.json()["applications"]}
+def applications():
+    reply = httpx.get(f"{DASHBOARD}/api/serve/applications/", headers={"Authorization": "Bearer test"})
+    return {*reply.json()["applications"]}
 
+
+def test_the_command_joins_by_address_and_removes_only_its_own(ray_env, dense):
     before = applications()
     with serving(dense, "--address", HEAD, verb="cluster", env=ray_env) as server:
         assert server.http.post("/v1/completions", json=ASKED).json()["usage"]["completion_tokens"] == 8
         assert len(applications() - before) == 1
     assert applications() == before
+
+
+def test_a_command_that_waits_for_room_stops_cleanly(ray_env, dense):
+    before = applications()
+    command = [*CORRAL, "cluster", dense, "--port", "0", "--address", HEAD, "--threads", "99"]
+    with subprocess.Popen(command, env=ray_env, stderr=subprocess.PIPE, text=True) as process:
+        assert eventually(lambda: applications() != before)
+        process.terminate()
+        assert "`serve status`" in process.stderr.readlines()[-1]
+    assert (process.returncode, applications()) == (0, before)
 
 
 def test_a_replicas_refusal_is_one_line(ray_env, dense):

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import secrets
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,10 +19,11 @@ from corral.core.errors import CorralError, InvalidRequestError
 from corral.runtime import machine
 from corral.runtime.names import anchored
 
+log = logging.getLogger(__name__)
+
 # Only requests and their events pass through it. Ray's own default is a third of the machine's memory.
 _OBJECT_STORE_BYTES = 512 * 2**20
 _CONNECT_SECONDS = 10
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 def prepare(plan: Plan, address: str | None) -> Plan:
@@ -54,6 +56,7 @@ def running(plan: Plan, address: str | None) -> Iterator[Any]:
         if address:
             stack.callback(ray.shutdown)
             _join(address)
+            log.info("The replicas start once Ray has room for them; `serve status` says what they lack.")
         else:
             # Ray's own folder is open to all users and never cleared. TMPDIR may be too long for its sockets.
             place = os.getenv("RAY_TMPDIR", "/tmp")
@@ -73,14 +76,13 @@ def _start_local(plan: Plan, folder: str) -> None:
     layout = plan.layout
     # Even with no dashboard and no usage reporting, this process would ask three clouds' metadata addresses.
     with patch("ray._private.node.Node.start_api_server"):
-        ray.init(
+        _init(
             "local",
             num_cpus=layout.most_replicas * (plan.settings.threads or 1),
             object_store_memory=_OBJECT_STORE_BYTES,
             resources={"TPU": 0},  # Ray would ask Google's metadata service about any that it finds.
             include_dashboard=False,
             _temp_dir=folder,
-            **_QUIET,
         )
     if (found := ray.cluster_resources().get("GPU", 0)) < (wanted := layout.replicas * layout.replica_gpus):
         raise InvalidRequestError(
@@ -98,12 +100,20 @@ def _join(address: str) -> None:
         if address != "auto":  # Ray would keep trying for minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        ray.init(address, **_QUIET)
+        _init(address)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise CorralError(
             f"Cannot join a Ray cluster at {address} ({_first_line(error)}). "
             "Run this on one of its nodes, or leave out --address."
         ) from None
+
+
+def _init(address: str, **options: Any) -> None:
+    import ray
+
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack and aborts.
 
 
 def _deploy(application: Any, name: str) -> Any:
