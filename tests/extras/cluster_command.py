@@ -3,7 +3,6 @@
 import ipaddress
 import json
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import psutil
 import pytest
 
 from tests.loopback import is_confined
+from tests.processes import eventually, has_ended
 from tests.serving import serving
 
 KEY = "operator"
@@ -28,36 +28,28 @@ def cluster(dense):
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         server.openai.api_key = server.anthropic.api_key = KEY
         yield server
-        started = psutil.Process(server.process.pid).children(recursive=True)
+        started = family(server)
         folder = rays_folder(started).parent
         assert folder.stat().st_mode & 0o077 == 0
-    until(lambda: not any(map(is_alive, started)))
+    until(lambda: all(map(has_ended, started)))
     assert not folder.exists()
 
 
 def rays_folder(processes):
-    words = (word for one in processes if is_alive(one) for word in one.cmdline())
+    words = (word for one in processes for word in one.cmdline())
     return next(Path(word.removeprefix("--temp_dir=")) for word in words if word.startswith("--temp_dir="))
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.02)
-    pytest.fail("It never happened.")
+    assert eventually(condition, seconds=60)
+
+
+def family(cluster):
+    return [one for one in psutil.Process(cluster.process.pid).children(recursive=True) if not has_ended(one)]
 
 
 def workers(cluster):
-    family = psutil.Process(cluster.process.pid).children(recursive=True)
-    return [one for one in family if is_alive(one) and "corral.runtime.child" in one.cmdline()]
+    return [one for one in family(cluster) if "corral.runtime.child" in one.cmdline()]
 
 
 def metric(cluster, name):
@@ -148,8 +140,7 @@ def test_ray_listens_only_on_loopback(cluster):
 
 
 def test_rays_dashboard_which_asks_the_clouds_is_not_started(cluster):
-    family = psutil.Process(cluster.process.pid).children(recursive=True)
-    commands = [" ".join(one.cmdline()) for one in family if is_alive(one)]
+    commands = [" ".join(one.cmdline()) for one in family(cluster)]
     assert [one for one in commands if "gcs_server" in one]
     assert [one for one in commands if "dashboard/dashboard.py" in one or "ray-dashboard" in one] == []
 

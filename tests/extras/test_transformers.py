@@ -196,6 +196,16 @@ def test_autogptqs_file_name_and_rwkvs_tokenizer_are_followed(gptj, tmp_path):
     assert Loaded(tmp_path / "named.yaml").complete(PROMPT).text == expected
 
 
+@pytest.mark.parametrize("accelerator", ["auto", "cuda,auto", "Vulkan, cpu"])
+def test_the_first_accelerator_that_is_found_is_used(gptj, accelerator):
+    assert Loaded(gptj, accelerator=accelerator).complete("Hi").usage.completion_tokens == 12
+
+
+def test_an_accelerator_that_is_not_found_is_named(gptj):
+    with pytest.raises(corral.ModelError, match=r"no vulkan device\. Set accelerator to cpu or auto"):
+        Loaded(gptj, accelerator="vulkan")
+
+
 def test_what_would_come_out_wrong_is_refused_and_the_rest_reported(gptj, caplog):
     with pytest.raises(corral.ModelError, match="cannot honour lora, rope_freq_base"):
         Loaded(gptj, lora="a.gguf", rope_freq_base=5)

@@ -79,7 +79,7 @@ def model_options(loading: Loading, threads: int) -> Any:
         Seed=secrets.randbelow(_INT32),
         F16Memory=_asks_for_f16(settings),
         NoKVOffload=settings.low_vram,
-        CUDA=settings.accelerator == "cuda",
+        CUDA=(settings.accelerator or "").lower().startswith("cuda"),
         FlashAttention={True: "on", False: "off", None: ""}[settings.flash_attention],
         LoraBase=str(settings.lora_base or ""),
         NoMulMatQ=bool(settings.no_mulmatq),

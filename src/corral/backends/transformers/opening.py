@@ -91,13 +91,18 @@ class Opening:
         settings = self._settings
         if settings.autogptq_device:
             return settings.autogptq_device
-        if settings.accelerator == "cpu" or settings.gpu_layers == 0:
+        if settings.gpu_layers == 0:
             return "cpu"
-        if settings.accelerator == "metal":
-            return "mps"
-        if settings.accelerator or torch.cuda.is_available():
-            return f"{settings.accelerator or 'cuda'}:{settings.main_gpu or 0}"
-        return "cpu"
+        # PyTorch calls ROCm's devices cuda too.
+        cuda = f"cuda:{settings.main_gpu or 0}" if torch.cuda.is_available() else None
+        metal = "mps" if torch.backends.mps.is_available() else None
+        xpu = f"xpu:{settings.main_gpu or 0}" if torch.xpu.is_available() else None
+        found = {"cpu": "cpu", "auto": cuda or "cpu", "cuda": cuda, "rocm": cuda, "metal": metal, "sycl": xpu}
+        for name in (settings.accelerator or "auto").lower().split(","):
+            if device := found.get(name.strip()):
+                return device
+        kinds = " or ".join(name for name, device in found.items() if device)
+        raise ModelError(f"PyTorch finds no {settings.accelerator} device. Set accelerator to {kinds}.")
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
