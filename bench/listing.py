@@ -1,4 +1,4 @@
-"""Times the listing of many models: `python bench/listing.py MODEL.gguf [COUNT]`.
+"""Times the listing of many models: `python -m bench.listing MODEL.gguf [COUNT]`.
 
 Half are GGUF files and half are YAML files, each with weights of its own. All are links to MODEL.
 """

@@ -1,4 +1,4 @@
-"""Compares the memory estimate with a worker's peak resident memory: `python bench/memory.py MODEL [SETTINGS ...]`.
+"""Compares the memory estimate with a worker's peak resident memory: `python -m bench.memory MODEL [SETTINGS ...]`.
 
 Each SETTINGS is a JSON object, and gives one row. Linux only.
 """

@@ -2,62 +2,72 @@
 
 from pathlib import Path
 
+from corral.core.access import Access, Listening, RequestLimits
 from corral.core.chat_options import ChatOptions
-from corral.core.declared import Declared
-from corral.core.hosting import Hosting
+from corral.core.declared import Declared, shown
+from corral.core.hosting import Hosting, Sources
+from corral.core.logs import Logs
 from corral.core.options import Options
-from corral.core.settings import GROUPS
+from corral.core.settings import GROUPS, Obsolete
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
-TEMPLATE = """\
-# Options and settings
-
-`scripts/reference.py` writes this page from the declarations in `src/corral/core/`.
-
-## Options
-
-Keywords in Python, and fields of the body over HTTP.
-
-{options}
-
-[Sampling](sampling.md) gives the order in which these apply.
-
-## Chat options
-
-For [tools and reasoning](tools.md), beside the options.
-
-{chat_options}
-
-## Hosting
-
-Keywords of `Engine` and flags of `corral serve`, for [all models together](serving.md).
-
-{hosting}
-
-## Settings
-
-Keywords of `Engine`, flags of `corral serve` (`--kv-tokens`) and variables (`CORRAL_KV_TOKENS`), and keys of a
-[model file](model-files.md). All are honoured but the last two groups, which are reported when set.
-
-{settings}
-"""
 
 
-def table(declared: type[Declared]) -> str:
+def table(*kinds: type[Declared]) -> str:
     rows = ["| Name | Default | Meaning |", "|---|---|---|"]
-    for name, spellings in declared.spellings().items():
-        field = declared.model_fields[name]
-        names = ", ".join(f"`{spelling}`" for spelling in dict.fromkeys([name, *spellings]))
-        default = f"`{field.default}`" if type(field.default) in (int, float, bool) else ""
-        rows.append(f"| {names} | {default} | {' '.join((field.description or '').split())} |")
+    for kind in kinds:
+        for name, spellings in kind.spellings().items():
+            field = kind.model_fields[name]
+            names = ", ".join(f"`{spelling}`" for spelling in dict.fromkeys([name, *spellings]))
+            default = shown(field.default) and f"`{shown(field.default)}`"
+            rows.append(f"| {names} | {default} | {' '.join((field.description or '').split())} |")
     return "\n".join(rows)
 
 
 def page() -> str:
-    settings = "\n\n".join(f"### {title}\n\n{table(group)}" for title, group in GROUPS.items())
-    return TEMPLATE.format(
-        options=table(Options), chat_options=table(ChatOptions), hosting=table(Hosting), settings=settings
-    )
+    groups = (f"### {title}\n\n{table(group)}" for title, group in GROUPS.items() if group is not Obsolete)
+    settings = "\n\n".join(groups)
+    obsolete = ", ".join(f"`{name}`" for name in Obsolete.model_fields)
+    return f"""\
+# Reference
+
+`scripts/reference.py` writes this page from the declarations in `src/corral/core/`. All but the options are also flags
+of `corral serve` and variables, by their first name: `kv_tokens` is `--kv-tokens` and `CORRAL_KV_TOKENS`.
+
+## Options
+
+Keywords in Python, and fields of the body over HTTP. [Sampling](sampling.md) gives the order in which they apply.
+
+{table(Options)}
+
+### Chat options
+
+{table(ChatOptions)}
+
+## Settings
+
+For each model: keywords of `Engine` and of `load`, and keys of a [model file](model-files.md).
+
+{settings}
+
+These are accepted, and get a warning that says why they do nothing: {obsolete}.
+
+## Models
+
+For [all models together](serving.md): keywords of `Engine`.
+
+{table(Sources, Hosting)}
+
+## The server
+
+{table(Listening, Access, Logs)}
+
+### Limits
+
+Past one comes a 413 for a body's size or values, a 429 with `Retry-After` for a queue, and otherwise a 400.
+
+{table(RequestLimits)}
+"""
 
 
 if __name__ == "__main__":

@@ -10,10 +10,18 @@ def test_the_reference_is_current():
     assert reference.PAGE.read_text() == reference.page(), "run scripts/reference.py"
 
 
-def test_every_file_that_the_docs_name_exists():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_file_and_heading_that_the_docs_name_exists():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         text = page.read_text()
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                f"{page.name}: {file}#{anchor}"
+            )
         for path in re.findall(r"`(\w+/[\w/]+\.py)`", text):
             assert (ROOT / path).exists() or (ROOT / "src/corral" / path).exists(), f"{page.name}: {path}"

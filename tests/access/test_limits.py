@@ -2,10 +2,8 @@
 
 import asyncio
 import json
-import re
 import socket
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -197,11 +195,3 @@ def test_utf_16_hides_no_nesting():
     outline = Outline()
     outline.add(json.dumps(["\u0122", nested(50)], ensure_ascii=False).encode("utf-16"))
     assert outline.nesting == 51
-
-
-def test_the_docs_state_every_limit_with_its_default():
-    page = Path(__file__).parents[2].joinpath("docs/service.md").read_text()
-    rows = re.findall(r"^\| `--(max-[a-z-]+)` \| ([\d,]+) ?(\w*) \|", page, re.MULTILINE)
-    stated = {flag.replace("-", "_"): number.replace(",", "") + unit for flag, number, unit in rows}
-    assert stated.keys() == RequestLimits.model_fields.keys()
-    assert RequestLimits.from_keywords(stated).model_dump() == RequestLimits().model_dump()

@@ -34,4 +34,4 @@ def test_without_ray_the_command_says_what_to_install():
     code = "import sys; sys.modules['ray'] = None; from corral.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "cluster", "m"], capture_output=True, text=True)
     assert done.returncode == 1
-    assert "pip install '.[ray]'" in done.stderr
+    assert "pip install 'ray[serve]" in done.stderr

@@ -68,7 +68,7 @@ def _serve(plan: Plan, address: str | None, place: Listening) -> None:
     with (
         logging_to_stderr(plan.logs),
         ExitStack() as ray,
-        listening(service, place.host, place.port, place.drain_seconds, service.app()) as url,
+        listening(service, place.host, place.port, place.drain_seconds) as url,
     ):
         service.engine.fetch()
         log.info("Starting Ray Serve, with replicas: %d.", plan.layout.replicas)

@@ -11,7 +11,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from corral.core.access import RequestLimits
-from corral.core.declared import Declared
+from corral.core.declared import Declared, shown
 from corral.core.settings import Common, Obsolete, Settings
 
 Command = Callable[..., None]
@@ -76,10 +76,8 @@ def flags_for(
 def _flag(name: str, field: FieldInfo, own_default: float | None, *, hidden: bool) -> inspect.Parameter:
     text = " ".join((field.description or "").split())
     default = field.default if own_default is None else own_default
-    if type(default) in (int, float, str) and "Default:" not in text:
-        text += f" Default: {default}."
-    elif default is True:
-        text += " Default: on."
+    if default is not False and shown(default):
+        text += f" Default: {'on' if default is True else shown(default)}."
     kind = _as_typed(Annotated[field.annotation, None, *field.metadata])
     option = typer.Option(
         envvar=f"CORRAL_{name.upper()}", metavar=_METAVARS.get(kind), help=text, hidden=hidden

@@ -70,7 +70,7 @@ class Access(Declared):
 
 class RequestLimits(Declared):
     max_body: ByteSize = Field(default=ByteSize(300 * 10**6), gt=0)
-    """The size of a request's body. Default: 300MB."""
+    """The size of a request's body."""
 
     max_nesting: int = Field(default=128, ge=8, le=400)
     """Levels of arrays and objects in a body."""
@@ -79,7 +79,7 @@ class RequestLimits(Declared):
     """JSON values in a body."""
 
     max_text: ByteSize = Field(default=ByteSize(32 * 10**6), gt=0)
-    """All of a request but its images and audio. Default: 32MB."""
+    """All of a request but its images and audio."""
 
     max_messages: int = Field(default=20_000, ge=1)
     """Messages in a conversation."""
@@ -100,13 +100,13 @@ class RequestLimits(Declared):
     """Characters in a stop string."""
 
     max_schema: ByteSize = Field(default=ByteSize(10**6), gt=0)
-    """One schema, grammar, pattern, list of choices or tool's parameters. Default: 1MB."""
+    """One schema, grammar, pattern, list of choices or tool's parameters."""
 
     max_queue: int = Field(default=1024, ge=1)
     """One tenant's requests that are running or waiting."""
 
     max_queue_bytes: ByteSize = Field(default=ByteSize(10**9), gt=0)
-    """The bodies of those requests together. Default: 1GB."""
+    """The bodies of those requests together."""
 
     max_unread: int = Field(default=32_768, ge=1)
     """Pieces of a streamed reply, about a token each, that wait for a slow reader."""

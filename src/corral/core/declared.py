@@ -5,9 +5,10 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ByteSize, ConfigDict, ValidationError, model_validator
 
 from corral.core.errors import InvalidRequestError
+from corral.core.sizes import size
 
 
 class Declared(BaseModel):
@@ -57,6 +58,13 @@ class Declared(BaseModel):
 @cache
 def _known(*kinds: type[Declared]) -> frozenset[str]:
     return frozenset(spelling for kind in kinds for names in kind.spellings().values() for spelling in names)
+
+
+def shown(default: object) -> str:
+    """As a user would write it. Empty for one that says nothing, or that the field's own text must explain."""
+    if isinstance(default, ByteSize):
+        return size(default).replace(".0 ", "")
+    return str(default) if isinstance(default, int | float | str) else ""
 
 
 def explain(faults: Iterable[Mapping[str, Any]]) -> str:

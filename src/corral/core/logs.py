@@ -7,7 +7,7 @@ from corral.core.declared import Declared
 
 class Logs(Declared):
     log_format: Literal["text", "json"] = "text"
-    """With json, every line is an object. Default: text."""
+    """With json, every line is an object."""
 
     log_requests: bool = True
     """Log a line for each request."""

@@ -1,4 +1,4 @@
-"""The models that Corral has downloaded or converted. docs/models.md describes the format.
+"""The models that Corral has downloaded or converted. docs/formats.md describes the format.
 
 - A folder under `models/` is whole: it arrives by one rename, leaves by one, and never changes in between.
   So reading takes no lock.
