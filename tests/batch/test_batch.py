@@ -139,11 +139,12 @@ def test_mistaken_paths(engine, source, target):
         corral.run_batch(engine, source, target, model="nothing")
 
 
-def test_interleaved_prefixes_are_each_computed_once_in_a_small_pool(dense, source, target, monkeypatch):
-    # Rows in flight reach the model in any order, and in this pool each late one would evict the next prefix.
-    monkeypatch.setattr("corral.batch.run._ROWS_IN_FLIGHT", 1)
+# Rows in flight reach the model in any order, so in a pool that holds one prefix a late one would evict the next.
+@pytest.mark.parametrize(("in_flight", "kv_tokens"), [(1, 512), (40, 4096)], ids=["in turn", "all at once"])
+def test_interleaved_prefixes_are_computed_once(dense, source, target, monkeypatch, in_flight, kv_tokens):
+    monkeypatch.setattr("corral.batch.run._ROWS_IN_FLIGHT", in_flight)
     source.write_text("\n".join(row(str(i), f"{'wxyz'[i % 4] * 300} {i}") for i in range(40)))
-    with corral.Engine(threads=1, kv_tokens=512, cache_ram=0, cache_disk=0) as engine:
+    with corral.Engine(threads=1, kv_tokens=kv_tokens, cache_ram=0, cache_disk=0) as engine:
         corral.run_batch(engine, source, target, model=dense, progress=False)
     usages = [one["response"]["body"]["usage"] for one in results(target)]
     assert sum(usage["prompt_tokens_details"]["cached_tokens"] < 300 for usage in usages) == 4

@@ -7,6 +7,7 @@ import pytest
 
 from corral.backends.choice import loader_for
 from corral.catalog import Catalog
+from corral.catalog.metadata import metadata_of
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.loading import Loading, Reference
 from corral.core.settings import Settings
@@ -24,6 +25,13 @@ def test_a_folder_that_cannot_be_converted_goes_to_transformers(catalog, gptj):
     assert (info.name, info.backend, info.kind, info.problem) == ("gptj", "transformers", "chat", None)
     assert (info.architecture, info.quantization, info.trained_context) == ("gptj", "float32", 256)
     assert catalog.find("gptj").path == catalog.resolve(str(gptj)).path == gptj / "config.json"
+
+
+def test_of_several_chat_templates_the_default_one_is_shown(catalog, gptj):
+    (gptj / "chat_template.jinja").unlink()
+    named = [{"name": "rag", "template": "{{ documents }}"}, {"name": "default", "template": "{{ 1 }}"}]
+    edit_json(gptj / "tokenizer_config.json", chat_template=named)
+    assert metadata_of(catalog.describe("gptj"))["tokenizer.chat_template"] == "{{ 1 }}"
 
 
 def test_one_that_can_stays_as_it_is_only_if_asked(catalog, home, checkpoint):

@@ -1,8 +1,17 @@
+from unittest.mock import patch
+
 import pytest
 from transformers import AutoTokenizer
 
 import corral
-from corral.chat.template import source_of
+from corral.chat.images.sight import Sight
+from corral.chat.prompts import Prompter
+from corral.chat.template import ChatTemplate, source_of
+from corral.core.loading import Loading
+from corral.core.options import Options
+from corral.core.requests import Chat
+from corral.core.settings import Settings
+from corral.llama.model import Model
 from tests import tiny
 
 
@@ -86,6 +95,24 @@ def test_a_message_is_never_run_as_a_template(engine, dense):
 def test_template_faults_are_named(templated, template, error, message):
     with pytest.raises(error, match=message):
         templated(template)(user("a"))
+
+
+@pytest.mark.parametrize(("roles", "renders"), [("user assistant user", 2), ("user assistant", 3)])
+def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_models, roles, renders):
+    model = Model(tiny_models["recurrent"])
+    loading = Loading([model.path], "chat", None, model.path.parent, Settings())
+    prompter = Prompter(model, loading.settings, Sight(model, loading))
+    chat = Chat([{"role": role, "content": "red"} for role in roles.split()])
+    prompter.prompt(chat, Options())  # The first one also tries the template out.
+    with patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
+        prompt = prompter.prompt(chat, Options())
+    opening = "<|im_start|>assistant\n"
+    after_user = "" if roles.endswith("user") else f"{opening}red<|im_end|>\n"
+    rests = [
+        b"".join(map(model.vocab.piece, prompt.tokens[at:])) for at in (prompt.history_length, prompt.anchor)
+    ]
+    assert rests == [opening.encode(), (after_user + opening).encode()]
+    assert render.call_count == renders
 
 
 def test_a_template_file_is_read_as_it_was_saved_unless_it_is_empty(tmp_path):

@@ -110,7 +110,7 @@ def test_a_templates_own_calls_parse_back_however_they_are_cut(fittings, render,
         calls = CALLS[: 1 if fitting.form.between is None or "llm-jp" in name else 2]
         given = [call(f"{i}", tool, json.dumps(arguments)) for i, (tool, arguments) in enumerate(calls)]
         messages = [{"role": "user", "content": "§"}, {"role": "assistant", "tool_calls": given}]
-        turn = render(fitting, messages).history(to_last_user=False).rpartition("§")[2]
+        turn = render(fitting, messages).history(len(messages)).rpartition("§")[2]
         form, last = fitting.form, fitting.form.closing or "}"
         text = turn[turn.find(form.tag or form.first_word) : turn.rfind(last) + len(last)]
         text = atoms(text + "\n" * (f"{text}\n" in turn), spelling_vocab)

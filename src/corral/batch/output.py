@@ -18,11 +18,8 @@ _OPENING = '{"id": "batch_req_'
 
 
 def line_of(row_id: str, custom_id: Any, outcome: dict[str, Any]) -> bytes:
-    # ASCII, so that no reader splits a line at U+2028.
-    return (
-        json.dumps({"id": row_id, "custom_id": custom_id, "response": None, "error": None} | outcome).encode()
-        + b"\n"
-    )
+    row = {"id": row_id, "custom_id": custom_id, "response": None, "error": None} | outcome
+    return json.dumps(row).encode() + b"\n"  # ASCII, so that no reader splits a line at U+2028.
 
 
 @contextmanager
@@ -78,16 +75,16 @@ def _keep_answers(path: Path, mark_done: Callable[[str], bool]) -> None:
 
 def _answered(line: str) -> str | None:
     """The row's id if it succeeded; None if it failed, or is blank, or is the torn end that a kill left."""
+    if not line.strip():
+        return None
     try:
-        row = json.loads(line) if line.strip() else None
+        row = json.loads(line)
     except ValueError:
         torn = line.rstrip("\0")  # A power cut can leave zeros.
         if not line.endswith("\n") and torn.startswith(_OPENING[: len(torn)]):
             return None
         raise ValueError("is not JSON") from None
     match row:
-        case None if not line.strip():
-            return None
         case {"id": str(row_id), "response": response} if row_id.startswith(ID_PREFIX):
             return row_id if isinstance(response, dict) and response.get("status_code") == 200 else None
     raise ValueError("was not written by this version of `corral batch`")

@@ -18,10 +18,10 @@ _KEY_CHARACTERS, _KEY_PIECES = 64, 256
 class Row:
     id: str
     """Made from what the row asks, so it is the same in every run and wherever the line moves."""
-    custom_id: Any = None
-    url: str = ""
-    body: bytes = b""
-    fault: str | None = None
+    custom_id: Any
+    url: str
+    body: bytes
+    fault: str | None
 
 
 class Rows:
@@ -40,28 +40,25 @@ class Rows:
                 self.count += 1
 
     def _add(self, line: int, text: str) -> None:
-        custom_id = None
+        claim = "null"
         try:
             row = _parse(text)
-            custom_id = row["custom_id"] if type(row.get("custom_id")) in (str, int) else None
-            if custom_id is None:
+            if type(row.get("custom_id")) not in (str, int):
                 raise ValueError("it needs a custom_id")
+            claim = json.dumps(row["custom_id"])
             url, body = _check(row)
-            if twin := self._db.execute(
-                "SELECT line FROM rows WHERE claim = ?", [json.dumps(custom_id)]
-            ).fetchone():
+            if twin := self._db.execute("SELECT line FROM rows WHERE claim = ?", [claim]).fetchone():
                 raise ValueError(f"its custom_id is also that of line {twin[0]}")
         except ValueError as error:
-            values = [line, f"{ID_PREFIX}line_{line}", json.dumps(custom_id), f"Line {line}: {error}."]
+            values = [line, f"{ID_PREFIX}line_{line}", claim, f"Line {line}: {error}."]
             self._db.execute("INSERT INTO rows (line, id, custom_id, fault) VALUES (?, ?, ?, ?)", values)
             return
         body = body | {"model": self._model} if self._model else body
-        packed, claim = json.dumps(body), json.dumps(custom_id)
         asked = f"{claim}\n{url}\n{json.dumps(body, sort_keys=True)}"
         digest = hashlib.sha256(asked.encode()).hexdigest()[:32]
         self._db.execute(
             "INSERT INTO rows (line, id, claim, custom_id, key, url, body) VALUES (?, ?, ?, ?, ?, ?, ?)",
-            [line, ID_PREFIX + digest, claim, claim, _sort_key(body), url, packed.encode()],
+            [line, ID_PREFIX + digest, claim, claim, _sort_key(body), url, json.dumps(body).encode()],
         )
 
     def mark_done(self, row_id: str) -> bool:

@@ -137,9 +137,8 @@ class _Answerer:
             raise type(missing)(*missing.args)
         call = translate(body.model, body)
         request = call.request
-        request = (
-            msgspec.structs.replace(request, lasting=False) if isinstance(request, Generate) else request
-        )
+        if isinstance(request, Generate):
+            request = msgspec.structs.replace(request, lasting=False)
         events = []
         try:
             for event in self._engine.events(body.model, request, keep_alive=body.keep_alive):

@@ -12,7 +12,7 @@ from corral.catalog import folders, names
 from corral.catalog.candidate import Candidate
 from corral.catalog.created import Created
 from corral.catalog.fetching.store import Store
-from corral.catalog.filenames import choose_label
+from corral.catalog.filenames import choose_label, only_label
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.origin import Origin, repository_origin
 from corral.catalog.progress import Progress
@@ -101,8 +101,7 @@ class Catalog:
             size_bytes = created.source.stat().st_size
             created.source.unlink(missing_ok=True)
             return size_bytes
-        stored = [entry.candidate() for entry in self._store.entries()]
-        if model := names.named(name, stored):
+        if model := names.named(name, self._store.candidates()):
             return self._store.remove(model.origin or Origin(model.name), model)
         place = self._locate(name)
         if isinstance(place, Candidate):
@@ -169,17 +168,14 @@ class Catalog:
         """`label` chooses among the models in a folder or in a model file."""
         if not is_model_file(path):
             return folders.locate(path, label)
-        models = {
-            model.name: model for model in reversed(read_model_file(path, self._models_dirs, self._external))
-        }
-        return models[
-            choose_label(str(path), models, label, next(iter(models)) if len(models) == 1 else None)
-        ]
+        described = read_model_file(path, self._models_dirs, self._external)
+        models = {model.name: model for model in reversed(described)}
+        return models[choose_label(str(path), models, label, only_label(models))]
 
     def _candidates(self) -> Sequence[Candidate]:
         """Everything that `list` shows, in the order of their right to a name."""
         found = scan(self._models_dirs, self._external)
-        stored = [entry.candidate() for entry in self._store.entries()]
+        stored = self._store.candidates()
         converted = {candidate.origin.folder for candidate in stored if candidate.origin}
         borrowed = [
             model for model in found.borrowed if not any(own.answers_to(model.name) for own in stored)

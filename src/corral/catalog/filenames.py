@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 from typing import TypeVar
 
@@ -90,10 +90,12 @@ def label_models(models: Iterable[P]) -> dict[str, P]:
     }
 
 
-def default_label(models: Mapping[str, PurePath]) -> str | None:
-    if len(models) == 1:
-        return next(iter(models))
-    return next((quant for quant in _PREFERRED_QUANTS if quant in models), None)
+def only_label(labels: Collection[str]) -> str | None:
+    return next(iter(labels)) if len(labels) == 1 else None
+
+
+def default_label(labels: Collection[str]) -> str | None:
+    return only_label(labels) or next((quant for quant in _PREFERRED_QUANTS if quant in labels), None)
 
 
 def choose_label(source: str, labels: Iterable[str], asked: str | None, default: str | None) -> str:

@@ -13,6 +13,7 @@ from corral.catalog.filenames import (
     gguf_models,
     label_models,
     model_stem,
+    only_label,
     split_parts,
 )
 from corral.catalog.formats import localai_prompts
@@ -41,15 +42,14 @@ def locate(path: Path, quant: str | None) -> Candidate | Origin:
         return checkpoint_candidate(path, f"{path.name}:{SAFETENSORS}")
     models = label_models(file.relative_to(path) for file in gguf_files(path))
     if not models and has_safetensors(path):
-        return (
-            checkpoint_candidate(path) if not quant and needs_transformers(path) else Origin(str(path), quant)
-        )
+        runs_as_it_is = not quant and _needs_transformers(path)
+        return checkpoint_candidate(path) if runs_as_it_is else Origin(str(path), quant)
     if not models:
         raise ModelNotFoundError(
             f"{path} holds no GGUF or safetensors files; use a GGUF version of the model."
         )
     # Several files in a folder may well be different models, so none of them is a default.
-    only = next(iter(models)) if len(models) == 1 else None
+    only = only_label(models)
     label = choose_label(str(path), models, quant, only)
     return Candidate(
         path.name if only else f"{path.name}:{label}", path / models[label], configure=read_beside
@@ -74,18 +74,18 @@ def checkpoint_candidate(folder: Path, name: str = "") -> Candidate:
     return Candidate(name or folder.name, folder / CONFIG)
 
 
-def needs_transformers(folder: Path) -> bool:
+def _needs_transformers(folder: Path) -> bool:
     from corral.catalog.convert import Checkpoint
     from corral.catalog.weights import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
 
-    return checkpoints.needs_transformers(Checkpoint(folder, str(folder)))
+    return checkpoints.needs_transformers(Checkpoint.at(folder))
 
 
-def unconverted_candidate(folder: Path) -> Candidate:
-    if needs_transformers(folder):
-        return checkpoint_candidate(folder)
-    problem = f"{folder} has not been converted to GGUF yet; run `corral pull {folder}`."
-    return Candidate(folder.name, folder, problem=problem, origin=Origin(str(folder)))
+def unconverted_candidate(folder: Path, origin: Origin) -> Candidate:
+    if _needs_transformers(folder):
+        return checkpoint_candidate(folder, origin.name)
+    problem = f"{origin.source} has not been converted to GGUF yet; run `corral pull {origin.source}`."
+    return Candidate(origin.name, folder, problem=problem, origin=origin)
 
 
 def gguf_files(folder: Path) -> list[Path]:

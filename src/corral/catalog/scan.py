@@ -10,6 +10,7 @@ from corral.catalog import folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import gguf_models
 from corral.catalog.formats import hub_cache, kobold, localai, ollama
+from corral.catalog.origin import Origin
 
 _MAX_DEPTH = 8
 
@@ -56,7 +57,7 @@ def _scan_folder(root: Path, models_dirs: Sequence[Path], external: Collection[s
         )
         files += ((max(depth, 1), path) for path in gguf_models(_ending(folder, names, (".gguf",))))
         if depth == 1 and _ending(folder, names, (".safetensors",)) and not folders.gguf_files(folder):
-            found.unconverted.append(folders.unconverted_candidate(folder))
+            found.unconverted.append(folders.unconverted_candidate(folder, Origin(str(folder))))
     found.files += (folders.file_candidate(path, root) for _, path in sorted(files))
 
 

@@ -46,13 +46,12 @@ class Chats:
         self._vocab, self._settings, self._controls = model.vocab, settings, controls
         self._checkpointed = model.is_recurrent or model.sliding_window > 0
         self._sight = sight
-        if self._settings.tool_format:
-            formats.named(self._settings.tool_format)
-        given = self._settings.chat_template
+        if settings.tool_format:
+            formats.named(settings.tool_format)
+        given = settings.chat_template
         self.source = source_of(given) if given else model.template()
         self._source_for_tools = (not given and model.template("tool_use")) or self.source
         self._fitting = lru_cache(maxsize=16)(self._fit)
-        self.possible = bool(self.source)
 
     def _fit(self, source: str | None) -> Fitting:
         if not source:
@@ -94,10 +93,11 @@ class Chats:
         encode = partial(self._encode, mark=conversation.mark, seen=seen, earlier=chat.earlier)
         tokens, images = encode(conversation.opening + conversation.prefill)
 
-        def shared_with_history(*, to_last_user: bool) -> int:
+        @cache  # As a rule the last message is the user's.
+        def end_of(message_count: int) -> int:
             if not self._checkpointed:
                 return 0
-            history = encode(conversation.history(to_last_user=to_last_user))[0]
+            history = encode(conversation.history(message_count))[0]
             length = shared_length(as_tokens(history), as_tokens(tokens))
             return length if length < len(tokens) else 0  # Some templates always open the reply.
 
@@ -105,8 +105,8 @@ class Chats:
             tokens,
             self._readers(chat, options, fitting, conversation),
             images,
-            history_length=shared_with_history(to_last_user=False),
-            anchor=shared_with_history(to_last_user=True),
+            history_length=end_of(conversation.message_count),
+            anchor=end_of(conversation.count_to_last_user),
             shorter=[
                 *(partial(self._from_token, at, chat, options, look) for at in self._cuts(chat.earlier)),
                 *(partial(self._from_turn, at, chat, options, look) for at in _turn_starts(chat)[1:]),

@@ -8,6 +8,7 @@ from corral.chat import history, thinking
 from corral.chat.controls import ControlText
 from corral.chat.fitting import Fitting
 from corral.chat.thinking import Phase, Thinking
+from corral.core.chat_options import Tool
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Message
 
@@ -23,32 +24,25 @@ class Conversation:
         last = messages[-1]
         continued = options.continue_final_message and len(messages) > 1 and last["role"] == "assistant"
         started = messages.pop() if continued and "tool_calls" not in last else {}
-        tools = [
-            {
-                "type": "function",
-                "function": tool.model_dump() | {"parameters": _with_usual_keys(tool.parameters)},
-            }
-            for tool in options.tools * lists_tools
-        ]
+        tools = [_declared(tool) for tool in options.tools] if lists_tools else []
         variables = thinking.switches(options) | options.chat_template_kwargs
         self.mark = controls.mark_for([messages, tools, variables, started])
         messages = history.regular([self._as_text(message, controls) for message in messages], fitting.form)
         self._messages, self._tools, self._variables, started = controls.marked(
             [messages, tools, variables, started], self.mark
         )
+        self.message_count = len(messages)
+        users = (count for count, message in enumerate(messages, 1) if message["role"] == "user")
+        self.count_to_last_user = max(users, default=0)
         self.opening = self._render(self._messages, opens_reply=True)
         """All that the template wrote."""
         self.prefill = self._prefill(started.get("reasoning_content", ""), started.get("content", ""))
         if any(image not in self.opening for image in self.images):
             raise InvalidRequestError("The prompt has no place for an image. Put it in a user's message.")
 
-    def history(self, *, to_last_user: bool) -> str:
-        """Without the opening of the reply. Empty if the template will not write that."""
-        messages = self._messages
-        if to_last_user:
-            messages = messages[
-                : max((at + 1 for at, one in enumerate(messages) if one["role"] == "user"), default=0)
-            ]
+    def history(self, message_count: int) -> str:
+        """The first messages, without the opening of a reply. Empty if the template will not write that."""
+        messages = self._messages[:message_count]
         try:
             return self._render(messages, opens_reply=False) if messages else ""
         except InvalidRequestError:
@@ -97,11 +91,12 @@ class Conversation:
         kind, tags = self._fitting.thinking, self._fitting.tags if message["role"] == "tool" else ()
         if kind and message["role"] == "assistant" and kind.opening not in message["content"]:
             tags = (kind.closing,)
-        return (
-            message | {"content": controls.marked(message["content"], self.mark, tags)} if tags else message
-        )
+        if not tags:
+            return message
+        return message | {"content": controls.marked(message["content"], self.mark, tags)}
 
 
-def _with_usual_keys(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Templates take these for granted."""
-    return {"type": "object", "properties": {}} | parameters
+def _declared(tool: Tool) -> dict[str, Any]:
+    """Templates take a type and properties for granted."""
+    parameters = {"type": "object", "properties": {}} | tool.parameters
+    return {"type": "function", "function": tool.model_dump() | {"parameters": parameters}}

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -74,17 +75,12 @@ class Fitting:
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if tools and self._lists_tools:
-            try:
-                return self._render(
-                    messages,
-                    self._mends,
-                    variables | {"tools": tools if self._lists_schemas else [*map(spelled_out, tools)]},
-                )
-            except InvalidRequestError:
-                pass  # Many templates trip over a schema that their authors did not foresee.
-        return self._render(
-            self._with_listing(messages, tools) if tools else messages, self._mends, variables
-        )
+            listed = tools if self._lists_schemas else [*map(spelled_out, tools)]
+            # Many templates trip over a schema that their authors did not foresee.
+            with suppress(InvalidRequestError):
+                return self._render(messages, self._mends, variables | {"tools": listed})
+        messages = self._with_listing(messages, tools) if tools else messages
+        return self._render(messages, self._mends, variables)
 
     def _render(self, messages: list[Message], chosen: Sequence[Mend], variables: dict[str, Any]) -> str:
         for mend in (*chosen, *self._spelling):
@@ -93,12 +89,8 @@ class Fitting:
 
     def _with_listing(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
         start = int(messages[0]["role"] == "system")
-        return (
-            mends.one_system_turn(
-                [*messages[:start], {"role": "system", "content": listing(tools, self.form)}]
-            )
-            + messages[start:]
-        )
+        listed = {"role": "system", "content": listing(tools, self.form)}
+        return mends.one_system_turn([*messages[:start], listed]) + messages[start:]
 
     def _try(self, messages: list[Message], chosen: Sequence[Mend] = ()) -> str:
         try:

@@ -45,10 +45,8 @@ def calls_as_text(form: Format, messages: list[Message]) -> list[Message]:
             )
             continue
         for message in map(dict, run):
-            if calls := [
-                (call["function"]["name"], call["function"]["arguments"])
-                for call in message.pop("tool_calls", ())
-            ]:
+            functions = [call["function"] for call in message.pop("tool_calls", ())]
+            if calls := [(function["name"], function["arguments"]) for function in functions]:
                 message["content"] = "\n".join(filter(None, [message["content"], form.write(calls)]))
             written.append(message)
     return written
@@ -96,12 +94,10 @@ def remarks_as_reasoning(messages: list[Message]) -> list[Message]:
 def remarks_as_turns(messages: list[Message]) -> list[Message]:
     turns = []
     for message in messages:
-        remarked = _has_remark(message)
-        turns += (
-            [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
-            if remarked
-            else [message]
-        )
+        if _has_remark(message):
+            turns += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+        else:
+            turns.append(message)
     return turns
 
 
@@ -132,12 +128,9 @@ def alternate(messages: list[Message]) -> list[Message]:
 
 def user_first(messages: list[Message]) -> list[Message]:
     start = int(messages[0]["role"] == "system")
-    opening = [
-        {"role": "user", "content": ""}
-        for first in messages[start : start + 1]
-        if first["role"] == "assistant"
-    ]
-    return messages[:start] + opening + messages[start:]
+    if start < len(messages) and messages[start]["role"] == "assistant":
+        return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+    return messages
 
 
 def empty_reasoning(messages: list[Message]) -> list[Message]:

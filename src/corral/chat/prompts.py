@@ -22,8 +22,8 @@ class Prompter:
         self._model, self._vocab = model, model.vocab
         self._controls = ControlText(model.vocab)
         self._sight = sight
-        self._chats = Chats(model, settings, self._controls, self._sight)
-        self.chats, self.sees = self._chats.possible, self._sight.sees
+        self._chats = Chats(model, settings, self._controls, sight)
+        self.chats, self.sees = bool(self._chats.source), sight.sees
         self.chat_template, self.text = self._chats.source or "", self._chats.text
         source = settings.completion_template
         self._completion = ChatTemplate(source_of(source)) if source else None

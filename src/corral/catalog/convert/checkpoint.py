@@ -46,11 +46,24 @@ class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Templates(msgspec.Struct):
+    chat_template: str | dict[str, str] | list[_NamedTemplate] = []
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     source: str
     """What errors call the folder: its path, or the repository that it came from."""
+
+    @classmethod
+    def at(cls, folder: Path) -> "Checkpoint":
+        return cls(folder, str(folder))
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -81,6 +94,18 @@ class Checkpoint:
         """An optional file of settings, without those that are null."""
         values = self.read(name, dict[str, Any]) if self.has(name) else {}
         return {key: value for key, value in values.items() if value is not None}
+
+    def chat_templates(self) -> dict[str, str]:
+        """By their names. The usual one is "default"."""
+        if self.has("chat_template.jinja"):
+            others = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
+            named = {path.stem: self.text(f"{path.parent.name}/{path.name}") for path in others}
+            return {"default": self.text("chat_template.jinja")} | named
+        file = "tokenizer_config.json"
+        declared = self.parse(file, self.settings(file), _Templates).chat_template
+        if isinstance(declared, list):
+            return {entry.name: entry.template for entry in declared}
+        return {"default": declared} if isinstance(declared, str) else declared
 
     def weight_files(self) -> list[str]:
         if self.has("model.safetensors") or not self.has(_SHARD_INDEX):

@@ -27,15 +27,6 @@ class _Ids(msgspec.Struct):
         return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
 
 
-class _NamedTemplate(msgspec.Struct):
-    name: str
-    template: str
-
-
-class _Templates(msgspec.Struct):
-    chat_template: str | list[_NamedTemplate] = []
-
-
 def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> Metadata:
     """`size` is the number of rows in the model's embedding, which may be padded beyond its tokenizer."""
     tokenizer = read_tokenizer(checkpoint)
@@ -62,7 +53,7 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> Metadata:
         # WordPiece ends each text with the separator, which llama.cpp adds by itself.
         "tokenizer.ggml.add_eos_token": last is not None and not is_wordpiece(tokenizer),
         **{f"tokenizer.ggml.{_ROLES.get(role, role)}_token_id": id for role, id in roles.items()},
-        **_chat_templates(checkpoint, tokenizer),
+        **_chat_templates(checkpoint.chat_templates()),
     }
 
 
@@ -118,15 +109,6 @@ def _tokens(tokenizer: Tokenizer) -> dict[int, tuple[str, TokenType]]:
     return {id: entry(id, text) for id, text in texts.items()}
 
 
-def _chat_templates(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Metadata:
-    declared = checkpoint.parse("tokenizer_config.json", tokenizer.settings, _Templates).chat_template
-    if checkpoint.has("chat_template.jinja"):
-        templates = {"default": checkpoint.text("chat_template.jinja")}
-        for path in sorted(checkpoint.folder.glob("additional_chat_templates/*.jinja")):
-            templates[path.stem] = checkpoint.text(f"{path.parent.name}/{path.name}")
-    elif isinstance(declared, str):
-        templates = {"default": declared}
-    else:
-        templates = {entry.name: entry.template for entry in declared}
+def _chat_templates(templates: dict[str, str]) -> Metadata:
     key = "tokenizer.chat_template"
     return {key if name == "default" else f"{key}.{name}": text for name, text in templates.items() if text}

@@ -1,6 +1,7 @@
 """Brings a model into the store: downloads it, converts it, or both."""
 
 import hashlib
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from corral.catalog import folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.convert import Checkpoint, Conversion, is_settings_file
 from corral.catalog.fetching.hub import Repository
-from corral.catalog.fetching.store import Manifest, Store
+from corral.catalog.fetching.store import MANIFEST, Manifest, Store
 from corral.catalog.filenames import (
     children,
     choose_label,
@@ -29,6 +30,8 @@ from corral.catalog.weights.summary import read_model
 from corral.core.errors import ModelError
 from corral.core.settings.backends import CONFIG, SAFETENSORS
 
+_SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+
 
 def pull(store: Store, origin: Origin, progress: Progress) -> Candidate:
     with store.workspace(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
@@ -44,13 +47,9 @@ class _Pull:
     workspace: Path
 
     def run(self) -> Candidate:
-        if folder := self.origin.folder:
-            revision = folders.fingerprint(folder)
-            return self._convert(Conversion(Checkpoint(folder, str(folder)), self.origin.quant), revision)
-        if snapshot := self.origin.snapshot:
-            return self._convert(
-                Conversion(Checkpoint(snapshot, str(snapshot)), self.origin.quant), snapshot.name
-            )
+        if folder := self.origin.folder or self.origin.snapshot:
+            revision = folders.fingerprint(folder) if self.origin.folder else folder.name
+            return self._convert(Conversion(Checkpoint.at(folder), self.origin.quant), revision)
         repository = Repository(self.origin.source)
         if self.origin.quant != SAFETENSORS and (models := gguf_models(repository.files)):
             return self._download_gguf(repository, label_models(models))
@@ -84,11 +83,12 @@ class _Pull:
             repository.download(settings, checkpoint.folder, lambda _done, _total: None)
             is_default = checkpoints.needs_transformers(checkpoint)
             if self.origin.quant == SAFETENSORS or (is_default and not self.origin.quant):
-                return self._download_checkpoint(repository, checkpoint, is_default)
-            conversion = Conversion(checkpoint, self.origin.quant)
-            weights = [PurePosixPath(name) for name in checkpoint.weight_files()]
-            repository.download(weights, checkpoint.folder, self._reporter("downloading"))
-            model = self._convert(conversion, repository.commit)
+                model = self._download_checkpoint(repository, checkpoint, is_default)
+            else:
+                conversion = Conversion(checkpoint, self.origin.quant)
+                weights = [PurePosixPath(name) for name in checkpoint.weight_files()]
+                repository.download(weights, checkpoint.folder, self._reporter("downloading"))
+                model = self._convert(conversion, repository.commit)
         except ModelError:
             # Trying again cannot help, so there is nothing to resume.
             shutil.rmtree(checkpoint.folder, ignore_errors=True)
@@ -100,14 +100,12 @@ class _Pull:
         self, repository: Repository, checkpoint: Checkpoint, is_default: bool
     ) -> Candidate:
         checkpoints.kind_of(checkpoint)  # Refuse before the weights come.
-        small = [path for path in repository.files if checkpoints.is_small_file(path) and str(path) != CONFIG]
+        small = [path for path in repository.files if _is_small_file(path) and str(path) != CONFIG]
         weights = safetensors_among(path for path in repository.files if len(path.parts) == 1)
         names = [PurePosixPath(CONFIG), *small, *weights]
         files = repository.download(names, checkpoint.folder, self._reporter("downloading"))
         checkpoints.summarize(files[0])
-        model = self._publish(files, SAFETENSORS, SAFETENSORS if is_default else None, repository.commit)
-        shutil.rmtree(checkpoint.folder)
-        return model
+        return self._publish(files, SAFETENSORS, SAFETENSORS if is_default else None, repository.commit)
 
     def _convert(self, conversion: Conversion, revision: str) -> Candidate:
         path = self.workspace / "model.gguf"
@@ -138,3 +136,9 @@ class _Pull:
 
     def _reporter(self, action: Literal["downloading", "converting"]) -> Callable[[int, int], None]:
         return lambda done, total: self.progress(Step(self.origin.name, action, done, total))
+
+
+def _is_small_file(path: PurePosixPath) -> bool:
+    """Whether transformers may read this file of a repository, other than for weights."""
+    in_reach = len(path.parts) == 1 or re.fullmatch(r"\w*Pooling|additional_chat_templates", path.parts[0])
+    return bool(in_reach) and path.suffix in _SMALL_SUFFIXES and path.name != MANIFEST

@@ -27,7 +27,7 @@ from corral.catalog.origin import Origin
 from corral.core.errors import DownloadError
 
 FORMAT = 1
-_MANIFEST = "corral.json"
+MANIFEST = "corral.json"
 
 
 class _Versioned(msgspec.Struct, kw_only=True):
@@ -61,7 +61,7 @@ class Manifest(_Versioned, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Entry:
+class _Entry:
     folder: Path
     manifest: Manifest | None
     problem: str | None = None
@@ -69,7 +69,7 @@ class Entry:
 
     def candidate(self) -> Candidate:
         if self.manifest is None:
-            return Candidate(self.folder.name, self.folder / _MANIFEST, stored=True, problem=self.problem)
+            return Candidate(self.folder.name, self.folder / MANIFEST, stored=True, problem=self.problem)
         origin, path = self.manifest.origin, self.folder / self.manifest.file
         stale = f"{origin.source} has changed since it was converted; run `corral pull {origin.name}`."
         return Candidate(
@@ -86,18 +86,14 @@ class Store:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def entries(self) -> list[Entry]:
-        entries = (_read_entry(folder) for folder in children(self._root / "models"))
-        return [entry for entry in entries if entry]
+    def candidates(self) -> list[Candidate]:
+        return [entry.candidate() for entry in self._entries()]
 
     def lookup(self, origin: Origin, *, stale: bool = False) -> Candidate | None:
         """`stale` also accepts a conversion of a folder that has changed since."""
-        for entry in self.entries():
-            if (
-                entry.manifest
-                and entry.manifest.satisfies(origin)
-                and (stale or not entry.manifest.is_stale())
-            ):
+        for entry in self._entries():
+            manifest = entry.manifest
+            if manifest and manifest.satisfies(origin) and (stale or not manifest.is_stale()):
                 return entry.candidate()
         return None
 
@@ -130,7 +126,7 @@ class Store:
     def publish(self, manifest: Manifest, files: Sequence[Path]) -> Candidate:
         """Moves finished files out of a workspace, in place of any model of the same source and quant."""
         origin = Origin(manifest.source, manifest.quant)
-        for entry in self.entries():
+        for entry in self._entries():
             if entry.manifest and entry.manifest.satisfies(origin):
                 shutil.rmtree(entry.folder.rename(self._partial(origin) / entry.folder.name))
             elif entry.manifest and entry.manifest.satisfies(Origin(origin.source)):
@@ -139,8 +135,8 @@ class Store:
 
         staged = self._partial(origin) / f"{_slug(origin.name)}-{uuid.uuid4().hex[:8]}"
         staged.mkdir()
-        (staged / _MANIFEST).write_text(json.dumps(msgspec.to_builtins(manifest), indent=2) + "\n")
-        for path in (*files, staged / _MANIFEST):
+        (staged / MANIFEST).write_text(json.dumps(msgspec.to_builtins(manifest), indent=2) + "\n")
+        for path in (*files, staged / MANIFEST):
             _sync(path)
         for path in files:
             # A checkpoint has folders of its own.
@@ -148,7 +144,7 @@ class Store:
             (staged / inner).parent.mkdir(exist_ok=True)
             path.rename(staged / inner)
         (self._root / "models").mkdir(exist_ok=True)
-        return Entry(staged.rename(self._root / "models" / staged.name), manifest).candidate()
+        return _Entry(staged.rename(self._root / "models" / staged.name), manifest).candidate()
 
     def has_unfinished(self, origin: Origin) -> bool:
         return self._partial(origin).exists()
@@ -163,24 +159,27 @@ class Store:
             shutil.rmtree(partial)
         return freed_bytes
 
+    def _entries(self) -> list[_Entry]:
+        return [entry for folder in children(self._root / "models") if (entry := _read_entry(folder))]
+
     def _partial(self, origin: Origin) -> Path:
         digest = hashlib.sha256(os.fsencode(origin.identity)).hexdigest()[:16]
         return self._root / "partial" / f"{_slug(origin.identity)}-{digest}"
 
 
-def _read_entry(folder: Path) -> Entry | None:
-    path = folder / _MANIFEST
+def _read_entry(folder: Path) -> _Entry | None:
+    path = folder / MANIFEST
     try:
         values = json.loads(path.read_bytes())
         if (version := msgspec.convert(values, _Versioned).format) > FORMAT:
-            return Entry(
+            return _Entry(
                 folder, None, f"{path} has the format {version}, which needs a newer Corral; upgrade."
             )
-        return Entry(folder, msgspec.convert(values, Manifest))
+        return _Entry(folder, msgspec.convert(values, Manifest))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, msgspec.ValidationError) as error:
-        return Entry(folder, None, f"{path} is damaged ({error}); run `corral rm {folder.name}`.")
+        return _Entry(folder, None, f"{path} is damaged ({error}); run `corral rm {folder.name}`.")
 
 
 def _slug(name: str) -> str:

@@ -28,13 +28,8 @@ def models(folder: Path) -> Iterator[Candidate]:
         names = [repository] * (label == default_label(labels)) + [f"{repository}:{label}"]
         model = folders.file_candidate(files[file])
         yield replace(model, name=names[0], aliases=tuple(names[1:]), ignores_case=True)
-    if files or not (snapshot := next(filter(folders.has_safetensors, snapshots), None)):
-        return
-    if folders.needs_transformers(snapshot):
-        yield folders.checkpoint_candidate(snapshot, repository)
-    else:
-        problem = f"{repository} has not been converted to GGUF yet; run `corral pull {repository}`."
-        yield Candidate(repository, snapshot, problem=problem, origin=Origin(repository, snapshot=snapshot))
+    if not files and (snapshot := next(filter(folders.has_safetensors, snapshots), None)):
+        yield folders.unconverted_candidate(snapshot, Origin(repository, snapshot=snapshot))
 
 
 def _snapshots(folder: Path) -> list[Path]:

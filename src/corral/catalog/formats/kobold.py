@@ -106,9 +106,8 @@ def _memory(keys: _Keys, config: Config) -> None:
     if flash:
         config.set("flash_attention", flash)
     if (quant := keys.pop("quantkv", None)) and quant.unquoted:
-        quant = quant.holding(
-            _CACHE_TYPES[quant.unquoted] if quant.unquoted in [*_CACHE_TYPES] else quant.value
-        )
+        if quant.unquoted in [*_CACHE_TYPES]:
+            quant = quant.holding(_CACHE_TYPES[quant.unquoted])
         config.set("cache_type_k", quant)
         if not flash or flash.switch():
             config.set("cache_type_v", quant)

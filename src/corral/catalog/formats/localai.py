@@ -111,11 +111,7 @@ def _uri(filename: str, downloads: Entry | None) -> str | None:
 def _read(entries: list[Entry], config: Config) -> None:
     for entry in entries:
         if entry.key == "options" and config.is_external:
-            options = (_option(item) if isinstance(item.content, dict) else item for item in entry.items())
-            texts = [
-                item.text() if item.key == entry.key else f"{item.key}:{item.text()}" for item in options
-            ]
-            config.set("backend_options", entry.holding(texts))
+            config.set("backend_options", entry.holding([*map(_as_written, entry.items())]))
         elif entry.key == "options":
             for option in entry.items():
                 _take(_option(option), config)
@@ -164,3 +160,11 @@ def _option(entry: Entry) -> Entry:
     if name == "cache_ram" and value.lstrip("-").isdecimal():
         return entry.named(name).holding(None if value.startswith("-") else f"{value}MiB")
     return entry.named(name).holding(value if colon else True)
+
+
+def _as_written(entry: Entry) -> str:
+    """An option for an external backend, which takes it apart itself."""
+    if not isinstance(entry.content, dict):
+        return entry.text()
+    option = _option(entry)
+    return f"{option.key}:{option.text()}"

@@ -57,12 +57,9 @@ def _merged(entries: Sequence[Entry]) -> dict[str, Entry]:
     for entry in reversed(entries):
         given |= entry.keys() if entry.key == "template" else {entry.key: entry}
         # This is the one key whose empty value means something.
-        if (
-            entry.key == "template"
-            and _SEPARATOR in entry.content
-            and entry.content[_SEPARATOR].content == ""
-        ):
-            given[_SEPARATOR] = entry.content[_SEPARATOR]
+        separator = entry.content.get(_SEPARATOR) if entry.key == "template" else None
+        if separator and separator.content == "":
+            given[_SEPARATOR] = separator
     return given
 
 

@@ -21,18 +21,10 @@ FOLDERS = {"manifests", "blobs"}
 
 _HOST, _NAMESPACE = "registry.ollama.ai", "library"
 _LAYER = "application/vnd.ollama.image."
-_KINDS = (
-    "model",
-    "projector",
-    "adapter",
-    "draft",
-    "template",
-    "prompt",
-    "system",
-    "params",
-    "messages",
+_KINDS = {
+    "config", "model", "projector", "adapter", "draft", "template", "prompt", "system", "params", "messages",
     "license",
-)
+}  # fmt: skip
 _DIGEST = re.compile("sha256[:-]([0-9a-fA-F]{64})")
 _REMEDY = "use a GGUF version of the model from Hugging Face: `corral pull owner/repo`"
 _UNSET = {"num_ctx": 0, "num_thread": 0, "num_batch": 0, "num_gpu": -1}
@@ -59,23 +51,15 @@ def _candidate(store: Path, manifest: Path) -> Candidate:
     name, *aliases = [f"{stem}:{tag}" for stem in stems] + stems * (tag.casefold() == "latest")
     try:
         layers = _layers(store, manifest)
+        if "model" not in layers and "tensor" in layers:
+            raise ModelError(f"Ollama's {name} is not in the GGUF format; {_REMEDY}.")
         if "model" not in layers:
-            what = (
-                "is not in the GGUF format"
-                if "tensor" in layers
-                else "has no weights here, as with a cloud model"
-            )
-            raise ModelError(f"Ollama's {name} {what}; {_REMEDY}.")
+            raise ModelError(f"Ollama's {name} has no weights here, as with a cloud model; {_REMEDY}.")
+        weights = Path(layers["model"][0].text())
+        found = Candidate(name, weights, source=manifest, configure=partial(_configure, name, layers))
     except ModelError as error:
-        return replace(broken(name, manifest, error), aliases=tuple(aliases), ignores_case=True)
-    return Candidate(
-        name,
-        Path(layers["model"][0].text()),
-        source=manifest,
-        aliases=tuple(aliases),
-        ignores_case=True,
-        configure=partial(_configure, name, layers),
-    )
+        found = broken(name, manifest, error)
+    return replace(found, aliases=tuple(aliases), ignores_case=True)
 
 
 def _layers(store: Path, manifest: Path) -> _Layers:
@@ -98,7 +82,7 @@ def _configure(name: str, layers: _Layers, config: Config) -> None:
             f"Ollama's {name} loads only in Ollama's patched llama.cpp (it has {evidence}); {_REMEDY}."
         )
     last = {kind: entries[-1] for kind, entries in layers.items()}
-    for kind in last.keys() - {*_KINDS, "config"}:
+    for kind in last.keys() - _KINDS:
         config.skip(last[kind], "it is a kind of layer that Corral does not know")
     if config.summary.lacks_llama3_splitting:
         config.set("overrides", last["model"].holding(["tokenizer.ggml.pre=str:llama-bpe"]))

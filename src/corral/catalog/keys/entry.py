@@ -73,10 +73,8 @@ class Entry:
 
     def switch(self) -> bool:
         value = self.unquoted
-        if (value := _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value) in (
-            True,
-            False,
-        ):
+        value = _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
+        if value in (True, False):
             return bool(value)
         raise self.fault(f"must be true or false, not {self.value!r:.60}")
 

@@ -99,9 +99,8 @@ class _Compiler:
         is_map = f"{subject} is mapping"
         sequence = f"range({subject}) if {subject} is integer else {subject}"
         self._tags(f"for item in ({subject} | dictsort(true) if {is_map} else {sequence})")
-        return self._hold(f"item[0] if {is_map} else loop.index0"), self._hold(
-            f"item[1] if {is_map} else item"
-        )
+        key = self._hold(f"item[0] if {is_map} else loop.index0")
+        return key, self._hold(f"item[1] if {is_map} else item")
 
     def _else(self, tokens: list[str]) -> None:
         block = self.blocks[-1]

@@ -49,7 +49,7 @@ _FIXED = {
 }
 
 
-def literal(text: str) -> str:
+def literal(text: str | dict[str, str] | list[dict[str, str]]) -> str:
     """The only way in which a file's text enters the Jinja, so that it can never be code."""
     return json.dumps(text, ensure_ascii=False)
 

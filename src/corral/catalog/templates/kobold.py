@@ -28,8 +28,7 @@ _CHAT = """\
 
 
 def chat(adapter: Mapping[str, str]) -> str:
-    marks = ", ".join(f"{literal(key)}: {literal(text)}" for key, text in {**_ALPACA, **adapter}.items())
-    return f"{{% set marks = {{{marks}}} %}}\n{_CHAT}"
+    return f"{{% set marks = {literal({**_ALPACA, **adapter})} %}}\n{_CHAT}"
 
 
 def stops(adapter: Mapping[str, str]) -> list[str]:

@@ -47,14 +47,13 @@ _COMPLETION = """\
 class Prompts:
     templates: dict[str, GoTemplate] = field(default_factory=dict)
     """By their keys under `template`."""
-    roles: Mapping[str, str] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
     separator: str = "\n"
     system: str = ""
 
     def chat(self) -> str:
         given = self._pick("chat_message", "chat", "function")
-        roles = ", ".join(f"{literal(name)}: {literal(text)}" for name, text in self.roles.items())
-        constants = f"{{% set roles, separator = {{{roles}}}, {literal(self.separator)} %}}\n"
+        constants = f"{{% set roles, separator = {literal(self.roles)}, {literal(self.separator)} %}}\n"
         constants += effort(any(template.mentions("ReasoningEffort") for template in given.values()))
         return self._macros({"chat": _UNCHANGED} | given) + constants + _CHAT
 

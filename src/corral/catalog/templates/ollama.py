@@ -64,8 +64,8 @@ def chat(template: GoTemplate) -> str:
 
 def opened_with(opening: Sequence[tuple[str, str]], jinja: str) -> str:
     """Puts these roles and texts at the start of every conversation, after its own system message."""
-    listed = ", ".join(f'{{"role": {literal(role)}, "content": {literal(text)}}}' for role, text in opening)
+    listed = literal([{"role": role, "content": text} for role, text in opening])
     return (
         '{% set opens = 1 if messages and messages[0].role == "system" else 0 %}'
-        f"{{% set messages = messages[:opens] + [{listed}] + messages[opens:] %}}{jinja}"
+        f"{{% set messages = messages[:opens] + {listed} + messages[opens:] %}}{jinja}"
     )

@@ -1,8 +1,7 @@
 """A transformers checkpoint that is run as it is, and not converted. Its config.json stands for it."""
 
 import math
-import re
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -18,7 +17,6 @@ from corral.core.facts import Kind
 from corral.core.settings.backends import CONFIG
 
 AUTOGPTQ = "quantize_config.json"
-_SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
 def needs_transformers(checkpoint: Checkpoint) -> bool:
@@ -32,14 +30,8 @@ def needs_transformers(checkpoint: Checkpoint) -> bool:
     return checkpoint.has(AUTOGPTQ)
 
 
-def is_small_file(path: PurePath) -> bool:
-    """Whether transformers may read this file of a repository, other than for weights."""
-    in_reach = len(path.parts) == 1 or re.fullmatch(r"\w*Pooling|additional_chat_templates", path.parts[0])
-    return bool(in_reach) and path.suffix in _SMALL_SUFFIXES and path.name != "corral.json"
-
-
 def summarize(path: Path) -> Summary:
-    checkpoint = Checkpoint(path.parent, str(path.parent))
+    checkpoint = Checkpoint.at(path.parent)
     config, kind = checkpoint.read(CONFIG, dict[str, Any]), kind_of(checkpoint)
     template = chat_template(path.parent)
     method, values = _quantization(checkpoint), sum(map(_count_values, _weights(path)))
@@ -56,20 +48,13 @@ def summarize(path: Path) -> Summary:
 
 
 def chat_template(folder: Path) -> str:
-    checkpoint = Checkpoint(folder, str(folder))
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.text("chat_template.jinja")
-    template = checkpoint.settings("tokenizer_config.json").get("chat_template", "")
-    match template:
-        case [{"template": first}, *_]:
-            return str(first)
-    return str(template)
+    return Checkpoint.at(folder).chat_templates().get("default", "")
 
 
 def pooling(folder: Path) -> str | None:
     """As its sentence-transformers files say."""
     try:
-        mode = read_pooling(Checkpoint(folder, str(folder)), "generate")
+        mode = read_pooling(Checkpoint.at(folder), "generate")
     except UnconvertibleError as error:
         cause = str(error).replace("llama.cpp", "Corral")
         raise ModelError(f"{folder} cannot embed here: {cause}; use an external backend.") from None
@@ -90,9 +75,8 @@ def _kind(checkpoint: Checkpoint) -> Kind | None:
         return None
     if name.endswith("ForSequenceClassification"):
         labels = config.get("id2label")
-        return (
-            "rerank" if (len(labels) if isinstance(labels, dict) else config.get("num_labels")) == 1 else None
-        )
+        count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
+        return "rerank" if count == 1 else None
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         return "embedding" if checkpoint.has("modules.json") else "completion"
     reads_text = "vocab_size" in config and name.endswith(("Model", "ForMaskedLM"))

@@ -91,8 +91,8 @@ class Format:
 
     @property
     def tag(self) -> str:
-        """The text that announces calls; empty if none does."""
-        return _tag(self.opening)
+        """The text that announces calls; empty if none does. The start of a list is one token with what follows it."""
+        return plain(self.opening).rstrip("[ \n")
 
     @property
     def after_tag(self) -> str:
@@ -117,20 +117,9 @@ class Format:
 
     def is_in(self, text: str, name: str, key: str, value: str) -> bool:
         """Whether the text holds a call with this one string argument."""
-        pattern = (
-            self.opening
-            + self.head
-            + name
-            + self.middle
-            + self.arguments.write({key: value}, str)
-            + self.tail
-        )
+        arguments = self.arguments.write({key: value}, str)
+        pattern = self.opening + self.head + name + self.middle + arguments + self.tail
         return bool(re.search(translate(pattern, re.escape, str), text))
-
-
-def _tag(pattern: str) -> str:
-    """Without the start of a list, which is one token with what follows it."""
-    return plain(pattern).rstrip("[ \n")
 
 
 def _each_within(opening: str, call: str, closing: str, arguments: Arguments = JSON) -> Format:

@@ -65,9 +65,8 @@ class Shapes:
         if not isinstance(schema, dict):
             raise ValueError(f"{schema!r} is no schema")
         rest = dict(schema)
-        factors = [[one] for one in rest.pop("allOf", [])] + [
-            rest.pop(key) for key in ("anyOf", "oneOf") if key in rest
-        ]
+        factors = [[one] for one in rest.pop("allOf", [])]
+        factors += [rest.pop(key) for key in ("anyOf", "oneOf") if key in rest]
         if "$ref" in rest:
             factors.append([self.referred_to(rest.pop("$ref"))])
         flat = [rest]

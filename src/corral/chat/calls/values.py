@@ -47,14 +47,10 @@ class Values:
             return either(lark.literal(syntax.write(value)) for value in shape["enum"])
         self.ignored |= assertions_of(shape) | ({"required"} if len(required) > _TRACKED_KEYS else set())
         pairs = [self._pair(lark.literal(syntax.write_key(key)), schema_of(shape, key)) for key in keys]
-        others = (
-            [self._pair(self._other_key(keys), shape.get("additionalProperties", True))]
-            if is_open(shape)
-            else []
-        )
-        return lark.pattern(syntax.opening) + self._in_any_order(
-            pairs[:_TRACKED_KEYS], pairs[_TRACKED_KEYS:] + others, len(required)
-        )
+        once, repeated = pairs[:_TRACKED_KEYS], pairs[_TRACKED_KEYS:]
+        if is_open(shape):
+            repeated.append(self._pair(self._other_key(keys), shape.get("additionalProperties", True)))
+        return lark.pattern(syntax.opening) + self._in_any_order(once, repeated, len(required))
 
     def _in_any_order(self, once: list[str], repeated: list[str], required: int) -> str:
         """The first `required` of `once` must come before the closing. A rule's state has a bit for each that did."""
@@ -154,12 +150,12 @@ class Values:
             if 0 <= shape.get(key, -1) <= _LONGEST_COUNTED
         }
         self.ignored |= assertions_of(shape) - {"pattern", *lengths}
-        rules = (
-            [f"/(?s:.{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}})/"] if lengths else []
-        )
-        return rules + (
-            [f"/{regex_to_lark(_whole_match(shape['pattern']), 'dw')}/"] if "pattern" in shape else []
-        )
+        rules = []
+        if lengths:
+            rules.append(f"/(?s:.{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}})/")
+        if "pattern" in shape:
+            rules.append(f"/{regex_to_lark(_whole_match(shape['pattern']), 'dw')}/")
+        return rules
 
     def json(self, schema: Any) -> str:
         whole = self._shapes.standalone(schema) | {"x-guidance": _SPACING}

@@ -1,1 +1,1 @@
-"""From an image in a message to its cells in the prompt."""
+"""Images in prompts: where their bytes come from, how they are decoded, and their embeddings."""

@@ -4,7 +4,8 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from corral.chat.images import sources as image_sources
+from corral.chat.images import sources
+from corral.chat.splicing import Seen
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.loading import Loading
 from corral.engine.tokens import image_tokens
@@ -33,14 +34,14 @@ class Sight:
             return False
         return True
 
-    def look(self, source: str | bytes, tenant: str = "") -> tuple[list[int], dict[int, Image]]:
-        """The tokens that stand for a file's bytes or a URL, and the images among them, as `Tokenised` has them."""
+    def look(self, source: str | bytes, tenant: str = "") -> Seen:
+        """The tokens that stand for a file's bytes or a URL."""
         if not self.sees:
             raise InvalidRequestError(
                 "This model cannot see images. Choose a vision model, with its projector beside it "
                 "or named by the mmproj setting."
             )
-        file = self._encoder.identify(image_sources.read(source, self._settings), tenant)
+        file = self._encoder.identify(sources.read(source, self._settings), tenant)
         tokens: list[int] = []
         images = {}
         for index, part in enumerate(self._encoder.layout(file)):

@@ -61,9 +61,7 @@ def _check(method: str, required: str, known: Mapping[str, Any], keywords: Mappi
 def _fields(defaults: Mapping[str, Any], keywords: Mapping[str, Any], n_ctx: int) -> dict[str, Any]:
     if not isinstance(n_ctx, int) or (n_ctx and n_ctx < _LEAST_CONTEXT):
         raise InvalidRequestError(f"n_ctx must be at least {_LEAST_CONTEXT}, or 0 for the model's own.")
-    fields = {
-        name: default if keywords.get(name) is None else keywords[name] for name, default in defaults.items()
-    }
+    fields = {**defaults, **{name: value for name, value in keywords.items() if value is not None}}
     # Only here does None differ from absence.
     most = keywords.get("max_tokens", defaults["max_tokens"])
     fields["max_tokens"] = None if isinstance(most, int) and most <= 0 else most

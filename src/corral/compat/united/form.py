@@ -19,14 +19,8 @@ Field = dict[str, Any]
 # United's command line takes a field whose default is empty for one that must be given.
 _AUTO = "auto"
 _SETTINGS = (
-    *(
-        "context",
-        "threads",
-        "gpu_layers",
-        *Devices.model_fields,
-        *Compute.model_fields,
-        *Positions.model_fields,
-    ),
+    *("context", "threads", "gpu_layers"),
+    *(*Devices.model_fields, *Compute.model_fields, *Positions.model_fields),
     *("lora", "lora_scale", *Drafts.model_fields, "cache_disk", "context_shift", "debug"),
 )
 _FIELDS = {name: Settings.model_fields[name] for name in _SETTINGS} | {
