@@ -133,6 +133,8 @@ def test_an_adapter_becomes_the_chat_template(saved, models):
         ('{\n"model": "C:\\models\\a.gguf"}', r"line 2: this is not JSON.*each \\ twice"),
         ('{"model": "weights.gguf",\n"threads": "many"}', "line 2: `threads` must be a number"),
         ('{"model": "weights.gguf",\n"quantkv": 9}', "line 2: `quantkv` is wrong"),
+        ('{"model": "weights.gguf", "ropeconfig": [NaN, 500]}', "`ropeconfig` must be a number"),
+        ('{"model": "weights.gguf", "ropeconfig": [null, 500]}', "`ropeconfig` lacks its first number"),
         ('{"model": "gone.gguf"}', "line 1: `model` names 'gone.gguf'"),
         ('{"model": []}', "names no weights"),
         ("[1]", "must hold keys"),

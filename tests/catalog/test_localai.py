@@ -160,6 +160,8 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in
         ("backend: whisper", "line 2: `backend` is whisper"),
         ("disabled: yes", "line 2: `disabled` is on"),
         ("threads: 1\nthreads: 2", "line 3: `threads` is also on line 2"),
+        ("name:\xa0a\nthreads: 1", "line 3: this is not YAML.*non-breaking space"),
+        ("```", "line 2: this is not YAML.*Markdown fence"),
         ("roles:\n\tuser: x", "line 3: this is not YAML.*not tabs"),
         ('mmproj: "C:\\models\\x"', "line 2: this is not YAML.*single quotes"),
         ("\nname: caf\udce9", "line 3: this is not UTF-8"),

@@ -7,6 +7,7 @@ import corral
 from corral.chat.images.sight import Sight
 from corral.chat.prompts import Prompter
 from corral.chat.template import ChatTemplate, source_of
+from corral.core.chat_options import ChatOptions
 from corral.core.loading import Loading
 from corral.core.options import Options
 from corral.core.requests import Chat
@@ -88,7 +89,7 @@ def test_a_message_is_never_run_as_a_template(engine, dense):
     [
         ("{{ raise_exception('Roles must alternate') }}", corral.InvalidRequestError, "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", corral.InvalidRequestError, "unsafe"),
-        ("{% if %}", corral.ModelError, "not valid Jinja"),
+        ("\n{% if %}", corral.ModelError, r"not valid Jinja \(line 2"),
         (None, corral.InvalidRequestError, "no chat template"),
     ],
 )
@@ -102,7 +103,10 @@ def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_model
     model = Model(tiny_models["recurrent"])
     loading = Loading([model.path], "chat", None, model.path.parent, Settings())
     prompter = Prompter(model, loading.settings, Sight(model, loading))
-    chat = Chat([{"role": role, "content": "red"} for role in roles.split()])
+    chat = Chat(
+        [{"role": role, "content": "red"} for role in roles.split()],
+        ChatOptions(continue_final_message=False),
+    )
     prompter.prompt(chat, Options())  # The first one also tries the template out.
     with patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
         prompt = prompter.prompt(chat, Options())
@@ -115,9 +119,13 @@ def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_model
     assert render.call_count == renders
 
 
-def test_a_template_file_is_read_as_it_was_saved_unless_it_is_empty(tmp_path):
+def test_a_template_file_is_read_as_it_was_saved_unless_it_is_empty_or_no_text(tmp_path):
     (file := tmp_path / "chat.jinja").write_text("é\r\n{{ 1 }}", encoding="utf-16")
     assert source_of(str(file)) == "é\n{{ 1 }}"
     file.write_text("")
     with pytest.raises(corral.InvalidRequestError, match="is empty"):
         source_of(str(file))
+    for content in ("é{{ 1 }}".encode("latin-1"), "{{ 1 }}".encode("utf-16-le")):
+        file.write_bytes(content)
+        with pytest.raises(corral.InvalidRequestError, match="not UTF-8"):
+            source_of(str(file))

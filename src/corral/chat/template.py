@@ -6,14 +6,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 
 from corral.chat import sandbox
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.requests import Message
-from corral.core.textfiles import lines_of
+from corral.core.textfiles import NOT_TEXT, lines_of
 
 
 class ChatTemplate:
@@ -31,9 +31,10 @@ class ChatTemplate:
         )
         try:
             self._template = environment.bounded(source)
-        except TemplateError as error:
+        except TemplateSyntaxError as error:
             raise ModelError(
-                f"The model's chat template is not valid Jinja ({error}). Use a completion."
+                f"The model's chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+                "Correct it, or use a completion."
             ) from None
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
@@ -51,10 +52,12 @@ def source_of(setting: str) -> str:
         return setting
     try:
         with Path(setting).open("rb") as file:
-            source = lines_of(file).read().encode().decode()
+            source = lines_of(file).read()
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", "it is not text in UTF-8 or UTF-16")
+        reason = getattr(error, "strerror", error)
         raise InvalidRequestError(f"The template {setting} cannot be read: {reason}.") from None
+    if NOT_TEXT.search(source):
+        raise InvalidRequestError(f"The template {setting} is not UTF-8 text. Save it as UTF-8.")
     if not source.strip():
         raise InvalidRequestError(f"The template {setting} is empty. Save it again.")
     return source

@@ -1,7 +1,11 @@
 """Reads text as people's editors save it."""
 
 import codecs
+import re
 from io import BufferedReader, TextIOWrapper
+
+NOT_TEXT = re.compile("[\ud800-\udfff\0]")
+"""What `lines_of` makes of a file in another encoding."""
 
 
 def lines_of(file: BufferedReader) -> TextIOWrapper:

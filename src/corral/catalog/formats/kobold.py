@@ -115,6 +115,8 @@ def _memory(keys: _Keys, config: Config) -> None:
 
 def _rope(keys: _Keys, config: Config) -> None:
     entry = keys.pop("ropeconfig", None)
+    if entry and isinstance(entry.content, list) and entry.content[0].is_blank:
+        raise entry.fault("lacks its first number, the scale; write 0 to have it chosen")
     scale, base, *_ = [*(item.number() for item in entry.items()), 10_000] if entry else (0, 0)
     if entry and scale > 0:
         config.set("rope_freq_scale", entry.holding(scale))

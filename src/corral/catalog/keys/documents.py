@@ -10,11 +10,10 @@ from typing import Any
 from corral.catalog.keys.entry import Entry
 from corral.core.errors import ModelError
 from corral.core.stamps import cache_key
-from corral.core.textfiles import lines_of
+from corral.core.textfiles import NOT_TEXT, lines_of
 
 _MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 32
-_UNREADABLE = re.compile("[\ud800-\udfff\0]")
 _JSON_KEY = re.compile(r'"((?:[^"\\]|\\.)*)"(\s*:)?|\n')
 
 
@@ -30,7 +29,7 @@ def read_text(path: Path) -> str:
             text = lines_of(file).read()
     except OSError as error:
         raise ModelError(f"{path} cannot be read ({error.strerror}); check its path and rights.") from error
-    if unreadable := _UNREADABLE.search(text):
+    if unreadable := NOT_TEXT.search(text):
         line = text.count("\n", 0, unreadable.start()) + 1
         raise ModelError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8.")
     return text

@@ -1,5 +1,6 @@
 """One key of a configuration file, with its value and the line that it is on."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,7 +68,7 @@ class Entry:
         return "" if self.content is None else self.written or str(self.content)
 
     def number(self) -> float:
-        if isinstance(value := self.unquoted, int | float):
+        if isinstance(value := self.unquoted, int | float) and abs(value) < math.inf:
             return value
         raise self.fault(f"must be a number such as 2 or 0.5, not {self.value!r:.60}")
 

@@ -14,7 +14,11 @@ from corral.core.stamps import cache_key
 _MAX_EXPANDED = 16 * 2**20
 _VALUE_COST = 64  # An entry takes more memory than its text.
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "seq", "map")}
-_REMEDIES = {"\t": "indent with spaces, not tabs", "\\": "write / for \\, or use single quotes"}
+_REMEDIES = {
+    "\t": "indent with spaces, not tabs",
+    "\\": "write / for \\, or use single quotes",
+    "```": "remove the Markdown fence",
+}
 
 
 def read_yaml(path: Path) -> list[Entry]:
@@ -39,6 +43,8 @@ def _read_yaml(path: Path, _key: object) -> list[Entry]:
 
 
 def _remedy(text: str, line: int) -> str:
+    if ":\xa0" in text:  # The parser stumbles only at a later line.
+        return "replace each non-breaking space after a colon with a plain one"
     faulty = "".join(text.split("\n")[line - 1 : line])
     return next((remedy for sign, remedy in _REMEDIES.items() if sign in faulty), "correct it")
 
