@@ -70,10 +70,7 @@ def write(path, scripts=SCRIPTS, *, template=None, context=4096):
     _add_tokenizer(writer, tokens)
     for name, weights in _weights(tokens, table).items():
         writer.add_tensor(f"{name}.weight", weights.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tiny.finish(writer)
     return path
 
 

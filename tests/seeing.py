@@ -102,10 +102,7 @@ def write_projector(path, kind="gemma3", seed=0):
         if len(shape) == 1:
             weights = np.full(shape, name.endswith("weight"))
         writer.add_tensor(name, weights.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tiny.finish(writer)
     return path
 
 

@@ -86,7 +86,7 @@ def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False,
             weights = -np.abs(weights) / 10
         whole_name = name if name.endswith((".bias", "ssm_a", "ssm_d")) else f"{name}.weight"
         writer.add_tensor(whole_name, weights.astype(np.float32))
-    _finish(writer)
+    finish(writer)
     return path
 
 
@@ -102,11 +102,11 @@ def write_lora(path, *, architecture="llama", seed=1):
             writer.add_tensor(
                 f"blk.0.{name}.weight.lora_{half}", rng.normal(0, 0.3, shape).astype(np.float32)
             )
-    _finish(writer)
+    finish(writer)
     return path
 
 
-def _finish(writer):
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 
+from tests import tiny
+
 
 def write_gguf(
     path, architecture="llama", tensors=("a", "b"), rows=8, parts=1, tokens=("one", "two"), **keys
@@ -20,10 +22,7 @@ def write_gguf(
     quant = gguf.GGMLQuantizationType.Q8_0
     for name in tensors:
         writer.add_tensor(name, gguf.quantize(random.random((rows, 512), np.float32), quant), raw_dtype=quant)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tiny.finish(writer)
     return writer.format_shard_names(path)[0]
 
 

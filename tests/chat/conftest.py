@@ -32,9 +32,7 @@ def write_vocab(folder, tags):
     writer.add_token_scores([float(len(token)) for token in tokens])
     writer.add_eos_token_id(tiny.IM_END)
     writer.add_add_space_prefix(False)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+    tiny.finish(writer)
     return load_vocab(path)
 
 
