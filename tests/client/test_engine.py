@@ -190,3 +190,9 @@ def test_a_repeat_rounds_the_same_in_a_pool_with_a_hole_below_its_prefix(smol):
             for _ in range(2)
         )
     assert again.choices == first.choices
+
+
+def test_a_reply_has_the_warning_of_each_of_its_choices(engine, dense):
+    prompts = [[5] * 70, [5] * 80, [5] * 80]
+    warning = engine.complete(dense, prompts, max_context_length=64, max_tokens=1).warning
+    assert (warning.count("from 70"), warning.count("from 80")) == (1, 1)

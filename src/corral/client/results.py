@@ -145,7 +145,7 @@ class Reply:
                 by_choice.setdefault(event.index, []).append(event)
         choices = [Choice.collect(deltas) for _, deltas in sorted(by_choice.items())]
         warnings = (event.warning for event in events if isinstance(event, Delta | Done) and event.warning)
-        return cls(choices, _only(Done, events).usage, next(warnings, None))
+        return cls(choices, _only(Done, events).usage, " ".join(dict.fromkeys(warnings)) or None)
 
 
 @dataclass(frozen=True)
