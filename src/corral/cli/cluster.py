@@ -62,25 +62,20 @@ def _serve(plan: Plan, address: str | None, place: Listening) -> None:
     from corral.server.listener import listening
     from corral.server.monitoring import logging_to_stderr
 
-    _interrupt_on_signals()
+    # A closed terminal must not leave the application deployed.
+    interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     service = ClusterService(plan, place.host)
     # The port opens before the replicas start, and closes before they stop.
     with (
         logging_to_stderr(plan.logs),
         ExitStack() as ray,
-        listening(service, place.host, place.port, place.drain_seconds) as url,
+        listening(service, place) as url,
     ):
         service.engine.fetch()
         log.info("Starting Ray Serve, with replicas: %d.", plan.layout.replicas)
         handle = ray.enter_context(launch.running(plan, address))
-        _interrupt_on_signals()  # Ray has set a handler of its own.
         with closing(asyncio.new_event_loop()) as loop:
             loop.run_until_complete(service.engine.connect(handle))
         service.ready = True
         log.info("Serving %s/v1 (Ctrl-C stops).", url)
         threading.Event().wait()
-
-
-def _interrupt_on_signals() -> None:
-    # A closed terminal must not leave the application deployed.
-    interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -65,7 +65,7 @@ def serve(
     with (
         logging_to_stderr(logged),
         closing(engine),
-        listening(service, place.host, place.port, place.drain_seconds) as url,
+        listening(service, place) as url,
         suppress(KeyboardInterrupt),
     ):
         for model in models or ():

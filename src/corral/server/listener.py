@@ -6,20 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from fastapi import FastAPI
 
+from corral.core.access import Listening
 from corral.core.errors import InvalidRequestError
 from corral.server.app import create_app
 from corral.server.service import Service
 
 
 @contextmanager
-def listening(
-    service: Service, host: str, port: int, drain_seconds: float, app: FastAPI | None = None
-) -> Iterator[str]:
+def listening(service: Service, place: Listening) -> Iterator[str]:
     """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
     config = uvicorn.Config(
-        app or create_app(service),
+        create_app(service),
         log_config=None,
         log_level="warning",
         access_log=False,
@@ -29,7 +27,8 @@ def listening(
         timeout_keep_alive=120,
     )
     server = uvicorn.Server(config)
-    with _bind(host, port) as listener:
+    host = place.host
+    with _bind(host, place.port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]], name="corral-http", daemon=True)
         thread.start()
@@ -37,7 +36,7 @@ def listening(
             yield url
         finally:
             server.should_exit = True
-            thread.join(drain_seconds)
+            thread.join(place.drain_seconds)
             service.engine.close()  # What is still running now ends in an error that its client can read.
             thread.join(1)
 
