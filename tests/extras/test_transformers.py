@@ -211,8 +211,8 @@ def test_what_would_come_out_wrong_is_refused_and_the_rest_reported(gptj, caplog
         Loaded(gptj, lora="a.gguf", rope_freq_base=5)
     with pytest.raises(corral.ModelError, match="quantization 'awq'"):
         Loaded(gptj, quantization="awq")
-    assert Loaded(gptj, mlock=True, context=999).backend.facts.context == 256
-    assert "mlock does nothing on the transformers backend" in caplog.text
+    assert Loaded(gptj, mlock=True, model_type="Mamba", context=999).backend.facts.context == 256
+    assert "mlock, model_type do nothing on the transformers backend" in caplog.text
     edit_json(gptj / "config.json", n_layer=3)
     with pytest.raises(corral.ModelError, match=r"lacks weights, such as transformer\.h\.2"):
         Loaded(gptj)

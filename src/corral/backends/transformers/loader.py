@@ -25,7 +25,7 @@ _LANES, _FEWEST_LANES = 4, 2
 _LONGEST_DEFAULT_CONTEXT = 8192
 _HONOURED = {
     "context", "threads", "parallel", "batch_tokens", "f16", "embeddings", "reranking", "pooling",
-    "accelerator", "gpu_layers", "main_gpu", "model_type", "quantization", "tokenizer", "autogptq_device",
+    "accelerator", "gpu_layers", "main_gpu", "quantization", "tokenizer", "autogptq_device",
     "autogptq_model_base_name", "autogptq_triton", "autogptq_use_fast_tokenizer", *Prompts.model_fields,
 }  # fmt: skip
 # Without these the replies would be another model's.
