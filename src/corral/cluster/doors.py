@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fastapi import FastAPI, Response
+from fastapi import Response
 
 from corral.cluster import tries
 from corral.cluster.engine import ClusterEngine, fixed
@@ -10,7 +10,6 @@ from corral.cluster.plan import Plan
 from corral.cluster.replicas import CUT_OFF
 from corral.core.errors import WorkerError
 from corral.server.access import Policy
-from corral.server.app import create_app
 from corral.server.calls import Call
 from corral.server.monitoring import Monitor
 from corral.server.service import Asked, Service
@@ -39,6 +38,3 @@ class ClusterService(Service):
 
     def check_model_change(self) -> None:
         raise fixed()
-
-    def app(self) -> FastAPI:
-        return create_app(self)
