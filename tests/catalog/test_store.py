@@ -6,7 +6,7 @@ from unittest.mock import ANY
 import pytest
 
 from corral.catalog import Catalog, ModelFile
-from corral.core.errors import ModelError, ModelNotFoundError
+from corral.core.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from tests.catalog.ggufs import contents, write_gguf
 
 FORMAT_1 = {
@@ -39,6 +39,16 @@ def test_format_1_opens_under_one_name(name, entry, catalog):
 def test_the_home_comes_from_the_environment(entry, home, monkeypatch):
     monkeypatch.setenv("CORRAL_HOME", str(home))
     assert [(info.name, info.stored) for info in Catalog().list()] == [("Acme/Model", True)]
+
+
+@pytest.mark.parametrize("name", ["Acme/Model", "Acme/Model:Q8_0"])
+def test_weights_stay_while_a_created_model_needs_them(name, entry, catalog):
+    catalog.create("poet", "Acme/Model", temperature=1.1)
+    with pytest.raises(InvalidRequestError, match="poet would lose"):
+        catalog.remove(name)
+    catalog.remove("poet")
+    catalog.remove(name)
+    assert not entry.exists()
 
 
 def test_removing_frees_what_it_says(entry, catalog):

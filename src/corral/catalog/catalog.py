@@ -102,7 +102,7 @@ class Catalog:
             created.source.unlink(missing_ok=True)
             return size_bytes
         if model := names.named(name, self._store.candidates()):
-            return self._store.remove(model.origin or Origin(model.name), model)
+            return self._remove_stored(model.origin or Origin(model.name), model)
         place = self._locate(name)
         if isinstance(place, Candidate):
             raise InvalidRequestError(
@@ -111,10 +111,22 @@ class Catalog:
             )
         model = self._store.lookup(place, stale=True)
         if model or self._store.has_unfinished(place):
-            return self._store.remove(place, model)
+            return self._remove_stored(place, model)
         if folder := place.folder or place.snapshot:
             raise InvalidRequestError(f"{folder} is your own folder; Corral deletes only what it stored.")
         raise self._unknown(name, "No stored model is named")
+
+    def check_unused(self, model: Candidate | ModelInfo) -> None:
+        """A created model holds only the path of its weights, which even a new pull would not bring back."""
+        if users := [other.name for other in self._created.candidates() if other.path == model.path]:
+            raise InvalidRequestError(
+                f"{', '.join(users)} would lose the weights of {model.name}; delete that first."
+            )
+
+    def _remove_stored(self, origin: Origin, model: Candidate | None) -> int:
+        if model:
+            self.check_unused(model)
+        return self._store.remove(origin, model)
 
     def _fetched(self, place: Candidate | Origin, progress: Progress | None) -> Candidate:
         if isinstance(place, Origin):
