@@ -80,6 +80,8 @@ def test_flags_and_variables_start_the_server_and_corrals_own_come_first(dense):
         "MODELS_PATH": str(dense.parent),
         "LOCALAI_CONTEXT_SIZE": "256",
         "LOCALAI_THREADS": "2",
+        "LOCALAI_GALLERIES": "[]",
+        "LOCALAI_GRPC_AUTH_TOKEN": "sesame",
     }
     flags = [
         "--address",
@@ -97,6 +99,7 @@ def test_flags_and_variables_start_the_server_and_corrals_own_come_first(dense):
     assert (model["name"], model["facts"]["context"], model["facts"]["threads"]) == ("dense", 256, 1)
     assert model["expires_at"]
     assert not server.url.endswith(":1")
+    assert "Corral does not read LOCALAI_GALLERIES.\n" in server.log
 
 
 @pytest.mark.parametrize(

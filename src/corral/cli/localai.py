@@ -14,6 +14,7 @@ from corral.cli.flags import Command
 from corral.cli.terminal import tell
 from corral.core.declared import Declared
 from corral.core.durations import Duration
+from corral.core.settings.backends import TOKEN_VARIABLE
 
 _PREFIX = "LOCALAI_"
 # LocalAI reads each variable without the prefix too. These could well be meant for another program.
@@ -103,7 +104,8 @@ def _spellings(name: str) -> list[str]:
 
 def _variables() -> dict[str, str]:
     names = {spelling: name for name in LocalAi.model_fields for spelling in _spellings(name)}
-    if unread := sorted(one for one in os.environ if one.startswith(_PREFIX) and one not in names):
+    read = {*names, TOKEN_VARIABLE}
+    if unread := sorted(one for one in os.environ if one.startswith(_PREFIX) and one not in read):
         tell(f"Corral does not read {', '.join(unread)}.")
     return {name: value for spelling, name in names.items() if (value := os.environ.get(spelling))}
 

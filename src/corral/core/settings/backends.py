@@ -9,6 +9,8 @@ CONFIG = "config.json"
 """The file that stands for a transformers checkpoint."""
 SAFETENSORS = "safetensors"
 """In place of a quant, it asks for a checkpoint as it is."""
+TOKEN_VARIABLE = "LOCALAI_GRPC_AUTH_TOKEN"
+"""Each call to an external backend carries its value."""
 
 # LocalAI's names. Its old programs for one family of models each go by whichever can load the files.
 _NAMES = {
