@@ -37,7 +37,7 @@ class Hosting(Declared):
     """The model of a request that names none. Without it, that is the first one loaded."""
 
     allow_downloads: bool = False
-    """Let the model name in a request from the network start a download."""
+    """Let the model name in a request start a download. Any client, admin or not, can then fill the disk."""
 
     hang_timeout: Duration = Field(default=30.0, validate_default=True)
     """How long a worker with requests may stand still before it is ended, such as 30s or 2m. -1: never."""
