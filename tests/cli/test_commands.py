@@ -128,6 +128,18 @@ def test_every_command_finds_the_models_of_a_config_file(dense, tmp_path):
     assert corral("run", "poet", "hi", *SHORT, "--config-file", file)[0] == 0
 
 
+@pytest.mark.parametrize("command", [["run", "MODEL", "hi"], ["pipe", "-m", "MODEL"]])
+def test_a_commands_own_defaults_yield_to_the_models_file(dense, tmp_path, command):
+    (file := tmp_path / "wild.yaml").write_text(f"{{model: {dense}, temperature: 5, seed: 1, max_tokens: 8}}")
+    words = [file if word == "MODEL" else word for word in command]
+    stdin = b".app$hi\n.gen$\n" if "pipe" in words else b""
+    plain, same, cool = (
+        corral(*words, *flags, stdin=stdin)
+        for flags in ([], ["--temperature", 5, "--max-tokens", 8], ["--temperature", 0.1])
+    )
+    assert plain == same != cool
+
+
 def test_a_port_in_use_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = corral("serve", "--port", taken.getsockname()[1])

@@ -43,7 +43,10 @@ _HELP_ALL = typer.Option(
 def flags_for(
     parameter: str, declared: type[Declared], *only: str, **own_defaults: float
 ) -> Callable[[Command], Command]:
-    """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict."""
+    """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict.
+
+    `own_defaults` are only for the help. The command puts them under its model's, as a request's `fallback`.
+    """
     fields = list(only or declared.model_fields)
     rare = set(fields) if declared is RequestLimits else set()
     if declared is Settings:
@@ -61,7 +64,7 @@ def flags_for(
         def gather(**arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
             arguments.pop("help_all", None)
-            command(**arguments, **{parameter: own_defaults | given})
+            command(**arguments, **{parameter: given})
 
         others = [
             other for other in inspect.signature(command).parameters.values() if other.name != parameter

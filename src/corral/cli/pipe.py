@@ -16,6 +16,8 @@ from corral.core.settings import Settings
 
 # The program that spoke this protocol first sampled with these.
 _SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "repeat_penalty": 1.3}
+_MAX_TOKENS = 128
+_MAX_TOKENS_HELP = f"The most tokens in a reply. -1: until the window is full. Default: {_MAX_TOKENS}."
 _THREADS_HELP = Settings.model_fields["threads"].description
 
 
@@ -27,10 +29,7 @@ def pipe(
     threads: Annotated[
         int | None, typer.Option("--threads", "-t", envvar="CORRAL_THREADS", help=_THREADS_HELP)
     ] = None,
-    max_tokens: Annotated[
-        int,
-        typer.Option("--max-tokens", "-n", help="The most tokens in a reply. -1: until the window is full."),
-    ] = 128,
+    max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", help=_MAX_TOKENS_HELP)] = None,
     *,
     sources: dict[str, Any],
     options: dict[str, Any],
@@ -41,10 +40,11 @@ def pipe(
     It speaks the .app$ / .gen$ / .done$ line protocol. The exit status is 1 if the model never loaded.
     """
     sampling = Options.from_keywords(options | {"max_tokens": max_tokens})
+    fallback = Options.from_keywords(_SAMPLING | {"max_tokens": _MAX_TOKENS})
     with Engine(threads=threads, **sources, **settings) as engine:
         try:
             engine.load(model)
         except CorralError as error:
             complain(str(error))  # Exiting would leave the client waiting for ever.
-        Pipe(engine, model, sampling, sys.stdout.buffer, tell).serve(sys.stdin.buffer)
+        Pipe(engine, model, sampling, sys.stdout.buffer, tell, fallback).serve(sys.stdin.buffer)
         raise typer.Exit(int(not engine.loaded))

@@ -5,13 +5,17 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from corral.cli.flags import Model, flags_for
 from corral.cli.terminal import complain, harmless, interrupt_on, tell, think_aloud
+from corral.client import requests
 from corral.client.engine import Engine
+from corral.client.streams import Stream
 from corral.core.chat_options import ChatOptions
 from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
 from corral.core.facts import ModelFacts
@@ -22,21 +26,13 @@ from corral.core.settings import Settings
 from corral.core.textfiles import lines_of
 
 _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or Ctrl-D leaves."
+# Cooler than the API's: a question at the terminal wants the likeliest answer more than a varied one.
+_DEFAULTS = {"temperature": 0.1}
 
 
 @flags_for("settings", Settings)
-# Cooler than the API's default: a question at the terminal wants the likeliest answer more than a varied one.
 @flags_for(
-    "options",
-    Options,
-    "max_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "seed",
-    "stop",
-    temperature=0.1,
+    "options", Options, "max_tokens", *_DEFAULTS, "top_k", "top_p", "min_p", "seed", "stop", **_DEFAULTS
 )
 @flags_for("chat_options", ChatOptions, "reasoning_effort", "reasoning_budget")
 @flags_for("sources", Sources)
@@ -114,11 +110,12 @@ class _Conversation:
     def answer(self, text: str) -> None:
         question = {"role": "user", "content": text}
         if self._chats:
-            stream = self._engine.stream_chat(
-                self._model, [*self._opening, *self.history, question], **self._options, **self._chat_options
-            )
+            messages = [*self._opening, *self.history, question]
+            request = requests.chat(messages, self._options | self._chat_options)
         else:
-            stream = self._engine.stream_complete(self._model, text, **self._options)
+            request = requests.complete(text, Options.from_keywords(self._options))
+        request = replace(request, fallback=Options.from_keywords(_DEFAULTS))
+        stream = Stream(partial(self._engine.events, self._model, request))
         said, thinking = "", False
         try:
             for delta in stream:

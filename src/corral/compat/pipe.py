@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from io import IncrementalNewlineDecoder
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
 from corral.client import requests
 from corral.client.engine import Engine
 from corral.core.errors import CorralError
@@ -27,6 +29,8 @@ class Pipe:
     output: BinaryIO
     note: Callable[[str], None]
     """Gets all that is not a line of the protocol."""
+    fallback: Options | None = None
+    """For what neither `options` nor the model's file sets."""
 
     def serve(self, lines: Iterable[bytes]) -> None:
         for prompt in self._prompts(lines):
@@ -61,7 +65,8 @@ class Pipe:
 
     def _continue(self, prompt: str) -> None:
         newlines = IncrementalNewlineDecoder(None, translate=True)
-        for event in self.engine.events(self.model, requests.complete(prompt, self.options)):
+        request = replace(requests.complete(prompt, self.options), fallback=self.fallback)
+        for event in self.engine.events(self.model, request):
             if isinstance(event, Delta):
                 self._append(newlines.decode(event.text, final=bool(event.finish_reason)))
                 if event.warning:
