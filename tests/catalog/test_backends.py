@@ -90,3 +90,11 @@ def test_a_backend_that_is_not_there_says_how_to_get_it(gptj, monkeypatch, setti
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModelError, match=cause):
         loader_for(Loading([gptj / "config.json"], "chat", None, gptj, Settings(**settings)), 2**40)
+
+
+def test_no_weights_are_downloaded_for_a_backend_that_is_not_installed(catalog, hub, checkpoint, monkeypatch):
+    shutil.copytree(checkpoint, hub.root / "owner/model")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModelError, match="needs the transformers extra"):
+        catalog.resolve("owner/model:safetensors")
+    assert "model.safetensors" not in [name for name, _ in hub.downloads]

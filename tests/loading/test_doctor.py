@@ -1,5 +1,9 @@
+import sys
+
+import numpy as np
 import pytest
 import typer
+from safetensors.numpy import save_file
 
 from corral.cli.doctor import build, doctor, resources
 from corral.runtime import machine
@@ -7,7 +11,7 @@ from corral.runtime import machine
 
 def report(capsys, *models_dirs):
     with pytest.raises(typer.Exit) as exit:
-        doctor(list(models_dirs))
+        doctor(models_dir=models_dirs, config_file=None)
     return exit.value.exit_code, capsys.readouterr().out
 
 
@@ -50,3 +54,13 @@ def test_a_folder_must_be_one(tmp_path):
     (tmp_path / "file").touch()
     assert resources.folder("Cache", tmp_path / "file/cache").fatal
     assert not resources.folder("Cache", tmp_path / "new/cache").fatal
+
+
+def test_a_model_whose_backend_is_not_installed_is_named(tmp_path, capsys, monkeypatch):
+    (folder := tmp_path / "gptj").mkdir()
+    (folder / "config.json").write_text('{"architectures": ["GPTJForCausalLM"], "model_type": "gptj"}')
+    save_file({"weight": np.zeros(1, np.float32)}, folder / "model.safetensors")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    _, out = report(capsys, tmp_path)
+    assert "0 of 1 listed should load" in out
+    assert "No backend   gptj\n  Advice     That needs the transformers extra. Run: pip install" in out

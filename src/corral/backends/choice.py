@@ -24,7 +24,7 @@ def loader_for(loading: Loading, ceiling_bytes: int) -> Loader:
     settings, path = loading.settings, loading.parts[0]
     name = (settings.backend or "").strip()
     if target := backends.declared(settings.external_grpc_backends).get(name):
-        require(f"The external backend {name}", "grpc", "grpc", "grpc_tools")
+        require(f"The external backend {name}", "grpc")
         from corral.backends import external
 
         return external.Loader(loading, ceiling_bytes, name, target)
@@ -37,7 +37,7 @@ def loader_for(loading: Loading, ceiling_bytes: int) -> Loader:
         )
         raise ModelError(f"The backend {name} cannot load {path}. Leave out backend, or name {remedy}.")
     if own == backends.TRANSFORMERS:
-        require(f"{path.parent} runs on transformers, which", "transformers", "torch", "transformers")
+        require("A checkpoint that is not converted to GGUF", "transformers")
         from corral.backends import transformers
 
         return transformers.Loader(loading, ceiling_bytes)

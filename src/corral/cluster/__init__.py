@@ -8,7 +8,7 @@ from corral.core import extras
 
 
 def require_ray() -> None:
-    extras.require("A cluster", "ray", "ray")
+    extras.require("A cluster", "ray")
 
 
 def app(args: Mapping[str, Any]) -> Any:

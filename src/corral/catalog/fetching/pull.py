@@ -27,6 +27,7 @@ from corral.catalog.origin import Origin
 from corral.catalog.progress import Progress, Step
 from corral.catalog.weights import checkpoints
 from corral.catalog.weights.summary import read_model
+from corral.core import extras
 from corral.core.errors import ModelError
 from corral.core.settings.backends import CONFIG, SAFETENSORS
 
@@ -99,7 +100,8 @@ class _Pull:
     def _download_checkpoint(
         self, repository: Repository, checkpoint: Checkpoint, is_default: bool
     ) -> Candidate:
-        checkpoints.kind_of(checkpoint)  # Refuse before the weights come.
+        checkpoints.kind_of(checkpoint)  # Both refuse before the weights come.
+        extras.require(self.origin.name, "transformers")
         small = [path for path in repository.files if _is_small_file(path) and str(path) != CONFIG]
         weights = safetensors_among(path for path in repository.files if len(path.parts) == 1)
         names = [PurePosixPath(CONFIG), *small, *weights]

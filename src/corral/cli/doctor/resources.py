@@ -10,6 +10,9 @@ import psutil
 from corral.catalog import Catalog, ModelInfo
 from corral.cli.doctor.finding import Finding
 from corral.cli.terminal import size
+from corral.core import extras
+from corral.core.errors import ModelError
+from corral.core.settings.backends import TRANSFORMERS
 from corral.runtime import machine
 
 # A worker beside its weights, roughly: the process, the smallest pool, and compute. Loading works it out exactly.
@@ -45,13 +48,27 @@ def models(catalog: Catalog) -> Iterator[Finding]:
     yield Finding("Fits in RAM", f"files up to about {size(int(room))}: {', or '.join(counts)}")
     infos = catalog.list()
     broken = [info for info in infos if info.problem]
-    large = [info for info in infos if not info.problem and info.size_bytes > room]
-    yield Finding("Models", f"{len(infos) - len(broken) - len(large)} of {len(infos)} listed should load")
+    usable = [info for info in infos if not info.problem]
+    lacking = [(info, remedy) for info in usable if (remedy := _missing_extra(info))]
+    large = [info for info in usable if info.size_bytes > room]
+    loadable = sum(info.size_bytes <= room and not _missing_extra(info) for info in usable)
+    yield Finding("Models", f"{loadable} of {len(infos)} listed should load")
+    for remedy in dict.fromkeys(remedy for _, remedy in lacking):
+        yield Finding("No backend", _names([info for info, own in lacking if own == remedy]), remedy)
     if large:
         remedy = "Choose a smaller quantisation, free some memory, or use a GPU."
         yield Finding("Too large", _names(large), remedy)
     if broken:
         yield Finding("Unusable", _names(broken), "`corral list` gives the reason for each.")
+
+
+def _missing_extra(info: ModelInfo) -> str | None:
+    try:
+        if info.reference or info.backend == TRANSFORMERS:
+            extras.require("That", "grpc" if info.reference else "transformers")
+    except ModelError as error:
+        return str(error)
+    return None
 
 
 def _names(infos: Sequence[ModelInfo]) -> str:
