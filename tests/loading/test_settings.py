@@ -284,3 +284,18 @@ def test_a_bad_value_is_a_clear_error(load, settings, words):
 def test_an_adapter_for_another_architecture_is_refused(load, tiny_models, loras):
     with pytest.raises(ModelError, match="arch mismatch"):
         load(tiny_models["window"], lora=loras[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [
+        ({"context": 4096}, False),
+        ({"context": 8192}, True),
+        ({"context": 8192, "rope_freq_scale": 0.5}, False),
+        ({"context": 8200, "rope_freq_scale": 0.5}, True),
+        ({"context": 8192, "auto_rope": True}, False),
+    ],
+)
+def test_a_context_beyond_what_the_model_is_fit_for_gets_a_warning(load, caplog, settings, warns):
+    load(**settings)
+    assert ("is fit for" in caplog.text) == warns

@@ -42,6 +42,15 @@ def without_effect(model: Structure, gpus: Sequence[Device]) -> Iterator[str]:
         yield from _idle(settings, ["lora_scale"], "no lora is set")
 
 
+def beyond_training(model: Structure) -> Iterator[str]:
+    context, own = model.settings.context or 0, model.own_context
+    if model.has_rope and 0 < own < context and "rope_freq_base" not in model.rope:
+        yield (
+            f"The context of {context} is longer than the {own} tokens that {model.path.name} is fit for, and its "
+            "replies may turn to nonsense beyond those. Lower it, or set rope_freq_scale or auto_rope."
+        )
+
+
 def _idle(settings: Settings, names: Sequence[str], reason: str) -> Iterator[str]:
     if given := sorted(name for name in names if getattr(settings, name)):
         yield f"{', '.join(given)} {'does' if len(given) == 1 else 'do'} nothing here: {reason}."

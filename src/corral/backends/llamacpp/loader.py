@@ -56,7 +56,10 @@ class Loader:
         fit, settings = self.fit(budget_bytes), self._outline.settings
         if fit.estimate.total > budget_bytes:
             raise _too_large(self._outline.path, fit.estimate, budget_bytes, settings)
-        for line in checks.without_effect(self._outline, self._gpus):
+        for line in (
+            *checks.without_effect(self._outline, self._gpus),
+            *checks.beyond_training(self._outline),
+        ):
             log.warning("%s", line)
         if fit.estimate.total > self._ceiling_bytes:
             log.warning("%s", _paged(self._outline.path, fit.estimate, self._ceiling_bytes))
