@@ -111,6 +111,9 @@ def test_tokens_come_back_as_the_same_text(engine, smol):
     ("call", "message"),
     [
         (lambda e, m: e.chat(m, "a", temprature=1), "Did you mean 'temperature'"),
+        (lambda e, m: e.chat(m, "a", response_format={}), "Give json_schema"),
+        (lambda e, m: e.chat(m, "a", context=64), "give it to Engine or load"),
+        (lambda e, m: e.complete(m, "a", stream=True), "stream_complete"),
         (lambda e, m: e.chat(m, "a", top_p=2), "top_p: .*less than or equal to 1"),
         (lambda e, m: e.chat(m, "a", temperature=float("nan")), "temperature"),
         (lambda e, m: e.chat(m, "a", logit_bias={10**6: 1}), "not a token of this model"),

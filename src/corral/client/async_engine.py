@@ -28,7 +28,6 @@ from corral.client.results import (
 from corral.client.streams import AsyncStream, Closed
 from corral.core.events import Done, Event, Transcription
 from corral.core.facts import Forecast, ModelFacts
-from corral.core.options import Options
 from corral.core.requests import Request
 from corral.runtime.names import Target
 from corral.runtime.tickets import Ticket
@@ -113,7 +112,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Reply:
-        request = requests.complete(prompt, Options.from_keywords(options), suffix)
+        request = requests.complete(prompt, requests.options_of(options), suffix)
         return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -125,7 +124,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> AsyncStream:
-        request = requests.complete(prompt, Options.from_keywords(options), suffix)
+        request = requests.complete(prompt, requests.options_of(options), suffix)
         return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
     async def embed(

@@ -25,7 +25,6 @@ from corral.client.results import (
 from corral.client.streams import Closed, Stream
 from corral.core.events import Done, Event, Transcription
 from corral.core.facts import Forecast, ModelFacts
-from corral.core.options import Options
 from corral.core.requests import Request
 from corral.runtime.tickets import Ticket
 
@@ -111,7 +110,7 @@ class Engine(BaseEngine):
 
         With a `suffix`, the reply is what belongs between the two.
         """
-        request = requests.complete(prompt, Options.from_keywords(options), suffix)
+        request = requests.complete(prompt, requests.options_of(options), suffix)
         return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -123,7 +122,7 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Stream:
-        request = requests.complete(prompt, Options.from_keywords(options), suffix)
+        request = requests.complete(prompt, requests.options_of(options), suffix)
         return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
     def embed(

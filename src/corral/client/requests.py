@@ -8,6 +8,7 @@ from pydantic import BaseModel, PydanticUserError
 
 from corral.client.messages import Messages, conversation
 from corral.core.chat_options import ChatOptions
+from corral.core.declared import Declared
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.requests import (
@@ -22,17 +23,31 @@ from corral.core.requests import (
     Tokenize,
     Transcribe,
 )
+from corral.core.settings import Settings
 
 Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 """Text or token ids, or several of either."""
 
 
+# Keywords that callers try, and where each belongs. `lora` is an option too.
+_ELSEWHERE = {
+    **dict.fromkeys(
+        Settings.model_fields.keys() - {"lora"}, "It is a setting, so give it to Engine or load."
+    ),
+    "stream": "Call stream_chat or stream_complete.",
+    "response_format": "Give json_schema, or call extract.",
+}
+
+
+def options_of(keywords: Mapping[str, Any], *beside: type[Declared]) -> Options:
+    if misplaced := keywords.keys() & _ELSEWHERE.keys():
+        raise InvalidRequestError(f"There is no option {min(misplaced)!r}. {_ELSEWHERE[min(misplaced)]}")
+    return Options.from_keywords(keywords, *beside)
+
+
 def chat(messages: Messages, keywords: Mapping[str, Any]) -> Generate:
     """`keywords` are the fields of `Options` and of `ChatOptions`."""
-    options, chat_options = (
-        Options.from_keywords(keywords, ChatOptions),
-        ChatOptions.from_keywords(keywords, Options),
-    )
+    options, chat_options = options_of(keywords, ChatOptions), ChatOptions.from_keywords(keywords, Options)
     return Generate([Chat(conversation(messages), chat_options)], options)
 
 

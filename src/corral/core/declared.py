@@ -47,7 +47,9 @@ class Declared(BaseModel):
         known = _known(cls, *beside)
         for name in values:
             if name not in known:
-                hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
+                hint = "".join(
+                    f" Did you mean {match!r}?" for match in get_close_matches(name, known, n=1, cutoff=0.75)
+                )
                 raise InvalidRequestError(f"There is no option {name!r}.{hint}")
         try:
             return cls.model_validate(dict(values))

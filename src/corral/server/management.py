@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from corral.catalog import Step
 from corral.core.declared import Declared
@@ -42,6 +42,13 @@ class SettingsBody(Declared):
     model: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     """Those of a load hold until the model is unloaded by request, or loaded with others."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_astray(cls, body: Any) -> Any:
+        if isinstance(body, dict) and (astray := (body.keys() & OPEN_SETTINGS) - cls.model_fields.keys()):
+            raise ValueError(f"{min(astray)} belongs inside settings")
+        return body
 
     @field_validator("settings")
     @classmethod
