@@ -32,7 +32,7 @@ def serving(*arguments, env=None, verb="serve"):
         log = []
         reader = threading.Thread(target=_copy, args=[process.stderr, log])
         try:
-            while not (found := re.search(r"Serving (\S+)/v1", "".join(log))):
+            while not (found := re.search(r"Serving (\S+): ", "".join(log))):
                 log.append(process.stderr.readline())
                 assert log[-1], "".join(log)
             reader.start()

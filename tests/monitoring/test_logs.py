@@ -97,3 +97,9 @@ def test_a_log_that_nothing_reads_drops_lines_and_says_so(monkeypatch):
             time.sleep(0.2)  # For the writer to count what it wrote.
             log.warning("Next.")
             assert "lines of the log were dropped" in lines.readline()
+
+
+def test_polls_and_the_pages_files_are_logged_only_when_they_fail(server):
+    quiet = [server.http.get(path) for path in ("/health", "/page/main.js")]
+    assert line_of(server, server.http.get("/page/absent.js"))
+    assert not any(reply.headers["x-request-id"] in line for reply in quiet for line in server.log)

@@ -76,6 +76,7 @@ def test_a_load_over_http_reaches_no_file(server, dense, stream):
         ({"settings": {"draft_model": str(dense)}}, 400, "draft_model cannot be set over HTTP"),
         ({"settings": {"trusted": True}}, 400, "no option 'trusted'"),
         ({"settings": {"context": 1}}, 400, "context"),
+        ({"context": 64}, 400, "context belongs inside settings"),
     ]:
         response = server.http.post("/corral/load", json=body | {"stream": stream})
         assert response.status_code == status
@@ -88,3 +89,12 @@ def test_ps_says_when_no_server_answers():
         result = command(unused.getsockname()[1], "ps")
     assert result.returncode == 1
     assert result.stderr.startswith("corral: No server answers on 127.0.0.1 port")
+
+
+def test_the_page_lists_the_model_that_has_a_name_which_two_claim(dense, tmp_path):
+    for file in ("a.yaml", "b.yaml"):
+        (tmp_path / file).write_text(f"{{name: poet, model: {dense}}}")
+    with serving("--models-dir", tmp_path) as server:
+        (poet,) = server.http.get("/corral/catalog").json()["models"]
+    assert (poet["name"], poet["problem"]) == ("poet", None)
+    assert any("No model is loaded" in line for line in server.log)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import threading
 from contextlib import ExitStack, closing, suppress
 from typing import Annotated, Any
 
@@ -59,7 +58,7 @@ def cluster(
 def _serve(plan: Plan, address: str | None, place: Listening) -> None:
     from corral.cluster import launch
     from corral.cluster.doors import ClusterService
-    from corral.server.listener import listening
+    from corral.server.listener import listening, serve_until_interrupted
     from corral.server.monitoring import logging_to_stderr
 
     # A closed terminal must not leave the application deployed.
@@ -76,6 +75,4 @@ def _serve(plan: Plan, address: str | None, place: Listening) -> None:
         handle = ray.enter_context(launch.running(plan, address))
         with closing(asyncio.new_event_loop()) as loop:
             loop.run_until_complete(service.engine.connect(handle))
-        service.ready = True
-        log.info("Serving %s/v1 (Ctrl-C stops).", url)
-        threading.Event().wait()
+        serve_until_interrupted(service, url)

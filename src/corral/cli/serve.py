@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import threading
 from contextlib import closing, suppress
 from typing import Annotated, Any
 
@@ -49,7 +48,7 @@ def serve(
     port and password are the defaults of --port and --api-key.
     """
     from corral.server.access import Policy
-    from corral.server.listener import listening
+    from corral.server.listener import listening, serve_until_interrupted
     from corral.server.monitoring import Monitor, WatchedEngine, logging_to_stderr
     from corral.server.service import Service
 
@@ -72,9 +71,11 @@ def serve(
             _load(engine, model)
         if (default := engine.default_model) and all(file.name != default for file in engine.loaded):
             _load(engine, default)
-        service.ready = True
-        log.info("Serving %s/v1 (Ctrl-C stops).", url)
-        threading.Event().wait()
+        if not engine.loaded:
+            log.info(
+                "No model is loaded. A request loads one that `corral list` shows; `corral pull` adds one."
+            )
+        serve_until_interrupted(service, url)
 
 
 def _load(engine: AsyncEngine, model: str) -> None:

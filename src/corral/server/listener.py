@@ -1,5 +1,6 @@
 """The application on a port, on a thread of its own."""
 
+import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from corral.core.access import Listening
 from corral.core.errors import InvalidRequestError
 from corral.server.app import create_app
 from corral.server.service import Service
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -39,6 +42,12 @@ def listening(service: Service, place: Listening) -> Iterator[str]:
             thread.join(place.drain_seconds)
             service.engine.close()  # What is still running now ends in an error that its client can read.
             thread.join(1)
+
+
+def serve_until_interrupted(service: Service, url: str) -> None:
+    service.ready = True
+    log.info("Serving %s: the web page, and OpenAI's API under /v1. Ctrl-C stops.", url)
+    threading.Event().wait()
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -13,10 +13,11 @@ from corral.server.monitoring.records import Record
 from corral.server.monitoring.timeline import Timeline
 from corral.server.monitoring.traces import Trace
 
-# Programs ask for these all day, and a line for each answer would bury the others.
+# These routes are asked all day, or by the dozen, and a line for each answer would bury the others.
 _POLLED = {
     *HEALTH_PATHS,
     *("/metrics", "/corral/activity", "/corral/models", "/api/extra/generate/check", "/api/extra/perf"),
+    "/page/{path:path}",
 }
 
 
@@ -36,5 +37,5 @@ class Monitor:
         computes = any(isinstance(request, Generate | Embed | Rerank) for request in trace.requests)
         if computes or (record.error and scope["method"] == "POST"):
             self.recent.add(record)
-        if self._logs.log_requests and not (record.outcome == "ok" and scope["path"] in _POLLED):
+        if self._logs.log_requests and not (record.outcome == "ok" and route in _POLLED):
             lines.write(record, trace, scope, with_prompts=self._logs.log_prompts)

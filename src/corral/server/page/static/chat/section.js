@@ -74,7 +74,8 @@ export async function chatSection() {
 
   function drawModels() {
     const names = catalog.models.filter(generates).map(({ name }) => name);
-    const wishes = [current.model, recall("model"), catalog.default];
+    const chatting = catalog.models.find(({ kind }) => kind === "chat");
+    const wishes = [current.model, recall("model"), catalog.default, chatting?.name];
     current.model = wishes.find((name) => names.includes(name)) ?? names[0];
     models.replaceChildren(...names.map((name) => new Option(name, name)));
     models.value = current.model;
