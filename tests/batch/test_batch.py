@@ -158,5 +158,5 @@ def test_after_kills_no_row_is_lost_or_repeated(dense, source, target):
             assert eventually(lambda size=size: target.exists() and target.stat().st_size > size)
             process.kill()
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "3000 rows answered (" in done.stderr
+    assert "3000 answered (" in done.stderr
     assert answers(target) == [(f"{i:04}", f"for {i:04}") for i in range(3000)]

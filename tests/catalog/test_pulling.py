@@ -200,7 +200,7 @@ def test_offline_mode_uses_what_is_stored_and_explains_the_rest(catalog, hub, se
         ((403, "GatedRepo"), DownloadError, "gated; accept its terms"),
         ((401, "RepoNotFound"), ModelNotFoundError, "set HF_TOKEN if it is private"),
         ((404, "RepoNotFound"), ModelNotFoundError, "check the name"),
-        ((403, ""), DownloadError, "HTTP 403; set HF_TOKEN"),
+        ((403, ""), DownloadError, "HTTP 403; check the name, or set HF_TOKEN"),
         ((503, ""), DownloadError, "HTTP 503; try again later"),
     ],
 )
@@ -278,6 +278,7 @@ def test_progress_goes_to_stderr_only_while_there_is_work(terminal, served, home
     monkeypatch.setenv("TERM", "xterm")
     Catalog(home).resolve("acme/model")
     out, err = capsys.readouterr()
-    assert (out, "Downloading acme/model" in err, "\x1b[" in err) == ("", True, terminal == "1")
+    title = "Downloading model" if terminal == "1" else "Downloading acme/model"
+    assert (out, title in err, "\x1b[" in err) == ("", True, terminal == "1")
     Catalog(home).resolve("acme/model")
     assert capsys.readouterr() == ("", "")

@@ -21,7 +21,7 @@ def progress_on_stderr() -> Iterator[Progress]:
         return
     columns = (
         rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
+        rich.progress.BarColumn(bar_width=None),
         rich.progress.DownloadColumn(),
         rich.progress.TransferSpeedColumn(),
         rich.progress.TimeRemainingColumn(),
@@ -37,7 +37,8 @@ def _bars(bars: rich.progress.Progress) -> Progress:
     def show(step: Step) -> None:
         if step.action not in tasks:
             total = step.total_bytes or None
-            tasks[step.action] = bars.add_task(_title(step), total=total, completed=step.done_bytes)
+            title = _title(step, step.model.rpartition("/")[2])  # So that it fits in 80 columns.
+            tasks[step.action] = bars.add_task(title, total=total, completed=step.done_bytes)
         bars.update(tasks[step.action], completed=step.done_bytes)
 
     return show
@@ -53,11 +54,11 @@ def _lines(console: Console) -> Progress:
             amount = (
                 f": {decimal(step.done_bytes)} of {decimal(step.total_bytes)}" if step.total_bytes else ""
             )
-            console.print(_title(step) + amount)
+            console.print(_title(step, step.model) + amount)
 
     return show
 
 
-def _title(step: Step) -> str:
+def _title(step: Step, name: str) -> str:
     verb = "Waiting for another pull of" if step.action == "waiting" else step.action.capitalize()
-    return f"{verb} {step.model}"
+    return f"{verb} {name}"

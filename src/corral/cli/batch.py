@@ -33,5 +33,5 @@ def batch(
     with Engine(**sources, **settings) as engine:
         result = run_batch(engine, input_file, output_file, model=model)
     earlier = f" ({result.resumed} by an earlier run)" if result.resumed else ""
-    tell(f"{result.answered} rows answered{earlier} and {result.failed} failed; see {output_file}.")
+    tell(f"Rows: {result.answered} answered{earlier} and {result.failed} failed; see {output_file}.")
     raise typer.Exit(int(result.failed > 0))

@@ -18,6 +18,7 @@ from corral.backends.external.protocol import MESSAGE_BYTES, messages, services
 from corral.backends.external.silence import Silence
 from corral.core.errors import CorralError, InvalidRequestError, ModelError, WorkerError
 from corral.core.settings import Settings
+from corral.core.settings.backends import TOKEN_VARIABLE
 
 _ATTEMPTS, _SECONDS_BETWEEN = 20, 2.0
 _TIMEOUT_SECONDS = 600
@@ -43,7 +44,7 @@ class Connection:
         self._address = self.program.address if self.program else target
         self._channel = grpc.insecure_channel(self._address, list(_CHANNEL.items()))
         self._stub = services.BackendStub(self._channel)
-        token = os.environ.get("LOCALAI_GRPC_AUTH_TOKEN")
+        token = os.environ.get(TOKEN_VARIABLE)
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
         self._ending = threading.Lock()
         self._folders: set[str] = set()

@@ -161,7 +161,11 @@ class Repository:
                 f"{self.name} is not found at {self._endpoint}; "
                 "check the name, or set HF_TOKEN if it is private."
             )
-        remedy = "set HF_TOKEN to a token that may read it" if status == 403 else "try again later"
+        remedy = (
+            "check the name, or set HF_TOKEN to a token that may read it"
+            if status == 403
+            else "try again later"
+        )
         return DownloadError(f"{self._endpoint} refused {self.name} with HTTP {status}; {remedy}.")
 
     def _not_a_hub(self) -> DownloadError:

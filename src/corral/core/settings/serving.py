@@ -78,7 +78,7 @@ class Prompts(Declared):
     """The projector with which the model sees images. Default: one that lies beside the model."""
 
     image_bytes: ByteSize = Field(default=ByteSize(20 * 10**6))
-    """The largest image file in a request. Default: 20MB."""
+    """The largest image file in a request."""
 
     image_pixels: int = Field(default=50_000_000, ge=1)
     """The most pixels that an image may have."""
@@ -92,7 +92,7 @@ class PromptCache(Declared):
     """RAM for each model's evicted prefixes, such as 2GB. Default: a tenth of what is free, up to 1GiB."""
 
     cache_disk: ByteSize = Field(default=ByteSize(8 * 10**9))
-    """Disk for all models' prefixes, which then survive a restart. 0 turns it off. Default: 8GB."""
+    """Disk for all models' prefixes, which then survive a restart. 0 turns it off."""
 
     prompt_cache_path: Name | None = None
     """A folder for this model's prefixes, in place of the shared one. It has a cache_disk of its own."""
