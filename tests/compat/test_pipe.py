@@ -124,3 +124,10 @@ def test_a_model_that_does_not_load_leaves_no_client_waiting(tmp_path):
     done = subprocess.run(command, input=lines_of("Once"), capture_output=True)
     assert (done.returncode, done.stdout) == (1, b".app$Once\n.done$\n")
     assert b"absent.gguf" in done.stderr
+
+
+@pytest.mark.parametrize(("flags", "fills"), [([], False), (["-n", "-1"], True)])
+def test_the_command_has_a_limit_unless_it_is_lifted(dense, tmp_path, flags, fills):
+    (file := tmp_path / "endless.yaml").write_text(f"{{model: {dense}, context: 256, ignore_eos: true}}")
+    done = subprocess.run([*CORRAL, "pipe", "-m", file, *flags], input=lines_of("Once"), capture_output=True)
+    assert (done.returncode, b"context of 256" in done.stderr) == (0, fills)

@@ -40,7 +40,8 @@ def pipe(
     It speaks the .app$ / .gen$ / .done$ line protocol. The exit status is 1 if the model never loaded.
     """
     sampling = Options.from_keywords(options | {"max_tokens": max_tokens})
-    fallback = Options.from_keywords(_SAMPLING | {"max_tokens": _MAX_TOKENS})
+    # An option of -1 is as good as absent, and so would not come before a limit here.
+    fallback = Options.from_keywords(_SAMPLING | {"max_tokens": _MAX_TOKENS if max_tokens is None else None})
     with Engine(threads=threads, **sources, **settings) as engine:
         try:
             engine.load(model)

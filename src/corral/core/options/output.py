@@ -17,7 +17,7 @@ class OutputOptions(Declared):
             "max_completion_tokens", "max_tokens", "n_predict", "num_predict", "max_new_tokens", "max_length"
         ),
     )
-    """The most tokens in a reply. Absent or -1: until the model stops or the window is full."""
+    """The most tokens in a reply. Absent or -1: its model file's limit, or else until the window is full."""
 
     min_tokens: int = Field(default=0, ge=0, validation_alias=AliasChoices("min_tokens", "min_length"))
     """Pick no token that ends the reply before it has this many."""
