@@ -78,9 +78,18 @@ def test_serve_deploy_takes_the_application(ray_env, dense, tmp_path):
         assert http.get("/corral/models").json()["models"][0]["running"] == 0
 
 
-def applications():
+def details():
     reply = httpx.get(f"{DASHBOARD}/api/serve/applications/", headers={"Authorization": "Bearer test"})
-    return {*reply.json()["applications"]}
+    return reply.json()["applications"]
+
+
+def applications():
+    return {*details()}
+
+
+def has_a_starting_replica():
+    deployments = [one for application in details().values() for one in application["deployments"].values()]
+    return any(replica["state"] == "STARTING" for one in deployments for replica in one["replicas"])
 
 
 def test_the_command_joins_by_address_and_removes_only_its_own(ray_env, dense):
@@ -95,7 +104,7 @@ def test_a_command_that_waits_for_room_stops_cleanly(ray_env, dense):
     before = applications()
     command = [*CORRAL, "cluster", dense, "--port", "0", "--address", HEAD, "--threads", "99"]
     with subprocess.Popen(command, env=ray_env, stderr=subprocess.PIPE, text=True) as process:
-        assert eventually(lambda: applications() != before)
+        assert eventually(has_a_starting_replica)
         process.terminate()
         assert "`serve status`" in process.stderr.readlines()[-1]
     assert (process.returncode, applications()) == (0, before)

@@ -56,7 +56,7 @@ def main() -> None:
         complain(str(error))
         sys.exit(1)
     except OSError as error:
-        complain(f"{error.filename or 'The output'}: {error.strerror}.")
+        complain(f"{error.filename or 'The output'}: {error.strerror}." if error.strerror else str(error))
         os._exit(1)  # Or Python would try to flush standard output again, and say so at length.
     except typer.TyperException as error:
         complain(f"{error.format_message().removesuffix('.')} (see --help)")

@@ -6,8 +6,9 @@ import re
 import secrets
 import signal
 import socket
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # Only requests and their events pass through it. Ray's own default is a third of the machine's memory.
 _OBJECT_STORE_BYTES = 512 * 2**20
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _POLL_SECONDS = 10, 0.2
 
 
 def prepare(plan: Plan, address: str | None) -> Plan:
@@ -121,6 +122,9 @@ def _deploy(application: Any, name: str) -> Any:
 
     try:
         return serve.run(application, name=name, route_prefix=None)
+    except KeyboardInterrupt:
+        _abandon(name)
+        raise
     except RuntimeError as error:
         # Ray gives a replica's error only as the text of its traceback.
         failed = serve.status().applications.get(name)
@@ -128,6 +132,20 @@ def _deploy(application: Any, name: str) -> Any:
         own = re.findall(r"^corral\.core\.errors\.\w+: (.*)", told, re.MULTILINE)
         last_line = (told or str(error)).strip().rpartition("\n")[2]
         raise CorralError(own[-1] if own else f"The replicas did not start: {last_line}") from None
+
+
+def _abandon(name: str) -> None:
+    """Serve would give a replica that has not started its whole time to drain, though it holds no request."""
+    import ray
+    from ray import serve
+
+    serve.delete(name, _blocking=False)
+    while name in serve.status().applications:
+        for actor in ray.util.list_named_actors(all_namespaces=True):
+            if f"::{name}#" in actor["name"]:
+                with suppress(ValueError):  # It has just gone.
+                    ray.kill(ray.get_actor(**actor))
+        time.sleep(_POLL_SECONDS)
 
 
 def _first_line(error: Exception) -> str:
