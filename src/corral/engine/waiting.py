@@ -7,12 +7,25 @@ from collections.abc import Iterable, Iterator
 from corral.engine.sequence import Sequence
 
 
+class TurnOrder:
+    """The tenant that runs least goes next, and of equals the one whose last turn is longest ago."""
+
+    def __init__(self) -> None:
+        self._last_turns: Counter[str] = Counter()
+        self._turns = itertools.count(1)
+
+    def next(self, waiting: Iterable[str], running: Counter[str]) -> str:
+        return min(waiting, key=lambda tenant: (running[tenant], self._last_turns[tenant]))
+
+    def end_turn(self, tenant: str) -> None:
+        self._last_turns[tenant] = next(self._turns)
+
+
 class Waiting:
     def __init__(self) -> None:
         self._queues: dict[str, deque[Sequence]] = {}
         """None is empty."""
-        self._last_turns: dict[str, int] = {}
-        self._turns = itertools.count(1)
+        self._order = TurnOrder()
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
@@ -34,15 +47,14 @@ class Waiting:
             del self._queues[sequence.tenant]
 
     def first(self, placed: Iterable[Sequence]) -> Sequence:
-        """Of the tenant that has least among `placed`, and then of the one whose last start is longest ago."""
+        """Of the tenant whose turn it is, given those that are `placed`."""
         tenant, *rivals = self._queues
         if rivals:
-            held = _holdings(placed)
-            tenant = min(self._queues, key=lambda one: (held[one], self._last_turns.get(one, 0)))
+            tenant = self._order.next(self._queues, _holdings(placed))
         return self._queues[tenant][0]
 
     def end_turn(self, tenant: str) -> None:
-        self._last_turns[tenant] = next(self._turns)
+        self._order.end_turn(tenant)
 
 
 def _holdings(placed: Iterable[Sequence]) -> Counter[str]:

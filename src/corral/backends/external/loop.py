@@ -1,6 +1,5 @@
 """The step loop of an external backend. Each request waits for it on a thread, and a step passes on what came."""
 
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from corral.backends.external.calls import Calls
 from corral.backends.external.connection import Connection
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Done, Event, Failed
+from corral.engine.waiting import TurnOrder
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,7 @@ class CallLoop:
         self._threads = ThreadPoolExecutor(parallel)
         self.waiting: dict[int, Job] = {}
         self._running: dict[int, tuple[str, Calls]] = {}
-        self._last_turns: Counter[str] = Counter()
-        self._turns = itertools.count(1)
+        self._order = TurnOrder()
         self._arrived: SimpleQueue[tuple[int, Event]] = SimpleQueue()
 
     @property
@@ -68,13 +67,11 @@ class CallLoop:
         return wanted
 
     def _run_next(self) -> None:
-        """The first of the tenant that runs least, and then of the one whose last turn is longest ago."""
         held = Counter(tenant for tenant, _ in self._running.values())
-        request_id, (tenant, work) = min(
-            self.waiting.items(), key=lambda one: (held[one[1].tenant], self._last_turns[one[1].tenant])
-        )
-        del self.waiting[request_id]
-        self._last_turns[tenant] = next(self._turns)
+        tenant = self._order.next((job.tenant for job in self.waiting.values()), held)
+        request_id = next(one for one, job in self.waiting.items() if job.tenant == tenant)
+        work = self.waiting.pop(request_id).work
+        self._order.end_turn(tenant)
         self._running[request_id] = tenant, (calls := Calls(self._connection))
         self._threads.submit(self._run, request_id, work, calls)
 
