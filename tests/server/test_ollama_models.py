@@ -221,3 +221,8 @@ def test_changing_models_and_running_a_template_need_an_admin_key(tmp_path, dens
         ]
         assert [(text[:3], "--admin" in text) for text in refusals] == [("403", True)] * 6
         assert ann.generate("dense", "a", template="{{ .Prompt }}", options=ECHO).response == "a"
+
+
+def test_weights_that_a_model_file_uses_are_not_deleted(client):
+    client.pull("later")
+    assert refusal(client.delete, "acme/later:Q8_0").startswith("409 later would lose")

@@ -116,16 +116,12 @@ class Catalog:
             raise InvalidRequestError(f"{folder} is your own folder; Corral deletes only what it stored.")
         raise self._unknown(name, "No stored model is named")
 
-    def check_unused(self, model: Candidate | ModelInfo) -> None:
+    def _remove_stored(self, origin: Origin, model: Candidate | None) -> int:
         """A created model holds only the path of its weights, which even a new pull would not bring back."""
-        if users := [other.name for other in self._created.candidates() if other.path == model.path]:
+        if model and (users := [one.name for one in self._created.candidates() if one.path == model.path]):
             raise InvalidRequestError(
                 f"{', '.join(users)} would lose the weights of {model.name}; delete that first."
             )
-
-    def _remove_stored(self, origin: Origin, model: Candidate | None) -> int:
-        if model:
-            self.check_unused(model)
         return self._store.remove(origin, model)
 
     def _fetched(self, place: Candidate | Origin, progress: Progress | None) -> Candidate:

@@ -85,9 +85,8 @@ def deletable(engine: AsyncEngine, name: str) -> ModelInfo:
         raise HttpError(
             403, f"{info.name} is a file of your own; Corral deletes only what it pulled or created."
         )
-    try:
-        if not info.source:
-            engine.catalog.check_unused(info)
-    except InvalidRequestError as error:
-        raise HttpError(409, str(error)) from None
+    # Wider than the catalog's own check: a client cannot see which of the operator's model files use the weights.
+    users = [other.name for other in listing.models(engine) if other.path == info.path and other != info]
+    if users and not info.source:
+        raise HttpError(409, f"{', '.join(users)} would lose the weights of {info.name}; delete that first.")
     return info
