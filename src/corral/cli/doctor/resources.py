@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -49,12 +50,14 @@ def models(catalog: Catalog) -> Iterator[Finding]:
     infos = catalog.list()
     broken = [info for info in infos if info.problem]
     usable = [info for info in infos if not info.problem]
-    lacking = [(info, remedy) for info in usable if (remedy := _missing_extra(info))]
     large = [info for info in usable if info.size_bytes > room]
-    loadable = sum(info.size_bytes <= room and not _missing_extra(info) for info in usable)
+    by_remedy: defaultdict[str | None, list[ModelInfo]] = defaultdict(list)
+    for info in usable:
+        by_remedy[_missing_extra(info)].append(info)
+    loadable = sum(info.size_bytes <= room for info in by_remedy.pop(None, []))
     yield Finding("Models", f"{loadable} of {len(infos)} listed should load")
-    for remedy in dict.fromkeys(remedy for _, remedy in lacking):
-        yield Finding("No backend", _names([info for info, own in lacking if own == remedy]), remedy)
+    for remedy, lacking in by_remedy.items():
+        yield Finding("No backend", _names(lacking), remedy)
     if large:
         remedy = "Choose a smaller quantisation, free some memory, or use a GPU."
         yield Finding("Too large", _names(large), remedy)

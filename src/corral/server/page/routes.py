@@ -30,8 +30,10 @@ async def get_catalog(service: Ready) -> Response:
     listed = {info.path: info for info in infos if not info.source}
     served = {file.name: _entry(file, listed.get(file.path)) for file in engine.loaded}
     # Of two with one name, the second has a `problem` that says so, and a request gets the first.
-    owners = {info.name: info for info in reversed(infos)}
-    models = served | {info.name: _entry(owners[info.name], owners[info.name]) for info in infos}
+    owners: dict[str, ModelInfo] = {}
+    for info in infos:
+        owners.setdefault(info.name, info)
+    models = served | {name: _entry(info, info) for name, info in owners.items()}
     return wire.json_response({"default": engine.default_model, "models": list(models.values())})
 
 
