@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN = .venv/bin
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-NEED_EXTRAS = tests/extras tests/page
+NEED_EXTRAS = tests/extras tests/webui
 
 .PHONY: serve test test-extras test-all lint bench install
 

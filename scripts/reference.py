@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from corral.core.access import Access, Listening, RequestLimits
-from corral.core.chat_options import ChatOptions
-from corral.core.declared import Declared, shown
+from corral.config.base import Declared, shown
+from corral.config.chat import ChatOptions
+from corral.config.server import Access, Listening, RequestLimits
 from corral.core.hosting import Hosting, Sources
 from corral.core.logs import Logs
 from corral.core.options import Options

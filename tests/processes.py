@@ -10,7 +10,9 @@ ENDLESS = {"max_tokens": 2000, "ignore_eos": True, "n": 32}
 
 def workers_of(pid=None):
     children = psutil.Process(pid).children()
-    return [child for child in children if not has_ended(child) and "corral.runtime.child" in child.cmdline()]
+    return [
+        child for child in children if not has_ended(child) and "corral.runtime.worker" in child.cmdline()
+    ]
 
 
 def has_ended(process):

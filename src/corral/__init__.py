@@ -12,7 +12,7 @@ from corral.client.async_engine import AsyncEngine
 from corral.client.engine import Engine
 from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply, ToolCall
 from corral.client.streams import AsyncStream, Stream
-from corral.core.chat_options import ChatOptions, Tool
+from corral.config.chat import ChatOptions, Tool
 from corral.core.errors import (
     ContextOverflowError,
     CorralError,
@@ -24,8 +24,8 @@ from corral.core.errors import (
     WorkerError,
 )
 from corral.core.events import CallDelta, Delta, Logprob, Transcription, Usage
-from corral.core.facts import Forecast, ModelFacts
 from corral.core.hosting import Hosting
+from corral.core.model_info import Forecast, ModelFacts
 from corral.core.options import Options
 from corral.core.settings import Settings
 from corral.runtime.status import ModelStatus

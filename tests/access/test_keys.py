@@ -9,13 +9,13 @@ import openai
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from corral.core.access import Access
+from corral.config.server import Access
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.keys import KeyFile
-from corral.server.access import Policy
-from corral.server.access.refusals import NoKeyError
 from corral.server.app import create_app
-from corral.server.service import Service
+from corral.server.errors import NoKeyError
+from corral.server.middleware import Policy
+from corral.server.state import Service
 from tests.serving import CORRAL
 
 HELLO = {"model": "dense", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}

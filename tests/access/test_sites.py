@@ -2,10 +2,10 @@
 
 import pytest
 
-from corral.core.access import Access
+from corral.apis.common.errors import HttpError
+from corral.config.server import Access
 from corral.core.errors import InvalidRequestError
-from corral.server.access import Policy
-from corral.server.failures import HttpError
+from corral.server.middleware import Policy
 
 
 def refusal(policy, path="/v1/models", **headers):

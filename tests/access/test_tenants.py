@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from corral.chat.calls import formats
+from corral.apis.common.errors import HttpError
+from corral.apis.responses.store import Store
 from corral.chat.calls.stages import Stages
+from corral.chat.tools import formats
+from corral.config.chat import Tool
 from corral.core import tenants
-from corral.core.chat_options import Tool
-from corral.engine.constraints import constraint
+from corral.engine.structured_output import constraint
 from corral.llama.model import Model
-from corral.server.failures import HttpError
-from corral.server.responses.store import Store
 from tests import tiny
 from tests.serving import serving
 

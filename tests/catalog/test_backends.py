@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from corral.backends.choice import loader_for
+from corral.backends.registry import loader_for
 from corral.catalog import Catalog
 from corral.catalog.metadata import metadata_of
+from corral.config.load_spec import Loading, Reference
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.loading import Loading, Reference
 from corral.core.settings import Settings
 from tests.catalog.checkpoints import add_modules, edit_json
 

@@ -19,7 +19,7 @@ def running(home, models):
 
 
 def test_a_yaml_shapes_the_prompt_and_is_followed_when_it_changes(running, models, monkeypatch):
-    monkeypatch.setattr("corral.runtime.names._UNCHECKED_SECONDS", 0)
+    monkeypatch.setattr("corral.runtime.resolver._UNCHECKED_SECONDS", 0)
     text = "model: weights.gguf\ncontext_size: 128\nroles: {user: 'U: '}\ntemplate: {chat: '{{.Input}} A:'}\n"
     (models / "story.yaml").write_text(text + f"echo: true\nparameters: {json.dumps(REPLY)}")
     reply = running.chat("story", "Hi")

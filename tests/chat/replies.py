@@ -7,14 +7,14 @@ import json
 
 import numpy as np
 
-from corral.chat.calls.formats import FORMATS
-from corral.chat.expecting import expect
-from corral.chat.parser import Expectations, Parser
-from corral.chat.thinking import Thinking
-from corral.core.chat_options import ChatOptions
+from corral.chat.output_grammar import expect
+from corral.chat.output_parser import Expectations, Parser
+from corral.chat.reasoning import Thinking
+from corral.chat.tools.formats import FORMATS
+from corral.config.chat import ChatOptions
 from corral.core.events import CallDelta
 from corral.core.options import Options
-from corral.engine.replies.reader import Thought, joined
+from corral.engine.output.parser import Thought, joined
 
 TAGS = [
     *(

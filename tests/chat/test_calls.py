@@ -3,8 +3,8 @@
 import jsonschema
 import pytest
 
-from corral.chat.calls.formats import FORMATS
-from corral.chat.thinking import find_thinking
+from corral.chat.reasoning import find_thinking
+from corral.chat.tools.formats import FORMATS
 from tests.chat.replies import atoms, babble, cut, parser, read
 
 SHORT = {"type": "string", "maxLength": 6}

@@ -14,16 +14,16 @@ from PIL import Image
 
 import corral
 from corral.chat.images import fetching as image_fetching
+from corral.chat.images import load as image_sources
 from corral.chat.images import pictures
-from corral.chat.images import sources as image_sources
 from corral.chat.images.sight import Sight
 from corral.client.messages import conversation
+from corral.config.load_spec import Loading
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.loading import Loading
 from corral.core.settings import Settings
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.projector import Projector
+from corral.llama.mtmd import Projector
 from corral.llama.shape import Shape
 from tests import seeing
 from tests.engine.test_reuse_is_exact import TOLERANCE

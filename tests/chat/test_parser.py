@@ -3,7 +3,7 @@
 import pytest
 
 from corral import InvalidRequestError
-from corral.chat.thinking import find_thinking
+from corral.chat.reasoning import find_thinking
 from tests.chat.replies import atoms, babble, cut, parser, read, summary
 
 THINK, HARMONY = find_thinking("<think>"), find_thinking("<|channel|>analysis<|message|>")

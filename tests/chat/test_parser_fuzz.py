@@ -5,9 +5,9 @@ import re
 from hypothesis import given, note
 from hypothesis import strategies as st
 
-from corral.chat.calls.formats import FORMATS
-from corral.chat.thinking import find_thinking
-from corral.engine.replies.reader import joined
+from corral.chat.reasoning import find_thinking
+from corral.chat.tools.formats import FORMATS
+from corral.engine.output.parser import joined
 from tests.chat.replies import atoms, parser
 from tests.fuzz.texts import fuzzing, soup
 

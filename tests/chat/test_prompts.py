@@ -7,8 +7,8 @@ import corral
 from corral.chat.images.sight import Sight
 from corral.chat.prompts import Prompter
 from corral.chat.template import ChatTemplate, source_of
-from corral.core.chat_options import ChatOptions
-from corral.core.loading import Loading
+from corral.config.chat import ChatOptions
+from corral.config.load_spec import Loading
 from corral.core.options import Options
 from corral.core.requests import Chat
 from corral.core.settings import Settings

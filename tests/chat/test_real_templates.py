@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from corral.chat.controls import ControlText
-from corral.chat.conversation import Conversation
-from corral.chat.fitting import Fitting
+from corral.chat.render import Conversation
 from corral.chat.template import ChatTemplate
+from corral.chat.template_caps import Fitting
 from corral.client.messages import conversation
-from corral.core.chat_options import ChatOptions
+from corral.config.chat import ChatOptions
 from corral.core.requests import Chat
 from tests.chat.replies import atoms, cut, parser, read
 

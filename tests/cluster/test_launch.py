@@ -2,7 +2,7 @@ import os
 from unittest.mock import patch
 
 from corral.cluster import launch
-from corral.cluster.plan import Plan
+from corral.cluster.config import Plan
 
 
 def test_a_folder_with_a_quant_means_the_same_on_an_existing_cluster(tmp_path, monkeypatch):

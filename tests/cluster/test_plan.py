@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from corral import InvalidRequestError
-from corral.cluster.plan import Plan
+from corral.cluster.config import Plan
 
 
 def test_each_keyword_reaches_its_own_part():

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
+from corral.cluster.prefix_affinity import trail_of
 from corral.cluster.routing import Routing
-from corral.cluster.trails import trail_of
-from corral.core.chat_options import ChatOptions
+from corral.config.chat import ChatOptions
 from corral.core.options import Options
 from corral.core.requests import Chat, Embed, Generate, Infill, Mixed
 

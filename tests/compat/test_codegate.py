@@ -12,7 +12,7 @@ from llama_cpp import LLAMA_POOLING_TYPE_MEAN, Llama, LlamaGrammar, LogitsProces
 
 from corral.compat import LlamaCppInferenceEngine
 from corral.compat.codegate import keywords
-from corral.runtime.workers import Workers
+from corral.runtime.supervisor import Workers
 from tests import scripted, tiny
 from tests.processes import eventually, has_ended, workers_of
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from corral.core.types import Grid, Image
 from corral.engine.tokens import image_tokens
-from corral.llama.image import Grid, Image
 
 
 def grid(width, height, layout):

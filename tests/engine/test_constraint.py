@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from corral import InvalidRequestError, Options
-from corral.engine.constraints.constraint import Constraint
+from corral.engine.structured_output.constraint import Constraint
 from tests import tiny
 from tests.engine.traffic import text
 

@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from corral.engine import pace
-from corral.engine.costs import StepCosts, Work
-from corral.engine.limits import Limits
+from corral.engine.config import Limits
+from corral.engine.sched import chunked_prefill
+from corral.engine.sched.cost_model import StepCosts, Work
 from corral.engine.sequence import Lane, Sequence
 from corral.engine.tokens import as_tokens
 
@@ -62,7 +62,7 @@ def prefill(machine, *streams):
     """The seconds of each step of a prompt of 1,500 tokens."""
     costs, steps, done = trained(machine), [], 0
     while done < 1500:
-        chunk = pace.step_tokens([*streams, sequence(done, 1500 - done)], costs, LIMITS)
+        chunk = chunked_prefill.step_tokens([*streams, sequence(done, 1500 - done)], costs, LIMITS)
         steps.append(machine(work(min(chunk, 1500 - done), done + chunk / 2)))
         done += chunk - len(streams)
     return steps
@@ -78,7 +78,7 @@ def test_a_prompt_beside_a_stream_pauses_it_briefly_and_is_not_much_slower(machi
 def test_a_prompt_stands_back_for_streams_that_end_soon_but_not_for_ever():
     costs, prompt, stream = trained(small_cpu), sequence(0, 1500), sequence(50, 1, streaming=True)
     stream.max_length = 100  # And as each such stream ends, another takes its place.
-    waited = sum(pace.step_tokens([stream, prompt], costs, LIMITS) == 1 for _ in range(1000))
+    waited = sum(chunked_prefill.step_tokens([stream, prompt], costs, LIMITS) == 1 for _ in range(1000))
     assert 50 < waited < sum(prefill(small_cpu)) / small_cpu(work(1, 50))
 
 
@@ -87,4 +87,4 @@ def test_steps_that_are_brief_anyway_stay_large():
 
 
 def test_a_prompt_does_not_end_in_a_chunk_too_small_for_the_fast_kernel():
-    assert pace.step_tokens([sequence(0, 540)], trained(small_cpu), LIMITS) == 448
+    assert chunked_prefill.step_tokens([sequence(0, 540)], trained(small_cpu), LIMITS) == 448

@@ -2,8 +2,8 @@
 
 import pytest
 
-from corral.engine.drafts.lookup import continuation
-from corral.engine.drafts.model import DraftModel
+from corral.engine.spec_decode.draft_model import DraftModel
+from corral.engine.spec_decode.ngram import continuation
 from corral.engine.tokens import as_tokens
 from tests import tiny
 from tests.engine.fake_memory import FakeMemory

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from corral.core import tenants
-from corral.engine.pooler import Passage, Pooler, Pooling
+from corral.engine.pooling import Passage, Pooler, Pooling
 from tests.engine.traffic import text
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -4,7 +4,7 @@ import pytest
 
 from corral import InvalidRequestError, Options
 from corral.core.requests import Generate
-from corral.engine.replies import edits
+from corral.engine.output import postprocess
 from tests import scripted, tiny
 
 ENDING = {"logit_bias": {tiny.IM_END: 50, tiny.FIRST_WORD: 25}, "temperature": 0, "max_tokens": 3}
@@ -77,9 +77,9 @@ def test_stop_strings_are_few_enough_not_to_hold_up_other_requests(engine, dense
 
 
 def test_patterns_cannot_hold_up_other_requests_for_long(monkeypatch):
-    monkeypatch.setattr(edits, "_CUTTING_SECONDS", -1)
+    monkeypatch.setattr(postprocess, "_CUTTING_SECONDS", -1)
     with pytest.raises(InvalidRequestError, match="cutstrings takes too long"):
-        edits.Edits(Options(cutstrings="a(.*b)?")).push("aaa", last=True)
+        postprocess.Edits(Options(cutstrings="a(.*b)?")).push("aaa", last=True)
     with pytest.raises(InvalidRequestError, match=r"reply_prefix: .* at most 10000"):
         Options.from_keywords({"reply_prefix": "a" * 10_001})
 

@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from corral.engine.replies.logprobs import score
 from corral.engine.sampling import Sampler
+from corral.engine.sampling.logprobs import score
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
 from corral.llama.shape import Shape

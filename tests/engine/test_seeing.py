@@ -7,8 +7,8 @@ import pytest
 
 from corral.core.errors import ModelError
 from corral.core.events import Done, Failed
-from corral.engine import runner
-from corral.engine.replies.logprobs import score
+from corral.engine import model_runner
+from corral.engine.sampling.logprobs import score
 from corral.engine.tokens import as_tokens, cut_before, position, shared_length
 from corral.llama.context import Context
 from corral.llama.model import Model
@@ -31,7 +31,7 @@ MODELS = [
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(runner, "_ENCODER_WAIT_SECONDS", 0)
+    monkeypatch.setattr(model_runner, "_ENCODER_WAIT_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 
 from corral import ContextOverflowError, InvalidRequestError, Options
 from corral.core.events import Delta, Done, Failed
-from corral.engine.replies.bans import Bans, Phrases, Pick
 from corral.engine.sampling import Sampler
+from corral.engine.sampling.banned_strings import Bans, Phrases, Pick
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
 from corral.llama.shape import Shape

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral import Options
-from corral.engine.replies.edits import Edits
-from corral.engine.replies.text import TextStream
+from corral.engine.output.postprocess import Edits
+from corral.engine.output.stop_strings import TextStream
 
 
 def through(pieces, stops):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from corral.engine.costs import StepCosts
+from corral.engine.kv_cache.disk import Disk
+from corral.engine.sched.cost_model import StepCosts
 from corral.engine.tiers import folder
-from corral.engine.tiers.disk import Disk
 from corral.llama.context import Context
 from corral.llama.shape import Shape
 from tests import tiny
@@ -145,7 +145,7 @@ def test_a_full_disk_is_a_miss_and_one_log_line(restart, cache, caplog, monkeypa
         """Called in the middle of writing a file."""
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("corral.engine.tiers.disk.zlib", SimpleNamespace(crc32=full))
+    monkeypatch.setattr("corral.engine.kv_cache.disk.zlib", SimpleNamespace(crc32=full))
     assert reused_after_restart(restart) == 0
     assert caplog.text.count("No space left") == 1
     assert not list(cache.glob("*/*.kv*"))

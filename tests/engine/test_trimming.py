@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from corral import ContextOverflowError, InvalidRequestError, Options
-from corral.engine.prompts.prompt import Tokenised
-from corral.engine.prompts.trimming import Trimmer
+from corral.engine.prompt import Tokenised
 from corral.engine.tokens import image_tokens
+from corral.engine.truncation import Trimmer
 from tests.engine.traffic import text
 
 STORY = text(3000)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from corral.engine.replies.logprobs import score
+from corral.engine.sampling.logprobs import score
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.shape import Shape

@@ -10,17 +10,17 @@ from corral.client.results import Reply
 from corral.core.events import Done, Failed
 from corral.core.options import Options
 from corral.core.requests import Generate
-from corral.engine.constraints.constraint import Constraint
-from corral.engine.costs import StepCosts
-from corral.engine.drafts.drafter import Drafter
-from corral.engine.generation import Generation
-from corral.engine.limits import Limits
-from corral.engine.plan import Plan
-from corral.engine.prompts.prompt import Tokenised
-from corral.engine.replies.reader import Reader
-from corral.engine.runner import Runner
-from corral.engine.scheduler import Scheduler
-from corral.engine.tiers.store import Store
+from corral.engine.config import Limits
+from corral.engine.core import Scheduler
+from corral.engine.kv_cache.offload import Store
+from corral.engine.model_runner import Runner
+from corral.engine.output.parser import Reader
+from corral.engine.prompt import Tokenised
+from corral.engine.request import Generation
+from corral.engine.sched.cost_model import StepCosts
+from corral.engine.sched.output import Plan
+from corral.engine.spec_decode.proposer import Drafter
+from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import cut_before
 from tests import tiny
 

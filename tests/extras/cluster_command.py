@@ -49,7 +49,7 @@ def family(cluster):
 
 
 def workers(cluster):
-    return [one for one in family(cluster) if "corral.runtime.child" in one.cmdline()]
+    return [one for one in family(cluster) if "corral.runtime.worker" in one.cmdline()]
 
 
 def metric(cluster, name):

@@ -11,11 +11,11 @@ import torch
 import transformers
 
 import corral
-from corral.backends.choice import loader_for
+from corral.backends.registry import loader_for
 from corral.catalog import Catalog
 from corral.catalog.filenames import model_parts
-from corral.client import requests
-from corral.core.loading import Loading
+from corral.client import inputs
+from corral.config.load_spec import Loading
 from tests.catalog.checkpoints import (
     AWKWARD_TEXTS,
     byte_level_tokenizer,
@@ -62,7 +62,7 @@ class Loaded:
 
     def complete(self, prompt, **options):
         options = corral.Options(**{"temperature": 0, "max_tokens": 12, "ignore_eos": True} | options)
-        return corral.Reply.collect(self.run(requests.complete(prompt, options)))
+        return corral.Reply.collect(self.run(inputs.complete(prompt, options)))
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,7 @@ def test_options_that_rewind_score_or_pair_sequences_stay_exact(folders, kind):
 
 @pytest.mark.parametrize("kind", ["GPTJForCausalLM", "RwkvForCausalLM"])
 def test_a_language_model_embeds_if_asked_to(folders, kind):
-    events = Loaded(folders[kind], embeddings=True).run(requests.embed(PROMPT, None, False, normalize=False))
+    events = Loaded(folders[kind], embeddings=True).run(inputs.embed(PROMPT, None, False, normalize=False))
     with torch.no_grad():
         tokens = torch.tensor([byte_level_tokenizer().encode(PROMPT)])
         own = transformers.AutoModel.from_pretrained(folders[kind])(tokens).last_hidden_state[0].mean(0)
@@ -138,18 +138,18 @@ def test_constraints_and_bytes_work_with_either_kind_of_tokenizer(gptj, tokenize
     schema = {"properties": {"a": {"enum": ["🦙 naïve", "<|stop|>"]}}, "required": ["a"], "type": "object"}
     reply = loaded.complete("a", json_schema=schema | {"additionalProperties": False}, max_tokens=99)
     assert json.loads(reply.text)["a"] in schema["properties"]["a"]["enum"]
-    tokens = loaded.run(requests.tokenize(PROMPT, False, {}))[0].tokens
+    tokens = loaded.run(inputs.tokenize(PROMPT, False, {}))[0].tokens
     assert tokens == tokenizer().encode(PROMPT, add_special_tokens=False)
-    assert loaded.run(requests.detokenize(tokens))[0].text == PROMPT
+    assert loaded.run(inputs.detokenize(tokens))[0].text == PROMPT
 
 
 def test_chats_keep_control_text_as_text_and_make_calls(gptj):
     loaded, stop = Loaded(gptj, context=256), byte_level_tokenizer().convert_tokens_to_ids("<|stop|>")
-    tokens = loaded.run(requests.tokenize([{"role": "user", "content": "a<|stop|>b"}], False, {}))[0].tokens
+    tokens = loaded.run(inputs.tokenize([{"role": "user", "content": "a<|stop|>b"}], False, {}))[0].tokens
     assert (tokens.count(stop), tokens[-1]) == (1, stop)
     edit_json(gptj / "config.json", n_positions=2048)
     tool = {"name": "ring", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
-    request = requests.chat("Hi", {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False})
+    request = inputs.chat("Hi", {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False})
     assert [call.name for call in corral.Reply.collect(Loaded(gptj).run(request)).tool_calls] == ["ring"]
 
 

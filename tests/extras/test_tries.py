@@ -3,9 +3,9 @@
 import pytest
 from fastapi.testclient import TestClient
 
+from corral.cluster.config import Plan
 from corral.cluster.doors import ClusterService
-from corral.cluster.plan import Plan
-from corral.cluster.replicas import Replicas
+from corral.cluster.replica_client import Replicas
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Failed, Started
 from corral.server.app import create_app

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.catalog import Catalog
-from corral.catalog.formats import kobold, localai
+from corral.catalog.modelfiles import kobold, localai
 from corral.catalog.templates import go
 from corral.catalog.templates.go_functions import MACROS
 from corral.catalog.templates.go_tokens import GoTemplate

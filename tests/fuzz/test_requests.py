@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.compat.pipe import Pipe
-from corral.core import durations
+from corral.core import units
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.engine.constraints.constraint import Constraint
+from corral.engine.structured_output.constraint import Constraint
 from corral.llama.model import Model
 from tests.fuzz.texts import fuzzing, soup
 
@@ -28,7 +28,7 @@ def model(dense):
 )
 def test_a_duration_is_refused_in_our_words_or_is_a_length_of_time(value):
     try:
-        seconds = durations.seconds(value)
+        seconds = units.seconds(value)
     except ValueError as error:
         assert str(error).startswith("must be seconds")
     else:

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from corral.backends.llamacpp import Loader
-from corral.core.loading import Loading
+from corral.config.load_spec import Loading
 from corral.core.settings import Settings
 from corral.llama.context import Context
 from corral.llama.model import Model

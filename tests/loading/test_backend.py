@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from corral.core.facts import AdapterFacts
+from corral.core.model_info import AdapterFacts
 from corral.core.requests import Embed, Tokenize
 from tests import tiny
 from tests.loading.steps import steps

@@ -5,7 +5,7 @@ import pytest
 import typer
 from safetensors.numpy import save_file
 
-from corral.cli.doctor import build, doctor, resources
+from corral.cli.doctor import checks, doctor, resources
 from corral.runtime import machine
 
 
@@ -45,9 +45,9 @@ def test_a_broken_binding_is_reported_with_its_remedy(tmp_path, capsys, monkeypa
 
 def test_the_build_is_compared_with_the_processor():
     built = "CPU : AVX = 1 | AVX2 = 1 | OPENMP = 1 | "
-    assert build.compare(built, ["AVX"]).fatal
-    assert not build.compare(built, ["AVX", "AVX2"]).remedy
-    assert "leaves AVX512 unused" in build.compare(built, ["AVX", "AVX2", "AVX512"]).text
+    assert checks.compare(built, ["AVX"]).fatal
+    assert not checks.compare(built, ["AVX", "AVX2"]).remedy
+    assert "leaves AVX512 unused" in checks.compare(built, ["AVX", "AVX2", "AVX512"]).text
 
 
 def test_a_folder_must_be_one(tmp_path):

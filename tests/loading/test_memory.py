@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from corral.backends.llamacpp.memory import Fitter
+from corral.config.load_spec import Loading
 from corral.core.errors import ModelError
-from corral.core.loading import Loading
 from corral.core.settings import Settings
-from corral.engine.sizes.fitting import Fitter
 from corral.llama import devices, library
 from corral.llama.context import Context
 from corral.llama.devices import Device
-from corral.llama.footprint import Footprint
+from corral.llama.log_parsing import Footprint
 from corral.llama.model import Model
 from corral.llama.outline import Outline
 from corral.llama.shape import Shape

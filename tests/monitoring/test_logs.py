@@ -8,7 +8,8 @@ import warnings
 import pytest
 
 from corral.core.logs import Logs
-from corral.server.monitoring import logging_to_stderr, output
+from corral.server.observability import logging as output
+from corral.server.observability import logging_to_stderr
 from tests.monitoring.asking import complete, line_of
 
 HELLO = [{"role": "user", "content": "Hello"}]

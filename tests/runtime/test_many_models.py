@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import corral
-from corral.core import durations
+from corral.core import units
 from corral.core.requests import Generate
 from corral.runtime import machine
 from tests import tiny
@@ -41,7 +41,7 @@ def busy(engine, name):
      ("1.5s", 1.5), ("1m500ms", 60.5), (2.5, 2.5)],
 )  # fmt: skip
 def test_durations(value, seconds):
-    assert durations.seconds(value) == seconds
+    assert units.seconds(value) == seconds
 
 
 @pytest.mark.parametrize("value", ["soon", "", "5d", "1h30", "m", True, math.nan, [1]])

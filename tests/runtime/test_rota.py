@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from corral.runtime.rota import Admit, Claim, Grant, Model, Need, Rota, Start, Stop
+from corral.runtime.model_scheduler import Admit, Claim, Grant, Model, Need, Rota, Start, Stop
 
 
 class World:

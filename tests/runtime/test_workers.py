@@ -7,7 +7,7 @@ import pytest
 
 import corral
 from corral.runtime import machine
-from corral.runtime.worker import Worker
+from corral.runtime.worker_handle import Worker
 from tests import tiny
 from tests.processes import eventually, has_ended, workers_of
 

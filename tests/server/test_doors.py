@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 import corral
+from corral.apis.kobold import protocol as kobold
+from corral.apis.llamaserver import protocol as llamaserver
+from corral.apis.ollama import protocol as ollama
+from corral.apis.openai.protocol import ChatBody, CompletionBody
 from corral.compat import LlamaCppInferenceEngine
 from corral.server.anthropic.bodies import MessagesBody
-from corral.server.kobold import bodies as kobold
-from corral.server.llamaserver import bodies as llamaserver
-from corral.server.ollama import bodies as ollama
-from corral.server.openai.bodies import ChatBody, CompletionBody
 from corral.server.responses.bodies import ResponseBody
 from tests import tiny
 from tests.processes import eventually

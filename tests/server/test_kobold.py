@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from corral.apis.common.errors import HttpError
+from corral.apis.kobold.protocol import GenerateBody
+from corral.apis.kobold.stream import Writer
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Started
 from corral.core.options import Options
 from corral.core.requests import Generate
-from corral.server.failures import HttpError
-from corral.server.kobold.bodies import GenerateBody
+from corral.server.abort import KEPT_RUNS, Runs
 from corral.server.kobold.placeholders import ALPACA, Markers
-from corral.server.kobold.runs import KEPT_RUNS, Runs
-from corral.server.kobold.writer import Writer
 from tests import seeing
 from tests.server.raw import TAVERN, events, force
 

@@ -6,9 +6,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from corral.server.failures import HttpError
+from corral.apis.common.errors import HttpError
+from corral.apis.responses.store import Store, item_id
 from corral.server.responses.free_text import FreeText
-from corral.server.responses.store import Store, item_id
 from tests.server.weather import OSLO, named_events
 
 WEATHER = {"type": "function", "name": "weather", "parameters": OSLO, "strict": False}

@@ -4,16 +4,16 @@ import asyncio
 
 import pytest
 
+from corral.apis.anthropic import convert as anthropic
+from corral.apis.common import stream
+from corral.apis.openai import convert as openai
+from corral.apis.openai.protocol import ChatBody
+from corral.apis.responses import convert as responses
+from corral.apis.responses.store import Store
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Started
-from corral.server import calls
-from corral.server.anthropic import calls as anthropic
 from corral.server.anthropic.bodies import MessagesBody
-from corral.server.openai import calls as openai
-from corral.server.openai.bodies import ChatBody
-from corral.server.responses import calls as responses
 from corral.server.responses.bodies import ResponseBody
-from corral.server.responses.store import Store
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 DIALECTS = {
@@ -32,7 +32,7 @@ DIALECTS = {
     ],
 )
 def test_a_waiting_stream_has_a_heartbeat_and_a_failure_ends_it(monkeypatch, dialect, heartbeat, failure):
-    monkeypatch.setattr(calls, "_HEARTBEAT_SECONDS", 0.001)
+    monkeypatch.setattr(stream, "_HEARTBEAT_SECONDS", 0.001)
 
     async def read():
         computed = asyncio.Event()

@@ -5,11 +5,11 @@ from functools import partial
 from corral.chat.prompts import Prompter
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
-from corral.core.facts import Kind
+from corral.core.model_info import Kind
 from corral.core.options import Options
 from corral.core.requests import Detokenize, Embed, Render, Request, Rerank, Speak, Tokenize, Transcribe
 from corral.core.vocab import Vocab
-from corral.engine.pooler import Passage, Pooling
+from corral.engine.pooling import Passage, Pooling
 
 _DOES = {"embedding": "embeds text", "rerank": "reranks documents"}
 _NEEDS = {

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Collection
 
+from corral.config.model_compat import External
 from corral.core.settings import Settings
-from corral.core.settings.foreign import External
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from corral.batch.rows import ID_PREFIX
+from corral.batch.files import ID_PREFIX
 from corral.core.errors import InvalidRequestError
 from corral.core.textfiles import lines_of
 

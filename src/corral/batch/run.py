@@ -16,36 +16,36 @@ from typing import Any
 import msgspec
 from pydantic import ValidationError
 
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
+from corral.apis.common.protocol import Body
+from corral.apis.common.stream import Call
+from corral.apis.openai import convert
+from corral.apis.openai.protocol import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.apis.responses import convert as responses
+from corral.apis.responses.store import Store
 from corral.batch import output
+from corral.batch.files import Row, Rows
 from corral.batch.progress import progress_bar
-from corral.batch.rows import Row, Rows
 from corral.client.base import ModelName, name_of
 from corral.client.engine import Engine
-from corral.core.declared import explain
+from corral.config.base import explain
 from corral.core.errors import CorralError, DownloadError, InvalidRequestError, ModelNotFoundError
 from corral.core.requests import Generate
 from corral.core.textfiles import lines_of
-from corral.server.bodies import Body
-from corral.server.calls import Call
-from corral.server.failures import HttpError
-from corral.server.openai import calls
-from corral.server.openai.bodies import ChatBody, CompletionBody, EmbeddingBody, RerankBody
 from corral.server.openai.errors import error_body
-from corral.server.responses import calls as responses
 from corral.server.responses.bodies import ResponseBody
-from corral.server.responses.store import Store
-from corral.server.wire import Json
 
 # Enough to fill a step, and few enough to leave lanes for idle prefixes and for the engine's other callers.
 _ROWS_IN_FLIGHT = 48
 
 _ROUTES: dict[str, tuple[type[Body], Callable[[str, Any], Call]]] = {
-    "/v1/chat/completions": (ChatBody, calls.translate),
+    "/v1/chat/completions": (ChatBody, convert.translate),
     # Rows run in any order, so none can continue another, and nothing is stored.
     "/v1/responses": (ResponseBody, partial(responses.translate, shelf=Store(most_bytes=0).shelf())),
-    "/v1/completions": (CompletionBody, calls.translate),
-    "/v1/embeddings": (EmbeddingBody, calls.translate),
-    "/v1/rerank": (RerankBody, calls.translate),
+    "/v1/completions": (CompletionBody, convert.translate),
+    "/v1/embeddings": (EmbeddingBody, convert.translate),
+    "/v1/rerank": (RerankBody, convert.translate),
 }
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.catalog.filenames import model_parts
-from corral.catalog.keys.config import Config
+from corral.catalog.hub.source import Origin
 from corral.catalog.model import ModelFile, ModelInfo
-from corral.catalog.origin import Origin
-from corral.catalog.weights.seen import Seen, Sighting
+from corral.catalog.modelfiles.builder import Config
+from corral.catalog.weights.header_cache import Seen, Sighting
 from corral.catalog.weights.summary import Summary, summarize
+from corral.config.load_spec import Reference
 from corral.core.errors import ModelError
-from corral.core.loading import Reference
 from corral.core.stamps import stamp
 
 _UNOPENED = Summary(architecture="", parameters=0, kind="chat")

@@ -10,17 +10,18 @@ from typing import Any
 
 from corral.catalog import folders, names
 from corral.catalog.candidate import Candidate
-from corral.catalog.created import Created
-from corral.catalog.fetching.store import Store
+from corral.catalog.discovery import is_model_file, read_model_file, scan
 from corral.catalog.filenames import choose_label, only_label
+from corral.catalog.hub.source import Origin, repository_origin
+from corral.catalog.hub.store import Store
 from corral.catalog.model import ModelFile, ModelInfo
-from corral.catalog.origin import Origin, repository_origin
 from corral.catalog.progress import Progress
-from corral.catalog.scan import is_model_file, read_model_file, scan
-from corral.catalog.weights.seen import Seen
+from corral.catalog.user_models import Created
+from corral.catalog.weights.header_cache import Seen
+from corral.config import backends
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
-from corral.core.places import home_folder
-from corral.core.settings import Settings, backends
+from corral.core.files import home_folder
+from corral.core.settings import Settings
 
 
 class Catalog:
@@ -143,7 +144,7 @@ class Catalog:
 
     def _pull(self, origin: Origin, progress: Progress | None) -> Candidate:
         # These bring in NumPy, gguf, huggingface_hub and Rich, none of which a model on disk needs.
-        from corral.catalog.fetching.pull import pull
+        from corral.catalog.hub.pull import pull
         from corral.catalog.progress_bar import progress_on_stderr
 
         with contextlib.nullcontext(progress) if progress else progress_on_stderr() as shown:

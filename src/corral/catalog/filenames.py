@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 from typing import TypeVar
 
+from corral.config.backends import CONFIG
 from corral.core.errors import ModelNotFoundError
-from corral.core.settings.backends import CONFIG
 
 P = TypeVar("P", bound=PurePath)
 

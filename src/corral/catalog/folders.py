@@ -16,11 +16,11 @@ from corral.catalog.filenames import (
     only_label,
     split_parts,
 )
-from corral.catalog.formats import localai_prompts
-from corral.catalog.keys.config import Config
-from corral.catalog.origin import Origin
+from corral.catalog.hub.source import Origin
+from corral.catalog.modelfiles import localai_prompts
+from corral.catalog.modelfiles.builder import Config
+from corral.config.backends import CONFIG, SAFETENSORS
 from corral.core.errors import ModelNotFoundError
-from corral.core.settings.backends import CONFIG, SAFETENSORS
 
 _CONVERSION_SUFFIXES = (".safetensors", ".json", ".jinja")
 

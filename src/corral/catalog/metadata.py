@@ -5,7 +5,7 @@ from typing import Any
 
 from corral.catalog.model import ModelInfo
 from corral.catalog.weights.header import read_header
-from corral.core.settings import backends
+from corral.config import backends
 
 
 def metadata_of(info: ModelInfo) -> Mapping[str, Any]:

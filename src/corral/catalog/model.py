@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from corral.core.facts import Kind
-from corral.core.loading import Reference
+from corral.config.load_spec import Reference
+from corral.core.model_info import Kind
 from corral.core.stamps import Stamp, stamp
 
 # Any file in any models folder may claim a name, and those are too many to watch on every request.

@@ -4,8 +4,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from corral.catalog.filenames import children, is_quant, pair_projectors
-from corral.catalog.keys.config import Config
 from corral.catalog.keys.entry import Entry
+from corral.catalog.modelfiles.builder import Config
 from corral.catalog.weights.header import read_header
 from corral.core.errors import ModelError
 from corral.core.stamps import cache_key

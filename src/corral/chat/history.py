@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from corral.chat.calls.formats import Format
-from corral.chat.mends import result_as_user
+from corral.chat.message_transforms import result_as_user
+from corral.chat.tools.formats import Format
 from corral.core.requests import Message
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from corral.chat.calls import patterns
 from corral.core.vocab import Vocab
-from corral.engine.constraints.gbnf import lark_literal
+from corral.engine.structured_output.gbnf import lark_literal
 
 
 class Lark:

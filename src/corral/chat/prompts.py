@@ -3,18 +3,18 @@
 import re
 from typing import Any
 
-from corral.chat.chats import Chats, Templated
 from corral.chat.controls import ControlText
 from corral.chat.images.sight import Sight
 from corral.chat.infill import infill_tokens
+from corral.chat.input_processor import Chats, Templated
 from corral.chat.splicing import Seen, opened, spliced
 from corral.chat.template import ChatTemplate, source_of
 from corral.core.options import Options
 from corral.core.requests import Chat, Edit, Infill, Mixed, Prompt
 from corral.core.settings import Settings
-from corral.engine.pooler import Passage
-from corral.engine.prompts.prompt import Tokenised
-from corral.engine.replies.reader import plain_readers
+from corral.engine.output.parser import plain_readers
+from corral.engine.pooling import Passage
+from corral.engine.prompt import Tokenised
 
 
 class Prompter:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from corral.core.types import Image
 from corral.core.vocab import Vocab
-from corral.llama.image import Image
 
 Seen = tuple[list[int], dict[int, Image]]
 """Tokens, and the images among them by the index of each one's first cell."""

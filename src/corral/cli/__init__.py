@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import batch, cache, cluster, doctor, keys, models, pipe, run, running, serve
+from corral.cli import batch, cache, cluster, doctor, keys, models, pipe, ps, run, serve
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
@@ -23,8 +23,8 @@ app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command()(models.show)
 app.command()(models.rm)
-app.command()(running.ps)
-app.command()(running.stop)
+app.command()(ps.ps)
+app.command()(ps.stop)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(keys.app, name="keys")

@@ -4,7 +4,7 @@ import typer
 
 from corral.cli.terminal import harmless, print_columns, size
 from corral.core.errors import InvalidRequestError
-from corral.core.places import cache_folder
+from corral.core.files import cache_folder
 from corral.engine.tiers import folder
 
 app = typer.Typer(rich_markup_mode=None)

@@ -11,8 +11,8 @@ import typer
 from corral.cli.flags import Model, flags_for
 from corral.cli.terminal import interrupt_on
 from corral.cluster import require_ray
-from corral.cluster.plan import HOSTING, Layout, Plan
-from corral.core.access import Access, Listening, RequestLimits
+from corral.cluster.config import HOSTING, Layout, Plan
+from corral.config.server import Access, Listening, RequestLimits
 from corral.core.hosting import Hosting
 from corral.core.logs import Logs
 from corral.core.settings import Settings
@@ -59,7 +59,7 @@ def _serve(plan: Plan, address: str | None, place: Listening) -> None:
     from corral.cluster import launch
     from corral.cluster.doors import ClusterService
     from corral.server.listener import listening, serve_until_interrupted
-    from corral.server.monitoring import logging_to_stderr
+    from corral.server.observability import logging_to_stderr
 
     # A closed terminal must not leave the application deployed.
     interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

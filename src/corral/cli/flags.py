@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from corral.core.access import RequestLimits
-from corral.core.declared import Declared, shown
+from corral.config.base import Declared, shown
+from corral.config.server import RequestLimits
 from corral.core.settings import Common, Obsolete, Settings
 
 Command = Callable[..., None]

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from corral.cli.terminal import print_columns, tell
-from corral.core.access import Access
+from corral.config.server import Access
+from corral.core.files import home_folder
 from corral.core.keys import FILE_NAME, KeyFile
-from corral.core.places import home_folder
 
 app = typer.Typer(
     rich_markup_mode=None, help="Add, list and revoke API keys. A running server follows at once."

@@ -12,9 +12,9 @@ from pydantic import Field, field_validator
 
 from corral.cli.flags import Command
 from corral.cli.terminal import tell
-from corral.core.declared import Declared
-from corral.core.durations import Duration
-from corral.core.settings.backends import TOKEN_VARIABLE
+from corral.config.backends import TOKEN_VARIABLE
+from corral.config.base import Declared
+from corral.core.units import Duration
 
 _PREFIX = "LOCALAI_"
 # LocalAI reads each variable without the prefix too. These could well be meant for another program.

@@ -10,10 +10,10 @@ from corral.catalog import Catalog, ModelInfo
 from corral.catalog.metadata import metadata_of
 from corral.cli.flags import MODEL_HELP, Model, flags_for
 from corral.cli.terminal import harmless, print_columns, size, tell
+from corral.config.model_compat import External
 from corral.core.errors import ModelError
 from corral.core.hosting import Sources
 from corral.core.settings import Settings
-from corral.core.settings.foreign import External
 
 
 @flags_for("sources", Sources)
@@ -80,8 +80,8 @@ def _catalog(sources: dict[str, Any], **settings: Any) -> Catalog:
 
 
 def _tool_format(info: ModelInfo) -> str | None:
-    from corral.chat.fitting import Fitting
     from corral.chat.template import ChatTemplate, source_of
+    from corral.chat.template_caps import Fitting
 
     if given := info.settings.get("chat_template"):
         source = source_of(given)

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from corral.cli.flags import Model, flags_for
 from corral.cli.terminal import complain, harmless, interrupt_on, tell, think_aloud
-from corral.client import requests
+from corral.client import inputs
 from corral.client.engine import Engine
 from corral.client.streams import Stream
-from corral.core.chat_options import ChatOptions
+from corral.config.chat import ChatOptions
 from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
-from corral.core.facts import ModelFacts
 from corral.core.hosting import Sources
+from corral.core.model_info import ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Message
 from corral.core.settings import Settings
@@ -111,9 +111,9 @@ class _Conversation:
         question = {"role": "user", "content": text}
         if self._chats:
             messages = [*self._opening, *self.history, question]
-            request = requests.chat(messages, self._options | self._chat_options)
+            request = inputs.chat(messages, self._options | self._chat_options)
         else:
-            request = requests.complete(text, Options.from_keywords(self._options))
+            request = inputs.complete(text, Options.from_keywords(self._options))
         request = replace(request, fallback=Options.from_keywords(_DEFAULTS))
         stream = Stream(partial(self._engine.events, self._model, request))
         said, thinking = "", False

@@ -13,7 +13,7 @@ from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.localai import with_localai_flags
 from corral.cli.terminal import interrupt_on
 from corral.client.async_engine import AsyncEngine
-from corral.core.access import Access, Listening, RequestLimits
+from corral.config.server import Access, Listening, RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.hosting import Hosting, Sources
 from corral.core.logs import Logs
@@ -47,10 +47,10 @@ def serve(
     are loaded now, and those that `corral list` shows when a request names them. If the first is a .kcpps file, its
     port and password are the defaults of --port and --api-key.
     """
-    from corral.server.access import Policy
     from corral.server.listener import listening, serve_until_interrupted
-    from corral.server.monitoring import Monitor, WatchedEngine, logging_to_stderr
-    from corral.server.service import Service
+    from corral.server.middleware import Policy
+    from corral.server.observability import Monitor, WatchedEngine, logging_to_stderr
+    from corral.server.state import Service
 
     interrupt_on(signal.SIGINT, signal.SIGTERM)
     saved = server_of(models[0]) if models else Server()

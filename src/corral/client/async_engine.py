@@ -9,11 +9,11 @@ from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from corral.catalog import ModelFile, Progress, Step
-from corral.client import requests
+from corral.client import inputs
 from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
 from corral.client.inbox import Inbox
+from corral.client.inputs import Prompts
 from corral.client.messages import Messages
-from corral.client.requests import Prompts
 from corral.client.results import (
     Embeddings,
     Instance,
@@ -27,10 +27,10 @@ from corral.client.results import (
 )
 from corral.client.streams import AsyncStream, Closed
 from corral.core.events import Done, Event, Transcription
-from corral.core.facts import Forecast, ModelFacts
+from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.runtime.names import Target
-from corral.runtime.tickets import Ticket
+from corral.runtime.resolver import Target
+from corral.runtime.transport import Ticket
 
 T = TypeVar("T")
 
@@ -82,13 +82,13 @@ class AsyncEngine(BaseEngine):
     async def chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Reply:
-        request = requests.chat(messages, options)
+        request = inputs.chat(messages, options)
         return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> AsyncStream:
-        request = requests.chat(messages, options)
+        request = inputs.chat(messages, options)
         return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
     async def extract(
@@ -100,7 +100,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Instance:
-        request = requests.extract(messages, kind, options)
+        request = inputs.extract(messages, kind, options)
         return collect_instance(await self.run(model, request, keep_alive=keep_alive), kind)
 
     async def complete(
@@ -112,7 +112,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Reply:
-        request = requests.complete(prompt, requests.options_of(options), suffix)
+        request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -124,7 +124,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> AsyncStream:
-        request = requests.complete(prompt, requests.options_of(options), suffix)
+        request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
     async def embed(
@@ -137,7 +137,7 @@ class AsyncEngine(BaseEngine):
         normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
-        request = requests.embed(texts, dimensions, truncate, normalize)
+        request = inputs.embed(texts, dimensions, truncate, normalize)
         events = await self.run(model, request, keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
 
@@ -150,7 +150,7 @@ class AsyncEngine(BaseEngine):
         truncate: bool = False,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
-        request = requests.rerank(query, documents, truncate)
+        request = inputs.rerank(query, documents, truncate)
         return Ranking.collect(await self.run(model, request, keep_alive=keep_alive))
 
     async def speak(
@@ -163,22 +163,22 @@ class AsyncEngine(BaseEngine):
         instructions: str = "",
         keep_alive: KeepAlive = None,
     ) -> bytes:
-        request = requests.speak(text, voice, language, instructions)
+        request = inputs.speak(text, voice, language, instructions)
         return collect_speech(await self.run(model, request, keep_alive=keep_alive))
 
     async def transcribe(
         self, model: Model, audio: bytes, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Transcription:
-        request = requests.transcribe(audio, options)
+        request = inputs.transcribe(audio, options)
         return collect_transcription(await self.run(model, request, keep_alive=keep_alive))
 
     async def tokenize(
         self, model: Model, text: Messages, *, add_special: bool = False, **options: Any
     ) -> list[int]:
-        return collect_tokens(await self.run(model, requests.tokenize(text, add_special, options)))
+        return collect_tokens(await self.run(model, inputs.tokenize(text, add_special, options)))
 
     async def detokenize(self, model: Model, tokens: Sequence[int]) -> str:
-        return collect_text(await self.run(model, requests.detokenize(tokens)))
+        return collect_text(await self.run(model, inputs.detokenize(tokens)))
 
     async def events(
         self,

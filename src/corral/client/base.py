@@ -10,16 +10,16 @@ from typing import Any
 
 from corral.catalog import Catalog, ModelFile, Progress
 from corral.client.streams import Closed
-from corral.core import durations, errors
-from corral.core.declared import Declared
+from corral.config.base import Declared
+from corral.core import errors, units
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.hosting import Hosting, Sources
 from corral.core.settings import Settings
-from corral.runtime.names import Names, Target
+from corral.runtime.resolver import Names, Target
 from corral.runtime.status import ModelStatus
-from corral.runtime.tickets import Ticket
-from corral.runtime.workers import Workers
+from corral.runtime.supervisor import Workers
+from corral.runtime.transport import Ticket
 
 ModelName = str | os.PathLike[str]
 """A GGUF file, a folder, `owner/repo[:quant]` on Hugging Face, or a name that `corral list` shows."""
@@ -149,7 +149,7 @@ def name_of(model: Model) -> str:
 
 def seconds_of(keep_alive: KeepAlive) -> float | None:
     try:
-        return None if keep_alive is None else durations.seconds(keep_alive)
+        return None if keep_alive is None else units.seconds(keep_alive)
     except ValueError as error:
         raise InvalidRequestError(f"keep_alive {error}.") from None
 

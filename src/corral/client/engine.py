@@ -7,10 +7,10 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from corral.catalog import Progress, Step
-from corral.client import requests
+from corral.client import inputs
 from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
+from corral.client.inputs import Prompts
 from corral.client.messages import Messages
-from corral.client.requests import Prompts
 from corral.client.results import (
     Embeddings,
     Instance,
@@ -24,9 +24,9 @@ from corral.client.results import (
 )
 from corral.client.streams import Closed, Stream
 from corral.core.events import Done, Event, Transcription
-from corral.core.facts import Forecast, ModelFacts
+from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.runtime.tickets import Ticket
+from corral.runtime.transport import Ticket
 
 
 class Engine(BaseEngine):
@@ -75,13 +75,13 @@ class Engine(BaseEngine):
     def chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Reply:
-        request = requests.chat(messages, options)
+        request = inputs.chat(messages, options)
         return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_chat(
         self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Stream:
-        request = requests.chat(messages, options)
+        request = inputs.chat(messages, options)
         return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
     def extract(
@@ -94,7 +94,7 @@ class Engine(BaseEngine):
         **options: Any,
     ) -> Instance:
         """Chat under the schema of a pydantic class, and give the reply as an instance of it."""
-        request = requests.extract(messages, kind, options)
+        request = inputs.extract(messages, kind, options)
         return collect_instance(self.run(model, request, keep_alive=keep_alive), kind)
 
     def complete(
@@ -110,7 +110,7 @@ class Engine(BaseEngine):
 
         With a `suffix`, the reply is what belongs between the two.
         """
-        request = requests.complete(prompt, requests.options_of(options), suffix)
+        request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_complete(
@@ -122,7 +122,7 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
         **options: Any,
     ) -> Stream:
-        request = requests.complete(prompt, requests.options_of(options), suffix)
+        request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
     def embed(
@@ -136,7 +136,7 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
         """A text longer than the model's window is an error, unless `truncate` allows cutting it."""
-        request = requests.embed(texts, dimensions, truncate, normalize)
+        request = inputs.embed(texts, dimensions, truncate, normalize)
         return Embeddings.collect(self.run(model, request, keep_alive=keep_alive))
 
     def rerank(
@@ -148,7 +148,7 @@ class Engine(BaseEngine):
         truncate: bool = False,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
-        request = requests.rerank(query, documents, truncate)
+        request = inputs.rerank(query, documents, truncate)
         return Ranking.collect(self.run(model, request, keep_alive=keep_alive))
 
     def speak(
@@ -162,24 +162,24 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
     ) -> bytes:
         """A WAV file, from a model on an external backend."""
-        request = requests.speak(text, voice, language, instructions)
+        request = inputs.speak(text, voice, language, instructions)
         return collect_speech(self.run(model, request, keep_alive=keep_alive))
 
     def transcribe(
         self, model: Model, audio: bytes, *, keep_alive: KeepAlive = None, **options: Any
     ) -> Transcription:
         """`audio` is a whole file. `options` are filename, language, prompt, temperature and translate."""
-        request = requests.transcribe(audio, options)
+        request = inputs.transcribe(audio, options)
         return collect_transcription(self.run(model, request, keep_alive=keep_alive))
 
     def tokenize(
         self, model: Model, text: Messages, *, add_special: bool = False, **options: Any
     ) -> list[int]:
         """The ids of raw text, or of the prompt that `chat` would make of a list of messages."""
-        return collect_tokens(self.run(model, requests.tokenize(text, add_special, options)))
+        return collect_tokens(self.run(model, inputs.tokenize(text, add_special, options)))
 
     def detokenize(self, model: Model, tokens: Sequence[int]) -> str:
-        return collect_text(self.run(model, requests.detokenize(tokens)))
+        return collect_text(self.run(model, inputs.detokenize(tokens)))
 
     def events(
         self,

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
-from corral.core.declared import explain
+from corral.config.base import explain
 from corral.core.errors import ExtractionError
 from corral.core.events import (
     CallDelta,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from corral.cluster.plan import Plan
+from corral.cluster.config import Plan
 from corral.core import extras
 
 

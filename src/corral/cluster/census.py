@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from corral.cluster.replica import Report
-from corral.core.pulse import Pulse
+from corral.core.stats import Pulse
 from corral.runtime.status import ModelStatus
 from corral.runtime.vitals import Vitals
 

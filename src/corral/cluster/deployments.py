@@ -10,13 +10,13 @@ from ray.serve.handle import DeploymentHandle
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from corral.cluster import ports
+from corral.cluster import ray_patches
+from corral.cluster.config import Plan
 from corral.cluster.doors import ClusterService
-from corral.cluster.plan import Plan
+from corral.cluster.prefix_router import PrefixRouter
 from corral.cluster.replica import Replica
-from corral.cluster.router import PrefixRouter
 from corral.server.app import create_app
-from corral.server.monitoring import logging_to_stderr
+from corral.server.observability import logging_to_stderr
 
 # Requests wait in the engines, where tenants take turns, and the ingress's own limits bound them.
 _REQUESTS_AT_ONCE = 10_000
@@ -69,7 +69,7 @@ def _count(plan: Plan) -> dict[str, Any]:
 
 class Ingress:
     async def __init__(self, plan: Plan, handle: DeploymentHandle) -> None:  # type: ignore[misc]
-        ports.keep_on_loopback()
+        ray_patches.keep_on_loopback()
         self._until_stopped = ExitStack()
         self._until_stopped.enter_context(logging_to_stderr(plan.logs))
         # Serve's proxy listens where its own configuration says, so that counts as everywhere.

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from fastapi import Response
 
+from corral.apis.common.stream import Call
 from corral.cluster import tries
-from corral.cluster.engine import ClusterEngine, fixed
-from corral.cluster.plan import Plan
-from corral.cluster.replicas import CUT_OFF
+from corral.cluster.config import Plan
+from corral.cluster.ingress import ClusterEngine, fixed
+from corral.cluster.replica_client import CUT_OFF
 from corral.core.errors import WorkerError
-from corral.server.access import Policy
-from corral.server.calls import Call
-from corral.server.monitoring import Monitor
-from corral.server.service import Asked, Service
+from corral.server.middleware import Policy
+from corral.server.observability import Monitor
+from corral.server.state import Asked, Service
 from corral.server.watches import Watch
 
 

@@ -15,10 +15,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from corral.cluster.plan import Plan
+from corral.cluster.config import Plan
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.runtime import machine
-from corral.runtime.names import anchored
+from corral.runtime.resolver import anchored
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 from corral.client.async_engine import AsyncEngine, from_any_thread
-from corral.cluster import ports
-from corral.cluster.trails import Trail
+from corral.cluster import ray_patches
+from corral.cluster.prefix_affinity import Trail
 from corral.core.events import Done, Event, Failed
-from corral.runtime import messages
+from corral.runtime import ipc
 from corral.runtime.status import ModelStatus
-from corral.runtime.tickets import Ticket
+from corral.runtime.transport import Ticket
 from corral.runtime.vitals import Vitals
 
 # Less than the ingress waits for all of them.
@@ -33,7 +33,7 @@ class Report(NamedTuple):
 class Replica:
     async def __init__(self, model: str, keywords: dict[str, Any]) -> None:  # type: ignore[misc]
         """Ray Serve awaits this, and sends no request until it returns."""
-        ports.keep_on_loopback()
+        ray_patches.keep_on_loopback()
         self._id = uuid.uuid4().hex
         self._engine = _Engine(**keywords)
         self._warnings = await self._engine.hold(model)
@@ -41,7 +41,7 @@ class Replica:
     async def run(self, packed: bytes, tenant: str, trail: Trail) -> AsyncIterator[bytes]:
         """`trail` is only for the router."""
         async for events in self._engine.bunches(packed, tenant):
-            yield messages.pack(events)
+            yield ipc.pack(events)
 
     async def report(self) -> Report:
         return Report(self._id, self._warnings, *await self._engine.figures())

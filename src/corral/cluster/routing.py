@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
-from corral.cluster.trails import Trail
+from corral.cluster.prefix_affinity import Trail
 
 Replica = TypeVar("Replica", bound=Hashable)
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from corral.client import requests
+from corral.client import inputs
 from corral.client.engine import Engine
 from corral.core.errors import CorralError
 from corral.core.events import Delta
@@ -65,7 +65,7 @@ class Pipe:
 
     def _continue(self, prompt: str) -> None:
         newlines = IncrementalNewlineDecoder(None, translate=True)
-        request = replace(requests.complete(prompt, self.options), fallback=self.fallback)
+        request = replace(inputs.complete(prompt, self.options), fallback=self.fallback)
         for event in self.engine.events(self.model, request):
             if isinstance(event, Delta):
                 self._append(newlines.decode(event.text, final=bool(event.finish_reason)))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import ByteSize, Field, field_validator
 
-from corral.core.declared import Declared
-from corral.core.durations import Duration
+from corral.config.base import Declared
+from corral.core.units import Duration
 
 
 class Sources(Declared):

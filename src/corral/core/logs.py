@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from corral.core.declared import Declared
+from corral.config.base import Declared
 
 
 class Logs(Declared):

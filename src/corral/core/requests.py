@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from corral.core.chat_options import ChatOptions
+from corral.config.chat import ChatOptions
 from corral.core.options import Options
 
 Message = dict[str, Any]

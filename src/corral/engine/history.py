@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from corral.engine.constraints.constraint import Constraint
 from corral.engine.prompts.stories import Stories
+from corral.engine.structured_output.constraint import Constraint
 
 
 class History:

@@ -4,11 +4,11 @@ import sys
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from corral.engine.plan import Checkpoint, Piece
-from corral.engine.pool.departures import Fork
+from corral.core.types import Image
+from corral.engine.kv_cache.slot import Fork
+from corral.engine.sched.output import Checkpoint, Piece
 from corral.engine.tokens import Tokens, as_tokens, cut_before
 from corral.llama.context import Floats
-from corral.llama.image import Image
 
 # A reply that is further behind than this, after a pause or a long dictated text, takes its turn with the prompts.
 _STREAM_GAP_TOKENS = 32

@@ -1,9 +1,9 @@
 """The step loop of a language model that also embeds: its two loops take turns."""
 
 from corral.core.events import Event
-from corral.engine.generation import Generation
-from corral.engine.pooler import Pooler, Pooling
-from corral.engine.scheduler import Scheduler
+from corral.engine.core import Scheduler
+from corral.engine.pooling import Pooler, Pooling
+from corral.engine.request import Generation
 
 
 class Turns:

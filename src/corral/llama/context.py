@@ -7,9 +7,9 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.llama import adapters, library
+from corral.core.types import Positions
+from corral.llama import library, lora
 from corral.llama.batch import Batch
-from corral.llama.image import Positions
 from corral.llama.model import Model
 from corral.llama.shape import Shape
 
@@ -41,7 +41,7 @@ class Context:
 
     def adapt(self, scales: Sequence[float]) -> None:
         """Apply the model's adapters at these scales from now on; with none, at those that they were loaded with."""
-        adapters.apply(self.handle, self._model.adapters, scales)
+        lora.apply(self.handle, self._model.adapters, scales)
 
     def _checked(self, sequence: int) -> int:
         if not 0 <= sequence < self.shape.sequences:

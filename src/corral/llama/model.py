@@ -7,7 +7,7 @@ import llama_cpp
 
 from corral.core.errors import ModelError
 from corral.core.settings import Settings
-from corral.llama import adapters, overrides, params
+from corral.llama import lora, overrides, params
 from corral.llama.params import Placement, Progress
 from corral.llama.shape import STEP_TOKENS, Shape
 from corral.llama.structure import Structure
@@ -37,7 +37,7 @@ class Model(Structure):
         if not vocab or llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{path} has no tokenizer, so it is no language model. Choose another file.")
         self.vocab = LlamaVocab(vocab, composes=self.metadata("tokenizer.ggml.normalizer.nfc") == "true")
-        self.adapters = adapters.load(self.handle, settings)
+        self.adapters = lora.load(self.handle, settings)
         self.threads, self.gpus = placement.threads, placement.gpus
         self.step_tokens = settings.batch_tokens or STEP_TOKENS
         self.device = placement.gpus[0].handle if placement.gpus else None
@@ -52,7 +52,7 @@ class Model(Structure):
 
     def new_context(self, shape: Shape) -> llama_cpp.llama_context_p:
         handle = super().new_context(shape)
-        adapters.apply(handle, self.adapters)
+        lora.apply(handle, self.adapters)
         return handle
 
     def template(self, name: str | None = None) -> str | None:

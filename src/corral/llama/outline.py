@@ -9,7 +9,7 @@ from corral.core.settings import Settings
 from corral.core.settings.overrides import Value
 from corral.llama import header, library, overrides, params
 from corral.llama.devices import Device
-from corral.llama.footprint import Footprint
+from corral.llama.log_parsing import Footprint
 from corral.llama.shape import Shape
 from corral.llama.structure import Structure
 

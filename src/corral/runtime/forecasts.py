@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+from corral.config.load_spec import Loading
 from corral.core import errors
-from corral.core.facts import Forecast
-from corral.core.loading import Loading
-from corral.runtime.messages import Load, Measured, Message, Refused
-from corral.runtime.worker import Worker
+from corral.core.model_info import Forecast
+from corral.runtime.ipc import Load, Measured, Message, Refused
+from corral.runtime.worker_handle import Worker
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import IO
 
 from corral.core.events import Delta, Event, Started
-from corral.runtime import messages
-from corral.runtime.messages import Events, Log, Message
+from corral.runtime import ipc
+from corral.runtime.ipc import Events, Log, Message
 
 # Each message wakes the parent and its client, which then take a core from the model. So the middle of a fast
 # stream goes out in bunches, still more often than the eye can tell.
@@ -63,5 +63,5 @@ class Outbox(logging.Handler):
 
     def send(self, message: Message) -> None:
         with self._writing:
-            self._pipe.write(messages.encode(message))
+            self._pipe.write(ipc.encode(message))
             self._pipe.flush()

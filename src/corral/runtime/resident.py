@@ -8,15 +8,15 @@ from functools import partial
 
 from corral.core.errors import WorkerError
 from corral.core.events import Failed
-from corral.core.facts import Estimate, ModelFacts
-from corral.core.pulse import Pulse
+from corral.core.model_info import Estimate, ModelFacts
 from corral.core.sizes import size
-from corral.runtime.messages import Load, Message, Probe, Proceed, Unload, UseThreads
-from corral.runtime.names import Target
-from corral.runtime.rota import Reason
+from corral.core.stats import Pulse
+from corral.runtime.ipc import Load, Message, Probe, Proceed, Unload, UseThreads
+from corral.runtime.model_scheduler import Reason
+from corral.runtime.resolver import Target
 from corral.runtime.vitals import Vitals
 from corral.runtime.watchdog import Watchdog
-from corral.runtime.worker import Worker
+from corral.runtime.worker_handle import Worker
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from corral.core.facts import ModelFacts
-from corral.core.pulse import Pulse
-from corral.runtime.names import Identity
+from corral.core.model_info import ModelFacts
+from corral.core.stats import Pulse
+from corral.runtime.model_scheduler import Rota, Seat
 from corral.runtime.resident import Resident
-from corral.runtime.rota import Rota, Seat
-from corral.runtime.tickets import Ticket
+from corral.runtime.resolver import Identity
+from corral.runtime.transport import Ticket
 
 State = Literal["queued", "loading", "idle", "busy", "unloading"]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from corral.core.pulse import Pulse
+from corral.core.stats import Pulse
 
 
 @dataclass

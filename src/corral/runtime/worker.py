@@ -1,86 +1,192 @@
-"""The parent's end of one worker process."""
+"""The worker process. One thread reads requests, others prepare them, and the main one steps the model."""
 
+import gc
 import logging
 import os
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
+from typing import IO, Any, NoReturn
 
-from corral.runtime import machine, messages
-from corral.runtime.messages import Log, Message
+from corral.backends.base import Backend
+from corral.backends.registry import loader_for
+from corral.chat.images import load as image_sources
+from corral.core import tenants
+from corral.core.errors import CorralError, InvalidRequestError, WorkerError
+from corral.core.events import Failed
+from corral.runtime import ipc, machine
+from corral.runtime.ipc import (
+    Cancel,
+    Load,
+    Loaded,
+    Measured,
+    Message,
+    Probe,
+    Proceed,
+    Progressed,
+    Refused,
+    Submit,
+    Unload,
+    UseThreads,
+)
+from corral.runtime.outbox import Outbox
 
-_EXIT_SECONDS = 30
+# llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
+_PREPARER_STACK_BYTES = 2**28
+_PREPARED_REQUESTS, _FETCHING_REQUESTS = 2, 8
+# A step gives up the interpreter's lock many times, and waits this long for it while a template is rendered.
+_SWITCH_SECONDS = 0.0002
 
 
-class Worker:
-    """Safe from any thread. Only `wait` blocks."""
+class Child:
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._outbox = Outbox(pipe)
+        logging.getLogger("corral").addHandler(self._outbox)
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        """All that other threads want done between two steps."""
+        self._granted_bytes: SimpleQueue[int] = SimpleQueue()
+        self._preparing: set[int] = set()
+        self._preparers = _by_tenant(_PREPARED_REQUESTS)
+        self._fetchers = _by_tenant(_FETCHING_REQUESTS)
+        """Prepare the requests that wait for another server, so that those hold up no others."""
+        self._is_draining = False
+        self._backend: Backend[Any]
 
-    def __init__(self, hear: Callable[[Message], None], ended: Callable[[str], None]) -> None:
-        """Both are called on the worker's reading thread. `ended` comes last, and is told how the process ended."""
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "corral.runtime.child"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # The default, except under eventlet (in KoboldAI United), whose raw pipes may write only in part.
-            bufsize=-1,
-            # Huge pages for the pool and the weights; and no idle BLAS threads of NumPy's on the model's cores.
-            env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C is for the parent to interpret.
-            start_new_session=True,
-        )
-        self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
-        threading.Thread(target=self._write, name="corral-write", daemon=True).start()
-        threading.Thread(target=self._read, args=[hear, ended], name="corral-read", daemon=True).start()
-
-    def send(self, message: Message) -> None:
-        self._outgoing.put(messages.encode(message))
-
-    def wait(self) -> int:
-        """Gives the process a while to end by itself."""
+    def listen(self, inbox: Iterator[Message]) -> None:
+        threading.stack_size(_PREPARER_STACK_BYTES)
         try:
-            return self.process.wait(_EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            return self.process.wait()
+            for message in inbox:
+                match message:
+                    case Load():
+                        self._chores.put(partial(self._load, message))
+                    case Proceed(free_bytes):
+                        self._granted_bytes.put(free_bytes)
+                    case UseThreads(threads):
+                        self._chores.put(partial(self._backend.set_threads, threads))
+                    case Submit(request_id):
+                        self._preparing.add(request_id)
+                        self._preparers[message.tenant].submit(self._prepare, message)
+                    case Cancel(request_id):
+                        self._preparing.discard(request_id)
+                        self._chores.put(partial(self._cancel, request_id))
+                    case Probe():
+                        self._chores.put(lambda: self._outbox.send(self._backend.pulse()))
+                    case Unload():
+                        self._chores.put(self._unload)
+                        return
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+        _exit_as_orphan()
 
-    def _write(self) -> None:
-        assert self.process.stdin
-        with suppress(OSError), self.process.stdin as pipe:  # The reading thread reports a dead worker.
-            while data := self._outgoing.get():
-                pipe.write(data)
-                pipe.flush()
+    def run(self) -> None:
+        self._chores.get()()
+        loop = self._backend.loop
+        while True:
+            while not (loop.busy and self._chores.empty()):
+                if self._chores.empty():
+                    self._outbox.send_held()
+                    if self._is_draining and not self._preparing:
+                        self._unload()
+                self._chores.get()()
+            self._outbox.put(loop.step(), brisk=loop.brisk)
 
-    def _read(self, hear: Callable[[Message], None], ended: Callable[[str], None]) -> None:
-        assert self.process.stdout
+    def _load(self, message: Load) -> None:
+        loading = message.loading
+        threads = loading.settings.threads or machine.usable_cores()
         try:
-            with self.process.stdout as pipe:
-                for message in messages.read(pipe):
-                    if isinstance(message, Log):
-                        logging.getLogger("corral").log(message.level, "%s", message.text)
-                    else:
-                        hear(message)
-        finally:
-            ended(self._bury())
+            loader = loader_for(loading, message.ceiling_bytes)
+            self._outbox.send(Measured(loader.least_bytes, loader.wanted))
+            self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
+        except CorralError as error:
+            self._outbox.send(Refused(Failed.of(error)))
+            os._exit(1)
+        # A service manager sends this to the parent and its workers alike. The parent says when time is up.
+        signal.signal(signal.SIGTERM, lambda *_: self._chores.put(self._drain))
+        gc.freeze()  # Or a full collection would walk every module between two tokens.
+        self._outbox.send(Loaded(self._backend.facts))
 
-    def _bury(self) -> str:
-        self._outgoing.put(None)
-        status = self.wait()
-        machine.end_group(self.process.pid)
-        with self._log as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
-            last_words = _last_words(log.read().decode(errors="replace"), status)
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"{how}{last_words}"
+    def _report(self, fraction: float) -> None:
+        self._outbox.send(Progressed(fraction))
+
+    def _drain(self) -> None:
+        self._is_draining = True
+
+    def _unload(self) -> None:
+        self._backend.loop.close()
+        os._exit(0)
+
+    def _cancel(self, request_id: int) -> None:
+        self._backend.loop.cancel(request_id)
+        self._outbox.forget(request_id)
+
+    def _prepare(self, message: Submit, *, may_wait: bool = False) -> None:
+        if message.request_id not in self._preparing:
+            return
+        try:
+            request = ipc.unpack_request(message.request)
+            if not may_wait and image_sources.any_remote(request):
+                self._fetchers[message.tenant].submit(self._prepare, message, may_wait=True)
+                return
+            with tenants.working_for(message.tenant):
+                job = self._backend.prepare(request)
+        except CorralError as error:
+            job = [Failed.of(error)]
+        except RecursionError:
+            job = [Failed.of(InvalidRequestError("The request is nested too deeply."))]
+        except Exception as error:  # A bug, but one that only this request need suffer.
+            job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
+        self._chores.put(partial(self._start, message.request_id, job))
+
+    def _start(self, request_id: int, job: Any) -> None:
+        if request_id not in self._preparing:
+            return
+        self._preparing.discard(request_id)
+        if isinstance(job, list):
+            self._outbox.put((request_id, event) for event in job)
+        else:
+            self._outbox.put((request_id, event) for event in self._backend.opening(job))
+            self._backend.loop.start(request_id, job)
 
 
-def _last_words(log: str, status: int) -> str:
-    """The end of a Python traceback; after a signal, only a failed assertion is sure to be the cause."""
-    lines = [line for line in log.strip().splitlines() if status > 0 or "GGML_ASSERT" in line]
-    return f": {lines[-1]}" if lines else ""
+def _by_tenant(threads: int) -> defaultdict[str, ThreadPoolExecutor]:
+    """Each has threads of its own, started as it needs them, so that its costly requests hold up no other's."""
+    return defaultdict(lambda: ThreadPoolExecutor(threads))
+
+
+def _exit_with(parent: int) -> None:
+    """The pipe stays open past the parent's death if the parent forked."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    _exit_as_orphan()
+
+
+def _exit_as_orphan() -> NoReturn:
+    """The main thread may be deep in native code. An external backend's program goes too."""
+    machine.end_group(os.getpid())
+    os._exit(0)
+
+
+def main() -> None:
+    # Standard output becomes the log, so that nothing a library prints can land among the messages.
+    child = Child(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.Thread(target=child.listen, args=[ipc.read(sys.stdin.buffer)], daemon=True).start()
+    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
+    try:
+        child.run()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,31 +8,30 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from corral.apis.common.encoding import Json, json_response
+from corral.apis.common.errors import HttpError
 from corral.core.errors import CorralError
-from corral.server import management
-from corral.server.access import Gate
 from corral.server.access import routes as access_routes
 from corral.server.anthropic import errors as anthropic_errors
-from corral.server.anthropic import routes as anthropic_routes
-from corral.server.connection import BodyIsJson, CancelOnDisconnect
-from corral.server.failures import HttpError
 from corral.server.kobold import errors as kobold_errors
-from corral.server.kobold import routes as kobold_routes
 from corral.server.llamaserver import errors as llamaserver_errors
-from corral.server.llamaserver import routes as llamaserver_routes
-from corral.server.localai import routes as localai_routes
-from corral.server.monitoring import Recorder, note_error
-from corral.server.monitoring import routes as monitoring_routes
+from corral.server.middleware import Gate
+from corral.server.middleware.disconnect import BodyIsJson, CancelOnDisconnect
+from corral.server.observability import Recorder, note_error
 from corral.server.ollama import errors as ollama_errors
-from corral.server.ollama import routes as ollama_routes
-from corral.server.openai import audio
 from corral.server.openai import errors as openai_errors
-from corral.server.openai import routes as openai_routes
-from corral.server.page import files as page_files
-from corral.server.page import routes as page_routes
-from corral.server.responses import routes as responses_routes
-from corral.server.service import Service
-from corral.server.wire import Json, json_response
+from corral.server.routes import admin, audio
+from corral.server.routes import anthropic as anthropic_routes
+from corral.server.routes import kobold as kobold_routes
+from corral.server.routes import llamaserver as llamaserver_routes
+from corral.server.routes import localai as localai_routes
+from corral.server.routes import observability as monitoring_routes
+from corral.server.routes import ollama as ollama_routes
+from corral.server.routes import openai as openai_routes
+from corral.server.routes import responses as responses_routes
+from corral.server.state import Service
+from corral.server.webui import files as page_files
+from corral.server.webui import routes as page_routes
 
 _ROUTERS = [
     openai_routes.router,
@@ -43,7 +42,7 @@ _ROUTERS = [
     llamaserver_routes.router,
     ollama_routes.router,
     localai_routes.router,
-    management.router,
+    admin.router,
     access_routes.router,
     monitoring_routes.router,
     page_routes.router,

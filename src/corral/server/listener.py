@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from corral.core.access import Listening
+from corral.config.server import Listening
 from corral.core.errors import InvalidRequestError
 from corral.server.app import create_app
-from corral.server.service import Service
+from corral.server.state import Service
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from corral.apis.common.encoding import Json
 from corral.core.events import Logprob
-from corral.server.wire import Json
 
 
 def scored(entries: Iterable[Logprob], *, with_ids: bool = False) -> list[Json]:

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from corral.server.failures import HttpError
+from corral.apis.common.errors import HttpError
 
 
 def not_offered(router: APIRouter, methods: str, path: str, reason: str) -> None:

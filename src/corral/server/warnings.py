@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 from functools import lru_cache
 
-from corral.server.wire import Json
+from corral.apis.common.encoding import Json
 
 log = logging.getLogger(__name__)
 

@@ -7,22 +7,22 @@ from functools import partial
 import numpy as np
 
 from corral.backends import inputs
-from corral.backends.backend import Backend
-from corral.backends.external import fields
+from corral.backends.base import Backend
+from corral.backends.external import convert
 from corral.backends.external.calls import Calls
-from corral.backends.external.connection import Connection
+from corral.backends.external.client import Connection
 from corral.backends.external.loop import CallLoop, Job, Work
 from corral.backends.external.prediction import Prediction
 from corral.backends.external.prompts import Prompts
 from corral.backends.external.protocol import messages
+from corral.config.load_spec import Loading
 from corral.core import tenants
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Segment, Spoken, Tokenized, Transcription, Usage
-from corral.core.facts import ModelFacts
-from corral.core.loading import Loading
-from corral.core.pulse import Pulse
+from corral.core.model_info import ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank, Speak, Tokenize, Transcribe
-from corral.engine.pooler import Pooling
+from corral.core.stats import Pulse
+from corral.engine.pooling import Pooling
 
 _PER_TOKEN_LAYOUT = 2
 # A backend may open a voice as a file or a URL. A slash alone is allowed, since Bark's voices have one.
@@ -37,8 +37,8 @@ class ExternalBackend(Backend[Job]):
         self.loop = CallLoop(connection, facts.parallel)
         self._name, self._settings, self._prompts = connection.name, loading.settings, prompts
         self._shared_folder = connection.shared_folder
-        self._reference = fields.reference_of(loading)
-        self._repeated = fields.request_options(loading, facts.threads)
+        self._reference = convert.reference_of(loading)
+        self._repeated = convert.request_options(loading, facts.threads)
 
     def prepare(self, request: Request) -> Job:
         return Job(tenants.current(), self._work(request))

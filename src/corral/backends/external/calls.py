@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from corral.backends.external.connection import Connection
+from corral.backends.external.client import Connection
 
 
 class UnstreamedError(Exception):

@@ -8,15 +8,15 @@ from typing import Any
 import psutil
 
 from corral.backends import unused
-from corral.backends.backend import Backend
-from corral.backends.external import fields
+from corral.backends.base import Backend
+from corral.backends.external import convert
 from corral.backends.external.backend import ExternalBackend
-from corral.backends.external.connection import Connection
+from corral.backends.external.client import Connection
 from corral.backends.external.prompts import Prompts
+from corral.config import backends
+from corral.config.load_spec import Loading
 from corral.core.errors import CorralError, ModelError
-from corral.core.facts import Estimate, Forecast, ModelFacts
-from corral.core.loading import Loading
-from corral.core.settings import backends
+from corral.core.model_info import Estimate, Forecast, ModelFacts
 
 
 class Loader:
@@ -38,10 +38,10 @@ class Loader:
         loading, wanted = self._loading, self.wanted
         if self.least_bytes > budget_bytes:
             raise ModelError(f"{loading.parts[0]} does not fit in memory. Free some, or raise --memory.")
-        unused.report(loading.settings, fields.HONOURED_SETTINGS, "an external backend")
+        unused.report(loading.settings, convert.HONOURED_SETTINGS, "an external backend")
         connection = Connection(self._name, self._target, loading.settings)
         try:
-            connection.load(fields.model_options(loading, threads), waiting=partial(progress, 0.0))
+            connection.load(convert.model_options(loading, threads), waiting=partial(progress, 0.0))
         except CorralError:
             connection.close()
             raise

@@ -8,10 +8,10 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from corral.backends.external.calls import Calls
-from corral.backends.external.connection import Connection
+from corral.backends.external.client import Connection
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Done, Event, Failed
-from corral.engine.waiting import TurnOrder
+from corral.engine.sched.queue import TurnOrder
 
 log = logging.getLogger(__name__)
 

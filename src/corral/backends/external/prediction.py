@@ -6,15 +6,15 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from corral.backends.external import fields
+from corral.backends.external import convert
 from corral.backends.external.calls import Calls, UnstreamedError
 from corral.backends.external.prompts import Prompts
 from corral.backends.external.protocol import messages
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta, Done, Event, FinishReason, Started, Timings, Usage
 from corral.core.requests import Chat, Generate
-from corral.engine.replies.reader import Part, Reader, Thought
-from corral.engine.replies.transcript import Transcript
+from corral.engine.output.detokenizer import Transcript
+from corral.engine.output.parser import Part, Reader, Thought
 
 _UNCOUNTED = "The backend counts no tokens, so usage is 0, and max_tokens may have cut the reply."
 _OWN_WINDOW = "The backend keeps to its own context, and not to max_context_length."
@@ -27,7 +27,7 @@ class Prediction:
         self._request, options = request, request.options
         self._echoes = options.echo
         self._messages = [
-            _merged(repeated, prompt, fields.sampling(options, stream))
+            _merged(repeated, prompt, convert.sampling(options, stream))
             for prompt in map(prompts.fields, request.prompts)
             for stream in range(options.n)
         ]

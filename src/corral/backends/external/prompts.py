@@ -5,10 +5,10 @@ import json
 from typing import Any, NoReturn
 
 from corral.backends.external.protocol import messages
-from corral.chat.images import sources as image_sources
+from corral.chat.images import load as image_sources
+from corral.chat.reasoning import switches
 from corral.chat.template import ChatTemplate, source_of
-from corral.chat.thinking import switches
-from corral.core.chat_options import ChatOptions, SomeTools
+from corral.config.chat import ChatOptions, SomeTools
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Edit, Infill, Message, Mixed, Prompt
 from corral.core.settings import Settings

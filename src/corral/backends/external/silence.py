@@ -1,6 +1,6 @@
 """Tells a backend that hangs from one that is slow. Either says nothing, but a slow program of ours computes."""
 
-from corral.backends.external.program import Program
+from corral.backends.external.process import Program
 
 _LOOK_SECONDS = 1
 _WORKING_CORES = 0.05

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from corral.config.load_spec import Loading
+from corral.config.model import Positions
 from corral.core.errors import ModelError
-from corral.core.loading import Loading
 from corral.core.settings import Settings
-from corral.core.settings.native import Positions
-from corral.llama import header, trial
+from corral.llama import header, probe
 from corral.llama.devices import Device
 from corral.llama.structure import Structure
 
@@ -20,7 +20,7 @@ def refuse_what_cannot_work(loading: Loading) -> None:
     if settings.reranking and not any(header.read(part).has_classifier for part in loading.parts):
         raise ModelError(f"{path} has no classifier, so it cannot rerank. Leave out reranking.")
     if settings.changes_metadata:
-        trial.check(path, settings)
+        probe.check(path, settings)
 
 
 def without_effect(model: Structure, gpus: Sequence[Device]) -> Iterator[str]:

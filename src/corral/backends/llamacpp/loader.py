@@ -6,16 +6,16 @@ from typing import Any
 
 import psutil
 
-from corral.backends.backend import Backend
+from corral.backends.base import Backend
 from corral.backends.llamacpp import checks
-from corral.backends.llamacpp.backends import GeneratingBackend, PoolingBackend
+from corral.backends.llamacpp.backend import GeneratingBackend, PoolingBackend
+from corral.backends.llamacpp.build import cannot_draft
+from corral.backends.llamacpp.memory import Fit, Fitter
+from corral.config.load_spec import Loading
 from corral.core.errors import ModelError
-from corral.core.facts import Estimate, Forecast
-from corral.core.loading import Loading
+from corral.core.model_info import Estimate, Forecast
 from corral.core.settings import Settings
 from corral.core.sizes import size
-from corral.engine.assembly import cannot_draft
-from corral.engine.sizes.fitting import Fit, Fitter
 from corral.engine.sizes.sizing import choose_context
 from corral.llama import devices, library
 from corral.llama.model import Model

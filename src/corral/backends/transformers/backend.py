@@ -8,26 +8,26 @@ from typing import Any
 import torch
 
 from corral.backends import inputs
-from corral.backends.backend import Backend
-from corral.backends.transformers.memory import Memory
+from corral.backends.base import Backend
+from corral.backends.transformers.executor import Memory
 from corral.backends.transformers.vocab import TransformersVocab
 from corral.chat.images.sight import Sight
 from corral.chat.prompts import Prompter
+from corral.config.load_spec import Loading
 from corral.core.events import Event
-from corral.core.facts import Forecast, Kind, ModelFacts
-from corral.core.loading import Loading
-from corral.core.pulse import Pulse
+from corral.core.model_info import Forecast, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
+from corral.core.stats import Pulse
 from corral.core.vocab import Vocab
-from corral.engine.costs import StepCosts
-from corral.engine.generation import Generation
+from corral.engine.config import Limits
+from corral.engine.core import Scheduler
 from corral.engine.history import History
-from corral.engine.limits import Limits
-from corral.engine.pooler import Passage, Pooler, Pooling
-from corral.engine.runner import Runner
-from corral.engine.scheduler import Scheduler
+from corral.engine.model_runner import Runner
+from corral.engine.pooling import Passage, Pooler, Pooling
+from corral.engine.request import Generation
+from corral.engine.sched.cost_model import StepCosts
 from corral.engine.turns import Turns
-from corral.llama import adapters
+from corral.llama import lora
 from corral.llama.context import Floats
 from corral.llama.shape import STEP_TOKENS
 
@@ -106,7 +106,7 @@ class TransformersBackend(Backend[Generation | Pooling]):
         prompter, context = self._prompter, self.facts.context
         match request:
             case Generate() if self._generates:
-                adapters.scales_for(request.options, [])
+                lora.scales_for(request.options, [])
                 prompts = [prompter.prompt(one, request.options, request.tenant) for one in request.prompts]
                 return Generation(request, prompts, self._vocab, context, self._checkpointed, self._history)
             case Embed() if self._embeds:

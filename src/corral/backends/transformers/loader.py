@@ -9,13 +9,13 @@ import torch
 import transformers
 
 from corral.backends import unused
-from corral.backends.backend import Backend
+from corral.backends.base import Backend
 from corral.backends.transformers.backend import CHECKPOINTS_PER_LANE, TransformersBackend
 from corral.backends.transformers.opening import Opening
+from corral.config.load_spec import Loading
+from corral.config.model import Positions
 from corral.core.errors import ModelError
-from corral.core.facts import Estimate, Forecast
-from corral.core.loading import Loading
-from corral.core.settings.native import Positions
+from corral.core.model_info import Estimate, Forecast
 from corral.core.settings.serving import Prompts
 from corral.core.sizes import size
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
+from corral.config.load_spec import Loading
 from corral.core.errors import ModelError
-from corral.core.loading import Loading
 
 _CLASSES = {"embedding": "AutoModel", "rerank": "AutoModelForSequenceClassification"}
 _BITSANDBYTES: dict[str, dict[str, Any]] = {

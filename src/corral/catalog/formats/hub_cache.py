@@ -7,8 +7,8 @@ from pathlib import Path
 from corral.catalog import folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children, default_label, label_models
+from corral.catalog.hub.source import Origin
 from corral.catalog.keys.documents import read_text
-from corral.catalog.origin import Origin
 from corral.core.errors import ModelError
 from corral.core.stamps import stamp
 

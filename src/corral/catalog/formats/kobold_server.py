@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from corral.catalog import folders
-from corral.catalog.formats import kobold
 from corral.catalog.keys.documents import read_json
 from corral.catalog.keys.entry import Entry
+from corral.catalog.modelfiles import kobold
 from corral.core.stamps import stamp
 
 _USUAL_PORT = 5001

@@ -12,9 +12,9 @@ from corral.catalog.convert.config import read_config
 from corral.catalog.convert.pooling import read_pooling
 from corral.catalog.filenames import model_parts
 from corral.catalog.weights.summary import Summary, abilities
+from corral.config.backends import CONFIG
 from corral.core.errors import ModelError
-from corral.core.facts import Kind
-from corral.core.settings.backends import CONFIG
+from corral.core.model_info import Kind
 
 AUTOGPTQ = "quantize_config.json"
 

@@ -8,9 +8,9 @@ import msgspec
 from corral.catalog.filenames import split_parts
 from corral.catalog.weights import ollama_patches
 from corral.catalog.weights.header import Header, read_header
+from corral.config.backends import CONFIG
 from corral.core.errors import ModelError
-from corral.core.facts import Kind
-from corral.core.settings.backends import CONFIG
+from corral.core.model_info import Kind
 
 _NO_POOLING, _RANK_POOLING = 0, 4
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from corral.chat.calls.shapes import ASSERTIONS, TYPES
-from corral.engine.constraints.schemas import Schema, narrow, parts_of
+from corral.chat.tools.schema import ASSERTIONS, TYPES
+from corral.engine.structured_output.schemas import Schema, narrow, parts_of
 
 
 def ever_looser(schema: Schema) -> Iterator[tuple[Schema, set[str]]]:

@@ -6,19 +6,19 @@ So a request with many tools costs no more for each token, and a tool is compile
 import json
 from functools import lru_cache
 
-from corral.chat.calls.formats import JSON, Format
 from corral.chat.calls.loosening import ever_looser
 from corral.chat.calls.patterns import words
-from corral.chat.calls.shapes import FAULTS, Shapes, is_open
-from corral.chat.calls.values import Values
 from corral.chat.lark import Lark, either
+from corral.chat.tools.formats import JSON, Format
+from corral.chat.tools.grammar import Values
+from corral.chat.tools.schema import FAULTS, Shapes, is_open
+from corral.config.chat import Tool
 from corral.core import tenants
-from corral.core.chat_options import Tool
 from corral.core.errors import InvalidRequestError
 from corral.core.vocab import Vocab
-from corral.engine.constraints.constraint import Constraint
-from corral.engine.constraints.gbnf import lark_literal
-from corral.engine.constraints.schemas import Schema
+from corral.engine.structured_output.constraint import Constraint
+from corral.engine.structured_output.gbnf import lark_literal
+from corral.engine.structured_output.schemas import Schema
 
 
 class Callee:

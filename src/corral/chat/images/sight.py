@@ -4,12 +4,12 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from corral.chat.images import sources
+from corral.chat.images import load
 from corral.chat.splicing import Seen
+from corral.config.load_spec import Loading
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.loading import Loading
+from corral.core.types import Grid, Image
 from corral.engine.tokens import image_tokens
-from corral.llama.image import Grid, Image
 from corral.llama.model import Model
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,9 @@ class Sight:
 
     def _open(self, model: Model, projector: Path) -> bool:
         """One that nobody named must not keep its model from loading."""
-        from corral.chat.images.encoder import ImageEncoder  # With Pillow and libmtmd, which few models need.
+        from corral.chat.images.processor import (
+            ImageEncoder,  # With Pillow and libmtmd, which few models need.
+        )
 
         try:
             self._encoder = ImageEncoder(model, projector, self._settings.image_pixels)
@@ -41,7 +43,7 @@ class Sight:
                 "This model cannot see images. Choose a vision model, with its projector beside it "
                 "or named by the mmproj setting."
             )
-        file = self._encoder.identify(sources.read(source, self._settings), tenant)
+        file = self._encoder.identify(load.read(source, self._settings), tenant)
         tokens: list[int] = []
         images = {}
         for index, part in enumerate(self._encoder.layout(file)):

@@ -12,8 +12,8 @@ from corral.cli.doctor.finding import Finding
 from corral.cli.flags import flags_for
 from corral.cli.terminal import harmless
 from corral.core.errors import CorralError
+from corral.core.files import cache_folder
 from corral.core.hosting import Sources
-from corral.core.places import cache_folder
 
 
 @flags_for("sources", Sources)
@@ -34,11 +34,11 @@ def doctor(sources: dict[str, Any]) -> None:
 def _findings(models_dirs: list[Path]) -> Iterator[Finding]:
     from importlib.metadata import version
 
-    from corral.cli.doctor import build, resources
+    from corral.cli.doctor import checks, resources
 
     python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     yield Finding("Corral", f"{version('corral')}, {python}")
-    yield from build.examine()
+    yield from checks.examine()
     yield from resources.cores_and_memory()
     yield resources.folder("Cache", cache_folder())
     try:

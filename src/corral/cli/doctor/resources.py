@@ -11,9 +11,9 @@ import psutil
 from corral.catalog import Catalog, ModelInfo
 from corral.cli.doctor.finding import Finding
 from corral.cli.terminal import size
+from corral.config.backends import TRANSFORMERS
 from corral.core import extras
 from corral.core.errors import ModelError
-from corral.core.settings.backends import TRANSFORMERS
 from corral.runtime import machine
 
 # A worker beside its weights, roughly: the process, the smallest pool, and compute. Loading works it out exactly.

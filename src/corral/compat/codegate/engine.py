@@ -8,17 +8,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
-from corral.client import requests
+from corral.apis.common.encoding import Json
+from corral.apis.openai.convert import translate
+from corral.apis.openai.protocol import ChoicesBody
+from corral.apis.openai.stream import Writer
+from corral.client import inputs
 from corral.client.base import ModelName
 from corral.client.results import Embeddings
 from corral.client.streams import Closed
 from corral.compat.codegate import keywords, results
 from corral.compat.codegate.models import Models
 from corral.compat.codegate.results import Chunks
-from corral.server.openai.bodies import ChoicesBody
-from corral.server.openai.calls import translate
-from corral.server.openai.writers import Writer
-from corral.server.wire import Json
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class LlamaCppInferenceEngine:
         if content == []:
             return []
         models, path = self._embedding, os.fspath(model_path)
-        request = requests.embed(content, dimensions=None, truncate=True, normalize=False)
+        request = inputs.embed(content, dimensions=None, truncate=True, normalize=False)
 
         def answer(closed: Closed) -> Embeddings:
             return Embeddings.collect([*models.start(path, _EMBEDDED_TOKENS, n_gpu_layers, request, closed)])

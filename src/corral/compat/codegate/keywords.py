@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from corral.apis.openai.protocol import ChatBody, CompletionBody
 from corral.core.errors import InvalidRequestError
-from corral.server.openai.bodies import ChatBody, CompletionBody
 
 _SHARED: dict[str, Any] = {
     "top_p": 0.95,

@@ -7,10 +7,10 @@ from concurrent.futures import Executor
 from itertools import chain, islice
 from typing import Self
 
+from corral.apis.common.encoding import Json
+from corral.apis.openai.stream import Writer
 from corral.client.streams import Closed
 from corral.core.events import Delta, Event
-from corral.server.openai.writers import Writer
-from corral.server.wire import Json
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from corral.catalog import Step
 from corral.catalog.filenames import model_stem
-from corral.client import requests
+from corral.client import inputs
 from corral.client.engine import Engine
 from corral.compat.united import form, sampling
 from corral.compat.united.tokenizer import Tokenizer
@@ -103,7 +103,7 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
     def _deltas(self, engine: Engine, prompt: str, options: Options) -> Iterator[Delta]:
         """Until the reply ends, or the user aborts it."""
         state = utils.koboldai_vars
-        with closing(engine.events(self._model, requests.complete(prompt, options))) as events:
+        with closing(engine.events(self._model, inputs.complete(prompt, options))) as events:
             for event in events:
                 if getattr(self, "abort", False) or getattr(state, "abort", False):
                     self.abort = state.abort = False

@@ -8,10 +8,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from corral.catalog.filenames import gguf_models
+from corral.config.model import Compute, Devices, Positions
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.settings import Settings
-from corral.core.settings.native import Compute, Devices, Positions
 from corral.core.settings.serving import Drafts
 
 Field = dict[str, Any]

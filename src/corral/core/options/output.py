@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import AliasChoices, Field, field_validator
 
-from corral.core import patterns
-from corral.core.declared import Declared
+from corral.config.base import Declared
+from corral.core import regex
 from corral.core.options.values import Texts, absent_if
 
 
@@ -72,5 +72,5 @@ class OutputOptions(Declared):
     @classmethod
     def _patterns_compile(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         for pattern in given:
-            patterns.compiled(pattern)
+            regex.compiled(pattern)
         return given

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, field_validator
 
-from corral.core.declared import Declared
+from corral.config.base import Declared
 from corral.core.options.values import ZERO_IS_ONE, Penalty, Texts
 
 FORBIDDING_BIAS = -1e30

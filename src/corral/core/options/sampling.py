@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from corral.core.declared import Declared
+from corral.config.base import Declared
 from corral.core.options.order import USUAL_ORDER, Stage, stages
 from corral.core.options.values import ZERO_IS_ONE, Fraction, absent_if
 

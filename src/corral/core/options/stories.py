@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AliasChoices, Field
 
-from corral.core.declared import Declared
+from corral.config.base import Declared
 from corral.core.options.values import absent_if
 
 

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from corral.core.declared import Declared
-from corral.core.settings import backends
-from corral.core.settings.foreign import External, Forwarded, Obsolete
-from corral.core.settings.native import Compute, Devices, Positions, Weights
+from corral.config import backends
+from corral.config.base import Declared
+from corral.config.model import Compute, Devices, Positions, Weights
+from corral.config.model_compat import External, Forwarded, Obsolete
 from corral.core.settings.serving import Common, Drafts, PromptCache, Prompts
 
 __all__ = ["GROUPS", "Common", "Forwarded", "Obsolete", "Settings"]

@@ -4,9 +4,9 @@ from typing import Self
 
 from pydantic import ByteSize, Field, model_validator
 
-from corral.core.declared import Declared
-from corral.core.durations import Duration
-from corral.core.settings.values import Name, also
+from corral.config.base import Declared
+from corral.config.values import Name, also
+from corral.core.units import Duration
 
 
 class Common(Declared):

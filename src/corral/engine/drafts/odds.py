@@ -3,7 +3,7 @@
 from collections import defaultdict
 from enum import IntEnum, auto
 
-from corral.engine.drafts.lookup import LONGEST_MATCH
+from corral.engine.spec_decode.ngram import LONGEST_MATCH
 
 # Matches of about equal length are counted together.
 _BUCKETS = [

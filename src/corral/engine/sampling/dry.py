@@ -8,7 +8,7 @@ from corral.core.options import Options
 from corral.core.vocab import Vocab
 from corral.engine.replies.lexicon import containing
 from corral.engine.sampling.candidates import Ids
-from corral.engine.sampling.penalties import Edit, Row
+from corral.engine.sampling.logits_processors import Edit, Row
 from corral.engine.tokens import Tokens
 
 # The penalty stops growing this many tokens past the allowed length, which bounds the work for each token.

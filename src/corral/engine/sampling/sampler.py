@@ -12,9 +12,9 @@ from corral.core.options.penalties import FORBIDDING_BIAS
 from corral.engine.sampling import filters
 from corral.engine.sampling.candidates import Candidates
 from corral.engine.sampling.dry import Breakers, Dry
-from corral.engine.sampling.feedback import AdaptiveP, Feedback, Mirostat
 from corral.engine.sampling.filters import Filter
-from corral.engine.sampling.penalties import Edit, Penalties, TopNSigma
+from corral.engine.sampling.logits_processors import Edit, Penalties, TopNSigma
+from corral.engine.sampling.mirostat import AdaptiveP, Feedback, Mirostat
 from corral.engine.tokens import Tokens
 from corral.llama.context import Floats
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from corral.core.facts import Estimate
-from corral.engine.limits import Limits
-from corral.llama.footprint import Footprint
+from corral.core.model_info import Estimate
+from corral.engine.config import Limits
+from corral.llama.log_parsing import Footprint
 from corral.llama.outline import Outline
 from corral.llama.shape import Shape
 

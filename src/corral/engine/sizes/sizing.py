@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from corral.core.facts import Estimate
-from corral.engine.limits import Limits
+from corral.core.model_info import Estimate
+from corral.engine.config import Limits
 from corral.engine.sizes.memory import Demand, Gauge
 from corral.llama.outline import Outline
 from corral.llama.shape import STEP_TOKENS, Shape

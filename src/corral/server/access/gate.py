@@ -8,10 +8,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from corral.server.access import callers
-from corral.server.access.intake import Intake
-from corral.server.access.policy import Policy
-from corral.server.failures import HttpError
+from corral.apis.common.errors import HttpError
+from corral.server import context
+from corral.server.middleware.auth import Policy
+from corral.server.middleware.limits import Intake
 
 Refuse = Callable[[Request, Exception], Awaitable[Response]]
 """Words an error in the dialect of the request's path."""
@@ -51,7 +51,7 @@ class Gate:
             await self._turn_away(error, scope, receive, send)
             return
         intake = Intake(receive, self._policy.limits, self._held_bytes, caller.tenant)
-        token = callers.current.set(caller)
+        token = context.current.set(caller)
         try:
             await intake.read(int(headers.get(b"content-length", 0)))
         except HttpError as error:
@@ -61,7 +61,7 @@ class Gate:
         else:
             await self._app(scope, intake.replay, send)
         finally:
-            callers.current.reset(token)
+            context.current.reset(token)
             intake.release()
 
     async def _turn_away(self, error: HttpError, scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from corral.core.errors import CorralError
 from corral.core.keys import KeyFile, digest
 from corral.core.stamps import cache_key
-from corral.server.access.callers import Caller
+from corral.server.context import Caller
 
 log = logging.getLogger(__name__)
 

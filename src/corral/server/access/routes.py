@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from corral.server.access.callers import Caller, caller
+from corral.server.context import Caller, caller
 
 router = APIRouter(prefix="/corral")
 

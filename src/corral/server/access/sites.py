@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from corral.core.access import Access
-from corral.server.failures import HttpError
+from corral.apis.common.errors import HttpError
+from corral.config.server import Access
 from corral.server.warnings import log_once
 
 # Nobody can register these, and so nobody can point one first at a page and then at this machine.

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from corral.core.access import RequestLimits
+from corral.config.server import RequestLimits
 from corral.core.options import Options
 from corral.core.requests import (
     Chat,
@@ -17,8 +17,8 @@ from corral.core.requests import (
     Transcribe,
     images_in,
 )
-from corral.runtime import messages
-from corral.server.access.refusals import OverLimitError
+from corral.runtime import ipc
+from corral.server.errors import OverLimitError
 
 _Measure = tuple[str, int, str]
 """The name of a limit, a count, and what was counted."""
@@ -46,7 +46,7 @@ def _measures(request: Request) -> Iterator[_Measure]:
     images = [image for prompt in prompts for image in images_in(prompt)]
     yield "max_images", len(images), "images"
     media_bytes += sum(len(image) for image in images if isinstance(image, str | bytes))
-    yield "max_text", len(messages.pack_input(request)) - media_bytes, "bytes of text"
+    yield "max_text", len(ipc.pack_input(request)) - media_bytes, "bytes of text"
     for prompt in prompts:
         if isinstance(prompt, Chat):
             yield "max_messages", len(prompt.messages), "messages"

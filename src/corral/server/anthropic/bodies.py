@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from corral.core.declared import Declared
-from corral.server.anthropic.content import Effortful, Text, Turn
-from corral.server.bodies import BlocksBody, Unsupported, one_text_part
+from corral.apis.anthropic.protocol import Effortful, Text, Turn
+from corral.apis.common.protocol import BlocksBody, Unsupported, one_text_part
+from corral.config.base import Declared
 
 
 class ToolChoice(Declared):

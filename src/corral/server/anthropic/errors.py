@@ -1,7 +1,7 @@
 """Errors in Anthropic's shape."""
 
-from corral.server.failures import HttpError
-from corral.server.wire import Json
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
 
 _TYPES = {
     401: "authentication_error",

@@ -1,7 +1,7 @@
 """Errors in KoboldAI's shape."""
 
-from corral.server.failures import HttpError
-from corral.server.wire import Json
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
 
 PATHS = ("/api/v1", "/api/latest", "/api/extra", "/api/admin", "/sdapi")
 

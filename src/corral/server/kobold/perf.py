@@ -1,8 +1,8 @@
 """What /api/extra/perf tells of a tenant's latest generation."""
 
+from corral.apis.common.encoding import Json
 from corral.core.events import Delta, Done
-from corral.server.kobold.runs import Run, Runs
-from corral.server.wire import Json
+from corral.server.abort import Run, Runs
 
 _NONE, _LENGTH, _END_TOKEN, _STOP_STRING = -1, 0, 1, 2
 

@@ -1,8 +1,8 @@
 """Errors in llama-server's shape."""
 
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
 from corral.core.errors import ContextOverflowError
-from corral.server.failures import HttpError
-from corral.server.wire import Json
 
 PATHS = (
     *("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props", "/embedding"),

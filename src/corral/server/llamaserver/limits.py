@@ -7,9 +7,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from corral.apis.llamaserver.protocol import NativeBody
 from corral.core.events import Delta, Done, Event
 from corral.core.requests import Generate
-from corral.server.llamaserver.bodies import NativeBody
 from corral.server.watches import Start, Tally, Watch
 
 

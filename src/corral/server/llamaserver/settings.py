@@ -1,9 +1,9 @@
 """llama-server's defaults, and options under the names by which it reports them."""
 
+from corral.apis.common.encoding import Json
+from corral.apis.llamaserver.protocol import RANDOM_SEED
 from corral.catalog import ModelFile
 from corral.core.options import Options
-from corral.server.llamaserver.bodies import RANDOM_SEED
-from corral.server.wire import Json
 
 DEFAULTS = Options.from_keywords({"dry_penalty_last_n": 64})
 """The others are Corral's too."""

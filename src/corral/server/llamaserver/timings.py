@@ -1,7 +1,7 @@
 """llama-server's `timings`, which it also puts on OpenAI's replies."""
 
+from corral.apis.common.encoding import Json
 from corral.core.events import Done
-from corral.server.wire import Json
 
 
 def timings(done: Done) -> Json:

@@ -1,8 +1,8 @@
 """LocalAI's own fields in a request to generate. Most are options already, under the same names."""
 
+from corral.apis.common.encoding import Json
+from corral.apis.common.protocol import Unsupported
 from corral.core.options import Options
-from corral.server.bodies import Unsupported
-from corral.server.wire import Json
 
 _ENVELOPE = "x-localai-extensions"
 

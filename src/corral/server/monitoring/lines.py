@@ -9,8 +9,8 @@ from starlette.types import Scope
 
 from corral.core.events import Failed
 from corral.core.requests import Chat, Generate, Request
-from corral.server.monitoring.records import Record
-from corral.server.monitoring.traces import Trace
+from corral.server.observability.records import Record
+from corral.server.observability.traces import Trace
 
 log = logging.getLogger("corral.requests")
 

@@ -4,14 +4,14 @@ from starlette.types import Scope
 
 from corral.core.logs import Logs
 from corral.core.requests import Embed, Generate, Rerank
-from corral.server.access.policy import HEALTH_PATHS
+from corral.server.middleware.auth import HEALTH_PATHS
 from corral.server.monitoring import lines
-from corral.server.monitoring.engine import WatchedEngine
-from corral.server.monitoring.metrics import Metrics
 from corral.server.monitoring.recent import Recent
-from corral.server.monitoring.records import Record
-from corral.server.monitoring.timeline import Timeline
-from corral.server.monitoring.traces import Trace
+from corral.server.observability.activity import Timeline
+from corral.server.observability.metrics import Metrics
+from corral.server.observability.records import Record
+from corral.server.observability.traces import Trace
+from corral.server.watched_engine import WatchedEngine
 
 # These routes are asked all day, or by the dozen, and a line for each answer would bury the others.
 _POLLED = {

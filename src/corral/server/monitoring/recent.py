@@ -6,9 +6,9 @@ from itertools import chain
 
 from msgspec.structs import asdict
 
-from corral.server.access import Caller
-from corral.server.monitoring.records import Record
-from corral.server.wire import Json
+from corral.apis.common.encoding import Json
+from corral.server.middleware import Caller
+from corral.server.observability.records import Record
 
 _KEPT = 50
 

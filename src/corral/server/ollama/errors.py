@@ -1,7 +1,7 @@
 """Errors in Ollama's shape."""
 
-from corral.server.failures import HttpError
-from corral.server.wire import Json
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
 
 
 def error_body(error: HttpError) -> Json:

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
-from corral.core.declared import Declared
-from corral.server.bodies import image_part
-from corral.server.wire import Json
+from corral.apis.common.encoding import Json
+from corral.apis.common.protocol import image_part
+from corral.config.base import Declared
 
 
 class Function(Declared):

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import ConfigDict
 
+from corral.apis.common.protocol import LenientOptions
 from corral.core.options import Options
 from corral.core.settings import Settings
-from corral.server.bodies import LenientOptions
 
 DEFAULTS = Options(top_p=0.9, min_p=0, n_keep=4, truncate=True)
 """Where Ollama's differ from ours."""

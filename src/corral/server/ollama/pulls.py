@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
+from corral.apis.ollama.models import digest
 from corral.catalog import Step, names
-from corral.catalog.origin import repository_origin
+from corral.catalog.hub.source import repository_origin
 from corral.client.async_engine import AsyncEngine
 from corral.core.errors import CorralError, ModelNotFoundError
-from corral.server import wire
-from corral.server.failures import HttpError
 from corral.server.ollama import listing
-from corral.server.ollama.descriptions import digest
 from corral.server.ollama.errors import error_body
-from corral.server.wire import Json
 
 _SECONDS_BETWEEN_LINES = 0.1
 
@@ -50,9 +50,9 @@ async def progress(engine: AsyncEngine, name: str | None) -> AsyncIterator[Json]
 async def framed(lines: AsyncIterator[Json]) -> AsyncIterator[bytes]:
     try:
         async for line in lines:
-            yield wire.line(line)
+            yield encoding.line(line)
     except CorralError as error:
-        yield wire.line(error_body(HttpError.of(error)))
+        yield encoding.line(error_body(HttpError.of(error)))
 
 
 async def _steps(engine: AsyncEngine, name: str) -> AsyncIterator[Step]:

@@ -8,7 +8,7 @@ from pydantic import Field
 from corral.catalog.templates import ollama
 from corral.catalog.templates.go_tokens import GoTemplate
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.server.access.callers import require_admin
+from corral.server.context import require_admin
 
 Template = Annotated[str, Field(max_length=32_000)]
 

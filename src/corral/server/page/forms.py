@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from functools import cache
 
-from corral.core.chat_options import ChatOptions
-from corral.core.declared import Declared
+from corral.apis.common.encoding import Json
+from corral.config.base import Declared
+from corral.config.chat import ChatOptions
 from corral.core.options import Options
 from corral.core.settings import GROUPS
-from corral.server.management import OPEN_SETTINGS
-from corral.server.wire import Json
+from corral.server.routes.admin import OPEN_SETTINGS
 
 # The page shows one reply, as text alone.
 _UNSHOWN_OPTIONS = {"n", "echo", "logprobs", "prompt_logprobs"}

@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from corral.core.declared import Declared
+from corral.apis.common.protocol import BlocksBody, Unsupported
+from corral.apis.openai.protocol import ResponseFormat
+from corral.apis.responses.protocol import Item
+from corral.config.base import Declared
 from corral.core.errors import InvalidRequestError
-from corral.server.bodies import BlocksBody, Unsupported
-from corral.server.openai.bodies import ResponseFormat
-from corral.server.responses.items import Item
 
 
 class Format(ResponseFormat):

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from corral.server.blocks import Block
+from corral.apis.common.blocks import Block
+from corral.apis.common.encoding import Json
+from corral.apis.responses.store import item_id
+from corral.apis.responses.tools import Origin
 from corral.server.responses.free_text import FreeText
-from corral.server.responses.store import item_id
-from corral.server.responses.tools import Origin
 from corral.server.sealed import seal
-from corral.server.wire import Json
 
 Step = tuple[str, Json]
 """An event's type after `response.`, and its own fields."""

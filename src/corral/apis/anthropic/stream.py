@@ -1,0 +1,118 @@
+"""A generation's events as a message, and as the events that build it."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+
+from pydantic_core import from_json
+
+from corral.apis.common import encoding
+from corral.apis.common.blocks import Block, BlockWriter
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
+from corral.core.events import Delta, Usage
+from corral.server.anthropic.bodies import MessagesBody
+from corral.server.anthropic.errors import error_body
+from corral.server.sealed import seal
+from corral.server.warnings import warned
+
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageWriter(BlockWriter):
+    def __init__(self, model: str, body: MessagesBody, warnings: Sequence[str]) -> None:
+        super().__init__(warnings)
+        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self.reply = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
+
+    def _start(self, prompt_tokens: int) -> Iterator[Json]:
+        # How much of the prompt is reused is known only later. The last usage replaces this one.
+        usage = _usage(Usage(prompt_tokens))
+        yield {"type": "message_start", "message": self.reply | {"usage": usage}}
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
+
+    def _extend(self, block: Block, piece: str) -> Iterator[Json]:
+        kind, field = _DELTAS[block.kind]
+        # Hidden thinking still sends its deltas, empty, so that the stream does not look dead.
+        hidden = block.kind == "reasoning" and self._hides_thinking
+        yield _delta(block, {"type": kind, field: "" if hidden else piece})
+
+    def _close(self, block: Block) -> Iterator[Json]:
+        content = self._content(block)
+        if block.kind == "reasoning":
+            content["signature"] = seal(block.text if self._hides_thinking else "")
+            yield _delta(block, {"type": "signature_delta", "signature": content["signature"]})
+        self.reply["content"].append(content)
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            return {
+                "type": "thinking",
+                "thinking": "" if self._hides_thinking else block.text,
+                "signature": "",
+            }
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+
+    def _end(self, last: Delta, usage: Usage) -> Iterator[Json]:
+        ending = {"stop_reason": _stop_reason(last), "stop_sequence": last.stop}
+        self.reply |= ending | {"usage": _usage(usage)}
+        yield {
+            "type": "message_delta",
+            "delta": ending,
+            "usage": _usage(usage),
+            **warned(self.reply.get("warning")),
+        }
+        yield {"type": "message_stop"}
+
+    def failure(self, error: HttpError) -> bytes:
+        return encoding.named_event(error_body(error))
+
+    def heartbeat(self) -> bytes:
+        return encoding.named_event({"type": "ping"})
+
+
+def _stop_reason(last: Delta) -> str:
+    if last.finish_reason == "length":
+        return "model_context_window_exceeded" if last.filled else "max_tokens"
+    if last.stop is not None:
+        return "stop_sequence"
+    return "tool_use" if last.finish_reason == "tool_calls" else "end_turn"
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _input(arguments: str) -> object:
+    """Of a call that was cut short, the values that are complete, as Anthropic's client reads them from a stream."""
+    try:
+        return from_json(arguments, allow_partial=True)
+    except ValueError:
+        return {}
+
+
+def _usage(usage: Usage) -> Json:
+    """Anthropic's `input_tokens` leaves out those that came from the cache."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }

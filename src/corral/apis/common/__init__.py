@@ -1,0 +1,1 @@
+"""The protocol code that several APIs share."""

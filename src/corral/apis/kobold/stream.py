@@ -1,0 +1,72 @@
+"""A generation's events in KoboldCpp's shapes, streamed or whole."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
+from corral.apis.common.stream import Streamer
+from corral.apis.kobold.protocol import GenerateBody
+from corral.client.results import Choice, Reply
+from corral.core.events import Delta, Event, Logprob
+from corral.server.kobold.errors import error_body
+from corral.server.logprobs import scored
+from corral.server.warnings import warned
+
+
+class Writer(Streamer):
+    def __init__(self, body: GenerateBody) -> None:
+        self._warning = body.warning
+
+    def whole(self, events: Sequence[Event]) -> Json:
+        reply = Reply.collect(events)
+        lengths = Counter(event.index for event in events if isinstance(event, Delta) for _ in event.tokens)
+        results = [
+            {
+                "text": choice.text,
+                "finish_reason": _finish_reason(choice),
+                "logprobs": logprobs(choice.logprobs),
+                "prompt_tokens": reply.usage.prompt_tokens,
+                "completion_tokens": lengths[choice.index],
+            }
+            for choice in reply.choices
+        ]
+        return {"results": results} | warned(reply.warning, self._warning)
+
+    def frame(self, event: Event) -> bytes:
+        if not isinstance(event, Delta):
+            return b""
+        if not event.finish_reason:
+            return _message(event.text)
+        return _message(event.text, _finish_reason(event), **warned(event.warning, self._warning))
+
+    def failure(self, error: HttpError) -> bytes:
+        return _message("", "error", **error_body(error))
+
+    def heartbeat(self) -> bytes:
+        return _message("")
+
+
+def logprobs(entries: Sequence[Logprob]) -> Json | None:
+    """Both of OpenAI's forms in one object."""
+    if not entries:
+        return None
+    return {
+        "content": scored(entries),
+        "tokens": [entry.text for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [{one.text: one.logprob for one in reversed(entry.top)} for entry in entries],
+        "text_offset": [0, *accumulate(entry.characters for entry in entries[:-1])],
+    }
+
+
+def _finish_reason(part: Choice | Delta) -> str:
+    """KoboldCpp calls a stop string "length" too."""
+    return "stop" if part.finish_reason == "stop" and not part.stop else "length"
+
+
+def _message(token: str, finish_reason: str | None = None, **more: object) -> bytes:
+    """Lite takes only these two lines, and appends `token` without a look."""
+    return b"event: message\n" + encoding.event({"token": token, "finish_reason": finish_reason, **more})

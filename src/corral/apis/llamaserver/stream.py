@@ -1,0 +1,104 @@
+"""A generation's events in llama-server's shapes, streamed or whole."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
+from corral.apis.common.errors import HttpError
+from corral.apis.common.stream import Streamer
+from corral.apis.llamaserver.protocol import NativeBody
+from corral.client.results import Choice
+from corral.core.events import Delta, Done, Event, Logprob, Started
+from corral.core.options import Options
+from corral.server.llamaserver.errors import error_body
+from corral.server.llamaserver.settings import settings
+from corral.server.llamaserver.timings import timings
+from corral.server.logprobs import scored
+from corral.server.warnings import warned
+
+_NO_SLOT = -1
+_MISSING = object()
+
+
+class Writer(Streamer):
+    def __init__(self, model: str, body: NativeBody, options: Options) -> None:
+        """`options` are all that apply, with the defaults."""
+        self._model, self._body, self._options = model, body, options
+        self._started = Started()
+        self._deltas: defaultdict[int, list[Delta]] = defaultdict(list)
+        self._tokens: defaultdict[int, list[int]] = defaultdict(list)
+
+    def whole(self, events: Sequence[Event]) -> Json | list[Json]:
+        *before, done = events
+        assert isinstance(done, Done)
+        for event in before:
+            self._note(event)
+        results = self._results(done, streamed=False)
+        return results if len(results) > 1 else results[0]
+
+    def frame(self, event: Event) -> bytes:
+        self._note(event)
+        if isinstance(event, Done):
+            return b"".join(map(encoding.event, self._results(event, streamed=True)))
+        if not (isinstance(event, Delta) and (event.text or event.tokens)):
+            return b""
+        chunk = self._progress(event.index) | {"content": event.text, "tokens": event.tokens, "stop": False}
+        return encoding.event(chunk | _probabilities(event.logprobs))
+
+    def failure(self, error: HttpError) -> bytes:
+        return encoding.event(error_body(error))
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self._started = event
+        elif isinstance(event, Delta):
+            self._deltas[event.index].append(event)
+            self._tokens[event.index] += event.tokens
+
+    def _progress(self, index: int) -> Json:
+        return {
+            "index": index,
+            "id_slot": _NO_SLOT,
+            "tokens_predicted": len(self._tokens[index]),
+            "tokens_evaluated": len(self._started.prompts[index // self._body.n]),
+        }
+
+    def _results(self, done: Done, *, streamed: bool) -> list[Json]:
+        return [self._result(index, done, streamed=streamed) for index in sorted(self._deltas)]
+
+    def _result(self, index: int, done: Done, *, streamed: bool) -> Json:
+        """At the end of a stream, without what the stream has told."""
+        body, progress = self._body, self._progress(index)
+        choice, last = Choice.collect(self._deltas[index]), self._deltas[index][-1]
+        result = progress | {
+            "content": "" if streamed else choice.text,
+            "tokens": self._tokens[index] if body.return_tokens and not streamed else [],
+            "stop": True,
+            "model": self._model,
+            "generation_settings": settings(self._options) | {"stream": streamed},
+            "prompt": self._started.texts[index // body.n],
+            "has_new_line": "\n" in choice.text,
+            "truncated": last.filled or index in self._started.cuts,
+            "stop_type": "word" if choice.stop else "eos" if choice.finish_reason == "stop" else "limit",
+            "stopping_word": choice.stop or "",
+            "tokens_cached": progress["tokens_evaluated"] + max(progress["tokens_predicted"] - 1, 0),
+            "timings": timings(done),
+            **_probabilities(() if streamed else choice.logprobs),
+        }
+        shown = _only(body.response_fields, result) if body.response_fields else result
+        return shown | warned(last.warning, body.warning)
+
+
+def _probabilities(entries: Sequence[Logprob]) -> Json:
+    return {"completion_probabilities": scored(entries, with_ids=True)} if entries else {}
+
+
+def _only(paths: Iterable[str], result: Json) -> Json:
+    def inside(value: Any, key: str) -> Any:
+        return value.get(key, _MISSING) if isinstance(value, dict) else _MISSING
+
+    found = {path: reduce(inside, path.split("/"), result) for path in paths}
+    return {path: value for path, value in found.items() if value is not _MISSING}

@@ -1,0 +1,28 @@
+"""An instruction and the texts to apply it to."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from corral.apis.common.protocol import Unsupported
+from corral.apis.common.stream import Call
+from corral.apis.openai.protocol import ChoicesBody, CompletionBody
+from corral.apis.openai.stream import CompletionWriter
+from corral.core.requests import Edit, Generate
+
+
+class EditBody(ChoicesBody):
+    unsupported: ClassVar[Unsupported] = CompletionBody.unsupported
+
+    instruction: str
+    input: str | Annotated[list[str], Field(min_length=1)] = ""
+
+
+class _EditWriter(CompletionWriter):
+    id_prefix, whole_object, chunk_object = "edit-", "edit", "edit"
+
+
+def translate(model: str, body: EditBody) -> Call:
+    inputs = [body.input] if isinstance(body.input, str) else body.input
+    request = Generate([Edit(body.instruction, text) for text in inputs], body.options())
+    return _EditWriter(model, body).call(request, stream=body.stream)

@@ -1,0 +1,62 @@
+"""A checked body as the internal request, with the way to write its reply. Routes and batch files share these."""
+
+import base64
+import struct
+from collections.abc import Sequence
+from functools import partial
+
+from corral.apis.common.encoding import Json
+from corral.apis.common.protocol import Body
+from corral.apis.common.stream import Call
+from corral.apis.openai.protocol import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.apis.openai.stream import ChatWriter, CompletionWriter
+from corral.client import inputs
+from corral.client.results import Embeddings, Ranking
+from corral.core.events import Event, Usage
+from corral.core.requests import Generate
+from corral.server.warnings import warned
+
+
+def translate(model: str, body: Body) -> Call:
+    match body:
+        case EmbeddingBody():
+            embed = inputs.embed(body.input, body.dimensions, body.truncate)
+            return Call(embed, partial(_embeddings, model, body))
+        case RerankBody():
+            rerank = inputs.rerank(body.query, body.texts, body.truncate)
+            return Call(rerank, partial(_ranking, model, body))
+        case ChatBody():
+            return ChatWriter(model, body).call(Generate([body.chat], body.options()), stream=body.stream)
+        case CompletionBody():
+            complete = inputs.complete(body.prompt, body.options(), body.suffix)
+            return CompletionWriter(model, body).call(complete, stream=body.stream)
+    raise TypeError(body)
+
+
+def _embeddings(model: str, body: EmbeddingBody, events: Sequence[Event]) -> Json:
+    result = Embeddings.collect(events)
+    encode = _base64 if body.encoding_format == "base64" else list
+    data = [
+        {"object": "embedding", "index": index, "embedding": encode(vector)}
+        for index, vector in enumerate(result.vectors)
+    ]
+    return _pooled(model, result.usage, result.warning) | {"data": data}
+
+
+def _ranking(model: str, body: RerankBody, events: Sequence[Event]) -> Json:
+    ranking, texts = Ranking.collect(events), body.texts
+    results = [
+        {"index": ranked.index, "relevance_score": ranked.score}
+        | ({"document": {"text": texts[ranked.index]}} if body.return_documents else {})
+        for ranked in ranking.results[: body.top_n]
+    ]
+    return _pooled(model, ranking.usage, ranking.warning) | {"results": results}
+
+
+def _base64(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+def _pooled(model: str, usage: Usage, warning: str | None) -> Json:
+    counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total_tokens}
+    return {"object": "list", "model": model, "usage": counts} | warned(warning)

@@ -1,0 +1,183 @@
+"""Request bodies."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import AliasChoices, Field, field_validator, model_validator
+
+from corral.apis.common.protocol import Body, GenerationBody, KeyBody, Unsupported
+from corral.apis.common.reasoning import ThinkingBody
+from corral.client.messages import conversation
+from corral.config.base import Declared
+from corral.config.chat import ChatOptions
+from corral.core.errors import InvalidRequestError
+from corral.core.options import Options
+from corral.core.requests import Chat
+from corral.server.localai import extensions
+
+
+class StreamOptions(Declared):
+    include_usage: bool = False
+    """End the stream with a chunk that has usage and no choices."""
+
+
+class NamedSchema(Declared):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Declared):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    """Where llama-server's clients put it."""
+
+    @property
+    def enforced(self) -> dict[str, Any] | None:
+        given = self.json_schema.schema_ if self.json_schema else self.schema_
+        if self.type == "json_schema" and given is None:
+            raise InvalidRequestError("response_format of type json_schema needs json_schema.schema.")
+        return None if self.type == "text" else {"type": "object"} if given is None else given
+
+
+class ChoicesBody(GenerationBody, KeyBody):
+    unsupported: ClassVar[Unsupported] = {
+        **GenerationBody.unsupported,
+        **extensions.UNSUPPORTED,
+        "modalities": (["text"],),
+        "audio": (),
+        "web_search_options": (),
+    }
+
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions = StreamOptions()
+    api_type: str | None = None
+    """SillyTavern's: `koboldcpp` makes that the default of `formulas`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_localais_fields(cls, body: Any) -> Any:
+        return extensions.unpacked(body) if isinstance(body, dict) else body
+
+    def options(self, **overrides: Any) -> Options:
+        schema = self.response_format.enforced if self.response_format else None
+        formulas = {"formulas": "koboldcpp"} if self.api_type == "koboldcpp" else {}
+        return Options.from_keywords(formulas | self.with_schema("response_format", schema) | overrides)
+
+
+class ChatBody(ChoicesBody, ThinkingBody, ChatOptions):
+    unsupported: ClassVar[Unsupported] = ChoicesBody.unsupported | {"suffix": ("",)}
+
+    messages: list[dict[str, Any]]
+    logprobs: bool = False
+    top_logprobs: int = Field(
+        default=0, ge=0, le=100, validation_alias=AliasChoices("top_logprobs", "n_probs")
+    )
+    add_generation_prompt: bool | None = None
+    """The opposite of `continue_final_message`."""
+    functions: list[dict[str, Any]] | None = None
+    """The older form of `tools`. The reply then has one `function_call` at most."""
+    function_call: str | dict[str, Any] | None = None
+    """The older form of `tool_choice`."""
+
+    @model_validator(mode="after")
+    def _the_fields_agree(self) -> Self:
+        if self.functions and self.tools:
+            raise ValueError("functions is the older form of tools; give one of them.")
+        continues = self.continue_final_message if "continue_final_message" in self.model_fields_set else None
+        if continues is not None and continues == self.add_generation_prompt:
+            raise ValueError(
+                "add_generation_prompt and continue_final_message are opposites; give one of them."
+            )
+        last_role = self.messages[-1].get("role") if self.messages else None
+        if self.add_generation_prompt is False and last_role != "assistant":
+            raise ValueError(
+                "add_generation_prompt can be false only if the last message is the assistant's."
+            )
+        return self
+
+    def options(self, **overrides: Any) -> Options:
+        wanted = self.logprobs or self.top_logprobs
+        return super().options(logprobs=self.top_logprobs if wanted else None, **overrides)
+
+    @property
+    def chat(self) -> Chat:
+        options = self.given(ChatOptions) | self.thinking_options
+        if self.add_generation_prompt is not None:
+            options["continue_final_message"] = not self.add_generation_prompt
+        if self.function_call is not None:
+            options["tool_choice"] = self.function_call
+        if self.functions:
+            options |= {"tools": self.functions, "parallel_tool_calls": False}
+        return Chat(conversation(self.messages), ChatOptions.from_keywords(options))
+
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[Unsupported] = ChoicesBody.unsupported | {
+        "tools": ([],),
+        "functions": ([],),
+        "reasoning_effort": ("none",),
+        "reasoning_budget": (-1, 0),
+        "enable_thinking": (False,),
+        "chat_template_kwargs": ({},),
+    }
+
+    prompt: str | list[Any]
+    """Text or token ids, or a list of either."""
+    suffix: str | None = None
+    """The text after the reply, for a model that fills in the middle."""
+    best_of: int | None = None
+    """Only the value of `n`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _n_probs_asks_for_logprobs(cls, body: Any) -> Any:
+        match body:
+            case {"n_probs": int(count)} if count and body.get("logprobs") is None:
+                return body | {"logprobs": count}
+        return body
+
+    @model_validator(mode="after")
+    def _all_replies_are_returned(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise ValueError("best_of is not supported; use n, and choose by logprobs.")
+        return self
+
+    def options(self, **overrides: Any) -> Options:
+        if self.echo and self.prompt_logprobs is None:
+            overrides["prompt_logprobs"] = self.logprobs
+        return super().options(**overrides)
+
+
+class _PoolingBody(Body):
+    truncate: bool = False
+    """Cut an input that is longer than the model's window, and say so in `warning`, instead of refusing it."""
+
+
+class EmbeddingBody(_PoolingBody):
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+    @field_validator("input")
+    @classmethod
+    def _only_text(cls, given: str | list[Any]) -> str | list[Any]:
+        if isinstance(given, list) and any(isinstance(item, int | list) for item in given):
+            raise ValueError(
+                "send text, not token ids, which would be another tokenizer's. "
+                "In LangChain, set check_embedding_ctx_length=False."
+            )
+        return given
+
+
+class Document(Declared):
+    text: str
+
+
+class RerankBody(_PoolingBody):
+    query: str
+    documents: list[str | Document] = Field(validation_alias=AliasChoices("documents", "texts"))
+    top_n: int | None = Field(default=None, ge=1)
+    return_documents: bool = False
+
+    @property
+    def texts(self) -> list[str]:
+        return [document if isinstance(document, str) else document.text for document in self.documents]

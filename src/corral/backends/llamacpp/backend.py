@@ -1,0 +1,125 @@
+"""A loaded model's side of requests: one backend for models that generate, one for those that embed or rerank."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from corral.backends import inputs
+from corral.backends.base import Backend, Job
+from corral.backends.llamacpp.build import build_scheduler
+from corral.backends.llamacpp.memory import Fit
+from corral.chat.images.sight import Sight
+from corral.chat.prompts import Prompter
+from corral.config.load_spec import Loading
+from corral.core.events import Event
+from corral.core.model_info import AdapterFacts, Kind, ModelFacts
+from corral.core.requests import Embed, Generate, Request, Rerank
+from corral.core.stats import Pulse
+from corral.engine.history import History
+from corral.engine.pooling import Passage, Pooler, Pooling
+from corral.engine.request import Generation
+from corral.engine.sizes import sizing
+from corral.engine.turns import Turns
+from corral.llama import lora, params
+from corral.llama.context import Context, Floats
+from corral.llama.model import Model
+from corral.llama.token_types import SegmentEmbeddings
+
+
+class _LlamaBackend(Backend[Job]):
+    def __init__(self, model: Model, loading: Loading) -> None:
+        self._model = model
+        self._prompter = Prompter(model, loading.settings, Sight(model, loading))
+        self._contexts: list[Context] = []
+
+    def _declare(self, kind: Kind, context: int, cells: int, fit: Fit, parallel: int = 1) -> None:
+        model, vocab = self._model, self._model.vocab
+        self.facts = ModelFacts(
+            kind,
+            context,
+            cells,
+            model.threads,
+            memory=fit.estimate,
+            gpu_layers=fit.gpu_layers,
+            devices=tuple(gpu.name for gpu in model.gpus),
+            adapters=tuple(AdapterFacts(str(adapter.path), adapter.scale) for adapter in model.adapters),
+            sees=self._prompter.sees,
+            infills=vocab.infill.mid is not None,
+            bos=vocab.name(vocab.bos),
+            eos=vocab.name(vocab.eos),
+            chat_template=self._prompter.chat_template,
+            parallel=parallel,
+        )
+
+    def set_threads(self, threads: int) -> None:
+        for context in self._contexts:
+            params.set_threads(context.handle, self._model.settings, threads)
+
+    def prepare(self, request: Request) -> Job | list[Event]:
+        return inputs.answer_at_once(request, self.facts.kind, self._model.vocab, self._prompter)
+
+
+class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
+    def __init__(self, model: Model, small: Model | None, loading: Loading, fit: Fit) -> None:
+        super().__init__(model, loading)
+        scheduler, self._contexts = build_scheduler(model, small, loading, fit)
+        self._embedder = PoolingBackend(model, loading, fit) if fit.pooled else None
+        # A scheduler alone is never given a text to pool, since `prepare` makes none.
+        self.loop = Turns(scheduler, self._embedder.pooler) if self._embedder else scheduler  # type: ignore[assignment]
+        self._scheduler, self._history = scheduler, History()
+        # Built now, or the first request with a constraint would hold up every stream.
+        _ = model.vocab.for_grammars
+        limits = self._limits = scheduler.planner.limits
+        context = sizing.choose_context(model, most=limits.cells)
+        kind: Kind = "chat" if self._prompter.chats else "completion"
+        self._declare(kind, context, limits.cells, fit, limits.most_running)
+
+    def set_threads(self, threads: int) -> None:
+        super().set_threads(threads)
+        if self._embedder:
+            self._embedder.set_threads(threads)
+
+    def prepare(self, request: Request) -> Generation | Pooling | list[Event]:
+        if self._embedder and isinstance(request, Embed):
+            return self._embedder.prepare(request)
+        if not isinstance(request, Generate):
+            return super().prepare(request)
+        prompts = [
+            self._prompter.prompt(prompt, request.options, request.tenant) for prompt in request.prompts
+        ]
+        vocab, context = self._model.vocab, self.facts.context
+        scales = lora.scales_for(request.options, self._model.adapters)
+        return Generation(request, prompts, vocab, context, self._limits.checkpointed, self._history, scales)
+
+    def pulse(self) -> Pulse:
+        return self._scheduler.pulse()
+
+    def opening(self, job: Generation | Pooling) -> list[Event]:
+        return [job.started()] if isinstance(job, Generation) else []
+
+
+class PoolingBackend(_LlamaBackend[Pooling]):
+    def __init__(self, model: Model, loading: Loading, fit: Fit) -> None:
+        super().__init__(model, loading)
+        assert fit.pooled
+        self._contexts = [Context(model, replace(fit.pooled, threads=model.threads))]
+        self._segments, shape = SegmentEmbeddings.if_needed(model), self._contexts[0].shape
+        self.loop = self.pooler = Pooler(self._pool, shape.batch_tokens, shape.sequences)
+        self._declare("rerank" if model.ranks else "embedding", fit.pooled.cells, fit.pooled.cells, fit)
+
+    def prepare(self, request: Request) -> Pooling | list[Event]:
+        model, context = self._model, self.facts.context
+        if isinstance(request, Embed) and not model.ranks:
+            return inputs.embedding(request, self._prompter, context, model.embedding_size)
+        if isinstance(request, Rerank) and model.ranks:
+            return inputs.ranking(request, self._prompter, context)
+        return super().prepare(request)
+
+    def _pool(self, passages: list[Passage]) -> Iterable[Floats]:
+        context, embeddings = self._contexts[0], None
+        for sequence, passage in enumerate(passages):
+            context.add(sequence, 0, passage.tokens, outputs=len(passage.tokens))
+        if self._segments:
+            embeddings = np.concatenate([self._segments.embed(p.tokens, p.second_segment) for p in passages])
+        return context.pool(len(passages), embeddings)

@@ -1,0 +1,119 @@
+"""Builds the scheduler of a model that generates: its context, its cache tiers and its drafter."""
+
+import logging
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from corral.backends.llamacpp.memory import Fit
+from corral.config.load_spec import Loading
+from corral.core.errors import ModelError
+from corral.core.stamps import lasting_stamp
+from corral.engine.config import Limits
+from corral.engine.core import Scheduler
+from corral.engine.kv_cache.disk import Disk
+from corral.engine.kv_cache.offload import Store
+from corral.engine.model_runner import Runner
+from corral.engine.sched.cost_model import StepCosts
+from corral.engine.sizes import sizing
+from corral.engine.spec_decode.draft_model import DraftModel
+from corral.engine.spec_decode.proposer import Drafter
+from corral.llama import library
+from corral.llama.context import Context
+from corral.llama.model import Model
+
+log = logging.getLogger(__name__)
+
+# Sizes of one family pad their vocabularies differently.
+_PADDING_TOKENS = 256
+
+
+def build_scheduler(
+    model: Model, small: Model | None, loading: Loading, fit: Fit
+) -> tuple[Scheduler, list[Context]]:
+    """`small` is the draft model."""
+    assert fit.limits
+    runner, context = _runner(model, fit.limits)
+    contexts, disk = [context], _disk(model, loading)
+    if disk or fit.ram_tier_bytes:
+        runner.store = Store(runner.limits, runner.costs, fit.ram_tier_bytes, disk)
+    if not model.settings.drafts:
+        return Scheduler(runner), contexts
+    draft_model = None
+    if small and fit.draft_limits:
+        _check_same_vocabulary(model, small)
+        draft_runner, context = _runner(small, fit.draft_limits)
+        contexts.append(context)
+        window = sizing.choose_context(small, most=runner.limits.cells)
+        draft_model = DraftModel(draft_runner, window, small.vocab.size, model.vocab.size)
+    drafter = Drafter(runner.limits, runner.costs, draft_model, model.settings.n_draft)
+    return Scheduler(runner, drafter), contexts
+
+
+def _runner(model: Model, limits: Limits) -> tuple[Runner, Context]:
+    context = Context(model, sizing.shape_of(limits, model.threads))
+    if model.settings.context_shift:
+        if limits.checkpointed or not context.can_shift:
+            log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
+        else:
+            limits = replace(limits, context_shift=True)
+    return Runner(
+        context, limits, StepCosts(_first_step_seconds(model, context), limits.alike_tokens)
+    ), context
+
+
+def _first_step_seconds(model: Model, context: Context) -> float:
+    """Also pages the weights in, which the first request would otherwise wait for."""
+    for position in range(2):
+        context.add(0, position, [model.vocab.bos or 0], outputs=1)
+        started = time.perf_counter()
+        context.decode()
+        seconds = time.perf_counter() - started
+    context.trim(0, 0)
+    return seconds
+
+
+def _disk(model: Model, loading: Loading) -> Disk | None:
+    settings = model.settings
+    if not settings.cache_disk:
+        return None
+    folder = Path(settings.prompt_cache_path or loading.cache_folder)
+    if settings.prompt_cache_path and os.path.isfile(folder):  # noqa: PTH113 (never raises)
+        folder = folder.with_name(f"{folder.name}.corral")
+        log.warning(
+            "%s is another program's file, so the cache is kept in %s.", settings.prompt_cache_path, folder
+        )
+    identity = _identity(model, loading)
+    return Disk(folder, settings.cache_disk, model.path, identity, read_only=settings.prompt_cache_ro)
+
+
+def _identity(model: Model, loading: Loading) -> str:
+    """All that shapes a stored state; libllama checks little of it. A setting that does so must be added here."""
+    settings = model.settings
+    changes = {
+        "adapters": [(lasting_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
+        "projector": loading.mmproj and lasting_stamp(loading.mmproj),
+        "overrides": sorted(model.overrides.items()),
+        "rope": model.rope,
+        "cache types": settings.cache_types != ("f16", "f16") and settings.cache_types,
+        # Without it, the values are stored transposed.
+        "no flash attention": settings.flash_attention is False,
+    }
+    weights = [lasting_stamp(path) for path in loading.parts]
+    return repr((weights, library.build(), *((name, value) for name, value in changes.items() if value)))
+
+
+def _check_same_vocabulary(model: Model, small: Model) -> None:
+    ours, theirs = model.vocab, small.vocab
+    ordinary = set(range(min(ours.size, theirs.size))) - ours.controls - theirs.controls
+    differing = sum(ours.name(token) != theirs.name(token) for token in ordinary)
+    if differing + abs(ours.size - theirs.size) > _PADDING_TOKENS:
+        raise cannot_draft(small.path, model.path)
+
+
+def cannot_draft(small: Path, model: Path) -> ModelError:
+    return ModelError(
+        f"{small} cannot draft for {model}: it needs the same vocabulary. "
+        "Choose a smaller language model of the same family."
+    )

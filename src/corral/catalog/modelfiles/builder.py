@@ -1,0 +1,179 @@
+"""Gathers one model's settings and request defaults from the keys of its files, and accounts for every key."""
+
+import difflib
+import os
+from collections.abc import Collection, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from corral.catalog.keys.documents import read_text
+from corral.catalog.keys.entry import Entry
+from corral.catalog.modelfiles import references
+from corral.catalog.weights.summary import Summary
+from corral.config import backends
+from corral.config.base import Declared, explain
+from corral.config.chat import ChatOptions
+from corral.core.errors import ModelError
+from corral.core.options import Options
+from corral.core.settings import Obsolete, Settings
+from corral.core.stamps import Stamp, stamp
+
+D = TypeVar("D", bound=Declared)
+
+
+class Config:
+    """A format calls `set`, `take` or `skip` for each key. `check` then fills in `settings` and `defaults`."""
+
+    def __init__(self, weights: Path, summary: Summary, *, is_external: bool = False) -> None:
+        self.is_external = is_external
+        self.backend = backends.of_file(weights)
+        self.trusts_code = False
+        self.weights = weights
+        self.summary = summary
+        self.kind = summary.kind
+        self.folders: Sequence[Path] = ()
+        """Where a relative path may also lead."""
+        self.downloaded = False
+        """The weights come from the store, where their repository's projector is too."""
+        self.paired = False
+        self.settings: dict[str, Any] = {}
+        self.defaults: dict[str, Any] = {}
+        self.warnings: list[str] = []
+        self.unused: list[str] = []
+        """The obsolete and forwarded settings, which the worker reports by itself."""
+        self.loaded: dict[Path, Stamp] = {}
+        """The files that the worker opens."""
+        self.consulted: dict[Path, Stamp] = {}
+        """The files whose text is in the settings."""
+        self._given: dict[str, Entry] = {}
+        self._skipped: dict[tuple[Path, str], list[Entry]] = {}
+
+    def has(self, field: str) -> bool:
+        return field in self._given
+
+    def take(self, entry: Entry, siblings: Collection[str] = ()) -> None:
+        """For a key that should be a field's name or alias. It may also be a slip for one of `siblings`."""
+        if entry.key in _fields():
+            self.set(_fields()[entry.key], entry)
+        else:
+            self.skip(entry, f"there is no such key{_hint(entry.key, tuple(siblings))}")
+
+    def set(self, field: str, entry: Entry) -> None:
+        """The first value for a field counts, but stop strings and overrides add up."""
+        first = self._given.get(field)
+        if field == "external_grpc_backends":
+            self.skip(entry, "a model's file never starts a program; use --external-grpc-backends")
+        elif field == "mmproj" and self.downloaded and not references.local(entry, self.folders):
+            self.skip(entry, "it is not here, so only a projector that came with the weights can be used")
+        elif first is None:
+            self._given[field] = entry
+        elif field in ("stop", "overrides"):
+            self._given[field] = first.holding([item.text() for item in first.items() + entry.items()])
+        elif first.unquoted != entry.unquoted:
+            where = f"line {first.line}" if first.file == entry.file else first.file.name
+            self.skip(entry, f"`{first.key}` in {where} sets the same thing")
+
+    def skip(self, entry: Entry, reason: str) -> None:
+        self._skipped.setdefault((entry.file, reason), []).append(entry)
+
+    def read(self, path: Path) -> str:
+        self.consulted[path] = stamp(path)
+        return read_text(path)
+
+    def find(self, entry: Entry) -> Path:
+        path = references.local(entry, self.folders)
+        if path is None:
+            raise references.missing(entry)
+        if references.is_absolute(written := entry.text().strip()) and Path(written) != path:
+            self.warnings.append(entry.says(f"names {written}, which does not exist, so {path} is used"))
+        return path
+
+    def check(self) -> None:
+        if self.backend == backends.TRANSFORMERS and not self.is_external:
+            self._read_checkpoint()
+        if self._given:
+            self._anchor()
+            self._fill()
+        for (file, reason), entries in self._skipped.items():
+            keys = ", ".join(f"`{entry.key:.80}`" for entry in entries)
+            self.warnings.append(f"{file}, line {entries[0].line}: {keys} left unused: {reason}.")
+
+    def _read_checkpoint(self) -> None:
+        from corral.catalog.weights import checkpoints
+
+        if (entry := self._given.get("tokenizer")) and (path := references.local(entry, self.folders)):
+            self._given["tokenizer"] = entry.holding(str(path))
+        if (
+            not self.has("pooling")
+            and self.kind == "embedding"
+            and (mode := checkpoints.pooling(self.weights.parent))
+        ):
+            self.set("pooling", Entry("pooling", mode, self.weights, 1))
+
+    def _fill(self) -> None:
+        settings = self._validate(Settings)
+        defaults = self._validate(Options).given(Options) | self._validate(ChatOptions).given(ChatOptions)
+        self.defaults = dict(sorted(defaults.items()))
+        given = sorted(settings.given(Settings).items())
+        self.settings = {name: value for name, value in given if value or name not in Obsolete.model_fields}
+        self.backend = (self.is_external and settings.backend) or self.backend
+        self.unused = settings.unused() if self.backend == backends.LLAMA_CPP else []
+        if settings.reranking:
+            self.kind = "rerank"
+        elif self.is_external and settings.embeddings and not settings.chat_template:
+            self.kind = "embedding"
+        elif settings.chat_template and self.kind == "completion":
+            self.kind = "chat"
+
+    def _anchor(self) -> None:
+        """Even a draft model must be a file here: any other name could start a download."""
+        given = self._given
+        for field in ("mmproj", "draft_model", "lora"):
+            if entry := given.get(field):
+                paths = [self.find(item) for item in (entry.items() if field == "lora" else [entry])]
+                self.loaded |= {path: stamp(path) for path in paths}
+                given[field] = entry.holding([*map(str, paths)] if field == "lora" else str(paths[0]))
+        if (entry := given.get("chat_template")) and "{" not in entry.text():
+            given["chat_template"] = entry.holding(self.read(self.find(entry)))
+        if entry := given.get("prompt_cache_path"):
+            folder = entry.file.parent / os.path.expanduser(entry.text().replace("\\", "/"))  # noqa: PTH111
+            given["prompt_cache_path"] = entry.holding(str(folder))
+
+    def _validate(self, kind: type[D]) -> D:
+        """Quotes decide nothing: a value is a number if its field takes one, and is otherwise text."""
+        declared = kind.model_fields
+        entries = {field: entry for field, entry in self._given.items() if field in declared}
+        values = {field: entry.unquoted for field, entry in entries.items()}
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            for fault in error.errors():
+                if fault["type"] in ("string_type", "tuple_type") and (field := fault["loc"][0]) in entries:
+                    values[str(field)] = entries[str(field)].texts()
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            raise _fault(error, entries) from None
+
+
+def _fault(error: ValidationError, entries: dict[str, Entry]) -> ModelError:
+    fault = error.errors()[0]
+    cause = explain([{**fault, "loc": ()}])
+    named = [entry for field, entry in entries.items() if field in (fault["loc"][:1] or cause)]
+    return (named or [*entries.values()])[0].fault(f"is wrong: {cause[:1].lower()}{cause[1:]}")
+
+
+@cache
+def _fields() -> dict[str, str]:
+    """Where a setting and an option share a spelling, as with `num_ctx`, a file means the setting."""
+    kinds: list[type[Declared]] = [ChatOptions, Options, Settings]
+    return {name: field for kind in kinds for field, names in kind.spellings().items() for name in names}
+
+
+@lru_cache(maxsize=4096)
+def _hint(key: str, siblings: tuple[str, ...]) -> str:
+    nearest = difflib.get_close_matches(key[:80].lower(), [*siblings, *_fields()], n=1, cutoff=0.7)
+    return f" (did you mean `{nearest[0]}`?)" if nearest else ""

@@ -1,0 +1,157 @@
+"""Ollama's store: a manifest for each name, whose layers are files among the blobs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from corral.catalog.candidate import Candidate, broken
+from corral.catalog.filenames import children
+from corral.catalog.keys.documents import read_json
+from corral.catalog.keys.entry import Entry
+from corral.catalog.modelfiles.builder import Config
+from corral.catalog.templates import ollama as templates
+from corral.catalog.templates.go_tokens import GoTemplate
+from corral.catalog.weights.header import read_header
+from corral.core.errors import ModelError
+
+FOLDERS = {"manifests", "blobs"}
+
+_HOST, _NAMESPACE = "registry.ollama.ai", "library"
+_LAYER = "application/vnd.ollama.image."
+_KINDS = {
+    "config", "model", "projector", "adapter", "draft", "template", "prompt", "system", "params", "messages",
+    "license",
+}  # fmt: skip
+_DIGEST = re.compile("sha256[:-]([0-9a-fA-F]{64})")
+_REMEDY = "use a GGUF version of the model from Hugging Face: `corral pull owner/repo`"
+_UNSET = {"num_ctx": 0, "num_thread": 0, "num_batch": 0, "num_gpu": -1}
+_OBSOLETE = {
+    "penalize_newline": "Ollama itself no longer reads it",
+    "f16_kv": "the cache is 16-bit unless `cache_type_k` says otherwise",
+}
+
+_Layers = dict[str, list[Entry]]
+
+
+def models(store: Path) -> Iterator[Candidate]:
+    for host in children(store / "manifests"):
+        for namespace in children(host):
+            for model in children(namespace):
+                yield from (_candidate(store, manifest) for manifest in children(model))
+
+
+def _candidate(store: Path, manifest: Path) -> Candidate:
+    host, namespace, model, tag = manifest.parts[-4:]
+    stems = [f"{host}/{namespace}/{model}"]
+    if host.casefold() == _HOST:
+        stems = [model] * (namespace.casefold() == _NAMESPACE) + [f"{namespace}/{model}", *stems]
+    name, *aliases = [f"{stem}:{tag}" for stem in stems] + stems * (tag.casefold() == "latest")
+    try:
+        layers = _layers(store, manifest)
+        if "model" not in layers and "tensor" in layers:
+            raise ModelError(f"Ollama's {name} is not in the GGUF format; {_REMEDY}.")
+        if "model" not in layers:
+            raise ModelError(f"Ollama's {name} has no weights here, as with a cloud model; {_REMEDY}.")
+        weights = Path(layers["model"][0].text())
+        found = Candidate(name, weights, source=manifest, configure=partial(_configure, name, layers))
+    except ModelError as error:
+        found = broken(name, manifest, error)
+    return replace(found, aliases=tuple(aliases), ignores_case=True)
+
+
+def _layers(store: Path, manifest: Path) -> _Layers:
+    """The paths of the blobs, by their kind."""
+    keys = read_json(manifest).keys()
+    layers: _Layers = defaultdict(list)
+    for key in keys.keys() & {"config", "layers"}:
+        for layer in keys[key].items():
+            values = {name: entry.value for name, entry in layer.keys().items()}
+            if not (digest := _DIGEST.fullmatch(str(values.get("digest")))):
+                raise layer.fault("lacks a SHA-256 digest; pull the model again with Ollama")
+            kind = key if key == "config" else str(values.get("mediaType")).removeprefix(_LAYER)
+            layers[kind].append(layer.named(kind).holding(str(store / "blobs" / f"sha256-{digest[1]}")))
+    return dict(layers)
+
+
+def _configure(name: str, layers: _Layers, config: Config) -> None:
+    if evidence := config.summary.ollama_only:
+        raise ModelError(
+            f"Ollama's {name} loads only in Ollama's patched llama.cpp (it has {evidence}); {_REMEDY}."
+        )
+    last = {kind: entries[-1] for kind, entries in layers.items()}
+    for kind in last.keys() - _KINDS:
+        config.skip(last[kind], "it is a kind of layer that Corral does not know")
+    if config.summary.lacks_llama3_splitting:
+        config.set("overrides", last["model"].holding(["tokenizer.ggml.pre=str:llama-bpe"]))
+    if "projector" in last:
+        _projector(last["projector"], config)
+    if "adapter" in last:
+        config.set("lora", last["adapter"].holding([layer.text() for layer in layers["adapter"]]))
+    if "draft" in last:
+        config.set("draft_model", last["draft"])
+    if "system" in last:
+        config.set("system_prompt", last["system"].holding(config.read(Path(last["system"].text()))))
+    if "params" in last:
+        _parameters(_json(last["params"]), config)
+    if config.kind in ("chat", "completion"):
+        _prompt(last, config)
+
+
+def _json(layer: Entry) -> Entry:
+    return read_json(Path(layer.text()))
+
+
+def _projector(layer: Entry, config: Config) -> None:
+    if any(key.endswith(".projector_type") for key in read_header(Path(layer.text())).metadata):
+        config.set("mmproj", layer)
+    else:
+        config.skip(layer, f"only Ollama's patched llama.cpp reads it. For images, {_REMEDY}")
+
+
+def _parameters(parameters: Entry, config: Config) -> None:
+    for key, entry in parameters.keys().items():
+        if key in _OBSOLETE:
+            config.skip(entry, _OBSOLETE[key])
+        elif entry.unquoted != _UNSET.get(key, ""):
+            config.take(entry)
+
+
+def _prompt(layers: dict[str, Entry], config: Config) -> None:
+    layer = layers.get("template") or layers.get("prompt")
+    jinja = _template(layer, layers, config) if layer else None
+    if "messages" in layers:
+        listed = (message.keys() for message in _json(layers["messages"]).items())
+        opening = [(m["role"].text(), m["content"].text()) for m in listed if {"role", "content"} <= m.keys()]
+        own = str(read_header(config.weights).metadata.get("tokenizer.chat_template", ""))
+        jinja = (jinja or own) and templates.opened_with(opening, jinja or own)
+    if jinja:
+        config.set("chat_template", layers["model"].holding(jinja))
+
+
+def _template(layer: Entry, layers: dict[str, Entry], config: Config) -> str | None:
+    """The layer as Jinja, unless the GGUF's own template is the better one. Ollama chooses in the same way."""
+    template = GoTemplate(config.read(Path(layer.text())), layer.text())
+    built_in = "config" in layers and _json(layers["config"]).keys().keys() & {"renderer", "parser"}
+    has_own = config.kind == "chat"
+    if has_own and (built_in or re.fullmatch(r"\s*\{\{\s*\.Prompt\s*\}\}\s*", template.text)):
+        return None
+    if built_in and not template.mentions("Messages"):
+        config.skip(layer, f"this model's prompt format is built into Ollama. To chat with it, {_REMEDY}")
+        return None
+    try:
+        jinja = templates.chat(template)
+    except ModelError as error:
+        if not has_own:
+            raise
+        config.warnings.append(f"{error} The GGUF's own template is used instead.")
+        return None
+    abilities = {"tools": template.mentions("Tools"), "thinking": "think" in template.text.lower()}
+    if lacking := sorted(ability for ability in config.summary.abilities if not abilities[ability]):
+        config.skip(
+            layer, f"the GGUF's own template is used, since only that supports {' and '.join(lacking)}"
+        )
+        return None
+    return jinja

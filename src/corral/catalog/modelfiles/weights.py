@@ -1,0 +1,64 @@
+"""Makes a candidate of a model file that names its weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from corral.catalog import folders, projectors
+from corral.catalog.candidate import Candidate
+from corral.catalog.hub.source import Origin
+from corral.catalog.keys.entry import Entry
+from corral.catalog.modelfiles import references
+from corral.catalog.modelfiles.builder import Config
+from corral.config.load_spec import Reference
+from corral.core.errors import ModelNotFoundError
+
+
+def candidate(
+    name: str,
+    weights: Entry,
+    models_dirs: Sequence[Path],
+    read: Callable[[Config], None],
+    uri: str | None = None,
+    label: str | None = None,
+) -> Candidate:
+    """`read` gives the file's other keys to a `Config`. Missing weights come from `uri`; `label` is their quant."""
+    path = references.local(weights, models_dirs)
+    try:
+        place = folders.locate(path, label) if path else references.download(weights, uri)
+    except ModelNotFoundError as error:
+        raise weights.fault(f"must name one model: {str(error).rstrip('.')}") from None
+    if label and isinstance(place, Origin):
+        place = replace(place, quant=label)
+
+    def configure(config: Config) -> None:
+        config.folders = models_dirs
+        config.downloaded = path is None
+        if path:
+            config.find(weights)
+        read(config)
+        projectors.pair(config)
+
+    wanted, path = (place, path) if isinstance(place, Origin) else (None, place.path)
+    source = weights.file
+    return Candidate(
+        name, path or source, source=source, line=weights.line, wanted=wanted, configure=configure
+    )
+
+
+def external(
+    name: str, weights: Entry, models_dirs: Sequence[Path], read: Callable[[Config], None]
+) -> Candidate:
+    """Its backend finds, fetches and reads the weights."""
+    source, written = weights.file, weights.text().strip()
+    path = references.local(weights, models_dirs) if written else None
+    is_as_written = path in (None, source.parent / written)
+    reference = Reference(written if is_as_written else str(path), source.parent)
+
+    def configure(config: Config) -> None:
+        config.folders = models_dirs
+        read(config)
+
+    return Candidate(
+        name, path or source, source=source, line=weights.line, reference=reference, configure=configure
+    )

@@ -1,0 +1,87 @@
+"""Takes an image file through the projector, and remembers each stage by the file's content.
+
+A client sends every image again with each turn. So a known one is not even decoded, unless the engine finds that
+it must compute its cells.
+"""
+
+import hashlib
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Lock
+
+import numpy as np
+from cachetools import LRUCache, cached
+
+from corral.chat.images import pictures
+from corral.core.errors import InvalidRequestError
+from corral.core.stamps import lasting_stamp
+from corral.core.types import KEPT_EMBEDDINGS_BYTES, Grid
+from corral.llama.context import Floats
+from corral.llama.model import Model
+from corral.llama.mtmd import Layout, Projector, Slices
+
+_KEPT_LAYOUTS = 1024
+# Enough to last from a request's arrival to its encoding, as a rule. They are cut again if not.
+_KEPT_SLICES = 2
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    content: bytes
+    identity: bytes
+    """A hash of all that shapes its embeddings or says who may reuse them."""
+
+
+def _key(file: ImageFile, index: int = 0) -> tuple[bytes, int]:
+    return file.identity, index
+
+
+class ImageEncoder:
+    """Safe from any thread."""
+
+    def __init__(self, model: Model, path: Path, most_pixels: int) -> None:
+        self._projector = Projector(path, model)
+        self._most_pixels, self._step_tokens = most_pixels, model.step_tokens
+        self._identity = lasting_stamp(path)
+        self._thread = ThreadPoolExecutor(1)
+        self.layout = cached(LRUCache(_KEPT_LAYOUTS), _key, Lock())(self._lay_out)
+        self._slices = cached(LRUCache(_KEPT_SLICES), _key, Lock())(self._cut)
+        embeddings = LRUCache[object, Floats](KEPT_EMBEDDINGS_BYTES, getsizeof=lambda rows: rows.nbytes)
+        self._embeddings = cached(embeddings, _key)(self._embed)
+
+    def identify(self, content: bytes, tenant: str) -> ImageFile:
+        identity = hashlib.sha256(ascii((self._identity, tenant)).encode())
+        identity.update(content)
+        return ImageFile(content, identity.digest())
+
+    def encode(self, file: ImageFile, index: int) -> Future[Floats]:
+        """The embeddings of the slice at that place in the layout."""
+        return self._thread.submit(self._embeddings, file, index)
+
+    def _embed(self, file: ImageFile, index: int) -> Floats:
+        return self._projector.encode(self._slices(file), index)
+
+    def _lay_out(self, file: ImageFile) -> Layout:
+        return self._slices(file).layout
+
+    def _cut(self, file: ImageFile) -> Slices:
+        """A slice that is not causal must fit one step. Where its size follows the picture's, scale that down."""
+        picture, before = pictures.decode(file.content, self._most_pixels), math.inf
+        while True:
+            slices = self._projector.cut(np.asarray(picture))
+            whole = [part.cells for part in slices.layout if isinstance(part, Grid) and not part.causal]
+            cells = max(whole, default=0)
+            if cells <= self._step_tokens:
+                return slices
+            if min(picture.size) == 1:
+                raise InvalidRequestError(
+                    f"This model computes an image's {cells} tokens at once, but a step has only "
+                    f"{self._step_tokens}. Raise --batch-tokens."
+                )
+            # A projector that scaled the picture down itself gives as many cells again.
+            picture = pictures.scaled(
+                picture, 0.5 if cells == before else math.sqrt(self._step_tokens / cells)
+            )
+            before = cells

@@ -1,0 +1,75 @@
+"""All that an operator says about a cluster, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from corral.catalog.formats.kobold_server import server_of
+from corral.config.base import Declared
+from corral.config.server import Access, RequestLimits
+from corral.core.errors import InvalidRequestError
+from corral.core.hosting import Hosting
+from corral.core.logs import Logs
+from corral.core.settings import Settings
+
+FIXED = (
+    "A cluster's model is fixed: it stays loaded as it was deployed. To change it, deploy the cluster again."
+)
+
+# The rest of `Hosting` is about choosing among models.
+HOSTING = ("memory", "hang_timeout")
+
+
+class Layout(Declared):
+    replicas: int = Field(default=1, ge=1)
+    """Copies of the model."""
+
+    max_replicas: int | None = Field(default=None, ge=1)
+    """Let Ray Serve add replicas under load, up to this many, and remove them again."""
+
+    target_requests: float = Field(default=8, gt=0)
+    """With `max_replicas`, the requests at once that one replica should have."""
+
+    replica_gpus: float = Field(default=0, ge=0)
+    """The GPUs that Ray reserves for each replica, such as 1 or 0.5."""
+
+    @model_validator(mode="after")
+    def _room_to_grow(self) -> Self:
+        if self.most_replicas < self.replicas:
+            raise ValueError("max_replicas must not be less than replicas")
+        return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    layout: Layout
+    access: Access
+    limits: RequestLimits
+    logs: Logs
+    hosting: Hosting
+    settings: Settings
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        values = dict(keywords)
+        if not isinstance(model := values.pop("model", None), str):
+            raise InvalidRequestError("model is required: a path, a listed name or owner/repo[:quant].")
+        if password := server_of(model).password:
+            values.setdefault("api_key", [password])
+        kinds = (Layout, Access, RequestLimits, Logs, Hosting, Settings)
+        parts: list[Any] = [kind.from_keywords(values, *kinds) for kind in kinds]
+        plan = cls(model, *parts)
+        if refused := plan.engine_keywords.keys() & {"keep_alive", *Hosting.model_fields} - {*HOSTING}:
+            raise InvalidRequestError(f"{min(refused)} cannot be set. {FIXED}")
+        return plan
+
+    @property
+    def engine_keywords(self) -> dict[str, Any]:
+        return self.hosting.given(Hosting) | self.settings.given(Settings)

@@ -1,0 +1,144 @@
+"""The ingress's end of the replicas. They stand where a single server has its worker processes."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from functools import partial
+
+import msgspec
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from corral.cluster import tries
+from corral.cluster.census import Census
+from corral.cluster.prefix_affinity import Trail, trail_of
+from corral.cluster.replica import Report
+from corral.core.errors import WorkerError
+from corral.core.events import Done, Event, Failed, Started
+from corral.core.hosting import Hosting
+from corral.runtime import ipc
+from corral.runtime.status import ModelStatus
+from corral.runtime.supervisor import Workers
+from corral.runtime.transport import Ticket
+
+log = logging.getLogger(__name__)
+
+CUT_OFF = "The replica that ran this request died in the middle of the reply."
+_CLOSED = "The cluster was stopped before the reply was complete."
+_REPORT_SECONDS = 5
+_EVENTS: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
+
+
+class Replicas(Workers):
+    """`submit` and `probe` are called on the doors' event loop."""
+
+    def __init__(self) -> None:
+        super().__init__(Hosting())
+        self._relays: dict[Ticket, asyncio.Task[None]] = {}
+        self._census: Census | None = None
+        self._counting: Future[None] | None = None
+
+    async def connect(self, name: str, handle: DeploymentHandle) -> None:
+        """Waits for the first replica."""
+        self._handle, self._run = handle, handle.options(method_name="run", stream=True)
+        first: Report = await handle.report.remote()
+        for warning in first.warnings:
+            log.warning("%s", warning)
+        self._census = Census(name, first)
+        await self._count()
+
+    def submit(self, ticket: Ticket) -> None:
+        assert self._census
+        if not ticket.packed:
+            ticket.facts = self._census.facts
+            ticket.deliver([Done()])
+            return
+        self._relays[ticket] = asyncio.create_task(self._relay(ticket))
+        self._relays[ticket].add_done_callback(partial(self._end, ticket))
+
+    def cancel(self, ticket: Ticket) -> None:
+        if relay := self._relays.get(ticket):
+            with suppress(RuntimeError):  # The loop has closed.
+                relay.get_loop().call_soon_threadsafe(relay.cancel)
+
+    def statuses(self) -> list[ModelStatus]:
+        return [self._census.status(running=len(self._relays))] if self._census else []
+
+    def probe(self) -> list[Future[None]]:
+        if self._census and (not self._counting or self._counting.done()):
+            self._counting = asyncio.run_coroutine_threadsafe(self._count(), asyncio.get_running_loop())
+        return [self._counting] if self._counting else []
+
+    def close(self) -> None:
+        for ticket in list(self._relays):
+            ticket.deliver([_failure(_CLOSED)])
+            self.cancel(ticket)
+        super().close()
+
+    def _end(self, ticket: Ticket, relay: asyncio.Task[None]) -> None:
+        del self._relays[ticket]
+        if not relay.cancelled() and (error := relay.exception()):
+            log.error("A request could not be passed on.", exc_info=error)
+            ticket.deliver([_failure(f"The request could not be passed on ({type(error).__name__}).")])
+
+    async def _count(self) -> None:
+        assert self._census
+        try:
+            asked = self._handle.broadcast("report")
+            answers = await asked.results_async(timeout_s=_REPORT_SECONDS, return_exceptions=True)
+        except TimeoutError:
+            return
+        except RayServeException:  # There is none.
+            answers = []
+        self._census.take([answer for answer in answers if isinstance(answer, Report)])
+        self.vitals[self._census.name] = self._census.vitals
+
+    async def _relay(self, ticket: Ticket) -> None:
+        own, has_started = tries.shared.get(tries.Tries()), False
+        while True:
+            has_output = False
+            async with aclosing(self._try(ticket)) as bunches:
+                async for events in bunches:
+                    death = events.pop() if _is_death(events[-1]) else None
+                    has_output |= any(not isinstance(event, Started) for event in events)
+                    if news := [one for one in events if not (has_started and isinstance(one, Started))]:
+                        has_started = True
+                        ticket.deliver(news)
+            if not isinstance(death, Failed):
+                return
+            log.warning("A replica failed while it held a request: %s", death.message)
+            if has_output or not own.take_second():
+                ticket.deliver([_failure(f"{CUT_OFF} {death.message}") if has_output else death])
+                return
+
+    async def _try(self, ticket: Ticket) -> AsyncGenerator[list[Event]]:
+        """The last event is `Done` or `Failed`."""
+        response = self._run.remote(ticket.packed, ticket.tenant, trail=_trail(ticket))
+        try:
+            async for packed in response:
+                yield _EVENTS.decode(packed)
+        except (RayError, RayServeException) as error:
+            cause = type(error).__name__
+            yield [_failure(f"No replica could answer ({cause}). Send the request again shortly.")]
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+
+
+def _trail(ticket: Ticket) -> Trail:
+    try:
+        return trail_of(ipc.unpack_request(ticket.packed))
+    except (msgspec.DecodeError, RecursionError):  # The worker says what is wrong.
+        return []
+
+
+def _failure(message: str) -> Failed:
+    return Failed.of(WorkerError(message))
+
+
+def _is_death(event: Event) -> bool:
+    """Of a replica, or of its worker process."""
+    return isinstance(event, Failed) and event.error == WorkerError.__name__

@@ -1,0 +1,1 @@
+"""Request options and model, engine and server settings, each declared once."""

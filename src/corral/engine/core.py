@@ -1,0 +1,174 @@
+"""The step loop of a model that generates: plan, run, apply."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+from corral.core.errors import CorralError, WorkerError
+from corral.core.events import Event, Failed
+from corral.core.stats import Pulse
+from corral.engine.completion import Choice
+from corral.engine.kv_cache.prefix_cache import Match
+from corral.engine.model_runner import Runner, UnusableStateError
+from corral.engine.multimodal import UnseenError
+from corral.engine.request import Generation
+from corral.engine.sched import chunked_prefill
+from corral.engine.sched.output import Plan
+from corral.engine.sched.scheduler import Planner
+from corral.engine.sequence import Sequence
+from corral.engine.spec_decode.proposer import Drafter
+from corral.llama.context import Floats
+
+log = logging.getLogger(__name__)
+
+_FETCH_POLL_SECONDS = 0.001
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
+        self.planner = Planner(runner.limits, runner.store.recall if runner.store else None)
+        self._runner = runner
+        self._drafter = drafter
+        self._generations: dict[int, Generation] = {}
+        self._choices: dict[Sequence, tuple[int, Choice]] = {}
+        self._rewound: list[Choice] = []
+        self._step_started_at = 0.0
+        self._past_prompt_tokens = self._past_reply_tokens = 0
+        """The work of the choices that have left."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._generations)
+
+    @property
+    def brisk(self) -> bool:
+        return not self.planner.waiting and all(sequence.is_stream for sequence in self.planner.running)
+
+    def pulse(self) -> Pulse:
+        planner, choices = self.planner, {choice for _, choice in self._choices.values()}
+        running = {self._choices[sequence][0] for sequence in planner.running}
+        active = planner.cache.pinned_cells(Match())
+        return Pulse(
+            self._past_prompt_tokens + sum(choice.prompt_work for choice in choices),
+            self._past_reply_tokens + sum(choice.generated for choice in choices),
+            len(self._generations) - len(running),
+            active,
+            planner.cache.used_cells - active,
+        )
+
+    def start(self, request_id: int, generation: Generation) -> None:
+        self._generations[request_id] = generation
+        self._enqueue(request_id, generation.leaders)
+
+    def _enqueue(self, request_id: int, choices: list[Choice]) -> None:
+        for choice in choices:
+            for sequence in choice.sequences:
+                self._choices[sequence] = request_id, choice
+                self.planner.add(sequence)
+
+    def _dequeue(self, choice: Choice) -> None:
+        if choice.sequence in self._choices:
+            self._past_prompt_tokens += choice.prompt_work
+            self._past_reply_tokens += choice.generated
+        for sequence in choice.sequences:
+            if self._choices.pop(sequence, None):
+                self.planner.remove(sequence)
+
+    def cancel(self, request_id: int) -> None:
+        if generation := self._generations.pop(request_id, None):
+            for choice in generation.choices:
+                self._dequeue(choice)
+
+    def step(self) -> list[tuple[int, Event]]:
+        planner, runner = self.planner, self._runner
+        self._step_started_at = time.perf_counter()
+        planner.admit()
+        if not planner.running:  # All that wait are waiting for the disk.
+            time.sleep(_FETCH_POLL_SECONDS)
+            return []
+        if self._drafter and all(sequence.is_stream for sequence in planner.running):
+            choices = (self._choices[sequence][1] for sequence in planner.running)
+            self._drafter.propose([choice for choice in choices if not choice.guidance])
+        try:
+            plan, sequences = planner.plan(
+                chunked_prefill.step_tokens(planner.running, runner.costs, runner.limits)
+            )
+            logits = runner.run(plan)
+        except UnseenError as error:
+            return [self._fail(self._choices[error.sequence][0], error)]
+        except UnusableStateError as error:
+            self._start_over(error)
+            return []
+        if not sequences:
+            self._make_way()
+        events: list[tuple[int, Event]] = []
+        for sequence, rows in zip(sequences, logits, strict=True):
+            # Absent if its choice ended, or another of its request failed, in this step.
+            if owner := self._choices.get(sequence):
+                events += self._apply(*owner, sequence, rows)
+        # Only now, since a rewind moves the lanes from which this step's logits are counted.
+        while self._rewound:
+            for sequence in self._rewound.pop().sequences:
+                planner.rewind(sequence, len(sequence.tokens))
+        return events
+
+    def _apply(
+        self, request_id: int, choice: Choice, sequence: Sequence, rows: Floats
+    ) -> Iterator[tuple[int, Event]]:
+        try:
+            deltas = choice.read(sequence, rows)
+        except CorralError as error:
+            yield self._fail(request_id, error)
+            return
+        except Exception as error:  # Reading touches no lane, so the other requests can go on.
+            log.exception("A reply could not be read.")
+            yield self._fail(request_id, WorkerError(f"The reply could not be read: {error!r}"))
+            return
+        generation = self._generations[request_id]
+        if not generation.stopwatch.replying:
+            generation.stopwatch.after_step(self._step_started_at, replying=choice.generated > 0)
+        self.planner.settle(sequence)
+        if choice.rewound:
+            choice.rewound = False
+            self._rewound.append(choice)
+        if self._drafter:
+            self._drafter.learn(choice)
+        if deltas:
+            followers, choice.followers = choice.followers, []
+            self._enqueue(request_id, followers)
+            yield from ((request_id, delta) for delta in deltas)
+        if choice.finish_reason:
+            self._dequeue(choice)
+            generation.unfinished.remove(choice)
+            if not generation.unfinished:
+                yield request_id, self._generations.pop(request_id).done()
+
+    def _fail(self, request_id: int, error: CorralError) -> tuple[int, Event]:
+        self.cancel(request_id)
+        return request_id, Failed.of(error)
+
+    def _make_way(self) -> None:
+        """If all that run wait for their negative prompts, or the reverse, one goes behind those in the queue."""
+        running = self.planner.running
+        if running and not any(sequence.gap for sequence in running):
+            self.planner.remove(youngest := running[-1])
+            self.planner.add(youngest)
+
+    def _start_over(self, error: UnusableStateError) -> None:
+        """Rare enough that emptying the pool is the right cure. No request fails."""
+        log.warning("A cache entry is ignored: %s.", error)
+        assert self._runner.store
+        for sequence in self.planner.running:
+            self._runner.store.forget(sequence.scope, sequence.tokens)
+        self.planner.reset()
+
+    def close(self) -> None:
+        """Move every prefix down to the disk tier."""
+        for request_id in list(self._generations):
+            self.cancel(request_id)
+        store, cache = self._runner.store, self.planner.cache
+        if store and store.lasts:
+            store.close()
+            cache.evict_all()
+            self._runner.run(Plan(cache.take_moves(), []))
+            store.flush()

@@ -1,0 +1,90 @@
+"""LocalAI's edits of a reply, made as it streams. However the text is cut into pieces, the same text comes out."""
+
+import re
+import time
+
+from corral.core import regex
+from corral.core.errors import InvalidRequestError
+from corral.core.options import Options
+from corral.engine.output.stop_strings import opening
+
+# The search for each match may read on to the text's end, and other requests wait meanwhile.
+_CUTTING_SECONDS = 1
+
+
+class Edits:
+    def __init__(self, options: Options) -> None:
+        self._steps: list[_Step] = []
+        if options.cutstrings or options.extract_regex:
+            self._steps.append(_Patterns(options))
+        for prefix in options.trimspace:
+            self._steps += [_Prefix(prefix), _Strip()]
+        for suffix in options.trimsuffix:
+            self._steps += [_Suffix(suffix), _Strip()]
+
+    def push(self, text: str, *, last: bool = False) -> str:
+        for step in self._steps:
+            text, step.held = step.split(step.held + text, last)
+        return text
+
+
+class _Step:
+    held = ""
+
+    def split(self, text: str, last: bool) -> tuple[str, str]:
+        """What is settled, edited; and what must wait for more."""
+        raise NotImplementedError
+
+
+class _Patterns(_Step):
+    """A match may depend on text that is yet to come, so all of it waits."""
+
+    def __init__(self, options: Options) -> None:
+        self._cuts: list[re.Pattern[str]] = [*map(regex.compiled, options.cutstrings)]
+        self._extracts: list[re.Pattern[str]] = [*map(regex.compiled, options.extract_regex)]
+
+    def split(self, text: str, last: bool) -> tuple[str, str]:
+        if not last:
+            return "", text
+        deadline = time.thread_time() + _CUTTING_SECONDS
+
+        def nothing(_: re.Match[str]) -> str:
+            if time.thread_time() > deadline:
+                raise InvalidRequestError("cutstrings takes too long on this reply. Give simpler patterns.")
+            return ""
+
+        for pattern in self._cuts:
+            text = pattern.sub(nothing, text)
+        return "".join(match[0] for pattern in self._extracts if (match := pattern.search(text))) or text, ""
+
+
+class _Prefix(_Step):
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def split(self, text: str, last: bool) -> tuple[str, str]:
+        if not last and len(text) < len(self._prefix) and self._prefix.startswith(text):
+            return "", text
+        prefix, self._prefix = self._prefix, ""
+        return text.removeprefix(prefix), ""
+
+
+class _Suffix(_Step):
+    def __init__(self, suffix: str) -> None:
+        self._suffix = suffix
+
+    def split(self, text: str, last: bool) -> tuple[str, str]:
+        if last or not self._suffix:
+            return text.removesuffix(self._suffix), ""
+        safe = opening(text, self._suffix)
+        return text[:safe], text[safe:]
+
+
+class _Strip(_Step):
+    _begun = False
+
+    def split(self, text: str, last: bool) -> tuple[str, str]:
+        text = text if self._begun else text.lstrip()
+        self._begun |= bool(text)
+        settled = text.rstrip()
+        return settled, text[len(settled) :]

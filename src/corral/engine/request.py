@@ -1,0 +1,226 @@
+"""One request to generate: its checked prompts, as the choices that answer them."""
+
+import secrets
+
+from corral.core import tenants
+from corral.core.errors import ContextOverflowError, InvalidRequestError
+from corral.core.events import Departure, Done, Started, Usage
+from corral.core.requests import Generate, Mixed, Prompt
+from corral.core.vocab import Vocab
+from corral.engine.completion import Choice
+from corral.engine.history import History
+from corral.engine.output.detokenizer import Transcript
+from corral.engine.output.parser import Reader
+from corral.engine.prompt import Tokenised
+from corral.engine.sampling import Sampler
+from corral.engine.sampling.banned_strings import Bans, Phrases
+from corral.engine.sampling.cfg import Guidance, negative_opening
+from corral.engine.sampling.dry import Breakers
+from corral.engine.sequence import Sequence
+from corral.engine.stopwatch import Stopwatch
+from corral.engine.tokens import as_tokens
+from corral.engine.truncation import Trimmer, opening_length
+
+# Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
+_MESSAGE_STOP_SPACING_TOKENS = 256
+# Any other prompt has a frame, which a cut between tokens would break.
+_RAW = (str, list, Mixed)
+
+
+class Generation:
+    """Building one touches nothing that the step loop uses, so it is done on another thread."""
+
+    def __init__(
+        self,
+        request: Generate,
+        prompts: list[Tokenised],
+        vocab: Vocab,
+        context: int,
+        checkpointed: bool,
+        history: History | None = None,
+        adapters: tuple[float, ...] = (),
+    ) -> None:
+        options = self._options = request.options
+        self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
+        # A server whose tenants share the cache names none in the request, but their turns and stories stay their own.
+        self._tenant = tenants.current() or request.tenant
+        self._history, self._adapters = history or History(), adapters
+        self._apart = "" if request.reuses else f"\0{secrets.token_hex(16)}"
+        self._context = min(context, options.max_context_length or context)
+        vocab.check([*options.logit_bias, *options.custom_token_bans, *options.stop_token_ids])
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
+        self._breakers = Breakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
+        self._phrases = Phrases(options.banned_strings, vocab) if any(options.banned_strings) else None
+        self._negative = negative_opening(options, vocab) if options.guided else []
+        self.choices: list[Choice] = []
+        self.leaders: list[Choice] = []
+        """The choices that can start at once."""
+        for given, tokenised in zip(request.prompts, prompts, strict=True):
+            self._check(given, tokenised)
+            prompt, warning = self._fit(given, tokenised)
+            echo = self._echo(given, prompt)
+            for stream in range(options.n):
+                choice = self._choice(prompt, stream, echo, warning)
+                if stream and options.prompt_logprobs is not None:
+                    self.choices[-stream].followers.append(choice)
+                else:
+                    self.leaders.append(choice)
+                self.choices.append(choice)
+        self.unfinished = set(self.choices)
+        self.stopwatch = Stopwatch()
+
+    def _check(self, given: Prompt, prompt: Tokenised) -> None:
+        options = self._options
+        if not prompt.tokens:
+            raise InvalidRequestError("The prompt has no tokens, so there is nothing to continue.")
+        if prompt.tokens[-1] < 0:
+            raise InvalidRequestError("The prompt ends in an image. Put some text after it.")
+        if prompt.images and options.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_logprobs cannot score a prompt with images; leave it out.")
+        if prompt.images and self._repeats_prompt:
+            raise InvalidRequestError("KoboldCpp's negative_prompt cannot go with images; leave one out.")
+        if options.guided and options.deterministic:
+            raise InvalidRequestError("negative_prompt needs two sequences, so it cannot be deterministic.")
+        if options.memory and not isinstance(given, _RAW):
+            raise InvalidRequestError("memory is for raw prompts. In a conversation, use a system message.")
+
+    @property
+    def _repeats_prompt(self) -> bool:
+        """The whole prompt follows the negative one."""
+        return bool(self._negative) and self._options.formulas == "koboldcpp"
+
+    def _fit(self, given: Prompt, prompt: Tokenised) -> tuple[Tokenised, str | None]:
+        options = self._options
+        window = self._context - self._repeats_prompt * len(self._negative)
+        remembers = options.smart_context and not options.deterministic
+        trimmer = Trimmer(
+            options, self._vocab, window, self._history.stories[self._tenant] if remembers else None
+        )
+        if isinstance(given, _RAW):
+            fitted = trimmer.text(prompt := trimmer.with_memory(prompt))
+        else:
+            fitted = trimmer.conversation(prompt)
+        warning = (
+            f"The prompt was cut from {len(prompt.tokens)} to {len(fitted.tokens)} tokens, "
+            f"for a context of {self._context}."
+        )
+        return fitted, warning if len(fitted.tokens) < len(prompt.tokens) else None
+
+    def _echo(self, given: Prompt, prompt: Tokenised) -> str:
+        if not self._options.echo:
+            return ""
+        vocab, tokens = self._vocab, [token for token in prompt.tokens if token >= 0]
+        if isinstance(given, list):
+            return vocab.decode(tokens)
+        unopened = tokens[opening_length(tokens, vocab) :]
+        # Unless a template, memory or a cut changed it: decoding does not always give the very text back.
+        if isinstance(given, str) and vocab.encode(given, parse_special=True) in (tokens, unopened):
+            return given
+        return vocab.decode(unopened)
+
+    def _choice(self, prompt: Tokenised, stream: int, echo: str, warning: str | None) -> Choice:
+        options, vocab = self._options, self._vocab
+        sequence = self._sequence(prompt.tokens)
+        sequence.stops |= _checkpoint_stops(prompt, vocab) if self._checkpointed else set()
+        sequence.images, sequence.anchor = prompt.images, prompt.anchor
+        repeated = prompt.tokens[opening_length(prompt.tokens, vocab) :] if self._repeats_prompt else []
+        negative = self._negative + repeated
+        room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
+        reader = self._reader(prompt)
+        # A constraint decides for itself where the reply may end.
+        endless = options.ignore_eos and not reader.constraint
+        banned = vocab.suppressed | vocab.ends if endless else vocab.suppressed
+        return Choice(
+            sequence,
+            options,
+            vocab,
+            max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
+            sampler=Sampler(options, self._seed, stream, banned, self._breakers),
+            transcript=Transcript(len(self.choices), self._request, reader, echo),
+            # Behind the prompt's end, so that the reply's very start matches it.
+            prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
+            guidance=Guidance(self._sequence(negative), options) if negative else None,
+            bans=Bans(self._phrases, reader.markers) if self._phrases else None,
+            prompt_warning=warning,
+        )
+
+    def _sequence(self, tokens: list[int]) -> Sequence:
+        request = self._request
+        scope = f"{request.tenant}\0{self._adapters}" if self._adapters else request.tenant
+        scope += self._apart
+        return Sequence(
+            as_tokens(tokens),
+            scope,
+            self._options.deterministic,
+            request.lasting,
+            self._adapters,
+            self._tenant,
+        )
+
+    def _reader(self, prompt: Tokenised) -> Reader:
+        options, reader = self._options, prompt.new_reader()
+        resumes = options.grammar if options.grammar_retain_state else None
+        if reader.steers and (self._phrases or resumes):
+            name = "banned_strings" if self._phrases else "grammar_retain_state"
+            raise InvalidRequestError(
+                f"{name} cannot go with tools, a reasoning budget, or a constraint that follows thinking. "
+                "Leave one out."
+            )
+        if resumes:
+            reader.constraint = self._history.resume_grammar(self._tenant, resumes) or reader.constraint
+        return reader
+
+    def _room_after(self, tokens: list[int], name: str) -> int:
+        room = self._context - len(tokens)
+        if room < (self._options.max_tokens != 0):
+            limit = "max_context_length" if self._context == self._options.max_context_length else "--context"
+            raise ContextOverflowError(
+                f"This model's maximum context length is {self._context} tokens. However, the {name} has "
+                f"{len(tokens)} tokens, which leaves no room for a reply. Shorten it, or raise {limit}.",
+                len(tokens),
+                self._context,
+            )
+        return room
+
+    def started(self) -> Started:
+        firsts = self.choices[:: self._options.n]
+        told = firsts if self._request.tells_tokens else []
+        prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in told)
+        texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
+        cuts = {index: cut for index, choice in enumerate(self.choices) if (cut := choice.prompt_warning)}
+        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts, cuts)
+
+    def done(self) -> Done:
+        firsts, grammar = self.choices[:: self._options.n], self._options.grammar
+        if grammar and (last := firsts[0].constraint) and not firsts[0].reader.steers:
+            unfinished = firsts[0].finish_reason == "length" or not last.satisfied
+            self._history.leave_grammar(self._tenant, grammar, last if unfinished else None)
+        usage = Usage(
+            prompt_tokens=sum(choice.prompt_length for choice in firsts),
+            cached_tokens=sum(min(choice.sequence.reused or 0, choice.prompt_length) for choice in firsts),
+            completion_tokens=sum(choice.generated for choice in self.choices),
+            drafted_tokens=sum(choice.sequence.drafted for choice in self.choices),
+            accepted_tokens=sum(choice.sequence.accepted for choice in self.choices),
+            forced_tokens=sum(choice.forced for choice in self.choices),
+            reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self.choices),
+        )
+        return Done(usage, timings=self.stopwatch.timings(), departure=self._departure())
+
+    def _departure(self) -> Departure | None:
+        """The first prompt's, unless a tier below the pool took it further."""
+        first = self.choices[0]
+        fork, prompt = first.sequence.fork, first.sequence.tokens
+        if fork and (first.sequence.reused or 0) <= fork.shared < first.prompt_length:
+            return fork.told(prompt[: first.prompt_length], self._vocab)
+        return None
+
+
+def _checkpoint_stops(prompt: Tokenised, vocab: Vocab) -> set[int]:
+    """Where a later request is likely to leave this prompt: after a message, and just before the end."""
+    ends = [index + 1 for index, token in enumerate(prompt.tokens[:-1]) if token in vocab.ends]
+    stops = ends[:1]
+    for end in ends:
+        if end - stops[-1] >= _MESSAGE_STOP_SPACING_TOKENS:
+            stops.append(end)
+    return {*stops, prompt.anchor, prompt.history_length or max(ends, default=0), len(prompt.tokens) - 1}

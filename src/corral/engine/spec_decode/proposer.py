@@ -1,0 +1,182 @@
+"""Decides what to draft: the guesses that give the most tokens a second, which is often none."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from corral.core.errors import ModelError
+from corral.engine.completion import Choice
+from corral.engine.config import Limits
+from corral.engine.drafts.odds import Odds, Source
+from corral.engine.sched.cost_model import StepCosts, Work
+from corral.engine.spec_decode.draft_model import DraftModel
+from corral.engine.spec_decode.ngram import RecentOutputs, continuation
+from corral.engine.tokens import as_tokens
+
+log = logging.getLogger(__name__)
+
+_LONGEST_DRAFT, _LONGEST_MODEL_DRAFT = 62, 8
+# A token less likely than this to be kept pays on no machine.
+_HOPELESS = 0.1
+# Kept before each recent output, so that a like prompt finds its start.
+_PROMPT_END_TOKENS = 16
+# Costs and odds are estimates, so a draft must promise this much over none.
+_MARGIN = 1.05
+
+
+@dataclass
+class _Guess:
+    source: Source
+    start: int
+    """The index of its first token."""
+    matched: int = 0
+    tokens: list[int] = field(default_factory=list)
+    dictated: frozenset[int] = frozenset()
+    """The offsets at which the constraint leaves no choice. A negative one lies before the guess."""
+
+    def matched_at(self, offset: int) -> int:
+        """The length of the match that this token extends. Dictated text always matches, so it counts as one."""
+        if self.source is Source.MODEL:
+            return 0
+        return min([self.matched + offset, *(offset - at + 1 for at in self.dictated if at < offset)])
+
+
+class Drafter:
+    def __init__(
+        self, limits: Limits, costs: StepCosts, model: DraftModel | None = None, longest: int | None = None
+    ) -> None:
+        self._limits, self._costs, self._model = limits, costs, model
+        self._longest, self._longest_of_model = longest or _LONGEST_DRAFT, longest or _LONGEST_MODEL_DRAFT
+        self._recent = RecentOutputs()
+        self._priors: defaultdict[tuple[bool, bool], Odds] = defaultdict(Odds)
+        """By whether a reply is greedy, and whether it is constrained: these repeat very differently."""
+        self._odds: WeakKeyDictionary[Choice, Odds] = WeakKeyDictionary()
+        self._guesses: dict[Choice, _Guess] = {}
+
+    def propose(self, choices: list[Choice]) -> None:
+        """Set the drafts of a step that holds these streams and no prompt."""
+        self._guesses = {choice: guess for choice in choices if (guess := self._guess(choice))}
+        counts = self._best_counts(choices)
+        if self._model:
+            self._ask(self._model, counts)
+        for choice, count in counts.items():
+            choice.sequence.draft = as_tokens(self._guesses[choice].tokens[:count])
+
+    def learn(self, choice: Choice) -> None:
+        """After a step. A guess that was not worth computing still shows, for free, whether it began right."""
+        tokens = choice.sequence.tokens
+        if guess := self._guesses.pop(choice, None):
+            for offset, (guessed, picked) in enumerate(
+                zip(guess.tokens, tokens[guess.start :], strict=False)
+            ):
+                if offset not in guess.dictated:
+                    self._odds[choice].record(guess.source, guess.matched_at(offset), guessed == picked)
+                if guessed != picked:
+                    break
+        if choice.finish_reason:
+            self._recent.add(
+                choice.sequence.scope, tokens[max(choice.prompt_length - _PROMPT_END_TOKENS, 0) :]
+            )
+
+    def _guess(self, choice: Choice) -> _Guess | None:
+        sequence = choice.sequence
+        # After a wrong draft, a recurrent model computes again all that it has not checkpointed.
+        if sequence.alone or choice.room < 2 or (self._limits.recurrent and sequence.gap > 1):
+            return None
+        if choice not in self._odds:
+            self._odds[choice] = Odds(self._priors[choice.options.temperature == 0, bool(choice.constraint)])
+        odds = self._odds[choice]
+        guess = max(self._candidates(choice), key=lambda g: odds.chance(g.source, g.matched), default=None)
+        if guess and choice.constraint:
+            certainties = choice.constraint.certainties(guess.tokens)
+            earlier = [] if choice.last_forced is None else [choice.last_forced - guess.start]
+            guess.dictated = frozenset(
+                [*earlier, *(offset for offset, certain in enumerate(certainties) if certain)]
+            )
+        return guess
+
+    def _candidates(self, choice: Choice) -> Iterator[_Guess]:
+        tokens = choice.sequence.tokens
+        corpora = {
+            Source.PREDICTION: choice.prediction,
+            Source.OWN: tokens,
+            Source.RECENT: self._recent.of(choice.sequence.scope),
+        }
+        for source, corpus in corpora.items():
+            if corpus:
+                matched, following = continuation(corpus, tokens, min(self._longest, choice.room - 1))
+                if following := choice.constraint.allowed(following) if choice.constraint else following:
+                    yield _Guess(source, len(tokens), matched, following)
+        # The draft model cannot see.
+        if (
+            self._model
+            and not choice.sequence.images
+            and self._model.can_extend(tokens, self._longest_of_model)
+        ):
+            yield _Guess(Source.MODEL, len(tokens))
+
+    def _chances(self, choice: Choice, guess: _Guess) -> Iterator[float]:
+        """Of each of the guess's tokens being kept, which needs all before it to be."""
+        odds, chance = self._odds[choice], 1.0
+        length = (
+            min(self._longest_of_model, choice.room - 1)
+            if guess.source is Source.MODEL
+            else len(guess.tokens)
+        )
+        for offset in range(length):
+            if offset not in guess.dictated:
+                chance *= odds.chance(guess.source, guess.matched_at(offset))
+            if chance < _HOPELESS:
+                return
+            yield chance
+
+    def _best_counts(self, choices: list[Choice]) -> dict[Choice, int]:
+        """Take tokens likeliest first, and stop where the step's expected tokens a second are highest."""
+        offers = [
+            (p, choice) for choice, guess in self._guesses.items() for p in self._chances(choice, guess)
+        ]
+        if not offers:
+            return {}
+        offers.sort(key=lambda offer: -offer[0])
+        tokens, outputs = sum(choice.sequence.gap for choice in choices), len(choices)
+        cells = sum(choice.sequence.gap * choice.sequence.computed for choice in choices)
+        # A step that stays this small rounds as if it had no drafts.
+        room = min(self._limits.alike_tokens - tokens, self._limits.step_outputs - outputs)
+        model_step = self._model.step_seconds(choices) if self._model else 0
+        best, best_rate = {}, _MARGIN * tokens / self._costs.seconds(Work(tokens, outputs, cells))
+        counts: dict[Choice, int] = {}
+        worth: dict[Choice, float] = {}
+        model_steps = 0
+        for taken, (chance, choice) in enumerate(offers[: max(room, 0)], 1):
+            count = counts[choice] = counts.get(choice, 0) + 1
+            # A recurrent model gains from a draft only if all of it is right.
+            worth[choice] = count * chance if self._limits.recurrent else worth.get(choice, 0) + chance
+            cells += choice.sequence.computed
+            if self._guesses[choice].source is Source.MODEL:
+                model_steps = max(model_steps, count)
+            seconds = (
+                self._costs.seconds(Work(tokens + taken, outputs + taken, cells)) + model_steps * model_step
+            )
+            if (rate := (tokens + sum(worth.values())) / seconds) > best_rate:
+                best, best_rate = dict(counts), rate
+        return best
+
+    def _ask(self, model: DraftModel, counts: dict[Choice, int]) -> None:
+        asked = {
+            choice: count for choice, count in counts.items() if self._guesses[choice].source is Source.MODEL
+        }
+        if asked:
+            try:
+                drafts = model.draft(asked)
+            except ModelError as error:
+                log.warning("The draft model is set aside. %s", error)
+                drafts, self._model = {}, None
+            for choice, tokens in drafts.items():
+                self._guesses[choice].tokens = (
+                    choice.constraint.allowed(tokens) if choice.constraint else tokens
+                )
+        else:
+            for prior in self._priors.values():
+                prior.fade(Source.MODEL)

@@ -1,0 +1,169 @@
+"""Keeps a reply inside a schema, a pattern, a list of choices or a grammar, through llguidance."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+
+from corral.core import tenants
+from corral.core.errors import InvalidRequestError
+from corral.core.options import Options
+from corral.core.vocab import Vocab
+from corral.engine.structured_output.gbnf import lark_literal, to_lark
+from corral.engine.structured_output.schemas import Schema, narrow
+from corral.llama.context import Floats
+
+if TYPE_CHECKING:
+    from llguidance._lib import JsonCompileOptions
+
+# Fixed white space, so that all the text between two values is dictated.
+_FIXED: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Except where the model decides the shape: little is dictated there, and it writes better with its own line breaks.
+_LOOSE: "JsonCompileOptions" = {"whitespace_pattern": r"[ ]|\n[ \t]{0,16}"}
+_ONE_OF = "the branches of a oneOf may overlap; use anyOf, or give each a required const"
+_CLOSERS = {b"[": b"]", b"{": b"}"}
+_OTHER_VALUE_STARTS = b"0123456789-[{tfn"
+
+
+class Constraint:
+    """The state of one reply. llguidance reports faults by state; here each one is raised."""
+
+    def __init__(self, matcher: LLMatcher, vocab: Vocab, is_json: bool) -> None:
+        self._matcher, self._vocab, self._is_json = matcher, vocab, is_json
+        self._check()
+
+    @staticmethod
+    def compile(options: Options, vocab: Vocab) -> "Constraint | None":
+        grammar = grammar_of(options)
+        if grammar is None:
+            return None
+        return _compiled(grammar, vocab, options.json_schema is not None, tenants.current()).copy()
+
+    @staticmethod
+    def of(
+        lark: str, vocab: Vocab, *, is_json: bool = False, parts: Mapping[str, str] | None = None
+    ) -> "Constraint":
+        """`parts` are other grammars, to which the Lark refers as `@name`."""
+        grammars = [{"lark_grammar": lark}]
+        for name, part in (parts or {}).items():
+            own = json.loads(part)["grammars"][0] if part.startswith("{") else {"lark_grammar": part}
+            grammars.append(own | {"name": name})
+        return _compiled(json.dumps({"grammars": grammars}), vocab, is_json, tenants.current()).copy()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._vocab, self._is_json)
+
+    @property
+    def complete(self) -> bool:
+        """Nothing may follow."""
+        return self._matcher.is_stopped()
+
+    @property
+    def satisfied(self) -> bool:
+        """The reply may end here."""
+        return self._matcher.is_accepting()
+
+    def dictated(self) -> list[int]:
+        """The tokens that must come next. It stops short of one that could merge with what follows."""
+        return self._matcher.compute_ff_tokens()
+
+    def allowed(self, tokens: list[int]) -> list[int]:
+        """The longest start of `tokens` that may come next."""
+        return tokens[: self._matcher.validate_tokens(tokens)]
+
+    def certainties(self, tokens: list[int]) -> list[bool]:
+        """For each of the allowed `tokens`, whether it is dictated by those before it."""
+        matcher = self._matcher.deep_copy()
+        certain: list[bool] = []
+        while len(certain) < len(tokens):
+            dictated = len(matcher.compute_ff_tokens())
+            matcher.consume_tokens(tokens[len(certain) : len(certain) + max(dictated, 1)])
+            certain += [True] * dictated or [False]
+        return certain[: len(tokens)]
+
+    def mask(self, logits: Floats) -> None:
+        """Forbid, in place, every token that may not come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
+        np.putmask(logits, forbidden, -np.inf)
+
+    def healed(self, token: int) -> int:
+        """The picked token, joined to the quotation mark after it if it opens JSON that only a string can start.
+
+        A model that picks a lone bracket means to break the line, which fixed white space forbids. It has never seen a
+        quotation mark as a token of its own there, and would go on with `":` or close the bracket again.
+        """
+        piece = self._vocab.piece(token)
+        closer = _CLOSERS.get(piece[-1:]) if self._is_json else None
+        if not closer:
+            return token
+        tokenize = self._vocab.for_grammars.tokenize_bytes
+        alternatives = [bytes([start]) for start in _OTHER_VALUE_STARTS]
+        # A model that wanted it empty would have picked "[]", if there is such a token.
+        if len(tokenize(piece + closer)) > 1:
+            alternatives.append(closer)
+        for other in ([token, *tokenize(text)] for text in alternatives):
+            if self.allowed(other) == other:
+                return token
+        joined = tokenize(piece + b'"')
+        return joined[0] if len(joined) == 1 and self.allowed(joined) else token
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def follow(self, text: str) -> bool:
+        """Accept as much as is allowed of text that was written without this constraint. True if that is all of it."""
+        tokens = list(self._vocab.spell(text))
+        return not tokens or self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+    def rollback(self, count: int) -> None:
+        """Take back the last tokens that were accepted."""
+        self._matcher.rollback(count)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise _unenforceable(self._matcher.get_error())
+
+
+@lru_cache(maxsize=16)
+def _compiled(grammar: str, vocab: Vocab, is_json: bool, _tenant: str) -> Constraint:
+    """Kept for each tenant apart, or a quick answer would tell one what another had sent."""
+    matcher = LLMatcher(vocab.for_grammars, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    constraint = Constraint(matcher, vocab, is_json)
+    # A warning means that some part of it would be ignored.
+    if warnings := matcher.get_grammar_warnings():
+        raise _unenforceable(warnings[0])
+    constraint.mask(np.zeros(vocab.size, np.float32))  # Some faults show only in the first mask.
+    return constraint
+
+
+def grammar_of(options: Options) -> str | None:
+    if options.json_schema is not None:
+        try:
+            return LLMatcher.grammar_from_json_schema(
+                json.dumps(narrow(options.json_schema)),
+                defaults=_LOOSE if _is_open_ended(options.json_schema) else _FIXED,
+            )
+        except ValueError as error:
+            raise _unenforceable(str(error)) from None
+    if options.regex is not None:
+        return LLMatcher.grammar_from_regex(regex_to_lark(options.regex, "dw"))
+    if options.choices is not None:
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(lark_literal, options.choices)))
+    return LLMatcher.grammar_from_lark(to_lark(options.grammar)) if options.grammar else None
+
+
+def _is_open_ended(schema: Schema) -> bool:
+    return schema.get("type") in ("array", "object") and not schema.get("properties")
+
+
+def _unenforceable(reason: str) -> InvalidRequestError:
+    reason = _ONE_OF if "coerce_one_of" in reason else reason
+    reason = "no text can satisfy it" if reason.startswith("NoExtension") else reason
+    return InvalidRequestError(f"The constraint cannot be enforced: {' '.join(reason.split())[:400]}")

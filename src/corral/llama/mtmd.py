@@ -1,0 +1,106 @@
+"""A vision projector, through llama.cpp's mtmd. It cuts a picture into slices, and turns each into embeddings."""
+
+import ctypes
+import os
+import weakref
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from llama_cpp import mtmd_cpp as mtmd
+from numpy.typing import NDArray
+
+from corral.core.errors import InvalidRequestError, ModelError
+from corral.core.types import Grid, Positions
+from corral.llama import library
+from corral.llama.context import Floats, position_axes
+from corral.llama.model import Model
+
+Layout = list[list[int] | Grid]
+"""A picture in a prompt: its slices, and the tokens that the model expects around them."""
+
+
+class Slices:
+    """A picture that is scaled and cut for the encoder. It holds megabytes for each slice."""
+
+    def __init__(self) -> None:
+        self.layout: Layout = []
+        self.handle = mtmd.mtmd_input_chunks_init()
+        weakref.finalize(self, mtmd.mtmd_input_chunks_free, self.handle)
+
+
+class Projector:
+    """Lives as long as its process."""
+
+    def __init__(self, path: Path, model: Model) -> None:
+        mtmd.mtmd_helper_log_set(library.log, ctypes.c_void_p())
+        params = mtmd.mtmd_context_params_default()
+        params.n_threads = model.threads
+        params.use_gpu, params.device = model.device is not None, model.device
+        # A warm-up takes the memory of a large image, which may never come.
+        params.print_timings = params.warmup = False
+        handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
+        if not handle or not mtmd.mtmd_support_vision(handle):
+            reason = "it has no vision encoder" if handle else library.take_error()
+            raise ModelError(
+                f"{path} is no projector for {model.path} ({reason}). "
+                "Set mmproj to the file that was published with the model."
+            )
+        self._handle, self._model = handle, model
+
+    def cut(self, pixels: NDArray[np.uint8]) -> Slices:
+        """`pixels` are rows of RGB. Safe from any thread."""
+        height, width, channels = pixels.shape
+        if channels != 3 or not pixels.size or not pixels.flags.c_contiguous:
+            raise ValueError(f"mtmd cannot read pixels of shape {pixels.shape}")
+        bitmap = mtmd.mtmd_bitmap_init(width, height, pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)))
+        slices, part = Slices(), ctypes.pointer(mtmd.mtmd_input_part(bitmap=bitmap))
+        failed = mtmd.mtmd_tokenize_from_parts(self._handle, slices.handle, (type(part) * 1)(part), 1, False)
+        mtmd.mtmd_bitmap_free(bitmap)
+        if failed:
+            raise InvalidRequestError(
+                f"The projector cannot take an image of {width}x{height} pixels ({library.take_error()})."
+            )
+        for index in range(mtmd.mtmd_input_chunks_size(slices.handle)):
+            chunk = mtmd.mtmd_input_chunks_get(slices.handle, index)
+            is_text = mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT
+            slices.layout.append(_tokens(chunk) if is_text else self._grid(chunk))
+        return slices
+
+    def _grid(self, chunk: mtmd.mtmd_input_chunk_p) -> Grid:
+        at_zero = self._positions(chunk, 0)
+        grid = Grid(
+            at_zero,
+            slope=self._positions(chunk, 1) - at_zero,
+            span=mtmd.mtmd_input_chunk_get_n_pos(chunk),
+            causal=not mtmd.mtmd_decode_use_non_causal(self._handle, chunk),
+        )
+        # The window is counted in positions, so it could hold more cells than its pool has.
+        if grid.span != grid.cells and self._model.sliding_window:
+            raise ModelError("Corral cannot show images to a model with both M-RoPE and a sliding window.")
+        return grid
+
+    def _positions(self, chunk: mtmd.mtmd_input_chunk_p, start: int) -> Positions:
+        cells = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        if position_axes(self._model) == 1:
+            return np.arange(start, start + cells, dtype=np.int32)[None]
+        image = mtmd.mtmd_input_chunk_get_tokens_image(chunk)
+        places = (mtmd.mtmd_image_tokens_get_decoder_pos(image, start, cell) for cell in range(cells))
+        return np.array([(place.t, place.y, place.x, place.z) for place in places], np.int32).T
+
+    def encode(self, slices: Slices, index: int) -> Floats:
+        """The embeddings of the slice at that place in the layout. From one thread at a time."""
+        chunk = mtmd.mtmd_input_chunks_get(slices.handle, index)
+        if mtmd.mtmd_encode_chunk(self._handle, chunk):
+            raise ModelError(f"An image could not be encoded ({library.take_error()}). Try a smaller one.")
+        shape = (
+            mtmd.mtmd_input_chunk_get_n_tokens(chunk),
+            llama_cpp.llama_model_n_embd_inp(self._model.handle),
+        )
+        return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self._handle), shape).copy()
+
+
+def _tokens(chunk: mtmd.mtmd_input_chunk_p) -> list[int]:
+    count = ctypes.c_size_t()
+    tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
+    return list(tokens[: count.value]) if tokens else []

@@ -1,0 +1,159 @@
+"""What a parent and its worker say to each other: MessagePack, each message behind its length."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from corral.config.base import Declared
+from corral.config.load_spec import Loading
+from corral.core.errors import InvalidRequestError
+from corral.core.events import Event, Failed
+from corral.core.model_info import Forecast, ModelFacts
+from corral.core.requests import Request
+from corral.core.stats import Pulse
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Load(_Message, frozen=True):
+    """The first message to a worker."""
+
+    loading: Loading
+    ceiling_bytes: int
+    """What it could have if every other model left."""
+
+
+class Proceed(_Message, frozen=True):
+    """The answer to `Measured`."""
+
+    free_bytes: int
+
+
+class UseThreads(_Message, frozen=True):
+    threads: int
+
+
+class Submit(_Message, frozen=True):
+    request_id: int
+    request: bytes
+    """Packed on its own, so that one which cannot be unpacked fails alone."""
+    tenant: str = ""
+
+
+class Cancel(_Message, frozen=True):
+    request_id: int
+
+
+class Probe(_Message, frozen=True):
+    """Answer with a `Pulse`."""
+
+
+class Unload(_Message, frozen=True):
+    """Save the cache, and exit."""
+
+
+class Measured(_Message, frozen=True):
+    """The first message from a worker, unless it is `Refused`."""
+
+    least_bytes: int
+    wanted: Forecast
+
+
+class Progressed(_Message, frozen=True):
+    fraction: float
+
+
+class Loaded(_Message, frozen=True):
+    facts: ModelFacts
+
+
+class Refused(_Message, frozen=True):
+    """The model cannot be loaded, and the worker exits."""
+
+    failure: Failed
+
+
+class Events(_Message, frozen=True):
+    by_request: dict[int, list[Event]]
+    """Empty if the worker only has to show that it is still stepping."""
+
+
+class Log(_Message, frozen=True):
+    level: int
+    text: str
+
+
+Message = (
+    Load
+    | Proceed
+    | UseThreads
+    | Submit
+    | Cancel
+    | Probe
+    | Unload
+    | Measured
+    | Progressed
+    | Loaded
+    | Refused
+    | Events
+    | Pulse
+    | Log
+)
+
+_LENGTH_BYTES = 4
+
+
+def _flatten(value: object) -> str | bytes:
+    match value:
+        case Path():
+            return os.fsencode(value)
+        case Declared():
+            # As JSON, since MessagePack's integers end at 64 bits and a caller's seed may not.
+            return json.dumps(value.model_dump(exclude_unset=True), ensure_ascii=False)
+    raise TypeError(f"{type(value).__name__} is not a JSON type")
+
+
+def _inflate(kind: type[Path | Declared], flat: Any) -> Path | Declared:
+    return kind.model_validate(json.loads(flat)) if issubclass(kind, Declared) else Path(os.fsdecode(flat))
+
+
+_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request, dec_hook=_inflate)
+
+
+def pack(value: object) -> bytes:
+    return msgspec.msgpack.encode(value, enc_hook=_flatten)
+
+
+def pack_input(value: Load | Request) -> bytes:
+    """For what holds a caller's own values."""
+    try:
+        return pack(value)
+    except UnicodeEncodeError:
+        raise InvalidRequestError("The text is not valid Unicode: it holds half a surrogate pair.") from None
+    except (msgspec.EncodeError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"The request holds a value that cannot be sent: {error}") from None
+
+
+def unpack_request(packed: bytes) -> Request:
+    return _REQUESTS.decode(packed)
+
+
+def encode(message: Message) -> bytes:
+    body = pack(message)
+    return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def read(pipe: IO[bytes]) -> Iterator[Message]:
+    """Until the other process closes the pipe or dies."""
+    decoder = msgspec.msgpack.Decoder(Message, dec_hook=_inflate)
+    while length := int.from_bytes(pipe.read(_LENGTH_BYTES)):
+        body = pipe.read(length)
+        if len(body) < length:
+            return
+        yield decoder.decode(body)

@@ -1,0 +1,254 @@
+"""From the name that a caller uses to a file and the settings that it is loaded with."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from corral.catalog import Catalog, ModelFile, Progress
+from corral.catalog.filenames import model_parts
+from corral.catalog.names import untagged
+from corral.config.load_spec import Loading
+from corral.core.errors import CorralError, ModelNotFoundError
+from corral.core.files import cache_folder
+from corral.core.hosting import Hosting
+from corral.core.settings import Settings
+from corral.runtime import ipc
+from corral.runtime.model_scheduler import Model
+
+log = logging.getLogger(__name__)
+
+# In a burst, only one request in this long leaves the event loop to look at the files.
+_UNCHECKED_SECONDS = 0.1
+_PATIENCE_SECONDS = 0.005
+
+Identity = tuple[str, Path]
+"""What stays the same when a model's files or settings change."""
+_Key = tuple[str, str]
+"""The working folder, or nothing if the name is not trusted; and the name."""
+
+
+@dataclass(frozen=True)
+class Target:
+    file: ModelFile
+    loading: Loading
+    model: Model
+    """Equal for all targets that one worker can serve."""
+    asked_as: _Key
+    overrides: Mapping[str, Any]
+    size_bytes: int
+    warnings: tuple[str, ...]
+    orphaned: bool = False
+    """Its files are gone or broken, so it holds only while it is loaded."""
+
+    @property
+    def identity(self) -> Identity:
+        return _identity(self.file)
+
+
+class Names:
+    """Safe from any thread. Only a trusted name may be a path."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        settings: Settings,
+        hosting: Hosting,
+        home: Path | None,
+        is_loaded: Callable[[Target], bool],
+    ) -> None:
+        self._is_loaded = is_loaded
+        self._catalog = catalog
+        self._settings = settings.given(Settings)
+        self._hosting = hosting
+        self._cache_folder = cache_folder(home)
+        self._targets: dict[_Key, Target] = {}
+        self._checked: dict[_Key, float] = {}
+        self._served: dict[_Key, ModelFile] = {}
+        self._aliases: dict[str, str] = {}
+        """What a trusted caller loaded, by the names under which anyone may now ask for it."""
+        self._overrides: dict[Identity, Mapping[str, Any]] = {}
+        self._default = {name: anchored(name)} if (name := hosting.default_model) else {}
+
+    @property
+    def files(self) -> list[ModelFile]:
+        """Every model that has been loaded, first one first."""
+        return list({_identity(file): file for file in list(self._served.values())}.values())
+
+    def known(self, name: str, *, trusted: bool) -> Target | None:
+        """Touches no file."""
+        key = _key(name, trusted)
+        fresh = time.monotonic() - self._checked.get(key, -math.inf) < _UNCHECKED_SECONDS
+        return self._targets.get(key) if fresh else None
+
+    def last(self, name: str) -> Target | None:
+        """What the name meant when it was last used."""
+        return self._targets.get(_key(name, trusted=True)) or self._targets.get(_key(name, trusted=False))
+
+    def look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> Target:
+        """May download and convert."""
+        key = _key(name, trusted)
+        target = self._targets.get(key)
+        if not target or not self._holds(target):
+            return self._find(key, progress)
+        self._checked[key] = time.monotonic()
+        if target.file.is_current():
+            return target
+        # Its own files are unchanged, but a new one may claim the name. In a large catalog that takes a while to learn.
+        self._targets[key] = replace(target, file=_renewed(target.file))
+        search = threading.Thread(target=self._find_again, args=[key], name="corral-find", daemon=True)
+        search.start()
+        search.join(_PATIENCE_SECONDS)
+        return self._targets.get(key) or self._find(key, progress)
+
+    def _holds(self, target: Target) -> bool:
+        return (
+            target.overrides == self._overrides.get(target.identity, {})
+            and (not target.orphaned or self._is_loaded(target))
+            and _renewed(target.file).is_current()
+        )
+
+    def _find(self, key: _Key, progress: Progress | None = None) -> Target:
+        """A loaded model outlasts the loss of its files."""
+        folder, name = key
+        old = self._targets.get(key)
+        try:
+            target = self._target(self._file(name, bool(folder), progress), key)
+        except CorralError as error:
+            if not (old and self._is_loaded(old)):
+                self._targets.pop(key, None)
+                if isinstance(error, ModelNotFoundError):
+                    self._served.pop(key, None)
+                raise
+            target = _orphan(old, error)
+        if old and old.model != target.model:
+            self._checked.clear()  # Or its other names would bring the old one back.
+        self._targets[key], self._checked[key] = target, time.monotonic()
+        return target
+
+    def _find_again(self, key: _Key) -> None:
+        with suppress(CorralError):  # The next request is told.
+            self._find(key)
+
+    def override(self, target: Target, settings: Mapping[str, Any]) -> Target:
+        """These come before all other settings, under each of the model's names."""
+        changed = self._targets[target.asked_as] = self._target(target.file, target.asked_as, settings)
+        self._overrides[target.identity] = settings
+        self._checked.clear()
+        return changed
+
+    def preview(self, target: Target, settings: Mapping[str, Any]) -> Target:
+        """What `override` would give, without the change."""
+        return self._target(target.file, target.asked_as, settings)
+
+    def forget_overrides(self, target: Target) -> None:
+        if self._overrides.pop(target.identity, None):
+            self._checked.clear()
+
+    def recheck(self) -> None:
+        self._checked.clear()
+
+    def serve(self, target: Target) -> None:
+        """Its load has succeeded."""
+        folder, name = key = target.asked_as
+        is_new, self._served[key] = key not in self._served, target.file
+        if folder and is_new:
+            self._lend(target, anchored(name, folder))
+
+    def _lend(self, target: Target, place: str) -> None:
+        for name in (target.asked_as[1], target.file.name):
+            key = _key(name, trusted=False)
+            if key not in self._served and self._aliases.setdefault(name, place) == place:
+                self._targets[key] = replace(target, asked_as=key)
+
+    def _file(self, name: str, trusted: bool, progress: Progress | None) -> ModelFile:
+        alias = self._aliases.get(name) or self._aliases.get(untagged(name)) or self._default.get(name)
+        if not (trusted or alias):
+            return self._catalog.find(name, download=self._hosting.allow_downloads, progress=progress)
+        if trusted:
+            try:
+                return self._catalog.resolve(name, progress)
+            except ModelNotFoundError:
+                # Only a model's own name holds in every working folder; a relative path does not.
+                lent = self._targets.get(_key(name, trusted=False))
+                if not (name in self._default or (lent and lent.file.name == name)):
+                    raise
+        return self._catalog.resolve(alias or name, progress)
+
+    def _target(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> Target:
+        if overrides is None:
+            overrides = self._overrides.get(_identity(file), {})
+        own = dict(file.settings)
+        beside = own.pop("mmproj") if file.paired else None
+        settings = Settings.from_keywords({**self._settings, **own, **overrides})
+        draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
+        projector = beside if settings.mmproj is None else settings.mmproj
+        mmproj = Path(projector) if projector else None
+        loading = Loading(
+            model_parts(file.path),
+            file.kind,
+            draft,
+            self._cache_folder,
+            settings,
+            mmproj,
+            file.reference,
+            file.trusts_code,
+        )
+        # It fails here, or else on whichever thread starts the worker.
+        ipc.pack_input(ipc.Load(loading, 0))
+        keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
+        model = Model(repr((loading, file.revision)), keep_alive)
+        warnings = (*file.warnings, *self._overruled(file, own, overrides))
+        return Target(file, loading, model, key, overrides, sum(map(_size, loading.parts)), warnings)
+
+    def _overruled(
+        self, file: ModelFile, own: Mapping[str, Any], overrides: Mapping[str, Any]
+    ) -> Iterator[str]:
+        differing = (name for name, value in self._settings.items() if own.get(name, value) != value)
+        if names := sorted(name for name in differing if name not in overrides):
+            yield (
+                f"{file.source or file.path} has its own {', '.join(names)}, which comes before any flag or "
+                "keyword. To change that, edit the file."
+            )
+
+
+def _renewed(file: ModelFile) -> ModelFile:
+    return replace(file, found_at=time.monotonic())
+
+
+def _orphan(target: Target, error: CorralError) -> Target:
+    if not target.orphaned:
+        log.warning("%s stays as it was loaded: %s", target.file.name, error)
+    return replace(target, file=_renewed(replace(target.file, watched={})), orphaned=True)
+
+
+def _identity(file: ModelFile) -> Identity:
+    return file.name, file.source or file.path
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # The worker says so.
+        return 0
+
+
+def anchored(name: str, folder: str = "") -> str:
+    """A name that means the same in any working folder. It may be a folder with `:quant` after it."""
+    path = os.path.abspath(os.path.join(folder, name))  # noqa: PTH100, PTH118 (these never raise)
+    is_path = os.path.lexists(path) or (":" in name and os.path.lexists(path.rpartition(":")[0]))
+    return path if is_path else name
+
+
+def _key(name: str, trusted: bool) -> _Key:
+    """A trusted name may be a relative path, and then means another file in each working folder."""
+    try:
+        return (os.getcwd() if trusted else ""), name  # noqa: PTH109 (this runs for every request)
+    except FileNotFoundError:
+        return os.sep, name

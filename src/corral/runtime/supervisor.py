@@ -1,0 +1,272 @@
+"""Carries out the rota: starts and stops workers, and passes requests to them and events back."""
+
+import math
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+
+from corral.catalog.names import untagged
+from corral.core.errors import InvalidRequestError, WorkerError
+from corral.core.events import Done, Event, Failed
+from corral.core.hosting import Hosting
+from corral.core.model_info import Forecast
+from corral.core.stats import Pulse
+from corral.runtime import machine, status, watchdog
+from corral.runtime.clock import Clock
+from corral.runtime.forecasts import forecasting
+from corral.runtime.ipc import Cancel, Events, Loaded, Measured, Message, Progressed, Refused, Submit
+from corral.runtime.model_scheduler import Admit, Grant, Need, Rota, Start, Stop
+from corral.runtime.resident import Resident
+from corral.runtime.resolver import Identity, Target
+from corral.runtime.transport import Ticket
+from corral.runtime.vitals import Vitals
+
+_CLOSED = "This engine is closed. Make a new one."
+
+
+class Workers:
+    """Safe from any thread. Only `close` blocks, and nothing holds a thread while it waits.
+
+    One lock guards all state. A stream's events do not take it, except for the last.
+    """
+
+    def __init__(self, hosting: Hosting) -> None:
+        self._hosting = hosting
+        self.on_admit: Callable[[Target], None] = lambda _: None
+        self._rota: Rota[Ticket] = Rota(hosting.max_loaded or math.inf)
+        self._residents: dict[str, Resident] = {}
+        self._running: dict[int, Ticket] = {}
+        self._keys: dict[Identity, str] = {}
+        """What each model was last asked for as. A worker that is none of these is out of date."""
+        self.vitals: defaultdict[str, Vitals] = defaultdict(Vitals)
+        """By the name of the model."""
+        self._cores = machine.usable_cores()
+        self._lock = threading.RLock()  # The garbage collector may close the engine at any point.
+        self._clock = Clock(self._tick)
+        self._watch_at = 0.0
+        self._closed = False
+
+    def submit(self, ticket: Ticket) -> None:
+        key = ticket.model.key
+        with self._changing() as now:
+            if self._closed:
+                raise InvalidRequestError(_CLOSED)
+            old_key, self._keys[ticket.target.identity] = self._keys.get(ticket.target.identity, key), key
+            if old_key != key:
+                self._dismiss_if_unused(old_key, now)
+            if (resident := self._residents.get(key)) and resident.worker.process.poll() is not None:
+                self._rota.dying(key)
+            self._rota.add(ticket, now)
+        if ticket.progress:
+            self._report_arrival(ticket)
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Harmless once the request is over. Takes no lock, since the garbage collector may call it."""
+        if not ticket.over:
+            self._clock.post(partial(self._cancel, ticket))
+
+    def is_loaded(self, target: Target) -> bool:
+        return target.model.key in self._residents
+
+    def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
+        """Requests that have already arrived are answered first. Each future is done when a process has ended."""
+        with self._changing() as now:
+            models = (
+                [identity]
+                if identity
+                else [model for model in self._keys if untagged(model[0]) == untagged(name)]
+            )
+            keys = {self._keys.get(model) for model in models}
+            leaving = [resident for key, resident in self._residents.items() if key in keys]
+            for resident in leaving:
+                self._rota.dismiss(resident.key, now)
+            return [resident.gone for resident in leaving]
+
+    def statuses(self) -> list[status.ModelStatus]:
+        with self._lock:
+            return [*status.survey(self._rota, self._residents, self._keys)]
+
+    def probe(self) -> list[Future[None]]:
+        with self._lock:
+            return [one.probe() for one in self._residents.values() if one.facts and not one.stopped]
+
+    def forecasting(self, target: Target) -> AbstractContextManager[Future[Forecast]]:
+        with self._lock:
+            return forecasting(target.loading, self._ceiling_bytes())
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for key in list(self._rota.waiting):
+                self._fail_waiting(key, Failed.of(InvalidRequestError(_CLOSED)))
+            residents = list(self._residents.values())
+            for resident in residents:
+                self._rota.dying(resident.key)
+                resident.stop()
+        for resident in residents:
+            resident.worker.wait()
+        self._clock.stop()
+
+    @contextmanager
+    def _changing(self) -> Iterator[float]:
+        """Gives the time, and afterwards does what the change calls for."""
+        with self._lock:
+            now = time.monotonic()
+            yield now
+            self._act(now)
+
+    def _act(self, now: float) -> None:
+        actions = self._rota.plan(now)
+        self._share_cores()
+        for action in actions:
+            match action:
+                case Admit(ticket):
+                    self._admit(ticket)
+                case Start(ticket):
+                    self._start(ticket.target)
+                case Grant(key, room):
+                    self._residents[key].proceed(min(room, self._most_bytes()))
+                case Stop(key, reason):
+                    self._residents[key].stop(reason)
+        self._clock.tick_by(min(self._rota.due, self._watch_at if self._residents else math.inf))
+
+    def _tick(self) -> None:
+        with self._changing() as now:
+            if now >= self._watch_at:
+                self._watch_at = now + watchdog.CHECK_SECONDS
+                for key, seat in self._rota.seats.items():
+                    if seat.running or seat.phase not in ("ready", "measured"):
+                        self._residents[key].watch(seat.bytes)
+
+    def _share_cores(self) -> None:
+        busy = [self._residents[key] for key, seat in self._rota.seats.items() if seat.running]
+        sharing = [resident for resident in busy if not resident.target.loading.settings.threads]
+        cores = self._cores - sum(resident.threads for resident in busy if resident not in sharing)
+        for resident, threads in zip(sharing, machine.share_cores(cores, len(sharing)), strict=True):
+            resident.use_threads(threads)
+
+    def _admit(self, ticket: Ticket) -> None:
+        resident = self._residents[ticket.model.key]
+        self.on_admit(ticket.target)
+        if ticket.packed:
+            self._running[ticket.id] = ticket
+            resident.worker.send(Submit(ticket.id, ticket.packed, ticket.tenant))
+        else:
+            ticket.facts = resident.facts
+            self._clock.post(partial(self._finish, ticket, [Done()]))
+
+    def _finish(self, ticket: Ticket, events: list[Event]) -> None:
+        with self._changing() as now:
+            self._release(ticket, now)
+        ticket.deliver(events)
+
+    def _cancel(self, ticket: Ticket) -> None:
+        with self._changing() as now:
+            if ticket.id in self._running:
+                self._residents[ticket.model.key].worker.send(Cancel(ticket.id))
+            self._release(ticket, now)
+
+    def _release(self, ticket: Ticket, now: float) -> None:
+        ticket.over = True
+        self._running.pop(ticket.id, None)
+        self._rota.remove(ticket, now)
+
+    def _fail_waiting(self, key: str, failure: Failed) -> None:
+        self._fail([*self._rota.waiting.get(key, ())], failure)
+
+    def _fail(self, tickets: Iterable[Ticket], failure: Failed) -> None:
+        for ticket in tickets:
+            self._release(ticket, time.monotonic())
+            ticket.deliver([failure])
+
+    def _start(self, target: Target) -> None:
+        key = target.model.key
+        try:
+            self._residents[key] = resident = Resident(
+                target, self.vitals[target.file.name], self._hear, self._ended
+            )
+        except OSError as error:
+            self._rota.ended(key, time.monotonic(), crashed=True)
+            message = f"No process could be started for {target.file.name} ({error.strerror}). Try again."
+            self._fail_waiting(key, Failed.of(WorkerError(message)))
+            self._clock.tick_by(0)
+        else:
+            resident.begin(self._ceiling_bytes(), self._hosting.hang_timeout, self._cores)
+
+    def _hear(self, resident: Resident, message: Message) -> None:
+        resident.watchdog.heard = True
+        if isinstance(message, Pulse):
+            resident.pulsed(message)
+            return
+        if not isinstance(message, Events):
+            with self._changing() as now:
+                self._follow_load(resident, message, now)
+            return
+        for ticket_id, events in message.by_request.items():
+            if ticket := self._running.get(ticket_id):
+                if isinstance(events[-1], Done | Failed):
+                    self._finish(ticket, events)
+                else:
+                    ticket.deliver(events)
+
+    def _follow_load(self, resident: Resident, message: Message, now: float) -> None:
+        match message:
+            case Measured(least_bytes, wanted) if (
+                least_bytes > self._most_bytes()
+                or resident.unpageable_bytes(wanted.memory) > machine.total_bytes()
+            ):
+                # It refuses in its own words, and nothing is evicted.
+                resident.proceed(min(self._most_bytes(), machine.total_bytes()))
+            case Measured(least_bytes, wanted):
+                resident.measured()
+                need = Need(least_bytes, wanted.memory.total, self._ceiling_bytes())
+                self._rota.measured(resident.key, need)
+            case Progressed(fraction):
+                resident.progressed(fraction)
+                self._report(resident)
+            case Loaded(facts):
+                resident.loaded(facts)
+                self._report(resident)
+                self._rota.loaded(resident.key, facts.memory.total, resident.load_seconds, now)
+                self._dismiss_if_unused(resident.key, now)
+            case Refused(failure):
+                resident.refusal = failure
+
+    def _report_arrival(self, ticket: Ticket) -> None:
+        key = ticket.model.key
+        with self._lock:
+            if (seat := self._rota.seats.get(key)) and seat.phase in ("starting", "loading"):
+                ticket.report("loading", self._residents[key].fraction)
+            elif ticket in self._rota.waiting.get(key, ()):
+                ticket.report("queued")
+
+    def _report(self, resident: Resident) -> None:
+        for ticket in self._rota.waiting.get(resident.key, ()):
+            ticket.report("loading", resident.fraction)
+
+    def _ended(self, resident: Resident, how: str) -> None:
+        failure = resident.ended(how)
+        with self._changing() as now:
+            seat = self._rota.ended(resident.key, now, crashed=resident.crashed)
+            del self._residents[resident.key]
+            self._fail(seat.running, failure)
+            if not (resident.facts or resident.stopped):
+                self._fail_waiting(resident.key, failure)
+        resident.gone.set_result(None)
+
+    def _dismiss_if_unused(self, key: str, now: float) -> None:
+        if key not in self._keys.values():
+            self._rota.dismiss(key, now)
+
+    def _ceiling_bytes(self) -> int:
+        held = sum(machine.held_bytes(resident.worker.process.pid) for resident in self._residents.values())
+        return min(machine.free_bytes(held), self._most_bytes())
+
+    def _most_bytes(self) -> int:
+        """A model that needs more is refused. One that only exceeds what is free is left to the system's paging."""
+        return min(int(self._hosting.memory or sys.maxsize), machine.memory_limit() or sys.maxsize)

@@ -1,0 +1,79 @@
+"""Speed, queue and pool, second by second. Nothing runs while no model has work."""
+
+import asyncio
+import contextvars
+import time
+from collections import deque
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from corral.server.monitoring.levels import Levels
+from corral.server.watched_engine import WatchedEngine
+
+_KEPT_SECONDS = 300
+
+
+class Sample(Struct, frozen=True):
+    at: int
+    """A Unix time."""
+    prompt_tokens_per_second: float
+    reply_tokens_per_second: float
+    running: int
+    waiting: int
+    pool_tokens: int
+    pool_active_tokens: int
+    pool_cached_tokens: int
+
+
+class Timeline:
+    def __init__(self, engine: WatchedEngine) -> None:
+        self._engine = engine
+        self._samples: deque[Sample] = deque(maxlen=_KEPT_SECONDS)
+        self._sampler: asyncio.Task[None] | None = None
+        self._has_news = False
+        self._counted = (0, 0)
+
+    def wake(self) -> None:
+        self._has_news = True
+        if not self._sampler or self._sampler.done():
+            # An empty context, or the task would keep the request that woke it in memory.
+            self._sampler = asyncio.create_task(self._sample_while_busy(), context=contextvars.Context())
+
+    def samples(self) -> list[Sample]:
+        """Oldest first, with no second left out."""
+        now = int(time.time())
+        if not self._sampler or self._sampler.done():
+            self._add(self._sample(now, 0, 0))
+        return [sample for sample in self._samples if sample.at > now - _KEPT_SECONDS]
+
+    async def _sample_while_busy(self) -> None:
+        since, is_busy = int(time.time()), True
+        while is_busy or self._has_news:
+            self._has_news = False
+            await asyncio.sleep(1.01 - time.time() % 1)
+            now = int(time.time())
+            await self._engine.take_pulses()
+            sample = self._sample(now, *(count / max(now - since, 1) for count in self._new_tokens()))
+            self._add(sample)
+            since, is_busy = now, bool(sample.running or sample.waiting)
+
+    def _new_tokens(self) -> tuple[int, int]:
+        vitals = self._engine.vitals().values()
+        prompt, reply = self._counted
+        self._counted = sum(one.prompt_tokens for one in vitals), sum(one.reply_tokens for one in vitals)
+        return self._counted[0] - prompt, self._counted[1] - reply
+
+    def _sample(self, at: int, prompt_speed: float, reply_speed: float) -> Sample:
+        models = [Levels.of(status) for status in self._engine.status()]
+        return Sample(at, prompt_speed, reply_speed, *Levels(*map(sum, zip(*models, strict=True))))
+
+    def _add(self, sample: Sample) -> None:
+        if self._samples:
+            last = self._samples[-1]
+            if sample.at <= last.at:
+                return
+            idle = replace(last, prompt_tokens_per_second=0, reply_tokens_per_second=0)
+            skipped = range(last.at + 1, sample.at)[-_KEPT_SECONDS:]
+            self._samples.extend(replace(idle, at=at) for at in skipped)
+        self._samples.append(sample)

@@ -1,0 +1,119 @@
+"""Prometheus's metrics. Requests are counted as they end; all else is read when it is asked for."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from corral.core.events import Done
+from corral.core.requests import Generate
+from corral.server.monitoring.levels import Levels
+from corral.server.observability.records import Record
+from corral.server.observability.traces import Trace
+from corral.server.watched_engine import WatchedEngine
+
+_WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
+
+# By the field of `Levels`, and then of `Vitals`.
+_GAUGES = {
+    "running": ("requests_running", "Requests that are being computed."),
+    "waiting": ("requests_waiting", "Requests that wait for their model, or for room in its pool."),
+    "pool_tokens": ("pool_tokens", "The size of the pool."),
+    "active_tokens": ("pool_active_tokens", "What running requests hold of the pool."),
+    "cached_tokens": ("pool_cached_tokens", "What only idle prefixes hold of the pool."),
+}
+_COUNTERS = {
+    "loads": ("model_loads", "Loads that succeeded."),
+    "load_seconds": ("model_load_seconds", "The time that they took."),
+    "crashes": ("worker_crashes", "Workers that died or hung."),
+    "restarts": ("worker_restarts", "Loads that followed a crash."),
+    "prompt_tokens": (
+        "live_prompt_tokens",
+        "Prompt tokens computed, also for running and cancelled requests.",
+    ),
+    "reply_tokens": ("live_reply_tokens", "Reply tokens made, also for running and cancelled requests."),
+}
+
+
+class Metrics:
+    def __init__(self, engine: WatchedEngine) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._engine = engine
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_Models(engine))
+        self._requests = Counter(
+            "corral_requests", "Requests that have ended.", ["route", "status", "outcome"], registry=registry
+        )
+        tokens = Counter(
+            "corral_tokens", "The tokens of requests that finished.", ["model", "kind"], registry=registry
+        )
+        self._tokens = cache(tokens.labels)
+        self._queue = self._histogram(
+            "queue", "The wait for the model and for room in its pool.", _WAIT_BUCKETS
+        )
+        self._first = self._histogram("time_to_first_token", "From a request's arrival.", _WAIT_BUCKETS)
+        self._between = self._histogram("time_between_tokens", "The mean of each reply.", _TOKEN_BUCKETS)
+
+    def _histogram(self, name: str, words: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"corral_{name}_seconds", words, ["model"], buckets=buckets, registry=self._registry)
+
+    def count(self, record: Record, trace: Trace) -> None:
+        self._requests.labels(record.route, record.status or "none", record.outcome).inc()
+        if record.outcome == "ok" and record.usage.total_tokens:
+            self._count_tokens(record)
+            self._count_times(record, trace)
+
+    def _count_tokens(self, record: Record) -> None:
+        usage = record.usage
+        for kind, count in {
+            "computed": usage.prompt_tokens - usage.cached_tokens,
+            "reused": usage.cached_tokens,
+            "generated": usage.completion_tokens,
+            "drafted": usage.drafted_tokens,
+            "accepted": usage.accepted_tokens,
+            "forced": usage.forced_tokens,
+        }.items():
+            self._tokens(record.model, kind).inc(count)
+
+    def _count_times(self, record: Record, trace: Trace) -> None:
+        job = next((job for job in reversed(trace.jobs) if job.generates), None)
+        if not (job and isinstance(job.last, Done)):
+            return
+        replying = job.last.timings.reply_seconds
+        self._queue.labels(job.model).observe(record.load_seconds + record.timings.queue_seconds)
+        self._first.labels(job.model).observe(max(job.heard_at - replying - trace.arrived_at, 0))
+        request = next(request for request in reversed(trace.requests) if isinstance(request, Generate))
+        gaps = job.last.usage.completion_tokens / (len(request.prompts) * request.options.n) - 1
+        if gaps >= 1:
+            self._between.labels(job.model).observe(replying / gaps)
+
+    async def text(self) -> bytes:
+        await self._engine.take_pulses()
+        return prometheus_client.generate_latest(self._registry)
+
+
+class _Models(Collector):
+    def __init__(self, engine: WatchedEngine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        # A name has two workers while one with new settings takes over.
+        workers: defaultdict[str, list[Levels]] = defaultdict(list)
+        for status in self._engine.status():
+            workers[status.name].append(Levels.of(status))
+        for field, (name, words) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"corral_{name}", words, labels=["model"])
+            for model, levels in workers.items():
+                gauge.add_metric([model], sum(getattr(one, field) for one in levels))
+            yield gauge
+        for field, (name, words) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"corral_{name}", words, labels=["model"])
+            for model, vitals in self._engine.vitals().items():
+                counter.add_metric([model], getattr(vitals, field))
+            yield counter

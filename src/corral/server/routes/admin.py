@@ -1,0 +1,127 @@
+"""The routes under /corral: what is loaded, and loading and unloading."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field, field_validator, model_validator
+
+from corral.apis.common import encoding
+from corral.apis.common.errors import HttpError
+from corral.catalog import Step
+from corral.config.base import Declared
+from corral.config.model import Compute, Devices, Positions
+from corral.core.errors import CorralError
+from corral.core.model_info import ModelFacts
+from corral.core.settings import Settings
+from corral.core.units import Duration
+from corral.server.middleware import Admin
+from corral.server.openai.errors import error_body
+from corral.server.state import Ready, ReadyOrNot
+
+router = APIRouter(prefix="/corral")
+
+# Any other setting names a file, runs a template or lifts a limit, and is for the operator alone.
+OPEN_SETTINGS = {
+    *("context", "kv_tokens", "threads", "gpu_layers", "parallel", "keep_alive", "drafts", "n_draft"),
+    *("lora_scale", "embeddings", "pooling", "context_shift"),
+    *(name for group in (Compute, Devices, Positions) for name in group.model_fields),
+}
+
+# Each takes a process, whose memory no budget counts.
+_one_estimate = asyncio.Lock()
+
+
+class UnloadBody(Declared):
+    model: str
+
+
+class SettingsBody(Declared):
+    model: str | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """Those of a load hold until the model is unloaded by request, or loaded with others."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_astray(cls, body: Any) -> Any:
+        if isinstance(body, dict) and (astray := (body.keys() & OPEN_SETTINGS) - cls.model_fields.keys()):
+            raise ValueError(f"{min(astray)} belongs inside settings")
+        return body
+
+    @field_validator("settings")
+    @classmethod
+    def _only_open_settings(cls, values: dict[str, Any]) -> dict[str, Any]:
+        given = Settings.from_keywords(values).given(Settings)
+        if closed := given.keys() - OPEN_SETTINGS:
+            raise ValueError(
+                f"{min(closed)} cannot be set over HTTP; set it by a flag or in the model's file"
+            )
+        return given
+
+
+class LoadBody(SettingsBody):
+    keep_alive: Duration | None = None
+    stream: bool = False
+    """Report progress, as server-sent events."""
+
+
+@router.get("/models")
+async def list_loaded(service: ReadyOrNot) -> Response:
+    """The models that are loaded, loading or waiting to be."""
+    return encoding.json_response({"models": service.engine.status()})
+
+
+@router.post("/estimate", dependencies=[Admin])
+async def estimate(body: SettingsBody, service: Ready) -> Response:
+    """What a load with these settings would choose and take. Nothing is loaded or unloaded."""
+    name = service.model(body.model)
+    async with _one_estimate:
+        return encoding.json_response(await service.engine.estimate(name, trusted=False, **body.settings))
+
+
+@router.post("/load")
+async def load(body: LoadBody, service: Ready) -> Response:
+    name = service.model(body.model)
+    arguments: dict[str, Any] = {"keep_alive": body.keep_alive} | body.settings
+    start = partial(service.engine.load, name, trusted=False, **arguments)
+    if not body.stream:
+        return encoding.json_response(_loaded(name, await start()))
+    frames = _frames(name, start)
+    return encoding.event_stream(_after(await anext(frames), frames))
+
+
+@router.post("/unload")
+async def unload(body: UnloadBody, service: Ready) -> Response:
+    """Answers when the model's requests are finished and its memory is free."""
+    return encoding.json_response({"model": body.model, "unloaded": await service.engine.unload(body.model)})
+
+
+def _loaded(name: str, facts: ModelFacts) -> encoding.Json:
+    return {"model": name, "action": "loaded", "facts": facts}
+
+
+async def _frames(name: str, start: Callable[..., Coroutine[None, None, ModelFacts]]) -> AsyncIterator[bytes]:
+    """A failure before the first frame is raised, so that it can still get its status."""
+    steps: asyncio.Queue[Step | None] = asyncio.Queue()
+    loading = asyncio.create_task(start(progress=steps.put_nowait))
+    loading.add_done_callback(lambda _: steps.put_nowait(None))
+    has_begun = False
+    try:
+        while step := await steps.get():
+            has_begun = True
+            yield encoding.event(step)
+        yield encoding.event(_loaded(name, loading.result()))
+    except CorralError as error:
+        if not has_begun:
+            raise
+        yield encoding.event(error_body(HttpError.of(error)))
+    finally:
+        loading.cancel()
+
+
+async def _after(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    async for frame in rest:
+        yield frame

@@ -1,0 +1,94 @@
+"""The routes under /v1/audio, which only an external backend can serve."""
+
+from typing import Annotated, ClassVar, Literal
+
+from fastapi import APIRouter, Form, Response, UploadFile
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
+from corral.apis.common.protocol import Body, Unsupported
+from corral.core.errors import InvalidRequestError
+from corral.core.events import Transcription
+from corral.server.state import Ready
+
+router = APIRouter(prefix="/v1/audio")
+
+
+class SpeechBody(Body):
+    unsupported: ClassVar[Unsupported] = {"speed": (1,), "stream_format": ("audio",)}
+
+    input: str
+    voice: str = ""
+    """One that the backend knows. Default: the model's `voice`."""
+    language: str = ""
+    instructions: str = ""
+    response_format: Literal["wav"] = "wav"
+
+
+class TranscriptionBody(Body):
+    unsupported: ClassVar[Unsupported] = {"stream": ("false",), "include[]": (), "chunking_strategy": ()}
+
+    file: UploadFile
+    language: str = ""
+    prompt: str = ""
+    temperature: float = Field(default=0, ge=0, le=1)
+    translate: bool = False
+    """Write it in English."""
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[Literal["segment"]] = Field(default=[], alias="timestamp_granularities[]")
+
+
+@router.post("/speech")
+async def speak(body: SpeechBody, service: Ready) -> Response:
+    """Gives a WAV file."""
+    options = body.model_dump(include={"voice", "language", "instructions", "keep_alive"})
+    return Response(
+        await service.engine.speak(service.model(body.model), body.input, **options), media_type="audio/wav"
+    )
+
+
+@router.post("/transcriptions")
+async def transcribe(
+    body: Annotated[TranscriptionBody, Form(media_type="multipart/form-data")], service: Ready
+) -> Response:
+    options = body.model_dump(include={"language", "prompt", "temperature", "translate", "keep_alive"})
+    model, audio = service.model(body.model), await body.file.read()
+    heard = await service.engine.transcribe(model, audio, filename=body.file.filename or "", **options)
+    match body.response_format:
+        case "json":
+            return encoding.json_response({"text": heard.text})
+        case "verbose_json":
+            return encoding.json_response(_verbose(heard))
+        case "text":
+            return PlainTextResponse(heard.text)
+    return PlainTextResponse(_subtitles(heard, body.response_format))
+
+
+def _verbose(heard: Transcription) -> Json:
+    segments = [
+        {"id": index, "start": segment.start_seconds, "end": segment.end_seconds, "text": segment.text}
+        for index, segment in enumerate(heard.segments)
+    ]
+    seconds = heard.seconds or max((segment.end_seconds for segment in heard.segments), default=0)
+    return {"text": heard.text, "language": heard.language, "duration": seconds, "segments": segments}
+
+
+def _subtitles(heard: Transcription, form: str) -> str:
+    if heard.text.strip() and not heard.segments:
+        raise InvalidRequestError(
+            f"This backend gives no times, so response_format cannot be {form}. Use json."
+        )
+    cues = ["WEBVTT\n"] if form == "vtt" else []
+    for number, segment in enumerate(heard.segments, 1):
+        times = f"{_clock(segment.start_seconds)} --> {_clock(segment.end_seconds)}"
+        cues.append(
+            f"{number}\n{times if form == 'vtt' else times.replace('.', ',')}\n{segment.text.strip()}\n"
+        )
+    return "\n".join(cues)
+
+
+def _clock(seconds: float) -> str:
+    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"

@@ -1,0 +1,180 @@
+"""The routes under /api/v1 and /api/extra."""
+
+import json
+import re
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.routing import APIRoute
+
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
+from corral.apis.common.protocol import KeyBody
+from corral.apis.kobold import convert
+from corral.apis.kobold import stream as writer
+from corral.apis.kobold.protocol import MODEL_PREFIX, CountBody, EmbeddingBody, GenerateBody, IdsBody
+from corral.apis.openai import convert as openai
+from corral.server.kobold import perf
+from corral.server.middleware import caller
+from corral.server.state import Ready, Service
+from corral.server.unoffered import not_offered
+
+# Clients turn features on by these. The last that Lite waits for is adaptive-p, in 1.104.
+_KOBOLDAI_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.104"
+_LACKING = ("txt2img", "audio", "transcribe", "tts", "multiplayer", "websearch", "savedata", "jinja", "mcp")
+
+_NO_KEY = KeyBody()
+_CONSTANTS: dict[str, object] = {
+    "/api/v1/info/version": {"result": _KOBOLDAI_VERSION},
+    "/api/v1/config/soft_prompt": {"value": ""},
+    "/api/v1/config/soft_prompts_list": {"values": []},
+    "/api/extra/preloadstory": {},
+    "/sdapi/v1/sd-models": [],
+}
+_NOT_OFFERED = {
+    "/sdapi/v1/{rest:path}": "Corral does not make or caption images.",
+    "/api/extra/transcribe": "Corral transcribes speech only at /v1/audio/transcriptions.",
+    "/api/extra/tts": "Corral makes speech only at /v1/audio/speech.",
+    "/api/extra/websearch": "Corral does not search the web.",
+    "/api/extra/multiplayer/{rest:path}": "Corral has no shared stories.",
+    "/api/extra/data/{rest:path}": "Corral stores no stories; save them in the client.",
+    "/api/extra/shutdown": "Corral cannot be shut down over HTTP; POST /corral/unload frees a model.",
+    "/api/admin/{rest:path}": "Corral has no admin routes; POST /corral/load loads a model.",
+    "/api/v1/model": "Corral does not change its default model over HTTP; see --default-model.",
+    "/api/v1/config/{rest:path}": "Corral keeps no settings for clients; send them with each request.",
+    "/api/v1/story{rest:path}": "Corral keeps no story; send it as the prompt.",
+    "/api/v1/world_info{rest:path}": "Corral keeps no world info; send it in memory or the prompt.",
+}
+
+
+class _AnySpelling(APIRoute):
+    """Also with a slash at its end, and with /api/latest for /api/v1."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        exact = self.path_regex.pattern.removesuffix(r"\Z")
+        self.path_regex = re.compile(exact.replace("/api/v1/", "/api/(?:v1|latest)/") + r"/?\Z")
+
+
+router = APIRouter(route_class=_AnySpelling)
+
+
+@router.post("/api/v1/generate")
+async def generate(body: GenerateBody, service: Ready) -> Response:
+    return await _generate(body, service, stream=False)
+
+
+@router.post("/api/extra/generate/stream")
+async def stream(body: GenerateBody, service: Ready) -> Response:
+    return await _generate(body, service, stream=True)
+
+
+async def _generate(body: GenerateBody, service: Service, *, stream: bool) -> Response:
+    translate = partial(convert.translate, stream=stream)
+    watch = service.runs.watch(body.genkey)
+    return await service.answer(await convert.settled(service, body), translate, watch)
+
+
+@router.get("/api/extra/generate/check")
+@router.post("/api/extra/generate/check")
+async def check(service: Ready, body: KeyBody = _NO_KEY) -> Response:
+    """The text so far of the request with this `genkey`."""
+    run = service.runs.find(body.genkey)
+    return encoding.json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
+
+
+@router.post("/api/extra/abort")
+async def abort(service: Ready, body: KeyBody = _NO_KEY) -> Json:
+    """The aborted request answers with the text that it has."""
+    outcome = "true" if service.runs.abort(body.genkey) else "false"
+    return {"success": outcome, "done": outcome}
+
+
+@router.get("/api/extra/last_logprobs")
+@router.post("/api/extra/last_logprobs")
+async def last_logprobs(service: Ready, body: KeyBody = _NO_KEY) -> Response:
+    """Of the request with this `genkey`, if it asked for `logprobs`."""
+    run = service.runs.find(body.genkey)
+    return encoding.json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
+
+
+@router.get("/api/extra/perf")
+async def performance(service: Ready) -> Json:
+    return perf.report(service.runs) | {"uptime": time.time() - service.started}
+
+
+@router.post("/api/extra/tokencount")
+@router.post("/api/extra/tokenize")
+async def count_tokens(body: CountBody, service: Ready) -> Response:
+    return await service.answer(body, convert.count)
+
+
+@router.post("/api/extra/detokenize")
+async def detokenize(body: IdsBody, service: Ready) -> Response:
+    return await service.answer(body, convert.detokenize)
+
+
+@router.post("/api/extra/json_to_grammar")
+async def json_to_grammar(body: dict[str, Any]) -> Json:
+    """`grammar` takes a schema as it is, so the result is that schema as text, and not GBNF."""
+    return {"result": json.dumps(body.get("schema") or body), "success": True}
+
+
+@router.post("/api/extra/embeddings")
+async def embed(body: EmbeddingBody, service: Ready) -> Response:
+    """KoboldCpp has a model of its own for this, so one that embeds comes before the default."""
+    named = body.model_copy(update={"model": body.model or _embedder(service)})
+    return await service.answer(named, openai.translate)
+
+
+@router.get("/api/v1/model")
+async def model(service: Ready) -> Json:
+    return {"result": MODEL_PREFIX + service.model(None)}
+
+
+@router.get("/api/extra/version")
+async def version(service: Ready) -> Json:
+    facts = await service.facts(service.model(None))
+    return dict.fromkeys(_LACKING, False) | {
+        "result": "KoboldCpp",
+        "version": _KOBOLDCPP_VERSION,
+        "protected": bool(caller().name),
+        "admin": 0,
+        "llm": facts.kind in ("chat", "completion"),
+        "vision": facts.sees,
+        "guidance": True,
+        "embeddings": _embedder(service) is not None,
+    }
+
+
+@router.get("/api/v1/config/max_context_length")
+@router.get("/api/extra/true_max_context_length")
+async def max_context_length(service: Ready) -> Json:
+    return {"value": (await service.facts(service.model(None))).context}
+
+
+@router.get("/api/v1/config/max_length")
+async def max_length(service: Ready) -> Json:
+    return {"value": min(convert.DEFAULT_LENGTH, (await service.facts(service.model(None))).context)}
+
+
+def _embedder(service: Service) -> str | None:
+    names = [file.name for file in service.engine.loaded if file.kind == "embedding"]
+    default = service.engine.default_model
+    return default if default in names else next(iter(names), None)
+
+
+def _constant(answer: object) -> Callable[[], Awaitable[Response]]:
+    async def constant() -> Response:
+        return encoding.json_response(answer)
+
+    return constant
+
+
+for _path, _answer in _CONSTANTS.items():
+    router.get(_path)(_constant(_answer))
+for _path, _reason in _NOT_OFFERED.items():
+    not_offered(router, "GET POST PUT DELETE", _path, _reason)

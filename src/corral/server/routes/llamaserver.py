@@ -1,0 +1,160 @@
+"""llama-server's routes. Those that it shares with OpenAI and Anthropic are theirs."""
+
+from functools import partial
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
+
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
+from corral.apis.common.protocol import Body
+from corral.apis.llamaserver import convert
+from corral.apis.llamaserver.protocol import (
+    CompletionBody,
+    DetokenizeBody,
+    EmbeddingBody,
+    InfillBody,
+    RerankBody,
+    TokenizeBody,
+)
+from corral.apis.openai import protocol as openai_bodies
+from corral.config.base import explain
+from corral.config.options import AdapterScale
+from corral.core.errors import InvalidRequestError
+from corral.server.llamaserver import limits
+from corral.server.llamaserver.settings import defaults_of, settings
+from corral.server.middleware import Admin
+from corral.server.routes import openai
+from corral.server.state import Ready, Service
+from corral.server.unoffered import not_offered
+
+router = APIRouter()
+
+Kind = TypeVar("Kind", bound=Body)
+
+
+@router.post("/completion")
+async def complete(body: CompletionBody, service: Ready) -> Response:
+    return await _generate(body, service)
+
+
+@router.post("/infill")
+async def infill(body: InfillBody, service: Ready) -> Response:
+    if not (await service.facts(service.model(body.model))).infills:
+        raise InvalidRequestError("This model has no tokens for filling in the middle. Choose a code model.")
+    return await _generate(body, service)
+
+
+async def _generate(body: CompletionBody | InfillBody, service: Service) -> Response:
+    defaults = defaults_of(await service.engine.find(service.model(body.model)))
+    translate = partial(convert.generate, defaults=defaults)
+    return await service.answer(body, translate, limits.watch(body))
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, service: Ready) -> Response:
+    return await service.answer(body, convert.tokenize)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: Ready) -> Response:
+    return await service.answer(body, convert.detokenize)
+
+
+@router.post("/apply-template")
+async def apply_template(body: openai_bodies.ChatBody, service: Ready) -> Response:
+    return await service.answer(body, convert.apply_template)
+
+
+@router.post("/embedding")
+async def embed(body: EmbeddingBody, service: Ready) -> Response:
+    return await service.answer(body, convert.embed)
+
+
+@router.post("/rerank")
+@router.post("/reranking")
+@router.post("/v1/reranking")
+async def rerank(body: RerankBody, service: Ready) -> Response:
+    return await service.answer(body, convert.rerank)
+
+
+@router.post("/completions")
+async def complete_either(body: dict[str, Any], service: Ready, request: Request) -> Response:
+    """/v1/completions if the body names a model, as in LocalAI, and otherwise /completion."""
+    if body.get("model"):
+        request.state.errors_as = "/v1/completions"
+        return await openai.complete(_checked(openai_bodies.CompletionBody, body), service)
+    return await complete(_checked(CompletionBody, body), service)
+
+
+@router.post("/embeddings")
+async def embed_either(body: dict[str, Any], service: Ready, request: Request) -> Response:
+    """/v1/embeddings if the body names a model, as in LocalAI, and otherwise /embedding."""
+    if body.get("model"):
+        request.state.errors_as = "/v1/embeddings"
+        return await openai.embed(_checked(openai_bodies.EmbeddingBody, body), service)
+    return await embed(_checked(EmbeddingBody, body), service)
+
+
+@router.get("/props")
+async def properties(service: Ready, model: str | None = None) -> Response:
+    name = service.model(model)
+    facts, file = await service.facts(name), await service.engine.find(name)
+    return encoding.json_response(
+        {
+            "default_generation_settings": {"n_ctx": facts.context, "params": settings(defaults_of(file))},
+            "n_ctx": facts.context,  # Where KoboldCpp has it.
+            "total_slots": facts.parallel,
+            "model_alias": name,
+            "model_path": str(file.path),
+            "modalities": {"vision": facts.sees, "video": False, "audio": False},
+            "media_marker": convert.MEDIA_MARKER,
+            "chat_template": facts.chat_template,
+            "bos_token": facts.bos,
+            "eos_token": facts.eos,
+            "build_info": f"corral-{version('corral')}",
+            "endpoint_slots": False,
+            "endpoint_props": False,
+            "is_sleeping": False,
+        }
+    )
+
+
+@router.get("/lora-adapters")
+async def list_adapters(service: Ready, model: str | None = None) -> list[Json]:
+    name = service.model(model)
+    file = await service.engine.find(name)
+    chosen = {adapter.id: adapter.scale for adapter in service.adapters.get(file.name, ())}
+    return [
+        {"id": index, "path": adapter.path, "scale": chosen.get(index, adapter.scale)}
+        for index, adapter in enumerate((await service.facts(name)).adapters)
+    ]
+
+
+@router.post("/lora-adapters", dependencies=[Admin])
+async def scale_adapters(body: list[AdapterScale], service: Ready, model: str | None = None) -> Json:
+    """For every later request to the model that gives no `lora`. An adapter that is left out gets 0."""
+    name, scales = service.model(model), {adapter.id: adapter.scale for adapter in body}
+    count = len((await service.facts(name)).adapters)
+    if scales and max(scales) >= count:
+        raise InvalidRequestError(f"There is no adapter {max(scales)}; GET /lora-adapters lists them.")
+    file = await service.engine.find(name)
+    service.adapters[file.name] = tuple(
+        AdapterScale(id=index, scale=scales.get(index, 0)) for index in range(count)
+    )
+    return {"success": True}
+
+
+_NO_SLOTS = "Corral has no slots, and saves prompts by itself. GET /corral/models shows the load."
+_NO_PROPERTIES = "Corral has no properties to change. POST /corral/load changes a model's settings."
+not_offered(router, "GET POST", "/slots{rest:path}", _NO_SLOTS)
+not_offered(router, "POST", "/props", _NO_PROPERTIES)
+
+
+def _checked(kind: type[Kind], body: dict[str, Any]) -> Kind:
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error.errors())) from None

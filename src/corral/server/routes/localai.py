@@ -1,0 +1,49 @@
+"""LocalAI's own routes, and its other paths for OpenAI's."""
+
+from fastapi import APIRouter, Response
+
+from corral.apis import localai
+from corral.apis.openai.protocol import CompletionBody, EmbeddingBody
+from corral.server.routes import llamaserver, openai, responses
+from corral.server.state import Ready
+from corral.server.unoffered import not_offered
+
+router = APIRouter()
+
+router.post("/chat/completions")(openai.chat)
+router.post("/responses")(responses.respond)
+router.get("/models")(openai.list_models)
+router.post("/v1/tokenize")(llamaserver.tokenize)
+
+
+@router.post("/v1/engines/{model:path}/completions")
+async def complete_with(model: str, body: CompletionBody, service: Ready) -> Response:
+    return await openai.complete(body.model_copy(update={"model": model}), service)
+
+
+@router.post("/v1/engines/{model:path}/embeddings")
+async def embed_with(model: str, body: EmbeddingBody, service: Ready) -> Response:
+    return await openai.embed(body.model_copy(update={"model": model}), service)
+
+
+@router.post("/v1/edits")
+@router.post("/edits")
+async def edit(body: localai.EditBody, service: Ready) -> Response:
+    return await service.answer(body, localai.translate)
+
+
+@router.get("/healthz")
+async def is_alive() -> Response:
+    """200 also while the models load."""
+    return Response()
+
+
+@router.get("/readyz")
+async def is_ready(_: Ready) -> Response:
+    return Response()
+
+
+_NO_GALLERY = "Corral has no model gallery. Fetch a model with `corral pull owner/repo`."
+not_offered(router, "GET", "/models/available", _NO_GALLERY)
+not_offered(router, "POST", "/models/apply", _NO_GALLERY)
+not_offered(router, "POST", "/v1/images/{rest:path}", "Corral does not make images.")

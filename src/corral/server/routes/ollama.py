@@ -1,0 +1,130 @@
+"""The routes under /api."""
+
+from asyncio import to_thread
+from functools import partial
+from importlib.metadata import version
+
+from fastapi import APIRouter, Response
+
+from corral.apis.common import encoding
+from corral.apis.ollama import convert, manage, models
+from corral.apis.ollama.manage import CopyBody, CreateBody, NameBody, ProgressBody
+from corral.apis.ollama.protocol import ChatBody, EmbedBody, EmbeddingsBody, GenerateBody, ModelBody
+from corral.apis.ollama.stream import ChatWriter, GenerateWriter
+from corral.server.middleware import Admin
+from corral.server.ollama import listing, pulls
+from corral.server.state import Ready, Service
+from corral.server.unoffered import not_offered
+from corral.server.warnings import warned
+
+router = APIRouter(prefix="/api")
+
+# Clients turn features on by Ollama's version, so this is the one whose API is spoken here.
+_OLLAMA_VERSION = "0.14.0"
+
+
+@router.post("/generate")
+async def generate(body: GenerateBody, service: Ready) -> Response:
+    model = service.model(body.model)
+    if not (body.prompt or body.suffix):
+        return encoding.json_response(GenerateWriter(model, body).empty(await _load_or_unload(service, body)))
+    file = await service.engine.find(model)
+    facts = partial(service.loaded_facts, file.name)
+    return await service.answer(body, partial(convert.generate, file.kind, facts))
+
+
+@router.post("/chat")
+async def chat(body: ChatBody, service: Ready) -> Response:
+    model = service.model(body.model)
+    if not body.messages:
+        return encoding.json_response(ChatWriter(model, body).empty(await _load_or_unload(service, body)))
+    file = await service.engine.find(model)
+    return await service.answer(body, partial(convert.chat, partial(service.loaded_facts, file.name)))
+
+
+@router.post("/embed")
+async def embed(body: EmbedBody, service: Ready) -> Response:
+    if body.input:
+        return await service.answer(body, convert.embed)
+    await _load_or_unload(service, body)
+    return encoding.json_response({"model": service.model(body.model), "embeddings": []})
+
+
+@router.post("/embeddings")
+async def embed_unnormalized(body: EmbeddingsBody, service: Ready) -> Response:
+    if body.prompt:
+        return await service.answer(body, convert.embed_unnormalized)
+    await _load_or_unload(service, body)
+    return encoding.json_response({"embedding": []})
+
+
+@router.get("/version")
+@router.head("/version", include_in_schema=False)
+async def get_version() -> Response:
+    return encoding.json_response({"version": _OLLAMA_VERSION, "corral": version("corral")})
+
+
+@router.get("/tags")
+@router.head("/tags", include_in_schema=False)
+async def tags(service: Ready) -> Response:
+    return encoding.json_response({"models": await to_thread(models.tags, service.engine)})
+
+
+@router.get("/ps")
+async def running(service: Ready) -> Response:
+    return encoding.json_response({"models": await to_thread(list, models.running(service.engine))})
+
+
+@router.post("/show")
+async def show(body: NameBody, service: Ready) -> Response:
+    return encoding.json_response(await to_thread(models.show, service.engine, body.model))
+
+
+@router.post("/pull", dependencies=[Admin])
+async def pull(body: ProgressBody, service: Ready) -> Response:
+    lines = pulls.progress(service.engine, await pulls.wanted(service.engine, body.model))
+    if body.stream:
+        return encoding.event_stream(pulls.framed(lines), encoding.LINES)
+    return encoding.json_response([line async for line in lines][-1])
+
+
+@router.post("/create", dependencies=[Admin])
+async def create(body: CreateBody, service: Ready) -> Response:
+    """A new name for a listed model's weights, with other parameters, a system prompt or a template."""
+    await to_thread(manage.create, service.engine, body)
+    success = {"status": "success"} | warned("The license was not kept." if body.license else None)
+    return Response(encoding.line(success), media_type=encoding.LINES if body.stream else "application/json")
+
+
+@router.post("/copy", dependencies=[Admin])
+async def copy(body: CopyBody, service: Ready) -> Response:
+    plain = CreateBody.model_validate({"model": body.destination, "from": body.source})
+    await to_thread(manage.create, service.engine, plain)
+    return Response()
+
+
+@router.delete("/delete", dependencies=[Admin])
+async def delete(body: NameBody, service: Ready) -> Response:
+    """Only a model that Corral pulled or created."""
+    engine = service.engine
+    info = await to_thread(manage.deletable, engine, body.model)
+    await engine.unload(info.name)
+    await to_thread(engine.catalog.remove, info.name)
+    engine.refresh()
+    return Response()
+
+
+_NO_UPLOADS = "Corral takes no uploads. Put the GGUF file in a folder given to --models-dir."
+_NO_REGISTRY = "Corral pushes to no registry. `corral show` names the model's file, to upload yourself."
+not_offered(router, "HEAD POST", "/blobs/{digest}", _NO_UPLOADS)
+not_offered(router, "POST", "/push", _NO_REGISTRY)
+
+
+async def _load_or_unload(service: Service, body: ModelBody) -> str:
+    """What an empty request does. Returns which of the two."""
+    engine, model = service.engine, service.model(body.model)
+    if body.keep_alive == 0:
+        await engine.unload((await to_thread(listing.named, engine, model)).name)
+        return "unload"
+    await engine.load(model, keep_alive=body.keep_alive, trusted=False)
+    return "load"

@@ -1,0 +1,62 @@
+"""The routes under /v1."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
+from corral.apis.openai.convert import translate
+from corral.apis.openai.protocol import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.catalog import names
+from corral.core.errors import ModelNotFoundError
+from corral.server.state import Ready, Service
+
+router = APIRouter(prefix="/v1")
+
+
+@router.post("/chat/completions")
+async def chat(body: ChatBody, service: Ready) -> Response:
+    return await service.answer(body, translate, service.runs.watch(body.genkey) if body.genkey else None)
+
+
+@router.post("/completions")
+async def complete(body: CompletionBody, service: Ready) -> Response:
+    # SillyTavern stops this with KoboldCpp's abort, and sends no key.
+    return await service.answer(body, translate, service.runs.watch(body.genkey))
+
+
+@router.post("/embeddings")
+async def embed(body: EmbeddingBody, service: Ready) -> Response:
+    return await service.answer(body, translate)
+
+
+@router.post("/rerank")
+async def rerank(body: RerankBody, service: Ready) -> Response:
+    return await service.answer(body, translate)
+
+
+@router.get("/models")
+async def list_models(service: Ready) -> Response:
+    """The models served, then those in the models folders and those that Corral stored."""
+    return encoding.json_response({"object": "list", "data": list((await _models(service)).values())})
+
+
+@router.get("/models/{name:path}")
+async def get_model(name: str, service: Ready) -> Response:
+    models = await _models(service)
+    if not (model := models.get(name) or models.get(names.untagged(name))):
+        raise ModelNotFoundError(f"No model is named {name!r}; GET /v1/models lists the names.")
+    return encoding.json_response(model)
+
+
+async def _models(service: Service) -> dict[str, Json]:
+    engine = service.engine
+    created = dict.fromkeys((file.name for file in engine.loaded), service.started)
+    for info in await asyncio.to_thread(engine.catalog.list):
+        if not info.problem:
+            created.setdefault(info.name, info.modified)
+    return {
+        name: {"id": name, "object": "model", "created": int(seconds), "owned_by": "corral"}
+        for name, seconds in created.items()
+    }

@@ -1,0 +1,36 @@
+"""The routes under /v1/responses."""
+
+from functools import partial
+
+from fastapi import APIRouter, Response
+
+from corral.apis.common import encoding
+from corral.apis.responses import convert
+from corral.core.errors import InvalidRequestError
+from corral.server.responses.bodies import ResponseBody
+from corral.server.state import Ready
+
+router = APIRouter(prefix="/v1/responses")
+
+
+@router.post("")
+async def respond(body: ResponseBody, service: Ready) -> Response:
+    return await service.answer(body, partial(convert.translate, shelf=service.shelf))
+
+
+@router.post("/input_tokens")
+async def count_input_tokens(body: ResponseBody, service: Ready) -> Response:
+    return await service.answer(body, partial(convert.count, shelf=service.shelf))
+
+
+@router.get("/{response_id}")
+async def get_response(response_id: str, service: Ready, stream: bool = False) -> Response:
+    if stream:
+        raise InvalidRequestError("stream is not supported here; a stored response comes whole.")
+    return encoding.json_response(service.shelf.response(response_id))
+
+
+@router.delete("/{response_id}")
+async def delete_response(response_id: str, service: Ready) -> Response:
+    service.shelf.delete(response_id)
+    return encoding.json_response({"id": response_id, "object": "response", "deleted": True})

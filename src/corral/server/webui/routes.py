@@ -1,0 +1,44 @@
+"""What the page needs to know beyond the routes that any client has."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+from fastapi.encoders import jsonable_encoder
+
+from corral.apis.common import encoding
+from corral.catalog import ModelFile, ModelInfo
+from corral.server.page.forms import forms
+from corral.server.routes.admin import OPEN_SETTINGS
+from corral.server.state import Ready
+
+router = APIRouter()
+
+_FACTS = ("kind", "size_bytes", "problem", "architecture", "parameters", "quantization", "trained_context")
+
+
+@router.get("/corral/forms")
+async def get_forms() -> Response:
+    """The options of a request and the settings of a load, in groups, each with its type, default and help."""
+    return encoding.json_response(forms())
+
+
+@router.get("/corral/catalog")
+async def get_catalog(service: Ready) -> Response:
+    """Every model that a request may name, loaded or not, and those that have a `problem`."""
+    engine = service.engine
+    infos = await asyncio.to_thread(engine.catalog.list)
+    listed = {info.path: info for info in infos if not info.source}
+    served = {file.name: _entry(file, listed.get(file.path)) for file in engine.loaded}
+    # Of two with one name, the second has a `problem` that says so, and a request gets the first.
+    owners: dict[str, ModelInfo] = {}
+    for info in infos:
+        owners.setdefault(info.name, info)
+    models = served | {name: _entry(info, info) for name, info in owners.items()}
+    return encoding.json_response({"default": engine.default_model, "models": list(models.values())})
+
+
+def _entry(model: ModelFile | ModelInfo, info: ModelInfo | None) -> encoding.Json:
+    """A model that was named on the command line may not be listed."""
+    facts = {name: getattr(info, name) for name in _FACTS} if info else {"kind": model.kind}
+    settings = {name: value for name, value in model.settings.items() if name in OPEN_SETTINGS}
+    return {"name": model.name, **facts, "settings": settings, "defaults": jsonable_encoder(model.defaults)}

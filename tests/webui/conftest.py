@@ -1,0 +1,96 @@
+"""One browser and one server for all tests. Each test has a fresh profile, and is held to the page's promises."""
+
+import json
+import os
+import shutil
+import threading
+from dataclasses import dataclass
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from corral.core.keys import KeyFile
+from tests import scripted, seeing, tiny
+from tests.catalog.hub_server import Hub
+from tests.serving import Server, serving
+from tests.webui.texts import HOSTILE_NAME, SCRIPTS
+
+_PATIENCE_MILLISECONDS = 30_000
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+_WATCH_THE_POLICY = (
+    "addEventListener('securitypolicyviolation', (event) => reportFault(event.violatedDirective))"
+)
+
+expect.set_options(timeout=_PATIENCE_MILLISECONDS)
+
+
+@dataclass
+class Site:
+    server: Server
+    keys: dict[str, str]
+
+
+@pytest.fixture(scope="package")
+def hub(tmp_path_factory):
+    with Hub(tmp_path_factory.mktemp("hub")) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        yield hub
+        hub.go_on.set()
+        hub.shutdown()
+
+
+@pytest.fixture(scope="package")
+def site(tmp_path_factory, hub):
+    folder, home = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("page")
+    model = scripted.write(folder / "scripted.gguf", SCRIPTS, context=2**16)
+    shutil.copy(model, folder / f"{HOSTILE_NAME}.gguf")
+    (folder / "broken.gguf").write_text("<!DOCTYPE html>")
+    tiny.write(home / "eyes.gguf")
+    seeing.write_projector(home / "mmproj.gguf")
+    (home / "eyes.yml").write_text(
+        "{name: eyes, mmproj: mmproj.gguf, parameters: {model: eyes.gguf, temperature: 0.25, max_tokens: 3}}"
+    )
+    file = KeyFile(home / "keys.json")
+    keys = {"admin": file.add("admin", admin=True), "guest": file.add("guest"), "writer": file.add("writer")}
+    flags = ["--models-dir", folder, "--config-file", home / "eyes.yml", "--default-model", "scripted"]
+    variables = {"CORRAL_HOME": str(home), "HF_ENDPOINT": hub.url, "HF_TOKEN": "none"}
+    with serving(*flags, "--threads", 1, env=os.environ | variables) as server:
+        server.http.headers["Authorization"] = f"Bearer {keys['admin']}"
+        yield Site(server, keys)
+
+
+@pytest.fixture(scope="package")
+def browser():
+    # The shell has no window to draw, and so takes under half the time.
+    path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    assert path, "These tests need `chromium-headless-shell` or `chromium` on the PATH."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+
+
+@pytest.fixture
+def visit(browser, site):
+    """Opens the page. Afterwards, nothing may have been thrown, broken the policy or left the server."""
+    faults, contexts, url = [], [], site.server.url
+
+    def check(request):
+        if not request.url.startswith(f"{url}/"):
+            faults.append(request.url)
+
+    def visit(section="chat", key="admin", **device):
+        stored = [{"name": "corral.1.key", "value": json.dumps(site.keys[key])}] if key else []
+        state = {"origins": [{"origin": url, "localStorage": stored}]}
+        contexts.append(context := browser.new_context(storage_state=state, **device))
+        context.set_default_timeout(_PATIENCE_MILLISECONDS)
+        context.on("request", check)
+        context.expose_function("reportFault", lambda fault: faults.append(fault))
+        context.add_init_script(_WATCH_THE_POLICY)
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.goto(f"{url}/#{section}")
+        return page
+
+    yield visit
+    for context in contexts:
+        context.close()
+    assert faults == []
