@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from corral.config.base import Declared, shown
+from corral.config.base import ConfigModel, shown
 from corral.config.chat import ChatOptions
-from corral.config.server import Access, Listening, RequestLimits
+from corral.config.server import AuthConfig, ListenConfig, RequestLimits
 from corral.core.hosting import Hosting, Sources
-from corral.core.logs import Logs
+from corral.core.logs import LogConfig
 from corral.core.options import Options
-from corral.core.settings import GROUPS, Obsolete
+from corral.core.settings import GROUPS, ObsoleteSettings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
 
 
-def table(*kinds: type[Declared]) -> str:
+def table(*kinds: type[ConfigModel]) -> str:
     rows = ["| Name | Default | Meaning |", "|---|---|---|"]
     for kind in kinds:
         for name, spellings in kind.spellings().items():
@@ -25,9 +25,11 @@ def table(*kinds: type[Declared]) -> str:
 
 
 def page() -> str:
-    groups = (f"### {title}\n\n{table(group)}" for title, group in GROUPS.items() if group is not Obsolete)
+    groups = (
+        f"### {title}\n\n{table(group)}" for title, group in GROUPS.items() if group is not ObsoleteSettings
+    )
     settings = "\n\n".join(groups)
-    obsolete = ", ".join(f"`{name}`" for name in Obsolete.model_fields)
+    obsolete = ", ".join(f"`{name}`" for name in ObsoleteSettings.model_fields)
     return f"""\
 # Reference
 
@@ -60,7 +62,7 @@ For [all models together](serving.md): keywords of `Engine`.
 
 ## The server
 
-{table(Listening, Access, Logs)}
+{table(ListenConfig, AuthConfig, LogConfig)}
 
 ### Limits
 

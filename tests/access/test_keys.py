@@ -9,13 +9,13 @@ import openai
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from corral.config.server import Access
+from corral.config.server import AuthConfig
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.keys import KeyFile
 from corral.server.app import create_app
 from corral.server.errors import NoKeyError
-from corral.server.middleware import Policy
-from corral.server.state import Service
+from corral.server.middleware import AccessPolicy
+from corral.server.state import AppState
 from tests.serving import CORRAL
 
 HELLO = {"model": "dense", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
@@ -27,7 +27,7 @@ def corral(*arguments):
 
 
 def every_route():
-    for route in iter_route_contexts(create_app(Service(engine=None, policy=None, monitor=None)).routes):
+    for route in iter_route_contexts(create_app(AppState(engine=None, policy=None, monitor=None)).routes):
         for method in route.methods:
             yield method, re.sub(r"{.*?}", "x", route.path)
 
@@ -123,11 +123,11 @@ def test_ps_and_stop_send_a_key(team):
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "", "0", "192.0.2.1"])
 def test_another_address_needs_a_key_or_the_flag(address, tmp_path):
     with pytest.raises(InvalidRequestError, match="--allow-keyless"):
-        Policy(address=address, home=tmp_path)
-    Policy(Access(allow_keyless=True), address=address)
-    Policy(Access(api_key=("k",)), address=address)
+        AccessPolicy(address=address, home=tmp_path)
+    AccessPolicy(AuthConfig(allow_keyless=True), address=address)
+    AccessPolicy(AuthConfig(api_key=("k",)), address=address)
     KeyFile(tmp_path / "keys.json").add("ann")
-    Policy(address=address, home=tmp_path)
+    AccessPolicy(address=address, home=tmp_path)
 
 
 def test_serve_refuses_another_address_in_one_line():
@@ -137,7 +137,7 @@ def test_serve_refuses_another_address_in_one_line():
 
 @pytest.mark.parametrize("loss", ["revoked", "deleted", "damaged"])
 def test_the_first_key_locks_a_server_and_losing_the_last_does_not_open_it(tmp_path, loss):
-    policy, file = Policy(home=tmp_path), KeyFile(tmp_path / "keys.json")
+    policy, file = AccessPolicy(home=tmp_path), KeyFile(tmp_path / "keys.json")
     assert policy.identify("GET", "/v1/models", {}).admin
     headers = {b"x-api-key": file.add("ann").encode()}
     assert policy.identify("GET", "/v1/models", headers).name == "ann"
@@ -155,7 +155,7 @@ def test_the_first_key_locks_a_server_and_losing_the_last_does_not_open_it(tmp_p
 def test_a_server_does_not_start_on_a_file_that_it_cannot_read(tmp_path, content):
     (tmp_path / "keys.json").write_bytes(content)
     with pytest.raises(CorralError, match="damaged or from a newer"):
-        Policy(home=tmp_path)
+        AccessPolicy(home=tmp_path)
 
 
 def test_mistakes_with_keys_are_named(tmp_path):
@@ -166,8 +166,8 @@ def test_mistakes_with_keys_are_named(tmp_path):
         "is not a name": lambda: file.add("two\nlines"),
         "'' is not a name": lambda: file.add("bob", tenant=""),
         "No key is named": lambda: file.revoke("bob"),
-        "not empty": lambda: Access.from_keywords({"api_key": [""]}),
-        "does not exist": lambda: Policy(Access(keys_file=tmp_path / "typo.json")),
+        "not empty": lambda: AuthConfig.from_keywords({"api_key": [""]}),
+        "does not exist": lambda: AccessPolicy(AuthConfig(keys_file=tmp_path / "typo.json")),
     }.items():
         with pytest.raises(InvalidRequestError, match=words):
             mistake()

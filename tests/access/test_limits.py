@@ -13,7 +13,7 @@ from corral.config.server import RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.requests import Generate
-from corral.server.access.outline import Outline
+from corral.server.access.outline import JsonScanner
 from corral.server.middleware import SharedEngine
 from tests.access.conftest import LIMITS
 
@@ -185,13 +185,13 @@ def measures(value):
 @settings(deadline=None, derandomize=True, max_examples=80)
 @given(VALUES, st.integers(1, 9))
 def test_json_is_measured_alike_however_it_is_cut(value, size):
-    text, outline = json.dumps(value).encode(), Outline()
+    text, outline = json.dumps(value).encode(), JsonScanner()
     for start in range(0, len(text), size):
         outline.add(text[start : start + size])
     assert (outline.nesting, outline.values) == measures(value)
 
 
 def test_utf_16_hides_no_nesting():
-    outline = Outline()
+    outline = JsonScanner()
     outline.add(json.dumps(["\u0122", nested(50)], ensure_ascii=False).encode("utf-16"))
     assert outline.nesting == 51

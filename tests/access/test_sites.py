@@ -3,9 +3,9 @@
 import pytest
 
 from corral.apis.common.errors import HttpError
-from corral.config.server import Access
+from corral.config.server import AuthConfig
 from corral.core.errors import InvalidRequestError
-from corral.server.middleware import Policy
+from corral.server.middleware import AccessPolicy
 
 
 def refusal(policy, path="/v1/models", **headers):
@@ -30,40 +30,42 @@ def refusal(policy, path="/v1/models", **headers):
     ],
 )
 def test_a_name_that_no_stranger_can_own_is_allowed(host):
-    assert refusal(Policy(), host=host) is None
+    assert refusal(AccessPolicy(), host=host) is None
 
 
 @pytest.mark.parametrize("host", ["other.example", "localhost.other.example", "127.0.0.1.other.example"])
 def test_another_name_is_refused_with_the_flag_that_allows_it(host):
-    assert f"--allow-host {host}." in refusal(Policy(), host=f"{host}:8080", origin=f"http://{host}:8080")
-    assert refusal(Policy(Access(allow_keyless=True), address="0.0.0.0"), host=host)
-    assert refusal(Policy(Access(allow_host=(host.upper(),))), host=host) is None
-    assert refusal(Policy(Access(api_key=("k",)), address="0.0.0.0"), host=host) is None
+    assert f"--allow-host {host}." in refusal(
+        AccessPolicy(), host=f"{host}:8080", origin=f"http://{host}:8080"
+    )
+    assert refusal(AccessPolicy(AuthConfig(allow_keyless=True), address="0.0.0.0"), host=host)
+    assert refusal(AccessPolicy(AuthConfig(allow_host=(host.upper(),))), host=host) is None
+    assert refusal(AccessPolicy(AuthConfig(api_key=("k",)), address="0.0.0.0"), host=host) is None
 
 
 @pytest.mark.parametrize(
     "origin", ["http://localhost:5173", "http://[::1]:1", "vscode-webview://1", "app://."]
 )
 def test_this_machines_pages_and_programs_are_allowed(origin):
-    assert refusal(Policy(), origin=origin) is None
+    assert refusal(AccessPolicy(), origin=origin) is None
 
 
 @pytest.mark.parametrize(
     "origin", ["https://other.example", "http://localhost.other.example", "http://192.0.2.1", "null"]
 )
 def test_another_origin_is_refused_with_the_flag_that_allows_it(origin):
-    assert f"--allow-origin {origin}." in refusal(Policy(), origin=origin)
+    assert f"--allow-origin {origin}." in refusal(AccessPolicy(), origin=origin)
     for allowed in (origin, "*"):
-        assert refusal(Policy(Access(allow_origin=(allowed,))), origin=origin) is None
+        assert refusal(AccessPolicy(AuthConfig(allow_origin=(allowed,))), origin=origin) is None
 
 
 def test_another_site_may_link_to_the_page_and_to_nothing_else():
-    assert refusal(Policy(), "/", sec_fetch_site="cross-site") is None
-    assert refusal(Policy(), sec_fetch_site="cross-site")
+    assert refusal(AccessPolicy(), "/", sec_fetch_site="cross-site") is None
+    assert refusal(AccessPolicy(), sec_fetch_site="cross-site")
 
 
 def test_a_refusal_quotes_what_it_tells_the_operator_to_type():
-    assert refusal(Policy(), origin="http://a;b\x1b").endswith(r"--allow-origin 'http://a;b\x1b'.")
+    assert refusal(AccessPolicy(), origin="http://a;b\x1b").endswith(r"--allow-origin 'http://a;b\x1b'.")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_a_refusal_quotes_what_it_tells_the_operator_to_type():
 )
 def test_a_setting_that_could_never_match_is_refused(wrong):
     with pytest.raises(InvalidRequestError, match="such as"):
-        Access.from_keywords(wrong)
+        AuthConfig.from_keywords(wrong)
 
 
 def test_an_allowed_page_passes_its_preflight_and_can_read_even_a_refusal(team):

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from corral.apis.common.errors import HttpError
-from corral.apis.responses.store import Store
-from corral.chat.calls.stages import Stages
+from corral.apis.responses.store import ResponseStore
+from corral.chat.calls.stages import ToolCallGrammar
 from corral.chat.tools import formats
 from corral.config.chat import Tool
 from corral.core import tenants
@@ -97,7 +97,7 @@ def test_a_stored_response_is_its_tenants_alone(team):
 
 
 def test_a_flood_of_responses_pushes_out_only_its_own_tenants():
-    store = Store(most_responses=4)
+    store = ResponseStore(most_responses=4)
     for tenant, name in [("ann", "kept"), *(("bob", str(number)) for number in range(10))]:
         assert store.shelf(tenant).keep({"id": name, "output": []}, [])
     assert store.shelf("ann").response("kept") and store.shelf("bob").response("7")
@@ -110,7 +110,7 @@ def test_a_grammar_is_compiled_once_for_each_tenant(dense):
     for tenant in ("ann", "bob", "ann"):
         before = constraint._compiled.cache_info().misses
         with tenants.working_for(tenant):
-            stages = Stages(vocab, formats.named("hermes"), [Tool(name="f")], parallel=False)
+            stages = ToolCallGrammar(vocab, formats.named("hermes"), [Tool(name="f")], parallel=False)
         stages.naming("")  # As the step loop does, which works for nobody.
         compiled.append(constraint._compiled.cache_info().misses - before)
     assert compiled == [2, 2, 0]

@@ -8,7 +8,7 @@ import pytest
 from corral.backends.registry import loader_for
 from corral.catalog import Catalog
 from corral.catalog.metadata import metadata_of
-from corral.config.load_spec import Loading, Reference
+from corral.config.load_spec import LoadSpec, Reference
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.settings import Settings
 from tests.catalog.checkpoints import add_modules, edit_json
@@ -89,7 +89,7 @@ def test_a_backend_that_is_not_there_says_how_to_get_it(gptj, monkeypatch, setti
     for module in ("torch", "grpc"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModelError, match=cause):
-        loader_for(Loading([gptj / "config.json"], "chat", None, gptj, Settings(**settings)), 2**40)
+        loader_for(LoadSpec([gptj / "config.json"], "chat", None, gptj, Settings(**settings)), 2**40)
 
 
 def test_no_weights_are_downloaded_for_a_backend_that_is_not_installed(catalog, hub, checkpoint, monkeypatch):

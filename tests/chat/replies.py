@@ -7,14 +7,14 @@ import json
 
 import numpy as np
 
-from corral.chat.output_grammar import expect
-from corral.chat.output_parser import Expectations, Parser
-from corral.chat.reasoning import Thinking
+from corral.chat.output_grammar import build_output_spec
+from corral.chat.output_parser import ChatOutputParser, OutputSpec
+from corral.chat.reasoning import ReasoningFormat
 from corral.chat.tools.formats import FORMATS
 from corral.config.chat import ChatOptions
 from corral.core.events import CallDelta
 from corral.core.options import Options
-from corral.engine.output.parser import Thought, joined
+from corral.engine.output.parser import Reasoning, joined
 
 TAGS = [
     *(
@@ -50,9 +50,11 @@ TAGS = [
 
 def parser(vocab, form, tools=(), *, thinking=None, opening="", options=None, **more):
     given = {key: more.pop(key) for key in ("budget_tokens", "prefill") if key in more}
-    known = Expectations(thinking, (thinking or Thinking("<", ">")).phase_after(opening), **given)
+    known = OutputSpec(thinking, (thinking or ReasoningFormat("<", ">")).phase_after(opening), **given)
     chat = ChatOptions(tools=tools, **more)
-    return Parser(expect(vocab, FORMATS.get(form, form), known, chat, Options(**options or {})))
+    return ChatOutputParser(
+        build_output_spec(vocab, FORMATS.get(form, form), known, chat, Options(**options or {}))
+    )
 
 
 def read(reader, pieces, *, checked=False, vocab=None):
@@ -83,7 +85,7 @@ def cut(atoms, places):
 def summary(parts):
     parts = joined(parts)
     return (
-        "".join(part.text for part in parts if isinstance(part, Thought)),
+        "".join(part.text for part in parts if isinstance(part, Reasoning)),
         "".join(part for part in parts if isinstance(part, str)),
         [(part.name, json.loads(part.arguments)) for part in parts if isinstance(part, CallDelta)],
     )

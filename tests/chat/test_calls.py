@@ -3,7 +3,7 @@
 import jsonschema
 import pytest
 
-from corral.chat.reasoning import find_thinking
+from corral.chat.reasoning import find_reasoning_format
 from corral.chat.tools.formats import FORMATS
 from tests.chat.replies import atoms, babble, cut, parser, read
 
@@ -175,6 +175,9 @@ def test_a_real_vocabulary_may_write_a_call_in_its_own_tokens(real_vocab, name, 
         real_vocab(name),
         [("get_more", {"text": 'if (a) {\n  b[0] = "é";\n}', "count": 2}), ("get", {})],
     )
-    reader, text = parser(vocab, form, TOOLS, thinking=find_thinking("<think>")), FORMATS[form].write(calls)
+    reader, text = (
+        parser(vocab, form, TOOLS, thinking=find_reasoning_format("<think>")),
+        FORMATS[form].write(calls),
+    )
     pieces = [vocab.piece(token).decode() for token in vocab.encode(text, parse_special=True)]
     assert read(reader, pieces, checked=True)[2] == calls

@@ -16,15 +16,15 @@ import corral
 from corral.chat.images import fetching as image_fetching
 from corral.chat.images import load as image_sources
 from corral.chat.images import pictures
-from corral.chat.images.sight import Sight
+from corral.chat.images.sight import ImageProcessor
 from corral.client.messages import conversation
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.settings import Settings
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.mtmd import Projector
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 from tests import seeing
 from tests.engine.test_reuse_is_exact import TOLERANCE
 from tests.engine.traffic import Traffic, text, tight_limits
@@ -46,8 +46,8 @@ def model(dense):
 
 
 def sight(model, mmproj):
-    return Sight(
-        model, Loading([model.path], "chat", None, model.path.parent, Settings(mmproj=mmproj), mmproj)
+    return ImageProcessor(
+        model, LoadSpec([model.path], "chat", None, model.path.parent, Settings(mmproj=mmproj), mmproj)
     )
 
 
@@ -62,7 +62,7 @@ def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
     )
     chunks, end = mtmd.mtmd_input_chunks_init(), llama_cpp.llama_pos()
     assert not mtmd.mtmd_tokenize_from_parts(projector, chunks, (type(part) * 1)(part), 1, False)
-    with closing(Context(model, Shape(256, 1, 128, 128, 1))) as context:
+    with closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as context:
         context.add(0, 0, before, outputs=0)
         context.decode()
         assert not mtmd.mtmd_helper_eval_chunks(
@@ -87,7 +87,7 @@ def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors
     path = seeing.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
     model, limits = Model(path), tight_limits(kind, None)
     eyes, before, after = sight(model, projectors[projector]), text(7), text(2, seed=1)
-    shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+    shape = ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
     results = []
     with closing(Context(model, shape)) as context:
         traffic = Traffic(context, limits, model.vocab)
@@ -158,7 +158,9 @@ def test_a_file_that_is_no_projector_is_refused(model, dense):
 
 
 def test_a_model_loads_without_an_unusable_projector_that_only_lies_beside_it(model, dense, caplog):
-    assert not Sight(model, Loading([model.path], "chat", None, dense.parent, Settings(), dense)).sees
+    assert not ImageProcessor(
+        model, LoadSpec([model.path], "chat", None, dense.parent, Settings(), dense)
+    ).sees
     assert "is no projector for" in caplog.text
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from corral import InvalidRequestError
-from corral.chat.reasoning import find_thinking
+from corral.chat.reasoning import find_reasoning_format
 from tests.chat.replies import atoms, babble, cut, parser, read, summary
 
-THINK, HARMONY = find_thinking("<think>"), find_thinking("<|channel|>analysis<|message|>")
+THINK, HARMONY = find_reasoning_format("<think>"), find_reasoning_format("<|channel|>analysis<|message|>")
 TOOLS = [{"name": "get", "parameters": {"properties": {"a": {"type": "integer"}}}}]
 JSON, XML = (
     '{"name": "get", "arguments": {"a": 1}}',
@@ -77,7 +77,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 )
 def test_every_way_of_cutting_agrees(spelling_vocab, form, opening, text, expected):
     thinking, smallest = (
-        {"gpt-oss": HARMONY, "gemma": find_thinking("<channel|>")}.get(form, THINK),
+        {"gpt-oss": HARMONY, "gemma": find_reasoning_format("<channel|>")}.get(form, THINK),
         atoms(text, spelling_vocab),
     )
     for places in [range(len(smallest)), *([place] for place in range(len(smallest)))]:

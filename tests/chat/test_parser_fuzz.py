@@ -5,14 +5,17 @@ import re
 from hypothesis import given, note
 from hypothesis import strategies as st
 
-from corral.chat.reasoning import find_thinking
+from corral.chat.reasoning import find_reasoning_format
 from corral.chat.tools.formats import FORMATS
 from corral.engine.output.parser import joined
 from tests.chat.replies import atoms, parser
 from tests.fuzz.texts import fuzzing, soup
 
 TOOLS = [{"name": "get", "parameters": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}]
-THINKINGS = [None, *map(find_thinking, ["<think>", "<|channel|>analysis<|message|>", "<|channel>thought"])]
+THINKINGS = [
+    None,
+    *map(find_reasoning_format, ["<think>", "<|channel|>analysis<|message|>", "<|channel>thought"]),
+]
 
 
 def writable(reader, vocab, text):

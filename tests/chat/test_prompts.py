@@ -4,11 +4,11 @@ import pytest
 from transformers import AutoTokenizer
 
 import corral
-from corral.chat.images.sight import Sight
-from corral.chat.prompts import Prompter
+from corral.chat.images.sight import ImageProcessor
+from corral.chat.prompts import InputProcessor
 from corral.chat.template import ChatTemplate, source_of
 from corral.config.chat import ChatOptions
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core.options import Options
 from corral.core.requests import Chat
 from corral.core.settings import Settings
@@ -101,8 +101,8 @@ def test_template_faults_are_named(templated, template, error, message):
 @pytest.mark.parametrize(("roles", "renders"), [("user assistant user", 2), ("user assistant", 3)])
 def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_models, roles, renders):
     model = Model(tiny_models["recurrent"])
-    loading = Loading([model.path], "chat", None, model.path.parent, Settings())
-    prompter = Prompter(model, loading.settings, Sight(model, loading))
+    loading = LoadSpec([model.path], "chat", None, model.path.parent, Settings())
+    prompter = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
     chat = Chat(
         [{"role": role, "content": "red"} for role in roles.split()],
         ChatOptions(continue_final_message=False),

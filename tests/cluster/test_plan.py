@@ -4,11 +4,11 @@ import sys
 import pytest
 
 from corral import InvalidRequestError
-from corral.cluster.config import Plan
+from corral.cluster.config import ClusterConfig
 
 
 def test_each_keyword_reaches_its_own_part():
-    plan = Plan.of(
+    plan = ClusterConfig.of(
         {"model": "m", "replicas": 3, "api_key": ["k"], "max_queue": 5, "memory": "1GB", "num_ctx": 512}
     )
     assert (plan.layout.replicas, plan.access.api_key, plan.limits.max_queue) == (3, ("k",), 5)
@@ -27,7 +27,7 @@ def test_each_keyword_reaches_its_own_part():
 )
 def test_a_mistake_is_named(keywords, words):
     with pytest.raises(InvalidRequestError, match=words):
-        Plan.of({"model": "m"} | keywords)
+        ClusterConfig.of({"model": "m"} | keywords)
 
 
 def test_without_ray_the_command_says_what_to_install():

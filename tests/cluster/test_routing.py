@@ -3,18 +3,18 @@ from collections import Counter
 
 import pytest
 
-from corral.cluster.prefix_affinity import trail_of
-from corral.cluster.routing import Routing
+from corral.cluster.prefix_affinity import prefix_hashes
+from corral.cluster.routing import PrefixAffinity
 from corral.config.chat import ChatOptions
 from corral.core.options import Options
-from corral.core.requests import Chat, Embed, Generate, Infill, Mixed
+from corral.core.requests import Chat, Embed, Generate, Infill, MultimodalPrompt
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 200}
 IDLE = dict.fromkeys("abc", 0)
 
 
 def trail(prompt, tenant=""):
-    return trail_of(Generate([prompt], Options(), tenant=tenant))
+    return prefix_hashes(Generate([prompt], Options(), tenant=tenant))
 
 
 def talk(*texts, opening=()):
@@ -27,7 +27,7 @@ def talk(*texts, opening=()):
     [
         lambda text: text,
         lambda text: [*text.encode()],
-        lambda text: Mixed([{"image": b"png"}, text]),
+        lambda text: MultimodalPrompt([{"image": b"png"}, text]),
         lambda text: Infill(text, "", [("a.py", "pass")]),
         lambda text: talk(text, opening=[SYSTEM]),
     ],
@@ -55,12 +55,12 @@ def test_other_tenants_and_other_tools_share_no_mark():
 
 
 def test_requests_with_no_prefix_take_turns():
-    routing = Routing()
-    assert [routing.choose(trail_of(Embed(["a"])), IDLE) for _ in range(6)] == [*"abcabc"]
+    routing = PrefixAffinity()
+    assert [routing.choose(prefix_hashes(Embed(["a"])), IDLE) for _ in range(6)] == [*"abcabc"]
 
 
 def test_an_overloaded_replica_gives_way_to_the_one_that_holds_most():
-    routing, long = Routing(), trail(talk("Hi", "Hello", "More", opening=[SYSTEM]))
+    routing, long = PrefixAffinity(), trail(talk("Hi", "Hello", "More", opening=[SYSTEM]))
     routing.choose(long, {"a": 0})
     routing.choose(trail(talk("Other", opening=[SYSTEM])), {"c": 0})
     assert routing.choose(long, {"a": 4, "b": 1, "c": 2}) == "a"
@@ -68,7 +68,7 @@ def test_an_overloaded_replica_gives_way_to_the_one_that_holds_most():
 
 
 def test_a_trail_is_forgotten_from_its_end_or_with_its_replica():
-    routing = Routing(marks_per_replica=4)
+    routing = PrefixAffinity(marks_per_replica=4)
     routing.choose([b"1", b"2", b"3"], {"a": 0})
     routing.choose([b"1", b"2"], {"b": 0})
     routing.choose([b"x", b"y", b"z"], {"a": 0})
@@ -80,7 +80,7 @@ def test_a_trail_is_forgotten_from_its_end_or_with_its_replica():
 @pytest.mark.parametrize(("seed", "replicas"), [(0, 2), (1, 5), (2, 20), (3, 40)])
 def test_under_random_traffic_conversations_return_and_no_replica_is_left_out(seed, replicas):
     """All share one system prompt, which must not draw them to one replica."""
-    draw, routing = random.Random(seed), Routing()
+    draw, routing = random.Random(seed), PrefixAffinity()
     opening = trail(talk(opening=[SYSTEM]))
     trails = [[*opening] for _ in range(16 * replicas)]
     loads, served = dict.fromkeys(range(replicas), 0), Counter()

@@ -12,7 +12,7 @@ from llama_cpp import LLAMA_POOLING_TYPE_MEAN, Llama, LlamaGrammar, LogitsProces
 
 from corral.compat import LlamaCppInferenceEngine
 from corral.compat.codegate import keywords
-from corral.runtime.supervisor import Workers
+from corral.runtime.supervisor import Supervisor
 from tests import scripted, tiny
 from tests.processes import eventually, has_ended, workers_of
 
@@ -225,7 +225,7 @@ def test_tools_are_called_with_codegates_own_arguments(ours, tmp_path):
 
 def test_the_loop_runs_while_a_model_loads_and_replies(ours, path, monkeypatch):
     asyncio.run(ours.chat(path, messages=HELLO, max_tokens=1))
-    worker, submit, threads = worker_of(ours, path), Workers.submit, set()
+    worker, submit, threads = worker_of(ours, path), Supervisor.submit, set()
 
     def noting_the_thread(workers, ticket):
         """The thread that submits a load or a request also waits for it."""
@@ -243,14 +243,14 @@ def test_the_loop_runs_while_a_model_loads_and_replies(ours, path, monkeypatch):
         assert (await whole)["object"] == "chat.completion"
         assert [chunk async for chunk in await stream][-1]["choices"][0]["finish_reason"]
 
-    monkeypatch.setattr(Workers, "submit", noting_the_thread)
+    monkeypatch.setattr(Supervisor, "submit", noting_the_thread)
     asyncio.run(main())
     assert threads and threading.current_thread() not in threads
 
 
 def test_dropping_a_stream_or_cancelling_a_task_ends_the_request(ours, path, monkeypatch):
     endless = {"prompt": "a", "max_tokens": None, "logit_bias": WORDS_ONLY}
-    cut_short, cancel = set(), Workers.cancel
+    cut_short, cancel = set(), Supervisor.cancel
 
     def noting_the_unfinished(workers, ticket):
         if not ticket.over:
@@ -264,7 +264,7 @@ def test_dropping_a_stream_or_cancelling_a_task_ends_the_request(ours, path, mon
             await asyncio.wait_for(ours.complete(path, 32768, **endless), 0.2)
         assert eventually(lambda: len(cut_short) == 2)
 
-    monkeypatch.setattr(Workers, "cancel", noting_the_unfinished)
+    monkeypatch.setattr(Supervisor, "cancel", noting_the_unfinished)
     asyncio.run(main())
 
 

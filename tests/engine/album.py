@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from corral.core.types import Grid, Image
+from corral.core.types import Image, ImageGrid
 from corral.engine.tokens import image_tokens
 
 
@@ -13,9 +13,9 @@ def grid(width, height, layout):
     """`layout` is "plain", "whole" (not causal) or "stacked" (M-RoPE)."""
     cells = np.arange(width * height, dtype=np.int32)
     if layout != "stacked":
-        return Grid(cells[None], np.ones_like(cells)[None], len(cells), causal=layout == "plain")
+        return ImageGrid(cells[None], np.ones_like(cells)[None], len(cells), causal=layout == "plain")
     at_zero = np.array([cells * 0, cells // width, cells % width, cells * 0])
-    return Grid(at_zero, np.array([[1], [1], [1], [0]], np.int32), max(width, height), causal=True)
+    return ImageGrid(at_zero, np.array([[1], [1], [1], [0]], np.int32), max(width, height), causal=True)
 
 
 class Album:

@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from corral.engine.config import Limits
+from corral.engine.config import SchedulerConfig
 from corral.engine.sched import chunked_prefill
-from corral.engine.sched.cost_model import StepCosts, Work
-from corral.engine.sequence import Lane, Sequence
+from corral.engine.sched.cost_model import BatchShape, StepCostModel
+from corral.engine.sequence import Sequence, Slot
 from corral.engine.tokens import as_tokens
 
-LIMITS = Limits(cells=8192, lanes=8, step_tokens=512, step_outputs=128)
+LIMITS = SchedulerConfig(cells=8192, lanes=8, step_tokens=512, step_outputs=128)
 
 
 def small_cpu(work):
@@ -28,11 +28,11 @@ def gpu(work):
 
 
 def work(tokens, depth):
-    return Work(tokens, 1, tokens * depth)
+    return BatchShape(tokens, 1, tokens * depth)
 
 
 def trained(machine):
-    rng, costs = random.Random(0), StepCosts(machine(work(1, 0)), 63)
+    rng, costs = random.Random(0), StepCostModel(machine(work(1, 0)), 63)
     for _ in range(1500):
         step = work(rng.choice([1, 1, 1, 2, 8, 16, 32, 64, 128, 256, 512]), rng.randrange(2000))
         costs.observe(step, machine(step) * rng.uniform(0.9, 1.1))
@@ -54,7 +54,7 @@ def test_a_slowdown_seen_at_one_size_applies_to_all():
 
 
 def sequence(computed, gap, streaming=False):
-    lane = Lane(0, "", tokens=as_tokens([0] * computed))
+    lane = Slot(0, "", tokens=as_tokens([0] * computed))
     return Sequence(as_tokens([0] * (computed + gap)), streaming=streaming, lane=lane)
 
 
@@ -62,7 +62,7 @@ def prefill(machine, *streams):
     """The seconds of each step of a prompt of 1,500 tokens."""
     costs, steps, done = trained(machine), [], 0
     while done < 1500:
-        chunk = chunked_prefill.step_tokens([*streams, sequence(done, 1500 - done)], costs, LIMITS)
+        chunk = chunked_prefill.choose_token_budget([*streams, sequence(done, 1500 - done)], costs, LIMITS)
         steps.append(machine(work(min(chunk, 1500 - done), done + chunk / 2)))
         done += chunk - len(streams)
     return steps
@@ -78,7 +78,9 @@ def test_a_prompt_beside_a_stream_pauses_it_briefly_and_is_not_much_slower(machi
 def test_a_prompt_stands_back_for_streams_that_end_soon_but_not_for_ever():
     costs, prompt, stream = trained(small_cpu), sequence(0, 1500), sequence(50, 1, streaming=True)
     stream.max_length = 100  # And as each such stream ends, another takes its place.
-    waited = sum(chunked_prefill.step_tokens([stream, prompt], costs, LIMITS) == 1 for _ in range(1000))
+    waited = sum(
+        chunked_prefill.choose_token_budget([stream, prompt], costs, LIMITS) == 1 for _ in range(1000)
+    )
     assert 50 < waited < sum(prefill(small_cpu)) / small_cpu(work(1, 50))
 
 
@@ -87,4 +89,4 @@ def test_steps_that_are_brief_anyway_stay_large():
 
 
 def test_a_prompt_does_not_end_in_a_chunk_too_small_for_the_fast_kernel():
-    assert chunked_prefill.step_tokens([sequence(0, 540)], trained(small_cpu), LIMITS) == 448
+    assert chunked_prefill.choose_token_budget([sequence(0, 540)], trained(small_cpu), LIMITS) == 448

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from corral.core import tenants
-from corral.engine.pooling import Passage, Pooler, Pooling
+from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
 from tests.engine.traffic import text
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -97,8 +97,8 @@ def test_under_random_floods_no_tenant_waits_while_another_is_far_ahead(start, s
 
 
 def test_a_text_to_embed_waits_for_one_of_another_tenants_however_many_requests_it_has():
-    pooler = Pooler(lambda passages: [np.ones(2) for _ in passages], step_tokens=256, step_texts=2)
+    pooler = PoolingCore(lambda passages: [np.ones(2) for _ in passages], step_tokens=256, step_texts=2)
     for request, tenant in enumerate("a" * 20 + "b"):
         with tenants.working_for(tenant):
-            pooler.start(request, Pooling([Passage([1])]))
+            pooler.start(request, PoolingRequest([PoolingInput([1])]))
     assert {request for request, _ in pooler.step()} == {0, 20}

@@ -79,7 +79,7 @@ def test_stop_strings_are_few_enough_not_to_hold_up_other_requests(engine, dense
 def test_patterns_cannot_hold_up_other_requests_for_long(monkeypatch):
     monkeypatch.setattr(postprocess, "_CUTTING_SECONDS", -1)
     with pytest.raises(InvalidRequestError, match="cutstrings takes too long"):
-        postprocess.Edits(Options(cutstrings="a(.*b)?")).push("aaa", last=True)
+        postprocess.PostProcessor(Options(cutstrings="a(.*b)?")).push("aaa", last=True)
     with pytest.raises(InvalidRequestError, match=r"reply_prefix: .* at most 10000"):
         Options.from_keywords({"reply_prefix": "a" * 10_001})
 

@@ -9,7 +9,7 @@ from corral.engine.sampling import Sampler
 from corral.engine.sampling.logprobs import score
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 from tests import tiny
 from tests.engine.fake_memory import FakeMemory, logits_after
 from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits
@@ -57,10 +57,10 @@ def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
 
 def play_on_library(model, kind, scarce, seed, memory=Context):
     limits = tight_limits(kind, scarce)
-    shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+    shape = ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
     with (
         closing(memory(model, shape)) as context,
-        closing(Context(model, Shape(256, 1, 128, 128, 1))) as cold,
+        closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,
     ):
         traffic = Traffic(context, limits, model.vocab, **features(seed))
         for choice, prompt, _, tokens in replies(traffic.play(seed)):

@@ -141,7 +141,7 @@ def test_a_sequence_may_be_rewound_and_may_sit_steps_out(start, kind, seed, voca
     for _ in range(150):
         planner.admit()
         plan, sequences = planner.plan(
-            chunked_prefill.step_tokens(planner.running, traffic.runner.costs, traffic.limits)
+            chunked_prefill.choose_token_budget(planner.running, traffic.runner.costs, traffic.limits)
         )
         for sequence, rows in zip(sequences, traffic.runner.run(plan), strict=True):
             for row in rows:

@@ -12,7 +12,7 @@ from corral.engine.sampling.logprobs import score
 from corral.engine.tokens import as_tokens, cut_before, position, shared_length
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 from tests import seeing, tiny
 from tests.engine.album import Album
 from tests.engine.fake_memory import fake_embeddings, logits_after
@@ -80,10 +80,12 @@ def test_replies_are_a_cold_runs_through_the_library(kind, layout, loaded, mrope
     model = (mrope_models if layout == "stacked" else loaded)[kind]
     for seed, scarce in enumerate(shortages(kind)):
         limits, album = tight_limits(kind, scarce), Album(layout, random_embeddings)
-        shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+        shape = ContextSize(
+            limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1
+        )
         with (
             closing(Context(model, shape)) as context,
-            closing(Context(model, Shape(256, 1, 128, 128, 1))) as cold,
+            closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,
         ):
             traffic = Traffic(context, limits, model.vocab, album=album, **features(3 - seed % 4))
             for choice, prompt, _, tokens in replies(traffic.play(seed, actions=30)):

@@ -8,10 +8,10 @@ import pytest
 from corral import ContextOverflowError, InvalidRequestError, Options
 from corral.core.events import Delta, Done, Failed
 from corral.engine.sampling import Sampler
-from corral.engine.sampling.banned_strings import Bans, Phrases, Pick
+from corral.engine.sampling.banned_strings import BannedStrings, Phrases, Pick
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 from tests import tiny
 from tests.engine.fake_memory import logits_after
 from tests.engine.traffic import Traffic, shortages, text, tight_limits
@@ -82,12 +82,12 @@ def test_guidance_and_bans_through_the_library(loaded, kind, formulas):
     model, limits = loaded[kind], tight_limits(kind, None)
     vocab, shape = (
         model.vocab,
-        Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, 1),
+        ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, 1),
     )
     options = SAMPLED | {"banned_strings": BANNED, "formulas": formulas, "repeat_penalty": 1.05}
     with (
         closing(Context(model, shape)) as context,
-        closing(Context(model, Shape(256, 1, 128, 128, 1))) as cold,
+        closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,
     ):
 
         def logits_of(tokens):
@@ -157,7 +157,7 @@ def test_bans_that_leave_nothing_fail_by_name(start):
 
 def test_a_fault_in_reading_one_reply_fails_only_its_request(start, monkeypatch):
     traffic, _ = start()
-    monkeypatch.setattr(Bans, "hold", lambda *_: 1 / 0)
+    monkeypatch.setattr(BannedStrings, "hold", lambda *_: 1 / 0)
     faulty = traffic.submit(PROMPT, banned_strings=["abc"])
     sound = traffic.submit(PROMPT, max_tokens=5)
     last = dict(event for _ in range(50) if traffic.scheduler.busy for event in traffic.scheduler.step())
@@ -181,7 +181,7 @@ def test_a_short_word_bans_each_token_that_holds_it_but_no_control_token(vocab):
 
 
 def test_a_phrase_is_found_across_the_bytes_of_its_characters(vocab):
-    bans, released = Bans(Phrases(["éß"], vocab)), b""
+    bans, released = BannedStrings(Phrases(["éß"], vocab)), b""
     for byte in "xéyÉs".encode():
         assert not bans.hold(Pick(bytes([byte]), byte, None))
         released += b"".join(pick.piece for pick in bans.release())

@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral import Options
-from corral.engine.output.postprocess import Edits
-from corral.engine.output.stop_strings import TextStream
+from corral.engine.output.postprocess import PostProcessor
+from corral.engine.output.stop_strings import StopChecker
 
 
 def through(pieces, stops):
-    stream, out = TextStream(stops), []
+    stream, out = StopChecker(stops), []
     for piece in pieces:
         out.append(stream.push(piece))
         if stream.stop:
@@ -46,7 +46,7 @@ def test_every_way_of_cutting_agrees(text, stops, cuts):
 
 
 def edited(pieces, **options):
-    edits = Edits(Options(**options))
+    edits = PostProcessor(Options(**options))
     return [*map(edits.push, pieces), edits.push("", last=True)]
 
 

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from corral.engine.kv_cache.disk import Disk
-from corral.engine.sched.cost_model import StepCosts
+from corral.engine.kv_cache.disk import DiskCache
+from corral.engine.sched.cost_model import StepCostModel
 from corral.engine.tiers import folder
 from corral.llama.context import Context
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 from tests import tiny
 from tests.engine.traffic import Traffic, text, tight_limits
 
@@ -26,7 +26,9 @@ def cache(tmp_path):
 @pytest.fixture
 def restart(start, cache):
     def restart(kind="dense", identity="weights", limit_bytes=10**6, ram_bytes=10**6):
-        return start(kind, ram_bytes=ram_bytes, disk=Disk(cache, limit_bytes, cache / "model", identity))[0]
+        return start(
+            kind, ram_bytes=ram_bytes, disk=DiskCache(cache, limit_bytes, cache / "model", identity)
+        )[0]
 
     return restart
 
@@ -102,7 +104,7 @@ def test_nothing_is_restored_where_computing_is_cheaper(restart):
     first.scheduler.close()
     second = restart()
     store = second.runner.store
-    store._costs, store._read_bytes_per_second = StepCosts(1e-6, 63), 1000
+    store._costs, store._read_bytes_per_second = StepCostModel(1e-6, 63), 1000
     assert second.ask(PROMPT).usage.cached_tokens == 0
 
 
@@ -188,14 +190,14 @@ def test_what_was_deleted_behind_a_running_engine_is_stored_again(restart, cache
 
 def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog):
     limits = tight_limits("dense", None)
-    shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+    shape = ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
 
     def restart():
-        disk = Disk(cache, 10**7, cache / "model", "weights")
+        disk = DiskCache(cache, 10**7, cache / "model", "weights")
         return Traffic(Context(loaded["dense"], shape), limits, loaded["dense"].vocab, ram_bytes=0, disk=disk)
 
     def overwrite_with_valid_files_of_nonsense():
-        disk = Disk(cache, 10**7, cache / "model", "weights")
+        disk = DiskCache(cache, 10**7, cache / "model", "weights")
         for block in list(disk.blocks()):
             disk.write(block, [np.zeros(size, np.uint8) for size in block.sizes])
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from corral import ContextOverflowError, InvalidRequestError, Options
-from corral.engine.prompt import Tokenised
+from corral.engine.prompt import TokenizedPrompt
 from corral.engine.tokens import image_tokens
-from corral.engine.truncation import Trimmer
+from corral.engine.truncation import Truncator
 from tests.engine.traffic import text
 
 STORY = text(3000)
@@ -94,8 +94,8 @@ def test_a_conversation_loses_whole_turns_and_keeps_its_system_message(engine, d
 
 def test_an_image_is_kept_or_dropped_whole(vocab):
     first, second, third = (image_tokens(name, 30, 30) for name in (b"a", b"b", b"c"))
-    prompt = Tokenised([*first, *second, *third, *STORY[:20]], images={0: "a", 30: "b", 60: "c"})
-    trimmer = Trimmer(Options(n_keep=5, max_tokens=1), vocab, 86, None)
+    prompt = TokenizedPrompt([*first, *second, *third, *STORY[:20]], images={0: "a", 30: "b", 60: "c"})
+    trimmer = Truncator(Options(n_keep=5, max_tokens=1), vocab, 86, None)
     assert trimmer.text(prompt) == replace(
         prompt, tokens=[*first, *third, *STORY[:20]], images={0: "a", 30: "c"}
     )
@@ -103,6 +103,6 @@ def test_an_image_is_kept_or_dropped_whole(vocab):
 
 def test_memory_goes_first_where_the_opening_token_is_part_of_the_text(vocab, monkeypatch):
     monkeypatch.setattr(vocab, "adds_bos", False)
-    trimmer, memory = Trimmer(Options(memory="xy"), vocab, 100, None), vocab.encode("xy")
-    assert trimmer.with_memory(Tokenised([vocab.bos, 9])).tokens == [*memory, vocab.bos, 9]
-    assert trimmer.with_memory(Tokenised([vocab.bos])).tokens == [vocab.bos, *memory]
+    trimmer, memory = Truncator(Options(memory="xy"), vocab, 100, None), vocab.encode("xy")
+    assert trimmer.with_memory(TokenizedPrompt([vocab.bos, 9])).tokens == [*memory, vocab.bos, 9]
+    assert trimmer.with_memory(TokenizedPrompt([vocab.bos])).tokens == [vocab.bos, *memory]

@@ -7,7 +7,7 @@ import pytest
 from corral.engine.sampling.logprobs import score
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 from tests import tiny
 from tests.engine import traffic as traffic_module
 from tests.engine.fake_memory import logits_after
@@ -27,7 +27,9 @@ def open_traffic(monkeypatch):
 
     def open_traffic(model, kind, changes, **features):
         limits = replace(tight_limits(kind, None), cells=4096, checkpoint_interval=2048, **changes)
-        shape = Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+        shape = ContextSize(
+            limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1
+        )
         contexts.append(Context(model, shape))
         return Traffic(contexts[-1], limits, model.vocab, **features)
 

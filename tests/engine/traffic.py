@@ -10,16 +10,16 @@ from corral.client.results import Reply
 from corral.core.events import Done, Failed
 from corral.core.options import Options
 from corral.core.requests import Generate
-from corral.engine.config import Limits
-from corral.engine.core import Scheduler
-from corral.engine.kv_cache.offload import Store
-from corral.engine.model_runner import Runner
-from corral.engine.output.parser import Reader
-from corral.engine.prompt import Tokenised
-from corral.engine.request import Generation
-from corral.engine.sched.cost_model import StepCosts
-from corral.engine.sched.output import Plan
-from corral.engine.spec_decode.proposer import Drafter
+from corral.engine.config import SchedulerConfig
+from corral.engine.core import EngineCore
+from corral.engine.kv_cache.offload import OffloadCache
+from corral.engine.model_runner import ModelRunner
+from corral.engine.output.parser import OutputParser
+from corral.engine.prompt import TokenizedPrompt
+from corral.engine.request import RequestState
+from corral.engine.sched.cost_model import StepCostModel
+from corral.engine.sched.output import SchedulerOutput
+from corral.engine.spec_decode.proposer import Proposer
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import cut_before
 from tests import tiny
@@ -37,7 +37,7 @@ def tight_limits(kind, scarce):
     cells = CONTEXT + 8 if scarce == "cells" else 1024
     lanes = 2 if scarce == "lanes" else 8
     step_tokens = 20
-    return Limits(
+    return SchedulerConfig(
         cells=cells,
         lanes=lanes,
         step_tokens=step_tokens,
@@ -72,7 +72,7 @@ class AtOnce(Executor):
 
 def steady_runner(memory, limits, step_seconds=1):
     """Every step takes as long on its clock, whatever its size, so drafts always pay and runs are repeatable."""
-    runner = Runner(memory, limits, StepCosts(step_seconds, limits.alike_tokens))
+    runner = ModelRunner(memory, limits, StepCostModel(step_seconds, limits.alike_tokens))
     runner.clock = itertools.count(step=step_seconds).__next__
     return runner
 
@@ -90,8 +90,8 @@ class Traffic:
         self.album = album
         self.runner = runner = steady_runner(memory, limits)
         if ram_bytes is not None:
-            runner.store = Store(limits, runner.costs, ram_bytes, disk, AtOnce())
-        self.scheduler = Scheduler(runner, Drafter(limits, runner.costs, draft_model) if drafts else None)
+            runner.store = OffloadCache(limits, runner.costs, ram_bytes, disk, AtOnce())
+        self.scheduler = EngineCore(runner, Proposer(limits, runner.costs, draft_model) if drafts else None)
         self.limits, self.vocab = limits, vocab
         self.requests, self.events = {}, defaultdict(list)
         self.answered = []
@@ -100,10 +100,10 @@ class Traffic:
         request_id = len(self.requests)
         request = Generate([list(prompt)], Options(**options), tenant=tenant, lasting=lasting)
         self.requests[request_id] = request
-        new_reader = lambda: Reader(Constraint.compile(request.options, self.vocab))  # noqa: E731
+        new_reader = lambda: OutputParser(Constraint.compile(request.options, self.vocab))  # noqa: E731
         images = self.album.among(prompt) if self.album else images or {}
-        prompts = [Tokenised(list(prompt), new_reader, images, history_length, anchor)]
-        generation = Generation(request, prompts, self.vocab, CONTEXT, self.limits.checkpointed)
+        prompts = [TokenizedPrompt(list(prompt), new_reader, images, history_length, anchor)]
+        generation = RequestState(request, prompts, self.vocab, CONTEXT, self.limits.checkpointed)
         self.scheduler.start(request_id, generation)
         return request_id
 
@@ -121,7 +121,7 @@ class Traffic:
         """Move every idle prefix to the tiers now, and not as part of the next step."""
         cache = self.scheduler.planner.cache
         cache.evict_all()
-        self.runner.run(Plan(cache.take_moves(), []))
+        self.runner.run(SchedulerOutput(cache.take_moves(), []))
 
     def drain(self):
         for _ in range(5000):

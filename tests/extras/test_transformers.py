@@ -15,7 +15,7 @@ from corral.backends.registry import loader_for
 from corral.catalog import Catalog
 from corral.catalog.filenames import model_parts
 from corral.client import inputs
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from tests.catalog.checkpoints import (
     AWKWARD_TEXTS,
     byte_level_tokenizer,
@@ -46,7 +46,7 @@ class Loaded:
     def __init__(self, model, **settings):
         file = Catalog().resolve(str(model))
         settings = corral.Settings(**file.settings, **settings)
-        loading = Loading(
+        loading = LoadSpec(
             model_parts(file.path), file.kind, None, file.path, settings, trusts_code=file.trusts_code
         )
         self.backend = loader_for(loading, 2**40).load(1, 2**40, lambda _: None)

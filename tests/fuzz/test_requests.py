@@ -28,7 +28,7 @@ def model(dense):
 )
 def test_a_duration_is_refused_in_our_words_or_is_a_length_of_time(value):
     try:
-        seconds = units.seconds(value)
+        seconds = units.parse_duration(value)
     except ValueError as error:
         assert str(error).startswith("must be seconds")
     else:

@@ -3,11 +3,11 @@ from contextlib import closing
 import pytest
 
 from corral.backends.llamacpp import Loader
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core.settings import Settings
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 from tests import tiny
 
 PLENTY = 2**32
@@ -16,7 +16,9 @@ PLENTY = 2**32
 @pytest.fixture
 def loader(dense, tmp_path):
     def loader(path=dense, *, ceiling=PLENTY, draft=None, mmproj=None, **settings):
-        loading = Loading([path], "chat", draft, tmp_path / "cache", Settings.from_keywords(settings), mmproj)
+        loading = LoadSpec(
+            [path], "chat", draft, tmp_path / "cache", Settings.from_keywords(settings), mmproj
+        )
         return Loader(loading, ceiling)
 
     return loader
@@ -33,7 +35,7 @@ def logits(dense):
 
     def logits(path=dense, **settings):
         model = Model(path, Settings.from_keywords(settings))
-        with closing(Context(model, Shape(256, 1, 64, 1, 1))) as context:
+        with closing(Context(model, ContextSize(256, 1, 64, 1, 1))) as context:
             context.add(0, 0, range(tiny.FIRST_WORD, tiny.FIRST_WORD + 50), outputs=1)
             return context.decode()[0].copy()
 

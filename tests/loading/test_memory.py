@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from corral.backends.llamacpp.memory import Fitter
-from corral.config.load_spec import Loading
+from corral.backends.llamacpp.memory import MemoryPlanner
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
 from corral.core.settings import Settings
 from corral.llama import devices, library
@@ -14,8 +14,8 @@ from corral.llama.context import Context
 from corral.llama.devices import Device
 from corral.llama.log_parsing import Footprint
 from corral.llama.model import Model
-from corral.llama.outline import Outline
-from corral.llama.shape import Shape
+from corral.llama.outline import UnallocatedModel
+from corral.llama.shape import ContextSize
 from tests import tiny
 from tests.loading.steps import generate, usage
 
@@ -25,8 +25,8 @@ CARD = Device(1, "cuda", "card", is_gpu=True, uses_ram=False, free_bytes=0, tota
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_outline_finds_what_a_token_adds_to_a_saved_state(tiny_models, kind):
-    footprint = Outline(tiny_models[kind], Settings()).footprint(Shape(8192, 64, 512, 64, 1))
-    with closing(Context(Model(tiny_models[kind]), Shape(256, 1, 1, 1, 1))) as context:
+    footprint = UnallocatedModel(tiny_models[kind], Settings()).footprint(ContextSize(8192, 64, 512, 64, 1))
+    with closing(Context(Model(tiny_models[kind]), ContextSize(256, 1, 1, 1, 1))) as context:
         sizes = []
         for position in range(2):
             context.add(0, position, [1], outputs=1)
@@ -91,9 +91,11 @@ def test_progress_rises_to_one(loader, dense):
 
 def test_gpu_layers_and_the_pool_follow_the_gpus_memory(smol, tmp_path):
     def fit(free_bytes, **settings):
-        loading = Loading([smol], "chat", None, tmp_path, Settings(**settings))
+        loading = LoadSpec([smol], "chat", None, tmp_path, Settings(**settings))
         card = replace(CARD, free_bytes=2**29 + free_bytes)
-        return Fitter(loading, Outline(smol, loading.settings), None, [card], 0).best(PLENTY, PLENTY)
+        return MemoryPlanner(loading, UnallocatedModel(smol, loading.settings), None, [card], 0).best(
+            PLENTY, PLENTY
+        )
 
     none, some, tight, roomy = fit(0), fit(2 * 10**8), fit(4 * 10**8), fit(10**10)
     assert none.gpu_layers == 0 < some.gpu_layers < tight.gpu_layers == roomy.gpu_layers == 31

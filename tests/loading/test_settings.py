@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.events import Delta, Pooled
+from corral.core.events import Delta, PoolingOutput
 from corral.core.requests import Embed
-from corral.core.settings import GROUPS, Forwarded, Obsolete, Settings
+from corral.core.settings import GROUPS, ForwardedSettings, ObsoleteSettings, Settings
 from corral.llama import library
 from tests import tiny
 from tests.loading.steps import generate, steps, usage
@@ -160,7 +160,9 @@ def test_n_draft_bounds_the_drafts_of_a_step(load):
 def test_a_language_model_embeds_beside_its_streams_when_allowed(load):
     def vector(backend, *others):
         events = [event for step in steps(backend, Embed([LONG]), *others) for _, event in step]
-        return np.frombuffer(next(event for event in events if isinstance(event, Pooled)).values, np.float32)
+        return np.frombuffer(
+            next(event for event in events if isinstance(event, PoolingOutput)).values, np.float32
+        )
 
     with pytest.raises(InvalidRequestError, match="only generates"):
         load().prepare(Embed(["a"]))
@@ -231,7 +233,7 @@ def test_another_programs_cache_file_is_left_alone(load, tmp_path, caplog):
 
 
 def test_every_forwarded_and_obsolete_setting_is_reported(load, caplog):
-    names = [*Forwarded.model_fields, *Obsolete.model_fields]
+    names = [*ForwardedSettings.model_fields, *ObsoleteSettings.model_fields]
     load(**dict.fromkeys(names, "1"))
     assert [message.split()[0] for message in caplog.messages] == names
 

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from corral.core.logs import Logs
+from corral.core.logs import LogConfig
 from corral.server.observability import logging as output
 from corral.server.observability import logging_to_stderr
 from tests.monitoring.asking import complete, line_of
@@ -74,13 +74,13 @@ def test_prompts_are_logged_when_asked_for_and_every_line_is_json(candid):
 
 
 def test_a_traceback_stays_on_one_line(capfd):
-    with logging_to_stderr(Logs()):
+    with logging_to_stderr(LogConfig()):
         logging.getLogger("uvicorn.error").error("Failed.", exc_info=ValueError(FORGERY))
     assert capfd.readouterr().err.removesuffix("\n").isprintable()
 
 
 def test_a_python_warning_is_an_entry_like_any_other(capfd):
-    with logging_to_stderr(Logs(log_format="json")):
+    with logging_to_stderr(LogConfig(log_format="json")):
         warnings.warn("Mind this.", stacklevel=1)
     assert "Mind this." in json.loads(capfd.readouterr().err)["event"]
 
@@ -89,7 +89,7 @@ def test_a_log_that_nothing_reads_drops_lines_and_says_so(monkeypatch):
     monkeypatch.setattr(output, "_BACKLOG_BYTES", 1000)
     log, (ours, theirs) = logging.getLogger("corral"), socket.socketpair()
     monkeypatch.setattr("sys.stderr", theirs)
-    with ours, theirs, logging_to_stderr(Logs()):
+    with ours, theirs, logging_to_stderr(LogConfig()):
         for letters in (5_000_000, 1, 1):
             log.warning("x" * letters)
         with ours.makefile() as lines:

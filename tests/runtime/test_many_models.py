@@ -41,7 +41,7 @@ def busy(engine, name):
      ("1.5s", 1.5), ("1m500ms", 60.5), (2.5, 2.5)],
 )  # fmt: skip
 def test_durations(value, seconds):
-    assert units.seconds(value) == seconds
+    assert units.parse_duration(value) == seconds
 
 
 @pytest.mark.parametrize("value", ["soon", "", "5d", "1h30", "m", True, math.nan, [1]])

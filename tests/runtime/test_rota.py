@@ -8,14 +8,23 @@ from functools import partial
 
 import pytest
 
-from corral.runtime.model_scheduler import Admit, Claim, Grant, Model, Need, Rota, Start, Stop
+from corral.runtime.model_scheduler import (
+    AdmitRequest,
+    Grant,
+    MemoryNeed,
+    ModelScheduler,
+    ModelSpec,
+    PendingRequest,
+    StartWorker,
+    StopWorker,
+)
 
 
 class World:
     """Checks the rota's invariants against its own account of the workers."""
 
     def __init__(self, max_loaded=math.inf, ceiling=100, needs=None, load_seconds=1.0):
-        self.rota, self.max_loaded, self.ceiling = Rota(max_loaded), max_loaded, ceiling
+        self.rota, self.max_loaded, self.ceiling = ModelScheduler(max_loaded), max_loaded, ceiling
         self.needs, self.load_seconds = needs or {}, load_seconds
         self.now, self.agenda, self.order = 0.0, [], itertools.count()
         self.alive, self.bytes, self.ready, self.running, self.jobs = {}, {}, set(), set(), {}
@@ -25,7 +34,7 @@ class World:
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), happening))
 
     def ask(self, key, seconds=0.1, then=lambda: None, keep_alive=None):
-        claim = Claim(Model(key), keep_alive)
+        claim = PendingRequest(ModelSpec(key), keep_alive)
         self.jobs[claim] = seconds, then
         self.rota.add(claim, self.now)
         return claim
@@ -58,23 +67,23 @@ class World:
 
     def do(self, action):
         match action:
-            case Start(Claim(Model(key))):
+            case StartWorker(PendingRequest(ModelSpec(key))):
                 assert key not in self.alive
                 self.alive[key] = object()
                 self.starts.append((key, self.now))
-                need = Need(*self.needs.get(key, (1, 1)), self.ceiling)
+                need = MemoryNeed(*self.needs.get(key, (1, 1)), self.ceiling)
                 self.in_worker(key, 0.1, partial(self.rota.measured, key, need))
             case Grant(key, room):
                 least, wanted = self.needs.get(key, (1, 1))
                 assert room >= least
                 self.bytes[key] = min(wanted, room)
                 self.in_worker(key, self.load_seconds, partial(self.loaded, key))
-            case Admit(claim):
+            case AdmitRequest(claim):
                 assert claim.model.key in self.ready
                 self.running.add(claim)
                 self.waits.append(self.now - claim.arrived)
                 self.later(self.jobs[claim][0], partial(self.finish, claim))
-            case Stop(key, reason):
+            case StopWorker(key, reason):
                 assert all(claim.model.key != key for claim in self.running)
                 self.ready.discard(key)
                 self.stops.append((key, reason, self.now))

@@ -14,10 +14,10 @@ import corral
 from corral.apis.kobold import protocol as kobold
 from corral.apis.llamaserver import protocol as llamaserver
 from corral.apis.ollama import protocol as ollama
-from corral.apis.openai.protocol import ChatBody, CompletionBody
+from corral.apis.openai.protocol import ChatCompletionRequest, CompletionRequest
 from corral.compat import LlamaCppInferenceEngine
-from corral.server.anthropic.bodies import MessagesBody
-from corral.server.responses.bodies import ResponseBody
+from corral.server.anthropic.bodies import MessagesRequest
+from corral.server.responses.bodies import ResponsesRequest
 from tests import tiny
 from tests.processes import eventually
 from tests.server import doors
@@ -139,8 +139,15 @@ def test_control_text_in_a_message_is_plain_text(ask):
 
 @every_route
 def test_null_is_as_if_absent(http, door):
-    kinds = [ChatBody, CompletionBody, ResponseBody, MessagesBody, ollama.ChatBody, ollama.GenerateBody]
-    kinds += [kobold.GenerateBody, llamaserver.CompletionBody]
+    kinds = [
+        ChatCompletionRequest,
+        CompletionRequest,
+        ResponsesRequest,
+        MessagesRequest,
+        ollama.ChatRequest,
+        ollama.GenerateRequest,
+    ]
+    kinds += [kobold.GenerateRequest, llamaserver.CompletionRequest]
     spellings = [name for kind in kinds for names in kind.spellings().values() for name in names]
     nulls = dict.fromkeys([*spellings, *(name for kind in kinds for name in kind.unsupported)])
     route = ROUTES[door]

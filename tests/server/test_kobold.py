@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from corral.apis.common.errors import HttpError
-from corral.apis.kobold.protocol import GenerateBody
-from corral.apis.kobold.stream import Writer
+from corral.apis.kobold.protocol import GenerateRequest
+from corral.apis.kobold.stream import KoboldWriter
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Started
 from corral.core.options import Options
 from corral.core.requests import Generate
-from corral.server.abort import KEPT_RUNS, Runs
+from corral.server.abort import KEPT_RUNS, AbortRegistry
 from corral.server.kobold.placeholders import ALPACA, Markers
 from tests import seeing
 from tests.server.raw import TAVERN, events, force
@@ -296,7 +296,7 @@ def test_a_client_that_leaves_is_no_longer_running(http):
 
 
 def test_an_abort_before_the_start_still_gives_a_whole_reply():
-    runs = Runs()
+    runs = AbortRegistry()
 
     async def queued(request, closed):
         assert runs.abort("key") and closed.cancelled()
@@ -308,7 +308,7 @@ def test_an_abort_before_the_start_still_gives_a_whole_reply():
 
     told = asyncio.run(follow())
     assert [type(event) for event in told] == [Started, Delta, Done]
-    assert Writer(GenerateBody()).whole(told)["results"][0]["text"] == ""
+    assert KoboldWriter(GenerateRequest()).whole(told)["results"][0]["text"] == ""
 
 
 def test_only_the_latest_replies_are_kept(http):
@@ -320,7 +320,7 @@ def test_only_the_latest_replies_are_kept(http):
 
 
 def test_lite_can_read_a_heartbeat_and_a_failure():
-    writer = Writer(GenerateBody())
+    writer = KoboldWriter(GenerateRequest())
     for frame in (writer.heartbeat(), writer.failure(HttpError.of(WorkerError("It ended.")))):
         assert json.loads(LITE_EVENT.fullmatch(frame.decode())[1])["token"] == ""
 

@@ -7,8 +7,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from corral.apis.common.errors import HttpError
-from corral.apis.responses.store import Store, item_id
-from corral.server.responses.free_text import FreeText
+from corral.apis.responses.store import ResponseStore, item_id
+from corral.server.responses.free_text import CustomToolInput
 from tests.server.weather import OSLO, named_events
 
 WEATHER = {"type": "function", "name": "weather", "parameters": OSLO, "strict": False}
@@ -122,7 +122,7 @@ def test_free_text_is_the_same_however_it_is_cut(ascii_only):
     text = 'a "b" \\ \n é 🦩 \\u0041'
     written = json.dumps({"input": text}, ensure_ascii=ascii_only)
     for pieces in [written, *([written[:cut], written[cut:]] for cut in range(len(written)))]:
-        assert "".join(map(FreeText().feed, pieces)) == text
+        assert "".join(map(CustomToolInput().feed, pieces)) == text
 
 
 def test_a_built_in_tool_is_left_out_with_a_warning(ask):
@@ -199,7 +199,7 @@ def stored(shelf, name):
 
 @pytest.mark.parametrize("bound", [{"most_responses": 2}, {"most_bytes": 2500}])
 def test_the_store_drops_the_least_recently_used(bound):
-    shelf = Store(**bound).shelf()
+    shelf = ResponseStore(**bound).shelf()
     for name in "ab":
         keep(shelf, name, 1000)
     shelf.conversation("resp_a")
@@ -208,7 +208,7 @@ def test_the_store_drops_the_least_recently_used(bound):
 
 
 def test_a_response_larger_than_the_store_evicts_nothing_and_tenants_are_apart():
-    store = Store(most_bytes=2500)
+    store = ResponseStore(most_bytes=2500)
     assert (keep(store.shelf("ann"), "a"), keep(store.shelf("ann"), "b", 3000)) == (True, False)
     assert (stored(store.shelf("ann"), "a"), stored(store.shelf("bob"), "a")) == (True, False)
 

@@ -7,19 +7,21 @@ import pytest
 from corral.apis.anthropic import convert as anthropic
 from corral.apis.common import stream
 from corral.apis.openai import convert as openai
-from corral.apis.openai.protocol import ChatBody
+from corral.apis.openai.protocol import ChatCompletionRequest
 from corral.apis.responses import convert as responses
-from corral.apis.responses.store import Store
+from corral.apis.responses.store import ResponseStore
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Started
-from corral.server.anthropic.bodies import MessagesBody
-from corral.server.responses.bodies import ResponseBody
+from corral.server.anthropic.bodies import MessagesRequest
+from corral.server.responses.bodies import ResponsesRequest
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 DIALECTS = {
-    "chat": lambda: openai.translate("m", ChatBody(**CHAT)),
-    "responses": lambda: responses.translate("m", ResponseBody(input="Hi", stream=True), Store().shelf()),
-    "messages": lambda: anthropic.translate("m", MessagesBody(**CHAT)),
+    "chat": lambda: openai.translate("m", ChatCompletionRequest(**CHAT)),
+    "responses": lambda: responses.translate(
+        "m", ResponsesRequest(input="Hi", stream=True), ResponseStore().shelf()
+    ),
+    "messages": lambda: anthropic.translate("m", MessagesRequest(**CHAT)),
 }
 
 

@@ -5,14 +5,14 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from corral.apis.common.protocol import Unsupported
-from corral.apis.common.stream import Call
-from corral.apis.openai.protocol import ChoicesBody, CompletionBody
+from corral.apis.common.stream import PreparedRequest
+from corral.apis.openai.protocol import ChoicesRequest, CompletionRequest
 from corral.apis.openai.stream import CompletionWriter
 from corral.core.requests import Edit, Generate
 
 
-class EditBody(ChoicesBody):
-    unsupported: ClassVar[Unsupported] = CompletionBody.unsupported
+class EditRequest(ChoicesRequest):
+    unsupported: ClassVar[Unsupported] = CompletionRequest.unsupported
 
     instruction: str
     input: str | Annotated[list[str], Field(min_length=1)] = ""
@@ -22,7 +22,7 @@ class _EditWriter(CompletionWriter):
     id_prefix, whole_object, chunk_object = "edit-", "edit", "edit"
 
 
-def translate(model: str, body: EditBody) -> Call:
+def translate(model: str, body: EditRequest) -> PreparedRequest:
     inputs = [body.input] if isinstance(body.input, str) else body.input
     request = Generate([Edit(body.instruction, text) for text in inputs], body.options())
     return _EditWriter(model, body).call(request, stream=body.stream)

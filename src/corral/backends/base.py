@@ -6,13 +6,13 @@ from typing import Generic, Protocol, TypeVar
 from corral.core.events import Event
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Request
-from corral.core.stats import Pulse
+from corral.core.stats import EngineStats
 
 Job = TypeVar("Job")
 Job_contra = TypeVar("Job_contra", contravariant=True)
 
 
-class Loop(Protocol[Job_contra]):
+class StepLoop(Protocol[Job_contra]):
     """Called from one thread. A step is short, since nothing is started or cancelled during it."""
 
     @property
@@ -30,15 +30,15 @@ class Loop(Protocol[Job_contra]):
 
 class Backend(ABC, Generic[Job]):
     facts: ModelFacts
-    loop: Loop[Job]
+    loop: StepLoop[Job]
 
     def opening(self, job: Job) -> list[Event]:
         """What its caller is told as soon as a job is queued."""
         return []
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> EngineStats:
         """Called between steps."""
-        return Pulse()
+        return EngineStats()
 
     def set_threads(self, threads: int) -> None:
         """Called between steps, so that busy models share the cores. Never more than it was loaded with."""

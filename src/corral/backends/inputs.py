@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from corral.chat.prompts import Prompter
+from corral.chat.prompts import InputProcessor
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
 from corral.core.model_info import Kind
 from corral.core.options import Options
 from corral.core.requests import Detokenize, Embed, Render, Request, Rerank, Speak, Tokenize, Transcribe
 from corral.core.vocab import Vocab
-from corral.engine.pooling import Passage, Pooling
+from corral.engine.pooling import PoolingInput, PoolingRequest
 
 _DOES = {"embedding": "embeds text", "rerank": "reranks documents"}
 _NEEDS = {
@@ -20,7 +20,7 @@ _NEEDS = {
 }
 
 
-def answer_at_once(request: Request, kind: Kind, vocab: Vocab, prompter: Prompter) -> list[Event]:
+def answer_at_once(request: Request, kind: Kind, vocab: Vocab, prompter: InputProcessor) -> list[Event]:
     """For a request that the model's loop does not take."""
     match request:
         case Tokenize():
@@ -33,7 +33,7 @@ def answer_at_once(request: Request, kind: Kind, vocab: Vocab, prompter: Prompte
     raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
 
 
-def _tokenized(request: Tokenize, vocab: Vocab, prompter: Prompter) -> Tokenized:
+def _tokenized(request: Tokenize, vocab: Vocab, prompter: InputProcessor) -> Tokenized:
     prompt = request.prompt
     if isinstance(prompt, str):
         tokens = vocab.encode(prompt, add_special=request.add_special, parse_special=request.parse_special)
@@ -45,7 +45,7 @@ def _tokenized(request: Tokenize, vocab: Vocab, prompter: Prompter) -> Tokenized
     return Tokenized(tokens, tuple(vocab.piece(token) if token >= 0 else b"" for token in tokens))
 
 
-def embedding(request: Embed, prompter: Prompter, context: int, size: int) -> Pooling:
+def embedding(request: Embed, prompter: InputProcessor, context: int, size: int) -> PoolingRequest:
     check_dimensions(request, size)
     pooling = _fit([partial(prompter.passage, text) for text in request.texts], context, request.truncate)
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
@@ -57,12 +57,12 @@ def check_dimensions(request: Embed, size: int) -> None:
         raise InvalidRequestError(f"dimensions must be from 1 to {size} for this model.")
 
 
-def ranking(request: Rerank, prompter: Prompter, context: int) -> Pooling:
+def ranking(request: Rerank, prompter: InputProcessor, context: int) -> PoolingRequest:
     pairs = [partial(prompter.pair, request.query, text) for text in request.documents]
     return _fit(pairs, context, request.truncate)
 
 
-def _fit(builders: list[partial[Passage]], context: int, truncate: bool) -> Pooling:
+def _fit(builders: list[partial[PoolingInput]], context: int, truncate: bool) -> PoolingRequest:
     passages, trimmed = [], 0
     for index, build in enumerate(builders):
         passage = build()
@@ -80,4 +80,4 @@ def _fit(builders: list[partial[Passage]], context: int, truncate: bool) -> Pool
             raise InvalidRequestError(f"Input {index} is empty.")
         passages.append(passage)
     warning = f"{trimmed} of {len(passages)} inputs were cut to {context} tokens." if trimmed else None
-    return Pooling(passages, warning=warning)
+    return PoolingRequest(passages, warning=warning)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from corral.backends.base import Backend
 from corral.config import backends
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
 from corral.core.extras import require
 from corral.core.model_info import Forecast
@@ -20,7 +20,7 @@ class Loader(Protocol):
     def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]: ...
 
 
-def loader_for(loading: Loading, ceiling_bytes: int) -> Loader:
+def loader_for(loading: LoadSpec, ceiling_bytes: int) -> Loader:
     settings, path = loading.settings, loading.parts[0]
     name = (settings.backend or "").strip()
     if target := backends.declared(settings.external_grpc_backends).get(name):

@@ -18,12 +18,17 @@ from pydantic import ValidationError
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.protocol import Body
-from corral.apis.common.stream import Call
+from corral.apis.common.protocol import ApiRequest
+from corral.apis.common.stream import PreparedRequest
 from corral.apis.openai import convert
-from corral.apis.openai.protocol import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.apis.openai.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    RerankRequest,
+)
 from corral.apis.responses import convert as responses
-from corral.apis.responses.store import Store
+from corral.apis.responses.store import ResponseStore
 from corral.batch import output
 from corral.batch.files import Row, Rows
 from corral.batch.progress import progress_bar
@@ -34,18 +39,21 @@ from corral.core.errors import CorralError, DownloadError, InvalidRequestError, 
 from corral.core.requests import Generate
 from corral.core.textfiles import lines_of
 from corral.server.openai.errors import error_body
-from corral.server.responses.bodies import ResponseBody
+from corral.server.responses.bodies import ResponsesRequest
 
 # Enough to fill a step, and few enough to leave lanes for idle prefixes and for the engine's other callers.
 _ROWS_IN_FLIGHT = 48
 
-_ROUTES: dict[str, tuple[type[Body], Callable[[str, Any], Call]]] = {
-    "/v1/chat/completions": (ChatBody, convert.translate),
+_ROUTES: dict[str, tuple[type[ApiRequest], Callable[[str, Any], PreparedRequest]]] = {
+    "/v1/chat/completions": (ChatCompletionRequest, convert.translate),
     # Rows run in any order, so none can continue another, and nothing is stored.
-    "/v1/responses": (ResponseBody, partial(responses.translate, shelf=Store(most_bytes=0).shelf())),
-    "/v1/completions": (CompletionBody, convert.translate),
-    "/v1/embeddings": (EmbeddingBody, convert.translate),
-    "/v1/rerank": (RerankBody, convert.translate),
+    "/v1/responses": (
+        ResponsesRequest,
+        partial(responses.translate, shelf=ResponseStore(most_bytes=0).shelf()),
+    ),
+    "/v1/completions": (CompletionRequest, convert.translate),
+    "/v1/embeddings": (EmbeddingRequest, convert.translate),
+    "/v1/rerank": (RerankRequest, convert.translate),
 }
 
 

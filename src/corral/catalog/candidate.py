@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.catalog.filenames import model_parts
-from corral.catalog.hub.source import Origin
+from corral.catalog.hub.source import RemoteSource
 from corral.catalog.model import ModelFile, ModelInfo
-from corral.catalog.modelfiles.builder import Config
-from corral.catalog.weights.header_cache import Seen, Sighting
+from corral.catalog.modelfiles.builder import ConfigBuilder
+from corral.catalog.weights.header_cache import CachedHeader, HeaderCache
 from corral.catalog.weights.summary import Summary, summarize
 from corral.config.load_spec import Reference
 from corral.core.errors import ModelError
@@ -25,18 +25,18 @@ class Candidate:
     stored: bool = False
     problem: str | None = None
     """A fault that is known without opening the file."""
-    origin: Origin | None = None
+    origin: RemoteSource | None = None
     """What it is downloaded or converted from."""
     source: Path | None = None
     """The model file or manifest that describes it."""
     line: int = 1
-    wanted: Origin | None = None
+    wanted: RemoteSource | None = None
     """The weights that its model file asks for, if they are not among the user's files."""
     reference: Reference | None = None
     """What an external backend is to load, which we never open."""
     aliases: tuple[str, ...] = field(default=(), compare=False)
     ignores_case: bool = False
-    configure: Callable[[Config], None] = field(default=lambda _: None, compare=False)
+    configure: Callable[[ConfigBuilder], None] = field(default=lambda _: None, compare=False)
     """Reads its settings. That waits until they are needed, so that finding one model among many is quick."""
 
     @property
@@ -79,14 +79,14 @@ class Candidate:
             watched=watched | weights | config.loaded | config.consulted,
         )
 
-    def describe(self, seen: Seen) -> ModelInfo:
+    def describe(self, seen: HeaderCache) -> ModelInfo:
         stamps = [part for part in map(stamp, model_parts(self.path)) if part]
         size_bytes = sum(size for _, size, _ in stamps)
         modified = max((nanoseconds for _, _, nanoseconds in stamps), default=0) / 1e9
         info = ModelInfo(self.name, self.path, size_bytes, modified, self.stored, source=self.source)
         try:
             with self._faults():
-                sighting = Sighting((), _UNOPENED, None) if self.reference else seen.look_at(self.path)
+                sighting = CachedHeader((), _UNOPENED, None) if self.reference else seen.look_at(self.path)
                 config = self._config(sighting.summary)
         except ModelError as error:
             return replace(info, problem=str(error))
@@ -104,8 +104,8 @@ class Candidate:
             reference=self.reference,
         )
 
-    def _config(self, summary: Summary) -> Config:
-        config = Config(self.path, summary, is_external=bool(self.reference))
+    def _config(self, summary: Summary) -> ConfigBuilder:
+        config = ConfigBuilder(self.path, summary, is_external=bool(self.reference))
         self.configure(config)
         config.check()
         return config

@@ -12,12 +12,12 @@ from corral.catalog import folders, names
 from corral.catalog.candidate import Candidate
 from corral.catalog.discovery import is_model_file, read_model_file, scan
 from corral.catalog.filenames import choose_label, only_label
-from corral.catalog.hub.source import Origin, repository_origin
+from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.hub.store import Store
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.progress import Progress
-from corral.catalog.user_models import Created
-from corral.catalog.weights.header_cache import Seen
+from corral.catalog.user_models import UserModels
+from corral.catalog.weights.header_cache import HeaderCache
 from corral.config import backends
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
 from corral.core.files import home_folder
@@ -41,8 +41,8 @@ class Catalog:
         self._converts = asked in self._external or backends.demanded(asked) != backends.TRANSFORMERS
         self.home = folders.absolute(home_folder(home))
         self._store = Store(self.home / "store")
-        self._created = Created(self.home / "created", self._external)
-        self._seen = Seen(self.home / "headers.cache")
+        self._created = UserModels(self.home / "created", self._external)
+        self._seen = HeaderCache(self.home / "headers.cache")
         self._models_dirs = [*dict.fromkeys(map(folders.absolute, models_dirs))]
         self._progress = progress
         for place in self._models_dirs:
@@ -54,7 +54,7 @@ class Catalog:
     def resolve(self, model: str, progress: Progress | None = None) -> ModelFile:
         """For a trusted caller: a file, a folder, a listed name or `owner/repo[:quant]`. May download."""
         place = self._locate(model)
-        if not self._converts and (origin := place if isinstance(place, Origin) else place.origin):
+        if not self._converts and (origin := place if isinstance(place, RemoteSource) else place.origin):
             place = self._locate(f"{origin.source}:{backends.SAFETENSORS}")
         return self._fetched(place, progress).check()
 
@@ -63,10 +63,10 @@ class Catalog:
 
         Only `download` lets it fetch a repository, or the weights that a model file asks for.
         """
-        place = names.named(name, self._candidates()) or (repository_origin(name) if download else None)
+        place = names.named(name, self._candidates()) or (repository_source(name) if download else None)
         if place is None:
             raise self._unknown(name, "No model is named")
-        if download or isinstance(place, Origin):
+        if download or isinstance(place, RemoteSource):
             return self._fetched(place, progress).check()
         return self._as_it_is(place).check()
 
@@ -103,7 +103,7 @@ class Catalog:
             created.source.unlink(missing_ok=True)
             return size_bytes
         if model := names.named(name, self._store.candidates()):
-            return self._remove_stored(model.origin or Origin(model.name), model)
+            return self._remove_stored(model.origin or RemoteSource(model.name), model)
         place = self._locate(name)
         if isinstance(place, Candidate):
             raise InvalidRequestError(
@@ -117,7 +117,7 @@ class Catalog:
             raise InvalidRequestError(f"{folder} is your own folder; Corral deletes only what it stored.")
         raise self._unknown(name, "No stored model is named")
 
-    def _remove_stored(self, origin: Origin, model: Candidate | None) -> int:
+    def _remove_stored(self, origin: RemoteSource, model: Candidate | None) -> int:
         """A created model holds only the path of its weights, which even a new pull would not bring back."""
         if model and (users := [one.name for one in self._created.candidates() if one.path == model.path]):
             raise InvalidRequestError(
@@ -125,8 +125,8 @@ class Catalog:
             )
         return self._store.remove(origin, model)
 
-    def _fetched(self, place: Candidate | Origin, progress: Progress | None) -> Candidate:
-        if isinstance(place, Origin):
+    def _fetched(self, place: Candidate | RemoteSource, progress: Progress | None) -> Candidate:
+        if isinstance(place, RemoteSource):
             return self._store.lookup(place) or self._pull(place, progress or self._progress)
         if place.wanted and not place.problem:
             return replace(place, path=self._fetched(place.wanted, progress).path)
@@ -142,7 +142,7 @@ class Catalog:
             model, problem=f"{model.place} needs {model.wanted.name}, which is not stored here; {remedy}."
         )
 
-    def _pull(self, origin: Origin, progress: Progress | None) -> Candidate:
+    def _pull(self, origin: RemoteSource, progress: Progress | None) -> Candidate:
         # These bring in NumPy, gguf, huggingface_hub and Rich, none of which a model on disk needs.
         from corral.catalog.hub.pull import pull
         from corral.catalog.progress_bar import progress_on_stderr
@@ -150,7 +150,7 @@ class Catalog:
         with contextlib.nullcontext(progress) if progress else progress_on_stderr() as shown:
             return pull(self._store, origin, shown)
 
-    def _locate(self, model: str) -> Candidate | Origin:
+    def _locate(self, model: str) -> Candidate | RemoteSource:
         """A path comes first, then a listed name, then a repository."""
         if model and os.path.lexists(path := folders.absolute(model)):
             return self._at(path, None)
@@ -169,11 +169,11 @@ class Catalog:
             if quant == backends.SAFETENSORS:
                 return folders.checkpoint_candidate(folder, model)
             return replace(origin, quant=quant or None)
-        if place := listed or repository_origin(model):
+        if place := listed or repository_source(model):
             return place
         raise self._unknown(model, "No file, folder or model is named")
 
-    def _at(self, path: Path, label: str | None) -> Candidate | Origin:
+    def _at(self, path: Path, label: str | None) -> Candidate | RemoteSource:
         """`label` chooses among the models in a folder or in a model file."""
         if not is_model_file(path):
             return folders.locate(path, label)

@@ -10,7 +10,7 @@ from corral.catalog import folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import gguf_models
 from corral.catalog.formats import hub_cache
-from corral.catalog.hub.source import Origin
+from corral.catalog.hub.source import RemoteSource
 from corral.catalog.modelfiles import kobold, localai, ollama
 
 _MAX_DEPTH = 8
@@ -58,7 +58,7 @@ def _scan_folder(root: Path, models_dirs: Sequence[Path], external: Collection[s
         )
         files += ((max(depth, 1), path) for path in gguf_models(_ending(folder, names, (".gguf",))))
         if depth == 1 and _ending(folder, names, (".safetensors",)) and not folders.gguf_files(folder):
-            found.unconverted.append(folders.unconverted_candidate(folder, Origin(str(folder))))
+            found.unconverted.append(folders.unconverted_candidate(folder, RemoteSource(str(folder))))
     found.files += (folders.file_candidate(path, root) for _, path in sorted(files))
 
 

@@ -16,9 +16,9 @@ from corral.catalog.filenames import (
     only_label,
     split_parts,
 )
-from corral.catalog.hub.source import Origin
+from corral.catalog.hub.source import RemoteSource
 from corral.catalog.modelfiles import localai_prompts
-from corral.catalog.modelfiles.builder import Config
+from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.config.backends import CONFIG, SAFETENSORS
 from corral.core.errors import ModelNotFoundError
 
@@ -34,7 +34,7 @@ def absolute(path: str | Path) -> Path:
         return given
 
 
-def locate(path: Path, quant: str | None) -> Candidate | Origin:
+def locate(path: Path, quant: str | None) -> Candidate | RemoteSource:
     """The model that a file or a folder stands for."""
     if not path.is_dir():
         return checkpoint_candidate(path.parent) if path.name == CONFIG else file_candidate(path)
@@ -43,7 +43,7 @@ def locate(path: Path, quant: str | None) -> Candidate | Origin:
     models = label_models(file.relative_to(path) for file in gguf_files(path))
     if not models and has_safetensors(path):
         runs_as_it_is = not quant and _needs_transformers(path)
-        return checkpoint_candidate(path) if runs_as_it_is else Origin(str(path), quant)
+        return checkpoint_candidate(path) if runs_as_it_is else RemoteSource(str(path), quant)
     if not models:
         raise ModelNotFoundError(
             f"{path} holds no GGUF or safetensors files; use a GGUF version of the model."
@@ -64,7 +64,7 @@ def file_candidate(path: Path, root: Path | None = None) -> Candidate:
     return Candidate(stem, split_parts(path)[0], aliases=aliases, configure=read_beside)
 
 
-def read_beside(config: Config) -> None:
+def read_beside(config: ConfigBuilder) -> None:
     """What a GGUF file gets from the files beside it."""
     localai_prompts.read([], config)
     projectors.pair(config)
@@ -81,7 +81,7 @@ def _needs_transformers(folder: Path) -> bool:
     return checkpoints.needs_transformers(Checkpoint.at(folder))
 
 
-def unconverted_candidate(folder: Path, origin: Origin) -> Candidate:
+def unconverted_candidate(folder: Path, origin: RemoteSource) -> Candidate:
     if _needs_transformers(folder):
         return checkpoint_candidate(folder, origin.name)
     problem = f"{origin.source} has not been converted to GGUF yet; run `corral pull {origin.source}`."

@@ -4,8 +4,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from corral.catalog.filenames import children, is_quant, pair_projectors
-from corral.catalog.keys.entry import Entry
-from corral.catalog.modelfiles.builder import Config
+from corral.catalog.keys.entry import ConfigEntry
+from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.weights.header import read_header
 from corral.core.errors import ModelError
 from corral.core.stamps import cache_key
@@ -14,7 +14,7 @@ from corral.core.stamps import cache_key
 _OLD_KINDS = ("clip.has_llava_projector", "clip.has_minicpmv_projector")
 
 
-def pair(config: Config) -> None:
+def pair(config: ConfigBuilder) -> None:
     """Nobody asked for this projector, so one that would stop the model from loading is left out."""
     if config.has("mmproj") or config.kind not in ("chat", "completion"):
         return
@@ -33,7 +33,7 @@ def pair(config: Config) -> None:
     if width and width != config.summary.width and not any(map(header.metadata.get, _OLD_KINDS)):
         config.warnings.append(f"{projector} is not used, since it is for a model of another size.")
     else:
-        config.set("mmproj", Entry("mmproj", str(projector), projector, 1))
+        config.set("mmproj", ConfigEntry("mmproj", str(projector), projector, 1))
         config.paired = True
 
 

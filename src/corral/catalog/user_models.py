@@ -23,7 +23,7 @@ from corral.core.settings import Settings
 _NAME = re.compile(r"\w[\w.:/-]{0,399}", re.ASCII)
 
 
-class Created:
+class UserModels:
     def __init__(self, folder: Path, external: Collection[str]) -> None:
         self._folder, self._external = folder, external
 

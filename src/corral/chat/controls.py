@@ -16,7 +16,7 @@ _MARKS = [chr(point) for point in range(0xFDD0, 0xFDF0)]
 _SPACE = " \t\n\v\f\r"
 
 
-class ControlText:
+class SpecialTokenEscaper:
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
         self._always_matched = {vocab.name(token): token for token in vocab.user_defined}

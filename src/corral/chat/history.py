@@ -6,11 +6,11 @@ from itertools import count
 from typing import Any
 
 from corral.chat.message_transforms import result_as_user
-from corral.chat.tools.formats import Format
+from corral.chat.tools.formats import ToolCallFormat
 from corral.core.requests import Message
 
 
-def regular(messages: list[Message], form: Format) -> list[Message]:
+def normalize_tool_history(messages: list[Message], form: ToolCallFormat) -> list[Message]:
     """Each call has an id of the format's kind and an object of arguments. Its result follows, in the calls' order."""
     turns: list[list[Message]] = []
     """Each message, with the results of its calls."""
@@ -42,7 +42,7 @@ def _in_order(message: Message, *results: Message) -> list[Message]:
     return [message, *sorted(results, key=lambda result: places[result["tool_call_id"]])]
 
 
-def _call(function: dict[str, str], form: Format, number: int) -> Message:
+def _call(function: dict[str, str], form: ToolCallFormat, number: int) -> Message:
     name = function["name"]
     return {
         "id": form.history_id.format(name=name, number=number),

@@ -7,26 +7,26 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from corral.chat import reasoning
-from corral.chat.controls import ControlText
-from corral.chat.images.sight import Sight
-from corral.chat.output_grammar import expect, tag_token
-from corral.chat.output_parser import Expectations, Parser
-from corral.chat.render import Conversation
-from corral.chat.splicing import Seen, opened, spliced
+from corral.chat.controls import SpecialTokenEscaper
+from corral.chat.images.sight import ImageProcessor
+from corral.chat.output_grammar import build_output_spec, tag_token
+from corral.chat.output_parser import ChatOutputParser, OutputSpec
+from corral.chat.render import RenderedChat
+from corral.chat.splicing import TokensWithImages, opened, spliced
 from corral.chat.template import ChatTemplate, source_of
-from corral.chat.template_caps import Fitting
+from corral.chat.template_caps import TemplateCaps
 from corral.chat.tools import formats
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.requests import Chat
 from corral.core.settings import Settings
 from corral.core.vocab import Vocab, one_of
-from corral.engine.output.parser import Reader, plain_readers
-from corral.engine.prompt import Tokenised
+from corral.engine.output.parser import OutputParser, plain_parsers
+from corral.engine.prompt import TokenizedPrompt
 from corral.engine.tokens import as_tokens, shared_length
 
 
-class Templated(Protocol):
+class ChatModel(Protocol):
     """What prompts need to know of a model."""
 
     @property
@@ -38,11 +38,13 @@ class Templated(Protocol):
     def template(self, name: str | None = None) -> str | None: ...
 
 
-Look = Callable[[str | bytes], Seen]
+Look = Callable[[str | bytes], TokensWithImages]
 
 
-class Chats:
-    def __init__(self, model: Templated, settings: Settings, controls: ControlText, sight: Sight) -> None:
+class ChatTokenizer:
+    def __init__(
+        self, model: ChatModel, settings: Settings, controls: SpecialTokenEscaper, sight: ImageProcessor
+    ) -> None:
         self._vocab, self._settings, self._controls = model.vocab, settings, controls
         self._checkpointed = model.is_recurrent or model.sliding_window > 0
         self._sight = sight
@@ -53,14 +55,14 @@ class Chats:
         self._source_for_tools = (not given and model.template("tool_use")) or self.source
         self._fitting = lru_cache(maxsize=16)(self._fit)
 
-    def _fit(self, source: str | None) -> Fitting:
+    def _fit(self, source: str | None) -> TemplateCaps:
         if not source:
             raise InvalidRequestError(
                 "This model has no chat template, so it can only continue text. "
                 "Use a completion, or an instruction-tuned model."
             )
         vocab = self._vocab
-        return Fitting(
+        return TemplateCaps(
             ChatTemplate(source, vocab.name(vocab.bos), vocab.name(vocab.eos)), self._settings.tool_format
         )
 
@@ -72,7 +74,7 @@ class Chats:
         text = (conversation.opening + conversation.prefill).replace(conversation.mark, "")
         return text.removeprefix(self._vocab.name(self._vocab.bos) * self._vocab.adds_bos)
 
-    def _rendered(self, chat: Chat) -> tuple[Fitting, Conversation]:
+    def _rendered(self, chat: Chat) -> tuple[TemplateCaps, RenderedChat]:
         own = self._source_for_tools if chat.options.tools else self.source
         fitting = self._fitting(chat.template or own)
         if self._settings.system_prompt and chat.messages[0]["role"] != "system":
@@ -80,13 +82,13 @@ class Chats:
             chat = replace(chat, messages=[system, *chat.messages])
         # Tools that may not be called stay in the prompt, for the cache's sake, where a call can be forbidden.
         lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
-        return fitting, Conversation(chat, fitting, self._controls, lists_tools=lists_tools)
+        return fitting, RenderedChat(chat, fitting, self._controls, lists_tools=lists_tools)
 
-    def tokenised(self, chat: Chat, options: Options, tenant: str) -> Tokenised:
+    def tokenised(self, chat: Chat, options: Options, tenant: str) -> TokenizedPrompt:
         # Trimming renders a conversation many times, and must not fetch or hash its images each time.
         return self._tokenised(chat, options, cache(partial(self._sight.look, tenant=tenant)))
 
-    def _tokenised(self, chat: Chat, options: Options, look: Look) -> Tokenised:
+    def _tokenised(self, chat: Chat, options: Options, look: Look) -> TokenizedPrompt:
         self._vocab.check(chat.earlier)
         fitting, conversation = self._rendered(chat)
         seen = {key: look(source) for key, source in conversation.images.items()}
@@ -101,7 +103,7 @@ class Chats:
             length = shared_length(as_tokens(history), as_tokens(tokens))
             return length if length < len(tokens) else 0  # Some templates always open the reply.
 
-        return Tokenised(
+        return TokenizedPrompt(
             tokens,
             self._readers(chat, options, fitting, conversation),
             images,
@@ -113,20 +115,22 @@ class Chats:
             ],
         )
 
-    def _from_turn(self, start: int, chat: Chat, options: Options, look: Look) -> Tokenised:
+    def _from_turn(self, start: int, chat: Chat, options: Options, look: Look) -> TokenizedPrompt:
         kept = [message for message in chat.messages[:start] if message["role"] == "system"]
         return self._tokenised(
             replace(chat, messages=kept + chat.messages[start:], earlier=[]), options, look
         )
 
-    def _from_token(self, start: int, chat: Chat, options: Options, look: Look) -> Tokenised:
+    def _from_token(self, start: int, chat: Chat, options: Options, look: Look) -> TokenizedPrompt:
         return self._tokenised(replace(chat, earlier=chat.earlier[start:]), options, look)
 
     def _cuts(self, earlier: list[int]) -> list[int]:
         """After each end of a message, and after the last token."""
         return [at for at, token in enumerate(earlier, 1) if token in self._vocab.ends or at == len(earlier)]
 
-    def _encode(self, text: str, mark: str, seen: dict[str, Seen], earlier: list[int]) -> Seen:
+    def _encode(
+        self, text: str, mark: str, seen: dict[str, TokensWithImages], earlier: list[int]
+    ) -> TokensWithImages:
         pieces = one_of(seen).split(text) if seen else [text]
         runs = [seen.get(piece) or (self._controls.encode(piece, mark), {}) for piece in pieces]
         if earlier and self._vocab.adds_bos and runs[0][0][:1] == [self._vocab.bos]:
@@ -134,17 +138,19 @@ class Chats:
         return opened(spliced([(earlier, {}), *runs]), self._vocab)
 
     def _readers(
-        self, chat: Chat, options: Options, fitting: Fitting, conversation: Conversation
-    ) -> Callable[[], Reader]:
+        self, chat: Chat, options: Options, fitting: TemplateCaps, conversation: RenderedChat
+    ) -> Callable[[], OutputParser]:
         if not (fitting.thinking or chat.options.tools or conversation.prefill):
-            return plain_readers(options, self._vocab)
-        known = Expectations(
+            return plain_parsers(options, self._vocab)
+        known = OutputSpec(
             fitting.thinking,
             fitting.thinking.phase_after(conversation.opening) if fitting.thinking else reasoning.Phase.AFTER,
             budget_tokens=reasoning.budget_tokens(chat.options, knows_efforts=fitting.knows_efforts),
             prefill=conversation.prefill.replace(conversation.mark, ""),
         )
-        return partial(Parser, expect(self._vocab, fitting.form, known, chat.options, options))
+        return partial(
+            ChatOutputParser, build_output_spec(self._vocab, fitting.form, known, chat.options, options)
+        )
 
 
 def _turn_starts(chat: Chat) -> list[int]:

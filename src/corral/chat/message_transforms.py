@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable
 from itertools import groupby
 
-from corral.chat.tools.formats import Format
+from corral.chat.tools.formats import ToolCallFormat
 from corral.core.requests import Message
 
-Mend = Callable[[list[Message]], list[Message]]
+MessageTransform = Callable[[list[Message]], list[Message]]
 
 
 def _joined(*texts: str) -> str:
@@ -36,7 +36,7 @@ def result_as_user(message: Message) -> Message:
     return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
-def calls_as_text(form: Format, messages: list[Message]) -> list[Message]:
+def calls_as_text(form: ToolCallFormat, messages: list[Message]) -> list[Message]:
     written = []
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:

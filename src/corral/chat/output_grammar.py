@@ -3,23 +3,23 @@
 from dataclasses import replace
 
 from corral.chat.calls.patterns import plain
-from corral.chat.calls.stages import Stages
+from corral.chat.calls.stages import ToolCallGrammar
 from corral.chat.lark import Lark, either
-from corral.chat.output_parser import Expectations
+from corral.chat.output_parser import OutputSpec
 from corral.chat.reasoning import Phase
-from corral.chat.tools.formats import Format
+from corral.chat.tools.formats import ToolCallFormat
 from corral.config.chat import ChatOptions
 from corral.core.options import Options
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint, grammar_of
 
 
-def expect(
-    vocab: Vocab, form: Format, known: Expectations, chat: ChatOptions, options: Options
-) -> Expectations:
+def build_output_spec(
+    vocab: Vocab, form: ToolCallFormat, known: OutputSpec, chat: ChatOptions, options: Options
+) -> OutputSpec:
     """`known` has the thinking, its phase and its budget, and the prefill."""
     thinking, tools = known.thinking, chat.callable_tools
-    calls = Stages(vocab, form, tools, parallel=chat.parallel_tool_calls) if tools else None
+    calls = ToolCallGrammar(vocab, form, tools, parallel=chat.parallel_tool_calls) if tools else None
     written = [plain(form.opening), form.call, form.closing, *vars(form.arguments).values()] if calls else []
     written += [thinking.opening, thinking.closing, thinking.answer, *thinking.silent] if thinking else []
     known = replace(
@@ -45,13 +45,13 @@ def _special_tokens(vocab: Vocab, text: str) -> list[int]:
     return [*controls, *vocab.user_defined.intersection(vocab.encode(text))]
 
 
-def tag_token(vocab: Vocab, form: Format) -> tuple[int, ...]:
+def tag_token(vocab: Vocab, form: ToolCallFormat) -> tuple[int, ...]:
     """The format's tag, if it is a single token, which can then be forbidden."""
     tokens = vocab.encode(form.tag, parse_special=True)[-1:]
     return tuple(token for token in tokens if vocab.piece(token) == form.tag.encode())
 
 
-def _with_answers(known: Expectations, vocab: Vocab, answers: dict[str, str], is_json: bool) -> Expectations:
+def _with_answers(known: OutputSpec, vocab: Vocab, answers: dict[str, str], is_json: bool) -> OutputSpec:
     """`answers` are the grammars of which one must follow the thinking."""
     lark, thinking = Lark(vocab), known.thinking
 

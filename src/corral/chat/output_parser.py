@@ -10,22 +10,22 @@ from itertools import count
 import numpy as np
 
 from corral.chat.calls.patterns import words
-from corral.chat.calls.stages import Stages
+from corral.chat.calls.stages import ToolCallGrammar
 from corral.chat.cursor import Cursor, Reading
-from corral.chat.reasoning import Phase, Thinking
-from corral.chat.tools.parser import ArgumentReader
+from corral.chat.reasoning import Phase, ReasoningFormat
+from corral.chat.tools.parser import ToolArgsParser
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta
-from corral.engine.output.parser import Part, Reader, Thought
+from corral.engine.output.parser import OutputParser, Part, Reasoning
 from corral.engine.structured_output.constraint import Constraint
 from corral.llama.context import Floats
 
 
 @dataclass(frozen=True)
-class Expectations:
+class OutputSpec:
     """What a request's replies may hold. `Expectations()` is plain text."""
 
-    thinking: Thinking | None = None
+    thinking: ReasoningFormat | None = None
     phase: Phase = Phase.BEFORE
     budget_tokens: int | None = None
     thinking_end: Constraint | None = None
@@ -33,22 +33,22 @@ class Expectations:
     first: Constraint | None = None
     """`answer`, or the opening of the thinking."""
     answer: Constraint | None = None
-    calls: Stages | None = None
+    calls: ToolCallGrammar | None = None
     markers: frozenset[int] = frozenset()
     banned: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()
     prefill: str = ""
 
 
-class Parser(Reader):
-    def __init__(self, expected: Expectations) -> None:
+class ChatOutputParser(OutputParser):
+    def __init__(self, expected: OutputSpec) -> None:
         super().__init__()
         self._expected = expected
         self.markers = expected.markers
         self.steers = bool(expected.calls or expected.answer or expected.thinking_end)
         self._text = Cursor(expected.prefill)
         self._parts: list[Part] = []
-        self._kind: type[str | Thought | CallDelta] = str
+        self._kind: type[str | Reasoning | CallDelta] = str
         self._space: list[str] = []
         """White space that is dropped if a marker follows it."""
         self._mid_line = False
@@ -75,7 +75,7 @@ class Parser(Reader):
             logits[token] = -np.inf
 
     def push(self, text: str) -> list[Part]:
-        self.reasoning_tokens += self._kind is Thought
+        self.reasoning_tokens += self._kind is Reasoning
         self._text.feed(text)
         next(self._reading)
         self._watch_budget()
@@ -93,13 +93,13 @@ class Parser(Reader):
 
     def _watch_budget(self) -> None:
         end, budget = self._expected.thinking_end, self._expected.budget_tokens or 0
-        if end and self._kind is Thought and not self.constraint and self.reasoning_tokens >= budget:
+        if end and self._kind is Reasoning and not self.constraint and self.reasoning_tokens >= budget:
             self.constraint = end.copy()
 
     def _emit(self, text: str) -> None:
         text, self._prefilled = text[self._prefilled :], max(self._prefilled - len(text), 0)
         if text:
-            self._parts.append(Thought(text) if self._kind is Thought else text)
+            self._parts.append(Reasoning(text) if self._kind is Reasoning else text)
 
     def _say(self, text: str) -> None:
         if body := text.rstrip():
@@ -108,7 +108,7 @@ class Parser(Reader):
         self._mid_line &= "\n" not in text[len(body) :]
         self._space.append(text[len(body) :])
 
-    def _begin(self, kind: type[str | Thought | CallDelta]) -> None:
+    def _begin(self, kind: type[str | Reasoning | CallDelta]) -> None:
         self._kind, self._space, self._mid_line, self._prefilled = kind, [], False, 0
 
     def _steer(self, constraint: Constraint | None) -> None:
@@ -138,8 +138,8 @@ class Parser(Reader):
             yield from text.takes([thinking.answer])
         yield from text.up_to((), self._emit)
 
-    def _think(self, thinking: Thinking) -> Reading[None]:
-        self._begin(Thought)
+    def _think(self, thinking: ReasoningFormat) -> Reading[None]:
+        self._begin(Reasoning)
         self.constraint, text, calls = None, self._text, self._expected.calls
         tag = calls.form.tag if calls else ""
         yield from text.skip_any("\n")
@@ -196,7 +196,7 @@ class Parser(Reader):
             if not announcement:
                 yield from text.up_to(() if form.between is None else (form.first_word,))
 
-    def _call(self, stages: Stages, index: int) -> Reading[None]:
+    def _call(self, stages: ToolCallGrammar, index: int) -> Reading[None]:
         """From its name to the end of its arguments."""
         yield from self._text.skip_any(" \n")
         name = yield from self._text.takes(stages.callees)
@@ -208,6 +208,6 @@ class Parser(Reader):
             ignored = ", ".join(sorted(callee.ignored))
             self.warning = f"The schema of {name} was enforced only in part, without {ignored}."
         yield from self._text.skip(words(stages.form.middle))
-        yield from ArgumentReader(
+        yield from ToolArgsParser(
             self._text, stages.form, callee, lambda more: self._parts.append(CallDelta(index, more))
         ).read()

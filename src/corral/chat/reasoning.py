@@ -21,7 +21,7 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningFormat:
     opening: str
     closing: str
     answer: str = ""
@@ -37,13 +37,13 @@ class Thinking:
 
 
 _KNOWN = [
-    Thinking("<think>", "</think>"),
-    Thinking("[THINK]", "[/THINK]"),
-    Thinking("<seed:think>", "</seed:think>"),
-    Thinking("<mm:think>", "</mm:think>"),
-    Thinking("<ifm|think>", "</ifm|think>"),
-    Thinking("<|channel>thought", "<channel|>", silent=("<channel|>",)),
-    Thinking(
+    ReasoningFormat("<think>", "</think>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<seed:think>", "</seed:think>"),
+    ReasoningFormat("<mm:think>", "</mm:think>"),
+    ReasoningFormat("<ifm|think>", "</ifm|think>"),
+    ReasoningFormat("<|channel>thought", "<channel|>", silent=("<channel|>",)),
+    ReasoningFormat(
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
         answer="<|channel|>final<|message|>",
@@ -53,7 +53,7 @@ _KNOWN = [
             " to=assistant",
         ),
     ),
-    Thinking(
+    ReasoningFormat(
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",
         answer="<|open|>response<|sep|>",
@@ -62,7 +62,7 @@ _KNOWN = [
 ]
 
 
-def find_thinking(*texts: str) -> Thinking | None:
+def find_reasoning_format(*texts: str) -> ReasoningFormat | None:
     """The kind that the first of the texts to mention one does."""
     return next(
         (kind for text in texts for kind in _KNOWN if kind.opening in text or kind.closing in text), None

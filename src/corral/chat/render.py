@@ -5,18 +5,20 @@ import secrets
 from typing import Any
 
 from corral.chat import history, reasoning
-from corral.chat.controls import ControlText
-from corral.chat.reasoning import Phase, Thinking
-from corral.chat.template_caps import Fitting
+from corral.chat.controls import SpecialTokenEscaper
+from corral.chat.reasoning import Phase, ReasoningFormat
+from corral.chat.template_caps import TemplateCaps
 from corral.config.chat import Tool
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Message
 
 
-class Conversation:
+class RenderedChat:
     """In its texts, the caller's control-token names hold `mark`, and an image is a key of `images`."""
 
-    def __init__(self, chat: Chat, fitting: Fitting, controls: ControlText, *, lists_tools: bool) -> None:
+    def __init__(
+        self, chat: Chat, fitting: TemplateCaps, controls: SpecialTokenEscaper, *, lists_tools: bool
+    ) -> None:
         self._fitting = fitting
         self.images: dict[str, str | bytes] = {}
         options = chat.options
@@ -27,7 +29,9 @@ class Conversation:
         tools = [_declared(tool) for tool in options.tools] if lists_tools else []
         variables = reasoning.switches(options) | options.chat_template_kwargs
         self.mark = controls.mark_for([messages, tools, variables, started])
-        messages = history.regular([self._as_text(message, controls) for message in messages], fitting.form)
+        messages = history.normalize_tool_history(
+            [self._as_text(message, controls) for message in messages], fitting.form
+        )
         self._messages, self._tools, self._variables, started = controls.marked(
             [messages, tools, variables, started], self.mark
         )
@@ -80,13 +84,13 @@ class Conversation:
             return opening + thought + kind.closing + kind.answer + answer
         return answer if phase is Phase.AFTER else kind.answer + answer
 
-    def _unmarked(self, text: str, kind: Thinking) -> str:
+    def _unmarked(self, text: str, kind: ReasoningFormat) -> str:
         """A prefill that opens the thinking itself means those tags."""
         for tag in (kind.opening, kind.closing):
             text = re.sub(f"(?:{self.mark})*".join(map(re.escape, tag)), tag, text, count=1)
         return text
 
-    def _as_text(self, message: Message, controls: ControlText) -> Message:
+    def _as_text(self, message: Message, controls: SpecialTokenEscaper) -> Message:
         """A tool's output must not close its own tag, and a template would cut an answer at a stray end of thinking."""
         kind, tags = self._fitting.thinking, self._fitting.tags if message["role"] == "tool" else ()
         if kind and message["role"] == "assistant" and kind.opening not in message["content"]:

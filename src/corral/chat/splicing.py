@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from corral.core.types import Image
 from corral.core.vocab import Vocab
 
-Seen = tuple[list[int], dict[int, Image]]
+TokensWithImages = tuple[list[int], dict[int, Image]]
 """Tokens, and the images among them by the index of each one's first cell."""
 
 
-def spliced(runs: Iterable[Seen]) -> Seen:
+def spliced(runs: Iterable[TokensWithImages]) -> TokensWithImages:
     tokens: list[int] = []
     images: dict[int, Image] = {}
     for own_tokens, own_images in runs:
@@ -18,5 +18,5 @@ def spliced(runs: Iterable[Seen]) -> Seen:
     return tokens, images
 
 
-def opened(seen: Seen, vocab: Vocab) -> Seen:
+def opened(seen: TokensWithImages, vocab: Vocab) -> TokensWithImages:
     return spliced([(vocab.opening_for(seen[0]), {}), seen])

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from corral.chat import message_transforms
-from corral.chat.message_transforms import Mend
-from corral.chat.reasoning import find_thinking
+from corral.chat.message_transforms import MessageTransform
+from corral.chat.reasoning import find_reasoning_format
 from corral.chat.template import ChatTemplate
 from corral.chat.tools import formats
 from corral.chat.tools.prompt import listing, spelled_out
@@ -32,7 +32,7 @@ _ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 
 # Each line is a conversation, and the mends to try if the template loses any of it. They apply in this order.
 # Besides the roles' initials: c is a call, p two in parallel, and r a call with a remark and reasoning.
-_TRIALS: list[tuple[str, list[Mend]]] = [
+_TRIALS: list[tuple[str, list[MessageTransform]]] = [
     ("ssu", [message_transforms.one_system_turn]),
     ("uasu", [message_transforms.late_system_as_user]),
     ("su", [message_transforms.system_as_user]),
@@ -44,7 +44,7 @@ _TRIALS: list[tuple[str, list[Mend]]] = [
     ("au", [message_transforms.user_first]),
     ("uau", [message_transforms.empty_reasoning]),
 ]
-_CALL_SPELLINGS: list[list[Mend]] = [
+_CALL_SPELLINGS: list[list[MessageTransform]] = [
     [],
     [message_transforms.null_beside_calls],
     [message_transforms.arguments_as_text],
@@ -52,11 +52,11 @@ _CALL_SPELLINGS: list[list[Mend]] = [
 ]
 
 
-class Fitting:
+class TemplateCaps:
     def __init__(self, template: ChatTemplate, format_name: str | None = None) -> None:
         """`format_name` overrides what the template shows."""
         self._template = template
-        self._spelling: list[Mend] = []
+        self._spelling: list[MessageTransform] = []
         """The last mends, after which a message no longer has its usual form."""
         if not self._keeps("u", []) and self._keeps("u", [message_transforms.content_as_parts]):
             self._spelling.append(message_transforms.content_as_parts)
@@ -68,9 +68,11 @@ class Fitting:
         listed = self._try(_conversation("u"))
         self._lists_tools, self._lists_schemas = native and _DESCRIPTION in listed, _DEFINED in listed
         self.tags = (*re.findall(r"</?\w[\w:]*>", template.source), "</tool_response>", "<tool_call>")
-        self._mends: list[Mend] = [] if native else [partial(message_transforms.calls_as_text, self.form)]
+        self._mends: list[MessageTransform] = (
+            [] if native else [partial(message_transforms.calls_as_text, self.form)]
+        )
         self._choose_mends()
-        self.thinking = find_thinking(self._try(_conversation("urt"))[-200:], template.source)
+        self.thinking = find_reasoning_format(self._try(_conversation("urt"))[-200:], template.source)
         self.knows_efforts = "reasoning_effort" in template.source
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
@@ -82,7 +84,9 @@ class Fitting:
         messages = self._with_listing(messages, tools) if tools else messages
         return self._render(messages, self._mends, variables)
 
-    def _render(self, messages: list[Message], chosen: Sequence[Mend], variables: dict[str, Any]) -> str:
+    def _render(
+        self, messages: list[Message], chosen: Sequence[MessageTransform], variables: dict[str, Any]
+    ) -> str:
         for mend in (*chosen, *self._spelling):
             messages = mend(messages)
         return self._template.render([*map(_reasoning_under_every_name, messages)], variables)
@@ -92,13 +96,13 @@ class Fitting:
         listed = {"role": "system", "content": listing(tools, self.form)}
         return message_transforms.one_system_turn([*messages[:start], listed]) + messages[start:]
 
-    def _try(self, messages: list[Message], chosen: Sequence[Mend] = ()) -> str:
+    def _try(self, messages: list[Message], chosen: Sequence[MessageTransform] = ()) -> str:
         try:
             return self._render(messages, chosen, {"tools": [_TOOL], "enable_thinking": True})
         except InvalidRequestError:
             return ""
 
-    def _keeps(self, roles: str, chosen: Sequence[Mend]) -> bool:
+    def _keeps(self, roles: str, chosen: Sequence[MessageTransform]) -> bool:
         """Whether every text of such a conversation is rendered, once and in its place."""
         messages = _conversation(roles)
         found = re.findall(r"text\d+[a-z]", self._try(messages, chosen))
@@ -106,7 +110,7 @@ class Fitting:
         in_place = found == expected if "s" in roles else found[-1:] == expected[-1:]
         return sorted(found) == sorted(expected) and in_place
 
-    def _shown_format(self) -> tuple[str, list[Mend]]:
+    def _shown_format(self) -> tuple[str, list[MessageTransform]]:
         """The format in which the template writes a call, and how it wants that call to be given."""
         messages = _conversation("uct")
         messages[1]["tool_calls"][0]["function"]["arguments"] = {_KEY: _VALUE}

@@ -11,10 +11,10 @@ import typer
 from corral.cli.flags import Model, flags_for
 from corral.cli.terminal import interrupt_on
 from corral.cluster import require_ray
-from corral.cluster.config import HOSTING, Layout, Plan
-from corral.config.server import Access, Listening, RequestLimits
+from corral.cluster.config import HOSTING, ClusterConfig, Layout
+from corral.config.server import AuthConfig, ListenConfig, RequestLimits
 from corral.core.hosting import Hosting
-from corral.core.logs import Logs
+from corral.core.logs import LogConfig
 from corral.core.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,12 @@ _ADDRESS_HELP = (
 
 
 @flags_for("settings", Settings)
-@flags_for("logs", Logs)
+@flags_for("logs", LogConfig)
 @flags_for("limits", RequestLimits)
 @flags_for("hosting", Hosting, *HOSTING)
-@flags_for("access", Access)
+@flags_for("access", AuthConfig)
 @flags_for("layout", Layout)
-@flags_for("where", Listening)
+@flags_for("where", ListenConfig)
 def cluster(
     model: Model,
     address: Annotated[str | None, typer.Option(envvar="CORRAL_RAY_ADDRESS", help=_ADDRESS_HELP)] = None,
@@ -50,12 +50,12 @@ def cluster(
     require_ray()
     from corral.cluster import launch
 
-    plan = Plan.of({"model": model} | layout | access | hosting | limits | logs | settings)
+    plan = ClusterConfig.of({"model": model} | layout | access | hosting | limits | logs | settings)
     with suppress(KeyboardInterrupt):
-        _serve(launch.prepare(plan, address), address, Listening.from_keywords(where))
+        _serve(launch.prepare(plan, address), address, ListenConfig.from_keywords(where))
 
 
-def _serve(plan: Plan, address: str | None, place: Listening) -> None:
+def _serve(plan: ClusterConfig, address: str | None, place: ListenConfig) -> None:
     from corral.cluster import launch
     from corral.cluster.doors import ClusterService
     from corral.server.listener import listening, serve_until_interrupted

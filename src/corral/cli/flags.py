@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from corral.config.base import Declared, shown
+from corral.config.base import ConfigModel, shown
 from corral.config.server import RequestLimits
-from corral.core.settings import Common, Obsolete, Settings
+from corral.core.settings import CommonSettings, ObsoleteSettings, Settings
 
 Command = Callable[..., None]
 
@@ -41,7 +41,7 @@ _HELP_ALL = typer.Option(
 
 
 def flags_for(
-    parameter: str, declared: type[Declared], *only: str, **own_defaults: float
+    parameter: str, declared: type[ConfigModel], *only: str, **own_defaults: float
 ) -> Callable[[Command], Command]:
     """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict.
 
@@ -50,8 +50,8 @@ def flags_for(
     fields = list(only or declared.model_fields)
     rare = set(fields) if declared is RequestLimits else set()
     if declared is Settings:
-        fields = [name for name in fields if name not in Obsolete.model_fields]
-        rare = set(fields) - {*Common.model_fields, *_OFTEN_USED}
+        fields = [name for name in fields if name not in ObsoleteSettings.model_fields]
+        rare = set(fields) - {*CommonSettings.model_fields, *_OFTEN_USED}
     flags = [
         _flag(name, declared.model_fields[name], own_defaults.get(name), hidden=name in rare)
         for name in fields

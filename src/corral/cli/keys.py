@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from corral.cli.terminal import print_columns, tell
-from corral.config.server import Access
+from corral.config.server import AuthConfig
 from corral.core.files import home_folder
 from corral.core.keys import FILE_NAME, KeyFile
 
@@ -18,7 +18,7 @@ app = typer.Typer(
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 File = Annotated[
     Path | None,
-    typer.Option(envvar="CORRAL_KEYS_FILE", help=Access.model_fields["keys_file"].description),
+    typer.Option(envvar="CORRAL_KEYS_FILE", help=AuthConfig.model_fields["keys_file"].description),
 ]
 
 

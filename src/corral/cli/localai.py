@@ -13,7 +13,7 @@ from pydantic import Field, field_validator
 from corral.cli.flags import Command
 from corral.cli.terminal import tell
 from corral.config.backends import TOKEN_VARIABLE
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.units import Duration
 
 _PREFIX = "LOCALAI_"
@@ -23,7 +23,7 @@ _FLAGS = {"watchdog_idle": "--enable-watchdog-idle"}
 _VARIABLES = {"api_keys": "API_KEY"}
 
 
-class LocalAi(Declared):
+class LocalAi(ConfigModel):
     """Each field is a flag, and in capitals a variable."""
 
     address: str = ""

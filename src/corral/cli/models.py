@@ -10,7 +10,7 @@ from corral.catalog import Catalog, ModelInfo
 from corral.catalog.metadata import metadata_of
 from corral.cli.flags import MODEL_HELP, Model, flags_for
 from corral.cli.terminal import harmless, print_columns, size, tell
-from corral.config.model_compat import External
+from corral.config.model_compat import ExternalSettings
 from corral.core.errors import ModelError
 from corral.core.hosting import Sources
 from corral.core.settings import Settings
@@ -27,7 +27,7 @@ def pull(
         print(harmless(f"{file.name} is ready: {file.path}"))
 
 
-@flags_for("settings", External, "external_grpc_backends")
+@flags_for("settings", ExternalSettings, "external_grpc_backends")
 @flags_for("sources", Sources)
 def list_models(sources: dict[str, Any], settings: dict[str, Any]) -> None:
     """List the stored models and those in the models folders."""
@@ -43,7 +43,7 @@ def list_models(sources: dict[str, Any], settings: dict[str, Any]) -> None:
     print_columns(rows)
 
 
-@flags_for("settings", External, "external_grpc_backends")
+@flags_for("settings", ExternalSettings, "external_grpc_backends")
 @flags_for("sources", Sources)
 def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> None:
     """Describe a model without loading it."""
@@ -81,14 +81,16 @@ def _catalog(sources: dict[str, Any], **settings: Any) -> Catalog:
 
 def _tool_format(info: ModelInfo) -> str | None:
     from corral.chat.template import ChatTemplate, source_of
-    from corral.chat.template_caps import Fitting
+    from corral.chat.template_caps import TemplateCaps
 
     if given := info.settings.get("chat_template"):
         source = source_of(given)
     else:
         metadata, key = metadata_of(info), "tokenizer.chat_template"
         source = str(metadata.get(f"{key}.tool_use") or metadata.get(key, ""))
-    return Fitting(ChatTemplate(source), info.settings.get("tool_format")).format_name if source else None
+    return (
+        TemplateCaps(ChatTemplate(source), info.settings.get("tool_format")).format_name if source else None
+    )
 
 
 @flags_for("sources", Sources)

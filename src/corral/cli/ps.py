@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from corral.cli.terminal import harmless, print_columns, size, tell
-from corral.config.server import Access, Listening
+from corral.config.server import AuthConfig, ListenConfig
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.runtime.status import ModelStatus
 
@@ -21,7 +21,7 @@ Key = Annotated[
 ]
 T = TypeVar("T")
 
-_USUAL = Listening.model_construct()
+_USUAL = ListenConfig.model_construct()
 _ANSWER_SECONDS = 10
 # A server that listens on every address is reached on loopback.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -93,7 +93,7 @@ def _ask(
     where, remedy = f"{host} port {port}", "Start one with `corral serve`, or give --host and --port."
     headers = {"Content-Type": "application/json"}
     if key and key.strip():  # The variable may hold all of a server's keys.
-        headers["Authorization"] = f"Bearer {Access.from_keywords({'api_key': key.split()}).api_key[0]}"
+        headers["Authorization"] = f"Bearer {AuthConfig.from_keywords({'api_key': key.split()}).api_key[0]}"
     try:
         # An unload lasts as long as the model's requests do.
         connection = HTTPConnection(_LOOPBACK.get(host, host), port, None if body else _ANSWER_SECONDS)

@@ -13,10 +13,10 @@ from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.localai import with_localai_flags
 from corral.cli.terminal import interrupt_on
 from corral.client.async_engine import AsyncEngine
-from corral.config.server import Access, Listening, RequestLimits
+from corral.config.server import AuthConfig, ListenConfig, RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.hosting import Hosting, Sources
-from corral.core.logs import Logs
+from corral.core.logs import LogConfig
 from corral.core.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 
 @with_localai_flags
 @flags_for("settings", Settings)
-@flags_for("logs", Logs)
+@flags_for("logs", LogConfig)
 @flags_for("limits", RequestLimits)
 @flags_for("hosting", Hosting)
-@flags_for("access", Access)
+@flags_for("access", AuthConfig)
 @flags_for("sources", Sources)
-@flags_for("where", Listening)
+@flags_for("where", ListenConfig)
 def serve(
     models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, metavar="MODEL")] = None,
     *,
@@ -48,19 +48,21 @@ def serve(
     port and password are the defaults of --port and --api-key.
     """
     from corral.server.listener import listening, serve_until_interrupted
-    from corral.server.middleware import Policy
+    from corral.server.middleware import AccessPolicy
     from corral.server.observability import Monitor, WatchedEngine, logging_to_stderr
-    from corral.server.state import Service
+    from corral.server.state import AppState
 
     interrupt_on(signal.SIGINT, signal.SIGTERM)
     saved = server_of(models[0]) if models else Server()
-    place = Listening.from_keywords({"port": saved.port or None} | where)
+    place = ListenConfig.from_keywords({"port": saved.port or None} | where)
     access = {"api_key": [saved.password]} | access if saved.password else access
 
-    logged = Logs.from_keywords(logs)
-    rules, bounds = Access.from_keywords(access), RequestLimits.from_keywords(limits)
+    logged = LogConfig.from_keywords(logs)
+    rules, bounds = AuthConfig.from_keywords(access), RequestLimits.from_keywords(limits)
     engine = WatchedEngine(bounds, share_cache=rules.share_cache, **sources, **hosting, **settings)
-    service = Service(engine, Policy(rules, bounds, place.host, engine.catalog.home), Monitor(engine, logged))
+    service = AppState(
+        engine, AccessPolicy(rules, bounds, place.host, engine.catalog.home), Monitor(engine, logged)
+    )
     with (
         logging_to_stderr(logged),
         closing(engine),

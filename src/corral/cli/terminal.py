@@ -5,8 +5,6 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from corral.core.sizes import size as size
-
 # Text from a model or a file must not drive the terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

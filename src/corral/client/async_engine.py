@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from corral.catalog import ModelFile, Progress, Step
 from corral.client import inputs
 from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
-from corral.client.inbox import Inbox
+from corral.client.inbox import EventQueue
 from corral.client.inputs import Prompts
 from corral.client.messages import Messages
 from corral.client.results import (
@@ -29,8 +29,8 @@ from corral.client.streams import AsyncStream, Closed
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.runtime.resolver import Target
-from corral.runtime.transport import Ticket
+from corral.runtime.resolver import ResolvedModel
+from corral.runtime.transport import RequestHandle
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class AsyncEngine(BaseEngine):
             target = await self._aside(partial(self._look_up_with, name, trusted, fetching, settings))
         else:
             target = await self._target(name, trusted)
-        ticket = Ticket(target, None, deliver, seconds, deliver)
+        ticket = RequestHandle(target, None, deliver, seconds, deliver)
         with self._loading(ticket):
             while isinstance(news := await inbox.get(), Step):
                 if progress:
@@ -189,8 +189,10 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
     ) -> AsyncGenerator[Event]:
         target = await self._target(self._name_of(model), self._trust_names)
-        inbox = Inbox(self._most_unread, give_up=lambda: self._workers.cancel(ticket))
-        ticket: Ticket = Ticket(target, request, from_any_thread(inbox.put), seconds_of(keep_alive))
+        inbox = EventQueue(self._most_unread, give_up=lambda: self._workers.cancel(ticket))
+        ticket: RequestHandle = RequestHandle(
+            target, request, from_any_thread(inbox.put), seconds_of(keep_alive)
+        )
         with self._submitted(ticket, closed):
             while events := await inbox.get():
                 for event in events:
@@ -205,7 +207,7 @@ class AsyncEngine(BaseEngine):
         """What a request with this name would get. Nothing is loaded."""
         return (await self._target(self._name_of(model), self._trust_names)).file
 
-    async def _target(self, name: str, trusted: bool) -> Target:
+    async def _target(self, name: str, trusted: bool) -> ResolvedModel:
         if target := self._names.known(name, trusted=trusted):
             return target
         # One thread for each name, however many tasks wait for it.
@@ -215,7 +217,7 @@ class AsyncEngine(BaseEngine):
             self._look_ups[key].add_done_callback(lambda _: self._look_ups.pop(key))
         return await asyncio.shield(self._look_ups[key])
 
-    def _aside(self, look_up: Callable[[], Target]) -> asyncio.Future[Target]:
+    def _aside(self, look_up: Callable[[], ResolvedModel]) -> asyncio.Future[ResolvedModel]:
         return asyncio.get_running_loop().run_in_executor(self._threads, look_up)
 
     @cached_property
@@ -224,7 +226,7 @@ class AsyncEngine(BaseEngine):
         return ThreadPoolExecutor(_LOOK_UP_THREADS, "corral-look-up")
 
     @cached_property
-    def _look_ups(self) -> dict[object, asyncio.Future[Target]]:
+    def _look_ups(self) -> dict[object, asyncio.Future[ResolvedModel]]:
         return {}
 
     async def aclose(self) -> None:

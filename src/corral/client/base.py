@@ -10,16 +10,16 @@ from typing import Any
 
 from corral.catalog import Catalog, ModelFile, Progress
 from corral.client.streams import Closed
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core import errors, units
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.hosting import Hosting, Sources
 from corral.core.settings import Settings
-from corral.runtime.resolver import Names, Target
+from corral.runtime.resolver import ModelResolver, ResolvedModel
 from corral.runtime.status import ModelStatus
-from corral.runtime.supervisor import Workers
-from corral.runtime.transport import Ticket
+from corral.runtime.supervisor import Supervisor
+from corral.runtime.transport import RequestHandle
 
 ModelName = str | os.PathLike[str]
 """A GGUF file, a folder, `owner/repo[:quant]` on Hugging Face, or a name that `corral list` shows."""
@@ -59,8 +59,8 @@ class BaseEngine:
         shared = _settings(settings, Hosting)
         sources = Sources.from_keywords({"models_dir": models_dir, "config_file": config_file})
         self.catalog = Catalog(home, sources.paths, settings=shared)
-        self._workers = Workers(self._hosting)
-        self._names = Names(self.catalog, shared, self._hosting, home, self._workers.is_loaded)
+        self._workers = Supervisor(self._hosting)
+        self._names = ModelResolver(self.catalog, shared, self._hosting, home, self._workers.is_loaded)
         self._workers.on_admit = self._names.serve
         self._close = weakref.finalize(self, self._workers.close)
 
@@ -96,18 +96,18 @@ class BaseEngine:
 
     def _look_up_with(
         self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any]
-    ) -> Target:
+    ) -> ResolvedModel:
         overrides = _settings(settings).given(Settings)
         target = self._names.look_up(name, trusted, progress)
         return self._names.override(target, overrides) if overrides else target
 
-    def _preview(self, name: str, trusted: bool, settings: Mapping[str, Any]) -> Target:
+    def _preview(self, name: str, trusted: bool, settings: Mapping[str, Any]) -> ResolvedModel:
         overrides = _settings(settings).given(Settings)
         target = self._names.look_up(name, trusted)
         return self._names.preview(target, overrides) if overrides else target
 
     @contextmanager
-    def _submitted(self, ticket: Ticket, closed: Closed | None = None) -> Iterator[None]:
+    def _submitted(self, ticket: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
         """Leaving cancels. So does `closed`, and an empty delivery then wakes the reader."""
 
         def cancel(_: Closed) -> None:
@@ -123,7 +123,7 @@ class BaseEngine:
             self._workers.cancel(ticket)
 
     @contextmanager
-    def _loading(self, ticket: Ticket) -> Iterator[None]:
+    def _loading(self, ticket: RequestHandle) -> Iterator[None]:
         """Settings that the model cannot be loaded with must not fail its later requests too."""
         with self._submitted(ticket):  # To be refused a place in the queue says nothing of the settings.
             try:
@@ -149,12 +149,12 @@ def name_of(model: Model) -> str:
 
 def seconds_of(keep_alive: KeepAlive) -> float | None:
     try:
-        return None if keep_alive is None else units.seconds(keep_alive)
+        return None if keep_alive is None else units.parse_duration(keep_alive)
     except ValueError as error:
         raise InvalidRequestError(f"keep_alive {error}.") from None
 
 
-def _settings(keywords: Mapping[str, Any], *beside: type[Declared]) -> Settings:
+def _settings(keywords: Mapping[str, Any], *beside: type[ConfigModel]) -> Settings:
     """With its paths taken from the working folder."""
     return Settings.from_keywords(keywords, *beside).anchored(Path())
 

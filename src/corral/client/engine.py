@@ -26,7 +26,7 @@ from corral.client.streams import Closed, Stream
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.runtime.transport import Ticket
+from corral.runtime.transport import RequestHandle
 
 
 class Engine(BaseEngine):
@@ -52,7 +52,7 @@ class Engine(BaseEngine):
         seconds = seconds_of(keep_alive)
         target = self._look_up_with(self._name_of(model), trusted, progress, settings)
         inbox: SimpleQueue[list[Event] | Step] = SimpleQueue()
-        ticket = Ticket(target, None, inbox.put, seconds, inbox.put)
+        ticket = RequestHandle(target, None, inbox.put, seconds, inbox.put)
         with self._loading(ticket):
             while isinstance(news := inbox.get(), Step):
                 if progress:
@@ -193,7 +193,7 @@ class Engine(BaseEngine):
         name, trusted = self._name_of(model), self._trust_names
         target = self._names.known(name, trusted=trusted) or self._names.look_up(name, trusted)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
-        with self._submitted(Ticket(target, request, inbox.put, seconds_of(keep_alive)), closed):
+        with self._submitted(RequestHandle(target, request, inbox.put, seconds_of(keep_alive)), closed):
             while events := inbox.get():
                 yield from map(unless_failed, events)
                 if isinstance(events[-1], Done):

@@ -7,7 +7,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 
 
-class Inbox:
+class EventQueue:
     def __init__(self, most_unread: float, give_up: Callable[[], None]) -> None:
         """A reader that falls further behind gets an error in place of the rest, and `give_up` is called."""
         self._bunches: asyncio.Queue[list[Event]] = asyncio.Queue()

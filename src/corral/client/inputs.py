@@ -7,7 +7,7 @@ import msgspec
 from pydantic import BaseModel, PydanticUserError
 
 from corral.client.messages import Messages, conversation
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.chat import ChatOptions
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
@@ -39,7 +39,7 @@ _ELSEWHERE = {
 }
 
 
-def options_of(keywords: Mapping[str, Any], *beside: type[Declared]) -> Options:
+def options_of(keywords: Mapping[str, Any], *beside: type[ConfigModel]) -> Options:
     if misplaced := keywords.keys() & _ELSEWHERE.keys():
         raise InvalidRequestError(f"There is no option {min(misplaced)!r}. {_ELSEWHERE[min(misplaced)]}")
     return Options.from_keywords(keywords, *beside)

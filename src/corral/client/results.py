@@ -20,8 +20,8 @@ from corral.core.events import (
     Event,
     FinishReason,
     Logprob,
-    Pooled,
-    Spoken,
+    PoolingOutput,
+    SpeechOutput,
     Tokenized,
     Transcription,
     Usage,
@@ -159,7 +159,7 @@ class Embeddings:
     def collect(cls, events: Sequence[Event]) -> "Embeddings":
         done = _only(Done, events)
         return cls(
-            [_floats(event) for event in events if isinstance(event, Pooled)], done.usage, done.warning
+            [_floats(event) for event in events if isinstance(event, PoolingOutput)], done.usage, done.warning
         )
 
 
@@ -180,7 +180,9 @@ class Ranking:
 
     @classmethod
     def collect(cls, events: Sequence[Event]) -> "Ranking":
-        results = [Ranked(event.index, _floats(event)[0]) for event in events if isinstance(event, Pooled)]
+        results = [
+            Ranked(event.index, _floats(event)[0]) for event in events if isinstance(event, PoolingOutput)
+        ]
         done = _only(Done, events)
         return cls(sorted(results, key=lambda result: -result.score), done.usage, done.warning)
 
@@ -205,14 +207,14 @@ def collect_text(events: Sequence[Event]) -> str:
 
 
 def collect_speech(events: Sequence[Event]) -> bytes:
-    return _only(Spoken, events).wav
+    return _only(SpeechOutput, events).wav
 
 
 def collect_transcription(events: Sequence[Event]) -> Transcription:
     return _only(Transcription, events)
 
 
-def _floats(event: Pooled) -> list[float]:
+def _floats(event: PoolingOutput) -> list[float]:
     return array("f", event.values).tolist()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from corral.cluster.config import Plan
+from corral.cluster.config import ClusterConfig
 from corral.core import extras
 
 
@@ -16,4 +16,4 @@ def app(args: Mapping[str, Any]) -> Any:
     require_ray()
     from corral.cluster import deployments
 
-    return deployments.with_ingress(Plan.of(args))
+    return deployments.with_ingress(ClusterConfig.of(args))

@@ -7,11 +7,11 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from corral.catalog.formats.kobold_server import server_of
-from corral.config.base import Declared
-from corral.config.server import Access, RequestLimits
+from corral.config.base import ConfigModel
+from corral.config.server import AuthConfig, RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.hosting import Hosting
-from corral.core.logs import Logs
+from corral.core.logs import LogConfig
 from corral.core.settings import Settings
 
 FIXED = (
@@ -22,7 +22,7 @@ FIXED = (
 HOSTING = ("memory", "hang_timeout")
 
 
-class Layout(Declared):
+class Layout(ConfigModel):
     replicas: int = Field(default=1, ge=1)
     """Copies of the model."""
 
@@ -47,12 +47,12 @@ class Layout(Declared):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ClusterConfig:
     model: str
     layout: Layout
-    access: Access
+    access: AuthConfig
     limits: RequestLimits
-    logs: Logs
+    logs: LogConfig
     hosting: Hosting
     settings: Settings
 
@@ -63,7 +63,7 @@ class Plan:
             raise InvalidRequestError("model is required: a path, a listed name or owner/repo[:quant].")
         if password := server_of(model).password:
             values.setdefault("api_key", [password])
-        kinds = (Layout, Access, RequestLimits, Logs, Hosting, Settings)
+        kinds = (Layout, AuthConfig, RequestLimits, LogConfig, Hosting, Settings)
         parts: list[Any] = [kind.from_keywords(values, *kinds) for kind in kinds]
         plan = cls(model, *parts)
         if refused := plan.engine_keywords.keys() & {"keep_alive", *Hosting.model_fields} - {*HOSTING}:

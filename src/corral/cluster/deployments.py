@@ -11,7 +11,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from corral.cluster import ray_patches
-from corral.cluster.config import Plan
+from corral.cluster.config import ClusterConfig
 from corral.cluster.doors import ClusterService
 from corral.cluster.prefix_router import PrefixRouter
 from corral.cluster.replica import Replica
@@ -25,7 +25,7 @@ _HEALTH_SECONDS = 2
 _QUIET = {"enable_access_log": False}
 
 
-def replicas(plan: Plan) -> serve.Application:
+def replicas(plan: ClusterConfig) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
@@ -40,7 +40,7 @@ def replicas(plan: Plan) -> serve.Application:
     return deployment.bind(plan.model, plan.engine_keywords)
 
 
-def with_ingress(plan: Plan) -> serve.Application:
+def with_ingress(plan: ClusterConfig) -> serve.Application:
     """There is one ingress, since it holds stored responses, Kobold's runs and the tenants' counts."""
     deployment = serve.deployment(
         serve.ingress()(Ingress),
@@ -52,14 +52,14 @@ def with_ingress(plan: Plan) -> serve.Application:
     return deployment.bind(plan, replicas(plan))
 
 
-def _placement(plan: Plan) -> dict[str, Any]:
+def _placement(plan: ClusterConfig) -> dict[str, Any]:
     """Without `threads` an engine takes all cores, so it gets a node to itself."""
     threads = plan.settings.threads
     reserved = {"ray_actor_options": {"num_cpus": threads or 1, "num_gpus": plan.layout.replica_gpus}}
     return reserved if threads else reserved | {"max_replicas_per_node": 1}
 
 
-def _count(plan: Plan) -> dict[str, Any]:
+def _count(plan: ClusterConfig) -> dict[str, Any]:
     layout = plan.layout
     if not layout.max_replicas:
         return {"num_replicas": layout.replicas}
@@ -68,7 +68,7 @@ def _count(plan: Plan) -> dict[str, Any]:
 
 
 class Ingress:
-    async def __init__(self, plan: Plan, handle: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(self, plan: ClusterConfig, handle: DeploymentHandle) -> None:  # type: ignore[misc]
         ray_patches.keep_on_loopback()
         self._until_stopped = ExitStack()
         self._until_stopped.enter_context(logging_to_stderr(plan.logs))

@@ -11,12 +11,12 @@ from corral.apis.common.errors import HttpError
 from corral.catalog import Catalog, ModelFile, ModelInfo, Progress, names
 from corral.client.base import Model
 from corral.client.streams import Closed
-from corral.cluster.config import FIXED, Plan
-from corral.cluster.replica_client import Replicas
+from corral.cluster.config import FIXED, ClusterConfig
+from corral.cluster.replica_client import RayTransport
 from corral.core.errors import ModelNotFoundError
 from corral.core.model_info import ModelFacts
-from corral.runtime.resolver import Target
-from corral.runtime.transport import Ticket
+from corral.runtime.resolver import ResolvedModel
+from corral.runtime.transport import RequestHandle
 from corral.server.observability import WatchedEngine
 
 
@@ -25,10 +25,10 @@ def fixed() -> HttpError:
 
 
 class ClusterEngine(WatchedEngine):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ClusterConfig) -> None:
         super().__init__(plan.limits, share_cache=plan.access.share_cache, **plan.engine_keywords)
         self._model = plan.model
-        self._workers = self._replicas = Replicas()
+        self._workers = self._replicas = RayTransport()
 
     def fetch(self) -> None:
         """May download. The doors read the model's defaults, header and template from its files."""
@@ -51,12 +51,12 @@ class ClusterEngine(WatchedEngine):
         self._replicas.close()
         super().close()
 
-    async def _target(self, name: str, trusted: bool) -> Target:
+    async def _target(self, name: str, trusted: bool) -> ResolvedModel:
         self._only.find(name)
         return self._served
 
     @contextmanager
-    def _submitted(self, ticket: Ticket, closed: Closed | None = None) -> Iterator[None]:
+    def _submitted(self, ticket: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
         if ticket.keep_alive == 0:
             raise fixed()
         with super()._submitted(ticket, closed):

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from corral.cluster.config import Plan
+from corral.cluster.config import ClusterConfig
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.runtime import machine
 from corral.runtime.resolver import anchored
@@ -27,7 +27,7 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 _CONNECT_SECONDS, _POLL_SECONDS = 10, 0.2
 
 
-def prepare(plan: Plan, address: str | None) -> Plan:
+def prepare(plan: ClusterConfig, address: str | None) -> ClusterConfig:
     """Before Ray is imported, which is when it reads its variables."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address:  # There, the replicas have another working folder.
@@ -44,7 +44,7 @@ def prepare(plan: Plan, address: str | None) -> Plan:
 
 
 @contextmanager
-def running(plan: Plan, address: str | None) -> Iterator[Any]:
+def running(plan: ClusterConfig, address: str | None) -> Iterator[Any]:
     """Gives Ray Serve's handle to the replicas, once all have loaded the model."""
     import ray
     from ray import serve
@@ -70,7 +70,7 @@ def running(plan: Plan, address: str | None) -> Iterator[Any]:
         yield _deploy(deployments.replicas(plan), name)
 
 
-def _start_local(plan: Plan, folder: str) -> None:
+def _start_local(plan: ClusterConfig, folder: str) -> None:
     import ray
     from ray import serve
 

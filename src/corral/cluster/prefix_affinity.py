@@ -5,10 +5,10 @@ from hashlib import blake2b
 
 import msgspec
 
-from corral.core.requests import Chat, Generate, Infill, Mixed, Prompt, Request
+from corral.core.requests import Chat, Generate, Infill, MultimodalPrompt, Prompt, Request
 from corral.runtime import ipc
 
-Trail = list[bytes]
+PrefixHashes = list[bytes]
 """Each mark is a hash of the tenant and of all that comes before it."""
 
 # Less is not worth a detour. Later marks lie ever further apart, so that a megabyte has under a hundred.
@@ -19,12 +19,12 @@ _MOST_MARKS = 512
 _END_OF_TURN = b""
 
 
-def trail_of(request: Request) -> Trail:
+def prefix_hashes(request: Request) -> PrefixHashes:
     """Empty if the request reuses no prefix."""
     if not (isinstance(request, Generate) and request.prompts):
         return []
     digest = blake2b(blake2b(request.tenant.encode()).digest(), digest_size=8)
-    trail: Trail = []
+    trail: PrefixHashes = []
     read, next_mark = 0, _FIRST_MARK_BYTES
     for piece in _pieces(request.prompts[0]):
         if piece == _END_OF_TURN:
@@ -49,7 +49,7 @@ def _pieces(prompt: Prompt) -> Iterator[bytes]:
                     yield _END_OF_TURN
         case Infill(prefix, suffix, files):
             yield from _leaves([files, prefix, suffix])
-        case Mixed(parts):
+        case MultimodalPrompt(parts):
             yield from _leaves(parts)
         case _:
             yield from _leaves(prompt)

@@ -1,4 +1,4 @@
-"""`Routing` in the place of Ray Serve's own choice of a replica. It runs in the ingress, on one event loop."""
+"""`PrefixAffinity` in the place of Ray Serve's own choice of a replica. It runs in the ingress, on one event loop."""
 
 import asyncio
 from collections import Counter
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from corral.cluster.routing import Routing
+from corral.cluster.routing import PrefixAffinity
 
 # Ray asks again if a replica does not answer within a short time, which a busy machine may well miss once.
 _TRIES_PER_REPLICA = 4
@@ -23,7 +23,7 @@ class _Place(NamedTuple):
 class PrefixRouter(RequestRouter):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._routing: Routing[ReplicaID] = Routing()
+        self._routing: PrefixAffinity[ReplicaID] = PrefixAffinity()
         self._loads: Counter[ReplicaID] = Counter()
         """Counted from the choice on. Ray's own counts lag behind a burst."""
         self._places: dict[str, _Place] = {}

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from corral.client.async_engine import AsyncEngine, from_any_thread
 from corral.cluster import ray_patches
-from corral.cluster.prefix_affinity import Trail
+from corral.cluster.prefix_affinity import PrefixHashes
 from corral.core.events import Done, Event, Failed
 from corral.runtime import ipc
 from corral.runtime.status import ModelStatus
-from corral.runtime.transport import Ticket
-from corral.runtime.vitals import Vitals
+from corral.runtime.transport import RequestHandle
+from corral.runtime.vitals import ModelCounters
 
 # Less than the ingress waits for all of them.
 _PULSE_SECONDS = 0.15
@@ -27,7 +27,7 @@ class Report(NamedTuple):
     warnings: list[str]
     """Those of the load, which would otherwise stay in Ray's log files."""
     statuses: list[ModelStatus]
-    vitals: list[Vitals]
+    vitals: list[ModelCounters]
 
 
 class Replica:
@@ -38,7 +38,7 @@ class Replica:
         self._engine = _Engine(**keywords)
         self._warnings = await self._engine.hold(model)
 
-    async def run(self, packed: bytes, tenant: str, trail: Trail) -> AsyncIterator[bytes]:
+    async def run(self, packed: bytes, tenant: str, trail: PrefixHashes) -> AsyncIterator[bytes]:
         """`trail` is only for the router."""
         async for events in self._engine.bunches(packed, tenant):
             yield ipc.pack(events)
@@ -63,7 +63,7 @@ class _Engine(AsyncEngine):
     async def bunches(self, packed: bytes, tenant: str) -> AsyncIterator[list[Event]]:
         """Each costs a message of Ray's, so it holds all that has come since the last."""
         inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
-        ticket = Ticket(self._held, None, from_any_thread(inbox.put_nowait), math.inf)
+        ticket = RequestHandle(self._held, None, from_any_thread(inbox.put_nowait), math.inf)
         ticket.packed, ticket.tenant = packed, tenant
         with self._submitted(ticket):
             while True:
@@ -74,7 +74,7 @@ class _Engine(AsyncEngine):
                 if isinstance(events[-1], Done | Failed):
                     return
 
-    async def figures(self) -> tuple[list[ModelStatus], list[Vitals]]:
+    async def figures(self) -> tuple[list[ModelStatus], list[ModelCounters]]:
         if pulses := [asyncio.wrap_future(pulse) for pulse in self._workers.probe()]:
             await asyncio.wait(pulses, timeout=_PULSE_SECONDS)
         return self.status(), list(self._workers.vitals.values())

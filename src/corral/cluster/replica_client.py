@@ -13,16 +13,16 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from corral.cluster import tries
-from corral.cluster.census import Census
-from corral.cluster.prefix_affinity import Trail, trail_of
+from corral.cluster.census import ClusterStats
+from corral.cluster.prefix_affinity import PrefixHashes, prefix_hashes
 from corral.cluster.replica import Report
 from corral.core.errors import WorkerError
 from corral.core.events import Done, Event, Failed, Started
 from corral.core.hosting import Hosting
 from corral.runtime import ipc
 from corral.runtime.status import ModelStatus
-from corral.runtime.supervisor import Workers
-from corral.runtime.transport import Ticket
+from corral.runtime.supervisor import Supervisor
+from corral.runtime.transport import RequestHandle
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ _REPORT_SECONDS = 5
 _EVENTS: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
 
 
-class Replicas(Workers):
+class RayTransport(Supervisor):
     """`submit` and `probe` are called on the doors' event loop."""
 
     def __init__(self) -> None:
         super().__init__(Hosting())
-        self._relays: dict[Ticket, asyncio.Task[None]] = {}
-        self._census: Census | None = None
+        self._relays: dict[RequestHandle, asyncio.Task[None]] = {}
+        self._census: ClusterStats | None = None
         self._counting: Future[None] | None = None
 
     async def connect(self, name: str, handle: DeploymentHandle) -> None:
@@ -47,10 +47,10 @@ class Replicas(Workers):
         first: Report = await handle.report.remote()
         for warning in first.warnings:
             log.warning("%s", warning)
-        self._census = Census(name, first)
+        self._census = ClusterStats(name, first)
         await self._count()
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: RequestHandle) -> None:
         assert self._census
         if not ticket.packed:
             ticket.facts = self._census.facts
@@ -59,7 +59,7 @@ class Replicas(Workers):
         self._relays[ticket] = asyncio.create_task(self._relay(ticket))
         self._relays[ticket].add_done_callback(partial(self._end, ticket))
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: RequestHandle) -> None:
         if relay := self._relays.get(ticket):
             with suppress(RuntimeError):  # The loop has closed.
                 relay.get_loop().call_soon_threadsafe(relay.cancel)
@@ -78,7 +78,7 @@ class Replicas(Workers):
             self.cancel(ticket)
         super().close()
 
-    def _end(self, ticket: Ticket, relay: asyncio.Task[None]) -> None:
+    def _end(self, ticket: RequestHandle, relay: asyncio.Task[None]) -> None:
         del self._relays[ticket]
         if not relay.cancelled() and (error := relay.exception()):
             log.error("A request could not be passed on.", exc_info=error)
@@ -96,8 +96,8 @@ class Replicas(Workers):
         self._census.take([answer for answer in answers if isinstance(answer, Report)])
         self.vitals[self._census.name] = self._census.vitals
 
-    async def _relay(self, ticket: Ticket) -> None:
-        own, has_started = tries.shared.get(tries.Tries()), False
+    async def _relay(self, ticket: RequestHandle) -> None:
+        own, has_started = tries.shared.get(tries.RetryBudget()), False
         while True:
             has_output = False
             async with aclosing(self._try(ticket)) as bunches:
@@ -114,7 +114,7 @@ class Replicas(Workers):
                 ticket.deliver([_failure(f"{CUT_OFF} {death.message}") if has_output else death])
                 return
 
-    async def _try(self, ticket: Ticket) -> AsyncGenerator[list[Event]]:
+    async def _try(self, ticket: RequestHandle) -> AsyncGenerator[list[Event]]:
         """The last event is `Done` or `Failed`."""
         response = self._run.remote(ticket.packed, ticket.tenant, trail=_trail(ticket))
         try:
@@ -128,9 +128,9 @@ class Replicas(Workers):
             raise
 
 
-def _trail(ticket: Ticket) -> Trail:
+def _trail(ticket: RequestHandle) -> PrefixHashes:
     try:
-        return trail_of(ipc.unpack_request(ticket.packed))
+        return prefix_hashes(ipc.unpack_request(ticket.packed))
     except (msgspec.DecodeError, RecursionError):  # The worker says what is wrong.
         return []
 

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 
 
-class Tries:
+class RetryBudget:
     def __init__(self) -> None:
         self._is_spent = False
 
@@ -12,5 +12,5 @@ class Tries:
         return not was_spent
 
 
-shared: ContextVar[Tries] = ContextVar("tries")
+shared: ContextVar[RetryBudget] = ContextVar("tries")
 """Set by a door that may itself send a request again."""

@@ -8,10 +8,10 @@ from typing import Any, Self
 from pydantic import AliasChoices, BaseModel, ByteSize, ConfigDict, ValidationError, model_validator
 
 from corral.core.errors import InvalidRequestError
-from corral.core.sizes import size
+from corral.core.sizes import format_bytes
 
 
-class Declared(BaseModel):
+class ConfigModel(BaseModel):
     """Named values with types, defaults and help text. `None` always means "as if absent"."""
 
     # Deferred, since many of these are only ever bases of others.
@@ -37,12 +37,12 @@ class Declared(BaseModel):
             for name, field in cls.model_fields.items()
         }
 
-    def given(self, part: type["Declared"]) -> dict[str, Any]:
+    def given(self, part: type["ConfigModel"]) -> dict[str, Any]:
         """Those of `part`'s fields that were set here."""
         return {name: getattr(self, name) for name in self.model_fields_set & part.model_fields.keys()}
 
     @classmethod
-    def from_keywords(cls, values: Mapping[str, Any], *beside: type["Declared"]) -> Self:
+    def from_keywords(cls, values: Mapping[str, Any], *beside: type["ConfigModel"]) -> Self:
         """Check a caller's keywords. Unlike over HTTP, a name is a mistake unless this class or one `beside` has it."""
         known = _known(cls, *beside)
         for name in values:
@@ -58,14 +58,14 @@ class Declared(BaseModel):
 
 
 @cache
-def _known(*kinds: type[Declared]) -> frozenset[str]:
+def _known(*kinds: type[ConfigModel]) -> frozenset[str]:
     return frozenset(spelling for kind in kinds for names in kind.spellings().values() for spelling in names)
 
 
 def shown(default: object) -> str:
     """As a user would write it. Empty for one that says nothing, or that the field's own text must explain."""
     if isinstance(default, ByteSize):
-        return size(default).replace(".0 ", "")
+        return format_bytes(default).replace(".0 ", "")
     return str(default) if isinstance(default, int | float | str) else ""
 
 

@@ -6,12 +6,12 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, PydanticUserError, TypeAdapter, field_validator, model_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class Tool(Declared):
+class Tool(ConfigModel):
     """A function that the model may call. It is also made from OpenAI's wrapper, or from a typed function."""
 
     name: str = Field(min_length=1, max_length=256)
@@ -50,14 +50,14 @@ def _describe(function: Any) -> dict[str, Any]:
     return {"name": name, "description": inspect.cleandoc(function.__doc__ or ""), "parameters": schema}
 
 
-class SomeTools(Declared):
+class SomeTools(ConfigModel):
     """A `tool_choice` that allows only these tools. The prompt still lists all, so the cache holds."""
 
     names: tuple[str, ...] = Field(min_length=1)
     required: bool = True
 
 
-class ThinkingOptions(Declared):
+class ThinkingOptions(ConfigModel):
     reasoning_effort: Effort | None = None
     """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. Default: as the model's template has it."""
 

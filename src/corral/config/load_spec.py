@@ -16,7 +16,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadSpec:
     parts: list[Path]
     """The model's file, the parts of a split one, or a checkpoint's config.json and weights."""
     kind: Kind

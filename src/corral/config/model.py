@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.values import Name, Numbers, OneOrSeveral, also
 from corral.core.settings import overrides
 
@@ -15,7 +15,7 @@ _Index = Annotated[int, Field(ge=0)]
 _Scale = Annotated[float, Field(ge=-100, le=100)]
 
 
-class Weights(Declared):
+class WeightSettings(ConfigModel):
     lora: Annotated[tuple[Name, ...], OneOrSeveral] = also(
         "lora", "lora_adapter", "lora_adapters", default=()
     )
@@ -48,7 +48,7 @@ class Weights(Declared):
     @classmethod
     def _each_parses(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
         for text in texts:
-            overrides.parse(text)
+            overrides.parse_override(text)
         return texts
 
     @model_validator(mode="after")
@@ -69,7 +69,7 @@ class Weights(Declared):
         return bool(self.overrides or self.ngqa or self.rms_norm_eps)
 
 
-class Compute(Declared):
+class ComputeSettings(ConfigModel):
     batch_tokens: int | None = also(
         "batch_tokens", "batch", "batchsize", "blasbatchsize", "n_ubatch", "num_batch", ge=8, le=2**14
     )
@@ -116,7 +116,7 @@ class Compute(Declared):
         return self.cache_type_k or default, self.cache_type_v or default
 
 
-class Devices(Declared):
+class DeviceSettings(ConfigModel):
     accelerator: str | None = None
     """cpu, auto, or a kind that `corral doctor` lists. Of several, as in cuda,auto, the first found. Default: auto."""
 
@@ -136,7 +136,7 @@ class Devices(Declared):
     """Keep the pool, and the attention that reads it, off the GPU."""
 
 
-class Positions(Declared):
+class PositionSettings(ConfigModel):
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
     """How RoPE is stretched past the trained context. Default: the model's own, as for all of this group."""
 

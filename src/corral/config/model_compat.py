@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from corral.config import backends
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.values import OneOrSeveral, also
 from corral.core.units import Duration
 
 
-class External(Declared):
+class ExternalSettings(ConfigModel):
     external_grpc_backends: Annotated[tuple[str, ...], OneOrSeveral] = ()
     """LocalAI backends, each as name:host:port or name:executable."""
 
@@ -37,7 +37,7 @@ class External(Declared):
         return seconds
 
 
-class Forwarded(Declared):
+class ForwardedSettings(ConfigModel):
     backend_options: Annotated[tuple[str, ...], OneOrSeveral] = ()
     """An external backend's own options, each as name:value. In a model file, they are its `options`."""
 
@@ -72,7 +72,7 @@ class Forwarded(Declared):
     """Let AutoGPTQ use the fast tokenizer."""
 
 
-class Obsolete(Declared):
+class ObsoleteSettings(ConfigModel):
     """The help text of each is the reason why it does nothing."""
 
     lora_base: Any = None

@@ -5,21 +5,21 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.options.output import OutputOptions
 from corral.core.options.penalties import PenaltyOptions
 from corral.core.options.sampling import SamplingOptions
-from corral.core.options.stories import StoryOptions
+from corral.core.options.stories import TruncationOptions
 
 _CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 
-class AdapterScale(Declared):
+class AdapterScale(ConfigModel):
     id: int = Field(ge=0)
     scale: float = Field(default=1, ge=-1e4, le=1e4)
 
 
-class Options(StoryOptions, PenaltyOptions, SamplingOptions, OutputOptions):
+class Options(TruncationOptions, PenaltyOptions, SamplingOptions, OutputOptions):
     n: int = Field(default=1, ge=1, le=128, validation_alias=AliasChoices("n", "n_cmpl"))
     """Replies for each prompt. They share the prompt's computation."""
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pydantic import ByteSize, Field, field_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s]*")
 _HOST = re.compile(r"[\w.*-]+")
 
 
-class Listening(Declared):
+class ListenConfig(ConfigModel):
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs a key."""
 
@@ -22,7 +22,7 @@ class Listening(Declared):
     """How long running requests may go on after SIGTERM or Ctrl-C."""
 
 
-class Access(Declared):
+class AuthConfig(ConfigModel):
     api_key: tuple[str, ...] = Field(default=(), repr=False)
     """An admin key that clients must send. May be repeated. `corral keys` makes named ones."""
 
@@ -68,7 +68,7 @@ class Access(Declared):
         return tuple(host.lower().rstrip(".") for host in hosts)
 
 
-class RequestLimits(Declared):
+class RequestLimits(ConfigModel):
     max_body: ByteSize = Field(default=ByteSize(300 * 10**6), gt=0)
     """The size of a request's body."""
 

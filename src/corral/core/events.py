@@ -56,7 +56,7 @@ class Timings(Struct, frozen=True):
     reply_seconds: float = 0
 
 
-class Departure(Struct, frozen=True):
+class CacheDivergence(Struct, frozen=True):
     """Where a prompt left the nearest prefix in the pool. All that follows had to be computed."""
 
     token: int
@@ -110,7 +110,7 @@ class Delta(_Event, frozen=True):
     """It was the window that ended the choice, not `max_tokens`."""
 
 
-class Pooled(_Event, frozen=True):
+class PoolingOutput(_Event, frozen=True):
     """The embedding or the rerank score of input `index`, as packed float32."""
 
     index: int
@@ -126,7 +126,7 @@ class Detokenized(_Event, frozen=True):
     text: str
 
 
-class Spoken(_Event, frozen=True):
+class SpeechOutput(_Event, frozen=True):
     wav: bytes
 
 
@@ -148,7 +148,7 @@ class Done(_Event, frozen=True):
     usage: Usage = Usage()
     warning: str | None = None
     timings: Timings = Timings()
-    departure: Departure | None = None
+    departure: CacheDivergence | None = None
 
 
 class Failed(_Event, frozen=True):
@@ -164,4 +164,6 @@ class Failed(_Event, frozen=True):
         return cls(type(error).__name__, str(error), sizes)
 
 
-Event = Started | Delta | Pooled | Tokenized | Detokenized | Spoken | Transcription | Done | Failed
+Event = (
+    Started | Delta | PoolingOutput | Tokenized | Detokenized | SpeechOutput | Transcription | Done | Failed
+)

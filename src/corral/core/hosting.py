@@ -5,11 +5,11 @@ from pathlib import Path
 
 from pydantic import ByteSize, Field, field_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.units import Duration
 
 
-class Sources(Declared):
+class Sources(ConfigModel):
     models_dir: tuple[Path, ...] = ()
     """A folder whose models go by their names. May be repeated."""
 
@@ -26,7 +26,7 @@ class Sources(Declared):
         return [*self.config_file, *self.models_dir]
 
 
-class Hosting(Declared):
+class Hosting(ConfigModel):
     max_loaded: int = Field(default=0, ge=0)
     """The most models that are loaded at once. 0: as many as fit in memory."""
 

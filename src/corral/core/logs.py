@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 
 
-class Logs(Declared):
+class LogConfig(ConfigModel):
     log_format: Literal["text", "json"] = "text"
     """With json, every line is an object."""
 

@@ -4,7 +4,7 @@ import re
 from typing import cast
 
 
-def compiled(pattern: str) -> re.Pattern[str]:
+def compile_regex(pattern: str) -> re.Pattern[str]:
     """Raises `ValueError` for a bad one. RE2's patterns have the methods of the standard library's."""
     import re2  # type: ignore[import-untyped]
 

@@ -28,7 +28,7 @@ class Chat(_Data, frozen=True):
     """The tokens of earlier turns, which go before the messages."""
 
 
-class Mixed(_Data, frozen=True):
+class MultimodalPrompt(_Data, frozen=True):
     """Raw text, token ids and `{"image": bytes or a URL}`, end to end and with no template around them."""
 
     parts: list[str | int | dict[str, Any]]
@@ -50,7 +50,7 @@ class Edit(_Data, frozen=True):
     input: str
 
 
-Prompt = Chat | Mixed | Infill | Edit | str | list[int]
+Prompt = Chat | MultimodalPrompt | Infill | Edit | str | list[int]
 """Text alone is raw text, in which control tokens are parsed, and a list holds token ids."""
 
 
@@ -85,7 +85,7 @@ class Rerank(_Data, frozen=True):
 
 
 class Tokenize(_Data, frozen=True):
-    prompt: Chat | Mixed | str
+    prompt: Chat | MultimodalPrompt | str
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -123,7 +123,7 @@ Request = Generate | Embed | Rerank | Tokenize | Detokenize | Render | Speak | T
 
 def images_in(prompt: Prompt) -> list[Any]:
     """Each as it was given: bytes or a URL."""
-    parts = prompt.parts if isinstance(prompt, Mixed) else []
+    parts = prompt.parts if isinstance(prompt, MultimodalPrompt) else []
     if isinstance(prompt, Chat):
         contents = (message.get("content") for message in prompt.messages)
         parts = [part for content in contents if isinstance(content, list) for part in content]

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Pulse(Struct, frozen=True, tag=True):
+class EngineStats(Struct, frozen=True, tag=True):
     prompt_tokens: int = 0
     reply_tokens: int = 0
     """Computed since the model was loaded, also for requests that are running or were cancelled."""

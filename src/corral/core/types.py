@@ -15,7 +15,7 @@ KEPT_EMBEDDINGS_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Grid:
+class ImageGrid:
     """Where an image's cells lie."""
 
     at_zero: Positions
@@ -39,6 +39,6 @@ class Grid:
 class Image:
     """A picture in a prompt, or one slice of it."""
 
-    grid: Grid
+    grid: ImageGrid
     encode: Callable[[], Future[NDArray[np.float32]]]
     """Start to make a row of embeddings for each cell. That can take seconds, so it is done on another thread."""

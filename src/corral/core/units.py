@@ -14,7 +14,7 @@ _DURATION = re.compile(rf"[+-]?(?:({_NUMBER})|(?:{_PART.pattern})+)", re.ASCII)
 _LONGEST_SECONDS = 2**63 / 1e9
 
 
-def seconds(value: object) -> float:
+def parse_duration(value: object) -> float:
     """A negative duration has no end, and is `math.inf`."""
     if isinstance(value, str) and (match := _DURATION.fullmatch(text := value.strip())):
         total = float(match[1] or sum(float(count) * _UNITS[unit] for count, unit in _PART.findall(text)))
@@ -24,4 +24,4 @@ def seconds(value: object) -> float:
     return float(value) if 0 <= value < _LONGEST_SECONDS else math.inf
 
 
-Duration = Annotated[float, PlainValidator(seconds, json_schema_input_type=float | str)]
+Duration = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=float | str)]

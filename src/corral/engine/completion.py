@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from corral.core.events import Delta, FinishReason, Logprob
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.output.detokenizer import Transcript
+from corral.engine.output.detokenizer import Detokenizer
 from corral.engine.sampling import Sampler
-from corral.engine.sampling.banned_strings import Bans, Pick
+from corral.engine.sampling.banned_strings import BannedStrings, Pick
 from corral.engine.sampling.cfg import Guidance
 from corral.engine.sampling.logprobs import score
 from corral.engine.sequence import Sequence
@@ -17,16 +17,16 @@ from corral.llama.context import Floats
 
 
 @dataclass(eq=False)
-class Choice:
+class CompletionState:
     sequence: Sequence
     options: Options
     vocab: Vocab
     max_tokens: int
     sampler: Sampler
-    transcript: Transcript
+    transcript: Detokenizer
     prediction: Tokens
     guidance: Guidance | None
-    bans: Bans | None
+    bans: BannedStrings | None
     prompt_warning: str | None
 
     def __post_init__(self) -> None:
@@ -38,7 +38,7 @@ class Choice:
         self.forced = 0
         self.last_forced: int | None = None
         """The index of the latest dictated token."""
-        self.followers: list[Choice] = []
+        self.followers: list[CompletionState] = []
         """Choices of the same prompt that start once this one has scored it."""
         self.finish_reason: FinishReason | None = None
         self.rewound = False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     cells: int
     """The pool. A computed token takes one cell, however many sequences share it."""
     lanes: int

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Event, Failed
-from corral.core.stats import Pulse
-from corral.engine.completion import Choice
-from corral.engine.kv_cache.prefix_cache import Match
-from corral.engine.model_runner import Runner, UnusableStateError
-from corral.engine.multimodal import UnseenError
-from corral.engine.request import Generation
+from corral.core.stats import EngineStats
+from corral.engine.completion import CompletionState
+from corral.engine.kv_cache.prefix_cache import PrefixMatch
+from corral.engine.model_runner import ModelRunner, UnusableStateError
+from corral.engine.multimodal import ImageEncodeError
+from corral.engine.request import RequestState
 from corral.engine.sched import chunked_prefill
-from corral.engine.sched.output import Plan
-from corral.engine.sched.scheduler import Planner
+from corral.engine.sched.output import SchedulerOutput
+from corral.engine.sched.scheduler import Scheduler
 from corral.engine.sequence import Sequence
-from corral.engine.spec_decode.proposer import Drafter
+from corral.engine.spec_decode.proposer import Proposer
 from corral.llama.context import Floats
 
 log = logging.getLogger(__name__)
@@ -24,14 +24,14 @@ log = logging.getLogger(__name__)
 _FETCH_POLL_SECONDS = 0.001
 
 
-class Scheduler:
-    def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
-        self.planner = Planner(runner.limits, runner.store.recall if runner.store else None)
+class EngineCore:
+    def __init__(self, runner: ModelRunner, drafter: Proposer | None = None) -> None:
+        self.planner = Scheduler(runner.limits, runner.store.recall if runner.store else None)
         self._runner = runner
         self._drafter = drafter
-        self._generations: dict[int, Generation] = {}
-        self._choices: dict[Sequence, tuple[int, Choice]] = {}
-        self._rewound: list[Choice] = []
+        self._generations: dict[int, RequestState] = {}
+        self._choices: dict[Sequence, tuple[int, CompletionState]] = {}
+        self._rewound: list[CompletionState] = []
         self._step_started_at = 0.0
         self._past_prompt_tokens = self._past_reply_tokens = 0
         """The work of the choices that have left."""
@@ -44,11 +44,11 @@ class Scheduler:
     def brisk(self) -> bool:
         return not self.planner.waiting and all(sequence.is_stream for sequence in self.planner.running)
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> EngineStats:
         planner, choices = self.planner, {choice for _, choice in self._choices.values()}
         running = {self._choices[sequence][0] for sequence in planner.running}
-        active = planner.cache.pinned_cells(Match())
-        return Pulse(
+        active = planner.cache.pinned_cells(PrefixMatch())
+        return EngineStats(
             self._past_prompt_tokens + sum(choice.prompt_work for choice in choices),
             self._past_reply_tokens + sum(choice.generated for choice in choices),
             len(self._generations) - len(running),
@@ -56,17 +56,17 @@ class Scheduler:
             planner.cache.used_cells - active,
         )
 
-    def start(self, request_id: int, generation: Generation) -> None:
+    def start(self, request_id: int, generation: RequestState) -> None:
         self._generations[request_id] = generation
         self._enqueue(request_id, generation.leaders)
 
-    def _enqueue(self, request_id: int, choices: list[Choice]) -> None:
+    def _enqueue(self, request_id: int, choices: list[CompletionState]) -> None:
         for choice in choices:
             for sequence in choice.sequences:
                 self._choices[sequence] = request_id, choice
                 self.planner.add(sequence)
 
-    def _dequeue(self, choice: Choice) -> None:
+    def _dequeue(self, choice: CompletionState) -> None:
         if choice.sequence in self._choices:
             self._past_prompt_tokens += choice.prompt_work
             self._past_reply_tokens += choice.generated
@@ -91,10 +91,10 @@ class Scheduler:
             self._drafter.propose([choice for choice in choices if not choice.guidance])
         try:
             plan, sequences = planner.plan(
-                chunked_prefill.step_tokens(planner.running, runner.costs, runner.limits)
+                chunked_prefill.choose_token_budget(planner.running, runner.costs, runner.limits)
             )
             logits = runner.run(plan)
-        except UnseenError as error:
+        except ImageEncodeError as error:
             return [self._fail(self._choices[error.sequence][0], error)]
         except UnusableStateError as error:
             self._start_over(error)
@@ -113,7 +113,7 @@ class Scheduler:
         return events
 
     def _apply(
-        self, request_id: int, choice: Choice, sequence: Sequence, rows: Floats
+        self, request_id: int, choice: CompletionState, sequence: Sequence, rows: Floats
     ) -> Iterator[tuple[int, Event]]:
         try:
             deltas = choice.read(sequence, rows)
@@ -170,5 +170,5 @@ class Scheduler:
         if store and store.lasts:
             store.close()
             cache.evict_all()
-            self._runner.run(Plan(cache.take_moves(), []))
+            self._runner.run(SchedulerOutput(cache.take_moves(), []))
             store.flush()

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from corral.engine.prompts.stories import Stories
+from corral.engine.prompts.stories import SmartContext
 from corral.engine.structured_output.constraint import Constraint
 
 
-class History:
+class SessionState:
     def __init__(self) -> None:
-        self.stories: defaultdict[str, Stories] = defaultdict(Stories)
+        self.stories: defaultdict[str, SmartContext] = defaultdict(SmartContext)
         self._grammars: dict[str, tuple[str, Constraint | None]] = {}
 
     def leave_grammar(self, tenant: str, grammar: str, unfinished: Constraint | None) -> None:

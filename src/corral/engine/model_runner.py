@@ -8,26 +8,36 @@ from typing import Protocol
 import numpy as np
 
 from corral.core.types import Positions
-from corral.engine.config import Limits
-from corral.engine.kv_cache.offload import Store
-from corral.engine.sched.cost_model import StepCosts, Work
-from corral.engine.sched.output import Load, Move, Plan, Restore, Save, Share, Shift, Spill, Trim
+from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.offload import OffloadCache
+from corral.engine.sched.cost_model import BatchShape, StepCostModel
+from corral.engine.sched.output import (
+    CopyKV,
+    KVOp,
+    LoadKV,
+    OffloadKV,
+    RestoreCheckpoint,
+    SaveCheckpoint,
+    SchedulerOutput,
+    ShiftKV,
+    TruncateKV,
+)
 from corral.engine.tokens import position
-from corral.llama.context import Floats, State
+from corral.llama.context import Floats, KVState
 
 # With nothing to do but wait for an image, this is how late a new request or a cancel may be noticed.
 _ENCODER_WAIT_SECONDS = 0.02
 _NO_LOGITS = np.empty((0, 0), np.float32)
 
 
-class Memory(Protocol):
+class ModelExecutor(Protocol):
     """`corral.llama.context.Context`, or the tests' fake that raises wherever libllama would go wrong."""
 
     def share(self, source: int, target: int, start: int, end: int) -> None: ...
     def trim(self, sequence: int, end: int) -> None: ...
     def shift(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None: ...
-    def save(self, sequence: int, *, running_only: bool) -> State: ...
-    def restore(self, sequence: int, state: State, *, running_only: bool) -> None: ...
+    def save(self, sequence: int, *, running_only: bool) -> KVState: ...
+    def restore(self, sequence: int, state: KVState, *, running_only: bool) -> None: ...
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None: ...
     def adapt(self, scales: Sequence[float]) -> None: ...
     def decode(self) -> Floats: ...
@@ -40,14 +50,20 @@ class UnusableStateError(Exception):
     """libllama refused a stored state. The plan was cut short, so the books and the memory disagree."""
 
 
-class Runner:
-    def __init__(self, memory: Memory, limits: Limits, costs: StepCosts, store: Store | None = None) -> None:
+class ModelRunner:
+    def __init__(
+        self,
+        memory: ModelExecutor,
+        limits: SchedulerConfig,
+        costs: StepCostModel,
+        store: OffloadCache | None = None,
+    ) -> None:
         self.limits, self.costs, self.store = limits, costs, store
         self.clock = time.perf_counter
         self._memory = memory
         self._adapters: tuple[float, ...] = ()
 
-    def run(self, plan: Plan) -> list[Floats]:
+    def run(self, plan: SchedulerOutput) -> list[Floats]:
         """The logits of each run, valid until the next step."""
         if plan.adapters != self._adapters:
             self._adapters = plan.adapters
@@ -55,7 +71,7 @@ class Runner:
         started = self.clock()
         for move in plan.moves:
             self._move(move)
-            if isinstance(move, Spill | Load | Shift):
+            if isinstance(move, OffloadKV | LoadKV | ShiftKV):
                 started = self.clock()
         if not plan.runs:
             wait(plan.awaited, _ENCODER_WAIT_SECONDS, FIRST_COMPLETED)
@@ -72,30 +88,30 @@ class Runner:
         for run in texts:
             self._memory.add(run.lane, run.position, run.tokens, run.outputs)
         rows = self._memory.decode()
-        self.costs.observe(Work.of(texts), self.clock() - started)
+        self.costs.observe(BatchShape.of(texts), self.clock() - started)
         logits = []
         for run in plan.runs:
             logits.append(rows[: run.outputs])
             rows = rows[run.outputs :]
         return logits
 
-    def _move(self, move: Move) -> None:
+    def _move(self, move: KVOp) -> None:
         memory = self._memory
         match move:
-            case Share(source, target, end):
+            case CopyKV(source, target, end):
                 memory.share(source, target, 0, end)
-            case Trim(lane, end):
+            case TruncateKV(lane, end):
                 memory.trim(lane, end)
-            case Shift(lane, start, end, seam):
+            case ShiftKV(lane, start, end, seam):
                 memory.shift(lane, start, end, seam, spare=self.limits.lanes)
-            case Save(lane, checkpoint):
+            case SaveCheckpoint(lane, checkpoint):
                 checkpoint.state = memory.save(lane, running_only=True)
-            case Restore(lane, checkpoint):
+            case RestoreCheckpoint(lane, checkpoint):
                 assert checkpoint.state is not None
                 memory.restore(lane, checkpoint.state, running_only=True)
-            case Spill() if self.store:
+            case OffloadKV() if self.store:
                 self.store.keep(move, lambda start, end: self._save(move, start, end))
-            case Load():
+            case LoadKV():
                 try:
                     self._load(move)
                 except RuntimeError as error:
@@ -103,7 +119,7 @@ class Runner:
 
     # libllama saves and restores only whole sequences. With plain attention, a range of one goes through a spare id.
 
-    def _save(self, spill: Spill, start: int, end: int) -> State:
+    def _save(self, spill: OffloadKV, start: int, end: int) -> KVState:
         memory, spare = self._memory, self.limits.lanes
         if self.limits.checkpointed:
             return memory.save(spill.lane, running_only=False)
@@ -112,7 +128,7 @@ class Runner:
         memory.trim(spare, 0)
         return state
 
-    def _load(self, load: Load) -> None:
+    def _load(self, load: LoadKV) -> None:
         memory, spare = self._memory, self.limits.lanes
         if self.limits.checkpointed:
             memory.restore(load.lane, load.piece.state, running_only=False)

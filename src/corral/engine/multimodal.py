@@ -12,7 +12,7 @@ from corral.engine.tokens import cut_before, position
 from corral.llama.context import Floats
 
 
-class UnseenError(ModelError):
+class ImageEncodeError(ModelError):
     """An image could not be encoded. Its sequence must be removed; the others go on."""
 
     def __init__(self, sequence: Sequence, cause: BaseException) -> None:
@@ -26,7 +26,7 @@ def encode(sequence: Sequence) -> Future[Floats] | None:
         encoding = sequence.encoding = sequence.encoding or image.encode()
         if encoding.done():
             if error := encoding.exception():
-                raise UnseenError(sequence, error)
+                raise ImageEncodeError(sequence, error)
             sequence.encoding, sequence.embeddings = None, encoding.result()
     return sequence.encoding
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from corral.core import tenants
-from corral.core.events import Done, Event, Pooled, Usage
+from corral.core.events import Done, Event, PoolingOutput, Usage
 from corral.llama.context import Floats
 
 # An encoder's attention spans the whole step, masked, so packing more texts than this costs more than it saves.
@@ -15,17 +15,17 @@ _PACKED_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Passage:
+class PoolingInput:
     tokens: list[int]
     second_segment: int = 0
     """In a pair, where the document starts."""
 
 
 @dataclass
-class Pooling:
+class PoolingRequest:
     """One request to embed or rerank."""
 
-    passages: list[Passage]
+    passages: list[PoolingInput]
     dimensions: int | None = None
     """Keep only this many values."""
     normalize: bool = False
@@ -34,32 +34,32 @@ class Pooling:
     taken: int = 0
     tenant: str = field(default_factory=tenants.current)
 
-    def result(self, index: int, values: Floats) -> Pooled:
+    def result(self, index: int, values: Floats) -> PoolingOutput:
         values = values[: self.dimensions]
         if self.normalize:
             values = values / (np.linalg.norm(values) or 1)
-        return Pooled(index, values.astype(np.float32).tobytes())
+        return PoolingOutput(index, values.astype(np.float32).tobytes())
 
     def done(self) -> Done:
         return Done(Usage(prompt_tokens=sum(len(passage.tokens) for passage in self.passages)), self.warning)
 
 
-class Pooler:
+class PoolingCore:
     brisk = False
 
     def __init__(
-        self, pool: Callable[[list[Passage]], Iterable[Floats]], step_tokens: int, step_texts: int
+        self, pool: Callable[[list[PoolingInput]], Iterable[Floats]], step_tokens: int, step_texts: int
     ) -> None:
         self._pool = pool
         self._step_tokens, self._step_texts = min(_PACKED_TOKENS, step_tokens), step_texts
-        self._queues: dict[str, deque[tuple[int, Pooling]]] = {}
+        self._queues: dict[str, deque[tuple[int, PoolingRequest]]] = {}
         """By tenant, in the order of their turns. None is empty."""
 
     @property
     def busy(self) -> bool:
         return bool(self._queues)
 
-    def start(self, request_id: int, pooling: Pooling) -> None:
+    def start(self, request_id: int, pooling: PoolingRequest) -> None:
         self._queues.setdefault(pooling.tenant, deque()).append((request_id, pooling))
 
     def cancel(self, request_id: int) -> None:
@@ -82,9 +82,9 @@ class Pooler:
                 events.append((request_id, pooling.done()))
         return events
 
-    def _pack(self) -> list[tuple[int, Pooling, int]]:
+    def _pack(self) -> list[tuple[int, PoolingRequest, int]]:
         """A text from each tenant and each of its requests in turn, so that bulk jobs hold up no single query."""
-        packed: list[tuple[int, Pooling, int]] = []
+        packed: list[tuple[int, PoolingRequest, int]] = []
         room = self._step_tokens
         while self._queues and len(packed) < self._step_texts:
             request_id, pooling = next(iter(self._queues.values()))[0]

@@ -4,47 +4,47 @@ import secrets
 
 from corral.core import tenants
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import Departure, Done, Started, Usage
-from corral.core.requests import Generate, Mixed, Prompt
+from corral.core.events import CacheDivergence, Done, Started, Usage
+from corral.core.requests import Generate, MultimodalPrompt, Prompt
 from corral.core.vocab import Vocab
-from corral.engine.completion import Choice
-from corral.engine.history import History
-from corral.engine.output.detokenizer import Transcript
-from corral.engine.output.parser import Reader
-from corral.engine.prompt import Tokenised
+from corral.engine.completion import CompletionState
+from corral.engine.history import SessionState
+from corral.engine.output.detokenizer import Detokenizer
+from corral.engine.output.parser import OutputParser
+from corral.engine.prompt import TokenizedPrompt
 from corral.engine.sampling import Sampler
-from corral.engine.sampling.banned_strings import Bans, Phrases
+from corral.engine.sampling.banned_strings import BannedStrings, Phrases
 from corral.engine.sampling.cfg import Guidance, negative_opening
 from corral.engine.sampling.dry import Breakers
 from corral.engine.sequence import Sequence
-from corral.engine.stopwatch import Stopwatch
+from corral.engine.stopwatch import RequestTimer
 from corral.engine.tokens import as_tokens
-from corral.engine.truncation import Trimmer, opening_length
+from corral.engine.truncation import Truncator, opening_length
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
 _MESSAGE_STOP_SPACING_TOKENS = 256
 # Any other prompt has a frame, which a cut between tokens would break.
-_RAW = (str, list, Mixed)
+_RAW = (str, list, MultimodalPrompt)
 
 
-class Generation:
+class RequestState:
     """Building one touches nothing that the step loop uses, so it is done on another thread."""
 
     def __init__(
         self,
         request: Generate,
-        prompts: list[Tokenised],
+        prompts: list[TokenizedPrompt],
         vocab: Vocab,
         context: int,
         checkpointed: bool,
-        history: History | None = None,
+        history: SessionState | None = None,
         adapters: tuple[float, ...] = (),
     ) -> None:
         options = self._options = request.options
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
         # A server whose tenants share the cache names none in the request, but their turns and stories stay their own.
         self._tenant = tenants.current() or request.tenant
-        self._history, self._adapters = history or History(), adapters
+        self._history, self._adapters = history or SessionState(), adapters
         self._apart = "" if request.reuses else f"\0{secrets.token_hex(16)}"
         self._context = min(context, options.max_context_length or context)
         vocab.check([*options.logit_bias, *options.custom_token_bans, *options.stop_token_ids])
@@ -53,8 +53,8 @@ class Generation:
         self._breakers = Breakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
         self._phrases = Phrases(options.banned_strings, vocab) if any(options.banned_strings) else None
         self._negative = negative_opening(options, vocab) if options.guided else []
-        self.choices: list[Choice] = []
-        self.leaders: list[Choice] = []
+        self.choices: list[CompletionState] = []
+        self.leaders: list[CompletionState] = []
         """The choices that can start at once."""
         for given, tokenised in zip(request.prompts, prompts, strict=True):
             self._check(given, tokenised)
@@ -68,9 +68,9 @@ class Generation:
                     self.leaders.append(choice)
                 self.choices.append(choice)
         self.unfinished = set(self.choices)
-        self.stopwatch = Stopwatch()
+        self.stopwatch = RequestTimer()
 
-    def _check(self, given: Prompt, prompt: Tokenised) -> None:
+    def _check(self, given: Prompt, prompt: TokenizedPrompt) -> None:
         options = self._options
         if not prompt.tokens:
             raise InvalidRequestError("The prompt has no tokens, so there is nothing to continue.")
@@ -90,11 +90,11 @@ class Generation:
         """The whole prompt follows the negative one."""
         return bool(self._negative) and self._options.formulas == "koboldcpp"
 
-    def _fit(self, given: Prompt, prompt: Tokenised) -> tuple[Tokenised, str | None]:
+    def _fit(self, given: Prompt, prompt: TokenizedPrompt) -> tuple[TokenizedPrompt, str | None]:
         options = self._options
         window = self._context - self._repeats_prompt * len(self._negative)
         remembers = options.smart_context and not options.deterministic
-        trimmer = Trimmer(
+        trimmer = Truncator(
             options, self._vocab, window, self._history.stories[self._tenant] if remembers else None
         )
         if isinstance(given, _RAW):
@@ -107,7 +107,7 @@ class Generation:
         )
         return fitted, warning if len(fitted.tokens) < len(prompt.tokens) else None
 
-    def _echo(self, given: Prompt, prompt: Tokenised) -> str:
+    def _echo(self, given: Prompt, prompt: TokenizedPrompt) -> str:
         if not self._options.echo:
             return ""
         vocab, tokens = self._vocab, [token for token in prompt.tokens if token >= 0]
@@ -119,7 +119,9 @@ class Generation:
             return given
         return vocab.decode(unopened)
 
-    def _choice(self, prompt: Tokenised, stream: int, echo: str, warning: str | None) -> Choice:
+    def _choice(
+        self, prompt: TokenizedPrompt, stream: int, echo: str, warning: str | None
+    ) -> CompletionState:
         options, vocab = self._options, self._vocab
         sequence = self._sequence(prompt.tokens)
         sequence.stops |= _checkpoint_stops(prompt, vocab) if self._checkpointed else set()
@@ -131,17 +133,17 @@ class Generation:
         # A constraint decides for itself where the reply may end.
         endless = options.ignore_eos and not reader.constraint
         banned = vocab.suppressed | vocab.ends if endless else vocab.suppressed
-        return Choice(
+        return CompletionState(
             sequence,
             options,
             vocab,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
             sampler=Sampler(options, self._seed, stream, banned, self._breakers),
-            transcript=Transcript(len(self.choices), self._request, reader, echo),
+            transcript=Detokenizer(len(self.choices), self._request, reader, echo),
             # Behind the prompt's end, so that the reply's very start matches it.
             prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
             guidance=Guidance(self._sequence(negative), options) if negative else None,
-            bans=Bans(self._phrases, reader.markers) if self._phrases else None,
+            bans=BannedStrings(self._phrases, reader.markers) if self._phrases else None,
             prompt_warning=warning,
         )
 
@@ -158,7 +160,7 @@ class Generation:
             self._tenant,
         )
 
-    def _reader(self, prompt: Tokenised) -> Reader:
+    def _reader(self, prompt: TokenizedPrompt) -> OutputParser:
         options, reader = self._options, prompt.new_reader()
         resumes = options.grammar if options.grammar_retain_state else None
         if reader.steers and (self._phrases or resumes):
@@ -207,7 +209,7 @@ class Generation:
         )
         return Done(usage, timings=self.stopwatch.timings(), departure=self._departure())
 
-    def _departure(self) -> Departure | None:
+    def _departure(self) -> CacheDivergence | None:
         """The first prompt's, unless a tier below the pool took it further."""
         first = self.choices[0]
         fork, prompt = first.sequence.fork, first.sequence.tokens
@@ -216,7 +218,7 @@ class Generation:
         return None
 
 
-def _checkpoint_stops(prompt: Tokenised, vocab: Vocab) -> set[int]:
+def _checkpoint_stops(prompt: TokenizedPrompt, vocab: Vocab) -> set[int]:
     """Where a later request is likely to leave this prompt: after a message, and just before the end."""
     ends = [index + 1 for index, token in enumerate(prompt.tokens[:-1]) if token in vocab.ends]
     stops = ends[:1]

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from corral.core.types import Image
-from corral.engine.kv_cache.slot import Fork
-from corral.engine.sched.output import Checkpoint, Piece
+from corral.engine.kv_cache.slot import PrefixDivergence
+from corral.engine.sched.output import Checkpoint, KVBlock
 from corral.engine.tokens import Tokens, as_tokens, cut_before
 from corral.llama.context import Floats
 
@@ -15,7 +15,7 @@ _STREAM_GAP_TOKENS = 32
 
 
 @dataclass(eq=False)
-class Lane:
+class Slot:
     """What the model's memory holds under one sequence id. It outlives its sequence, as an idle prefix."""
 
     id: int
@@ -84,15 +84,15 @@ class Sequence:
     """By the index of each one's first cell."""
     anchor: int = 0
     """The one of `stops` that a request may come back to after many others have built on this one."""
-    lane: Lane | None = None
+    lane: Slot | None = None
     """None while it waits or is paused."""
     awaited: int = 0
     """The length of the prefix that it last waited for another sequence to compute."""
     reused: int | None = None
     """The tokens that it found computed when it first ran."""
-    fork: Fork | None = None
+    fork: PrefixDivergence | None = None
     """Where it then left the nearest lane, unless it only added to that."""
-    recalled: Future[list[Piece]] | None = None
+    recalled: Future[list[KVBlock]] | None = None
     """Stored pieces of its prefix, on their way back to the pool."""
     encoding: Future[Floats] | None = None
     """Of the image that it has come to, while it waits for that."""

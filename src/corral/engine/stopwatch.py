@@ -5,7 +5,7 @@ import time
 from corral.core.events import Timings
 
 
-class Stopwatch:
+class RequestTimer:
     def __init__(self) -> None:
         self.replying = False
         self._queued_at = time.perf_counter()

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.prompt import Tokenised
-from corral.engine.prompts.stories import Stories
+from corral.engine.prompt import TokenizedPrompt
+from corral.engine.prompts.stories import SmartContext
 from corral.engine.tokens import as_tokens, cut_after
 
 
-class Trimmer:
-    def __init__(self, options: Options, vocab: Vocab, window: int, stories: Stories | None) -> None:
+class Truncator:
+    def __init__(self, options: Options, vocab: Vocab, window: int, stories: SmartContext | None) -> None:
         """With `stories`, a prompt is cut where an earlier turn of its story was."""
         self._options, self._vocab, self._stories = options, vocab, stories
         memory = vocab.encode(options.memory, parse_special=True) if options.memory else []
@@ -21,7 +21,7 @@ class Trimmer:
         most = window * 4 // 5 if self._kobold and options.max_tokens is not None else window // 4
         self._budget = window - max(most if options.max_tokens is None else min(options.max_tokens, most), 1)
 
-    def conversation(self, prompt: Tokenised) -> Tokenised:
+    def conversation(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
         """Without its oldest turns."""
         length, shorter = len(prompt.tokens), prompt.shorter
         if not (self._options.trims and shorter and length > self._budget):
@@ -31,11 +31,11 @@ class Trimmer:
         index = bisect_left(shorter, True, key=lambda render: len(render().tokens) <= wanted)
         return shorter[min(index, len(shorter) - 1)]()
 
-    def with_memory(self, prompt: Tokenised) -> Tokenised:
+    def with_memory(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
         bos = opening_length(prompt.tokens, self._vocab)
         return _spliced(prompt, bos, bos, self._memory) if self._memory else prompt
 
-    def text(self, prompt: Tokenised) -> Tokenised:
+    def text(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
         """Takes the prompt with its memory."""
         options, budget, bos = self._options, self._budget, opening_length(prompt.tokens, self._vocab)
         if not options.trims or options.n_keep < 0:
@@ -67,7 +67,7 @@ def _in_steps(excess: int, step: int) -> int:
     return max(excess + -excess % max(step, 1), 0)
 
 
-def _spliced(prompt: Tokenised, start: int, end: int, inserted: list[int]) -> Tokenised:
+def _spliced(prompt: TokenizedPrompt, start: int, end: int, inserted: list[int]) -> TokenizedPrompt:
     moved = len(inserted) - (end - start)
     images = {at + moved * (at >= end): image for at, image in prompt.images.items() if not start <= at < end}
     return replace(prompt, tokens=prompt.tokens[:start] + inserted + prompt.tokens[end:], images=images)

@@ -1,13 +1,13 @@
 """The step loop of a language model that also embeds: its two loops take turns."""
 
 from corral.core.events import Event
-from corral.engine.core import Scheduler
-from corral.engine.pooling import Pooler, Pooling
-from corral.engine.request import Generation
+from corral.engine.core import EngineCore
+from corral.engine.pooling import PoolingCore, PoolingRequest
+from corral.engine.request import RequestState
 
 
-class Turns:
-    def __init__(self, scheduler: Scheduler, pooler: Pooler) -> None:
+class CombinedCore:
+    def __init__(self, scheduler: EngineCore, pooler: PoolingCore) -> None:
         self._scheduler, self._pooler = scheduler, pooler
         self._pooled_last = False
 
@@ -19,8 +19,8 @@ class Turns:
     def brisk(self) -> bool:
         return self._scheduler.brisk and not self._pooler.busy
 
-    def start(self, request_id: int, job: Generation | Pooling) -> None:
-        if isinstance(job, Pooling):
+    def start(self, request_id: int, job: RequestState | PoolingRequest) -> None:
+        if isinstance(job, PoolingRequest):
             self._pooler.start(request_id, job)
         else:
             self._scheduler.start(request_id, job)

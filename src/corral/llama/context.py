@@ -11,16 +11,16 @@ from corral.core.types import Positions
 from corral.llama import library, lora
 from corral.llama.batch import Batch
 from corral.llama.model import Model
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 
 Floats = NDArray[np.float32]
-State = NDArray[np.uint8]
+KVState = NDArray[np.uint8]
 
 
 class Context:
     """Use from one thread. A `ValueError` or `RuntimeError` is the caller's bug, and leaves the memory unusable."""
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+    def __init__(self, model: Model, shape: ContextSize) -> None:
         handle = model.new_context(shape)
         self.shape = shape
         self._model = model
@@ -136,7 +136,7 @@ class Context:
         flags = _flags(running_only)
         return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, self._checked(sequence), flags))
 
-    def save(self, sequence: int, *, running_only: bool) -> State:
+    def save(self, sequence: int, *, running_only: bool) -> KVState:
         """A copy of the sequence. Its running state is the part valid at one position: window and recurrence."""
         state = np.empty(self.state_bytes(sequence, running_only=running_only), np.uint8)
         flags = _flags(running_only)
@@ -146,7 +146,7 @@ class Context:
             raise RuntimeError(f"sequence {sequence} cannot be saved: {library.take_error()}")
         return state
 
-    def restore(self, sequence: int, state: State, *, running_only: bool) -> None:
+    def restore(self, sequence: int, state: KVState, *, running_only: bool) -> None:
         """Replace what `save` copied. The cells that this takes are new ones, shared with no other sequence."""
         sequence, flags = self._checked(sequence), _flags(running_only)
         if not llama_cpp.llama_state_seq_set_data_ext(
@@ -165,7 +165,7 @@ def _flags(running_only: bool) -> int:
     return int(llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) if running_only else 0
 
 
-def _pointer(state: State) -> "ctypes.Array[ctypes.c_uint8]":
+def _pointer(state: KVState) -> "ctypes.Array[ctypes.c_uint8]":
     return (ctypes.c_uint8 * state.size).from_address(state.ctypes.data)
 
 

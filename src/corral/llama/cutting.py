@@ -10,7 +10,7 @@ from corral.core.vocab import one_of
 _PIECE_CHARACTERS = 4096
 
 
-class Cutter:
+class TextSplitter:
     def __init__(self, names: Collection[str], unsafe: Collection[str]) -> None:
         """`names` are all that llama.cpp will look for, and no cut goes before one of `unsafe`."""
         self._any_name, self._unsafe = one_of(filter(None, names)), unsafe

@@ -9,8 +9,8 @@ from corral.core.errors import ModelError
 from corral.core.settings import Settings
 from corral.llama import lora, overrides, params
 from corral.llama.params import Placement, Progress
-from corral.llama.shape import STEP_TOKENS, Shape
-from corral.llama.structure import Structure
+from corral.llama.shape import STEP_TOKENS, ContextSize
+from corral.llama.structure import ModelBase
 from corral.llama.vocab import LlamaVocab
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _OUR_KEYS = ("tokenizer.chat_template", "tokenizer.ggml.normalizer.nfc")
 
 
-class Model(Structure):
+class Model(ModelBase):
     """Lives as long as its process: ending the worker is what frees it."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Model(Structure):
         progress: Progress | None = None,
     ) -> None:
         settings, placement = settings or Settings(), placement or Placement()
-        metadata = overrides.resolve(path, settings)
+        metadata = overrides.resolve_overrides(path, settings)
         super().__init__(path, settings, metadata, params.for_model(settings, placement, metadata, progress))
         self._report()
         vocab = llama_cpp.llama_model_get_vocab(self.handle)
@@ -50,7 +50,7 @@ class Model(Structure):
         if "failed to mlock" in self._log:
             log.warning("The weights of %s cannot be locked in memory. Raise `ulimit -l`.", self.path.name)
 
-    def new_context(self, shape: Shape) -> llama_cpp.llama_context_p:
+    def new_context(self, shape: ContextSize) -> llama_cpp.llama_context_p:
         handle = super().new_context(shape)
         lora.apply(handle, self.adapters)
         return handle

@@ -11,12 +11,12 @@ from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.types import Grid, Positions
+from corral.core.types import ImageGrid, Positions
 from corral.llama import library
 from corral.llama.context import Floats, position_axes
 from corral.llama.model import Model
 
-Layout = list[list[int] | Grid]
+Layout = list[list[int] | ImageGrid]
 """A picture in a prompt: its slices, and the tokens that the model expects around them."""
 
 
@@ -67,9 +67,9 @@ class Projector:
             slices.layout.append(_tokens(chunk) if is_text else self._grid(chunk))
         return slices
 
-    def _grid(self, chunk: mtmd.mtmd_input_chunk_p) -> Grid:
+    def _grid(self, chunk: mtmd.mtmd_input_chunk_p) -> ImageGrid:
         at_zero = self._positions(chunk, 0)
-        grid = Grid(
+        grid = ImageGrid(
             at_zero,
             slope=self._positions(chunk, 1) - at_zero,
             span=mtmd.mtmd_input_chunk_get_n_pos(chunk),

@@ -10,15 +10,15 @@ from corral.core.settings.overrides import Value
 from corral.llama import header, library, overrides, params
 from corral.llama.devices import Device
 from corral.llama.log_parsing import Footprint
-from corral.llama.shape import Shape
-from corral.llama.structure import Structure
+from corral.llama.shape import ContextSize
+from corral.llama.structure import ModelBase
 
 
-class Outline(Structure):
+class UnallocatedModel(ModelBase):
     def __init__(self, path: Path, settings: Settings, gpus: Sequence[Device] = ()) -> None:
         file = header.read(path)
         self.vocab_size = file.vocab_size
-        metadata = overrides.resolve(path, settings)
+        metadata = overrides.resolve_overrides(path, settings)
         # Building the tokenizer would take most of the time, and only its size matters here.
         mute: dict[str, Value] = {
             "tokenizer.ggml.model": "none",
@@ -29,7 +29,7 @@ class Outline(Structure):
         loading.no_alloc = True
         super().__init__(path, settings, metadata, loading)
 
-    def footprint(self, shape: Shape) -> Footprint:
+    def footprint(self, shape: ContextSize) -> Footprint:
         """With every layer on the GPUs, if there are any."""
         with library.transcript() as said:
             llama_cpp.llama_free(self.new_context(shape))

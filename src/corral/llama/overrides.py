@@ -7,7 +7,7 @@ import llama_cpp
 
 from corral.core.errors import ModelError
 from corral.core.settings import Settings
-from corral.core.settings.overrides import Value, parse
+from corral.core.settings.overrides import Value, parse_override
 from corral.llama import header
 
 _MEMBERS = {
@@ -18,8 +18,8 @@ _MEMBERS = {
 }
 
 
-def resolve(path: Path, settings: Settings) -> dict[str, Value]:
-    written = dict(map(parse, settings.overrides))
+def resolve_overrides(path: Path, settings: Settings) -> dict[str, Value]:
+    written = dict(map(parse_override, settings.overrides))
     if not (settings.ngqa or settings.rms_norm_eps or settings.yarn_attn_factor):
         return written
     file = header.read(path)
@@ -36,7 +36,7 @@ def resolve(path: Path, settings: Settings) -> dict[str, Value]:
     return {f"{file.architecture}.{key}": value for key, value in own.items()} | written
 
 
-def as_array(overrides: dict[str, Value]) -> "ctypes.Array[llama_cpp.llama_model_kv_override]":
+def overrides_array(overrides: dict[str, Value]) -> "ctypes.Array[llama_cpp.llama_model_kv_override]":
     """Ended by an entry with an empty key."""
     array = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()
     for entry, (key, value) in zip(array, overrides.items(), strict=False):

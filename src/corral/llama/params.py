@@ -10,7 +10,7 @@ from corral.core.settings import Settings
 from corral.core.settings.overrides import Value
 from corral.llama import overrides
 from corral.llama.devices import Device
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 
 Progress = Callable[[float], object]
 """Is told the share that is done, from 0 to 1."""
@@ -63,13 +63,13 @@ def for_model(
             params.split_mode, params.main_gpu = llama_cpp.LLAMA_SPLIT_MODE_ROW, settings.main_gpu or 0
         shares = settings.tensor_split[: len(handles)]
         params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*shares)
-    params.kv_overrides = overrides.as_array(metadata)
+    params.kv_overrides = overrides.overrides_array(metadata)
     if progress:
         params.progress_callback = llama_cpp.llama_progress_callback(lambda done, _: progress(done) or True)
     return params
 
 
-def for_context(settings: Settings, shape: Shape) -> llama_cpp.llama_context_params:
+def for_context(settings: Settings, shape: ContextSize) -> llama_cpp.llama_context_params:
     if not shape.sequences <= shape.outputs <= shape.batch_tokens <= shape.cells:
         raise ValueError(f"libllama aborts on {shape}")
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()

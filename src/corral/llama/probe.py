@@ -9,8 +9,8 @@ from pathlib import Path
 
 from corral.core.errors import CorralError, ModelError
 from corral.core.settings import Settings
-from corral.llama.outline import Outline
-from corral.llama.shape import Shape
+from corral.llama.outline import UnallocatedModel
+from corral.llama.shape import ContextSize
 
 
 def check(path: Path, settings: Settings) -> None:
@@ -28,6 +28,6 @@ def check(path: Path, settings: Settings) -> None:
 
 if __name__ == "__main__":
     with suppress(CorralError):  # The caller will meet the same error.
-        Outline(Path(sys.argv[1]), Settings.model_validate_json(sys.stdin.read())).footprint(
-            Shape(16, 1, 16, 16, 1)
+        UnallocatedModel(Path(sys.argv[1]), Settings.model_validate_json(sys.stdin.read())).footprint(
+            ContextSize(16, 1, 16, 16, 1)
         )

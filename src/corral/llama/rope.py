@@ -24,7 +24,9 @@ _USUAL_BASES = (10_000, 500_000)
 _SHORTEST_STRETCHED = 2048
 
 
-def params(settings: Settings, trained_context: int, own: Callable[[str], str | None]) -> dict[str, float]:
+def rope_params(
+    settings: Settings, trained_context: int, own: Callable[[str], str | None]
+) -> dict[str, float]:
     """The context's parameters that differ from the model's. `own` reads its keys under `rope.`."""
     chosen = {name: value for name in _AS_GIVEN if (value := getattr(settings, name)) is not None}
     scaling = settings.rope_scaling

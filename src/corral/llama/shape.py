@@ -7,7 +7,7 @@ STEP_TOKENS = 512
 
 
 @dataclass(frozen=True)
-class Shape:
+class ContextSize:
     cells: int
     sequences: int
     batch_tokens: int

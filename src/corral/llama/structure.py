@@ -11,7 +11,7 @@ from corral.core.errors import ModelError
 from corral.core.settings import Settings
 from corral.core.settings.overrides import Value
 from corral.llama import header, library, params, rope
-from corral.llama.shape import Shape
+from corral.llama.shape import ContextSize
 
 _POOLINGS = {
     "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
@@ -22,7 +22,7 @@ _WRONG_TYPE = re.compile(r"Bad metadata override type for key '(.*?)', expected 
 _CHECK_OVERRIDES = "Check that overrides, ngqa and rms_norm_eps suit this file."
 
 
-class Structure:
+class ModelBase:
     def __init__(
         self,
         path: Path,
@@ -66,7 +66,7 @@ class Structure:
         self._pooling = _POOLINGS.get(settings.pooling or "") or own_pooling or _POOLINGS["mean"]
         if self.ranks:
             self._pooling = llama_cpp.LLAMA_POOLING_TYPE_RANK
-        self.rope = rope.params(settings, self.trained_context, self.own_rope) if self.has_rope else {}
+        self.rope = rope.rope_params(settings, self.trained_context, self.own_rope) if self.has_rope else {}
 
     def _unsupported_kind(self) -> str | None:
         if llama_cpp.llama_model_has_encoder(self.handle) and llama_cpp.llama_model_has_decoder(self.handle):
@@ -98,7 +98,7 @@ class Structure:
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
 
-    def new_context(self, shape: Shape) -> llama_cpp.llama_context_p:
+    def new_context(self, shape: ContextSize) -> llama_cpp.llama_context_p:
         """The handle of a context that follows this model's settings. The caller frees it."""
         chosen = params.for_context(self.settings, shape)
         chosen.embeddings = self.pools or shape.pools

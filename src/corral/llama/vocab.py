@@ -7,7 +7,7 @@ import llama_cpp
 from llguidance import LLTokenizer
 
 from corral.core.vocab import InfillTokens, Vocab
-from corral.llama.cutting import Cutter
+from corral.llama.cutting import TextSplitter
 
 _LONG_CHARACTERS = 32_768
 
@@ -18,7 +18,7 @@ class LlamaVocab(Vocab):
         self._composes = composes
         self._handle = handle
         self._pieces: dict[int, bytes] = {}
-        self._cutters: dict[bool, Cutter] = {}
+        self._cutters: dict[bool, TextSplitter] = {}
         self.size = llama_cpp.llama_vocab_n_tokens(handle)
         self.bos = _optional(llama_cpp.llama_vocab_bos(handle))
         self.eos = _optional(llama_cpp.llama_vocab_eos(handle))
@@ -58,7 +58,7 @@ class LlamaVocab(Vocab):
         frame, opening = self._tokenize("", add_special, False), self.adds_bos or self.is_wordpiece
         return frame[:opening] + tokens + frame[opening:]
 
-    def _cutter(self, parse_special: bool) -> Cutter:
+    def _cutter(self, parse_special: bool) -> TextSplitter:
         if parse_special not in self._cutters:
             # A token of both kinds counts as a control token.
             sought = self.user_defined | self.controls if parse_special else self.user_defined - self.controls
@@ -67,7 +67,7 @@ class LlamaVocab(Vocab):
             spaced = [
                 name for name in names if name != name.strip() and (self.strip_left or self.strip_right)
             ]
-            self._cutters[parse_special] = Cutter(names, {*map(self.name, self.strip_left), *spaced})
+            self._cutters[parse_special] = TextSplitter(names, {*map(self.name, self.strip_left), *spaced})
         return self._cutters[parse_special]
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 
-class Clock:
+class TimerThread:
     def __init__(self, tick: Callable[[], None]) -> None:
         self._tick = tick
         self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()

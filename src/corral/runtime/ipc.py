@@ -8,29 +8,29 @@ from typing import IO, Any
 
 import msgspec
 
-from corral.config.base import Declared
-from corral.config.load_spec import Loading
+from corral.config.base import ConfigModel
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.core.stats import Pulse
+from corral.core.stats import EngineStats
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Load(_Message, frozen=True):
+class LoadModel(_Message, frozen=True):
     """The first message to a worker."""
 
-    loading: Loading
+    loading: LoadSpec
     ceiling_bytes: int
     """What it could have if every other model left."""
 
 
-class Proceed(_Message, frozen=True):
-    """The answer to `Measured`."""
+class GrantMemory(_Message, frozen=True):
+    """The answer to `MemoryEstimate`."""
 
     free_bytes: int
 
@@ -50,22 +50,22 @@ class Cancel(_Message, frozen=True):
     request_id: int
 
 
-class Probe(_Message, frozen=True):
-    """Answer with a `Pulse`."""
+class GetStats(_Message, frozen=True):
+    """Answer with a `EngineStats`."""
 
 
 class Unload(_Message, frozen=True):
     """Save the cache, and exit."""
 
 
-class Measured(_Message, frozen=True):
-    """The first message from a worker, unless it is `Refused`."""
+class MemoryEstimate(_Message, frozen=True):
+    """The first message from a worker, unless it is `LoadFailed`."""
 
     least_bytes: int
     wanted: Forecast
 
 
-class Progressed(_Message, frozen=True):
+class LoadProgress(_Message, frozen=True):
     fraction: float
 
 
@@ -73,7 +73,7 @@ class Loaded(_Message, frozen=True):
     facts: ModelFacts
 
 
-class Refused(_Message, frozen=True):
+class LoadFailed(_Message, frozen=True):
     """The model cannot be loaded, and the worker exits."""
 
     failure: Failed
@@ -90,19 +90,19 @@ class Log(_Message, frozen=True):
 
 
 Message = (
-    Load
-    | Proceed
+    LoadModel
+    | GrantMemory
     | UseThreads
     | Submit
     | Cancel
-    | Probe
+    | GetStats
     | Unload
-    | Measured
-    | Progressed
+    | MemoryEstimate
+    | LoadProgress
     | Loaded
-    | Refused
+    | LoadFailed
     | Events
-    | Pulse
+    | EngineStats
     | Log
 )
 
@@ -113,14 +113,14 @@ def _flatten(value: object) -> str | bytes:
     match value:
         case Path():
             return os.fsencode(value)
-        case Declared():
+        case ConfigModel():
             # As JSON, since MessagePack's integers end at 64 bits and a caller's seed may not.
             return json.dumps(value.model_dump(exclude_unset=True), ensure_ascii=False)
     raise TypeError(f"{type(value).__name__} is not a JSON type")
 
 
-def _inflate(kind: type[Path | Declared], flat: Any) -> Path | Declared:
-    return kind.model_validate(json.loads(flat)) if issubclass(kind, Declared) else Path(os.fsdecode(flat))
+def _inflate(kind: type[Path | ConfigModel], flat: Any) -> Path | ConfigModel:
+    return kind.model_validate(json.loads(flat)) if issubclass(kind, ConfigModel) else Path(os.fsdecode(flat))
 
 
 _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request, dec_hook=_inflate)
@@ -130,7 +130,7 @@ def pack(value: object) -> bytes:
     return msgspec.msgpack.encode(value, enc_hook=_flatten)
 
 
-def pack_input(value: Load | Request) -> bytes:
+def pack_input(value: LoadModel | Request) -> bytes:
     """For what holds a caller's own values."""
     try:
         return pack(value)

@@ -24,13 +24,13 @@ Reason = Literal["evicted", "expired", "dismissed"]
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     key: str
     keep_alive: float = math.inf
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryNeed:
     least_bytes: int
     wanted_bytes: int
     ceiling_bytes: int
@@ -38,10 +38,10 @@ class Need:
 
 
 @dataclass(eq=False)
-class Claim:
+class PendingRequest:
     """One request's claim on a model."""
 
-    model: Model
+    model: ModelSpec
     keep_alive: float | None = None
     """Replaces the model's, until it is unloaded."""
     arrived: float = 0.0
@@ -49,16 +49,16 @@ class Claim:
     """Off: `keep_alive` holds only if it is the longer."""
 
 
-C = TypeVar("C", bound=Claim)
+C = TypeVar("C", bound=PendingRequest)
 
 
 @dataclass(eq=False)
-class Seat(Generic[C]):
-    model: Model
+class LoadedModel(Generic[C]):
+    model: ModelSpec
     started: float
     keep_alive: float
     phase: Phase = "starting"
-    need: Need = Need(0, 0, 0)
+    need: MemoryNeed = MemoryNeed(0, 0, 0)
     bytes: int = 0
     running: set[C] = field(default_factory=set)
     used: float = 0.0
@@ -68,7 +68,7 @@ class Seat(Generic[C]):
 
 
 @dataclass(frozen=True)
-class Start(Generic[C]):
+class StartWorker(Generic[C]):
     claim: C
     """The first that waits for the model."""
 
@@ -80,25 +80,25 @@ class Grant:
 
 
 @dataclass(frozen=True)
-class Admit(Generic[C]):
+class AdmitRequest(Generic[C]):
     claim: C
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopWorker:
     key: str
     reason: Reason
 
 
-Action = Start[C] | Grant | Admit[C] | Stop
+Action = StartWorker[C] | Grant | AdmitRequest[C] | StopWorker
 
 
-class Rota(Generic[C]):
+class ModelScheduler(Generic[C]):
     """Call `plan` after each change, and again at `due`."""
 
     def __init__(self, max_loaded: float) -> None:
         self._max_loaded = max_loaded
-        self.seats: dict[str, Seat[C]] = {}
+        self.seats: dict[str, LoadedModel[C]] = {}
         self.waiting: dict[str, OrderedDict[C, None]] = {}
         """For each model that has any, its claims in the order of their arrival."""
         self._crashes: dict[str, tuple[int, float]] = {}
@@ -120,7 +120,7 @@ class Rota(Generic[C]):
             if not self.waiting[key]:
                 del self.waiting[key]
 
-    def measured(self, key: str, need: Need) -> None:
+    def measured(self, key: str, need: MemoryNeed) -> None:
         seat = self.seats[key]
         if seat.phase == "starting":
             seat.phase, seat.need = "measured", need
@@ -138,7 +138,7 @@ class Rota(Generic[C]):
     def dying(self, key: str) -> None:
         self.seats[key].phase = "leaving"
 
-    def ended(self, key: str, now: float, *, crashed: bool) -> Seat[C]:
+    def ended(self, key: str, now: float, *, crashed: bool) -> LoadedModel[C]:
         """Its process is gone. The claims that were waiting still are."""
         if crashed:
             count, last = self._crashes.get(key, (0, now))
@@ -175,11 +175,11 @@ class Rota(Generic[C]):
             if self._has_come(self._back_off_ends(model.key), now):
                 if len(self.seats) >= self._max_loaded:
                     return claim.arrived
-                self.seats[model.key] = Seat(model, now, model.keep_alive)
-                actions.append(Start(claim))
+                self.seats[model.key] = LoadedModel(model, now, model.keep_alive)
+                actions.append(StartWorker(claim))
         return math.inf
 
-    def _room_for(self, seat: Seat[C]) -> int | None:
+    def _room_for(self, seat: LoadedModel[C]) -> int | None:
         """Idle models make way for all that it wants, and busy ones only for the least that it needs."""
         holders = [other for other in self.seats.values() if other.bytes]
         room = seat.need.ceiling_bytes - sum(other.bytes for other in holders)
@@ -192,7 +192,7 @@ class Rota(Generic[C]):
         count, last = self._crashes.get(key, (0, 0))
         return last + min(2 ** (count - 2), _LONGEST_BACK_OFF_SECONDS) if count > 1 else -math.inf
 
-    def _admit(self, seat: Seat[C], last_call: float) -> Iterator[Admit[C]]:
+    def _admit(self, seat: LoadedModel[C], last_call: float) -> Iterator[AdmitRequest[C]]:
         while claims := self.waiting.get(seat.model.key):
             claim = next(iter(claims))
             if claim.arrived > last_call:
@@ -203,9 +203,9 @@ class Rota(Generic[C]):
                 claim.may_shorten_stay or claim.keep_alive > seat.keep_alive
             ):
                 seat.keep_alive = claim.keep_alive
-            yield Admit(claim)
+            yield AdmitRequest(claim)
 
-    def _expire(self, now: float) -> Iterator[Stop]:
+    def _expire(self, now: float) -> Iterator[StopWorker]:
         for key, seat in self.seats.items():
             dismissed = seat.dismissed < math.inf
             if seat.phase == "ready":
@@ -221,16 +221,16 @@ class Rota(Generic[C]):
             ):
                 yield self._stop(seat, "dismissed")
 
-    def _evict(self, ready: list[Seat[C]], now: float) -> Iterator[Stop]:
+    def _evict(self, ready: list[LoadedModel[C]], now: float) -> Iterator[StopWorker]:
         seat = min((seat for seat in ready if not seat.running), key=lambda seat: seat.used, default=None)
         if seat and self._has_come(min(seat.used + _PAUSE_SECONDS, seat.turn_ends), now):
             yield self._stop(seat, "evicted")
 
-    def _stop(self, seat: Seat[C], reason: Reason) -> Stop:
+    def _stop(self, seat: LoadedModel[C], reason: Reason) -> StopWorker:
         seat.phase = "leaving"
-        return Stop(seat.model.key, reason)
+        return StopWorker(seat.model.key, reason)
 
-    def _is_idle(self, seat: Seat[C]) -> bool:
+    def _is_idle(self, seat: LoadedModel[C]) -> bool:
         return seat.phase == "ready" and not seat.running and seat.model.key not in self.waiting
 
     def _has_come(self, moment: float, now: float) -> bool:

@@ -17,7 +17,7 @@ _OPENING_DELTAS = 8
 _HEARTBEAT_SECONDS = 1
 
 
-class Outbox(logging.Handler):
+class OutputBuffer(logging.Handler):
     """`put` and `send_held` belong to the step loop's thread."""
 
     def __init__(self, pipe: IO[bytes]) -> None:

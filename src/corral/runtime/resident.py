@@ -9,14 +9,14 @@ from functools import partial
 from corral.core.errors import WorkerError
 from corral.core.events import Failed
 from corral.core.model_info import Estimate, ModelFacts
-from corral.core.sizes import size
-from corral.core.stats import Pulse
-from corral.runtime.ipc import Load, Message, Probe, Proceed, Unload, UseThreads
+from corral.core.sizes import format_bytes
+from corral.core.stats import EngineStats
+from corral.runtime.ipc import GetStats, GrantMemory, LoadModel, Message, Unload, UseThreads
 from corral.runtime.model_scheduler import Reason
-from corral.runtime.resolver import Target
-from corral.runtime.vitals import Vitals
+from corral.runtime.resolver import ResolvedModel
+from corral.runtime.vitals import ModelCounters
 from corral.runtime.watchdog import Watchdog
-from corral.runtime.worker_handle import Worker
+from corral.runtime.worker_handle import WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +28,17 @@ _REASONS: dict[Reason, str] = {
 }
 
 
-class Resident:
+class WorkerHandle:
     def __init__(
         self,
-        target: Target,
-        vitals: Vitals,
-        hear: Callable[["Resident", Message], None],
-        ended: Callable[["Resident", str], None],
+        target: ResolvedModel,
+        vitals: ModelCounters,
+        hear: Callable[["WorkerHandle", Message], None],
+        ended: Callable[["WorkerHandle", str], None],
     ) -> None:
         self.target, self.key, self.name = target, target.model.key, target.file.name
         self.facts: ModelFacts | None = None
-        self.pulse = Pulse()
+        self.pulse = EngineStats()
         self._vitals = vitals
         self._probed: Future[None] | None = None
         self.threads = 0
@@ -52,12 +52,12 @@ class Resident:
         self.gone = _shared_future()
         self.watchdog: Watchdog
         self._logged_at = self._timed_from = time.monotonic()
-        self.worker = Worker(partial(hear, self), partial(ended, self))
+        self.worker = WorkerProcess(partial(hear, self), partial(ended, self))
 
     def begin(self, ceiling_bytes: int, hang_seconds: float, cores: int) -> None:
         threads = self.target.loading.settings.threads or cores
         self.watchdog = Watchdog(self.worker.process.pid, hang_seconds, threads)
-        self.worker.send(Load(self.target.loading, ceiling_bytes))
+        self.worker.send(LoadModel(self.target.loading, ceiling_bytes))
         log.info("Loading %s.", self.name)
         for warning in self.target.warnings:
             log.warning("%s", warning)
@@ -72,7 +72,7 @@ class Resident:
 
     def proceed(self, free_bytes: int) -> None:
         self._timed_from = time.monotonic()
-        self.worker.send(Proceed(free_bytes))
+        self.worker.send(GrantMemory(free_bytes))
 
     def progressed(self, fraction: float) -> None:
         self.fraction = fraction
@@ -85,13 +85,13 @@ class Resident:
         self.load_seconds += time.monotonic() - self._timed_from
         self._vitals.loaded(self.load_seconds)
         memory, prefixes = facts.memory.total - facts.memory.prefixes, facts.memory.prefixes
-        later = f", and up to {size(prefixes)} for cached prefixes" if prefixes else ""
+        later = f", and up to {format_bytes(prefixes)} for cached prefixes" if prefixes else ""
         gpu = f", {facts.gpu_layers} layers on the GPU" if facts.gpu_layers else ""
         window = f"context {facts.context}, pool {facts.kv_tokens} tokens, " if facts.context else ""
         log.info(
             "%s",
             f"Loaded {self.name}: {facts.kind} model, {window}"
-            f"{facts.threads} threads{gpu}, about {size(memory)}{later}.",
+            f"{facts.threads} threads{gpu}, about {format_bytes(memory)}{later}.",
         )
 
     def use_threads(self, threads: int) -> None:
@@ -103,10 +103,10 @@ class Resident:
         """Done when `pulse` is fresh, which is never if the worker ends first."""
         if not self._probed or self._probed.done():
             self._probed = _shared_future()
-            self.worker.send(Probe())
+            self.worker.send(GetStats())
         return self._probed
 
-    def pulsed(self, pulse: Pulse) -> None:
+    def pulsed(self, pulse: EngineStats) -> None:
         assert self._probed
         self._vitals.advance(self.pulse, pulse)
         self.pulse = pulse

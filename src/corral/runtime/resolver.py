@@ -14,13 +14,13 @@ from typing import Any
 from corral.catalog import Catalog, ModelFile, Progress
 from corral.catalog.filenames import model_parts
 from corral.catalog.names import untagged
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import CorralError, ModelNotFoundError
 from corral.core.files import cache_folder
 from corral.core.hosting import Hosting
 from corral.core.settings import Settings
 from corral.runtime import ipc
-from corral.runtime.model_scheduler import Model
+from corral.runtime.model_scheduler import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ _Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Target:
+class ResolvedModel:
     file: ModelFile
-    loading: Loading
-    model: Model
+    loading: LoadSpec
+    model: ModelSpec
     """Equal for all targets that one worker can serve."""
     asked_as: _Key
     overrides: Mapping[str, Any]
@@ -52,7 +52,7 @@ class Target:
         return _identity(self.file)
 
 
-class Names:
+class ModelResolver:
     """Safe from any thread. Only a trusted name may be a path."""
 
     def __init__(
@@ -61,14 +61,14 @@ class Names:
         settings: Settings,
         hosting: Hosting,
         home: Path | None,
-        is_loaded: Callable[[Target], bool],
+        is_loaded: Callable[[ResolvedModel], bool],
     ) -> None:
         self._is_loaded = is_loaded
         self._catalog = catalog
         self._settings = settings.given(Settings)
         self._hosting = hosting
         self._cache_folder = cache_folder(home)
-        self._targets: dict[_Key, Target] = {}
+        self._targets: dict[_Key, ResolvedModel] = {}
         self._checked: dict[_Key, float] = {}
         self._served: dict[_Key, ModelFile] = {}
         self._aliases: dict[str, str] = {}
@@ -81,17 +81,17 @@ class Names:
         """Every model that has been loaded, first one first."""
         return list({_identity(file): file for file in list(self._served.values())}.values())
 
-    def known(self, name: str, *, trusted: bool) -> Target | None:
+    def known(self, name: str, *, trusted: bool) -> ResolvedModel | None:
         """Touches no file."""
         key = _key(name, trusted)
         fresh = time.monotonic() - self._checked.get(key, -math.inf) < _UNCHECKED_SECONDS
         return self._targets.get(key) if fresh else None
 
-    def last(self, name: str) -> Target | None:
+    def last(self, name: str) -> ResolvedModel | None:
         """What the name meant when it was last used."""
         return self._targets.get(_key(name, trusted=True)) or self._targets.get(_key(name, trusted=False))
 
-    def look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> Target:
+    def look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> ResolvedModel:
         """May download and convert."""
         key = _key(name, trusted)
         target = self._targets.get(key)
@@ -107,14 +107,14 @@ class Names:
         search.join(_PATIENCE_SECONDS)
         return self._targets.get(key) or self._find(key, progress)
 
-    def _holds(self, target: Target) -> bool:
+    def _holds(self, target: ResolvedModel) -> bool:
         return (
             target.overrides == self._overrides.get(target.identity, {})
             and (not target.orphaned or self._is_loaded(target))
             and _renewed(target.file).is_current()
         )
 
-    def _find(self, key: _Key, progress: Progress | None = None) -> Target:
+    def _find(self, key: _Key, progress: Progress | None = None) -> ResolvedModel:
         """A loaded model outlasts the loss of its files."""
         folder, name = key
         old = self._targets.get(key)
@@ -136,32 +136,32 @@ class Names:
         with suppress(CorralError):  # The next request is told.
             self._find(key)
 
-    def override(self, target: Target, settings: Mapping[str, Any]) -> Target:
+    def override(self, target: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
         """These come before all other settings, under each of the model's names."""
         changed = self._targets[target.asked_as] = self._target(target.file, target.asked_as, settings)
         self._overrides[target.identity] = settings
         self._checked.clear()
         return changed
 
-    def preview(self, target: Target, settings: Mapping[str, Any]) -> Target:
+    def preview(self, target: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
         """What `override` would give, without the change."""
         return self._target(target.file, target.asked_as, settings)
 
-    def forget_overrides(self, target: Target) -> None:
+    def forget_overrides(self, target: ResolvedModel) -> None:
         if self._overrides.pop(target.identity, None):
             self._checked.clear()
 
     def recheck(self) -> None:
         self._checked.clear()
 
-    def serve(self, target: Target) -> None:
+    def serve(self, target: ResolvedModel) -> None:
         """Its load has succeeded."""
         folder, name = key = target.asked_as
         is_new, self._served[key] = key not in self._served, target.file
         if folder and is_new:
             self._lend(target, anchored(name, folder))
 
-    def _lend(self, target: Target, place: str) -> None:
+    def _lend(self, target: ResolvedModel, place: str) -> None:
         for name in (target.asked_as[1], target.file.name):
             key = _key(name, trusted=False)
             if key not in self._served and self._aliases.setdefault(name, place) == place:
@@ -181,7 +181,9 @@ class Names:
                     raise
         return self._catalog.resolve(alias or name, progress)
 
-    def _target(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> Target:
+    def _target(
+        self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None
+    ) -> ResolvedModel:
         if overrides is None:
             overrides = self._overrides.get(_identity(file), {})
         own = dict(file.settings)
@@ -190,7 +192,7 @@ class Names:
         draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
         projector = beside if settings.mmproj is None else settings.mmproj
         mmproj = Path(projector) if projector else None
-        loading = Loading(
+        loading = LoadSpec(
             model_parts(file.path),
             file.kind,
             draft,
@@ -201,11 +203,11 @@ class Names:
             file.trusts_code,
         )
         # It fails here, or else on whichever thread starts the worker.
-        ipc.pack_input(ipc.Load(loading, 0))
+        ipc.pack_input(ipc.LoadModel(loading, 0))
         keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
-        model = Model(repr((loading, file.revision)), keep_alive)
+        model = ModelSpec(repr((loading, file.revision)), keep_alive)
         warnings = (*file.warnings, *self._overruled(file, own, overrides))
-        return Target(file, loading, model, key, overrides, sum(map(_size, loading.parts)), warnings)
+        return ResolvedModel(file, loading, model, key, overrides, sum(map(_size, loading.parts)), warnings)
 
     def _overruled(
         self, file: ModelFile, own: Mapping[str, Any], overrides: Mapping[str, Any]
@@ -222,7 +224,7 @@ def _renewed(file: ModelFile) -> ModelFile:
     return replace(file, found_at=time.monotonic())
 
 
-def _orphan(target: Target, error: CorralError) -> Target:
+def _orphan(target: ResolvedModel, error: CorralError) -> ResolvedModel:
     if not target.orphaned:
         log.warning("%s stays as it was loaded: %s", target.file.name, error)
     return replace(target, file=_renewed(replace(target.file, watched={})), orphaned=True)

@@ -8,11 +8,11 @@ from typing import Literal
 from msgspec import Struct
 
 from corral.core.model_info import ModelFacts
-from corral.core.stats import Pulse
-from corral.runtime.model_scheduler import Rota, Seat
-from corral.runtime.resident import Resident
+from corral.core.stats import EngineStats
+from corral.runtime.model_scheduler import LoadedModel, ModelScheduler
+from corral.runtime.resident import WorkerHandle
 from corral.runtime.resolver import Identity
-from corral.runtime.transport import Ticket
+from corral.runtime.transport import RequestHandle
 
 State = Literal["queued", "loading", "idle", "busy", "unloading"]
 
@@ -36,12 +36,12 @@ class ModelStatus(Struct, frozen=True):
     facts: ModelFacts | None = None
     other_names: tuple[str, ...] = ()
     """Of the models that share its worker, since they have the same files and settings."""
-    pulse: Pulse = Pulse()
+    pulse: EngineStats = EngineStats()
     """As it was last taken. Only a server takes it."""
 
 
 def survey(
-    rota: Rota[Ticket], residents: Mapping[str, Resident], keys: Mapping[Identity, str]
+    rota: ModelScheduler[RequestHandle], residents: Mapping[str, WorkerHandle], keys: Mapping[Identity, str]
 ) -> Iterator[ModelStatus]:
     for key, seat in rota.seats.items():
         resident, state = residents[key], _state(seat)
@@ -66,7 +66,7 @@ def survey(
             yield ModelStatus(next(iter(tickets)).target.file.name, "queued", waiting=len(tickets))
 
 
-def _state(seat: Seat[Ticket]) -> State:
+def _state(seat: LoadedModel[RequestHandle]) -> State:
     match seat.phase:
         case "ready":
             return "busy" if seat.running else "idle"
@@ -77,7 +77,7 @@ def _state(seat: Seat[Ticket]) -> State:
     return "loading"
 
 
-def _expires_at(seat: Seat[Ticket]) -> float | None:
+def _expires_at(seat: LoadedModel[RequestHandle]) -> float | None:
     if seat.keep_alive == math.inf or seat.phase != "ready":
         return None
     idle_seconds = 0 if seat.running else time.monotonic() - seat.used

@@ -15,21 +15,37 @@ from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.hosting import Hosting
 from corral.core.model_info import Forecast
-from corral.core.stats import Pulse
+from corral.core.stats import EngineStats
 from corral.runtime import machine, status, watchdog
-from corral.runtime.clock import Clock
+from corral.runtime.clock import TimerThread
 from corral.runtime.forecasts import forecasting
-from corral.runtime.ipc import Cancel, Events, Loaded, Measured, Message, Progressed, Refused, Submit
-from corral.runtime.model_scheduler import Admit, Grant, Need, Rota, Start, Stop
-from corral.runtime.resident import Resident
-from corral.runtime.resolver import Identity, Target
-from corral.runtime.transport import Ticket
-from corral.runtime.vitals import Vitals
+from corral.runtime.ipc import (
+    Cancel,
+    Events,
+    Loaded,
+    LoadFailed,
+    LoadProgress,
+    MemoryEstimate,
+    Message,
+    Submit,
+)
+from corral.runtime.model_scheduler import (
+    AdmitRequest,
+    Grant,
+    MemoryNeed,
+    ModelScheduler,
+    StartWorker,
+    StopWorker,
+)
+from corral.runtime.resident import WorkerHandle
+from corral.runtime.resolver import Identity, ResolvedModel
+from corral.runtime.transport import RequestHandle
+from corral.runtime.vitals import ModelCounters
 
 _CLOSED = "This engine is closed. Make a new one."
 
 
-class Workers:
+class Supervisor:
     """Safe from any thread. Only `close` blocks, and nothing holds a thread while it waits.
 
     One lock guards all state. A stream's events do not take it, except for the last.
@@ -37,21 +53,21 @@ class Workers:
 
     def __init__(self, hosting: Hosting) -> None:
         self._hosting = hosting
-        self.on_admit: Callable[[Target], None] = lambda _: None
-        self._rota: Rota[Ticket] = Rota(hosting.max_loaded or math.inf)
-        self._residents: dict[str, Resident] = {}
-        self._running: dict[int, Ticket] = {}
+        self.on_admit: Callable[[ResolvedModel], None] = lambda _: None
+        self._rota: ModelScheduler[RequestHandle] = ModelScheduler(hosting.max_loaded or math.inf)
+        self._residents: dict[str, WorkerHandle] = {}
+        self._running: dict[int, RequestHandle] = {}
         self._keys: dict[Identity, str] = {}
         """What each model was last asked for as. A worker that is none of these is out of date."""
-        self.vitals: defaultdict[str, Vitals] = defaultdict(Vitals)
+        self.vitals: defaultdict[str, ModelCounters] = defaultdict(ModelCounters)
         """By the name of the model."""
         self._cores = machine.usable_cores()
         self._lock = threading.RLock()  # The garbage collector may close the engine at any point.
-        self._clock = Clock(self._tick)
+        self._clock = TimerThread(self._tick)
         self._watch_at = 0.0
         self._closed = False
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: RequestHandle) -> None:
         key = ticket.model.key
         with self._changing() as now:
             if self._closed:
@@ -65,12 +81,12 @@ class Workers:
         if ticket.progress:
             self._report_arrival(ticket)
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: RequestHandle) -> None:
         """Harmless once the request is over. Takes no lock, since the garbage collector may call it."""
         if not ticket.over:
             self._clock.post(partial(self._cancel, ticket))
 
-    def is_loaded(self, target: Target) -> bool:
+    def is_loaded(self, target: ResolvedModel) -> bool:
         return target.model.key in self._residents
 
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
@@ -95,7 +111,7 @@ class Workers:
         with self._lock:
             return [one.probe() for one in self._residents.values() if one.facts and not one.stopped]
 
-    def forecasting(self, target: Target) -> AbstractContextManager[Future[Forecast]]:
+    def forecasting(self, target: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         with self._lock:
             return forecasting(target.loading, self._ceiling_bytes())
 
@@ -125,13 +141,13 @@ class Workers:
         self._share_cores()
         for action in actions:
             match action:
-                case Admit(ticket):
+                case AdmitRequest(ticket):
                     self._admit(ticket)
-                case Start(ticket):
+                case StartWorker(ticket):
                     self._start(ticket.target)
                 case Grant(key, room):
                     self._residents[key].proceed(min(room, self._most_bytes()))
-                case Stop(key, reason):
+                case StopWorker(key, reason):
                     self._residents[key].stop(reason)
         self._clock.tick_by(min(self._rota.due, self._watch_at if self._residents else math.inf))
 
@@ -150,7 +166,7 @@ class Workers:
         for resident, threads in zip(sharing, machine.share_cores(cores, len(sharing)), strict=True):
             resident.use_threads(threads)
 
-    def _admit(self, ticket: Ticket) -> None:
+    def _admit(self, ticket: RequestHandle) -> None:
         resident = self._residents[ticket.model.key]
         self.on_admit(ticket.target)
         if ticket.packed:
@@ -160,18 +176,18 @@ class Workers:
             ticket.facts = resident.facts
             self._clock.post(partial(self._finish, ticket, [Done()]))
 
-    def _finish(self, ticket: Ticket, events: list[Event]) -> None:
+    def _finish(self, ticket: RequestHandle, events: list[Event]) -> None:
         with self._changing() as now:
             self._release(ticket, now)
         ticket.deliver(events)
 
-    def _cancel(self, ticket: Ticket) -> None:
+    def _cancel(self, ticket: RequestHandle) -> None:
         with self._changing() as now:
             if ticket.id in self._running:
                 self._residents[ticket.model.key].worker.send(Cancel(ticket.id))
             self._release(ticket, now)
 
-    def _release(self, ticket: Ticket, now: float) -> None:
+    def _release(self, ticket: RequestHandle, now: float) -> None:
         ticket.over = True
         self._running.pop(ticket.id, None)
         self._rota.remove(ticket, now)
@@ -179,15 +195,15 @@ class Workers:
     def _fail_waiting(self, key: str, failure: Failed) -> None:
         self._fail([*self._rota.waiting.get(key, ())], failure)
 
-    def _fail(self, tickets: Iterable[Ticket], failure: Failed) -> None:
+    def _fail(self, tickets: Iterable[RequestHandle], failure: Failed) -> None:
         for ticket in tickets:
             self._release(ticket, time.monotonic())
             ticket.deliver([failure])
 
-    def _start(self, target: Target) -> None:
+    def _start(self, target: ResolvedModel) -> None:
         key = target.model.key
         try:
-            self._residents[key] = resident = Resident(
+            self._residents[key] = resident = WorkerHandle(
                 target, self.vitals[target.file.name], self._hear, self._ended
             )
         except OSError as error:
@@ -198,9 +214,9 @@ class Workers:
         else:
             resident.begin(self._ceiling_bytes(), self._hosting.hang_timeout, self._cores)
 
-    def _hear(self, resident: Resident, message: Message) -> None:
+    def _hear(self, resident: WorkerHandle, message: Message) -> None:
         resident.watchdog.heard = True
-        if isinstance(message, Pulse):
+        if isinstance(message, EngineStats):
             resident.pulsed(message)
             return
         if not isinstance(message, Events):
@@ -214,19 +230,19 @@ class Workers:
                 else:
                     ticket.deliver(events)
 
-    def _follow_load(self, resident: Resident, message: Message, now: float) -> None:
+    def _follow_load(self, resident: WorkerHandle, message: Message, now: float) -> None:
         match message:
-            case Measured(least_bytes, wanted) if (
+            case MemoryEstimate(least_bytes, wanted) if (
                 least_bytes > self._most_bytes()
                 or resident.unpageable_bytes(wanted.memory) > machine.total_bytes()
             ):
                 # It refuses in its own words, and nothing is evicted.
                 resident.proceed(min(self._most_bytes(), machine.total_bytes()))
-            case Measured(least_bytes, wanted):
+            case MemoryEstimate(least_bytes, wanted):
                 resident.measured()
-                need = Need(least_bytes, wanted.memory.total, self._ceiling_bytes())
+                need = MemoryNeed(least_bytes, wanted.memory.total, self._ceiling_bytes())
                 self._rota.measured(resident.key, need)
-            case Progressed(fraction):
+            case LoadProgress(fraction):
                 resident.progressed(fraction)
                 self._report(resident)
             case Loaded(facts):
@@ -234,10 +250,10 @@ class Workers:
                 self._report(resident)
                 self._rota.loaded(resident.key, facts.memory.total, resident.load_seconds, now)
                 self._dismiss_if_unused(resident.key, now)
-            case Refused(failure):
+            case LoadFailed(failure):
                 resident.refusal = failure
 
-    def _report_arrival(self, ticket: Ticket) -> None:
+    def _report_arrival(self, ticket: RequestHandle) -> None:
         key = ticket.model.key
         with self._lock:
             if (seat := self._rota.seats.get(key)) and seat.phase in ("starting", "loading"):
@@ -245,11 +261,11 @@ class Workers:
             elif ticket in self._rota.waiting.get(key, ()):
                 ticket.report("queued")
 
-    def _report(self, resident: Resident) -> None:
+    def _report(self, resident: WorkerHandle) -> None:
         for ticket in self._rota.waiting.get(resident.key, ()):
             ticket.report("loading", resident.fraction)
 
-    def _ended(self, resident: Resident, how: str) -> None:
+    def _ended(self, resident: WorkerHandle, how: str) -> None:
         failure = resident.ended(how)
         with self._changing() as now:
             seat = self._rota.ended(resident.key, now, crashed=resident.crashed)

@@ -7,15 +7,15 @@ from typing import Any, Literal
 import msgspec
 
 from corral.catalog import Progress, Step
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.chat import ChatOptions
 from corral.core.events import Event
 from corral.core.model_info import ModelFacts
 from corral.core.options import Options
 from corral.core.requests import Chat, Generate, Prompt, Render, Request, Tokenize
 from corral.runtime import ipc
-from corral.runtime.model_scheduler import Claim
-from corral.runtime.resolver import Target
+from corral.runtime.model_scheduler import PendingRequest
+from corral.runtime.resolver import ResolvedModel
 
 Deliver = Callable[[list[Event]], object]
 """Called on any thread, so it must not block. The last event is `Done` or `Failed`."""
@@ -23,10 +23,10 @@ Deliver = Callable[[list[Event]], object]
 _ids = itertools.count()
 
 
-class Ticket(Claim):
+class RequestHandle(PendingRequest):
     def __init__(
         self,
-        target: Target,
+        target: ResolvedModel,
         request: Request | None,
         deliver: Deliver,
         keep_alive: float | None = None,
@@ -73,5 +73,5 @@ def _filled(prompt: Prompt, defaults: Mapping[str, Any]) -> Prompt:
     return prompt
 
 
-def _part(kind: type[Declared], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _part(kind: type[ConfigModel], defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name in kind.model_fields}

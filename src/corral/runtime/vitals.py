@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from corral.core.stats import Pulse
+from corral.core.stats import EngineStats
 
 
 @dataclass
-class Vitals:
+class ModelCounters:
     loads: int = 0
     load_seconds: float = 0
     crashes: int = 0
@@ -27,7 +27,7 @@ class Vitals:
         self.crashes += 1
         self.has_crashed = True
 
-    def advance(self, before: Pulse, now: Pulse) -> None:
+    def advance(self, before: EngineStats, now: EngineStats) -> None:
         """A pause or a rewind takes tokens back, and they count again when they are computed again."""
         self.prompt_tokens += max(now.prompt_tokens - before.prompt_tokens, 0)
         self.reply_tokens += max(now.reply_tokens - before.reply_tokens, 0)

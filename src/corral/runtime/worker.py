@@ -24,19 +24,19 @@ from corral.core.events import Failed
 from corral.runtime import ipc, machine
 from corral.runtime.ipc import (
     Cancel,
-    Load,
+    GetStats,
+    GrantMemory,
     Loaded,
-    Measured,
+    LoadFailed,
+    LoadModel,
+    LoadProgress,
+    MemoryEstimate,
     Message,
-    Probe,
-    Proceed,
-    Progressed,
-    Refused,
     Submit,
     Unload,
     UseThreads,
 )
-from corral.runtime.outbox import Outbox
+from corral.runtime.outbox import OutputBuffer
 
 # llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
 _PREPARER_STACK_BYTES = 2**28
@@ -45,9 +45,9 @@ _PREPARED_REQUESTS, _FETCHING_REQUESTS = 2, 8
 _SWITCH_SECONDS = 0.0002
 
 
-class Child:
+class Worker:
     def __init__(self, pipe: IO[bytes]) -> None:
-        self._outbox = Outbox(pipe)
+        self._outbox = OutputBuffer(pipe)
         logging.getLogger("corral").addHandler(self._outbox)
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """All that other threads want done between two steps."""
@@ -64,9 +64,9 @@ class Child:
         try:
             for message in inbox:
                 match message:
-                    case Load():
+                    case LoadModel():
                         self._chores.put(partial(self._load, message))
-                    case Proceed(free_bytes):
+                    case GrantMemory(free_bytes):
                         self._granted_bytes.put(free_bytes)
                     case UseThreads(threads):
                         self._chores.put(partial(self._backend.set_threads, threads))
@@ -76,7 +76,7 @@ class Child:
                     case Cancel(request_id):
                         self._preparing.discard(request_id)
                         self._chores.put(partial(self._cancel, request_id))
-                    case Probe():
+                    case GetStats():
                         self._chores.put(lambda: self._outbox.send(self._backend.pulse()))
                     case Unload():
                         self._chores.put(self._unload)
@@ -98,15 +98,15 @@ class Child:
                 self._chores.get()()
             self._outbox.put(loop.step(), brisk=loop.brisk)
 
-    def _load(self, message: Load) -> None:
+    def _load(self, message: LoadModel) -> None:
         loading = message.loading
         threads = loading.settings.threads or machine.usable_cores()
         try:
             loader = loader_for(loading, message.ceiling_bytes)
-            self._outbox.send(Measured(loader.least_bytes, loader.wanted))
+            self._outbox.send(MemoryEstimate(loader.least_bytes, loader.wanted))
             self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
         except CorralError as error:
-            self._outbox.send(Refused(Failed.of(error)))
+            self._outbox.send(LoadFailed(Failed.of(error)))
             os._exit(1)
         # A service manager sends this to the parent and its workers alike. The parent says when time is up.
         signal.signal(signal.SIGTERM, lambda *_: self._chores.put(self._drain))
@@ -114,7 +114,7 @@ class Child:
         self._outbox.send(Loaded(self._backend.facts))
 
     def _report(self, fraction: float) -> None:
-        self._outbox.send(Progressed(fraction))
+        self._outbox.send(LoadProgress(fraction))
 
     def _drain(self) -> None:
         self._is_draining = True
@@ -176,7 +176,7 @@ def _exit_as_orphan() -> NoReturn:
 
 def main() -> None:
     # Standard output becomes the log, so that nothing a library prints can land among the messages.
-    child = Child(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+    child = Worker(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.Thread(target=child.listen, args=[ipc.read(sys.stdin.buffer)], daemon=True).start()

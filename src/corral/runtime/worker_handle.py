@@ -17,7 +17,7 @@ from corral.runtime.ipc import Log, Message
 _EXIT_SECONDS = 30
 
 
-class Worker:
+class WorkerProcess:
     """Safe from any thread. Only `wait` blocks."""
 
     def __init__(self, hear: Callable[[Message], None], ended: Callable[[str], None]) -> None:

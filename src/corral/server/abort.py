@@ -21,7 +21,7 @@ KEPT_RUNS = 16
 
 
 @dataclass(eq=False)
-class Run:
+class RunningGeneration:
     """The first choice of one request."""
 
     genkey: str
@@ -41,15 +41,15 @@ class Run:
             self.done = event
 
 
-class Runs:
+class AbortRegistry:
     """One tenant's."""
 
     def __init__(self) -> None:
-        self.running: list[Run] = []
-        self.over: deque[Run] = deque(maxlen=KEPT_RUNS)
+        self.running: list[RunningGeneration] = []
+        self.over: deque[RunningGeneration] = deque(maxlen=KEPT_RUNS)
         self.total = 0
 
-    def find(self, genkey: str) -> Run | None:
+    def find(self, genkey: str) -> RunningGeneration | None:
         """The latest with this key. Several that run at once without a key cannot be told apart."""
         running = [run for run in self.running if run.genkey == genkey]
         if not genkey and len(running) > 1:
@@ -70,7 +70,7 @@ class Runs:
         return partial(self._follow, genkey)
 
     async def _follow(self, genkey: str, start: Start, request: Generate) -> AsyncGenerator[Event]:
-        run, tally = Run(genkey, _seed(request)), Tally(request)
+        run, tally = RunningGeneration(genkey, _seed(request)), Tally(request)
         self.running.append(run)
         try:
             async for event in start(replace(request, tells_tokens=True), run.closed):

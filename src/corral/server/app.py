@@ -15,9 +15,9 @@ from corral.server.access import routes as access_routes
 from corral.server.anthropic import errors as anthropic_errors
 from corral.server.kobold import errors as kobold_errors
 from corral.server.llamaserver import errors as llamaserver_errors
-from corral.server.middleware import Gate
+from corral.server.middleware import AuthMiddleware
 from corral.server.middleware.disconnect import BodyIsJson, CancelOnDisconnect
-from corral.server.observability import Recorder, note_error
+from corral.server.observability import RequestLogMiddleware, note_error
 from corral.server.ollama import errors as ollama_errors
 from corral.server.openai import errors as openai_errors
 from corral.server.routes import admin, audio
@@ -29,7 +29,7 @@ from corral.server.routes import observability as monitoring_routes
 from corral.server.routes import ollama as ollama_routes
 from corral.server.routes import openai as openai_routes
 from corral.server.routes import responses as responses_routes
-from corral.server.state import Service
+from corral.server.state import AppState
 from corral.server.webui import files as page_files
 from corral.server.webui import routes as page_routes
 
@@ -52,14 +52,14 @@ _ROUTERS = [
 # By the start of the path, and the first match wins: a route that does not exist has a dialect too.
 _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {
     "/v1/messages": anthropic_errors.error_body,
-    **dict.fromkeys(kobold_errors.PATHS, kobold_errors.error_body),
-    **dict.fromkeys(llamaserver_errors.PATHS, llamaserver_errors.error_body),
+    **dict.fromkeys(kobold_errors.ERROR_PATHS, kobold_errors.error_body),
+    **dict.fromkeys(llamaserver_errors.ERROR_PATHS, llamaserver_errors.error_body),
     "/api/": ollama_errors.error_body,
     "": openai_errors.error_body,
 }
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: AppState) -> FastAPI:
     # FastAPI hides this only while it adds a route, and our bodies' validators are built at their first use.
     warnings.filterwarnings("ignore", r"The '\w+' attribute with value 'body' was provided")
     app = FastAPI(
@@ -74,8 +74,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.add_middleware(BodyIsJson)
     app.add_middleware(CancelOnDisconnect)
-    app.add_middleware(Gate, policy=service.policy, refuse=_refuse)
-    app.add_middleware(Recorder, monitor=service.monitor, refuse=_refuse)
+    app.add_middleware(AuthMiddleware, policy=service.policy, refuse=_refuse)
+    app.add_middleware(RequestLogMiddleware, monitor=service.monitor, refuse=_refuse)
     # Not include_router, which builds each route a second time and matches each request twice.
     app.router.routes += [route for router in _ROUTERS for route in router.routes]
     for kind in (CorralError, RequestValidationError, HTTPException):

@@ -15,7 +15,7 @@ from corral.config.server import RequestLimits
 from corral.core.events import Event
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Generate, Request
-from corral.runtime.transport import Ticket
+from corral.runtime.transport import RequestHandle
 from corral.server.access import sizes
 from corral.server.context import caller, require_admin
 from corral.server.errors import OverLimitError
@@ -50,13 +50,13 @@ class SharedEngine(AsyncEngine):
     def events(
         self, model: Model, request: Request, closed: Closed | None = None, *, keep_alive: KeepAlive = None
     ) -> AsyncGenerator[Event]:
-        sizes.check(request, self._limits)
+        sizes.check_request_size(request, self._limits)
         if isinstance(request, Generate) and not self.shares_cache:
             request = replace(request, tenant=caller().tenant)
         return super().events(model, request, closed, keep_alive=keep_alive)
 
     @contextmanager
-    def _submitted(self, ticket: Ticket, closed: Closed | None = None) -> Iterator[None]:
+    def _submitted(self, ticket: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
         if ticket.keep_alive == 0:
             require_admin("keep_alive 0, which unloads the model,")
         tenant, most = caller().tenant, self._limits.max_queue

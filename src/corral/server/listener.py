@@ -8,16 +8,16 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from corral.config.server import Listening
+from corral.config.server import ListenConfig
 from corral.core.errors import InvalidRequestError
 from corral.server.app import create_app
-from corral.server.state import Service
+from corral.server.state import AppState
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def listening(service: Service, place: Listening) -> Iterator[str]:
+def listening(service: AppState, place: ListenConfig) -> Iterator[str]:
     """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
     config = uvicorn.Config(
         create_app(service),
@@ -44,7 +44,7 @@ def listening(service: Service, place: Listening) -> Iterator[str]:
             thread.join(1)
 
 
-def serve_until_interrupted(service: Service, url: str) -> None:
+def serve_until_interrupted(service: AppState, url: str) -> None:
     service.ready = True
     log.info("Serving %s: the web page, and OpenAI's API under /v1. Ctrl-C stops.", url)
     threading.Event().wait()

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from corral.apis.common import encoding
 from corral.apis.common.errors import RETRY_SHORTLY, HttpError
-from corral.apis.common.protocol import Body, GenerationBody
-from corral.apis.common.stream import Call
-from corral.apis.responses.store import Shelf, Store
+from corral.apis.common.protocol import ApiRequest, GenerationRequest
+from corral.apis.common.stream import PreparedRequest
+from corral.apis.responses.store import ResponseStore, TenantStore
 from corral.client.async_engine import AsyncEngine
 from corral.config.options import AdapterScale
 from corral.core.errors import InvalidRequestError
@@ -22,35 +22,35 @@ from corral.core.events import Event
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Generate
 from corral.core.requests import Request as Work
-from corral.server.abort import Runs
+from corral.server.abort import AbortRegistry
 from corral.server.context import require_admin
-from corral.server.middleware import Policy, caller
+from corral.server.middleware import AccessPolicy, caller
 from corral.server.observability import Monitor
 from corral.server.watches import Watch
 
-Asked = TypeVar("Asked", bound=Body)
+Asked = TypeVar("Asked", bound=ApiRequest)
 
 
 @dataclass
-class Service:
+class AppState:
     engine: AsyncEngine
-    policy: Policy
+    policy: AccessPolicy
     monitor: Monitor
     started: float = field(default_factory=time.time)
     ready: bool = False
     """The models named on the command line are loaded."""
     adapters: dict[str, tuple[AdapterScale, ...]] = field(default_factory=dict)
     """By a model's own name: the scales for a request that gives none."""
-    _responses: Store = field(default_factory=Store)
-    _runs: defaultdict[str, Runs] = field(default_factory=lambda: defaultdict(Runs))
+    _responses: ResponseStore = field(default_factory=ResponseStore)
+    _runs: defaultdict[str, AbortRegistry] = field(default_factory=lambda: defaultdict(AbortRegistry))
 
     @property
-    def runs(self) -> Runs:
+    def runs(self) -> AbortRegistry:
         """What the caller may poll and abort."""
         return self._runs[caller().tenant]
 
     @property
-    def shelf(self) -> Shelf:
+    def shelf(self) -> TenantStore:
         """The caller's stored responses."""
         return self._responses.shelf(caller().tenant)
 
@@ -72,7 +72,7 @@ class Service:
         return self.loaded_facts(file.name) or await self.engine.load(model, trusted=False)
 
     async def answer(
-        self, body: Asked, translate: Callable[[str, Asked], Call], watch: Watch | None = None
+        self, body: Asked, translate: Callable[[str, Asked], PreparedRequest], watch: Watch | None = None
     ) -> Response:
         """`translate` is given the model's name and the body."""
         model = self.model(body.model)
@@ -83,11 +83,13 @@ class Service:
         started = await anext(events)  # A bad request raises here, while it can still get its status.
         return encoding.event_stream(call.streamer.frames(started, events), call.streamer.media_type)
 
-    async def _events(self, model: str, work: Work, body: Body, watch: Watch | None) -> AsyncGenerator[Event]:
+    async def _events(
+        self, model: str, work: Work, body: ApiRequest, watch: Watch | None
+    ) -> AsyncGenerator[Event]:
         start = partial(self.engine.events, model, keep_alive=body.keep_alive)
         if not isinstance(work, Generate):
             return start(work)
-        if isinstance(body, GenerationBody) and not body.cache_prompt:
+        if isinstance(body, GenerationRequest) and not body.cache_prompt:
             work = replace(work, reuses=False, lasting=False)
         if self.adapters and not work.options.adapters:
             scales = self.adapters.get((await self.engine.find(model)).name)
@@ -96,18 +98,18 @@ class Service:
         return watch(start, work) if watch else start(work)
 
 
-async def _at_any_time(request: Request) -> Service:
-    service: Service = request.app.state.service
+async def _at_any_time(request: Request) -> AppState:
+    service: AppState = request.app.state.service
     return service
 
 
-async def _when_ready(request: Request) -> Service:
+async def _when_ready(request: Request) -> AppState:
     service = await _at_any_time(request)
     if not service.ready:
         raise HttpError(503, "The models are still loading. Try again shortly.", headers=RETRY_SHORTLY)
     return service
 
 
-Ready = Annotated[Service, Depends(_when_ready)]
-ReadyOrNot = Annotated[Service, Depends(_at_any_time)]
+Ready = Annotated[AppState, Depends(_when_ready)]
+ReadyOrNot = Annotated[AppState, Depends(_at_any_time)]
 """For a route that answers while the server starts, too."""

@@ -8,8 +8,8 @@ from corral.client.base import KeepAlive, Model
 from corral.client.streams import Closed
 from corral.core.events import Event
 from corral.core.requests import Request
-from corral.runtime.transport import Ticket
-from corral.runtime.vitals import Vitals
+from corral.runtime.transport import RequestHandle
+from corral.runtime.vitals import ModelCounters
 from corral.server.middleware import SharedEngine
 from corral.server.observability import traces
 
@@ -29,7 +29,7 @@ class WatchedEngine(SharedEngine):
         return super().events(model, request, closed, keep_alive=keep_alive)
 
     @contextmanager
-    def _submitted(self, ticket: Ticket, closed: Closed | None = None) -> Iterator[None]:
+    def _submitted(self, ticket: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
         if trace := traces.current.get():
             trace.jobs.append(job := traces.Job(ticket.target.file.name, ticket.deliver))
             ticket.deliver = job.deliver
@@ -43,5 +43,5 @@ class WatchedEngine(SharedEngine):
         if answers := [asyncio.wrap_future(answer) for answer in self._workers.probe()]:
             await asyncio.wait(answers, timeout=_PULSE_SECONDS)
 
-    def vitals(self) -> dict[str, Vitals]:
+    def vitals(self) -> dict[str, ModelCounters]:
         return dict(self._workers.vitals)

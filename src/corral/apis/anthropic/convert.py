@@ -5,33 +5,33 @@ import json
 from corral.apis.anthropic.protocol import messages, tools
 from corral.apis.anthropic.stream import MessageWriter
 from corral.apis.common.encoding import Json
-from corral.apis.common.stream import Call
+from corral.apis.common.stream import PreparedRequest
 from corral.chat.reasoning import switches
 from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
-from corral.server.anthropic.bodies import MessagesBody
+from corral.server.anthropic.bodies import MessagesRequest
 from corral.server.warnings import left_out
 
 # Claude Code's first system block. It differs between requests, and would keep them from sharing any prefix.
 _BILLING = "x-anthropic-billing-header:"
 
 
-def translate(model: str, body: MessagesBody) -> Call:
+def translate(model: str, body: MessagesRequest) -> PreparedRequest:
     form = body.output_config.format or body.output_format
     options = body.with_schema("output_config.format", form.schema_ if form else None) | _chat_options(body)
     writer = MessageWriter(model, body, _warnings(body))
     return writer.call(inputs.chat(_messages(body), options), stream=body.stream)
 
 
-def count(_: str, body: MessagesBody) -> Call:
-    return Call(
+def count(_: str, body: MessagesRequest) -> PreparedRequest:
+    return PreparedRequest(
         inputs.tokenize(_messages(body), False, _chat_options(body)),
         lambda events: {"input_tokens": len(collect_tokens(events))},
     )
 
 
-def _messages(body: MessagesBody) -> list[Json]:
+def _messages(body: MessagesRequest) -> list[Json]:
     # Only the header's own line goes, since a proxy may have joined the blocks.
     texts = [
         block.text.partition("\n")[2] if block.text.startswith(_BILLING) else block.text
@@ -41,7 +41,7 @@ def _messages(body: MessagesBody) -> list[Json]:
     return [*system, *messages(body.messages)]
 
 
-def _chat_options(body: MessagesBody) -> Json:
+def _chat_options(body: MessagesRequest) -> Json:
     choice = body.tool_choice
     choices = {"any": "required", "tool": {"names": [choice.name]}}
     return {
@@ -51,7 +51,7 @@ def _chat_options(body: MessagesBody) -> Json:
     } | _thinking(body)
 
 
-def _thinking(body: MessagesBody) -> Json:
+def _thinking(body: MessagesRequest) -> Json:
     """It is off unless it is asked for."""
     options = body.thinking_options
     thinks = switches(ChatOptions(**options)).get("enable_thinking")
@@ -60,7 +60,7 @@ def _thinking(body: MessagesBody) -> Json:
     }
 
 
-def _effort(body: MessagesBody) -> str:
+def _effort(body: MessagesRequest) -> str:
     """The latest that was given. Thinking was asked for, so the template's default, which may be none, will not do."""
     efforts = [*(turn.output_config.effort for turn in reversed(body.messages)), body.output_config.effort]
     return next(filter(None, efforts), "medium")
@@ -78,7 +78,7 @@ def _built_in(tool: Json) -> bool:
     return tool.get("type") not in (None, "custom")
 
 
-def _warnings(body: MessagesBody) -> list[str]:
+def _warnings(body: MessagesRequest) -> list[str]:
     warnings = left_out([str(tool["type"]) for tool in tools(body.tools, body.messages) if _built_in(tool)])
     if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in body.context_management.edits):
         warnings.append("The edits of context_management were not made: the model saw the whole history.")

@@ -8,14 +8,14 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import one_text_part
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.chat import Effort
 from corral.server.sealed import unseal
 
 Part = str | Json
 
 
-class Text(Declared):
+class Text(ConfigModel):
     type: Literal["text"]
     text: str
 
@@ -23,7 +23,7 @@ class Text(Declared):
         return [self.text]
 
 
-class Base64(Declared):
+class Base64(ConfigModel):
     type: Literal["base64"]
     media_type: str
     data: str
@@ -33,12 +33,12 @@ class Base64(Declared):
         return f"data:{self.media_type};base64,{self.data}"
 
 
-class Url(Declared):
+class Url(ConfigModel):
     type: Literal["url"]
     url: str
 
 
-class Image(Declared):
+class Image(ConfigModel):
     type: Literal["image"]
     source: Base64 | Url = Field(discriminator="type")
 
@@ -46,19 +46,19 @@ class Image(Declared):
         return [{"image": self.source.url}]
 
 
-class PlainText(Declared):
+class PlainText(ConfigModel):
     type: Literal["text"]
     data: str
 
 
-class Blocks(Declared):
+class Blocks(ConfigModel):
     type: Literal["content"]
     content: Annotated[
         list[Annotated[Text | Image, Field(discriminator="type")]], BeforeValidator(one_text_part)
     ]
 
 
-class Document(Declared):
+class Document(ConfigModel):
     type: Literal["document"]
     source: PlainText | Blocks = Field(discriminator="type")
     title: str = ""
@@ -77,7 +77,7 @@ class Document(Declared):
         return [*filter(None, (self.title, self.context)), *body]
 
 
-class SearchResult(Declared):
+class SearchResult(ConfigModel):
     type: Literal["search_result"]
     title: str
     source: str
@@ -87,7 +87,7 @@ class SearchResult(Declared):
         return [f"{self.title} ({self.source})", *_parts(self.content)]
 
 
-class ToolReference(Declared):
+class ToolReference(ConfigModel):
     """What a client's own tool search found. Every tool is offered anyway, deferred or not."""
 
     type: Literal["tool_reference"]
@@ -100,21 +100,21 @@ class ToolReference(Declared):
 Shown = Text | Image | Document | SearchResult | ToolReference
 
 
-class Thinking(Declared):
+class Thinking(ConfigModel):
     type: Literal["thinking", "redacted_thinking"]
     """Only Anthropic can read a redacted one, which so adds nothing."""
     thinking: str = ""
     signature: str = ""
 
 
-class ToolUse(Declared):
+class ToolUse(ConfigModel):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Any = None
 
 
-class ToolResult(Declared):
+class ToolResult(ConfigModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
@@ -129,12 +129,12 @@ class ToolResult(Declared):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
-class NamedTool(Declared):
+class NamedTool(ConfigModel):
     type: Literal["tool_reference"]
     name: str
 
 
-class DefinedTool(Declared):
+class DefinedTool(ConfigModel):
     type: Literal["tool_definition"]
     definition: dict[str, Any]
 
@@ -143,7 +143,7 @@ class DefinedTool(Declared):
         return str(self.definition.get("name"))
 
 
-class ToolChange(Declared):
+class ToolChange(ConfigModel):
     type: Literal["tool_addition", "tool_removal"]
     tool: NamedTool | DefinedTool = Field(discriminator="type")
 
@@ -151,11 +151,11 @@ class ToolChange(Declared):
 Block = Annotated[Shown | Thinking | ToolUse | ToolResult | ToolChange, Field(discriminator="type")]
 
 
-class Effortful(Declared):
+class Effortful(ConfigModel):
     effort: Effort | None = None
 
 
-class Turn(Declared):
+class Turn(ConfigModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Block], BeforeValidator(one_text_part, json_schema_input_type=str | list[Block])

@@ -10,7 +10,7 @@ from corral.apis.common.blocks import Block, BlockWriter
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 from corral.core.events import Delta, Usage
-from corral.server.anthropic.bodies import MessagesBody
+from corral.server.anthropic.bodies import MessagesRequest
 from corral.server.anthropic.errors import error_body
 from corral.server.sealed import seal
 from corral.server.warnings import warned
@@ -23,7 +23,7 @@ _DELTAS = {
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, model: str, body: MessagesBody, warnings: Sequence[str]) -> None:
+    def __init__(self, model: str, body: MessagesRequest, warnings: Sequence[str]) -> None:
         super().__init__(warnings)
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self.reply = {

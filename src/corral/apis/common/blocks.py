@@ -7,7 +7,7 @@ from typing import Literal
 
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
-from corral.apis.common.stream import Streamer
+from corral.apis.common.stream import ResponseWriter
 from corral.core.events import CallDelta, Delta, Done, Event, Started, Usage
 from corral.server.warnings import warned
 
@@ -30,7 +30,7 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockWriter(Streamer):
+class BlockWriter(ResponseWriter):
     """A dialect gives the events for each step, and builds up `reply` as it goes: the whole is the stream collected."""
 
     reply: Json

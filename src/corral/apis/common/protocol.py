@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.apis.common.reasoning import ThinkingBody
-from corral.config.base import Declared
+from corral.apis.common.reasoning import ReasoningFields
+from corral.config.base import ConfigModel
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.units import Duration
@@ -27,7 +27,7 @@ _OF_LLAMA_SERVER: Unsupported = {
 }
 
 
-class Body(Declared):
+class ApiRequest(ConfigModel):
     unsupported: ClassVar[Unsupported] = {}
 
     model: str | None = None
@@ -44,7 +44,7 @@ class Body(Declared):
         return body
 
 
-class GenerationBody(Body, Options):
+class GenerationRequest(ApiRequest, Options):
     """Every dialect takes Corral's own options beside its own."""
 
     unsupported: ClassVar[Unsupported] = _OF_VLLM | _OF_LLAMA_SERVER
@@ -70,7 +70,7 @@ class GenerationBody(Body, Options):
         return self.given(Options) | {"json_schema": schema}
 
 
-class KeyBody(Declared):
+class GenkeyRequest(ConfigModel):
     genkey: str = Field(default="", max_length=256)
     """KoboldCpp's: chosen by the client, to poll or abort a request from another connection."""
 
@@ -84,10 +84,10 @@ class LenientOptions(Options):
         return max(given, 0) if isinstance(given, int | float) else given
 
 
-class BlocksBody(GenerationBody, ThinkingBody):
+class BlocksRequest(GenerationRequest, ReasoningFields):
     """For a dialect whose reply is one list of blocks, with no place for choices or log-probabilities."""
 
-    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
+    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {
         "logprobs": (),
         "top_logprobs": (0,),
         "n_probs": (0,),

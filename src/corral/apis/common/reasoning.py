@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.chat import Effort, ThinkingOptions
 
 
-class Reasoning(Declared):
+class Reasoning(ConfigModel):
     """OpenAI's object, with OpenRouter's `max_tokens` and `enabled`."""
 
     effort: Effort | None = None
@@ -16,7 +16,7 @@ class Reasoning(Declared):
     enabled: bool | None = None
 
 
-class Thinking(Declared):
+class Thinking(ConfigModel):
     """Anthropic's object, which DeepSeek's API has too."""
 
     type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] = "auto"
@@ -25,7 +25,7 @@ class Thinking(Declared):
     """With `omitted`, a thinking block has no text, and its signature carries the thinking to the next turn."""
 
 
-class ThinkingBody(ThinkingOptions):
+class ReasoningFields(ThinkingOptions):
     reasoning: Reasoning = Reasoning()
     thinking: Thinking | None = None
     enable_thinking: bool | None = None

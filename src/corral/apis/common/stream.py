@@ -15,13 +15,13 @@ from corral.core.requests import Request
 _HEARTBEAT_SECONDS = 15
 
 
-class Streamer(ABC):
+class ResponseWriter(ABC):
     """Writes the events of one generation, whole or as a stream."""
 
     media_type = encoding.EVENTS
 
-    def call(self, request: Request, *, stream: bool) -> "Call":
-        return Call(request, self.whole, self if stream else None)
+    def call(self, request: Request, *, stream: bool) -> "PreparedRequest":
+        return PreparedRequest(request, self.whole, self if stream else None)
 
     @abstractmethod
     def whole(self, events: Sequence[Event]) -> Any: ...
@@ -54,9 +54,9 @@ class Streamer(ABC):
 
 
 @dataclass(frozen=True)
-class Call:
+class PreparedRequest:
     request: Request
     whole: Callable[[Sequence[Event]], Any]
     """Gives an object, or for some of llama-server's routes a list."""
-    streamer: Streamer | None = None
+    streamer: ResponseWriter | None = None
     """Set if the body asks for a stream."""

@@ -5,7 +5,13 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.apis.common.protocol import Body, GenerationBody, KeyBody, LenientOptions, Unsupported
+from corral.apis.common.protocol import (
+    ApiRequest,
+    GenerationRequest,
+    GenkeyRequest,
+    LenientOptions,
+    Unsupported,
+)
 from corral.apis.openai import protocol as openai
 
 MODEL_PREFIX = "koboldcpp/"
@@ -18,7 +24,7 @@ _UNAPPLIED = (
 )
 
 
-class _KoboldBody(Body):
+class _KoboldRequest(ApiRequest):
     @field_validator("model")
     @classmethod
     def _as_corral_names_it(cls, name: str | None) -> str | None:
@@ -26,8 +32,11 @@ class _KoboldBody(Body):
         return None if name in (None, "kcpp") else str(name).removeprefix(MODEL_PREFIX)
 
 
-class GenerateBody(_KoboldBody, KeyBody, GenerationBody, LenientOptions):
-    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {"audio": ([],), "prompt_logprobs": ()}
+class GenerateRequest(_KoboldRequest, GenkeyRequest, GenerationRequest, LenientOptions):
+    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {
+        "audio": ([],),
+        "prompt_logprobs": (),
+    }
 
     prompt: str = ""
     images: list[str] = Field(default_factory=list)
@@ -70,15 +79,15 @@ class GenerateBody(_KoboldBody, KeyBody, GenerationBody, LenientOptions):
         return f"Like KoboldCpp, Corral does not apply {names}." if names else None
 
 
-class CountBody(_KoboldBody):
+class CountRequest(_KoboldRequest):
     prompt: str = ""
     special: bool = True
     """Count the token that opens a prompt too."""
 
 
-class IdsBody(_KoboldBody):
+class DetokenizeRequest(_KoboldRequest):
     ids: list[int] = Field(default_factory=list)
 
 
-class EmbeddingBody(_KoboldBody, openai.EmbeddingBody):
+class EmbeddingRequest(_KoboldRequest, openai.EmbeddingRequest):
     truncate: bool = True

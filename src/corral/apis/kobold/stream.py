@@ -7,8 +7,8 @@ from itertools import accumulate
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import Streamer
-from corral.apis.kobold.protocol import GenerateBody
+from corral.apis.common.stream import ResponseWriter
+from corral.apis.kobold.protocol import GenerateRequest
 from corral.client.results import Choice, Reply
 from corral.core.events import Delta, Event, Logprob
 from corral.server.kobold.errors import error_body
@@ -16,8 +16,8 @@ from corral.server.logprobs import scored
 from corral.server.warnings import warned
 
 
-class Writer(Streamer):
-    def __init__(self, body: GenerateBody) -> None:
+class KoboldWriter(ResponseWriter):
+    def __init__(self, body: GenerateRequest) -> None:
         self._warning = body.warning
 
     def whole(self, events: Sequence[Event]) -> Json:

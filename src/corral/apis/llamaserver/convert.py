@@ -6,26 +6,26 @@ from typing import Any
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import image_part
-from corral.apis.common.stream import Call
+from corral.apis.common.stream import PreparedRequest
 from corral.apis.llamaserver.protocol import (
-    CompletionBody,
-    DetokenizeBody,
-    EmbeddingBody,
-    InfillBody,
+    CompletionRequest,
+    DetokenizeRequest,
+    EmbeddingRequest,
+    InfillRequest,
     Multimodal,
     OnePrompt,
-    RerankBody,
-    TokenizeBody,
+    RerankRequest,
+    TokenizeRequest,
 )
-from corral.apis.llamaserver.stream import Writer
+from corral.apis.llamaserver.stream import LlamaServerWriter
 from corral.apis.openai import convert as openai
-from corral.apis.openai.protocol import ChatBody
+from corral.apis.openai.protocol import ChatCompletionRequest
 from corral.client import inputs
 from corral.client.results import Embeddings, Ranking, collect_text
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Tokenized
 from corral.core.options import Options
-from corral.core.requests import Generate, Infill, Mixed, Prompt, Render, Tokenize
+from corral.core.requests import Generate, Infill, MultimodalPrompt, Prompt, Render, Tokenize
 from corral.server.llamaserver.settings import DEFAULTS
 from corral.server.warnings import warned
 
@@ -34,16 +34,16 @@ MEDIA_MARKER = "<__media__>"
 _LARGEST_INT16 = 32760
 
 
-def generate(model: str, body: CompletionBody | InfillBody, *, defaults: Options) -> Call:
+def generate(model: str, body: CompletionRequest | InfillRequest, *, defaults: Options) -> PreparedRequest:
     """`defaults` are the model's, which the reply reports."""
     options = body.options
     request = Generate(_prompts(body), options, fallback=DEFAULTS, tells_tokens=True)
-    return Writer(model, body, options.over(defaults)).call(request, stream=body.stream)
+    return LlamaServerWriter(model, body, options.over(defaults)).call(request, stream=body.stream)
 
 
-def _prompts(body: CompletionBody | InfillBody) -> list[Prompt]:
-    if isinstance(body, CompletionBody):
-        return [Mixed(_parts(prompt)) for prompt in body.prompts]
+def _prompts(body: CompletionRequest | InfillRequest) -> list[Prompt]:
+    if isinstance(body, CompletionRequest):
+        return [MultimodalPrompt(_parts(prompt)) for prompt in body.prompts]
     files = [(file.filename, file.text) for file in body.input_extra]
     return [Infill(body.input_prefix + body.prompt, body.input_suffix, files)]
 
@@ -63,8 +63,10 @@ def _parts(prompt: OnePrompt) -> list[str | int | dict[str, Any]]:
     return parts
 
 
-def tokenize(_: str, body: TokenizeBody) -> Call:
-    return Call(Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces), _tokens)
+def tokenize(_: str, body: TokenizeRequest) -> PreparedRequest:
+    return PreparedRequest(
+        Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces), _tokens
+    )
 
 
 def _tokens(events: Sequence[Event]) -> Json:
@@ -80,17 +82,17 @@ def _readable(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-def detokenize(_: str, body: DetokenizeBody) -> Call:
-    return Call(inputs.detokenize(body.tokens), lambda events: {"content": collect_text(events)})
+def detokenize(_: str, body: DetokenizeRequest) -> PreparedRequest:
+    return PreparedRequest(inputs.detokenize(body.tokens), lambda events: {"content": collect_text(events)})
 
 
-def apply_template(_: str, body: ChatBody) -> Call:
-    return Call(Render(body.chat), lambda events: {"prompt": collect_text(events)})
+def apply_template(_: str, body: ChatCompletionRequest) -> PreparedRequest:
+    return PreparedRequest(Render(body.chat), lambda events: {"prompt": collect_text(events)})
 
 
-def embed(_: str, body: EmbeddingBody) -> Call:
+def embed(_: str, body: EmbeddingRequest) -> PreparedRequest:
     request = inputs.embed(body.input, body.dimensions, body.truncate, normalize=body.embd_normalize == 2)
-    return Call(request, partial(_embeddings, body.embd_normalize))
+    return PreparedRequest(request, partial(_embeddings, body.embd_normalize))
 
 
 def _embeddings(norm: int, events: Sequence[Event]) -> list[Json]:
@@ -111,12 +113,12 @@ def _scaled(vector: list[float], norm: int) -> list[float]:
     return [value / largest / length for value in vector]
 
 
-def rerank(model: str, body: RerankBody) -> Call:
+def rerank(model: str, body: RerankRequest) -> PreparedRequest:
     call = openai.translate(model, body)
-    return Call(call.request, partial(_scores, body)) if body.as_tei else call
+    return PreparedRequest(call.request, partial(_scores, body)) if body.as_tei else call
 
 
-def _scores(body: RerankBody, events: Sequence[Event]) -> list[Json]:
+def _scores(body: RerankRequest, events: Sequence[Event]) -> list[Json]:
     ranking, texts = Ranking.collect(events), body.texts
     return [
         {"index": ranked.index, "score": ranked.score}

@@ -4,18 +4,18 @@ from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field, StrictInt, field_validator, model_validator
 
-from corral.apis.common.protocol import Body, GenerationBody, LenientOptions, Unsupported
+from corral.apis.common.protocol import ApiRequest, GenerationRequest, LenientOptions, Unsupported
 from corral.apis.openai import protocol as openai
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.options import Options
 
 RANDOM_SEED = 0xFFFFFFFF
 
 
-class NativeBody(GenerationBody, LenientOptions):
+class NativeRequest(GenerationRequest, LenientOptions):
     """`id_slot`, `n_cache_reuse` and `speculative.*` change only the speed there, and are ignored here."""
 
-    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {"prompt_logprobs": ()}
+    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {"prompt_logprobs": ()}
 
     logprobs: int | None = Field(
         default=None, ge=0, le=100, validation_alias=AliasChoices("n_probs", "logprobs")
@@ -64,7 +64,7 @@ class NativeBody(GenerationBody, LenientOptions):
         return f"Corral does not apply {names}." if names else None
 
 
-class Multimodal(Declared):
+class Multimodal(ConfigModel):
     prompt_string: str
     multimodal_data: list[str] = Field(default_factory=list)
     """In base64: an image for each `<__media__>` in the text."""
@@ -73,7 +73,7 @@ class Multimodal(Declared):
 OnePrompt = str | list[StrictInt | str] | Multimodal
 
 
-class CompletionBody(NativeBody):
+class CompletionRequest(NativeRequest):
     prompt: OnePrompt | list[OnePrompt]
     """Text, token ids, a mix of both, or text with images; or a list of those."""
 
@@ -97,12 +97,12 @@ class CompletionBody(NativeBody):
         return list(given) if several else [given]
 
 
-class File(Declared):
+class File(ConfigModel):
     filename: str = "tmp"
     text: str
 
 
-class InfillBody(NativeBody):
+class InfillRequest(NativeRequest):
     input_prefix: str
     input_suffix: str
     input_extra: list[File] = Field(default_factory=list)
@@ -111,24 +111,24 @@ class InfillBody(NativeBody):
     """Goes at the end of the prefix."""
 
 
-class TokenizeBody(Body):
+class TokenizeRequest(ApiRequest):
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
-class DetokenizeBody(Body):
+class DetokenizeRequest(ApiRequest):
     tokens: list[int] = Field(default_factory=list)
 
 
-class EmbeddingBody(openai.EmbeddingBody):
+class EmbeddingRequest(openai.EmbeddingRequest):
     input: str | list[Any] = Field(validation_alias=AliasChoices("input", "content"))
     embd_normalize: int = Field(default=2, ge=-1, le=64)
     """-1: as the model gives it. 0: scaled to 16-bit integers. Otherwise, to length 1 in that p-norm."""
 
 
-class RerankBody(openai.RerankBody):
+class RerankRequest(openai.RerankRequest):
     as_tei: bool = False
     """Answer with a bare list, as Text Embeddings Inference does. `texts` in place of `documents` sets it."""
     return_text: bool = False

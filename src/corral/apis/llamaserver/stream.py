@@ -8,8 +8,8 @@ from typing import Any
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import Streamer
-from corral.apis.llamaserver.protocol import NativeBody
+from corral.apis.common.stream import ResponseWriter
+from corral.apis.llamaserver.protocol import NativeRequest
 from corral.client.results import Choice
 from corral.core.events import Delta, Done, Event, Logprob, Started
 from corral.core.options import Options
@@ -23,8 +23,8 @@ _NO_SLOT = -1
 _MISSING = object()
 
 
-class Writer(Streamer):
-    def __init__(self, model: str, body: NativeBody, options: Options) -> None:
+class LlamaServerWriter(ResponseWriter):
+    def __init__(self, model: str, body: NativeRequest, options: Options) -> None:
         """`options` are all that apply, with the defaults."""
         self._model, self._body, self._options = model, body, options
         self._started = Started()

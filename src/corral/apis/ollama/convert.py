@@ -7,9 +7,15 @@ from typing import Any
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import image_part
-from corral.apis.common.stream import Call
-from corral.apis.ollama.protocol import ChatBody, EmbedBody, EmbeddingsBody, GenerateBody, ReplyBody
-from corral.apis.ollama.stream import ChatWriter, Facts, GenerateWriter, Writer
+from corral.apis.common.stream import PreparedRequest
+from corral.apis.ollama.protocol import (
+    ChatRequest,
+    EmbeddingsRequest,
+    EmbedRequest,
+    GenerateRequest,
+    ReplyRequest,
+)
+from corral.apis.ollama.stream import ChatWriter, Facts, GenerateWriter, OllamaWriter
 from corral.client import inputs
 from corral.client.messages import conversation
 from corral.client.results import Embeddings
@@ -17,7 +23,7 @@ from corral.config.chat import ChatOptions
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
 from corral.core.model_info import Kind
-from corral.core.requests import Chat, Generate, Infill, Mixed, Prompt
+from corral.core.requests import Chat, Generate, Infill, MultimodalPrompt, Prompt
 from corral.server.ollama import templates
 from corral.server.ollama.messages import Turn, messages, tool
 from corral.server.ollama.parameters import DEFAULTS
@@ -27,30 +33,30 @@ from corral.server.warnings import warned
 _IMAGE_MARK = re.compile(r"\[img-(\d{1,9})\]")
 
 
-def chat(facts: Facts, model: str, body: ChatBody) -> Call:
+def chat(facts: Facts, model: str, body: ChatRequest) -> PreparedRequest:
     options = ChatOptions.from_keywords(
         body.thinking | ({"tools": [*map(tool, body.tools)]} if body.tools else {})
     )
     return _call(Chat(conversation(messages(body.messages)), options), body, ChatWriter(model, body, facts))
 
 
-def generate(kind: Kind, facts: Facts, model: str, body: GenerateBody) -> Call:
+def generate(kind: Kind, facts: Facts, model: str, body: GenerateRequest) -> PreparedRequest:
     prompt, writer = _prompt(kind, body), GenerateWriter(model, body, facts)
     if body.system and not isinstance(prompt, Chat):
         writer.warnings.append("This prompt has no place for system, so that was left out.")
     return _call(prompt, body, writer)
 
 
-def _call(prompt: Prompt, body: ReplyBody, writer: Writer) -> Call:
+def _call(prompt: Prompt, body: ReplyRequest, writer: OllamaWriter) -> PreparedRequest:
     request = Generate([prompt], body.all_options, fallback=DEFAULTS, tells_tokens=writer.tells_context)
     return writer.call(request, stream=body.stream)
 
 
-def _prompt(kind: Kind, body: GenerateBody) -> Prompt:
+def _prompt(kind: Kind, body: GenerateRequest) -> Prompt:
     if body.suffix:
         return Infill(body.prompt, body.suffix)
     if body.raw or (templates.is_bare(body.template) if body.template else kind != "chat"):
-        return Mixed([*body.context, *_with_images(body.prompt, body.images)])
+        return MultimodalPrompt([*body.context, *_with_images(body.prompt, body.images)])
     system = [Turn(role="system", content=body.system)] if body.system else []
     return Chat(
         conversation(messages([*system, Turn(role="user", content=body.prompt, images=body.images)])),
@@ -75,7 +81,7 @@ def _with_images(text: str, images: Sequence[str]) -> list[Any]:
     ]
 
 
-def embed(model: str, body: EmbedBody) -> Call:
+def embed(model: str, body: EmbedRequest) -> PreparedRequest:
     began = time.monotonic()
 
     def whole(events: Sequence[Event]) -> Json:
@@ -87,12 +93,12 @@ def embed(model: str, body: EmbedBody) -> Call:
             "prompt_eval_count": result.usage.prompt_tokens,
         } | warned(result.warning, body.options.unapplied)
 
-    return Call(inputs.embed(body.input, body.dimensions or None, body.truncate), whole)
+    return PreparedRequest(inputs.embed(body.input, body.dimensions or None, body.truncate), whole)
 
 
-def embed_unnormalized(_: str, body: EmbeddingsBody) -> Call:
+def embed_unnormalized(_: str, body: EmbeddingsRequest) -> PreparedRequest:
     def whole(events: Sequence[Event]) -> Json:
         result = Embeddings.collect(events)
         return {"embedding": result.vectors[0]} | warned(result.warning, body.options.unapplied)
 
-    return Call(inputs.embed(body.prompt, None, truncate=True, normalize=False), whole)
+    return PreparedRequest(inputs.embed(body.prompt, None, truncate=True, normalize=False), whole)

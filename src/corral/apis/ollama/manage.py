@@ -5,19 +5,19 @@ from typing import Any, ClassVar
 from pydantic import AliasChoices, Field, model_validator
 
 from corral.apis.common.errors import HttpError
-from corral.apis.common.protocol import Body, Unsupported
+from corral.apis.common.protocol import ApiRequest, Unsupported
 from corral.apis.ollama.models import template_of
 from corral.catalog import ModelInfo, names
 from corral.catalog.templates.ollama import opened_with
 from corral.client.async_engine import AsyncEngine
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.server.ollama import listing, parameters
 from corral.server.ollama.messages import Turn
 from corral.server.ollama.templates import Template, as_jinja
 
 
-class NameBody(Body):
+class NameRequest(ApiRequest):
     model: str = Field(validation_alias=AliasChoices("model", "name"))
 
     @model_validator(mode="before")
@@ -27,11 +27,11 @@ class NameBody(Body):
         return {key: value for key, value in body.items() if value != ""} if isinstance(body, dict) else body
 
 
-class ProgressBody(NameBody):
+class ProgressRequest(NameRequest):
     stream: bool = True
 
 
-class CreateBody(ProgressBody):
+class CreateRequest(ProgressRequest):
     unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(("files", "adapters"), ({},)),
         **dict.fromkeys(("quantize", "quantization", "modelfile", "path", "renderer", "parser"), ("",)),
@@ -48,12 +48,12 @@ class CreateBody(ProgressBody):
     """It is not kept, and the reply says so."""
 
 
-class CopyBody(Declared):
+class CopyRequest(ConfigModel):
     source: str = Field(min_length=1)
     destination: str = Field(min_length=1)
 
 
-def create(engine: AsyncEngine, body: CreateBody) -> None:
+def create(engine: AsyncEngine, body: CreateRequest) -> None:
     base = listing.named(engine, body.base)
     if base.problem:
         raise ModelError(base.problem)
@@ -67,7 +67,7 @@ def create(engine: AsyncEngine, body: CreateBody) -> None:
     engine.refresh()
 
 
-def _template(base: ModelInfo, body: CreateBody) -> str:
+def _template(base: ModelInfo, body: CreateRequest) -> str:
     jinja = as_jinja(body.template) if body.template else template_of(base)
     if not jinja:
         raise InvalidRequestError(f"{base.name} has no chat template, so messages need a template too.")

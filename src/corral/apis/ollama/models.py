@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from corral.apis.common.encoding import Json
 from corral.catalog import ModelInfo
 from corral.catalog.metadata import metadata_of
-from corral.chat.reasoning import find_thinking
+from corral.chat.reasoning import find_reasoning_format
 from corral.client.async_engine import AsyncEngine
 from corral.core.errors import ModelError
 from corral.server.ollama import listing, parameters
@@ -110,7 +110,7 @@ def _capabilities(info: ModelInfo) -> list[str]:
     has = {
         "completion": True,
         "tools": info.kind == "chat",
-        "thinking": find_thinking(template_of(info)),
+        "thinking": find_reasoning_format(template_of(info)),
         "vision": info.settings.get("mmproj"),
         "insert": metadata_of(info).keys() & _INFILL_KEYS,
         "embedding": info.settings.get("embeddings"),

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import Body, Unsupported
+from corral.apis.common.protocol import ApiRequest, Unsupported
 from corral.config.chat import Effort
 from corral.core.options import Options
 from corral.server.ollama.messages import Turn
@@ -13,11 +13,11 @@ from corral.server.ollama.parameters import Parameters
 from corral.server.ollama.templates import Template
 
 
-class ModelBody(Body):
+class ModelRequest(ApiRequest):
     options: Parameters = Parameters()
 
 
-class ReplyBody(ModelBody):
+class ReplyRequest(ModelRequest):
     stream: bool = True
     format: dict[str, Any] | None = None
     """A JSON schema, or `json` for any object."""
@@ -67,12 +67,12 @@ class ReplyBody(ModelBody):
         return {} if self.think is None else {"reasoning_effort": self.think or "none"}
 
 
-class ChatBody(ReplyBody):
+class ChatRequest(ReplyRequest):
     messages: tuple[Turn, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
 
 
-class GenerateBody(ReplyBody):
+class GenerateRequest(ReplyRequest):
     unsupported: ClassVar[Unsupported] = {"width": (0,), "height": (0,), "steps": (0,)}
 
     prompt: str = ""
@@ -96,12 +96,12 @@ class GenerateBody(ReplyBody):
         return self
 
 
-class EmbedBody(ModelBody):
+class EmbedRequest(ModelRequest):
     input: str | list[str] = ""
     truncate: bool = True
     """Cut an input that is longer than the model's window, and say so in `warning`."""
     dimensions: int | None = None
 
 
-class EmbeddingsBody(ModelBody):
+class EmbeddingsRequest(ModelRequest):
     prompt: str = ""

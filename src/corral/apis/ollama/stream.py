@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import Streamer
-from corral.apis.ollama.protocol import GenerateBody, ReplyBody
+from corral.apis.common.stream import ResponseWriter
+from corral.apis.ollama.protocol import GenerateRequest, ReplyRequest
 from corral.client.results import Choice, ToolCall
 from corral.core.errors import ExtractionError
 from corral.core.events import Delta, Done, Event, Started
@@ -22,13 +22,13 @@ Facts = Callable[[], ModelFacts | None]
 """The model's, once it is loaded."""
 
 
-class Writer(Streamer):
+class OllamaWriter(ResponseWriter):
     """Writes the reply to one request."""
 
     media_type = encoding.LINES
     tells_context = False
 
-    def __init__(self, model: str, body: ReplyBody, facts: Facts = lambda: None) -> None:
+    def __init__(self, model: str, body: ReplyRequest, facts: Facts = lambda: None) -> None:
         self._model, self._body, self._facts = model, body, facts
         self._began = time.monotonic()
         self._deltas: list[Delta] = []
@@ -118,13 +118,13 @@ class Writer(Streamer):
         return totals | warned(*self.warnings, *(delta.warning for delta in self._deltas), done.warning)
 
 
-class ChatWriter(Writer):
+class ChatWriter(OllamaWriter):
     def _content(self, text: str, thinking: Json, calls: Json) -> Json:
         return {"message": {"role": "assistant", "content": text, **thinking, **calls}}
 
 
-class GenerateWriter(Writer):
-    def __init__(self, model: str, body: GenerateBody, facts: Facts = lambda: None) -> None:
+class GenerateWriter(OllamaWriter):
+    def __init__(self, model: str, body: GenerateRequest, facts: Facts = lambda: None) -> None:
         super().__init__(model, body, facts)
         self.tells_context = not body.raw
 

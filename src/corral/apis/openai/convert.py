@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import Body
-from corral.apis.common.stream import Call
-from corral.apis.openai.protocol import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.apis.common.protocol import ApiRequest
+from corral.apis.common.stream import PreparedRequest
+from corral.apis.openai.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    RerankRequest,
+)
 from corral.apis.openai.stream import ChatWriter, CompletionWriter
 from corral.client import inputs
 from corral.client.results import Embeddings, Ranking
@@ -17,23 +22,23 @@ from corral.core.requests import Generate
 from corral.server.warnings import warned
 
 
-def translate(model: str, body: Body) -> Call:
+def translate(model: str, body: ApiRequest) -> PreparedRequest:
     match body:
-        case EmbeddingBody():
+        case EmbeddingRequest():
             embed = inputs.embed(body.input, body.dimensions, body.truncate)
-            return Call(embed, partial(_embeddings, model, body))
-        case RerankBody():
+            return PreparedRequest(embed, partial(_embeddings, model, body))
+        case RerankRequest():
             rerank = inputs.rerank(body.query, body.texts, body.truncate)
-            return Call(rerank, partial(_ranking, model, body))
-        case ChatBody():
+            return PreparedRequest(rerank, partial(_ranking, model, body))
+        case ChatCompletionRequest():
             return ChatWriter(model, body).call(Generate([body.chat], body.options()), stream=body.stream)
-        case CompletionBody():
+        case CompletionRequest():
             complete = inputs.complete(body.prompt, body.options(), body.suffix)
             return CompletionWriter(model, body).call(complete, stream=body.stream)
     raise TypeError(body)
 
 
-def _embeddings(model: str, body: EmbeddingBody, events: Sequence[Event]) -> Json:
+def _embeddings(model: str, body: EmbeddingRequest, events: Sequence[Event]) -> Json:
     result = Embeddings.collect(events)
     encode = _base64 if body.encoding_format == "base64" else list
     data = [
@@ -43,7 +48,7 @@ def _embeddings(model: str, body: EmbeddingBody, events: Sequence[Event]) -> Jso
     return _pooled(model, result.usage, result.warning) | {"data": data}
 
 
-def _ranking(model: str, body: RerankBody, events: Sequence[Event]) -> Json:
+def _ranking(model: str, body: RerankRequest, events: Sequence[Event]) -> Json:
     ranking, texts = Ranking.collect(events), body.texts
     results = [
         {"index": ranked.index, "relevance_score": ranked.score}

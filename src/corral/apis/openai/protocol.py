@@ -4,10 +4,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from corral.apis.common.protocol import Body, GenerationBody, KeyBody, Unsupported
-from corral.apis.common.reasoning import ThinkingBody
+from corral.apis.common.protocol import ApiRequest, GenerationRequest, GenkeyRequest, Unsupported
+from corral.apis.common.reasoning import ReasoningFields
 from corral.client.messages import conversation
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.chat import ChatOptions
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
@@ -15,16 +15,16 @@ from corral.core.requests import Chat
 from corral.server.localai import extensions
 
 
-class StreamOptions(Declared):
+class StreamOptions(ConfigModel):
     include_usage: bool = False
     """End the stream with a chunk that has usage and no choices."""
 
 
-class NamedSchema(Declared):
+class NamedSchema(ConfigModel):
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Declared):
+class ResponseFormat(ConfigModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -38,9 +38,9 @@ class ResponseFormat(Declared):
         return None if self.type == "text" else {"type": "object"} if given is None else given
 
 
-class ChoicesBody(GenerationBody, KeyBody):
+class ChoicesRequest(GenerationRequest, GenkeyRequest):
     unsupported: ClassVar[Unsupported] = {
-        **GenerationBody.unsupported,
+        **GenerationRequest.unsupported,
         **extensions.UNSUPPORTED,
         "modalities": (["text"],),
         "audio": (),
@@ -63,8 +63,8 @@ class ChoicesBody(GenerationBody, KeyBody):
         return Options.from_keywords(formulas | self.with_schema("response_format", schema) | overrides)
 
 
-class ChatBody(ChoicesBody, ThinkingBody, ChatOptions):
-    unsupported: ClassVar[Unsupported] = ChoicesBody.unsupported | {"suffix": ("",)}
+class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
+    unsupported: ClassVar[Unsupported] = ChoicesRequest.unsupported | {"suffix": ("",)}
 
     messages: list[dict[str, Any]]
     logprobs: bool = False
@@ -110,8 +110,8 @@ class ChatBody(ChoicesBody, ThinkingBody, ChatOptions):
         return Chat(conversation(self.messages), ChatOptions.from_keywords(options))
 
 
-class CompletionBody(ChoicesBody):
-    unsupported: ClassVar[Unsupported] = ChoicesBody.unsupported | {
+class CompletionRequest(ChoicesRequest):
+    unsupported: ClassVar[Unsupported] = ChoicesRequest.unsupported | {
         "tools": ([],),
         "functions": ([],),
         "reasoning_effort": ("none",),
@@ -147,12 +147,12 @@ class CompletionBody(ChoicesBody):
         return super().options(**overrides)
 
 
-class _PoolingBody(Body):
+class _PoolingRequest(ApiRequest):
     truncate: bool = False
     """Cut an input that is longer than the model's window, and say so in `warning`, instead of refusing it."""
 
 
-class EmbeddingBody(_PoolingBody):
+class EmbeddingRequest(_PoolingRequest):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -168,11 +168,11 @@ class EmbeddingBody(_PoolingBody):
         return given
 
 
-class Document(Declared):
+class Document(ConfigModel):
     text: str
 
 
-class RerankBody(_PoolingBody):
+class RerankRequest(_PoolingRequest):
     query: str
     documents: list[str | Document] = Field(validation_alias=AliasChoices("documents", "texts"))
     top_n: int | None = Field(default=None, ge=1)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import Streamer
-from corral.apis.openai.protocol import ChatBody, ChoicesBody
+from corral.apis.common.stream import ResponseWriter
+from corral.apis.openai.protocol import ChatCompletionRequest, ChoicesRequest
 from corral.client.results import Choice, Reply
 from corral.core.events import CallDelta, Delta, Done, Event, Logprob, Usage
 from corral.server.llamaserver.timings import timings
@@ -21,14 +21,14 @@ from corral.server.warnings import warned
 _END = b"data: [DONE]\n\n"
 
 
-class Writer(Streamer):
+class OpenAIWriter(ResponseWriter):
     """Writes the reply to one request."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, body: ChoicesBody) -> None:
+    def __init__(self, model: str, body: ChoicesRequest) -> None:
         self._body = body
         self._head = {
             "id": self.id_prefix + secrets.token_hex(12),
@@ -89,10 +89,10 @@ class Writer(Streamer):
         return {"prompt_logprobs": [None, *rows]}
 
 
-class ChatWriter(Writer):
+class ChatWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, body: ChatBody) -> None:
+    def __init__(self, model: str, body: ChatCompletionRequest) -> None:
         super().__init__(model, body)
         self._scored = body.logprobs or body.top_logprobs > 0
         self._older_form = bool(body.functions)
@@ -136,10 +136,10 @@ class ChatWriter(Writer):
         return {"content": scored(part.logprobs)} if self._scored else None
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: str, body: ChoicesBody) -> None:
+    def __init__(self, model: str, body: ChoicesRequest) -> None:
         super().__init__(model, body)
         self._offsets: Counter[int] = Counter()
 

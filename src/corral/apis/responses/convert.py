@@ -5,21 +5,21 @@ from functools import partial
 from pydantic import TypeAdapter
 
 from corral.apis.common.encoding import Json
-from corral.apis.common.stream import Call
+from corral.apis.common.stream import PreparedRequest
 from corral.apis.responses.protocol import Item, MoreTools, Reference, messages
-from corral.apis.responses.store import Shelf
-from corral.apis.responses.stream import ResponseWriter
-from corral.apis.responses.tools import Toolbox, tool_choice
+from corral.apis.responses.store import TenantStore
+from corral.apis.responses.stream import ResponsesWriter
+from corral.apis.responses.tools import ToolSet, tool_choice
 from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
 from corral.core.errors import InvalidRequestError
-from corral.server.responses.bodies import ResponseBody
+from corral.server.responses.bodies import ResponsesRequest
 
 _ITEMS = TypeAdapter(list[Item])
 
 
-def translate(model: str, body: ResponseBody, shelf: Shelf) -> Call:
+def translate(model: str, body: ResponsesRequest, shelf: TenantStore) -> PreparedRequest:
     items = _conversation(body, shelf)
     toolbox = _toolbox(body, items)
     options = body.with_schema("text.format", body.text.format.enforced) | _chat_options(body, toolbox)
@@ -28,19 +28,19 @@ def translate(model: str, body: ResponseBody, shelf: Shelf) -> Call:
     if body.truncation == "auto":
         options["truncate"] = True
     keep = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
-    writer = ResponseWriter(model, body, toolbox, keep)
+    writer = ResponsesWriter(model, body, toolbox, keep)
     return writer.call(inputs.chat(_messages(body, items), options), stream=body.stream)
 
 
-def count(_: str, body: ResponseBody, shelf: Shelf) -> Call:
+def count(_: str, body: ResponsesRequest, shelf: TenantStore) -> PreparedRequest:
     items = _conversation(body, shelf)
-    return Call(
+    return PreparedRequest(
         inputs.tokenize(_messages(body, items), False, _chat_options(body, _toolbox(body, items))),
         lambda events: {"object": "response.input_tokens", "input_tokens": len(collect_tokens(events))},
     )
 
 
-def _conversation(body: ResponseBody, shelf: Shelf) -> list[Item]:
+def _conversation(body: ResponsesRequest, shelf: TenantStore) -> list[Item]:
     referred = [item.id for item in body.input if isinstance(item, Reference)]
     if len(set(referred)) < len(referred):  # A small body could otherwise stand for a huge one.
         raise InvalidRequestError("input refers to the same item twice; give each once.")
@@ -49,20 +49,20 @@ def _conversation(body: ResponseBody, shelf: Shelf) -> list[Item]:
     return _ITEMS.validate_python([*earlier, *given])
 
 
-def _messages(body: ResponseBody, items: list[Item]) -> list[Json]:
+def _messages(body: ResponsesRequest, items: list[Item]) -> list[Json]:
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     if not (turns := system + messages(items)):
         raise InvalidRequestError("input is empty; give text or at least one item.")
     return turns
 
 
-def _toolbox(body: ResponseBody, items: list[Item]) -> Toolbox:
-    return Toolbox(
+def _toolbox(body: ResponsesRequest, items: list[Item]) -> ToolSet:
+    return ToolSet(
         [*body.tools, *(tool for item in items if isinstance(item, MoreTools) for tool in item.tools)]
     )
 
 
-def _chat_options(body: ResponseBody, toolbox: Toolbox) -> Json:
+def _chat_options(body: ResponsesRequest, toolbox: ToolSet) -> Json:
     return (
         body.given(ChatOptions)
         | body.thinking_options

@@ -10,21 +10,21 @@ from pydantic import BeforeValidator, Field
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import one_text_part
 from corral.apis.responses.tools import FREE_TEXT, flat_name
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.server.sealed import unseal
 
 
-class Text(Declared):
+class Text(ConfigModel):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
 
-class Refusal(Declared):
+class Refusal(ConfigModel):
     type: Literal["refusal"]
     refusal: str
 
 
-class Image(Declared):
+class Image(ConfigModel):
     type: Literal["input_image"]
     image_url: str
 
@@ -33,13 +33,13 @@ Part = Annotated[Text | Refusal | Image, Field(discriminator="type")]
 Content = Annotated[list[Part], BeforeValidator(one_text_part, json_schema_input_type=str | list[Part])]
 
 
-class Message(Declared):
+class Message(ConfigModel):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: Content
 
 
-class Thought(Declared):
+class ReasoningItem(ConfigModel):
     type: Literal["reasoning"]
     content: tuple[Text, ...] = ()
     summary: tuple[Text, ...] = ()
@@ -50,7 +50,7 @@ class Thought(Declared):
         return _joined(self.content) or unseal(self.encrypted_content) or _joined(self.summary)
 
 
-class _Call(Declared):
+class _Call(ConfigModel):
     call_id: str
     name: str
     namespace: str | None = None
@@ -70,18 +70,18 @@ class CustomCall(_Call):
         return json.dumps({FREE_TEXT: self.input}, ensure_ascii=False)
 
 
-class Output(Declared):
+class Output(ConfigModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
 
 
-class MoreTools(Declared):
+class MoreTools(ConfigModel):
     type: Literal["additional_tools"]
     tools: list[dict[str, Any]]
 
 
-class Reference(Declared):
+class Reference(ConfigModel):
     type: Literal["item_reference"]
     id: str
 
@@ -93,7 +93,7 @@ def _with_type(given: Any) -> Any:
 
 
 Item = Annotated[
-    Message | Thought | FunctionCall | CustomCall | Output | MoreTools | Reference,
+    Message | ReasoningItem | FunctionCall | CustomCall | Output | MoreTools | Reference,
     Field(discriminator="type"),
     BeforeValidator(_with_type),
 ]
@@ -109,11 +109,11 @@ def messages(items: Iterable[Item]) -> list[Json]:
 
 
 def _is_assistants(item: Item) -> bool:
-    return isinstance(item, Thought | _Call) or (isinstance(item, Message) and item.role == "assistant")
+    return isinstance(item, ReasoningItem | _Call) or (isinstance(item, Message) and item.role == "assistant")
 
 
 def _turn(items: list[Item]) -> Json:
-    thoughts = (item.text for item in items if isinstance(item, Thought))
+    thoughts = (item.text for item in items if isinstance(item, ReasoningItem))
     return {
         "role": "assistant",
         "content": [part for item in items if isinstance(item, Message) for part in _parts(item.content)],

@@ -13,7 +13,7 @@ from corral.apis.common.errors import HttpError
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredResponse:
     """Encoded, so that its size is known. It holds its whole history, so it outlives those that it continued."""
 
     response: bytes
@@ -25,16 +25,16 @@ class Entry:
         return len(self.response) + len(self.history) + sum(map(len, self.output.values()))
 
 
-class Store:
+class ResponseStore:
     def __init__(self, most_responses: int = 1000, most_bytes: int = 128 << 20) -> None:
         least = most_bytes // most_responses  # Counting each as this large at least bounds their number too.
         self._most_bytes = most_bytes
-        self._by_tenant: defaultdict[str, LRUCache[str, Entry]] = defaultdict(
+        self._by_tenant: defaultdict[str, LRUCache[str, StoredResponse]] = defaultdict(
             lambda: LRUCache(most_bytes, lambda entry: max(entry.size, least))
         )
 
-    def shelf(self, tenant: str = "") -> "Shelf":
-        return Shelf(self._by_tenant[tenant], self._trim)
+    def shelf(self, tenant: str = "") -> "TenantStore":
+        return TenantStore(self._by_tenant[tenant], self._trim)
 
     def _trim(self) -> None:
         """The tenant that holds most makes room, so that its flood pushes out nobody else's conversation."""
@@ -43,16 +43,16 @@ class Store:
             max(shelves, key=lambda entries: entries.currsize).popitem()
 
 
-class Shelf:
+class TenantStore:
     """One tenant's part of the store."""
 
-    def __init__(self, entries: LRUCache[str, Entry], trim: Callable[[], None]) -> None:
+    def __init__(self, entries: LRUCache[str, StoredResponse], trim: Callable[[], None]) -> None:
         self._entries, self._trim = entries, trim
 
     def keep(self, response: Json, history: list[Json]) -> bool:
         """`history` is the items before the response's own. False if they are more than the tenant's share."""
         output = {item["id"]: encoding.encode(item) for item in response["output"]}
-        entry = Entry(encoding.encode(response), encoding.encode(history), output)
+        entry = StoredResponse(encoding.encode(response), encoding.encode(history), output)
         if entry.size <= self._entries.maxsize:
             self._entries[response["id"]] = entry
             self._trim()
@@ -75,7 +75,7 @@ class Shelf:
         self._entry(response_id)
         del self._entries[response_id]
 
-    def _entry(self, response_id: str, status: int = 404, code: str | None = None) -> Entry:
+    def _entry(self, response_id: str, status: int = 404, code: str | None = None) -> StoredResponse:
         if entry := self._entries.get(response_id):
             return entry
         raise _missing("response", response_id, status, code)

@@ -9,10 +9,10 @@ from corral.apis.common import encoding
 from corral.apis.common.blocks import Block, BlockWriter
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.responses.tools import Origin, Toolbox
+from corral.apis.responses.tools import ToolOrigin, ToolSet
 from corral.core.events import Delta, Usage
 from corral.server.responses import outputs
-from corral.server.responses.bodies import ResponseBody
+from corral.server.responses.bodies import ResponsesRequest
 
 _ECHOED = (
     "instructions", "previous_response_id", "store", "max_output_tokens", "tools", "tool_choice",
@@ -20,11 +20,11 @@ _ECHOED = (
 )  # fmt: skip
 
 
-class ResponseWriter(BlockWriter):
-    _output: outputs.Output
+class ResponsesWriter(BlockWriter):
+    _output: outputs.OutputItem
 
     def __init__(
-        self, model: str, body: ResponseBody, toolbox: Toolbox, keep: Callable[[Json], bool] | None
+        self, model: str, body: ResponsesRequest, toolbox: ToolSet, keep: Callable[[Json], bool] | None
     ) -> None:
         """`keep` stores the finished response, before the client can know that it is finished."""
         super().__init__(toolbox.warnings)
@@ -44,14 +44,18 @@ class ResponseWriter(BlockWriter):
         yield self._event("output_item.added", output_index=block.index, item=item)
         yield from self._steps(block, output.opening())
 
-    def _output_for(self, block: Block) -> outputs.Output:
+    def _output_for(self, block: Block) -> outputs.OutputItem:
         response_id = self.reply["id"]
         if block.kind == "text":
-            return outputs.Text(response_id, block)
+            return outputs.TextOutput(response_id, block)
         if block.kind == "reasoning":
-            return outputs.Thought(response_id, block, "reasoning.encrypted_content" in self._body.include)
-        origin = self._origins.get(block.name, Origin(block.name))
-        return (outputs.CustomCall if origin.custom else outputs.FunctionCall)(response_id, block, origin)
+            return outputs.ReasoningOutput(
+                response_id, block, "reasoning.encrypted_content" in self._body.include
+            )
+        origin = self._origins.get(block.name, ToolOrigin(block.name))
+        return (outputs.CustomCallOutput if origin.custom else outputs.FunctionCallOutput)(
+            response_id, block, origin
+        )
 
     def _extend(self, block: Block, piece: str) -> Iterator[Json]:
         return self._steps(block, self._output.more(piece))
@@ -96,7 +100,7 @@ class ResponseWriter(BlockWriter):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _new_response(model: str, body: ResponseBody) -> Json:
+def _new_response(model: str, body: ResponsesRequest) -> Json:
     given = body.model_fields_set
     return {
         "id": f"resp_{secrets.token_hex(16)}",

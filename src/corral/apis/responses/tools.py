@@ -17,7 +17,7 @@ def flat_name(name: object, namespace: object = None) -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ToolOrigin:
     """How the client knows a function."""
 
     name: str
@@ -25,10 +25,10 @@ class Origin:
     custom: bool = False
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, tools: Iterable[Json]) -> None:
         self.functions: list[Json] = []
-        self.origins: dict[str, Origin] = {}
+        self.origins: dict[str, ToolOrigin] = {}
         self.warnings: list[str] = []
         built_in = []
         for tool in tools:
@@ -55,7 +55,7 @@ class Toolbox:
         flat = flat_name(name, namespace)
         description = "\n\n".join(str(text) for text in (preface, tool.get("description")) if text)
         self.functions.append({"name": flat, "description": description, "parameters": parameters})
-        self.origins[flat] = Origin(name, namespace, tool["type"] == "custom")
+        self.origins[flat] = ToolOrigin(name, namespace, tool["type"] == "custom")
 
     def _free_text(self, name: str, form: object) -> Json:
         description = "The tool's whole input, as plain text."

@@ -13,16 +13,16 @@ from corral.backends.external.calls import Calls
 from corral.backends.external.client import Connection
 from corral.backends.external.loop import CallLoop, Job, Work
 from corral.backends.external.prediction import Prediction
-from corral.backends.external.prompts import Prompts
+from corral.backends.external.prompts import PromptConverter
 from corral.backends.external.protocol import messages
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core import tenants
 from corral.core.errors import InvalidRequestError, WorkerError
-from corral.core.events import Done, Event, Segment, Spoken, Tokenized, Transcription, Usage
+from corral.core.events import Done, Event, Segment, SpeechOutput, Tokenized, Transcription, Usage
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank, Speak, Tokenize, Transcribe
-from corral.core.stats import Pulse
-from corral.engine.pooling import Pooling
+from corral.core.stats import EngineStats
+from corral.engine.pooling import PoolingRequest
 
 _PER_TOKEN_LAYOUT = 2
 # A backend may open a voice as a file or a URL. A slash alone is allowed, since Bark's voices have one.
@@ -32,7 +32,9 @@ _PLACE = re.compile(r"\A\s*[/~]|\.\.|\\|:/|\.(?![0-9])\w+\s*\Z")
 class ExternalBackend(Backend[Job]):
     loop: CallLoop
 
-    def __init__(self, connection: Connection, loading: Loading, prompts: Prompts, facts: ModelFacts) -> None:
+    def __init__(
+        self, connection: Connection, loading: LoadSpec, prompts: PromptConverter, facts: ModelFacts
+    ) -> None:
         self.facts = facts
         self.loop = CallLoop(connection, facts.parallel)
         self._name, self._settings, self._prompts = connection.name, loading.settings, prompts
@@ -46,8 +48,8 @@ class ExternalBackend(Backend[Job]):
     def opening(self, job: Job) -> list[Event]:
         return [job.work.started()] if isinstance(job.work, Prediction) else []
 
-    def pulse(self) -> Pulse:
-        return Pulse(waiting=len(self.loop.waiting))
+    def pulse(self) -> EngineStats:
+        return EngineStats(waiting=len(self.loop.waiting))
 
     def _work(self, request: Request) -> Work:
         match request:
@@ -77,7 +79,7 @@ class ExternalBackend(Backend[Job]):
         yield Done()
 
     def _embed(self, request: Embed, calls: Calls) -> Iterator[Event]:
-        pooling, tokens = Pooling([], request.dimensions, request.normalize), 0
+        pooling, tokens = PoolingRequest([], request.dimensions, request.normalize), 0
         for index, text in enumerate(request.texts):
             message = messages.PredictOptions(Embeddings=text)
             message.MergeFrom(self._repeated)
@@ -103,7 +105,7 @@ class ExternalBackend(Backend[Job]):
         if scores.keys() != set(range(len(request.documents))):
             raise WorkerError(f"The backend {self._name} did not score every document.")
         for index, score in sorted(scores.items()):
-            yield Pooling([]).result(index, np.array([score], np.float32))
+            yield PoolingRequest([]).result(index, np.array([score], np.float32))
         yield Done(Usage(prompt_tokens=result.usage.total_tokens))
 
     def _speak(self, request: Speak, calls: Calls) -> Iterator[Event]:
@@ -126,7 +128,7 @@ class ExternalBackend(Backend[Job]):
                 )
             if not path.exists():
                 raise WorkerError(f"The backend {self._name} wrote no audio. It must share {folder.parent}.")
-            yield Spoken(path.read_bytes())
+            yield SpeechOutput(path.read_bytes())
         yield Done()
 
     def _transcribe(self, request: Transcribe, calls: Calls) -> Iterator[Event]:

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 import grpc
 
-from corral.backends.external.process import Program
+from corral.backends.external.process import BackendProcess
 from corral.backends.external.protocol import MESSAGE_BYTES, messages, services
-from corral.backends.external.silence import Silence
+from corral.backends.external.silence import HangDetector
 from corral.config.backends import TOKEN_VARIABLE
 from corral.core.errors import CorralError, InvalidRequestError, ModelError, WorkerError
 from corral.core.settings import Settings
@@ -39,8 +39,8 @@ class Connection:
     def __init__(self, name: str, target: str, settings: Settings) -> None:
         self.name, self._settings = name, settings
         is_program = os.path.exists(target)  # noqa: PTH110 (never raises)
-        self.program = Program(name, Path(target), echo=settings.debug) if is_program else None
-        self.silence = Silence(self.program)
+        self.program = BackendProcess(name, Path(target), echo=settings.debug) if is_program else None
+        self.silence = HangDetector(self.program)
         self._address = self.program.address if self.program else target
         self._channel = grpc.insecure_channel(self._address, list(_CHANNEL.items()))
         self._stub = services.BackendStub(self._channel)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from corral.backends.external.protocol import messages
-from corral.config.load_spec import Loading, Reference
+from corral.config.load_spec import LoadSpec, Reference
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
-from corral.core.options.order import KOBOLD_ORDER, stages
+from corral.core.options.order import KOBOLD_ORDER, sampler_stages
 from corral.core.options.output import OutputOptions
 from corral.core.settings import Settings
 
@@ -60,11 +60,11 @@ HONOURED_SETTINGS = {
 }  # fmt: skip
 
 
-def reference_of(loading: Loading) -> Reference:
+def reference_of(loading: LoadSpec) -> Reference:
     return loading.reference or Reference(loading.parts[0].name, loading.parts[0].parent)
 
 
-def model_options(loading: Loading, threads: int) -> Any:
+def model_options(loading: LoadSpec, threads: int) -> Any:
     settings, reference = loading.settings, reference_of(loading)
     adapters = [(str(path), scale) for path, scale in settings.adapters]
     fields = _renamed(settings, _AT_LOAD) | _shared(settings, threads)
@@ -88,7 +88,7 @@ def model_options(loading: Loading, threads: int) -> Any:
     )
 
 
-def request_options(loading: Loading, threads: int) -> Any:
+def request_options(loading: LoadSpec, threads: int) -> Any:
     """What every request repeats."""
     settings = loading.settings
     return messages.PredictOptions(
@@ -120,7 +120,7 @@ def sampling(options: Options, stream: int) -> Any:
 
 def _refused(options: Options) -> list[str]:
     asks_nothing = {
-        "samplers": options.samplers == stages(KOBOLD_ORDER),
+        "samplers": options.samplers == sampler_stages(KOBOLD_ORDER),
         "repeat_slope": options.repeat_penalty == 1 or not 0 < options.repeat_slope < 1,
         "top_n_sigma": options.top_n_sigma <= 0,
         "adaptive_target": options.adaptive_target <= 0,

@@ -11,7 +11,7 @@ from corral.backends.external.calls import Calls
 from corral.backends.external.client import Connection
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Done, Event, Failed
-from corral.engine.sched.queue import TurnOrder
+from corral.engine.sched.queue import FairShare
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class CallLoop:
         self._threads = ThreadPoolExecutor(parallel)
         self.waiting: dict[int, Job] = {}
         self._running: dict[int, tuple[str, Calls]] = {}
-        self._order = TurnOrder()
+        self._order = FairShare()
         self._arrived: SimpleQueue[tuple[int, Event]] = SimpleQueue()
 
     @property

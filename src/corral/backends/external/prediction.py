@@ -8,13 +8,13 @@ from typing import Any
 
 from corral.backends.external import convert
 from corral.backends.external.calls import Calls, UnstreamedError
-from corral.backends.external.prompts import Prompts
+from corral.backends.external.prompts import PromptConverter
 from corral.backends.external.protocol import messages
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta, Done, Event, FinishReason, Started, Timings, Usage
 from corral.core.requests import Chat, Generate
-from corral.engine.output.detokenizer import Transcript
-from corral.engine.output.parser import Part, Reader, Thought
+from corral.engine.output.detokenizer import Detokenizer
+from corral.engine.output.parser import OutputParser, Part, Reasoning
 
 _UNCOUNTED = "The backend counts no tokens, so usage is 0, and max_tokens may have cut the reply."
 _OWN_WINDOW = "The backend keeps to its own context, and not to max_context_length."
@@ -22,7 +22,7 @@ _NO_CALL = "tool_choice demands a call, but the backend reported none."
 
 
 class Prediction:
-    def __init__(self, request: Generate, prompts: Prompts, repeated: Any) -> None:
+    def __init__(self, request: Generate, prompts: PromptConverter, repeated: Any) -> None:
         """`repeated` has the fields that every request carries."""
         self._request, options = request, request.options
         self._echoes = options.echo
@@ -51,7 +51,7 @@ class Prediction:
         yield Done(usage, timings=Timings(0, first_at - started_at, time.perf_counter() - first_at))
 
     def _choice(self, index: int, message: Any, calls: Calls) -> Iterator[Event]:
-        transcript = Transcript(index, self._request, Reader(), message.Prompt if self._echoes else "")
+        transcript = Detokenizer(index, self._request, OutputParser(), message.Prompt if self._echoes else "")
         called = False
         with closing(self._replies(message, calls)) as replies:
             for reply in replies:
@@ -119,7 +119,7 @@ def _parts(deltas: Any) -> list[Part]:
     for call in (call for delta in deltas for call in delta.tool_calls):
         pieces.setdefault(call.index, []).append(call)
     thought = "".join(delta.reasoning_content for delta in deltas)
-    parts: list[Part] = [Thought(thought)] if thought else []
+    parts: list[Part] = [Reasoning(thought)] if thought else []
     parts.append("".join(delta.content for delta in deltas))
     for index, call in enumerate(pieces.values()):
         arguments = "".join(piece.arguments for piece in call) or "{}"

@@ -21,7 +21,7 @@ _EXIT_SECONDS = 5
 _OURS_ALONE = ("OPENBLAS_NUM_THREADS", "CORRAL_API_KEY", "LOCALAI_API_KEY")
 
 
-class Program:
+class BackendProcess:
     def __init__(self, name: str, path: Path, *, echo: bool) -> None:
         """`echo`: pass on what it prints."""
         self.address = f"127.0.0.1:{_free_port()}"

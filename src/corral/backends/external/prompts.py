@@ -10,11 +10,11 @@ from corral.chat.reasoning import switches
 from corral.chat.template import ChatTemplate, source_of
 from corral.config.chat import ChatOptions, SomeTools
 from corral.core.errors import InvalidRequestError
-from corral.core.requests import Chat, Edit, Infill, Message, Mixed, Prompt
+from corral.core.requests import Chat, Edit, Infill, Message, MultimodalPrompt, Prompt
 from corral.core.settings import Settings
 
 
-class Prompts:
+class PromptConverter:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._chat, self._completion = (
@@ -32,7 +32,7 @@ class Prompts:
                 return self._conversation(Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}]))
             case str(text):
                 text = self._completion.render([], {"input": text}) if self._completion else text
-            case Mixed(parts) if all(isinstance(part, str) for part in parts):
+            case MultimodalPrompt(parts) if all(isinstance(part, str) for part in parts):
                 text = "".join(map(str, parts))
             case _:
                 _refuse("suffix" if isinstance(prompt, Infill) else "a raw prompt with token ids or images")

@@ -1,15 +1,15 @@
 """Tells a backend that hangs from one that is slow. Either says nothing, but a slow program of ours computes."""
 
-from corral.backends.external.process import Program
+from corral.backends.external.process import BackendProcess
 
 _LOOK_SECONDS = 1
 _WORKING_CORES = 0.05
 
 
-class Silence:
+class HangDetector:
     """Only time that was spent waiting counts, and it adds up over calls whose clients gave up."""
 
-    def __init__(self, program: Program | None) -> None:
+    def __init__(self, program: BackendProcess | None) -> None:
         self._program = program
         self._seconds = self._unseen_seconds = self._cpu_seconds = 0.0
 

@@ -7,20 +7,20 @@ import numpy as np
 
 from corral.backends import inputs
 from corral.backends.base import Backend, Job
-from corral.backends.llamacpp.build import build_scheduler
-from corral.backends.llamacpp.memory import Fit
-from corral.chat.images.sight import Sight
-from corral.chat.prompts import Prompter
-from corral.config.load_spec import Loading
+from corral.backends.llamacpp.build import build_engine_core
+from corral.backends.llamacpp.memory import MemoryPlan
+from corral.chat.images.sight import ImageProcessor
+from corral.chat.prompts import InputProcessor
+from corral.config.load_spec import LoadSpec
 from corral.core.events import Event
 from corral.core.model_info import AdapterFacts, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
-from corral.core.stats import Pulse
-from corral.engine.history import History
-from corral.engine.pooling import Passage, Pooler, Pooling
-from corral.engine.request import Generation
+from corral.core.stats import EngineStats
+from corral.engine.history import SessionState
+from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
+from corral.engine.request import RequestState
 from corral.engine.sizes import sizing
-from corral.engine.turns import Turns
+from corral.engine.turns import CombinedCore
 from corral.llama import lora, params
 from corral.llama.context import Context, Floats
 from corral.llama.model import Model
@@ -28,12 +28,12 @@ from corral.llama.token_types import SegmentEmbeddings
 
 
 class _LlamaBackend(Backend[Job]):
-    def __init__(self, model: Model, loading: Loading) -> None:
+    def __init__(self, model: Model, loading: LoadSpec) -> None:
         self._model = model
-        self._prompter = Prompter(model, loading.settings, Sight(model, loading))
+        self._prompter = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
         self._contexts: list[Context] = []
 
-    def _declare(self, kind: Kind, context: int, cells: int, fit: Fit, parallel: int = 1) -> None:
+    def _declare(self, kind: Kind, context: int, cells: int, fit: MemoryPlan, parallel: int = 1) -> None:
         model, vocab = self._model, self._model.vocab
         self.facts = ModelFacts(
             kind,
@@ -60,14 +60,14 @@ class _LlamaBackend(Backend[Job]):
         return inputs.answer_at_once(request, self.facts.kind, self._model.vocab, self._prompter)
 
 
-class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
-    def __init__(self, model: Model, small: Model | None, loading: Loading, fit: Fit) -> None:
+class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
+    def __init__(self, model: Model, small: Model | None, loading: LoadSpec, fit: MemoryPlan) -> None:
         super().__init__(model, loading)
-        scheduler, self._contexts = build_scheduler(model, small, loading, fit)
+        scheduler, self._contexts = build_engine_core(model, small, loading, fit)
         self._embedder = PoolingBackend(model, loading, fit) if fit.pooled else None
         # A scheduler alone is never given a text to pool, since `prepare` makes none.
-        self.loop = Turns(scheduler, self._embedder.pooler) if self._embedder else scheduler  # type: ignore[assignment]
-        self._scheduler, self._history = scheduler, History()
+        self.loop = CombinedCore(scheduler, self._embedder.pooler) if self._embedder else scheduler  # type: ignore[assignment]
+        self._scheduler, self._history = scheduler, SessionState()
         # Built now, or the first request with a constraint would hold up every stream.
         _ = model.vocab.for_grammars
         limits = self._limits = scheduler.planner.limits
@@ -80,7 +80,7 @@ class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
         if self._embedder:
             self._embedder.set_threads(threads)
 
-    def prepare(self, request: Request) -> Generation | Pooling | list[Event]:
+    def prepare(self, request: Request) -> RequestState | PoolingRequest | list[Event]:
         if self._embedder and isinstance(request, Embed):
             return self._embedder.prepare(request)
         if not isinstance(request, Generate):
@@ -90,25 +90,27 @@ class GeneratingBackend(_LlamaBackend[Generation | Pooling]):
         ]
         vocab, context = self._model.vocab, self.facts.context
         scales = lora.scales_for(request.options, self._model.adapters)
-        return Generation(request, prompts, vocab, context, self._limits.checkpointed, self._history, scales)
+        return RequestState(
+            request, prompts, vocab, context, self._limits.checkpointed, self._history, scales
+        )
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> EngineStats:
         return self._scheduler.pulse()
 
-    def opening(self, job: Generation | Pooling) -> list[Event]:
-        return [job.started()] if isinstance(job, Generation) else []
+    def opening(self, job: RequestState | PoolingRequest) -> list[Event]:
+        return [job.started()] if isinstance(job, RequestState) else []
 
 
-class PoolingBackend(_LlamaBackend[Pooling]):
-    def __init__(self, model: Model, loading: Loading, fit: Fit) -> None:
+class PoolingBackend(_LlamaBackend[PoolingRequest]):
+    def __init__(self, model: Model, loading: LoadSpec, fit: MemoryPlan) -> None:
         super().__init__(model, loading)
         assert fit.pooled
         self._contexts = [Context(model, replace(fit.pooled, threads=model.threads))]
         self._segments, shape = SegmentEmbeddings.if_needed(model), self._contexts[0].shape
-        self.loop = self.pooler = Pooler(self._pool, shape.batch_tokens, shape.sequences)
+        self.loop = self.pooler = PoolingCore(self._pool, shape.batch_tokens, shape.sequences)
         self._declare("rerank" if model.ranks else "embedding", fit.pooled.cells, fit.pooled.cells, fit)
 
-    def prepare(self, request: Request) -> Pooling | list[Event]:
+    def prepare(self, request: Request) -> PoolingRequest | list[Event]:
         model, context = self._model, self.facts.context
         if isinstance(request, Embed) and not model.ranks:
             return inputs.embedding(request, self._prompter, context, model.embedding_size)
@@ -116,7 +118,7 @@ class PoolingBackend(_LlamaBackend[Pooling]):
             return inputs.ranking(request, self._prompter, context)
         return super().prepare(request)
 
-    def _pool(self, passages: list[Passage]) -> Iterable[Floats]:
+    def _pool(self, passages: list[PoolingInput]) -> Iterable[Floats]:
         context, embeddings = self._contexts[0], None
         for sequence, passage in enumerate(passages):
             context.add(sequence, 0, passage.tokens, outputs=len(passage.tokens))

@@ -6,19 +6,19 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from corral.backends.llamacpp.memory import Fit
-from corral.config.load_spec import Loading
+from corral.backends.llamacpp.memory import MemoryPlan
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
 from corral.core.stamps import lasting_stamp
-from corral.engine.config import Limits
-from corral.engine.core import Scheduler
-from corral.engine.kv_cache.disk import Disk
-from corral.engine.kv_cache.offload import Store
-from corral.engine.model_runner import Runner
-from corral.engine.sched.cost_model import StepCosts
+from corral.engine.config import SchedulerConfig
+from corral.engine.core import EngineCore
+from corral.engine.kv_cache.disk import DiskCache
+from corral.engine.kv_cache.offload import OffloadCache
+from corral.engine.model_runner import ModelRunner
+from corral.engine.sched.cost_model import StepCostModel
 from corral.engine.sizes import sizing
 from corral.engine.spec_decode.draft_model import DraftModel
-from corral.engine.spec_decode.proposer import Drafter
+from corral.engine.spec_decode.proposer import Proposer
 from corral.llama import library
 from corral.llama.context import Context
 from corral.llama.model import Model
@@ -29,17 +29,17 @@ log = logging.getLogger(__name__)
 _PADDING_TOKENS = 256
 
 
-def build_scheduler(
-    model: Model, small: Model | None, loading: Loading, fit: Fit
-) -> tuple[Scheduler, list[Context]]:
+def build_engine_core(
+    model: Model, small: Model | None, loading: LoadSpec, fit: MemoryPlan
+) -> tuple[EngineCore, list[Context]]:
     """`small` is the draft model."""
     assert fit.limits
     runner, context = _runner(model, fit.limits)
     contexts, disk = [context], _disk(model, loading)
     if disk or fit.ram_tier_bytes:
-        runner.store = Store(runner.limits, runner.costs, fit.ram_tier_bytes, disk)
+        runner.store = OffloadCache(runner.limits, runner.costs, fit.ram_tier_bytes, disk)
     if not model.settings.drafts:
-        return Scheduler(runner), contexts
+        return EngineCore(runner), contexts
     draft_model = None
     if small and fit.draft_limits:
         _check_same_vocabulary(model, small)
@@ -47,19 +47,19 @@ def build_scheduler(
         contexts.append(context)
         window = sizing.choose_context(small, most=runner.limits.cells)
         draft_model = DraftModel(draft_runner, window, small.vocab.size, model.vocab.size)
-    drafter = Drafter(runner.limits, runner.costs, draft_model, model.settings.n_draft)
-    return Scheduler(runner, drafter), contexts
+    drafter = Proposer(runner.limits, runner.costs, draft_model, model.settings.n_draft)
+    return EngineCore(runner, drafter), contexts
 
 
-def _runner(model: Model, limits: Limits) -> tuple[Runner, Context]:
-    context = Context(model, sizing.shape_of(limits, model.threads))
+def _runner(model: Model, limits: SchedulerConfig) -> tuple[ModelRunner, Context]:
+    context = Context(model, sizing.context_size_of(limits, model.threads))
     if model.settings.context_shift:
         if limits.checkpointed or not context.can_shift:
             log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
         else:
             limits = replace(limits, context_shift=True)
-    return Runner(
-        context, limits, StepCosts(_first_step_seconds(model, context), limits.alike_tokens)
+    return ModelRunner(
+        context, limits, StepCostModel(_first_step_seconds(model, context), limits.alike_tokens)
     ), context
 
 
@@ -74,7 +74,7 @@ def _first_step_seconds(model: Model, context: Context) -> float:
     return seconds
 
 
-def _disk(model: Model, loading: Loading) -> Disk | None:
+def _disk(model: Model, loading: LoadSpec) -> DiskCache | None:
     settings = model.settings
     if not settings.cache_disk:
         return None
@@ -85,10 +85,10 @@ def _disk(model: Model, loading: Loading) -> Disk | None:
             "%s is another program's file, so the cache is kept in %s.", settings.prompt_cache_path, folder
         )
     identity = _identity(model, loading)
-    return Disk(folder, settings.cache_disk, model.path, identity, read_only=settings.prompt_cache_ro)
+    return DiskCache(folder, settings.cache_disk, model.path, identity, read_only=settings.prompt_cache_ro)
 
 
-def _identity(model: Model, loading: Loading) -> str:
+def _identity(model: Model, loading: LoadSpec) -> str:
     """All that shapes a stored state; libllama checks little of it. A setting that does so must be added here."""
     settings = model.settings
     changes = {

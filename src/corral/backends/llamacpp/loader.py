@@ -10,16 +10,16 @@ from corral.backends.base import Backend
 from corral.backends.llamacpp import checks
 from corral.backends.llamacpp.backend import GeneratingBackend, PoolingBackend
 from corral.backends.llamacpp.build import cannot_draft
-from corral.backends.llamacpp.memory import Fit, Fitter
-from corral.config.load_spec import Loading
+from corral.backends.llamacpp.memory import MemoryPlan, MemoryPlanner
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
 from corral.core.model_info import Estimate, Forecast
 from corral.core.settings import Settings
-from corral.core.sizes import size
+from corral.core.sizes import format_bytes
 from corral.engine.sizes.sizing import choose_context
 from corral.llama import devices, library
 from corral.llama.model import Model
-from corral.llama.outline import Outline
+from corral.llama.outline import UnallocatedModel
 from corral.llama.params import Placement, Progress
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _READ_WEIGHTS_SHARE = 0.125
 
 
 class Loader:
-    def __init__(self, loading: Loading, ceiling_bytes: int) -> None:
+    def __init__(self, loading: LoadSpec, ceiling_bytes: int) -> None:
         """Reads no weights. The ceiling is the RAM that the model could have if no other were loaded."""
         self._loading, self._ceiling_bytes = loading, ceiling_bytes
         checks.refuse_what_cannot_work(loading)
@@ -37,19 +37,19 @@ class Loader:
         if loading.kind == "rerank":
             settings = settings.model_copy(update={"reranking": True})
         self._gpus = devices.choose(settings, devices.found())
-        self._outline = Outline(loading.parts[0], settings, self._gpus)
+        self._outline = UnallocatedModel(loading.parts[0], settings, self._gpus)
         self._draft = None
         if loading.draft_model and not self._outline.pools:
-            self._draft = Outline(loading.draft_model, settings.for_draft_model(), self._gpus)
+            self._draft = UnallocatedModel(loading.draft_model, settings.for_draft_model(), self._gpus)
             if self._draft.pools:
                 raise cannot_draft(self._draft.path, self._outline.path)
         held = psutil.Process().memory_info().rss
-        self._fitter = Fitter(loading, self._outline, self._draft, self._gpus, held)
+        self._fitter = MemoryPlanner(loading, self._outline, self._draft, self._gpus, held)
         self.least_bytes = self._fitter.least().estimate.total
         """For the whole process, with the settings as given and the smallest of all that is left to choose."""
         self.wanted = self._forecast(self.fit(ceiling_bytes))
 
-    def fit(self, budget_bytes: int) -> Fit:
+    def fit(self, budget_bytes: int) -> MemoryPlan:
         return self._fitter.best(self._ceiling_bytes, budget_bytes)
 
     def load(self, threads: int, budget_bytes: int, progress: Progress = lambda _: None) -> Backend[Any]:
@@ -77,7 +77,7 @@ class Loader:
         progress(1.0)
         return backend
 
-    def _forecast(self, fit: Fit) -> Forecast:
+    def _forecast(self, fit: MemoryPlan) -> Forecast:
         if fit.limits:
             cells, context = fit.limits.cells, choose_context(self._outline, most=fit.limits.cells)
         else:
@@ -85,7 +85,7 @@ class Loader:
             cells = context = fit.pooled.cells
         return Forecast(context, cells, fit.gpu_layers, fit.estimate, self._ceiling_bytes)
 
-    def _open(self, outline: Outline, fit: Fit, threads: int, meter: "_Meter") -> Model:
+    def _open(self, outline: UnallocatedModel, fit: MemoryPlan, threads: int, meter: "_Meter") -> Model:
         mapped = outline.settings.mmap
         if mapped is None:
             mapped = outline.weights_bytes > self._ceiling_bytes * _READ_WEIGHTS_SHARE
@@ -121,14 +121,14 @@ def _too_large(path: Path, least: Estimate, budget_bytes: int, settings: Setting
     if least.weights + least.process < budget_bytes:  # The compute buffer shrinks with the pool.
         remedies.insert(0, f"lower {'kv_tokens' if settings.kv_tokens else 'the context'}")
     return ModelError(
-        f"{path} needs {size(least.total)} of memory ({size(least.weights)} of weights, {size(least.cache)} of "
-        f"cache and {size(rest)} to run), but only {size(budget_bytes)} is available. "
+        f"{path} needs {format_bytes(least.total)} of memory ({format_bytes(least.weights)} of weights, {format_bytes(least.cache)} of "
+        f"cache and {format_bytes(rest)} to run), but only {format_bytes(budget_bytes)} is available. "
         f"To load it, {', '.join(remedies[:-1])}, or {remedies[-1]}."
     )
 
 
 def _paged(path: Path, least: Estimate, free_bytes: int) -> str:
     return (
-        f"{path} needs {size(least.total)} of memory, but only {size(free_bytes)} is free, so the system will page "
+        f"{path} needs {format_bytes(least.total)} of memory, but only {format_bytes(free_bytes)} is free, so the system will page "
         "it, which is slow. Free some memory, lower the context, or choose a smaller model or quantisation."
     )

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
 from corral.core.model_info import Estimate
 from corral.core.types import KEPT_EMBEDDINGS_BYTES
-from corral.engine.config import Limits
+from corral.engine.config import SchedulerConfig
 from corral.engine.sizes import memory
-from corral.engine.sizes.sizing import Sizer, Sizes
+from corral.engine.sizes.sizing import KVSizer, KVSizes
 from corral.llama.devices import Device
-from corral.llama.outline import Outline
-from corral.llama.shape import STEP_TOKENS, Shape
+from corral.llama.outline import UnallocatedModel
+from corral.llama.shape import STEP_TOKENS, ContextSize
 
 # A pooled text is computed in one step, whose memory grows with its length.
 _LARGEST_DEFAULT_POOLED_CONTEXT, _SMALLEST_POOLED_CONTEXT = 8192, 512
@@ -24,40 +24,40 @@ _GPU_RESERVE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryPlan:
     """One way to load a model."""
 
     estimate: Estimate
     gpu_layers: int
-    limits: Limits | None = None
+    limits: SchedulerConfig | None = None
     """If it generates."""
-    draft_limits: Limits | None = None
+    draft_limits: SchedulerConfig | None = None
     ram_tier_bytes: int = 0
-    pooled: Shape | None = None
+    pooled: ContextSize | None = None
     """If it embeds or reranks."""
 
 
-class Fitter:
+class MemoryPlanner:
     def __init__(
         self,
-        loading: Loading,
-        outline: Outline,
-        draft: Outline | None,
+        loading: LoadSpec,
+        outline: UnallocatedModel,
+        draft: UnallocatedModel | None,
         gpus: Sequence[Device],
         process_bytes: int,
     ) -> None:
         """`process_bytes` is what the worker holds already."""
         self._outline, self._draft, self._gpus = outline, draft, gpus
         self._settings = outline.settings
-        self._sizer = None if outline.pools else Sizer(outline)
-        self._draft_sizer = Sizer(draft, self._sizer.pools) if draft and self._sizer else None
-        self._pooled = {shape: memory.pooled_demand(outline, shape) for shape in self._pooled_shapes()}
+        self._sizer = None if outline.pools else KVSizer(outline)
+        self._draft_sizer = KVSizer(draft, self._sizer.pools) if draft and self._sizer else None
+        self._pooled = {shape: memory.pooling_memory_use(outline, shape) for shape in self._pooled_shapes()}
         self._least_pooled = next(reversed(self._pooled), None)
         self._fixed = Estimate(process=process_bytes) + _companions(loading)
         self._gpu_bytes = sum(max(gpu.free_bytes - _GPU_RESERVE_BYTES, 0) for gpu in gpus)
         self._gpu_layers = self._choose_gpu_layers()
 
-    def _pooled_shapes(self) -> Iterator[Shape]:
+    def _pooled_shapes(self) -> Iterator[ContextSize]:
         """Largest first."""
         outline, settings = self._outline, self._settings
         if not (outline.pools or settings.embeddings):
@@ -68,7 +68,7 @@ class Fitter:
         while True:
             # libllama cuts a recurrent model's step in pieces if it has several texts, and pools only the last.
             sequences = 1 if outline.is_recurrent else min(_POOLED_SEQUENCES, context)
-            yield Shape(context, sequences, context, context, threads=1, pools=True)
+            yield ContextSize(context, sequences, context, context, threads=1, pools=True)
             context //= 4
             if settings.context or not outline.pools or context < _SMALLEST_POOLED_CONTEXT:
                 return
@@ -84,10 +84,10 @@ class Fitter:
         )
         return next(fitting, 0)
 
-    def least(self) -> Fit:
+    def least(self) -> MemoryPlan:
         return self._fit(self._sizer.least if self._sizer else None, self._least_pooled, self._gpu_layers)
 
-    def best(self, ceiling_bytes: int, budget_bytes: int) -> Fit:
+    def best(self, ceiling_bytes: int, budget_bytes: int) -> MemoryPlan:
         """The ceiling decides what is worth having, and the budget how much of that it gets; else the least."""
         fits = (
             fit
@@ -96,7 +96,7 @@ class Fitter:
         )
         return next(fits, None) or self.least()
 
-    def _shrinking(self, ceiling_bytes: int) -> Iterator[Fit]:
+    def _shrinking(self, ceiling_bytes: int) -> Iterator[MemoryPlan]:
         for pooled in self._pooled or [None]:
             if not self._sizer:
                 yield self._fit(None, pooled, self._gpu_layers)
@@ -110,11 +110,11 @@ class Fitter:
                     )
                 yield self._fit(sizes, pooled, self._gpu_layers)
 
-    def _fit(self, sizes: Sizes | None, pooled: Shape | None, gpu_layers: int) -> Fit:
+    def _fit(self, sizes: KVSizes | None, pooled: ContextSize | None, gpu_layers: int) -> MemoryPlan:
         share = gpu_layers / (self._outline.layers + 1)
         total = self._fixed + memory.weights(self._outline, share)
         demands = [self._pooled[pooled]] if pooled else []
-        fit = Fit(total, gpu_layers, pooled=pooled)
+        fit = MemoryPlan(total, gpu_layers, pooled=pooled)
         if sizes and self._sizer:
             demands.append(self._sizer.demand(sizes))
             total += self._sizer.prefixes(sizes)
@@ -131,7 +131,7 @@ class Fitter:
         return replace(fit, estimate=total)
 
 
-def _companions(loading: Loading) -> Estimate:
+def _companions(loading: LoadSpec) -> Estimate:
     """The adapters and the projector, by the sizes of their files."""
     estimate = Estimate(weights=sum(_size(path, "adapter") for path, _ in loading.settings.adapters))
     if loading.mmproj:

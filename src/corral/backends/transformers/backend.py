@@ -9,24 +9,24 @@ import torch
 
 from corral.backends import inputs
 from corral.backends.base import Backend
-from corral.backends.transformers.executor import Memory
+from corral.backends.transformers.executor import TransformersExecutor
 from corral.backends.transformers.vocab import TransformersVocab
-from corral.chat.images.sight import Sight
-from corral.chat.prompts import Prompter
-from corral.config.load_spec import Loading
+from corral.chat.images.sight import ImageProcessor
+from corral.chat.prompts import InputProcessor
+from corral.config.load_spec import LoadSpec
 from corral.core.events import Event
 from corral.core.model_info import Forecast, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
-from corral.core.stats import Pulse
+from corral.core.stats import EngineStats
 from corral.core.vocab import Vocab
-from corral.engine.config import Limits
-from corral.engine.core import Scheduler
-from corral.engine.history import History
-from corral.engine.model_runner import Runner
-from corral.engine.pooling import Passage, Pooler, Pooling
-from corral.engine.request import Generation
-from corral.engine.sched.cost_model import StepCosts
-from corral.engine.turns import Turns
+from corral.engine.config import SchedulerConfig
+from corral.engine.core import EngineCore
+from corral.engine.history import SessionState
+from corral.engine.model_runner import ModelRunner
+from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
+from corral.engine.request import RequestState
+from corral.engine.sched.cost_model import StepCostModel
+from corral.engine.turns import CombinedCore
 from corral.llama import lora
 from corral.llama.context import Floats
 from corral.llama.shape import STEP_TOKENS
@@ -48,20 +48,20 @@ class _Templated:
         return None if name else self.templates
 
 
-class TransformersBackend(Backend[Generation | Pooling]):
-    def __init__(self, model: Any, tokenizer: Any, loading: Loading, plan: Forecast) -> None:
+class TransformersBackend(Backend[RequestState | PoolingRequest]):
+    def __init__(self, model: Any, tokenizer: Any, loading: LoadSpec, plan: Forecast) -> None:
         self._model, self._settings, self._kind = model, loading.settings, loading.kind
         size = model.get_input_embeddings().weight.shape[0]
         vocab = self._vocab = TransformersVocab(tokenizer, size, getattr(model, "generation_config", None))
-        self._history, self._checkpointed = History(), False
+        self._history, self._checkpointed = SessionState(), False
         self._generates = self._kind in ("chat", "completion")
         self._embeds = self._kind == "embedding" or (self._generates and self._settings.embeddings)
-        pooler = Pooler(self._pool, plan.context, step_texts=1)
+        pooler = PoolingCore(self._pool, plan.context, step_texts=1)
         scheduler = self._scheduler = self._build_scheduler(plan) if self._generates else None
         # A pooler alone is never given a generation, since `prepare` makes none.
-        self.loop = Turns(scheduler, pooler) if scheduler else pooler  # type: ignore[assignment]
+        self.loop = CombinedCore(scheduler, pooler) if scheduler else pooler  # type: ignore[assignment]
         templated = _Templated(vocab, self._checkpointed, tokenizer.chat_template)
-        self._prompter = Prompter(templated, self._settings, Sight(None, loading))
+        self._prompter = InputProcessor(templated, self._settings, ImageProcessor(None, loading))
         kind: Kind = ("chat" if self._prompter.chats else "completion") if self._generates else self._kind
         self.facts = ModelFacts(
             kind,
@@ -77,13 +77,13 @@ class TransformersBackend(Backend[Generation | Pooling]):
             eos=vocab.name(vocab.eos),
         )
 
-    def _build_scheduler(self, plan: Forecast) -> Scheduler:
+    def _build_scheduler(self, plan: Forecast) -> EngineCore:
         started = time.perf_counter()
-        memory = Memory(self._model)
+        memory = TransformersExecutor(self._model)
         seconds = time.perf_counter() - started
         self._checkpointed = not memory.trimmable
         lanes, step_tokens = plan.kv_tokens // plan.context, self._settings.batch_tokens or STEP_TOKENS
-        limits = Limits(
+        limits = SchedulerConfig(
             plan.kv_tokens,
             min(lanes, step_tokens - 1),
             step_tokens,
@@ -94,21 +94,21 @@ class TransformersBackend(Backend[Generation | Pooling]):
         )
         # Now, or the first request with a constraint would hold up every stream.
         _ = self._vocab.for_grammars
-        return Scheduler(Runner(memory, limits, StepCosts(seconds, limits.alike_tokens)))
+        return EngineCore(ModelRunner(memory, limits, StepCostModel(seconds, limits.alike_tokens)))
 
-    def pulse(self) -> Pulse:
-        return self._scheduler.pulse() if self._scheduler else Pulse()
+    def pulse(self) -> EngineStats:
+        return self._scheduler.pulse() if self._scheduler else EngineStats()
 
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
-    def prepare(self, request: Request) -> Generation | Pooling | list[Event]:
+    def prepare(self, request: Request) -> RequestState | PoolingRequest | list[Event]:
         prompter, context = self._prompter, self.facts.context
         match request:
             case Generate() if self._generates:
                 lora.scales_for(request.options, [])
                 prompts = [prompter.prompt(one, request.options, request.tenant) for one in request.prompts]
-                return Generation(request, prompts, self._vocab, context, self._checkpointed, self._history)
+                return RequestState(request, prompts, self._vocab, context, self._checkpointed, self._history)
             case Embed() if self._embeds:
                 size = self._model.config.get_text_config().hidden_size
                 return inputs.embedding(request, prompter, context, size)
@@ -116,14 +116,14 @@ class TransformersBackend(Backend[Generation | Pooling]):
                 return inputs.ranking(request, prompter, context)
         return inputs.answer_at_once(request, self._kind, self._vocab, prompter)
 
-    def opening(self, job: Generation | Pooling) -> list[Event]:
-        return [job.started()] if isinstance(job, Generation) else []
+    def opening(self, job: RequestState | PoolingRequest) -> list[Event]:
+        return [job.started()] if isinstance(job, RequestState) else []
 
-    def _pool(self, passages: list[Passage]) -> list[Floats]:
+    def _pool(self, passages: list[PoolingInput]) -> list[Floats]:
         with torch.no_grad():
             return [self._pooled(passage).float().cpu().numpy() for passage in passages]
 
-    def _pooled(self, passage: Passage) -> Any:
+    def _pooled(self, passage: PoolingInput) -> Any:
         model = self._model
         tokens = torch.tensor([passage.tokens], device=model.device)
         if self._kind != "rerank":

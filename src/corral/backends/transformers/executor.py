@@ -12,19 +12,19 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from corral.core.errors import ModelError
-from corral.llama.context import Floats, State
+from corral.llama.context import Floats, KVState
 
 # transformers has renamed the argument, and RWKV has a name of its own.
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
-class _Lane:
+class _Slot:
     cache: Any = None
     length: int = 0
 
 
-class Memory:
+class TransformersExecutor:
     """Each lane has a whole cache of its own, so a shared prefix saves time but no memory."""
 
     def __init__(self, model: Any) -> None:
@@ -33,9 +33,9 @@ class Memory:
         self._cache_name = next((name for name in _CACHES if name in self._arguments), "")
         if not self._cache_name:
             raise ModelError(f"{type(model).__name__} keeps no cache, so Corral cannot run it.")
-        self._lanes: dict[int, _Lane] = {}
-        self._runs: list[tuple[_Lane, Sequence[int], int]] = []
-        self._forward(probe := _Lane(), [0], outputs=1)
+        self._lanes: dict[int, _Slot] = {}
+        self._runs: list[tuple[_Slot, Sequence[int], int]] = []
+        self._forward(probe := _Slot(), [0], outputs=1)
         layers = set(map(type, getattr(probe.cache, "layers", ())))
         # Given several tokens at once, Mamba's layers start from an empty state. Only attention is known not to.
         self._resumes_singly = bool(layers - {DynamicLayer, DynamicSlidingWindowLayer})
@@ -54,15 +54,15 @@ class Memory:
             lane.cache.crop(end - lane.length)
             lane.length = end
 
-    def save(self, sequence: int, *, running_only: bool) -> State:
+    def save(self, sequence: int, *, running_only: bool) -> KVState:
         """The state never leaves this process."""
         return np.frombuffer(pickle.dumps(self._lanes[sequence]), np.uint8)
 
-    def restore(self, sequence: int, state: State, *, running_only: bool) -> None:
+    def restore(self, sequence: int, state: KVState, *, running_only: bool) -> None:
         self._lanes[sequence] = pickle.loads(state.data)
 
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
-        lane = self._lanes.setdefault(sequence, _Lane())
+        lane = self._lanes.setdefault(sequence, _Slot())
         assert lane.length == position
         self._runs.append((lane, tokens, outputs))
 
@@ -70,13 +70,13 @@ class Memory:
         runs, self._runs = self._runs, []
         return np.concatenate([self._run(*run) for run in runs])
 
-    def _run(self, lane: _Lane, tokens: Sequence[int], outputs: int) -> Floats:
+    def _run(self, lane: _Slot, tokens: Sequence[int], outputs: int) -> Floats:
         if self._resumes_singly and lane.length:
             rows = np.concatenate([self._forward(lane, [token], 1) for token in tokens])
             return rows[len(rows) - outputs :]
         return self._forward(lane, tokens, outputs)
 
-    def _forward(self, lane: _Lane, tokens: Sequence[int], outputs: int) -> Floats:
+    def _forward(self, lane: _Slot, tokens: Sequence[int], outputs: int) -> Floats:
         arguments = {self._cache_name: lane.cache, "use_cache": True}
         if "logits_to_keep" in self._arguments:
             arguments["logits_to_keep"] = max(outputs, 1)

@@ -11,13 +11,13 @@ import transformers
 from corral.backends import unused
 from corral.backends.base import Backend
 from corral.backends.transformers.backend import CHECKPOINTS_PER_LANE, TransformersBackend
-from corral.backends.transformers.opening import Opening
-from corral.config.load_spec import Loading
-from corral.config.model import Positions
+from corral.backends.transformers.opening import CheckpointReader
+from corral.config.load_spec import LoadSpec
+from corral.config.model import PositionSettings
 from corral.core.errors import ModelError
 from corral.core.model_info import Estimate, Forecast
-from corral.core.settings.serving import Prompts
-from corral.core.sizes import size
+from corral.core.settings.serving import PromptSettings
+from corral.core.sizes import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +26,14 @@ _LONGEST_DEFAULT_CONTEXT = 8192
 _HONOURED = {
     "context", "threads", "parallel", "batch_tokens", "f16", "embeddings", "reranking", "pooling",
     "accelerator", "gpu_layers", "main_gpu", "quantization", "tokenizer", "autogptq_device",
-    "autogptq_model_base_name", "autogptq_triton", "autogptq_use_fast_tokenizer", *Prompts.model_fields,
+    "autogptq_model_base_name", "autogptq_triton", "autogptq_use_fast_tokenizer", *PromptSettings.model_fields,
 }  # fmt: skip
 # Without these the replies would be another model's.
-_REFUSED = ("lora", "mmproj", "overrides", "ngqa", "rms_norm_eps", *Positions.model_fields)
+_REFUSED = ("lora", "mmproj", "overrides", "ngqa", "rms_norm_eps", *PositionSettings.model_fields)
 
 
 class Loader:
-    def __init__(self, loading: Loading, ceiling_bytes: int) -> None:
+    def __init__(self, loading: LoadSpec, ceiling_bytes: int) -> None:
         """Reads no weights."""
         self._loading, self._ceiling_bytes, settings = loading, ceiling_bytes, loading.settings
         if refused := [name for name in _REFUSED if getattr(settings, name)]:
@@ -41,7 +41,7 @@ class Loader:
         if not settings.debug:
             transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._opening = Opening(loading)
+        self._opening = CheckpointReader(loading)
         self._tokenizer = self._opening.tokenizer()
         self._config = self._opening.config.get_text_config()
         self._context = self._choose_context()
@@ -87,10 +87,10 @@ class Loader:
         plan = self._plan(budget_bytes)
         if plan.memory.total > budget_bytes:
             raise ModelError(
-                f"{self._opening.folder} needs {size(plan.memory.total)} of memory, but only {size(budget_bytes)} "
+                f"{self._opening.folder} needs {format_bytes(plan.memory.total)} of memory, but only {format_bytes(budget_bytes)} "
                 "is available. Lower the context, free some memory or raise --memory."
             )
-        unused.report(self._loading.settings, _HONOURED, "the transformers backend")
+        unused.report_unused_settings(self._loading.settings, _HONOURED, "the transformers backend")
         torch.set_num_threads(threads)
         backend = TransformersBackend(self._opening.weights(), self._tokenizer, self._loading, plan)
         progress(1.0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from corral.config.load_spec import Loading
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
 
 _CLASSES = {"embedding": "AutoModel", "rerank": "AutoModelForSequenceClassification"}
@@ -18,8 +18,8 @@ _BITSANDBYTES: dict[str, dict[str, Any]] = {
 }
 
 
-class Opening:
-    def __init__(self, loading: Loading) -> None:
+class CheckpointReader:
+    def __init__(self, loading: LoadSpec) -> None:
         self._loading, self._settings = loading, loading.settings
         self.folder = loading.parts[0].parent
         self._trust = {"trust_remote_code": loading.trusts_code}

@@ -20,7 +20,7 @@ class AddedToken(msgspec.Struct):
     single_word: bool = False
 
 
-class Model(msgspec.Struct):
+class TokenizerModel(msgspec.Struct):
     vocab: dict[str, TokenId]
     merges: list[str | tuple[str, str]] | None = None
     unk_token: str | None = None
@@ -40,7 +40,7 @@ class _File(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Tokenizer:
-    model: Model
+    model: TokenizerModel
     added: dict[int, AddedToken]
     normalizers: list[Stage]
     pre_tokenizers: list[Stage]
@@ -88,7 +88,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         "tokenizer_config.json", settings.get("added_tokens_decoder", {}), dict[TokenId, AddedToken]
     )
     return Tokenizer(
-        model=checkpoint.parse("tokenizer.json", file.model, Model),
+        model=checkpoint.parse("tokenizer.json", file.model, TokenizerModel),
         added={token.id: token for token in file.added_tokens} | declared,
         normalizers=_stages(file.normalizer, "normalizers"),
         pre_tokenizers=_stages(file.pre_tokenizer, "pretokenizers"),

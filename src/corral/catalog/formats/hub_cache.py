@@ -7,7 +7,7 @@ from pathlib import Path
 from corral.catalog import folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children, default_label, label_models
-from corral.catalog.hub.source import Origin
+from corral.catalog.hub.source import RemoteSource
 from corral.catalog.keys.documents import read_text
 from corral.core.errors import ModelError
 from corral.core.stamps import stamp
@@ -29,7 +29,7 @@ def models(folder: Path) -> Iterator[Candidate]:
         model = folders.file_candidate(files[file])
         yield replace(model, name=names[0], aliases=tuple(names[1:]), ignores_case=True)
     if not files and (snapshot := next(filter(folders.has_safetensors, snapshots), None)):
-        yield folders.unconverted_candidate(snapshot, Origin(repository, snapshot=snapshot))
+        yield folders.unconverted_candidate(snapshot, RemoteSource(repository, snapshot=snapshot))
 
 
 def _snapshots(folder: Path) -> list[Path]:

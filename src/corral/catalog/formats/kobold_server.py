@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from corral.catalog import folders
 from corral.catalog.keys.documents import read_json
-from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import kobold
 from corral.core.stamps import stamp
 
@@ -31,7 +31,7 @@ def server_of(model: str) -> Server:
     return Server(port, keys["password"].text() if "password" in keys else None)
 
 
-def _port(entry: Entry) -> int:
+def _port(entry: ConfigEntry) -> int:
     if (port := entry.number()) not in range(2**16):
         raise entry.fault("must be a whole number up to 65535")
     return int(port)

@@ -2,26 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 
-from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.entry import ConfigEntry
 
 _SECTIONS = ("local_paths", "request_defaults", "x-localai-extensions")
 _RENAMED = {"keep": "n_keep"}
 _TEMPLATES = ("chat", "edit", "completion")
 
 
-def is_one(entry: Entry) -> bool:
+def is_one(entry: ConfigEntry) -> bool:
     return isinstance(entry.content, dict) and "registration" in entry.content
 
 
-def by_model(entries: Iterable[Entry]) -> list[list[Entry]]:
+def by_model(entries: Iterable[ConfigEntry]) -> list[list[ConfigEntry]]:
     """A model has one set of defaults. The chat endpoint's come first, and so win."""
-    groups: dict[str, list[Entry]] = {}
+    groups: dict[str, list[ConfigEntry]] = {}
     for entry in sorted(entries, key=lambda entry: "chat" not in _registered(entry, "endpoint")):
         groups.setdefault(_registered(entry, "model") or str(entry.file), []).append(entry)
     return list(groups.values())
 
 
-def keys(model: Entry) -> Iterator[Entry]:
+def keys(model: ConfigEntry) -> Iterator[ConfigEntry]:
     """The keys that say the same in the usual form."""
     endpoint = _registered(model, "endpoint")
     for entry in _flattened(model):
@@ -36,7 +36,7 @@ def keys(model: Entry) -> Iterator[Entry]:
             yield entry.named(_RENAMED.get(entry.key, entry.key))
 
 
-def _flattened(section: Entry) -> Iterator[Entry]:
+def _flattened(section: ConfigEntry) -> Iterator[ConfigEntry]:
     for entry in section.keys().values():
         if entry.key in _SECTIONS:
             yield from _flattened(entry)
@@ -44,6 +44,6 @@ def _flattened(section: Entry) -> Iterator[Entry]:
             yield entry
 
 
-def _registered(model: Entry, key: str) -> str:
+def _registered(model: ConfigEntry, key: str) -> str:
     registration = model.content["registration"].value
     return str(registration.get(key) or "") if isinstance(registration, dict) else ""

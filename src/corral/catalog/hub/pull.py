@@ -22,7 +22,7 @@ from corral.catalog.filenames import (
     split_parts,
 )
 from corral.catalog.hub.repository import Repository
-from corral.catalog.hub.source import Origin
+from corral.catalog.hub.source import RemoteSource
 from corral.catalog.hub.store import MANIFEST, Manifest, Store
 from corral.catalog.progress import Progress, Step
 from corral.catalog.weights import checkpoints
@@ -34,7 +34,7 @@ from corral.core.errors import ModelError
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
-def pull(store: Store, origin: Origin, progress: Progress) -> Candidate:
+def pull(store: Store, origin: RemoteSource, progress: Progress) -> Candidate:
     with store.workspace(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
         # Whoever held the lock before us may have done the work.
         return store.lookup(origin) or _Pull(store, origin, progress, workspace).run()
@@ -43,7 +43,7 @@ def pull(store: Store, origin: Origin, progress: Progress) -> Candidate:
 @dataclass(frozen=True)
 class _Pull:
     store: Store
-    origin: Origin
+    origin: RemoteSource
     progress: Progress
     workspace: Path
 

@@ -9,7 +9,7 @@ _MODEL_SUFFIXES = (".gguf", ".bin", ".safetensors", ".yaml", ".yml", ".kcpps", "
 
 
 @dataclass(frozen=True)
-class Origin:
+class RemoteSource:
     source: str
     """`owner/repo`, or the absolute path of a folder of safetensors."""
     quant: str | None = None
@@ -32,9 +32,9 @@ class Origin:
         return f"{base}:{self.quant}" if self.quant else base
 
 
-def repository_origin(name: str) -> Origin | None:
+def repository_source(name: str) -> RemoteSource | None:
     """None unless `name` has the form `owner/repo[:quant]`."""
     parts = _REPOSITORY.fullmatch(name)
     if parts and not parts["source"].lower().endswith(_MODEL_SUFFIXES):
-        return Origin(parts["source"], parts["quant"])
+        return RemoteSource(parts["source"], parts["quant"])
     return None

@@ -23,7 +23,7 @@ import msgspec
 from corral.catalog import folders
 from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children
-from corral.catalog.hub.source import Origin
+from corral.catalog.hub.source import RemoteSource
 from corral.core.errors import DownloadError
 
 FORMAT = 1
@@ -44,10 +44,10 @@ class Manifest(_Versioned, kw_only=True):
     """The repository's commit, or the folder's fingerprint."""
 
     @property
-    def origin(self) -> Origin:
-        return Origin(self.source, None if self.default else self.quant)
+    def origin(self) -> RemoteSource:
+        return RemoteSource(self.source, None if self.default else self.quant)
 
-    def satisfies(self, origin: Origin) -> bool:
+    def satisfies(self, origin: RemoteSource) -> bool:
         labels = (self.quant.casefold(), self.file.casefold())
         same_quant = origin.quant.casefold() in labels if origin.quant else self.default
         return same_quant and origin.identity == self.origin.identity
@@ -77,7 +77,7 @@ class _Entry:
             path,
             stored=True,
             problem=stale if self.manifest.is_stale() else None,
-            origin=Origin(origin.source, self.manifest.quant),
+            origin=RemoteSource(origin.source, self.manifest.quant),
             configure=folders.read_beside,
         )
 
@@ -89,7 +89,7 @@ class Store:
     def candidates(self) -> list[Candidate]:
         return [entry.candidate() for entry in self._entries()]
 
-    def lookup(self, origin: Origin, *, stale: bool = False) -> Candidate | None:
+    def lookup(self, origin: RemoteSource, *, stale: bool = False) -> Candidate | None:
         """`stale` also accepts a conversion of a folder that has changed since."""
         for entry in self._entries():
             manifest = entry.manifest
@@ -98,7 +98,7 @@ class Store:
         return None
 
     @contextlib.contextmanager
-    def workspace(self, origin: Origin, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    def workspace(self, origin: RemoteSource, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
         """Takes the source's lock, and gives the folder that holds what an earlier attempt left."""
         from filelock import FileLock, Timeout  # Slow to import, and not needed to read.
 
@@ -125,11 +125,11 @@ class Store:
 
     def publish(self, manifest: Manifest, files: Sequence[Path]) -> Candidate:
         """Moves finished files out of a workspace, in place of any model of the same source and quant."""
-        origin = Origin(manifest.source, manifest.quant)
+        origin = RemoteSource(manifest.source, manifest.quant)
         for entry in self._entries():
             if entry.manifest and entry.manifest.satisfies(origin):
                 shutil.rmtree(entry.folder.rename(self._partial(origin) / entry.folder.name))
-            elif entry.manifest and entry.manifest.satisfies(Origin(origin.source)):
+            elif entry.manifest and entry.manifest.satisfies(RemoteSource(origin.source)):
                 # A name keeps its meaning, even if the repository has since gained a better default.
                 manifest = msgspec.structs.replace(manifest, default=False)
 
@@ -146,10 +146,10 @@ class Store:
         (self._root / "models").mkdir(exist_ok=True)
         return _Entry(staged.rename(self._root / "models" / staged.name), manifest).candidate()
 
-    def has_unfinished(self, origin: Origin) -> bool:
+    def has_unfinished(self, origin: RemoteSource) -> bool:
         return self._partial(origin).exists()
 
-    def remove(self, origin: Origin, model: Candidate | None) -> int:
+    def remove(self, origin: RemoteSource, model: Candidate | None) -> int:
         """Deletes a stored model, and what unfinished work its source has left. Returns the bytes freed."""
         with self.workspace(origin) as partial:
             if model:
@@ -162,7 +162,7 @@ class Store:
     def _entries(self) -> list[_Entry]:
         return [entry for folder in children(self._root / "models") if (entry := _read_entry(folder))]
 
-    def _partial(self, origin: Origin) -> Path:
+    def _partial(self, origin: RemoteSource) -> Path:
         digest = hashlib.sha256(os.fsencode(origin.identity)).hexdigest()[:16]
         return self._root / "partial" / f"{_slug(origin.identity)}-{digest}"
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.entry import ConfigEntry
 from corral.core.errors import ModelError
 from corral.core.stamps import cache_key
 from corral.core.textfiles import NOT_TEXT, lines_of
@@ -35,11 +35,11 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_json(path: Path) -> Entry:
+def read_json(path: Path) -> ConfigEntry:
     return _read_json(path, cache_key(path))
 
 
-def json_inside(entry: Entry) -> Entry:
+def json_inside(entry: ConfigEntry) -> ConfigEntry:
     """For a value that is either an object, or text that holds one."""
     if not isinstance(entry.content, str):
         return entry
@@ -50,7 +50,7 @@ def json_inside(entry: Entry) -> Entry:
 
 
 @lru_cache(maxsize=8192)
-def _read_json(path: Path, _key: object) -> Entry:
+def _read_json(path: Path, _key: object) -> ConfigEntry:
     text = read_text(path)
     try:
         value = _parse_json(text)
@@ -60,14 +60,14 @@ def _read_json(path: Path, _key: object) -> Entry:
     except ValueError as error:
         raise ModelError(f"{path} cannot be read ({error}); correct it.") from None
     if not isinstance(value, dict):
-        return Entry.of("", value, path, 1)
+        return ConfigEntry.of("", value, path, 1)
     line, lines = 1, dict[str, int]()
     for match in _JSON_KEY.finditer(text):
         if match[2]:
             lines.setdefault(match[1], line)
         line += match[0].count("\n")
-    return Entry(
-        "", {key: Entry.of(key, item, path, lines.get(key, 1)) for key, item in value.items()}, path, 1
+    return ConfigEntry(
+        "", {key: ConfigEntry.of(key, item, path, lines.get(key, 1)) for key, item in value.items()}, path, 1
     )
 
 

@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfigEntry:
     key: str
     content: Any
     """A scalar, a list of entries, or entries by their keys."""
@@ -25,17 +25,17 @@ class Entry:
     """A scalar's own spelling: the name `3.10` is not the number 3.1."""
 
     @classmethod
-    def of(cls, key: str, value: Any, file: Path, line: int) -> "Entry":
+    def of(cls, key: str, value: Any, file: Path, line: int) -> "ConfigEntry":
         if isinstance(value, dict):
             value = {name: cls.of(name, item, file, line) for name, item in value.items()}
         elif isinstance(value, list | tuple):
             value = [cls.of(key, item, file, line) for item in value]
         return cls(key, value, file, line)
 
-    def holding(self, value: Any) -> "Entry":
+    def holding(self, value: Any) -> "ConfigEntry":
         return self.of(self.key, value, self.file, self.line)
 
-    def named(self, key: str) -> "Entry":
+    def named(self, key: str) -> "ConfigEntry":
         return replace(self, key=key)
 
     @property
@@ -79,13 +79,13 @@ class Entry:
             return bool(value)
         raise self.fault(f"must be true or false, not {self.value!r:.60}")
 
-    def items(self) -> list["Entry"]:
+    def items(self) -> list["ConfigEntry"]:
         """One value counts as a list of one."""
         return [
             item for item in (self.content if isinstance(self.content, list) else [self]) if not item.is_blank
         ]
 
-    def keys(self) -> dict[str, "Entry"]:
+    def keys(self) -> dict[str, "ConfigEntry"]:
         """A key with a blank value is as good as absent."""
         if not isinstance(self.content, dict) and not self.is_blank:
             raise self.fault("must hold keys with values")

@@ -10,21 +10,21 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from corral.catalog.keys.documents import read_text
-from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import references
 from corral.catalog.weights.summary import Summary
 from corral.config import backends
-from corral.config.base import Declared, explain
+from corral.config.base import ConfigModel, explain
 from corral.config.chat import ChatOptions
 from corral.core.errors import ModelError
 from corral.core.options import Options
-from corral.core.settings import Obsolete, Settings
+from corral.core.settings import ObsoleteSettings, Settings
 from corral.core.stamps import Stamp, stamp
 
-D = TypeVar("D", bound=Declared)
+D = TypeVar("D", bound=ConfigModel)
 
 
-class Config:
+class ConfigBuilder:
     """A format calls `set`, `take` or `skip` for each key. `check` then fills in `settings` and `defaults`."""
 
     def __init__(self, weights: Path, summary: Summary, *, is_external: bool = False) -> None:
@@ -48,20 +48,20 @@ class Config:
         """The files that the worker opens."""
         self.consulted: dict[Path, Stamp] = {}
         """The files whose text is in the settings."""
-        self._given: dict[str, Entry] = {}
-        self._skipped: dict[tuple[Path, str], list[Entry]] = {}
+        self._given: dict[str, ConfigEntry] = {}
+        self._skipped: dict[tuple[Path, str], list[ConfigEntry]] = {}
 
     def has(self, field: str) -> bool:
         return field in self._given
 
-    def take(self, entry: Entry, siblings: Collection[str] = ()) -> None:
+    def take(self, entry: ConfigEntry, siblings: Collection[str] = ()) -> None:
         """For a key that should be a field's name or alias. It may also be a slip for one of `siblings`."""
         if entry.key in _fields():
             self.set(_fields()[entry.key], entry)
         else:
             self.skip(entry, f"there is no such key{_hint(entry.key, tuple(siblings))}")
 
-    def set(self, field: str, entry: Entry) -> None:
+    def set(self, field: str, entry: ConfigEntry) -> None:
         """The first value for a field counts, but stop strings and overrides add up."""
         first = self._given.get(field)
         if field == "external_grpc_backends":
@@ -76,14 +76,14 @@ class Config:
             where = f"line {first.line}" if first.file == entry.file else first.file.name
             self.skip(entry, f"`{first.key}` in {where} sets the same thing")
 
-    def skip(self, entry: Entry, reason: str) -> None:
+    def skip(self, entry: ConfigEntry, reason: str) -> None:
         self._skipped.setdefault((entry.file, reason), []).append(entry)
 
     def read(self, path: Path) -> str:
         self.consulted[path] = stamp(path)
         return read_text(path)
 
-    def find(self, entry: Entry) -> Path:
+    def find(self, entry: ConfigEntry) -> Path:
         path = references.local(entry, self.folders)
         if path is None:
             raise references.missing(entry)
@@ -111,14 +111,16 @@ class Config:
             and self.kind == "embedding"
             and (mode := checkpoints.pooling(self.weights.parent))
         ):
-            self.set("pooling", Entry("pooling", mode, self.weights, 1))
+            self.set("pooling", ConfigEntry("pooling", mode, self.weights, 1))
 
     def _fill(self) -> None:
         settings = self._validate(Settings)
         defaults = self._validate(Options).given(Options) | self._validate(ChatOptions).given(ChatOptions)
         self.defaults = dict(sorted(defaults.items()))
         given = sorted(settings.given(Settings).items())
-        self.settings = {name: value for name, value in given if value or name not in Obsolete.model_fields}
+        self.settings = {
+            name: value for name, value in given if value or name not in ObsoleteSettings.model_fields
+        }
         self.backend = (self.is_external and settings.backend) or self.backend
         self.unused = settings.unused() if self.backend == backends.LLAMA_CPP else []
         if settings.reranking:
@@ -159,7 +161,7 @@ class Config:
             raise _fault(error, entries) from None
 
 
-def _fault(error: ValidationError, entries: dict[str, Entry]) -> ModelError:
+def _fault(error: ValidationError, entries: dict[str, ConfigEntry]) -> ModelError:
     fault = error.errors()[0]
     cause = explain([{**fault, "loc": ()}])
     named = [entry for field, entry in entries.items() if field in (fault["loc"][:1] or cause)]
@@ -169,7 +171,7 @@ def _fault(error: ValidationError, entries: dict[str, Entry]) -> ModelError:
 @cache
 def _fields() -> dict[str, str]:
     """Where a setting and an option share a spelling, as with `num_ctx`, a file means the setting."""
-    kinds: list[type[Declared]] = [ChatOptions, Options, Settings]
+    kinds: list[type[ConfigModel]] = [ChatOptions, Options, Settings]
     return {name: field for kind in kinds for field, names in kind.spellings().items() for name in names}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.catalog.keys.documents import MAX_DEPTH, read_text
-from corral.catalog.keys.entry import Entry, scalar
+from corral.catalog.keys.entry import ConfigEntry, scalar
 from corral.core.errors import ModelError
 from corral.core.stamps import cache_key
 
@@ -21,13 +21,13 @@ _REMEDIES = {
 }
 
 
-def read_yaml(path: Path) -> list[Entry]:
+def read_yaml(path: Path) -> list[ConfigEntry]:
     """One entry for each document in the file."""
     return _read_yaml(path, cache_key(path))
 
 
 @lru_cache(maxsize=8192)
-def _read_yaml(path: Path, _key: object) -> list[Entry]:
+def _read_yaml(path: Path, _key: object) -> list[ConfigEntry]:
     import yaml  # Not needed for a folder of GGUF files.
 
     text = read_text(path)
@@ -55,16 +55,16 @@ class _Builder:
     def __init__(self, path: Path, events: Iterator[Any]) -> None:
         self._path = path
         self._events = events
-        self._anchors: dict[str, tuple[Entry, int, int]] = {}
+        self._anchors: dict[str, tuple[ConfigEntry, int, int]] = {}
         self._size = 0
         self._deepest = 0
 
-    def documents(self) -> list[Entry]:
+    def documents(self) -> list[ConfigEntry]:
         starts = (event for event in self._events if _kind(event) == "DocumentStart")
         return [self._entry("", next(self._events), 0) for _ in starts]
 
-    def _entry(self, key: str, event: Any, depth: int) -> Entry:
-        here = Entry(key, None, self._path, event.start_mark.line + 1)
+    def _entry(self, key: str, event: Any, depth: int) -> ConfigEntry:
+        here = ConfigEntry(key, None, self._path, event.start_mark.line + 1)
         if _kind(event) == "Alias":
             if event.anchor not in self._anchors:
                 raise here.fault(f"refers to *{event.anchor}, which is not defined before it")
@@ -81,17 +81,19 @@ class _Builder:
         self._deepest = max(self._deepest, deepest)
         return entry
 
-    def _fill(self, here: Entry, event: Any, depth: int) -> Entry:
+    def _fill(self, here: ConfigEntry, event: Any, depth: int) -> ConfigEntry:
         if _kind(event) == "Scalar":
             content = scalar(event.value) if event.implicit[0] else event.value
             # A block's text starts on the line after its `|`.
-            return Entry(here.key, content, here.file, here.line + (event.style in ("|", ">")), event.value)
+            return ConfigEntry(
+                here.key, content, here.file, here.line + (event.style in ("|", ">")), event.value
+            )
         if _kind(event) == "SequenceStart":
             return replace(here, content=[self._entry(here.key, item, depth) for item in self._members()])
         return replace(here, content=self._mapping(depth))
 
-    def _mapping(self, depth: int) -> dict[str, Entry]:
-        own: dict[str, Entry] = {}
+    def _mapping(self, depth: int) -> dict[str, ConfigEntry]:
+        own: dict[str, ConfigEntry] = {}
         for event in self._members():
             key = self._entry("", event, depth)
             if isinstance(key.content, list | dict):
@@ -106,7 +108,7 @@ class _Builder:
         while not _kind(event := next(self._events)).endswith("End"):
             yield event
 
-    def _spend(self, here: Entry, size: int, depth: int) -> None:
+    def _spend(self, here: ConfigEntry, size: int, depth: int) -> None:
         self._size += size
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:

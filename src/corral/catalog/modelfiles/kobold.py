@@ -7,16 +7,16 @@ from pathlib import Path
 from corral.catalog.candidate import Candidate, broken
 from corral.catalog.formats.kobold_unused import why_unused
 from corral.catalog.keys.documents import json_inside, read_json
-from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import references
 from corral.catalog.modelfiles import weights as described
-from corral.catalog.modelfiles.builder import Config
+from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.templates import kobold as templates
 from corral.core.errors import ModelError
 
 SUFFIXES = (".kcpps", ".kcppt")
 
-_Keys = dict[str, Entry]
+_Keys = dict[str, ConfigEntry]
 _UNSET_BELOW = {"threads": 1, "blasthreads": 1, "gpulayers": 0, "maingpu": 0, "contextsize": 1}
 _CACHE_TYPES = {0: "f16", 1: "q8_0", 2: "q4_0", 3: "bf16"}
 _CUDA_WORDS = {
@@ -39,7 +39,7 @@ def model(file: Path, models_dirs: Sequence[Path]) -> Candidate:
         return broken(file.stem, file, error)
 
 
-def _read(document: Entry, config: Config) -> None:
+def _read(document: ConfigEntry, config: ConfigBuilder) -> None:
     """Each step removes the keys that it deals with. The rest have the same meaning here."""
     keys = {
         key: entry
@@ -55,7 +55,7 @@ def _read(document: Entry, config: Config) -> None:
     config.set("formulas", document.holding("koboldcpp"))
 
 
-def _take(entry: Entry, config: Config) -> None:
+def _take(entry: ConfigEntry, config: ConfigBuilder) -> None:
     if reason := why_unused(entry.key):
         if entry.unquoted:  # The file lists every flag, and one that is off asks for nothing.
             config.skip(entry, reason)
@@ -69,12 +69,12 @@ def _take(entry: Entry, config: Config) -> None:
         config.take(entry)
 
 
-def _switch(keys: _Keys, key: str) -> Entry | None:
+def _switch(keys: _Keys, key: str) -> ConfigEntry | None:
     entry = keys.pop(key, None)
     return entry if entry and entry.switch() else None
 
 
-def _server(keys: _Keys, config: Config) -> None:
+def _server(keys: _Keys, config: ConfigBuilder) -> None:
     """`kobold_server` reads these."""
     keys.pop("port_param" if "port" in keys else "port", None)
     for key in ("port", "port_param", "password"):
@@ -82,7 +82,7 @@ def _server(keys: _Keys, config: Config) -> None:
             config.warnings.append(entry.says("counts only if `corral serve` is given this file first"))
 
 
-def _accelerator(keys: _Keys, config: Config) -> None:
+def _accelerator(keys: _Keys, config: ConfigBuilder) -> None:
     for entry in filter(None, [_switch(keys, "usecpu"), _switch(keys, "noblas")]):
         config.set("accelerator", entry.holding("cpu"))
     for key, accelerator in (("usecuda", "cuda"), ("usecublas", "cuda"), ("usevulkan", "vulkan")):
@@ -96,7 +96,7 @@ def _accelerator(keys: _Keys, config: Config) -> None:
                 config.set(field, entry.holding(value))
 
 
-def _memory(keys: _Keys, config: Config) -> None:
+def _memory(keys: _Keys, config: ConfigBuilder) -> None:
     """KoboldCpp has turned some switches around. A file holds both kinds, and only the newer one is true."""
     if (unmapped := _switch(keys, "nommap")) and "usemmap" not in keys:
         config.set("mmap", unmapped.holding(False))
@@ -113,7 +113,7 @@ def _memory(keys: _Keys, config: Config) -> None:
             config.set("cache_type_v", quant)
 
 
-def _rope(keys: _Keys, config: Config) -> None:
+def _rope(keys: _Keys, config: ConfigBuilder) -> None:
     entry = keys.pop("ropeconfig", None)
     if entry and isinstance(entry.content, list) and entry.content[0].is_blank:
         raise entry.fault("lacks its first number, the scale; write 0 to have it chosen")
@@ -122,10 +122,10 @@ def _rope(keys: _Keys, config: Config) -> None:
         config.set("rope_freq_scale", entry.holding(scale))
         config.set("rope_freq_base", entry.holding(base))
     else:
-        config.set("auto_rope", Entry("ropeconfig", True, config.weights, 1))
+        config.set("auto_rope", ConfigEntry("ropeconfig", True, config.weights, 1))
 
 
-def _extras(keys: _Keys, config: Config) -> None:
+def _extras(keys: _Keys, config: ConfigBuilder) -> None:
     if lora := keys.pop("lora", None):
         for field, entry in zip(("lora", "lora_base"), lora.items(), strict=False):
             config.set(field, entry)
@@ -135,7 +135,7 @@ def _extras(keys: _Keys, config: Config) -> None:
         keys.pop("draftamount", None)
 
 
-def _overrides(keys: _Keys, config: Config) -> None:
+def _overrides(keys: _Keys, config: ConfigBuilder) -> None:
     if entry := keys.pop("overridekv", None):
         config.set("overrides", entry.holding(entry.text().split(",")))
     if (entry := keys.pop("moeexperts", None)) and entry.number() > 0:
@@ -146,7 +146,7 @@ def _overrides(keys: _Keys, config: Config) -> None:
         config.set("overrides", entry.holding("tokenizer.ggml.add_bos_token=bool:false"))
 
 
-def _chat(keys: _Keys, config: Config) -> None:
+def _chat(keys: _Keys, config: ConfigBuilder) -> None:
     if entry := keys.pop("jinjatemplate", None):
         config.set("chat_template", entry)
     if entry := keys.pop("jinja_kwargs", None):
@@ -162,7 +162,7 @@ def _chat(keys: _Keys, config: Config) -> None:
     config.set("stop", entry.holding(templates.stops(marks)))
 
 
-def _adapter(entry: Entry, config: Config) -> _Keys | None:
+def _adapter(entry: ConfigEntry, config: ConfigBuilder) -> _Keys | None:
     """None leaves the GGUF's own template, which is what AutoGuess looks at."""
     if isinstance(entry.content, dict) or entry.text().lstrip().startswith("{"):
         return _marks(json_inside(entry))
@@ -181,6 +181,6 @@ def _adapter(entry: Entry, config: Config) -> _Keys | None:
     return None
 
 
-def _marks(adapter: Entry) -> _Keys:
+def _marks(adapter: ConfigEntry) -> _Keys:
     """An empty mark is not an absent one, which would be Alpaca's."""
     return adapter.keys() | {key: mark for key, mark in (adapter.content or {}).items() if mark.content == ""}

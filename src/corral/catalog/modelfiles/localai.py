@@ -6,9 +6,9 @@ from pathlib import Path
 
 from corral.catalog.candidate import Candidate, broken
 from corral.catalog.formats import registrations
-from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import localai_prompts, weights
-from corral.catalog.modelfiles.builder import Config
+from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.modelfiles.documents import read_yaml
 from corral.config import backends
 from corral.core.errors import ModelError
@@ -43,7 +43,7 @@ def models(
     files: Iterable[Path], models_dirs: Sequence[Path], external: Collection[str] = ()
 ) -> Iterator[Candidate]:
     """`external` has the names of the external backends."""
-    registered: list[Entry] = []
+    registered: list[ConfigEntry] = []
     for file in files:
         try:
             entries = [item for document in read_yaml(file) for item in document.items()]
@@ -60,7 +60,9 @@ def models(
         yield _candidate(entries, models_dirs, external)
 
 
-def _candidate(entries: list[Entry], models_dirs: Sequence[Path], external: Collection[str]) -> Candidate:
+def _candidate(
+    entries: list[ConfigEntry], models_dirs: Sequence[Path], external: Collection[str]
+) -> Candidate:
     first = entries[0]
     name = first.file.stem
     try:
@@ -84,7 +86,7 @@ def _candidate(entries: list[Entry], models_dirs: Sequence[Path], external: Coll
         return broken(name, first.file, error, line=first.line)
 
 
-def _keys(model: Entry) -> Iterator[Entry]:
+def _keys(model: ConfigEntry) -> Iterator[ConfigEntry]:
     """With what LocalAI nests brought to the top."""
     for entry in registrations.keys(model) if registrations.is_one(model) else model.keys().values():
         if entry.key == "parameters":
@@ -95,21 +97,21 @@ def _keys(model: Entry) -> Iterator[Entry]:
             yield entry
 
 
-def _check_runs_here(keys: dict[str, Entry]) -> None:
+def _check_runs_here(keys: dict[str, ConfigEntry]) -> None:
     if (version := keys.get("version")) and version.number() != VERSION:
         raise version.fault(f"is {version.text()}, but this Corral reads version {VERSION}; upgrade Corral")
     if (disabled := keys.get("disabled")) and disabled.switch():
         raise disabled.fault("is on; turn it off to use the model")
 
 
-def _uri(filename: str, downloads: Entry | None) -> str | None:
-    for download in map(Entry.keys, downloads.items() if downloads else ()):
+def _uri(filename: str, downloads: ConfigEntry | None) -> str | None:
+    for download in map(ConfigEntry.keys, downloads.items() if downloads else ()):
         if {"filename", "uri"} <= download.keys() and download["filename"].text() == filename:
             return download["uri"].text()
     return None
 
 
-def _read(entries: list[Entry], config: Config) -> None:
+def _read(entries: list[ConfigEntry], config: ConfigBuilder) -> None:
     for entry in entries:
         if entry.key == "options" and config.is_external:
             config.set("backend_options", entry.holding([*map(_as_written, entry.items())]))
@@ -121,7 +123,7 @@ def _read(entries: list[Entry], config: Config) -> None:
     localai_prompts.read([entry for entry in entries if entry.key in _PROMPTS], config)
 
 
-def _take(entry: Entry, config: Config) -> None:
+def _take(entry: ConfigEntry, config: ConfigBuilder) -> None:
     key, value = entry.key, entry.unquoted
     is_negative = isinstance(value, int | float) and value < 0
     if key == "trust_remote_code":
@@ -153,7 +155,7 @@ def _take(entry: Entry, config: Config) -> None:
         config.take(entry, _KEYS)
 
 
-def _option(entry: Entry) -> Entry:
+def _option(entry: ConfigEntry) -> ConfigEntry:
     """One of the backend's options: `name:value`, or a name alone for a switch."""
     if isinstance(entry.content, dict) and len(entry.keys()) == 1:  # A space followed the colon.
         return next(iter(entry.keys().values()))
@@ -163,7 +165,7 @@ def _option(entry: Entry) -> Entry:
     return entry.named(name).holding(value if colon else True)
 
 
-def _as_written(entry: Entry) -> str:
+def _as_written(entry: ConfigEntry) -> str:
     """An option for an external backend, which takes it apart itself."""
     if not isinstance(entry.content, dict):
         return entry.text()

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from corral.catalog.keys.entry import Entry
+from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import references
-from corral.catalog.modelfiles.builder import Config
+from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.templates.go_tokens import GoTemplate
-from corral.catalog.templates.localai import Prompts
+from corral.catalog.templates.localai import PromptTemplates
 from corral.core.errors import ModelError
 
 _CHAT, _COMPLETION = ("chat", "chat_message", "function"), ("completion", "edit")
@@ -16,13 +16,13 @@ _SEPARATOR, _OWN = "join_chat_messages_by_character", "use_tokenizer_template"
 _FUNCTION_NEEDS = "is used only if `chat_message` writes calls in a known format; see `corral show`"
 
 
-def read(entries: Sequence[Entry], config: Config) -> None:
+def read(entries: Sequence[ConfigEntry], config: ConfigBuilder) -> None:
     """With no entries, this still finds the `<model file>.tmpl` that stands in for every template."""
     given = _merged(entries)
     beside = Path(f"{config.weights}.tmpl")
     if os.path.exists(beside):  # noqa: PTH110 (never raises)
-        given = {key: Entry(key, str(beside), beside, 1) for key in ("chat", *_COMPLETION)} | given
-    prompts = Prompts()
+        given = {key: ConfigEntry(key, str(beside), beside, 1) for key in ("chat", *_COMPLETION)} | given
+    prompts = PromptTemplates()
     if roles := given.pop("roles", None):
         prompts.roles = {role: text.text() for role, text in roles.keys().items()}
     if separator := given.pop(_SEPARATOR, None):
@@ -52,8 +52,8 @@ def read(entries: Sequence[Entry], config: Config) -> None:
         config.set("system_prompt", system)
 
 
-def _merged(entries: Sequence[Entry]) -> dict[str, Entry]:
-    given: dict[str, Entry] = {}
+def _merged(entries: Sequence[ConfigEntry]) -> dict[str, ConfigEntry]:
+    given: dict[str, ConfigEntry] = {}
     for entry in reversed(entries):
         given |= entry.keys() if entry.key == "template" else {entry.key: entry}
         # This is the one key whose empty value means something.
@@ -63,7 +63,7 @@ def _merged(entries: Sequence[Entry]) -> dict[str, Entry]:
     return given
 
 
-def _template(entry: Entry, config: Config) -> GoTemplate:
+def _template(entry: ConfigEntry, config: ConfigBuilder) -> GoTemplate:
     """A value is a template, or names one. LocalAI would send a mistyped name to the model as the prompt."""
     text = entry.text()
     if "{{" in text:

@@ -10,8 +10,8 @@ from pathlib import Path
 from corral.catalog.candidate import Candidate, broken
 from corral.catalog.filenames import children
 from corral.catalog.keys.documents import read_json
-from corral.catalog.keys.entry import Entry
-from corral.catalog.modelfiles.builder import Config
+from corral.catalog.keys.entry import ConfigEntry
+from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.templates import ollama as templates
 from corral.catalog.templates.go_tokens import GoTemplate
 from corral.catalog.weights.header import read_header
@@ -33,7 +33,7 @@ _OBSOLETE = {
     "f16_kv": "the cache is 16-bit unless `cache_type_k` says otherwise",
 }
 
-_Layers = dict[str, list[Entry]]
+_Layers = dict[str, list[ConfigEntry]]
 
 
 def models(store: Path) -> Iterator[Candidate]:
@@ -76,7 +76,7 @@ def _layers(store: Path, manifest: Path) -> _Layers:
     return dict(layers)
 
 
-def _configure(name: str, layers: _Layers, config: Config) -> None:
+def _configure(name: str, layers: _Layers, config: ConfigBuilder) -> None:
     if evidence := config.summary.ollama_only:
         raise ModelError(
             f"Ollama's {name} loads only in Ollama's patched llama.cpp (it has {evidence}); {_REMEDY}."
@@ -100,18 +100,18 @@ def _configure(name: str, layers: _Layers, config: Config) -> None:
         _prompt(last, config)
 
 
-def _json(layer: Entry) -> Entry:
+def _json(layer: ConfigEntry) -> ConfigEntry:
     return read_json(Path(layer.text()))
 
 
-def _projector(layer: Entry, config: Config) -> None:
+def _projector(layer: ConfigEntry, config: ConfigBuilder) -> None:
     if any(key.endswith(".projector_type") for key in read_header(Path(layer.text())).metadata):
         config.set("mmproj", layer)
     else:
         config.skip(layer, f"only Ollama's patched llama.cpp reads it. For images, {_REMEDY}")
 
 
-def _parameters(parameters: Entry, config: Config) -> None:
+def _parameters(parameters: ConfigEntry, config: ConfigBuilder) -> None:
     for key, entry in parameters.keys().items():
         if key in _OBSOLETE:
             config.skip(entry, _OBSOLETE[key])
@@ -119,7 +119,7 @@ def _parameters(parameters: Entry, config: Config) -> None:
             config.take(entry)
 
 
-def _prompt(layers: dict[str, Entry], config: Config) -> None:
+def _prompt(layers: dict[str, ConfigEntry], config: ConfigBuilder) -> None:
     layer = layers.get("template") or layers.get("prompt")
     jinja = _template(layer, layers, config) if layer else None
     if "messages" in layers:
@@ -131,7 +131,7 @@ def _prompt(layers: dict[str, Entry], config: Config) -> None:
         config.set("chat_template", layers["model"].holding(jinja))
 
 
-def _template(layer: Entry, layers: dict[str, Entry], config: Config) -> str | None:
+def _template(layer: ConfigEntry, layers: dict[str, ConfigEntry], config: ConfigBuilder) -> str | None:
     """The layer as Jinja, unless the GGUF's own template is the better one. Ollama chooses in the same way."""
     template = GoTemplate(config.read(Path(layer.text())), layer.text())
     built_in = "config" in layers and _json(layers["config"]).keys().keys() & {"renderer", "parser"}

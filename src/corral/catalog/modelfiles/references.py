@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from corral.catalog.hub.source import Origin, repository_origin
-from corral.catalog.keys.entry import Entry
+from corral.catalog.hub.source import RemoteSource, repository_source
+from corral.catalog.keys.entry import ConfigEntry
 from corral.core.errors import ModelError
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
@@ -19,7 +19,7 @@ _HUB = re.compile(
 )
 
 
-def local(entry: Entry, folders: Sequence[Path]) -> Path | None:
+def local(entry: ConfigEntry, folders: Sequence[Path]) -> Path | None:
     """A path counts from the model file's own folder, then from each models folder."""
     written = entry.text().strip().removeprefix("file://")
     names = [os.path.expanduser(written), written.replace("\\", "/")]  # noqa: PTH111 (never raises)
@@ -37,25 +37,25 @@ def is_absolute(written: str) -> bool:
     return bool(_ABSOLUTE.match(written))
 
 
-def download(entry: Entry, uri: str | None = None) -> Origin:
+def download(entry: ConfigEntry, uri: str | None = None) -> RemoteSource:
     """For a file that `local` does not find. `uri` is where the model file says that it comes from."""
     written = (uri or entry.text()).strip()
     if link := _HUB.fullmatch(written):
         file = link["file"] or link["link"]
-        origin = repository_origin(link["repository"] or link["page"])
+        origin = repository_source(link["repository"] or link["page"])
         if origin:
-            return Origin(origin.source, file and PurePosixPath(unquote(file)).name)
+            return RemoteSource(origin.source, file and PurePosixPath(unquote(file)).name)
     if _URI.match(written) and not written.startswith("file://"):
         raise entry.fault(
             "needs a download, but Corral fetches only from the main branch of a Hugging Face repository; "
             f"save the file as {entry.file.parent / _last_part(entry.text())}"
         )
-    if origin := repository_origin(written):
+    if origin := repository_source(written):
         return origin
     raise missing(entry)
 
 
-def missing(entry: Entry) -> ModelError:
+def missing(entry: ConfigEntry) -> ModelError:
     return entry.fault(f"names {entry.text()!r:.200}, which does not exist; correct the path")
 
 

@@ -16,7 +16,7 @@ _FIELDS = frozenset({
 _UNCHANGED = GoTemplate("{{.Input}}", "")
 
 # A call is shown as the model is asked to write it. LocalAI shows OpenAI's wrapper, with the arguments quoted.
-_CHAT = """\
+_CHAT_JINJA = """\
 {% set state = namespace(pieces=[], suppress=false) %}
 {% for m in messages %}
 {% set calls = (m.get("tool_calls") or []) | map(attribute="function") | list %}
@@ -38,13 +38,13 @@ _CHAT = """\
     "input": state.pieces | join(separator), "systemPrompt": system, "suppressSystemPrompt": state.suppress,
     "functions": (tools or []) | map(attribute="function") | list, "reasoningEffort": effort}) }}"""
 
-_COMPLETION = """\
+_COMPLETION_JINJA = """\
 {{ (edit if instruction is defined else completion)({
     "input": input, "instruction": instruction or "", "systemPrompt": system}) }}"""
 
 
 @dataclass
-class Prompts:
+class PromptTemplates:
     templates: dict[str, GoTemplate] = field(default_factory=dict)
     """By their keys under `template`."""
     roles: dict[str, str] = field(default_factory=dict)
@@ -55,11 +55,11 @@ class Prompts:
         given = self._pick("chat_message", "chat", "function")
         constants = f"{{% set roles, separator = {literal(self.roles)}, {literal(self.separator)} %}}\n"
         constants += effort(any(template.mentions("ReasoningEffort") for template in given.values()))
-        return self._macros({"chat": _UNCHANGED} | given) + constants + _CHAT
+        return self._macros({"chat": _UNCHANGED} | given) + constants + _CHAT_JINJA
 
     def completion(self) -> str:
         given = self._pick("completion", "edit")
-        return self._macros({"completion": _UNCHANGED, "edit": _UNCHANGED} | given) + _COMPLETION
+        return self._macros({"completion": _UNCHANGED, "edit": _UNCHANGED} | given) + _COMPLETION_JINJA
 
     def chat_places_system(self) -> bool:
         return any(t.mentions("SystemPrompt") for t in self._pick("chat_message", "chat").values())

@@ -18,7 +18,7 @@ _FORMAT = 1
 _MAX_MODELS = 20_000
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class CachedHeader(msgspec.Struct, frozen=True):
     stamps: tuple[Stamp, ...]
     summary: Summary
     quantization: str | None
@@ -26,19 +26,19 @@ class Sighting(msgspec.Struct, frozen=True):
 
 class _Saved(msgspec.Struct):
     format: int
-    models: dict[bytes, Sighting]
+    models: dict[bytes, CachedHeader]
 
 
-class Seen:
+class HeaderCache:
     """Only listings use it, so losing the file costs time and nothing else."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._models: dict[bytes, Sighting] | None = None
+        self._models: dict[bytes, CachedHeader] | None = None
         self._unsaved = False
         self._lock = threading.Lock()
 
-    def look_at(self, path: Path) -> Sighting:
+    def look_at(self, path: Path) -> CachedHeader:
         key, stamps = os.fsencode(path), tuple(map(stamp, model_parts(path)))
         with self._lock:
             models = self._models = self._load() if self._models is None else self._models
@@ -46,7 +46,7 @@ class Seen:
                 return known
         summary = summarize(path)
         with self._lock:
-            models[key] = Sighting(
+            models[key] = CachedHeader(
                 stamps, summary, summary.precision or _quantizations().get(summary.file_type)
             )
             self._unsaved = True
@@ -68,7 +68,7 @@ class Seen:
             finally:
                 temporary.unlink(missing_ok=True)
 
-    def _load(self) -> dict[bytes, Sighting]:
+    def _load(self) -> dict[bytes, CachedHeader]:
         try:
             saved = msgspec.msgpack.decode(self._file.read_bytes(), type=_Saved)
         except (OSError, ValueError):

@@ -9,9 +9,9 @@ from functools import lru_cache
 from corral.chat.calls.loosening import ever_looser
 from corral.chat.calls.patterns import words
 from corral.chat.lark import Lark, either
-from corral.chat.tools.formats import JSON, Format
-from corral.chat.tools.grammar import Values
-from corral.chat.tools.schema import FAULTS, Shapes, is_open
+from corral.chat.tools.formats import JSON, ToolCallFormat
+from corral.chat.tools.grammar import ArgumentGrammar
+from corral.chat.tools.schema import FAULTS, SchemaWalker, is_open
 from corral.config.chat import Tool
 from corral.core import tenants
 from corral.core.errors import InvalidRequestError
@@ -21,11 +21,11 @@ from corral.engine.structured_output.gbnf import lark_literal
 from corral.engine.structured_output.schemas import Schema
 
 
-class Callee:
-    def __init__(self, vocab: Vocab, form: Format, schema: Schema, *, parallel: bool) -> None:
+class ToolGrammar:
+    def __init__(self, vocab: Vocab, form: ToolCallFormat, schema: Schema, *, parallel: bool) -> None:
         self._vocab, self._tenant = vocab, tenants.current()
-        self.shapes, lark = Shapes(schema), Lark(vocab)
-        values = Values(lark, form.arguments, self.shapes)
+        self.shapes, lark = SchemaWalker(schema), Lark(vocab)
+        values = ArgumentGrammar(lark, form.arguments, self.shapes)
         arguments = either(map(values.object, self.shapes.objects))
         endings = [form.closing]
         if parallel and form.between is not None:
@@ -43,14 +43,14 @@ class Callee:
 
     def accepts_json(self, shapes: list[Schema], text: str) -> bool:
         lark = Lark(self._vocab)
-        grammar = lark.finish(Values(lark, JSON, self.shapes).value({"anyOf": shapes}))
+        grammar = lark.finish(ArgumentGrammar(lark, JSON, self.shapes).value({"anyOf": shapes}))
         with tenants.working_for(self._tenant):
             check = Constraint.of(grammar, self._vocab)
         return check.follow(text) and check.satisfied
 
 
-class Stages:
-    def __init__(self, vocab: Vocab, form: Format, tools: list[Tool], *, parallel: bool) -> None:
+class ToolCallGrammar:
+    def __init__(self, vocab: Vocab, form: ToolCallFormat, tools: list[Tool], *, parallel: bool) -> None:
         self.form, self._vocab, self._tenant = form, vocab, tenants.current()
         self.callees = {
             tool.name: _callee(vocab, form, json.dumps(tool.parameters), parallel, self._tenant)
@@ -73,7 +73,7 @@ class Stages:
         ]
         return lark.finish(lark.pattern(lead + self.form.head) + either(names))
 
-    def _followers(self, shapes: Shapes) -> list[str]:
+    def _followers(self, shapes: SchemaWalker) -> list[str]:
         """What tells a whole name from the start of a longer one."""
         form, syntax = self.form, self.form.arguments
         if words(form.middle):
@@ -87,10 +87,10 @@ class Stages:
 
 
 @lru_cache(maxsize=512)
-def _callee(vocab: Vocab, form: Format, parameters: str, parallel: bool, _tenant: str) -> Callee:
+def _callee(vocab: Vocab, form: ToolCallFormat, parameters: str, parallel: bool, _tenant: str) -> ToolGrammar:
     for schema, dropped in ever_looser(json.loads(parameters)):
         try:
-            callee = Callee(vocab, form, schema, parallel=parallel)
+            callee = ToolGrammar(vocab, form, schema, parallel=parallel)
         except FAULTS as error:
             fault = error
         else:

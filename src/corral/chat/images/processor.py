@@ -17,7 +17,7 @@ from cachetools import LRUCache, cached
 from corral.chat.images import pictures
 from corral.core.errors import InvalidRequestError
 from corral.core.stamps import lasting_stamp
-from corral.core.types import KEPT_EMBEDDINGS_BYTES, Grid
+from corral.core.types import KEPT_EMBEDDINGS_BYTES, ImageGrid
 from corral.llama.context import Floats
 from corral.llama.model import Model
 from corral.llama.mtmd import Layout, Projector, Slices
@@ -71,7 +71,7 @@ class ImageEncoder:
         picture, before = pictures.decode(file.content, self._most_pixels), math.inf
         while True:
             slices = self._projector.cut(np.asarray(picture))
-            whole = [part.cells for part in slices.layout if isinstance(part, Grid) and not part.causal]
+            whole = [part.cells for part in slices.layout if isinstance(part, ImageGrid) and not part.causal]
             cells = max(whole, default=0)
             if cells <= self._step_tokens:
                 return slices

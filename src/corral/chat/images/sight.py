@@ -5,18 +5,18 @@ from functools import partial
 from pathlib import Path
 
 from corral.chat.images import load
-from corral.chat.splicing import Seen
-from corral.config.load_spec import Loading
+from corral.chat.splicing import TokensWithImages
+from corral.config.load_spec import LoadSpec
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.types import Grid, Image
+from corral.core.types import Image, ImageGrid
 from corral.engine.tokens import image_tokens
 from corral.llama.model import Model
 
 log = logging.getLogger(__name__)
 
 
-class Sight:
-    def __init__(self, model: Model | None, loading: Loading) -> None:
+class ImageProcessor:
+    def __init__(self, model: Model | None, loading: LoadSpec) -> None:
         """Only a model on llama.cpp can see."""
         self._settings = loading.settings
         self.sees = bool(model and loading.mmproj and self._open(model, loading.mmproj))
@@ -36,7 +36,7 @@ class Sight:
             return False
         return True
 
-    def look(self, source: str | bytes, tenant: str = "") -> Seen:
+    def look(self, source: str | bytes, tenant: str = "") -> TokensWithImages:
         """The tokens that stand for a file's bytes or a URL."""
         if not self.sees:
             raise InvalidRequestError(
@@ -47,7 +47,7 @@ class Sight:
         tokens: list[int] = []
         images = {}
         for index, part in enumerate(self._encoder.layout(file)):
-            if isinstance(part, Grid):
+            if isinstance(part, ImageGrid):
                 images[len(tokens)] = Image(part, partial(self._encoder.encode, file, index))
                 tokens += image_tokens(
                     b"%b %d %d" % (file.identity, index, part.cells), part.cells, part.span

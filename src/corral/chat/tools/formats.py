@@ -65,7 +65,7 @@ CONSTANTS = {
 
 
 @dataclass(frozen=True)
-class Format:
+class ToolCallFormat:
     """A reply's calls are `opening call (between call)* closing`."""
 
     opening: str
@@ -122,20 +122,20 @@ class Format:
         return bool(re.search(translate(pattern, re.escape, str), text))
 
 
-def _each_within(opening: str, call: str, closing: str, arguments: Arguments = JSON) -> Format:
-    return Format(opening, call, closing, f"{closing}\n{opening}", arguments)
+def _each_within(opening: str, call: str, closing: str, arguments: Arguments = JSON) -> ToolCallFormat:
+    return ToolCallFormat(opening, call, closing, f"{closing}\n{opening}", arguments)
 
 
 _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 _HERMES = _each_within("<tool_call>", f"\n{_JSON_CALL}\n", "</tool_call>")
 _GLM = Arguments("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n")
-_DEEPSEEK = Format(
+_DEEPSEEK = ToolCallFormat(
     "<｜tool▁calls▁begin｜>",
     "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
     "<｜tool▁calls▁end｜>",
     between="\n",
 )
-_DSML = Format(
+_DSML = ToolCallFormat(
     "<｜DSML｜tool_calls>\n",
     '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n',
     "</｜DSML｜tool_calls>",
@@ -154,11 +154,11 @@ FORMATS = {
         "</tool_call>",
         Arguments("<parameter=$key>\n$value\n</parameter>\n"),
     ),
-    "llama-3": Format(
+    "llama-3": ToolCallFormat(
         "(<|python_tag|>)?", '{("type": "function", )?"name": "$name", "parameters": $arguments}'
     ),
-    "mistral": Format("[TOOL_CALLS]", "$name([CALL_ID]$id)?[ARGS]$arguments", between="[TOOL_CALLS]"),
-    "mistral-nemo": Format(
+    "mistral": ToolCallFormat("[TOOL_CALLS]", "$name([CALL_ID]$id)?[ARGS]$arguments", between="[TOOL_CALLS]"),
+    "mistral-nemo": ToolCallFormat(
         "[TOOL_CALLS][", '{"name": "$name", "arguments": $arguments(, "id": "$id")?}', "]", between=", "
     ),
     "deepseek-r1": replace(
@@ -171,14 +171,14 @@ FORMATS = {
     ),
     "deepseek-v4": _DSML,
     "glm": _each_within("<tool_call>", "$name\n$arguments", "</tool_call>", _GLM),
-    "kimi": Format(
+    "kimi": ToolCallFormat(
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
         "<|tool_calls_section_end|>",
         between="",
         history_id="functions.{name}:{number}",
     ),
-    "kimi-k3": Format(
+    "kimi-k3": ToolCallFormat(
         "(<|open|>response<|sep|><|close|>response<|sep|>)?<|open|>tools<|sep|>",
         '<|open|>call tool="$name" index="$id"<|sep|>$arguments<|close|>call<|sep|>',
         "<|close|>tools<|sep|>",
@@ -193,24 +193,24 @@ FORMATS = {
         "<tool_call|>",
         Arguments("$key:$value", "{", ",", "}", '<|"|>'),
     ),
-    "gpt-oss": Format(
+    "gpt-oss": ToolCallFormat(
         "(<|channel|>commentary)? to=functions.",
         "$name(<|channel|>commentary)?(<|channel|>analysis)? (<|constrain|> )?(json)?<|message|>$arguments",
     ),
-    "minimax": Format(
+    "minimax": ToolCallFormat(
         "<minimax:tool_call>\n",
         '<invoke name="$name">\n$arguments</invoke>\n',
         "</minimax:tool_call>",
         between="",
         arguments=Arguments('<parameter name="$key">$value</parameter>\n'),
     ),
-    "nemotron": Format("<TOOLCALL>[", _JSON_CALL, "]</TOOLCALL>", between=", "),
+    "nemotron": ToolCallFormat("<TOOLCALL>[", _JSON_CALL, "]</TOOLCALL>", between=", "),
     # For a template that writes no calls, or none that is known. Corral then describes the tools itself.
     "generic": _HERMES,
 }
 
 
-def named(name: str) -> Format:
+def named(name: str) -> ToolCallFormat:
     if name not in FORMATS:
         raise InvalidRequestError(f"There is no tool format {name!r}. Choose one of {', '.join(FORMATS)}.")
     return FORMATS[name]

@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from corral.chat.calls import patterns
 from corral.chat.lark import Lark, either
 from corral.chat.tools.formats import CONSTANTS, JSON, Arguments
-from corral.chat.tools.schema import Shapes, assertions_of, is_open, schema_of
+from corral.chat.tools.schema import SchemaWalker, assertions_of, is_open, schema_of
 from corral.engine.structured_output.gbnf import lark_literal
 from corral.engine.structured_output.schemas import Schema, parts_of
 
@@ -23,11 +23,11 @@ _TRACKED_KEYS = 64
 _LONGEST_COUNTED = 256
 
 
-class Values:
-    def __init__(self, lark: Lark, syntax: Arguments, shapes: Shapes) -> None:
+class ArgumentGrammar:
+    def __init__(self, lark: Lark, syntax: Arguments, shapes: SchemaWalker) -> None:
         self._lark, self._syntax, self._shapes = lark, syntax, shapes
         self._rules: dict[str, str] = {}
-        self._within = self if syntax.quote else Values(lark, JSON, shapes)
+        self._within = self if syntax.quote else ArgumentGrammar(lark, JSON, shapes)
         """Between tags, a value that is no string is JSON."""
         self.ignored: set[str] = set() if syntax.quote else self._within.ignored
         """The keywords that the grammar does not enforce."""

@@ -6,17 +6,17 @@ The call's grammar holds meanwhile, so the text is well formed.
 import json
 
 from corral.chat.calls.patterns import words
-from corral.chat.calls.stages import Callee
+from corral.chat.calls.stages import ToolGrammar
 from corral.chat.cursor import Cursor, Reading, Sink
-from corral.chat.tools.formats import CONSTANTS, JSON, Format
+from corral.chat.tools.formats import CONSTANTS, JSON, ToolCallFormat
 from corral.engine.structured_output.schemas import Schema
 
 _SPACE = " \n"
 _STARTS = {"object": "{", "array": "[", "number": "-0123456789", "integer": "-0123456789"}
 
 
-class ArgumentReader:
-    def __init__(self, text: Cursor, form: Format, callee: Callee, sink: Sink) -> None:
+class ToolArgsParser:
+    def __init__(self, text: Cursor, form: ToolCallFormat, callee: ToolGrammar, sink: Sink) -> None:
         self._text, self._sink = text, sink
         self._form, self._syntax, self._callee = form, form.arguments, callee
 

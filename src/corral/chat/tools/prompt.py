@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from corral.chat.tools.formats import Format
-from corral.chat.tools.schema import FAULTS, Shapes
+from corral.chat.tools.formats import ToolCallFormat
+from corral.chat.tools.schema import FAULTS, SchemaWalker
 from corral.engine.structured_output.schemas import Schema, parts_of
 
 _LISTING = """You can call these functions:
@@ -17,7 +17,7 @@ To call one, write this, and wait for its result:
 {example}"""
 
 
-def listing(tools: list[dict[str, Any]], form: Format) -> str:
+def listing(tools: list[dict[str, Any]], form: ToolCallFormat) -> str:
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     return _LISTING.format(
         functions=functions, example=form.write([("function_name", {"parameter": "value"})])
@@ -28,13 +28,13 @@ def spelled_out(tool: dict[str, Any]) -> dict[str, Any]:
     """For a template that prints little but each argument's type and description: the rest goes into the latter."""
     parameters = tool["function"]["parameters"]
     with suppress(*FAULTS):  # The template then shows what it can.
-        shapes = Shapes(parameters)
+        shapes = SchemaWalker(parameters)
         properties = {key: _argument(schema, shapes) for key, schema in parameters["properties"].items()}
         return tool | {"function": tool["function"] | {"parameters": parameters | {"properties": properties}}}
     return tool
 
 
-def _argument(schema: Any, shapes: Shapes) -> Any:
+def _argument(schema: Any, shapes: SchemaWalker) -> Any:
     if not any(part.keys() & {"$ref", "anyOf", "oneOf", "allOf", "properties"} for part in parts_of(schema)):
         return schema
     exact = json.dumps(_inlined(schema, shapes, within=()), ensure_ascii=False, separators=(",", ":"))
@@ -44,7 +44,7 @@ def _argument(schema: Any, shapes: Shapes) -> Any:
     return {"type": kind, "description": f"{schema.get('description', '')} JSON schema: {exact}".strip()}
 
 
-def _inlined(node: Any, shapes: Shapes, within: tuple[str, ...]) -> Any:
+def _inlined(node: Any, shapes: SchemaWalker, within: tuple[str, ...]) -> Any:
     """References are followed as deep as a reader needs, which also ends a recursion."""
     if isinstance(node, list):
         return [_inlined(item, shapes, within) for item in node]

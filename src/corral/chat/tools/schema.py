@@ -28,7 +28,7 @@ _ASSERTIONS = {
 ASSERTIONS = frozenset(" ".join(_ASSERTIONS.values()).split())
 
 
-class Shapes:
+class SchemaWalker:
     """A shape is a schema of one type, with no reference or alternative at its top."""
 
     def __init__(self, parameters: Schema) -> None:

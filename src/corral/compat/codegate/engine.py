@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from corral.apis.common.encoding import Json
 from corral.apis.openai.convert import translate
-from corral.apis.openai.protocol import ChoicesBody
-from corral.apis.openai.stream import Writer
+from corral.apis.openai.protocol import ChoicesRequest
+from corral.apis.openai.stream import OpenAIWriter
 from corral.client import inputs
 from corral.client.base import ModelName
 from corral.client.results import Embeddings
@@ -70,12 +70,14 @@ class LlamaCppInferenceEngine:
             log.warning("%s", result.warning)
         return result.vectors[0] if isinstance(content, str) else result.vectors
 
-    async def _generate(self, path: str, n_ctx: int, n_gpu_layers: int, body: ChoicesBody) -> Json | Chunks:
+    async def _generate(
+        self, path: str, n_ctx: int, n_gpu_layers: int, body: ChoicesRequest
+    ) -> Json | Chunks:
         models, call = self._generating, translate(body.model or path, body)
 
         def answer(closed: Closed) -> Json | Chunks:
             events = models.start(path, n_ctx, n_gpu_layers, call.request, closed)
-            if isinstance(call.streamer, Writer):
+            if isinstance(call.streamer, OpenAIWriter):
                 return Chunks(call.streamer, events, closed, _THREADS)
             return results.whole(call.whole([*events]))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from corral.apis.openai.protocol import ChatBody, CompletionBody
+from corral.apis.openai.protocol import ChatCompletionRequest, CompletionRequest
 from corral.core.errors import InvalidRequestError
 
 _SHARED: dict[str, Any] = {
@@ -36,14 +36,14 @@ _LEAST_CONTEXT = 16
 _CALLBACKS = {"logits_processor": "logit_bias or grammar", "stopping_criteria": "stop or max_tokens"}
 
 
-def completion(keywords: Mapping[str, Any], n_ctx: int) -> CompletionBody:
+def completion(keywords: Mapping[str, Any], n_ctx: int) -> CompletionRequest:
     _check("complete", "prompt", _COMPLETION, keywords)
-    return CompletionBody.from_keywords(_fields(_COMPLETION, keywords, n_ctx))
+    return CompletionRequest.from_keywords(_fields(_COMPLETION, keywords, n_ctx))
 
 
-def chat(keywords: Mapping[str, Any], n_ctx: int) -> ChatBody:
+def chat(keywords: Mapping[str, Any], n_ctx: int) -> ChatCompletionRequest:
     _check("chat", "messages", _CHAT, keywords)
-    return ChatBody.from_keywords(_fields(_CHAT, keywords, n_ctx))
+    return ChatCompletionRequest.from_keywords(_fields(_CHAT, keywords, n_ctx))
 
 
 def _check(method: str, required: str, known: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Self
 
 from corral.apis.common.encoding import Json
-from corral.apis.openai.stream import Writer
+from corral.apis.openai.stream import OpenAIWriter
 from corral.client.streams import Closed
 from corral.core.events import Delta, Event
 
@@ -25,7 +25,9 @@ def whole(reply: Json) -> Json:
 class Chunks:
     """A stream's chunks. `for` blocks from one to the next, and `async for` does not. Dropping it cancels."""
 
-    def __init__(self, writer: Writer, events: Iterator[Event], closed: Closed, threads: Executor) -> None:
+    def __init__(
+        self, writer: OpenAIWriter, events: Iterator[Event], closed: Closed, threads: Executor
+    ) -> None:
         """Blocks until the first chunk, so that a reader on the event loop never waits for a prompt."""
         self._closed, self._threads = closed, threads
         chunks = _chunks(writer, events)
@@ -58,7 +60,7 @@ class Chunks:
     __del__ = close
 
 
-def _chunks(writer: Writer, events: Iterator[Event]) -> Iterator[Json]:
+def _chunks(writer: OpenAIWriter, events: Iterator[Event]) -> Iterator[Json]:
     for event in events:
         if isinstance(event, Delta):
             for chunk in map(_narrowed, writer.chunks(event)):

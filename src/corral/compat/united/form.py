@@ -8,11 +8,11 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from corral.catalog.filenames import gguf_models
-from corral.config.model import Compute, Devices, Positions
+from corral.config.model import ComputeSettings, DeviceSettings, PositionSettings
 from corral.core.errors import InvalidRequestError
 from corral.core.options import Options
 from corral.core.settings import Settings
-from corral.core.settings.serving import Drafts
+from corral.core.settings.serving import DraftSettings
 
 Field = dict[str, Any]
 
@@ -20,8 +20,8 @@ Field = dict[str, Any]
 _AUTO = "auto"
 _SETTINGS = (
     *("context", "threads", "gpu_layers"),
-    *(*Devices.model_fields, *Compute.model_fields, *Positions.model_fields),
-    *("lora", "lora_scale", *Drafts.model_fields, "cache_disk", "context_shift", "debug"),
+    *(*DeviceSettings.model_fields, *ComputeSettings.model_fields, *PositionSettings.model_fields),
+    *("lora", "lora_scale", *DraftSettings.model_fields, "cache_disk", "context_shift", "debug"),
 )
 _FIELDS = {name: Settings.model_fields[name] for name in _SETTINGS} | {
     "smart_context": Options.model_fields["smart_context"]

@@ -24,7 +24,7 @@ _BY_LETTER = {"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f
 _BY_LETTER |= {"p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature", "a": "adaptive_p"}
 
 
-def stages(given: Any) -> Any:
+def sampler_stages(given: Any) -> Any:
     if isinstance(given, str):
         given = [_BY_LETTER.get(letter, letter) for letter in given]
     if not isinstance(given, list | tuple):

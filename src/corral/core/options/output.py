@@ -4,12 +4,12 @@ from typing import Annotated
 
 from pydantic import AliasChoices, Field, field_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core import regex
 from corral.core.options.values import Texts, absent_if
 
 
-class OutputOptions(Declared):
+class OutputOptions(ConfigModel):
     max_tokens: Annotated[int | None, absent_if(-1, -2)] = Field(
         default=None,
         ge=0,
@@ -72,5 +72,5 @@ class OutputOptions(Declared):
     @classmethod
     def _patterns_compile(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         for pattern in given:
-            regex.compiled(pattern)
+            regex.compile_regex(pattern)
         return given

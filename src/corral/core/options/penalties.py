@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, field_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.options.values import ZERO_IS_ONE, Penalty, Texts
 
 FORBIDDING_BIAS = -1e30
@@ -14,7 +14,7 @@ FORBIDDING_BIAS = -1e30
 _LONGEST_TEXT = 1000
 
 
-class PenaltyOptions(Declared):
+class PenaltyOptions(ConfigModel):
     repeat_penalty: Annotated[float, ZERO_IS_ONE] = Field(
         default=1.0,
         ge=0.01,

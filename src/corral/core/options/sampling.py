@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from corral.config.base import Declared
-from corral.core.options.order import USUAL_ORDER, Stage, stages
+from corral.config.base import ConfigModel
+from corral.core.options.order import USUAL_ORDER, Stage, sampler_stages
 from corral.core.options.values import ZERO_IS_ONE, Fraction, absent_if
 
 
-class SamplingOptions(Declared):
+class SamplingOptions(ConfigModel):
     seed: Annotated[int | None, absent_if(-1)] = Field(
         default=None, validation_alias=AliasChoices("seed", "sampler_seed")
     )
@@ -76,7 +76,7 @@ class SamplingOptions(Declared):
     mirostat_eta: float = Field(default=0.1, ge=0, le=100)
     """How fast mirostat corrects itself."""
 
-    samplers: Annotated[tuple[Stage, ...], BeforeValidator(stages)] = Field(
+    samplers: Annotated[tuple[Stage, ...], BeforeValidator(sampler_stages)] = Field(
         default=USUAL_ORDER, validation_alias=AliasChoices("samplers", "sampler_order")
     )
     """The samplers' order, as llama-server's names or KoboldCpp's ids. One that is left out is not applied."""

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import AliasChoices, Field
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.options.values import absent_if
 
 
-class StoryOptions(Declared):
+class TruncationOptions(ConfigModel):
     truncate: bool | None = None
     """Cut the oldest part of too long a prompt, and say so in `warning`.
 

@@ -5,31 +5,41 @@ from pathlib import Path
 from typing import Any, Self
 
 from corral.config import backends
-from corral.config.base import Declared
-from corral.config.model import Compute, Devices, Positions, Weights
-from corral.config.model_compat import External, Forwarded, Obsolete
-from corral.core.settings.serving import Common, Drafts, PromptCache, Prompts
+from corral.config.base import ConfigModel
+from corral.config.model import ComputeSettings, DeviceSettings, PositionSettings, WeightSettings
+from corral.config.model_compat import ExternalSettings, ForwardedSettings, ObsoleteSettings
+from corral.core.settings.serving import CommonSettings, DraftSettings, PromptCacheSettings, PromptSettings
 
-__all__ = ["GROUPS", "Common", "Forwarded", "Obsolete", "Settings"]
+__all__ = ["GROUPS", "CommonSettings", "ForwardedSettings", "ObsoleteSettings", "Settings"]
 
-GROUPS: dict[str, type[Declared]] = {
-    "Common settings": Common,
-    "Prompts and images": Prompts,
-    "Prompt cache": PromptCache,
-    "Drafts": Drafts,
-    "Adapters, embeddings and metadata": Weights,
-    "Compute and memory": Compute,
-    "GPUs": Devices,
-    "RoPE and YaRN": Positions,
-    "External backends": External,
-    "For transformers and external backends": Forwarded,
-    "Obsolete": Obsolete,
+GROUPS: dict[str, type[ConfigModel]] = {
+    "Common settings": CommonSettings,
+    "Prompts and images": PromptSettings,
+    "Prompt cache": PromptCacheSettings,
+    "Drafts": DraftSettings,
+    "Adapters, embeddings and metadata": WeightSettings,
+    "Compute and memory": ComputeSettings,
+    "GPUs": DeviceSettings,
+    "RoPE and YaRN": PositionSettings,
+    "External backends": ExternalSettings,
+    "For transformers and external backends": ForwardedSettings,
+    "Obsolete": ObsoleteSettings,
 }
 
 
 # Pydantic lists the fields of the last base first.
 class Settings(
-    Obsolete, Forwarded, External, Positions, Devices, Compute, Weights, Drafts, PromptCache, Prompts, Common
+    ObsoleteSettings,
+    ForwardedSettings,
+    ExternalSettings,
+    PositionSettings,
+    DeviceSettings,
+    ComputeSettings,
+    WeightSettings,
+    DraftSettings,
+    PromptCacheSettings,
+    PromptSettings,
+    CommonSettings,
 ):
     def anchored(self, folder: Path) -> Self:
         """With each path made absolute. A draft model or a template is one only if such a file exists."""
@@ -52,18 +62,18 @@ class Settings(
 
     def for_draft_model(self) -> "Settings":
         """Those that are about the machine, and not about the weights."""
-        return Settings(**self.given(Compute), **self.given(Devices))
+        return Settings(**self.given(ComputeSettings), **self.given(DeviceSettings))
 
     def unused(self) -> list[str]:
         """A line for each setting that asks for something which llama.cpp does not do."""
         forwarded = [
             f"{name} is only for transformers or an external backend, and this model runs on llama.cpp."
-            for name in Forwarded.model_fields
+            for name in ForwardedSettings.model_fields
             if getattr(self, name)
         ]
         obsolete = [
             f"{name} is obsolete. {field.description}"
-            for name, field in Obsolete.model_fields.items()
+            for name, field in ObsoleteSettings.model_fields.items()
             if getattr(self, name)
         ]
         return forwarded + obsolete

@@ -9,7 +9,7 @@ Value = int | float | bool | str
 _LONGEST_BYTES = 127
 
 
-def parse(text: str) -> tuple[str, Value]:
+def parse_override(text: str) -> tuple[str, Value]:
     match = re.fullmatch(r"([\w.\-]+)=(int|float|bool|str):([^\x00]*)", text.strip(), re.ASCII)
     if not match:
         raise ValueError(f"{text!r} is not key=type:value, with a type of int, float, bool or str")

@@ -4,12 +4,12 @@ from typing import Self
 
 from pydantic import ByteSize, Field, model_validator
 
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.values import Name, also
 from corral.core.units import Duration
 
 
-class Common(Declared):
+class CommonSettings(ConfigModel):
     context: int | None = also("context", "context_size", "contextsize", "num_ctx", ge=16, le=2**24)
     """The window of one request, prompt and reply together, in tokens. Default: the model's own, if it fits."""
 
@@ -44,7 +44,7 @@ class Common(Declared):
         return self
 
 
-class Drafts(Declared):
+class DraftSettings(ConfigModel):
     drafts: bool = True
     """Guess at tokens that repeat, and check several in one step, wherever that is measured to be faster."""
 
@@ -61,7 +61,7 @@ class Drafts(Declared):
         return self
 
 
-class Prompts(Declared):
+class PromptSettings(ConfigModel):
     chat_template: Name | None = None
     """A Jinja chat template, or a file that holds one, in place of the model's own."""
 
@@ -87,7 +87,7 @@ class Prompts(Declared):
     """Fetch an image that a request names by an http or https URL."""
 
 
-class PromptCache(Declared):
+class PromptCacheSettings(ConfigModel):
     cache_ram: ByteSize | None = None
     """RAM for each model's evicted prefixes, such as 2GB. Default: a tenth of what is free, up to 1GiB."""
 

@@ -15,7 +15,7 @@ import msgspec
 from corral.engine.tokens import Tokens, as_tokens, shared_length
 
 
-class Block(msgspec.Struct, frozen=True, dict=True):
+class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
     parent: bytes
     """The id of the block before it, or `root` of its scope."""
     packed_tokens: bytes
@@ -46,17 +46,17 @@ def block_id(parent: bytes, packed_tokens: bytes) -> bytes:
     return hashlib.sha256(parent + packed_tokens).digest()
 
 
-def _order(block: Block) -> bytes:
+def _order(block: IndexedBlock) -> bytes:
     return block.packed_tokens
 
 
 @dataclass
-class Index:
-    _blocks: dict[bytes, Block] = field(default_factory=dict)
-    _children: dict[bytes, list[Block]] = field(default_factory=dict)
+class BlockIndex:
+    _blocks: dict[bytes, IndexedBlock] = field(default_factory=dict)
+    _children: dict[bytes, list[IndexedBlock]] = field(default_factory=dict)
     """Sorted, so the block that has most in common with some tokens is next to where they would go."""
 
-    def add(self, block: Block) -> None:
+    def add(self, block: IndexedBlock) -> None:
         self.discard(block.id)
         self._blocks[block.id] = block
         insort(self._children.setdefault(block.parent, []), block, key=_order)
@@ -68,7 +68,7 @@ class Index:
             if not siblings:
                 del self._children[block.parent]
 
-    def nearest(self, parent: bytes, tokens: Tokens) -> Iterator[tuple[Block, int]]:
+    def nearest(self, parent: bytes, tokens: Tokens) -> Iterator[tuple[IndexedBlock, int]]:
         """The children of `parent` that are most like `tokens`, each with the length that it shares."""
         siblings = self._children.get(parent, [])
         place = bisect_left(siblings, tokens.tobytes(), key=_order)

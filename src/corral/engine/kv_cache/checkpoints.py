@@ -3,17 +3,17 @@
 from collections.abc import Callable
 
 from corral.engine.sched.output import Checkpoint
-from corral.engine.sequence import Lane
+from corral.engine.sequence import Slot
 
 
-class Checkpoints:
+class CheckpointLRU:
     """Those that no lane expects to come back to go first. Among equals, the least recently used goes."""
 
-    def __init__(self, capacity: int, lanes: Callable[[], list[Lane]]) -> None:
+    def __init__(self, capacity: int, lanes: Callable[[], list[Slot]]) -> None:
         self._capacity, self._lanes = capacity, lanes
         self._by_use: list[Checkpoint] = []
 
-    def add(self, lane: Lane, length: int, checkpoint: Checkpoint) -> None:
+    def add(self, lane: Slot, length: int, checkpoint: Checkpoint) -> None:
         # A tool loop builds on its anchor for any number of turns, without ever restoring it.
         if anchor := lane.checkpoints.get(lane.anchor):
             self.use(anchor)
@@ -34,7 +34,7 @@ class Checkpoints:
         for lane in lanes:
             lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if kept is not victim}
 
-    def drop(self, lane: Lane, after: int) -> None:
+    def drop(self, lane: Slot, after: int) -> None:
         if any(at > after for at in lane.checkpoints):
             lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if at <= after}
             held = {kept for other in (lane, *self._lanes()) for kept in other.checkpoints.values()}

@@ -14,7 +14,7 @@ _PLACES_TRIED = 16
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShiftSpan:
     """The tokens from `start` to `end` give way to fewer, as a rule none. It is empty if nothing is missing."""
 
     start: int
@@ -23,7 +23,7 @@ class Cut:
     """A client cuts text, so the word at the cut may come out as other tokens."""
 
 
-def find_cut(old: Tokens, new: Tokens) -> tuple[Cut, int]:
+def find_shift_span(old: Tokens, new: Tokens) -> tuple[ShiftSpan, int]:
     """The cut that makes `old` most like `new`, and how much of `new` it then is."""
     start = shared_length(old, new)
     for kept in range(start, start + _LONGEST_SEAM_TOKENS + 1):
@@ -35,8 +35,8 @@ def find_cut(old: Tokens, new: Tokens) -> tuple[Cut, int]:
         # The story goes on where it was, but for an edit near its end. Anything else is another story.
         if ends := [end for end in ends if 2 * moved[end] >= len(old) - end]:
             end = max(ends, key=moved.__getitem__)
-            return Cut(start, end, seam), kept + moved[end]
-    return Cut(start, start), start
+            return ShiftSpan(start, end, seam), kept + moved[end]
+    return ShiftSpan(start, start), start
 
 
 def _places(text: Tokens, phrase: Tokens, after: int) -> list[int]:

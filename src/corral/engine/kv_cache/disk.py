@@ -1,6 +1,6 @@
 """One model's files in the disk tier. Reading and writing block, so neither is done between two tokens.
 
-A file is MAGIC, the length of the header, the header (a `Block` as MessagePack), the states, and a CRC-32 of
+A file is MAGIC, the length of the header, the header (a `IndexedBlock` as MessagePack), the states, and a CRC-32 of
 all that. Its name is the block's id. The format is disposable: a change needs only a new MAGIC.
 """
 
@@ -19,9 +19,9 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from corral.engine.kv_cache.blocks import Block
+from corral.engine.kv_cache.blocks import IndexedBlock
 from corral.engine.tiers import folder
-from corral.llama.context import State
+from corral.llama.context import KVState
 
 MAGIC = b"corral-kv-1\n"
 # The cache never takes a disk's last space.
@@ -30,7 +30,7 @@ _SPARE_BYTES = 2**28
 log = logging.getLogger(__name__)
 
 
-class Disk:
+class DiskCache:
     def __init__(
         self, cache: Path, limit_bytes: int, model: Path, identity: str, *, read_only: bool = False
     ) -> None:
@@ -44,10 +44,10 @@ class Disk:
         self.sure_bytes = limit_bytes * 7 // 8
         """This much of the latest states survives any pruning, headers and all."""
 
-    def _path(self, block: Block) -> Path:
+    def _path(self, block: IndexedBlock) -> Path:
         return self._folder / f"{block.id.hex()}.kv"
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[IndexedBlock]:
         for entry in folder.entries(self._folder):
             if entry.path.suffix == ".kv":
                 try:
@@ -56,10 +56,10 @@ class Disk:
                 except (OSError, ValueError) as error:
                     self._reject(entry.path, error)
 
-    def holds(self, block: Block) -> bool:
+    def holds(self, block: IndexedBlock) -> bool:
         return os.path.isfile(self._path(block))  # noqa: PTH113 (never raises)
 
-    def read(self, block: Block) -> list[State] | None:
+    def read(self, block: IndexedBlock) -> list[KVState] | None:
         path = self._path(block)
         try:
             with path.open("rb") as file:
@@ -80,13 +80,13 @@ class Disk:
         self.touch([block])
         return states
 
-    def _read_header(self, file: BinaryIO, path: Path) -> tuple[Block, int]:
+    def _read_header(self, file: BinaryIO, path: Path) -> tuple[IndexedBlock, int]:
         size = os.fstat(file.fileno()).st_size
         opening = file.read(len(self._stamp) + 4)
         if not opening.startswith(self._stamp):
             raise ValueError("it is of another model or format")
         header = file.read(min(int.from_bytes(opening[-4:]), size))
-        block = msgspec.msgpack.decode(header, type=Block)
+        block = msgspec.msgpack.decode(header, type=IndexedBlock)
         if self._path(block) != path or len(opening) + len(header) + block.size + 4 != size:
             raise ValueError("it is cut short, or is not what its name says")
         return block, zlib.crc32(opening + header)
@@ -95,7 +95,7 @@ class Disk:
         log.warning("The cache entry %s is ignored: %s.", path, error)
         self._unlink(path)
 
-    def write(self, block: Block, states: list[State]) -> list[bytes]:
+    def write(self, block: IndexedBlock, states: list[KVState]) -> list[bytes]:
         """Gives the ids that are not on disk now: those deleted to make room, or the block's own."""
         header = msgspec.msgpack.encode(block)
         parts: list[bytes | memoryview] = [
@@ -149,14 +149,14 @@ class Disk:
         finally:
             Path(scratch).unlink(missing_ok=True)
 
-    def touch(self, blocks: list[Block]) -> None:
+    def touch(self, blocks: list[IndexedBlock]) -> None:
         """Mark as used, in this order."""
         for block in () if self._read_only else blocks:
             with suppress(OSError):
                 now = time.time_ns()
                 os.utime(self._path(block), ns=(now, now))
 
-    def delete(self, block: Block) -> None:
+    def delete(self, block: IndexedBlock) -> None:
         self._unlink(self._path(block))
 
     def _unlink(self, path: Path) -> None:

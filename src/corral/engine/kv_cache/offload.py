@@ -14,13 +14,13 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from corral.engine.config import Limits
-from corral.engine.kv_cache.blocks import Block, Index, root
-from corral.engine.kv_cache.disk import Disk
-from corral.engine.sched.cost_model import StepCosts
-from corral.engine.sched.output import Piece, Spill, resume_point
+from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, root
+from corral.engine.kv_cache.disk import DiskCache
+from corral.engine.sched.cost_model import StepCostModel
+from corral.engine.sched.output import KVBlock, OffloadKV, resume_point
 from corral.engine.tokens import Tokens, cut_after
-from corral.llama.context import State
+from corral.llama.context import KVState
 
 # States on their way to disk. Past this, more are dropped, since waiting would stall every stream.
 _BACKLOG_BYTES = 2**28
@@ -32,38 +32,38 @@ _BENEFIT_OF_DOUBT_SECONDS = 0.02
 @dataclass(frozen=True)
 class _Link:
     start: int
-    block: Block
+    block: IndexedBlock
 
 
 @dataclass(frozen=True)
 class _Write:
-    block: Block
-    states: list[State]
+    block: IndexedBlock
+    states: list[KVState]
     gone: Future[list[bytes]]
 
 
-class Store:
+class OffloadCache:
     def __init__(
         self,
-        limits: Limits,
-        costs: StepCosts,
+        limits: SchedulerConfig,
+        costs: StepCostModel,
         ram_bytes: int,
-        disk: Disk | None,
+        disk: DiskCache | None,
         threads: Executor | None = None,
     ) -> None:
         """`threads` stands in for the reader and the writer, for tests that must be repeatable."""
         self._limits, self._costs, self._disk = limits, costs, disk
         self._block_tokens = sys.maxsize if limits.checkpointed else limits.block_tokens
         self._ram_limit, self._ram_bytes = ram_bytes, 0
-        self._ram: OrderedDict[Block, list[State]] = OrderedDict()
+        self._ram: OrderedDict[IndexedBlock, list[KVState]] = OrderedDict()
         self._writes: deque[_Write] = deque()
-        self._unreadable: deque[Block] = deque()
-        self._fetched: WeakValueDictionary[Block, Piece] = WeakValueDictionary()
+        self._unreadable: deque[IndexedBlock] = deque()
+        self._fetched: WeakValueDictionary[IndexedBlock, KVBlock] = WeakValueDictionary()
         """So that requests which want the same block together read it once."""
         self._reader, self._writer = threads or ThreadPoolExecutor(1), threads or ThreadPoolExecutor(1)
         self._read_bytes_per_second = 5e8
         self._closing = False
-        self._index = Index()
+        self._index = BlockIndex()
         for block in disk.blocks() if disk else ():
             self._index.add(block)
 
@@ -71,7 +71,7 @@ class Store:
     def lasts(self) -> bool:
         return self._disk is not None
 
-    def recall(self, scope: str, tokens: Tokens, have: int, limit: int) -> Future[list[Piece]] | None:
+    def recall(self, scope: str, tokens: Tokens, have: int, limit: int) -> Future[list[KVBlock]] | None:
         """Start to fetch what takes `tokens` past the `have` in the pool, if that beats computing them."""
         self._settle()
         chain, reach = self._find(scope, tokens, limit)
@@ -90,7 +90,7 @@ class Store:
             return None
         self._mark_used([link.block for link in chain])
         if all(known):
-            done: Future[list[Piece]] = Future()
+            done: Future[list[KVBlock]] = Future()
             done.set_result(self._fetch(needed, known))
             return done
         return self._reader.submit(self._fetch, needed, known)
@@ -120,13 +120,13 @@ class Store:
         while (start := end) < len(tokens):
             yield start, (end := cut_after(tokens, start + self._block_tokens))
 
-    def _usable(self, block: Block, shared: int) -> int:
+    def _usable(self, block: IndexedBlock, shared: int) -> int:
         if not self._limits.checkpointed:
             return shared
         length = len(block.tokens)
         return resume_point(block.checkpoints, length, shared) if length <= self._limits.cells else 0
 
-    def _fetch(self, links: list[_Link], known: list[list[State] | None]) -> list[Piece]:
+    def _fetch(self, links: list[_Link], known: list[list[KVState] | None]) -> list[KVBlock]:
         """As far as the first block that cannot be read."""
         pieces = []
         for link, states in zip(links, known, strict=True):
@@ -134,14 +134,14 @@ class Store:
             piece = self._fetched.get(block)
             if not piece and (states := states or self._read(block)):
                 checkpoints = dict(zip(block.checkpoints, states[1:], strict=True))
-                piece = self._fetched[block] = Piece(link.start, block.tokens, states[0], checkpoints)
+                piece = self._fetched[block] = KVBlock(link.start, block.tokens, states[0], checkpoints)
             if not piece:
                 self._unreadable.append(block)
                 break
             pieces.append(piece)
         return pieces
 
-    def _read(self, block: Block) -> list[State] | None:
+    def _read(self, block: IndexedBlock) -> list[KVState] | None:
         started = time.perf_counter()
         states = self._disk.read(block) if self._disk else None
         if states:
@@ -149,10 +149,10 @@ class Store:
             self._read_bytes_per_second = (self._read_bytes_per_second + measured) / 2
         return states
 
-    def keep(self, spill: Spill, save: Callable[[int, int], State]) -> None:
+    def keep(self, spill: OffloadKV, save: Callable[[int, int], KVState]) -> None:
         """Store the blocks of a lane that are not stored yet. `save` copies a range of it."""
         self._settle()
-        chain: list[Block] = []
+        chain: list[IndexedBlock] = []
         room = max(self._ram_limit, self._disk.sure_bytes if self._disk else 0)
         parent = root(spill.scope)
         for start, end in self._cuts(spill.tokens):
@@ -163,7 +163,7 @@ class Store:
             if not block:
                 checkpoints = [kept.state for kept in spill.checkpoints.values() if kept.state is not None]
                 states = [save(start, end), *checkpoints]
-                block = Block(
+                block = IndexedBlock(
                     parent, tokens.tobytes(), tuple(spill.checkpoints), tuple(state.size for state in states)
                 )
                 for outgrown in (old for old, shared in near if shared == len(old.tokens)):
@@ -176,12 +176,12 @@ class Store:
                 break
         self._mark_used(chain)
 
-    def _exists(self, block: Block) -> bool:
+    def _exists(self, block: IndexedBlock) -> bool:
         """A user, or another process that needed the room, may have deleted its file."""
         in_hand = block in self._ram or any(write.block == block for write in self._writes)
         return in_hand or bool(self._disk and self._disk.holds(block))
 
-    def _add(self, block: Block, states: list[State]) -> None:
+    def _add(self, block: IndexedBlock, states: list[KVState]) -> None:
         self._index.add(block)
         self._ram[block] = states
         self._ram_bytes += block.size
@@ -205,14 +205,14 @@ class Store:
     def _backlogged(self) -> bool:
         return sum(write.block.size for write in self._writes) > _BACKLOG_BYTES
 
-    def _mark_used(self, chain: list[Block]) -> None:
+    def _mark_used(self, chain: list[IndexedBlock]) -> None:
         for block in reversed(chain):
             if block in self._ram:
                 self._ram.move_to_end(block)
         if self._disk and (written := [block for block in reversed(chain) if block not in self._ram]):
             self._writer.submit(self._disk.touch, written)
 
-    def _forget(self, block: Block) -> None:
+    def _forget(self, block: IndexedBlock) -> None:
         self._index.discard(block.id)
         if self._ram.pop(block, None):
             self._ram_bytes -= block.size

@@ -6,32 +6,32 @@ Invariants:
 - No window cell is shared: libllama never reclaims a shared one, so they would fill the small pool.
   A fork always restores its running state, and so a lane needs at most one window of cells.
 - No lane resumes inside an image. Only a busy lane may end inside one.
-- Lanes share cells only from their start, and never past `Lane.exact`.
+- Lanes share cells only from their start, and never past `Slot.exact`.
 """
 
 import sys
 from collections import Counter
 from dataclasses import dataclass
 
-from corral.engine.config import Limits
-from corral.engine.kv_cache.checkpoints import Checkpoints
-from corral.engine.kv_cache.context_shift import Cut, find_cut
-from corral.engine.kv_cache.slot import Fork
-from corral.engine.pool.cells import Cells
+from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.checkpoints import CheckpointLRU
+from corral.engine.kv_cache.context_shift import ShiftSpan, find_shift_span
+from corral.engine.kv_cache.slot import PrefixDivergence
+from corral.engine.pool.cells import CellAllocator
 from corral.engine.sched.output import (
     Checkpoint,
-    Load,
-    Move,
-    Piece,
-    Restore,
-    Save,
-    Share,
-    Shift,
-    Spill,
-    Trim,
+    CopyKV,
+    KVBlock,
+    KVOp,
+    LoadKV,
+    OffloadKV,
+    RestoreCheckpoint,
+    SaveCheckpoint,
+    ShiftKV,
+    TruncateKV,
     resume_point,
 )
-from corral.engine.sequence import Lane, Sequence
+from corral.engine.sequence import Sequence, Slot
 from corral.engine.tokens import Tokens, position, shared_length
 
 # An idle lane is overwritten, instead of forked, where that loses no more tokens than this.
@@ -41,15 +41,15 @@ _WORTH_STORING_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Match:
-    lane: Lane | None = None
+class PrefixMatch:
+    lane: Slot | None = None
     resume: int = 0
     """The tokens that `lane` can hand over."""
     shared: int = 0
     """The longest prefix that any lane has in common, whether or not it can resume there."""
-    cut: Cut | None = None
+    cut: ShiftSpan | None = None
     """With context shifting: `lane` is to be taken over, and to be cut so."""
-    nearest: Lane | None = None
+    nearest: Slot | None = None
     """The lane that has `shared` in common."""
 
     @property
@@ -61,29 +61,29 @@ class Match:
 
 
 class PrefixCache:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerConfig) -> None:
         """Starts by emptying every lane, so a new cache can take over a memory in any state."""
         self._limits = limits
-        self._cells = Cells(limits.cells)
+        self._cells = CellAllocator(limits.cells)
         self._free_ids = list(reversed(range(limits.lanes)))
-        self._busy: list[Lane] = []
-        self._idle: list[Lane] = []
-        self._checkpoints = Checkpoints(limits.checkpoints, lambda: self.lanes)
-        self._moves: list[Move] = [Trim(lane, 0) for lane in range(limits.sequence_ids)]
+        self._busy: list[Slot] = []
+        self._idle: list[Slot] = []
+        self._checkpoints = CheckpointLRU(limits.checkpoints, lambda: self.lanes)
+        self._moves: list[KVOp] = [TruncateKV(lane, 0) for lane in range(limits.sequence_ids)]
 
     @property
-    def lanes(self) -> list[Lane]:
+    def lanes(self) -> list[Slot]:
         return self._busy + self._idle
 
     @property
     def used_cells(self) -> int:
         return self._limits.cells - self._cells.free
 
-    def take_moves(self) -> list[Move]:
+    def take_moves(self) -> list[KVOp]:
         moves, self._moves = self._moves, []
         return moves
 
-    def find(self, scope: str, tokens: Tokens, limit: int) -> Match:
+    def find(self, scope: str, tokens: Tokens, limit: int) -> PrefixMatch:
         """The furthest that `tokens` can resume, up to `limit`. Changes nothing."""
         best, nearest, resume, longest = None, None, 0, 0
         for lane in self.lanes:
@@ -95,30 +95,30 @@ class PrefixCache:
                 point = self._resume_point(lane, shared)
                 if point > resume or (best and point == resume and lane.length < best.length):
                     best, resume = lane, point
-        match = Match(best, resume, longest, nearest=nearest)
+        match = PrefixMatch(best, resume, longest, nearest=nearest)
         return self._shifted(match, scope, tokens[:limit]) if self._limits.context_shift else match
 
-    def _shifted(self, match: Match, scope: str, tokens: Tokens) -> Match:
+    def _shifted(self, match: PrefixMatch, scope: str, tokens: Tokens) -> PrefixMatch:
         """`match`, or one that gets further with cells that are not exact."""
         for lane in self._idle:
             if lane.scope == scope:
-                cut, resume = find_cut(lane.tokens, tokens)
+                cut, resume = find_shift_span(lane.tokens, tokens)
                 if resume > match.resume and not _moved_too(lane, cut, self._busy):
-                    match = Match(lane, resume, resume, cut)
+                    match = PrefixMatch(lane, resume, resume, cut)
         return match
 
-    def _resume_point(self, lane: Lane, limit: int) -> int:
+    def _resume_point(self, lane: Slot, limit: int) -> int:
         return resume_point(lane.checkpoints, lane.length, limit) if self._limits.checkpointed else limit
 
-    def pinned_cells(self, match: Match) -> int:
+    def pinned_cells(self, match: PrefixMatch) -> int:
         """The cells that no eviction could free, once `match` is claimed."""
         return self._cells.distinct([match.cells, *(lane.cells for lane in self._busy)])
 
-    def claim(self, sequence: Sequence, match: Match) -> Lane:
+    def claim(self, sequence: Sequence, match: PrefixMatch) -> Slot:
         """A busy lane that holds the match. The caller has checked that the busy lanes leave room for it."""
         source, prompt_length = match.lane, len(sequence.tokens)
         if sequence.reused is None and match.nearest:
-            sequence.fork = Fork.of(match.nearest.tokens, sequence.tokens, match.shared)
+            sequence.fork = PrefixDivergence.of(match.nearest.tokens, sequence.tokens, match.shared)
         # A repeat takes its lane back. Attention sums in the order of the cells, so the same cells round the same.
         spent = source in self._idle and (
             match.cut
@@ -127,7 +127,7 @@ class PrefixCache:
         )
         roomy = not spent and self._evict_for(ids=1, window_cells=self._window_of(match.resume), spare=source)
         if roomy:
-            lane = Lane(self._free_ids.pop(), sequence.scope)
+            lane = Slot(self._free_ids.pop(), sequence.scope)
             if source:
                 self._fork(source, lane, match.resume)
         else:
@@ -143,7 +143,7 @@ class PrefixCache:
         self._busy.append(lane)
         return lane
 
-    def _shift(self, lane: Lane, cut: Cut, length: int) -> None:
+    def _shift(self, lane: Slot, cut: ShiftSpan, length: int) -> None:
         """Every eviction comes before the move, so that no lane is stored with cells that have moved."""
         for other in _moved_too(lane, cut, self._idle):
             self._evict(other)
@@ -153,30 +153,30 @@ class PrefixCache:
         self._evict_for(cells=len(cut.seam))
         lane.tokens[span], lane.cells[span] = cut.seam, self._cells.take(len(cut.seam))
         lane.exact = min(lane.exact, cut.start)
-        self._moves.append(Shift(lane.id, cut.start, cut.end, cut.seam))
+        self._moves.append(ShiftKV(lane.id, cut.start, cut.end, cut.seam))
 
-    def _fork(self, source: Lane, lane: Lane, length: int) -> None:
+    def _fork(self, source: Slot, lane: Slot, length: int) -> None:
         if length == source.length:
             self.checkpoint(source)
         lane.tokens, lane.cells = source.tokens[:length], source.cells[:length]
         lane.checkpoints = {at: kept for at, kept in source.checkpoints.items() if at <= length}
         self._cells.share(lane.cells)
-        self._moves.append(Share(source.id, lane.id, position(source.tokens, length)))
+        self._moves.append(CopyKV(source.id, lane.id, position(source.tokens, length)))
         if self._limits.checkpointed:
             self._restore(lane, length)
 
-    def release(self, lane: Lane) -> None:
+    def release(self, lane: Slot) -> None:
         self._busy.remove(lane)
         self._idle.append(lane)
         if not lane.length:
             self._evict(lane)
 
-    def extend(self, lane: Lane, tokens: Tokens) -> None:
+    def extend(self, lane: Slot, tokens: Tokens) -> None:
         """Book `tokens` as computed. `make_room` came first."""
         lane.tokens += tokens
         lane.cells += self._cells.take(len(tokens))
 
-    def load(self, lane: Lane, piece: Piece, wanted: Tokens) -> None:
+    def load(self, lane: Slot, piece: KVBlock, wanted: Tokens) -> None:
         """Take the lane further into `wanted` with a stored piece, if it does that and there is room for it."""
         whole = self._limits.checkpointed
         end = piece.start + shared_length(piece.tokens, wanted[piece.start :])
@@ -191,14 +191,14 @@ class PrefixCache:
             return
         if whole:
             self.rewind(lane, 0)
-        self._moves.append(Load(lane.id, piece, position(wanted, lane.length), position(wanted, end)))
+        self._moves.append(LoadKV(lane.id, piece, position(wanted, lane.length), position(wanted, end)))
         self.extend(lane, piece.tokens if whole else wanted[lane.length : end])
         for at, state in piece.checkpoints.items():
             if at <= end:
                 self._checkpoints.add(lane, at, Checkpoint(state))
         self.rewind(lane, end)
 
-    def rewind(self, lane: Lane, length: int, *, within_step: bool = False) -> None:
+    def rewind(self, lane: Slot, length: int, *, within_step: bool = False) -> None:
         """Go back to `length`, or to the nearest resume point before it. The rest is a gap to compute again.
 
         `within_step`: the last step computed all that is dropped, so the window before it is still whole.
@@ -210,27 +210,27 @@ class PrefixCache:
         if length and not trimmable:
             # First, since a recurrent state refuses to be trimmed.
             self._restore(lane, length)
-        self._moves.append(Trim(lane.id, position(lane.tokens, length)))
+        self._moves.append(TruncateKV(lane.id, position(lane.tokens, length)))
         self._cells.drop(lane.cells[length:])
         del lane.tokens[length:], lane.cells[length:]
         self.drop_checkpoints(lane, after=length)
         if length <= lane.exact:
             lane.exact = sys.maxsize
 
-    def drop_checkpoints(self, lane: Lane, after: int) -> None:
+    def drop_checkpoints(self, lane: Slot, after: int) -> None:
         self._checkpoints.drop(lane, after)
 
-    def checkpoint(self, lane: Lane) -> None:
+    def checkpoint(self, lane: Slot) -> None:
         """Make the lane's present length a lasting resume point, if need be at the cost of another."""
         if not self._limits.checkpointed or not lane.length or lane.length in lane.checkpoints:
             return
         self._checkpoints.add(lane, lane.length, checkpoint := Checkpoint())
-        self._moves.append(Save(lane.id, checkpoint))
+        self._moves.append(SaveCheckpoint(lane.id, checkpoint))
 
-    def _restore(self, lane: Lane, length: int) -> None:
+    def _restore(self, lane: Slot, length: int) -> None:
         checkpoint = lane.checkpoints[length]
         self._checkpoints.use(checkpoint)
-        self._moves.append(Restore(lane.id, checkpoint))
+        self._moves.append(RestoreCheckpoint(lane.id, checkpoint))
 
     @property
     def room(self) -> int:
@@ -254,7 +254,7 @@ class PrefixCache:
         return self._limits.window_cells - sum(self._window_of(lane.length) for lane in self.lanes)
 
     def _evict_for(
-        self, ids: int = 0, cells: int = 0, window_cells: int = 0, spare: Lane | None = None
+        self, ids: int = 0, cells: int = 0, window_cells: int = 0, spare: Slot | None = None
     ) -> bool:
         while len(self._free_ids) < ids or self._cells.free < cells or self._free_window_cells < window_cells:
             oldest = next((lane for lane in self._idle if lane is not spare), None)
@@ -263,20 +263,20 @@ class PrefixCache:
             self._evict(oldest)
         return True
 
-    def _evict(self, lane: Lane) -> None:
+    def _evict(self, lane: Slot) -> None:
         self._idle.remove(lane)
         if lane.lasting:
             self._spill(lane)
         self.rewind(lane, 0)
         self._free_ids.append(lane.id)
 
-    def _spill(self, lane: Lane) -> None:
+    def _spill(self, lane: Slot) -> None:
         self.rewind(lane, min(lane.length, lane.exact))
         if not self._limits.cache_replies:
             self.rewind(lane, min(lane.length, lane.reply_start))
         if self._cells.private(lane.cells) >= _WORTH_STORING_TOKENS:
             landmarks = {at: lane.checkpoints[at] for at in sorted(lane.landmarks)}
-            self._moves.append(Spill(lane.id, lane.scope, lane.tokens[:], landmarks))
+            self._moves.append(OffloadKV(lane.id, lane.scope, lane.tokens[:], landmarks))
 
     def check(self) -> None:
         """Raise if the books do not add up. Too slow for anything but tests."""
@@ -291,7 +291,7 @@ class PrefixCache:
         self._checkpoints.check()
 
 
-def _moved_too(lane: Lane, cut: Cut, others: list[Lane]) -> list[Lane]:
+def _moved_too(lane: Slot, cut: ShiftSpan, others: list[Slot]) -> list[Slot]:
     """Those that share a cell after the cut. A cell has one position, so it would move for them too."""
     first = lane.cells[cut.end : cut.end + 1] if cut.end > cut.start else None
     return [other for other in others if other.cells[cut.end : cut.end + 1] == first]

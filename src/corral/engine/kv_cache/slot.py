@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from corral.core.events import Departure
+from corral.core.events import CacheDivergence
 from corral.core.vocab import Vocab
 from corral.engine.tokens import Tokens, is_inside_image, shared_length
 
@@ -10,21 +10,21 @@ _SHOWN_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Fork:
+class PrefixDivergence:
     shared: int
     cached: Tokens
     """How the prefix went on."""
 
     @classmethod
-    def of(cls, prefix: Tokens, prompt: Tokens, shared: int) -> "Fork | None":
+    def of(cls, prefix: Tokens, prompt: Tokens, shared: int) -> "PrefixDivergence | None":
         """None if reuse ends for another reason: one of them ends there, or logits are wanted from there on."""
         cached, sent = prefix[shared : shared + _SHOWN_TOKENS], prompt[shared : shared + _SHOWN_TOKENS]
         return cls(shared, cached) if cached and sent and not shared_length(cached, sent) else None
 
-    def told(self, prompt: Tokens, vocab: Vocab) -> Departure:
+    def told(self, prompt: Tokens, vocab: Vocab) -> CacheDivergence:
         at = self.shared
         before, sent = prompt[max(at - _SHOWN_TOKENS, 0) : at], prompt[at : at + _SHOWN_TOKENS]
-        return Departure(at, _text(before, vocab), _text(self.cached, vocab), _text(sent, vocab))
+        return CacheDivergence(at, _text(before, vocab), _text(self.cached, vocab), _text(sent, vocab))
 
 
 def _text(tokens: Tokens, vocab: Vocab) -> str:

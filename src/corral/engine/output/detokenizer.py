@@ -6,20 +6,20 @@ from msgspec.structs import replace
 
 from corral.core.events import CallDelta, Delta, FinishReason, Logprob
 from corral.core.requests import Generate
-from corral.engine.output.parser import Part, Reader, joined
-from corral.engine.output.postprocess import Edits
-from corral.engine.output.stop_strings import TextStream
+from corral.engine.output.parser import OutputParser, Part, joined
+from corral.engine.output.postprocess import PostProcessor
+from corral.engine.output.stop_strings import StopChecker
 
 
-class Transcript:
-    def __init__(self, index: int, request: Generate, reader: Reader, echo: str) -> None:
+class Detokenizer:
+    def __init__(self, index: int, request: Generate, reader: OutputParser, echo: str) -> None:
         options = request.options
         self._index, self.reader = index, reader
         self.prompt_logprobs: list[Logprob] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         """The bytes of a character that the reply ends in stay here, and are dropped."""
-        self._stream = TextStream(options.stop, keep_stop=not options.trim_stop)
-        self._edits = Edits(options)
+        self._stream = StopChecker(options.stop, keep_stop=not options.trim_stop)
+        self._edits = PostProcessor(options)
         self._parts: list[Part] = [self._edits.push(echo + options.reply_prefix)]
         self._logprobs: list[Logprob] = []
         self._tells_tokens = request.tells_tokens

@@ -13,11 +13,11 @@ from corral.llama.context import Floats
 
 
 @dataclass(frozen=True)
-class Thought:
+class Reasoning:
     text: str
 
 
-Part = str | Thought | CallDelta
+Part = str | Reasoning | CallDelta
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
@@ -27,8 +27,8 @@ def joined(parts: Iterable[Part]) -> list[Part]:
         match result[-1:], part:
             case [str(last)], str():
                 result[-1] = last + part
-            case [Thought(last)], Thought(text):
-                result[-1] = Thought(last + text)
+            case [Reasoning(last)], Reasoning(text):
+                result[-1] = Reasoning(last + text)
             case [CallDelta() as call], CallDelta(call_index, more) if call_index == call.index:
                 result[-1] = replace(call, arguments=call.arguments + more)
             case _:
@@ -36,7 +36,7 @@ def joined(parts: Iterable[Part]) -> list[Part]:
     return result
 
 
-class Reader:
+class OutputParser:
     """Takes a reply as plain text, under one constraint or none. The chat layer's also finds thoughts and calls."""
 
     markers: frozenset[int] = frozenset()
@@ -64,6 +64,6 @@ class Reader:
         return []
 
 
-def plain_readers(options: Options, vocab: Vocab) -> Callable[[], Reader]:
+def plain_parsers(options: Options, vocab: Vocab) -> Callable[[], OutputParser]:
     constraint = Constraint.compile(options, vocab)
-    return lambda: Reader(constraint and constraint.copy())
+    return lambda: OutputParser(constraint and constraint.copy())

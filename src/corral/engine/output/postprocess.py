@@ -12,7 +12,7 @@ from corral.engine.output.stop_strings import opening
 _CUTTING_SECONDS = 1
 
 
-class Edits:
+class PostProcessor:
     def __init__(self, options: Options) -> None:
         self._steps: list[_Step] = []
         if options.cutstrings or options.extract_regex:
@@ -40,8 +40,8 @@ class _Patterns(_Step):
     """A match may depend on text that is yet to come, so all of it waits."""
 
     def __init__(self, options: Options) -> None:
-        self._cuts: list[re.Pattern[str]] = [*map(regex.compiled, options.cutstrings)]
-        self._extracts: list[re.Pattern[str]] = [*map(regex.compiled, options.extract_regex)]
+        self._cuts: list[re.Pattern[str]] = [*map(regex.compile_regex, options.cutstrings)]
+        self._extracts: list[re.Pattern[str]] = [*map(regex.compile_regex, options.extract_regex)]
 
     def split(self, text: str, last: bool) -> tuple[str, str]:
         if not last:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-class TextStream:
+class StopChecker:
     """However the text is cut into pieces, the same text comes out."""
 
     def __init__(self, stops: Iterable[str], *, keep_stop: bool = False) -> None:

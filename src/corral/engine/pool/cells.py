@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 
-class Cells:
+class CellAllocator:
     """A cell is free when its last owner drops it. The numbers are ours, not libllama's."""
 
     def __init__(self, capacity: int) -> None:

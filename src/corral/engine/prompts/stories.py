@@ -20,7 +20,7 @@ class _Turn:
     end: int
 
 
-class Stories:
+class SmartContext:
     """One tenant's latest prompts, and what was cut from each. Safe from any thread."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from corral.core.vocab import Vocab
 _BETWEEN = "\ud800"
 
 
-def containing(vocab: Vocab, text: str, *, any_case: bool = False) -> NDArray[np.intp]:
+def tokens_containing(vocab: Vocab, text: str, *, any_case: bool = False) -> NDArray[np.intp]:
     """The tokens whose text holds `text`; some more than once."""
     whole, ends = _joined(vocab, any_case)
     matches = re.finditer(re.escape(text.casefold() if any_case else text), whole)

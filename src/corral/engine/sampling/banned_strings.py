@@ -10,7 +10,7 @@ import numpy as np
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Logprob
 from corral.core.vocab import Vocab
-from corral.engine.replies.lexicon import containing
+from corral.engine.replies.lexicon import tokens_containing
 from corral.llama.context import Floats
 
 # KoboldCpp's rule: a phrase of one token that is shorter than this bans every token that holds it.
@@ -37,7 +37,9 @@ class Phrases:
                 tokens.add(named[0])
             elif len(text.encode()) < _WORD_BYTES and len(vocab.encode_continuation(text)) == 1:
                 # Not the control tokens: to ban "end" is not to ban "<|endoftext|>".
-                tokens |= set(containing(vocab, text, any_case=True).tolist()) - vocab.controls - vocab.ends
+                tokens |= (
+                    set(tokens_containing(vocab, text, any_case=True).tolist()) - vocab.controls - vocab.ends
+                )
         self.tokens = np.array(list(tokens), np.intp)
         """Those that need not be tried at all."""
 
@@ -57,7 +59,7 @@ class Phrases:
         return ""
 
 
-class Bans:
+class BannedStrings:
     """Holds back one reply's last tokens for as long as they may be the start of a phrase."""
 
     def __init__(self, phrases: Phrases, markers: Iterable[int] = ()) -> None:

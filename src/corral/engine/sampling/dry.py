@@ -6,9 +6,9 @@ import numpy as np
 
 from corral.core.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.replies.lexicon import containing
+from corral.engine.replies.lexicon import tokens_containing
 from corral.engine.sampling.candidates import Ids
-from corral.engine.sampling.logits_processors import Edit, Row
+from corral.engine.sampling.logits_processors import LogitsProcessor, Row
 from corral.engine.tokens import Tokens
 
 # The penalty stops growing this many tokens past the allowed length, which bounds the work for each token.
@@ -26,7 +26,7 @@ class Breakers:
         self.within = np.zeros(vocab.size, np.bool_)
         """For each token, whether it holds one."""
         for text in self._texts:
-            self.within[containing(vocab, text.decode())] = True
+            self.within[tokens_containing(vocab, text.decode())] = True
 
     def ends_in(self, tokens: Tokens, index: int) -> bool:
         start = max(index - _LONGEST_BREAKER_TOKENS, 0)
@@ -35,7 +35,7 @@ class Breakers:
         return any(breaker in text[1 - len(breaker) - len(pieces[-1]) :] for breaker in self._texts)
 
 
-class Dry(Edit):
+class Dry(LogitsProcessor):
     def __init__(self, options: Options, breakers: Breakers | None) -> None:
         self._options, self._breakers = options, breakers
 

@@ -13,13 +13,13 @@ Row = NDArray[np.floating[Any]]
 """By token id."""
 
 
-class Edit:
+class LogitsProcessor:
     def apply(self, row: Row, tokens: Tokens, prompt_length: int) -> None:
         """A negative one of `tokens` is a cell of an image."""
         raise NotImplementedError
 
 
-class Penalties(Edit):
+class Penalties(LogitsProcessor):
     def __init__(self, options: Options) -> None:
         self._options = options
         span = options.repeat_last_n or {"llama.cpp": 0, "koboldcpp": 1, "koboldai": -1}[options.formulas]
@@ -54,7 +54,7 @@ class Penalties(Edit):
         return penalty
 
 
-class TopNSigma(Edit):
+class TopNSigma(LogitsProcessor):
     def __init__(self, sigmas: float) -> None:
         self._sigmas = sigmas
 

@@ -12,7 +12,7 @@ _ZIPF_SAMPLE_TOKENS = 100
 _PEAK_WIDTH, _PEAK_SHARPNESS = 0.3, 10
 
 
-class Feedback:
+class StatefulSampler:
     """Its state is one number, kept for each position.
 
     A draw forgets the states after its own position. So neither a draft's draws nor a rewind leave a trace.
@@ -34,7 +34,7 @@ class Feedback:
         raise NotImplementedError
 
 
-class Mirostat(Feedback):
+class Mirostat(StatefulSampler):
     """Its state is the most surprise that a candidate may have, in bits."""
 
     def __init__(self, options: Options) -> None:
@@ -63,7 +63,7 @@ def _zipf_count(candidates: Candidates, most_nats: float, vocab_size: int) -> in
     return int(math.exp(min((math.log(scale) + most_nats) / exponent, math.log(vocab_size + 1))))
 
 
-class AdaptiveP(Feedback):
+class AdaptiveP(StatefulSampler):
     """Its state is the moving average of the picked tokens' probabilities."""
 
     def __init__(self, options: Options) -> None:

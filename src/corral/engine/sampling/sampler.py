@@ -13,8 +13,8 @@ from corral.engine.sampling import filters
 from corral.engine.sampling.candidates import Candidates
 from corral.engine.sampling.dry import Breakers, Dry
 from corral.engine.sampling.filters import Filter
-from corral.engine.sampling.logits_processors import Edit, Penalties, TopNSigma
-from corral.engine.sampling.mirostat import AdaptiveP, Feedback, Mirostat
+from corral.engine.sampling.logits_processors import LogitsProcessor, Penalties, TopNSigma
+from corral.engine.sampling.mirostat import AdaptiveP, Mirostat, StatefulSampler
 from corral.engine.tokens import Tokens
 from corral.llama.context import Floats
 
@@ -40,9 +40,9 @@ class Sampler:
         self._bias = np.array(list(bias.values()), np.float32)
         self._stages = _stages(options, breakers)
         self._feedback = _feedback(options)
-        self._edits: list[Edit] = []
+        self._edits: list[LogitsProcessor] = []
         """The stages that come before any filter, and so see the whole row."""
-        while self._stages and isinstance(first := self._stages[0], Edit):
+        while self._stages and isinstance(first := self._stages[0], LogitsProcessor):
             self._edits.append(first)
             del self._stages[0]
         self._count = _KOBOLDCPP_CANDIDATES if options.formulas == "koboldcpp" else sys.maxsize
@@ -66,7 +66,7 @@ class Sampler:
         for stage in self._stages:
             if len(candidates.ids) == 1:
                 break
-            if isinstance(stage, Edit):
+            if isinstance(stage, LogitsProcessor):
                 row = np.full(len(logits), -math.inf)
                 row[candidates.ids] = candidates.scores
                 stage.apply(row, tokens, prompt_length)
@@ -98,8 +98,8 @@ def _is_greedy(options: Options) -> bool:
     return options.temperature == 0 and not options.dynatemp_range
 
 
-def _stages(options: Options, breakers: Breakers | None) -> list[Edit | Filter]:
-    active: dict[Stage, Edit | Filter] = {}
+def _stages(options: Options, breakers: Breakers | None) -> list[LogitsProcessor | Filter]:
+    active: dict[Stage, LogitsProcessor | Filter] = {}
     if penalties := Penalties(options):
         active["penalties"] = penalties
     looks_back = options.dry_penalty_last_n or options.formulas != "llama.cpp"
@@ -113,7 +113,7 @@ def _stages(options: Options, breakers: Breakers | None) -> list[Edit | Filter]:
     return [active[stage] for stage in order if stage in active]
 
 
-def _feedback(options: Options) -> Feedback | None:
+def _feedback(options: Options) -> StatefulSampler | None:
     if _is_greedy(options):
         return None
     if options.mirostat:

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 
-from corral.engine.config import Limits
-from corral.engine.sched.cost_model import StepCosts, Work
+from corral.engine.config import SchedulerConfig
+from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.sequence import Sequence
 
 _CHUNKS = (16, 24, 32, 64, 128, 256)
@@ -16,7 +16,7 @@ _LONGEST_WAIT = 0.75
 _DEPTH_SAMPLES = 6
 
 
-def step_tokens(running: list[Sequence], costs: StepCosts, limits: Limits) -> int:
+def choose_token_budget(running: list[Sequence], costs: StepCostModel, limits: SchedulerConfig) -> int:
     prompts = [sequence for sequence in running if not sequence.is_stream and sequence.gap]
     streams = [sequence for sequence in running if sequence.is_stream and sequence.gap] if prompts else []
     if streams:
@@ -28,9 +28,11 @@ def step_tokens(running: list[Sequence], costs: StepCosts, limits: Limits) -> in
     return limits.step_tokens - tile * (0 < tail < tile < limits.step_tokens // 2)
 
 
-def _stand_back(prompts: list[Sequence], streams: list[Sequence], costs: StepCosts, limits: Limits) -> bool:
+def _stand_back(
+    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, limits: SchedulerConfig
+) -> bool:
     """Whether the streams must end so soon that every prompt can wait for that. Then nothing pauses at all."""
-    step = costs.seconds(Work(len(streams), len(streams), sum(stream.computed for stream in streams)))
+    step = costs.seconds(BatchShape(len(streams), len(streams), sum(stream.computed for stream in streams)))
     wait = step * max(stream.max_length - len(stream.tokens) for stream in streams)
     for prompt in prompts:
         own = costs.prefill_seconds(prompt.computed, len(prompt.tokens), limits.step_tokens)
@@ -42,7 +44,7 @@ def _stand_back(prompts: list[Sequence], streams: list[Sequence], costs: StepCos
 
 
 def _beside_streams(
-    prompts: list[Sequence], streams: list[Sequence], costs: StepCosts, limits: Limits
+    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, limits: SchedulerConfig
 ) -> int:
     """Find the shortest pause that the whole prompt can keep to within our patience, and fill that pause.
 
@@ -52,7 +54,7 @@ def _beside_streams(
     chunks = [*(chunk for chunk in _CHUNKS if 2 * taken <= chunk < limits.step_tokens), limits.step_tokens]
 
     def seconds_at(depth: float) -> dict[int, float]:
-        return {chunk: costs.seconds(Work(chunk, len(streams), chunk * depth)) for chunk in chunks}
+        return {chunk: costs.seconds(BatchShape(chunk, len(streams), chunk * depth)) for chunk in chunks}
 
     def best_within(pause: float, seconds: dict[int, float]) -> int:
         fitting = [chunk for chunk in chunks if seconds[chunk] <= pause] or chunks[:1]

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec import Struct
 
-from corral.engine.sched.output import Run
+from corral.engine.sched.output import ScheduledChunk
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
 _PER_OUTPUT, _PER_CELL, _PER_TILED_CELL = range(len(_SIZES), len(_SIZES) + 3)
@@ -25,14 +25,14 @@ _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.15, 0.03, 0.003
 _REPEATS_LEARNED_FROM = 8
 
 
-class Work(Struct, frozen=True):
+class BatchShape(Struct, frozen=True):
     tokens: int
     outputs: int
     cells: float
     """Summed over the tokens."""
 
     @classmethod
-    def of(cls, runs: Iterable[Run]) -> "Work":
+    def of(cls, runs: Iterable[ScheduledChunk]) -> "BatchShape":
         tokens = outputs = cells = 0
         for run in runs:
             count = len(run.tokens)
@@ -44,7 +44,7 @@ class Work(Struct, frozen=True):
         return cls(tokens, outputs, cells)
 
 
-class StepCosts:
+class StepCostModel:
     def __init__(self, one_token_seconds: float, alike_tokens: int) -> None:
         self._alike_tokens = alike_tokens
         self._weights = one_token_seconds * np.array(_FIRST_GUESSES)
@@ -58,21 +58,21 @@ class StepCosts:
         self._last_tokens = self._repeats = 0
         self._listed: list[float] = self._weights.tolist()
 
-    def _terms(self, work: Work) -> dict[int, float]:
+    def _terms(self, work: BatchShape) -> dict[int, float]:
         """How much of each weight the work takes."""
         high = min(bisect_right(_SIZES, work.tokens), len(_SIZES) - 1)
         beyond = (work.tokens - _SIZES[high - 1]) / (_SIZES[high] - _SIZES[high - 1])
         per_cell = _PER_TILED_CELL if work.tokens > self._alike_tokens else _PER_CELL
         return {high - 1: 1 - beyond, high: beyond, _PER_OUTPUT: work.outputs, per_cell: work.cells}
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: BatchShape) -> float:
         return sum(self._listed[index] * amount for index, amount in self._terms(work).items())
 
     def prefill_seconds(self, start: int, end: int, step_tokens: int) -> float:
         chunk = min(end - start, step_tokens)
-        return self.seconds(Work(chunk, 0, chunk * (start + end) / 2)) * (end - start) / chunk
+        return self.seconds(BatchShape(chunk, 0, chunk * (start + end) / 2)) * (end - start) / chunk
 
-    def observe(self, work: Work, seconds: float) -> None:
+    def observe(self, work: BatchShape, seconds: float) -> None:
         # Most steps are like the one before, and the update costs a hundredth of a small model's step.
         self._repeats = self._repeats + 1 if work.tokens == self._last_tokens else 0
         self._last_tokens = work.tokens

@@ -8,14 +8,14 @@ from msgspec import Struct
 
 from corral.core.types import Positions
 from corral.engine.tokens import Tokens
-from corral.llama.context import Floats, State
+from corral.llama.context import Floats, KVState
 
 
 @dataclass(eq=False)
 class Checkpoint:
-    """A lane's running state (window, recurrence) at one length. Filled when its `Save` is carried out."""
+    """A lane's running state (window, recurrence) at one length. Filled when its `SaveCheckpoint` is carried out."""
 
-    state: State | None = None
+    state: KVState | None = None
 
 
 def resume_point(checkpoints: Iterable[int], tip: int, limit: int) -> int:
@@ -24,30 +24,30 @@ def resume_point(checkpoints: Iterable[int], tip: int, limit: int) -> int:
 
 
 @dataclass(frozen=True)
-class Piece:
+class KVBlock:
     """The saved state of `tokens`, which follow `start` others."""
 
     start: int
     tokens: Tokens
-    state: State
-    checkpoints: Mapping[int, State]
+    state: KVState
+    checkpoints: Mapping[int, KVState]
 
 
 @dataclass(frozen=True)
-class Share:
+class CopyKV:
     source: int
     target: int
     end: int
 
 
 @dataclass(frozen=True)
-class Trim:
+class TruncateKV:
     lane: int
     end: int
 
 
 @dataclass(frozen=True)
-class Shift:
+class ShiftKV:
     """Put `seam` in place of a longer span of a lane, and move all that follows down."""
 
     lane: int
@@ -57,19 +57,19 @@ class Shift:
 
 
 @dataclass(frozen=True)
-class Save:
+class SaveCheckpoint:
     lane: int
     checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
-class Restore:
+class RestoreCheckpoint:
     lane: int
     checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
-class Spill:
+class OffloadKV:
     """Offer a lane to the tiers below the pool, before it is emptied."""
 
     lane: int
@@ -79,16 +79,16 @@ class Spill:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadKV:
     """Give a lane that ends at `start` the piece's cells up to `end`."""
 
     lane: int
-    piece: Piece
+    piece: KVBlock
     start: int
     end: int
 
 
-Move = Share | Trim | Shift | Save | Restore | Spill | Load
+KVOp = CopyKV | TruncateKV | ShiftKV | SaveCheckpoint | RestoreCheckpoint | OffloadKV | LoadKV
 
 
 class ImageCells(Struct, frozen=True):
@@ -97,7 +97,7 @@ class ImageCells(Struct, frozen=True):
     causal: bool
 
 
-class Run(Struct, frozen=True):
+class ScheduledChunk(Struct, frozen=True):
     lane: int
     position: int
     tokens: Tokens
@@ -107,9 +107,9 @@ class Run(Struct, frozen=True):
     """What the tokens stand for, if they are an image's."""
 
 
-class Plan(Struct, frozen=True):
-    moves: Sequence[Move]
-    runs: Sequence[Run]
+class SchedulerOutput(Struct, frozen=True):
+    moves: Sequence[KVOp]
+    runs: Sequence[ScheduledChunk]
     awaited: Sequence[Future[Floats]] = ()
     """The images that sequences are held up by, while they are encoded."""
     adapters: tuple[float, ...] = ()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from corral.engine.sequence import Sequence
 
 
-class TurnOrder:
+class FairShare:
     """The tenant that runs least goes next, and of equals the one whose last turn is longest ago."""
 
     def __init__(self) -> None:
@@ -21,11 +21,11 @@ class TurnOrder:
         self._last_turns[tenant] = next(self._turns)
 
 
-class Waiting:
+class RequestQueue:
     def __init__(self) -> None:
         self._queues: dict[str, deque[Sequence]] = {}
         """None is empty."""
-        self._order = TurnOrder()
+        self._order = FairShare()
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))

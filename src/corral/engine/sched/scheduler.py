@@ -15,10 +15,10 @@ from concurrent.futures import Future
 from itertools import chain
 
 from corral.engine import multimodal
-from corral.engine.config import Limits
-from corral.engine.kv_cache.prefix_cache import Match, PrefixCache
-from corral.engine.sched.output import Piece, Plan, Run
-from corral.engine.sched.queue import Waiting
+from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixMatch
+from corral.engine.sched.output import KVBlock, ScheduledChunk, SchedulerOutput
+from corral.engine.sched.queue import RequestQueue
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length
 
@@ -29,19 +29,19 @@ _HEADROOM_TOKENS = 16
 # A tenant may run this many more than one that waits. So it always keeps two, which a negative prompt needs.
 _FAIR_LEAD = 2
 
-Recall = Callable[[str, Tokens, int, int], Future[list[Piece]] | None]
+Recall = Callable[[str, Tokens, int, int], Future[list[KVBlock]] | None]
 """`Store.recall`."""
 
 
-class Planner:
+class Scheduler:
     """Each step calls `admit`, then `plan`, and then `settle` for each sequence that read its logits."""
 
-    def __init__(self, limits: Limits, recall: Recall | None = None) -> None:
+    def __init__(self, limits: SchedulerConfig, recall: Recall | None = None) -> None:
         self._recall = recall
         self._draft_checkpoints: dict[Sequence, int] = {}
         self.limits = limits
         self.cache = PrefixCache(limits)
-        self.waiting = Waiting()
+        self.waiting = RequestQueue()
         self.running: list[Sequence] = []
         self.pauses = 0
 
@@ -72,7 +72,7 @@ class Planner:
         self.running, self.cache = [], PrefixCache(self.limits)
         self._draft_checkpoints.clear()
 
-    def plan(self, step_tokens: int) -> tuple[Plan, list[Sequence]]:
+    def plan(self, step_tokens: int) -> tuple[SchedulerOutput, list[Sequence]]:
         """The next step, and the sequence of each of its runs. The books count the step as done."""
         awaited = [encoding for one in self.running if one.images and (encoding := multimodal.encode(one))]
         shares = self._fit(step_tokens)
@@ -80,7 +80,7 @@ class Planner:
             del sequence.draft[max(shares.get(sequence, 0) - sequence.gap, 0) :]
         runs = [self._run(sequence, count) for sequence, count in shares.items()]
         adapters = self.running[0].adapters if self.running else ()
-        return Plan(self.cache.take_moves(), runs, awaited, adapters), list(shares)
+        return SchedulerOutput(self.cache.take_moves(), runs, awaited, adapters), list(shares)
 
     def settle(self, sequence: Sequence) -> None:
         """Take back what the sequence did not pick of its draft."""
@@ -164,7 +164,7 @@ class Planner:
         self.waiting.put_back([sequence])
         self.pauses += 1
 
-    def _follows_another(self, sequence: Sequence, match: Match) -> bool:
+    def _follows_another(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Whether to wait for a running sequence that is about to compute more of this one's prefix."""
         # The whole prompt, or the rest of a prefix that it has begun to wait for, is worth any wait.
         wanted = (len(sequence.tokens) - 1, sequence.awaited)
@@ -180,7 +180,7 @@ class Planner:
                 return True
         return False
 
-    def _is_recalling(self, sequence: Sequence, match: Match) -> bool:
+    def _is_recalling(self, sequence: Sequence, match: PrefixMatch) -> bool:
         if self._recall and not sequence.recalled and not sequence.alone:
             sequence.recalled = self._recall(
                 sequence.scope, sequence.tokens, match.resume, sequence.first_output
@@ -191,7 +191,7 @@ class Planner:
         if self.limits.checkpointed:
             sequence.stops.add(length)
 
-    def _has_room_for(self, sequence: Sequence, match: Match) -> bool:
+    def _has_room_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
         if not self.running:
             return True
         everyone = [*self.running, sequence]
@@ -202,7 +202,7 @@ class Planner:
         windows = sum(min(len(other.tokens), self.limits.window) for other in everyone)
         return not windows or windows + len(everyone) <= self.limits.window_cells
 
-    def _start(self, sequence: Sequence, match: Match) -> None:
+    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
         lane = sequence.lane = self.cache.claim(sequence, match)
         if sequence.recalled:
             wanted = sequence.tokens[: sequence.first_output]
@@ -259,7 +259,7 @@ class Planner:
             budget, outputs = budget - drafted, outputs - drafted
         return shares
 
-    def _run(self, sequence: Sequence, count: int) -> Run:
+    def _run(self, sequence: Sequence, count: int) -> ScheduledChunk:
         lane = sequence.lane
         assert lane
         start, end = lane.length, lane.length + count
@@ -271,7 +271,7 @@ class Planner:
         if sequence.images:
             place, image = position(sequence.tokens, start), multimodal.take_cells(sequence, count)
         self.cache.extend(lane, tokens)
-        return Run(lane.id, place, tokens, max(end - max(start, sequence.first_output), 0), image)
+        return ScheduledChunk(lane.id, place, tokens, max(end - max(start, sequence.first_output), 0), image)
 
 
 def _can_run_beside(sequence: Sequence, other: Sequence) -> bool:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from corral.core.model_info import Estimate
-from corral.engine.config import Limits
+from corral.engine.config import SchedulerConfig
 from corral.llama.log_parsing import Footprint
-from corral.llama.outline import Outline
-from corral.llama.shape import Shape
+from corral.llama.outline import UnallocatedModel
+from corral.llama.shape import ContextSize
 
 # libllama rounds each pool up to this.
 _PADDING_CELLS = 256
@@ -16,7 +16,7 @@ _FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryUse:
     """What one context of a model takes, in bytes."""
 
     cache: float
@@ -32,34 +32,34 @@ class Demand:
         return Estimate(cache=int(self.cache - gpu_cache), compute=int(compute), gpu=int(gpu))
 
 
-class Gauge:
+class MemoryProbe:
     """A model's demand at any pool, from libllama's own layout of two."""
 
-    def __init__(self, outline: Outline, small: Shape, large: Shape) -> None:
+    def __init__(self, outline: UnallocatedModel, small: ContextSize, large: ContextSize) -> None:
         self._cells = small.cells, large.cells
         self.footprint = outline.footprint(large)
         self._small = self.footprint if small == large else outline.footprint(small)
 
-    def demand(self, limits: Limits) -> Demand:
+    def demand(self, limits: SchedulerConfig) -> MemoryUse:
         least, most = self._cells
         along = (limits.cells - least) / max(most - least, 1)
         small, large = self._small, self.footprint
-        return Demand(
+        return MemoryUse(
             _cache_bytes(large, limits.cells, limits.window_cells, limits.sequence_ids),
             small.compute + along * (large.compute - small.compute) + large.output * limits.step_outputs,
             small.gpu_compute + along * (large.gpu_compute - small.gpu_compute),
         )
 
 
-def pooled_demand(outline: Outline, shape: Shape) -> Demand:
+def pooling_memory_use(outline: UnallocatedModel, shape: ContextSize) -> MemoryUse:
     footprint = outline.footprint(shape)
     cache = _cache_bytes(footprint, shape.cells, shape.cells, shape.sequences)
     # An encoder has no logits, though libllama's first buffer leaves room for them.
     output = footprint.output if outline.is_causal else outline.embedding_size * _FLOAT_BYTES
-    return Demand(cache, footprint.compute + output * shape.outputs, footprint.gpu_compute)
+    return MemoryUse(cache, footprint.compute + output * shape.outputs, footprint.gpu_compute)
 
 
-def weights(outline: Outline, gpu_share: float) -> Estimate:
+def weights(outline: UnallocatedModel, gpu_share: float) -> Estimate:
     vocab = outline.vocab_size * (_TOKEN_BYTES + _GRAMMAR_TOKEN_BYTES * (not outline.pools))
     on_gpu = int(outline.weights_bytes * gpu_share)
     return Estimate(weights=outline.weights_bytes - on_gpu, process=vocab, gpu=on_gpu)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from corral.core.model_info import Estimate
-from corral.engine.config import Limits
-from corral.engine.sizes.memory import Demand, Gauge
-from corral.llama.outline import Outline
-from corral.llama.shape import STEP_TOKENS, Shape
-from corral.llama.structure import Structure
+from corral.engine.config import SchedulerConfig
+from corral.engine.sizes.memory import MemoryProbe, MemoryUse
+from corral.llama.outline import UnallocatedModel
+from corral.llama.shape import STEP_TOKENS, ContextSize
+from corral.llama.structure import ModelBase
 
 # Each output is a row of logits, 0.6 MB in a large vocabulary.
 _STEP_OUTPUTS = 128
@@ -25,7 +25,7 @@ _POOL_GRAIN = 256
 
 
 @dataclass(frozen=True)
-class Sizes:
+class KVSizes:
     """All that is left to choose, of what takes memory."""
 
     cells: int
@@ -33,11 +33,11 @@ class Sizes:
     checkpoints: int
     ram_tier_bytes: int
 
-    def towards(self, more: "Sizes", share: float) -> "Sizes":
+    def towards(self, more: "KVSizes", share: float) -> "KVSizes":
         """Sizes that share of the way to `more`. The RAM tier is the last to grow."""
         pool, tier = min(2 * share, 1), max(2 * share - 1, 0)
         cells = _between(self.cells, more.cells, pool)
-        return Sizes(
+        return KVSizes(
             cells if cells == more.cells else max(cells - cells % _POOL_GRAIN, self.cells),
             _between(self.lanes, more.lanes, pool),
             _between(self.checkpoints, more.checkpoints, pool),
@@ -45,8 +45,8 @@ class Sizes:
         )
 
 
-class Sizer:
-    def __init__(self, outline: Outline, pools: tuple[int, int] | None = None) -> None:
+class KVSizer:
+    def __init__(self, outline: UnallocatedModel, pools: tuple[int, int] | None = None) -> None:
         """`pools`: the smallest and the largest that will be asked about, if another model decides that."""
         self._outline = outline
         self._settings = settings = outline.settings
@@ -58,19 +58,19 @@ class Sizer:
         lanes = _CHECKPOINTED_LANES if outline.is_recurrent or self._window else _LANES
         # Laying out a pool takes memory too, so a vast one is worked out from two smaller ones.
         probes = self.pools if self.pools[1] <= _LARGEST_POOL else (_LARGEST_POOL // 2, _LARGEST_POOL)
-        small, large = (shape_of(self.limits(Sizes(cells, lanes, 1, 0)), 1) for cells in probes)
-        self._gauge = Gauge(outline, small, large)
+        small, large = (context_size_of(self.limits(KVSizes(cells, lanes, 1, 0)), 1) for cells in probes)
+        self._gauge = MemoryProbe(outline, small, large)
         footprint = self._gauge.footprint
         if not footprint.window_cell:
             self._window = 0
         self._state_bytes = footprint.recurrent + self._window * footprint.window_cell
 
     @property
-    def least(self) -> Sizes:
+    def least(self) -> KVSizes:
         lanes, checkpoints = (_FEWEST_LANES, _FEWEST_CHECKPOINTS) if self._checkpointed else (_LANES, 1)
-        return Sizes(self.pools[0], lanes, checkpoints, self._settings.cache_ram or 0)
+        return KVSizes(self.pools[0], lanes, checkpoints, self._settings.cache_ram or 0)
 
-    def wanted(self, free_bytes: int) -> Sizes:
+    def wanted(self, free_bytes: int) -> KVSizes:
         """`free_bytes` is what the weights leave."""
         smallest, largest = self.pools
         affordable = free_bytes * _POOL_SHARE / max(self._gauge.footprint.cell, 1)
@@ -92,10 +92,10 @@ class Sizer:
     def _checkpointed(self) -> bool:
         return self._outline.is_recurrent or self._window > 0
 
-    def limits(self, sizes: Sizes) -> Limits:
+    def limits(self, sizes: KVSizes) -> SchedulerConfig:
         step_tokens = min(self._settings.batch_tokens or STEP_TOKENS, sizes.cells)
         lanes = min(sizes.lanes, step_tokens - 1)
-        return Limits(
+        return SchedulerConfig(
             cells=sizes.cells,
             lanes=lanes,
             step_tokens=step_tokens,
@@ -109,22 +109,22 @@ class Sizer:
             cache_replies=self._settings.prompt_cache_all,
         )
 
-    def demand(self, sizes: Sizes) -> Demand:
+    def demand(self, sizes: KVSizes) -> MemoryUse:
         return self._gauge.demand(self.limits(sizes))
 
-    def prefixes(self, sizes: Sizes) -> Estimate:
+    def prefixes(self, sizes: KVSizes) -> Estimate:
         return Estimate(prefixes=int(sizes.ram_tier_bytes + sizes.checkpoints * self._state_bytes))
 
-    def following(self, other: Sizes) -> Sizes:
+    def following(self, other: KVSizes) -> KVSizes:
         """For a draft model, whose pool must hold what the other's does."""
         return replace(self.least, cells=other.cells, lanes=min(other.lanes, self.wanted(2**40).lanes))
 
 
-def shape_of(limits: Limits, threads: int) -> Shape:
-    return Shape(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads)
+def context_size_of(limits: SchedulerConfig, threads: int) -> ContextSize:
+    return ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads)
 
 
-def choose_context(model: Structure, most: int) -> int:
+def choose_context(model: ModelBase, most: int) -> int:
     """The window of one request: the setting, or else the model's own, up to `most`."""
     own = model.own_context or most
     context = model.settings.context or min(own, most)

@@ -2,34 +2,34 @@
 
 import numpy as np
 
-from corral.engine.completion import Choice
-from corral.engine.model_runner import Runner
-from corral.engine.sched.cost_model import Work
-from corral.engine.sched.scheduler import Planner
+from corral.engine.completion import CompletionState
+from corral.engine.model_runner import ModelRunner
+from corral.engine.sched.cost_model import BatchShape
+from corral.engine.sched.scheduler import Scheduler
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens
 from corral.llama.context import Floats
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, context: int, own_vocab_size: int, vocab_size: int) -> None:
+    def __init__(self, runner: ModelRunner, context: int, own_vocab_size: int, vocab_size: int) -> None:
         """The two vocabularies may differ in their padding."""
         self._context, self._own_vocab_size = context, own_vocab_size
         self._logits = np.empty(vocab_size, np.float32)
         self._runner = runner
-        self._planner = Planner(runner.limits)
+        self._planner = Scheduler(runner.limits)
 
     def can_extend(self, tokens: Tokens, count: int) -> bool:
         return len(tokens) + count < self._context and int(np.max(tokens)) < self._own_vocab_size
 
-    def step_seconds(self, choices: list[Choice]) -> float:
+    def step_seconds(self, choices: list[CompletionState]) -> float:
         cells = sum(choice.sequence.computed for choice in choices)
-        return self._runner.costs.seconds(Work(len(choices), len(choices), cells))
+        return self._runner.costs.seconds(BatchShape(len(choices), len(choices), cells))
 
-    def draft(self, counts: dict[Choice, int]) -> dict[Choice, list[int]]:
+    def draft(self, counts: dict[CompletionState, int]) -> dict[CompletionState, list[int]]:
         """Up to that many tokens for each choice; none while this model is still catching up on its prompt."""
         shadows = {self._shadow(choice): choice for choice in counts}
-        drafts: dict[Choice, list[int]] = {choice: [] for choice in counts}
+        drafts: dict[CompletionState, list[int]] = {choice: [] for choice in counts}
         for _ in range(max(counts.values()) + 1):
             self._planner.admit()
             plan, sequences = self._planner.plan(self._runner.limits.step_tokens)
@@ -47,13 +47,13 @@ class DraftModel:
             self._planner.remove(shadow)
         return drafts
 
-    def _pick(self, choice: Choice, tokens: Tokens, logits: Floats) -> int:
+    def _pick(self, choice: CompletionState, tokens: Tokens, logits: Floats) -> int:
         """With the request's own sampler: under the same noise, two alike models pick alike."""
         common = min(len(logits), len(self._logits))
         self._logits[:common], self._logits[common:] = logits[:common], -np.inf
         return choice.sampler.pick(self._logits, tokens, choice.prompt_length)
 
-    def _shadow(self, choice: Choice) -> Sequence:
+    def _shadow(self, choice: CompletionState) -> Sequence:
         tokens = choice.sequence.tokens
         shadow = Sequence(tokens[:], choice.sequence.scope, lasting=False)
         if self._runner.limits.checkpointed:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from corral.core.errors import ModelError
-from corral.engine.completion import Choice
-from corral.engine.config import Limits
-from corral.engine.drafts.odds import Odds, Source
-from corral.engine.sched.cost_model import StepCosts, Work
+from corral.engine.completion import CompletionState
+from corral.engine.config import SchedulerConfig
+from corral.engine.drafts.odds import AcceptanceStats, DraftSource
+from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.ngram import RecentOutputs, continuation
 from corral.engine.tokens import as_tokens
@@ -27,8 +27,8 @@ _MARGIN = 1.05
 
 
 @dataclass
-class _Guess:
-    source: Source
+class _Draft:
+    source: DraftSource
     start: int
     """The index of its first token."""
     matched: int = 0
@@ -38,24 +38,28 @@ class _Guess:
 
     def matched_at(self, offset: int) -> int:
         """The length of the match that this token extends. Dictated text always matches, so it counts as one."""
-        if self.source is Source.MODEL:
+        if self.source is DraftSource.MODEL:
             return 0
         return min([self.matched + offset, *(offset - at + 1 for at in self.dictated if at < offset)])
 
 
-class Drafter:
+class Proposer:
     def __init__(
-        self, limits: Limits, costs: StepCosts, model: DraftModel | None = None, longest: int | None = None
+        self,
+        limits: SchedulerConfig,
+        costs: StepCostModel,
+        model: DraftModel | None = None,
+        longest: int | None = None,
     ) -> None:
         self._limits, self._costs, self._model = limits, costs, model
         self._longest, self._longest_of_model = longest or _LONGEST_DRAFT, longest or _LONGEST_MODEL_DRAFT
         self._recent = RecentOutputs()
-        self._priors: defaultdict[tuple[bool, bool], Odds] = defaultdict(Odds)
+        self._priors: defaultdict[tuple[bool, bool], AcceptanceStats] = defaultdict(AcceptanceStats)
         """By whether a reply is greedy, and whether it is constrained: these repeat very differently."""
-        self._odds: WeakKeyDictionary[Choice, Odds] = WeakKeyDictionary()
-        self._guesses: dict[Choice, _Guess] = {}
+        self._odds: WeakKeyDictionary[CompletionState, AcceptanceStats] = WeakKeyDictionary()
+        self._guesses: dict[CompletionState, _Draft] = {}
 
-    def propose(self, choices: list[Choice]) -> None:
+    def propose(self, choices: list[CompletionState]) -> None:
         """Set the drafts of a step that holds these streams and no prompt."""
         self._guesses = {choice: guess for choice in choices if (guess := self._guess(choice))}
         counts = self._best_counts(choices)
@@ -64,7 +68,7 @@ class Drafter:
         for choice, count in counts.items():
             choice.sequence.draft = as_tokens(self._guesses[choice].tokens[:count])
 
-    def learn(self, choice: Choice) -> None:
+    def learn(self, choice: CompletionState) -> None:
         """After a step. A guess that was not worth computing still shows, for free, whether it began right."""
         tokens = choice.sequence.tokens
         if guess := self._guesses.pop(choice, None):
@@ -80,13 +84,15 @@ class Drafter:
                 choice.sequence.scope, tokens[max(choice.prompt_length - _PROMPT_END_TOKENS, 0) :]
             )
 
-    def _guess(self, choice: Choice) -> _Guess | None:
+    def _guess(self, choice: CompletionState) -> _Draft | None:
         sequence = choice.sequence
         # After a wrong draft, a recurrent model computes again all that it has not checkpointed.
         if sequence.alone or choice.room < 2 or (self._limits.recurrent and sequence.gap > 1):
             return None
         if choice not in self._odds:
-            self._odds[choice] = Odds(self._priors[choice.options.temperature == 0, bool(choice.constraint)])
+            self._odds[choice] = AcceptanceStats(
+                self._priors[choice.options.temperature == 0, bool(choice.constraint)]
+            )
         odds = self._odds[choice]
         guess = max(self._candidates(choice), key=lambda g: odds.chance(g.source, g.matched), default=None)
         if guess and choice.constraint:
@@ -97,32 +103,32 @@ class Drafter:
             )
         return guess
 
-    def _candidates(self, choice: Choice) -> Iterator[_Guess]:
+    def _candidates(self, choice: CompletionState) -> Iterator[_Draft]:
         tokens = choice.sequence.tokens
         corpora = {
-            Source.PREDICTION: choice.prediction,
-            Source.OWN: tokens,
-            Source.RECENT: self._recent.of(choice.sequence.scope),
+            DraftSource.PREDICTION: choice.prediction,
+            DraftSource.OWN: tokens,
+            DraftSource.RECENT: self._recent.of(choice.sequence.scope),
         }
         for source, corpus in corpora.items():
             if corpus:
                 matched, following = continuation(corpus, tokens, min(self._longest, choice.room - 1))
                 if following := choice.constraint.allowed(following) if choice.constraint else following:
-                    yield _Guess(source, len(tokens), matched, following)
+                    yield _Draft(source, len(tokens), matched, following)
         # The draft model cannot see.
         if (
             self._model
             and not choice.sequence.images
             and self._model.can_extend(tokens, self._longest_of_model)
         ):
-            yield _Guess(Source.MODEL, len(tokens))
+            yield _Draft(DraftSource.MODEL, len(tokens))
 
-    def _chances(self, choice: Choice, guess: _Guess) -> Iterator[float]:
+    def _chances(self, choice: CompletionState, guess: _Draft) -> Iterator[float]:
         """Of each of the guess's tokens being kept, which needs all before it to be."""
         odds, chance = self._odds[choice], 1.0
         length = (
             min(self._longest_of_model, choice.room - 1)
-            if guess.source is Source.MODEL
+            if guess.source is DraftSource.MODEL
             else len(guess.tokens)
         )
         for offset in range(length):
@@ -132,7 +138,7 @@ class Drafter:
                 return
             yield chance
 
-    def _best_counts(self, choices: list[Choice]) -> dict[Choice, int]:
+    def _best_counts(self, choices: list[CompletionState]) -> dict[CompletionState, int]:
         """Take tokens likeliest first, and stop where the step's expected tokens a second are highest."""
         offers = [
             (p, choice) for choice, guess in self._guesses.items() for p in self._chances(choice, guess)
@@ -145,27 +151,30 @@ class Drafter:
         # A step that stays this small rounds as if it had no drafts.
         room = min(self._limits.alike_tokens - tokens, self._limits.step_outputs - outputs)
         model_step = self._model.step_seconds(choices) if self._model else 0
-        best, best_rate = {}, _MARGIN * tokens / self._costs.seconds(Work(tokens, outputs, cells))
-        counts: dict[Choice, int] = {}
-        worth: dict[Choice, float] = {}
+        best, best_rate = {}, _MARGIN * tokens / self._costs.seconds(BatchShape(tokens, outputs, cells))
+        counts: dict[CompletionState, int] = {}
+        worth: dict[CompletionState, float] = {}
         model_steps = 0
         for taken, (chance, choice) in enumerate(offers[: max(room, 0)], 1):
             count = counts[choice] = counts.get(choice, 0) + 1
             # A recurrent model gains from a draft only if all of it is right.
             worth[choice] = count * chance if self._limits.recurrent else worth.get(choice, 0) + chance
             cells += choice.sequence.computed
-            if self._guesses[choice].source is Source.MODEL:
+            if self._guesses[choice].source is DraftSource.MODEL:
                 model_steps = max(model_steps, count)
             seconds = (
-                self._costs.seconds(Work(tokens + taken, outputs + taken, cells)) + model_steps * model_step
+                self._costs.seconds(BatchShape(tokens + taken, outputs + taken, cells))
+                + model_steps * model_step
             )
             if (rate := (tokens + sum(worth.values())) / seconds) > best_rate:
                 best, best_rate = dict(counts), rate
         return best
 
-    def _ask(self, model: DraftModel, counts: dict[Choice, int]) -> None:
+    def _ask(self, model: DraftModel, counts: dict[CompletionState, int]) -> None:
         asked = {
-            choice: count for choice, count in counts.items() if self._guesses[choice].source is Source.MODEL
+            choice: count
+            for choice, count in counts.items()
+            if self._guesses[choice].source is DraftSource.MODEL
         }
         if asked:
             try:
@@ -179,4 +188,4 @@ class Drafter:
                 )
         else:
             for prior in self._priors.values():
-                prior.fade(Source.MODEL)
+                prior.fade(DraftSource.MODEL)

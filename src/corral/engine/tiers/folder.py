@@ -13,7 +13,7 @@ NAME_FILE = "model"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheFile:
     """A block's file, or what a killed process left of one."""
 
     path: Path
@@ -27,12 +27,12 @@ def model_folders(cache: Path) -> list[Path]:
     return []
 
 
-def entries(folder: Path) -> Iterator[Entry]:
+def entries(folder: Path) -> Iterator[CacheFile]:
     with suppress(OSError), os.scandir(folder) as files:
         for file in files:
             if _ENTRY.fullmatch(file.name) and file.is_file():
                 with suppress(OSError):
-                    yield Entry(Path(file.path), file.stat().st_size, file.stat().st_mtime)
+                    yield CacheFile(Path(file.path), file.stat().st_size, file.stat().st_mtime)
 
 
 def model_of(folder: Path) -> str:
@@ -41,7 +41,7 @@ def model_of(folder: Path) -> str:
     return folder.name
 
 
-def prune(cache: Path, limit_bytes: int) -> list[Entry]:
+def prune(cache: Path, limit_bytes: int) -> list[CacheFile]:
     """Delete the least recently used entries above the limit. Gives what went."""
     found = sorted(
         (entry for folder in model_folders(cache) for entry in entries(folder)), key=lambda e: -e.used

@@ -10,15 +10,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from corral.apis.common.errors import HttpError
 from corral.server import context
-from corral.server.middleware.auth import Policy
-from corral.server.middleware.limits import Intake
+from corral.server.middleware.auth import AccessPolicy
+from corral.server.middleware.limits import BodyLimiter
 
 Refuse = Callable[[Request, Exception], Awaitable[Response]]
 """Words an error in the dialect of the request's path."""
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, policy: Policy, refuse: Refuse) -> None:
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, policy: AccessPolicy, refuse: Refuse) -> None:
         self._app, self._policy, self._refuse = app, policy, refuse
         self._held_bytes: Counter[str] = Counter()
         # The policy has judged the origin by then. A browser's preflight carries no key, and ends here.
@@ -50,7 +50,7 @@ class Gate:
         except HttpError as error:
             await self._turn_away(error, scope, receive, send)
             return
-        intake = Intake(receive, self._policy.limits, self._held_bytes, caller.tenant)
+        intake = BodyLimiter(receive, self._policy.limits, self._held_bytes, caller.tenant)
         token = context.current.set(caller)
         try:
             await intake.read(int(headers.get(b"content-length", 0)))

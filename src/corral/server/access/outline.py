@@ -6,7 +6,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
-class Outline:
+class JsonScanner:
     """However the text is cut into chunks, the measures are the same."""
 
     def __init__(self) -> None:

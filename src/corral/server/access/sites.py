@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from corral.apis.common.errors import HttpError
-from corral.config.server import Access
+from corral.config.server import AuthConfig
 from corral.server.warnings import log_once
 
 # Nobody can register these, and so nobody can point one first at a page and then at this machine.
@@ -18,8 +18,8 @@ _PROGRAMS = ("app://", "tauri://", "vscode-file://", "vscode-webview://")
 _SHOWN_CHARACTERS = 200
 
 
-class Sites:
-    def __init__(self, access: Access, address: str) -> None:
+class OriginCheck:
+    def __init__(self, access: AuthConfig, address: str) -> None:
         self._origins = access.allow_origin
         self._hosts = (*access.allow_host, address.lower(), socket.gethostname().lower())
         self.check_host = lru_cache(maxsize=16)(self._check_host)

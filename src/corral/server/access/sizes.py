@@ -24,7 +24,7 @@ _Measure = tuple[str, int, str]
 """The name of a limit, a count, and what was counted."""
 
 
-def check(request: Request, limits: RequestLimits) -> None:
+def check_request_size(request: Request, limits: RequestLimits) -> None:
     for limit, count, what in _measures(request):
         if count > (most := getattr(limits, limit)):
             raise OverLimitError(400, f"The request has {count:,} {what}", limit, most)

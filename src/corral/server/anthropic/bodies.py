@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from corral.apis.anthropic.protocol import Effortful, Text, Turn
-from corral.apis.common.protocol import BlocksBody, Unsupported, one_text_part
-from corral.config.base import Declared
+from corral.apis.common.protocol import BlocksRequest, Unsupported, one_text_part
+from corral.config.base import ConfigModel
 
 
-class ToolChoice(Declared):
+class ToolChoice(ConfigModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -21,7 +21,7 @@ class ToolChoice(Declared):
         return self
 
 
-class Format(Declared):
+class Format(ConfigModel):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
 
@@ -30,13 +30,13 @@ class OutputConfig(Effortful):
     format: Format | None = None
 
 
-class ContextManagement(Declared):
+class ContextManagement(ConfigModel):
     edits: tuple[dict[str, Any], ...] = ()
     """None is made. One that would remove something gets a warning."""
 
 
-class MessagesBody(BlocksBody):
-    unsupported: ClassVar[Unsupported] = BlocksBody.unsupported | {"mcp_servers": ([],), "container": ()}
+class MessagesRequest(BlocksRequest):
+    unsupported: ClassVar[Unsupported] = BlocksRequest.unsupported | {"mcp_servers": ([],), "container": ()}
 
     messages: list[Turn] = Field(min_length=1)
     system: Annotated[

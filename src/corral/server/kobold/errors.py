@@ -3,7 +3,7 @@
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 
-PATHS = ("/api/v1", "/api/latest", "/api/extra", "/api/admin", "/sdapi")
+ERROR_PATHS = ("/api/v1", "/api/latest", "/api/extra", "/api/admin", "/sdapi")
 
 _TYPES = {
     401: "unauthorized",

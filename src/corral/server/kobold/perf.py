@@ -2,13 +2,13 @@
 
 from corral.apis.common.encoding import Json
 from corral.core.events import Delta, Done
-from corral.server.abort import Run, Runs
+from corral.server.abort import AbortRegistry, RunningGeneration
 
 _NONE, _LENGTH, _END_TOKEN, _STOP_STRING = -1, 0, 1, 2
 
 
-def report(runs: Runs) -> Json:
-    run = next((run for run in reversed(runs.over) if run.done), Run("", None))
+def report(runs: AbortRegistry) -> Json:
+    run = next((run for run in reversed(runs.over) if run.done), RunningGeneration("", None))
     done = run.done or Done()
     usage, timings = done.usage, done.timings
     return {

@@ -4,7 +4,7 @@ from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 from corral.core.errors import ContextOverflowError
 
-PATHS = (
+ERROR_PATHS = (
     *("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props", "/embedding"),
     *("/rerank", "/v1/reranking", "/lora-adapters", "/slots", "/v1/health"),
 )

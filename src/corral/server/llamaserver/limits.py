@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from corral.apis.llamaserver.protocol import NativeBody
+from corral.apis.llamaserver.protocol import NativeRequest
 from corral.core.events import Delta, Done, Event
 from corral.core.requests import Generate
 from corral.server.watches import Start, Tally, Watch
@@ -34,11 +34,11 @@ class Lines:
         return None
 
 
-def watch(body: NativeBody) -> Watch | None:
+def watch(body: NativeRequest) -> Watch | None:
     return partial(_limited, body) if body.n_indent or body.t_max_predict_ms > 0 else None
 
 
-async def _limited(body: NativeBody, start: Start, request: Generate) -> AsyncGenerator[Event]:
+async def _limited(body: NativeRequest, start: Start, request: Generate) -> AsyncGenerator[Event]:
     tally, is_cut = Tally(request), False
     lines: defaultdict[int, Lines] = defaultdict(partial(Lines, body.n_indent))
     async with aclosing(start(request, None)) as events:

@@ -1,8 +1,8 @@
-"""Keys, tenants and limits. `Gate` stands before every route and `SharedEngine` behind them, so none can forget."""
+"""Keys, tenants and limits. `AuthMiddleware` stands before every route and `SharedEngine` behind them, so none can forget."""
 
-from corral.server.access.gate import Gate
+from corral.server.access.gate import AuthMiddleware
 from corral.server.context import Admin, Caller, caller
 from corral.server.engine import SharedEngine
-from corral.server.middleware.auth import Policy
+from corral.server.middleware.auth import AccessPolicy
 
-__all__ = ["Admin", "Caller", "Gate", "Policy", "SharedEngine", "caller"]
+__all__ = ["AccessPolicy", "Admin", "AuthMiddleware", "Caller", "SharedEngine", "caller"]

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from corral.config.server import Access, RequestLimits
+from corral.config.server import AuthConfig, RequestLimits
 from corral.core import keys
 from corral.core.errors import InvalidRequestError
 from corral.server.access.keyring import Keyring
-from corral.server.access.sites import Sites, is_loopback
+from corral.server.access.sites import OriginCheck, is_loopback
 from corral.server.context import OPERATOR, STRANGER, Caller
 from corral.server.errors import NoKeyError
 
@@ -18,22 +18,22 @@ _PAGE_FILES = "/page/"
 _KEY_HEADERS = (b"x-api-key", b"api-key", b"xi-api-key")
 
 
-class Policy:
+class AccessPolicy:
     def __init__(
         self,
-        access: Access | None = None,
+        access: AuthConfig | None = None,
         limits: RequestLimits | None = None,
         address: str = "127.0.0.1",
         home: Path | None = None,
     ) -> None:
         """`address` is the one to listen on, and `home` holds the named keys unless `access` says where they are."""
-        access = access or Access()
+        access = access or AuthConfig()
         self.limits = limits or RequestLimits()
         named = access.keys_file and access.keys_file.expanduser().absolute()
         if named and not named.exists():
             raise InvalidRequestError(f"{named} does not exist. `corral keys add NAME --keys-file` makes it.")
         self._keys = Keyring(access.api_key, named or (home and home / keys.FILE_NAME))
-        self._sites = Sites(access, address)
+        self._sites = OriginCheck(access, address)
         self._is_exposed = not is_loopback(address)
         if self._is_exposed and not (self._keys.is_locked() or access.allow_keyless):
             raise InvalidRequestError(

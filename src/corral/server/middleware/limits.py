@@ -6,21 +6,21 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from corral.config.server import RequestLimits
-from corral.server.access.outline import Outline
+from corral.server.access.outline import JsonScanner
 from corral.server.errors import OverLimitError
 
 # Of an array or object in any encoding.
 _JSON_STARTS = b"[{\xef\xfe\xff\0"
 
 
-class Intake:
+class BodyLimiter:
     """One body. It counts against its tenant in `held` until `release`."""
 
     def __init__(self, receive: Receive, limits: RequestLimits, held: Counter[str], tenant: str) -> None:
         self._receive, self._limits, self._held, self._tenant = receive, limits, held, tenant
         self._messages: deque[Message] = deque()
         self._bytes = 0
-        self._outline: Outline | None = None
+        self._outline: JsonScanner | None = None
 
     async def read(self, announced_bytes: int) -> None:
         self._check_size(announced_bytes)
@@ -41,7 +41,7 @@ class Intake:
     def _take(self, chunk: bytes) -> None:
         # Not for an uploaded form or file. The content type is no guide, since any is read as JSON.
         if not self._bytes and chunk.lstrip()[:1] in _JSON_STARTS:
-            self._outline = Outline()
+            self._outline = JsonScanner()
         self._bytes += len(chunk)
         self._held[self._tenant] += len(chunk)
         self._check_size(self._bytes)
@@ -58,7 +58,7 @@ class Intake:
         if size > (most := self._limits.max_body):
             raise OverLimitError(413, f"The body has {size:,} bytes or more", "max_body", most)
 
-    def _check_outline(self, outline: Outline) -> None:
+    def _check_outline(self, outline: JsonScanner) -> None:
         if outline.nesting > (most := self._limits.max_nesting):
             raise OverLimitError(400, "The body is nested too deeply", "max_nesting", most)
         if outline.values > (most := self._limits.max_values):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from corral.runtime.status import ModelStatus
 
 
-class Levels(NamedTuple):
+class LoadStats(NamedTuple):
     running: int = 0
     waiting: int = 0
     """For the model, or for room in its pool."""
@@ -14,7 +14,7 @@ class Levels(NamedTuple):
     cached_tokens: int = 0
 
     @classmethod
-    def of(cls, status: ModelStatus) -> "Levels":
+    def of(cls, status: ModelStatus) -> "LoadStats":
         pulse = status.pulse
         held_back = min(pulse.waiting, status.running)  # The pulse may be the older of the two.
         return cls(

@@ -9,7 +9,7 @@ from starlette.types import Scope
 
 from corral.core.events import Failed
 from corral.core.requests import Chat, Generate, Request
-from corral.server.observability.records import Record
+from corral.server.observability.records import RequestRecord
 from corral.server.observability.traces import Trace
 
 log = logging.getLogger("corral.requests")
@@ -17,7 +17,7 @@ log = logging.getLogger("corral.requests")
 _PATH_CHARACTERS = 200
 
 
-def write(record: Record, trace: Trace, scope: Scope, *, with_prompts: bool) -> None:
+def log_request(record: RequestRecord, trace: Trace, scope: Scope, *, with_prompts: bool) -> None:
     """Never the query or a header, where keys travel. Counts and times that are zero are left out."""
     times = {"load_seconds": record.load_seconds, **asdict(record.timings), "seconds": record.seconds}
     fields: dict[str, Any] = {

@@ -2,14 +2,14 @@
 
 from starlette.types import Scope
 
-from corral.core.logs import Logs
+from corral.core.logs import LogConfig
 from corral.core.requests import Embed, Generate, Rerank
 from corral.server.middleware.auth import HEALTH_PATHS
 from corral.server.monitoring import lines
-from corral.server.monitoring.recent import Recent
+from corral.server.monitoring.recent import RecentRequests
 from corral.server.observability.activity import Timeline
 from corral.server.observability.metrics import Metrics
-from corral.server.observability.records import Record
+from corral.server.observability.records import RequestRecord
 from corral.server.observability.traces import Trace
 from corral.server.watched_engine import WatchedEngine
 
@@ -22,20 +22,20 @@ _POLLED = {
 
 
 class Monitor:
-    def __init__(self, engine: WatchedEngine, logs: Logs) -> None:
+    def __init__(self, engine: WatchedEngine, logs: LogConfig) -> None:
         self._logs = logs
         self.metrics = Metrics(engine)
-        self.recent = Recent(shared_cache=engine.shares_cache)
+        self.recent = RecentRequests(shared_cache=engine.shares_cache)
         self.timeline = Timeline(engine)
         engine.on_work = self.timeline.wake
 
     def record(self, trace: Trace, scope: Scope) -> None:
         # The route's pattern, since a client can make up any number of paths.
         route = getattr(scope.get("route"), "path", "other")
-        record = Record.of(trace, route, scope.get("caller"))
+        record = RequestRecord.of(trace, route, scope.get("caller"))
         self.metrics.count(record, trace)
         computes = any(isinstance(request, Generate | Embed | Rerank) for request in trace.requests)
         if computes or (record.error and scope["method"] == "POST"):
             self.recent.add(record)
         if self._logs.log_requests and not (record.outcome == "ok" and route in _POLLED):
-            lines.write(record, trace, scope, with_prompts=self._logs.log_prompts)
+            lines.log_request(record, trace, scope, with_prompts=self._logs.log_prompts)

@@ -8,17 +8,17 @@ from msgspec.structs import asdict
 
 from corral.apis.common.encoding import Json
 from corral.server.middleware import Caller
-from corral.server.observability.records import Record
+from corral.server.observability.records import RequestRecord
 
 _KEPT = 50
 
 
-class Recent:
+class RecentRequests:
     def __init__(self, *, shared_cache: bool) -> None:
         self._shared_cache = shared_cache
-        self._by_tenant: defaultdict[str, deque[Record]] = defaultdict(lambda: deque(maxlen=_KEPT))
+        self._by_tenant: defaultdict[str, deque[RequestRecord]] = defaultdict(lambda: deque(maxlen=_KEPT))
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         if record.caller:
             self._by_tenant[record.caller.tenant].append(record)
 
@@ -28,7 +28,7 @@ class Recent:
         newest = heapq.nlargest(_KEPT, chain(*lists), key=lambda record: record.at)
         return [self._row(record, reader) for record in newest]
 
-    def _row(self, record: Record, reader: Caller) -> Json:
+    def _row(self, record: RequestRecord, reader: Caller) -> Json:
         assert record.caller
         row = asdict(record)
         row |= {"caller": record.caller.name, **asdict(row.pop("usage")), **asdict(row.pop("timings"))}

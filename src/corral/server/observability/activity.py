@@ -8,7 +8,7 @@ from collections import deque
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corral.server.monitoring.levels import Levels
+from corral.server.monitoring.levels import LoadStats
 from corral.server.watched_engine import WatchedEngine
 
 _KEPT_SECONDS = 300
@@ -65,8 +65,8 @@ class Timeline:
         return self._counted[0] - prompt, self._counted[1] - reply
 
     def _sample(self, at: int, prompt_speed: float, reply_speed: float) -> Sample:
-        models = [Levels.of(status) for status in self._engine.status()]
-        return Sample(at, prompt_speed, reply_speed, *Levels(*map(sum, zip(*models, strict=True))))
+        models = [LoadStats.of(status) for status in self._engine.status()]
+        return Sample(at, prompt_speed, reply_speed, *LoadStats(*map(sum, zip(*models, strict=True))))
 
     def _add(self, sample: Sample) -> None:
         if self._samples:

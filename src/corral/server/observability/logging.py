@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from queue import SimpleQueue
 
-from corral.core.logs import Logs
+from corral.core.logs import LogConfig
 
 _BACKLOG_BYTES = 2**24
 _LAST_LINES_SECONDS = 1
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_WRITES = 0.02
 
 
 @contextmanager
-def logging_to_stderr(logs: Logs) -> Iterator[None]:
+def logging_to_stderr(logs: LogConfig) -> Iterator[None]:
     """Takes uvicorn's and asyncio's entries too, and Python's warnings."""
     handler = _Handler()
     handler.setFormatter(_Formatter(as_json=logs.log_format == "json"))

@@ -11,15 +11,15 @@ from prometheus_client.registry import Collector
 
 from corral.core.events import Done
 from corral.core.requests import Generate
-from corral.server.monitoring.levels import Levels
-from corral.server.observability.records import Record
+from corral.server.monitoring.levels import LoadStats
+from corral.server.observability.records import RequestRecord
 from corral.server.observability.traces import Trace
 from corral.server.watched_engine import WatchedEngine
 
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 
-# By the field of `Levels`, and then of `Vitals`.
+# By the field of `LoadStats`, and then of `Vitals`.
 _GAUGES = {
     "running": ("requests_running", "Requests that are being computed."),
     "waiting": ("requests_waiting", "Requests that wait for their model, or for room in its pool."),
@@ -63,13 +63,13 @@ class Metrics:
     def _histogram(self, name: str, words: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"corral_{name}_seconds", words, ["model"], buckets=buckets, registry=self._registry)
 
-    def count(self, record: Record, trace: Trace) -> None:
+    def count(self, record: RequestRecord, trace: Trace) -> None:
         self._requests.labels(record.route, record.status or "none", record.outcome).inc()
         if record.outcome == "ok" and record.usage.total_tokens:
             self._count_tokens(record)
             self._count_times(record, trace)
 
-    def _count_tokens(self, record: Record) -> None:
+    def _count_tokens(self, record: RequestRecord) -> None:
         usage = record.usage
         for kind, count in {
             "computed": usage.prompt_tokens - usage.cached_tokens,
@@ -81,7 +81,7 @@ class Metrics:
         }.items():
             self._tokens(record.model, kind).inc(count)
 
-    def _count_times(self, record: Record, trace: Trace) -> None:
+    def _count_times(self, record: RequestRecord, trace: Trace) -> None:
         job = next((job for job in reversed(trace.jobs) if job.generates), None)
         if not (job and isinstance(job.last, Done)):
             return
@@ -104,9 +104,9 @@ class _Models(Collector):
 
     def collect(self) -> Iterator[Metric]:
         # A name has two workers while one with new settings takes over.
-        workers: defaultdict[str, list[Levels]] = defaultdict(list)
+        workers: defaultdict[str, list[LoadStats]] = defaultdict(list)
         for status in self._engine.status():
-            workers[status.name].append(Levels.of(status))
+            workers[status.name].append(LoadStats.of(status))
         for field, (name, words) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"corral_{name}", words, labels=["model"])
             for model, levels in workers.items():

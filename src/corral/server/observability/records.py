@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from corral.core.events import Departure, Done, Failed, Timings, Usage
+from corral.core.events import CacheDivergence, Done, Failed, Timings, Usage
 from corral.server.middleware import Caller
 from corral.server.observability.traces import Trace
 
@@ -16,7 +16,7 @@ _Counts = TypeVar("_Counts", Usage, Timings)
 _ERROR_CHARACTERS = 500
 
 
-class Record(Struct, frozen=True):
+class RequestRecord(Struct, frozen=True):
     id: str
     at: float
     """When it ended, as a Unix time."""
@@ -32,10 +32,10 @@ class Record(Struct, frozen=True):
     load_seconds: float
     """Until the model had it queued."""
     seconds: float
-    departure: Departure | None
+    departure: CacheDivergence | None
 
     @classmethod
-    def of(cls, trace: Trace, route: str, caller: Caller | None) -> "Record":
+    def of(cls, trace: Trace, route: str, caller: Caller | None) -> "RequestRecord":
         jobs = trace.jobs
         done = [job.last for job in jobs if isinstance(job.last, Done)]
         failure = next((job.last.message for job in jobs if isinstance(job.last, Failed)), None)

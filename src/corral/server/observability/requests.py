@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _ID_HEADERS = (b"x-request-id", b"request-id")
 
 
-class Recorder:
+class RequestLogMiddleware:
     def __init__(self, app: ASGIApp, monitor: Monitor, refuse: Refuse) -> None:
         self._app, self._monitor, self._refuse = app, monitor, refuse
 

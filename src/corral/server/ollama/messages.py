@@ -7,20 +7,20 @@ from pydantic import Field
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import image_part
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 
 
-class Function(Declared):
+class Function(ConfigModel):
     name: str
     arguments: dict[str, Any] | str = Field(default_factory=dict)
 
 
-class ToolCall(Declared):
+class ToolCall(ConfigModel):
     id: str = ""
     function: Function
 
 
-class Turn(Declared):
+class Turn(ConfigModel):
     role: str
     content: str = ""
     thinking: str = ""

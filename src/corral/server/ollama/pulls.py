@@ -11,7 +11,7 @@ from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 from corral.apis.ollama.models import digest
 from corral.catalog import Step, names
-from corral.catalog.hub.source import repository_origin
+from corral.catalog.hub.source import repository_source
 from corral.client.async_engine import AsyncEngine
 from corral.core.errors import CorralError, ModelNotFoundError
 from corral.server.ollama import listing
@@ -31,7 +31,7 @@ async def wanted(engine: AsyncEngine, name: str) -> str | None:
         # Its file may name weights that are not here yet. Fetching reports any other problem.
         return listed.name if listed.problem else None
     repository = names.on_hub(name)
-    if not repository_origin(repository) or repository.startswith("library/"):
+    if not repository_source(repository) or repository.startswith("library/"):
         raise ModelNotFoundError(
             f"Corral pulls from Hugging Face, not from Ollama's registry. For {name[:200]!r}, pull a GGUF version as "
             "hf.co/owner/repo:quant, or serve what Ollama has stored with --models-dir ~/.ollama/models."

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import cache
 
 from corral.apis.common.encoding import Json
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.config.chat import ChatOptions
 from corral.core.options import Options
 from corral.core.settings import GROUPS
@@ -22,7 +22,7 @@ def forms() -> Json:
 
 def _option_groups() -> list[Json]:
     shown = Options.model_fields.keys() - _UNSHOWN_OPTIONS
-    parts = [part for part in reversed(Options.__bases__) if issubclass(part, Declared)]
+    parts = [part for part in reversed(Options.__bases__) if issubclass(part, ConfigModel)]
     rest = shown.difference(*(part.model_fields for part in parts))
     reasoning = [name for name in ChatOptions.model_fields if name.startswith("reasoning")]
     return [
@@ -32,7 +32,7 @@ def _option_groups() -> list[Json]:
     ]
 
 
-def _group(title: str, group: type[Declared], names: Collection[str]) -> Json:
+def _group(title: str, group: type[ConfigModel], names: Collection[str]) -> Json:
     schemas = group.model_json_schema(by_alias=False)["properties"]
     return {"title": title, "fields": [_field(name, schemas[name]) for name in schemas if name in names]}
 

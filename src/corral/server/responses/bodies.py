@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from corral.apis.common.protocol import BlocksBody, Unsupported
+from corral.apis.common.protocol import BlocksRequest, Unsupported
 from corral.apis.openai.protocol import ResponseFormat
 from corral.apis.responses.protocol import Item
-from corral.config.base import Declared
+from corral.config.base import ConfigModel
 from corral.core.errors import InvalidRequestError
 
 
@@ -21,7 +21,7 @@ class Format(ResponseFormat):
         return super().enforced
 
 
-class TextConfig(Declared):
+class TextConfig(ConfigModel):
     format: Format = Format(type="text")
     verbosity: str | None = None
     """Only OpenAI's own models know it. Any but `medium` gets a warning."""
@@ -34,8 +34,8 @@ def _one_user_message(given: Any) -> Any:
 Input = Annotated[list[Item], BeforeValidator(_one_user_message, json_schema_input_type=str | list[Item])]
 
 
-class ResponseBody(BlocksBody):
-    unsupported: ClassVar[Unsupported] = BlocksBody.unsupported | {
+class ResponsesRequest(BlocksRequest):
+    unsupported: ClassVar[Unsupported] = BlocksRequest.unsupported | {
         "background": (False,),
         "conversation": (),
         "prompt": (),

@@ -8,7 +8,7 @@ _OPENING = re.compile(r':\s*"')
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]+|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}\\u\w{4})*+')
 
 
-class FreeText:
+class CustomToolInput:
     """Reads an object whose only value is a string."""
 
     def __init__(self) -> None:

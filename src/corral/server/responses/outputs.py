@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from corral.apis.common.blocks import Block
 from corral.apis.common.encoding import Json
 from corral.apis.responses.store import item_id
-from corral.apis.responses.tools import Origin
-from corral.server.responses.free_text import FreeText
+from corral.apis.responses.tools import ToolOrigin
+from corral.server.responses.free_text import CustomToolInput
 from corral.server.sealed import seal
 
 Step = tuple[str, Json]
 """An event's type after `response.`, and its own fields."""
 
 
-class Output(ABC):
+class OutputItem(ABC):
     id_prefix: str
 
     def __init__(self, response_id: str, block: Block) -> None:
@@ -35,7 +35,7 @@ class Output(ABC):
     def closing(self) -> Iterator[Step]: ...
 
 
-class _OnePart(Output):
+class _OnePart(OutputItem):
     part_type: str
     part_fields: Json
     event_fields: Json
@@ -54,7 +54,7 @@ class _OnePart(Output):
         yield "content_part.done", {"content_index": 0, "part": self._part()}
 
 
-class Text(_OnePart):
+class TextOutput(_OnePart):
     id_prefix, part_type = "msg", "output_text"
     part_fields, event_fields = {"annotations": [], "logprobs": []}, {"logprobs": []}
 
@@ -62,7 +62,7 @@ class Text(_OnePart):
         return {"type": "message", "role": "assistant", "content": [self._part()] if done else []}
 
 
-class Thought(_OnePart):
+class ReasoningOutput(_OnePart):
     id_prefix, part_type = "rs", "reasoning_text"
     part_fields, event_fields = {}, {}
 
@@ -75,10 +75,10 @@ class Thought(_OnePart):
         return item | ({"encrypted_content": seal(self._block.text)} if done and self._sealed else {})
 
 
-class FunctionCall(Output):
+class FunctionCallOutput(OutputItem):
     id_prefix = "fc"
 
-    def __init__(self, response_id: str, block: Block, origin: Origin) -> None:
+    def __init__(self, response_id: str, block: Block, origin: ToolOrigin) -> None:
         super().__init__(response_id, block)
         self._names = {"call_id": block.call_id, "name": origin.name}
         if origin.namespace:
@@ -94,15 +94,15 @@ class FunctionCall(Output):
         yield "function_call_arguments.done", {"name": self._names["name"], "arguments": self._block.text}
 
 
-class CustomCall(FunctionCall):
+class CustomCallOutput(FunctionCallOutput):
     id_prefix = "ctc"
 
-    def __init__(self, response_id: str, block: Block, origin: Origin) -> None:
+    def __init__(self, response_id: str, block: Block, origin: ToolOrigin) -> None:
         super().__init__(response_id, block, origin)
-        self._reader = FreeText()
+        self._reader = CustomToolInput()
 
     def item(self, done: bool) -> Json:
-        return {"type": "custom_tool_call", **self._names, "input": FreeText().feed(self._block.text)}
+        return {"type": "custom_tool_call", **self._names, "input": CustomToolInput().feed(self._block.text)}
 
     def more(self, piece: str) -> Iterator[Step]:
         if text := self._reader.feed(piece):

@@ -11,8 +11,8 @@ from pydantic import Field, field_validator, model_validator
 from corral.apis.common import encoding
 from corral.apis.common.errors import HttpError
 from corral.catalog import Step
-from corral.config.base import Declared
-from corral.config.model import Compute, Devices, Positions
+from corral.config.base import ConfigModel
+from corral.config.model import ComputeSettings, DeviceSettings, PositionSettings
 from corral.core.errors import CorralError
 from corral.core.model_info import ModelFacts
 from corral.core.settings import Settings
@@ -27,18 +27,18 @@ router = APIRouter(prefix="/corral")
 OPEN_SETTINGS = {
     *("context", "kv_tokens", "threads", "gpu_layers", "parallel", "keep_alive", "drafts", "n_draft"),
     *("lora_scale", "embeddings", "pooling", "context_shift"),
-    *(name for group in (Compute, Devices, Positions) for name in group.model_fields),
+    *(name for group in (ComputeSettings, DeviceSettings, PositionSettings) for name in group.model_fields),
 }
 
 # Each takes a process, whose memory no budget counts.
 _one_estimate = asyncio.Lock()
 
 
-class UnloadBody(Declared):
+class UnloadRequest(ConfigModel):
     model: str
 
 
-class SettingsBody(Declared):
+class SettingsRequest(ConfigModel):
     model: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     """Those of a load hold until the model is unloaded by request, or loaded with others."""
@@ -61,7 +61,7 @@ class SettingsBody(Declared):
         return given
 
 
-class LoadBody(SettingsBody):
+class LoadRequest(SettingsRequest):
     keep_alive: Duration | None = None
     stream: bool = False
     """Report progress, as server-sent events."""
@@ -74,7 +74,7 @@ async def list_loaded(service: ReadyOrNot) -> Response:
 
 
 @router.post("/estimate", dependencies=[Admin])
-async def estimate(body: SettingsBody, service: Ready) -> Response:
+async def estimate(body: SettingsRequest, service: Ready) -> Response:
     """What a load with these settings would choose and take. Nothing is loaded or unloaded."""
     name = service.model(body.model)
     async with _one_estimate:
@@ -82,7 +82,7 @@ async def estimate(body: SettingsBody, service: Ready) -> Response:
 
 
 @router.post("/load")
-async def load(body: LoadBody, service: Ready) -> Response:
+async def load(body: LoadRequest, service: Ready) -> Response:
     name = service.model(body.model)
     arguments: dict[str, Any] = {"keep_alive": body.keep_alive} | body.settings
     start = partial(service.engine.load, name, trusted=False, **arguments)
@@ -93,7 +93,7 @@ async def load(body: LoadBody, service: Ready) -> Response:
 
 
 @router.post("/unload")
-async def unload(body: UnloadBody, service: Ready) -> Response:
+async def unload(body: UnloadRequest, service: Ready) -> Response:
     """Answers when the model's requests are finished and its memory is free."""
     return encoding.json_response({"model": body.model, "unloaded": await service.engine.unload(body.model)})
 

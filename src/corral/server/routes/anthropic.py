@@ -3,17 +3,17 @@
 from fastapi import APIRouter, Response
 
 from corral.apis.anthropic import convert
-from corral.server.anthropic.bodies import MessagesBody
+from corral.server.anthropic.bodies import MessagesRequest
 from corral.server.state import Ready
 
 router = APIRouter(prefix="/v1/messages")
 
 
 @router.post("")
-async def create_message(body: MessagesBody, service: Ready) -> Response:
+async def create_message(body: MessagesRequest, service: Ready) -> Response:
     return await service.answer(body, convert.translate)
 
 
 @router.post("/count_tokens")
-async def count_tokens(body: MessagesBody, service: Ready) -> Response:
+async def count_tokens(body: MessagesRequest, service: Ready) -> Response:
     return await service.answer(body, convert.count)

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import Body, Unsupported
+from corral.apis.common.protocol import ApiRequest, Unsupported
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Transcription
 from corral.server.state import Ready
@@ -16,7 +16,7 @@ from corral.server.state import Ready
 router = APIRouter(prefix="/v1/audio")
 
 
-class SpeechBody(Body):
+class SpeechRequest(ApiRequest):
     unsupported: ClassVar[Unsupported] = {"speed": (1,), "stream_format": ("audio",)}
 
     input: str
@@ -27,7 +27,7 @@ class SpeechBody(Body):
     response_format: Literal["wav"] = "wav"
 
 
-class TranscriptionBody(Body):
+class TranscriptionRequest(ApiRequest):
     unsupported: ClassVar[Unsupported] = {"stream": ("false",), "include[]": (), "chunking_strategy": ()}
 
     file: UploadFile
@@ -41,7 +41,7 @@ class TranscriptionBody(Body):
 
 
 @router.post("/speech")
-async def speak(body: SpeechBody, service: Ready) -> Response:
+async def speak(body: SpeechRequest, service: Ready) -> Response:
     """Gives a WAV file."""
     options = body.model_dump(include={"voice", "language", "instructions", "keep_alive"})
     return Response(
@@ -51,7 +51,7 @@ async def speak(body: SpeechBody, service: Ready) -> Response:
 
 @router.post("/transcriptions")
 async def transcribe(
-    body: Annotated[TranscriptionBody, Form(media_type="multipart/form-data")], service: Ready
+    body: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")], service: Ready
 ) -> Response:
     options = body.model_dump(include={"language", "prompt", "temperature", "translate", "keep_alive"})
     model, audio = service.model(body.model), await body.file.read()

@@ -12,21 +12,27 @@ from fastapi.routing import APIRoute
 
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import KeyBody
+from corral.apis.common.protocol import GenkeyRequest
 from corral.apis.kobold import convert
 from corral.apis.kobold import stream as writer
-from corral.apis.kobold.protocol import MODEL_PREFIX, CountBody, EmbeddingBody, GenerateBody, IdsBody
+from corral.apis.kobold.protocol import (
+    MODEL_PREFIX,
+    CountRequest,
+    DetokenizeRequest,
+    EmbeddingRequest,
+    GenerateRequest,
+)
 from corral.apis.openai import convert as openai
 from corral.server.kobold import perf
 from corral.server.middleware import caller
-from corral.server.state import Ready, Service
+from corral.server.state import AppState, Ready
 from corral.server.unoffered import not_offered
 
 # Clients turn features on by these. The last that Lite waits for is adaptive-p, in 1.104.
 _KOBOLDAI_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.104"
 _LACKING = ("txt2img", "audio", "transcribe", "tts", "multiplayer", "websearch", "savedata", "jinja", "mcp")
 
-_NO_KEY = KeyBody()
+_NO_KEY = GenkeyRequest()
 _CONSTANTS: dict[str, object] = {
     "/api/v1/info/version": {"result": _KOBOLDAI_VERSION},
     "/api/v1/config/soft_prompt": {"value": ""},
@@ -63,16 +69,16 @@ router = APIRouter(route_class=_AnySpelling)
 
 
 @router.post("/api/v1/generate")
-async def generate(body: GenerateBody, service: Ready) -> Response:
+async def generate(body: GenerateRequest, service: Ready) -> Response:
     return await _generate(body, service, stream=False)
 
 
 @router.post("/api/extra/generate/stream")
-async def stream(body: GenerateBody, service: Ready) -> Response:
+async def stream(body: GenerateRequest, service: Ready) -> Response:
     return await _generate(body, service, stream=True)
 
 
-async def _generate(body: GenerateBody, service: Service, *, stream: bool) -> Response:
+async def _generate(body: GenerateRequest, service: AppState, *, stream: bool) -> Response:
     translate = partial(convert.translate, stream=stream)
     watch = service.runs.watch(body.genkey)
     return await service.answer(await convert.settled(service, body), translate, watch)
@@ -80,14 +86,14 @@ async def _generate(body: GenerateBody, service: Service, *, stream: bool) -> Re
 
 @router.get("/api/extra/generate/check")
 @router.post("/api/extra/generate/check")
-async def check(service: Ready, body: KeyBody = _NO_KEY) -> Response:
+async def check(service: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
     """The text so far of the request with this `genkey`."""
     run = service.runs.find(body.genkey)
     return encoding.json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
 
 
 @router.post("/api/extra/abort")
-async def abort(service: Ready, body: KeyBody = _NO_KEY) -> Json:
+async def abort(service: Ready, body: GenkeyRequest = _NO_KEY) -> Json:
     """The aborted request answers with the text that it has."""
     outcome = "true" if service.runs.abort(body.genkey) else "false"
     return {"success": outcome, "done": outcome}
@@ -95,7 +101,7 @@ async def abort(service: Ready, body: KeyBody = _NO_KEY) -> Json:
 
 @router.get("/api/extra/last_logprobs")
 @router.post("/api/extra/last_logprobs")
-async def last_logprobs(service: Ready, body: KeyBody = _NO_KEY) -> Response:
+async def last_logprobs(service: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
     """Of the request with this `genkey`, if it asked for `logprobs`."""
     run = service.runs.find(body.genkey)
     return encoding.json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
@@ -108,12 +114,12 @@ async def performance(service: Ready) -> Json:
 
 @router.post("/api/extra/tokencount")
 @router.post("/api/extra/tokenize")
-async def count_tokens(body: CountBody, service: Ready) -> Response:
+async def count_tokens(body: CountRequest, service: Ready) -> Response:
     return await service.answer(body, convert.count)
 
 
 @router.post("/api/extra/detokenize")
-async def detokenize(body: IdsBody, service: Ready) -> Response:
+async def detokenize(body: DetokenizeRequest, service: Ready) -> Response:
     return await service.answer(body, convert.detokenize)
 
 
@@ -124,7 +130,7 @@ async def json_to_grammar(body: dict[str, Any]) -> Json:
 
 
 @router.post("/api/extra/embeddings")
-async def embed(body: EmbeddingBody, service: Ready) -> Response:
+async def embed(body: EmbeddingRequest, service: Ready) -> Response:
     """KoboldCpp has a model of its own for this, so one that embeds comes before the default."""
     named = body.model_copy(update={"model": body.model or _embedder(service)})
     return await service.answer(named, openai.translate)
@@ -161,7 +167,7 @@ async def max_length(service: Ready) -> Json:
     return {"value": min(convert.DEFAULT_LENGTH, (await service.facts(service.model(None))).context)}
 
 
-def _embedder(service: Service) -> str | None:
+def _embedder(service: AppState) -> str | None:
     names = [file.name for file in service.engine.loaded if file.kind == "embedding"]
     default = service.engine.default_model
     return default if default in names else next(iter(names), None)

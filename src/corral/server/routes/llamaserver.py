@@ -9,15 +9,15 @@ from pydantic import ValidationError
 
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import Body
+from corral.apis.common.protocol import ApiRequest
 from corral.apis.llamaserver import convert
 from corral.apis.llamaserver.protocol import (
-    CompletionBody,
-    DetokenizeBody,
-    EmbeddingBody,
-    InfillBody,
-    RerankBody,
-    TokenizeBody,
+    CompletionRequest,
+    DetokenizeRequest,
+    EmbeddingRequest,
+    InfillRequest,
+    RerankRequest,
+    TokenizeRequest,
 )
 from corral.apis.openai import protocol as openai_bodies
 from corral.config.base import explain
@@ -27,56 +27,56 @@ from corral.server.llamaserver import limits
 from corral.server.llamaserver.settings import defaults_of, settings
 from corral.server.middleware import Admin
 from corral.server.routes import openai
-from corral.server.state import Ready, Service
+from corral.server.state import AppState, Ready
 from corral.server.unoffered import not_offered
 
 router = APIRouter()
 
-Kind = TypeVar("Kind", bound=Body)
+Kind = TypeVar("Kind", bound=ApiRequest)
 
 
 @router.post("/completion")
-async def complete(body: CompletionBody, service: Ready) -> Response:
+async def complete(body: CompletionRequest, service: Ready) -> Response:
     return await _generate(body, service)
 
 
 @router.post("/infill")
-async def infill(body: InfillBody, service: Ready) -> Response:
+async def infill(body: InfillRequest, service: Ready) -> Response:
     if not (await service.facts(service.model(body.model))).infills:
         raise InvalidRequestError("This model has no tokens for filling in the middle. Choose a code model.")
     return await _generate(body, service)
 
 
-async def _generate(body: CompletionBody | InfillBody, service: Service) -> Response:
+async def _generate(body: CompletionRequest | InfillRequest, service: AppState) -> Response:
     defaults = defaults_of(await service.engine.find(service.model(body.model)))
     translate = partial(convert.generate, defaults=defaults)
     return await service.answer(body, translate, limits.watch(body))
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, service: Ready) -> Response:
+async def tokenize(body: TokenizeRequest, service: Ready) -> Response:
     return await service.answer(body, convert.tokenize)
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, service: Ready) -> Response:
+async def detokenize(body: DetokenizeRequest, service: Ready) -> Response:
     return await service.answer(body, convert.detokenize)
 
 
 @router.post("/apply-template")
-async def apply_template(body: openai_bodies.ChatBody, service: Ready) -> Response:
+async def apply_template(body: openai_bodies.ChatCompletionRequest, service: Ready) -> Response:
     return await service.answer(body, convert.apply_template)
 
 
 @router.post("/embedding")
-async def embed(body: EmbeddingBody, service: Ready) -> Response:
+async def embed(body: EmbeddingRequest, service: Ready) -> Response:
     return await service.answer(body, convert.embed)
 
 
 @router.post("/rerank")
 @router.post("/reranking")
 @router.post("/v1/reranking")
-async def rerank(body: RerankBody, service: Ready) -> Response:
+async def rerank(body: RerankRequest, service: Ready) -> Response:
     return await service.answer(body, convert.rerank)
 
 
@@ -85,8 +85,8 @@ async def complete_either(body: dict[str, Any], service: Ready, request: Request
     """/v1/completions if the body names a model, as in LocalAI, and otherwise /completion."""
     if body.get("model"):
         request.state.errors_as = "/v1/completions"
-        return await openai.complete(_checked(openai_bodies.CompletionBody, body), service)
-    return await complete(_checked(CompletionBody, body), service)
+        return await openai.complete(_checked(openai_bodies.CompletionRequest, body), service)
+    return await complete(_checked(CompletionRequest, body), service)
 
 
 @router.post("/embeddings")
@@ -94,8 +94,8 @@ async def embed_either(body: dict[str, Any], service: Ready, request: Request) -
     """/v1/embeddings if the body names a model, as in LocalAI, and otherwise /embedding."""
     if body.get("model"):
         request.state.errors_as = "/v1/embeddings"
-        return await openai.embed(_checked(openai_bodies.EmbeddingBody, body), service)
-    return await embed(_checked(EmbeddingBody, body), service)
+        return await openai.embed(_checked(openai_bodies.EmbeddingRequest, body), service)
+    return await embed(_checked(EmbeddingRequest, body), service)
 
 
 @router.get("/props")

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from corral.apis import localai
-from corral.apis.openai.protocol import CompletionBody, EmbeddingBody
+from corral.apis.openai.protocol import CompletionRequest, EmbeddingRequest
 from corral.server.routes import llamaserver, openai, responses
 from corral.server.state import Ready
 from corral.server.unoffered import not_offered
@@ -17,18 +17,18 @@ router.post("/v1/tokenize")(llamaserver.tokenize)
 
 
 @router.post("/v1/engines/{model:path}/completions")
-async def complete_with(model: str, body: CompletionBody, service: Ready) -> Response:
+async def complete_with(model: str, body: CompletionRequest, service: Ready) -> Response:
     return await openai.complete(body.model_copy(update={"model": model}), service)
 
 
 @router.post("/v1/engines/{model:path}/embeddings")
-async def embed_with(model: str, body: EmbeddingBody, service: Ready) -> Response:
+async def embed_with(model: str, body: EmbeddingRequest, service: Ready) -> Response:
     return await openai.embed(body.model_copy(update={"model": model}), service)
 
 
 @router.post("/v1/edits")
 @router.post("/edits")
-async def edit(body: localai.EditBody, service: Ready) -> Response:
+async def edit(body: localai.EditRequest, service: Ready) -> Response:
     return await service.answer(body, localai.translate)
 
 

@@ -8,12 +8,18 @@ from fastapi import APIRouter, Response
 
 from corral.apis.common import encoding
 from corral.apis.ollama import convert, manage, models
-from corral.apis.ollama.manage import CopyBody, CreateBody, NameBody, ProgressBody
-from corral.apis.ollama.protocol import ChatBody, EmbedBody, EmbeddingsBody, GenerateBody, ModelBody
+from corral.apis.ollama.manage import CopyRequest, CreateRequest, NameRequest, ProgressRequest
+from corral.apis.ollama.protocol import (
+    ChatRequest,
+    EmbeddingsRequest,
+    EmbedRequest,
+    GenerateRequest,
+    ModelRequest,
+)
 from corral.apis.ollama.stream import ChatWriter, GenerateWriter
 from corral.server.middleware import Admin
 from corral.server.ollama import listing, pulls
-from corral.server.state import Ready, Service
+from corral.server.state import AppState, Ready
 from corral.server.unoffered import not_offered
 from corral.server.warnings import warned
 
@@ -24,7 +30,7 @@ _OLLAMA_VERSION = "0.14.0"
 
 
 @router.post("/generate")
-async def generate(body: GenerateBody, service: Ready) -> Response:
+async def generate(body: GenerateRequest, service: Ready) -> Response:
     model = service.model(body.model)
     if not (body.prompt or body.suffix):
         return encoding.json_response(GenerateWriter(model, body).empty(await _load_or_unload(service, body)))
@@ -34,7 +40,7 @@ async def generate(body: GenerateBody, service: Ready) -> Response:
 
 
 @router.post("/chat")
-async def chat(body: ChatBody, service: Ready) -> Response:
+async def chat(body: ChatRequest, service: Ready) -> Response:
     model = service.model(body.model)
     if not body.messages:
         return encoding.json_response(ChatWriter(model, body).empty(await _load_or_unload(service, body)))
@@ -43,7 +49,7 @@ async def chat(body: ChatBody, service: Ready) -> Response:
 
 
 @router.post("/embed")
-async def embed(body: EmbedBody, service: Ready) -> Response:
+async def embed(body: EmbedRequest, service: Ready) -> Response:
     if body.input:
         return await service.answer(body, convert.embed)
     await _load_or_unload(service, body)
@@ -51,7 +57,7 @@ async def embed(body: EmbedBody, service: Ready) -> Response:
 
 
 @router.post("/embeddings")
-async def embed_unnormalized(body: EmbeddingsBody, service: Ready) -> Response:
+async def embed_unnormalized(body: EmbeddingsRequest, service: Ready) -> Response:
     if body.prompt:
         return await service.answer(body, convert.embed_unnormalized)
     await _load_or_unload(service, body)
@@ -76,12 +82,12 @@ async def running(service: Ready) -> Response:
 
 
 @router.post("/show")
-async def show(body: NameBody, service: Ready) -> Response:
+async def show(body: NameRequest, service: Ready) -> Response:
     return encoding.json_response(await to_thread(models.show, service.engine, body.model))
 
 
 @router.post("/pull", dependencies=[Admin])
-async def pull(body: ProgressBody, service: Ready) -> Response:
+async def pull(body: ProgressRequest, service: Ready) -> Response:
     lines = pulls.progress(service.engine, await pulls.wanted(service.engine, body.model))
     if body.stream:
         return encoding.event_stream(pulls.framed(lines), encoding.LINES)
@@ -89,7 +95,7 @@ async def pull(body: ProgressBody, service: Ready) -> Response:
 
 
 @router.post("/create", dependencies=[Admin])
-async def create(body: CreateBody, service: Ready) -> Response:
+async def create(body: CreateRequest, service: Ready) -> Response:
     """A new name for a listed model's weights, with other parameters, a system prompt or a template."""
     await to_thread(manage.create, service.engine, body)
     success = {"status": "success"} | warned("The license was not kept." if body.license else None)
@@ -97,14 +103,14 @@ async def create(body: CreateBody, service: Ready) -> Response:
 
 
 @router.post("/copy", dependencies=[Admin])
-async def copy(body: CopyBody, service: Ready) -> Response:
-    plain = CreateBody.model_validate({"model": body.destination, "from": body.source})
+async def copy(body: CopyRequest, service: Ready) -> Response:
+    plain = CreateRequest.model_validate({"model": body.destination, "from": body.source})
     await to_thread(manage.create, service.engine, plain)
     return Response()
 
 
 @router.delete("/delete", dependencies=[Admin])
-async def delete(body: NameBody, service: Ready) -> Response:
+async def delete(body: NameRequest, service: Ready) -> Response:
     """Only a model that Corral pulled or created."""
     engine = service.engine
     info = await to_thread(manage.deletable, engine, body.model)
@@ -120,7 +126,7 @@ not_offered(router, "HEAD POST", "/blobs/{digest}", _NO_UPLOADS)
 not_offered(router, "POST", "/push", _NO_REGISTRY)
 
 
-async def _load_or_unload(service: Service, body: ModelBody) -> str:
+async def _load_or_unload(service: AppState, body: ModelRequest) -> str:
     """What an empty request does. Returns which of the two."""
     engine, model = service.engine, service.model(body.model)
     if body.keep_alive == 0:

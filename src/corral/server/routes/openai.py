@@ -7,32 +7,37 @@ from fastapi import APIRouter, Response
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.openai.convert import translate
-from corral.apis.openai.protocol import ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from corral.apis.openai.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    RerankRequest,
+)
 from corral.catalog import names
 from corral.core.errors import ModelNotFoundError
-from corral.server.state import Ready, Service
+from corral.server.state import AppState, Ready
 
 router = APIRouter(prefix="/v1")
 
 
 @router.post("/chat/completions")
-async def chat(body: ChatBody, service: Ready) -> Response:
+async def chat(body: ChatCompletionRequest, service: Ready) -> Response:
     return await service.answer(body, translate, service.runs.watch(body.genkey) if body.genkey else None)
 
 
 @router.post("/completions")
-async def complete(body: CompletionBody, service: Ready) -> Response:
+async def complete(body: CompletionRequest, service: Ready) -> Response:
     # SillyTavern stops this with KoboldCpp's abort, and sends no key.
     return await service.answer(body, translate, service.runs.watch(body.genkey))
 
 
 @router.post("/embeddings")
-async def embed(body: EmbeddingBody, service: Ready) -> Response:
+async def embed(body: EmbeddingRequest, service: Ready) -> Response:
     return await service.answer(body, translate)
 
 
 @router.post("/rerank")
-async def rerank(body: RerankBody, service: Ready) -> Response:
+async def rerank(body: RerankRequest, service: Ready) -> Response:
     return await service.answer(body, translate)
 
 
@@ -50,7 +55,7 @@ async def get_model(name: str, service: Ready) -> Response:
     return encoding.json_response(model)
 
 
-async def _models(service: Service) -> dict[str, Json]:
+async def _models(service: AppState) -> dict[str, Json]:
     engine = service.engine
     created = dict.fromkeys((file.name for file in engine.loaded), service.started)
     for info in await asyncio.to_thread(engine.catalog.list):

@@ -7,19 +7,19 @@ from fastapi import APIRouter, Response
 from corral.apis.common import encoding
 from corral.apis.responses import convert
 from corral.core.errors import InvalidRequestError
-from corral.server.responses.bodies import ResponseBody
+from corral.server.responses.bodies import ResponsesRequest
 from corral.server.state import Ready
 
 router = APIRouter(prefix="/v1/responses")
 
 
 @router.post("")
-async def respond(body: ResponseBody, service: Ready) -> Response:
+async def respond(body: ResponsesRequest, service: Ready) -> Response:
     return await service.answer(body, partial(convert.translate, shelf=service.shelf))
 
 
 @router.post("/input_tokens")
-async def count_input_tokens(body: ResponseBody, service: Ready) -> Response:
+async def count_input_tokens(body: ResponsesRequest, service: Ready) -> Response:
     return await service.answer(body, partial(convert.count, shelf=service.shelf))
 
 
