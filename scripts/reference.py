@@ -4,11 +4,9 @@ from pathlib import Path
 
 from corral.config.base import ConfigModel, shown
 from corral.config.chat import ChatOptions
-from corral.config.server import AuthConfig, ListenConfig, RequestLimits
-from corral.core.hosting import Hosting, Sources
-from corral.core.logs import LogConfig
-from corral.core.options import Options
-from corral.core.settings import GROUPS, ObsoleteSettings
+from corral.config.model import GROUPS, ObsoleteSettings
+from corral.config.options import Options
+from corral.config.server import AuthConfig, Hosting, ListenConfig, LogConfig, RequestLimits, Sources
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference.md"
 

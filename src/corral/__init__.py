@@ -13,6 +13,9 @@ from corral.client.engine import Engine
 from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply, ToolCall
 from corral.client.streams import AsyncStream, Stream
 from corral.config.chat import ChatOptions, Tool
+from corral.config.model import Settings
+from corral.config.options import Options
+from corral.config.server import Hosting
 from corral.core.errors import (
     ContextOverflowError,
     CorralError,
@@ -24,11 +27,8 @@ from corral.core.errors import (
     WorkerError,
 )
 from corral.core.events import CallDelta, Delta, Logprob, Transcription, Usage
-from corral.core.hosting import Hosting
 from corral.core.model_info import Forecast, ModelFacts
-from corral.core.options import Options
-from corral.core.settings import Settings
-from corral.runtime.status import ModelStatus
+from corral.core.stats import ModelStatus
 
 if TYPE_CHECKING:
     from corral.batch import BatchResult, run_batch

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corral.config.options import Options
 from corral.config.server import RequestLimits
 from corral.core.errors import InvalidRequestError
-from corral.core.options import Options
 from corral.core.requests import Generate
-from corral.server.access.outline import JsonScanner
 from corral.server.middleware import SharedEngine
+from corral.server.middleware.limits import JsonScanner
 from tests.access.conftest import LIMITS
 
 CHAT = "/v1/chat/completions"

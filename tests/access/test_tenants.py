@@ -7,8 +7,8 @@ import pytest
 
 from corral.apis.common.errors import HttpError
 from corral.apis.responses.store import ResponseStore
-from corral.chat.calls.stages import ToolCallGrammar
 from corral.chat.tools import formats
+from corral.chat.tools.grammar import ToolCallGrammar
 from corral.config.chat import Tool
 from corral.core import tenants
 from corral.engine.structured_output import constraint

@@ -7,10 +7,10 @@ import pytest
 
 from corral.backends.registry import loader_for
 from corral.catalog import Catalog
-from corral.catalog.metadata import metadata_of
+from corral.catalog.model import metadata_of
 from corral.config.load_spec import LoadSpec, Reference
+from corral.config.model import Settings
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.settings import Settings
 from tests.catalog.checkpoints import add_modules, edit_json
 
 

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.catalog.templates import go
-from corral.catalog.templates.go_functions import MACROS
-from corral.catalog.templates.go_tokens import GoTemplate
+from corral.catalog.templates.go import MACROS, GoTemplate
 from corral.core.errors import ModelError
 from tests.catalog.rendering import render
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from corral.catalog.formats.kobold_server import Server, server_of
+from corral.catalog.modelfiles.kobold import Server, server_of
 from corral.core.errors import ModelError
 from tests.catalog.ggufs import write_gguf
 from tests.catalog.rendering import prompt

@@ -12,8 +12,8 @@ from corral.chat.output_parser import ChatOutputParser, OutputSpec
 from corral.chat.reasoning import ReasoningFormat
 from corral.chat.tools.formats import FORMATS
 from corral.config.chat import ChatOptions
+from corral.config.options import Options
 from corral.core.events import CallDelta
-from corral.core.options import Options
 from corral.engine.output.parser import Reasoning, joined
 
 TAGS = [

@@ -13,18 +13,18 @@ from llama_cpp import mtmd_cpp as mtmd
 from PIL import Image
 
 import corral
-from corral.chat.images import fetching as image_fetching
+from corral.chat.images import load
+from corral.chat.images import load as image_fetching
 from corral.chat.images import load as image_sources
-from corral.chat.images import pictures
-from corral.chat.images.sight import ImageProcessor
-from corral.client.messages import conversation
+from corral.chat.images.processor import ImageProcessor
+from corral.client.inputs import conversation
 from corral.config.load_spec import LoadSpec
+from corral.config.model import Settings
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.settings import Settings
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.mtmd import Projector
-from corral.llama.shape import ContextSize
+from corral.llama.params import ContextSize
 from tests import seeing
 from tests.engine.test_reuse_is_exact import TOLERANCE
 from tests.engine.traffic import Traffic, text, tight_limits
@@ -127,7 +127,7 @@ def test_a_known_image_is_neither_decoded_nor_encoded_again(model, projectors, m
     for seed in range(5):
         eyes.look(noise(seed))
     first = [embeddings(seed) for seed in range(5)]
-    monkeypatch.delattr(pictures, "decode")
+    monkeypatch.delattr(load, "decode")
     assert all(embeddings(seed) is rows for seed, rows in enumerate(first))
 
 
@@ -166,7 +166,7 @@ def test_a_model_loads_without_an_unusable_projector_that_only_lies_beside_it(mo
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
 def test_the_usual_formats_are_read(format):
-    picture = pictures.decode(saved(Image.new("RGB", (6, 4), "red"), format), 24)
+    picture = load.decode(saved(Image.new("RGB", (6, 4), "red"), format), 24)
     assert (picture.mode, picture.size) == ("RGB", (6, 4))
     assert picture.getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=3)
 
@@ -174,7 +174,7 @@ def test_the_usual_formats_are_read(format):
 def test_a_photograph_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert pictures.decode(saved(Image.new("RGB", (6, 4)), "JPEG", exif=exif), 99).size == (4, 6)
+    assert load.decode(saved(Image.new("RGB", (6, 4)), "JPEG", exif=exif), 99).size == (4, 6)
 
 
 @pytest.mark.parametrize(
@@ -189,12 +189,12 @@ def test_a_photograph_is_turned_upright():
     ids=["clear", "half clear", "palette", "16 bits", "CMYK"],
 )
 def test_every_mode_gives_the_colour_that_a_person_sees(file, colour):
-    assert pictures.decode(file, 99).getpixel((0, 0)) == colour
+    assert load.decode(file, 99).getpixel((0, 0)) == colour
 
 
 def given_in_python(picture):
     (message,) = conversation([{"role": "user", "content": [picture]}])
-    return pictures.decode(message["content"][0]["image"], 99)
+    return load.decode(message["content"][0]["image"], 99)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "CMYK", "YCbCr", "HSV"])
@@ -225,7 +225,7 @@ def test_a_pillow_image_is_turned_upright_or_refused_like_its_file():
 )
 def test_a_bad_file_is_refused_with_the_reason(file, message):
     with pytest.raises(InvalidRequestError, match=message):
-        pictures.decode(file, 2000)
+        load.decode(file, 2000)
 
 
 @pytest.mark.parametrize("url", ["data:image/png;base64,+/8=", " DATA:image/jpg;BASE64,-_\n8"])

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from corral.llama import cutting
+from corral.llama import vocab as cutting
 from corral.llama import vocab as vocabs
 from corral.llama.model import Model
 

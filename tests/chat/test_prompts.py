@@ -4,14 +4,14 @@ import pytest
 from transformers import AutoTokenizer
 
 import corral
-from corral.chat.images.sight import ImageProcessor
-from corral.chat.prompts import InputProcessor
+from corral.chat.images.processor import ImageProcessor
+from corral.chat.input_processor import InputProcessor
 from corral.chat.template import ChatTemplate, source_of
 from corral.config.chat import ChatOptions
 from corral.config.load_spec import LoadSpec
-from corral.core.options import Options
+from corral.config.model import Settings
+from corral.config.options import Options
 from corral.core.requests import Chat
-from corral.core.settings import Settings
 from corral.llama.model import Model
 from tests import tiny
 

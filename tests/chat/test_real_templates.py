@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from corral.chat.controls import SpecialTokenEscaper
-from corral.chat.render import RenderedChat
+from corral.chat.render import RenderedChat, SpecialTokenEscaper
 from corral.chat.template import ChatTemplate
 from corral.chat.template_caps import TemplateCaps
-from corral.client.messages import conversation
+from corral.client.inputs import conversation
 from corral.config.chat import ChatOptions
 from corral.core.requests import Chat
 from tests.chat.replies import atoms, cut, parser, read

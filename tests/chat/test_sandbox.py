@@ -2,7 +2,7 @@
 
 import pytest
 
-from corral.chat import sandbox
+from corral.chat import template as sandbox
 from corral.chat.template import ChatTemplate
 from corral.core.errors import InvalidRequestError
 

@@ -3,10 +3,9 @@ from collections import Counter
 
 import pytest
 
-from corral.cluster.prefix_affinity import prefix_hashes
-from corral.cluster.routing import PrefixAffinity
+from corral.cluster.prefix_affinity import PrefixAffinity, prefix_hashes
 from corral.config.chat import ChatOptions
-from corral.core.options import Options
+from corral.config.options import Options
 from corral.core.requests import Chat, Embed, Generate, Infill, MultimodalPrompt
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 200}

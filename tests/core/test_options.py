@@ -1,7 +1,7 @@
 import pytest
 
 from corral import InvalidRequestError, Options
-from corral.core.options.order import USUAL_ORDER
+from corral.config.options import USUAL_ORDER
 
 
 @pytest.mark.parametrize(

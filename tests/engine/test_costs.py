@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.slot import Slot
 from corral.engine.sched import chunked_prefill
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
-from corral.engine.sequence import Sequence, Slot
+from corral.engine.sequence import Sequence
 from corral.engine.tokens import as_tokens
 
 LIMITS = SchedulerConfig(cells=8192, lanes=8, step_tokens=512, step_outputs=128)

@@ -9,7 +9,7 @@ from corral.engine.sampling import Sampler
 from corral.engine.sampling.logprobs import score
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
-from corral.llama.shape import ContextSize
+from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine.fake_memory import FakeMemory, logits_after
 from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral import InvalidRequestError, ModelError, Options
-from corral.core.options.order import USUAL_ORDER
+from corral.config.options import USUAL_ORDER
 from corral.engine.sampling import Sampler, filters, likeliest
-from corral.engine.sampling.candidates import Candidates
-from corral.engine.sampling.dry import Breakers
+from corral.engine.sampling.filters import Candidates
+from corral.engine.sampling.logits_processors import Breakers
 from corral.engine.tokens import as_tokens, image_tokens
 from tests import tiny
 

@@ -12,7 +12,7 @@ from corral.engine.sampling.logprobs import score
 from corral.engine.tokens import as_tokens, cut_before, position, shared_length
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.shape import ContextSize
+from corral.llama.params import ContextSize
 from tests import seeing, tiny
 from tests.engine.album import Album
 from tests.engine.fake_memory import fake_embeddings, logits_after

@@ -11,7 +11,7 @@ from corral.engine.sampling import Sampler
 from corral.engine.sampling.banned_strings import BannedStrings, Phrases, Pick
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
-from corral.llama.shape import ContextSize
+from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine.fake_memory import logits_after
 from tests.engine.traffic import Traffic, shortages, text, tight_limits

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from corral.engine.kv_cache import disk as folder
 from corral.engine.kv_cache.disk import DiskCache
 from corral.engine.sched.cost_model import StepCostModel
-from corral.engine.tiers import folder
 from corral.llama.context import Context
-from corral.llama.shape import ContextSize
+from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine.traffic import Traffic, text, tight_limits
 

@@ -7,7 +7,7 @@ import pytest
 from corral.engine.sampling.logprobs import score
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.shape import ContextSize
+from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine import traffic as traffic_module
 from tests.engine.fake_memory import logits_after

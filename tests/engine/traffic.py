@@ -7,8 +7,8 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 from corral.client.results import Reply
+from corral.config.options import Options
 from corral.core.events import Done, Failed
-from corral.core.options import Options
 from corral.core.requests import Generate
 from corral.engine.config import SchedulerConfig
 from corral.engine.core import EngineCore

@@ -4,7 +4,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from corral.cluster.config import ClusterConfig
-from corral.cluster.doors import ClusterService
+from corral.cluster.ingress import ClusterService
 from corral.cluster.replica_client import RayTransport
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Failed, Started

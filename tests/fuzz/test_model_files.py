@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from corral.catalog import Catalog
 from corral.catalog.modelfiles import kobold, localai
 from corral.catalog.templates import go
-from corral.catalog.templates.go_functions import MACROS
-from corral.catalog.templates.go_tokens import GoTemplate
+from corral.catalog.templates.go import MACROS, GoTemplate
 from corral.chat.template import ChatTemplate
+from corral.config.model import Settings
+from corral.config.options import Options
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.options import Options
-from corral.core.settings import Settings
 from tests.catalog.ggufs import write_gguf
 from tests.fuzz.texts import fuzzing, soup
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.compat.pipe import Pipe
+from corral.config.options import Options
 from corral.core import units
 from corral.core.errors import InvalidRequestError
-from corral.core.options import Options
 from corral.engine.structured_output.constraint import Constraint
 from corral.llama.model import Model
 from tests.fuzz.texts import fuzzing, soup

@@ -4,10 +4,10 @@ import pytest
 
 from corral.backends.llamacpp import Loader
 from corral.config.load_spec import LoadSpec
-from corral.core.settings import Settings
+from corral.config.model import Settings
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.shape import ContextSize
+from corral.llama.params import ContextSize
 from tests import tiny
 
 PLENTY = 2**32

@@ -1,6 +1,6 @@
 """Drives a backend in this process, as a worker would."""
 
-from corral.core.options import Options
+from corral.config.options import Options
 from corral.core.requests import Generate
 
 

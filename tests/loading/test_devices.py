@@ -1,6 +1,6 @@
 import pytest
 
-from corral.core.settings import Settings
+from corral.config.model import Settings
 from corral.llama import devices
 
 

@@ -5,7 +5,8 @@ import pytest
 import typer
 from safetensors.numpy import save_file
 
-from corral.cli.doctor import checks, doctor, resources
+from corral.cli.doctor import checks, doctor
+from corral.cli.doctor import checks as resources
 from corral.runtime import machine
 
 

@@ -7,15 +7,14 @@ import pytest
 
 from corral.backends.llamacpp.memory import MemoryPlanner
 from corral.config.load_spec import LoadSpec
+from corral.config.model import Settings
 from corral.core.errors import ModelError
-from corral.core.settings import Settings
 from corral.llama import devices, library
 from corral.llama.context import Context
 from corral.llama.devices import Device
 from corral.llama.log_parsing import Footprint
-from corral.llama.model import Model
-from corral.llama.outline import UnallocatedModel
-from corral.llama.shape import ContextSize
+from corral.llama.model import Model, UnallocatedModel
+from corral.llama.params import ContextSize
 from tests import tiny
 from tests.loading.steps import generate, usage
 

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 import pytest
 
+from corral.config.model import GROUPS, ForwardedSettings, ObsoleteSettings, Settings
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.events import Delta, PoolingOutput
 from corral.core.requests import Embed
-from corral.core.settings import GROUPS, ForwardedSettings, ObsoleteSettings, Settings
 from corral.llama import library
 from tests import tiny
 from tests.loading.steps import generate, steps, usage

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from corral.core.logs import LogConfig
+from corral.config.server import LogConfig
 from corral.server.observability import logging as output
 from corral.server.observability import logging_to_stderr
 from tests.monitoring.asking import complete, line_of

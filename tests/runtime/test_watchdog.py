@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from corral.runtime.watchdog import Watchdog
+from corral.runtime.worker_handle import Watchdog
 from tests.processes import eventually
 
 
@@ -39,6 +39,6 @@ def test_a_process_that_computes_is_slow_until_no_step_could_take_so_long(monkey
             return watchdog.fault(memory_bytes)
 
         assert not any(fault_after_some_work() for _ in range(5))
-        monkeypatch.setattr("corral.runtime.watchdog._SPIN_TIMEOUTS", 0.1)
+        monkeypatch.setattr("corral.runtime.worker_handle._SPIN_TIMEOUTS", 0.1)
         assert fault_after_some_work(memory_bytes=100 * 10**9) is None
         assert "processor time" in fault_after_some_work()

@@ -11,13 +11,13 @@ import psutil
 import pytest
 
 import corral
+from corral.apis.anthropic.protocol import MessagesRequest
 from corral.apis.kobold import protocol as kobold
 from corral.apis.llamaserver import protocol as llamaserver
 from corral.apis.ollama import protocol as ollama
 from corral.apis.openai.protocol import ChatCompletionRequest, CompletionRequest
+from corral.apis.responses.protocol import ResponsesRequest
 from corral.compat import LlamaCppInferenceEngine
-from corral.server.anthropic.bodies import MessagesRequest
-from corral.server.responses.bodies import ResponsesRequest
 from tests import tiny
 from tests.processes import eventually
 from tests.server import doors

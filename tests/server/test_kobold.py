@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from corral.apis.common.errors import HttpError
+from corral.apis.kobold.convert import ALPACA, Markers
 from corral.apis.kobold.protocol import GenerateRequest
 from corral.apis.kobold.stream import KoboldWriter
+from corral.config.options import Options
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Started
-from corral.core.options import Options
 from corral.core.requests import Generate
 from corral.server.abort import KEPT_RUNS, AbortRegistry
-from corral.server.kobold.placeholders import ALPACA, Markers
 from tests import seeing
 from tests.server.raw import TAVERN, events, force
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 
-from corral.server.llamaserver.limits import Lines
+from corral.server.routes.llamaserver import Lines
 from tests import seeing, tiny
 from tests.server.raw import TAVERN, events, force
 

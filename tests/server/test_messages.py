@@ -7,7 +7,7 @@ from anthropic.types import RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from corral.apis.anthropic import protocol
-from corral.client.messages import conversation
+from corral.client.inputs import conversation
 from tests.server.weather import OSLO, named_events
 
 WEATHER = {"name": "weather", "input_schema": OSLO}

@@ -5,15 +5,15 @@ import asyncio
 import pytest
 
 from corral.apis.anthropic import convert as anthropic
+from corral.apis.anthropic.protocol import MessagesRequest
 from corral.apis.common import stream
 from corral.apis.openai import convert as openai
 from corral.apis.openai.protocol import ChatCompletionRequest
 from corral.apis.responses import convert as responses
+from corral.apis.responses.protocol import ResponsesRequest
 from corral.apis.responses.store import ResponseStore
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Started
-from corral.server.anthropic.bodies import MessagesRequest
-from corral.server.responses.bodies import ResponsesRequest
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 DIALECTS = {

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from corral.core.options import Options
+from corral.config.options import Options
 from corral.server.routes.admin import OPEN_SETTINGS
 from tests.webui.acts import button, field, last_reply, say, text_of
 

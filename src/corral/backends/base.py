@@ -1,8 +1,12 @@
 """The contract between a worker process and what it runs."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Generic, Protocol, TypeVar
 
+from corral.config.model import Settings
+from corral.config.model_compat import ExternalSettings
 from corral.core.events import Event
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Request
@@ -46,3 +50,17 @@ class Backend(ABC, Generic[Job]):
     @abstractmethod
     def prepare(self, request: Request) -> Job | list[Event]:
         """Check a request, on a thread beside the loop's. Gives a job for the loop, or the whole answer."""
+
+
+# MERGED: Reports the settings that a backend other than llama.cpp does nothing with.
+
+
+log = logging.getLogger(__name__)
+
+_FOR_EVERY_BACKEND = ("backend", "keep_alive", "debug", *ExternalSettings.model_fields)
+
+
+def report_unused_settings(settings: Settings, honoured: Collection[str], backend: str) -> None:
+    given = settings.model_dump(exclude_defaults=True)
+    if names := sorted(given.keys() - {*honoured, *_FOR_EVERY_BACKEND}):
+        log.warning("%s %s nothing on %s.", ", ".join(names), "does" if len(names) == 1 else "do", backend)

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from corral.chat.prompts import InputProcessor
+from corral.chat.input_processor import InputProcessor
+from corral.config.options import Options
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import Detokenized, Done, Event, Tokenized
 from corral.core.model_info import Kind
-from corral.core.options import Options
 from corral.core.requests import Detokenize, Embed, Render, Request, Rerank, Speak, Tokenize, Transcribe
 from corral.core.vocab import Vocab
 from corral.engine.pooling import PoolingInput, PoolingRequest

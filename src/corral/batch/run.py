@@ -4,9 +4,10 @@ import json
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Any
 
 import msgspec
 from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
@@ -27,19 +30,51 @@ from corral.apis.openai.protocol import (
     EmbeddingRequest,
     RerankRequest,
 )
+from corral.apis.openai.stream import error_body
 from corral.apis.responses import convert as responses
+from corral.apis.responses.protocol import ResponsesRequest
 from corral.apis.responses.store import ResponseStore
-from corral.batch import output
+from corral.batch import files
 from corral.batch.files import Row, Rows
-from corral.batch.progress import progress_bar
 from corral.client.base import ModelName, name_of
 from corral.client.engine import Engine
 from corral.config.base import explain
 from corral.core.errors import CorralError, DownloadError, InvalidRequestError, ModelNotFoundError
+from corral.core.files import lines_of
 from corral.core.requests import Generate
-from corral.core.textfiles import lines_of
-from corral.server.openai.errors import error_body
-from corral.server.responses.bodies import ResponsesRequest
+
+# MERGED: A batch's progress on standard error: a bar on a terminal, and a line now and then in a log.
+
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress_bar(total: int, done: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call after each row, with the number that have failed."""
+    console = Console(stderr=True, quiet=not shown)
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("rows, {task.fields[failed]} failed"),
+        TimeRemainingColumn(),
+    )
+    bar = Progress(
+        *columns, console=console, refresh_per_second=2, disable=not (shown and console.is_terminal)
+    )
+    task = bar.add_task("", total=total, completed=done, failed=0)
+    next_line = time.monotonic()
+
+    def advance(failed: int) -> None:
+        nonlocal next_line
+        bar.update(task, advance=1, failed=failed)
+        if not console.is_terminal and time.monotonic() >= next_line:
+            next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            console.print(f"{bar.tasks[0].completed:.0f}/{total} rows, {failed} failed")
+
+    with nullcontext() if bar.disable else bar:
+        yield advance
+
 
 # Enough to fill a step, and few enough to leave lanes for idle prefixes and for the engine's other callers.
 _ROWS_IN_FLIGHT = 48
@@ -84,7 +119,7 @@ def run_batch(
             raise InvalidRequestError(f"{target} is the input too. Name another output file.")
         with source.open("rb") as file:
             rows = Rows(lines_of(file), None if model is None else name_of(model))
-        with closing(rows), output.appending(target, rows.mark_done) as out:
+        with closing(rows), files.appending(target, rows.mark_done) as out:
             resumed, failed = rows.done, 0
             if model is not None and resumed < rows.count:
                 engine.load(model)  # A wrong name is one error, not one for each row.
@@ -93,7 +128,7 @@ def run_batch(
                 closing(_Answerer(engine)) as answerer,
             ):
                 for row, outcome in answerer.answer_all(rows.pending()):
-                    out.write(output.line_of(row.id, row.custom_id, outcome))
+                    out.write(files.line_of(row.id, row.custom_id, outcome))
                     out.flush()
                     failed += outcome.get("response", {}).get("status_code") != 200
                     advance(failed)

@@ -13,7 +13,7 @@ from corral.catalog.weights.header_cache import CachedHeader, HeaderCache
 from corral.catalog.weights.summary import Summary, summarize
 from corral.config.load_spec import Reference
 from corral.core.errors import ModelError
-from corral.core.stamps import stamp
+from corral.core.files import stamp
 
 _UNOPENED = Summary(architecture="", parameters=0, kind="chat")
 

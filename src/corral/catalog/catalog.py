@@ -19,9 +19,9 @@ from corral.catalog.progress import Progress
 from corral.catalog.user_models import UserModels
 from corral.catalog.weights.header_cache import HeaderCache
 from corral.config import backends
+from corral.config.model import Settings
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
 from corral.core.files import home_folder
-from corral.core.settings import Settings
 
 
 class Catalog:
@@ -145,7 +145,7 @@ class Catalog:
     def _pull(self, origin: RemoteSource, progress: Progress | None) -> Candidate:
         # These bring in NumPy, gguf, huggingface_hub and Rich, none of which a model on disk needs.
         from corral.catalog.hub.pull import pull
-        from corral.catalog.progress_bar import progress_on_stderr
+        from corral.catalog.progress import progress_on_stderr
 
         with contextlib.nullcontext(progress) if progress else progress_on_stderr() as shown:
             return pull(self._store, origin, shown)

@@ -3,15 +3,50 @@
 import os
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.catalog import folders
 from corral.catalog.candidate import Candidate
-from corral.catalog.filenames import gguf_models
-from corral.catalog.formats import hub_cache
+from corral.catalog.filenames import children, default_label, gguf_models, label_models
 from corral.catalog.hub.source import RemoteSource
 from corral.catalog.modelfiles import kobold, localai, ollama
+from corral.catalog.modelfiles.documents import read_text
+from corral.core.errors import ModelError
+from corral.core.files import stamp
+
+# MERGED: Hugging Face's cache: a folder for each repository, with a snapshot for each commit.
+
+
+PREFIX = "models--"
+
+
+def models(folder: Path) -> Iterator[Candidate]:
+    """They have the names that `corral pull` would give them."""
+    repository = folder.name.removeprefix(PREFIX).replace("--", "/")
+    snapshots = _snapshots(folder)
+    # A snapshot holds only what was asked for at that commit, so an older one may have other quantizations.
+    files = {
+        path.relative_to(each): path for each in reversed(snapshots) for path in folders.gguf_files(each)
+    }
+    labels = label_models(files)
+    for label, file in labels.items():
+        names = [repository] * (label == default_label(labels)) + [f"{repository}:{label}"]
+        model = folders.file_candidate(files[file])
+        yield replace(model, name=names[0], aliases=tuple(names[1:]), ignores_case=True)
+    if not files and (snapshot := next(filter(folders.has_safetensors, snapshots), None)):
+        yield folders.unconverted_candidate(snapshot, RemoteSource(repository, snapshot=snapshot))
+
+
+def _snapshots(folder: Path) -> list[Path]:
+    """The main branch's comes first, then the newest."""
+    try:
+        main = read_text(folder / "refs" / "main").strip()
+    except ModelError:
+        main = None
+    snapshots = children(folder / "snapshots")
+    return sorted(snapshots, key=lambda path: (path.name == main, (stamp(path) or (0,))[-1]), reverse=True)
+
 
 _MAX_DEPTH = 8
 
@@ -82,8 +117,8 @@ def _walk(root: Path, borrowed: list[Candidate]) -> Iterator[tuple[Path, int, li
         except OSError:  # A folder that is closed to us must not hide the models beside it.
             continue
         inner = [name for name, is_folder in entries if is_folder]
-        if folder.name.startswith(hub_cache.PREFIX) and "snapshots" in inner:
-            borrowed += hub_cache.models(folder)
+        if folder.name.startswith(PREFIX) and "snapshots" in inner:
+            borrowed += models(folder)
             continue
         if set(inner) >= ollama.FOLDERS:
             borrowed += ollama.models(folder)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from corral.catalog.weights.header import read_header
+from corral.config import backends
 from corral.config.load_spec import Reference
+from corral.core.files import Stamp, stamp
 from corral.core.model_info import Kind
-from corral.core.stamps import Stamp, stamp
 
 # Any file in any models folder may claim a name, and those are too many to watch on every request.
 _TRUSTED_SECONDS = 5.0
@@ -70,3 +72,20 @@ class ModelInfo:
     """These three are as in `ModelFile`."""
     backend: str | None = None
     reference: Reference | None = None
+
+
+# MERGED: A model's metadata under GGUF's keys, as far as its backend has any.
+
+
+def metadata_of(info: ModelInfo) -> Mapping[str, Any]:
+    if info.reference:
+        return {}
+    if backends.of_file(info.path) == backends.LLAMA_CPP:
+        return read_header(info.path).metadata
+    from corral.catalog.weights import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
+
+    return {
+        "general.architecture": info.architecture,
+        f"{info.architecture}.context_length": info.trained_context,
+        "tokenizer.chat_template": checkpoints.chat_template(info.path.parent),
+    }

@@ -16,9 +16,9 @@ from corral.catalog.filenames import children
 from corral.catalog.model import ModelFile, ModelInfo
 from corral.catalog.modelfiles import localai
 from corral.config.chat import ChatOptions
+from corral.config.model import Settings
+from corral.config.options import Options
 from corral.core.errors import DownloadError, InvalidRequestError, ModelError
-from corral.core.options import Options
-from corral.core.settings import Settings
 
 _NAME = re.compile(r"\w[\w.:/-]{0,399}", re.ASCII)
 

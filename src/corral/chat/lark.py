@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from corral.chat.calls import patterns
+from corral.chat.tools import formats
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.gbnf import lark_literal
 
@@ -35,7 +35,7 @@ class Lark:
         )
 
     def pattern(self, pattern: str) -> str:
-        return patterns.translate(pattern, self.literal, lambda regex: f"/{regex}/ ")
+        return formats.translate(pattern, self.literal, lambda regex: f"/{regex}/ ")
 
 
 def either(alternatives: Iterable[str]) -> str:

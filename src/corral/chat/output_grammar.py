@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from corral.chat.calls.patterns import plain
-from corral.chat.calls.stages import ToolCallGrammar
 from corral.chat.lark import Lark, either
 from corral.chat.output_parser import OutputSpec
 from corral.chat.reasoning import Phase
-from corral.chat.tools.formats import ToolCallFormat
+from corral.chat.tools.formats import ToolCallFormat, plain
+from corral.chat.tools.grammar import ToolCallGrammar
 from corral.config.chat import ChatOptions
-from corral.core.options import Options
+from corral.config.options import Options
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint, grammar_of
 

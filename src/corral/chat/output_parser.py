@@ -9,16 +9,16 @@ from itertools import count
 
 import numpy as np
 
-from corral.chat.calls.patterns import words
-from corral.chat.calls.stages import ToolCallGrammar
 from corral.chat.cursor import Cursor, Reading
 from corral.chat.reasoning import Phase, ReasoningFormat
+from corral.chat.tools.formats import words
+from corral.chat.tools.grammar import ToolCallGrammar
 from corral.chat.tools.parser import ToolArgsParser
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta
+from corral.core.types import Floats
 from corral.engine.output.parser import OutputParser, Part, Reasoning
 from corral.engine.structured_output.constraint import Constraint
-from corral.llama.context import Floats
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import typer
 from corral.cli.flags import flags_for
 from corral.cli.terminal import tell
 from corral.client.engine import Engine
-from corral.core.hosting import Sources
-from corral.core.settings import Settings
+from corral.config.model import Settings
+from corral.config.server import Sources
 
 
 @flags_for("settings", Settings)

@@ -12,10 +12,8 @@ from corral.cli.flags import Model, flags_for
 from corral.cli.terminal import interrupt_on
 from corral.cluster import require_ray
 from corral.cluster.config import HOSTING, ClusterConfig, Layout
-from corral.config.server import AuthConfig, ListenConfig, RequestLimits
-from corral.core.hosting import Hosting
-from corral.core.logs import LogConfig
-from corral.core.settings import Settings
+from corral.config.model import Settings
+from corral.config.server import AuthConfig, Hosting, ListenConfig, LogConfig, RequestLimits
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +55,7 @@ def cluster(
 
 def _serve(plan: ClusterConfig, address: str | None, place: ListenConfig) -> None:
     from corral.cluster import launch
-    from corral.cluster.doors import ClusterService
+    from corral.cluster.ingress import ClusterService
     from corral.server.listener import listening, serve_until_interrupted
     from corral.server.observability import logging_to_stderr
 

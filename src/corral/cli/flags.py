@@ -11,8 +11,9 @@ import typer
 from pydantic.fields import FieldInfo
 
 from corral.config.base import ConfigModel, shown
+from corral.config.model import CommonSettings, Settings
+from corral.config.model_compat import ObsoleteSettings
 from corral.config.server import RequestLimits
-from corral.core.settings import CommonSettings, ObsoleteSettings, Settings
 
 Command = Callable[..., None]
 

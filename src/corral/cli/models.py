@@ -7,13 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from corral.catalog import Catalog, ModelInfo
-from corral.catalog.metadata import metadata_of
+from corral.catalog.model import metadata_of
 from corral.cli.flags import MODEL_HELP, Model, flags_for
-from corral.cli.terminal import harmless, print_columns, size, tell
+from corral.cli.terminal import harmless, print_columns, tell
+from corral.config.model import Settings
 from corral.config.model_compat import ExternalSettings
+from corral.config.server import Sources
 from corral.core.errors import ModelError
-from corral.core.hosting import Sources
-from corral.core.settings import Settings
+from corral.core.units import format_bytes
 
 
 @flags_for("sources", Sources)
@@ -39,7 +40,9 @@ def list_models(sources: dict[str, Any], settings: dict[str, Any]) -> None:
     for info in infos:
         modified = f"{datetime.fromtimestamp(info.modified):%Y-%m-%d}"
         kind, quantization = info.kind or "-", info.quantization or "-"
-        rows.append((info.name, kind, quantization, size(info.size_bytes), modified, info.problem or ""))
+        rows.append(
+            (info.name, kind, quantization, format_bytes(info.size_bytes), modified, info.problem or "")
+        )
     print_columns(rows)
 
 
@@ -59,7 +62,7 @@ def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> Non
         "quantization": info.quantization,
         "trained context": info.trained_context,
         "tool format": not info.reference and _tool_format(info),
-        "size": size(info.size_bytes),
+        "size": format_bytes(info.size_bytes),
         "file": info.path,
         "described in": info.source,
         "stored by Corral": "yes" if info.stored else "no",
@@ -101,4 +104,4 @@ def rm(
     """Delete models that Corral stored, and never a file of yours."""
     for model in models:
         freed = _catalog(sources).remove(model)
-        print(harmless(f"Deleted {model}, which freed {size(freed)}."))
+        print(harmless(f"Deleted {model}, which freed {format_bytes(freed)}."))

@@ -9,10 +9,10 @@ from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.terminal import complain, tell
 from corral.client.engine import Engine
 from corral.compat.pipe import Pipe
+from corral.config.model import Settings
+from corral.config.options import Options
+from corral.config.server import Sources
 from corral.core.errors import CorralError
-from corral.core.hosting import Sources
-from corral.core.options import Options
-from corral.core.settings import Settings
 
 # The program that spoke this protocol first sampled with these.
 _SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "repeat_penalty": 1.3}

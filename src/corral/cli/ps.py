@@ -8,10 +8,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import typer
 
-from corral.cli.terminal import harmless, print_columns, size, tell
+from corral.cli.terminal import harmless, print_columns, tell
 from corral.config.server import AuthConfig, ListenConfig
 from corral.core.errors import CorralError, InvalidRequestError
-from corral.runtime.status import ModelStatus
+from corral.core.stats import ModelStatus
+from corral.core.units import format_bytes
 
 Host = Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The server's address.")]
 Port = Annotated[int, typer.Option(envvar="CORRAL_PORT", min=1, max=65535, help="The server's port.")]
@@ -70,7 +71,7 @@ def _row(model: ModelStatus) -> tuple[str, ...]:
     return (
         ", ".join([model.name, *model.other_names]),
         f"loading {model.progress:.0%}" if model.state == "loading" else model.state,
-        size(model.memory_bytes) if model.memory_bytes else "-",
+        format_bytes(model.memory_bytes) if model.memory_bytes else "-",
         str(model.facts.context if model.facts else "-"),
         str(model.threads or "-"),
         str(model.running),

@@ -17,13 +17,13 @@ from corral.client import inputs
 from corral.client.engine import Engine
 from corral.client.streams import Stream
 from corral.config.chat import ChatOptions
+from corral.config.model import Settings
+from corral.config.options import Options
+from corral.config.server import Sources
 from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
-from corral.core.hosting import Sources
+from corral.core.files import lines_of
 from corral.core.model_info import ModelFacts
-from corral.core.options import Options
 from corral.core.requests import Message
-from corral.core.settings import Settings
-from corral.core.textfiles import lines_of
 
 _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or Ctrl-D leaves."
 # Cooler than the API's: a question at the terminal wants the likeliest answer more than a varied one.
@@ -79,7 +79,7 @@ def _read_piped() -> str:
 def _load(engine: Engine, model: str) -> ModelFacts:
     if not sys.stderr.isatty():
         return engine.load(model)
-    from corral.catalog.progress_bar import progress_on_stderr  # Slow to import.
+    from corral.catalog.progress import progress_on_stderr  # Slow to import.
 
     with progress_on_stderr() as progress:
         return engine.load(model, progress=progress)

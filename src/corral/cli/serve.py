@@ -8,16 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.catalog.formats.kobold_server import Server, server_of
+from corral.catalog.modelfiles.kobold import Server, server_of
 from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.localai import with_localai_flags
 from corral.cli.terminal import interrupt_on
 from corral.client.async_engine import AsyncEngine
-from corral.config.server import AuthConfig, ListenConfig, RequestLimits
+from corral.config.model import Settings
+from corral.config.server import AuthConfig, Hosting, ListenConfig, LogConfig, RequestLimits, Sources
 from corral.core.errors import InvalidRequestError
-from corral.core.hosting import Hosting, Sources
-from corral.core.logs import LogConfig
-from corral.core.settings import Settings
 
 log = logging.getLogger(__name__)
 

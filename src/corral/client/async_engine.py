@@ -11,9 +11,7 @@ from typing import Any, Self, TypeVar
 from corral.catalog import ModelFile, Progress, Step
 from corral.client import inputs
 from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
-from corral.client.inbox import EventQueue
-from corral.client.inputs import Prompts
-from corral.client.messages import Messages
+from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
     Embeddings,
     Instance,
@@ -25,7 +23,7 @@ from corral.client.results import (
     collect_tokens,
     collect_transcription,
 )
-from corral.client.streams import AsyncStream, Closed
+from corral.client.streams import AsyncStream, Closed, EventQueue
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request

@@ -11,13 +11,13 @@ from typing import Any
 from corral.catalog import Catalog, ModelFile, Progress
 from corral.client.streams import Closed
 from corral.config.base import ConfigModel
+from corral.config.model import Settings
+from corral.config.server import Hosting, Sources
 from corral.core import errors, units
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Event, Failed
-from corral.core.hosting import Hosting, Sources
-from corral.core.settings import Settings
+from corral.core.stats import ModelStatus
 from corral.runtime.resolver import ModelResolver, ResolvedModel
-from corral.runtime.status import ModelStatus
 from corral.runtime.supervisor import Supervisor
 from corral.runtime.transport import RequestHandle
 

@@ -9,8 +9,7 @@ from typing import Any, Self
 from corral.catalog import Progress, Step
 from corral.client import inputs
 from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
-from corral.client.inputs import Prompts
-from corral.client.messages import Messages
+from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
     Embeddings,
     Instance,

@@ -1,12 +1,13 @@
 """A reply as it is made. The request starts with the first read, and leaving early cancels it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import Self
 
 from corral.client.results import Reply
 from corral.core.errors import InvalidRequestError
-from corral.core.events import Delta, Done, Event
+from corral.core.events import Delta, Done, Event, Failed
 
 Closed = Future[None]
 """Cancelled when the stream is closed, which any thread may do, even while another waits to read."""
@@ -78,3 +79,32 @@ class AsyncStream(_Collecting):
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
+
+
+# MERGED: A request's events between their arrival and their reader, on one event loop.
+
+
+class EventQueue:
+    def __init__(self, most_unread: float, give_up: Callable[[], None]) -> None:
+        """A reader that falls further behind gets an error in place of the rest, and `give_up` is called."""
+        self._bunches: asyncio.Queue[list[Event]] = asyncio.Queue()
+        self._most_unread, self._give_up = most_unread, give_up
+        self._unread = 0
+
+    def put(self, events: list[Event]) -> None:
+        if self._unread > self._most_unread:
+            self._give_up()
+            while not self._bunches.empty():
+                self._bunches.get_nowait()
+            message = (
+                f"The reply was stopped, since more than {self._most_unread:,} of its pieces lay unread. "
+                "Read it as it comes, or raise --max-unread."
+            )
+            self._unread, events = 0, [Failed.of(InvalidRequestError(message))]
+        self._unread += len(events)
+        self._bunches.put_nowait(events)
+
+    async def get(self) -> list[Event]:
+        events = await self._bunches.get()
+        self._unread -= len(events)
+        return events

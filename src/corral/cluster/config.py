@@ -6,13 +6,11 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from corral.catalog.formats.kobold_server import server_of
+from corral.catalog.modelfiles.kobold import server_of
 from corral.config.base import ConfigModel
-from corral.config.server import AuthConfig, RequestLimits
+from corral.config.model import Settings
+from corral.config.server import AuthConfig, Hosting, LogConfig, RequestLimits
 from corral.core.errors import InvalidRequestError
-from corral.core.hosting import Hosting
-from corral.core.logs import LogConfig
-from corral.core.settings import Settings
 
 FIXED = (
     "A cluster's model is fixed: it stays loaded as it was deployed. To change it, deploy the cluster again."

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from corral.cluster import ray_patches
 from corral.cluster.config import ClusterConfig
-from corral.cluster.doors import ClusterService
+from corral.cluster.ingress import ClusterService
 from corral.cluster.prefix_router import PrefixRouter
 from corral.cluster.replica import Replica
 from corral.server.app import create_app

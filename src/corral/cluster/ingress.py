@@ -1,23 +1,29 @@
 """The engine that a cluster's doors see. It has one model, which is always loaded, and runs nothing itself."""
 
 import builtins
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fastapi import Response
 from ray.serve.handle import DeploymentHandle
 
 from corral.apis.common.errors import HttpError
+from corral.apis.common.stream import PreparedRequest
 from corral.catalog import Catalog, ModelFile, ModelInfo, Progress, names
 from corral.client.base import Model
 from corral.client.streams import Closed
+from corral.cluster import replica_client
 from corral.cluster.config import FIXED, ClusterConfig
-from corral.cluster.replica_client import RayTransport
-from corral.core.errors import ModelNotFoundError
+from corral.cluster.replica_client import CUT_OFF, RayTransport
+from corral.core.errors import ModelNotFoundError, WorkerError
 from corral.core.model_info import ModelFacts
 from corral.runtime.resolver import ResolvedModel
 from corral.runtime.transport import RequestHandle
-from corral.server.observability import WatchedEngine
+from corral.server.abort import Watch
+from corral.server.middleware import AccessPolicy
+from corral.server.observability import Monitor, WatchedEngine
+from corral.server.state import AppState, Asked
 
 
 def fixed() -> HttpError:
@@ -79,3 +85,30 @@ class _OneModel(Catalog):
     def list(self) -> builtins.list[ModelInfo]:
         own = self._file.name, self._file.path
         return [info for info in super().list() if (info.name, info.path) == own]
+
+
+# MERGED: A single server's doors, in front of the replicas.
+
+
+class ClusterService(AppState):
+    engine: ClusterEngine
+
+    def __init__(self, plan: ClusterConfig, host: str) -> None:
+        engine = ClusterEngine(plan)
+        policy = AccessPolicy(plan.access, plan.limits, host, engine.catalog.home)
+        super().__init__(engine, policy, Monitor(engine, plan.logs))
+
+    async def answer(
+        self, body: Asked, translate: Callable[[str, Asked], PreparedRequest], watch: Watch | None = None
+    ) -> Response:
+        """Of a reply that is not streamed, the client has seen nothing, however far the replica got."""
+        replica_client.shared.set(own := replica_client.RetryBudget())
+        try:
+            return await super().answer(body, translate, watch)
+        except WorkerError as error:
+            if not (str(error).startswith(CUT_OFF) and own.take_second()):
+                raise
+        return await super().answer(body, translate, watch)
+
+    def check_model_change(self) -> None:
+        raise fixed()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from corral.cluster.routing import PrefixAffinity
+from corral.cluster.prefix_affinity import PrefixAffinity
 
 # Ray asks again if a replica does not answer within a short time, which a busy machine may well miss once.
 _TRIES_PER_REPLICA = 4

@@ -13,10 +13,9 @@ from corral.client.async_engine import AsyncEngine, from_any_thread
 from corral.cluster import ray_patches
 from corral.cluster.prefix_affinity import PrefixHashes
 from corral.core.events import Done, Event, Failed
+from corral.core.stats import ModelCounters, ModelStatus
 from corral.runtime import ipc
-from corral.runtime.status import ModelStatus
 from corral.runtime.transport import RequestHandle
-from corral.runtime.vitals import ModelCounters
 
 # Less than the ingress waits for all of them.
 _PULSE_SECONDS = 0.15

@@ -5,24 +5,81 @@ import logging
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 import msgspec
+from msgspec.structs import astuple, replace
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from corral.cluster import tries
-from corral.cluster.census import ClusterStats
 from corral.cluster.prefix_affinity import PrefixHashes, prefix_hashes
 from corral.cluster.replica import Report
+from corral.config.server import Hosting
 from corral.core.errors import WorkerError
 from corral.core.events import Done, Event, Failed, Started
-from corral.core.hosting import Hosting
+from corral.core.stats import EngineStats, ModelCounters, ModelStatus
 from corral.runtime import ipc
-from corral.runtime.status import ModelStatus
 from corral.runtime.supervisor import Supervisor
 from corral.runtime.transport import RequestHandle
+
+# MERGED: The replicas' figures, added up as those of one model.
+
+
+_COUNTERS = ("loads", "load_seconds", "crashes", "restarts", "prompt_tokens", "reply_tokens")
+
+
+class ClusterStats:
+    def __init__(self, name: str, first: Report) -> None:
+        self.name = name
+        self.facts = next(status.facts for status in first.statuses if status.facts)
+        """One replica's."""
+        self._living = first.statuses
+        self._vitals: dict[str, list[ModelCounters]] = {}
+        """By replica. Those of the dead stay, so that no counter falls."""
+
+    def take(self, reports: list[Report]) -> None:
+        self._living = [status for report in reports for status in report.statuses if status.facts]
+        self._vitals |= {report.replica: report.vitals for report in reports}
+
+    @property
+    def vitals(self) -> ModelCounters:
+        every = [one for vitals in self._vitals.values() for one in vitals]
+        sums: dict[str, Any] = {name: sum(getattr(one, name) for one in every) for name in _COUNTERS}
+        return ModelCounters(**sums)
+
+    def status(self, running: int) -> ModelStatus:
+        living = self._living
+        pool = sum(one.facts.kv_tokens for one in living if one.facts)
+        return ModelStatus(
+            self.name,
+            ("busy" if running else "idle") if living else "loading",
+            running=running,
+            progress=1,
+            memory_bytes=sum(one.memory_bytes for one in living),
+            threads=sum(one.threads or 0 for one in living),
+            facts=replace(self.facts, kv_tokens=pool),
+            pulse=EngineStats(*map(sum, zip(*(astuple(one.pulse) for one in living), strict=True))),
+        )
+
+
+# MERGED: A request gets a second try and no third, since it may be what brings its replicas down.
+
+
+class RetryBudget:
+    def __init__(self) -> None:
+        self._is_spent = False
+
+    def take_second(self) -> bool:
+        was_spent, self._is_spent = self._is_spent, True
+        return not was_spent
+
+
+shared: ContextVar[RetryBudget] = ContextVar("tries")
+"""Set by a door that may itself send a request again."""
+
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +154,7 @@ class RayTransport(Supervisor):
         self.vitals[self._census.name] = self._census.vitals
 
     async def _relay(self, ticket: RequestHandle) -> None:
-        own, has_started = tries.shared.get(tries.RetryBudget()), False
+        own, has_started = shared.get(RetryBudget()), False
         while True:
             has_output = False
             async with aclosing(self._try(ticket)) as bunches:

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from corral.client import inputs
 from corral.client.engine import Engine
+from corral.config.options import Options
 from corral.core.errors import CorralError
 from corral.core.events import Delta
-from corral.core.options import Options
 
 # Bytes that are not UTF-8 are echoed as they came, so the client's count holds in any encoding.
 _ENCODING = ("utf-8", "surrogateescape")

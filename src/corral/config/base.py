@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import AliasChoices, BaseModel, ByteSize, ConfigDict, ValidationError, model_validator
 
 from corral.core.errors import InvalidRequestError
-from corral.core.sizes import format_bytes
+from corral.core.units import format_bytes
 
 
 class ConfigModel(BaseModel):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from corral.config.model import Settings
 from corral.core.model_info import Kind
-from corral.core.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,10 @@
 """Where Corral keeps its own files: under the home that was given, `CORRAL_HOME`, or the platform's folders."""
 
+import codecs
 import os
+import re
+import time
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 
 import platformdirs
@@ -18,3 +22,46 @@ def cache_folder(home: Path | None = None) -> Path:
 def _chosen(home: Path | None) -> Path | None:
     chosen = home or os.environ.get("CORRAL_HOME")
     return Path(os.path.expanduser(chosen)).absolute() if chosen else None  # noqa: PTH111 (never raises)
+
+
+# MERGED: Tells whether a file or a folder has changed, without reading it.
+
+
+Stamp = tuple[int, int, int] | None
+
+_CLOCK_TICK_NANOSECONDS = 20_000_000
+
+
+def stamp(path: Path) -> Stamp:
+    """None for what is absent. A folder's stamp changes when something in it is added, renamed or removed."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (this runs for every request)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def cache_key(path: Path) -> object:
+    """The stamp, unless it is so new that a second change could leave it as it is."""
+    seen = stamp(path)
+    return object() if seen and abs(time.time_ns() - seen[2]) < _CLOCK_TICK_NANOSECONDS else seen
+
+
+def lasting_stamp(path: Path) -> tuple[Path, int, int, int]:
+    """For what is stored: it outlives a new mount, and notices a rewrite that keeps the size and the date."""
+    status = path.stat()
+    return path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+# MERGED: Reads text as people's editors save it.
+
+
+NOT_TEXT = re.compile("[\ud800-\udfff\0]")
+"""What `lines_of` makes of a file in another encoding."""
+
+
+def lines_of(file: BufferedReader) -> TextIOWrapper:
+    """UTF-8 or marked UTF-16, with any line ends. A byte that is not UTF-8 becomes half a surrogate pair."""
+    if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return TextIOWrapper(file, "utf-16", "replace")
+    return TextIOWrapper(file, "utf-8-sig", "surrogateescape")

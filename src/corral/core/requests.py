@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from corral.config.chat import ChatOptions
-from corral.core.options import Options
+from corral.config.options import Options
 
 Message = dict[str, Any]
 """A `role` and its `content`: text, or a list of texts and of `{"image": bytes or a URL}`.

@@ -1,4 +1,4 @@
-"""An image as the model's memory takes it: a run of cells, each with an embedding in place of a token."""
+"""The array and image types that the engine and its backends share. Importing them loads no native library."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+KVState = NDArray[np.uint8]
+
 
 Positions = NDArray[np.int32]
 """A column for each cell, and a row for each axis: one, or four with M-RoPE."""

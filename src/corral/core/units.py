@@ -25,3 +25,13 @@ def parse_duration(value: object) -> float:
 
 
 Duration = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=float | str)]
+
+
+# MERGED: Counts of bytes as people read them.
+
+
+def format_bytes(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

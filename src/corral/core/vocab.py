@@ -3,8 +3,11 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from corral.core.errors import InvalidRequestError
 
@@ -123,3 +126,25 @@ class Vocab(ABC):
 def one_of(names: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(names, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+# MERGED: Finds tokens by their text, with one search through the whole vocabulary.
+
+
+# No text that was decoded holds a lone surrogate, so no match spans two tokens.
+_BETWEEN = "\ud800"
+
+
+def tokens_containing(vocab: Vocab, text: str, *, any_case: bool = False) -> NDArray[np.intp]:
+    """The tokens whose text holds `text`; some more than once."""
+    whole, ends = _joined(vocab, any_case)
+    matches = re.finditer(re.escape(text.casefold() if any_case else text), whole)
+    return ends.searchsorted([match.start() for match in matches], "right")
+
+
+@lru_cache(maxsize=2)
+def _joined(vocab: Vocab, any_case: bool) -> tuple[str, NDArray[np.intp]]:
+    texts = [vocab.piece(token).decode(errors="replace") for token in range(vocab.size)]
+    if any_case:
+        texts = [text.casefold() for text in texts]
+    return _BETWEEN.join(texts), np.cumsum([len(text) + 1 for text in texts])

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from corral.config.options import Options
 from corral.core.events import Delta, FinishReason, Logprob
-from corral.core.options import Options
+from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.output.detokenizer import Detokenizer
 from corral.engine.sampling import Sampler
@@ -13,7 +14,6 @@ from corral.engine.sampling.logprobs import score
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import Tokens
-from corral.llama.context import Floats
 
 
 @dataclass(eq=False)

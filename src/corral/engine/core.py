@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Event, Failed
 from corral.core.stats import EngineStats
+from corral.core.types import Floats
 from corral.engine.completion import CompletionState
 from corral.engine.kv_cache.prefix_cache import PrefixMatch
 from corral.engine.model_runner import ModelRunner, UnusableStateError
 from corral.engine.multimodal import ImageEncodeError
+from corral.engine.pooling import PoolingCore, PoolingRequest
 from corral.engine.request import RequestState
 from corral.engine.sched import chunked_prefill
 from corral.engine.sched.output import SchedulerOutput
 from corral.engine.sched.scheduler import Scheduler
 from corral.engine.sequence import Sequence
 from corral.engine.spec_decode.proposer import Proposer
-from corral.llama.context import Floats
 
 log = logging.getLogger(__name__)
 
@@ -172,3 +173,37 @@ class EngineCore:
             cache.evict_all()
             self._runner.run(SchedulerOutput(cache.take_moves(), []))
             store.flush()
+
+
+# MERGED: The step loop of a language model that also embeds: its two loops take turns.
+
+
+class CombinedCore:
+    def __init__(self, scheduler: EngineCore, pooler: PoolingCore) -> None:
+        self._scheduler, self._pooler = scheduler, pooler
+        self._pooled_last = False
+
+    @property
+    def busy(self) -> bool:
+        return self._scheduler.busy or self._pooler.busy
+
+    @property
+    def brisk(self) -> bool:
+        return self._scheduler.brisk and not self._pooler.busy
+
+    def start(self, request_id: int, job: RequestState | PoolingRequest) -> None:
+        if isinstance(job, PoolingRequest):
+            self._pooler.start(request_id, job)
+        else:
+            self._scheduler.start(request_id, job)
+
+    def cancel(self, request_id: int) -> None:
+        self._scheduler.cancel(request_id)
+        self._pooler.cancel(request_id)
+
+    def step(self) -> list[tuple[int, Event]]:
+        self._pooled_last = self._pooler.busy and not (self._pooled_last and self._scheduler.busy)
+        return self._pooler.step() if self._pooled_last else self._scheduler.step()
+
+    def close(self) -> None:
+        self._scheduler.close()

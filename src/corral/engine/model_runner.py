@@ -7,23 +7,22 @@ from typing import Protocol
 
 import numpy as np
 
-from corral.core.types import Positions
+from corral.core.types import Floats, KVState, Positions
 from corral.engine.config import SchedulerConfig
 from corral.engine.kv_cache.offload import OffloadCache
-from corral.engine.sched.cost_model import BatchShape, StepCostModel
-from corral.engine.sched.output import (
+from corral.engine.kv_cache.ops import (
     CopyKV,
     KVOp,
     LoadKV,
     OffloadKV,
     RestoreCheckpoint,
     SaveCheckpoint,
-    SchedulerOutput,
     ShiftKV,
     TruncateKV,
 )
+from corral.engine.sched.cost_model import BatchShape, StepCostModel
+from corral.engine.sched.output import SchedulerOutput
 from corral.engine.tokens import position
-from corral.llama.context import Floats, KVState
 
 # With nothing to do but wait for an image, this is how late a new request or a cancel may be noticed.
 _ENCODER_WAIT_SECONDS = 0.02

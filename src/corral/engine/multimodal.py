@@ -6,10 +6,10 @@ An image is encoded only when a sequence comes to it, so one that is found in th
 from concurrent.futures import Future
 
 from corral.core.errors import ModelError
+from corral.core.types import Floats
 from corral.engine.sched.output import ImageCells
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import cut_before, position
-from corral.llama.context import Floats
 
 
 class ImageEncodeError(ModelError):

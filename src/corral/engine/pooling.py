@@ -8,7 +8,7 @@ import numpy as np
 
 from corral.core import tenants
 from corral.core.events import Done, Event, PoolingOutput, Usage
-from corral.llama.context import Floats
+from corral.core.types import Floats
 
 # An encoder's attention spans the whole step, masked, so packing more texts than this costs more than it saves.
 _PACKED_TOKENS = 256

@@ -1,9 +1,10 @@
 """A prompt as the engine takes it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from corral.core.types import Image
+from corral.core.vocab import Vocab
 from corral.engine.output.parser import OutputParser
 
 
@@ -21,3 +22,23 @@ class TokenizedPrompt:
     """Where the last user message ends. A template may rewrite all that follows, once another one comes."""
     shorter: Sequence[Callable[[], "TokenizedPrompt"]] = ()
     """A conversation without its oldest turn, without its two oldest, and so on. System messages always stay."""
+
+
+# MERGED: Joins runs of tokens, and keeps track of the images among them.
+
+
+TokensWithImages = tuple[list[int], dict[int, Image]]
+"""Tokens, and the images among them by the index of each one's first cell."""
+
+
+def spliced(runs: Iterable[TokensWithImages]) -> TokensWithImages:
+    tokens: list[int] = []
+    images: dict[int, Image] = {}
+    for own_tokens, own_images in runs:
+        images |= {len(tokens) + start: image for start, image in own_images.items()}
+        tokens += own_tokens
+    return tokens, images
+
+
+def opened(seen: TokensWithImages, vocab: Vocab) -> TokensWithImages:
+    return spliced([(vocab.opening_for(seen[0]), {}), seen])

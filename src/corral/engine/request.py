@@ -1,25 +1,66 @@
 """One request to generate: its checked prompts, as the choices that answer them."""
 
 import secrets
+import time
+from collections import defaultdict
 
 from corral.core import tenants
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import CacheDivergence, Done, Started, Usage
+from corral.core.events import CacheDivergence, Done, Started, Timings, Usage
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
 from corral.core.vocab import Vocab
 from corral.engine.completion import CompletionState
-from corral.engine.history import SessionState
 from corral.engine.output.detokenizer import Detokenizer
 from corral.engine.output.parser import OutputParser
 from corral.engine.prompt import TokenizedPrompt
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.banned_strings import BannedStrings, Phrases
 from corral.engine.sampling.cfg import Guidance, negative_opening
-from corral.engine.sampling.dry import Breakers
+from corral.engine.sampling.logits_processors import Breakers
 from corral.engine.sequence import Sequence
-from corral.engine.stopwatch import RequestTimer
+from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import as_tokens
-from corral.engine.truncation import Truncator, opening_length
+from corral.engine.truncation import SmartContext, Truncator, opening_length
+
+# MERGED: What a model's requests leave for later ones, beside the cache. One tenant never sees another's.
+
+
+class SessionState:
+    def __init__(self) -> None:
+        self.stories: defaultdict[str, SmartContext] = defaultdict(SmartContext)
+        self._grammars: dict[str, tuple[str, Constraint | None]] = {}
+
+    def leave_grammar(self, tenant: str, grammar: str, unfinished: Constraint | None) -> None:
+        self._grammars[tenant] = grammar, unfinished
+
+    def resume_grammar(self, tenant: str, grammar: str) -> Constraint | None:
+        last, unfinished = self._grammars.get(tenant, ("", None))
+        return unfinished.copy() if unfinished and last == grammar else None
+
+
+# MERGED: Times one request's wait, prompt and reply. It is told nothing once the reply has begun.
+
+
+class RequestTimer:
+    def __init__(self) -> None:
+        self.replying = False
+        self._queued_at = time.perf_counter()
+        self._started_at: float | None = None
+        self._prompted_at = self._queued_at
+
+    def after_step(self, started_at: float, *, replying: bool) -> None:
+        """Of a step that computed some of the request's prompt."""
+        self._started_at = self._started_at or started_at
+        self._prompted_at, self.replying = time.perf_counter(), replying
+
+    def timings(self) -> Timings:
+        started_at = self._started_at or self._queued_at
+        return Timings(
+            started_at - self._queued_at,
+            self._prompted_at - started_at,
+            time.perf_counter() - self._prompted_at,
+        )
+
 
 # Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
 _MESSAGE_STOP_SPACING_TOKENS = 256

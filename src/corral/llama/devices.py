@@ -4,8 +4,8 @@ import logging
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
+from corral.config.model import Settings
 from corral.core.errors import ModelError
-from corral.core.settings import Settings
 from corral.llama import library
 
 log = logging.getLogger(__name__)

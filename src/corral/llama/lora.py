@@ -8,9 +8,9 @@ from pathlib import Path
 
 import llama_cpp
 
+from corral.config.model import Settings
+from corral.config.options import Options
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.options import Options
-from corral.core.settings import Settings
 from corral.llama import library
 
 

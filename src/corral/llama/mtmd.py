@@ -11,9 +11,9 @@ from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.types import ImageGrid, Positions
+from corral.core.types import Floats, ImageGrid, Positions
 from corral.llama import library
-from corral.llama.context import Floats, position_axes
+from corral.llama.context import position_axes
 from corral.llama.model import Model
 
 Layout = list[list[int] | ImageGrid]

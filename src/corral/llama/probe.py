@@ -7,10 +7,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from corral.config.model import Settings
 from corral.core.errors import CorralError, ModelError
-from corral.core.settings import Settings
-from corral.llama.outline import UnallocatedModel
-from corral.llama.shape import ContextSize
+from corral.llama.model import UnallocatedModel
+from corral.llama.params import ContextSize
 
 
 def check(path: Path, settings: Settings) -> None:

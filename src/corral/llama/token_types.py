@@ -3,7 +3,7 @@
 import numpy as np
 
 from corral.core.errors import ModelError
-from corral.llama.context import Floats
+from corral.core.types import Floats
 from corral.llama.model import Model
 
 

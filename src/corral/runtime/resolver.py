@@ -15,10 +15,10 @@ from corral.catalog import Catalog, ModelFile, Progress
 from corral.catalog.filenames import model_parts
 from corral.catalog.names import untagged
 from corral.config.load_spec import LoadSpec
+from corral.config.model import Settings
+from corral.config.server import Hosting
 from corral.core.errors import CorralError, ModelNotFoundError
 from corral.core.files import cache_folder
-from corral.core.hosting import Hosting
-from corral.core.settings import Settings
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import ModelSpec
 

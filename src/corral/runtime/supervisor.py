@@ -5,20 +5,19 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from corral.catalog.names import untagged
+from corral.config.server import Hosting
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
-from corral.core.hosting import Hosting
 from corral.core.model_info import Forecast
-from corral.core.stats import EngineStats
-from corral.runtime import machine, status, watchdog
-from corral.runtime.clock import TimerThread
-from corral.runtime.forecasts import forecasting
+from corral.core.stats import EngineStats, ModelCounters, ModelStatus, State
+from corral.runtime import machine, worker_handle
 from corral.runtime.ipc import (
     Cancel,
     Events,
@@ -32,15 +31,100 @@ from corral.runtime.ipc import (
 from corral.runtime.model_scheduler import (
     AdmitRequest,
     Grant,
+    LoadedModel,
     MemoryNeed,
     ModelScheduler,
     StartWorker,
     StopWorker,
 )
-from corral.runtime.resident import WorkerHandle
 from corral.runtime.resolver import Identity, ResolvedModel
 from corral.runtime.transport import RequestHandle
-from corral.runtime.vitals import ModelCounters
+from corral.runtime.worker_handle import WorkerHandle, forecasting
+
+# MERGED: A thread for what no request sets off: timers, and chores from callers that may not take a lock.
+
+
+class TimerThread:
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self._tick = tick
+        self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._next_tick = math.inf
+        self._thread: threading.Thread | None = None
+
+    def post(self, chore: Callable[[], None]) -> None:
+        """Safe even from the garbage collector."""
+        self._chores.put(chore)
+
+    def tick_by(self, moment: float) -> None:
+        """Only the earliest moment is kept, so a tick asks for the next. Call it from one thread at a time."""
+        if moment < self._next_tick:
+            self._next_tick = moment
+            self.post(lambda: None)
+            if not self._thread:
+                self._thread = threading.Thread(target=self._run, name="corral-clock", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        self._chores.put(None)
+
+    def _run(self) -> None:
+        while True:
+            if (seconds := self._next_tick - time.monotonic()) <= 0:
+                self._next_tick = math.inf
+                self._tick()
+                continue
+            with suppress(Empty):
+                if not (chore := self._chores.get(timeout=min(seconds, threading.TIMEOUT_MAX))):
+                    return
+                chore()
+
+
+# MERGED: What an engine tells about a model that is loaded or on its way.
+
+
+def survey(
+    rota: ModelScheduler[RequestHandle], residents: Mapping[str, WorkerHandle], keys: Mapping[Identity, str]
+) -> Iterator[ModelStatus]:
+    for key, seat in rota.seats.items():
+        resident, state = residents[key], _state(seat)
+        names = [name for (name, _), own_key in keys.items() if own_key == key]
+        name = resident.name if resident.name in names or not names else names[0]
+        yield ModelStatus(
+            name,
+            state,
+            waiting=len(rota.waiting.get(key, ())),
+            running=len(seat.running),
+            progress=resident.fraction,
+            memory_bytes=seat.bytes,
+            threads=resident.threads or None,
+            expires_at=_expires_at(seat),
+            pid=resident.worker.process.pid,
+            facts=resident.facts,
+            pulse=resident.pulse,
+            other_names=tuple(other for other in names if other != name),
+        )
+    for key, tickets in rota.waiting.items():
+        if key not in rota.seats:
+            yield ModelStatus(next(iter(tickets)).target.file.name, "queued", waiting=len(tickets))
+
+
+def _state(seat: LoadedModel[RequestHandle]) -> State:
+    match seat.phase:
+        case "ready":
+            return "busy" if seat.running else "idle"
+        case "measured":
+            return "queued"
+        case "leaving":
+            return "unloading"
+    return "loading"
+
+
+def _expires_at(seat: LoadedModel[RequestHandle]) -> float | None:
+    if seat.keep_alive == math.inf or seat.phase != "ready":
+        return None
+    idle_seconds = 0 if seat.running else time.monotonic() - seat.used
+    return time.time() - idle_seconds + seat.keep_alive
+
 
 _CLOSED = "This engine is closed. Make a new one."
 
@@ -103,9 +187,9 @@ class Supervisor:
                 self._rota.dismiss(resident.key, now)
             return [resident.gone for resident in leaving]
 
-    def statuses(self) -> list[status.ModelStatus]:
+    def statuses(self) -> list[ModelStatus]:
         with self._lock:
-            return [*status.survey(self._rota, self._residents, self._keys)]
+            return [*survey(self._rota, self._residents, self._keys)]
 
     def probe(self) -> list[Future[None]]:
         with self._lock:
@@ -154,7 +238,7 @@ class Supervisor:
     def _tick(self) -> None:
         with self._changing() as now:
             if now >= self._watch_at:
-                self._watch_at = now + watchdog.CHECK_SECONDS
+                self._watch_at = now + worker_handle.CHECK_SECONDS
                 for key, seat in self._rota.seats.items():
                     if seat.running or seat.phase not in ("ready", "measured"):
                         self._residents[key].watch(seat.bytes)

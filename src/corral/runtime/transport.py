@@ -9,9 +9,9 @@ import msgspec
 from corral.catalog import Progress, Step
 from corral.config.base import ConfigModel
 from corral.config.chat import ChatOptions
+from corral.config.options import Options
 from corral.core.events import Event
 from corral.core.model_info import ModelFacts
-from corral.core.options import Options
 from corral.core.requests import Chat, Generate, Prompt, Render, Request, Tokenize
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import PendingRequest

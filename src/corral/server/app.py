@@ -8,18 +8,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from corral.apis.common.encoding import Json, json_response
+from corral.apis.anthropic import stream as anthropic_errors
+from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
+from corral.apis.kobold import stream as kobold_errors
+from corral.apis.llamaserver import stream as llamaserver_errors
+from corral.apis.ollama import stream as ollama_errors
+from corral.apis.openai import stream as openai_errors
 from corral.core.errors import CorralError
-from corral.server.access import routes as access_routes
-from corral.server.anthropic import errors as anthropic_errors
-from corral.server.kobold import errors as kobold_errors
-from corral.server.llamaserver import errors as llamaserver_errors
 from corral.server.middleware import AuthMiddleware
 from corral.server.middleware.disconnect import BodyIsJson, CancelOnDisconnect
 from corral.server.observability import RequestLogMiddleware, note_error
-from corral.server.ollama import errors as ollama_errors
-from corral.server.openai import errors as openai_errors
 from corral.server.routes import admin, audio
 from corral.server.routes import anthropic as anthropic_routes
 from corral.server.routes import kobold as kobold_routes
@@ -29,6 +28,7 @@ from corral.server.routes import observability as monitoring_routes
 from corral.server.routes import ollama as ollama_routes
 from corral.server.routes import openai as openai_routes
 from corral.server.routes import responses as responses_routes
+from corral.server.sse import json_response
 from corral.server.state import AppState
 from corral.server.webui import files as page_files
 from corral.server.webui import routes as page_routes
@@ -43,7 +43,6 @@ _ROUTERS = [
     ollama_routes.router,
     localai_routes.router,
     admin.router,
-    access_routes.router,
     monitoring_routes.router,
     page_routes.router,
     page_files.router,

@@ -16,9 +16,9 @@ from corral.core.events import Event
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Generate, Request
 from corral.runtime.transport import RequestHandle
-from corral.server.access import sizes
 from corral.server.context import caller, require_admin
 from corral.server.errors import OverLimitError
+from corral.server.middleware import limits as sizes
 
 
 class SharedEngine(AsyncEngine):

@@ -1,5 +1,7 @@
 """The errors with which a request is turned away."""
 
+from fastapi import APIRouter
+
 from corral.apis.common.errors import RETRY_SHORTLY, HttpError
 
 
@@ -18,3 +20,12 @@ class OverLimitError(HttpError):
         remedy = "Try again shortly" if status == 429 else "Send less"
         message = f"{what}, and the limit is {most:,}. {remedy}, or raise {flag}."
         super().__init__(status, message, limit, RETRY_SHORTLY if status == 429 else None)
+
+
+# MERGED: Routes that another server has and Corral does not. Each answers 501, with what to do instead.
+
+
+def not_offered(router: APIRouter, methods: str, path: str, reason: str) -> None:
+    @router.api_route(path, methods=methods.split(), include_in_schema=False)
+    async def refuse() -> None:
+        raise HttpError(501, reason)

@@ -10,7 +10,6 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Request, Response
 from msgspec.structs import replace
 
-from corral.apis.common import encoding
 from corral.apis.common.errors import RETRY_SHORTLY, HttpError
 from corral.apis.common.protocol import ApiRequest, GenerationRequest
 from corral.apis.common.stream import PreparedRequest
@@ -22,11 +21,11 @@ from corral.core.events import Event
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Generate
 from corral.core.requests import Request as Work
-from corral.server.abort import AbortRegistry
+from corral.server.abort import AbortRegistry, Watch
 from corral.server.context import require_admin
 from corral.server.middleware import AccessPolicy, caller
 from corral.server.observability import Monitor
-from corral.server.watches import Watch
+from corral.server.sse import event_stream, json_response
 
 Asked = TypeVar("Asked", bound=ApiRequest)
 
@@ -79,9 +78,9 @@ class AppState:
         call = translate(model, body)
         events = await self._events(model, call.request, body, watch)
         if not call.streamer:
-            return encoding.json_response(call.whole([event async for event in events]))
+            return json_response(call.whole([event async for event in events]))
         started = await anext(events)  # A bad request raises here, while it can still get its status.
-        return encoding.event_stream(call.streamer.frames(started, events), call.streamer.media_type)
+        return event_stream(call.streamer.frames(started, events), call.streamer.media_type)
 
     async def _events(
         self, model: str, work: Work, body: ApiRequest, watch: Watch | None

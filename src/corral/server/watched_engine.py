@@ -8,8 +8,8 @@ from corral.client.base import KeepAlive, Model
 from corral.client.streams import Closed
 from corral.core.events import Event
 from corral.core.requests import Request
+from corral.core.stats import ModelCounters
 from corral.runtime.transport import RequestHandle
-from corral.runtime.vitals import ModelCounters
 from corral.server.middleware import SharedEngine
 from corral.server.observability import traces
 

@@ -2,16 +2,14 @@
 
 import json
 
-from corral.apis.anthropic.protocol import messages, tools
+from corral.apis.anthropic.protocol import MessagesRequest, messages, tools
 from corral.apis.anthropic.stream import MessageWriter
 from corral.apis.common.encoding import Json
-from corral.apis.common.stream import PreparedRequest
+from corral.apis.common.stream import PreparedRequest, left_out
 from corral.chat.reasoning import switches
 from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
-from corral.server.anthropic.bodies import MessagesRequest
-from corral.server.warnings import left_out
 
 # Claude Code's first system block. It differs between requests, and would keep them from sharing any prefix.
 _BILLING = "x-anthropic-billing-header:"

@@ -5,15 +5,36 @@ from collections.abc import Iterator, Sequence
 
 from pydantic_core import from_json
 
+from corral.apis.anthropic.protocol import MessagesRequest
 from corral.apis.common import encoding
 from corral.apis.common.blocks import Block, BlockWriter
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
+from corral.apis.common.reasoning import seal
+from corral.apis.common.stream import warned
 from corral.core.events import Delta, Usage
-from corral.server.anthropic.bodies import MessagesRequest
-from corral.server.anthropic.errors import error_body
-from corral.server.sealed import seal
-from corral.server.warnings import warned
+
+# MERGED: Errors in Anthropic's shape.
+
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(error: HttpError) -> Json:
+    kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    message = str(error)
+    if overflow := error.overflow:
+        # Claude Code compacts its history when it reads these words, by as much as these numbers say.
+        message = f"prompt is too long: {overflow.tokens} tokens > {overflow.context - 1} maximum. {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
 
 _DELTAS = {
     "text": ("text_delta", "text"),

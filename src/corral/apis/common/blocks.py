@@ -7,9 +7,8 @@ from typing import Literal
 
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
-from corral.apis.common.stream import ResponseWriter
+from corral.apis.common.stream import ResponseWriter, warned
 from corral.core.events import CallDelta, Delta, Done, Event, Started, Usage
-from corral.server.warnings import warned
 
 Kind = Literal["reasoning", "text", "call"]
 _NO_CALL = CallDelta(0)

@@ -1,11 +1,9 @@
 """JSON, whole, in lines or as server-sent events, encoded by msgspec because this is the per-token path."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import msgspec
-from fastapi.responses import Response, StreamingResponse
 
 Json = dict[str, Any]
 EVENTS, LINES = "text/event-stream", "application/x-ndjson"
@@ -19,10 +17,6 @@ def encode(body: object) -> bytes:
         return msgspec.json.encode(body)
     except UnicodeEncodeError:  # A reply echoes a client's text that holds half a surrogate pair.
         return json.dumps(body).encode()
-
-
-def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(encode(body), status, headers, "application/json")
 
 
 def _on_one_line(body: object) -> bytes:
@@ -43,8 +37,3 @@ def event(body: object) -> bytes:
 
 def named_event(body: Json) -> bytes:
     return b"event: %s\n%s" % (body["type"].encode(), event(body))
-
-
-def event_stream(events: AsyncIterator[bytes], media_type: str = EVENTS) -> Response:
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, headers=headers, media_type=media_type)

@@ -6,8 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from corral.apis.common.reasoning import ReasoningFields
 from corral.config.base import ConfigModel
+from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
-from corral.core.options import Options
 from corral.core.units import Duration
 
 Unsupported = dict[str, tuple[object, ...]]

@@ -1,5 +1,6 @@
 """Each vendor has its own field to turn thinking on or off, and clients send them to any chat route."""
 
+import base64
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -48,3 +49,21 @@ class ReasoningFields(ThinkingOptions):
             "reasoning_budget": next((budget for budget in budgets if budget is not None), None),
             "chat_template_kwargs": variables | self.chat_template_kwargs,
         }
+
+
+# MERGED: Reasoning in the opaque field that clients send back even if they drop the text. Encoded, not encrypted.
+
+
+_PREFIX = "corral1."
+
+
+def seal(reasoning: str) -> str:
+    return _PREFIX + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str) -> str:
+    """Nothing, if another service sealed it."""
+    try:
+        return base64.b64decode(sealed.removeprefix(_PREFIX)).decode() if sealed.startswith(_PREFIX) else ""
+    except ValueError:
+        return ""

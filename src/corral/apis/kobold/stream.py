@@ -7,13 +7,29 @@ from itertools import accumulate
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter
+from corral.apis.common.stream import ResponseWriter, scored, warned
 from corral.apis.kobold.protocol import GenerateRequest
 from corral.client.results import Choice, Reply
 from corral.core.events import Delta, Event, Logprob
-from corral.server.kobold.errors import error_body
-from corral.server.logprobs import scored
-from corral.server.warnings import warned
+
+# MERGED: Errors in KoboldAI's shape.
+
+
+ERROR_PATHS = ("/api/v1", "/api/latest", "/api/extra", "/api/admin", "/sdapi")
+
+_TYPES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    429: "service_unavailable",
+    501: "not_implemented",
+    503: "service_unavailable",
+}
+
+
+def error_body(error: HttpError) -> Json:
+    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "bad_input")
+    return {"detail": {"msg": str(error), "type": kind}}
 
 
 class KoboldWriter(ResponseWriter):

@@ -6,8 +6,9 @@ from typing import Any
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import image_part
-from corral.apis.common.stream import PreparedRequest
+from corral.apis.common.stream import PreparedRequest, warned
 from corral.apis.llamaserver.protocol import (
+    DEFAULTS,
     CompletionRequest,
     DetokenizeRequest,
     EmbeddingRequest,
@@ -22,12 +23,10 @@ from corral.apis.openai import convert as openai
 from corral.apis.openai.protocol import ChatCompletionRequest
 from corral.client import inputs
 from corral.client.results import Embeddings, Ranking, collect_text
+from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Tokenized
-from corral.core.options import Options
 from corral.core.requests import Generate, Infill, MultimodalPrompt, Prompt, Render, Tokenize
-from corral.server.llamaserver.settings import DEFAULTS
-from corral.server.warnings import warned
 
 MEDIA_MARKER = "<__media__>"
 

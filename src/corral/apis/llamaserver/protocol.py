@@ -4,10 +4,12 @@ from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field, StrictInt, field_validator, model_validator
 
+from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest, GenerationRequest, LenientOptions, Unsupported
 from corral.apis.openai import protocol as openai
+from corral.catalog import ModelFile
 from corral.config.base import ConfigModel
-from corral.core.options import Options
+from corral.config.options import Options
 
 RANDOM_SEED = 0xFFFFFFFF
 
@@ -137,3 +139,37 @@ class RerankRequest(openai.RerankRequest):
     @classmethod
     def _texts_ask_for_a_list(cls, body: Any) -> Any:
         return body | {"as_tei": True} if isinstance(body, dict) and body.get("texts") is not None else body
+
+
+# MERGED: llama-server's defaults, and options under the names by which it reports them.
+
+
+DEFAULTS = Options.from_keywords({"dry_penalty_last_n": 64})
+"""The others are Corral's too."""
+
+_SAME_NAME = {
+    *("temperature", "dynatemp_range", "dynatemp_exponent"),
+    *("top_k", "top_p", "min_p", "top_n_sigma", "typical_p"),
+    *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay", "samplers"),
+    *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+    *("mirostat", "mirostat_tau", "mirostat_eta", "stop", "n_keep", "ignore_eos"),
+}
+
+
+def defaults_of(file: ModelFile) -> Options:
+    own = {name: value for name, value in file.defaults.items() if name in Options.model_fields}
+    return Options.from_keywords(own).over(DEFAULTS)
+
+
+def settings(options: Options) -> Json:
+    length = -1 if options.max_tokens is None else options.max_tokens
+    return options.model_dump(include=_SAME_NAME) | {
+        "seed": RANDOM_SEED if options.seed is None else options.seed,
+        "n_predict": length,
+        "max_tokens": length,
+        "n_probs": options.logprobs or 0,
+        "grammar": options.grammar or "",
+        "logit_bias": [{"token": token, "bias": bias} for token, bias in options.logit_bias.items()],
+        "lora": [adapter.model_dump() for adapter in options.adapters],
+    }

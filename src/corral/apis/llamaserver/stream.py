@@ -8,16 +8,43 @@ from typing import Any
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter
-from corral.apis.llamaserver.protocol import NativeRequest
+from corral.apis.common.stream import ResponseWriter, scored, timings, warned
+from corral.apis.llamaserver.protocol import NativeRequest, settings
 from corral.client.results import Choice
+from corral.config.options import Options
+from corral.core.errors import ContextOverflowError
 from corral.core.events import Delta, Done, Event, Logprob, Started
-from corral.core.options import Options
-from corral.server.llamaserver.errors import error_body
-from corral.server.llamaserver.settings import settings
-from corral.server.llamaserver.timings import timings
-from corral.server.logprobs import scored
-from corral.server.warnings import warned
+
+# MERGED: Errors in llama-server's shape.
+
+
+ERROR_PATHS = (
+    *("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props", "/embedding"),
+    *("/rerank", "/v1/reranking", "/lora-adapters", "/slots", "/v1/health"),
+)
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "unavailable_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
+
+
+def error_body(error: HttpError) -> Json:
+    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    body = {"code": error.status, "message": str(error), "type": kind}
+    return {"error": body | (_too_long(error.overflow) if error.overflow else {})}
+
+
+def _too_long(error: ContextOverflowError) -> Json:
+    """Clients know this error by its words."""
+    usual = f"request ({error.tokens} tokens) exceeds the available context size ({error.context} tokens)."
+    sizes = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+    return {"type": "exceed_context_size_error", "message": f"{usual} {error}", **sizes}
+
 
 _NO_SLOT = -1
 _MISSING = object()

@@ -7,28 +7,28 @@ from typing import Any
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import image_part
-from corral.apis.common.stream import PreparedRequest
+from corral.apis.common.stream import PreparedRequest, warned
+from corral.apis.ollama import protocol
 from corral.apis.ollama.protocol import (
+    DEFAULTS,
     ChatRequest,
     EmbeddingsRequest,
     EmbedRequest,
     GenerateRequest,
     ReplyRequest,
+    Turn,
+    messages,
+    tool,
 )
-from corral.apis.ollama.stream import ChatWriter, Facts, GenerateWriter, OllamaWriter
+from corral.apis.ollama.stream import ChatWriter, Facts, GenerateWriter, OllamaWriter, nanoseconds
 from corral.client import inputs
-from corral.client.messages import conversation
+from corral.client.inputs import conversation
 from corral.client.results import Embeddings
 from corral.config.chat import ChatOptions
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
 from corral.core.model_info import Kind
 from corral.core.requests import Chat, Generate, Infill, MultimodalPrompt, Prompt
-from corral.server.ollama import templates
-from corral.server.ollama.messages import Turn, messages, tool
-from corral.server.ollama.parameters import DEFAULTS
-from corral.server.ollama.units import nanoseconds
-from corral.server.warnings import warned
 
 _IMAGE_MARK = re.compile(r"\[img-(\d{1,9})\]")
 
@@ -55,13 +55,13 @@ def _call(prompt: Prompt, body: ReplyRequest, writer: OllamaWriter) -> PreparedR
 def _prompt(kind: Kind, body: GenerateRequest) -> Prompt:
     if body.suffix:
         return Infill(body.prompt, body.suffix)
-    if body.raw or (templates.is_bare(body.template) if body.template else kind != "chat"):
+    if body.raw or (protocol.is_bare(body.template) if body.template else kind != "chat"):
         return MultimodalPrompt([*body.context, *_with_images(body.prompt, body.images)])
     system = [Turn(role="system", content=body.system)] if body.system else []
     return Chat(
         conversation(messages([*system, Turn(role="user", content=body.prompt, images=body.images)])),
         ChatOptions.from_keywords(body.thinking),
-        template=templates.as_jinja(body.template) if body.template else None,
+        template=protocol.as_jinja(body.template) if body.template else None,
         earlier=body.context,
     )
 

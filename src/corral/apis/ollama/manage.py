@@ -1,20 +1,28 @@
 """Creates, copies and deletes models. These touch files, so they are called off the event loop."""
 
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field, model_validator
 
+from corral.apis.common import encoding
+from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 from corral.apis.common.protocol import ApiRequest, Unsupported
-from corral.apis.ollama.models import template_of
-from corral.catalog import ModelInfo, names
+from corral.apis.ollama import models, protocol
+from corral.apis.ollama.models import digest, template_of
+from corral.apis.ollama.protocol import Template, Turn, as_jinja
+from corral.apis.ollama.stream import error_body
+from corral.catalog import ModelInfo, Step, names
+from corral.catalog.hub.source import repository_source
 from corral.catalog.templates.ollama import opened_with
 from corral.client.async_engine import AsyncEngine
 from corral.config.base import ConfigModel
-from corral.core.errors import InvalidRequestError, ModelError
-from corral.server.ollama import listing, parameters
-from corral.server.ollama.messages import Turn
-from corral.server.ollama.templates import Template, as_jinja
+from corral.core.errors import CorralError, InvalidRequestError, ModelError, ModelNotFoundError
 
 
 class NameRequest(ApiRequest):
@@ -54,13 +62,13 @@ class CopyRequest(ConfigModel):
 
 
 def create(engine: AsyncEngine, body: CreateRequest) -> None:
-    base = listing.named(engine, body.base)
+    base = models.named(engine, body.base)
     if base.problem:
         raise ModelError(base.problem)
-    for other in listing.models(engine):
+    for other in models.models(engine):
         if names.identity(other.name) == names.identity(body.model) and not (other.stored and other.source):
             raise InvalidRequestError(f"{other.name} was not made by create or copy; choose another name.")
-    values = parameters.of_a_model(body.parameters)
+    values = protocol.of_a_model(body.parameters)
     values |= {"system_prompt": body.system} if body.system else {}
     values |= {"chat_template": _template(base, body)} if body.template or body.messages else {}
     engine.catalog.create(body.model, base, **values)
@@ -80,13 +88,99 @@ def _template(base: ModelInfo, body: CreateRequest) -> str:
 
 
 def deletable(engine: AsyncEngine, name: str) -> ModelInfo:
-    info = listing.named(engine, name)
+    info = models.named(engine, name)
     if not info.stored:
         raise HttpError(
             403, f"{info.name} is a file of your own; Corral deletes only what it pulled or created."
         )
     # Wider than the catalog's own check: a client cannot see which of the operator's model files use the weights.
-    users = [other.name for other in listing.models(engine) if other.path == info.path and other != info]
+    users = [other.name for other in models.models(engine) if other.path == info.path and other != info]
     if users and not info.source:
         raise HttpError(409, f"{', '.join(users)} would lose the weights of {info.name}; delete that first.")
     return info
+
+
+# MERGED: Fetches a model from Hugging Face, and tells of the progress.
+
+
+_SECONDS_BETWEEN_LINES = 0.1
+
+
+class _AbandonedError(Exception):
+    """The client has left."""
+
+
+async def wanted(engine: AsyncEngine, name: str) -> str | None:
+    """What to fetch. None if the model is here: apps pull theirs each time that they start."""
+    with suppress(ModelNotFoundError):
+        listed = await asyncio.to_thread(models.named, engine, name)
+        # Its file may name weights that are not here yet. Fetching reports any other problem.
+        return listed.name if listed.problem else None
+    repository = names.on_hub(name)
+    if not repository_source(repository) or repository.startswith("library/"):
+        raise ModelNotFoundError(
+            f"Corral pulls from Hugging Face, not from Ollama's registry. For {name[:200]!r}, pull a GGUF version as "
+            "hf.co/owner/repo:quant, or serve what Ollama has stored with --models-dir ~/.ollama/models."
+        )
+    return repository
+
+
+async def progress(engine: AsyncEngine, name: str | None) -> AsyncIterator[Json]:
+    if name:
+        yield {"status": "pulling manifest"}
+        async for step in _steps(engine, name):
+            yield _line(step)
+    yield {"status": "success"}
+
+
+async def framed(lines: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+    try:
+        async for line in lines:
+            yield encoding.line(line)
+    except CorralError as error:
+        yield encoding.line(error_body(HttpError.of(error)))
+
+
+async def _steps(engine: AsyncEngine, name: str) -> AsyncIterator[Step]:
+    """Leaving stops the download, which the next pull resumes."""
+    steps: list[Step] = []
+    left = threading.Event()
+
+    def report(step: Step) -> None:
+        if left.is_set():
+            raise _AbandonedError
+        steps.append(step)
+
+    def fetch() -> None:
+        with suppress(_AbandonedError):
+            engine.catalog.find(name, download=True, progress=report)
+            engine.refresh()
+
+    # Not one of the loop's few threads, which some long downloads would use up.
+    thread = ThreadPoolExecutor(1, "corral-pull")
+    fetching = asyncio.wrap_future(thread.submit(fetch))
+    thread.shutdown(wait=False)
+    try:
+        while steps or not fetching.done():
+            await asyncio.wait([fetching], timeout=_SECONDS_BETWEEN_LINES)
+            news = steps[:]
+            del steps[: len(news)]
+            for step in {step.action: step for step in news}.values():
+                yield step
+        fetching.result()
+    finally:
+        left.set()
+        fetching.cancel()
+
+
+def _line(step: Step) -> Json:
+    """Clients draw one bar for each digest."""
+    if not step.total_bytes:
+        return {"status": step.action}
+    bar = digest(step.model, step.action)
+    return {
+        "status": f"pulling {bar[:12]}" if step.action == "downloading" else step.action,
+        "digest": f"sha256:{bar}",
+        "total": step.total_bytes,
+        "completed": step.done_bytes,
+    }

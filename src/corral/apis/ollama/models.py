@@ -4,15 +4,58 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from corral.apis.common.encoding import Json
-from corral.catalog import ModelInfo
-from corral.catalog.metadata import metadata_of
+from corral.apis.ollama import protocol
+from corral.apis.ollama.stream import timestamp
+from corral.catalog import ModelInfo, names
+from corral.catalog.model import metadata_of
 from corral.chat.reasoning import find_reasoning_format
 from corral.client.async_engine import AsyncEngine
-from corral.core.errors import ModelError
-from corral.server.ollama import listing, parameters
-from corral.server.ollama.units import timestamp
+from corral.core.errors import CorralError, ModelError
+
+# MERGED: Which models there are. These read files, so they are called off the event loop.
+
+
+def models(engine: AsyncEngine) -> list[ModelInfo]:
+    """Those served by their paths, then the catalog's."""
+    listed = engine.catalog.list()
+    served = [*_served(engine, listed)]
+    return served + [info for info in listed if all(info.name != other.name for other in served)]
+
+
+def named(engine: AsyncEngine, name: str) -> ModelInfo:
+    """Never a path, and never a download."""
+    infos = {info.name: info for info in reversed(models(engine))}
+    if info := infos.get(name) or infos.get(names.untagged(name)):
+        return info
+    return infos[engine.catalog.find(name).name]
+
+
+def tagged(name: str) -> str:
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def _served(engine: AsyncEngine, listed: list[ModelInfo]) -> Iterator[ModelInfo]:
+    places = {(info.name, info.source or info.path) for info in listed}
+    for file in engine.loaded:
+        if (file.name, file.source or file.path) in places or not (file.source or file.path).exists():
+            continue
+        try:
+            weights = engine.catalog.describe(str(file.path))
+        except CorralError:
+            continue
+        yield replace(
+            weights,
+            name=file.name,
+            kind=file.kind,
+            source=file.source,
+            settings=file.settings,
+            defaults=file.defaults,
+            stored=False,
+        )
+
 
 _TEMPLATE = "tokenizer.chat_template"
 _INFILL_KEYS = ("tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id")
@@ -21,12 +64,12 @@ _NEVER_SECONDS = 2**63 / 1e9
 
 
 def tags(engine: AsyncEngine) -> list[Json]:
-    infos = sorted(listing.models(engine), key=lambda info: -info.modified)
+    infos = sorted(models(engine), key=lambda info: -info.modified)
     return [_entry(info) | {"capabilities": _capabilities(info)} for info in infos if not info.problem]
 
 
 def running(engine: AsyncEngine) -> Iterator[Json]:
-    infos = {info.name: info for info in listing.models(engine)}
+    infos = {info.name: info for info in models(engine)}
     for status in engine.status():
         if not (facts := status.facts):
             continue
@@ -43,16 +86,16 @@ def running(engine: AsyncEngine) -> Iterator[Json]:
 
 
 def show(engine: AsyncEngine, name: str) -> Json:
-    info = listing.named(engine, name)
+    info = named(engine, name)
     if info.problem:
         raise ModelError(info.problem)
     metadata = {key: value for key, value in metadata_of(info).items() if not key.startswith(_TEMPLATE)}
     system = info.settings.get("system_prompt", "")
     pairs = [
         (key, json.dumps(value, ensure_ascii=False, default=str))
-        for key, value in parameters.listed({**info.settings, **info.defaults})
+        for key, value in protocol.listed({**info.settings, **info.defaults})
     ]
-    modelfile = [f"FROM {listing.tagged(info.name)}", *(f"PARAMETER {key} {value}" for key, value in pairs)]
+    modelfile = [f"FROM {tagged(info.name)}", *(f"PARAMETER {key} {value}" for key, value in pairs)]
     return {
         "modelfile": "\n".join(modelfile + [f'SYSTEM """{system}"""'] * bool(system)) + "\n",
         "parameters": "\n".join(f"{key:30} {value}" for key, value in pairs),
@@ -78,8 +121,8 @@ def digest(*identity: object) -> str:
 
 def _entry(info: ModelInfo) -> Json:
     return {
-        "name": listing.tagged(info.name),
-        "model": listing.tagged(info.name),
+        "name": tagged(info.name),
+        "model": tagged(info.name),
         "modified_at": timestamp(info.modified),
         "size": info.size_bytes,
         "digest": digest(info.path, info.size_bytes, info.modified, info.settings, info.defaults),

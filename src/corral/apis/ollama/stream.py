@@ -3,20 +3,35 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter
+from corral.apis.common.stream import ResponseWriter, scored, warned
 from corral.apis.ollama.protocol import GenerateRequest, ReplyRequest
 from corral.client.results import Choice, ToolCall
 from corral.core.errors import ExtractionError
 from corral.core.events import Delta, Done, Event, Started
 from corral.core.model_info import ModelFacts
-from corral.server.logprobs import scored
-from corral.server.ollama.errors import error_body
-from corral.server.ollama.units import nanoseconds, timestamp
-from corral.server.warnings import warned
+
+# MERGED: Times as Ollama writes them.
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def nanoseconds(seconds: float) -> int:
+    return max(round(seconds * 1e9), 0)
+
+
+# MERGED: Errors in Ollama's shape.
+
+
+def error_body(error: HttpError) -> Json:
+    return {"error": str(error)}
+
 
 Facts = Callable[[], ModelFacts | None]
 """The model's, once it is loaded."""

@@ -7,7 +7,7 @@ from functools import partial
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest
-from corral.apis.common.stream import PreparedRequest
+from corral.apis.common.stream import PreparedRequest, warned
 from corral.apis.openai.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -19,7 +19,6 @@ from corral.client import inputs
 from corral.client.results import Embeddings, Ranking
 from corral.core.events import Event, Usage
 from corral.core.requests import Generate
-from corral.server.warnings import warned
 
 
 def translate(model: str, body: ApiRequest) -> PreparedRequest:

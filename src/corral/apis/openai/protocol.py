@@ -4,15 +4,44 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest, GenerationRequest, GenkeyRequest, Unsupported
 from corral.apis.common.reasoning import ReasoningFields
-from corral.client.messages import conversation
+from corral.client.inputs import conversation
 from corral.config.base import ConfigModel
 from corral.config.chat import ChatOptions
+from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
-from corral.core.options import Options
 from corral.core.requests import Chat
-from corral.server.localai import extensions
+
+# MERGED: LocalAI's own fields in a request to generate. Most are options already, under the same names.
+
+
+_ENVELOPE = "x-localai-extensions"
+
+# These belong to a model's load, so a model's file or a flag sets them.
+UNSUPPORTED: Unsupported = {
+    "rope_freq_base": (0,),
+    "rope_freq_scale": (0,),
+    "tokenizer": ("",),
+    "model_base_name": ("",),
+    "backend": ("", "llama-cpp", "llama", "go-llama", "llama-stable"),
+}
+
+
+def unpacked(body: Json) -> Json:
+    """With every field at the top. One that was there already comes first."""
+    if (inner := body.get(_ENVELOPE)) is not None:
+        if not isinstance(inner, dict):
+            raise ValueError(f"{_ENVELOPE} must be an object.")
+        body = {name: value for name, value in body.items() if value is not None}
+        taken = {name for names in Options.spellings().values() if body.keys() & names for name in names}
+        body = {name: value for name, value in inner.items() if name not in taken} | body
+    if schema := body.get("grammar_json_functions"):
+        if body.get("json_schema") is not None:
+            raise ValueError("grammar_json_functions and json_schema cannot be enforced together; give one.")
+        return body | {"json_schema": schema}
+    return body
 
 
 class StreamOptions(ConfigModel):
@@ -41,7 +70,7 @@ class ResponseFormat(ConfigModel):
 class ChoicesRequest(GenerationRequest, GenkeyRequest):
     unsupported: ClassVar[Unsupported] = {
         **GenerationRequest.unsupported,
-        **extensions.UNSUPPORTED,
+        **UNSUPPORTED,
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
@@ -55,7 +84,7 @@ class ChoicesRequest(GenerationRequest, GenkeyRequest):
     @model_validator(mode="before")
     @classmethod
     def _with_localais_fields(cls, body: Any) -> Any:
-        return extensions.unpacked(body) if isinstance(body, dict) else body
+        return unpacked(body) if isinstance(body, dict) else body
 
     def options(self, **overrides: Any) -> Options:
         schema = self.response_format.enforced if self.response_format else None

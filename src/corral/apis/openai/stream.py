@@ -9,14 +9,18 @@ from collections.abc import Iterator, Sequence
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter
+from corral.apis.common.stream import ResponseWriter, scored, timings, warned
 from corral.apis.openai.protocol import ChatCompletionRequest, ChoicesRequest
 from corral.client.results import Choice, Reply
 from corral.core.events import CallDelta, Delta, Done, Event, Logprob, Usage
-from corral.server.llamaserver.timings import timings
-from corral.server.logprobs import scored
-from corral.server.openai.errors import error_body
-from corral.server.warnings import warned
+
+# MERGED: Errors in OpenAI's shape.
+
+
+def error_body(error: HttpError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+
 
 _END = b"data: [DONE]\n\n"
 

@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.stream import PreparedRequest
-from corral.apis.responses.protocol import Item, MoreTools, Reference, messages
+from corral.apis.responses.protocol import Item, MoreTools, Reference, ResponsesRequest, messages
 from corral.apis.responses.store import TenantStore
 from corral.apis.responses.stream import ResponsesWriter
 from corral.apis.responses.tools import ToolSet, tool_choice
@@ -14,7 +14,6 @@ from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
 from corral.core.errors import InvalidRequestError
-from corral.server.responses.bodies import ResponsesRequest
 
 _ITEMS = TypeAdapter(list[Item])
 

@@ -1,7 +1,10 @@
 """A generation's events as a response, and as the events that build it."""
 
+import json
+import re
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
@@ -9,10 +12,143 @@ from corral.apis.common import encoding
 from corral.apis.common.blocks import Block, BlockWriter
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
+from corral.apis.common.reasoning import seal
+from corral.apis.responses.protocol import ResponsesRequest
+from corral.apis.responses.store import item_id
 from corral.apis.responses.tools import ToolOrigin, ToolSet
 from corral.core.events import Delta, Usage
-from corral.server.responses import outputs
-from corral.server.responses.bodies import ResponsesRequest
+
+# MERGED: A custom tool's input, taken piece by piece out of the JSON in which the model writes it.
+
+
+_OPENING = re.compile(r':\s*"')
+# Stops before the closing quote, an unfinished escape, and the first half of a surrogate pair.
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]+|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}\\u\w{4})*+')
+
+
+class CustomToolInput:
+    """Reads an object whose only value is a string."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._inside = False
+
+    def feed(self, piece: str) -> str:
+        self._held += piece
+        if not self._inside:
+            if not (opening := _OPENING.search(self._held)):
+                return ""
+            self._inside, self._held = True, self._held[opening.end() :]
+        whole = _WHOLE_CHARACTERS.match(self._held)
+        assert whole
+        self._held = self._held[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"', strict=False))
+
+
+# MERGED: The kinds of output item. Each has its own events between those that add it and finish it.
+
+
+Step = tuple[str, Json]
+"""An event's type after `response.`, and its own fields."""
+
+
+class OutputItem(ABC):
+    id_prefix: str
+
+    def __init__(self, response_id: str, block: Block) -> None:
+        self.id = item_id(self.id_prefix, response_id, block.index)
+        self._block = block
+
+    @abstractmethod
+    def item(self, done: bool) -> Json:
+        """Without its id and status."""
+
+    def opening(self) -> Iterator[Step]:
+        yield from ()
+
+    @abstractmethod
+    def more(self, piece: str) -> Iterator[Step]: ...
+
+    @abstractmethod
+    def closing(self) -> Iterator[Step]: ...
+
+
+class _OnePart(OutputItem):
+    part_type: str
+    part_fields: Json
+    event_fields: Json
+
+    def _part(self) -> Json:
+        return {"type": self.part_type, "text": self._block.text, **self.part_fields}
+
+    def opening(self) -> Iterator[Step]:
+        yield "content_part.added", {"content_index": 0, "part": self._part()}
+
+    def more(self, piece: str) -> Iterator[Step]:
+        yield f"{self.part_type}.delta", {"content_index": 0, "delta": piece, **self.event_fields}
+
+    def closing(self) -> Iterator[Step]:
+        yield f"{self.part_type}.done", {"content_index": 0, "text": self._block.text, **self.event_fields}
+        yield "content_part.done", {"content_index": 0, "part": self._part()}
+
+
+class TextOutput(_OnePart):
+    id_prefix, part_type = "msg", "output_text"
+    part_fields, event_fields = {"annotations": [], "logprobs": []}, {"logprobs": []}
+
+    def item(self, done: bool) -> Json:
+        return {"type": "message", "role": "assistant", "content": [self._part()] if done else []}
+
+
+class ReasoningOutput(_OnePart):
+    id_prefix, part_type = "rs", "reasoning_text"
+    part_fields, event_fields = {}, {}
+
+    def __init__(self, response_id: str, block: Block, sealed: bool) -> None:
+        super().__init__(response_id, block)
+        self._sealed = sealed
+
+    def item(self, done: bool) -> Json:
+        item = {"type": "reasoning", "summary": [], "content": [self._part()] if done else []}
+        return item | ({"encrypted_content": seal(self._block.text)} if done and self._sealed else {})
+
+
+class FunctionCallOutput(OutputItem):
+    id_prefix = "fc"
+
+    def __init__(self, response_id: str, block: Block, origin: ToolOrigin) -> None:
+        super().__init__(response_id, block)
+        self._names = {"call_id": block.call_id, "name": origin.name}
+        if origin.namespace:
+            self._names["namespace"] = origin.namespace
+
+    def item(self, done: bool) -> Json:
+        return {"type": "function_call", **self._names, "arguments": self._block.text}
+
+    def more(self, piece: str) -> Iterator[Step]:
+        yield "function_call_arguments.delta", {"delta": piece}
+
+    def closing(self) -> Iterator[Step]:
+        yield "function_call_arguments.done", {"name": self._names["name"], "arguments": self._block.text}
+
+
+class CustomCallOutput(FunctionCallOutput):
+    id_prefix = "ctc"
+
+    def __init__(self, response_id: str, block: Block, origin: ToolOrigin) -> None:
+        super().__init__(response_id, block, origin)
+        self._reader = CustomToolInput()
+
+    def item(self, done: bool) -> Json:
+        return {"type": "custom_tool_call", **self._names, "input": CustomToolInput().feed(self._block.text)}
+
+    def more(self, piece: str) -> Iterator[Step]:
+        if text := self._reader.feed(piece):
+            yield "custom_tool_call_input.delta", {"delta": text}
+
+    def closing(self) -> Iterator[Step]:
+        yield "custom_tool_call_input.done", {"input": self.item(done=True)["input"]}
+
 
 _ECHOED = (
     "instructions", "previous_response_id", "store", "max_output_tokens", "tools", "tool_choice",
@@ -21,7 +157,7 @@ _ECHOED = (
 
 
 class ResponsesWriter(BlockWriter):
-    _output: outputs.OutputItem
+    _output: OutputItem
 
     def __init__(
         self, model: str, body: ResponsesRequest, toolbox: ToolSet, keep: Callable[[Json], bool] | None
@@ -44,18 +180,14 @@ class ResponsesWriter(BlockWriter):
         yield self._event("output_item.added", output_index=block.index, item=item)
         yield from self._steps(block, output.opening())
 
-    def _output_for(self, block: Block) -> outputs.OutputItem:
+    def _output_for(self, block: Block) -> OutputItem:
         response_id = self.reply["id"]
         if block.kind == "text":
-            return outputs.TextOutput(response_id, block)
+            return TextOutput(response_id, block)
         if block.kind == "reasoning":
-            return outputs.ReasoningOutput(
-                response_id, block, "reasoning.encrypted_content" in self._body.include
-            )
+            return ReasoningOutput(response_id, block, "reasoning.encrypted_content" in self._body.include)
         origin = self._origins.get(block.name, ToolOrigin(block.name))
-        return (outputs.CustomCallOutput if origin.custom else outputs.FunctionCallOutput)(
-            response_id, block, origin
-        )
+        return (CustomCallOutput if origin.custom else FunctionCallOutput)(response_id, block, origin)
 
     def _extend(self, block: Block, piece: str) -> Iterator[Json]:
         return self._steps(block, self._output.more(piece))
@@ -92,7 +224,7 @@ class ResponsesWriter(BlockWriter):
         # Codex times the gaps between events, and a comment is none.
         return encoding.named_event(self._event("in_progress", response=self.reply))
 
-    def _steps(self, block: Block, steps: Iterable[outputs.Step]) -> Iterator[Json]:
+    def _steps(self, block: Block, steps: Iterable[Step]) -> Iterator[Json]:
         for kind, fields in steps:
             yield self._event(kind, item_id=self._output.id, output_index=block.index, **fields)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.apis.common.encoding import Json
+from corral.apis.common.stream import left_out
 from corral.core.errors import InvalidRequestError
-from corral.server.warnings import left_out
 
 FREE_TEXT = "input"
 """The one argument of the function that stands for a custom tool."""

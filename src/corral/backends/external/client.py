@@ -6,19 +6,19 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
 
-from corral.backends.external.process import BackendProcess
+from corral.backends.external.process import BackendProcess, HangDetector
 from corral.backends.external.protocol import MESSAGE_BYTES, messages, services
-from corral.backends.external.silence import HangDetector
 from corral.config.backends import TOKEN_VARIABLE
+from corral.config.model import Settings
 from corral.core.errors import CorralError, InvalidRequestError, ModelError, WorkerError
-from corral.core.settings import Settings
 
 _ATTEMPTS, _SECONDS_BETWEEN = 20, 2.0
 _TIMEOUT_SECONDS = 600
@@ -165,3 +165,56 @@ class Connection:
 
 def _one_line(text: str | None) -> str:
     return " ".join((text or "it gave no reason").split())[:400]
+
+
+# MERGED: One request's calls, which are made one after the other and can be cancelled from another thread.
+
+
+class UnstreamedError(Exception):
+    """The backend has no PredictStream."""
+
+
+class Calls:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._current: Any = None
+        self._cancelled = False
+
+    def unary(self, method: str, message: Any) -> Any:
+        try:
+            reply = self._start(method, message).result()
+        except grpc.FutureCancelledError:
+            raise CancelledError from None
+        except grpc.RpcError as error:
+            raise self._connection.failure(error, method) from None
+        self._connection.silence.end()
+        return reply
+
+    def stream(self, message: Any) -> Generator[Any]:
+        """Closing it cancels the call."""
+        call = self._start("PredictStream", message)
+        has_begun = False
+        try:
+            for reply in call:
+                has_begun = True
+                self._connection.silence.end()
+                yield reply
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED and not has_begun:
+                raise UnstreamedError from None
+            raise self._connection.failure(error, "PredictStream") from None
+        finally:
+            call.cancel()
+
+    def _start(self, method: str, message: Any) -> Any:
+        if not self._cancelled:
+            self._current = self._connection.call(method, message)
+        if self._cancelled:  # Again, since it may have come meanwhile.
+            self.cancel()
+            raise CancelledError
+        return self._current
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._current:
+            self._current.cancel()

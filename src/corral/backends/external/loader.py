@@ -7,12 +7,12 @@ from typing import Any
 
 import psutil
 
-from corral.backends import unused
+from corral.backends import base
 from corral.backends.base import Backend
 from corral.backends.external import convert
 from corral.backends.external.backend import ExternalBackend
 from corral.backends.external.client import Connection
-from corral.backends.external.prompts import PromptConverter
+from corral.backends.external.convert import PromptConverter
 from corral.config import backends
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import CorralError, ModelError
@@ -38,7 +38,7 @@ class Loader:
         loading, wanted = self._loading, self.wanted
         if self.least_bytes > budget_bytes:
             raise ModelError(f"{loading.parts[0]} does not fit in memory. Free some, or raise --memory.")
-        unused.report_unused_settings(loading.settings, convert.HONOURED_SETTINGS, "an external backend")
+        base.report_unused_settings(loading.settings, convert.HONOURED_SETTINGS, "an external backend")
         connection = Connection(self._name, self._target, loading.settings)
         try:
             connection.load(convert.model_options(loading, threads), waiting=partial(progress, 0.0))

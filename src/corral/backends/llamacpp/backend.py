@@ -7,22 +7,22 @@ import numpy as np
 
 from corral.backends import inputs
 from corral.backends.base import Backend, Job
+from corral.backends.llamacpp import memory
 from corral.backends.llamacpp.build import build_engine_core
 from corral.backends.llamacpp.memory import MemoryPlan
-from corral.chat.images.sight import ImageProcessor
-from corral.chat.prompts import InputProcessor
+from corral.chat.images.processor import ImageProcessor
+from corral.chat.input_processor import InputProcessor
 from corral.config.load_spec import LoadSpec
 from corral.core.events import Event
 from corral.core.model_info import AdapterFacts, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
 from corral.core.stats import EngineStats
-from corral.engine.history import SessionState
+from corral.core.types import Floats
+from corral.engine.core import CombinedCore
 from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
-from corral.engine.request import RequestState
-from corral.engine.sizes import sizing
-from corral.engine.turns import CombinedCore
+from corral.engine.request import RequestState, SessionState
 from corral.llama import lora, params
-from corral.llama.context import Context, Floats
+from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.token_types import SegmentEmbeddings
 
@@ -71,7 +71,7 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         # Built now, or the first request with a constraint would hold up every stream.
         _ = model.vocab.for_grammars
         limits = self._limits = scheduler.planner.limits
-        context = sizing.choose_context(model, most=limits.cells)
+        context = memory.choose_context(model, most=limits.cells)
         kind: Kind = "chat" if self._prompter.chats else "completion"
         self._declare(kind, context, limits.cells, fit, limits.most_running)
 

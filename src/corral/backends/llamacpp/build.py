@@ -6,17 +6,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from corral.backends.llamacpp import memory
 from corral.backends.llamacpp.memory import MemoryPlan
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
-from corral.core.stamps import lasting_stamp
+from corral.core.files import lasting_stamp
 from corral.engine.config import SchedulerConfig
 from corral.engine.core import EngineCore
 from corral.engine.kv_cache.disk import DiskCache
 from corral.engine.kv_cache.offload import OffloadCache
 from corral.engine.model_runner import ModelRunner
 from corral.engine.sched.cost_model import StepCostModel
-from corral.engine.sizes import sizing
 from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.proposer import Proposer
 from corral.llama import library
@@ -45,14 +45,14 @@ def build_engine_core(
         _check_same_vocabulary(model, small)
         draft_runner, context = _runner(small, fit.draft_limits)
         contexts.append(context)
-        window = sizing.choose_context(small, most=runner.limits.cells)
+        window = memory.choose_context(small, most=runner.limits.cells)
         draft_model = DraftModel(draft_runner, window, small.vocab.size, model.vocab.size)
     drafter = Proposer(runner.limits, runner.costs, draft_model, model.settings.n_draft)
     return EngineCore(runner, drafter), contexts
 
 
 def _runner(model: Model, limits: SchedulerConfig) -> tuple[ModelRunner, Context]:
-    context = Context(model, sizing.context_size_of(limits, model.threads))
+    context = Context(model, memory.context_size_of(limits, model.threads))
     if model.settings.context_shift:
         if limits.checkpointed or not context.can_shift:
             log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)

@@ -1,26 +1,76 @@
 """Loads a model in two steps, so that room can be made for it between the estimate and the load."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from corral.backends.base import Backend
-from corral.backends.llamacpp import checks
 from corral.backends.llamacpp.backend import GeneratingBackend, PoolingBackend
 from corral.backends.llamacpp.build import cannot_draft
-from corral.backends.llamacpp.memory import MemoryPlan, MemoryPlanner
+from corral.backends.llamacpp.memory import MemoryPlan, MemoryPlanner, choose_context
 from corral.config.load_spec import LoadSpec
+from corral.config.model import PositionSettings, Settings
 from corral.core.errors import ModelError
 from corral.core.model_info import Estimate, Forecast
-from corral.core.settings import Settings
-from corral.core.sizes import format_bytes
-from corral.engine.sizes.sizing import choose_context
-from corral.llama import devices, library
-from corral.llama.model import Model
-from corral.llama.outline import UnallocatedModel
+from corral.core.units import format_bytes
+from corral.llama import devices, header, library, probe
+from corral.llama.devices import Device
+from corral.llama.model import Model, ModelBase, UnallocatedModel
 from corral.llama.params import Placement, Progress
+
+# MERGED: Settings that do not suit a model or this machine: each is refused or reported, and none is ignored.
+
+
+_FOR_GPUS = ("gpu_layers", "gpus", "main_gpu", "tensor_split", "split_mode", "low_vram")
+_FOR_YARN = ("yarn_beta_fast", "yarn_beta_slow")
+_FOR_GENERATING = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_path", "context_shift")
+
+
+def refuse_what_cannot_work(loading: LoadSpec) -> None:
+    path, settings = loading.parts[0], loading.settings
+    if settings.reranking and not any(header.read(part).has_classifier for part in loading.parts):
+        raise ModelError(f"{path} has no classifier, so it cannot rerank. Leave out reranking.")
+    if settings.changes_metadata:
+        probe.check(path, settings)
+
+
+def without_effect(model: ModelBase, gpus: Sequence[Device]) -> Iterator[str]:
+    settings, name = model.settings, model.path.name
+    yield from settings.unused()
+    if not gpus:
+        yield from _idle(settings, _FOR_GPUS, "no GPU is in use; `corral doctor` lists the devices")
+    elif len(gpus) > 1 and settings.split_mode != "row":
+        yield from _idle(settings, ["main_gpu"], "the model is split by layers; set split_mode to none")
+    if not model.has_rope:
+        yield from _idle(
+            settings, [*PositionSettings.model_fields.keys() - {"auto_rope"}], f"{name} has no RoPE"
+        )
+    elif (settings.rope_scaling or model.own_rope("scaling.type")) != "yarn" and not settings.yarn_ext_factor:
+        yield from _idle(settings, _FOR_YARN, "rope_scaling is not yarn")
+    if model.pools:
+        yield from _idle(settings, _FOR_GENERATING, f"{name} does not generate text")
+    elif not settings.embeddings:
+        yield from _idle(settings, ["pooling"], "embeddings is off")
+    if not settings.lora:
+        yield from _idle(settings, ["lora_scale"], "no lora is set")
+
+
+def beyond_training(model: ModelBase) -> Iterator[str]:
+    context, own = model.settings.context or 0, model.own_context
+    if model.has_rope and 0 < own < context and "rope_freq_base" not in model.rope:
+        yield (
+            f"The context of {context} is longer than the {own} tokens that {model.path.name} is fit for, and its "
+            "replies may turn to nonsense beyond those. Lower it, or set rope_freq_scale or auto_rope."
+        )
+
+
+def _idle(settings: Settings, names: Sequence[str], reason: str) -> Iterator[str]:
+    if given := sorted(name for name in names if getattr(settings, name)):
+        yield f"{', '.join(given)} {'does' if len(given) == 1 else 'do'} nothing here: {reason}."
+
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +82,7 @@ class Loader:
     def __init__(self, loading: LoadSpec, ceiling_bytes: int) -> None:
         """Reads no weights. The ceiling is the RAM that the model could have if no other were loaded."""
         self._loading, self._ceiling_bytes = loading, ceiling_bytes
-        checks.refuse_what_cannot_work(loading)
+        refuse_what_cannot_work(loading)
         settings = loading.settings
         if loading.kind == "rerank":
             settings = settings.model_copy(update={"reranking": True})
@@ -57,8 +107,8 @@ class Loader:
         if fit.estimate.total > budget_bytes:
             raise _too_large(self._outline.path, fit.estimate, budget_bytes, settings)
         for line in (
-            *checks.without_effect(self._outline, self._gpus),
-            *checks.beyond_training(self._outline),
+            *without_effect(self._outline, self._gpus),
+            *beyond_training(self._outline),
         ):
             log.warning("%s", line)
         if fit.estimate.total > self._ceiling_bytes:

@@ -11,25 +11,23 @@ from corral.backends import inputs
 from corral.backends.base import Backend
 from corral.backends.transformers.executor import TransformersExecutor
 from corral.backends.transformers.vocab import TransformersVocab
-from corral.chat.images.sight import ImageProcessor
-from corral.chat.prompts import InputProcessor
+from corral.chat.images.processor import ImageProcessor
+from corral.chat.input_processor import InputProcessor
 from corral.config.load_spec import LoadSpec
 from corral.core.events import Event
 from corral.core.model_info import Forecast, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
 from corral.core.stats import EngineStats
+from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.config import SchedulerConfig
-from corral.engine.core import EngineCore
-from corral.engine.history import SessionState
+from corral.engine.core import CombinedCore, EngineCore
 from corral.engine.model_runner import ModelRunner
 from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
-from corral.engine.request import RequestState
+from corral.engine.request import RequestState, SessionState
 from corral.engine.sched.cost_model import StepCostModel
-from corral.engine.turns import CombinedCore
 from corral.llama import lora
-from corral.llama.context import Floats
-from corral.llama.shape import STEP_TOKENS
+from corral.llama.params import STEP_TOKENS
 
 CHECKPOINTS_PER_LANE = 2
 _STEP_OUTPUTS = 64

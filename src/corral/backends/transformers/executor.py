@@ -12,7 +12,7 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from corral.core.errors import ModelError
-from corral.llama.context import Floats, KVState
+from corral.core.types import Floats, KVState
 
 # transformers has renamed the argument, and RWKV has a name of its own.
 _CACHES = ("cache", "past_key_values", "cache_params", "state")

@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from corral.catalog.keys.documents import read_text
-from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import references
+from corral.catalog.modelfiles.documents import ConfigEntry, read_text
 from corral.catalog.weights.summary import Summary
 from corral.config import backends
 from corral.config.base import ConfigModel, explain
 from corral.config.chat import ChatOptions
+from corral.config.model import Settings
+from corral.config.model_compat import ObsoleteSettings
+from corral.config.options import Options
 from corral.core.errors import ModelError
-from corral.core.options import Options
-from corral.core.settings import ObsoleteSettings, Settings
-from corral.core.stamps import Stamp, stamp
+from corral.core.files import Stamp, stamp
 
 D = TypeVar("D", bound=ConfigModel)
 

@@ -1,15 +1,198 @@
 """Reads YAML within bounds on its nesting and its aliases, and keeps each value's line."""
 
+import json
+import math
+import re
+import stat
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from corral.catalog.keys.documents import MAX_DEPTH, read_text
-from corral.catalog.keys.entry import ConfigEntry, scalar
 from corral.core.errors import ModelError
-from corral.core.stamps import cache_key
+from corral.core.files import NOT_TEXT, cache_key, lines_of
+
+# MERGED: One key of a configuration file, with its value and the line that it is on.
+
+
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class ConfigEntry:
+    key: str
+    content: Any
+    """A scalar, a list of entries, or entries by their keys."""
+    file: Path
+    line: int
+    written: str | None = None
+    """A scalar's own spelling: the name `3.10` is not the number 3.1."""
+
+    @classmethod
+    def of(cls, key: str, value: Any, file: Path, line: int) -> "ConfigEntry":
+        if isinstance(value, dict):
+            value = {name: cls.of(name, item, file, line) for name, item in value.items()}
+        elif isinstance(value, list | tuple):
+            value = [cls.of(key, item, file, line) for item in value]
+        return cls(key, value, file, line)
+
+    def holding(self, value: Any) -> "ConfigEntry":
+        return self.of(self.key, value, self.file, self.line)
+
+    def named(self, key: str) -> "ConfigEntry":
+        return replace(self, key=key)
+
+    @property
+    def is_blank(self) -> bool:
+        return self.content in (None, "", {}) or (
+            isinstance(self.content, list) and all(item.is_blank for item in self.content)
+        )
+
+    @property
+    def value(self) -> Any:
+        if isinstance(self.content, dict):
+            return {key: item.value for key, item in self.content.items()}
+        return [item.value for item in self.content] if isinstance(self.content, list) else self.content
+
+    @property
+    def unquoted(self) -> Any:
+        """The value, with a number or a truth that was put in quotes taken out of them."""
+        if isinstance(self.content, list):
+            return [item.unquoted for item in self.items()]
+        if isinstance(self.content, str) and (value := scalar(self.content)) is not None:
+            return value
+        return self.value
+
+    def texts(self) -> str | list[str]:
+        return [item.text() for item in self.items()] if isinstance(self.content, list) else self.text()
+
+    def text(self) -> str:
+        if isinstance(self.content, list | dict):
+            raise self.fault("must be text; put it in quotes")
+        return "" if self.content is None else self.written or str(self.content)
+
+    def number(self) -> float:
+        if isinstance(value := self.unquoted, int | float) and abs(value) < math.inf:
+            return value
+        raise self.fault(f"must be a number such as 2 or 0.5, not {self.value!r:.60}")
+
+    def switch(self) -> bool:
+        value = self.unquoted
+        value = _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
+        if value in (True, False):
+            return bool(value)
+        raise self.fault(f"must be true or false, not {self.value!r:.60}")
+
+    def items(self) -> list["ConfigEntry"]:
+        """One value counts as a list of one."""
+        return [
+            item for item in (self.content if isinstance(self.content, list) else [self]) if not item.is_blank
+        ]
+
+    def keys(self) -> dict[str, "ConfigEntry"]:
+        """A key with a blank value is as good as absent."""
+        if not isinstance(self.content, dict) and not self.is_blank:
+            raise self.fault("must hold keys with values")
+        pairs = self.content.items() if isinstance(self.content, dict) else ()
+        return {key: entry for key, entry in pairs if not entry.is_blank}
+
+    def says(self, what: str) -> str:
+        return f"{self.file}, line {self.line}: {f'`{self.key}`' if self.key else 'the entry'} {what}."
+
+    def fault(self, what: str) -> ModelError:
+        return ModelError(self.says(what))
+
+
+def scalar(written: str) -> Any:
+    """As YAML 1.2 reads it, in which `no` and `12:30` stay text."""
+    word = written.strip()
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
+    if _INTEGER.fullmatch(word):
+        return int(word)
+    return float(word) if _NUMBER.fullmatch(word) else written
+
+
+# MERGED: Reads text and JSON files within bounds, and names the line of any fault.
+
+
+_MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 32
+_JSON_KEY = re.compile(r'"((?:[^"\\]|\\.)*)"(\s*:)?|\n')
+
+
+def read_text(path: Path) -> str:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ModelError(f"{path} is not a regular file; remove it.")
+        if path.stat().st_size > _MAX_BYTES:
+            raise ModelError(
+                f"{path} is larger than {_MAX_BYTES // 2**20} MiB, so it cannot be a model's settings."
+            )
+        with path.open("rb") as file:
+            text = lines_of(file).read()
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read ({error.strerror}); check its path and rights.") from error
+    if unreadable := NOT_TEXT.search(text):
+        line = text.count("\n", 0, unreadable.start()) + 1
+        raise ModelError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8.")
+    return text
+
+
+def read_json(path: Path) -> ConfigEntry:
+    return _read_json(path, cache_key(path))
+
+
+def json_inside(entry: ConfigEntry) -> ConfigEntry:
+    """For a value that is either an object, or text that holds one."""
+    if not isinstance(entry.content, str):
+        return entry
+    try:
+        return entry.holding(_parse_json(entry.content))
+    except ValueError as error:
+        raise entry.fault(f"does not hold JSON ({error})") from None
+
+
+@lru_cache(maxsize=8192)
+def _read_json(path: Path, _key: object) -> ConfigEntry:
+    text = read_text(path)
+    try:
+        value = _parse_json(text)
+    except json.JSONDecodeError as error:
+        remedy = r"write each \ twice" if "escape" in error.msg else "correct it"
+        raise ModelError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}); {remedy}.") from None
+    except ValueError as error:
+        raise ModelError(f"{path} cannot be read ({error}); correct it.") from None
+    if not isinstance(value, dict):
+        return ConfigEntry.of("", value, path, 1)
+    line, lines = 1, dict[str, int]()
+    for match in _JSON_KEY.finditer(text):
+        if match[2]:
+            lines.setdefault(match[1], line)
+        line += match[0].count("\n")
+    return ConfigEntry(
+        "", {key: ConfigEntry.of(key, item, path, lines.get(key, 1)) for key, item in value.items()}, path, 1
+    )
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        level = [value := json.loads(text)]
+        for _ in range(MAX_DEPTH):
+            lists = ([*item.values()] if isinstance(item, dict) else item for item in level)
+            level = [item for items in lists if isinstance(items, list) for item in items]
+    except RecursionError:
+        level = [None]
+    if level:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+        raise ValueError("it holds half of a surrogate pair")
+    return value
+
 
 _MAX_EXPANDED = 16 * 2**20
 _VALUE_COST = 64  # An entry takes more memory than its text.

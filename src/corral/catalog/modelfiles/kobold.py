@@ -1,18 +1,84 @@
 """KoboldCpp's saved settings: one JSON object, whose keys are its flags."""
 
-from collections.abc import Sequence
-from functools import partial
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
+from corral.catalog import folders
 from corral.catalog.candidate import Candidate, broken
-from corral.catalog.formats.kobold_unused import why_unused
-from corral.catalog.keys.documents import json_inside, read_json
-from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import references
 from corral.catalog.modelfiles import weights as described
 from corral.catalog.modelfiles.builder import ConfigBuilder
-from corral.catalog.templates import kobold as templates
+from corral.catalog.modelfiles.documents import ConfigEntry, json_inside, read_json
+from corral.catalog.templates.go import literal
 from corral.core.errors import ModelError
+from corral.core.files import stamp
+
+# MERGED: KoboldCpp's prompts: an adapter gives the text before and after each role's message.
+
+
+# What KoboldCpp uses for a key that an adapter leaves out.
+_ALPACA = {
+    "chat_start": "",
+    "system_start": "\n### Instruction:\n",
+    "system_end": "",
+    "user_start": "\n### Instruction:\n",
+    "user_end": "",
+    "assistant_start": "\n### Response:\n",
+    "assistant_end": "",
+    "tools_start": "",
+    "tools_end": "",
+}
+KEYS = (*_ALPACA, "assistant_gen")
+
+_CHAT = """\
+{{ marks.chat_start }}
+{%- for m in messages %}
+{% set role = "tools" if m.role == "tool" else m.role %}
+{{ marks[role ~ "_start"] }}{{ m.get("content") or "" }}{{ marks[role ~ "_end"] }}
+{%- endfor %}
+{{ marks.get("assistant_gen", marks.assistant_start) if add_generation_prompt }}"""
+
+
+def chat(adapter: Mapping[str, str]) -> str:
+    return f"{{% set marks = {literal({**_ALPACA, **adapter})} %}}\n{_CHAT}"
+
+
+def stops(adapter: Mapping[str, str]) -> list[str]:
+    """Many of these formats have no token that ends a turn, so the start of the next one does."""
+    return [{**_ALPACA, **adapter}[key].strip() for key in ("user_start", "assistant_start")]
+
+
+# MERGED: The keys of a `.kcpps` file that set nothing about a model here, and why.
+
+
+_REASONS = {
+    "host": "a model's file never opens the server to the network; give `corral serve` a --host",
+    "ssl multiuser ratelimit maxrequestsize quiet": "Corral's server does not take it from a model's file",
+    r"sd\w+ tts\w+ music\w+ whisper\w+ embeddings\w+": "a file describes one language model",
+    r"horde\w+ admin\w* \w*rpc\w* multiplayer websearch mcpfile preloadstory savedatafile routermode autoswapmode": (
+        "Corral lacks these services of KoboldCpp"
+    ),
+    "prompt promptlimit cli nomodel singleinstance ignoremissing downloaddir unpack analyze export\\w+ version": (
+        "Corral does not have KoboldCpp's launcher"
+    ),
+    "failsafe": "the instruction sets are chosen when llama.cpp is built",
+    r"autofit\w* smartcache nofastforward useswa noswa swapadding enableguidance": "Corral decides this by itself",
+    (
+        "device overridetensors overridenativecontext moecpu mmprojcpu visionmaxres genlimit gendefaultsoverwrite "
+        r"draftgpu\w+ (no)?pipelineparallel usemtp"
+    ): "Corral has no such setting",
+}
+
+
+@lru_cache(maxsize=1024)
+def why_unused(key: str) -> str | None:
+    return next(
+        (reason for keys, reason in _REASONS.items() if re.fullmatch(keys.replace(" ", "|"), key)), None
+    )
+
 
 SUFFIXES = (".kcpps", ".kcppt")
 
@@ -155,11 +221,11 @@ def _chat(keys: _Keys, config: ConfigBuilder) -> None:
     entry = keys.pop("chatcompletionsadapter", None)
     if not entry or (uses_jinja and config.kind == "chat") or (adapter := _adapter(entry, config)) is None:
         return
-    for key in adapter.keys() - templates.KEYS:
+    for key in adapter.keys() - KEYS:
         config.skip(adapter[key], "Corral does not read it from an adapter")
-    marks = {key: mark.text() for key, mark in adapter.items() if key in templates.KEYS}
-    config.set("chat_template", entry.holding(templates.chat(marks)))
-    config.set("stop", entry.holding(templates.stops(marks)))
+    marks = {key: mark.text() for key, mark in adapter.items() if key in KEYS}
+    config.set("chat_template", entry.holding(chat(marks)))
+    config.set("stop", entry.holding(stops(marks)))
 
 
 def _adapter(entry: ConfigEntry, config: ConfigBuilder) -> _Keys | None:
@@ -184,3 +250,35 @@ def _adapter(entry: ConfigEntry, config: ConfigBuilder) -> _Keys | None:
 def _marks(adapter: ConfigEntry) -> _Keys:
     """An empty mark is not an absent one, which would be Alpaca's."""
     return adapter.keys() | {key: mark for key, mark in (adapter.content or {}).items() if mark.content == ""}
+
+
+# MERGED: The keys of a `.kcpps` file that are about the server. They count only where it is the model to serve.
+
+
+_USUAL_PORT = 5001
+
+
+@dataclass(frozen=True)
+class Server:
+    """It has no host: a file may come from anyone, and must not open the server to the network."""
+
+    port: int | None = None
+    password: str | None = None
+
+
+def server_of(model: str) -> Server:
+    """Empty, unless `model` is the path of such a file."""
+    file = folders.absolute(model)
+    if file.suffix.lower() not in SUFFIXES or not stamp(file):
+        return Server()
+    keys = read_json(file).keys()
+    # The first of these that was changed counts.
+    ports = [_port(keys[key]) for key in ("port_param", "port") if key in keys]
+    port = min(ports, key=lambda port: port == _USUAL_PORT, default=None)
+    return Server(port, keys["password"].text() if "password" in keys else None)
+
+
+def _port(entry: ConfigEntry) -> int:
+    if (port := entry.number()) not in range(2**16):
+        raise entry.fault("must be a whole number up to 65535")
+    return int(port)

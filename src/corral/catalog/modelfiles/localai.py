@@ -5,14 +5,60 @@ from functools import partial
 from pathlib import Path
 
 from corral.catalog.candidate import Candidate, broken
-from corral.catalog.formats import registrations
-from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import localai_prompts, weights
 from corral.catalog.modelfiles.builder import ConfigBuilder
-from corral.catalog.modelfiles.documents import read_yaml
+from corral.catalog.modelfiles.documents import ConfigEntry, read_yaml
 from corral.config import backends
 from corral.core.errors import ModelError
 from corral.core.model_info import Kind
+
+# MERGED: The `request_defaults` form of LocalAI's YAML, which has a file for each endpoint of a model.
+
+
+_SECTIONS = ("local_paths", "request_defaults", "x-localai-extensions")
+_RENAMED = {"keep": "n_keep"}
+_TEMPLATES = ("chat", "edit", "completion")
+
+
+def is_one(entry: ConfigEntry) -> bool:
+    return isinstance(entry.content, dict) and "registration" in entry.content
+
+
+def by_model(entries: Iterable[ConfigEntry]) -> list[list[ConfigEntry]]:
+    """A model has one set of defaults. The chat endpoint's come first, and so win."""
+    groups: dict[str, list[ConfigEntry]] = {}
+    for entry in sorted(entries, key=lambda entry: "chat" not in _registered(entry, "endpoint")):
+        groups.setdefault(_registered(entry, "model") or str(entry.file), []).append(entry)
+    return list(groups.values())
+
+
+def keys(model: ConfigEntry) -> Iterator[ConfigEntry]:
+    """The keys that say the same in the usual form."""
+    endpoint = _registered(model, "endpoint")
+    for entry in _flattened(model):
+        if entry.key == "registration":
+            yield from (item.named("name") for key, item in entry.keys().items() if key == "model")
+        elif entry.key == "template":
+            kind = next((kind for kind in _TEMPLATES if kind in endpoint), "completion")
+            yield entry.holding({kind: entry.text()})
+        elif entry.key == "roles":  # This form puts a space after the role.
+            yield entry.holding({role: f"{text.text()} " for role, text in entry.keys().items()})
+        else:
+            yield entry.named(_RENAMED.get(entry.key, entry.key))
+
+
+def _flattened(section: ConfigEntry) -> Iterator[ConfigEntry]:
+    for entry in section.keys().values():
+        if entry.key in _SECTIONS:
+            yield from _flattened(entry)
+        elif (section.key, entry.key) != ("request_defaults", "model"):  # It repeats the registered name.
+            yield entry
+
+
+def _registered(model: ConfigEntry, key: str) -> str:
+    registration = model.content["registration"].value
+    return str(registration.get(key) or "") if isinstance(registration, dict) else ""
+
 
 VERSION = 1
 SUFFIXES = (".yaml", ".yml")
@@ -52,11 +98,11 @@ def models(
         except ModelError as error:
             yield broken(file.stem, file, error)
             continue
-        registered += filter(registrations.is_one, entries)
+        registered += filter(is_one, entries)
         for entry in entries:
-            if not registrations.is_one(entry):
+            if not is_one(entry):
                 yield _candidate([entry], models_dirs, external)
-    for entries in registrations.by_model(registered):
+    for entries in by_model(registered):
         yield _candidate(entries, models_dirs, external)
 
 
@@ -88,7 +134,7 @@ def _candidate(
 
 def _keys(model: ConfigEntry) -> Iterator[ConfigEntry]:
     """With what LocalAI nests brought to the top."""
-    for entry in registrations.keys(model) if registrations.is_one(model) else model.keys().values():
+    for entry in keys(model) if is_one(model) else model.keys().values():
         if entry.key == "parameters":
             yield from entry.keys().values()
         elif entry.key in _PREFIXES:

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from corral.catalog.candidate import Candidate, broken
 from corral.catalog.filenames import children
-from corral.catalog.keys.documents import read_json
-from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles.builder import ConfigBuilder
+from corral.catalog.modelfiles.documents import ConfigEntry, read_json
 from corral.catalog.templates import ollama as templates
-from corral.catalog.templates.go_tokens import GoTemplate
+from corral.catalog.templates.go import GoTemplate
 from corral.catalog.weights.header import read_header
 from corral.core.errors import ModelError
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from corral.catalog.hub.source import RemoteSource, repository_source
-from corral.catalog.keys.entry import ConfigEntry
+from corral.catalog.modelfiles.documents import ConfigEntry
 from corral.core.errors import ModelError
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")

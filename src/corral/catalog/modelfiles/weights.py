@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from corral.catalog import folders, projectors
+from corral.catalog import folders
+from corral.catalog import folders as projectors
 from corral.catalog.candidate import Candidate
 from corral.catalog.hub.source import RemoteSource
-from corral.catalog.keys.entry import ConfigEntry
 from corral.catalog.modelfiles import references
 from corral.catalog.modelfiles.builder import ConfigBuilder
+from corral.catalog.modelfiles.documents import ConfigEntry
 from corral.config.load_spec import Reference
 from corral.core.errors import ModelNotFoundError
 

@@ -4,13 +4,302 @@ Nothing of the file becomes code: text becomes string literals, and variables ge
 one namespace, since a plain Jinja variable forgets what a loop assigned to it.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 
-from corral.catalog.templates.go_expressions import Pipeline
-from corral.catalog.templates.go_functions import as_list, literal
-from corral.catalog.templates.go_tokens import Action, GoTemplate, split
+from corral.core.errors import ModelError
+
+# MERGED: Splits a Go `text/template` into its text and its actions.
+
+
+_SPACE = " \t\r\n"
+_MAX_TOKENS = 100
+_OPENING = re.compile(r"\{\{(?P<trim>-[ \t\r\n])?(?:/\*.*?\*/)?", re.DOTALL)
+_CLOSING = re.compile(r"\s*?(?P<trim>[ \t\r\n]-)?\}\}")
+_TOKEN = re.compile(
+    r"""\s*(
+        "(?:[^"\\\n]|\\[abfnrtv\\"]|\\x[0-7][0-9a-fA-F]|\\u[0-9a-fA-F]{4})*" | `[^`]*`
+        | -?(?:0|[1-9][0-9]{0,18})(?:\.[0-9]+)?(?![\w.])
+        | (?:\$\w*|\))(?:\.\w+)* | (?:\.\w+)+ | [A-Za-z_]\w* | := | [.(|,=]
+    )""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class GoTemplate:
+    text: str
+    place: str = field(compare=False)
+    """The file that holds it."""
+    first_line: int = field(default=1, compare=False)
+
+    def fault(self, line: int, cause: str) -> ModelError:
+        return ModelError(f"{self.place}, line {self.first_line + line}: the Go template {cause}.")
+
+    def mentions(self, name: str) -> bool:
+        return name in _fields(self)
+
+
+@dataclass(frozen=True)
+class Action:
+    tokens: list[str]
+    line: int
+
+
+def split(template: GoTemplate) -> Iterator[str | Action]:
+    """Comments are dropped, and so is the white space that `{{-` and `-}}` trim."""
+    text, at, line, trims = template.text, 0, 0, False
+    while opening := _OPENING.search(text, at):
+        before = text[at : opening.start()]
+        line += before.count("\n")
+        before = before.lstrip(_SPACE) if trims else before
+        yield before.rstrip(_SPACE) if opening["trim"] else before
+
+        tokens, closing = _action(template, opening.end(), line)
+        if tokens:
+            yield Action(tokens, line)
+        at, trims = closing.end(), bool(closing["trim"])
+        line += text.count("\n", opening.start(), at)
+    yield text[at:].lstrip(_SPACE) if trims else text[at:]
+
+
+def unquote(token: str) -> str:
+    if token.startswith("`"):
+        return token[1:-1]
+    text = token[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("spells half of a surrogate pair")
+    return text
+
+
+@lru_cache(maxsize=1024)
+def _fields(template: GoTemplate) -> set[str]:
+    tokens = (token for part in split(template) if isinstance(part, Action) for token in part.tokens)
+    return {name for token in tokens if token[0] in ".$)" for name in token.split(".")[1:]}
+
+
+def _action(template: GoTemplate, at: int, line: int) -> tuple[list[str], re.Match[str]]:
+    tokens: list[str] = []
+    while not (closing := _CLOSING.match(template.text, at)):
+        token = _TOKEN.match(template.text, at)
+        if not token:
+            rest = template.text[at:].lstrip()[:20]
+            raise template.fault(line, f"cannot be read at {rest!r}" if rest else "has a `{{` with no `}}`")
+        if len(tokens) == _MAX_TOKENS:
+            raise template.fault(line, f"has an action of more than {_MAX_TOKENS} words")
+        tokens.append(token[1])
+        at = token.end()
+    return tokens, closing
+
+
+# MERGED: The functions of Go's templates, and those of Sprig and Ollama that prompts use, as Jinja expressions.
+
+
+# Go prints a list of strings in brackets. Ollama's tools and arguments print as JSON, which Go writes compactly,
+# and with HTML's characters escaped.
+MACROS = r"""
+{% macro json(value, sort=false) %}
+{{ value | tojson(separators=(",", ":"), sort_keys=sort)
+   | replace("<", "\\u003c") | replace(">", "\\u003e") | replace("&", "\\u0026") }}
+{%- endmacro %}
+{% macro text(value) %}
+{% if value is string %}{{ value }}
+{%- elif value is none %}
+{% elif value is sequence and value is not mapping and not value | reject("string") | list %}[{{ value | join(" ") }}]
+{%- else %}{{ json(value) }}
+{%- endif %}
+{% endmacro %}
+""".lstrip()
+
+_FIXED = {
+    "not": "not {0}",
+    "ne": "{0} != {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "gt": "{0} > {1}",
+    "ge": "{0} >= {1}",
+    "len": "({0}.encode() if {0} is string else {0} or []) | length",
+    "json": "json({0})",
+    "toJson": "json({0}, true)",
+    "currentDate": "strftime_now('%Y-%m-%d')",
+    "add1": "{0} + 1",
+    "sub": "{0} - {1}",
+    "mod": "{0} % {1}",
+    "default": "{1} or {0}",
+    "empty": "not {0}",
+    "join": "({1} or []) | join({0})",
+    "trim": "{0}.strip()",
+    "upper": "{0}.upper()",
+    "lower": "{0}.lower()",
+    "contains": "{0} in {1}",
+    "hasPrefix": "{1}.startswith({0})",
+    "hasSuffix": "{1}.endswith({0})",
+    "trimPrefix": "{1}.removeprefix({0})",
+    "trimSuffix": "{1}.removesuffix({0})",
+    "replace": "{2}.replace({0}, {1})",
+}
+
+
+def literal(text: str | dict[str, str] | list[dict[str, str]]) -> str:
+    """The only way in which a file's text enters the Jinja, so that it can never be code."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def effort(is_used: bool) -> str:
+    """Declares `effort`. A worker trusts a template that names `reasoning_effort` to honour it."""
+    return '{% set effort = reasoning_effort or "" %}\n' if is_used else '{% set effort = "" %}\n'
+
+
+def is_function(name: str) -> bool:
+    return name in _FIXED or name in _VARIADIC
+
+
+def call(name: str, arguments: list[str]) -> str:
+    """Raises `ValueError` with what is wrong."""
+    if name in _VARIADIC:
+        if len(arguments) < (2 if name == "eq" else 1):
+            raise ValueError(f"gives `{name}` too few arguments")
+        return f"({_VARIADIC[name](*arguments)})"
+    needed = len(set(re.findall(r"\{\d\}", _FIXED[name])))
+    if len(arguments) != needed:
+        raise ValueError(f"gives `{name}` {len(arguments)} arguments instead of {needed}")
+    return f"({_FIXED[name].format(*map(as_list, arguments) if name == 'len' else arguments)})"
+
+
+def as_list(value: str) -> str:
+    """A schema's `type` is one name or several, but Ollama's templates always see a list."""
+    return f"([{value}] if {value} is string else {value})" if value.endswith('.get("type")') else value
+
+
+def _index(value: str, *keys: str) -> str:
+    value = as_list(value)
+    for key in keys:
+        value = f"({value}.get({key}) if {value} is mapping else {value}[{key}])"
+    return value
+
+
+def _slice(value: str, start: str = "", end: str = "", _capacity: str = "") -> str:
+    return f"{value}.encode()[{start}:{end}].decode('utf-8', 'ignore') if {value} is string else {value}[{start}:{end}]"
+
+
+def _print(first: str, *rest: str) -> str:
+    """Go puts a space between two values if neither is a string."""
+    pairs = zip((first, *rest), rest, strict=False)
+    return f"text({first})" + "".join(
+        f" ~ ('' if {a} is string or {b} is string else ' ') ~ text({b})" for a, b in pairs
+    )
+
+
+def _printf(form: str, *values: str) -> str:
+    if not form.startswith('"'):
+        raise ValueError("gives `printf` a format that is not a constant, which is not supported")
+    pieces, left = [], list(values)
+    for piece in re.split(r"(%.?)", json.loads(form)):
+        if piece in ("%s", "%d", "%v", "%q") and left:
+            pieces.append(f"({left.pop(0)} | tojson)" if piece == "%q" else f"text({left.pop(0)})")
+        elif piece == "%%" or not piece.startswith("%"):
+            pieces.append(literal(piece.removeprefix("%")))
+        else:
+            raise ValueError(f"uses `{piece}` in `printf`, which lacks its value or is not supported")
+    return " ~ ".join(pieces)
+
+
+_VARIADIC: dict[str, Callable[..., str]] = {
+    "and": lambda *values: " and ".join(values),
+    "or": lambda *values: " or ".join(values),
+    "add": lambda *values: " + ".join(values),
+    "mul": lambda *values: " * ".join(values),
+    "eq": lambda value, *others: f"{value} in [{', '.join(others)}]",
+    "index": _index,
+    "slice": lambda *values: _slice(*values[:4]),
+    "print": _print,
+    "println": lambda *values: " ~ ' ' ~ ".join(f"text({value})" for value in values) + " ~ '\\n'",
+    "printf": _printf,
+}
+
+
+# MERGED: Translates one pipeline of a Go template into a Jinja expression.
+
+
+_CONSTANTS = {"true": "true", "false": "false", "nil": "none"}
+# A translation may repeat its arguments, and so grow as a power of its depth.
+_MAX_LENGTH = 20_000
+
+
+class Pipeline:
+    """Raises `ValueError` with what is wrong. `variables` holds the Jinja for `.`, `$` and each `$name`."""
+
+    def __init__(self, tokens: Iterable[str], variables: Mapping[str, str], fields: Collection[str]) -> None:
+        self._tokens = deque(tokens)
+        self._variables = variables
+        self._fields = fields
+
+    def translate(self) -> str:
+        value = self._pipeline()
+        if self._tokens:
+            raise ValueError("has a `)` too many")
+        return value
+
+    def _pipeline(self) -> str:
+        value = self._command([])
+        while self._tokens and self._tokens[0] == "|":
+            self._tokens.popleft()
+            value = self._command([value])
+        return value
+
+    def _command(self, piped: list[str]) -> str:
+        if not self._has_operand():
+            raise ValueError("lacks a value")
+        first = self._tokens[0]
+        function = self._tokens.popleft() if is_function(first) else None
+        operands = []
+        while self._has_operand():
+            operands.append(self._operand(self._tokens.popleft()))
+        if not function and len(operands + piped) > 1:
+            raise ValueError(f"gives arguments to `{first}`, which is not a function")
+        value = call(function, operands + piped) if function else operands[0]
+        if len(value) > _MAX_LENGTH:
+            raise ValueError("has an expression that is too long")
+        return value
+
+    def _has_operand(self) -> bool:
+        return bool(self._tokens) and self._tokens[0][0] not in "|)"
+
+    def _operand(self, token: str) -> str:
+        if token[0] in '"`':
+            return literal(unquote(token))
+        if token[0] in "-0123456789":
+            return f"({token})"
+        if token in _CONSTANTS:
+            return _CONSTANTS[token]
+        if token == "(":
+            value = self._pipeline()
+            if not self._tokens:
+                raise ValueError("lacks a `)`")
+            return self._chain(value, self._tokens.popleft())
+        if token[0] in ".$":
+            name = token.partition(".")[0] or "."
+            if name not in self._variables:
+                raise ValueError(f"uses `{name}` before it is declared")
+            return self._chain(self._variables[name], token.rstrip("."))
+        if is_function(token):
+            return call(token, [])
+        raise ValueError(f"uses `{token}`, which is not supported")
+
+    def _chain(self, value: str, token: str) -> str:
+        """A field is found under JSON's spelling of its name, so that requests' objects need no copy."""
+        for name in token.split(".")[1:]:
+            if name[0].isupper() and name not in self._fields:
+                raise ValueError(f"uses the field `.{name}`, which is not supported")
+            key = name.lower() if name.isupper() else name[0].lower() + name[1:]
+            value = f"({value} or {{}}).get({literal(key)})"
+        return value
+
 
 _MAX_DEPTH = 16  # Python compiles no more than 20 nested loops.
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from corral.catalog.templates import go
-from corral.catalog.templates.go_functions import MACROS, effort, literal
-from corral.catalog.templates.go_tokens import GoTemplate
+from corral.catalog.templates.go import MACROS, GoTemplate, effort, literal
 
 _FIELDS = frozenset({
     "System", "Prompt", "Suffix", "Response", "First", "Think", "ThinkLevel", "IsThinkSet",

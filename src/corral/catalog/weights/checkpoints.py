@@ -8,8 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from corral.catalog.convert import Checkpoint
 from corral.catalog.convert.checkpoint import UnconvertibleError
-from corral.catalog.convert.config import read_config
-from corral.catalog.convert.pooling import read_pooling
+from corral.catalog.convert.config import read_config, read_pooling
 from corral.catalog.filenames import model_parts
 from corral.catalog.weights.summary import Summary, abilities
 from corral.config.backends import CONFIG

@@ -11,7 +11,7 @@ import msgspec
 
 from corral.catalog.filenames import model_parts
 from corral.catalog.weights.summary import Summary, summarize
-from corral.core.stamps import Stamp, stamp
+from corral.core.files import Stamp, stamp
 
 # Raise it when a summary would come out differently.
 _FORMAT = 1

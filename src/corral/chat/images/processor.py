@@ -5,20 +5,24 @@ it must compute its cells.
 """
 
 import hashlib
+import logging
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from threading import Lock
 
 import numpy as np
 from cachetools import LRUCache, cached
 
-from corral.chat.images import pictures
-from corral.core.errors import InvalidRequestError
-from corral.core.stamps import lasting_stamp
-from corral.core.types import KEPT_EMBEDDINGS_BYTES, ImageGrid
-from corral.llama.context import Floats
+from corral.chat.images import load
+from corral.config.load_spec import LoadSpec
+from corral.core.errors import InvalidRequestError, ModelError
+from corral.core.files import lasting_stamp
+from corral.core.types import KEPT_EMBEDDINGS_BYTES, Floats, Image, ImageGrid
+from corral.engine.prompt import TokensWithImages
+from corral.engine.tokens import image_tokens
 from corral.llama.model import Model
 from corral.llama.mtmd import Layout, Projector, Slices
 
@@ -68,7 +72,7 @@ class ImageEncoder:
 
     def _cut(self, file: ImageFile) -> Slices:
         """A slice that is not causal must fit one step. Where its size follows the picture's, scale that down."""
-        picture, before = pictures.decode(file.content, self._most_pixels), math.inf
+        picture, before = load.decode(file.content, self._most_pixels), math.inf
         while True:
             slices = self._projector.cut(np.asarray(picture))
             whole = [part.cells for part in slices.layout if isinstance(part, ImageGrid) and not part.causal]
@@ -81,7 +85,50 @@ class ImageEncoder:
                     f"{self._step_tokens}. Raise --batch-tokens."
                 )
             # A projector that scaled the picture down itself gives as many cells again.
-            picture = pictures.scaled(
-                picture, 0.5 if cells == before else math.sqrt(self._step_tokens / cells)
-            )
+            picture = load.scaled(picture, 0.5 if cells == before else math.sqrt(self._step_tokens / cells))
             before = cells
+
+
+# MERGED: From an image in a message to its cells in the prompt.
+
+
+log = logging.getLogger(__name__)
+
+
+class ImageProcessor:
+    def __init__(self, model: Model | None, loading: LoadSpec) -> None:
+        """Only a model on llama.cpp can see."""
+        self._settings = loading.settings
+        self.sees = bool(model and loading.mmproj and self._open(model, loading.mmproj))
+
+    def _open(self, model: Model, projector: Path) -> bool:
+        """One that nobody named must not keep its model from loading."""
+
+        try:
+            self._encoder = ImageEncoder(model, projector, self._settings.image_pixels)
+        except ModelError as error:
+            if self._settings.mmproj:
+                raise
+            log.warning("%s Until then the model cannot see images.", error)
+            return False
+        return True
+
+    def look(self, source: str | bytes, tenant: str = "") -> TokensWithImages:
+        """The tokens that stand for a file's bytes or a URL."""
+        if not self.sees:
+            raise InvalidRequestError(
+                "This model cannot see images. Choose a vision model, with its projector beside it "
+                "or named by the mmproj setting."
+            )
+        file = self._encoder.identify(load.read(source, self._settings), tenant)
+        tokens: list[int] = []
+        images = {}
+        for index, part in enumerate(self._encoder.layout(file)):
+            if isinstance(part, ImageGrid):
+                images[len(tokens)] = Image(part, partial(self._encoder.encode, file, index))
+                tokens += image_tokens(
+                    b"%b %d %d" % (file.identity, index, part.cells), part.cells, part.span
+                )
+            else:
+                tokens += part
+        return tokens, images

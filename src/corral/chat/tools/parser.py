@@ -5,10 +5,9 @@ The call's grammar holds meanwhile, so the text is well formed.
 
 import json
 
-from corral.chat.calls.patterns import words
-from corral.chat.calls.stages import ToolGrammar
 from corral.chat.cursor import Cursor, Reading, Sink
-from corral.chat.tools.formats import CONSTANTS, JSON, ToolCallFormat
+from corral.chat.tools.formats import CONSTANTS, JSON, ToolCallFormat, words
+from corral.chat.tools.grammar import ToolGrammar
 from corral.engine.structured_output.schemas import Schema
 
 _SPACE = " \n"

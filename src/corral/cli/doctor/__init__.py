@@ -8,12 +8,12 @@ from typing import Any
 import typer
 
 from corral.catalog import Catalog
-from corral.cli.doctor.finding import Finding
+from corral.cli.doctor.checks import Finding
 from corral.cli.flags import flags_for
 from corral.cli.terminal import harmless
+from corral.config.server import Sources
 from corral.core.errors import CorralError
 from corral.core.files import cache_folder
-from corral.core.hosting import Sources
 
 
 @flags_for("sources", Sources)
@@ -34,7 +34,8 @@ def doctor(sources: dict[str, Any]) -> None:
 def _findings(models_dirs: list[Path]) -> Iterator[Finding]:
     from importlib.metadata import version
 
-    from corral.cli.doctor import checks, resources
+    from corral.cli.doctor import checks
+    from corral.cli.doctor import checks as resources
 
     python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     yield Finding("Corral", f"{version('corral')}, {python}")

@@ -14,9 +14,9 @@ from corral.client import inputs
 from corral.client.engine import Engine
 from corral.compat.united import form, sampling
 from corral.compat.united.tokenizer import Tokenizer
+from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Delta
-from corral.core.options import Options
 
 utils: Any = import_module("utils")
 modeling: Any = import_module("modeling.inference_model")

@@ -8,11 +8,9 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from corral.catalog.filenames import gguf_models
-from corral.config.model import ComputeSettings, DeviceSettings, PositionSettings
+from corral.config.model import ComputeSettings, DeviceSettings, DraftSettings, PositionSettings, Settings
+from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
-from corral.core.options import Options
-from corral.core.settings import Settings
-from corral.core.settings.serving import DraftSettings
 
 Field = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from corral.engine.sched.output import Checkpoint
-from corral.engine.sequence import Slot
+from corral.engine.kv_cache.ops import Checkpoint
+from corral.engine.kv_cache.slot import Slot
 
 
 class CheckpointLRU:

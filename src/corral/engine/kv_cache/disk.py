@@ -7,21 +7,82 @@ all that. Its name is the block's id. The format is disposable: a change needs o
 import hashlib
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 import numpy as np
 
+from corral.core.types import KVState
 from corral.engine.kv_cache.blocks import IndexedBlock
-from corral.engine.tiers import folder
-from corral.llama.context import KVState
+
+# MERGED: The disk tier as a whole: a folder for each model, under one size limit. Any of it may be deleted at any time.
+
+
+_MODEL_FOLDER = re.compile(r"[0-9a-f]{32}")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kv(\.\w+)?")
+NAME_FILE = "model"
+
+
+@dataclass(frozen=True)
+class CacheFile:
+    """A block's file, or what a killed process left of one."""
+
+    path: Path
+    size: int
+    used: float
+
+
+def model_folders(cache: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder for folder in cache.iterdir() if _MODEL_FOLDER.fullmatch(folder.name))
+    return []
+
+
+def entries(folder: Path) -> Iterator[CacheFile]:
+    with suppress(OSError), os.scandir(folder) as files:
+        for file in files:
+            if _ENTRY.fullmatch(file.name) and file.is_file():
+                with suppress(OSError):
+                    yield CacheFile(Path(file.path), file.stat().st_size, file.stat().st_mtime)
+
+
+def model_of(folder: Path) -> str:
+    with suppress(OSError):
+        return os.fsdecode((folder / NAME_FILE).read_bytes())
+    return folder.name
+
+
+def prune(cache: Path, limit_bytes: int) -> list[CacheFile]:
+    """Delete the least recently used entries above the limit. Gives what went."""
+    found = sorted(
+        (entry for folder in model_folders(cache) for entry in entries(folder)), key=lambda e: -e.used
+    )
+    total, deleted = sum(entry.size for entry in found), []
+    while found and total > limit_bytes:
+        deleted.append(entry := found.pop())
+        entry.path.unlink(missing_ok=True)
+        total -= entry.size
+    return deleted
+
+
+def clear(cache: Path) -> int:
+    """Delete all that Corral wrote there, and nothing else. Gives the bytes freed."""
+    freed = sum(entry.size for entry in prune(cache, -1))
+    for folder in model_folders(cache):
+        (folder / NAME_FILE).unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+    return freed
+
 
 MAGIC = b"corral-kv-1\n"
 # The cache never takes a disk's last space.
@@ -48,7 +109,7 @@ class DiskCache:
         return self._folder / f"{block.id.hex()}.kv"
 
     def blocks(self) -> Iterator[IndexedBlock]:
-        for entry in folder.entries(self._folder):
+        for entry in entries(self._folder):
             if entry.path.suffix == ".kv":
                 try:
                     with entry.path.open("rb") as file:
@@ -123,13 +184,13 @@ class DiskCache:
         if not self._folder.exists():
             self._cache.mkdir(0o700, parents=True, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
-            with open(self._folder / folder.NAME_FILE, "wb", opener=_private) as name:
+            with open(self._folder / NAME_FILE, "wb", opener=_private) as name:
                 name.write(os.fsencode(self._model))
         if shutil.disk_usage(self._folder).free < size + _SPARE_BYTES:
             raise OSError("the disk is nearly full")
         if size > self._room:
             self._room = max(size, self._limit // 32)
-            deleted = folder.prune(self._cache, self._limit - self._room)
+            deleted = prune(self._cache, self._limit - self._room)
             gone += [
                 bytes.fromhex(entry.path.name[:64]) for entry in deleted if entry.path.parent == self._folder
             ]

@@ -14,13 +14,13 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from corral.core.types import KVState
 from corral.engine.config import SchedulerConfig
 from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, root
 from corral.engine.kv_cache.disk import DiskCache
+from corral.engine.kv_cache.ops import KVBlock, OffloadKV, resume_point
 from corral.engine.sched.cost_model import StepCostModel
-from corral.engine.sched.output import KVBlock, OffloadKV, resume_point
 from corral.engine.tokens import Tokens, cut_after
-from corral.llama.context import KVState
 
 # States on their way to disk. Past this, more are dropped, since waiting would stall every stream.
 _BACKLOG_BYTES = 2**28

@@ -11,14 +11,15 @@ Invariants:
 
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+import numpy as np
 
 from corral.engine.config import SchedulerConfig
 from corral.engine.kv_cache.checkpoints import CheckpointLRU
 from corral.engine.kv_cache.context_shift import ShiftSpan, find_shift_span
-from corral.engine.kv_cache.slot import PrefixDivergence
-from corral.engine.pool.cells import CellAllocator
-from corral.engine.sched.output import (
+from corral.engine.kv_cache.ops import (
     Checkpoint,
     CopyKV,
     KVBlock,
@@ -31,8 +32,47 @@ from corral.engine.sched.output import (
     TruncateKV,
     resume_point,
 )
-from corral.engine.sequence import Sequence, Slot
+from corral.engine.kv_cache.slot import PrefixDivergence, Slot
+from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, position, shared_length
+
+# MERGED: Counts the pool's cells, since libllama does not say how many are free.
+
+
+class CellAllocator:
+    """A cell is free when its last owner drops it. The numbers are ours, not libllama's."""
+
+    def __init__(self, capacity: int) -> None:
+        self.owners = np.zeros(capacity, np.int16)
+        self._free = list(range(capacity))
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def take(self, count: int) -> list[int]:
+        cells = [self._free.pop() for _ in range(count)]
+        for cell in cells:
+            self.owners[cell] = 1
+        return cells
+
+    def share(self, cells: list[int]) -> None:
+        self.owners[cells] += 1
+
+    def drop(self, cells: list[int]) -> None:
+        dropped = np.array(cells, np.intp)
+        self.owners[dropped] -= 1
+        self._free += dropped[self.owners[dropped] == 0].tolist()
+
+    def private(self, cells: list[int]) -> int:
+        return int((self.owners[cells] == 1).sum())
+
+    def distinct(self, groups: Iterable[list[int]]) -> int:
+        seen = np.zeros(len(self.owners), np.bool_)
+        for cells in groups:
+            seen[cells] = True
+        return int(seen.sum())
+
 
 # An idle lane is overwritten, instead of forked, where that loses no more tokens than this.
 _CHEAP_TAIL_TOKENS = 16

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from corral.config.options import Options
 from corral.core.events import CallDelta
-from corral.core.options import Options
+from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint
-from corral.llama.context import Floats
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import re
 import time
 
+from corral.config.options import Options
 from corral.core import regex
 from corral.core.errors import InvalidRequestError
-from corral.core.options import Options
 from corral.engine.output.stop_strings import opening
 
 # The search for each match may read on to the text's end, and other requests wait meanwhile.

@@ -9,9 +9,8 @@ import numpy as np
 
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Logprob
-from corral.core.vocab import Vocab
-from corral.engine.replies.lexicon import tokens_containing
-from corral.llama.context import Floats
+from corral.core.types import Floats
+from corral.core.vocab import Vocab, tokens_containing
 
 # KoboldCpp's rule: a phrase of one token that is shorter than this bans every token that holds it.
 _WORD_BYTES = 12

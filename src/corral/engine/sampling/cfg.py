@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from corral.core.options import Options
+from corral.config.options import Options
+from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens
-from corral.llama.context import Floats
 
 
 class Guidance:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from corral.core.events import Logprob
+from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.sampling import likeliest
-from corral.llama.context import Floats
 
 
 def score(logits: Floats, token: int, alternatives: int, vocab: Vocab) -> Logprob:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from corral.core.options import Options
-from corral.engine.sampling.candidates import Candidates
+from corral.config.options import Options
+from corral.engine.sampling.filters import Candidates
 
 _ZIPF_SAMPLE_TOKENS = 100
 # The shape of adaptive-p's peak around its target, as in llama.cpp.

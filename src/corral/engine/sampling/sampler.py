@@ -6,17 +6,13 @@ from collections.abc import Collection
 
 import numpy as np
 
-from corral.core.options import Options
-from corral.core.options.order import Stage
-from corral.core.options.penalties import FORBIDDING_BIAS
+from corral.config.options import FORBIDDING_BIAS, Options, Stage
+from corral.core.types import Floats
 from corral.engine.sampling import filters
-from corral.engine.sampling.candidates import Candidates
-from corral.engine.sampling.dry import Breakers, Dry
-from corral.engine.sampling.filters import Filter
-from corral.engine.sampling.logits_processors import LogitsProcessor, Penalties, TopNSigma
+from corral.engine.sampling.filters import Candidates, Filter
+from corral.engine.sampling.logits_processors import Breakers, Dry, LogitsProcessor, Penalties, TopNSigma
 from corral.engine.sampling.mirostat import AdaptiveP, Mirostat, StatefulSampler
 from corral.engine.tokens import Tokens
-from corral.llama.context import Floats
 
 _KOBOLDCPP_CANDIDATES = 3000
 _MANY_CANDIDATES = 1000

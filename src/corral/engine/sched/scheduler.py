@@ -16,8 +16,9 @@ from itertools import chain
 
 from corral.engine import multimodal
 from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.ops import KVBlock
 from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixMatch
-from corral.engine.sched.output import KVBlock, ScheduledChunk, SchedulerOutput
+from corral.engine.sched.output import ScheduledChunk, SchedulerOutput
 from corral.engine.sched.queue import RequestQueue
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length

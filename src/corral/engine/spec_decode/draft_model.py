@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from corral.core.types import Floats
 from corral.engine.completion import CompletionState
 from corral.engine.model_runner import ModelRunner
 from corral.engine.sched.cost_model import BatchShape
 from corral.engine.sched.scheduler import Scheduler
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens
-from corral.llama.context import Floats
 
 
 class DraftModel:

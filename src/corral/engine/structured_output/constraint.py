@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
+from corral.config.options import Options
 from corral.core import tenants
 from corral.core.errors import InvalidRequestError
-from corral.core.options import Options
+from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.gbnf import lark_literal, to_lark
 from corral.engine.structured_output.schemas import Schema, narrow
-from corral.llama.context import Floats
 
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions

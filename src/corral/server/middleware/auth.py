@@ -1,15 +1,159 @@
 """Decides from a request's path and headers who sent it, or that it is refused."""
 
-from collections.abc import Mapping
+import hashlib
+import hmac
+import ipaddress
+import logging
+import shlex
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from corral.apis.common.errors import HttpError
+from corral.apis.common.stream import log_once
 from corral.config.server import AuthConfig, RequestLimits
 from corral.core import keys
-from corral.core.errors import InvalidRequestError
-from corral.server.access.keyring import Keyring
-from corral.server.access.sites import OriginCheck, is_loopback
+from corral.core.errors import CorralError, InvalidRequestError
+from corral.core.files import cache_key
+from corral.core.keys import KeyFile, digest
+from corral.server import context
 from corral.server.context import OPERATOR, STRANGER, Caller
 from corral.server.errors import NoKeyError
+from corral.server.middleware.limits import BodyLimiter
+
+# MERGED: The keys that a running server accepts.
+
+
+log = logging.getLogger(__name__)
+
+
+class Keyring:
+    """Once it has needed a key it always does, so revoking the last one or losing the file opens nothing."""
+
+    def __init__(self, given: Iterable[str], path: Path | None) -> None:
+        self._given = {digest(key.encode()): _unnamed(key) for key in given}
+        self._file = KeyFile(path) if path else None
+        self._stamp = cache_key(path) if path else None
+        self._callers = self._given | self._named()
+        self._locked = bool(self._given or self._stamp)
+
+    def is_locked(self) -> bool:
+        """Also takes up any change to the file."""
+        if self._file and (stamp := cache_key(self._file.path)) != self._stamp:
+            self._stamp, self._locked = stamp, True
+            try:
+                self._callers = self._given | self._named()
+            except CorralError as error:
+                self._callers = self._given
+                log.error("%s Until then, no named key works.", error)
+        return self._locked
+
+    def holder(self, key: bytes) -> Caller | None:
+        sent = digest(key)
+        found = [caller for known, caller in self._callers.items() if hmac.compare_digest(known, sent)]
+        return found[0] if found else None
+
+    def _named(self) -> dict[str, Caller]:
+        keys = self._file.read() if self._file else []
+        return {key.sha256: Caller(key.name, key.tenant, key.admin) for key in keys}
+
+
+def _unnamed(key: str) -> Caller:
+    """Its name must outlast a restart, for the disk cache, and shows in logs. So the hash is slow and short."""
+    name = "api-key:" + hashlib.pbkdf2_hmac("sha256", key.encode(), b"corral tenant", 50_000).hex()[:8]
+    return Caller(name, name, admin=True)
+
+
+# MERGED: Keeps foreign web pages from driving the server through a visitor's browser.
+
+
+# Nobody can register these, and so nobody can point one first at a page and then at this machine.
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
+# Desktop programs that are built on a browser. No web page can have such an origin.
+_PROGRAMS = ("app://", "tauri://", "vscode-file://", "vscode-webview://")
+_SHOWN_CHARACTERS = 200
+
+
+class OriginCheck:
+    def __init__(self, access: AuthConfig, address: str) -> None:
+        self._origins = access.allow_origin
+        self._hosts = (*access.allow_host, address.lower(), socket.gethostname().lower())
+        self.check_host = lru_cache(maxsize=16)(self._check_host)
+
+    def _check_host(self, header: bytes) -> None:
+        name = _without_port(header.decode("latin-1").lower())
+        is_private = "." not in name or name.endswith(_PRIVATE_DOMAINS) or _address(name)
+        if not (is_private or _matches(name, self._hosts)):
+            shown = _shown(name)
+            raise _refusal(
+                f"This server does not go by the name {shown}. Start it with --allow-host {shown}."
+            )
+
+    def check_origin(self, headers: Mapping[bytes, bytes]) -> None:
+        if b"origin" not in headers:
+            # A page's images and scripts are fetched with no Origin.
+            if headers.get(b"sec-fetch-site") == b"cross-site":
+                raise _refusal(
+                    "Another site may not link to this route. Call it with fetch and --allow-origin."
+                )
+            return
+        origin = headers[b"origin"].decode("latin-1").lower()
+        site = origin.partition("://")[2]
+        is_own = site and site == headers.get(b"host", b"").decode("latin-1").lower()
+        is_local = origin.startswith(_PROGRAMS) or _is_this_machine(_without_port(site))
+        if not (is_own or is_local or _matches(origin, self._origins)):
+            shown = _shown(origin)
+            raise _refusal(
+                f"Pages from {shown} may not call this server. Start it with --allow-origin {shown}."
+            )
+
+
+def is_loopback(address: str) -> bool:
+    """Whether only this machine can reach a server that listens there."""
+    try:
+        found = socket.getaddrinfo(address or None, 0, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError):
+        return True  # Nothing can listen there, as the listener will say.
+    return all(_is_this_machine(str(place[0])) for *_, place in found)
+
+
+def _is_this_machine(name: str) -> bool:
+    address = _address(name)
+    return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+def _without_port(site: str) -> str:
+    return site[1:].partition("]")[0] if site.startswith("[") else site.partition(":")[0].rstrip(".")
+
+
+def _matches(text: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(text, pattern.replace("[", "[[]")) for pattern in patterns)
+
+
+def _shown(text: str) -> str:
+    """Quoted for a shell, since the operator will paste it into one."""
+    return shlex.quote(text[:_SHOWN_CHARACTERS].encode("unicode_escape").decode())
+
+
+def _refusal(message: str) -> HttpError:
+    log_once(message)  # A browser does not show a page why it was refused.
+    return HttpError(403, message)
+
 
 HEALTH_PATHS = {"/health", "/healthz", "/readyz", "/v1/health"}
 _OPEN_PATHS = {"/", *HEALTH_PATHS}
@@ -69,3 +213,62 @@ def _keys_in(headers: Mapping[bytes, bytes]) -> list[bytes]:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     sent = [key if scheme.lower() == b"bearer" else b"", *(headers.get(name, b"") for name in _KEY_HEADERS)]
     return [key.strip() for key in sent if key]
+
+
+# MERGED: The middleware that every request passes. It wraps nothing around a reply, unless a browser needs CORS.
+
+
+Refuse = Callable[[Request, Exception], Awaitable[Response]]
+"""Words an error in the dialect of the request's path."""
+
+
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, policy: AccessPolicy, refuse: Refuse) -> None:
+        self._app, self._policy, self._refuse = app, policy, refuse
+        self._held_bytes: Counter[str] = Counter()
+        # The policy has judged the origin by then. A browser's preflight carries no key, and ends here.
+        self._with_cors = CORSMiddleware(
+            self._admit,
+            allow_origin_regex=".*",
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["*"],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers = dict(scope["headers"])
+        try:
+            self._policy.check_site(scope["method"], scope["path"], headers)
+        except HttpError as error:
+            await self._turn_away(error, scope, receive, send)
+        else:
+            await (self._with_cors if b"origin" in headers else self._admit)(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        try:
+            caller = scope["caller"] = self._policy.identify(scope["method"], scope["path"], headers)
+        except HttpError as error:
+            await self._turn_away(error, scope, receive, send)
+            return
+        intake = BodyLimiter(receive, self._policy.limits, self._held_bytes, caller.tenant)
+        token = context.current.set(caller)
+        try:
+            await intake.read(int(headers.get(b"content-length", 0)))
+        except HttpError as error:
+            await self._turn_away(error, scope, receive, send)
+        except ClientDisconnect:
+            pass
+        else:
+            await self._app(scope, intake.replay, send)
+        finally:
+            context.current.reset(token)
+            intake.release()
+
+    async def _turn_away(self, error: HttpError, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._refuse(Request(scope), error)
+        await response(scope, receive, send)

@@ -1,13 +1,111 @@
 """Reads each request's body within the limits, before any route parses it."""
 
+import json
 from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import accumulate
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
+from corral.config.options import Options
 from corral.config.server import RequestLimits
-from corral.server.access.outline import JsonScanner
+from corral.core.requests import (
+    Chat,
+    Embed,
+    Generate,
+    Prompt,
+    Render,
+    Request,
+    Rerank,
+    Tokenize,
+    Transcribe,
+    images_in,
+)
+from corral.runtime import ipc
 from corral.server.errors import OverLimitError
+
+# MERGED: Measures JSON as it arrives. Parsing it takes the server's one thread, and up to 60 times its size in memory.
+
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+class JsonScanner:
+    """However the text is cut into chunks, the measures are the same."""
+
+    def __init__(self) -> None:
+        self.nesting = 0
+        self.values = 1
+        """An empty array or object counts as two."""
+        self._depth = 0
+        self._in_string = self._escaping = self._is_wide = False
+
+    def add(self, chunk: bytes) -> None:
+        # In UTF-16, which Python's parser takes too, a byte may only look like a quotation mark.
+        self._is_wide = self._is_wide or b"\0" in chunk
+        structure = chunk if self._is_wide else self._outside_strings(chunk)
+        self.values += sum(map(structure.count, (b",", b"[", b"{")))
+        steps = memoryview(structure.translate(_STEPS, _NOT_BRACKETS)).cast("b")
+        depths = list(accumulate(steps, initial=self._depth))
+        self._depth, self.nesting = depths[-1], max(self.nesting, max(depths))
+
+    def _outside_strings(self, chunk: bytes) -> bytes:
+        if self._escaping or b"\\" in chunk:
+            chunk = (b"\\" * self._escaping + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+            self._escaping = chunk.endswith(b"\\")
+        pieces = chunk.split(b'"')
+        outside = pieces[self._in_string :: 2]
+        self._in_string ^= len(pieces) % 2 == 0
+        return b"".join(outside)
+
+
+# MERGED: Checks a request against the limits once it is translated, so that they hold alike in every dialect.
+
+
+_Measure = tuple[str, int, str]
+"""The name of a limit, a count, and what was counted."""
+
+
+def check_request_size(request: Request, limits: RequestLimits) -> None:
+    for limit, count, what in _measures(request):
+        if count > (most := getattr(limits, limit)):
+            raise OverLimitError(400, f"The request has {count:,} {what}", limit, most)
+
+
+def _measures(request: Request) -> Iterator[_Measure]:
+    prompts: list[Prompt] = []
+    media_bytes = 0
+    match request:
+        case Generate(prompts, options):
+            yield "max_prompts", len(prompts) * options.n, "replies to make (prompts times n)"
+            yield from _of_options(options)
+        case Embed(texts) | Rerank(_, texts):
+            yield "max_prompts", len(texts), "texts"
+        case Tokenize() | Render():
+            prompts = [request.prompt]
+        case Transcribe(audio):
+            media_bytes = len(audio)
+    images = [image for prompt in prompts for image in images_in(prompt)]
+    yield "max_images", len(images), "images"
+    media_bytes += sum(len(image) for image in images if isinstance(image, str | bytes))
+    yield "max_text", len(ipc.pack_input(request)) - media_bytes, "bytes of text"
+    for prompt in prompts:
+        if isinstance(prompt, Chat):
+            yield "max_messages", len(prompt.messages), "messages"
+            yield "max_tools", len(prompt.options.tools), "tools"
+            for tool in prompt.options.tools:
+                yield "max_schema", len(json.dumps(tool.parameters)), "bytes in one tool's parameters"
+
+
+def _of_options(options: Options) -> Iterator[_Measure]:
+    yield "max_stops", len(options.stop), "stop strings"
+    yield "max_stop_length", max(map(len, options.stop), default=0), "characters in one stop string"
+    for name in ("json_schema", "regex", "choices", "grammar"):
+        if constraint := getattr(options, name):
+            yield "max_schema", len(json.dumps(constraint)), f"bytes in its {name}"
+
 
 # Of an array or object in any encoding.
 _JSON_STARTS = b"[{\xef\xfe\xff\0"

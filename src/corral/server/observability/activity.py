@@ -2,14 +2,78 @@
 
 import asyncio
 import contextvars
+import heapq
 import time
-from collections import deque
+from collections import defaultdict, deque
+from itertools import chain
+from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from corral.server.monitoring.levels import LoadStats
+from corral.apis.common.encoding import Json
+from corral.core.stats import ModelStatus
+from corral.server.middleware import Caller
+from corral.server.observability.records import RequestRecord
 from corral.server.watched_engine import WatchedEngine
+
+# MERGED: How full a model's queue and pool are.
+
+
+class LoadStats(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    """For the model, or for room in its pool."""
+    pool_tokens: int = 0
+    active_tokens: int = 0
+    cached_tokens: int = 0
+
+    @classmethod
+    def of(cls, status: ModelStatus) -> "LoadStats":
+        pulse = status.pulse
+        held_back = min(pulse.waiting, status.running)  # The pulse may be the older of the two.
+        return cls(
+            status.running - held_back,
+            status.waiting + held_back,
+            status.facts.kv_tokens if status.facts else 0,
+            pulse.active_tokens,
+            pulse.cached_tokens,
+        )
+
+
+# MERGED: The last requests of each tenant.
+
+
+_KEPT = 50
+
+
+class RecentRequests:
+    def __init__(self, *, shared_cache: bool) -> None:
+        self._shared_cache = shared_cache
+        self._by_tenant: defaultdict[str, deque[RequestRecord]] = defaultdict(lambda: deque(maxlen=_KEPT))
+
+    def add(self, record: RequestRecord) -> None:
+        if record.caller:
+            self._by_tenant[record.caller.tenant].append(record)
+
+    def rows(self, reader: Caller) -> list[Json]:
+        """Newest first. An admin sees every tenant's, but no text of another's."""
+        lists = self._by_tenant.values() if reader.admin else [self._by_tenant.get(reader.tenant, ())]
+        newest = heapq.nlargest(_KEPT, chain(*lists), key=lambda record: record.at)
+        return [self._row(record, reader) for record in newest]
+
+    def _row(self, record: RequestRecord, reader: Caller) -> Json:
+        assert record.caller
+        row = asdict(record)
+        row |= {"caller": record.caller.name, **asdict(row.pop("usage")), **asdict(row.pop("timings"))}
+        is_own = record.caller.tenant == reader.tenant
+        if not is_own:
+            row["error"] = None
+        # In a cache that tenants share, the prefix may be another's.
+        if record.departure and (not is_own or (self._shared_cache and reader.tenant)):
+            row["departure"] = {"token": record.departure.token}
+        return row
+
 
 _KEPT_SECONDS = 300
 

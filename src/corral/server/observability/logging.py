@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from queue import SimpleQueue
 
-from corral.core.logs import LogConfig
+from corral.config.server import LogConfig
 
 _BACKLOG_BYTES = 2**24
 _LAST_LINES_SECONDS = 1

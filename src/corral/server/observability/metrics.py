@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from corral.core.events import Done
 from corral.core.requests import Generate
-from corral.server.monitoring.levels import LoadStats
+from corral.server.observability.activity import LoadStats
 from corral.server.observability.records import RequestRecord
 from corral.server.observability.traces import Trace
 from corral.server.watched_engine import WatchedEngine

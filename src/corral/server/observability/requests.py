@@ -7,9 +7,46 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.apis.common.errors import HttpError
-from corral.server.access.gate import Refuse
-from corral.server.monitoring.monitor import Monitor
-from corral.server.observability import traces
+from corral.config.server import LogConfig
+from corral.core.requests import Embed, Generate, Rerank
+from corral.server.middleware.auth import HEALTH_PATHS, Refuse
+from corral.server.observability import records, traces
+from corral.server.observability.activity import RecentRequests, Timeline
+from corral.server.observability.metrics import Metrics
+from corral.server.observability.records import RequestRecord
+from corral.server.observability.traces import Trace
+from corral.server.watched_engine import WatchedEngine
+
+# MERGED: Hands each request that has ended to the log, the metrics and the list of recent ones.
+
+
+# These routes are asked all day, or by the dozen, and a line for each answer would bury the others.
+_POLLED = {
+    *HEALTH_PATHS,
+    *("/metrics", "/corral/activity", "/corral/models", "/api/extra/generate/check", "/api/extra/perf"),
+    "/page/{path:path}",
+}
+
+
+class Monitor:
+    def __init__(self, engine: WatchedEngine, logs: LogConfig) -> None:
+        self._logs = logs
+        self.metrics = Metrics(engine)
+        self.recent = RecentRequests(shared_cache=engine.shares_cache)
+        self.timeline = Timeline(engine)
+        engine.on_work = self.timeline.wake
+
+    def record(self, trace: Trace, scope: Scope) -> None:
+        # The route's pattern, since a client can make up any number of paths.
+        route = getattr(scope.get("route"), "path", "other")
+        record = RequestRecord.of(trace, route, scope.get("caller"))
+        self.metrics.count(record, trace)
+        computes = any(isinstance(request, Generate | Embed | Rerank) for request in trace.requests)
+        if computes or (record.error and scope["method"] == "POST"):
+            self.recent.add(record)
+        if self._logs.log_requests and not (record.outcome == "ok" and route in _POLLED):
+            records.log_request(record, trace, scope, with_prompts=self._logs.log_prompts)
+
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,16 @@ from pydantic import Field, field_validator, model_validator
 
 from corral.apis.common import encoding
 from corral.apis.common.errors import HttpError
+from corral.apis.openai.stream import error_body
 from corral.catalog import Step
 from corral.config.base import ConfigModel
-from corral.config.model import ComputeSettings, DeviceSettings, PositionSettings
+from corral.config.model import ComputeSettings, DeviceSettings, PositionSettings, Settings
 from corral.core.errors import CorralError
 from corral.core.model_info import ModelFacts
-from corral.core.settings import Settings
 from corral.core.units import Duration
+from corral.server.context import Caller, caller
 from corral.server.middleware import Admin
-from corral.server.openai.errors import error_body
+from corral.server.sse import event_stream, json_response
 from corral.server.state import Ready, ReadyOrNot
 
 router = APIRouter(prefix="/corral")
@@ -70,7 +71,7 @@ class LoadRequest(SettingsRequest):
 @router.get("/models")
 async def list_loaded(service: ReadyOrNot) -> Response:
     """The models that are loaded, loading or waiting to be."""
-    return encoding.json_response({"models": service.engine.status()})
+    return json_response({"models": service.engine.status()})
 
 
 @router.post("/estimate", dependencies=[Admin])
@@ -78,7 +79,7 @@ async def estimate(body: SettingsRequest, service: Ready) -> Response:
     """What a load with these settings would choose and take. Nothing is loaded or unloaded."""
     name = service.model(body.model)
     async with _one_estimate:
-        return encoding.json_response(await service.engine.estimate(name, trusted=False, **body.settings))
+        return json_response(await service.engine.estimate(name, trusted=False, **body.settings))
 
 
 @router.post("/load")
@@ -87,15 +88,15 @@ async def load(body: LoadRequest, service: Ready) -> Response:
     arguments: dict[str, Any] = {"keep_alive": body.keep_alive} | body.settings
     start = partial(service.engine.load, name, trusted=False, **arguments)
     if not body.stream:
-        return encoding.json_response(_loaded(name, await start()))
+        return json_response(_loaded(name, await start()))
     frames = _frames(name, start)
-    return encoding.event_stream(_after(await anext(frames), frames))
+    return event_stream(_after(await anext(frames), frames))
 
 
 @router.post("/unload")
 async def unload(body: UnloadRequest, service: Ready) -> Response:
     """Answers when the model's requests are finished and its memory is free."""
-    return encoding.json_response({"model": body.model, "unloaded": await service.engine.unload(body.model)})
+    return json_response({"model": body.model, "unloaded": await service.engine.unload(body.model)})
 
 
 def _loaded(name: str, facts: ModelFacts) -> encoding.Json:
@@ -125,3 +126,12 @@ async def _after(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byte
     yield first
     async for frame in rest:
         yield frame
+
+
+# MERGED: Lets a client ask what its key may do.
+
+
+@router.get("/caller")
+async def who() -> Caller:
+    """The key's name and tenant, and whether it may change models. Without keys, everybody may."""
+    return caller()

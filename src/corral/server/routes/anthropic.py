@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from corral.apis.anthropic import convert
-from corral.server.anthropic.bodies import MessagesRequest
+from corral.apis.anthropic.protocol import MessagesRequest
 from corral.server.state import Ready
 
 router = APIRouter(prefix="/v1/messages")

@@ -6,11 +6,11 @@ from fastapi import APIRouter, Form, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest, Unsupported
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Transcription
+from corral.server.sse import json_response
 from corral.server.state import Ready
 
 router = APIRouter(prefix="/v1/audio")
@@ -58,9 +58,9 @@ async def transcribe(
     heard = await service.engine.transcribe(model, audio, filename=body.file.filename or "", **options)
     match body.response_format:
         case "json":
-            return encoding.json_response({"text": heard.text})
+            return json_response({"text": heard.text})
         case "verbose_json":
-            return encoding.json_response(_verbose(heard))
+            return json_response(_verbose(heard))
         case "text":
             return PlainTextResponse(heard.text)
     return PlainTextResponse(_subtitles(heard, body.response_format))

@@ -10,7 +10,6 @@ from typing import Any
 from fastapi import APIRouter, Response
 from fastapi.routing import APIRoute
 
-from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import GenkeyRequest
 from corral.apis.kobold import convert
@@ -23,10 +22,53 @@ from corral.apis.kobold.protocol import (
     GenerateRequest,
 )
 from corral.apis.openai import convert as openai
-from corral.server.kobold import perf
+from corral.core.events import Delta, Done
+from corral.server.abort import AbortRegistry, RunningGeneration
+from corral.server.errors import not_offered
 from corral.server.middleware import caller
+from corral.server.sse import json_response
 from corral.server.state import AppState, Ready
-from corral.server.unoffered import not_offered
+
+# MERGED: What /api/extra/perf tells of a tenant's latest generation.
+
+
+_NONE, _LENGTH, _END_TOKEN, _STOP_STRING = -1, 0, 1, 2
+
+
+def report(runs: AbortRegistry) -> Json:
+    run = next((run for run in reversed(runs.over) if run.done), RunningGeneration("", None))
+    done = run.done or Done()
+    usage, timings = done.usage, done.timings
+    return {
+        **_pace("process", usage.prompt_tokens - usage.cached_tokens, timings.prompt_seconds),
+        **_pace("eval", usage.completion_tokens, timings.reply_seconds),
+        "last_input_count": usage.prompt_tokens,
+        "last_token_count": usage.completion_tokens,
+        "last_draft_success": usage.accepted_tokens,
+        "last_draft_failed": usage.drafted_tokens - usage.accepted_tokens,
+        "last_seed": -1 if run.seed is None else run.seed,
+        "stop_reason": _stop_reason(run.last),
+        "total_gens": runs.total,
+        "queue": max(len(runs.running) - 1, 0),
+        "idle": int(not runs.running),
+    }
+
+
+def _pace(name: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"last_{name}": 1000 * seconds / tokens if tokens else 0,
+        f"last_{name}_time": seconds,
+        f"last_{name}_speed": tokens / seconds if seconds else 0,
+    }
+
+
+def _stop_reason(last: Delta | None) -> int:
+    if not last:
+        return _NONE
+    if last.finish_reason == "length":
+        return _LENGTH
+    return _STOP_STRING if last.stop else _END_TOKEN
+
 
 # Clients turn features on by these. The last that Lite waits for is adaptive-p, in 1.104.
 _KOBOLDAI_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.104"
@@ -89,7 +131,7 @@ async def _generate(body: GenerateRequest, service: AppState, *, stream: bool) -
 async def check(service: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
     """The text so far of the request with this `genkey`."""
     run = service.runs.find(body.genkey)
-    return encoding.json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
+    return json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
 
 
 @router.post("/api/extra/abort")
@@ -104,12 +146,12 @@ async def abort(service: Ready, body: GenkeyRequest = _NO_KEY) -> Json:
 async def last_logprobs(service: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
     """Of the request with this `genkey`, if it asked for `logprobs`."""
     run = service.runs.find(body.genkey)
-    return encoding.json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
+    return json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
 
 
 @router.get("/api/extra/perf")
 async def performance(service: Ready) -> Json:
-    return perf.report(service.runs) | {"uptime": time.time() - service.started}
+    return report(service.runs) | {"uptime": time.time() - service.started}
 
 
 @router.post("/api/extra/tokencount")
@@ -175,7 +217,7 @@ def _embedder(service: AppState) -> str | None:
 
 def _constant(answer: object) -> Callable[[], Awaitable[Response]]:
     async def constant() -> Response:
-        return encoding.json_response(answer)
+        return json_response(answer)
 
     return constant
 

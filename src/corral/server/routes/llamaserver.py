@@ -1,13 +1,16 @@
 """llama-server's routes. Those that it shares with OpenAI and Anthropic are theirs."""
 
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 from pydantic import ValidationError
 
-from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest
 from corral.apis.llamaserver import convert
@@ -16,19 +19,74 @@ from corral.apis.llamaserver.protocol import (
     DetokenizeRequest,
     EmbeddingRequest,
     InfillRequest,
+    NativeRequest,
     RerankRequest,
     TokenizeRequest,
+    defaults_of,
+    settings,
 )
 from corral.apis.openai import protocol as openai_bodies
 from corral.config.base import explain
 from corral.config.options import AdapterScale
 from corral.core.errors import InvalidRequestError
-from corral.server.llamaserver import limits
-from corral.server.llamaserver.settings import defaults_of, settings
+from corral.core.events import Delta, Done, Event
+from corral.core.requests import Generate
+from corral.server.abort import Start, Tally, Watch
+from corral.server.errors import not_offered
 from corral.server.middleware import Admin
 from corral.server.routes import openai
+from corral.server.sse import json_response
 from corral.server.state import AppState, Ready
-from corral.server.unoffered import not_offered
+
+# MERGED: `n_indent` and `t_max_predict_ms`, with which an editor keeps a suggestion short.
+
+
+class Lines:
+    """Finds where one reply ends. However its text is cut into pieces, that is the same place."""
+
+    def __init__(self, least_indent: int) -> None:
+        self._least_indent = least_indent
+        self._indent: int | None = None
+        """Of the latest line, for as long as it has nothing else."""
+
+    def end_in(self, text: str, *, is_late: bool) -> int | None:
+        for at, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._least_indent:
+                return at
+            elif character == "\n" and is_late:
+                return at + 1
+            else:
+                self._indent = 0 if character == "\n" else None
+        return None
+
+
+def watch(body: NativeRequest) -> Watch | None:
+    return partial(_limited, body) if body.n_indent or body.t_max_predict_ms > 0 else None
+
+
+async def _limited(body: NativeRequest, start: Start, request: Generate) -> AsyncGenerator[Event]:
+    tally, is_cut = Tally(request), False
+    lines: defaultdict[int, Lines] = defaultdict(partial(Lines, body.n_indent))
+    async with aclosing(start(request, None)) as events:
+        async for event in events:
+            if isinstance(event, Delta):
+                if event.index not in tally.unfinished:
+                    continue
+                is_late = 0 < body.t_max_predict_ms < 1000 * tally.reply_seconds
+                if (end := lines[event.index].end_in(event.text, is_late=is_late)) is not None:
+                    is_cut |= not event.finish_reason
+                    event = tally.cut(replace(event, text=event.text[:end]))
+            tally.add(event)
+            yield event
+            if isinstance(event, Done):
+                return
+            if is_cut and not tally.unfinished:
+                break
+    for event in tally.ending():
+        yield event
+
 
 router = APIRouter()
 
@@ -50,7 +108,7 @@ async def infill(body: InfillRequest, service: Ready) -> Response:
 async def _generate(body: CompletionRequest | InfillRequest, service: AppState) -> Response:
     defaults = defaults_of(await service.engine.find(service.model(body.model)))
     translate = partial(convert.generate, defaults=defaults)
-    return await service.answer(body, translate, limits.watch(body))
+    return await service.answer(body, translate, watch(body))
 
 
 @router.post("/tokenize")
@@ -102,7 +160,7 @@ async def embed_either(body: dict[str, Any], service: Ready, request: Request) -
 async def properties(service: Ready, model: str | None = None) -> Response:
     name = service.model(model)
     facts, file = await service.facts(name), await service.engine.find(name)
-    return encoding.json_response(
+    return json_response(
         {
             "default_generation_settings": {"n_ctx": facts.context, "params": settings(defaults_of(file))},
             "n_ctx": facts.context,  # Where KoboldCpp has it.

@@ -4,9 +4,9 @@ from fastapi import APIRouter, Response
 
 from corral.apis import localai
 from corral.apis.openai.protocol import CompletionRequest, EmbeddingRequest
+from corral.server.errors import not_offered
 from corral.server.routes import llamaserver, openai, responses
 from corral.server.state import Ready
-from corral.server.unoffered import not_offered
 
 router = APIRouter()
 

@@ -4,8 +4,8 @@ import time
 
 from fastapi import APIRouter, Response
 
-from corral.apis.common import encoding
 from corral.server.middleware import caller
+from corral.server.sse import json_response
 from corral.server.state import Ready, ReadyOrNot
 
 router = APIRouter()
@@ -28,4 +28,4 @@ async def metrics(service: ReadyOrNot) -> Response:
 async def activity(service: ReadyOrNot) -> Response:
     """The last five minutes of speed, queue and pool, and the caller's last requests."""
     samples, requests = service.monitor.timeline.samples(), service.monitor.recent.rows(caller())
-    return encoding.json_response({"now": time.time(), "samples": samples, "requests": requests})
+    return json_response({"now": time.time(), "samples": samples, "requests": requests})

@@ -7,7 +7,10 @@ from importlib.metadata import version
 from fastapi import APIRouter, Response
 
 from corral.apis.common import encoding
+from corral.apis.common.stream import warned
 from corral.apis.ollama import convert, manage, models
+from corral.apis.ollama import manage as pulls
+from corral.apis.ollama import models as listing
 from corral.apis.ollama.manage import CopyRequest, CreateRequest, NameRequest, ProgressRequest
 from corral.apis.ollama.protocol import (
     ChatRequest,
@@ -17,11 +20,10 @@ from corral.apis.ollama.protocol import (
     ModelRequest,
 )
 from corral.apis.ollama.stream import ChatWriter, GenerateWriter
+from corral.server.errors import not_offered
 from corral.server.middleware import Admin
-from corral.server.ollama import listing, pulls
+from corral.server.sse import event_stream, json_response
 from corral.server.state import AppState, Ready
-from corral.server.unoffered import not_offered
-from corral.server.warnings import warned
 
 router = APIRouter(prefix="/api")
 
@@ -33,7 +35,7 @@ _OLLAMA_VERSION = "0.14.0"
 async def generate(body: GenerateRequest, service: Ready) -> Response:
     model = service.model(body.model)
     if not (body.prompt or body.suffix):
-        return encoding.json_response(GenerateWriter(model, body).empty(await _load_or_unload(service, body)))
+        return json_response(GenerateWriter(model, body).empty(await _load_or_unload(service, body)))
     file = await service.engine.find(model)
     facts = partial(service.loaded_facts, file.name)
     return await service.answer(body, partial(convert.generate, file.kind, facts))
@@ -43,7 +45,7 @@ async def generate(body: GenerateRequest, service: Ready) -> Response:
 async def chat(body: ChatRequest, service: Ready) -> Response:
     model = service.model(body.model)
     if not body.messages:
-        return encoding.json_response(ChatWriter(model, body).empty(await _load_or_unload(service, body)))
+        return json_response(ChatWriter(model, body).empty(await _load_or_unload(service, body)))
     file = await service.engine.find(model)
     return await service.answer(body, partial(convert.chat, partial(service.loaded_facts, file.name)))
 
@@ -53,7 +55,7 @@ async def embed(body: EmbedRequest, service: Ready) -> Response:
     if body.input:
         return await service.answer(body, convert.embed)
     await _load_or_unload(service, body)
-    return encoding.json_response({"model": service.model(body.model), "embeddings": []})
+    return json_response({"model": service.model(body.model), "embeddings": []})
 
 
 @router.post("/embeddings")
@@ -61,37 +63,37 @@ async def embed_unnormalized(body: EmbeddingsRequest, service: Ready) -> Respons
     if body.prompt:
         return await service.answer(body, convert.embed_unnormalized)
     await _load_or_unload(service, body)
-    return encoding.json_response({"embedding": []})
+    return json_response({"embedding": []})
 
 
 @router.get("/version")
 @router.head("/version", include_in_schema=False)
 async def get_version() -> Response:
-    return encoding.json_response({"version": _OLLAMA_VERSION, "corral": version("corral")})
+    return json_response({"version": _OLLAMA_VERSION, "corral": version("corral")})
 
 
 @router.get("/tags")
 @router.head("/tags", include_in_schema=False)
 async def tags(service: Ready) -> Response:
-    return encoding.json_response({"models": await to_thread(models.tags, service.engine)})
+    return json_response({"models": await to_thread(models.tags, service.engine)})
 
 
 @router.get("/ps")
 async def running(service: Ready) -> Response:
-    return encoding.json_response({"models": await to_thread(list, models.running(service.engine))})
+    return json_response({"models": await to_thread(list, models.running(service.engine))})
 
 
 @router.post("/show")
 async def show(body: NameRequest, service: Ready) -> Response:
-    return encoding.json_response(await to_thread(models.show, service.engine, body.model))
+    return json_response(await to_thread(models.show, service.engine, body.model))
 
 
 @router.post("/pull", dependencies=[Admin])
 async def pull(body: ProgressRequest, service: Ready) -> Response:
     lines = pulls.progress(service.engine, await pulls.wanted(service.engine, body.model))
     if body.stream:
-        return encoding.event_stream(pulls.framed(lines), encoding.LINES)
-    return encoding.json_response([line async for line in lines][-1])
+        return event_stream(pulls.framed(lines), encoding.LINES)
+    return json_response([line async for line in lines][-1])
 
 
 @router.post("/create", dependencies=[Admin])

@@ -4,7 +4,6 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
-from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.openai.convert import translate
 from corral.apis.openai.protocol import (
@@ -15,6 +14,7 @@ from corral.apis.openai.protocol import (
 )
 from corral.catalog import names
 from corral.core.errors import ModelNotFoundError
+from corral.server.sse import json_response
 from corral.server.state import AppState, Ready
 
 router = APIRouter(prefix="/v1")
@@ -44,7 +44,7 @@ async def rerank(body: RerankRequest, service: Ready) -> Response:
 @router.get("/models")
 async def list_models(service: Ready) -> Response:
     """The models served, then those in the models folders and those that Corral stored."""
-    return encoding.json_response({"object": "list", "data": list((await _models(service)).values())})
+    return json_response({"object": "list", "data": list((await _models(service)).values())})
 
 
 @router.get("/models/{name:path}")
@@ -52,7 +52,7 @@ async def get_model(name: str, service: Ready) -> Response:
     models = await _models(service)
     if not (model := models.get(name) or models.get(names.untagged(name))):
         raise ModelNotFoundError(f"No model is named {name!r}; GET /v1/models lists the names.")
-    return encoding.json_response(model)
+    return json_response(model)
 
 
 async def _models(service: AppState) -> dict[str, Json]:

@@ -1,1 +1,0 @@
-"""The keys of a model file, from its text to checked settings, whatever its format."""

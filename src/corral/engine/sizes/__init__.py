@@ -1,1 +1,0 @@
-"""How large a model's window, pool and buffers are, and whether they fit."""

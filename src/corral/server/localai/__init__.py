@@ -1,1 +1,0 @@
-"""What LocalAI adds to OpenAI's API."""
