@@ -45,7 +45,7 @@ def model(dense):
     return Model(dense)
 
 
-def sight(model, mmproj):
+def image_processor(model, mmproj):
     return ImageProcessor(
         model, LoadSpec([model.path], "chat", None, model.path.parent, Settings(mmproj=mmproj), mmproj)
     )
@@ -86,8 +86,8 @@ def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
 def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors, tiny_models, tmp_path):
     path = seeing.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
     model, limits = Model(path), tight_limits(kind, None)
-    eyes, before, after = sight(model, projectors[projector]), text(7), text(2, seed=1)
-    shape = ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+    eyes, before, after = image_processor(model, projectors[projector]), text(7), text(2, seed=1)
+    shape = ContextSize(limits.cells, limits.sequence_ids, limits.token_budget, limits.max_outputs, threads=1)
     results = []
     with closing(Context(model, shape)) as context:
         traffic = Traffic(context, limits, model.vocab)
@@ -105,20 +105,22 @@ def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors
 
 
 def test_an_image_is_known_by_its_content_its_projector_and_its_tenant(model, projectors, tmp_path):
-    eyes = sight(model, projectors["gemma3"])
+    eyes = image_processor(model, projectors["gemma3"])
     tokens, images = eyes.look(noise())
     assert sum(token < 0 for token in tokens) == next(iter(images.values())).grid.cells == 16
     assert (
-        sight(model, projectors["gemma3"]).look(f"data:;base64,{base64.b64encode(noise()).decode()}")[0]
+        image_processor(model, projectors["gemma3"]).look(
+            f"data:;base64,{base64.b64encode(noise()).decode()}"
+        )[0]
         == tokens
     )
-    another = sight(model, seeing.write_projector(tmp_path / "another.gguf", seed=1))
+    another = image_processor(model, seeing.write_projector(tmp_path / "another.gguf", seed=1))
     for other, _ in (eyes.look(noise(1)), eyes.look(noise(), "tenant"), another.look(noise())):
         assert all(token >= 0 for token in set(other) & set(tokens))
 
 
 def test_a_known_image_is_neither_decoded_nor_encoded_again(model, projectors, monkeypatch):
-    eyes = sight(model, projectors["gemma3"])
+    eyes = image_processor(model, projectors["gemma3"])
 
     def embeddings(seed):
         (image,) = eyes.look(noise(seed))[1].values()
@@ -134,27 +136,27 @@ def test_a_known_image_is_neither_decoded_nor_encoded_again(model, projectors, m
 @pytest.mark.parametrize("size", [(1, 1), (200, 1), (1, 200), (900, 700)])
 @pytest.mark.parametrize("projector", seeing.PROJECTORS)
 def test_pictures_of_any_shape_are_encoded(size, projector, model, projectors):
-    (image,) = sight(model, projectors[projector]).look(saved(Image.new("RGB", size)))[1].values()
+    (image,) = image_processor(model, projectors[projector]).look(saved(Image.new("RGB", size)))[1].values()
     assert len(image.encode().result()) == image.grid.cells
 
 
 def test_an_image_that_is_not_causal_must_fit_a_step(model, projectors, monkeypatch):
-    monkeypatch.setattr(model, "step_tokens", 15)
+    monkeypatch.setattr(model, "token_budget", 15)
     with pytest.raises(InvalidRequestError, match="16 tokens at once, but a step has only 15"):
-        sight(model, projectors["gemma3"]).look(noise())
+        image_processor(model, projectors["gemma3"]).look(noise())
     monkeypatch.setattr(mtmd, "mtmd_decode_use_non_causal", lambda *_: True)
-    (image,) = sight(model, projectors["qwen2vl_merger"]).look(noise(size=(400, 300)))[1].values()
+    (image,) = image_processor(model, projectors["qwen2vl_merger"]).look(noise(size=(400, 300)))[1].values()
     assert 8 <= image.grid.cells <= 15
 
 
 def test_a_model_without_a_projector_says_that_it_cannot_see(model):
     with pytest.raises(InvalidRequestError, match=r"cannot see.*mmproj"):
-        sight(model, None).look(noise())
+        image_processor(model, None).look(noise())
 
 
 def test_a_file_that_is_no_projector_is_refused(model, dense):
     with pytest.raises(ModelError, match="is no projector for"):
-        sight(model, dense)
+        image_processor(model, dense)
 
 
 def test_a_model_loads_without_an_unusable_projector_that_only_lies_beside_it(model, dense, caplog):

@@ -102,18 +102,19 @@ def test_template_faults_are_named(templated, template, error, message):
 def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_models, roles, renders):
     model = Model(tiny_models["recurrent"])
     loading = LoadSpec([model.path], "chat", None, model.path.parent, Settings())
-    prompter = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
+    input_processor = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
     chat = Chat(
         [{"role": role, "content": "red"} for role in roles.split()],
         ChatOptions(continue_final_message=False),
     )
-    prompter.prompt(chat, Options())  # The first one also tries the template out.
+    input_processor.prompt(chat, Options())  # The first one also tries the template out.
     with patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
-        prompt = prompter.prompt(chat, Options())
+        prompt = input_processor.prompt(chat, Options())
     opening = "<|im_start|>assistant\n"
     after_user = "" if roles.endswith("user") else f"{opening}red<|im_end|>\n"
     rests = [
-        b"".join(map(model.vocab.piece, prompt.tokens[at:])) for at in (prompt.history_length, prompt.anchor)
+        b"".join(map(model.vocab.piece, prompt.tokens[at:]))
+        for at in (prompt.history_length, prompt.last_user_boundary)
     ]
     assert rests == [opening.encode(), (after_user + opening).encode()]
     assert render.call_count == renders

@@ -8,12 +8,12 @@ from tests.engine.fake_memory import FakeMemory
 from tests.engine.traffic import Traffic, tight_limits
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(cache_salt="session")
 def loaded(tiny_models):
     return {kind: Model(path) for kind, path in tiny_models.items()}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(cache_salt="session")
 def vocab(loaded):
     return loaded["dense"].vocab
 
@@ -26,8 +26,8 @@ def kind(request):
 @pytest.fixture
 def start(vocab):
     def start(kind="dense", scarce=None, changes=None, **features):
-        limits = replace(tight_limits(kind, scarce), **changes or {})
-        memory = FakeMemory(limits, vocab.size)
-        return Traffic(memory, limits, vocab, **features), memory
+        config = replace(tight_limits(kind, scarce), **changes or {})
+        memory = FakeMemory(config, vocab.size)
+        return Traffic(memory, config, vocab, **features), memory
 
     return start

@@ -81,10 +81,10 @@ class Pool:
 
 
 class FakeMemory:
-    def __init__(self, limits, vocab_size):
-        self.limits, self.vocab_size = limits, vocab_size
-        self.full = Pool(limits.cells, self.position_after)
-        self.window = Pool(limits.window_cells, self.position_after, limits.window)
+    def __init__(self, config, vocab_size):
+        self.config, self.vocab_size = config, vocab_size
+        self.full = Pool(config.cells, self.position_after)
+        self.window = Pool(config.sliding_window_cells, self.position_after, config.sliding_window)
         self.advances = {}
         """How far each cell of an image moves the position on."""
         self.recurrent = {}
@@ -94,23 +94,23 @@ class FakeMemory:
         """The length of each run of each step."""
 
     @property
-    def computed(self):
+    def num_computed_tokens(self):
         return sum(map(sum, self.steps))
 
     def position_after(self, history):
         return sum(self.advances.get(token, 1) for token in history) if self.advances else len(history)
 
-    def share(self, source, target, start, end):
-        assert 0 <= target < self.limits.sequence_ids
+    def copy_kv(self, source, target, start, end):
+        assert 0 <= target < self.config.sequence_ids
         assert all(cell.position < start for cell in self.full.cells if target in cell.owners), (
             "seq_cp clears nothing"
         )
         self.full.share(source, target, start, end)
         self.window.share(source, target, start, end)
-        if self.limits.recurrent:
+        if self.config.recurrent:
             self.recurrent[target] = self.recurrent[source]  # Whatever the range.
 
-    def trim(self, sequence, end):
+    def truncate_kv(self, sequence, end):
         if end == 0:
             self.recurrent.pop(sequence, None)
         assert self.position_after(self.recurrent.get(sequence, ())) <= end, (
@@ -119,17 +119,17 @@ class FakeMemory:
         self.full.trim(sequence, end)
         self.window.trim(sequence, end)
 
-    def shift(self, sequence, start, end, seam, spare):
-        assert not (self.limits.checkpointed or self.full.of(spare))
+    def shift_kv(self, sequence, start, end, seam, spare):
+        assert not (self.config.checkpointed or self.full.of(spare))
         self.shifts += 1
         self.full.shift(sequence, start, end, tuple(seam))
 
-    def save(self, sequence, *, running_only):
-        window = self.window.of(sequence)[-self.limits.window :]
+    def save_state(self, sequence, *, running_only):
+        window = self.window.of(sequence)[-self.config.sliding_window :]
         state = (None if running_only else self.full.of(sequence), window, self.recurrent.get(sequence))
         return np.frombuffer(pickle.dumps(state), np.uint8)
 
-    def restore(self, sequence, state, *, running_only):
+    def restore_state(self, sequence, state, *, running_only):
         full, window, recurrent = pickle.loads(state)
         assert (full is None) == running_only
         if not running_only:
@@ -138,11 +138,11 @@ class FakeMemory:
         self.window.trim(sequence, 0)
         self.window.reclaim()
         self.window.put(sequence, window)
-        if self.limits.recurrent:
+        if self.config.recurrent:
             self.recurrent[sequence] = recurrent
 
     def add(self, sequence, position, tokens, outputs):
-        assert 0 <= sequence < self.limits.lanes
+        assert 0 <= sequence < self.config.slots
         assert 0 <= outputs <= len(tokens) > 0
         assert min(tokens) >= 0, "an image's cell is no token"
         self.queued.append((sequence, position, list(tokens), outputs))
@@ -150,8 +150,8 @@ class FakeMemory:
     def decode(self):
         queued, self.queued = self.queued, []
         self.steps.append([len(tokens) for _, _, tokens, _ in queued])
-        assert 0 < sum(len(tokens) for _, _, tokens, _ in queued) <= self.limits.step_tokens
-        assert sum(outputs for *_, outputs in queued) <= self.limits.step_outputs
+        assert 0 < sum(len(tokens) for _, _, tokens, _ in queued) <= self.config.token_budget
+        assert sum(outputs for *_, outputs in queued) <= self.config.max_outputs
         self.window.reclaim()
         rows = []
         for sequence, position, tokens, outputs in queued:
@@ -161,7 +161,7 @@ class FakeMemory:
 
     def decode_image(self, sequence, embeddings, positions, *, causal):
         assert not self.queued
-        assert 0 < len(embeddings) <= self.limits.step_tokens
+        assert 0 < len(embeddings) <= self.config.token_budget
         tokens, advances, causals, remaining = embeddings.T.tolist()
         assert set(causals) == {causal}
         assert causal or remaining[0] == len(tokens), "an image that is not causal is computed in parts"
@@ -175,9 +175,9 @@ class FakeMemory:
         past = self._past(sequence, position)
         histories = [(*past, *tokens[: count + 1]) for count in range(len(tokens))]
         self.full.put(sequence, histories)
-        if self.limits.window:
+        if self.config.sliding_window:
             self.window.put(sequence, histories)
-        if self.limits.recurrent:
+        if self.config.recurrent:
             self.recurrent[sequence] = histories[-1]
         return histories
 
@@ -187,9 +187,9 @@ class FakeMemory:
         past = cells[-1] if cells else ()
         assert cells == [past[: count + 1] for count in range(len(past))], "a gap, or another history's cell"
         assert position == self.position_after(past), "the position does not follow the last one"
-        if self.limits.window:
-            reach = self.limits.window - 1
+        if self.config.sliding_window:
+            reach = self.config.sliding_window - 1
             assert self.window.of(sequence)[-reach:] == cells[-reach:], "the window is gone, or another's"
-        if self.limits.recurrent:
+        if self.config.recurrent:
             assert self.recurrent.get(sequence, ()) == past, "the recurrent state is from another position"
         return past

@@ -137,7 +137,7 @@ def test_dictated_text_takes_no_steps_of_its_own(start, kind):
     reply = traffic.ask(text(5), max_tokens=100, regex="first: [xy], then: [xy], and the end")
     assert re.fullmatch("first: [xy], then: [xy], and the end", reply.text)
     assert reply.usage.forced_tokens == reply.usage.completion_tokens - 2
-    assert len(memory.steps) == 2 + traffic.limits.checkpointed
+    assert len(memory.steps) == 2 + traffic.config.checkpointed
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 3, 7, 8, 9, 12, 100])

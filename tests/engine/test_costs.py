@@ -12,7 +12,7 @@ from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import as_tokens
 
-LIMITS = SchedulerConfig(cells=8192, lanes=8, step_tokens=512, step_outputs=128)
+LIMITS = SchedulerConfig(cells=8192, slots=8, token_budget=512, max_outputs=128)
 
 
 def small_cpu(work):
@@ -55,8 +55,8 @@ def test_a_slowdown_seen_at_one_size_applies_to_all():
 
 
 def sequence(computed, gap, streaming=False):
-    lane = Slot(0, "", tokens=as_tokens([0] * computed))
-    return Sequence(as_tokens([0] * (computed + gap)), streaming=streaming, lane=lane)
+    slot = Slot(0, "", tokens=as_tokens([0] * computed))
+    return Sequence(as_tokens([0] * (computed + gap)), prefill_done=streaming, slot=slot)
 
 
 def prefill(machine, *streams):
@@ -71,13 +71,13 @@ def prefill(machine, *streams):
 
 @pytest.mark.parametrize("machine", [small_cpu, large_cpu])
 def test_a_prompt_beside_a_stream_pauses_it_briefly_and_is_not_much_slower(machine):
-    alone, beside = prefill(machine), prefill(machine, sequence(50, 1, streaming=True))
+    alone, beside = prefill(machine), prefill(machine, sequence(50, 1, prefill_done=True))
     assert max(beside) < sum(alone) / 12
     assert sum(beside) < 1.7 * sum(alone)
 
 
 def test_a_prompt_stands_back_for_streams_that_end_soon_but_not_for_ever():
-    costs, prompt, stream = trained(small_cpu), sequence(0, 1500), sequence(50, 1, streaming=True)
+    costs, prompt, stream = trained(small_cpu), sequence(0, 1500), sequence(50, 1, prefill_done=True)
     stream.max_length = 100  # And as each such stream ends, another takes its place.
     waited = sum(
         chunked_prefill.choose_token_budget([stream, prompt], costs, LIMITS) == 1 for _ in range(1000)
@@ -86,7 +86,7 @@ def test_a_prompt_stands_back_for_streams_that_end_soon_but_not_for_ever():
 
 
 def test_steps_that_are_brief_anyway_stay_large():
-    assert len(prefill(gpu, sequence(50, 1, streaming=True))) == 3
+    assert len(prefill(gpu, sequence(50, 1, prefill_done=True))) == 3
 
 
 def test_a_prompt_does_not_end_in_a_chunk_too_small_for_the_fast_kernel():

@@ -52,8 +52,8 @@ def test_a_prediction_is_drafted_past_its_mistakes(start):
 
 @pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])
 def test_a_draft_model_that_agrees_saves_most_steps(start, vocab, kind, options):
-    limits = tight_limits(kind, None)
-    runner = steady_runner(FakeMemory(limits, vocab.size), limits, step_seconds=0.001)
+    config = tight_limits(kind, None)
+    runner = steady_runner(FakeMemory(config, vocab.size), config, step_seconds=0.001)
     traffic, memory = start(
         kind, drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size)
     )
@@ -66,8 +66,8 @@ def test_a_broken_draft_model_is_set_aside(start, vocab, caplog):
         def decode(self):
             return super().decode() * float("nan")
 
-    limits = tight_limits("dense", None)
-    runner = steady_runner(Broken(limits, vocab.size), limits, step_seconds=0.001)
+    config = tight_limits("dense", None)
+    runner = steady_runner(Broken(config, vocab.size), config, step_seconds=0.001)
     traffic, _ = start(drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size))
     assert traffic.ask(text(10), **LONG).text == start()[0].ask(text(10), **LONG).text
     assert caplog.text.count("set aside") == 1
@@ -75,7 +75,7 @@ def test_a_broken_draft_model_is_set_aside(start, vocab, caplog):
 
 def test_drafting_turns_itself_off_where_a_token_costs_a_step(start):
     traffic, memory = start(drafts=True)
-    traffic.runner.clock = lambda: memory.computed
+    traffic.runner.clock = lambda: memory.num_computed_tokens
     drafted = [traffic.ask(text(10), **LONG).usage.drafted_tokens for _ in range(6)]
     assert drafted[1] > 0 == drafted[-1]
 

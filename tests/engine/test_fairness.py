@@ -11,7 +11,7 @@ from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
 from tests.engine.traffic import text
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-SCARCE = ["cells", "lanes", None]
+SCARCE = ["cells", "slots", None]
 
 
 def steps_until_answered(traffic, request, flood=lambda: None):
@@ -27,7 +27,7 @@ def flooding(traffic, tenant, **options):
     """Keeps that tenant's queue full."""
 
     def flood():
-        while len(traffic.scheduler.planner.waiting) < 6:
+        while len(traffic.core.scheduler.waiting) < 6:
             traffic.submit(text(8, len(traffic.requests)), tenant, **GREEDY | {"max_tokens": 20} | options)
 
     return flood
@@ -58,7 +58,7 @@ def test_one_tenants_requests_start_in_order_and_never_pause_each_other(start):
     ids = [traffic.submit(text(4, seed), "a", max_tokens=5, **GREEDY) for seed in range(12)]
     traffic.drain()
     assert [done.request for done in traffic.answered] == [traffic.requests[i] for i in ids]
-    assert traffic.scheduler.planner.pauses == 0
+    assert traffic.core.scheduler.pauses == 0
 
 
 @pytest.mark.parametrize("scarce", SCARCE)
@@ -78,27 +78,29 @@ def test_every_kind_of_request_gets_through_an_endless_flood(start, scarce, thei
 @pytest.mark.parametrize("seed", range(6))
 def test_under_random_floods_no_tenant_waits_while_another_is_far_ahead(start, seed):
     traffic, _ = start()
-    planner, rng, contested = traffic.scheduler.planner, random.Random(seed), 0
+    scheduler, rng, contested = traffic.core.scheduler, random.Random(seed), 0
     for _ in range(60):
         tenant = rng.choices("abc", [6, 2, 1])[0]
         for _ in range(rng.choice([0, 0, 1, 3])):
             traffic.submit(text(6, rng.random()), tenant, max_tokens=rng.choice([2, 9, 30]), **GREEDY)
-        oldest = planner.running[:1]
-        planner.admit()
-        assert planner.running[: len(oldest)] == oldest
-        running = Counter(sequence.tenant for sequence in planner.running)
-        for tenant in {sequence.tenant for sequence in planner.waiting}:
+        oldest = scheduler.running[:1]
+        scheduler.admit()
+        assert scheduler.running[: len(oldest)] == oldest
+        running = Counter(sequence.tenant for sequence in scheduler.running)
+        for tenant in {sequence.tenant for sequence in scheduler.waiting}:
             assert max(running.values()) <= running[tenant] + 2
             contested += len(running) > 1
-        if traffic.scheduler.busy:
+        if traffic.core.busy:
             traffic.step()
     traffic.drain()
     assert (len(traffic.answered), contested > 0) == (len(traffic.requests), True)
 
 
 def test_a_text_to_embed_waits_for_one_of_another_tenants_however_many_requests_it_has():
-    pooler = PoolingCore(lambda passages: [np.ones(2) for _ in passages], step_tokens=256, step_texts=2)
+    pooling_core = PoolingCore(
+        lambda passages: [np.ones(2) for _ in passages], token_budget=256, step_texts=2
+    )
     for request, tenant in enumerate("a" * 20 + "b"):
         with tenants.working_for(tenant):
-            pooler.start(request, PoolingRequest([PoolingInput([1])]))
-    assert {request for request, _ in pooler.step()} == {0, 20}
+            pooling_core.start(request, PoolingRequest([PoolingInput([1])]))
+    assert {request for request, _ in pooling_core.step()} == {0, 20}

@@ -10,7 +10,7 @@ from tests import scripted, tiny
 ENDING = {"logit_bias": {tiny.IM_END: 50, tiny.FIRST_WORD: 25}, "temperature": 0, "max_tokens": 3}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(cache_salt="module")
 def greeter(tmp_path_factory):
     return scripted.write(tmp_path_factory.mktemp("scripted") / "greeter.gguf", {"": ["Hello", " there."]})
 
@@ -112,7 +112,7 @@ def test_the_tokens_that_are_told_are_those_that_were_used(engine, dense, vocab)
         logit_bias=letters, temperature=2, seed=1, banned_strings="aab", max_tokens=20, max_context_length=80
     )
     prompt = [tiny.FIRST_WORD + index % 9 for index in range(70)]
-    started, *deltas, done = engine.run(dense, Generate([prompt], options, tells_tokens=True))
+    started, *deltas, done = engine.run(dense, Generate([prompt], options, return_token_ids=True))
     assert started.prompts == (prompt[30:],)
     tokens = [token for delta in deltas for token in delta.tokens]
     assert (len(tokens), vocab.decode(tokens)) == (20, "".join(delta.text for delta in deltas))

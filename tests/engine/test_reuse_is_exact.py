@@ -43,8 +43,8 @@ def features(seed):
 
 
 def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
-    limits = tight_limits(kind, scarce)
-    traffic = Traffic(memory(limits, vocab.size), limits, vocab, **features(seed))
+    config = tight_limits(kind, scarce)
+    traffic = Traffic(memory(config, vocab.size), config, vocab, **features(seed))
     for choice, prompt, options, tokens in replies(traffic.play(seed)):
         sampler = Sampler(options, options.seed, choice.index, vocab.ends)
         for length, entry in scored(choice, prompt):
@@ -56,15 +56,15 @@ def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
 
 
 def play_on_library(model, kind, scarce, seed, memory=Context):
-    limits = tight_limits(kind, scarce)
-    shape = ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+    config = tight_limits(kind, scarce)
+    shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
     with (
         closing(memory(model, shape)) as context,
         closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,
     ):
-        traffic = Traffic(context, limits, model.vocab, **features(seed))
+        traffic = Traffic(context, config, model.vocab, **features(seed))
         for choice, prompt, _, tokens in replies(traffic.play(seed)):
-            cold.trim(0, 0)
+            cold.truncate_kv(0, 0)
             cold.add(0, 0, tokens, outputs=len(tokens))
             logits = cold.decode()
             expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
@@ -79,7 +79,7 @@ def assert_exercised(runs, scarce):
     assert sum(usage.cached_tokens for usage in usages) > 0
     assert 0 < sum(usage.accepted_tokens for usage in usages) < sum(usage.drafted_tokens for usage in usages)
     if scarce in ("cells", "window"):
-        assert sum(traffic.scheduler.planner.pauses for traffic in runs) > 0
+        assert sum(traffic.core.scheduler.pauses for traffic in runs) > 0
 
 
 @pytest.mark.parametrize(("kind", "scarce"), CASES)

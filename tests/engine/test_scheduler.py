@@ -18,7 +18,7 @@ def test_a_prefix_is_computed_once_for_requests_that_arrive_together(start, kind
     traffic, memory = start(kind)
     ids = [traffic.submit(text(70) + [tiny.FIRST_WORD + i] * 5, max_tokens=1, **GREEDY) for i in range(6)]
     traffic.drain()
-    assert memory.computed == 70 + 6 * 5
+    assert memory.num_computed_tokens == 70 + 6 * 5
     assert [traffic.reply(i).usage.cached_tokens for i in ids] == [0] + [70] * 5
 
 
@@ -26,7 +26,7 @@ def test_choices_share_all_of_a_short_prompt_but_its_last_token(start, kind):
     traffic, memory = start(kind)
     request = traffic.submit(text(9), max_tokens=1, n=3, **GREEDY)
     traffic.drain()
-    assert memory.computed == 8 + 3
+    assert memory.num_computed_tokens == 8 + 3
     assert traffic.reply(request).usage.prompt_tokens == 9
 
 
@@ -92,8 +92,8 @@ def test_nothing_is_computed_after_a_cancel(start, steps_before):
     request = traffic.submit(text(90), max_tokens=20, n=2, **GREEDY)
     for _ in range(steps_before):
         traffic.step()
-    traffic.scheduler.cancel(request)
-    assert not traffic.scheduler.busy
+    traffic.core.cancel(request)
+    assert not traffic.core.busy
     traffic.submit(text(5, seed=1), max_tokens=1, **GREEDY)
     traffic.drain()
     assert memory.steps[steps_before:] == [[5]]
@@ -104,7 +104,7 @@ def test_a_full_pool_pauses_and_every_reply_is_complete(start, kind):
     ids = [traffic.submit(text(10, seed), max_tokens=100, **GREEDY) for seed in range(4)]
     traffic.drain()
     assert [traffic.reply(i).usage.completion_tokens for i in ids] == [100] * 4
-    assert 0 < traffic.scheduler.planner.pauses < 20
+    assert 0 < traffic.core.scheduler.pauses < 20
 
 
 def test_a_deterministic_request_runs_alone_and_reuses_nothing(start):
@@ -121,7 +121,7 @@ def test_choices_share_the_scoring_of_their_prompt(start, kind):
     traffic, memory = start(kind)
     first, *others = traffic.ask(text(50), n=3, prompt_logprobs=1, max_tokens=2).choices
     assert [choice.prompt_logprobs for choice in others] == [first.prompt_logprobs] * 2
-    assert memory.computed == 49 + 3 * 2
+    assert memory.num_computed_tokens == 49 + 3 * 2
 
 
 def test_no_more_replies_are_made_at_once_than_the_limit(start):
@@ -135,23 +135,23 @@ def test_no_more_replies_are_made_at_once_than_the_limit(start):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sequence_may_be_rewound_and_may_sit_steps_out(start, kind, seed, vocab):
     traffic, _ = start(kind, "cells")
-    planner, rng, checked = traffic.scheduler.planner, random.Random(seed), 0
+    scheduler, rng, checked = traffic.core.scheduler, random.Random(seed), 0
     for length in (30, 35, 40):
-        planner.add(Sequence(as_tokens(text(length))))
+        scheduler.add(Sequence(as_tokens(text(length))))
     for _ in range(150):
-        planner.admit()
-        plan, sequences = planner.plan(
-            chunked_prefill.choose_token_budget(planner.running, traffic.runner.costs, traffic.limits)
+        scheduler.admit()
+        plan, sequences = scheduler.plan(
+            chunked_prefill.choose_token_budget(scheduler.running, traffic.runner.costs, traffic.config)
         )
         for sequence, rows in zip(sequences, traffic.runner.run(plan), strict=True):
             for row in rows:
                 assert (row == logits_after(sequence.tokens, vocab.size)).all()
-                sequence.streaming, checked = True, checked + 1
-        for sequence in planner.running:
+                sequence.prefill_done, checked = True, checked + 1
+        for sequence in scheduler.running:
             if rng.random() < 0.1 or len(sequence.tokens) > 70:
                 del sequence.tokens[max(len(sequence.tokens) - rng.randrange(8), 30) :]
-                planner.rewind(sequence, len(sequence.tokens))
-            elif not sequence.gap and rng.random() < 0.7:
+                scheduler.rewind(sequence, len(sequence.tokens))
+            elif not sequence.num_uncomputed_tokens and rng.random() < 0.7:
                 sequence.tokens.extend(text(1, rng.random()))
-        planner.cache.check()
+        scheduler.cache.check()
     assert checked > 150

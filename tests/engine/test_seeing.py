@@ -34,7 +34,7 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(model_runner, "_ENCODER_WAIT_SECONDS", 0)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(cache_salt="module")
 def mrope_models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mrope")
     return {
@@ -48,7 +48,7 @@ def random_embeddings(tokens, grid):
 
 def cold_logprobs(cold, album, tokens):
     """By the index of each token that is text."""
-    cold.trim(0, 0)
+    cold.truncate_kv(0, 0)
     rows, index, place = {}, 0, 0
     while index < len(tokens):
         if image := album.images.get(tokens[index]):
@@ -79,15 +79,15 @@ def test_replies_are_a_cold_runs_on_the_fake(kind, layout, start, vocab):
 def test_replies_are_a_cold_runs_through_the_library(kind, layout, loaded, mrope_models):
     model = (mrope_models if layout == "stacked" else loaded)[kind]
     for seed, scarce in enumerate(shortages(kind)):
-        limits, album = tight_limits(kind, scarce), Album(layout, random_embeddings)
+        config, album = tight_limits(kind, scarce), Album(layout, random_embeddings)
         shape = ContextSize(
-            limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1
+            config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1
         )
         with (
             closing(Context(model, shape)) as context,
             closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,
         ):
-            traffic = Traffic(context, limits, model.vocab, album=album, **features(3 - seed % 4))
+            traffic = Traffic(context, config, model.vocab, album=album, **features(3 - seed % 4))
             for choice, prompt, _, tokens in replies(traffic.play(seed, actions=30)):
                 expected = cold_logprobs(cold, album, tokens)
                 for length, entry in scored(choice, prompt):
@@ -122,9 +122,9 @@ def test_a_cancel_inside_an_image_keeps_only_the_text_before_it(start):
     traffic, memory = start(album=album)
     prompt = text(10) + album.tokens[3] + text(5)
     request_id = traffic.submit(prompt)
-    while memory.computed <= 10:
+    while memory.num_computed_tokens <= 10:
         traffic.step()
-    traffic.scheduler.cancel(request_id)
+    traffic.core.cancel(request_id)
     assert traffic.ask(prompt).usage.cached_tokens == 10
 
 
@@ -133,7 +133,7 @@ def test_the_image_of_a_cancelled_request_is_not_encoded(start):
     traffic, _ = start(album=album)
     request_id = traffic.submit(album.tokens[0] + text(5))
     traffic.step()
-    traffic.scheduler.cancel(request_id)
+    traffic.core.cancel(request_id)
     traffic.ask(text(5), max_tokens=10)
     assert not album.encoded
 
@@ -165,9 +165,9 @@ def test_an_image_that_cannot_be_encoded_fails_only_its_own_request(start):
     stream = traffic.submit(text(3), max_tokens=30, ignore_eos=True)
     seer = traffic.submit(album.tokens[0] + text(2))
     last = {}
-    while traffic.scheduler.busy:
+    while traffic.core.busy:
         album.tick()
-        last.update(traffic.scheduler.step())
+        last.update(traffic.core.step())
     assert isinstance(last[stream], Done)
     assert isinstance(last[seer], Failed)
     assert last[seer].message == "No memory."

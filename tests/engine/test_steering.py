@@ -79,10 +79,10 @@ def test_guided_replies_finish_and_agree_whatever_runs_short(start, vocab, kind,
 
 @pytest.mark.parametrize("formulas", ["llama.cpp", "koboldcpp"])
 def test_guidance_and_bans_through_the_library(loaded, kind, formulas):
-    model, limits = loaded[kind], tight_limits(kind, None)
+    model, config = loaded[kind], tight_limits(kind, None)
     vocab, shape = (
         model.vocab,
-        ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, 1),
+        ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, 1),
     )
     options = SAMPLED | {"banned_strings": BANNED, "formulas": formulas, "repeat_penalty": 1.05}
     with (
@@ -91,7 +91,7 @@ def test_guidance_and_bans_through_the_library(loaded, kind, formulas):
     ):
 
         def logits_of(tokens):
-            cold.trim(0, 0)
+            cold.truncate_kv(0, 0)
             cold.add(0, 0, tokens, outputs=1)
             logits = cold.decode()[0].copy()
             return logits if formulas == "koboldcpp" else logits - np.log(np.exp(logits).sum())
@@ -100,7 +100,7 @@ def test_guidance_and_bans_through_the_library(loaded, kind, formulas):
             formulas == "koboldcpp"
         )
         expected = by_definition(guided(logits_of, negative, 3), vocab, 16, options)
-        traffic = Traffic(context, limits, vocab)
+        traffic = Traffic(context, config, vocab)
         assert (
             traffic.ask(PROMPT, max_tokens=16, negative_prompt="no", guidance_scale=3, **options).text
             == expected
@@ -119,8 +119,8 @@ def test_a_guided_request_is_scored_constrained_and_cancelled_like_any_other(sta
     assert [len(choice.prompt_logprobs) for choice in scored.choices] == [len(PROMPT)] * 2
     request = traffic.submit(PROMPT, **steered)
     traffic.step()
-    traffic.scheduler.cancel(request)
-    assert not (traffic.scheduler.planner.running or traffic.scheduler.planner.waiting)
+    traffic.core.cancel(request)
+    assert not (traffic.core.scheduler.running or traffic.core.scheduler.waiting)
 
 
 def test_a_negative_prompt_must_fit_and_cannot_be_deterministic(start):
@@ -150,7 +150,7 @@ def test_a_ban_takes_the_constraint_back_too(start):
 def test_bans_that_leave_nothing_fail_by_name(start):
     traffic, _ = start()
     traffic.submit(PROMPT, choices=["abc"], banned_strings=["abc"])
-    (failure,) = [event for _ in range(50) if traffic.scheduler.busy for _, event in traffic.scheduler.step()]
+    (failure,) = [event for _ in range(50) if traffic.core.busy for _, event in traffic.core.step()]
     assert isinstance(failure, Failed)
     assert "banned_strings" in failure.message
 
@@ -160,7 +160,7 @@ def test_a_fault_in_reading_one_reply_fails_only_its_request(start, monkeypatch)
     monkeypatch.setattr(BannedStrings, "hold", lambda *_: 1 / 0)
     faulty = traffic.submit(PROMPT, banned_strings=["abc"])
     sound = traffic.submit(PROMPT, max_tokens=5)
-    last = dict(event for _ in range(50) if traffic.scheduler.busy for event in traffic.scheduler.step())
+    last = dict(event for _ in range(50) if traffic.core.busy for event in traffic.core.step())
     assert (last[faulty].error, type(last[sound])) == ("WorkerError", Done)
 
 

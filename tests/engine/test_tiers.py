@@ -36,7 +36,7 @@ def restart(start, cache):
 def reused_after_restart(restart, between=lambda: None, **second):
     first = restart()
     cold = first.ask(PROMPT, max_tokens=5)
-    first.scheduler.close()
+    first.core.close()
     between()
     warm = restart(**second).ask(PROMPT, max_tokens=5)
     assert warm.text == cold.text
@@ -48,12 +48,12 @@ def files(cache):
 
 
 def test_an_evicted_conversation_comes_back_from_ram(start, kind):
-    traffic, memory = start(kind, "lanes", ram_bytes=10**6)
+    traffic, memory = start(kind, "slots", ram_bytes=10**6)
     for seed in range(4):
         traffic.ask(text(60, seed))
-    before = memory.computed
+    before = memory.num_computed_tokens
     assert traffic.ask(text(60) + text(5)).usage.cached_tokens == 60
-    assert memory.computed - before == 5
+    assert memory.num_computed_tokens - before == 5
 
 
 def test_a_paused_request_is_restored_instead_of_computed_again(start, kind):
@@ -61,14 +61,14 @@ def test_a_paused_request_is_restored_instead_of_computed_again(start, kind):
     for seed in range(2):
         traffic.submit(text(20, seed), max_tokens=70, ignore_eos=True)
     traffic.drain()
-    assert traffic.scheduler.planner.pauses > 0
-    assert memory.computed == 2 * (20 + 69)
+    assert traffic.core.scheduler.pauses > 0
+    assert memory.num_computed_tokens == 2 * (20 + 69)
 
 
 def test_the_cache_survives_a_restart_even_where_the_next_turn_leaves_it_early(restart, kind):
     first = restart(kind)
     first.ask([*PROMPT, tiny.IM_END, *text(4)], max_tokens=9)
-    first.scheduler.close()
+    first.core.close()
     second = restart(kind)
     assert second.ask([*PROMPT, tiny.IM_END, *text(9, seed=1)], tenant="other").usage.cached_tokens == 0
     assert second.ask([*PROMPT, tiny.IM_END, *text(9, seed=1)]).usage.cached_tokens == 81
@@ -77,7 +77,7 @@ def test_the_cache_survives_a_restart_even_where_the_next_turn_leaves_it_early(r
 def test_ram_overflows_to_disk_while_running(restart, cache):
     traffic = restart(ram_bytes=0)
     traffic.ask(PROMPT)
-    traffic.scheduler.planner.cache.evict_all()
+    traffic.core.scheduler.cache.evict_all()
     traffic.ask(text(3, seed=1))
     assert len(files(cache)) == 5
     assert traffic.ask(PROMPT).usage.cached_tokens == 79
@@ -87,21 +87,21 @@ def test_a_common_prefix_is_stored_once(restart, cache):
     traffic = restart()
     for seed in range(1, 4):
         traffic.ask(PROMPT + text(32, seed))
-    traffic.scheduler.close()
+    traffic.core.close()
     assert len(files(cache)) == 5 + 3 * 2
 
 
 def test_bulk_work_is_not_stored(restart, cache):
     traffic = restart()
-    traffic.ask(PROMPT, lasting=False)
-    traffic.scheduler.close()
+    traffic.ask(PROMPT, offloadable=False)
+    traffic.core.close()
     assert not files(cache)
 
 
 def test_nothing_is_restored_where_computing_is_cheaper(restart):
     first = restart()
     first.ask(PROMPT)
-    first.scheduler.close()
+    first.core.close()
     second = restart()
     store = second.runner.store
     store._costs, store._read_bytes_per_second = StepCostModel(1e-6, 63), 1000
@@ -157,7 +157,7 @@ def test_the_disk_limit_keeps_the_latest(restart, cache):
     for seed in range(12):
         traffic = restart(limit_bytes=30_000)
         traffic.ask(text(80, seed))
-        traffic.scheduler.close()
+        traffic.core.close()
         assert sum(path.stat().st_size for path in files(cache)) <= 30_000
     last = restart(limit_bytes=30_000)
     assert [last.ask(text(80, seed)).usage.cached_tokens > 70 for seed in (0, 11)] == [False, True]
@@ -166,7 +166,7 @@ def test_the_disk_limit_keeps_the_latest(restart, cache):
 def test_of_a_prefix_larger_than_the_disk_limit_the_start_is_kept(restart):
     first = restart(limit_bytes=8000)
     first.ask(PROMPT)
-    first.scheduler.close()
+    first.core.close()
     assert 16 <= restart().ask(PROMPT).usage.cached_tokens < 79
 
 
@@ -174,7 +174,7 @@ def test_closing_with_more_than_fits_keeps_the_latest(restart):
     first = restart(limit_bytes=30_000)
     for seed in range(8):
         first.ask(text(80, seed))
-    first.scheduler.close()
+    first.core.close()
     second = restart()
     assert [second.ask(text(80, seed)).usage.cached_tokens > 70 for seed in (0, 7)] == [False, True]
 
@@ -184,17 +184,17 @@ def test_what_was_deleted_behind_a_running_engine_is_stored_again(restart, cache
     running = restart()
     folder.clear(cache)
     running.ask(PROMPT)
-    running.scheduler.close()
+    running.core.close()
     assert restart().ask(PROMPT).usage.cached_tokens == 79
 
 
 def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog):
-    limits = tight_limits("dense", None)
-    shape = ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1)
+    config = tight_limits("dense", None)
+    shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
 
     def restart():
         disk = DiskCache(cache, 10**7, cache / "model", "weights")
-        return Traffic(Context(loaded["dense"], shape), limits, loaded["dense"].vocab, ram_bytes=0, disk=disk)
+        return Traffic(Context(loaded["dense"], shape), config, loaded["dense"].vocab, ram_bytes=0, disk=disk)
 
     def overwrite_with_valid_files_of_nonsense():
         disk = DiskCache(cache, 10**7, cache / "model", "weights")

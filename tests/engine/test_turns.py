@@ -26,22 +26,25 @@ def open_traffic(monkeypatch):
     contexts = []
 
     def open_traffic(model, kind, changes, **features):
-        limits = replace(tight_limits(kind, None), cells=4096, checkpoint_interval=2048, **changes)
+        config = replace(tight_limits(kind, None), cells=4096, checkpoint_interval=2048, **changes)
         shape = ContextSize(
-            limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads=1
+            config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1
         )
         contexts.append(Context(model, shape))
-        return Traffic(contexts[-1], limits, model.vocab, **features)
+        return Traffic(contexts[-1], config, model.vocab, **features)
 
     yield open_traffic
     for context in contexts:
         context.close()
 
 
-def turn(traffic, history, anchor, reply_tokens=2):
+def turn(traffic, history, last_user_boundary, reply_tokens=2):
     """How much of the prompt was found computed."""
     reply = traffic.ask(
-        history + OPENING, anchor=anchor, history_length=len(history), max_tokens=reply_tokens
+        history + OPENING,
+        last_user_boundary=last_user_boundary,
+        history_length=len(history),
+        max_tokens=reply_tokens,
     )
     return reply.usage.cached_tokens
 
@@ -66,7 +69,7 @@ class TestAToolLoopKeepsItsAnchorAndItsLastTurn:
     def test_for_200_turns(self, kind, loaded, open_traffic):
         tool_loop(open_traffic(loaded[kind], kind, {"checkpoints": 4}), 200)
 
-    def test_where_each_turn_leaves_a_lane_behind(self, kind, loaded, open_traffic):
+    def test_where_each_turn_leaves_a_slot_behind(self, kind, loaded, open_traffic):
         tool_loop(open_traffic(loaded[kind], kind, {"checkpoints": 4}), 20, reply_tokens=20)
 
     def test_in_the_tiers(self, kind, loaded, open_traffic):
@@ -78,7 +81,7 @@ class TestAToolLoopKeepsItsAnchorAndItsLastTurn:
 
         def another():
             traffic.submit(text(300, seed=len(traffic.requests)), max_tokens=1)
-            next(iter(traffic.scheduler.planner.waiting)).stops |= set(range(20, 300, 20))
+            next(iter(traffic.core.scheduler.waiting)).chunk_boundaries |= set(range(20, 300, 20))
             traffic.drain()
 
         tool_loop(traffic, 2, between=another)
@@ -108,7 +111,7 @@ def test_a_trimmed_story_computes_only_its_new_text(start):
     traffic, memory = start(changes=SHIFTING)
     _, *later = tell_story(traffic, 21)
     assert [reply.usage.cached_tokens for _, reply in later] == [100 - 5 - 1] * 20
-    assert memory.computed == 100 + 5 + 20 * (6 + 5)
+    assert memory.num_computed_tokens == 100 + 5 + 20 * (6 + 5)
 
 
 def test_without_the_setting_nothing_is_shifted(start):
@@ -133,9 +136,9 @@ def test_shifted_cells_are_neither_shared_nor_stored(start):
     _, (prompt, _) = tell_story(traffic, 2)
     taker, other = traffic.submit(prompt, max_tokens=3), traffic.submit(prompt, max_tokens=3)
     traffic.step()
-    traffic.scheduler.cancel(other)
-    assert [sequence.reused for sequence in traffic.scheduler.planner.running] == [99]
-    traffic.scheduler.cancel(taker)
+    traffic.core.cancel(other)
+    assert [sequence.num_cached_tokens for sequence in traffic.core.scheduler.running] == [99]
+    traffic.core.cancel(taker)
     traffic.evict()
     assert traffic.ask(prompt).usage.cached_tokens < 32
 
@@ -154,7 +157,7 @@ def test_a_passage_in_common_does_not_take_over_another_story(start):
     assert traffic.ask(text(115)[5:45] + text(20, seed=1)).usage.cached_tokens == 0
 
 
-@pytest.mark.parametrize("scarce", ["cells", "lanes", "outputs"])
+@pytest.mark.parametrize("scarce", ["cells", "slots", "outputs"])
 def test_random_traffic_never_moves_a_cell_of_another(scarce, start, vocab):
     """The fake takes the span out of each cell's history, so there the replies stay exact."""
     shifts = 0

@@ -35,15 +35,17 @@ def tight_limits(kind, scarce):
     """Limits with plenty of everything except `scarce`."""
     window = tiny.WINDOW if "window" in kind else 0
     cells = CONTEXT + 8 if scarce == "cells" else 1024
-    lanes = 2 if scarce == "lanes" else 8
-    step_tokens = 20
+    slots = 2 if scarce == "slots" else 8
+    token_budget = 20
     return SchedulerConfig(
         cells=cells,
-        lanes=lanes,
-        step_tokens=step_tokens,
-        step_outputs=9 if scarce == "outputs" else step_tokens,
-        window=window,
-        window_cells=2 * window + 2 if scarce == "window" else min(cells, window * lanes + step_tokens),
+        slots=slots,
+        token_budget=token_budget,
+        max_outputs=9 if scarce == "outputs" else token_budget,
+        sliding_window=window,
+        sliding_window_cells=2 * window + 2
+        if scarce == "window"
+        else min(cells, window * slots + token_budget),
         recurrent=kind not in ("dense", "window"),
         checkpoints=1 if scarce == "checkpoints" else 40,
         checkpoint_interval=32,
@@ -54,7 +56,7 @@ def tight_limits(kind, scarce):
 def shortages(kind):
     return [
         "cells",
-        "lanes",
+        "slots",
         "outputs",
         *["checkpoints"] * (kind != "dense"),
         *["window"] * ("window" in kind),
@@ -70,9 +72,9 @@ class AtOnce(Executor):
         return future
 
 
-def steady_runner(memory, limits, step_seconds=1):
+def steady_runner(memory, config, step_seconds=1):
     """Every step takes as long on its clock, whatever its size, so drafts always pay and runs are repeatable."""
-    runner = ModelRunner(memory, limits, StepCostModel(step_seconds, limits.alike_tokens))
+    runner = ModelRunner(memory, config, StepCostModel(step_seconds, config.max_invariant_batch))
     runner.clock = itertools.count(step=step_seconds).__next__
     return runner
 
@@ -85,47 +87,56 @@ class Answered:
 
 class Traffic:
     def __init__(
-        self, memory, limits, vocab, *, drafts=False, draft_model=None, ram_bytes=None, disk=None, album=None
+        self, memory, config, vocab, *, drafts=False, draft_model=None, ram_bytes=None, disk=None, album=None
     ):
         self.album = album
-        self.runner = runner = steady_runner(memory, limits)
+        self.runner = runner = steady_runner(memory, config)
         if ram_bytes is not None:
-            runner.store = OffloadCache(limits, runner.costs, ram_bytes, disk, AtOnce())
-        self.scheduler = EngineCore(runner, Proposer(limits, runner.costs, draft_model) if drafts else None)
-        self.limits, self.vocab = limits, vocab
+            runner.store = OffloadCache(config, runner.costs, ram_bytes, disk, AtOnce())
+        self.core = EngineCore(runner, Proposer(config, runner.costs, draft_model) if drafts else None)
+        self.config, self.vocab = config, vocab
         self.requests, self.events = {}, defaultdict(list)
         self.answered = []
 
-    def submit(self, prompt, tenant="", lasting=True, anchor=0, history_length=0, images=None, **options):
+    def submit(
+        self,
+        prompt,
+        tenant="",
+        offloadable=True,
+        last_user_boundary=0,
+        history_length=0,
+        images=None,
+        **options,
+    ):
         request_id = len(self.requests)
-        request = Generate([list(prompt)], Options(**options), tenant=tenant, lasting=lasting)
+        request = Generate([list(prompt)], Options(**options), tenant=tenant, offloadable=offloadable)
         self.requests[request_id] = request
-        new_reader = lambda: OutputParser(Constraint.compile(request.options, self.vocab))  # noqa: E731
+        new_parser = lambda: OutputParser(Constraint.compile(request.options, self.vocab))  # noqa: E731
         images = self.album.among(prompt) if self.album else images or {}
-        prompts = [TokenizedPrompt(list(prompt), new_reader, images, history_length, anchor)]
-        generation = RequestState(request, prompts, self.vocab, CONTEXT, self.limits.checkpointed)
-        self.scheduler.start(request_id, generation)
+        prompts = [TokenizedPrompt(list(prompt), new_parser, images, history_length, last_user_boundary)]
+        generation = RequestState(request, prompts, self.vocab, CONTEXT, self.config.checkpointed)
+        self.core.start(request_id, generation)
         return request_id
 
     def step(self):
         if self.album:
             self.album.tick()
-        for request_id, event in self.scheduler.step():
+        for request_id, event in self.core.step():
             assert not isinstance(event, Failed), event
             self.events[request_id].append(event)
             if isinstance(event, Done):
                 self.answered.append(Answered(self.requests[request_id], self.reply(request_id)))
-        self.scheduler.planner.cache.check()
+        self.core.scheduler.cache.check()
 
     def evict(self):
         """Move every idle prefix to the tiers now, and not as part of the next step."""
-        cache = self.scheduler.planner.cache
+        cache = self.core.scheduler.cache
         cache.evict_all()
         self.runner.run(SchedulerOutput(cache.take_moves(), []))
 
     def drain(self):
         for _ in range(5000):
-            if not self.scheduler.busy:
+            if not self.core.busy:
                 return
             self.step()
         raise AssertionError("no progress")
@@ -147,11 +158,11 @@ class Traffic:
                 self._arrive(rng)
             elif action == "cancel" and self.requests:
                 cancelled.add(victim := rng.choice(list(self.requests)[-4:]))
-                self.scheduler.cancel(victim)
+                self.core.cancel(victim)
             elif action == "evict":
-                self.scheduler.planner.cache.evict_all()
+                self.core.scheduler.cache.evict_all()
             for _ in range(rng.choice([1, 3, 7, 40]) if action == "step" else 0):
-                if self.scheduler.busy:
+                if self.core.busy:
                     self.step()
         self.drain()
         unanswered = {
@@ -168,7 +179,7 @@ class Traffic:
             for done in self.answered
         ]
         base = rng.choice(earlier) if earlier and rng.random() < 0.85 else []
-        if self.limits.context_shift and len(base) > 50 and rng.random() < 0.7:
+        if self.config.context_shift and len(base) > 50 and rng.random() < 0.7:
             start, seam = rng.randrange(8), text(rng.choice([0, 3]), rng.random())
             base = base[:start] + seam + base[start + rng.randrange(1, 12) :]
         else:

@@ -55,7 +55,7 @@ GBNF_WORDS += ["{99999999999}", "{²}", "\\x", "\\x00", "\\ud800", "\\UFFFFFFFF"
 def test_a_grammar_is_refused_or_can_be_followed(model, text):
     with suppress(InvalidRequestError):
         constraint = Constraint.compile(Options(grammar=f"root ::= {text}"), model.vocab)
-        dictated = constraint.dictated()
+        dictated = constraint.forced_tokens()
         assert constraint.allowed(dictated) == dictated
 
 

@@ -57,7 +57,7 @@ def test_every_budget_from_the_least_up_is_kept_and_works(loader, tiny_models, k
     budgets = [ready.least_bytes + extra for extra in (0, 10**6, 10**7, 10**8)] + [ready.wanted.memory.total]
     fits = [ready.fit(budget) for budget in budgets]
     assert all(fit.estimate.total <= budget for fit, budget in zip(fits, budgets, strict=True))
-    cells = [fit.limits.cells for fit in fits]
+    cells = [fit.config.cells for fit in fits]
     assert cells == sorted(cells)
     assert (cells[0], fits[0].ram_tier_bytes < 10**6, cells[-1]) == (2048, True, 8192)
     backend = ready.load(1, ready.least_bytes)
@@ -99,7 +99,7 @@ def test_gpu_layers_and_the_pool_follow_the_gpus_memory(smol, tmp_path):
     none, some, tight, roomy = fit(0), fit(2 * 10**8), fit(4 * 10**8), fit(10**10)
     assert none.gpu_layers == 0 < some.gpu_layers < tight.gpu_layers == roomy.gpu_layers == 31
     assert some.estimate.gpu <= 2 * 10**8
-    assert 8192 <= tight.limits.cells < roomy.limits.cells
+    assert 8192 <= tight.config.cells < roomy.config.cells
     assert fit(2 * 10**8, low_vram=True).gpu_layers == 31
     assert fit(10**10, gpu_layers=5).gpu_layers == 5
 

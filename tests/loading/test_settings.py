@@ -201,7 +201,7 @@ def test_a_stored_state_is_reused_only_under_settings_that_shape_it_alike(load, 
 def test_prompt_cache_all_decides_whether_a_reply_survives_a_restart(load, replies_too):
     backend = load(prompt_cache_all=replies_too)
     prompt = [tiny.FIRST_WORD] * 70
-    request = msgspec.structs.replace(generate(prompt, max_tokens=80), tells_tokens=True)
+    request = msgspec.structs.replace(generate(prompt, max_tokens=80), return_token_ids=True)
     events = [event for step in steps(backend, request) for _, event in step]
     reply = [token for event in events if isinstance(event, Delta) for token in event.tokens]
     assert len(reply) == 80

@@ -22,7 +22,7 @@ class StepLoop(Protocol[Job_contra]):
     @property
     def busy(self) -> bool: ...
     @property
-    def brisk(self) -> bool:
+    def decode_only(self) -> bool:
         """The next step only continues streams."""
 
     def start(self, request_id: int, job: Job_contra, /) -> None: ...
@@ -36,11 +36,11 @@ class Backend(ABC, Generic[Job]):
     facts: ModelFacts
     loop: StepLoop[Job]
 
-    def opening(self, job: Job) -> list[Event]:
+    def initial_events(self, job: Job) -> list[Event]:
         """What its caller is told as soon as a job is queued."""
         return []
 
-    def pulse(self) -> EngineStats:
+    def stats(self) -> EngineStats:
         """Called between steps."""
         return EngineStats()
 

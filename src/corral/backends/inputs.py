@@ -20,34 +20,38 @@ _NEEDS = {
 }
 
 
-def answer_at_once(request: Request, kind: Kind, vocab: Vocab, prompter: InputProcessor) -> list[Event]:
+def answer_at_once(
+    request: Request, kind: Kind, vocab: Vocab, input_processor: InputProcessor
+) -> list[Event]:
     """For a request that the model's loop does not take."""
     match request:
         case Tokenize():
-            return [_tokenized(request, vocab, prompter), Done()]
+            return [_tokenized(request, vocab, input_processor), Done()]
         case Detokenize(tokens):
             return [Detokenized(vocab.decode(tokens)), Done()]
         case Render(chat):
-            return [Detokenized(prompter.text(chat)), Done()]
+            return [Detokenized(input_processor.text(chat)), Done()]
     does, needed = _DOES.get(kind, "generates text"), _NEEDS.get(type(request), "a language model")
     raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
 
 
-def _tokenized(request: Tokenize, vocab: Vocab, prompter: InputProcessor) -> Tokenized:
+def _tokenized(request: Tokenize, vocab: Vocab, input_processor: InputProcessor) -> Tokenized:
     prompt = request.prompt
     if isinstance(prompt, str):
         tokens = vocab.encode(prompt, add_special=request.add_special, parse_special=request.parse_special)
     else:
-        tokens = prompter.prompt(prompt, Options()).tokens
+        tokens = input_processor.prompt(prompt, Options()).tokens
     if not request.with_pieces:
         return Tokenized(tokens)
     # The cells of an image have negative ids, and no text.
     return Tokenized(tokens, tuple(vocab.piece(token) if token >= 0 else b"" for token in tokens))
 
 
-def embedding(request: Embed, prompter: InputProcessor, context: int, size: int) -> PoolingRequest:
+def embedding(request: Embed, input_processor: InputProcessor, context: int, size: int) -> PoolingRequest:
     check_dimensions(request, size)
-    pooling = _fit([partial(prompter.passage, text) for text in request.texts], context, request.truncate)
+    pooling = _fit(
+        [partial(input_processor.passage, text) for text in request.texts], context, request.truncate
+    )
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
     return pooling
 
@@ -57,8 +61,8 @@ def check_dimensions(request: Embed, size: int) -> None:
         raise InvalidRequestError(f"dimensions must be from 1 to {size} for this model.")
 
 
-def ranking(request: Rerank, prompter: InputProcessor, context: int) -> PoolingRequest:
-    pairs = [partial(prompter.pair, request.query, text) for text in request.documents]
+def ranking(request: Rerank, input_processor: InputProcessor, context: int) -> PoolingRequest:
+    pairs = [partial(input_processor.pair, request.query, text) for text in request.documents]
     return _fit(pairs, context, request.truncate)
 
 

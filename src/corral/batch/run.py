@@ -181,7 +181,7 @@ class _Answerer:
         call = translate(body.model, body)
         request = call.request
         if isinstance(request, Generate):
-            request = msgspec.structs.replace(request, lasting=False)
+            request = msgspec.structs.replace(request, offloadable=False)
         events = []
         try:
             for event in self._engine.events(body.model, request, keep_alive=body.keep_alive):

@@ -43,11 +43,15 @@ Look = Callable[[str | bytes], TokensWithImages]
 
 class ChatTokenizer:
     def __init__(
-        self, model: ChatModel, settings: Settings, controls: SpecialTokenEscaper, sight: ImageProcessor
+        self,
+        model: ChatModel,
+        settings: Settings,
+        controls: SpecialTokenEscaper,
+        image_processor: ImageProcessor,
     ) -> None:
         self._vocab, self._settings, self._controls = model.vocab, settings, controls
         self._checkpointed = model.is_recurrent or model.sliding_window > 0
-        self._sight = sight
+        self._image_processor = image_processor
         if settings.tool_format:
             formats.named(settings.tool_format)
         given = settings.chat_template
@@ -86,7 +90,7 @@ class ChatTokenizer:
 
     def tokenised(self, chat: Chat, options: Options, tenant: str) -> TokenizedPrompt:
         # Trimming renders a conversation many times, and must not fetch or hash its images each time.
-        return self._tokenised(chat, options, cache(partial(self._sight.look, tenant=tenant)))
+        return self._tokenised(chat, options, cache(partial(self._image_processor.look, tenant=tenant)))
 
     def _tokenised(self, chat: Chat, options: Options, look: Look) -> TokenizedPrompt:
         self._vocab.check(chat.earlier)
@@ -108,7 +112,7 @@ class ChatTokenizer:
             self._readers(chat, options, fitting, conversation),
             images,
             history_length=end_of(conversation.message_count),
-            anchor=end_of(conversation.count_to_last_user),
+            last_user_boundary=end_of(conversation.count_to_last_user),
             shorter=[
                 *(partial(self._from_token, at, chat, options, look) for at in self._cuts(chat.earlier)),
                 *(partial(self._from_turn, at, chat, options, look) for at in _turn_starts(chat)[1:]),
@@ -179,12 +183,12 @@ def infill_tokens(infill: Infill, vocab: Vocab) -> list[int]:
 
 
 class InputProcessor:
-    def __init__(self, model: ChatModel, settings: Settings, sight: ImageProcessor) -> None:
+    def __init__(self, model: ChatModel, settings: Settings, image_processor: ImageProcessor) -> None:
         self._model, self._vocab = model, model.vocab
         self._controls = SpecialTokenEscaper(model.vocab)
-        self._sight = sight
-        self._chats = ChatTokenizer(model, settings, self._controls, sight)
-        self.chats, self.sees = bool(self._chats.source), sight.sees
+        self._image_processor = image_processor
+        self._chats = ChatTokenizer(model, settings, self._controls, image_processor)
+        self.chats, self.sees = bool(self._chats.source), image_processor.sees
         self.chat_template, self.text = self._chats.source or "", self._chats.text
         source = settings.completion_template
         self._completion = ChatTemplate(source_of(source)) if source else None
@@ -220,7 +224,7 @@ class InputProcessor:
 
     def _part(self, part: str | int | dict[str, Any], tenant: str) -> TokensWithImages:
         if isinstance(part, dict):
-            return self._sight.look(part["image"], tenant)
+            return self._image_processor.look(part["image"], tenant)
         if isinstance(part, str):
             return self._vocab.encode(part, parse_special=True), {}
         self._vocab.check([part])

@@ -47,7 +47,7 @@ def cache_key(path: Path) -> object:
     return object() if seen and abs(time.time_ns() - seen[2]) < _CLOCK_TICK_NANOSECONDS else seen
 
 
-def lasting_stamp(path: Path) -> tuple[Path, int, int, int]:
+def persistent_stamp(path: Path) -> tuple[Path, int, int, int]:
     """For what is stored: it outlives a new mount, and notices a rewrite that keeps the size and the date."""
     status = path.stat()
     return path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -61,13 +61,13 @@ class Generate(_Data, frozen=True):
     options: Options
     tenant: str = ""
     """Nothing that one tenant's requests computed is reused for another's."""
-    lasting: bool = True
+    offloadable: bool = True
     """False in bulk work, whose prompts will not come again and would only push others out of the cache."""
-    reuses: bool = True
+    use_prefix_cache: bool = True
     """False: it takes nothing from the cache, and no other request takes anything of its."""
     fallback: Options | None = None
     """A dialect's own defaults. They lie under the model's, which lie under `options`."""
-    tells_tokens: bool = False
+    return_token_ids: bool = False
     """Fill in `Started.prompts`, `Started.texts` and `Delta.tokens`."""
 
 

@@ -23,7 +23,7 @@ class CompletionState:
     vocab: Vocab
     max_tokens: int
     sampler: Sampler
-    transcript: Detokenizer
+    detokenizer: Detokenizer
     prediction: Tokens
     guidance: Guidance | None
     bans: BannedStrings | None
@@ -32,7 +32,7 @@ class CompletionState:
     def __post_init__(self) -> None:
         sequence = self.sequence
         self.sequences = [sequence, self.guidance.sequence] if self.guidance else [sequence]
-        self.reader = self.transcript.reader
+        self.parser = self.detokenizer.parser
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
         self.forced = 0
@@ -47,7 +47,7 @@ class CompletionState:
             one.max_length = len(one.tokens) + self.max_tokens
         if self.options.prompt_logprobs is not None:
             sequence.score_from, first = 0, sequence.tokens[0]
-            self.transcript.prompt_logprobs.append(Logprob(first, self.vocab.piece(first), None))
+            self.detokenizer.prompt_logprobs.append(Logprob(first, self.vocab.piece(first), None))
         # The dictated opening is computed with the prompt, and told once that is done.
         sequence.tokens.extend(self._dictated()[: max(self.max_tokens - 1, 0)])
         if self.guidance:
@@ -55,7 +55,7 @@ class CompletionState:
 
     @property
     def constraint(self) -> Constraint | None:
-        return self.reader.constraint
+        return self.parser.constraint
 
     @property
     def room(self) -> int:
@@ -65,39 +65,43 @@ class CompletionState:
     def prompt_work(self) -> int:
         """The tokens of its prompt that it has computed, and not found."""
         sequence = self.sequence
-        reached = self.prompt_length if sequence.streaming else min(sequence.computed, self.prompt_length)
-        return max(reached - (sequence.reused or 0), 0)
+        reached = (
+            self.prompt_length
+            if sequence.prefill_done
+            else min(sequence.num_computed_tokens, self.prompt_length)
+        )
+        return max(reached - (sequence.num_cached_tokens or 0), 0)
 
     def read(self, sequence: Sequence, rows: Floats) -> list[Delta]:
         """Take the logits of the last tokens that one of its sequences computed. Gives what is new."""
         known = sequence.tokens
-        assert sequence.lane
-        for index, logits in enumerate(rows, sequence.computed - len(rows)):
+        assert sequence.slot
+        for index, logits in enumerate(rows, sequence.num_computed_tokens - len(rows)):
             # Past a wrong draft token or a rewind, the logits are another text's.
-            if self.finish_reason or index >= len(known) or sequence.lane.tokens[index] != known[index]:
+            if self.finish_reason or index >= len(known) or sequence.slot.tokens[index] != known[index]:
                 break
             if sequence.score_from is not None and index + 1 < self.prompt_length:
                 alternatives = self.options.prompt_logprobs or 0
-                self.transcript.prompt_logprobs.append(
+                self.detokenizer.prompt_logprobs.append(
                     score(logits, known[index + 1], alternatives, self.vocab)
                 )
                 sequence.score_from = index + 1
             elif index + 1 == len(known):
-                sequence.score_from, sequence.streaming = None, True
+                sequence.score_from, sequence.prefill_done = None, True
                 if not self.guidance:
                     self._generate(logits, logits)
                 elif pair := self.guidance.pair(sequence, logits):
                     self._generate(*pair)
                     self.guidance.follow(self.sequence.tokens[self.prompt_length :])
-        if not self.sequence.streaming:
+        if not self.sequence.prefill_done:
             return []
         for follower in self.followers:
             follower.sequence.score_from = None
-            follower.transcript.prompt_logprobs = self.transcript.prompt_logprobs
+            follower.detokenizer.prompt_logprobs = self.detokenizer.prompt_logprobs
         if not self.finish_reason:
-            return self.transcript.take()
+            return self.detokenizer.take()
         warning = " ".join(filter(None, [self.prompt_warning, self._warning()]))
-        return self.transcript.take(self.finish_reason, warning or None, self._filled)
+        return self.detokenizer.take(self.finish_reason, warning or None, self._filled)
 
     def _generate(self, own: Floats, logits: Floats) -> None:
         """Pick by `logits`, and score by the model's `own`."""
@@ -120,7 +124,7 @@ class CompletionState:
             self._take_dictated()
 
     def _pick(self, logits: Floats) -> int:
-        self.reader.mask(logits)
+        self.parser.mask(logits)
         constraint = self.constraint
         # A constraint decides for itself where the reply may end.
         if self.generated < self.options.min_tokens and not constraint:
@@ -129,12 +133,12 @@ class CompletionState:
             self.bans.mask(logits)
         token = self.sampler.pick(logits, self.sequence.tokens, self.prompt_length)
         # Healing could bring back the token that a ban has just taken away.
-        return constraint.healed(token) if constraint and not self.bans else token
+        return constraint.heal_token(token) if constraint and not self.bans else token
 
     def _dictated(self) -> list[int]:
         """Tokens that need no logits. To be scored or screened, they are forced one by one by the mask instead."""
         if self.constraint and self.options.logprobs is None and not self.bans:
-            return self.constraint.dictated()
+            return self.constraint.forced_tokens()
         return []
 
     def _take_dictated(self) -> None:
@@ -150,19 +154,19 @@ class CompletionState:
 
     def _take(self, token: int, logprob: Logprob | None = None) -> None:
         self.generated += 1
-        ends, transcript = self._ends_reply(token), self.transcript
+        ends, detokenizer = self._ends_reply(token), self.detokenizer
         if self.constraint and not ends:
             self.constraint.accept(token)
         is_trimmed = ends and self.options.trim_stop and token in self.options.stop_token_ids
         piece = b"" if is_trimmed else self._piece(token)
         if not self.bans:
-            transcript.add(piece, token, logprob)
+            detokenizer.add(piece, token, logprob)
         elif count := self.bans.hold(Pick(piece, token, logprob)):
             self._rewind(count, accepted=count - ends)
             return
         else:
             self._add(self.bans.release())
-        if ends or transcript.stop or (self.constraint and self.constraint.complete):
+        if ends or detokenizer.stop or (self.constraint and self.constraint.complete):
             self._finish("stop")
         elif not self.room:
             self._finish("length")
@@ -172,12 +176,12 @@ class CompletionState:
         vocab, options = self.vocab, self.options
         if options.render_special or not (token in vocab.controls or token in vocab.ends):
             return vocab.piece(token)
-        wanted = token in self.reader.markers or vocab.name(token) in options.stop
+        wanted = token in self.parser.markers or vocab.name(token) in options.stop
         return vocab.piece(token) if wanted and (options.bypass_eos or token not in vocab.ends) else b""
 
     def _add(self, picks: list[Pick]) -> None:
         for pick in picks:
-            self.transcript.add(*pick)
+            self.detokenizer.add(*pick)
 
     def _rewind(self, count: int, accepted: int) -> None:
         del self.sequence.tokens[-count:]
@@ -189,11 +193,11 @@ class CompletionState:
     def _finish(self, reason: FinishReason) -> None:
         if self.bans:
             self._add(self.bans.release(everything=True))
-        self.transcript.close()
-        if self.transcript.stop:
+        self.detokenizer.close()
+        if self.detokenizer.stop:
             self.finish_reason = "stop"
         else:
-            self.finish_reason = "tool_calls" if reason == "stop" and self.reader.called else reason
+            self.finish_reason = "tool_calls" if reason == "stop" and self.parser.called else reason
 
     @property
     def _filled(self) -> bool:
@@ -203,6 +207,6 @@ class CompletionState:
         if self._filled:
             longest = max(sequence.max_length for sequence in self.sequences)
             return f"The reply was cut: it filled the context of {longest} tokens."
-        if self.transcript.stop and self.constraint and not self.constraint.satisfied:
+        if self.detokenizer.stop and self.constraint and not self.constraint.satisfied:
             return "The reply was cut: a stop string came before its constraint was satisfied."
-        return self.reader.warning
+        return self.parser.warning

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 class SchedulerConfig:
     cells: int
     """The pool. A computed token takes one cell, however many sequences share it."""
-    lanes: int
+    slots: int
     """libllama's sequence ids. Each running sequence and each idle prefix holds one."""
-    step_tokens: int
-    step_outputs: int
-    alike_tokens: int = 63
+    token_budget: int
+    max_outputs: int
+    max_invariant_batch: int = 63
     """Steps up to this size round alike. From 64 on, the CPU's flash attention uses its tiled kernel."""
-    window: int = 0
+    sliding_window: int = 0
     """How far sliding-window layers look back; 0 without such layers."""
-    window_cells: int = 0
+    sliding_window_cells: int = 0
     """Those layers' own, smaller pool."""
     recurrent: bool = False
     checkpoints: int = 1
@@ -33,13 +33,13 @@ class SchedulerConfig:
     @property
     def checkpointed(self) -> bool:
         """Part of the state holds at one position only, so a sequence cannot resume just anywhere."""
-        return self.recurrent or self.window > 0
+        return self.recurrent or self.sliding_window > 0
 
     @property
     def most_running(self) -> int:
-        return min(self.lanes, self.parallel or self.lanes)
+        return min(self.slots, self.parallel or self.slots)
 
     @property
     def sequence_ids(self) -> int:
         """With plain attention, one id beyond the lanes is spare, for saving and restoring pieces."""
-        return self.lanes + (not self.checkpointed)
+        return self.slots + (not self.checkpointed)

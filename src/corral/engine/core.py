@@ -26,10 +26,10 @@ _FETCH_POLL_SECONDS = 0.001
 
 
 class EngineCore:
-    def __init__(self, runner: ModelRunner, drafter: Proposer | None = None) -> None:
-        self.planner = Scheduler(runner.limits, runner.store.recall if runner.store else None)
+    def __init__(self, runner: ModelRunner, proposer: Proposer | None = None) -> None:
+        self.scheduler = Scheduler(runner.config, runner.store.recall if runner.store else None)
         self._runner = runner
-        self._drafter = drafter
+        self._proposer = proposer
         self._generations: dict[int, RequestState] = {}
         self._choices: dict[Sequence, tuple[int, CompletionState]] = {}
         self._rewound: list[CompletionState] = []
@@ -42,19 +42,19 @@ class EngineCore:
         return bool(self._generations)
 
     @property
-    def brisk(self) -> bool:
-        return not self.planner.waiting and all(sequence.is_stream for sequence in self.planner.running)
+    def decode_only(self) -> bool:
+        return not self.scheduler.waiting and all(sequence.is_decoding for sequence in self.scheduler.running)
 
-    def pulse(self) -> EngineStats:
-        planner, choices = self.planner, {choice for _, choice in self._choices.values()}
-        running = {self._choices[sequence][0] for sequence in planner.running}
-        active = planner.cache.pinned_cells(PrefixMatch())
+    def stats(self) -> EngineStats:
+        scheduler, choices = self.scheduler, {choice for _, choice in self._choices.values()}
+        running = {self._choices[sequence][0] for sequence in scheduler.running}
+        active = scheduler.cache.pinned_cells(PrefixMatch())
         return EngineStats(
             self._past_prompt_tokens + sum(choice.prompt_work for choice in choices),
             self._past_reply_tokens + sum(choice.generated for choice in choices),
             len(self._generations) - len(running),
             active,
-            planner.cache.used_cells - active,
+            scheduler.cache.used_cells - active,
         )
 
     def start(self, request_id: int, generation: RequestState) -> None:
@@ -65,7 +65,7 @@ class EngineCore:
         for choice in choices:
             for sequence in choice.sequences:
                 self._choices[sequence] = request_id, choice
-                self.planner.add(sequence)
+                self.scheduler.add(sequence)
 
     def _dequeue(self, choice: CompletionState) -> None:
         if choice.sequence in self._choices:
@@ -73,7 +73,7 @@ class EngineCore:
             self._past_reply_tokens += choice.generated
         for sequence in choice.sequences:
             if self._choices.pop(sequence, None):
-                self.planner.remove(sequence)
+                self.scheduler.remove(sequence)
 
     def cancel(self, request_id: int) -> None:
         if generation := self._generations.pop(request_id, None):
@@ -81,18 +81,18 @@ class EngineCore:
                 self._dequeue(choice)
 
     def step(self) -> list[tuple[int, Event]]:
-        planner, runner = self.planner, self._runner
+        scheduler, runner = self.scheduler, self._runner
         self._step_started_at = time.perf_counter()
-        planner.admit()
-        if not planner.running:  # All that wait are waiting for the disk.
+        scheduler.admit()
+        if not scheduler.running:  # All that wait are waiting for the disk.
             time.sleep(_FETCH_POLL_SECONDS)
             return []
-        if self._drafter and all(sequence.is_stream for sequence in planner.running):
-            choices = (self._choices[sequence][1] for sequence in planner.running)
-            self._drafter.propose([choice for choice in choices if not choice.guidance])
+        if self._proposer and all(sequence.is_decoding for sequence in scheduler.running):
+            choices = (self._choices[sequence][1] for sequence in scheduler.running)
+            self._proposer.propose([choice for choice in choices if not choice.guidance])
         try:
-            plan, sequences = planner.plan(
-                chunked_prefill.choose_token_budget(planner.running, runner.costs, runner.limits)
+            plan, sequences = scheduler.plan(
+                chunked_prefill.choose_token_budget(scheduler.running, runner.costs, runner.config)
             )
             logits = runner.run(plan)
         except ImageEncodeError as error:
@@ -110,7 +110,7 @@ class EngineCore:
         # Only now, since a rewind moves the lanes from which this step's logits are counted.
         while self._rewound:
             for sequence in self._rewound.pop().sequences:
-                planner.rewind(sequence, len(sequence.tokens))
+                scheduler.rewind(sequence, len(sequence.tokens))
         return events
 
     def _apply(
@@ -126,14 +126,14 @@ class EngineCore:
             yield self._fail(request_id, WorkerError(f"The reply could not be read: {error!r}"))
             return
         generation = self._generations[request_id]
-        if not generation.stopwatch.replying:
-            generation.stopwatch.after_step(self._step_started_at, replying=choice.generated > 0)
-        self.planner.settle(sequence)
+        if not generation.timer.replying:
+            generation.timer.after_step(self._step_started_at, replying=choice.generated > 0)
+        self.scheduler.settle(sequence)
         if choice.rewound:
             choice.rewound = False
             self._rewound.append(choice)
-        if self._drafter:
-            self._drafter.learn(choice)
+        if self._proposer:
+            self._proposer.learn(choice)
         if deltas:
             followers, choice.followers = choice.followers, []
             self._enqueue(request_id, followers)
@@ -150,24 +150,24 @@ class EngineCore:
 
     def _make_way(self) -> None:
         """If all that run wait for their negative prompts, or the reverse, one goes behind those in the queue."""
-        running = self.planner.running
-        if running and not any(sequence.gap for sequence in running):
-            self.planner.remove(youngest := running[-1])
-            self.planner.add(youngest)
+        running = self.scheduler.running
+        if running and not any(sequence.num_uncomputed_tokens for sequence in running):
+            self.scheduler.remove(youngest := running[-1])
+            self.scheduler.add(youngest)
 
     def _start_over(self, error: UnusableStateError) -> None:
         """Rare enough that emptying the pool is the right cure. No request fails."""
         log.warning("A cache entry is ignored: %s.", error)
         assert self._runner.store
-        for sequence in self.planner.running:
-            self._runner.store.forget(sequence.scope, sequence.tokens)
-        self.planner.reset()
+        for sequence in self.scheduler.running:
+            self._runner.store.forget(sequence.cache_salt, sequence.tokens)
+        self.scheduler.reset()
 
     def close(self) -> None:
         """Move every prefix down to the disk tier."""
         for request_id in list(self._generations):
             self.cancel(request_id)
-        store, cache = self._runner.store, self.planner.cache
+        store, cache = self._runner.store, self.scheduler.cache
         if store and store.lasts:
             store.close()
             cache.evict_all()
@@ -179,31 +179,31 @@ class EngineCore:
 
 
 class CombinedCore:
-    def __init__(self, scheduler: EngineCore, pooler: PoolingCore) -> None:
-        self._scheduler, self._pooler = scheduler, pooler
+    def __init__(self, core: EngineCore, pooling_core: PoolingCore) -> None:
+        self._core, self._pooling_core = core, pooling_core
         self._pooled_last = False
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy or self._pooler.busy
+        return self._core.busy or self._pooling_core.busy
 
     @property
-    def brisk(self) -> bool:
-        return self._scheduler.brisk and not self._pooler.busy
+    def decode_only(self) -> bool:
+        return self._core.decode_only and not self._pooling_core.busy
 
     def start(self, request_id: int, job: RequestState | PoolingRequest) -> None:
         if isinstance(job, PoolingRequest):
-            self._pooler.start(request_id, job)
+            self._pooling_core.start(request_id, job)
         else:
-            self._scheduler.start(request_id, job)
+            self._core.start(request_id, job)
 
     def cancel(self, request_id: int) -> None:
-        self._scheduler.cancel(request_id)
-        self._pooler.cancel(request_id)
+        self._core.cancel(request_id)
+        self._pooling_core.cancel(request_id)
 
     def step(self) -> list[tuple[int, Event]]:
-        self._pooled_last = self._pooler.busy and not (self._pooled_last and self._scheduler.busy)
-        return self._pooler.step() if self._pooled_last else self._scheduler.step()
+        self._pooled_last = self._pooling_core.busy and not (self._pooled_last and self._core.busy)
+        return self._pooling_core.step() if self._pooled_last else self._core.step()
 
     def close(self) -> None:
-        self._scheduler.close()
+        self._core.close()

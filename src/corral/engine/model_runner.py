@@ -32,13 +32,13 @@ _NO_LOGITS = np.empty((0, 0), np.float32)
 class ModelExecutor(Protocol):
     """`corral.llama.context.Context`, or the tests' fake that raises wherever libllama would go wrong."""
 
-    def share(self, source: int, target: int, start: int, end: int) -> None: ...
-    def trim(self, sequence: int, end: int) -> None: ...
-    def shift(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None: ...
-    def save(self, sequence: int, *, running_only: bool) -> KVState: ...
-    def restore(self, sequence: int, state: KVState, *, running_only: bool) -> None: ...
+    def copy_kv(self, source: int, target: int, start: int, end: int) -> None: ...
+    def truncate_kv(self, sequence: int, end: int) -> None: ...
+    def shift_kv(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None: ...
+    def save_state(self, sequence: int, *, running_only: bool) -> KVState: ...
+    def restore_state(self, sequence: int, state: KVState, *, running_only: bool) -> None: ...
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None: ...
-    def adapt(self, scales: Sequence[float]) -> None: ...
+    def set_adapters(self, scales: Sequence[float]) -> None: ...
     def decode(self) -> Floats: ...
     def decode_image(
         self, sequence: int, embeddings: Floats, positions: Positions, *, causal: bool
@@ -53,11 +53,11 @@ class ModelRunner:
     def __init__(
         self,
         memory: ModelExecutor,
-        limits: SchedulerConfig,
+        config: SchedulerConfig,
         costs: StepCostModel,
         store: OffloadCache | None = None,
     ) -> None:
-        self.limits, self.costs, self.store = limits, costs, store
+        self.config, self.costs, self.store = config, costs, store
         self.clock = time.perf_counter
         self._memory = memory
         self._adapters: tuple[float, ...] = ()
@@ -66,7 +66,7 @@ class ModelRunner:
         """The logits of each run, valid until the next step."""
         if plan.adapters != self._adapters:
             self._adapters = plan.adapters
-            self._memory.adapt(plan.adapters)
+            self._memory.set_adapters(plan.adapters)
         started = self.clock()
         for move in plan.moves:
             self._move(move)
@@ -78,14 +78,14 @@ class ModelRunner:
         texts = []
         for run in plan.runs:
             if image := run.image:
-                self._memory.decode_image(run.lane, image.embeddings, image.positions, causal=image.causal)
+                self._memory.decode_image(run.slot, image.embeddings, image.positions, causal=image.causal)
                 started = self.clock()
             else:
                 texts.append(run)
         if not texts:
             return [_NO_LOGITS] * len(plan.runs)
         for run in texts:
-            self._memory.add(run.lane, run.position, run.tokens, run.outputs)
+            self._memory.add(run.slot, run.position, run.tokens, run.outputs)
         rows = self._memory.decode()
         self.costs.observe(BatchShape.of(texts), self.clock() - started)
         logits = []
@@ -98,16 +98,16 @@ class ModelRunner:
         memory = self._memory
         match move:
             case CopyKV(source, target, end):
-                memory.share(source, target, 0, end)
-            case TruncateKV(lane, end):
-                memory.trim(lane, end)
-            case ShiftKV(lane, start, end, seam):
-                memory.shift(lane, start, end, seam, spare=self.limits.lanes)
-            case SaveCheckpoint(lane, checkpoint):
-                checkpoint.state = memory.save(lane, running_only=True)
-            case RestoreCheckpoint(lane, checkpoint):
+                memory.copy_kv(source, target, 0, end)
+            case TruncateKV(slot, end):
+                memory.truncate_kv(slot, end)
+            case ShiftKV(slot, start, end, seam):
+                memory.shift_kv(slot, start, end, seam, spare=self.config.slots)
+            case SaveCheckpoint(slot, checkpoint):
+                checkpoint.state = memory.save_state(slot, running_only=True)
+            case RestoreCheckpoint(slot, checkpoint):
                 assert checkpoint.state is not None
-                memory.restore(lane, checkpoint.state, running_only=True)
+                memory.restore_state(slot, checkpoint.state, running_only=True)
             case OffloadKV() if self.store:
                 self.store.keep(move, lambda start, end: self._save(move, start, end))
             case LoadKV():
@@ -119,19 +119,19 @@ class ModelRunner:
     # libllama saves and restores only whole sequences. With plain attention, a range of one goes through a spare id.
 
     def _save(self, spill: OffloadKV, start: int, end: int) -> KVState:
-        memory, spare = self._memory, self.limits.lanes
-        if self.limits.checkpointed:
-            return memory.save(spill.lane, running_only=False)
-        memory.share(spill.lane, spare, position(spill.tokens, start), position(spill.tokens, end))
-        state = memory.save(spare, running_only=False)
-        memory.trim(spare, 0)
+        memory, spare = self._memory, self.config.slots
+        if self.config.checkpointed:
+            return memory.save_state(spill.slot, running_only=False)
+        memory.copy_kv(spill.slot, spare, position(spill.tokens, start), position(spill.tokens, end))
+        state = memory.save_state(spare, running_only=False)
+        memory.truncate_kv(spare, 0)
         return state
 
     def _load(self, load: LoadKV) -> None:
-        memory, spare = self._memory, self.limits.lanes
-        if self.limits.checkpointed:
-            memory.restore(load.lane, load.piece.state, running_only=False)
+        memory, spare = self._memory, self.config.slots
+        if self.config.checkpointed:
+            memory.restore_state(load.slot, load.piece.state, running_only=False)
             return
-        memory.restore(spare, load.piece.state, running_only=False)
-        memory.share(spare, load.lane, load.start, load.end)
-        memory.trim(spare, 0)
+        memory.restore_state(spare, load.piece.state, running_only=False)
+        memory.copy_kv(spare, load.slot, load.start, load.end)
+        memory.truncate_kv(spare, 0)

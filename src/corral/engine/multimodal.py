@@ -43,8 +43,8 @@ def take_cells(sequence: Sequence, count: int) -> ImageCells | None:
     embeddings = sequence.embeddings
     if embeddings is None:
         return None
-    start = cut_before(sequence.tokens, sequence.computed)
-    grid, done = sequence.images[start].grid, sequence.computed - start
+    start = cut_before(sequence.tokens, sequence.num_computed_tokens)
+    grid, done = sequence.images[start].grid, sequence.num_computed_tokens - start
     if done + count == grid.cells:
         sequence.embeddings = None
     positions = grid.at(position(sequence.tokens, start))

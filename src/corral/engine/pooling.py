@@ -45,13 +45,13 @@ class PoolingRequest:
 
 
 class PoolingCore:
-    brisk = False
+    decode_only = False
 
     def __init__(
-        self, pool: Callable[[list[PoolingInput]], Iterable[Floats]], step_tokens: int, step_texts: int
+        self, pool: Callable[[list[PoolingInput]], Iterable[Floats]], token_budget: int, step_texts: int
     ) -> None:
         self._pool = pool
-        self._step_tokens, self._step_texts = min(_PACKED_TOKENS, step_tokens), step_texts
+        self._token_budget, self._step_texts = min(_PACKED_TOKENS, token_budget), step_texts
         self._queues: dict[str, deque[tuple[int, PoolingRequest]]] = {}
         """By tenant, in the order of their turns. None is empty."""
 
@@ -85,7 +85,7 @@ class PoolingCore:
     def _pack(self) -> list[tuple[int, PoolingRequest, int]]:
         """A text from each tenant and each of its requests in turn, so that bulk jobs hold up no single query."""
         packed: list[tuple[int, PoolingRequest, int]] = []
-        room = self._step_tokens
+        room = self._token_budget
         while self._queues and len(packed) < self._step_texts:
             request_id, pooling = next(iter(self._queues.values()))[0]
             room -= len(pooling.passages[pooling.taken].tokens)

@@ -86,7 +86,7 @@ class RequestState:
         # A server whose tenants share the cache names none in the request, but their turns and stories stay their own.
         self._tenant = tenants.current() or request.tenant
         self._history, self._adapters = history or SessionState(), adapters
-        self._apart = "" if request.reuses else f"\0{secrets.token_hex(16)}"
+        self._apart = "" if request.use_prefix_cache else f"\0{secrets.token_hex(16)}"
         self._context = min(context, options.max_context_length or context)
         vocab.check([*options.logit_bias, *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -109,7 +109,7 @@ class RequestState:
                     self.leaders.append(choice)
                 self.choices.append(choice)
         self.unfinished = set(self.choices)
-        self.stopwatch = RequestTimer()
+        self.timer = RequestTimer()
 
     def _check(self, given: Prompt, prompt: TokenizedPrompt) -> None:
         options = self._options
@@ -165,14 +165,14 @@ class RequestState:
     ) -> CompletionState:
         options, vocab = self._options, self._vocab
         sequence = self._sequence(prompt.tokens)
-        sequence.stops |= _checkpoint_stops(prompt, vocab) if self._checkpointed else set()
-        sequence.images, sequence.anchor = prompt.images, prompt.anchor
+        sequence.chunk_boundaries |= _checkpoint_stops(prompt, vocab) if self._checkpointed else set()
+        sequence.images, sequence.last_user_boundary = prompt.images, prompt.last_user_boundary
         repeated = prompt.tokens[opening_length(prompt.tokens, vocab) :] if self._repeats_prompt else []
         negative = self._negative + repeated
         room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
-        reader = self._reader(prompt)
+        parser = self._parser(prompt)
         # A constraint decides for itself where the reply may end.
-        endless = options.ignore_eos and not reader.constraint
+        endless = options.ignore_eos and not parser.constraint
         banned = vocab.suppressed | vocab.ends if endless else vocab.suppressed
         return CompletionState(
             sequence,
@@ -180,39 +180,39 @@ class RequestState:
             vocab,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
             sampler=Sampler(options, self._seed, stream, banned, self._breakers),
-            transcript=Detokenizer(len(self.choices), self._request, reader, echo),
+            detokenizer=Detokenizer(len(self.choices), self._request, parser, echo),
             # Behind the prompt's end, so that the reply's very start matches it.
             prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
             guidance=Guidance(self._sequence(negative), options) if negative else None,
-            bans=BannedStrings(self._phrases, reader.markers) if self._phrases else None,
+            bans=BannedStrings(self._phrases, parser.markers) if self._phrases else None,
             prompt_warning=warning,
         )
 
     def _sequence(self, tokens: list[int]) -> Sequence:
         request = self._request
-        scope = f"{request.tenant}\0{self._adapters}" if self._adapters else request.tenant
-        scope += self._apart
+        cache_salt = f"{request.tenant}\0{self._adapters}" if self._adapters else request.tenant
+        cache_salt += self._apart
         return Sequence(
             as_tokens(tokens),
-            scope,
+            cache_salt,
             self._options.deterministic,
-            request.lasting,
+            request.offloadable,
             self._adapters,
             self._tenant,
         )
 
-    def _reader(self, prompt: TokenizedPrompt) -> OutputParser:
-        options, reader = self._options, prompt.new_reader()
+    def _parser(self, prompt: TokenizedPrompt) -> OutputParser:
+        options, parser = self._options, prompt.new_parser()
         resumes = options.grammar if options.grammar_retain_state else None
-        if reader.steers and (self._phrases or resumes):
+        if parser.steers and (self._phrases or resumes):
             name = "banned_strings" if self._phrases else "grammar_retain_state"
             raise InvalidRequestError(
                 f"{name} cannot go with tools, a reasoning budget, or a constraint that follows thinking. "
                 "Leave one out."
             )
         if resumes:
-            reader.constraint = self._history.resume_grammar(self._tenant, resumes) or reader.constraint
-        return reader
+            parser.constraint = self._history.resume_grammar(self._tenant, resumes) or parser.constraint
+        return parser
 
     def _room_after(self, tokens: list[int], name: str) -> int:
         room = self._context - len(tokens)
@@ -228,7 +228,7 @@ class RequestState:
 
     def started(self) -> Started:
         firsts = self.choices[:: self._options.n]
-        told = firsts if self._request.tells_tokens else []
+        told = firsts if self._request.return_token_ids else []
         prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in told)
         texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
         cuts = {index: cut for index, choice in enumerate(self.choices) if (cut := choice.prompt_warning)}
@@ -236,25 +236,27 @@ class RequestState:
 
     def done(self) -> Done:
         firsts, grammar = self.choices[:: self._options.n], self._options.grammar
-        if grammar and (last := firsts[0].constraint) and not firsts[0].reader.steers:
+        if grammar and (last := firsts[0].constraint) and not firsts[0].parser.steers:
             unfinished = firsts[0].finish_reason == "length" or not last.satisfied
             self._history.leave_grammar(self._tenant, grammar, last if unfinished else None)
         usage = Usage(
             prompt_tokens=sum(choice.prompt_length for choice in firsts),
-            cached_tokens=sum(min(choice.sequence.reused or 0, choice.prompt_length) for choice in firsts),
+            cached_tokens=sum(
+                min(choice.sequence.num_cached_tokens or 0, choice.prompt_length) for choice in firsts
+            ),
             completion_tokens=sum(choice.generated for choice in self.choices),
             drafted_tokens=sum(choice.sequence.drafted for choice in self.choices),
             accepted_tokens=sum(choice.sequence.accepted for choice in self.choices),
             forced_tokens=sum(choice.forced for choice in self.choices),
-            reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.parser.reasoning_tokens for choice in self.choices),
         )
-        return Done(usage, timings=self.stopwatch.timings(), departure=self._departure())
+        return Done(usage, timings=self.timer.timings(), departure=self._departure())
 
     def _departure(self) -> CacheDivergence | None:
         """The first prompt's, unless a tier below the pool took it further."""
         first = self.choices[0]
-        fork, prompt = first.sequence.fork, first.sequence.tokens
-        if fork and (first.sequence.reused or 0) <= fork.shared < first.prompt_length:
+        fork, prompt = first.sequence.divergence, first.sequence.tokens
+        if fork and (first.sequence.num_cached_tokens or 0) <= fork.shared < first.prompt_length:
             return fork.told(prompt[: first.prompt_length], self._vocab)
         return None
 
@@ -266,4 +268,9 @@ def _checkpoint_stops(prompt: TokenizedPrompt, vocab: Vocab) -> set[int]:
     for end in ends:
         if end - stops[-1] >= _MESSAGE_STOP_SPACING_TOKENS:
             stops.append(end)
-    return {*stops, prompt.anchor, prompt.history_length or max(ends, default=0), len(prompt.tokens) - 1}
+    return {
+        *stops,
+        prompt.last_user_boundary,
+        prompt.history_length or max(ends, default=0),
+        len(prompt.tokens) - 1,
+    }

@@ -18,39 +18,39 @@ class Sequence:
     """Its owner appends to `tokens` between steps; the planner alone sets `lane` and what follows it."""
 
     tokens: Tokens
-    scope: str = ""
+    cache_salt: str = ""
     """Everything but the tokens that shapes its state or says who may reuse it."""
-    alone: bool = False
+    exclusive: bool = False
     """Runs by itself in an empty pool, so that its rounding depends on nothing else."""
-    lasting: bool = True
+    offloadable: bool = True
     """A later request may come back to it."""
     adapters: tuple[float, ...] = ()
-    """The scale of each adapter, unless they are as loaded. Its `scope` says so too."""
+    """The scale of each adapter, unless they are as loaded. Its `cache_salt` says so too."""
     tenant: str = ""
     """Whose share of the model it takes."""
     max_length: int = sys.maxsize
     """The most tokens that it can grow to."""
     yielded_seconds: float = 0
     """How long its prompt has stood back for streams."""
-    streaming: bool = False
+    prefill_done: bool = False
     """Its reply has begun."""
     draft: Tokens = field(default_factory=as_tokens)
     """Guesses at what follows `tokens`, for the next step only."""
     score_from: int | None = None
     """The first token whose logits are wanted although the next token is known."""
-    stops: set[int] = field(default_factory=set)
+    chunk_boundaries: set[int] = field(default_factory=set)
     """Lengths at which a step ends and, where the model needs one, a checkpoint is taken."""
     images: dict[int, Image] = field(default_factory=dict)
     """By the index of each one's first cell."""
-    anchor: int = 0
-    """The one of `stops` that a request may come back to after many others have built on this one."""
-    lane: Slot | None = None
+    last_user_boundary: int = 0
+    """The one of `chunk_boundaries` that a request may come back to after many others have built on this one."""
+    slot: Slot | None = None
     """None while it waits or is paused."""
     awaited: int = 0
     """The length of the prefix that it last waited for another sequence to compute."""
-    reused: int | None = None
+    num_cached_tokens: int | None = None
     """The tokens that it found computed when it first ran."""
-    fork: PrefixDivergence | None = None
+    divergence: PrefixDivergence | None = None
     """Where it then left the nearest lane, unless it only added to that."""
     recalled: Future[list[KVBlock]] | None = None
     """Stored pieces of its prefix, on their way back to the pool."""
@@ -66,22 +66,22 @@ class Sequence:
         self.reply_start = len(self.tokens)
 
     @property
-    def computed(self) -> int:
-        return self.lane.length if self.lane else 0
+    def num_computed_tokens(self) -> int:
+        return self.slot.length if self.slot else 0
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.tokens) - self.num_computed_tokens
 
     @property
     def image(self) -> Image | None:
         """The one that its next cell belongs to."""
-        return self.images.get(cut_before(self.tokens, self.computed))
+        return self.images.get(cut_before(self.tokens, self.num_computed_tokens))
 
     @property
     def next_run(self) -> int:
         """The most that one step may compute: up to a stop, and either text or one image."""
-        start, ends = self.computed, self.stops
+        start, ends = self.num_computed_tokens, self.chunk_boundaries
         if self.encoding:
             return 0
         if self.images:
@@ -89,8 +89,8 @@ class Sequence:
         return min((end for end in ends if start < end <= len(self.tokens)), default=len(self.tokens)) - start
 
     @property
-    def is_stream(self) -> bool:
-        return self.streaming and self.gap <= _STREAM_GAP_TOKENS
+    def is_decoding(self) -> bool:
+        return self.prefill_done and self.num_uncomputed_tokens <= _STREAM_GAP_TOKENS
 
     @property
     def first_output(self) -> int:

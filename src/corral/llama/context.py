@@ -94,7 +94,7 @@ class Context:
         """Whether cells can be moved to other positions, if the model has plain attention."""
         return bool(llama_cpp.llama_memory_can_shift(self._memory)) and not self._model.has_position_table
 
-    def adapt(self, scales: Sequence[float]) -> None:
+    def set_adapters(self, scales: Sequence[float]) -> None:
         """Apply the model's adapters at these scales from now on; with none, at those that they were loaded with."""
         lora.apply(self.handle, self._model.adapters, scales)
 
@@ -162,36 +162,36 @@ class Context:
             llama_cpp.llama_memory_clear(self._memory, False)
         return pooled
 
-    def share(self, source: int, target: int, start: int, end: int) -> None:
+    def copy_kv(self, source: int, target: int, start: int, end: int) -> None:
         """Give `target` the cells of `source` from position `start` to `end`, and its *latest* running state."""
         llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), start, end)
 
-    def trim(self, sequence: int, end: int) -> None:
+    def truncate_kv(self, sequence: int, end: int) -> None:
         """Drop everything from position `end` on."""
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
 
-    def shift(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None:
+    def shift_kv(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None:
         """Compute `seam` in place of the positions from `start` to `end`. Later cells move, for all that share them.
 
         libllama adds only at a sequence's end, so meanwhile they wait under `spare`, which must be empty.
         """
         if not self.can_shift:
             raise ValueError("libllama aborts on a shift of this model's cells")
-        self.share(sequence, spare, end, -1)
-        self.trim(sequence, start)
+        self.copy_kv(sequence, spare, end, -1)
+        self.truncate_kv(sequence, start)
         llama_cpp.llama_memory_seq_add(self._memory, spare, end, -1, start + len(seam) - end)
         if seam:
             self.add(sequence, start, seam, outputs=0)
             self.decode()
-        self.share(spare, sequence, 0, -1)
-        self.trim(spare, 0)
+        self.copy_kv(spare, sequence, 0, -1)
+        self.truncate_kv(spare, 0)
 
     def state_bytes(self, sequence: int, *, running_only: bool) -> int:
         flags = _flags(running_only)
         return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, self._checked(sequence), flags))
 
-    def save(self, sequence: int, *, running_only: bool) -> KVState:
+    def save_state(self, sequence: int, *, running_only: bool) -> KVState:
         """A copy of the sequence. Its running state is the part valid at one position: window and recurrence."""
         state = np.empty(self.state_bytes(sequence, running_only=running_only), np.uint8)
         flags = _flags(running_only)
@@ -201,7 +201,7 @@ class Context:
             raise RuntimeError(f"sequence {sequence} cannot be saved: {library.take_error()}")
         return state
 
-    def restore(self, sequence: int, state: KVState, *, running_only: bool) -> None:
+    def restore_state(self, sequence: int, state: KVState, *, running_only: bool) -> None:
         """Replace what `save` copied. The cells that this takes are new ones, shared with no other sequence."""
         sequence, flags = self._checked(sequence), _flags(running_only)
         if not llama_cpp.llama_state_seq_set_data_ext(

@@ -154,7 +154,7 @@ class Model(ModelBase):
         self.vocab = LlamaVocab(vocab, composes=self.metadata("tokenizer.ggml.normalizer.nfc") == "true")
         self.adapters = lora.load(self.handle, settings)
         self.threads, self.gpus = placement.threads, placement.gpus
-        self.step_tokens = settings.batch_tokens or STEP_TOKENS
+        self.token_budget = settings.batch_tokens or STEP_TOKENS
         self.device = placement.gpus[0].handle if placement.gpus else None
 
     def _report(self) -> None:

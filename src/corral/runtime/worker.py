@@ -61,11 +61,11 @@ class OutputBuffer(logging.Handler):
         """For each reply that is just starting, how many more deltas go out at once."""
         self._sent_at = self._put_at = 0.0
 
-    def put(self, events: Iterable[tuple[int, Event]], *, brisk: bool = False) -> None:
-        """`brisk`: the next step will be about as short as the last, so these may wait for it."""
+    def put(self, events: Iterable[tuple[int, Event]], *, decode_only: bool = False) -> None:
+        """`decode_only`: the next step will be about as short as the last, so these may wait for it."""
         now = time.monotonic()
         next_chance = now + (now - self._put_at)
-        may_wait = brisk and next_chance - self._sent_at < _BUNCH_SECONDS
+        may_wait = decode_only and next_chance - self._sent_at < _BUNCH_SECONDS
         self._put_at = now
         for request_id, event in events:
             self._held.setdefault(request_id, []).append(event)
@@ -138,7 +138,7 @@ class Worker:
                         self._preparing.discard(request_id)
                         self._chores.put(partial(self._cancel, request_id))
                     case GetStats():
-                        self._chores.put(lambda: self._outbox.send(self._backend.pulse()))
+                        self._chores.put(lambda: self._outbox.send(self._backend.stats()))
                     case Unload():
                         self._chores.put(self._unload)
                         return
@@ -157,7 +157,7 @@ class Worker:
                     if self._is_draining and not self._preparing:
                         self._unload()
                 self._chores.get()()
-            self._outbox.put(loop.step(), brisk=loop.brisk)
+            self._outbox.put(loop.step(), decode_only=loop.decode_only)
 
     def _load(self, message: LoadModel) -> None:
         loading = message.loading
@@ -213,7 +213,7 @@ class Worker:
         if isinstance(job, list):
             self._outbox.put((request_id, event) for event in job)
         else:
-            self._outbox.put((request_id, event) for event in self._backend.opening(job))
+            self._outbox.put((request_id, event) for event in self._backend.initial_events(job))
             self._backend.loop.start(request_id, job)
 
 

@@ -27,7 +27,7 @@ Watch = Callable[[Start, Generate], AsyncGenerator[Event]]
 
 
 class Tally:
-    """Counts the events of a request that `tells_tokens`, since a worker says no more once it is cancelled."""
+    """Counts the events of a request that `return_token_ids`, since a worker says no more once it is cancelled."""
 
     def __init__(self, request: Generate) -> None:
         self.unfinished = set(range(len(request.prompts) * request.options.n))
@@ -125,7 +125,7 @@ class AbortRegistry:
         run, tally = RunningGeneration(genkey, _seed(request)), Tally(request)
         self.running.append(run)
         try:
-            async for event in start(replace(request, tells_tokens=True), run.closed):
+            async for event in start(replace(request, return_token_ids=True), run.closed):
                 run.add(event)
                 tally.add(event)
                 yield event

@@ -89,7 +89,7 @@ class AppState:
         if not isinstance(work, Generate):
             return start(work)
         if isinstance(body, GenerationRequest) and not body.cache_prompt:
-            work = replace(work, reuses=False, lasting=False)
+            work = replace(work, use_prefix_cache=False, offloadable=False)
         if self.adapters and not work.options.adapters:
             scales = self.adapters.get((await self.engine.find(model)).name)
             if scales:

@@ -143,7 +143,7 @@ def translate(model: str, body: GenerateRequest, *, stream: bool) -> PreparedReq
         Options.from_keywords(options),
         # Drawn here, so that /api/extra/perf can tell it.
         fallback=_DEFAULTS.model_copy(update={"seed": 1 + secrets.randbelow(2**31 - 1)}),
-        tells_tokens=True,
+        return_token_ids=True,
     )
     return KoboldWriter(body).call(request, stream=stream)
 

@@ -36,7 +36,7 @@ _LARGEST_INT16 = 32760
 def generate(model: str, body: CompletionRequest | InfillRequest, *, defaults: Options) -> PreparedRequest:
     """`defaults` are the model's, which the reply reports."""
     options = body.options
-    request = Generate(_prompts(body), options, fallback=DEFAULTS, tells_tokens=True)
+    request = Generate(_prompts(body), options, fallback=DEFAULTS, return_token_ids=True)
     return LlamaServerWriter(model, body, options.over(defaults)).call(request, stream=body.stream)
 
 

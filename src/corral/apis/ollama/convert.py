@@ -48,7 +48,7 @@ def generate(kind: Kind, facts: Facts, model: str, body: GenerateRequest) -> Pre
 
 
 def _call(prompt: Prompt, body: ReplyRequest, writer: OllamaWriter) -> PreparedRequest:
-    request = Generate([prompt], body.all_options, fallback=DEFAULTS, tells_tokens=writer.tells_context)
+    request = Generate([prompt], body.all_options, fallback=DEFAULTS, return_token_ids=writer.tells_context)
     return writer.call(request, stream=body.stream)
 
 

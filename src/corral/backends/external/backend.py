@@ -72,7 +72,7 @@ class Prediction:
     def started(self) -> Started:
         """No token of a prompt is known here."""
         texts = tuple(message.Prompt for message in self._messages[:: self._request.options.n])
-        return Started(0, tuple([] for _ in texts), texts) if self._request.tells_tokens else Started()
+        return Started(0, tuple([] for _ in texts), texts) if self._request.return_token_ids else Started()
 
     def __call__(self, calls: Calls) -> Iterator[Event]:
         started_at = time.perf_counter()
@@ -83,23 +83,25 @@ class Prediction:
         yield Done(usage, timings=Timings(0, first_at - started_at, time.perf_counter() - first_at))
 
     def _choice(self, index: int, message: Any, calls: Calls) -> Iterator[Event]:
-        transcript = Detokenizer(index, self._request, OutputParser(), message.Prompt if self._echoes else "")
+        detokenizer = Detokenizer(
+            index, self._request, OutputParser(), message.Prompt if self._echoes else ""
+        )
         called = False
         with closing(self._replies(message, calls)) as replies:
             for reply in replies:
                 self._count(index, reply)
                 if message.Tools and reply.chat_deltas:
-                    transcript.add_parts(parts := _parts(reply.chat_deltas))
+                    detokenizer.add_parts(parts := _parts(reply.chat_deltas))
                     called = any(isinstance(part, CallDelta) for part in parts)
                 else:
-                    transcript.add(reply.message)
-                if transcript.stop:
+                    detokenizer.add(reply.message)
+                if detokenizer.stop:
                     break
-                yield from transcript.take()
-        transcript.close()
-        reason = self._finish_reason(self._tokens[index], bool(transcript.stop), called)
-        warnings = self._warnings(index, bool(transcript.stop), called)
-        yield from transcript.take(reason, " ".join(warnings) or None)
+                yield from detokenizer.take()
+        detokenizer.close()
+        reason = self._finish_reason(self._tokens[index], bool(detokenizer.stop), called)
+        warnings = self._warnings(index, bool(detokenizer.stop), called)
+        yield from detokenizer.take(reason, " ".join(warnings) or None)
 
     def _replies(self, message: Any, calls: Calls) -> Generator[Any]:
         if self._request.options.max_tokens == 0:  # To a backend, that means no limit.
@@ -177,7 +179,7 @@ class Job(NamedTuple):
 
 
 class CallLoop:
-    brisk = False
+    decode_only = False
 
     def __init__(self, connection: Connection, parallel: int) -> None:
         self._connection, self._parallel = connection, parallel
@@ -261,10 +263,10 @@ class ExternalBackend(Backend[Job]):
     def prepare(self, request: Request) -> Job:
         return Job(tenants.current(), self._work(request))
 
-    def opening(self, job: Job) -> list[Event]:
+    def initial_events(self, job: Job) -> list[Event]:
         return [job.work.started()] if isinstance(job.work, Prediction) else []
 
-    def pulse(self) -> EngineStats:
+    def stats(self) -> EngineStats:
         return EngineStats(waiting=len(self.loop.waiting))
 
     def _work(self, request: Request) -> Work:

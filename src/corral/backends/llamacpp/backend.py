@@ -30,7 +30,7 @@ from corral.llama.token_types import SegmentEmbeddings
 class _LlamaBackend(Backend[Job]):
     def __init__(self, model: Model, loading: LoadSpec) -> None:
         self._model = model
-        self._prompter = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
+        self._input_processor = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
         self._contexts: list[Context] = []
 
     def _declare(self, kind: Kind, context: int, cells: int, fit: MemoryPlan, parallel: int = 1) -> None:
@@ -44,11 +44,11 @@ class _LlamaBackend(Backend[Job]):
             gpu_layers=fit.gpu_layers,
             devices=tuple(gpu.name for gpu in model.gpus),
             adapters=tuple(AdapterFacts(str(adapter.path), adapter.scale) for adapter in model.adapters),
-            sees=self._prompter.sees,
+            sees=self._input_processor.sees,
             infills=vocab.infill.mid is not None,
             bos=vocab.name(vocab.bos),
             eos=vocab.name(vocab.eos),
-            chat_template=self._prompter.chat_template,
+            chat_template=self._input_processor.chat_template,
             parallel=parallel,
         )
 
@@ -57,23 +57,23 @@ class _LlamaBackend(Backend[Job]):
             params.set_threads(context.handle, self._model.settings, threads)
 
     def prepare(self, request: Request) -> Job | list[Event]:
-        return inputs.answer_at_once(request, self.facts.kind, self._model.vocab, self._prompter)
+        return inputs.answer_at_once(request, self.facts.kind, self._model.vocab, self._input_processor)
 
 
 class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
     def __init__(self, model: Model, small: Model | None, loading: LoadSpec, fit: MemoryPlan) -> None:
         super().__init__(model, loading)
-        scheduler, self._contexts = build_engine_core(model, small, loading, fit)
+        core, self._contexts = build_engine_core(model, small, loading, fit)
         self._embedder = PoolingBackend(model, loading, fit) if fit.pooled else None
         # A scheduler alone is never given a text to pool, since `prepare` makes none.
-        self.loop = CombinedCore(scheduler, self._embedder.pooler) if self._embedder else scheduler  # type: ignore[assignment]
-        self._scheduler, self._history = scheduler, SessionState()
+        self.loop = CombinedCore(core, self._embedder.pooling_core) if self._embedder else core  # type: ignore[assignment]
+        self._core, self._history = core, SessionState()
         # Built now, or the first request with a constraint would hold up every stream.
         _ = model.vocab.for_grammars
-        limits = self._limits = scheduler.planner.limits
-        context = memory.choose_context(model, most=limits.cells)
-        kind: Kind = "chat" if self._prompter.chats else "completion"
-        self._declare(kind, context, limits.cells, fit, limits.most_running)
+        config = self._config = core.scheduler.config
+        context = memory.choose_context(model, most=config.cells)
+        kind: Kind = "chat" if self._input_processor.chats else "completion"
+        self._declare(kind, context, config.cells, fit, config.most_running)
 
     def set_threads(self, threads: int) -> None:
         super().set_threads(threads)
@@ -86,18 +86,19 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         if not isinstance(request, Generate):
             return super().prepare(request)
         prompts = [
-            self._prompter.prompt(prompt, request.options, request.tenant) for prompt in request.prompts
+            self._input_processor.prompt(prompt, request.options, request.tenant)
+            for prompt in request.prompts
         ]
         vocab, context = self._model.vocab, self.facts.context
         scales = lora.scales_for(request.options, self._model.adapters)
         return RequestState(
-            request, prompts, vocab, context, self._limits.checkpointed, self._history, scales
+            request, prompts, vocab, context, self._config.checkpointed, self._history, scales
         )
 
-    def pulse(self) -> EngineStats:
-        return self._scheduler.pulse()
+    def stats(self) -> EngineStats:
+        return self._core.stats()
 
-    def opening(self, job: RequestState | PoolingRequest) -> list[Event]:
+    def initial_events(self, job: RequestState | PoolingRequest) -> list[Event]:
         return [job.started()] if isinstance(job, RequestState) else []
 
 
@@ -107,15 +108,15 @@ class PoolingBackend(_LlamaBackend[PoolingRequest]):
         assert fit.pooled
         self._contexts = [Context(model, replace(fit.pooled, threads=model.threads))]
         self._segments, shape = SegmentEmbeddings.if_needed(model), self._contexts[0].shape
-        self.loop = self.pooler = PoolingCore(self._pool, shape.batch_tokens, shape.sequences)
+        self.loop = self.pooling_core = PoolingCore(self._pool, shape.batch_tokens, shape.sequences)
         self._declare("rerank" if model.ranks else "embedding", fit.pooled.cells, fit.pooled.cells, fit)
 
     def prepare(self, request: Request) -> PoolingRequest | list[Event]:
         model, context = self._model, self.facts.context
         if isinstance(request, Embed) and not model.ranks:
-            return inputs.embedding(request, self._prompter, context, model.embedding_size)
+            return inputs.embedding(request, self._input_processor, context, model.embedding_size)
         if isinstance(request, Rerank) and model.ranks:
-            return inputs.ranking(request, self._prompter, context)
+            return inputs.ranking(request, self._input_processor, context)
         return super().prepare(request)
 
     def _pool(self, passages: list[PoolingInput]) -> Iterable[Floats]:

@@ -10,7 +10,7 @@ from corral.backends.llamacpp import memory
 from corral.backends.llamacpp.memory import MemoryPlan
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
-from corral.core.files import lasting_stamp
+from corral.core.files import persistent_stamp
 from corral.engine.config import SchedulerConfig
 from corral.engine.core import EngineCore
 from corral.engine.kv_cache.disk import DiskCache
@@ -33,11 +33,11 @@ def build_engine_core(
     model: Model, small: Model | None, loading: LoadSpec, fit: MemoryPlan
 ) -> tuple[EngineCore, list[Context]]:
     """`small` is the draft model."""
-    assert fit.limits
-    runner, context = _runner(model, fit.limits)
+    assert fit.config
+    runner, context = _runner(model, fit.config)
     contexts, disk = [context], _disk(model, loading)
     if disk or fit.ram_tier_bytes:
-        runner.store = OffloadCache(runner.limits, runner.costs, fit.ram_tier_bytes, disk)
+        runner.store = OffloadCache(runner.config, runner.costs, fit.ram_tier_bytes, disk)
     if not model.settings.drafts:
         return EngineCore(runner), contexts
     draft_model = None
@@ -45,21 +45,21 @@ def build_engine_core(
         _check_same_vocabulary(model, small)
         draft_runner, context = _runner(small, fit.draft_limits)
         contexts.append(context)
-        window = memory.choose_context(small, most=runner.limits.cells)
+        window = memory.choose_context(small, most=runner.config.cells)
         draft_model = DraftModel(draft_runner, window, small.vocab.size, model.vocab.size)
-    drafter = Proposer(runner.limits, runner.costs, draft_model, model.settings.n_draft)
-    return EngineCore(runner, drafter), contexts
+    proposer = Proposer(runner.config, runner.costs, draft_model, model.settings.n_draft)
+    return EngineCore(runner, proposer), contexts
 
 
-def _runner(model: Model, limits: SchedulerConfig) -> tuple[ModelRunner, Context]:
-    context = Context(model, memory.context_size_of(limits, model.threads))
+def _runner(model: Model, config: SchedulerConfig) -> tuple[ModelRunner, Context]:
+    context = Context(model, memory.context_size_of(config, model.threads))
     if model.settings.context_shift:
-        if limits.checkpointed or not context.can_shift:
+        if config.checkpointed or not context.can_shift:
             log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
         else:
-            limits = replace(limits, context_shift=True)
+            config = replace(config, context_shift=True)
     return ModelRunner(
-        context, limits, StepCostModel(_first_step_seconds(model, context), limits.alike_tokens)
+        context, config, StepCostModel(_first_step_seconds(model, context), config.max_invariant_batch)
     ), context
 
 
@@ -70,7 +70,7 @@ def _first_step_seconds(model: Model, context: Context) -> float:
         started = time.perf_counter()
         context.decode()
         seconds = time.perf_counter() - started
-    context.trim(0, 0)
+    context.truncate_kv(0, 0)
     return seconds
 
 
@@ -92,15 +92,15 @@ def _identity(model: Model, loading: LoadSpec) -> str:
     """All that shapes a stored state; libllama checks little of it. A setting that does so must be added here."""
     settings = model.settings
     changes = {
-        "adapters": [(lasting_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
-        "projector": loading.mmproj and lasting_stamp(loading.mmproj),
+        "adapters": [(persistent_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
+        "projector": loading.mmproj and persistent_stamp(loading.mmproj),
         "overrides": sorted(model.overrides.items()),
         "rope": model.rope,
         "cache types": settings.cache_types != ("f16", "f16") and settings.cache_types,
         # Without it, the values are stored transposed.
         "no flash attention": settings.flash_attention is False,
     }
-    weights = [lasting_stamp(path) for path in loading.parts]
+    weights = [persistent_stamp(path) for path in loading.parts]
     return repr((weights, library.build(), *((name, value) for name, value in changes.items() if value)))
 
 

@@ -128,8 +128,8 @@ class Loader:
         return backend
 
     def _forecast(self, fit: MemoryPlan) -> Forecast:
-        if fit.limits:
-            cells, context = fit.limits.cells, choose_context(self._outline, most=fit.limits.cells)
+        if fit.config:
+            cells, context = fit.config.cells, choose_context(self._outline, most=fit.config.cells)
         else:
             assert fit.pooled
             cells = context = fit.pooled.cells

@@ -49,13 +49,13 @@ class MemoryProbe:
         self.footprint = outline.footprint(large)
         self._small = self.footprint if small == large else outline.footprint(small)
 
-    def demand(self, limits: SchedulerConfig) -> MemoryUse:
+    def demand(self, config: SchedulerConfig) -> MemoryUse:
         least, most = self._cells
-        along = (limits.cells - least) / max(most - least, 1)
+        along = (config.cells - least) / max(most - least, 1)
         small, large = self._small, self.footprint
         return MemoryUse(
-            _cache_bytes(large, limits.cells, limits.window_cells, limits.sequence_ids),
-            small.compute + along * (large.compute - small.compute) + large.output * limits.step_outputs,
+            _cache_bytes(large, config.cells, config.sliding_window_cells, config.sequence_ids),
+            small.compute + along * (large.compute - small.compute) + large.output * config.max_outputs,
             small.gpu_compute + along * (large.gpu_compute - small.gpu_compute),
         )
 
@@ -74,9 +74,13 @@ def weights(outline: UnallocatedModel, gpu_share: float) -> Estimate:
     return Estimate(weights=outline.weights_bytes - on_gpu, process=vocab, gpu=on_gpu)
 
 
-def _cache_bytes(footprint: Footprint, cells: int, window_cells: int, sequences: int) -> float:
-    cells, window_cells = (count + -count % _PADDING_CELLS for count in (cells, window_cells))
-    return cells * footprint.cell + window_cells * footprint.window_cell + sequences * footprint.recurrent
+def _cache_bytes(footprint: Footprint, cells: int, sliding_window_cells: int, sequences: int) -> float:
+    cells, sliding_window_cells = (count + -count % _PADDING_CELLS for count in (cells, sliding_window_cells))
+    return (
+        cells * footprint.cell
+        + sliding_window_cells * footprint.window_cell
+        + sequences * footprint.recurrent
+    )
 
 
 # MERGED: Chooses the window, the pool and the other limits of a model that generates.
@@ -84,9 +88,9 @@ def _cache_bytes(footprint: Footprint, cells: int, window_cells: int, sequences:
 
 # Each output is a row of logits, 0.6 MB in a large vocabulary.
 _STEP_OUTPUTS = 128
-_LANES = 64
+_SLOTS = 64
 # A lane of a checkpointed model has its running state allocated up front.
-_FEWEST_LANES, _CHECKPOINTED_LANES = 2, 16
+_FEWEST_SLOTS, _CHECKPOINTED_SLOTS = 2, 16
 # A tool loop needs its anchor, the turn before, and two of this turn.
 _FEWEST_CHECKPOINTS = 4
 # Shares of the memory that is free once the weights are loaded.
@@ -102,7 +106,7 @@ class KVSizes:
     """All that is left to choose, of what takes memory."""
 
     cells: int
-    lanes: int
+    slots: int
     checkpoints: int
     ram_tier_bytes: int
 
@@ -112,7 +116,7 @@ class KVSizes:
         cells = _between(self.cells, more.cells, pool)
         return KVSizes(
             cells if cells == more.cells else max(cells - cells % _POOL_GRAIN, self.cells),
-            _between(self.lanes, more.lanes, pool),
+            _between(self.slots, more.slots, pool),
             _between(self.checkpoints, more.checkpoints, pool),
             _between(self.ram_tier_bytes, more.ram_tier_bytes, tier),
         )
@@ -128,10 +132,10 @@ class KVSizer:
         given = settings.kv_tokens
         self.pools = pools or (given or settings.context or _SMALLEST_POOL, given or largest)
         self._window = outline.sliding_window
-        lanes = _CHECKPOINTED_LANES if outline.is_recurrent or self._window else _LANES
+        slots = _CHECKPOINTED_SLOTS if outline.is_recurrent or self._window else _SLOTS
         # Laying out a pool takes memory too, so a vast one is worked out from two smaller ones.
         probes = self.pools if self.pools[1] <= _LARGEST_POOL else (_LARGEST_POOL // 2, _LARGEST_POOL)
-        small, large = (context_size_of(self.limits(KVSizes(cells, lanes, 1, 0)), 1) for cells in probes)
+        small, large = (context_size_of(self.config(KVSizes(cells, slots, 1, 0)), 1) for cells in probes)
         self._gauge = MemoryProbe(outline, small, large)
         footprint = self._gauge.footprint
         if not footprint.window_cell:
@@ -140,8 +144,8 @@ class KVSizer:
 
     @property
     def least(self) -> KVSizes:
-        lanes, checkpoints = (_FEWEST_LANES, _FEWEST_CHECKPOINTS) if self._checkpointed else (_LANES, 1)
-        return KVSizes(self.pools[0], lanes, checkpoints, self._settings.cache_ram or 0)
+        slots, checkpoints = (_FEWEST_SLOTS, _FEWEST_CHECKPOINTS) if self._checkpointed else (_SLOTS, 1)
+        return KVSizes(self.pools[0], slots, checkpoints, self._settings.cache_ram or 0)
 
     def wanted(self, free_bytes: int) -> KVSizes:
         """`free_bytes` is what the weights leave."""
@@ -157,25 +161,25 @@ class KVSizer:
         if not self._checkpointed:
             return sizes
         states = free_bytes / max(self._state_bytes, 1)
-        lanes = _clamp(states * _RUNNING_STATE_SHARE, _FEWEST_LANES, _CHECKPOINTED_LANES)
-        checkpoints = _clamp(states * _CHECKPOINT_SHARE, _FEWEST_CHECKPOINTS, 16 * lanes)
-        return replace(sizes, lanes=lanes, checkpoints=checkpoints)
+        slots = _clamp(states * _RUNNING_STATE_SHARE, _FEWEST_SLOTS, _CHECKPOINTED_SLOTS)
+        checkpoints = _clamp(states * _CHECKPOINT_SHARE, _FEWEST_CHECKPOINTS, 16 * slots)
+        return replace(sizes, slots=slots, checkpoints=checkpoints)
 
     @property
     def _checkpointed(self) -> bool:
         return self._outline.is_recurrent or self._window > 0
 
-    def limits(self, sizes: KVSizes) -> SchedulerConfig:
-        step_tokens = min(self._settings.batch_tokens or STEP_TOKENS, sizes.cells)
-        lanes = min(sizes.lanes, step_tokens - 1)
+    def config(self, sizes: KVSizes) -> SchedulerConfig:
+        token_budget = min(self._settings.batch_tokens or STEP_TOKENS, sizes.cells)
+        slots = min(sizes.slots, token_budget - 1)
         return SchedulerConfig(
             cells=sizes.cells,
-            lanes=lanes,
-            step_tokens=step_tokens,
-            step_outputs=min(_STEP_OUTPUTS, step_tokens),
-            window=self._window,
+            slots=slots,
+            token_budget=token_budget,
+            max_outputs=min(_STEP_OUTPUTS, token_budget),
+            sliding_window=self._window,
             # As llama_kv_cache_iswa sizes it, before padding.
-            window_cells=min(sizes.cells, self._window * lanes + step_tokens),
+            sliding_window_cells=min(sizes.cells, self._window * slots + token_budget),
             recurrent=self._outline.is_recurrent,
             checkpoints=sizes.checkpoints,
             parallel=self._settings.parallel,
@@ -183,18 +187,18 @@ class KVSizer:
         )
 
     def demand(self, sizes: KVSizes) -> MemoryUse:
-        return self._gauge.demand(self.limits(sizes))
+        return self._gauge.demand(self.config(sizes))
 
     def prefixes(self, sizes: KVSizes) -> Estimate:
         return Estimate(prefixes=int(sizes.ram_tier_bytes + sizes.checkpoints * self._state_bytes))
 
     def following(self, other: KVSizes) -> KVSizes:
         """For a draft model, whose pool must hold what the other's does."""
-        return replace(self.least, cells=other.cells, lanes=min(other.lanes, self.wanted(2**40).lanes))
+        return replace(self.least, cells=other.cells, slots=min(other.slots, self.wanted(2**40).slots))
 
 
-def context_size_of(limits: SchedulerConfig, threads: int) -> ContextSize:
-    return ContextSize(limits.cells, limits.sequence_ids, limits.step_tokens, limits.step_outputs, threads)
+def context_size_of(config: SchedulerConfig, threads: int) -> ContextSize:
+    return ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads)
 
 
 def choose_context(model: ModelBase, most: int) -> int:
@@ -226,7 +230,7 @@ class MemoryPlan:
 
     estimate: Estimate
     gpu_layers: int
-    limits: SchedulerConfig | None = None
+    config: SchedulerConfig | None = None
     """If it generates."""
     draft_limits: SchedulerConfig | None = None
     ram_tier_bytes: int = 0
@@ -315,12 +319,12 @@ class MemoryPlanner:
         if sizes and self._sizer:
             demands.append(self._sizer.demand(sizes))
             total += self._sizer.prefixes(sizes)
-            fit = replace(fit, limits=self._sizer.limits(sizes), ram_tier_bytes=sizes.ram_tier_bytes)
+            fit = replace(fit, config=self._sizer.config(sizes), ram_tier_bytes=sizes.ram_tier_bytes)
         if sizes and self._draft and self._draft_sizer:
             sizes = self._draft_sizer.following(sizes)
             demands.append(self._draft_sizer.demand(sizes))
             total += self._draft_sizer.prefixes(sizes) + weights(self._draft, share)
-            fit = replace(fit, draft_limits=self._draft_sizer.limits(sizes))
+            fit = replace(fit, draft_limits=self._draft_sizer.config(sizes))
         for demand in demands:
             total += demand.placed(share, cache_on_gpu=not self._settings.low_vram)
         if any(gpu.uses_ram for gpu in self._gpus):

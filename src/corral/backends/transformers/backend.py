@@ -29,7 +29,7 @@ from corral.engine.sched.cost_model import StepCostModel
 from corral.llama import lora
 from corral.llama.params import STEP_TOKENS
 
-CHECKPOINTS_PER_LANE = 2
+CHECKPOINTS_PER_SLOT = 2
 _STEP_OUTPUTS = 64
 
 
@@ -54,13 +54,15 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         self._history, self._checkpointed = SessionState(), False
         self._generates = self._kind in ("chat", "completion")
         self._embeds = self._kind == "embedding" or (self._generates and self._settings.embeddings)
-        pooler = PoolingCore(self._pool, plan.context, step_texts=1)
-        scheduler = self._scheduler = self._build_scheduler(plan) if self._generates else None
+        pooling_core = PoolingCore(self._pool, plan.context, step_texts=1)
+        core = self._core = self._build_scheduler(plan) if self._generates else None
         # A pooler alone is never given a generation, since `prepare` makes none.
-        self.loop = CombinedCore(scheduler, pooler) if scheduler else pooler  # type: ignore[assignment]
+        self.loop = CombinedCore(core, pooling_core) if core else pooling_core  # type: ignore[assignment]
         templated = _Templated(vocab, self._checkpointed, tokenizer.chat_template)
-        self._prompter = InputProcessor(templated, self._settings, ImageProcessor(None, loading))
-        kind: Kind = ("chat" if self._prompter.chats else "completion") if self._generates else self._kind
+        self._input_processor = InputProcessor(templated, self._settings, ImageProcessor(None, loading))
+        kind: Kind = (
+            ("chat" if self._input_processor.chats else "completion") if self._generates else self._kind
+        )
         self.facts = ModelFacts(
             kind,
             plan.context,
@@ -68,8 +70,8 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             torch.get_num_threads(),
             memory=plan.memory,
             devices=() if model.device.type == "cpu" else (str(model.device),),
-            chat_template=self._prompter.chat_template,
-            parallel=scheduler.planner.limits.most_running if scheduler else 1,
+            chat_template=self._input_processor.chat_template,
+            parallel=core.scheduler.scheduler_config.most_running if core else 1,
             infills=vocab.infill.mid is not None,
             bos=vocab.name(vocab.bos),
             eos=vocab.name(vocab.eos),
@@ -80,41 +82,47 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         memory = TransformersExecutor(self._model)
         seconds = time.perf_counter() - started
         self._checkpointed = not memory.trimmable
-        lanes, step_tokens = plan.kv_tokens // plan.context, self._settings.batch_tokens or STEP_TOKENS
-        limits = SchedulerConfig(
+        slots, token_budget = plan.kv_tokens // plan.context, self._settings.batch_tokens or STEP_TOKENS
+        scheduler_config = SchedulerConfig(
             plan.kv_tokens,
-            min(lanes, step_tokens - 1),
-            step_tokens,
-            min(_STEP_OUTPUTS, step_tokens),
+            min(slots, token_budget - 1),
+            token_budget,
+            min(_STEP_OUTPUTS, token_budget),
             recurrent=self._checkpointed,
-            checkpoints=CHECKPOINTS_PER_LANE * lanes,
+            checkpoints=CHECKPOINTS_PER_SLOT * slots,
             parallel=self._settings.parallel,
         )
         # Now, or the first request with a constraint would hold up every stream.
         _ = self._vocab.for_grammars
-        return EngineCore(ModelRunner(memory, limits, StepCostModel(seconds, limits.alike_tokens)))
+        return EngineCore(
+            ModelRunner(
+                memory, scheduler_config, StepCostModel(seconds, scheduler_config.max_invariant_batch)
+            )
+        )
 
-    def pulse(self) -> EngineStats:
-        return self._scheduler.pulse() if self._scheduler else EngineStats()
+    def stats(self) -> EngineStats:
+        return self._core.stats() if self._core else EngineStats()
 
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
     def prepare(self, request: Request) -> RequestState | PoolingRequest | list[Event]:
-        prompter, context = self._prompter, self.facts.context
+        input_processor, context = self._input_processor, self.facts.context
         match request:
             case Generate() if self._generates:
                 lora.scales_for(request.options, [])
-                prompts = [prompter.prompt(one, request.options, request.tenant) for one in request.prompts]
+                prompts = [
+                    input_processor.prompt(one, request.options, request.tenant) for one in request.prompts
+                ]
                 return RequestState(request, prompts, self._vocab, context, self._checkpointed, self._history)
             case Embed() if self._embeds:
                 size = self._model.config.get_text_config().hidden_size
-                return inputs.embedding(request, prompter, context, size)
+                return inputs.embedding(request, input_processor, context, size)
             case Rerank() if self._kind == "rerank":
-                return inputs.ranking(request, prompter, context)
-        return inputs.answer_at_once(request, self._kind, self._vocab, prompter)
+                return inputs.ranking(request, input_processor, context)
+        return inputs.answer_at_once(request, self._kind, self._vocab, input_processor)
 
-    def opening(self, job: RequestState | PoolingRequest) -> list[Event]:
+    def initial_events(self, job: RequestState | PoolingRequest) -> list[Event]:
         return [job.started()] if isinstance(job, RequestState) else []
 
     def _pool(self, passages: list[PoolingInput]) -> list[Floats]:

@@ -33,7 +33,7 @@ class TransformersExecutor:
         self._cache_name = next((name for name in _CACHES if name in self._arguments), "")
         if not self._cache_name:
             raise ModelError(f"{type(model).__name__} keeps no cache, so Corral cannot run it.")
-        self._lanes: dict[int, _Slot] = {}
+        self._slots: dict[int, _Slot] = {}
         self._runs: list[tuple[_Slot, Sequence[int], int]] = []
         self._forward(probe := _Slot(), [0], outputs=1)
         layers = set(map(type, getattr(probe.cache, "layers", ())))
@@ -42,47 +42,47 @@ class TransformersExecutor:
         self.trimmable = layers == {DynamicLayer}
         """Otherwise the planner resumes only at a saved state, which here is the whole cache."""
 
-    def share(self, source: int, target: int, start: int, end: int) -> None:
+    def copy_kv(self, source: int, target: int, start: int, end: int) -> None:
         if self.trimmable:  # Otherwise a `restore` follows.
-            self._lanes[target] = copy.deepcopy(self._lanes[source])
-            self.trim(target, end)
+            self._slots[target] = copy.deepcopy(self._slots[source])
+            self.truncate_kv(target, end)
 
-    def trim(self, sequence: int, end: int) -> None:
+    def truncate_kv(self, sequence: int, end: int) -> None:
         if not end:
-            self._lanes.pop(sequence, None)
-        elif end < (lane := self._lanes[sequence]).length:
-            lane.cache.crop(end - lane.length)
-            lane.length = end
+            self._slots.pop(sequence, None)
+        elif end < (slot := self._slots[sequence]).length:
+            slot.cache.crop(end - slot.length)
+            slot.length = end
 
-    def save(self, sequence: int, *, running_only: bool) -> KVState:
+    def save_state(self, sequence: int, *, running_only: bool) -> KVState:
         """The state never leaves this process."""
-        return np.frombuffer(pickle.dumps(self._lanes[sequence]), np.uint8)
+        return np.frombuffer(pickle.dumps(self._slots[sequence]), np.uint8)
 
-    def restore(self, sequence: int, state: KVState, *, running_only: bool) -> None:
-        self._lanes[sequence] = pickle.loads(state.data)
+    def restore_state(self, sequence: int, state: KVState, *, running_only: bool) -> None:
+        self._slots[sequence] = pickle.loads(state.data)
 
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
-        lane = self._lanes.setdefault(sequence, _Slot())
-        assert lane.length == position
-        self._runs.append((lane, tokens, outputs))
+        slot = self._slots.setdefault(sequence, _Slot())
+        assert slot.length == position
+        self._runs.append((slot, tokens, outputs))
 
     def decode(self) -> Floats:
         runs, self._runs = self._runs, []
         return np.concatenate([self._run(*run) for run in runs])
 
-    def _run(self, lane: _Slot, tokens: Sequence[int], outputs: int) -> Floats:
-        if self._resumes_singly and lane.length:
-            rows = np.concatenate([self._forward(lane, [token], 1) for token in tokens])
+    def _run(self, slot: _Slot, tokens: Sequence[int], outputs: int) -> Floats:
+        if self._resumes_singly and slot.length:
+            rows = np.concatenate([self._forward(slot, [token], 1) for token in tokens])
             return rows[len(rows) - outputs :]
-        return self._forward(lane, tokens, outputs)
+        return self._forward(slot, tokens, outputs)
 
-    def _forward(self, lane: _Slot, tokens: Sequence[int], outputs: int) -> Floats:
-        arguments = {self._cache_name: lane.cache, "use_cache": True}
+    def _forward(self, slot: _Slot, tokens: Sequence[int], outputs: int) -> Floats:
+        arguments = {self._cache_name: slot.cache, "use_cache": True}
         if "logits_to_keep" in self._arguments:
             arguments["logits_to_keep"] = max(outputs, 1)
         with torch.no_grad():
             result = self._model(torch.tensor([list(tokens)], device=self._model.device), **arguments)
-        lane.cache, lane.length = result[self._cache_name], lane.length + len(tokens)
+        slot.cache, slot.length = result[self._cache_name], slot.length + len(tokens)
         logits = result.logits[0]
         rows: Floats = logits[len(logits) - outputs :].float().cpu().numpy()
         return rows
@@ -90,4 +90,4 @@ class TransformersExecutor:
     def _never(self, *_: object, **__: object) -> NoReturn:
         raise AssertionError("Shifts, adapters and images are refused before they are planned.")
 
-    shift = adapt = decode_image = _never
+    shift_kv = set_adapters = decode_image = _never

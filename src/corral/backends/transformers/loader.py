@@ -12,7 +12,7 @@ import transformers
 
 from corral.backends import base
 from corral.backends.base import Backend
-from corral.backends.transformers.backend import CHECKPOINTS_PER_LANE, TransformersBackend
+from corral.backends.transformers.backend import CHECKPOINTS_PER_SLOT, TransformersBackend
 from corral.config.load_spec import LoadSpec
 from corral.config.model import PositionSettings, PromptSettings
 from corral.core.errors import ModelError
@@ -133,7 +133,7 @@ class CheckpointReader:
 
 log = logging.getLogger(__name__)
 
-_LANES, _FEWEST_LANES = 4, 2
+_SLOTS, _FEWEST_SLOTS = 4, 2
 _LONGEST_DEFAULT_CONTEXT = 8192
 _HONOURED = {
     "context", "threads", "parallel", "batch_tokens", "f16", "embeddings", "reranking", "pooling",
@@ -175,14 +175,14 @@ class Loader:
     def _plan(self, budget_bytes: int) -> Forecast:
         """With as many lanes as fit."""
         if self._loading.kind in ("embedding", "rerank"):
-            return self._with_lanes(1)
-        most = max(self._loading.settings.parallel or _LANES, _FEWEST_LANES)
-        plans = (self._with_lanes(lanes) for lanes in range(min(most, 64), _FEWEST_LANES, -1))
+            return self._with_slots(1)
+        most = max(self._loading.settings.parallel or _SLOTS, _FEWEST_SLOTS)
+        plans = (self._with_slots(slots) for slots in range(min(most, 64), _FEWEST_SLOTS, -1))
         fitting = (plan for plan in plans if plan.memory.total <= budget_bytes)
-        return next(fitting, self._with_lanes(_FEWEST_LANES))
+        return next(fitting, self._with_slots(_FEWEST_SLOTS))
 
-    def _with_lanes(self, lanes: int) -> Forecast:
-        config, tokens = self._config, lanes * self._context
+    def _with_slots(self, slots: int) -> Forecast:
+        config, tokens = self._config, slots * self._context
         stored_bytes = getattr(config.dtype, "itemsize", 4)
         value_bytes = stored_bytes if self._loading.settings.f16 else 4
         cache = tokens * _values_per_token(config) * value_bytes
@@ -190,7 +190,7 @@ class Loader:
         memory = Estimate(
             weights=sum(part.stat().st_size for part in self._loading.parts) * value_bytes // stored_bytes,
             cache=cache,
-            prefixes=CHECKPOINTS_PER_LANE * cache if checkpointed else 0,
+            prefixes=CHECKPOINTS_PER_SLOT * cache if checkpointed else 0,
             process=self._process_bytes,
         )
         return Forecast(self._context, tokens, 0, memory, self._ceiling_bytes)

@@ -19,7 +19,7 @@ from cachetools import LRUCache, cached
 from corral.chat.images import load
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import InvalidRequestError, ModelError
-from corral.core.files import lasting_stamp
+from corral.core.files import persistent_stamp
 from corral.core.types import KEPT_EMBEDDINGS_BYTES, Floats, Image, ImageGrid
 from corral.engine.prompt import TokensWithImages
 from corral.engine.tokens import image_tokens
@@ -47,8 +47,8 @@ class ImageEncoder:
 
     def __init__(self, model: Model, path: Path, most_pixels: int) -> None:
         self._projector = Projector(path, model)
-        self._most_pixels, self._step_tokens = most_pixels, model.step_tokens
-        self._identity = lasting_stamp(path)
+        self._most_pixels, self._token_budget = most_pixels, model.token_budget
+        self._identity = persistent_stamp(path)
         self._thread = ThreadPoolExecutor(1)
         self.layout = cached(LRUCache(_KEPT_LAYOUTS), _key, Lock())(self._lay_out)
         self._slices = cached(LRUCache(_KEPT_SLICES), _key, Lock())(self._cut)
@@ -77,15 +77,15 @@ class ImageEncoder:
             slices = self._projector.cut(np.asarray(picture))
             whole = [part.cells for part in slices.layout if isinstance(part, ImageGrid) and not part.causal]
             cells = max(whole, default=0)
-            if cells <= self._step_tokens:
+            if cells <= self._token_budget:
                 return slices
             if min(picture.size) == 1:
                 raise InvalidRequestError(
                     f"This model computes an image's {cells} tokens at once, but a step has only "
-                    f"{self._step_tokens}. Raise --batch-tokens."
+                    f"{self._token_budget}. Raise --batch-tokens."
                 )
             # A projector that scaled the picture down itself gives as many cells again.
-            picture = load.scaled(picture, 0.5 if cells == before else math.sqrt(self._step_tokens / cells))
+            picture = load.scaled(picture, 0.5 if cells == before else math.sqrt(self._token_budget / cells))
             before = cells
 
 

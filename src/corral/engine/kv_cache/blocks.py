@@ -38,8 +38,8 @@ class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
         return sum(self.sizes)
 
 
-def root(scope: str) -> bytes:
-    return hashlib.sha256(b"scope " + scope.encode()).digest()
+def root(cache_salt: str) -> bytes:
+    return hashlib.sha256(b"scope " + cache_salt.encode()).digest()
 
 
 def block_id(parent: bytes, packed_tokens: bytes) -> bytes:

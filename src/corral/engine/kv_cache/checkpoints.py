@@ -9,17 +9,17 @@ from corral.engine.kv_cache.slot import Slot
 class CheckpointLRU:
     """Those that no lane expects to come back to go first. Among equals, the least recently used goes."""
 
-    def __init__(self, capacity: int, lanes: Callable[[], list[Slot]]) -> None:
-        self._capacity, self._lanes = capacity, lanes
+    def __init__(self, capacity: int, slots: Callable[[], list[Slot]]) -> None:
+        self._capacity, self._slots = capacity, slots
         self._by_use: list[Checkpoint] = []
 
-    def add(self, lane: Slot, length: int, checkpoint: Checkpoint) -> None:
+    def add(self, slot: Slot, length: int, checkpoint: Checkpoint) -> None:
         # A tool loop builds on its anchor for any number of turns, without ever restoring it.
-        if anchor := lane.checkpoints.get(lane.anchor):
-            self.use(anchor)
+        if last_user_boundary := slot.checkpoints.get(slot.last_user_boundary):
+            self.use(last_user_boundary)
         if len(self._by_use) == self._capacity:
             self._evict()
-        lane.checkpoints[length] = checkpoint
+        slot.checkpoints[length] = checkpoint
         self._by_use.append(checkpoint)
 
     def use(self, checkpoint: Checkpoint) -> None:
@@ -27,19 +27,21 @@ class CheckpointLRU:
         self._by_use.append(checkpoint)
 
     def _evict(self) -> None:
-        lanes = self._lanes()
-        expected = {lane.checkpoints.get(at) for lane in lanes for at in (*lane.landmarks, lane.resumed)}
+        slots = self._slots()
+        expected = {
+            slot.checkpoints.get(at) for slot in slots for at in (*slot.pinned_checkpoints, slot.resumed)
+        }
         victim = next((kept for kept in self._by_use if kept not in expected), self._by_use[0])
         self._by_use.remove(victim)
-        for lane in lanes:
-            lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if kept is not victim}
+        for slot in slots:
+            slot.checkpoints = {at: kept for at, kept in slot.checkpoints.items() if kept is not victim}
 
-    def drop(self, lane: Slot, after: int) -> None:
-        if any(at > after for at in lane.checkpoints):
-            lane.checkpoints = {at: kept for at, kept in lane.checkpoints.items() if at <= after}
-            held = {kept for other in (lane, *self._lanes()) for kept in other.checkpoints.values()}
+    def drop(self, slot: Slot, after: int) -> None:
+        if any(at > after for at in slot.checkpoints):
+            slot.checkpoints = {at: kept for at, kept in slot.checkpoints.items() if at <= after}
+            held = {kept for other in (slot, *self._slots()) for kept in other.checkpoints.values()}
             self._by_use = [kept for kept in self._by_use if kept in held]
 
     def check(self) -> None:
-        assert {kept for lane in self._lanes() for kept in lane.checkpoints.values()} == set(self._by_use)
+        assert {kept for slot in self._slots() for kept in slot.checkpoints.values()} == set(self._by_use)
         assert len(self._by_use) <= self._capacity

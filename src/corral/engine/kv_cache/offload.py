@@ -45,15 +45,15 @@ class _Write:
 class OffloadCache:
     def __init__(
         self,
-        limits: SchedulerConfig,
+        config: SchedulerConfig,
         costs: StepCostModel,
         ram_bytes: int,
         disk: DiskCache | None,
         threads: Executor | None = None,
     ) -> None:
         """`threads` stands in for the reader and the writer, for tests that must be repeatable."""
-        self._limits, self._costs, self._disk = limits, costs, disk
-        self._block_tokens = sys.maxsize if limits.checkpointed else limits.block_tokens
+        self._config, self._costs, self._disk = config, costs, disk
+        self._block_tokens = sys.maxsize if config.checkpointed else config.block_tokens
         self._ram_limit, self._ram_bytes = ram_bytes, 0
         self._ram: OrderedDict[IndexedBlock, list[KVState]] = OrderedDict()
         self._writes: deque[_Write] = deque()
@@ -71,10 +71,10 @@ class OffloadCache:
     def lasts(self) -> bool:
         return self._disk is not None
 
-    def recall(self, scope: str, tokens: Tokens, have: int, limit: int) -> Future[list[KVBlock]] | None:
+    def recall(self, cache_salt: str, tokens: Tokens, have: int, limit: int) -> Future[list[KVBlock]] | None:
         """Start to fetch what takes `tokens` past the `have` in the pool, if that beats computing them."""
         self._settle()
-        chain, reach = self._find(scope, tokens, limit)
+        chain, reach = self._find(cache_salt, tokens, limit)
         needed = [link for link in chain if link.start + len(link.block.tokens) > have]
         if reach <= have:
             return None
@@ -84,7 +84,7 @@ class OffloadCache:
             link.block.size / (_COPY_BYTES_PER_SECOND if states else self._read_bytes_per_second)
             for link, states in zip(needed, known, strict=True)
         )
-        computing = self._costs.prefill_seconds(have, reach, self._limits.step_tokens)
+        computing = self._costs.prefill_seconds(have, reach, self._config.token_budget)
         # Encoding an image costs far more than its cells.
         if restoring > computing + _BENEFIT_OF_DOUBT_SECONDS and min(tokens[have:reach]) >= 0:
             return None
@@ -95,10 +95,10 @@ class OffloadCache:
             return done
         return self._reader.submit(self._fetch, needed, known)
 
-    def _find(self, scope: str, tokens: Tokens, limit: int) -> tuple[list[_Link], int]:
+    def _find(self, cache_salt: str, tokens: Tokens, limit: int) -> tuple[list[_Link], int]:
         """The chain that reaches furthest into `tokens`, and how far."""
         chain: list[_Link] = []
-        parent, reach = root(scope), 0
+        parent, reach = root(cache_salt), 0
         for start, end in self._cuts(tokens[:limit]):
             # Only a block that is used whole leads on to another.
             if reach < start:
@@ -121,10 +121,10 @@ class OffloadCache:
             yield start, (end := cut_after(tokens, start + self._block_tokens))
 
     def _usable(self, block: IndexedBlock, shared: int) -> int:
-        if not self._limits.checkpointed:
+        if not self._config.checkpointed:
             return shared
         length = len(block.tokens)
-        return resume_point(block.checkpoints, length, shared) if length <= self._limits.cells else 0
+        return resume_point(block.checkpoints, length, shared) if length <= self._config.cells else 0
 
     def _fetch(self, links: list[_Link], known: list[list[KVState] | None]) -> list[KVBlock]:
         """As far as the first block that cannot be read."""
@@ -154,7 +154,7 @@ class OffloadCache:
         self._settle()
         chain: list[IndexedBlock] = []
         room = max(self._ram_limit, self._disk.sure_bytes if self._disk else 0)
-        parent = root(spill.scope)
+        parent = root(spill.cache_salt)
         for start, end in self._cuts(spill.tokens):
             tokens = spill.tokens[start:end]
             near = list(self._index.nearest(parent, tokens))
@@ -219,9 +219,9 @@ class OffloadCache:
         elif self._disk:
             self._writer.submit(self._disk.delete, block)
 
-    def forget(self, scope: str, tokens: Tokens) -> None:
+    def forget(self, cache_salt: str, tokens: Tokens) -> None:
         """Drop the chain that these tokens lead to, since libllama refused part of it."""
-        for link in self._find(scope, tokens, len(tokens))[0]:
+        for link in self._find(cache_salt, tokens, len(tokens))[0]:
             self._forget(link.block)
 
     def _settle(self) -> None:

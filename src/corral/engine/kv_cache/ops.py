@@ -38,7 +38,7 @@ class CopyKV:
 
 @dataclass(frozen=True)
 class TruncateKV:
-    lane: int
+    slot: int
     end: int
 
 
@@ -46,7 +46,7 @@ class TruncateKV:
 class ShiftKV:
     """Put `seam` in place of a longer span of a lane, and move all that follows down."""
 
-    lane: int
+    slot: int
     start: int
     end: int
     seam: Tokens
@@ -54,13 +54,13 @@ class ShiftKV:
 
 @dataclass(frozen=True)
 class SaveCheckpoint:
-    lane: int
+    slot: int
     checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
 class RestoreCheckpoint:
-    lane: int
+    slot: int
     checkpoint: Checkpoint
 
 
@@ -68,8 +68,8 @@ class RestoreCheckpoint:
 class OffloadKV:
     """Offer a lane to the tiers below the pool, before it is emptied."""
 
-    lane: int
-    scope: str
+    slot: int
+    cache_salt: str
     tokens: Tokens
     checkpoints: Mapping[int, Checkpoint]
 
@@ -78,7 +78,7 @@ class OffloadKV:
 class LoadKV:
     """Give a lane that ends at `start` the piece's cells up to `end`."""
 
-    lane: int
+    slot: int
     piece: KVBlock
     start: int
     end: int

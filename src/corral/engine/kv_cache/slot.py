@@ -14,14 +14,14 @@ class Slot:
     """What the model's memory holds under one sequence id. It outlives its sequence, as an idle prefix."""
 
     id: int
-    scope: str
-    lasting: bool = False
+    cache_salt: str
+    offloadable: bool = False
     """Worth storing when it is evicted, since a lasting sequence has held it."""
     prompt_length: int = 0
     """What the last sequence that held it had to begin with."""
     reply_start: int = 0
     """That sequence's."""
-    anchor: int = 0
+    last_user_boundary: int = 0
     """That sequence's."""
     resumed: int = 0
     """Where that sequence took it up."""
@@ -37,7 +37,7 @@ class Slot:
         return len(self.tokens)
 
     @property
-    def landmarks(self) -> set[int]:
+    def pinned_checkpoints(self) -> set[int]:
         """The checkpoints that a conversation comes back to.
 
         The first is after the system prompt. The next turn leaves at one of the prompt's last two, or in the
@@ -45,7 +45,12 @@ class Slot:
         """
         lengths = sorted(self.checkpoints)
         in_prompt = [length for length in lengths if length <= self.reply_start]
-        return {*lengths[:1], *in_prompt[-2:], *lengths[-1:], *{self.anchor}.intersection(lengths)}
+        return {
+            *lengths[:1],
+            *in_prompt[-2:],
+            *lengths[-1:],
+            *{self.last_user_boundary}.intersection(lengths),
+        }
 
 
 _SHOWN_TOKENS = 16

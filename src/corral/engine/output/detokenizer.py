@@ -12,9 +12,9 @@ from corral.engine.output.stop_strings import StopChecker
 
 
 class Detokenizer:
-    def __init__(self, index: int, request: Generate, reader: OutputParser, echo: str) -> None:
+    def __init__(self, index: int, request: Generate, parser: OutputParser, echo: str) -> None:
         options = request.options
-        self._index, self.reader = index, reader
+        self._index, self.parser = index, parser
         self.prompt_logprobs: list[Logprob] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         """The bytes of a character that the reply ends in stay here, and are dropped."""
@@ -22,7 +22,7 @@ class Detokenizer:
         self._edits = PostProcessor(options)
         self._parts: list[Part] = [self._edits.push(echo + options.reply_prefix)]
         self._logprobs: list[Logprob] = []
-        self._tells_tokens = request.tells_tokens
+        self._return_token_ids = request.return_token_ids
         self._tokens: list[int] = []
 
     @property
@@ -34,13 +34,13 @@ class Detokenizer:
             return
         if logprob:
             self._logprobs.append(logprob)
-        if self._tells_tokens and token is not None:
+        if self._return_token_ids and token is not None:
             self._tokens.append(token)
         if piece:
-            self.add_parts(self.reader.push(self._decoder.decode(piece)))
+            self.add_parts(self.parser.push(self._decoder.decode(piece)))
 
     def close(self) -> None:
-        self.add_parts(self.reader.flush())
+        self.add_parts(self.parser.flush())
         self._parts.append(self._edits.push(self._stream.flush(), last=True))
 
     def add_parts(self, parts: list[Part]) -> None:

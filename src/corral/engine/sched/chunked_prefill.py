@@ -16,26 +16,37 @@ _LONGEST_WAIT = 0.75
 _DEPTH_SAMPLES = 6
 
 
-def choose_token_budget(running: list[Sequence], costs: StepCostModel, limits: SchedulerConfig) -> int:
-    prompts = [sequence for sequence in running if not sequence.is_stream and sequence.gap]
-    streams = [sequence for sequence in running if sequence.is_stream and sequence.gap] if prompts else []
+def choose_token_budget(running: list[Sequence], costs: StepCostModel, config: SchedulerConfig) -> int:
+    prompts = [
+        sequence for sequence in running if not sequence.is_decoding and sequence.num_uncomputed_tokens
+    ]
+    streams = (
+        [sequence for sequence in running if sequence.is_decoding and sequence.num_uncomputed_tokens]
+        if prompts
+        else []
+    )
     if streams:
-        if _stand_back(prompts, streams, costs, limits):
-            return sum(stream.gap for stream in streams)
-        return _beside_streams(prompts, streams, costs, limits)
+        if _stand_back(prompts, streams, costs, config):
+            return sum(stream.num_uncomputed_tokens for stream in streams)
+        return _beside_streams(prompts, streams, costs, config)
     # The last chunk of a prompt should not fall just short of the size where the faster kernel starts.
-    tail, tile = sum(prompt.gap - 1 for prompt in prompts) - limits.step_tokens, limits.alike_tokens + 1
-    return limits.step_tokens - tile * (0 < tail < tile < limits.step_tokens // 2)
+    tail, tile = (
+        sum(prompt.num_uncomputed_tokens - 1 for prompt in prompts) - config.token_budget,
+        config.max_invariant_batch + 1,
+    )
+    return config.token_budget - tile * (0 < tail < tile < config.token_budget // 2)
 
 
 def _stand_back(
-    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, limits: SchedulerConfig
+    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, config: SchedulerConfig
 ) -> bool:
     """Whether the streams must end so soon that every prompt can wait for that. Then nothing pauses at all."""
-    step = costs.seconds(BatchShape(len(streams), len(streams), sum(stream.computed for stream in streams)))
+    step = costs.seconds(
+        BatchShape(len(streams), len(streams), sum(stream.num_computed_tokens for stream in streams))
+    )
     wait = step * max(stream.max_length - len(stream.tokens) for stream in streams)
     for prompt in prompts:
-        own = costs.prefill_seconds(prompt.computed, len(prompt.tokens), limits.step_tokens)
+        own = costs.prefill_seconds(prompt.num_computed_tokens, len(prompt.tokens), config.token_budget)
         if prompt.yielded_seconds + wait > _LONGEST_WAIT * own:
             return False
     for prompt in prompts:
@@ -44,14 +55,14 @@ def _stand_back(
 
 
 def _beside_streams(
-    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, limits: SchedulerConfig
+    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, config: SchedulerConfig
 ) -> int:
     """Find the shortest pause that the whole prompt can keep to within our patience, and fill that pause.
 
     Tokens cost more the deeper they lie, so a prompt's chunks start large and shrink.
     """
-    taken = sum(stream.gap for stream in streams)
-    chunks = [*(chunk for chunk in _CHUNKS if 2 * taken <= chunk < limits.step_tokens), limits.step_tokens]
+    taken = sum(stream.num_uncomputed_tokens for stream in streams)
+    chunks = [*(chunk for chunk in _CHUNKS if 2 * taken <= chunk < config.token_budget), config.token_budget]
 
     def seconds_at(depth: float) -> dict[int, float]:
         return {chunk: costs.seconds(BatchShape(chunk, len(streams), chunk * depth)) for chunk in chunks}
@@ -61,7 +72,7 @@ def _beside_streams(
         return min(fitting, key=lambda chunk: seconds[chunk] / chunk)
 
     longest = max(prompts, key=lambda prompt: len(prompt.tokens))
-    start, end = longest.reused or 0, len(longest.tokens)
+    start, end = longest.num_cached_tokens or 0, len(longest.tokens)
     way = [seconds_at(start + (end - start) * (i + 0.5) / _DEPTH_SAMPLES) for i in range(_DEPTH_SAMPLES)]
 
     def total(pause: float) -> float:
@@ -71,4 +82,6 @@ def _beside_streams(
     # Where more prompts wait than streams run, their time counts for more.
     allowed = total(pauses[-1]) * (1 + _PATIENCE * min(len(streams) / len(prompts), 1))
     pause = pauses[bisect_left(pauses, True, key=lambda pause: total(pause) <= allowed)]
-    return best_within(pause, seconds_at(min(longest.computed, end - (end - start) / 2 / _DEPTH_SAMPLES)))
+    return best_within(
+        pause, seconds_at(min(longest.num_computed_tokens, end - (end - start) / 2 / _DEPTH_SAMPLES))
+    )

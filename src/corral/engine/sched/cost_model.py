@@ -45,8 +45,8 @@ class BatchShape(Struct, frozen=True):
 
 
 class StepCostModel:
-    def __init__(self, one_token_seconds: float, alike_tokens: int) -> None:
-        self._alike_tokens = alike_tokens
+    def __init__(self, one_token_seconds: float, max_invariant_batch: int) -> None:
+        self._max_invariant_batch = max_invariant_batch
         self._weights = one_token_seconds * np.array(_FIRST_GUESSES)
         self._floor = self._weights / 1000
         likeness = np.eye(len(_FIRST_GUESSES))
@@ -62,14 +62,14 @@ class StepCostModel:
         """How much of each weight the work takes."""
         high = min(bisect_right(_SIZES, work.tokens), len(_SIZES) - 1)
         beyond = (work.tokens - _SIZES[high - 1]) / (_SIZES[high] - _SIZES[high - 1])
-        per_cell = _PER_TILED_CELL if work.tokens > self._alike_tokens else _PER_CELL
+        per_cell = _PER_TILED_CELL if work.tokens > self._max_invariant_batch else _PER_CELL
         return {high - 1: 1 - beyond, high: beyond, _PER_OUTPUT: work.outputs, per_cell: work.cells}
 
     def seconds(self, work: BatchShape) -> float:
         return sum(self._listed[index] * amount for index, amount in self._terms(work).items())
 
-    def prefill_seconds(self, start: int, end: int, step_tokens: int) -> float:
-        chunk = min(end - start, step_tokens)
+    def prefill_seconds(self, start: int, end: int, token_budget: int) -> float:
+        chunk = min(end - start, token_budget)
         return self.seconds(BatchShape(chunk, 0, chunk * (start + end) / 2)) * (end - start) / chunk
 
     def observe(self, work: BatchShape, seconds: float) -> None:

@@ -17,7 +17,7 @@ class ImageCells(Struct, frozen=True):
 
 
 class ScheduledChunk(Struct, frozen=True):
-    lane: int
+    slot: int
     position: int
     tokens: Tokens
     outputs: int

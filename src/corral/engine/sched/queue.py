@@ -60,5 +60,5 @@ class RequestQueue:
 def _holdings(placed: Iterable[Sequence]) -> Counter[str]:
     """By tenant. One whose sequences all sit out, as for a negative prompt that waits, holds nothing of use."""
     sequences = list(placed)
-    active = {sequence.tenant for sequence in sequences if sequence.gap}
+    active = {sequence.tenant for sequence in sequences if sequence.num_uncomputed_tokens}
     return Counter(sequence.tenant for sequence in sequences if sequence.tenant in active)

@@ -37,11 +37,11 @@ Recall = Callable[[str, Tokens, int, int], Future[list[KVBlock]] | None]
 class Scheduler:
     """Each step calls `admit`, then `plan`, and then `settle` for each sequence that read its logits."""
 
-    def __init__(self, limits: SchedulerConfig, recall: Recall | None = None) -> None:
+    def __init__(self, config: SchedulerConfig, recall: Recall | None = None) -> None:
         self._recall = recall
         self._draft_checkpoints: dict[Sequence, int] = {}
-        self.limits = limits
-        self.cache = PrefixCache(limits)
+        self.config = config
+        self.cache = PrefixCache(config)
         self.waiting = RequestQueue()
         self.running: list[Sequence] = []
         self.pauses = 0
@@ -52,14 +52,14 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Finished or cancelled. What it computed stays as an idle prefix."""
-        if sequence.lane:
+        if sequence.slot:
             self.settle(sequence)
             self.running.remove(sequence)
             if sequence.images:
-                self.cache.rewind(sequence.lane, cut_before(sequence.tokens, sequence.computed))
+                self.cache.rewind(sequence.slot, cut_before(sequence.tokens, sequence.num_computed_tokens))
                 multimodal.abandon(sequence)
-            self.cache.release(sequence.lane)
-            sequence.lane = None
+            self.cache.release(sequence.slot)
+            sequence.slot = None
         else:
             self.waiting.remove(sequence)
 
@@ -68,51 +68,51 @@ class Scheduler:
         self.waiting.put_back(self.running)
         for sequence in self.running:
             multimodal.abandon(sequence)
-            sequence.lane, sequence.draft = None, as_tokens()
-            sequence.reused = sequence.reused if sequence.streaming else None
-        self.running, self.cache = [], PrefixCache(self.limits)
+            sequence.slot, sequence.draft = None, as_tokens()
+            sequence.num_cached_tokens = sequence.num_cached_tokens if sequence.prefill_done else None
+        self.running, self.cache = [], PrefixCache(self.config)
         self._draft_checkpoints.clear()
 
-    def plan(self, step_tokens: int) -> tuple[SchedulerOutput, list[Sequence]]:
+    def plan(self, token_budget: int) -> tuple[SchedulerOutput, list[Sequence]]:
         """The next step, and the sequence of each of its runs. The books count the step as done."""
         awaited = [encoding for one in self.running if one.images and (encoding := multimodal.encode(one))]
-        shares = self._fit(step_tokens)
+        shares = self._fit(token_budget)
         for sequence in self.running:
-            del sequence.draft[max(shares.get(sequence, 0) - sequence.gap, 0) :]
+            del sequence.draft[max(shares.get(sequence, 0) - sequence.num_uncomputed_tokens, 0) :]
         runs = [self._run(sequence, count) for sequence, count in shares.items()]
         adapters = self.running[0].adapters if self.running else ()
         return SchedulerOutput(self.cache.take_moves(), runs, awaited, adapters), list(shares)
 
     def settle(self, sequence: Sequence) -> None:
         """Take back what the sequence did not pick of its draft."""
-        lane, draft = sequence.lane, sequence.draft
-        if not (lane and draft):
+        slot, draft = sequence.slot, sequence.draft
+        if not (slot and draft):
             return
-        start = lane.length - len(draft)
+        start = slot.length - len(draft)
         accepted = shared_length(draft, sequence.tokens[start:])
         sequence.drafted, sequence.accepted = sequence.drafted + len(draft), sequence.accepted + accepted
         sequence.draft = as_tokens()
-        self.cache.rewind(lane, start + accepted, within_step=True)
+        self.cache.rewind(slot, start + accepted, within_step=True)
         if sequence in self._draft_checkpoints:
-            self.cache.drop_checkpoints(lane, after=self._draft_checkpoints.pop(sequence) - 1)
+            self.cache.drop_checkpoints(slot, after=self._draft_checkpoints.pop(sequence) - 1)
 
     def rewind(self, sequence: Sequence, length: int) -> None:
         """The sequence has been settled, and cut to `length`. Its last token will give logits again."""
-        sequence.stops = {stop for stop in sequence.stops if stop < length}
+        sequence.chunk_boundaries = {stop for stop in sequence.chunk_boundaries if stop < length}
         self._mark_fork(sequence, length - 1)
-        if sequence.lane:
-            self.cache.rewind(sequence.lane, min(sequence.computed, length - 1))
+        if sequence.slot:
+            self.cache.rewind(sequence.slot, min(sequence.num_computed_tokens, length - 1))
 
     def _checkpoint(self) -> None:
-        if not self.limits.checkpointed:
+        if not self.config.checkpointed:
             return
         for sequence in self.running:
-            lane = sequence.lane
-            assert lane
-            overdue = lane.length - max(lane.checkpoints, default=0) >= self.limits.checkpoint_interval
-            overdue = overdue and not is_inside_image(sequence.tokens, lane.length)
-            if overdue or lane.length in sequence.stops:
-                self.cache.checkpoint(lane)
+            slot = sequence.slot
+            assert slot
+            overdue = slot.length - max(slot.checkpoints, default=0) >= self.config.checkpoint_interval
+            overdue = overdue and not is_inside_image(sequence.tokens, slot.length)
+            if overdue or slot.length in sequence.chunk_boundaries:
+                self.cache.checkpoint(slot)
 
     def admit(self) -> None:
         """Start the waiting sequences that there is room for."""
@@ -128,11 +128,11 @@ class Scheduler:
 
     def _place(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
         """Start it, or keep a place for it in `deferred`, if there is room."""
-        if len(self.running) + len(deferred) >= self.limits.most_running:
+        if len(self.running) + len(deferred) >= self.config.most_running:
             return False
-        if sequence.alone:
+        if sequence.exclusive:
             self.cache.evict_all()
-        match = self.cache.find(sequence.scope, sequence.tokens, sequence.first_output)
+        match = self.cache.find(sequence.cache_salt, sequence.tokens, sequence.first_output)
         follows = self._follows_another(sequence, match)
         if not (follows or self._has_room_for(sequence, match)):
             return False
@@ -170,52 +170,54 @@ class Scheduler:
         # The whole prompt, or the rest of a prefix that it has begun to wait for, is worth any wait.
         wanted = (len(sequence.tokens) - 1, sequence.awaited)
         for other in self.running:
-            if not other.lane or other.scope != sequence.scope or other.gap <= 1:
+            if not other.slot or other.cache_salt != sequence.cache_salt or other.num_uncomputed_tokens <= 1:
                 continue
-            limit = min(sequence.first_output, other.lane.exact)
+            limit = min(sequence.first_output, other.slot.exact)
             shared = min(shared_length(other.tokens, sequence.tokens), limit)
             gain = shared - match.resume
-            if other.computed < shared and gain >= (1 if shared in wanted else _WORTH_SHARING_TOKENS):
+            if other.num_computed_tokens < shared and gain >= (
+                1 if shared in wanted else _WORTH_SHARING_TOKENS
+            ):
                 sequence.awaited = shared
                 self._mark_fork(other, shared)
                 return True
         return False
 
     def _is_recalling(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        if self._recall and not sequence.recalled and not sequence.alone:
+        if self._recall and not sequence.recalled and not sequence.exclusive:
             sequence.recalled = self._recall(
-                sequence.scope, sequence.tokens, match.resume, sequence.first_output
+                sequence.cache_salt, sequence.tokens, match.resume, sequence.first_output
             )
         return bool(sequence.recalled and not sequence.recalled.done())
 
     def _mark_fork(self, sequence: Sequence, length: int) -> None:
-        if self.limits.checkpointed:
-            sequence.stops.add(length)
+        if self.config.checkpointed:
+            sequence.chunk_boundaries.add(length)
 
     def _has_room_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
         if not self.running:
             return True
         everyone = [*self.running, sequence]
         headroom = _HEADROOM_TOKENS * len(everyone)
-        gaps = sum(other.gap for other in everyone) - match.resume
-        if self.cache.pinned_cells(match) + gaps + headroom > self.limits.cells:
+        gaps = sum(other.num_uncomputed_tokens for other in everyone) - match.resume
+        if self.cache.pinned_cells(match) + gaps + headroom > self.config.cells:
             return False
-        windows = sum(min(len(other.tokens), self.limits.window) for other in everyone)
-        return not windows or windows + len(everyone) <= self.limits.window_cells
+        windows = sum(min(len(other.tokens), self.config.sliding_window) for other in everyone)
+        return not windows or windows + len(everyone) <= self.config.sliding_window_cells
 
     def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
-        lane = sequence.lane = self.cache.claim(sequence, match)
+        slot = sequence.slot = self.cache.claim(sequence, match)
         if sequence.recalled:
             wanted = sequence.tokens[: sequence.first_output]
             for piece in sequence.recalled.result():
-                self.cache.load(lane, piece, wanted)
+                self.cache.load(slot, piece, wanted)
             sequence.recalled = None
-        if sequence.reused is None:
-            sequence.reused = lane.length - (len(match.cut.seam) if match.cut else 0)
-        if sequence.gap > self.limits.alike_tokens:
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = slot.length - (len(match.cut.seam) if match.cut else 0)
+        if sequence.num_uncomputed_tokens > self.config.max_invariant_batch:
             # A repeat of this request will compute its last token alone. Do so now, and both round alike.
-            sequence.stops.add(len(sequence.tokens) - 1)
-        if match.shared - lane.length >= _WORTH_SHARING_TOKENS:
+            sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
+        if match.shared - slot.length >= _WORTH_SHARING_TOKENS:
             self._mark_fork(sequence, match.shared)
         if sequence.images:  # For another question about the same picture.
             last = max(sequence.images)
@@ -223,10 +225,10 @@ class Scheduler:
         self.running.append(sequence)
         self.waiting.end_turn(sequence.tenant)
 
-    def _fit(self, step_tokens: int) -> dict[Sequence, int]:
+    def _fit(self, token_budget: int) -> dict[Sequence, int]:
         """Share out the step, making room first by evicting, then by a shorter step, and last by pausing."""
         while True:
-            shares = self._share(step_tokens)
+            shares = self._share(token_budget)
             if self.cache.make_room(sum(shares.values())):
                 return shares
             if self.cache.room >= len(self.running):
@@ -237,16 +239,16 @@ class Scheduler:
 
     def _share(self, budget: int) -> dict[Sequence, int]:
         """The smallest gaps first, so streams come before prompts and a short prompt overtakes a long one."""
-        streams = sum(sequence.gap for sequence in self.running if sequence.is_stream)
+        streams = sum(sequence.num_uncomputed_tokens for sequence in self.running if sequence.is_decoding)
         # The oldest prompt keeps half of what the streams leave, so that overtaking cannot starve it.
-        oldest = next((one for one in self.running if not one.is_stream and one.next_run), None)
-        kept = min(oldest.gap, max(budget - streams, 0) // 2) if oldest else 0
-        outputs = self.limits.step_outputs
+        oldest = next((one for one in self.running if not one.is_decoding and one.next_run), None)
+        kept = min(oldest.num_uncomputed_tokens, max(budget - streams, 0) // 2) if oldest else 0
+        outputs = self.config.max_outputs
         shares = {}
-        for sequence in sorted(self.running, key=lambda sequence: sequence.gap):
+        for sequence in sorted(self.running, key=lambda sequence: sequence.num_uncomputed_tokens):
             if sequence is oldest:
                 kept = 0
-            silent = max(sequence.first_output - sequence.computed, 0)
+            silent = max(sequence.first_output - sequence.num_computed_tokens, 0)
             count = min(sequence.next_run, budget - kept, silent + outputs)
             if count > 0:
                 # Such an image overdraws its share. It has a decode call of its own, so nobody else goes short.
@@ -255,25 +257,27 @@ class Scheduler:
                 budget -= count
                 outputs -= max(count - silent, 0)
         for sequence, count in shares.items():
-            drafted = min(len(sequence.draft), budget, outputs) if count == sequence.gap else 0
+            drafted = (
+                min(len(sequence.draft), budget, outputs) if count == sequence.num_uncomputed_tokens else 0
+            )
             shares[sequence] += drafted
             budget, outputs = budget - drafted, outputs - drafted
         return shares
 
     def _run(self, sequence: Sequence, count: int) -> ScheduledChunk:
-        lane = sequence.lane
-        assert lane
-        start, end = lane.length, lane.length + count
+        slot = sequence.slot
+        assert slot
+        start, end = slot.length, slot.length + count
         tokens = sequence.tokens[start:end] + sequence.draft
-        if sequence.draft and self.limits.recurrent and start not in lane.checkpoints:
-            self.cache.checkpoint(lane)
+        if sequence.draft and self.config.recurrent and start not in slot.checkpoints:
+            self.cache.checkpoint(slot)
             self._draft_checkpoints[sequence] = start
         place, image = start, None
         if sequence.images:
             place, image = position(sequence.tokens, start), multimodal.take_cells(sequence, count)
-        self.cache.extend(lane, tokens)
-        return ScheduledChunk(lane.id, place, tokens, max(end - max(start, sequence.first_output), 0), image)
+        self.cache.extend(slot, tokens)
+        return ScheduledChunk(slot.id, place, tokens, max(end - max(start, sequence.first_output), 0), image)
 
 
 def _can_run_beside(sequence: Sequence, other: Sequence) -> bool:
-    return not (sequence.alone or other.alone) and sequence.adapters == other.adapters
+    return not (sequence.exclusive or other.exclusive) and sequence.adapters == other.adapters

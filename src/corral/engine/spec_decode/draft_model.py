@@ -17,13 +17,13 @@ class DraftModel:
         self._context, self._own_vocab_size = context, own_vocab_size
         self._logits = np.empty(vocab_size, np.float32)
         self._runner = runner
-        self._planner = Scheduler(runner.limits)
+        self._scheduler = Scheduler(runner.config)
 
     def can_extend(self, tokens: Tokens, count: int) -> bool:
         return len(tokens) + count < self._context and int(np.max(tokens)) < self._own_vocab_size
 
     def step_seconds(self, choices: list[CompletionState]) -> float:
-        cells = sum(choice.sequence.computed for choice in choices)
+        cells = sum(choice.sequence.num_computed_tokens for choice in choices)
         return self._runner.costs.seconds(BatchShape(len(choices), len(choices), cells))
 
     def draft(self, counts: dict[CompletionState, int]) -> dict[CompletionState, list[int]]:
@@ -31,8 +31,8 @@ class DraftModel:
         shadows = {self._shadow(choice): choice for choice in counts}
         drafts: dict[CompletionState, list[int]] = {choice: [] for choice in counts}
         for _ in range(max(counts.values()) + 1):
-            self._planner.admit()
-            plan, sequences = self._planner.plan(self._runner.limits.step_tokens)
+            self._scheduler.admit()
+            plan, sequences = self._scheduler.plan(self._runner.config.token_budget)
             for shadow, rows in zip(sequences, self._runner.run(plan), strict=True):
                 choice = shadows[shadow]
                 for logits in rows:
@@ -40,11 +40,11 @@ class DraftModel:
                     drafts[choice].append(shadow.tokens[-1])
                 if len(drafts[choice]) == counts[choice]:
                     del shadows[shadow]
-                    self._planner.remove(shadow)
+                    self._scheduler.remove(shadow)
             if not shadows:
                 break
         for shadow in shadows:
-            self._planner.remove(shadow)
+            self._scheduler.remove(shadow)
         return drafts
 
     def _pick(self, choice: CompletionState, tokens: Tokens, logits: Floats) -> int:
@@ -55,8 +55,8 @@ class DraftModel:
 
     def _shadow(self, choice: CompletionState) -> Sequence:
         tokens = choice.sequence.tokens
-        shadow = Sequence(tokens[:], choice.sequence.scope, lasting=False)
-        if self._runner.limits.checkpointed:
-            shadow.stops.add(len(tokens) - 1)
-        self._planner.add(shadow)
+        shadow = Sequence(tokens[:], choice.sequence.cache_salt, offloadable=False)
+        if self._runner.config.checkpointed:
+            shadow.chunk_boundaries.add(len(tokens) - 1)
+        self._scheduler.add(shadow)
         return shadow

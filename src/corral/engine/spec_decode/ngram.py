@@ -34,11 +34,11 @@ class RecentOutputs:
     def __init__(self) -> None:
         self._by_scope: OrderedDict[str, Tokens] = OrderedDict()
 
-    def of(self, scope: str) -> Tokens:
-        return self._by_scope.get(scope) or as_tokens()
+    def of(self, cache_salt: str) -> Tokens:
+        return self._by_scope.get(cache_salt) or as_tokens()
 
-    def add(self, scope: str, tokens: Tokens) -> None:
-        self._by_scope[scope] = (self.of(scope) + tokens + as_tokens([_GAP]))[-_RECENT_TOKENS:]
-        self._by_scope.move_to_end(scope)
+    def add(self, cache_salt: str, tokens: Tokens) -> None:
+        self._by_scope[cache_salt] = (self.of(cache_salt) + tokens + as_tokens([_GAP]))[-_RECENT_TOKENS:]
+        self._by_scope.move_to_end(cache_salt)
         if len(self._by_scope) > _RECENT_SCOPES:
             self._by_scope.popitem(last=False)

@@ -85,25 +85,25 @@ class _Draft:
     """The index of its first token."""
     matched: int = 0
     tokens: list[int] = field(default_factory=list)
-    dictated: frozenset[int] = frozenset()
+    forced_tokens: frozenset[int] = frozenset()
     """The offsets at which the constraint leaves no choice. A negative one lies before the guess."""
 
     def matched_at(self, offset: int) -> int:
         """The length of the match that this token extends. Dictated text always matches, so it counts as one."""
         if self.source is DraftSource.MODEL:
             return 0
-        return min([self.matched + offset, *(offset - at + 1 for at in self.dictated if at < offset)])
+        return min([self.matched + offset, *(offset - at + 1 for at in self.forced_tokens if at < offset)])
 
 
 class Proposer:
     def __init__(
         self,
-        limits: SchedulerConfig,
+        config: SchedulerConfig,
         costs: StepCostModel,
         model: DraftModel | None = None,
         longest: int | None = None,
     ) -> None:
-        self._limits, self._costs, self._model = limits, costs, model
+        self._config, self._costs, self._model = config, costs, model
         self._longest, self._longest_of_model = longest or _LONGEST_DRAFT, longest or _LONGEST_MODEL_DRAFT
         self._recent = RecentOutputs()
         self._priors: defaultdict[tuple[bool, bool], AcceptanceStats] = defaultdict(AcceptanceStats)
@@ -127,19 +127,23 @@ class Proposer:
             for offset, (guessed, picked) in enumerate(
                 zip(guess.tokens, tokens[guess.start :], strict=False)
             ):
-                if offset not in guess.dictated:
+                if offset not in guess.forced_tokens:
                     self._odds[choice].record(guess.source, guess.matched_at(offset), guessed == picked)
                 if guessed != picked:
                     break
         if choice.finish_reason:
             self._recent.add(
-                choice.sequence.scope, tokens[max(choice.prompt_length - _PROMPT_END_TOKENS, 0) :]
+                choice.sequence.cache_salt, tokens[max(choice.prompt_length - _PROMPT_END_TOKENS, 0) :]
             )
 
     def _guess(self, choice: CompletionState) -> _Draft | None:
         sequence = choice.sequence
         # After a wrong draft, a recurrent model computes again all that it has not checkpointed.
-        if sequence.alone or choice.room < 2 or (self._limits.recurrent and sequence.gap > 1):
+        if (
+            sequence.exclusive
+            or choice.room < 2
+            or (self._config.recurrent and sequence.num_uncomputed_tokens > 1)
+        ):
             return None
         if choice not in self._odds:
             self._odds[choice] = AcceptanceStats(
@@ -150,7 +154,7 @@ class Proposer:
         if guess and choice.constraint:
             certainties = choice.constraint.certainties(guess.tokens)
             earlier = [] if choice.last_forced is None else [choice.last_forced - guess.start]
-            guess.dictated = frozenset(
+            guess.forced_tokens = frozenset(
                 [*earlier, *(offset for offset, certain in enumerate(certainties) if certain)]
             )
         return guess
@@ -160,7 +164,7 @@ class Proposer:
         corpora = {
             DraftSource.PREDICTION: choice.prediction,
             DraftSource.OWN: tokens,
-            DraftSource.RECENT: self._recent.of(choice.sequence.scope),
+            DraftSource.RECENT: self._recent.of(choice.sequence.cache_salt),
         }
         for source, corpus in corpora.items():
             if corpus:
@@ -184,7 +188,7 @@ class Proposer:
             else len(guess.tokens)
         )
         for offset in range(length):
-            if offset not in guess.dictated:
+            if offset not in guess.forced_tokens:
                 chance *= odds.chance(guess.source, guess.matched_at(offset))
             if chance < _HOPELESS:
                 return
@@ -198,10 +202,12 @@ class Proposer:
         if not offers:
             return {}
         offers.sort(key=lambda offer: -offer[0])
-        tokens, outputs = sum(choice.sequence.gap for choice in choices), len(choices)
-        cells = sum(choice.sequence.gap * choice.sequence.computed for choice in choices)
+        tokens, outputs = sum(choice.sequence.num_uncomputed_tokens for choice in choices), len(choices)
+        cells = sum(
+            choice.sequence.num_uncomputed_tokens * choice.sequence.num_computed_tokens for choice in choices
+        )
         # A step that stays this small rounds as if it had no drafts.
-        room = min(self._limits.alike_tokens - tokens, self._limits.step_outputs - outputs)
+        room = min(self._config.max_invariant_batch - tokens, self._config.max_outputs - outputs)
         model_step = self._model.step_seconds(choices) if self._model else 0
         best, best_rate = {}, _MARGIN * tokens / self._costs.seconds(BatchShape(tokens, outputs, cells))
         counts: dict[CompletionState, int] = {}
@@ -210,8 +216,8 @@ class Proposer:
         for taken, (chance, choice) in enumerate(offers[: max(room, 0)], 1):
             count = counts[choice] = counts.get(choice, 0) + 1
             # A recurrent model gains from a draft only if all of it is right.
-            worth[choice] = count * chance if self._limits.recurrent else worth.get(choice, 0) + chance
-            cells += choice.sequence.computed
+            worth[choice] = count * chance if self._config.recurrent else worth.get(choice, 0) + chance
+            cells += choice.sequence.num_computed_tokens
             if self._guesses[choice].source is DraftSource.MODEL:
                 model_steps = max(model_steps, count)
             seconds = (

@@ -66,7 +66,7 @@ class Constraint:
         """The reply may end here."""
         return self._matcher.is_accepting()
 
-    def dictated(self) -> list[int]:
+    def forced_tokens(self) -> list[int]:
         """The tokens that must come next. It stops short of one that could merge with what follows."""
         return self._matcher.compute_ff_tokens()
 
@@ -91,7 +91,7 @@ class Constraint:
         forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
         np.putmask(logits, forbidden, -np.inf)
 
-    def healed(self, token: int) -> int:
+    def heal_token(self, token: int) -> int:
         """The picked token, joined to the quotation mark after it if it opens JSON that only a string can start.
 
         A model that picks a lone bracket means to break the line, which fixed white space forbids. It has never seen a
