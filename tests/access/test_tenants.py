@@ -10,7 +10,6 @@ from corral.apis.responses.store import ResponseStore
 from corral.chat.tools import formats
 from corral.chat.tools.grammar import ToolCallGrammar
 from corral.config.chat import Tool
-from corral.core import tenants
 from corral.engine.structured_output import constraint
 from corral.llama.model import Model
 from tests import tiny
@@ -109,8 +108,7 @@ def test_a_grammar_is_compiled_once_for_each_tenant(dense):
     vocab, compiled = Model(dense).vocab, []
     for tenant in ("ann", "bob", "ann"):
         before = constraint._compiled.cache_info().misses
-        with tenants.working_for(tenant):
-            stages = ToolCallGrammar(vocab, formats.named("hermes"), [Tool(name="f")], parallel=False)
-        stages.naming("")  # As the step loop does, which works for nobody.
+        stages = ToolCallGrammar(vocab, formats.named("hermes"), [Tool(name="f")], tenant, parallel=False)
+        stages.naming("")  # The step loop compiles this one later.
         compiled.append(constraint._compiled.cache_info().misses - before)
     assert compiled == [2, 2, 0]

@@ -8,12 +8,12 @@ from tests.engine.fake_memory import FakeMemory
 from tests.engine.traffic import Traffic, tight_limits
 
 
-@pytest.fixture(cache_salt="session")
+@pytest.fixture(scope="session")
 def loaded(tiny_models):
     return {kind: Model(path) for kind, path in tiny_models.items()}
 
 
-@pytest.fixture(cache_salt="session")
+@pytest.fixture(scope="session")
 def vocab(loaded):
     return loaded["dense"].vocab
 

@@ -10,7 +10,7 @@ from tests import scripted, tiny
 ENDING = {"logit_bias": {tiny.IM_END: 50, tiny.FIRST_WORD: 25}, "temperature": 0, "max_tokens": 3}
 
 
-@pytest.fixture(cache_salt="module")
+@pytest.fixture(scope="module")
 def greeter(tmp_path_factory):
     return scripted.write(tmp_path_factory.mktemp("scripted") / "greeter.gguf", {"": ["Hello", " there."]})
 

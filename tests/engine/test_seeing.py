@@ -34,7 +34,7 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(model_runner, "_ENCODER_WAIT_SECONDS", 0)
 
 
-@pytest.fixture(cache_salt="module")
+@pytest.fixture(scope="module")
 def mrope_models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mrope")
     return {

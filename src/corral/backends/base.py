@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from corral.config.model import Settings
 from corral.config.model_compat import ExternalSettings
-from corral.core.events import Event
+from corral.core.events import Done, Event
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Request
 from corral.core.stats import EngineStats
@@ -26,7 +26,9 @@ class StepLoop(Protocol[Job_contra]):
         """The next step only continues streams."""
 
     def start(self, request_id: int, job: Job_contra, /) -> None: ...
-    def cancel(self, request_id: int, /) -> None: ...
+    def cancel(self, request_id: int, /) -> Done | None:
+        """Drop a request. For a generation that is in the loop, return its usage so far."""
+
     def step(self) -> list[tuple[int, Event]]: ...
     def close(self) -> None:
         """Save what should outlive the process."""

@@ -63,10 +63,10 @@ def check_dimensions(request: Embed, size: int) -> None:
 
 def ranking(request: Rerank, input_processor: InputProcessor, context: int) -> PoolingRequest:
     pairs = [partial(input_processor.pair, request.query, text) for text in request.documents]
-    return _fit(pairs, context, request.truncate)
+    return _fit(pairs, context, request.truncate, request.tenant)
 
 
-def _fit(builders: list[partial[PoolingInput]], context: int, truncate: bool) -> PoolingRequest:
+def _fit(builders: list[partial[PoolingInput]], context: int, truncate: bool, tenant: str) -> PoolingRequest:
     passages, trimmed = [], 0
     for index, build in enumerate(builders):
         passage = build()
@@ -84,4 +84,4 @@ def _fit(builders: list[partial[PoolingInput]], context: int, truncate: bool) ->
             raise InvalidRequestError(f"Input {index} is empty.")
         passages.append(passage)
     warning = f"{trimmed} of {len(passages)} inputs were cut to {context} tokens." if trimmed else None
-    return PoolingRequest(passages, warning=warning)
+    return PoolingRequest(passages, warning=warning, tenant=tenant)

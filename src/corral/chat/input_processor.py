@@ -88,11 +88,13 @@ class ChatTokenizer:
         lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
         return fitting, RenderedChat(chat, fitting, self._controls, lists_tools=lists_tools)
 
-    def tokenised(self, chat: Chat, options: Options, tenant: str) -> TokenizedPrompt:
+    def tokenised(self, chat: Chat, options: Options, tenant: str, cache_salt: str) -> TokenizedPrompt:
         # Trimming renders a conversation many times, and must not fetch or hash its images each time.
-        return self._tokenised(chat, options, cache(partial(self._image_processor.look, tenant=tenant)))
+        return self._tokenised(
+            chat, options, tenant, cache(partial(self._image_processor.look, cache_salt=cache_salt))
+        )
 
-    def _tokenised(self, chat: Chat, options: Options, look: Look) -> TokenizedPrompt:
+    def _tokenised(self, chat: Chat, options: Options, tenant: str, look: Look) -> TokenizedPrompt:
         self._vocab.check(chat.earlier)
         fitting, conversation = self._rendered(chat)
         seen = {key: look(source) for key, source in conversation.images.items()}
@@ -109,24 +111,31 @@ class ChatTokenizer:
 
         return TokenizedPrompt(
             tokens,
-            self._readers(chat, options, fitting, conversation),
+            self._readers(chat, options, tenant, fitting, conversation),
             images,
             history_length=end_of(conversation.message_count),
             last_user_boundary=end_of(conversation.count_to_last_user),
             shorter=[
-                *(partial(self._from_token, at, chat, options, look) for at in self._cuts(chat.earlier)),
-                *(partial(self._from_turn, at, chat, options, look) for at in _turn_starts(chat)[1:]),
+                *(
+                    partial(self._from_token, at, chat, options, tenant, look)
+                    for at in self._cuts(chat.earlier)
+                ),
+                *(partial(self._from_turn, at, chat, options, tenant, look) for at in _turn_starts(chat)[1:]),
             ],
         )
 
-    def _from_turn(self, start: int, chat: Chat, options: Options, look: Look) -> TokenizedPrompt:
+    def _from_turn(
+        self, start: int, chat: Chat, options: Options, tenant: str, look: Look
+    ) -> TokenizedPrompt:
         kept = [message for message in chat.messages[:start] if message["role"] == "system"]
         return self._tokenised(
-            replace(chat, messages=kept + chat.messages[start:], earlier=[]), options, look
+            replace(chat, messages=kept + chat.messages[start:], earlier=[]), options, tenant, look
         )
 
-    def _from_token(self, start: int, chat: Chat, options: Options, look: Look) -> TokenizedPrompt:
-        return self._tokenised(replace(chat, earlier=chat.earlier[start:]), options, look)
+    def _from_token(
+        self, start: int, chat: Chat, options: Options, tenant: str, look: Look
+    ) -> TokenizedPrompt:
+        return self._tokenised(replace(chat, earlier=chat.earlier[start:]), options, tenant, look)
 
     def _cuts(self, earlier: list[int]) -> list[int]:
         """After each end of a message, and after the last token."""
@@ -142,10 +151,10 @@ class ChatTokenizer:
         return opened(spliced([(earlier, {}), *runs]), self._vocab)
 
     def _readers(
-        self, chat: Chat, options: Options, fitting: TemplateCaps, conversation: RenderedChat
+        self, chat: Chat, options: Options, tenant: str, fitting: TemplateCaps, conversation: RenderedChat
     ) -> Callable[[], OutputParser]:
         if not (fitting.thinking or chat.options.tools or conversation.prefill):
-            return plain_parsers(options, self._vocab)
+            return plain_parsers(options, self._vocab, tenant)
         known = OutputSpec(
             fitting.thinking,
             fitting.thinking.phase_after(conversation.opening) if fitting.thinking else reasoning.Phase.AFTER,
@@ -153,7 +162,8 @@ class ChatTokenizer:
             prefill=conversation.prefill.replace(conversation.mark, ""),
         )
         return partial(
-            ChatOutputParser, build_output_spec(self._vocab, fitting.form, known, chat.options, options)
+            ChatOutputParser,
+            build_output_spec(self._vocab, fitting.form, known, chat.options, options, tenant),
         )
 
 
@@ -193,18 +203,23 @@ class InputProcessor:
         source = settings.completion_template
         self._completion = ChatTemplate(source_of(source)) if source else None
 
-    def prompt(self, prompt: Prompt, options: Options, tenant: str = "") -> TokenizedPrompt:
+    def prompt(
+        self, prompt: Prompt, options: Options, tenant: str = "", cache_salt: str = ""
+    ) -> TokenizedPrompt:
         vocab = self._vocab
         match prompt:
             case Chat():
-                return self._chats.tokenised(prompt, options, tenant)
+                return self._chats.tokenised(prompt, options, tenant, cache_salt)
             case Edit(instruction, text) if self._completion and "instruction" in self._completion.source:
                 prompt = MultimodalPrompt(
                     [self._completion.render([], {"input": text, "instruction": instruction})]
                 )
             case Edit(instruction, text) if self.chats:
                 return self.prompt(
-                    Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}]), options, tenant
+                    Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}]),
+                    options,
+                    tenant,
+                    cache_salt,
                 )
             case Edit(instruction, text):
                 prompt = MultimodalPrompt([f"{instruction}\n\n{text}\n\n"])
@@ -216,15 +231,15 @@ class InputProcessor:
                 )
         if isinstance(prompt, list):
             vocab.check(prompt)
-            return TokenizedPrompt(prompt, plain_parsers(options, vocab))
-        tokens, images = spliced([self._part(part, tenant) for part in prompt.parts])
+            return TokenizedPrompt(prompt, plain_parsers(options, vocab, tenant))
+        tokens, images = spliced([self._part(part, cache_salt) for part in prompt.parts])
         if not (prompt.parts and isinstance(prompt.parts[0], int)):
             tokens, images = opened((tokens, images), vocab)
-        return TokenizedPrompt(tokens, plain_parsers(options, vocab), images)
+        return TokenizedPrompt(tokens, plain_parsers(options, vocab, tenant), images)
 
-    def _part(self, part: str | int | dict[str, Any], tenant: str) -> TokensWithImages:
+    def _part(self, part: str | int | dict[str, Any], cache_salt: str) -> TokensWithImages:
         if isinstance(part, dict):
-            return self._image_processor.look(part["image"], tenant)
+            return self._image_processor.look(part["image"], cache_salt)
         if isinstance(part, str):
             return self._vocab.encode(part, parse_special=True), {}
         self._vocab.check([part])

@@ -14,11 +14,16 @@ from corral.engine.structured_output.constraint import Constraint, grammar_of
 
 
 def build_output_spec(
-    vocab: Vocab, form: ToolCallFormat, known: OutputSpec, chat: ChatOptions, options: Options
+    vocab: Vocab,
+    form: ToolCallFormat,
+    known: OutputSpec,
+    chat: ChatOptions,
+    options: Options,
+    tenant: str = "",
 ) -> OutputSpec:
     """`known` has the thinking, its phase and its budget, and the prefill."""
     thinking, tools = known.thinking, chat.callable_tools
-    calls = ToolCallGrammar(vocab, form, tools, parallel=chat.parallel_tool_calls) if tools else None
+    calls = ToolCallGrammar(vocab, form, tools, tenant, parallel=chat.parallel_tool_calls) if tools else None
     written = [plain(form.opening), form.call, form.closing, *vars(form.arguments).values()] if calls else []
     written += [thinking.opening, thinking.closing, thinking.answer, *thinking.silent] if thinking else []
     known = replace(
@@ -30,13 +35,15 @@ def build_output_spec(
     )
     if thinking and known.budget_tokens is not None:
         lark = Lark(vocab)
-        known = replace(known, thinking_end=Constraint.of(lark.finish(lark.literal(thinking.closing)), vocab))
+        known = replace(
+            known, thinking_end=Constraint.of(lark.finish(lark.literal(thinking.closing)), vocab, tenant)
+        )
     answers = {}
     if not chat.must_call and (grammar := grammar_of(options)):
         answers["answer"] = grammar
     if calls and (answers or chat.must_call):
         answers["calls"] = calls.naming_grammar(form.opening)
-    return _with_answers(known, vocab, answers, options.json_schema is not None) if answers else known
+    return _with_answers(known, vocab, tenant, answers, options.json_schema is not None) if answers else known
 
 
 def _special_tokens(vocab: Vocab, text: str) -> list[int]:
@@ -50,12 +57,14 @@ def tag_token(vocab: Vocab, form: ToolCallFormat) -> tuple[int, ...]:
     return tuple(token for token in tokens if vocab.piece(token) == form.tag.encode())
 
 
-def _with_answers(known: OutputSpec, vocab: Vocab, answers: dict[str, str], is_json: bool) -> OutputSpec:
+def _with_answers(
+    known: OutputSpec, vocab: Vocab, tenant: str, answers: dict[str, str], is_json: bool
+) -> OutputSpec:
     """`answers` are the grammars of which one must follow the thinking."""
     lark, thinking = Lark(vocab), known.thinking
 
     def constraint(start: str) -> Constraint:
-        return Constraint.of(lark.finish(start), vocab, is_json=is_json, parts=answers)
+        return Constraint.of(lark.finish(start), vocab, tenant, is_json=is_json, parts=answers)
 
     if not thinking or known.phase is Phase.AFTER:
         answer = constraint(either(f"@{name}" for name in answers))

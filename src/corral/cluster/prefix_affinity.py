@@ -26,7 +26,7 @@ def prefix_hashes(request: Request) -> PrefixHashes:
     """Empty if the request reuses no prefix."""
     if not (isinstance(request, Generate) and request.prompts):
         return []
-    digest = blake2b(blake2b(request.tenant.encode()).digest(), digest_size=8)
+    digest = blake2b(blake2b(request.cache_salt.encode()).digest(), digest_size=8)
     trail: PrefixHashes = []
     read, next_mark = 0, _FIRST_MARK_BYTES
     for piece in _pieces(request.prompts[0]):

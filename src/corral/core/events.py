@@ -149,6 +149,8 @@ class Done(_Event, frozen=True):
     warning: str | None = None
     timings: Timings = Timings()
     departure: CacheDivergence | None = None
+    cancelled: bool = False
+    """The request was cancelled, so this counts the work done until then. Its open choices get no last delta."""
 
 
 class Failed(_Event, frozen=True):

@@ -19,6 +19,11 @@ class _Data(Struct, frozen=True, tag=True):
     pass
 
 
+class _Request(_Data, frozen=True, kw_only=True):
+    tenant: str = ""
+    """Who the request is made for. Tenants share a model fairly, and what one leaves in a worker is its own."""
+
+
 class Chat(_Data, frozen=True):
     messages: list[Message]
     options: ChatOptions = ChatOptions()
@@ -54,13 +59,13 @@ Prompt = Chat | MultimodalPrompt | Infill | Edit | str | list[int]
 """Text alone is raw text, in which control tokens are parsed, and a list holds token ids."""
 
 
-class Generate(_Data, frozen=True):
+class Generate(_Request, frozen=True):
     """Choice `i * options.n + j` is the j-th reply to the i-th prompt."""
 
     prompts: list[Prompt]
     options: Options
-    tenant: str = ""
-    """Nothing that one tenant's requests computed is reused for another's."""
+    share_cache: bool = False
+    """Whether the prefix cache may serve this request with the KV of other tenants that share it too."""
     offloadable: bool = True
     """False in bulk work, whose prompts will not come again and would only push others out of the cache."""
     use_prefix_cache: bool = True
@@ -70,45 +75,50 @@ class Generate(_Data, frozen=True):
     return_token_ids: bool = False
     """Fill in `Started.prompts`, `Started.texts` and `Delta.tokens`."""
 
+    @property
+    def cache_salt(self) -> str:
+        """The namespace of the prefix cache. KV is reused only between requests with the same salt."""
+        return "" if self.share_cache else self.tenant
 
-class Embed(_Data, frozen=True):
+
+class Embed(_Request, frozen=True):
     texts: list[str]
     dimensions: int | None = None
     truncate: bool = False
     normalize: bool = True
 
 
-class Rerank(_Data, frozen=True):
+class Rerank(_Request, frozen=True):
     query: str
     documents: list[str]
     truncate: bool = False
 
 
-class Tokenize(_Data, frozen=True):
+class Tokenize(_Request, frozen=True):
     prompt: Chat | MultimodalPrompt | str
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
-class Detokenize(_Data, frozen=True):
+class Detokenize(_Request, frozen=True):
     tokens: list[int]
 
 
-class Render(_Data, frozen=True):
+class Render(_Request, frozen=True):
     """A conversation as the raw text that gives the same prompt. `Detokenized` answers it."""
 
     prompt: Chat
 
 
-class Speak(_Data, frozen=True):
+class Speak(_Request, frozen=True):
     text: str
     voice: str = ""
     language: str = ""
     instructions: str = ""
 
 
-class Transcribe(_Data, frozen=True):
+class Transcribe(_Request, frozen=True):
     audio: bytes
     """A whole file, in any format that the backend reads."""
     filename: str = ""

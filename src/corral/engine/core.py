@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from corral.core.errors import CorralError, WorkerError
-from corral.core.events import Event, Failed
+from corral.core.events import Done, Event, Failed
 from corral.core.stats import EngineStats
 from corral.core.types import Floats
 from corral.engine.completion import CompletionState
@@ -75,10 +75,13 @@ class EngineCore:
             if self._choices.pop(sequence, None):
                 self.scheduler.remove(sequence)
 
-    def cancel(self, request_id: int) -> None:
-        if generation := self._generations.pop(request_id, None):
-            for choice in generation.choices:
-                self._dequeue(choice)
+    def cancel(self, request_id: int) -> Done | None:
+        generation = self._generations.pop(request_id, None)
+        if not generation:
+            return None
+        for choice in generation.choices:
+            self._dequeue(choice)
+        return generation.cancelled()
 
     def step(self) -> list[tuple[int, Event]]:
         scheduler, runner = self.scheduler, self._runner
@@ -197,9 +200,9 @@ class CombinedCore:
         else:
             self._core.start(request_id, job)
 
-    def cancel(self, request_id: int) -> None:
-        self._core.cancel(request_id)
+    def cancel(self, request_id: int) -> Done | None:
         self._pooling_core.cancel(request_id)
+        return self._core.cancel(request_id)
 
     def step(self) -> list[tuple[int, Event]]:
         self._pooled_last = self._pooling_core.busy and not (self._pooled_last and self._core.busy)

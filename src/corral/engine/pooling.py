@@ -2,11 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from corral.core import tenants
 from corral.core.events import Done, Event, PoolingOutput, Usage
 from corral.core.types import Floats
 
@@ -32,7 +31,7 @@ class PoolingRequest:
     """Scale them to length 1."""
     warning: str | None = None
     taken: int = 0
-    tenant: str = field(default_factory=tenants.current)
+    tenant: str = ""
 
     def result(self, index: int, values: Floats) -> PoolingOutput:
         values = values[: self.dimensions]

@@ -4,7 +4,6 @@ import secrets
 import time
 from collections import defaultdict
 
-from corral.core import tenants
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import CacheDivergence, Done, Started, Timings, Usage
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
@@ -83,8 +82,7 @@ class RequestState:
     ) -> None:
         options = self._options = request.options
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
-        # A server whose tenants share the cache names none in the request, but their turns and stories stay their own.
-        self._tenant = tenants.current() or request.tenant
+        self._tenant = request.tenant
         self._history, self._adapters = history or SessionState(), adapters
         self._apart = "" if request.use_prefix_cache else f"\0{secrets.token_hex(16)}"
         self._context = min(context, options.max_context_length or context)
@@ -190,7 +188,7 @@ class RequestState:
 
     def _sequence(self, tokens: list[int]) -> Sequence:
         request = self._request
-        cache_salt = f"{request.tenant}\0{self._adapters}" if self._adapters else request.tenant
+        cache_salt = f"{request.cache_salt}\0{self._adapters}" if self._adapters else request.cache_salt
         cache_salt += self._apart
         return Sequence(
             as_tokens(tokens),
@@ -239,6 +237,14 @@ class RequestState:
         if grammar and (last := firsts[0].constraint) and not firsts[0].parser.steers:
             unfinished = firsts[0].finish_reason == "length" or not last.satisfied
             self._history.leave_grammar(self._tenant, grammar, last if unfinished else None)
+        return self._summary(cancelled=False)
+
+    def cancelled(self) -> Done:
+        """Make the last event of a request that was cancelled, with its usage so far."""
+        return self._summary(cancelled=True)
+
+    def _summary(self, *, cancelled: bool) -> Done:
+        firsts = self.choices[:: self._options.n]
         usage = Usage(
             prompt_tokens=sum(choice.prompt_length for choice in firsts),
             cached_tokens=sum(
@@ -250,7 +256,7 @@ class RequestState:
             forced_tokens=sum(choice.forced for choice in self.choices),
             reasoning_tokens=sum(choice.parser.reasoning_tokens for choice in self.choices),
         )
-        return Done(usage, timings=self.timer.timings(), departure=self._departure())
+        return Done(usage, timings=self.timer.timings(), departure=self._departure(), cancelled=cancelled)
 
     def _departure(self) -> CacheDivergence | None:
         """The first prompt's, unless a tier below the pool took it further."""

@@ -39,7 +39,7 @@ class RequestHandle(PendingRequest):
         self.packed = ipc.pack_input(_with_defaults(request, target.file.defaults)) if request else b""
         self.deliver = deliver
         self.progress = progress
-        self.tenant = request.tenant if isinstance(request, Generate) else ""
+        self.tenant = request.tenant if request else ""
         """Whose turn it takes in the worker."""
         self.over = False
         self.facts: ModelFacts | None = None

@@ -18,7 +18,6 @@ from typing import IO, Any, NoReturn
 from corral.backends.base import Backend
 from corral.backends.registry import loader_for
 from corral.chat.images import load as image_sources
-from corral.core import tenants
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Delta, Event, Failed, Started
 from corral.runtime import ipc, machine
@@ -196,8 +195,7 @@ class Worker:
             if not may_wait and image_sources.any_remote(request):
                 self._fetchers[message.tenant].submit(self._prepare, message, may_wait=True)
                 return
-            with tenants.working_for(message.tenant):
-                job = self._backend.prepare(request)
+            job = self._backend.prepare(request)
         except CorralError as error:
             job = [Failed.of(error)]
         except RecursionError:

@@ -51,8 +51,9 @@ class SharedEngine(AsyncEngine):
         self, model: Model, request: Request, closed: Closed | None = None, *, keep_alive: KeepAlive = None
     ) -> AsyncGenerator[Event]:
         sizes.check_request_size(request, self._limits)
-        if isinstance(request, Generate) and not self.shares_cache:
-            request = replace(request, tenant=caller().tenant)
+        request = replace(request, tenant=caller().tenant)
+        if isinstance(request, Generate):
+            request = replace(request, share_cache=self.shares_cache)
         return super().events(model, request, closed, keep_alive=keep_alive)
 
     @contextmanager

@@ -21,7 +21,6 @@ from corral.backends.external.client import Calls, Connection, UnstreamedError
 from corral.backends.external.convert import PromptConverter
 from corral.backends.external.protocol import messages
 from corral.config.load_spec import LoadSpec
-from corral.core import tenants
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import (
     CallDelta,
@@ -67,6 +66,7 @@ class Prediction:
             raise InvalidRequestError("echo needs a chat_template, since this backend renders the prompt.")
         self._prompt_tokens = [0] * len(request.prompts)
         self._tokens = [0] * len(self._messages)
+        self._started_at = time.perf_counter()
         self._first_piece_at = 0.0
 
     def started(self) -> Started:
@@ -75,12 +75,17 @@ class Prediction:
         return Started(0, tuple([] for _ in texts), texts) if self._request.return_token_ids else Started()
 
     def __call__(self, calls: Calls) -> Iterator[Event]:
-        started_at = time.perf_counter()
+        self._started_at = time.perf_counter()
         for index, message in enumerate(self._messages):
             yield from self._choice(index, message, calls)
-        first_at = self._first_piece_at or started_at
+        yield self.done()
+
+    def done(self, *, cancelled: bool = False) -> Done:
+        """Make the last event, from the counts that the backend has reported so far."""
+        first_at = self._first_piece_at or self._started_at
         usage = Usage(prompt_tokens=sum(self._prompt_tokens), completion_tokens=sum(self._tokens))
-        yield Done(usage, timings=Timings(0, first_at - started_at, time.perf_counter() - first_at))
+        timings = Timings(0, first_at - self._started_at, time.perf_counter() - first_at)
+        return Done(usage, timings=timings, cancelled=cancelled)
 
     def _choice(self, index: int, message: Any, calls: Calls) -> Iterator[Event]:
         detokenizer = Detokenizer(
@@ -185,7 +190,7 @@ class CallLoop:
         self._connection, self._parallel = connection, parallel
         self._threads = ThreadPoolExecutor(parallel)
         self.waiting: dict[int, Job] = {}
-        self._running: dict[int, tuple[str, Calls]] = {}
+        self._running: dict[int, tuple[Job, Calls]] = {}
         self._order = FairShare()
         self._arrived: SimpleQueue[tuple[int, Event]] = SimpleQueue()
 
@@ -196,11 +201,13 @@ class CallLoop:
     def start(self, request_id: int, job: Job) -> None:
         self.waiting[request_id] = job
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int) -> Done | None:
         self.waiting.pop(request_id, None)
-        if request_id in self._running:
-            _, calls = self._running.pop(request_id)
-            calls.cancel()
+        if request_id not in self._running:
+            return None
+        job, calls = self._running.pop(request_id)
+        calls.cancel()
+        return job.work.done(cancelled=True) if isinstance(job.work, Prediction) else None
 
     def step(self) -> list[tuple[int, Event]]:
         while self.waiting and len(self._running) < self._parallel:
@@ -218,13 +225,13 @@ class CallLoop:
         return wanted
 
     def _run_next(self) -> None:
-        held = Counter(tenant for tenant, _ in self._running.values())
+        held = Counter(job.tenant for job, _ in self._running.values())
         tenant = self._order.next((job.tenant for job in self.waiting.values()), held)
         request_id = next(one for one, job in self.waiting.items() if job.tenant == tenant)
-        work = self.waiting.pop(request_id).work
+        job = self.waiting.pop(request_id)
         self._order.end_turn(tenant)
-        self._running[request_id] = tenant, (calls := Calls(self._connection))
-        self._threads.submit(self._run, request_id, work, calls)
+        self._running[request_id] = job, (calls := Calls(self._connection))
+        self._threads.submit(self._run, request_id, job.work, calls)
 
     def _run(self, request_id: int, work: Work, calls: Calls) -> None:
         try:
@@ -261,7 +268,7 @@ class ExternalBackend(Backend[Job]):
         self._repeated = convert.request_options(loading, facts.threads)
 
     def prepare(self, request: Request) -> Job:
-        return Job(tenants.current(), self._work(request))
+        return Job(request.tenant, self._work(request))
 
     def initial_events(self, job: Job) -> list[Event]:
         return [job.work.started()] if isinstance(job.work, Prediction) else []

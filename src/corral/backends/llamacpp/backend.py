@@ -86,7 +86,7 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         if not isinstance(request, Generate):
             return super().prepare(request)
         prompts = [
-            self._input_processor.prompt(prompt, request.options, request.tenant)
+            self._input_processor.prompt(prompt, request.options, request.tenant, request.cache_salt)
             for prompt in request.prompts
         ]
         vocab, context = self._model.vocab, self.facts.context

@@ -71,7 +71,7 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             memory=plan.memory,
             devices=() if model.device.type == "cpu" else (str(model.device),),
             chat_template=self._input_processor.chat_template,
-            parallel=core.scheduler.scheduler_config.most_running if core else 1,
+            parallel=core.scheduler.config.most_running if core else 1,
             infills=vocab.infill.mid is not None,
             bos=vocab.name(vocab.bos),
             eos=vocab.name(vocab.eos),
@@ -112,7 +112,8 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             case Generate() if self._generates:
                 lora.scales_for(request.options, [])
                 prompts = [
-                    input_processor.prompt(one, request.options, request.tenant) for one in request.prompts
+                    input_processor.prompt(one, request.options, request.tenant, request.cache_salt)
+                    for one in request.prompts
                 ]
                 return RequestState(request, prompts, self._vocab, context, self._checkpointed, self._history)
             case Embed() if self._embeds:

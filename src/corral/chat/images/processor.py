@@ -55,8 +55,8 @@ class ImageEncoder:
         embeddings = LRUCache[object, Floats](KEPT_EMBEDDINGS_BYTES, getsizeof=lambda rows: rows.nbytes)
         self._embeddings = cached(embeddings, _key)(self._embed)
 
-    def identify(self, content: bytes, tenant: str) -> ImageFile:
-        identity = hashlib.sha256(ascii((self._identity, tenant)).encode())
+    def identify(self, content: bytes, cache_salt: str) -> ImageFile:
+        identity = hashlib.sha256(ascii((self._identity, cache_salt)).encode())
         identity.update(content)
         return ImageFile(content, identity.digest())
 
@@ -113,14 +113,14 @@ class ImageProcessor:
             return False
         return True
 
-    def look(self, source: str | bytes, tenant: str = "") -> TokensWithImages:
+    def look(self, source: str | bytes, cache_salt: str = "") -> TokensWithImages:
         """The tokens that stand for a file's bytes or a URL."""
         if not self.sees:
             raise InvalidRequestError(
                 "This model cannot see images. Choose a vision model, with its projector beside it "
                 "or named by the mmproj setting."
             )
-        file = self._encoder.identify(load.read(source, self._settings), tenant)
+        file = self._encoder.identify(load.read(source, self._settings), cache_salt)
         tokens: list[int] = []
         images = {}
         for index, part in enumerate(self._encoder.layout(file)):

@@ -12,7 +12,6 @@ from corral.chat.tools import formats
 from corral.chat.tools.formats import CONSTANTS, JSON, Arguments, ToolCallFormat, words
 from corral.chat.tools.schema import FAULTS, SchemaWalker, assertions_of, ever_looser, is_open, schema_of
 from corral.config.chat import Tool
-from corral.core import tenants
 from corral.core.errors import InvalidRequestError
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint
@@ -181,8 +180,10 @@ def _whole_match(pattern: str) -> str:
 
 
 class ToolGrammar:
-    def __init__(self, vocab: Vocab, form: ToolCallFormat, schema: Schema, *, parallel: bool) -> None:
-        self._vocab, self._tenant = vocab, tenants.current()
+    def __init__(
+        self, vocab: Vocab, form: ToolCallFormat, schema: Schema, tenant: str, *, parallel: bool
+    ) -> None:
+        self._vocab, self._tenant = vocab, tenant
         self.shapes, lark = SchemaWalker(schema), Lark(vocab)
         values = ArgumentGrammar(lark, form.arguments, self.shapes)
         arguments = either(map(values.object, self.shapes.objects))
@@ -196,21 +197,22 @@ class ToolGrammar:
             lark.pattern(form.tail),
             either(map(lark.pattern, endings)),
         ]
-        self.constraint = Constraint.of(lark.finish(" ".join(start)), vocab)
+        self.constraint = Constraint.of(lark.finish(" ".join(start)), vocab, tenant)
         """From the end of its name to the end of all calls, or to the start of another."""
         self.ignored = values.ignored
 
     def accepts_json(self, shapes: list[Schema], text: str) -> bool:
         lark = Lark(self._vocab)
         grammar = lark.finish(ArgumentGrammar(lark, JSON, self.shapes).value({"anyOf": shapes}))
-        with tenants.working_for(self._tenant):
-            check = Constraint.of(grammar, self._vocab)
+        check = Constraint.of(grammar, self._vocab, self._tenant)
         return check.follow(text) and check.satisfied
 
 
 class ToolCallGrammar:
-    def __init__(self, vocab: Vocab, form: ToolCallFormat, tools: list[Tool], *, parallel: bool) -> None:
-        self.form, self._vocab, self._tenant = form, vocab, tenants.current()
+    def __init__(
+        self, vocab: Vocab, form: ToolCallFormat, tools: list[Tool], tenant: str, *, parallel: bool
+    ) -> None:
+        self.form, self._vocab, self._tenant = form, vocab, tenant
         self.callees = {
             tool.name: _callee(vocab, form, json.dumps(tool.parameters), parallel, self._tenant)
             for tool in tools
@@ -220,8 +222,7 @@ class ToolCallGrammar:
     def naming(self, lead: str) -> Constraint:
         """From the pattern `lead` to where a call's arguments start."""
         if lead not in self._naming:
-            with tenants.working_for(self._tenant):  # This is the step loop's thread.
-                self._naming[lead] = Constraint.of(self.naming_grammar(lead), self._vocab)
+            self._naming[lead] = Constraint.of(self.naming_grammar(lead), self._vocab, self._tenant)
         return self._naming[lead].copy()
 
     def naming_grammar(self, lead: str) -> str:
@@ -246,10 +247,10 @@ class ToolCallGrammar:
 
 
 @lru_cache(maxsize=512)
-def _callee(vocab: Vocab, form: ToolCallFormat, parameters: str, parallel: bool, _tenant: str) -> ToolGrammar:
+def _callee(vocab: Vocab, form: ToolCallFormat, parameters: str, parallel: bool, tenant: str) -> ToolGrammar:
     for schema, dropped in ever_looser(json.loads(parameters)):
         try:
-            callee = ToolGrammar(vocab, form, schema, parallel=parallel)
+            callee = ToolGrammar(vocab, form, schema, tenant, parallel=parallel)
         except FAULTS as error:
             fault = error
         else:

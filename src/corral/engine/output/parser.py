@@ -64,6 +64,6 @@ class OutputParser:
         return []
 
 
-def plain_parsers(options: Options, vocab: Vocab) -> Callable[[], OutputParser]:
-    constraint = Constraint.compile(options, vocab)
+def plain_parsers(options: Options, vocab: Vocab, tenant: str) -> Callable[[], OutputParser]:
+    constraint = Constraint.compile(options, vocab, tenant)
     return lambda: OutputParser(constraint and constraint.copy())

@@ -9,7 +9,6 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from corral.config.options import Options
-from corral.core import tenants
 from corral.core.errors import InvalidRequestError
 from corral.core.types import Floats
 from corral.core.vocab import Vocab
@@ -36,22 +35,22 @@ class Constraint:
         self._check()
 
     @staticmethod
-    def compile(options: Options, vocab: Vocab) -> "Constraint | None":
+    def compile(options: Options, vocab: Vocab, tenant: str = "") -> "Constraint | None":
         grammar = grammar_of(options)
         if grammar is None:
             return None
-        return _compiled(grammar, vocab, options.json_schema is not None, tenants.current()).copy()
+        return _compiled(grammar, vocab, options.json_schema is not None, tenant).copy()
 
     @staticmethod
     def of(
-        lark: str, vocab: Vocab, *, is_json: bool = False, parts: Mapping[str, str] | None = None
+        lark: str, vocab: Vocab, tenant: str, *, is_json: bool = False, parts: Mapping[str, str] | None = None
     ) -> "Constraint":
         """`parts` are other grammars, to which the Lark refers as `@name`."""
         grammars = [{"lark_grammar": lark}]
         for name, part in (parts or {}).items():
             own = json.loads(part)["grammars"][0] if part.startswith("{") else {"lark_grammar": part}
             grammars.append(own | {"name": name})
-        return _compiled(json.dumps({"grammars": grammars}), vocab, is_json, tenants.current()).copy()
+        return _compiled(json.dumps({"grammars": grammars}), vocab, is_json, tenant).copy()
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._vocab, self._is_json)
