@@ -50,7 +50,10 @@ def _tokenized(request: Tokenize, vocab: Vocab, input_processor: InputProcessor)
 def embedding(request: Embed, input_processor: InputProcessor, context: int, size: int) -> PoolingRequest:
     check_dimensions(request, size)
     pooling = _fit(
-        [partial(input_processor.passage, text) for text in request.texts], context, request.truncate
+        [partial(input_processor.passage, text) for text in request.texts],
+        context,
+        request.truncate,
+        request.tenant,
     )
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
     return pooling
