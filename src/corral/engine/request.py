@@ -162,9 +162,7 @@ class RequestState:
         self, prompt: TokenizedPrompt, stream: int, echo: str, warning: str | None
     ) -> CompletionState:
         options, vocab = self._options, self._vocab
-        sequence = self._sequence(prompt.tokens)
-        sequence.chunk_boundaries |= _checkpoint_stops(prompt, vocab) if self._checkpointed else set()
-        sequence.images, sequence.last_user_boundary = prompt.images, prompt.last_user_boundary
+        sequence = self._sequence(prompt, _checkpoint_stops(prompt, vocab) if self._checkpointed else set())
         repeated = prompt.tokens[opening_length(prompt.tokens, vocab) :] if self._repeats_prompt else []
         negative = self._negative + repeated
         room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
@@ -181,22 +179,27 @@ class RequestState:
             detokenizer=Detokenizer(len(self.choices), self._request, parser, echo),
             # Behind the prompt's end, so that the reply's very start matches it.
             prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
-            guidance=Guidance(self._sequence(negative), options) if negative else None,
+            guidance=Guidance(self._sequence(TokenizedPrompt(negative), set()), options)
+            if negative
+            else None,
             bans=BannedStrings(self._phrases, parser.markers) if self._phrases else None,
             prompt_warning=warning,
         )
 
-    def _sequence(self, tokens: list[int]) -> Sequence:
+    def _sequence(self, prompt: TokenizedPrompt, chunk_boundaries: set[int]) -> Sequence:
         request = self._request
         cache_salt = f"{request.cache_salt}\0{self._adapters}" if self._adapters else request.cache_salt
         cache_salt += self._apart
         return Sequence(
-            as_tokens(tokens),
-            cache_salt,
-            self._options.deterministic,
-            request.offloadable,
-            self._adapters,
-            self._tenant,
+            tokens=as_tokens(prompt.tokens),
+            cache_salt=cache_salt,
+            exclusive=self._options.deterministic,
+            offloadable=request.offloadable,
+            adapters=self._adapters,
+            tenant=self._tenant,
+            chunk_boundaries=chunk_boundaries,
+            images=prompt.images,
+            last_user_boundary=prompt.last_user_boundary,
         )
 
     def _parser(self, prompt: TokenizedPrompt) -> OutputParser:
