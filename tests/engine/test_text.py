@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral import Options
+from corral.engine.output.holdback import HoldbackMatcher
 from corral.engine.output.postprocess import PostProcessor
 from corral.engine.output.stop_strings import StopChecker
 
@@ -80,3 +81,10 @@ def test_a_stream_is_trimmed_as_the_whole_text_would_be(pieces, prefixes, suffix
     for suffix in suffixes:
         text = text.removesuffix(suffix).strip()
     assert "".join(edited(pieces, trimspace=prefixes, trimsuffix=suffixes)) == text
+
+
+@given(st.lists(st.text("ab<", max_size=4), max_size=4), st.text("ab<", max_size=8), st.integers(0, 8))
+def test_the_longest_incomplete_marker_is_held_back(markers, text, start):
+    partial = {marker[:length] for marker in markers for length in range(1, len(marker))}
+    expected = next((at for at in range(start, len(text)) if text[at:] in partial), len(text))
+    assert HoldbackMatcher(markers).partial_start(text, start) == expected

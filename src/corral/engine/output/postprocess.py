@@ -6,7 +6,7 @@ import time
 from corral.config.options import Options
 from corral.core import regex
 from corral.core.errors import InvalidRequestError
-from corral.engine.output.stop_strings import opening
+from corral.engine.output.holdback import HoldbackMatcher
 
 # The search for each match may read on to the text's end, and other requests wait meanwhile.
 _CUTTING_SECONDS = 1
@@ -72,11 +72,14 @@ class _Prefix(_Step):
 class _Suffix(_Step):
     def __init__(self, suffix: str) -> None:
         self._suffix = suffix
+        self._holdback = HoldbackMatcher([suffix])
 
     def split(self, text: str, last: bool) -> tuple[str, str]:
         if last or not self._suffix:
             return text.removesuffix(self._suffix), ""
-        safe = opening(text, self._suffix)
+        if text.endswith(self._suffix):
+            return text.removesuffix(self._suffix), self._suffix
+        safe = self._holdback.partial_start(text)
         return text[:safe], text[safe:]
 
 

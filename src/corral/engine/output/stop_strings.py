@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from corral.engine.output.holdback import HoldbackMatcher
+
 
 class StopChecker:
     """However the text is cut into pieces, the same text comes out."""
@@ -10,6 +12,7 @@ class StopChecker:
         self.stop: str | None = None
         """The stop string that was found."""
         self._stops = [stop for stop in stops if stop]
+        self._holdback = HoldbackMatcher(self._stops)
         self._keep_stop = keep_stop
         self._held = ""
 
@@ -21,7 +24,7 @@ class StopChecker:
             end, start = min(found)
             self.stop, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
-        safe = min((opening(text, stop) for stop in self._stops), default=len(text))
+        safe = self._holdback.partial_start(text)
         self._held = text[safe:]
         return text[:safe]
 
@@ -29,11 +32,3 @@ class StopChecker:
         """What was held back."""
         held, self._held = self._held, ""
         return held
-
-
-def opening(text: str, stop: str) -> int:
-    """Where the end of `text` starts to spell `stop`; its length, if it does not."""
-    start = text.find(stop[0], max(len(text) - len(stop), 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

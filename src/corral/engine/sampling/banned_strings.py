@@ -11,6 +11,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Logprob
 from corral.core.types import Floats
 from corral.core.vocab import Vocab, tokens_containing
+from corral.engine.output.holdback import HoldbackMatcher
 
 # KoboldCpp's rule: a phrase of one token that is shorter than this bans every token that holds it.
 _WORD_BYTES = 12
@@ -29,6 +30,7 @@ class Phrases:
     def __init__(self, texts: Iterable[str], vocab: Vocab) -> None:
         texts = [text for text in texts if text]
         self._folded = sorted({text.casefold() for text in texts})
+        self._holdback = HoldbackMatcher(self._folded)
         self._vocab = vocab
         tokens: set[int] = set()
         for text in texts:
@@ -51,11 +53,7 @@ class Phrases:
 
     def opening(self, text: str) -> str:
         """The longest end of `text` that a phrase starts with."""
-        for start in range(len(text)):
-            index = bisect_left(self._folded, text[start:])
-            if index < len(self._folded) and self._folded[index].startswith(text[start:]):
-                return text[start:]
-        return ""
+        return text[self._holdback.partial_start(text) :]
 
 
 class BannedStrings:
