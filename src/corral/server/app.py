@@ -16,6 +16,7 @@ from corral.apis.llamaserver import stream as llamaserver_errors
 from corral.apis.ollama import stream as ollama_errors
 from corral.apis.openai import stream as openai_errors
 from corral.core.errors import CorralError
+from corral.server.errors import as_http_error
 from corral.server.middleware import AuthMiddleware
 from corral.server.middleware.disconnect import BodyIsJson, CancelOnDisconnect
 from corral.server.observability import RequestLogMiddleware, note_error
@@ -83,7 +84,7 @@ def create_app(service: AppState) -> FastAPI:
 
 
 async def _refuse(request: Request, cause: Exception) -> Response:
-    note_error(error := HttpError.of(cause))
+    note_error(error := as_http_error(cause))
     # Two dialects may share a path.
     path: str = getattr(request.state, "errors_as", "") or request.scope["path"]
     body = next(body for start, body in _ERROR_BODIES.items() if path.startswith(start))

@@ -2,10 +2,6 @@
 
 from collections.abc import Mapping
 
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
-
-from corral.config.base import explain
 from corral.core.errors import ContextOverflowError, CorralError, InvalidRequestError, ModelNotFoundError
 
 RETRY_SHORTLY = {"Retry-After": "1"}
@@ -36,20 +32,4 @@ class HttpError(CorralError):
                 return cls(400, str(error))
             case ModelNotFoundError():
                 return cls(404, str(error), "model_not_found")
-            case RequestValidationError():
-                return cls(400, _explain_body(error))
-            case HTTPException(status_code=404):
-                return cls(404, "There is no such route. GET /openapi.json lists them.")
-            case HTTPException():
-                return cls(error.status_code, error.detail, headers=error.headers)
         return cls(500, str(error))
-
-
-def _explain_body(error: RequestValidationError) -> str:
-    faults = error.errors()
-    if faults[0]["type"] == "json_invalid":
-        return f"The body is not valid JSON: {faults[0]['ctx']['error']} at character {faults[0]['loc'][-1]}."
-    if faults[0]["loc"] == ("body",) and faults[0]["type"] != "value_error":
-        kind = "list" if faults[0]["type"] == "list_type" else "object"
-        return f"The body must be a JSON {kind}, sent as application/json."
-    return explain({**fault, "loc": fault["loc"][1:]} for fault in faults)
