@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from corral.core.errors import InvalidRequestError
-from corral.core.files import lines_of
+from corral.core.files import atomic_write, lines_of
 
 # In each row's id. A new way of making ids, or a new shape of output, needs a new number.
 ID_PREFIX = "batch_req_v1_"
@@ -166,28 +166,19 @@ def appending(path: Path, mark_done: Callable[[str], bool]) -> Iterator[BinaryIO
 
 
 def _keep_answers(path: Path, mark_done: Callable[[str], bool]) -> None:
-    scratch = path.with_name(f".{path.name}.part")
-    try:
-        with scratch.open("wb") as kept, path.open("rb") as old:
-            shutil.copymode(path, scratch)
-            for number, line in enumerate(lines_of(old), 1):
-                try:
-                    row_id = _answered(line)
-                    if row_id and not mark_done(row_id):
-                        raise ValueError(
-                            "answers a request that is not in the input, or was for another model"
-                        )
-                except ValueError as error:
-                    raise InvalidRequestError(
-                        f"Line {number} of {path} {error}, so the batch cannot resume. Name another output file."
-                    ) from None
-                if row_id:
-                    kept.write(line.strip().encode(errors="surrogateescape") + b"\n")
-            kept.flush()
-            os.fsync(kept.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with atomic_write(path, durable=True, under_lock=True) as kept, path.open("rb") as old:
+        shutil.copymode(path, kept.name)
+        for number, line in enumerate(lines_of(old), 1):
+            try:
+                row_id = _answered(line)
+                if row_id and not mark_done(row_id):
+                    raise ValueError("answers a request that is not in the input, or was for another model")
+            except ValueError as error:
+                raise InvalidRequestError(
+                    f"Line {number} of {path} {error}, so the batch cannot resume. Name another output file."
+                ) from None
+            if row_id:
+                kept.write(line.strip().encode(errors="surrogateescape") + b"\n")
 
 
 def _answered(line: str) -> str | None:

@@ -4,7 +4,9 @@ import codecs
 import os
 import re
 import time
-from io import BufferedReader, TextIOWrapper
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader, BufferedWriter, TextIOWrapper
 from pathlib import Path
 
 import platformdirs
@@ -22,6 +24,38 @@ def cache_folder(home: Path | None = None) -> Path:
 def _chosen(home: Path | None) -> Path | None:
     chosen = home or os.environ.get("CORRAL_HOME")
     return Path(os.path.expanduser(chosen)).absolute() if chosen else None  # noqa: PTH111 (never raises)
+
+
+@contextmanager
+def atomic_write(
+    path: Path, *, mode: int = 0o666, durable: bool = False, under_lock: bool = False
+) -> Iterator[BufferedWriter]:
+    """Write a temporary file that replaces `path` when the block ends, so that readers never see half a file.
+
+    If the block raises, `path` stays as it was and the temporary file is removed. The file's `name` is its
+    temporary path, where the block may check it (after a `flush`) or change its owner.
+
+    `mode` holds from the moment of creation, less the umask. `durable` syncs the content to disk before the
+    rename; without it, a power cut may leave `path` torn.
+
+    The temporary name is `NAME.<random hex>`, so several writers may race, and a killed one leaves its file
+    behind. A caller that is the only writer says `under_lock`: the name is then always `.NAME.part`, and what
+    a killed writer left is removed by the next.
+    """
+    if under_lock:
+        temporary = path.with_name(f".{path.name}.part")
+        temporary.unlink(missing_ok=True)
+    else:
+        temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
+    try:
+        with open(str(temporary), "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 # MERGED: Tells whether a file or a folder has changed, without reading it.

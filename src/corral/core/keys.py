@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from corral.core.errors import CorralError, InvalidRequestError
+from corral.core.files import atomic_write
 
 FILE_NAME = "keys.json"
 _NAME = r"\A[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}\Z"
@@ -83,14 +84,8 @@ class KeyFile:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    part = path.with_name(f"{path.name}.part")
-    part.unlink(missing_ok=True)
-    part.touch(0o600, exist_ok=False)
-    with part.open("wb") as file:
+    with atomic_write(path, mode=0o600, durable=True, under_lock=True) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    if os.geteuid() == 0:  # Under sudo, the service's own user must still be able to read it.
-        owner = (path if path.exists() else path.parent).stat()
-        os.chown(part, owner.st_uid, owner.st_gid)
-    part.replace(path)
+        if os.geteuid() == 0:  # Under sudo, the service's own user must still be able to read it.
+            owner = (path if path.exists() else path.parent).stat()
+            os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
