@@ -13,6 +13,16 @@ from corral.client.engine import Engine
 from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply, ToolCall
 from corral.client.streams import AsyncStream, Stream
 from corral.config.chat import ChatOptions, Tool
+from corral.config.keywords import (
+    ChatKeywords,
+    CompleteKeywords,
+    EngineKeywords,
+    EstimateKeywords,
+    ExtractKeywords,
+    LoadKeywords,
+    TokenizeKeywords,
+    TranscribeKeywords,
+)
 from corral.config.model import Settings
 from corral.config.options import Options
 from corral.config.server import Hosting
@@ -38,18 +48,24 @@ __all__ = [
     "AsyncStream",
     "BatchResult",
     "CallDelta",
+    "ChatKeywords",
     "ChatOptions",
     "Choice",
+    "CompleteKeywords",
     "ContextOverflowError",
     "CorralError",
     "Delta",
     "DownloadError",
     "Embeddings",
     "Engine",
+    "EngineKeywords",
+    "EstimateKeywords",
+    "ExtractKeywords",
     "ExtractionError",
     "Forecast",
     "Hosting",
     "InvalidRequestError",
+    "LoadKeywords",
     "Logprob",
     "ModelError",
     "ModelFacts",
@@ -62,8 +78,10 @@ __all__ = [
     "Settings",
     "Step",
     "Stream",
+    "TokenizeKeywords",
     "Tool",
     "ToolCall",
+    "TranscribeKeywords",
     "Transcription",
     "Usage",
     "WorkerError",

@@ -35,6 +35,12 @@ from corral.core.requests import (
 Messages = str | Sequence[Mapping[str, Any]]
 """OpenAI's messages, or the text of a single user message."""
 
+NOT_FOR_EXTRACT = frozenset({"json_schema", "n"})
+"""The options that `extract` refuses, since it returns one instance of its own class."""
+
+TRANSCRIBE_OPTIONS = tuple(name for name in Transcribe.__struct_fields__ if name not in ("audio", "tenant"))
+"""The fields of `Transcribe` that a caller gives as keywords."""
+
 _ROLES = {"developer": "system", "function": "tool"} | {
     role: role for role in ("system", "user", "assistant", "tool")
 }
@@ -164,7 +170,7 @@ def chat(messages: Messages, keywords: Mapping[str, Any]) -> Generate:
 def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any]) -> Generate:
     if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
         raise InvalidRequestError("extract needs a pydantic class. For a schema, use chat with json_schema.")
-    if refused := {"json_schema", "n"} & options.keys():
+    if refused := NOT_FOR_EXTRACT & options.keys():
         raise InvalidRequestError(f"extract gives one instance of its class, so it takes no {min(refused)}.")
     try:
         schema = kind.model_json_schema()
@@ -210,7 +216,7 @@ def speak(text: str, voice: str, language: str, instructions: str) -> Speak:
 
 def transcribe(audio: bytes, options: Mapping[str, Any]) -> Transcribe:
     """`options` are the other fields of `Transcribe`."""
-    if unknown := options.keys() - Transcribe.__struct_fields__:
+    if unknown := options.keys() - TRANSCRIBE_OPTIONS:
         raise InvalidRequestError(f"There is no option {min(unknown)!r}.")
     if not (audio and isinstance(audio, bytes)):
         raise InvalidRequestError("The audio must be the bytes of a file that is not empty.")

@@ -2,11 +2,13 @@
 
 import inspect
 from collections import Counter
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, PydanticUserError, TypeAdapter, field_validator, model_validator
 
 from corral.config.base import ConfigModel
+from corral.config.values import Accepts
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -57,6 +59,9 @@ class SomeTools(ConfigModel):
     required: bool = True
 
 
+_ToolChoice = Literal["auto", "none", "required"] | SomeTools
+
+
 class ThinkingOptions(ConfigModel):
     reasoning_effort: Effort | None = None
     """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. Default: as the model's template has it."""
@@ -73,10 +78,10 @@ class ThinkingOptions(ConfigModel):
 
 
 class ChatOptions(ThinkingOptions):
-    tools: tuple[Tool, ...] = ()
+    tools: Annotated[tuple[Tool, ...], Accepts(Iterable[Tool | Callable[..., Any]])] = ()
     """The functions that the model may call: OpenAI's tool objects or, in Python, typed functions."""
 
-    tool_choice: Literal["auto", "none", "required"] | SomeTools = "auto"
+    tool_choice: Annotated[_ToolChoice, Accepts(_ToolChoice | str)] = "auto"
     """`auto`, `none`, `required`, a tool's name, or OpenAI's object that names one or several."""
 
     parallel_tool_calls: bool = True

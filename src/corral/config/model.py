@@ -1,6 +1,7 @@
 """The settings that are passed on to llama.cpp."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,24 +10,23 @@ from pydantic import ByteSize, Field, field_validator, model_validator
 from corral.config import backends, values
 from corral.config.base import ConfigModel
 from corral.config.model_compat import ExternalSettings, ForwardedSettings, ObsoleteSettings
-from corral.config.values import Name, Numbers, OneOrSeveral, also
+from corral.config.values import SPLIT_NUMBERS, Accepts, Name, Names, Strings, also
 from corral.core.units import Duration
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
-_Share = Annotated[float, Field(ge=0, le=1e9)]
-_Index = Annotated[int, Field(ge=0)]
-_Scale = Annotated[float, Field(ge=-100, le=100)]
+
+_INTS = Accepts(int | str | Sequence[int | str])
+_FLOATS = Accepts(float | str | Sequence[float | str])
+_Indexes = Annotated[tuple[Annotated[int, Field(ge=0)], ...], SPLIT_NUMBERS, _INTS]
+_Shares = Annotated[tuple[Annotated[float, Field(ge=0, le=1e9)], ...], SPLIT_NUMBERS, _FLOATS]
+_Scales = Annotated[tuple[Annotated[float, Field(ge=-100, le=100)], ...], SPLIT_NUMBERS, _FLOATS]
 
 
 class WeightSettings(ConfigModel):
-    lora: Annotated[tuple[Name, ...], OneOrSeveral] = also(
-        "lora", "lora_adapter", "lora_adapters", default=()
-    )
+    lora: Names = also("lora", "lora_adapter", "lora_adapters", default=())
     """LoRA adapters, as GGUF files."""
 
-    lora_scale: Annotated[tuple[_Scale, ...], Numbers] = also(
-        "lora_scale", "lora_scales", "loramult", default=()
-    )
+    lora_scale: _Scales = also("lora_scale", "lora_scales", "loramult", default=())
     """The strength of all adapters, or of each in turn. Default: 1."""
 
     embeddings: bool = False
@@ -38,7 +38,7 @@ class WeightSettings(ConfigModel):
     pooling: Literal["mean", "cls", "last"] | None = None
     """How a text's tokens become one embedding. Default: the model's own, or else mean."""
 
-    overrides: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    overrides: Strings = ()
     """Metadata to replace, each as key=type:value. The types are int, float, bool and str."""
 
     ngqa: int | None = Field(default=None, ge=1)
@@ -81,7 +81,9 @@ class ComputeSettings(ConfigModel):
     batch_threads: int | None = also("batch_threads", "blasthreads", ge=1, le=512)
     """Threads for steps of more than one token. Default: the same as threads."""
 
-    flash_attention: bool | None = also("flash_attention", "flashattention")
+    flash_attention: Annotated[bool | None, Accepts(bool | Literal["auto"])] = also(
+        "flash_attention", "flashattention"
+    )
     """Use flash attention. Default: wherever the device has it."""
 
     cache_type_k: CacheType | None = None
@@ -123,13 +125,13 @@ class DeviceSettings(ConfigModel):
     accelerator: str | None = None
     """cpu, auto, or a kind that `corral doctor` lists. Of several, as in cuda,auto, the first found. Default: auto."""
 
-    gpus: Annotated[tuple[_Index, ...], Numbers] = ()
+    gpus: _Indexes = ()
     """Which of the accelerator's devices to use, counted from 0. Default: all."""
 
     split_mode: Literal["layer", "row", "none"] | None = None
     """How several GPUs share the model. With none, main_gpu holds it all. Default: layer."""
 
-    tensor_split: Annotated[tuple[_Share, ...], Numbers] = ()
+    tensor_split: _Shares = ()
     """Each GPU's share of the model, such as 3,1. Default: in proportion to their free memory."""
 
     main_gpu: int | None = also("main_gpu", "maingpu", ge=0)

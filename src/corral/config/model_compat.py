@@ -1,17 +1,17 @@
 """Settings of other programs that do nothing on llama.cpp. Setting one is reported, never ignored."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import Field, field_validator
 
 from corral.config import backends
 from corral.config.base import ConfigModel
-from corral.config.values import OneOrSeveral, also
+from corral.config.values import Strings, also
 from corral.core.units import Duration
 
 
 class ExternalSettings(ConfigModel):
-    external_grpc_backends: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    external_grpc_backends: Strings = ()
     """LocalAI backends, each as name:host:port or name:executable."""
 
     grpc_attempts: int | None = Field(default=None, ge=1)
@@ -38,7 +38,7 @@ class ExternalSettings(ConfigModel):
 
 
 class ForwardedSettings(ConfigModel):
-    backend_options: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    backend_options: Strings = ()
     """An external backend's own options, each as name:value. In a model file, they are its `options`."""
 
     model_type: str | None = also("model_type", "type")

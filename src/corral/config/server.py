@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import ByteSize, Field, field_validator
 
 from corral.config.base import ConfigModel
+from corral.config.values import PathAsStr
 from corral.core.units import Duration
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s]*")
@@ -142,7 +143,7 @@ class Hosting(ConfigModel):
     memory: ByteSize | None = Field(default=None, gt=0)
     """RAM for all models together, such as 16GB. Without it, they get what is free within the cgroup's limit."""
 
-    default_model: str | None = None
+    default_model: PathAsStr | None = None
     """The model of a request that names none. Without it, that is the first one loaded."""
 
     allow_downloads: bool = False
@@ -150,11 +151,6 @@ class Hosting(ConfigModel):
 
     hang_timeout: Duration = Field(default=30.0, validate_default=True)
     """How long a worker with requests may stand still before it is ended, such as 30s or 2m. -1: never."""
-
-    @field_validator("default_model", mode="before")
-    @classmethod
-    def _a_path_is_a_name_too(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("hang_timeout")
     @classmethod
