@@ -1,4 +1,8 @@
-"""Checks a caller's arguments and makes the internal request of them."""
+"""Validation of a caller's arguments, which turns them into the internal requests of `corral.core.requests`.
+
+There is one function for each kind of request, and each raises `InvalidRequestError` for a wrong argument. The Python
+API and the HTTP APIs both use them.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,11 +33,11 @@ from corral.core.requests import (
     Transcribe,
 )
 
-# MERGED: Checks a conversation as agents send it, and gives it the one form that `corral.core.requests.Message` describes.
-
-
 Messages = str | Sequence[Mapping[str, Any]]
-"""OpenAI's messages, or the text of a single user message."""
+"""A conversation in OpenAI's format, or the text of a single user message."""
+
+Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
+"""One prompt as text or token ids, or a list of such prompts."""
 
 NOT_FOR_EXTRACT = frozenset({"json_schema", "n"})
 """The options that `extract` refuses, since it returns one instance of its own class."""
@@ -46,107 +50,8 @@ _ROLES = {"developer": "system", "function": "tool"} | {
 }
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
-
-def conversation(messages: Messages) -> list[Message]:
-    if isinstance(messages, str):
-        return [{"role": "user", "content": messages}]
-    if not isinstance(messages, list | tuple):
-        raise InvalidRequestError("messages must be a list of objects with role and content.")
-    if not messages:
-        raise InvalidRequestError("messages is empty; give at least one.")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _message(given: object, where: str) -> Message:
-    given = given.model_dump() if isinstance(given, BaseModel) else given  # As the openai package returns it.
-    if not isinstance(given, Mapping):
-        raise InvalidRequestError(f"{where} must be an object with role and content.")
-    message = {key: value for key, value in given.items() if value is not None}
-    role = message["role"] = _ROLES.get(str(message.get("role")))
-    if not role:
-        raise InvalidRequestError(f"{where}.role must be one of {', '.join(sorted(_ROLES))}.")
-    message["content"] = _content(message.get("content", message.pop("refusal", "")), f"{where}.content")
-    if "content" not in given and role != "assistant":
-        raise InvalidRequestError(f"{where}.content is missing.")
-    thoughts = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
-    if reasoning := next((text for text in thoughts if text and isinstance(text, str)), None):
-        message["reasoning_content"] = reasoning
-    calls = message.pop("tool_calls", None) or [*filter(None, [message.pop("function_call", None)])]
-    if not isinstance(calls, list | tuple):
-        raise InvalidRequestError(f"{where}.tool_calls must be a list.")
-    if calls:
-        message["tool_calls"] = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    return message
-
-
-def _content(given: object, where: str) -> str | list[Any]:
-    if isinstance(given, str):
-        return given
-    if not isinstance(given, list | tuple):
-        raise InvalidRequestError(f"{where} must be text or a list of parts.")
-    parts = [_part(part, where) for part in given]
-    texts = [part for part in parts if isinstance(part, str)]
-    return "\n".join(texts) if len(texts) == len(parts) else parts
-
-
-def _part(given: object, where: str) -> str | dict[str, str | bytes]:
-    match given:
-        case (
-            str(text)
-            | {"type": "text" | "input_text" | "output_text", "text": str(text)}
-            | {"refusal": str(text)}
-        ):
-            return text
-        case {"image_url": {"url": str(source)} | str(source)} | {"image": str(source)}:
-            return {"image": source}
-        case {"image": image}:
-            return _part(image, where)
-        # What follows only Python can give, so no request from the network reaches a file.
-        case bytes():
-            return {"image": given}
-        case PathLike():
-            try:
-                return {"image": Path(given).read_bytes()}
-            except OSError as error:
-                raise InvalidRequestError(f"The image {given} cannot be read: {error.strerror}.") from None
-    if hasattr(given, "getpixel") and hasattr(given, "save"):  # Pillow's image.
-        return {"image": _as_png(given)}
-    kind = given.get("type") if isinstance(given, Mapping) else type(given).__name__
-    raise InvalidRequestError(
-        f"{where} has a part of type {kind!r}; only parts with text or an image are supported."
-    )
-
-
-def _as_png(picture: Any) -> bytes:
-    try:
-        kept = picture if picture.mode in _PNG_MODES else picture.convert("RGBA")
-        kept.save(file := BytesIO(), "PNG", exif=picture.getexif(), compress_level=1)
-    except (OSError, ValueError) as error:
-        raise InvalidRequestError(
-            f"A Pillow image cannot be read ({error}). Give its file instead."
-        ) from None
-    return file.getvalue()
-
-
-def _call(given: Any, where: str) -> dict[str, Any]:
-    function = given.get("function", given) if isinstance(given, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-        raise InvalidRequestError(f"{where} needs a function with a name.")
-    arguments = function.get("arguments") or "{}"
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
-    return {
-        "id": str(given.get("id") or ""),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": text},
-    }
-
-
-Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
-"""Text or token ids, or several of either."""
-
-
-# Keywords that callers try, and where each belongs. `lora` is an option too.
-_ELSEWHERE = {
+# Keywords that callers mistake for options, and the advice for each. `lora` is both a setting and an option.
+_MISPLACED = {
     **dict.fromkeys(
         Settings.model_fields.keys() - {"lora"}, "It is a setting, so give it to Engine or load."
     ),
@@ -156,18 +61,20 @@ _ELSEWHERE = {
 
 
 def options_of(keywords: Mapping[str, Any], *beside: type[ConfigModel]) -> Options:
-    if misplaced := keywords.keys() & _ELSEWHERE.keys():
-        raise InvalidRequestError(f"There is no option {min(misplaced)!r}. {_ELSEWHERE[min(misplaced)]}")
+    """Validate keywords as `Options`, ignoring those that a class in `beside` declares."""
+    if misplaced := keywords.keys() & _MISPLACED.keys():
+        raise InvalidRequestError(f"There is no option {min(misplaced)!r}. {_MISPLACED[min(misplaced)]}")
     return Options.from_keywords(keywords, *beside)
 
 
 def chat(messages: Messages, keywords: Mapping[str, Any]) -> Generate:
-    """`keywords` are the fields of `Options` and of `ChatOptions`."""
+    """Make a chat request. `keywords` are the fields of `Options` and of `ChatOptions`."""
     options, chat_options = options_of(keywords, ChatOptions), ChatOptions.from_keywords(keywords, Options)
     return Generate([Chat(conversation(messages), chat_options)], options)
 
 
 def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any]) -> Generate:
+    """Make a chat request whose reply must obey the JSON schema of a pydantic class."""
     if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
         raise InvalidRequestError("extract needs a pydantic class. For a schema, use chat with json_schema.")
     if refused := NOT_FOR_EXTRACT & options.keys():
@@ -180,6 +87,7 @@ def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any
 
 
 def complete(prompts: Prompts, options: Options, suffix: str | None = None) -> Generate:
+    """Make a completion request. With a `suffix`, each prompt becomes a fill-in-the-middle prompt."""
     expected = "text, a list of token ids, or a list of either"
     given = _checked(prompts, str | list[int | str | list[int]], f"prompt must be {expected}")
     if isinstance(given, str) or (given and all(isinstance(item, int) for item in given)):
@@ -215,7 +123,7 @@ def speak(text: str, voice: str, language: str, instructions: str) -> Speak:
 
 
 def transcribe(audio: bytes, options: Mapping[str, Any]) -> Transcribe:
-    """`options` are the other fields of `Transcribe`."""
+    """Make a transcription request. `options` are those of `TRANSCRIBE_OPTIONS`."""
     if unknown := options.keys() - TRANSCRIBE_OPTIONS:
         raise InvalidRequestError(f"There is no option {min(unknown)!r}.")
     if not (audio and isinstance(audio, bytes)):
@@ -225,7 +133,7 @@ def transcribe(audio: bytes, options: Mapping[str, Any]) -> Transcribe:
 
 
 def tokenize(text: Messages, add_special: bool, keywords: Mapping[str, Any]) -> Tokenize:
-    """`keywords` are the fields of `ChatOptions`."""
+    """Make a request to tokenize raw text or a conversation. `keywords` are the fields of `ChatOptions`."""
     chat_options = ChatOptions.from_keywords(keywords)
     return Tokenize(
         text if isinstance(text, str) else Chat(conversation(text), chat_options), bool(add_special)
@@ -237,6 +145,7 @@ def detokenize(tokens: Sequence[int]) -> Detokenize:
 
 
 def _checked(value: object, kind: Any, complaint: str) -> Any:
+    """Convert a value, which may be a NumPy array, to the type `kind`, or raise with `complaint`."""
     try:
         return msgspec.convert(value.tolist() if hasattr(value, "tolist") else value, kind)
     except msgspec.ValidationError as error:
@@ -249,3 +158,100 @@ def _texts(texts: str | Iterable[str], name: str) -> list[str]:
     if not checked:
         raise InvalidRequestError(f"{name} is an empty list; give at least one text.")
     return checked
+
+
+def conversation(messages: Messages) -> list[Message]:
+    """Validate messages in the forms that agents send, and normalize them to `corral.core.requests.Message`."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple):
+        raise InvalidRequestError("messages must be a list of objects with role and content.")
+    if not messages:
+        raise InvalidRequestError("messages is empty; give at least one.")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _message(given: object, where: str) -> Message:
+    given = given.model_dump() if isinstance(given, BaseModel) else given  # As the openai package returns it.
+    if not isinstance(given, Mapping):
+        raise InvalidRequestError(f"{where} must be an object with role and content.")
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message["role"] = _ROLES.get(str(message.get("role")))
+    if not role:
+        raise InvalidRequestError(f"{where}.role must be one of {', '.join(sorted(_ROLES))}.")
+    message["content"] = _content(message.get("content", message.pop("refusal", "")), f"{where}.content")
+    if "content" not in given and role != "assistant":
+        raise InvalidRequestError(f"{where}.content is missing.")
+    candidates = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    if reasoning := next((text for text in candidates if text and isinstance(text, str)), None):
+        message["reasoning_content"] = reasoning
+    calls = message.pop("tool_calls", None) or [*filter(None, [message.pop("function_call", None)])]
+    if not isinstance(calls, list | tuple):
+        raise InvalidRequestError(f"{where}.tool_calls must be a list.")
+    if calls:
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
+    return message
+
+
+def _content(given: object, where: str) -> str | list[Any]:
+    """Normalize a message's content. A list of parts stays a list only if it holds an image."""
+    if isinstance(given, str):
+        return given
+    if not isinstance(given, list | tuple):
+        raise InvalidRequestError(f"{where} must be text or a list of parts.")
+    parts = [_part(part, where) for part in given]
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _part(given: object, where: str) -> str | dict[str, str | bytes]:
+    """Normalize one part of a message's content to text or to `{"image": bytes or a URL}`."""
+    match given:
+        case (
+            str(text)
+            | {"type": "text" | "input_text" | "output_text", "text": str(text)}
+            | {"refusal": str(text)}
+        ):
+            return text
+        case {"image_url": {"url": str(source)} | str(source)} | {"image": str(source)}:
+            return {"image": source}
+        case {"image": image}:
+            return _part(image, where)
+        # Only a Python caller can give the types below, so no request from the network reaches a file.
+        case bytes():
+            return {"image": given}
+        case PathLike():
+            try:
+                return {"image": Path(given).read_bytes()}
+            except OSError as error:
+                raise InvalidRequestError(f"The image {given} cannot be read: {error.strerror}.") from None
+    if hasattr(given, "getpixel") and hasattr(given, "save"):  # Pillow's image.
+        return {"image": _as_png(given)}
+    kind = given.get("type") if isinstance(given, Mapping) else type(given).__name__
+    raise InvalidRequestError(
+        f"{where} has a part of type {kind!r}; only parts with text or an image are supported."
+    )
+
+
+def _as_png(image: Any) -> bytes:
+    try:
+        kept = image if image.mode in _PNG_MODES else image.convert("RGBA")
+        kept.save(file := BytesIO(), "PNG", exif=image.getexif(), compress_level=1)
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(
+            f"A Pillow image cannot be read ({error}). Give its file instead."
+        ) from None
+    return file.getvalue()
+
+
+def _tool_call(given: Any, where: str) -> dict[str, Any]:
+    function = given.get("function", given) if isinstance(given, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise InvalidRequestError(f"{where} needs a function with a name.")
+    arguments = function.get("arguments") or "{}"
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+    return {
+        "id": str(given.get("id") or ""),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": text},
+    }

@@ -1,4 +1,7 @@
-"""What a call returns: its stream of events, collected."""
+"""The results that the methods of `Engine` return, and how each is collected from a request's events.
+
+docs/results.md is generated from the docstrings of these classes and their fields.
+"""
 
 import json
 from array import array
@@ -28,19 +31,24 @@ from corral.core.events import (
 )
 from corral.core.requests import Message
 
-Kind = TypeVar("Kind")
+_EventType = TypeVar("_EventType")
 Instance = TypeVar("Instance", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool that the model made. Run the tool, and send `result(value)` as the next message."""
+
     id: str
+    """The id that ties the tool's result to this call."""
     name: str
+    """The name of the tool."""
     arguments_json: str
-    """Unfinished if the reply's `finish_reason` is "length"."""
+    """The arguments as JSON text, which may be unfinished if the choice's `finish_reason` is "length"."""
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The arguments, parsed. Reading them raises `ExtractionError` if the call was cut short."""
         try:
             return dict(json.loads(self.arguments_json))
         except ValueError:
@@ -49,6 +57,7 @@ class ToolCall:
 
     @property
     def as_openai(self) -> dict[str, Any]:
+        """The call as an entry of `tool_calls` in OpenAI's format."""
         return {
             "id": self.id,
             "type": "function",
@@ -56,26 +65,42 @@ class ToolCall:
         }
 
     def result(self, value: object) -> Message:
-        """The message that answers this call. A value that is not text is written as JSON."""
+        """Make the tool message that answers this call. A value that is not a string is written as JSON.
+
+        messages += [reply.message, call.result(weather(**call.arguments))]
+        """
         content = value if isinstance(value, str) else to_json(value, fallback=str).decode()
         return {"role": "tool", "tool_call_id": self.id, "content": content}
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One generated reply to one prompt."""
+
     index: int
+    """The choice's place in `Reply.choices`. Choice `i * n + j` is the j-th reply to the i-th prompt."""
     text: str
+    """The answer, without reasoning and tool calls."""
     finish_reason: FinishReason
+    """Why the choice ended.
+
+    It is "stop" for an end token or a stop string, "length" for `max_tokens` or the context length, and "tool_calls" if
+    the model called tools.
+    """
     logprobs: tuple[Logprob, ...] = ()
+    """The log-probability of each generated token, if the `logprobs` option is set."""
     prompt_logprobs: tuple[Logprob, ...] = ()
+    """The log-probability of each prompt token, if the `prompt_logprobs` option is set."""
     reasoning: str = ""
+    """The reasoning that the model wrote before its answer."""
     tool_calls: tuple[ToolCall, ...] = ()
+    """The tool calls that the model made, in order."""
     stop: str | None = None
-    """The stop string that ended it, if one did."""
+    """The stop string that ended the choice, if one did."""
 
     @property
     def message(self) -> Message:
-        """The choice as a turn of the history."""
+        """The choice as an assistant message, to append to the conversation."""
         extras = {
             "reasoning_content": self.reasoning,
             "tool_calls": [call.as_openai for call in self.tool_calls],
@@ -86,18 +111,19 @@ class Choice:
 
     @classmethod
     def collect(cls, deltas: Sequence[Delta]) -> "Choice":
+        """Join all the deltas of one finished choice."""
         last = deltas[-1]
         assert last.finish_reason
         by_call = groupby((delta.call for delta in deltas if delta.call), key=lambda call: call.index)
         return cls(
-            last.index,
-            "".join(delta.text for delta in deltas),
-            last.finish_reason,
-            tuple(entry for delta in deltas for entry in delta.logprobs),
-            deltas[0].prompt_logprobs,
-            "".join(delta.reasoning for delta in deltas),
-            tuple(_whole_call(*parts) for _, parts in by_call),
-            last.stop,
+            index=last.index,
+            text="".join(delta.text for delta in deltas),
+            finish_reason=last.finish_reason,
+            logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
+            prompt_logprobs=deltas[0].prompt_logprobs,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=tuple(_whole_call(*parts) for _, parts in by_call),
+            stop=last.stop,
         )
 
 
@@ -108,37 +134,46 @@ def _whole_call(first: CallDelta, *rest: CallDelta) -> ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
+    """The result of `chat` and `complete`, and of a stream that has been read to its end.
+
+    With one prompt and the default `n`, there is one choice, and `reply.text` is the answer.
+    """
+
     choices: list[Choice]
+    """The `n` choices of each prompt, in the order of the prompts."""
     usage: Usage
+    """The token counts of the whole request."""
     warning: str | None = None
+    """A note that something was cut or left out, such as the start of too long a prompt. It is usually None."""
 
     @property
     def text(self) -> str:
-        """Of the first choice."""
+        """The answer of the first choice."""
         return self.choices[0].text
 
     @property
     def finish_reason(self) -> FinishReason:
-        """Of the first choice."""
+        """Why the first choice ended."""
         return self.choices[0].finish_reason
 
     @property
     def reasoning(self) -> str:
-        """Of the first choice."""
+        """The reasoning of the first choice."""
         return self.choices[0].reasoning
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
-        """Of the first choice."""
+        """The tool calls of the first choice."""
         return self.choices[0].tool_calls
 
     @property
     def message(self) -> Message:
-        """The first choice as a turn of the history."""
+        """The first choice as an assistant message, to append to the conversation."""
         return self.choices[0].message
 
     @classmethod
     def collect(cls, events: Sequence[Event]) -> "Reply":
+        """Make a reply from all the events of a finished generation, as `Engine.run` returns them."""
         by_choice: dict[int, list[Delta]] = {}
         for event in events:
             if isinstance(event, Delta):
@@ -150,13 +185,18 @@ class Reply:
 
 @dataclass(frozen=True)
 class Embeddings:
+    """The result of `embed`."""
+
     vectors: list[list[float]]
-    """One for each text, of length 1."""
+    """One vector for each text, in order. Each has unit length, unless `normalize` was off."""
     usage: Usage
+    """The token counts, of which `prompt_tokens` is the length of all texts together."""
     warning: str | None = None
+    """A note that says how many texts were truncated, if any were."""
 
     @classmethod
     def collect(cls, events: Sequence[Event]) -> "Embeddings":
+        """Make the result from all the events of a finished embedding request."""
         done = _only(Done, events)
         return cls(
             [_floats(event) for event in events if isinstance(event, PoolingOutput)], done.usage, done.warning
@@ -165,21 +205,28 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class Ranked:
+    """The relevance of one document to the query."""
+
     index: int
-    """The document's place in the request."""
+    """The document's place in the request, counted from 0."""
     score: float
-    """The model's raw output. Higher is more relevant."""
+    """The model's raw output. A higher score means a more relevant document."""
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """The result of `rerank`."""
+
     results: list[Ranked]
-    """Best first."""
+    """One entry for each document, the most relevant first."""
     usage: Usage
+    """The token counts, in which the query counts once for each document."""
     warning: str | None = None
+    """A note that says how many documents were truncated, if any were."""
 
     @classmethod
     def collect(cls, events: Sequence[Event]) -> "Ranking":
+        """Make the result from all the events of a finished rerank request."""
         results = [
             Ranked(event.index, _floats(event)[0]) for event in events if isinstance(event, PoolingOutput)
         ]
@@ -188,6 +235,7 @@ class Ranking:
 
 
 def collect_instance(events: Sequence[Event], kind: type[Instance]) -> Instance:
+    """Parse a generation's text as an instance of the pydantic class, or raise `ExtractionError`."""
     reply = Reply.collect(events)
     try:
         return kind.model_validate_json(reply.text)
@@ -203,10 +251,12 @@ def collect_tokens(events: Sequence[Event]) -> list[int]:
 
 
 def collect_text(events: Sequence[Event]) -> str:
+    """Return the text that answers a `Detokenize` or `Render` request."""
     return _only(Detokenized, events).text
 
 
 def collect_speech(events: Sequence[Event]) -> bytes:
+    """Return the WAV file that answers a `Speak` request."""
     return _only(SpeechOutput, events).wav
 
 
@@ -218,5 +268,5 @@ def _floats(event: PoolingOutput) -> list[float]:
     return array("f", event.values).tolist()
 
 
-def _only(kind: type[Kind], events: Iterable[Event]) -> Kind:
+def _only(kind: type[_EventType], events: Iterable[Event]) -> _EventType:
     return next(event for event in events if isinstance(event, kind))

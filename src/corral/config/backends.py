@@ -1,4 +1,4 @@
-"""What the `backend` setting may name."""
+"""The names that the `backend` setting takes, and the notation that declares an external backend."""
 
 import re
 from collections.abc import Iterable
@@ -6,13 +6,14 @@ from pathlib import PurePath
 
 LLAMA_CPP, TRANSFORMERS = "llama-cpp", "transformers"
 CONFIG = "config.json"
-"""The file that stands for a transformers checkpoint."""
+"""The file whose path stands for a whole transformers checkpoint."""
 SAFETENSORS = "safetensors"
-"""In place of a quant, it asks for a checkpoint as it is."""
+"""The label that, in place of a quantization, asks for a checkpoint without converting it."""
 TOKEN_VARIABLE = "LOCALAI_GRPC_AUTH_TOKEN"
-"""Each call to an external backend carries its value."""
+"""The environment variable that holds the token which is sent with each call to an external backend."""
 
-# LocalAI's names. Its old programs for one family of models each go by whichever can load the files.
+# LocalAI's names for each built-in backend. Those under None were its programs for one family of models each,
+# and mean whichever backend can load the files.
 _NAMES = {
     LLAMA_CPP: r".*llama[-.]?cpp.*|(go-)?llama(-stable|-ggml)?",
     TRANSFORMERS: r"(sentence)?transformers|huggingface(-embeddings)?|autogptq",
@@ -22,21 +23,26 @@ _NAMES = {
 
 
 def is_built_in(backend: str) -> bool:
+    """Tell whether the name is one of Corral's or LocalAI's for a backend that Corral has itself."""
     return any(re.fullmatch(names, backend.strip(), re.IGNORECASE) for names in _NAMES.values())
 
 
 def demanded(backend: str) -> str | None:
-    """The one of our two that the name insists on."""
+    """Return `LLAMA_CPP` or `TRANSFORMERS` if the name stands for that backend, and otherwise None."""
     matching = (own for own, names in _NAMES.items() if re.fullmatch(names, backend.strip(), re.IGNORECASE))
     return next(matching, None)
 
 
 def of_file(path: PurePath) -> str:
+    """Return the built-in backend that runs this model file."""
     return TRANSFORMERS if path.name == CONFIG else LLAMA_CPP
 
 
 def declared(declarations: Iterable[str]) -> dict[str, str]:
-    """Each external backend's address or program, by its name. One text may hold several, with commas."""
+    """Parse declarations of external backends into each one's address or executable, by name.
+
+    One string may hold several declarations, separated by commas.
+    """
     targets = {}
     for text in (one.strip() for several in declarations for one in several.split(",")):
         name, _, target = text.partition(":")
@@ -47,8 +53,10 @@ def declared(declarations: Iterable[str]) -> dict[str, str]:
 
 
 def is_address(target: str) -> bool:
+    """Tell whether a declared target is `host:port`, and so not an executable."""
     return bool(re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", target))
 
 
 def how_to_declare(name: str) -> str:
+    """Return the advice that follows an error about an unknown backend."""
     return f"Use {LLAMA_CPP} or {TRANSFORMERS}, or start Corral with --external-grpc-backends {name:.80}:EXECUTABLE"

@@ -1,4 +1,4 @@
-"""The base of options and settings: each is declared once, and flags, routes and docs derive from that."""
+"""The base class of options and settings, and the wording of their deerrors and validation errors."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -12,9 +12,9 @@ from corral.core.units import format_bytes
 
 
 class ConfigModel(BaseModel):
-    """Named values with types, defaults and help text. `None` always means "as if absent"."""
+    """A frozen group of fields with types, deerrors and help text. A value of None is the same as an absent one."""
 
-    # Deferred, since many of these are only ever bases of others.
+    # Building the validator is deferred, since many subclasses are only ever bases of others.
     model_config = ConfigDict(
         defer_build=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -29,7 +29,7 @@ class ConfigModel(BaseModel):
     @classmethod
     @cache
     def spellings(cls) -> dict[str, list[str]]:
-        """Each field's name, followed by its aliases."""
+        """Return the keywords that set each field, in order of precedence, by the field's name."""
         return {
             name: [*map(str, alias.choices)]
             if isinstance(alias := field.validation_alias, AliasChoices)
@@ -38,13 +38,16 @@ class ConfigModel(BaseModel):
         }
 
     def given(self, part: type["ConfigModel"]) -> dict[str, Any]:
-        """Those of `part`'s fields that were set here."""
+        """Return the values that were set explicitly here, for the fields that `part` declares."""
         return {name: getattr(self, name) for name in self.model_fields_set & part.model_fields.keys()}
 
     @classmethod
     def from_keywords(cls, values: Mapping[str, Any], *beside: type["ConfigModel"]) -> Self:
-        """Check a caller's keywords. Unlike over HTTP, a name is a mistake unless this class or one `beside` has it."""
-        known = _known(cls, *beside)
+        """Validate a Python caller's keywords, and raise `InvalidRequestError` for a wrong one.
+
+        Unlike over HTTP, an unknown keyword is an error. One that a class in `beside` declares is ignored.
+        """
+        known = _keywords_of(cls, *beside)
         for name in values:
             if name not in known:
                 hint = "".join(
@@ -58,22 +61,25 @@ class ConfigModel(BaseModel):
 
 
 @cache
-def _known(*kinds: type[ConfigModel]) -> frozenset[str]:
+def _keywords_of(*kinds: type[ConfigModel]) -> frozenset[str]:
     return frozenset(spelling for kind in kinds for names in kind.spellings().values() for spelling in names)
 
 
 def shown(default: object) -> str:
-    """As a user would write it. Empty for one that says nothing, or that the field's own text must explain."""
+    """Format a default as a user would write it.
+
+    The result is empty for None and for a collection, which the field's help text has to explain.
+    """
     if isinstance(default, ByteSize):
         return format_bytes(default).replace(".0 ", "")
     return str(default) if isinstance(default, int | float | str) else ""
 
 
-def explain(faults: Iterable[Mapping[str, Any]]) -> str:
-    """Pydantic's faults as one line that names each field."""
+def explain(errors: Iterable[Mapping[str, Any]]) -> str:
+    """Join the first five of pydantic's validation errors into one line that names each field."""
     lines = []
-    for fault in faults:
-        field = ".".join(map(str, fault["loc"]))
-        message = fault["msg"].removeprefix("Value error, ")
+    for error in errors:
+        field = ".".join(map(str, error["loc"]))
+        message = error["msg"].removeprefix("Value error, ")
         lines.append(f"{field}: {message}" if field else message)
     return "; ".join(lines[:5])

@@ -1,4 +1,4 @@
-"""What a request may ask of a chat, beside its messages: tools, reasoning and the template's own switches."""
+"""The request options of a chat: tools, reasoning and variables for the chat template."""
 
 import inspect
 from collections import Counter
@@ -14,14 +14,16 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Tool(ConfigModel):
-    """A function that the model may call. It is also made from OpenAI's wrapper, or from a typed function."""
+    """A function that the model may call. The `tools` option also takes OpenAI's tool objects and typed functions."""
 
     name: str = Field(min_length=1, max_length=256)
+    """The name by which the model calls the tool."""
     description: str = ""
+    """What the tool does, for the model to read. For a Python function, this is its docstring."""
     parameters: dict[str, Any] = Field(
         default_factory=dict, validation_alias=AliasChoices("parameters", "input_schema")
     )
-    """The JSON schema of its arguments."""
+    """The JSON schema of the tool's arguments."""
 
     @model_validator(mode="before")
     @classmethod
@@ -31,17 +33,18 @@ class Tool(ConfigModel):
                 return function
             case {"type": kind} if kind not in (None, "function"):
                 raise ValueError(f"a tool of type {kind!r} is not supported, only functions")
-        return _describe(given) if callable(given) else given
+        return _describe_function(given) if callable(given) else given
 
     @field_validator("name")
     @classmethod
-    def _fits_every_format(cls, name: str) -> str:
+    def _check_name_suits_every_format(cls, name: str) -> str:
         if not name.isprintable() or name != name.strip() or set(name) & set('"<>\\'):
             raise ValueError(f'{name!r} cannot be a name: leave out " < > \\, line breaks and outer spaces')
         return name
 
 
-def _describe(function: Any) -> dict[str, Any]:
+def _describe_function(function: Any) -> dict[str, Any]:
+    """Make a tool's fields from the name, docstring and type annotations of a Python function."""
     name = getattr(function, "__name__", "")
     try:
         schema = TypeAdapter(function).json_schema()
@@ -53,46 +56,57 @@ def _describe(function: Any) -> dict[str, Any]:
 
 
 class SomeTools(ConfigModel):
-    """A `tool_choice` that allows only these tools. The prompt still lists all, so the cache holds."""
+    """A `tool_choice` that allows only the named tools. The prompt still lists all, so its cached prefix holds."""
 
     names: tuple[str, ...] = Field(min_length=1)
     required: bool = True
+    """Whether the model must call one of them."""
 
 
 _ToolChoice = Literal["auto", "none", "required"] | SomeTools
 
 
 class ThinkingOptions(ConfigModel):
+    """The options that control a model's reasoning."""
+
     reasoning_effort: Effort | None = None
-    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. Default: as the model's template has it."""
+    """How much the model reasons: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
+
+    Default: what the model's chat template chooses.
+    """
 
     reasoning_budget: int | None = Field(
         default=None,
         ge=-1,
         validation_alias=AliasChoices("reasoning_budget", "thinking_budget_tokens", "thinking_budget"),
     )
-    """The tokens after which thinking is ended and the answer starts. 0: no thinking. -1: no limit."""
+    """The number of reasoning tokens after which the answer is made to start. 0: no reasoning. -1: no limit."""
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further variables for the chat template, such as `enable_thinking`."""
 
 
 class ChatOptions(ThinkingOptions):
+    """The options that a chat takes in addition to `Options`. Each field is a keyword of `Engine.chat`."""
+
     tools: Annotated[tuple[Tool, ...], Accepts(Iterable[Tool | Callable[..., Any]])] = ()
     """The functions that the model may call: OpenAI's tool objects or, in Python, typed functions."""
 
     tool_choice: Annotated[_ToolChoice, Accepts(_ToolChoice | str)] = "auto"
-    """`auto`, `none`, `required`, a tool's name, or OpenAI's object that names one or several."""
+    """Which tools the model may or must call.
+
+    It is `auto`, `none`, `required`, a tool's name, or OpenAI's object that names one tool or several.
+    """
 
     parallel_tool_calls: bool = True
-    """Allow several calls in one reply."""
+    """Allow several tool calls in one reply."""
 
     continue_final_message: bool = True
-    """If the last message is the assistant's, the reply continues it. Off: the reply is a new turn."""
+    """If the last message is the assistant's, the reply continues it. When off, the reply is a new turn."""
 
     @field_validator("tool_choice", mode="before")
     @classmethod
-    def _a_name_or_openais_object(cls, given: Any) -> Any:
+    def _parse_tool_choice(cls, given: Any) -> Any:
         match given:
             case "auto" | "none" | "required":
                 return given
@@ -104,7 +118,7 @@ class ChatOptions(ThinkingOptions):
         return given
 
     @model_validator(mode="after")
-    def _the_choice_can_be_met(self) -> Self:
+    def _check_tool_choice(self) -> Self:
         names = Counter(tool.name for tool in self.tools)
         if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"two tools are named {twice[0]!r}")
@@ -117,11 +131,13 @@ class ChatOptions(ThinkingOptions):
 
     @property
     def callable_tools(self) -> list[Tool]:
+        """The tools that `tool_choice` lets the model call."""
         if isinstance(self.tool_choice, SomeTools):
             return [tool for tool in self.tools if tool.name in self.tool_choice.names]
         return [] if self.tool_choice == "none" else list(self.tools)
 
     @property
     def must_call(self) -> bool:
+        """Whether `tool_choice` requires a tool call."""
         choice = self.tool_choice
         return choice.required if isinstance(choice, SomeTools) else choice == "required"

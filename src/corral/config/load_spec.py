@@ -1,4 +1,4 @@
-"""What a worker is told in order to load its model."""
+"""The description of a model that a worker process needs in order to load it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from corral.core.model_info import Kind
 
 @dataclass(frozen=True)
 class Reference:
-    """How a model's file names its weights. An external backend finds them by itself."""
+    """The name that a model file gives its weights, and that file's folder, for an external backend to resolve."""
 
     name: str
     folder: Path
@@ -17,14 +17,17 @@ class Reference:
 
 @dataclass(frozen=True)
 class LoadSpec:
+    """The resolved files and settings of one model."""
+
     parts: list[Path]
-    """The model's file, the parts of a split one, or a checkpoint's config.json and weights."""
+    """The GGUF file, the parts of a split one, or a checkpoint's config.json and weights."""
     kind: Kind
     draft_model: Path | None
     cache_folder: Path
+    """The shared folder to which KV cache prefixes are offloaded."""
     settings: Settings
     mmproj: Path | None = None
-    """The projector: the setting, or else one that lies beside the model."""
+    """The multimodal projector: the one in the settings, or else one that lies beside the model."""
     reference: Reference | None = None
     trusts_code: bool = False
-    """The model's file lets transformers run the code that came with the checkpoint."""
+    """Whether the model file lets transformers run the code that came with the checkpoint."""

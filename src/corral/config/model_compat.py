@@ -1,4 +1,4 @@
-"""Settings of other programs that do nothing on llama.cpp. Setting one is reported, never ignored."""
+"""Settings that come from other programs and do nothing on llama.cpp. Setting one is reported, never ignored."""
 
 from typing import Any
 
@@ -11,33 +11,37 @@ from corral.core.units import Duration
 
 
 class ExternalSettings(ConfigModel):
+    """Where LocalAI's gRPC backends are, and how long Corral waits for them."""
+
     external_grpc_backends: Strings = ()
-    """LocalAI backends, each as name:host:port or name:executable."""
+    """The LocalAI backends that models may use, each as name:host:port or name:executable."""
 
     grpc_attempts: int | None = Field(default=None, ge=1)
-    """How often a backend that is starting is asked whether it is ready. Default: 20."""
+    """How many times a backend that is starting is asked whether it is ready. Default: 20."""
 
     grpc_attempts_sleep_time: float | None = Field(default=None, gt=0)
-    """The seconds between those attempts. Default: 2."""
+    """The seconds between two of the grpc_attempts. Default: 2."""
 
     grpc_timeout: Duration | None = None
     """How long a backend may leave a call unanswered before it counts as hung. -1: no limit. Default: 10m."""
 
     @field_validator("external_grpc_backends")
     @classmethod
-    def _each_is_a_declaration(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_declarations(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
         backends.declared(texts)
         return texts
 
     @field_validator("grpc_timeout")
     @classmethod
-    def _leaves_time_to_answer(cls, seconds: float | None) -> float | None:
+    def _check_timeout(cls, seconds: float | None) -> float | None:
         if seconds is not None and seconds < 1:
             raise ValueError("must be a second or more, or -1 for no limit")
         return seconds
 
 
 class ForwardedSettings(ConfigModel):
+    """Settings that are only passed on, to transformers or to an external backend."""
+
     backend_options: Strings = ()
     """An external backend's own options, each as name:value. In a model file, they are its `options`."""
 
@@ -45,10 +49,10 @@ class ForwardedSettings(ConfigModel):
     """The model's class, for a Python backend."""
 
     pipeline_type: str | None = None
-    """The pipeline, or for a reranker the language, for a Python backend."""
+    """The pipeline that a Python backend uses, or for a reranker its language."""
 
     quantization: str | None = None
-    """The quantisation method, for vLLM and transformers."""
+    """The quantization method, for vLLM and transformers."""
 
     tokenizer: str | None = None
     """A tokenizer's file or folder, in place of the model's own."""
@@ -73,7 +77,7 @@ class ForwardedSettings(ConfigModel):
 
 
 class ObsoleteSettings(ConfigModel):
-    """The help text of each is the reason why it does nothing."""
+    """Settings that are accepted and do nothing. Each one's docstring is the reason, which its warning quotes."""
 
     lora_base: Any = None
     """Adapters are applied as the model runs, over quantised weights too."""

@@ -1,1 +1,1 @@
-"""Plain data shared by every layer: requests, events, settings and errors."""
+"""The plain data and small tools that every layer shares: requests, events, errors, model info and statistics."""

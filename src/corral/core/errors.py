@@ -1,16 +1,16 @@
-"""Everything that Corral raises on purpose. A message is one line that names the cause and the remedy."""
+"""The exceptions that Corral raises on purpose. A message is one line that names the cause and the remedy."""
 
 
 class CorralError(Exception):
-    """The base of Corral's errors."""
+    """The base class of Corral's errors."""
 
 
 class InvalidRequestError(CorralError, ValueError):
-    """The request or a setting is wrong; sending it again cannot help."""
+    """An argument, option or setting is wrong, so sending the same request again cannot help."""
 
 
 class ContextOverflowError(InvalidRequestError):
-    """The input, of `tokens`, is too long for the window, of `context` tokens."""
+    """The input is longer than the context length. `tokens` is the input's length, and `context` the limit."""
 
     def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
         super().__init__(message)
@@ -18,7 +18,10 @@ class ContextOverflowError(InvalidRequestError):
 
 
 class ExtractionError(CorralError):
-    """A reply was cut short, or obeyed its class's schema but not the class's own validators."""
+    """A reply or a tool call could not be parsed. `text` holds what the model wrote.
+
+    Either it was cut short, or it obeyed the schema of its pydantic class but not the class's own validators.
+    """
 
     def __init__(self, message: str, text: str = "") -> None:
         super().__init__(message)
@@ -26,7 +29,7 @@ class ExtractionError(CorralError):
 
 
 class ModelNotFoundError(CorralError, LookupError):
-    """No model goes by this name."""
+    """No model has the requested name."""
 
 
 class ModelError(CorralError):
@@ -34,14 +37,14 @@ class ModelError(CorralError):
 
 
 class DownloadError(CorralError):
-    """A model could not be fetched or stored."""
+    """A model could not be downloaded or stored."""
 
 
 class WorkerError(CorralError):
-    """The model's process failed or stopped while it held the request."""
+    """The model's worker process failed or stopped while it held the request."""
 
 
 def by_name(name: str) -> type[CorralError]:
-    """The class of an error that crossed from a worker process."""
+    """Return the class of an error that a worker process sent by name. Any other error is a `WorkerError`."""
     kinds = (InvalidRequestError, ContextOverflowError, ModelError)
     return next((kind for kind in kinds if kind.__name__ == name), WorkerError)

@@ -1,4 +1,8 @@
-"""What comes back from a request: its results as they are made, then `Done` or `Failed`."""
+"""The events that answer a request: its results as they are produced, and then `Done` or `Failed`.
+
+Every API and every method of `Engine` is a translation of these events. Events cross from the worker process as arrays,
+so the order of their fields is part of that format.
+"""
 
 from typing import Literal
 
@@ -10,70 +14,89 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Logprob(Struct, frozen=True):
-    """One token under the model's own distribution, before any sampling option."""
+    """A token's log-probability under the model's own distribution, before any sampling option is applied."""
 
     token: int
+    """The token's id."""
     piece: bytes
+    """The token's bytes, which may be only part of a UTF-8 character."""
     logprob: float | None
-    """None for a prompt's first token, which nothing predicts."""
+    """The natural logarithm of the probability. It is None for a prompt's first token, which nothing predicts."""
     rank: int | None = None
+    """The token's place among all tokens by probability, where 1 is the likeliest. It is None if unknown."""
     top: tuple["Logprob", ...] = ()
+    """The likeliest tokens at this position, best first, as many as the request asked for."""
 
     @property
     def text(self) -> str:
+        """The token's bytes as text, with U+FFFD in place of an incomplete character."""
         return self.piece.decode(errors="replace")
 
     @property
     def characters(self) -> int:
-        """How many characters start in this token."""
+        """The number of characters that start in this token."""
         return sum(byte & 0xC0 != 0x80 for byte in self.piece)
 
 
 class Usage(Struct, frozen=True):
+    """The token counts of one request, summed over its prompts and choices."""
+
     prompt_tokens: int = 0
+    """The tokens of the input, cached or not. A prompt counts once, however many choices it has."""
     cached_tokens: int = 0
-    """The prompt tokens that were reused instead of computed."""
+    """The prompt tokens that were reused from the prefix cache instead of being computed."""
     completion_tokens: int = 0
+    """The tokens that were generated, including reasoning and tool calls."""
     drafted_tokens: int = 0
+    """The draft tokens that speculative decoding proposed."""
     accepted_tokens: int = 0
-    """The drafted tokens that the sampler picked, and that so took no step of their own."""
+    """The draft tokens that the sampler picked too, and that therefore took no step of their own."""
     forced_tokens: int = 0
-    """The reply's tokens that its constraint dictated."""
+    """The generated tokens that the request's constraint forced, and that were therefore not sampled."""
     reasoning_tokens: int = 0
-    """Those of `completion_tokens` that were thinking."""
+    """The part of `completion_tokens` that was reasoning."""
 
     @property
     def total_tokens(self) -> int:
+        """The sum of `prompt_tokens` and `completion_tokens`."""
         return self.prompt_tokens + self.completion_tokens
 
 
 class Timings(Struct, frozen=True):
-    """As the worker saw them, one after the other."""
+    """The durations of a request's three consecutive phases, as the worker measured them."""
 
     queue_seconds: float = 0
+    """The wait for the request's first step."""
     prompt_seconds: float = 0
-    """Up to the first token."""
+    """The prefill, up to the first token."""
     reply_seconds: float = 0
+    """The decode, from the first token to the last."""
 
 
 class CacheDivergence(Struct, frozen=True):
-    """Where a prompt left the nearest prefix in the pool. All that follows had to be computed."""
+    """Where a prompt diverged from the closest prefix in the KV cache. All that follows had to be computed."""
 
     token: int
+    """The index of the first token that differs."""
     before: str
-    """The end of what they share."""
+    """The end of the text that the prompt and the prefix share."""
     cached: str
+    """The text with which the cached prefix went on."""
     sent: str
-    """How each went on."""
+    """The text with which the prompt went on."""
 
 
 class CallDelta(Struct, frozen=True, array_like=True):
-    """More of the JSON arguments of a reply's call `index`. Only a call's first delta has its `id` and `name`."""
+    """The next piece of a tool call in a streamed reply."""
 
     index: int
+    """The call's place among the tool calls of its choice, counted from 0."""
     arguments: str = ""
+    """The next piece of the JSON text of the call's arguments."""
     id: str | None = None
+    """The call's id. Only a call's first delta has it."""
     name: str | None = None
+    """The tool's name. Only a call's first delta has it."""
 
 
 class _Event(Struct, frozen=True, tag=True, array_like=True):
@@ -81,84 +104,118 @@ class _Event(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Started(_Event, frozen=True):
-    """Opens a generation: it is valid and queued. Until now a door can still refuse it outright."""
+    """The first event of a generation, which says that the request is valid and queued.
+
+    Until it arrives, an API can still answer with an error status instead of starting a stream.
+    """
 
     prompt_tokens: int = 0
     prompts: tuple[list[int], ...] = ()
+    """The token ids of each prompt, if the request has `return_token_ids`."""
     texts: tuple[str, ...] = ()
-    """The same prompts, decoded."""
+    """The same prompts, detokenized."""
     cuts: dict[int, str] = {}
-    """By a choice's index, the warning that its prompt was cut to fit. Its last delta says so too."""
+    """The warning of each choice whose prompt was truncated, by its index. The choice's last delta has it too."""
 
 
 class Delta(_Event, frozen=True):
-    """More of the choice `index`: `text`, `reasoning` or a `call`, never two. Its last has a `finish_reason`."""
+    """The next piece of one choice in a streamed reply. It has at most one of `text`, `reasoning` and `call`."""
 
     index: int
+    """The index of the choice that this piece belongs to."""
     text: str = ""
+    """The next piece of the answer."""
     reasoning: str = ""
+    """The next piece of the model's reasoning."""
     call: CallDelta | None = None
+    """The next piece of a tool call."""
     logprobs: tuple[Logprob, ...] = ()
+    """The log-probabilities of the tokens since the previous delta, if the `logprobs` option is set."""
     prompt_logprobs: tuple[Logprob, ...] = ()
+    """The log-probabilities of the prompt's tokens, in a choice's first delta, if `prompt_logprobs` is set."""
     finish_reason: FinishReason | None = None
+    """Why the choice ended. Only a choice's last delta has it."""
     stop: str | None = None
     """The stop string that ended the choice, if one did."""
     warning: str | None = None
+    """A note that something was cut or left out, such as the start of too long a prompt."""
     tokens: tuple[int, ...] = ()
-    """Those picked since the last delta, if the request asks for them."""
+    """The ids of the tokens since the previous delta. Only HTTP APIs that return token ids ask for them."""
     filled: bool = False
-    """It was the window that ended the choice, not `max_tokens`."""
+    """Whether the choice ended because it filled the context length, and not because of `max_tokens`."""
 
 
 class PoolingOutput(_Event, frozen=True):
-    """The embedding or the rerank score of input `index`, as packed float32."""
+    """The embedding or the rerank score of the input at `index`, as packed float32 values."""
 
     index: int
     values: bytes
 
 
 class Tokenized(_Event, frozen=True):
+    """The answer to `Tokenize`."""
+
     tokens: list[int]
     pieces: tuple[bytes, ...] = ()
+    """The bytes of each token, if the request has `with_pieces`."""
 
 
 class Detokenized(_Event, frozen=True):
+    """The answer to `Detokenize` and to `Render`."""
+
     text: str
 
 
 class SpeechOutput(_Event, frozen=True):
+    """The answer to `Speak`."""
+
     wav: bytes
 
 
 class Segment(Struct, frozen=True):
+    """A stretch of a transcription, with its place in the audio."""
+
     start_seconds: float
+    """The time in the audio at which the segment starts."""
     end_seconds: float
+    """The time in the audio at which the segment ends."""
     text: str
+    """What was said in the segment."""
 
 
 class Transcription(_Event, frozen=True):
+    """The text of an audio file, which `transcribe` returns."""
+
     text: str
+    """All that was said."""
     segments: tuple[Segment, ...] = ()
+    """The text in timed segments. It is empty if the backend gives none."""
     language: str = ""
+    """The language of the audio. It is empty if the backend does not say."""
     seconds: float = 0
-    """The last three are empty if the backend does not give them."""
+    """The length of the audio. It is 0 if the backend does not say."""
 
 
 class Done(_Event, frozen=True):
+    """The last event of a request that did not fail."""
+
     usage: Usage = Usage()
     warning: str | None = None
     timings: Timings = Timings()
     departure: CacheDivergence | None = None
+    """Where the first prompt diverged from the closest cached prefix, if that is what ended the reuse."""
     cancelled: bool = False
-    """The request was cancelled, so this counts the work done until then. Its open choices get no last delta."""
+    """Whether the request was cancelled. `usage` then counts the work so far, and open choices get no last delta."""
 
 
 class Failed(_Event, frozen=True):
+    """The last event of a request that failed. It carries an exception from the worker process."""
+
     error: str
-    """The name of a class in `corral.core.errors`."""
+    """The name of the exception's class, which `corral.core.errors.by_name` turns back into a class."""
     message: str
     sizes: tuple[int, ...] = ()
-    """Those of a `ContextOverflowError`."""
+    """The `tokens` and `context` of a `ContextOverflowError`."""
 
     @classmethod
     def of(cls, error: Exception) -> "Failed":

@@ -1,4 +1,7 @@
-"""What every front door turns its caller's request into. A request holds text; only a worker tokenises."""
+"""The internal requests, into which every API and every method of `Engine` translates its caller's.
+
+A request holds its text as text, since only a worker process tokenizes.
+"""
 
 from typing import Any
 
@@ -8,10 +11,10 @@ from corral.config.chat import ChatOptions
 from corral.config.options import Options
 
 Message = dict[str, Any]
-"""A `role` and its `content`: text, or a list of texts and of `{"image": bytes or a URL}`.
+"""A chat message: a `role` and its `content`, which is text or a list of texts and of `{"image": bytes or a URL}`.
 
-An assistant's may have `reasoning_content` and `tool_calls`, and a tool's its `tool_call_id`, as OpenAI writes them.
-Any other key goes to the chat template as it is.
+An assistant's message may have `reasoning_content` and `tool_calls`, and a tool's its `tool_call_id`, as OpenAI writes
+them. Any other key goes to the chat template as it is.
 """
 
 
@@ -21,26 +24,31 @@ class _Data(Struct, frozen=True, tag=True):
 
 class _Request(_Data, frozen=True, kw_only=True):
     tenant: str = ""
-    """Who the request is made for. Tenants share a model fairly, and what one leaves in a worker is its own."""
+    """The tenant that the request is made for.
+
+    Tenants get fair shares of a model, and what one leaves behind in a worker is kept from the others.
+    """
 
 
 class Chat(_Data, frozen=True):
+    """A prompt that the chat template renders from messages."""
+
     messages: list[Message]
     options: ChatOptions = ChatOptions()
     template: str | None = None
-    """Jinja, in place of the model's own. It is code, so a door never passes on a client's own Jinja."""
+    """A Jinja template in place of the model's own. It is code, so no API passes on a client's own Jinja."""
     earlier: list[int] = []
-    """The tokens of earlier turns, which go before the messages."""
+    """The token ids of earlier turns, which go before the messages."""
 
 
 class MultimodalPrompt(_Data, frozen=True):
-    """Raw text, token ids and `{"image": bytes or a URL}`, end to end and with no template around them."""
+    """A prompt of raw text, token ids and `{"image": bytes or a URL}`, joined with no template around them."""
 
     parts: list[str | int | dict[str, Any]]
 
 
 class Infill(_Data, frozen=True):
-    """The reply goes between `prefix` and `suffix`."""
+    """A fill-in-the-middle prompt, whose reply goes between `prefix` and `suffix`."""
 
     prefix: str
     suffix: str
@@ -49,31 +57,34 @@ class Infill(_Data, frozen=True):
 
 
 class Edit(_Data, frozen=True):
-    """The reply is `input`, changed as the instruction says."""
+    """A prompt whose reply is `input`, changed as `instruction` says."""
 
     instruction: str
     input: str
 
 
 Prompt = Chat | MultimodalPrompt | Infill | Edit | str | list[int]
-"""Text alone is raw text, in which control tokens are parsed, and a list holds token ids."""
+"""Any kind of prompt. A string is raw text, in which control tokens are parsed, and a list holds token ids."""
 
 
 class Generate(_Request, frozen=True):
-    """Choice `i * options.n + j` is the j-th reply to the i-th prompt."""
+    """A request to generate text. Choice `i * options.n + j` is the j-th reply to the i-th prompt."""
 
     prompts: list[Prompt]
     options: Options
     share_cache: bool = False
     """Whether the prefix cache may serve this request with the KV of other tenants that share it too."""
     offloadable: bool = True
-    """False in bulk work, whose prompts will not come again and would only push others out of the cache."""
+    """Whether the request's KV may be offloaded to RAM and disk once it is evicted.
+
+    It is off for batch files, whose prompts will not come again and would only push others out.
+    """
     use_prefix_cache: bool = True
-    """False: it takes nothing from the cache, and no other request takes anything of its."""
+    """When off, the request reuses no cached prefix, and no other request reuses its KV."""
     fallback: Options | None = None
-    """A dialect's own defaults. They lie under the model's, which lie under `options`."""
+    """An API's own default options. The model's defaults override them, and `options` override both."""
     return_token_ids: bool = False
-    """Fill in `Started.prompts`, `Started.texts` and `Delta.tokens`."""
+    """Whether to fill in `Started.prompts`, `Started.texts` and `Delta.tokens`."""
 
     @property
     def cache_salt(self) -> str:
@@ -82,36 +93,51 @@ class Generate(_Request, frozen=True):
 
 
 class Embed(_Request, frozen=True):
+    """A request for the embedding of each text."""
+
     texts: list[str]
     dimensions: int | None = None
+    """The number of leading dimensions to keep."""
     truncate: bool = False
+    """Whether a text longer than the context length is cut instead of refused."""
     normalize: bool = True
+    """Whether each vector is scaled to unit length."""
 
 
 class Rerank(_Request, frozen=True):
+    """A request for the relevance score of each document to the query."""
+
     query: str
     documents: list[str]
     truncate: bool = False
 
 
 class Tokenize(_Request, frozen=True):
+    """A request for the token ids of a prompt."""
+
     prompt: Chat | MultimodalPrompt | str
     add_special: bool = False
+    """Whether to add the tokens that the model expects around a text, such as BOS."""
     parse_special: bool = True
+    """Whether the name of a control token in the text becomes that token."""
     with_pieces: bool = False
 
 
 class Detokenize(_Request, frozen=True):
+    """A request for the text of token ids."""
+
     tokens: list[int]
 
 
 class Render(_Request, frozen=True):
-    """A conversation as the raw text that gives the same prompt. `Detokenized` answers it."""
+    """A request for the raw text that gives the same prompt as a conversation. `Detokenized` answers it."""
 
     prompt: Chat
 
 
 class Speak(_Request, frozen=True):
+    """A request to turn text into speech."""
+
     text: str
     voice: str = ""
     language: str = ""
@@ -119,9 +145,12 @@ class Speak(_Request, frozen=True):
 
 
 class Transcribe(_Request, frozen=True):
+    """A request to turn speech into text."""
+
     audio: bytes
     """A whole file, in any format that the backend reads."""
     filename: str = ""
+    """The audio file's name, from whose suffix some backends tell the format."""
     language: str = ""
     prompt: str = ""
     temperature: float = 0
@@ -132,7 +161,7 @@ Request = Generate | Embed | Rerank | Tokenize | Detokenize | Render | Speak | T
 
 
 def images_in(prompt: Prompt) -> list[Any]:
-    """Each as it was given: bytes or a URL."""
+    """Return the prompt's images as they were given, each as bytes or a URL."""
     parts = prompt.parts if isinstance(prompt, MultimodalPrompt) else []
     if isinstance(prompt, Chat):
         contents = (message.get("content") for message in prompt.messages)

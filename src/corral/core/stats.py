@@ -1,4 +1,4 @@
-"""What a worker says of itself when it is asked."""
+"""The state and counters of models, for `Engine.status`, `corral ps` and the metrics."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,62 +9,71 @@ from corral.core.model_info import ModelFacts
 
 
 class EngineStats(Struct, frozen=True, tag=True):
+    """A snapshot of a worker's token counters, queue and KV cache."""
+
     prompt_tokens: int = 0
+    """The prompt tokens computed since the model was loaded, including for running and cancelled requests."""
     reply_tokens: int = 0
-    """Computed since the model was loaded, also for requests that are running or were cancelled."""
+    """The tokens generated since the model was loaded, including for running and cancelled requests."""
     waiting: int = 0
-    """Requests that have no room in the pool yet, or no longer."""
+    """The requests that wait in the worker for room in the KV cache, including preempted ones."""
     active_tokens: int = 0
-    """The pool's cells that running requests hold."""
+    """The cells of the KV cache that running requests hold."""
     cached_tokens: int = 0
-    """Those that only idle prefixes hold."""
+    """The cells of the KV cache that only idle prefixes hold."""
 
 
 State = Literal["queued", "loading", "idle", "busy", "unloading"]
 
 
 class ModelStatus(Struct, frozen=True):
+    """The state of a model that is loaded or on its way to being loaded. `status` returns one for each."""
+
     name: str
+    """The model's name."""
     state: State
-    """A queued model waits for room, or to be started again after a crash."""
+    """What the model is doing. A `queued` model waits for memory, or to be started again after a crash."""
     waiting: int = 0
+    """The number of requests that wait to be sent to the model's worker process."""
     running: int = 0
-    """Requests."""
+    """The number of requests that the model's worker process holds."""
     progress: float = 0.0
-    """Of its load, from 0 to 1."""
+    """The fraction of the model's load that is done, from 0 to 1."""
     memory_bytes: int = 0
-    """The estimate that counts against `memory`."""
+    """The estimate of the model's RAM that counts against the engine's `memory` setting."""
     threads: int | None = None
-    """Fewer than in `facts` while it shares the cores."""
+    """The compute threads that the model has now, which are fewer than in `facts` while it shares the cores."""
     expires_at: float | None = None
-    """When it is unloaded if no further request comes, as a Unix time."""
+    """The Unix time at which the model is unloaded if no further request comes. It is None if none is set."""
     pid: int | None = None
+    """The id of the model's worker process. It is None until that has started."""
     facts: ModelFacts | None = None
+    """What `load` returns for the model. It is None until the model is loaded."""
     other_names: tuple[str, ...] = ()
-    """Of the models that share its worker, since they have the same files and settings."""
+    """The names of other models that share this worker process, since they have the same files and settings."""
     pulse: EngineStats = EngineStats()
-    """As it was last taken. Only a server takes it."""
-
-
-# MERGED: What is counted of a model, over all the workers that it has had.
+    """The worker's most recent statistics. Only a server collects them, so they are zero in a plain `Engine`."""
 
 
 @dataclass
 class ModelCounters:
+    """The totals of one model over all the worker processes that it has had."""
+
     loads: int = 0
     load_seconds: float = 0
     crashes: int = 0
     restarts: int = 0
-    """The loads that followed a crash."""
+    """The number of loads that followed a crash."""
     prompt_tokens: int = 0
     reply_tokens: int = 0
     has_crashed: bool = False
-    """Since its last load."""
+    """Whether a worker has crashed since the model's last load."""
 
     def loaded(self, seconds: float) -> None:
         self.loads += 1
         self.load_seconds += seconds
-        self.restarts += self.has_crashed
+        if self.has_crashed:
+            self.restarts += 1
         self.has_crashed = False
 
     def crashed(self) -> None:
@@ -72,6 +81,9 @@ class ModelCounters:
         self.has_crashed = True
 
     def advance(self, before: EngineStats, now: EngineStats) -> None:
-        """A pause or a rewind takes tokens back, and they count again when they are computed again."""
+        """Add the tokens that a worker computed between two snapshots.
+
+        Preemption or a rewind lowers the worker's counts. Those tokens count again when they are recomputed.
+        """
         self.prompt_tokens += max(now.prompt_tokens - before.prompt_tokens, 0)
         self.reply_tokens += max(now.reply_tokens - before.reply_tokens, 0)

@@ -8,41 +8,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
-KVState = NDArray[np.uint8]
 
+KVState = NDArray[np.uint8]
+"""The serialized KV cache or recurrent state of a sequence."""
 
 Positions = NDArray[np.int32]
-"""A column for each cell, and a row for each axis: one, or four with M-RoPE."""
+"""The positions of an image's KV cells: a column for each cell, and one row, or four with M-RoPE."""
 
 KEPT_EMBEDDINGS_BYTES = 2**28
-"""How much of its projector's output a model remembers."""
+"""The size of each model's cache of image embeddings."""
 
 
 @dataclass(frozen=True)
 class ImageGrid:
-    """Where an image's cells lie."""
+    """The positions that an image's cells take in a sequence."""
 
     at_zero: Positions
-    """For an image that starts the text."""
+    """The positions for an image that starts the sequence."""
     slope: Positions
-    """1 where a position moves with the image, and 0 where it counts within it."""
+    """1 for a position that moves with the image's start, and 0 for one that counts within the image."""
     span: int
-    """How far the image moves the text's position on. With M-RoPE that is less than its cells."""
+    """The number of text positions that the image takes. With M-RoPE, that is fewer than its cells."""
     causal: bool
-    """If not, each cell attends to all the others, so one step must compute them all."""
+    """Whether attention within the image is causal. If not, one step must compute all of its cells."""
 
     @property
     def cells(self) -> int:
         return int(self.at_zero.shape[1])
 
     def at(self, position: int) -> Positions:
+        """Return the positions of the cells for an image that starts at `position`."""
         return self.at_zero + self.slope * position
 
 
 @dataclass(frozen=True)
 class Image:
-    """A picture in a prompt, or one slice of it."""
+    """An image in a prompt, or one slice of it."""
 
     grid: ImageGrid
-    encode: Callable[[], Future[NDArray[np.float32]]]
-    """Start to make a row of embeddings for each cell. That can take seconds, so it is done on another thread."""
+    encode: Callable[[], Future[Floats]]
+    """Starts to compute a row of embeddings for each cell. That can take seconds, so it runs on another thread."""

@@ -1,4 +1,4 @@
-"""A model's tokenizer, whichever backend has it. Every method is safe from any thread."""
+"""The interface to a model's tokenizer, which each backend implements, and searches of its vocabulary."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,9 +14,18 @@ from corral.core.errors import InvalidRequestError
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+# llguidance takes a token whose bytes start with this for a special token.
+_SPECIAL_PREFIX = b"\xff"
+# No decoded text holds a lone surrogate, so no match in the joined vocabulary spans two tokens.
+_SEPARATOR = "\ud800"
+
 
 class InfillTokens(NamedTuple):
-    """Before the prefix, the suffix and the middle; before a repository's name, and before a file's."""
+    """The fill-in-the-middle tokens. One that the model lacks is None.
+
+    `pre`, `suf` and `mid` go before the prefix, the suffix and the middle. `rep` goes before a repository's name, and
+    `sep` before a file's.
+    """
 
     pre: int | None
     suf: int | None
@@ -26,6 +35,8 @@ class InfillTokens(NamedTuple):
 
 
 class Vocab(ABC):
+    """A model's tokenizer and special tokens. Every method is safe to call from any thread."""
+
     size: int
     bos: int | None
     eos: int | None
@@ -36,39 +47,44 @@ class Vocab(ABC):
     adds_sep: bool
     is_wordpiece: bool
     controls: frozenset[int]
-    """Tokens that text holds only where control tokens are parsed."""
+    """The control tokens, whose names in a text become those tokens only with `parse_special`."""
     user_defined: frozenset[int]
-    """Tokens that are matched in all text."""
+    """The added tokens that are matched in any text, with or without `parse_special`."""
     strip_left: frozenset[int]
+    """The tokens that swallow the white space before them."""
     strip_right: frozenset[int]
+    """The tokens that swallow the white space after them."""
     ends: frozenset[int]
-    """Tokens that end a reply."""
+    """The end-of-generation tokens."""
     suppressed: frozenset[int]
-    """Tokens that the model's makers say must never be picked."""
+    """The tokens that the model's makers say must never be sampled."""
 
     @abstractmethod
-    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]: ...
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        """Tokenize text. `add_special` adds BOS and its like, and `parse_special` parses control tokens."""
 
     @abstractmethod
     def piece(self, token: int) -> bytes:
-        """The bytes of one token, often part of a character. A control token gives its name."""
+        """Return a token's bytes, which are often part of a character. A control token gives its name."""
 
     @abstractmethod
     def name(self, token: int | None) -> str:
-        """How text spells a special token; nothing, for one that the model lacks."""
+        """Return the text that stands for a special token, or "" for a token that the model lacks."""
 
     @abstractmethod
-    def _grammar_tokenizer(self, pieces: list[bytes]) -> "LLTokenizer": ...
+    def _grammar_tokenizer(self, pieces: list[bytes]) -> "LLTokenizer":
+        """Build llguidance's tokenizer from the bytes of each token."""
 
     @cached_property
     def for_grammars(self) -> "LLTokenizer":
-        """A token is special to it exactly where the token's text is left out of a reply."""
+        """The tokenizer for llguidance. Its special tokens are exactly those whose text is left out of a reply."""
         special = self.controls | self.ends
         return self._grammar_tokenizer(
-            [b"\xff" * (token in special) + self.piece(token) for token in range(self.size)]
+            [(_SPECIAL_PREFIX if token in special else b"") + self.piece(token) for token in range(self.size)]
         )
 
     def check(self, tokens: Iterable[int]) -> None:
+        """Raise `InvalidRequestError` for an id that is not in the vocabulary."""
         for token in tokens:
             if not 0 <= token < self.size:
                 raise InvalidRequestError(
@@ -76,25 +92,27 @@ class Vocab(ABC):
                 )
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Plain text, without the space that SentencePiece tokenizers put before the start of one."""
+        """Tokenize plain text that continues other text, without the space that SentencePiece puts at the start."""
         if not self._adds_space:
             return self.encode(text)
         return self.encode("\n" + text)[len(self.encode("\n")) :]
 
     def opening_for(self, tokens: list[int]) -> list[int]:
-        """The token that the model expects before these, unless it is there, as it is after many templates."""
+        """Return the BOS token if it has to go before `tokens`. Many chat templates have written it already."""
         wanted = tokens[:1] != [self.bos] and (self.adds_bos or not tokens)
         return [self.bos] if wanted and self.bos is not None else []
 
     def split_at_controls(self, text: str) -> list[str | int]:
-        """Its runs of text, and the ids of the tokens between them that grammars know only by id."""
+        """Split text into runs of plain text and the ids of special tokens, which grammars know only by id."""
         return [self._specials.get(piece, piece) for piece in self._any_special.split(text) if piece]
 
     def spell(self, text: str) -> Iterator[int]:
-        """A token for each byte, and for each control token's name."""
+        """Tokenize text with one token for each byte, except that a special token's name becomes that token."""
         for piece in self.split_at_controls(text):
             yield from (
-                [piece] if isinstance(piece, int) else (self._bytes.get(byte, 0) for byte in piece.encode())
+                [piece]
+                if isinstance(piece, int)
+                else (self._byte_tokens.get(byte, 0) for byte in piece.encode())
             )
 
     @cached_property
@@ -106,12 +124,12 @@ class Vocab(ABC):
         return one_of(self._specials)
 
     @cached_property
-    def _bytes(self) -> dict[int, int]:
+    def _byte_tokens(self) -> dict[int, int]:
         ordinary = (token for token in range(self.size) if token not in self.controls)
         return {piece[0]: token for token in ordinary if len(piece := self.piece(token)) == 1}
 
     def decode(self, tokens: list[int]) -> str:
-        """The text of whole `tokens`, control tokens included."""
+        """Return the text of a whole sequence of tokens, control tokens included."""
         self.check(tokens)
         data = b"".join(map(self.piece, tokens))
         if tokens and tokens[0] not in self.controls and self._adds_space:
@@ -124,27 +142,22 @@ class Vocab(ABC):
 
 
 def one_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Compile a pattern that captures any of the names, longest first. With no names, it never matches."""
     longest_first = sorted(names, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-# MERGED: Finds tokens by their text, with one search through the whole vocabulary.
-
-
-# No text that was decoded holds a lone surrogate, so no match spans two tokens.
-_BETWEEN = "\ud800"
-
-
 def tokens_containing(vocab: Vocab, text: str, *, any_case: bool = False) -> NDArray[np.intp]:
-    """The tokens whose text holds `text`; some more than once."""
-    whole, ends = _joined(vocab, any_case)
+    """Return the tokens whose text contains `text`, some more than once, with one search of the whole vocabulary."""
+    whole, ends = _joined_texts(vocab, any_case)
     matches = re.finditer(re.escape(text.casefold() if any_case else text), whole)
     return ends.searchsorted([match.start() for match in matches], "right")
 
 
 @lru_cache(maxsize=2)
-def _joined(vocab: Vocab, any_case: bool) -> tuple[str, NDArray[np.intp]]:
+def _joined_texts(vocab: Vocab, any_case: bool) -> tuple[str, NDArray[np.intp]]:
+    """Return the texts of all tokens as one string, and the offset at which each ends."""
     texts = [vocab.piece(token).decode(errors="replace") for token in range(vocab.size)]
     if any_case:
         texts = [text.casefold() for text in texts]
-    return _BETWEEN.join(texts), np.cumsum([len(text) + 1 for text in texts])
+    return _SEPARATOR.join(texts), np.cumsum([len(text) + 1 for text in texts])
