@@ -1,13 +1,16 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from scripts import reference
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_reference_is_current():
-    assert reference.PAGE.read_text() == reference.page(), "run scripts/reference.py"
+@pytest.mark.parametrize("path", reference.PAGES, ids=lambda path: path.name)
+def test_the_generated_pages_are_current(path):
+    assert path.read_text() == reference.PAGES[path](), "run scripts/reference.py"
 
 
 def anchors(page):

@@ -20,12 +20,12 @@ def test_many_tasks_share_one_load_while_the_loop_runs(dense):
             calls = asyncio.gather(
                 *(engine.chat(dense, "hi", grammar=f'root ::= "r{i}"') for i in range(100))
             )
-            turns_while_loading = 0
+            iterations_while_loading = 0
             while not engine.loaded:
-                turns_while_loading += 1
+                iterations_while_loading += 1
                 await asyncio.sleep(0)
             assert [reply.text for reply in await calls] == [f"r{i}" for i in range(100)]
-            assert turns_while_loading > 100
+            assert iterations_while_loading > 100
             assert await engine.detokenize(dense, await engine.tokenize(dense, "a b")) == "a b"
             stream = engine.stream_complete(dense, "a", grammar='root ::= "red green"')
             assert "".join([delta.text async for delta in stream]) == "red green" == stream.reply.text

@@ -30,9 +30,9 @@ def test_a_stream_adds_up_to_the_whole_reply(engine, dense):
 
 
 def test_many_threads_each_get_their_own_reply(dense):
-    with corral.Engine(threads=1) as engine, ThreadPoolExecutor(80) as pool:
+    with corral.Engine(threads=1) as engine, ThreadPoolExecutor(80) as threads:
         before = len(workers_of())
-        replies = pool.map(
+        replies = threads.map(
             lambda i: engine.chat(dense, "hi", grammar=f'root ::= "reply {i}"').text, range(160)
         )
         assert list(replies) == [f"reply {i}" for i in range(160)]
@@ -55,7 +55,7 @@ def test_leaving_a_stream_cancels_it(engine, smol, way):
     assert falls_idle(workers_of())
 
 
-def test_a_reply_that_fills_the_window_says_so(dense):
+def test_a_reply_that_fills_the_context_says_so(dense):
     with corral.Engine(context=32) as engine:
         reply = engine.complete(dense, [5] * 30, ignore_eos=True)
         assert (reply.usage.completion_tokens, reply.finish_reason) == (2, "length")
@@ -65,7 +65,7 @@ def test_a_reply_that_fills_the_window_says_so(dense):
             engine.complete(dense, [5] * 32)
 
 
-def test_a_window_is_never_set_past_a_table_of_positions(real_model):
+def test_the_context_length_is_never_set_past_a_table_of_positions(real_model):
     with corral.Engine(context=4096) as engine:
         assert engine.load(real_model("distilbert/distilgpt2")).context == 1024
 
@@ -167,8 +167,8 @@ def test_a_name_means_the_same_file_as_it_would_in_a_new_engine(tmp_path, monkey
 def test_a_stream_can_be_closed_while_another_thread_reads_it(engine, smol):
     stream = engine.stream_chat(smol, "Tell a story.", **ENDLESS)
     next(stream)
-    with ThreadPoolExecutor(1) as pool:
-        reading = pool.submit(list, stream)
+    with ThreadPoolExecutor(1) as threads:
+        reading = threads.submit(list, stream)
         assert is_working(workers_of())
         stream.close()
         assert not any(delta.finish_reason for delta in reading.result())
@@ -182,7 +182,7 @@ def test_a_long_chain_of_rules_does_not_end_the_worker(engine, dense):
     assert set(engine.chat(dense, "a", grammar=grammar, max_tokens=4).text) <= {"a", "b"}
 
 
-def test_a_repeat_rounds_the_same_in_a_pool_with_a_hole_below_its_prefix(smol):
+def test_a_repeat_rounds_the_same_in_a_kv_cache_with_a_hole_below_its_prefix(smol):
     long = GREEDY | {"max_tokens": 30}
     with corral.Engine(kv_tokens=512, cache_disk=0) as engine:
         engine.complete(smol, "Cats are", **GREEDY)

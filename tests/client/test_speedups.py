@@ -1,4 +1,4 @@
-"""Structured output, draft models and the lasting cache, as a Python user meets them."""
+"""Structured output, draft models and the prefix cache on disk, as a Python user meets them."""
 
 import asyncio
 import datetime
@@ -71,7 +71,7 @@ def test_changed_weights_at_the_same_path_are_a_miss(tmp_path):
         assert cached_in_a_new_engine(tiny.write(tmp_path / "model.gguf", seed=seed), tmp_path)[0] == 0
 
 
-def test_the_disk_tier_can_be_turned_off(dense, tmp_path):
+def test_offloading_to_disk_can_be_turned_off(dense, tmp_path):
     assert [cached_in_a_new_engine(dense, tmp_path, cache_disk=0)[0] for _ in range(2)] == [0, 0]
     assert not list(tmp_path.iterdir())
 
