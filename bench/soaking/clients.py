@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from bench.soaking.dialects import DIALECTS, Dialect, Json
+from bench.soaking.apis import DIALECTS, Dialect, Json
 
 LOST_SECONDS = 240
 # Steps of different sizes round differently.

@@ -10,8 +10,7 @@ import psutil
 import pytest
 from llama_cpp import LLAMA_POOLING_TYPE_MEAN, Llama, LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
 
-from corral.compat import LlamaCppInferenceEngine
-from corral.compat.codegate import engine
+from corral.compat import LlamaCppInferenceEngine, codegate
 from corral.runtime.supervisor import Supervisor
 from tests import scripted, tiny
 from tests.processes import eventually, has_ended, workers_of
@@ -80,7 +79,7 @@ def merged(chunks):
 
 @pytest.mark.parametrize(
     ("defaults", "method"),
-    [(engine._COMPLETION, Llama.create_completion), (engine._CHAT, Llama.create_chat_completion)],
+    [(codegate._COMPLETION, Llama.create_completion), (codegate._CHAT, Llama.create_chat_completion)],
 )
 def test_the_keywords_and_their_defaults_are_llamas(defaults, method):
     _, *parameters = inspect.signature(method).parameters.values()
@@ -133,8 +132,8 @@ def test_grammar_objects_and_schemas_are_obeyed(both):
 
 def test_none_is_the_default_for_every_keyword(ours, path):
     for method, known, asked in (
-        (ours.complete, engine._COMPLETION, {"prompt": "red"}),
-        (ours.chat, engine._CHAT, {"messages": HELLO}),
+        (ours.complete, codegate._COMPLETION, {"prompt": "red"}),
+        (ours.chat, codegate._CHAT, {"messages": HELLO}),
     ):
         asked |= {"seed": 7, "max_tokens": 12}
         left_out = asyncio.run(method(path, **asked))

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from corral.compat.codegate.engine import LlamaCppInferenceEngine
+    from corral.compat.codegate import LlamaCppInferenceEngine
 
 __all__ = ["LlamaCppInferenceEngine"]
 
@@ -12,5 +12,5 @@ __all__ = ["LlamaCppInferenceEngine"]
 def __getattr__(name: str) -> Any:
     # It brings in the HTTP dialect, which is slow to import and which the other two do not need.
     if name in __all__:
-        return getattr(import_module("corral.compat.codegate.engine"), name)
+        return getattr(import_module("corral.compat.codegate"), name)
     raise AttributeError(f"module 'corral.compat' has no attribute {name!r}")

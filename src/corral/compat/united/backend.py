@@ -12,7 +12,7 @@ from corral.catalog import Step
 from corral.catalog.filenames import model_stem
 from corral.client import inputs
 from corral.client.engine import Engine
-from corral.compat.united import form, sampling
+from corral.compat.united import form
 from corral.compat.united.tokenizer import Tokenizer
 from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
@@ -21,6 +21,10 @@ from corral.core.events import Delta
 utils: Any = import_module("utils")
 modeling: Any = import_module("modeling.inference_model")
 logger: Any = import_module("logger").logger
+
+_SAMPLERS = ("top_p", "top_k", "top_a", "tfs", "typical", "rep_pen", "rep_pen_slope", "rep_pen_range")
+_PENALTY, _CUTOFFS = 6, (7, 8)
+_ADVENTURE_STOPS = ("> You", "You:", "\n\n You", "\n\nYou", ". You")
 
 
 class model_backend(modeling.InferenceModel):  # type: ignore[misc]
@@ -84,7 +88,7 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
         state = utils.koboldai_vars
         state.lastctx = prompt = utils.decodenewlines(self.tokenizer.decode(prompt_tokens))
         asked = {"max_tokens": max_new, "n": batch_count, "seed": seed, "truncate": True}
-        steering = sampling.samplers(gen_settings, state) | sampling.stops(state, single_line)
+        steering = _sampling_options(gen_settings, state) | _stop_options(state, single_line)
         texts = [""] * batch_count
         for delta in self._deltas(
             self._engine, prompt, Options.from_keywords(self._options | asked | steering)
@@ -130,3 +134,37 @@ def _show_progress(step: Step) -> None:
     if step.total_bytes:
         utils.koboldai_vars.total_layers = 100
         utils.koboldai_vars.loaded_layers = 100 * step.done_bytes // step.total_bytes
+
+
+def _sampling_options(gen_settings: Any, state: Any) -> dict[str, Any]:
+    """`state` is United's `koboldai_vars`."""
+    for holder, name in (
+        (gen_settings, "eps_cutoff"),
+        (gen_settings, "eta_cutoff"),
+        (state, "use_alt_rep_pen"),
+    ):
+        if getattr(holder, name, False):
+            raise InvalidRequestError(
+                f"{name} is not supported by Corral. Turn it off in the sampler settings."
+            )
+    order = [sampler for sampler in gen_settings.sampler_order if sampler not in _CUTOFFS]
+    return {name: getattr(gen_settings, name) for name in _SAMPLERS} | {
+        "formulas": "koboldai",
+        "temperature": gen_settings.temp,
+        "min_p": 0,
+        # Presets from before the penalty had an id apply it first.
+        "sampler_order": order if _PENALTY in order else [_PENALTY, *order],
+        "ignore_eos": getattr(state, "use_default_badwordsids", False),
+    }
+
+
+def _stop_options(state: Any, single_line: bool) -> dict[str, Any]:
+    """What United's own stoppers watch for. They leave it in the reply, and United trims it later."""
+    texts = [*(getattr(state, "stop_sequence", None) or ())]
+    if single_line or getattr(state, "singleline", False):
+        texts.append("\n")
+    if getattr(state, "chatmode", False):
+        texts.append(f"{state.chatname}:")
+    if getattr(state, "adventure", False):
+        texts += _ADVENTURE_STOPS
+    return {"stop": [text for text in texts if text], "trim_stop": False}

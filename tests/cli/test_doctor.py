@@ -5,14 +5,13 @@ import pytest
 import typer
 from safetensors.numpy import save_file
 
-from corral.cli.doctor import checks, doctor
-from corral.cli.doctor import checks as resources
+from corral.cli import doctor
 from corral.runtime import machine
 
 
 def report(capsys, *models_dirs):
     with pytest.raises(typer.Exit) as exit:
-        doctor(models_dir=models_dirs, config_file=None)
+        doctor.doctor(models_dir=models_dirs, config_file=None)
     return exit.value.exit_code, capsys.readouterr().out
 
 
@@ -46,15 +45,15 @@ def test_a_broken_binding_is_reported_with_its_remedy(tmp_path, capsys, monkeypa
 
 def test_the_build_is_compared_with_the_processor():
     built = "CPU : AVX = 1 | AVX2 = 1 | OPENMP = 1 | "
-    assert checks.compare(built, ["AVX"]).fatal
-    assert not checks.compare(built, ["AVX", "AVX2"]).remedy
-    assert "leaves AVX512 unused" in checks.compare(built, ["AVX", "AVX2", "AVX512"]).text
+    assert doctor.compare(built, ["AVX"]).fatal
+    assert not doctor.compare(built, ["AVX", "AVX2"]).remedy
+    assert "leaves AVX512 unused" in doctor.compare(built, ["AVX", "AVX2", "AVX512"]).text
 
 
 def test_a_folder_must_be_one(tmp_path):
     (tmp_path / "file").touch()
-    assert resources.folder("Cache", tmp_path / "file/cache").fatal
-    assert not resources.folder("Cache", tmp_path / "new/cache").fatal
+    assert doctor.folder("Cache", tmp_path / "file/cache").fatal
+    assert not doctor.folder("Cache", tmp_path / "new/cache").fatal
 
 
 def test_a_model_whose_backend_is_not_installed_is_named(tmp_path, capsys, monkeypatch):

@@ -1,6 +1,7 @@
 """Examines the build of llama.cpp against this processor and its GPUs, from outside the process that loads it."""
 
 import os
+import platform
 import re
 import shutil
 import signal
@@ -12,14 +13,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, requires
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import psutil
+import typer
 
 from corral.catalog import Catalog, ModelInfo
+from corral.cli.flags import flags_for
+from corral.cli.terminal import harmless
 from corral.config.backends import TRANSFORMERS
+from corral.config.server import Sources
 from corral.core import extras
-from corral.core.errors import ModelError
+from corral.core.errors import CorralError, ModelError
+from corral.core.files import cache_folder
 from corral.core.units import format_bytes
 from corral.runtime import machine
 
@@ -224,3 +231,36 @@ def _missing_extra(info: ModelInfo) -> str | None:
 def _names(infos: Sequence[ModelInfo]) -> str:
     more = f" and {len(infos) - _MOST_NAMED} more" if len(infos) > _MOST_NAMED else ""
     return ", ".join(info.name for info in infos[:_MOST_NAMED]) + more
+
+
+@flags_for("sources", Sources)
+def doctor(sources: dict[str, Any]) -> None:
+    """Check the build, the devices, memory and folders.
+
+    Each fault comes with its remedy. The exit status is 1 if something stops Corral from working.
+    """
+    fatal = False
+    for finding in _findings(Sources.from_keywords(sources).paths):
+        print(harmless(f"{finding.subject:<13}{finding.text}"), flush=True)
+        if finding.remedy:
+            print(harmless(f"{'  Fix' if finding.fatal else '  Advice':<13}{finding.remedy}"))
+        fatal |= finding.fatal
+    raise typer.Exit(int(fatal))
+
+
+def _findings(models_dirs: list[Path]) -> Iterator[Finding]:
+    from importlib.metadata import version
+
+    python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield Finding("Corral", f"{version('corral')}, {python}")
+    yield from examine()
+    yield from cores_and_memory()
+    yield folder("Cache", cache_folder())
+    try:
+        catalog = Catalog(models_dirs=models_dirs)
+        yield folder("Home", catalog.home)
+        yield from models(catalog)
+    except (CorralError, OSError) as error:
+        yield Finding(
+            "Models", str(error), "Check --models-dir, CORRAL_MODELS_DIR and CORRAL_HOME.", fatal=True
+        )

@@ -1,1 +1,0 @@
-"""CodeGate's inference engine, whose keywords and results are those of llama-cpp-python."""
