@@ -128,6 +128,9 @@ def _class(path, kind, names):
     if issubclass(kind, enum.Enum):
         yield from ((f"{path}.{name}", _default(member.value)) for name, member in kind.__members__.items())
         return
+    if typing.is_typeddict(kind):
+        yield from ((f"{path}[{name}]",) for name in kind.__annotations__)
+        return
     if issubclass(kind, BaseModel):
         yield from _keywords(path, kind)
     elif issubclass(kind, Exception) and not inspect.isfunction(kind.__init__):

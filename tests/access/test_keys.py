@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from types import SimpleNamespace
 
 import anthropic
 import ollama
@@ -14,8 +15,7 @@ from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.keys import KeyFile
 from corral.server.app import create_app
 from corral.server.errors import NoKeyError
-from corral.server.middleware import AccessPolicy
-from corral.server.state import AppState
+from corral.server.middleware.auth import AccessPolicy
 from tests.serving import CORRAL
 
 HELLO = {"model": "dense", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
@@ -27,7 +27,7 @@ def corral(*arguments):
 
 
 def every_route():
-    for route in iter_route_contexts(create_app(AppState(engine=None, policy=None, monitor=None)).routes):
+    for route in iter_route_contexts(create_app(SimpleNamespace(policy=None, monitor=None)).routes):
         for method in route.methods:
             yield method, re.sub(r"{.*?}", "x", route.path)
 

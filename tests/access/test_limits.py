@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corral.client.async_engine import AsyncEngine
 from corral.config.options import Options
-from corral.config.server import RequestLimits
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Generate
-from corral.server.middleware import SharedEngine
+from corral.runtime.transport import RequestContext
 from corral.server.middleware.limits import JsonScanner
 from tests.access.conftest import LIMITS
 
@@ -157,9 +157,10 @@ def test_a_full_queue_refuses_its_own_tenant_alone_until_a_place_is_free(team):
 
 def test_a_reply_that_nobody_reads_is_stopped_with_an_error(dense):
     async def stall():
-        async with SharedEngine(RequestLimits(max_unread=200), context=2048, threads=1) as engine:
+        async with AsyncEngine(context=2048, threads=1) as engine:
             await engine.load(dense)
-            events = engine.events("dense", Generate(["a"], Options(n=4, ignore_eos=True, logprobs=0)))
+            request = Generate(["a"], Options(n=4, ignore_eos=True, logprobs=0))
+            events = engine.events(dense, request, request_context=RequestContext(max_unread=200))
             await anext(events)
             while engine.status()[0].running:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)

@@ -5,7 +5,7 @@ import pytest
 from corral.apis.common.errors import HttpError
 from corral.config.server import AuthConfig
 from corral.core.errors import InvalidRequestError
-from corral.server.middleware import AccessPolicy
+from corral.server.middleware.auth import AccessPolicy
 
 
 def refusal(policy, path="/v1/models", **headers):

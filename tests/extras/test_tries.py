@@ -4,8 +4,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from corral.cluster.config import ClusterConfig
-from corral.cluster.ingress import ClusterService
-from corral.cluster.replica_client import RayTransport
+from corral.cluster.ingress import Ingress
+from corral.cluster.transport import RayTransport
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Failed, Started
 from corral.server.app import create_app
@@ -26,10 +26,12 @@ def test_a_whole_reply_gets_a_second_try_and_no_third(dense, monkeypatch, first,
     async def one_try(*_):
         yield [*OUTCOMES[outcomes.pop(0)]]
 
-    monkeypatch.setattr(RayTransport, "_try", one_try)
-    service = ClusterService(ClusterConfig.of({"model": str(dense)}), "127.0.0.1")
-    service.engine.fetch()
-    service.engine._replicas._census = service.ready = True
-    reply = TestClient(create_app(service), "http://localhost").post("/v1/completions", json={"prompt": "Hi"})
-    service.engine.close()
+    monkeypatch.setattr(RayTransport, "_attempt", one_try)
+    ingress = Ingress(ClusterConfig.of({"model": str(dense)}), "127.0.0.1")
+    ingress.resolve_model()
+    ingress.state.ready = True
+    reply = TestClient(create_app(ingress.state), "http://localhost").post(
+        "/v1/completions", json={"prompt": "Hi"}
+    )
+    ingress.state.engine.close()
     assert (reply.status_code, outcomes) == (status, ["whole"])

@@ -9,7 +9,7 @@ import pytest
 
 from corral.config.server import LogConfig
 from corral.server.observability import logging as output
-from corral.server.observability import logging_to_stderr
+from corral.server.observability.logging import logging_to_stderr
 from tests.monitoring.asking import complete, line_of
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -55,22 +55,22 @@ def cluster(
 
 def _serve(plan: ClusterConfig, address: str | None, place: ListenConfig) -> None:
     from corral.cluster import launch
-    from corral.cluster.ingress import ClusterService
+    from corral.cluster.ingress import Ingress
     from corral.server.listener import listening, serve_until_interrupted
-    from corral.server.observability import logging_to_stderr
+    from corral.server.observability.logging import logging_to_stderr
 
     # A closed terminal must not leave the application deployed.
     interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    service = ClusterService(plan, place.host)
+    ingress = Ingress(plan, place.host)
     # The port opens before the replicas start, and closes before they stop.
     with (
         logging_to_stderr(plan.logs),
         ExitStack() as ray,
-        listening(service, place) as url,
+        listening(ingress.state, place) as url,
     ):
-        service.engine.fetch()
+        ingress.resolve_model()
         log.info("Starting Ray Serve, with replicas: %d.", plan.layout.replicas)
         handle = ray.enter_context(launch.running(plan, address))
         with closing(asyncio.new_event_loop()) as loop:
-            loop.run_until_complete(service.engine.connect(handle))
-        serve_until_interrupted(service, url)
+            loop.run_until_complete(ingress.connect(handle))
+        serve_until_interrupted(ingress.state, url)

@@ -46,8 +46,7 @@ def serve(
     port and password are the defaults of --port and --api-key.
     """
     from corral.server.listener import listening, serve_until_interrupted
-    from corral.server.middleware import AccessPolicy
-    from corral.server.observability import Monitor, WatchedEngine, logging_to_stderr
+    from corral.server.observability.logging import logging_to_stderr
     from corral.server.state import AppState
 
     interrupt_on(signal.SIGINT, signal.SIGTERM)
@@ -55,16 +54,14 @@ def serve(
     place = ListenConfig.from_keywords({"port": saved.port or None} | where)
     access = {"api_key": [saved.password]} | access if saved.password else access
 
-    logged = LogConfig.from_keywords(logs)
-    rules, bounds = AuthConfig.from_keywords(access), RequestLimits.from_keywords(limits)
-    engine = WatchedEngine(bounds, share_cache=rules.share_cache, **sources, **hosting, **settings)
-    service = AppState(
-        engine, AccessPolicy(rules, bounds, place.host, engine.catalog.home), Monitor(engine, logged)
-    )
+    log_config = LogConfig.from_keywords(logs)
+    auth, request_limits = AuthConfig.from_keywords(access), RequestLimits.from_keywords(limits)
+    engine = AsyncEngine(trust_names=False, **sources, **hosting, **settings)
+    state = AppState(engine, host=place.host, auth=auth, limits=request_limits, logs=log_config)
     with (
-        logging_to_stderr(logged),
+        logging_to_stderr(log_config),
         closing(engine),
-        listening(service, place) as url,
+        listening(state, place) as url,
         suppress(KeyboardInterrupt),
     ):
         for model in models or ():
@@ -75,7 +72,7 @@ def serve(
             log.info(
                 "No model is loaded. A request loads one that `corral list` shows; `corral pull` adds one."
             )
-        serve_until_interrupted(service, url)
+        serve_until_interrupted(state, url)
 
 
 def _load(engine: AsyncEngine, model: str) -> None:

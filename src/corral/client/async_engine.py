@@ -1,7 +1,6 @@
 """The asyncio API."""
 
 import asyncio
-import math
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -28,7 +27,7 @@ from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
 from corral.runtime.resolver import ResolvedModel
-from corral.runtime.transport import RequestHandle
+from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle
 
 T = TypeVar("T")
 
@@ -38,8 +37,6 @@ _LOOK_UP_THREADS = 64
 class AsyncEngine(BaseEngine):
     """`Engine`, method for method, without blocking the event loop. Cancelling a task cancels its request."""
 
-    _most_unread = math.inf
-
     async def load(
         self,
         model: Model,
@@ -47,6 +44,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         progress: Progress | None = None,
         trusted: bool = True,
+        request_context: RequestContext = DEFAULT_CONTEXT,
         **settings: Any,
     ) -> ModelFacts:
         """`progress` is called on the event loop."""
@@ -58,7 +56,9 @@ class AsyncEngine(BaseEngine):
             target = await self._aside(partial(self._look_up_with, name, trusted, fetching, settings))
         else:
             target = await self._target(name, trusted)
-        ticket = RequestHandle(target, None, deliver, seconds, deliver)
+        ticket = RequestHandle(
+            target, None, deliver, keep_alive=seconds, progress=deliver, context=request_context
+        )
         with self._loading(ticket):
             while isinstance(news := await inbox.get(), Step):
                 if progress:
@@ -69,7 +69,7 @@ class AsyncEngine(BaseEngine):
 
     async def estimate(self, model: Model, *, trusted: bool = True, **settings: Any) -> Forecast:
         target = await self._aside(partial(self._preview, self._name_of(model), trusted, settings))
-        with self._workers.forecasting(target) as answer:
+        with self.transport.estimate(target) as answer:
             return await asyncio.wrap_future(answer)
 
     async def unload(self, model: Model) -> bool:
@@ -185,11 +185,16 @@ class AsyncEngine(BaseEngine):
         closed: Closed | None = None,
         *,
         keep_alive: KeepAlive = None,
+        request_context: RequestContext = DEFAULT_CONTEXT,
     ) -> AsyncGenerator[Event]:
         target = await self._target(self._name_of(model), self._trust_names)
-        inbox = EventQueue(self._most_unread, give_up=lambda: self._workers.cancel(ticket))
+        inbox = EventQueue(request_context.max_unread, give_up=lambda: self.transport.cancel(ticket))
         ticket: RequestHandle = RequestHandle(
-            target, request, from_any_thread(inbox.put), seconds_of(keep_alive)
+            target,
+            request,
+            from_any_thread(inbox.put),
+            keep_alive=seconds_of(keep_alive),
+            context=request_context,
         )
         with self._submitted(ticket, closed):
             while events := await inbox.get():
@@ -201,17 +206,22 @@ class AsyncEngine(BaseEngine):
     async def run(self, model: Model, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
         return [event async for event in self.events(model, request, keep_alive=keep_alive)]
 
-    async def find(self, model: Model) -> ModelFile:
-        """What a request with this name would get. Nothing is loaded."""
-        return (await self._target(self._name_of(model), self._trust_names)).file
+    async def find(self, model: Model, *, progress: Progress | None = None) -> ModelFile:
+        """What a request with this name would get. Nothing is loaded. `progress` follows a download."""
+        name, trusted = self._name_of(model), self._trust_names
+        if progress:
+            return (
+                await self._aside(partial(self.resolver.look_up, name, trusted, from_any_thread(progress)))
+            ).file
+        return (await self._target(name, trusted)).file
 
     async def _target(self, name: str, trusted: bool) -> ResolvedModel:
-        if target := self._names.known(name, trusted=trusted):
+        if target := self.resolver.known(name, trusted=trusted):
             return target
         # One thread for each name, however many tasks wait for it.
         key = (asyncio.get_running_loop(), name, trusted)
         if key not in self._look_ups:
-            self._look_ups[key] = self._aside(partial(self._names.look_up, name, trusted))
+            self._look_ups[key] = self._aside(partial(self.resolver.look_up, name, trusted))
             self._look_ups[key].add_done_callback(lambda _: self._look_ups.pop(key))
         return await asyncio.shield(self._look_ups[key])
 

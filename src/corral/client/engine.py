@@ -25,7 +25,7 @@ from corral.client.streams import Closed, Stream
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.runtime.transport import RequestHandle
+from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle
 
 
 class Engine(BaseEngine):
@@ -41,6 +41,7 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
         progress: Progress | None = None,
         trusted: bool = True,
+        request_context: RequestContext = DEFAULT_CONTEXT,
         **settings: Any,
     ) -> ModelFacts:
         """Download, convert and load the model now, instead of at its first request.
@@ -51,7 +52,9 @@ class Engine(BaseEngine):
         seconds = seconds_of(keep_alive)
         target = self._look_up_with(self._name_of(model), trusted, progress, settings)
         inbox: SimpleQueue[list[Event] | Step] = SimpleQueue()
-        ticket = RequestHandle(target, None, inbox.put, seconds, inbox.put)
+        ticket = RequestHandle(
+            target, None, inbox.put, keep_alive=seconds, progress=inbox.put, context=request_context
+        )
         with self._loading(ticket):
             while isinstance(news := inbox.get(), Step):
                 if progress:
@@ -62,7 +65,7 @@ class Engine(BaseEngine):
 
     def estimate(self, model: Model, *, trusted: bool = True, **settings: Any) -> Forecast:
         """What `load` would choose with these settings, and the memory for it. Nothing is loaded or unloaded."""
-        with self._workers.forecasting(self._preview(self._name_of(model), trusted, settings)) as answer:
+        with self.transport.estimate(self._preview(self._name_of(model), trusted, settings)) as answer:
             return answer.result()
 
     def unload(self, model: Model) -> bool:
@@ -187,12 +190,16 @@ class Engine(BaseEngine):
         closed: Closed | None = None,
         *,
         keep_alive: KeepAlive = None,
+        request_context: RequestContext = DEFAULT_CONTEXT,
     ) -> Generator[Event]:
         """The one path that every call takes. Raises instead of yielding `Failed`; closing it cancels."""
         name, trusted = self._name_of(model), self._trust_names
-        target = self._names.known(name, trusted=trusted) or self._names.look_up(name, trusted)
+        target = self.resolver.known(name, trusted=trusted) or self.resolver.look_up(name, trusted)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
-        with self._submitted(RequestHandle(target, request, inbox.put, seconds_of(keep_alive)), closed):
+        ticket = RequestHandle(
+            target, request, inbox.put, keep_alive=seconds_of(keep_alive), context=request_context
+        )
+        with self._submitted(ticket, closed):
             while events := inbox.get():
                 yield from map(unless_failed, events)
                 if isinstance(events[-1], Done):

@@ -12,10 +12,9 @@ from corral.config.model import Settings
 from corral.config.server import AuthConfig, Hosting, LogConfig, RequestLimits
 from corral.core.errors import InvalidRequestError
 
-FIXED = (
+FIXED_MODEL = (
     "A cluster's model is fixed: it stays loaded as it was deployed. To change it, deploy the cluster again."
 )
-
 # The rest of `Hosting` is about choosing among models.
 HOSTING = ("memory", "hang_timeout")
 
@@ -65,7 +64,7 @@ class ClusterConfig:
         parts: list[Any] = [kind.from_keywords(values, *kinds) for kind in kinds]
         plan = cls(model, *parts)
         if refused := plan.engine_keywords.keys() & {"keep_alive", *Hosting.model_fields} - {*HOSTING}:
-            raise InvalidRequestError(f"{min(refused)} cannot be set. {FIXED}")
+            raise InvalidRequestError(f"{min(refused)} cannot be set. {FIXED_MODEL}")
         return plan
 
     @property

@@ -12,11 +12,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from corral.cluster import ray_patches
 from corral.cluster.config import ClusterConfig
-from corral.cluster.ingress import ClusterService
+from corral.cluster.ingress import Ingress
 from corral.cluster.prefix_router import PrefixRouter
 from corral.cluster.replica import Replica
 from corral.server.app import create_app
-from corral.server.observability import logging_to_stderr
+from corral.server.observability.logging import logging_to_stderr
 
 # Requests wait in the engines, where tenants take turns, and the ingress's own limits bound them.
 _REQUESTS_AT_ONCE = 10_000
@@ -43,7 +43,8 @@ def replicas(plan: ClusterConfig) -> serve.Application:
 def with_ingress(plan: ClusterConfig) -> serve.Application:
     """There is one ingress, since it holds stored responses, Kobold's runs and the tenants' counts."""
     deployment = serve.deployment(
-        serve.ingress()(Ingress),
+        serve.ingress()(IngressDeployment),
+        name="Ingress",
         num_replicas=1,
         max_ongoing_requests=_REQUESTS_AT_ONCE,
         max_constructor_retry_count=2,
@@ -67,20 +68,21 @@ def _count(plan: ClusterConfig) -> dict[str, Any]:
     return {"autoscaling_config": bounds | {"target_ongoing_requests": layout.target_requests}}
 
 
-class Ingress:
+class IngressDeployment:
     async def __init__(self, plan: ClusterConfig, handle: DeploymentHandle) -> None:  # type: ignore[misc]
         ray_patches.keep_on_loopback()
         self._until_stopped = ExitStack()
         self._until_stopped.enter_context(logging_to_stderr(plan.logs))
         # Serve's proxy listens where its own configuration says, so that counts as everywhere.
-        self._service = ClusterService(plan, host="0.0.0.0")
-        self._until_stopped.callback(self._service.engine.close)
-        await asyncio.to_thread(self._service.engine.fetch)
-        await self._service.engine.connect(handle)
-        self._service.ready = True
+        ingress = Ingress(plan, host="0.0.0.0")
+        self._state = ingress.state
+        self._until_stopped.callback(self._state.engine.close)
+        await asyncio.to_thread(ingress.resolve_model)
+        await ingress.connect(handle)
+        self._state.ready = True
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        doors, nothing = create_app(self._service), Router()
+        doors, nothing = create_app(self._state), Router()
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             # Serve also passes on lifespan events and WebSockets, which a single server turns off.

@@ -1,76 +1,41 @@
-"""The engine that a cluster's doors see. It has one model, which is always loaded, and runs nothing itself."""
+"""The ingress of a cluster: a single server's routes and state, over a transport that leads to the replicas."""
 
 import builtins
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
 
-from fastapi import Response
 from ray.serve.handle import DeploymentHandle
 
-from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import PreparedRequest
 from corral.catalog import Catalog, ModelFile, ModelInfo, Progress, names
-from corral.client.base import Model
-from corral.client.streams import Closed
-from corral.cluster import replica_client
-from corral.cluster.config import FIXED, ClusterConfig
-from corral.cluster.replica_client import CUT_OFF, RayTransport
-from corral.core.errors import ModelNotFoundError, WorkerError
-from corral.core.model_info import ModelFacts
-from corral.runtime.resolver import ResolvedModel
-from corral.runtime.transport import RequestHandle
-from corral.server.abort import Watch
-from corral.server.middleware import AccessPolicy
-from corral.server.observability import Monitor, WatchedEngine
-from corral.server.state import AppState, Asked
+from corral.client.async_engine import AsyncEngine
+from corral.cluster.config import FIXED_MODEL, ClusterConfig
+from corral.cluster.transport import RayTransport
+from corral.core.errors import ModelNotFoundError
+from corral.server.state import AppState
 
 
-def fixed() -> HttpError:
-    return HttpError(409, FIXED, "model_is_fixed")
+class Ingress:
+    """Sets up the server in front of the replicas. Call `resolve_model` and then `connect` before it serves."""
+
+    def __init__(self, config: ClusterConfig, host: str) -> None:
+        self._model = config.model
+        self._transport = RayTransport()
+        engine = AsyncEngine(trust_names=False, transport=self._transport, **config.engine_keywords)
+        self.state = AppState(engine, host=host, auth=config.access, limits=config.limits, logs=config.logs)
+        self.state.why_models_are_fixed = FIXED_MODEL
+
+    def resolve_model(self) -> None:
+        """Find or download the model. The routes read its defaults, header and chat template from its files."""
+        engine = self.state.engine
+        model = engine.resolver.look_up(self._model, trusted=True)
+        engine.catalog = _SingleModelCatalog(model.file, self._model)
+        engine.resolver.pin(model, engine.catalog)
+
+    async def connect(self, replicas: DeploymentHandle) -> None:
+        """Wait until the first replica has loaded the model."""
+        await self._transport.connect(self.state.engine.loaded[0].name, replicas)
 
 
-class ClusterEngine(WatchedEngine):
-    def __init__(self, plan: ClusterConfig) -> None:
-        super().__init__(plan.limits, share_cache=plan.access.share_cache, **plan.engine_keywords)
-        self._model = plan.model
-        self._workers = self._replicas = RayTransport()
-
-    def fetch(self) -> None:
-        """May download. The doors read the model's defaults, header and template from its files."""
-        self._served = self._names.look_up(self._model, trusted=True)
-        self._names.serve(self._served)
-        self.catalog = self._only = _OneModel(self._served.file, self._model)
-
-    async def connect(self, handle: DeploymentHandle) -> None:
-        await self._replicas.connect(self._served.file.name, handle)
-
-    async def load(self, model: Model, **keywords: Any) -> ModelFacts:
-        if keywords.keys() - {"keep_alive", "progress", "trusted"}:
-            raise fixed()
-        return await super().load(model, keep_alive=keywords.get("keep_alive"))
-
-    async def unload(self, model: Model) -> bool:
-        raise fixed()
-
-    def close(self) -> None:
-        self._replicas.close()
-        super().close()
-
-    async def _target(self, name: str, trusted: bool) -> ResolvedModel:
-        self._only.find(name)
-        return self._served
-
-    @contextmanager
-    def _submitted(self, ticket: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
-        if ticket.keep_alive == 0:
-            raise fixed()
-        with super()._submitted(ticket, closed):
-            yield
-
-
-class _OneModel(Catalog):
-    """The other models on the ingress's machine are not the cluster's."""
+class _SingleModelCatalog(Catalog):
+    """A catalog of the cluster's model alone, which hides the other models on the ingress's machine."""
 
     def __init__(self, file: ModelFile, deployed_as: str) -> None:
         super().__init__()
@@ -85,30 +50,3 @@ class _OneModel(Catalog):
     def list(self) -> builtins.list[ModelInfo]:
         own = self._file.name, self._file.path
         return [info for info in super().list() if (info.name, info.path) == own]
-
-
-# MERGED: A single server's doors, in front of the replicas.
-
-
-class ClusterService(AppState):
-    engine: ClusterEngine
-
-    def __init__(self, plan: ClusterConfig, host: str) -> None:
-        engine = ClusterEngine(plan)
-        policy = AccessPolicy(plan.access, plan.limits, host, engine.catalog.home)
-        super().__init__(engine, policy, Monitor(engine, plan.logs))
-
-    async def answer(
-        self, body: Asked, translate: Callable[[str, Asked], PreparedRequest], watch: Watch | None = None
-    ) -> Response:
-        """Of a reply that is not streamed, the client has seen nothing, however far the replica got."""
-        replica_client.shared.set(own := replica_client.RetryBudget())
-        try:
-            return await super().answer(body, translate, watch)
-        except WorkerError as error:
-            if not (str(error).startswith(CUT_OFF) and own.take_second()):
-                raise
-        return await super().answer(body, translate, watch)
-
-    def check_model_change(self) -> None:
-        raise fixed()

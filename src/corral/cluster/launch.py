@@ -6,14 +6,12 @@ import re
 import secrets
 import signal
 import socket
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 from corral.cluster.config import ClusterConfig
 from corral.core.errors import CorralError, InvalidRequestError
@@ -24,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # Only requests and their events pass through it. Ray's own default is a third of the machine's memory.
 _OBJECT_STORE_BYTES = 512 * 2**20
-_CONNECT_SECONDS, _POLL_SECONDS = 10, 0.2
+_CONNECT_SECONDS = 10
 
 
 def prepare(plan: ClusterConfig, address: str | None) -> ClusterConfig:
@@ -74,9 +72,10 @@ def _start_local(plan: ClusterConfig, folder: str) -> None:
     import ray
     from ray import serve
 
+    from corral.cluster import ray_patches
+
     layout = plan.layout
-    # Even with no dashboard and no usage reporting, this process would ask three clouds' metadata addresses.
-    with patch("ray._private.node.Node.start_api_server"):
+    with ray_patches.without_api_server():
         _init(
             "local",
             num_cpus=layout.most_replicas * (plan.settings.threads or 1),
@@ -120,10 +119,12 @@ def _init(address: str, **options: Any) -> None:
 def _deploy(application: Any, name: str) -> Any:
     from ray import serve
 
+    from corral.cluster import ray_patches
+
     try:
         return serve.run(application, name=name, route_prefix=None)
     except KeyboardInterrupt:
-        _abandon(name)
+        ray_patches.delete_without_draining(name)
         raise
     except RuntimeError as error:
         # Ray gives a replica's error only as the text of its traceback.
@@ -132,20 +133,6 @@ def _deploy(application: Any, name: str) -> Any:
         own = re.findall(r"^corral\.core\.errors\.\w+: (.*)", told, re.MULTILINE)
         last_line = (told or str(error)).strip().rpartition("\n")[2]
         raise CorralError(own[-1] if own else f"The replicas did not start: {last_line}") from None
-
-
-def _abandon(name: str) -> None:
-    """Serve would give a replica that has not started its whole time to drain, though it holds no request."""
-    import ray
-    from ray import serve
-
-    serve.delete(name, _blocking=False)
-    while name in serve.status().applications:
-        for actor in ray.util.list_named_actors(all_namespaces=True):
-            if f"::{name}#" in actor["name"]:
-                with suppress(ValueError):  # It has just gone.
-                    ray.kill(ray.get_actor(**actor))
-        time.sleep(_POLL_SECONDS)
 
 
 def _first_line(error: Exception) -> str:

@@ -39,7 +39,7 @@ class PrefixRouter(RequestRouter):
         else:
             untried = [one for one in replicas if not last or one != last.replica] or replicas
             loads = {one: self._loads[one] for one in untried}
-            chosen, tries = self._routing.choose(pending_request.kwargs.get("trail", []), loads), 1
+            chosen, tries = self._routing.choose(pending_request.kwargs.get("hashes", []), loads), 1
         expiry = asyncio.get_running_loop().call_later(_OFFER_SECONDS, self._leave, request_id)
         self._places[request_id] = _Place(chosen, tries, expiry)
         self._loads[chosen] += 1

@@ -1,4 +1,4 @@
-"""What each replica runs: an engine with one model, and no door."""
+"""One replica of a cluster: an engine that keeps one model loaded, and takes its requests from the ingress."""
 
 import asyncio
 import logging
@@ -15,65 +15,71 @@ from corral.cluster.prefix_affinity import PrefixHashes
 from corral.core.events import Done, Event, Failed
 from corral.core.stats import ModelCounters, ModelStatus
 from corral.runtime import ipc
-from corral.runtime.transport import RequestHandle
+from corral.runtime.transport import RequestHandle, refresh_stats
 
-# Less than the ingress waits for all of them.
-_PULSE_SECONDS = 0.15
+# A replica waits this long for its worker's stats, which is less than the ingress waits for all replicas.
+_STATS_SECONDS = 0.15
 
 
 class Report(NamedTuple):
+    """What a replica tells the ingress about itself."""
+
     replica: str
     warnings: list[str]
-    """Those of the load, which would otherwise stay in Ray's log files."""
+    """The warnings of the model's load, which would otherwise stay in Ray's log files."""
     statuses: list[ModelStatus]
-    vitals: list[ModelCounters]
+    counters: list[ModelCounters]
 
 
 class Replica:
+    """The class that Ray Serve runs in each replica."""
+
     async def __init__(self, model: str, keywords: dict[str, Any]) -> None:  # type: ignore[misc]
-        """Ray Serve awaits this, and sends no request until it returns."""
+        """Load the model. Ray Serve awaits this, and sends no request until it returns."""
         ray_patches.keep_on_loopback()
         self._id = uuid.uuid4().hex
-        self._engine = _Engine(**keywords)
-        self._warnings = await self._engine.hold(model)
+        self._handles: dict[str, RequestHandle] = {}
+        self._engine = AsyncEngine(**keywords)
+        logging.getLogger("corral").addHandler(records := BufferingHandler(sys.maxsize))
+        await self._engine.load(model, keep_alive=math.inf)
+        logging.getLogger("corral").removeHandler(records)
+        self._warnings = [one.getMessage() for one in records.buffer if one.levelno >= logging.WARNING]
+        self._model = await asyncio.to_thread(self._engine.resolver.look_up, model, trusted=True)
 
-    async def run(self, packed: bytes, tenant: str, trail: PrefixHashes) -> AsyncIterator[bytes]:
-        """`trail` is only for the router."""
-        async for events in self._engine.bunches(packed, tenant):
-            yield ipc.pack(events)
+    async def run(
+        self, request_id: str, packed: bytes, tenant: str, hashes: PrefixHashes
+    ) -> AsyncIterator[bytes]:
+        """Run a request that the ingress has packed, and yield its events. `hashes` is only for the router.
+
+        Each yield costs a message of Ray's, so it holds all the events that have come since the last.
+        """
+        queue: asyncio.Queue[list[Event]] = asyncio.Queue()
+        handle = RequestHandle(self._model, None, from_any_thread(queue.put_nowait), keep_alive=math.inf)
+        handle.packed, handle.tenant = packed, tenant
+        self._handles[request_id] = handle
+        try:
+            self._engine.transport.submit(handle)
+            while True:
+                events = await queue.get()
+                while not queue.empty():
+                    events = events + queue.get_nowait()
+                yield ipc.pack(events)
+                if isinstance(events[-1], Done | Failed):
+                    return
+        finally:
+            self._handles.pop(request_id, None)
+            self._engine.transport.cancel(handle)
+
+    async def abort(self, request_id: str) -> None:
+        """End a request early, if this replica runs it."""
+        if handle := self._handles.get(request_id):
+            self._engine.transport.abort(handle)
 
     async def report(self) -> Report:
-        return Report(self._id, self._warnings, *await self._engine.figures())
+        transport = self._engine.transport
+        await refresh_stats(transport, _STATS_SECONDS)
+        return Report(self._id, self._warnings, transport.statuses(), list(transport.counters().values()))
 
     def __del__(self) -> None:
         if hasattr(self, "_engine"):
             self._engine.close()
-
-
-class _Engine(AsyncEngine):
-    async def hold(self, model: str) -> list[str]:
-        """Gives the load's warnings."""
-        logging.getLogger("corral").addHandler(heard := BufferingHandler(sys.maxsize))
-        await self.load(model, keep_alive=math.inf)
-        logging.getLogger("corral").removeHandler(heard)
-        self._held = await self._target(model, trusted=True)
-        return [record.getMessage() for record in heard.buffer if record.levelno >= logging.WARNING]
-
-    async def bunches(self, packed: bytes, tenant: str) -> AsyncIterator[list[Event]]:
-        """Each costs a message of Ray's, so it holds all that has come since the last."""
-        inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
-        ticket = RequestHandle(self._held, None, from_any_thread(inbox.put_nowait), math.inf)
-        ticket.packed, ticket.tenant = packed, tenant
-        with self._submitted(ticket):
-            while True:
-                events = await inbox.get()
-                while not inbox.empty():
-                    events = events + inbox.get_nowait()
-                yield events
-                if isinstance(events[-1], Done | Failed):
-                    return
-
-    async def figures(self) -> tuple[list[ModelStatus], list[ModelCounters]]:
-        if pulses := [asyncio.wrap_future(pulse) for pulse in self._workers.probe()]:
-            await asyncio.wait(pulses, timeout=_PULSE_SECONDS)
-        return self.status(), list(self._workers.vitals.values())

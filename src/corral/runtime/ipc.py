@@ -47,6 +47,8 @@ class Submit(_Message, frozen=True):
 
 
 class Cancel(_Message, frozen=True):
+    """Drop a request. The worker answers with a `Done` event that has its usage so far."""
+
     request_id: int
 
 

@@ -74,6 +74,7 @@ class ModelResolver:
         self._aliases: dict[str, str] = {}
         """What a trusted caller loaded, by the names under which anyone may now ask for it."""
         self._overrides: dict[Identity, Mapping[str, Any]] = {}
+        self._pinned: ResolvedModel | None = None
         self._default = {name: anchored(name)} if (name := hosting.default_model) else {}
 
     @property
@@ -83,6 +84,8 @@ class ModelResolver:
 
     def known(self, name: str, *, trusted: bool) -> ResolvedModel | None:
         """Touches no file."""
+        if self._pinned:
+            return self.look_up(name, trusted)
         key = _key(name, trusted)
         fresh = time.monotonic() - self._checked.get(key, -math.inf) < _UNCHECKED_SECONDS
         return self._targets.get(key) if fresh else None
@@ -93,6 +96,9 @@ class ModelResolver:
 
     def look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> ResolvedModel:
         """May download and convert."""
+        if self._pinned:
+            self._catalog.find(name)
+            return self._pinned
         key = _key(name, trusted)
         target = self._targets.get(key)
         if not target or not self._holds(target):
@@ -106,6 +112,11 @@ class ModelResolver:
         search.start()
         search.join(_PATIENCE_SECONDS)
         return self._targets.get(key) or self._find(key, progress)
+
+    def pin(self, target: ResolvedModel, catalog: Catalog) -> None:
+        """From now on, resolve every name that `catalog` finds to this model, whatever becomes of its files."""
+        self.serve(target)
+        self._pinned, self._catalog = target, catalog
 
     def _holds(self, target: ResolvedModel) -> bool:
         return (

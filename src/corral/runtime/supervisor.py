@@ -135,15 +135,16 @@ class Supervisor:
     One lock guards all state. A stream's events do not take it, except for the last.
     """
 
-    def __init__(self, hosting: Hosting) -> None:
+    def __init__(self, hosting: Hosting, on_admit: Callable[[ResolvedModel], None]) -> None:
+        """`on_admit` is told of each model that takes a request, which shows that its load has succeeded."""
         self._hosting = hosting
-        self.on_admit: Callable[[ResolvedModel], None] = lambda _: None
+        self._on_admit = on_admit
         self._rota: ModelScheduler[RequestHandle] = ModelScheduler(hosting.max_loaded or math.inf)
         self._residents: dict[str, WorkerHandle] = {}
         self._running: dict[int, RequestHandle] = {}
         self._keys: dict[Identity, str] = {}
         """What each model was last asked for as. A worker that is none of these is out of date."""
-        self.vitals: defaultdict[str, ModelCounters] = defaultdict(ModelCounters)
+        self._counters: defaultdict[str, ModelCounters] = defaultdict(ModelCounters)
         """By the name of the model."""
         self._cores = machine.usable_cores()
         self._lock = threading.RLock()  # The garbage collector may close the engine at any point.
@@ -170,6 +171,10 @@ class Supervisor:
         if not ticket.over:
             self._clock.post(partial(self._cancel, ticket))
 
+    def abort(self, ticket: RequestHandle) -> None:
+        if not ticket.over:
+            self._clock.post(partial(self._abort, ticket))
+
     def is_loaded(self, target: ResolvedModel) -> bool:
         return target.model.key in self._residents
 
@@ -191,11 +196,14 @@ class Supervisor:
         with self._lock:
             return [*survey(self._rota, self._residents, self._keys)]
 
-    def probe(self) -> list[Future[None]]:
+    def counters(self) -> dict[str, ModelCounters]:
+        return dict(self._counters)
+
+    def request_stats(self) -> list[Future[None]]:
         with self._lock:
             return [one.probe() for one in self._residents.values() if one.facts and not one.stopped]
 
-    def forecasting(self, target: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
+    def estimate(self, target: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         with self._lock:
             return forecasting(target.loading, self._ceiling_bytes())
 
@@ -252,7 +260,7 @@ class Supervisor:
 
     def _admit(self, ticket: RequestHandle) -> None:
         resident = self._residents[ticket.model.key]
-        self.on_admit(ticket.target)
+        self._on_admit(ticket.target)
         if ticket.packed:
             self._running[ticket.id] = ticket
             resident.worker.send(Submit(ticket.id, ticket.packed, ticket.tenant))
@@ -271,6 +279,15 @@ class Supervisor:
                 self._residents[ticket.model.key].worker.send(Cancel(ticket.id))
             self._release(ticket, now)
 
+    def _abort(self, ticket: RequestHandle) -> None:
+        """A worker answers `Cancel` with `Done`. A request that no worker has yet has used nothing."""
+        with self._changing() as now:
+            if ticket.id in self._running:
+                self._residents[ticket.model.key].worker.send(Cancel(ticket.id))
+            elif not ticket.over:
+                self._release(ticket, now)
+                ticket.deliver([Done(cancelled=True)])
+
     def _release(self, ticket: RequestHandle, now: float) -> None:
         ticket.over = True
         self._running.pop(ticket.id, None)
@@ -288,7 +305,7 @@ class Supervisor:
         key = target.model.key
         try:
             self._residents[key] = resident = WorkerHandle(
-                target, self.vitals[target.file.name], self._hear, self._ended
+                target, self._counters[target.file.name], self._hear, self._ended
             )
         except OSError as error:
             self._rota.ended(key, time.monotonic(), crashed=True)

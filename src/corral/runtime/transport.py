@@ -1,77 +1,182 @@
-"""A request from the moment that its model is known until it is over."""
+"""The interface between an engine and whatever runs its models: local worker processes, or replicas on Ray."""
 
+import asyncio
 import itertools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
-import msgspec
+from msgspec.structs import replace
 
 from corral.catalog import Progress, Step
 from corral.config.base import ConfigModel
 from corral.config.chat import ChatOptions
 from corral.config.options import Options
-from corral.core.events import Event
-from corral.core.model_info import ModelFacts
+from corral.core import errors
+from corral.core.errors import CorralError, WorkerError
+from corral.core.events import Event, Failed
+from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Chat, Generate, Prompt, Render, Request, Tokenize
+from corral.core.stats import ModelCounters, ModelStatus
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import PendingRequest
-from corral.runtime.resolver import ResolvedModel
+from corral.runtime.resolver import Identity, ResolvedModel
 
 Deliver = Callable[[list[Event]], object]
-"""Called on any thread, so it must not block. The last event is `Done` or `Failed`."""
+"""Receives a request's events in batches, on any thread, and must not block. The last event is `Done` or `Failed`."""
 
 _ids = itertools.count()
 
 
+@dataclass(frozen=True)
+class RequestContext:
+    """Who a request is made for, and how its caller follows it. A server makes one for each request."""
+
+    tenant: str = ""
+    """The tenant whose share of the model, and whose part of the prefix cache, the request uses."""
+    share_cache: bool = False
+    """Whether tenants use one prefix cache, instead of a part each."""
+    admin: bool = True
+    """Whether the request's `keep_alive` may shorten the time for which its model stays loaded."""
+    max_unread: float = math.inf
+    """How many events may lie unread in an `AsyncEngine` before the request is stopped with an error."""
+    may_retry: bool = True
+    """Whether a transport with several replicas may send the request again after one of them has died."""
+    abort: Future[None] | None = None
+    """Cancelling this future ends the request early, with a `Done` event that has its usage so far."""
+    on_events: Deliver | None = None
+    """Sees each batch of events when it arrives, which may be long before the caller reads it."""
+
+
+DEFAULT_CONTEXT = RequestContext()
+"""The context of a Python program that has its engine to itself."""
+
+
 class RequestHandle(PendingRequest):
+    """One request in a transport, from the moment that its model is resolved until it is over."""
+
     def __init__(
         self,
         target: ResolvedModel,
         request: Request | None,
         deliver: Deliver,
+        *,
         keep_alive: float | None = None,
         progress: Progress | None = None,
+        context: RequestContext = DEFAULT_CONTEXT,
     ) -> None:
-        """Without a request, it is done as soon as the model is loaded. `progress` must not block either."""
-        super().__init__(target.model, keep_alive)
+        """Without a request, the handle only loads the model. `progress` follows the load, and must not block."""
+        super().__init__(target.model, keep_alive, may_shorten_stay=context.admin)
         self.id = next(_ids)
         self.target = target
-        self.packed = ipc.pack_input(_with_defaults(request, target.file.defaults)) if request else b""
-        self.deliver = deliver
+        self.context = context
+        self.tenant = context.tenant or (request.tenant if request else "")
+        self.packed = b""
+        """The request as a worker receives it. It is empty for a load."""
+        if request:
+            self.packed = ipc.pack_input(_with_defaults(_in_context(request, context), target.file.defaults))
         self.progress = progress
-        self.tenant = request.tenant if request else ""
-        """Whose turn it takes in the worker."""
         self.over = False
         self.facts: ModelFacts | None = None
+        """What the worker says about the model. A transport sets this when a load is done."""
+        self._deliver = deliver
+
+    def deliver(self, events: list[Event]) -> None:
+        """Pass events to the caller."""
+        if self.context.on_events:
+            self.context.on_events(events)
+        self._deliver(events)
 
     def report(self, action: Literal["queued", "loading"], fraction: float = 0.0) -> None:
+        """Tell the caller how far the model's load has come."""
         if self.progress:
             total = self.target.size_bytes if action == "loading" else 0
             self.progress(Step(self.target.file.name, action, int(total * fraction), total))
 
 
+class Transport(Protocol):
+    """Carries requests to a model and their events back. `Supervisor` is the local one, and `RayTransport` the other."""
+
+    def submit(self, handle: RequestHandle) -> None:
+        """Start a request. Its events go to `handle.deliver`."""
+
+    def cancel(self, handle: RequestHandle) -> None:
+        """Drop a request whose caller has left. It is safe from any thread, and harmless once the request is over."""
+
+    def abort(self, handle: RequestHandle) -> None:
+        """Cancel a request whose caller still listens, and deliver a `Done` with the usage that its worker counted."""
+
+    def is_loaded(self, target: ResolvedModel) -> bool:
+        """Tell whether the model is loaded, or loading."""
+
+    def estimate(self, target: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
+        """Work out what loading the model would take. Leaving the context gives up."""
+
+    def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
+        """Unload a model after the requests that have arrived. Each future is done when a worker has ended."""
+
+    def statuses(self) -> list[ModelStatus]:
+        """Describe each model that is loaded or on its way, without blocking."""
+
+    def counters(self) -> dict[str, ModelCounters]:
+        """Give each model's counters, by its name."""
+
+    def request_stats(self) -> list[Future[None]]:
+        """Ask the workers for their stats. `statuses` and `counters` include them once the futures are done."""
+
+    def close(self) -> None:
+        """Fail the requests that are running, and release all that the transport holds."""
+
+
+async def refresh_stats(transport: Transport, seconds: float) -> None:
+    """Bring a transport's stats up to date, but wait no longer than `seconds` for its workers."""
+    if answers := [asyncio.wrap_future(answer) for answer in transport.request_stats()]:
+        await asyncio.wait(answers, timeout=seconds)
+
+
+class RetryableError(WorkerError):
+    """A replica died in the middle of a reply. A caller that has passed on none of it may send the request again."""
+
+
+def error_of(failure: Failed) -> CorralError:
+    """Turn a `Failed` event back into the exception that it stands for."""
+    kind = RetryableError if failure.error == RetryableError.__name__ else errors.by_name(failure.error)
+    return kind(failure.message, *failure.sizes)
+
+
+def _in_context(request: Request, context: RequestContext) -> Request:
+    if not context.tenant:
+        return request
+    if isinstance(request, Generate):
+        return replace(request, tenant=context.tenant, share_cache=context.share_cache)
+    return replace(request, tenant=context.tenant)
+
+
 def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
-    """A request's own options come first, then its model's, then its dialect's."""
+    """Fill in what the request leaves out: first from its model's defaults, then from its API's."""
     match request:
         case Generate(prompts, options, fallback=fallback) if defaults or fallback:
-            under = Options.from_keywords(_part(Options, defaults))
-            return msgspec.structs.replace(
+            under = Options.from_keywords(_fields_of(Options, defaults))
+            return replace(
                 request,
-                prompts=[_filled(prompt, defaults) for prompt in prompts],
+                prompts=[_with_chat_defaults(prompt, defaults) for prompt in prompts],
                 options=options.over(under.over(fallback) if fallback else under),
                 fallback=None,
             )
         case Tokenize(prompt) | Render(prompt) if defaults:
-            return msgspec.structs.replace(request, prompt=_filled(prompt, defaults))
+            return replace(request, prompt=_with_chat_defaults(prompt, defaults))
     return request
 
 
-def _filled(prompt: Prompt, defaults: Mapping[str, Any]) -> Prompt:
-    if isinstance(prompt, Chat) and (under := _part(ChatOptions, defaults)):
+def _with_chat_defaults(prompt: Prompt, defaults: Mapping[str, Any]) -> Prompt:
+    if isinstance(prompt, Chat) and (under := _fields_of(ChatOptions, defaults)):
         options = ChatOptions.from_keywords(under | prompt.options.given(ChatOptions))
-        return msgspec.structs.replace(prompt, options=options)
+        return replace(prompt, options=options)
     return prompt
 
 
-def _part(kind: type[ConfigModel], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _fields_of(kind: type[ConfigModel], defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name in kind.model_fields}

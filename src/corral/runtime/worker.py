@@ -19,7 +19,7 @@ from corral.backends.base import Backend
 from corral.backends.registry import loader_for
 from corral.chat.images import load as image_sources
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
-from corral.core.events import Delta, Event, Failed, Started
+from corral.core.events import Delta, Done, Event, Failed, Started
 from corral.runtime import ipc, machine
 from corral.runtime.ipc import (
     Cancel,
@@ -85,9 +85,6 @@ class OutputBuffer(logging.Handler):
             held, self._held = self._held, {}
             self._sent_at = time.monotonic()
             self.send(Events(held))
-
-    def forget(self, request_id: int) -> None:
-        self._opening.pop(request_id, None)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(Log(record.levelno, record.getMessage().encode(errors="replace").decode()))
@@ -184,8 +181,10 @@ class Worker:
         os._exit(0)
 
     def _cancel(self, request_id: int) -> None:
-        self._backend.loop.cancel(request_id)
-        self._outbox.forget(request_id)
+        done = self._backend.loop.cancel(request_id) or Done(cancelled=True)
+        # If the request has just ended by itself, its own last event goes first, and the parent ignores this one.
+        self._outbox.send_held()
+        self._outbox.put([(request_id, done)])
 
     def _prepare(self, message: Submit, *, may_wait: bool = False) -> None:
         if message.request_id not in self._preparing:

@@ -1,84 +1,59 @@
-"""The generations that a client can poll and abort from another connection.
-
-Each tenant has its own, and of those that are over only the latest few are kept.
-"""
+"""Ends generations early with a reply that is still whole, for KoboldCpp's abort and llama-server's limits."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
 
-from corral.client.streams import Closed
-from corral.core.events import Delta, Done, Event, Logprob, Started, Timings, Usage
+from corral.core.events import Delta, Done, Event, Logprob, Started
 from corral.core.requests import Generate
 
-# MERGED: For a door that follows a generation, and may end it early with a reply that is still whole.
+# KoboldAI Lite reads the text of an aborted reply, and the log-probabilities of any reply, once it is over.
+KEPT_RUNS = 16
+
+Start = Callable[[Generate, Future[None]], AsyncGenerator[Event]]
+"""Runs a request and yields its events. Cancelling the future aborts it, and its `Done` then follows."""
+Interceptor = Callable[[Start, Generate], AsyncGenerator[Event]]
+"""Stands between the engine and a response writer. It starts the request, and may change its events."""
 
 
-Start = Callable[[Generate, Closed | None], AsyncGenerator[Event]]
-"""The engine's events for a request. They just run out once it is closed."""
-
-Watch = Callable[[Start, Generate], AsyncGenerator[Event]]
-"""Stands between the engine and the writer of a reply."""
-
-
-class Tally:
-    """Counts the events of a request that `return_token_ids`, since a worker says no more once it is cancelled."""
+class _OpenChoices:
+    """The choices of a request that have had no last delta. An aborted request leaves it to us to close them."""
 
     def __init__(self, request: Generate) -> None:
-        self.unfinished = set(range(len(request.prompts) * request.options.n))
+        self.indices = set(range(len(request.prompts) * request.options.n))
         self._started: Started | None = None
-        self._tokens = 0
-        self._started_at = time.perf_counter()
-        self._replying_since: float | None = None
 
-    def add(self, event: Event) -> None:
+    def follow(self, event: Event) -> None:
         if isinstance(event, Started):
-            self._started, self._started_at = event, time.perf_counter()
-        elif isinstance(event, Delta):
-            self._tokens += len(event.tokens)
-            self._replying_since = self._replying_since or time.perf_counter()
-            (self.unfinished.discard if event.finish_reason else self.unfinished.add)(event.index)
+            self._started = event
+        elif isinstance(event, Delta) and event.finish_reason:
+            self.indices.discard(event.index)
 
-    @property
-    def reply_seconds(self) -> float:
-        return time.perf_counter() - self._replying_since if self._replying_since else 0
-
-    def cut(self, delta: Delta, warning: str | None = None) -> Delta:
-        """As its choice's last, with the word on the prompt that the engine keeps for its own last."""
+    def as_last(self, delta: Delta, warning: str | None = None) -> Delta:
+        """Make a delta its choice's last, with the warning of a truncated prompt that the engine would have added."""
         warnings = (self._started.cuts.get(delta.index) if self._started else None, warning)
-        told = delta.warning or " ".join(filter(None, warnings)) or None
-        return replace(delta, finish_reason="length", stop=None, warning=told)
+        joined = delta.warning or " ".join(filter(None, warnings)) or None
+        return replace(delta, finish_reason="length", stop=None, warning=joined)
 
-    def ending(self, warning: str | None = None) -> list[Event]:
-        """The events that are missing. What was reused is not known, and counts as computed."""
-        started = self._started or Started()
-        prompt_seconds = (self._replying_since or time.perf_counter()) - self._started_at
-        return [
-            *([] if self._started else [started]),
-            *(self.cut(Delta(index), warning) for index in sorted(self.unfinished)),
-            Done(
-                Usage(started.prompt_tokens, completion_tokens=self._tokens),
-                timings=Timings(0, prompt_seconds, self.reply_seconds),
-            ),
-        ]
-
-
-# Lite reads the text of an aborted reply, and the log-probabilities of any, once it is over.
-KEPT_RUNS = 16
+    def closing_events(self, warning: str) -> list[Event]:
+        """Make the events that a response writer still needs before `Done`."""
+        opening = [] if self._started else [Started()]
+        return [*opening, *(self.as_last(Delta(index), warning) for index in sorted(self.indices))]
 
 
 @dataclass(eq=False)
-class RunningGeneration:
-    """The first choice of one request."""
+class Generation:
+    """What a client can poll of one request: the text and log-probabilities of its first choice."""
 
     genkey: str
     seed: int | None
-    closed: Closed = field(default_factory=Future)
+    abort: Future[None] = field(default_factory=Future)
     texts: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     last: Delta | None = None
@@ -94,51 +69,107 @@ class RunningGeneration:
 
 
 class AbortRegistry:
-    """One tenant's."""
+    """One tenant's generations, which its clients can poll and abort from another connection by their `genkey`."""
 
     def __init__(self) -> None:
-        self.running: list[RunningGeneration] = []
-        self.over: deque[RunningGeneration] = deque(maxlen=KEPT_RUNS)
+        self.running: list[Generation] = []
+        self.finished: deque[Generation] = deque(maxlen=KEPT_RUNS)
         self.total = 0
 
-    def find(self, genkey: str) -> RunningGeneration | None:
-        """The latest with this key. Several that run at once without a key cannot be told apart."""
-        running = [run for run in self.running if run.genkey == genkey]
+    def find(self, genkey: str) -> Generation | None:
+        """Find the latest generation with this key. Several that run at once without a key cannot be told apart."""
+        running = [one for one in self.running if one.genkey == genkey]
         if not genkey and len(running) > 1:
             return None
-        return next((run for run in reversed([*self.over, *running]) if run.genkey == genkey), None)
+        return next((one for one in reversed([*self.finished, *running]) if one.genkey == genkey), None)
 
     def abort(self, genkey: str) -> bool:
-        """Without a key, only a request that runs alone is known to be the caller's."""
+        """Abort the generations with this key. Without a key, only one that runs alone is known to be the caller's."""
         if genkey:
-            meant = [run for run in self.running if run.genkey == genkey]
+            meant = [one for one in self.running if one.genkey == genkey]
         else:
             meant = self.running if len(self.running) == 1 else []
-        for run in meant:
-            run.closed.cancel()
+        for generation in meant:
+            generation.abort.cancel()
         return bool(meant)
 
-    def watch(self, genkey: str) -> Watch:
+    def watch(self, genkey: str) -> Interceptor:
+        """Make the interceptor that keeps a request in this registry."""
         return partial(self._follow, genkey)
 
     async def _follow(self, genkey: str, start: Start, request: Generate) -> AsyncGenerator[Event]:
-        run, tally = RunningGeneration(genkey, _seed(request)), Tally(request)
-        self.running.append(run)
+        generation, choices = Generation(genkey, _seed(request)), _OpenChoices(request)
+        self.running.append(generation)
         try:
-            async for event in start(replace(request, return_token_ids=True), run.closed):
-                run.add(event)
-                tally.add(event)
-                yield event
-            for event in [] if run.done else tally.ending("The reply was cut: it was aborted."):
-                run.add(event)
+            async for event in start(request, generation.abort):
+                choices.follow(event)
+                if isinstance(event, Done) and event.cancelled:
+                    for missing in choices.closing_events("The reply was cut: it was aborted."):
+                        generation.add(missing)
+                        yield missing
+                generation.add(event)
                 yield event
         finally:
-            self.running.remove(run)
-            if run.last:
-                self.over.append(run)
+            self.running.remove(generation)
+            if generation.last:
+                self.finished.append(generation)
                 self.total += 1
 
 
 def _seed(request: Generate) -> int | None:
     own = request.options.seed
     return request.fallback.seed if own is None and request.fallback else own
+
+
+def line_limits(n_indent: int, t_max_predict_ms: float) -> Interceptor | None:
+    """Make the interceptor for llama-server's two limits, with which an editor keeps a suggestion short."""
+    return partial(_limit_lines, n_indent, t_max_predict_ms) if n_indent or t_max_predict_ms > 0 else None
+
+
+async def _limit_lines(
+    n_indent: int, t_max_predict_ms: float, start: Start, request: Generate
+) -> AsyncGenerator[Event]:
+    abort: Future[None] = Future()
+    choices = _OpenChoices(request)
+    lines: defaultdict[int, LineScanner] = defaultdict(partial(LineScanner, n_indent))
+    first_delta_at, sent_tokens, is_cut = 0.0, 0, False
+    async with aclosing(start(request, abort)) as events:
+        async for event in events:
+            if isinstance(event, Delta):
+                if event.index not in choices.indices:
+                    continue
+                now = time.perf_counter()
+                first_delta_at = first_delta_at or now
+                is_late = 0 < t_max_predict_ms < 1000 * (now - first_delta_at)
+                if (end := lines[event.index].end_in(event.text, is_late=is_late)) is not None:
+                    is_cut |= not event.finish_reason
+                    event = choices.as_last(replace(event, text=event.text[:end]))
+                sent_tokens += len(event.tokens)
+            elif isinstance(event, Done) and is_cut:
+                # The worker went on past the cut until the abort reached it, and the client never sees those tokens.
+                event = replace(event, usage=replace(event.usage, completion_tokens=sent_tokens))
+            choices.follow(event)
+            if is_cut and not choices.indices:
+                abort.cancel()
+            yield event
+
+
+class LineScanner:
+    """Finds where the line limits end one reply. That is the same place however its text is cut into deltas."""
+
+    def __init__(self, least_indent: int) -> None:
+        self._least_indent = least_indent
+        self._indent: int | None = None
+        """The indentation of the latest line, for as long as that line has nothing else."""
+
+    def end_in(self, text: str, *, is_late: bool) -> int | None:
+        for at, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._least_indent:
+                return at
+            elif character == "\n" and is_late:
+                return at + 1
+            else:
+                self._indent = 0 if character == "\n" else None
+        return None

@@ -17,9 +17,9 @@ from corral.apis.ollama import stream as ollama_errors
 from corral.apis.openai import stream as openai_errors
 from corral.core.errors import CorralError
 from corral.server.errors import as_http_error
-from corral.server.middleware import AuthMiddleware
+from corral.server.middleware.auth import AuthMiddleware
 from corral.server.middleware.disconnect import BodyIsJson, CancelOnDisconnect
-from corral.server.observability import RequestLogMiddleware, note_error
+from corral.server.observability.requests import RequestLogMiddleware
 from corral.server.routes import admin, audio
 from corral.server.routes import anthropic as anthropic_routes
 from corral.server.routes import kobold as kobold_routes
@@ -59,7 +59,7 @@ _ERROR_BODIES: dict[str, Callable[[HttpError], Json]] = {
 }
 
 
-def create_app(service: AppState) -> FastAPI:
+def create_app(state: AppState) -> FastAPI:
     # FastAPI hides this only while it adds a route, and our bodies' validators are built at their first use.
     warnings.filterwarnings("ignore", r"The '\w+' attribute with value 'body' was provided")
     app = FastAPI(
@@ -71,11 +71,11 @@ def create_app(service: AppState) -> FastAPI:
         # Or each request would look for OpenTelemetry's providers. The recorder does that job.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.service = service
+    app.state.corral = state
     app.add_middleware(BodyIsJson)
     app.add_middleware(CancelOnDisconnect)
-    app.add_middleware(AuthMiddleware, policy=service.policy, refuse=_refuse)
-    app.add_middleware(RequestLogMiddleware, monitor=service.monitor, refuse=_refuse)
+    app.add_middleware(AuthMiddleware, policy=state.policy, refuse=_refuse)
+    app.add_middleware(RequestLogMiddleware, monitor=state.monitor, refuse=_refuse)
     # Not include_router, which builds each route a second time and matches each request twice.
     app.router.routes += [route for router in _ROUTERS for route in router.routes]
     for kind in (CorralError, RequestValidationError, HTTPException):
@@ -84,7 +84,7 @@ def create_app(service: AppState) -> FastAPI:
 
 
 async def _refuse(request: Request, cause: Exception) -> Response:
-    note_error(error := as_http_error(cause))
+    error = request.scope["trace"].error = as_http_error(cause)
     # Two dialects may share a path.
     path: str = getattr(request.state, "errors_as", "") or request.scope["path"]
     body = next(body for start, body in _ERROR_BODIES.items() if path.startswith(start))

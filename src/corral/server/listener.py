@@ -17,10 +17,10 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def listening(service: AppState, place: ListenConfig) -> Iterator[str]:
+def listening(state: AppState, place: ListenConfig) -> Iterator[str]:
     """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
     config = uvicorn.Config(
-        create_app(service),
+        create_app(state),
         log_config=None,
         log_level="warning",
         access_log=False,
@@ -40,12 +40,12 @@ def listening(service: AppState, place: ListenConfig) -> Iterator[str]:
         finally:
             server.should_exit = True
             thread.join(place.drain_seconds)
-            service.engine.close()  # What is still running now ends in an error that its client can read.
+            state.engine.close()  # What is still running now ends in an error that its client can read.
             thread.join(1)
 
 
-def serve_until_interrupted(service: AppState, url: str) -> None:
-    service.ready = True
+def serve_until_interrupted(state: AppState, url: str) -> None:
+    state.ready = True
     log.info("Serving %s: the web page, and OpenAI's API under /v1. Ctrl-C stops.", url)
     threading.Event().wait()
 

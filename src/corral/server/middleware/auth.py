@@ -24,8 +24,7 @@ from corral.core import keys
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.files import cache_key
 from corral.core.keys import KeyFile, digest
-from corral.server import context
-from corral.server.context import OPERATOR, STRANGER, Caller
+from corral.server.caller import OPERATOR, STRANGER, Caller
 from corral.server.errors import NoKeyError
 from corral.server.middleware.limits import BodyLimiter
 
@@ -256,7 +255,6 @@ class AuthMiddleware:
             await self._turn_away(error, scope, receive, send)
             return
         intake = BodyLimiter(receive, self._policy.limits, self._held_bytes, caller.tenant)
-        token = context.current.set(caller)
         try:
             await intake.read(int(headers.get(b"content-length", 0)))
         except HttpError as error:
@@ -266,7 +264,6 @@ class AuthMiddleware:
         else:
             await self._app(scope, intake.replay, send)
         finally:
-            context.current.reset(token)
             intake.release()
 
     async def _turn_away(self, error: HttpError, scope: Scope, receive: Receive, send: Send) -> None:

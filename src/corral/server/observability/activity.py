@@ -1,7 +1,6 @@
 """Speed, queue and pool, second by second. Nothing runs while no model has work."""
 
 import asyncio
-import contextvars
 import heapq
 import time
 from collections import defaultdict, deque
@@ -13,9 +12,9 @@ from msgspec.structs import asdict, replace
 
 from corral.apis.common.encoding import Json
 from corral.core.stats import ModelStatus
-from corral.server.middleware import Caller
+from corral.runtime.transport import Transport, refresh_stats
+from corral.server.caller import Caller
 from corral.server.observability.records import RequestRecord
-from corral.server.watched_engine import WatchedEngine
 
 # MERGED: How full a model's queue and pool are.
 
@@ -45,6 +44,8 @@ class LoadStats(NamedTuple):
 
 
 _KEPT = 50
+# A worker answers between two steps. One that is in a long step is described as it was before.
+STATS_SECONDS = 0.25
 
 
 class RecentRequests:
@@ -91,8 +92,8 @@ class Sample(Struct, frozen=True):
 
 
 class Timeline:
-    def __init__(self, engine: WatchedEngine) -> None:
-        self._engine = engine
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._samples: deque[Sample] = deque(maxlen=_KEPT_SECONDS)
         self._sampler: asyncio.Task[None] | None = None
         self._has_news = False
@@ -101,8 +102,7 @@ class Timeline:
     def wake(self) -> None:
         self._has_news = True
         if not self._sampler or self._sampler.done():
-            # An empty context, or the task would keep the request that woke it in memory.
-            self._sampler = asyncio.create_task(self._sample_while_busy(), context=contextvars.Context())
+            self._sampler = asyncio.create_task(self._sample_while_busy())
 
     def samples(self) -> list[Sample]:
         """Oldest first, with no second left out."""
@@ -117,19 +117,19 @@ class Timeline:
             self._has_news = False
             await asyncio.sleep(1.01 - time.time() % 1)
             now = int(time.time())
-            await self._engine.take_pulses()
+            await refresh_stats(self._transport, STATS_SECONDS)
             sample = self._sample(now, *(count / max(now - since, 1) for count in self._new_tokens()))
             self._add(sample)
             since, is_busy = now, bool(sample.running or sample.waiting)
 
     def _new_tokens(self) -> tuple[int, int]:
-        vitals = self._engine.vitals().values()
+        vitals = self._transport.counters().values()
         prompt, reply = self._counted
         self._counted = sum(one.prompt_tokens for one in vitals), sum(one.reply_tokens for one in vitals)
         return self._counted[0] - prompt, self._counted[1] - reply
 
     def _sample(self, at: int, prompt_speed: float, reply_speed: float) -> Sample:
-        models = [LoadStats.of(status) for status in self._engine.status()]
+        models = [LoadStats.of(status) for status in self._transport.statuses()]
         return Sample(at, prompt_speed, reply_speed, *LoadStats(*map(sum, zip(*models, strict=True))))
 
     def _add(self, sample: Sample) -> None:

@@ -9,12 +9,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from corral.core.events import Done
 from corral.core.requests import Generate
-from corral.server.observability.activity import LoadStats
+from corral.runtime.transport import Transport, refresh_stats
+from corral.server.observability.activity import STATS_SECONDS, LoadStats
 from corral.server.observability.records import RequestRecord
-from corral.server.observability.traces import Trace
-from corral.server.watched_engine import WatchedEngine
+from corral.server.observability.trace import Trace
 
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
@@ -41,12 +40,12 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, engine: WatchedEngine) -> None:
+    def __init__(self, transport: Transport) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._engine = engine
+        self._transport = transport
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Models(engine))
+        registry.register(_Models(transport))
         self._requests = Counter(
             "corral_requests", "Requests that have ended.", ["route", "status", "outcome"], registry=registry
         )
@@ -82,30 +81,30 @@ class Metrics:
             self._tokens(record.model, kind).inc(count)
 
     def _count_times(self, record: RequestRecord, trace: Trace) -> None:
-        job = next((job for job in reversed(trace.jobs) if job.generates), None)
-        if not (job and isinstance(job.last, Done)):
+        span = next((span for span in reversed(trace.spans) if span.generates), None)
+        if not (span and span.done):
             return
-        replying = job.last.timings.reply_seconds
-        self._queue.labels(job.model).observe(record.load_seconds + record.timings.queue_seconds)
-        self._first.labels(job.model).observe(max(job.heard_at - replying - trace.arrived_at, 0))
+        replying = span.done.timings.reply_seconds
+        self._queue.labels(span.model).observe(record.load_seconds + record.timings.queue_seconds)
+        self._first.labels(span.model).observe(max(span.heard_at - replying - trace.arrived_at, 0))
         request = next(request for request in reversed(trace.requests) if isinstance(request, Generate))
-        gaps = job.last.usage.completion_tokens / (len(request.prompts) * request.options.n) - 1
+        gaps = span.done.usage.completion_tokens / (len(request.prompts) * request.options.n) - 1
         if gaps >= 1:
-            self._between.labels(job.model).observe(replying / gaps)
+            self._between.labels(span.model).observe(replying / gaps)
 
     async def text(self) -> bytes:
-        await self._engine.take_pulses()
+        await refresh_stats(self._transport, STATS_SECONDS)
         return prometheus_client.generate_latest(self._registry)
 
 
 class _Models(Collector):
-    def __init__(self, engine: WatchedEngine) -> None:
-        self._engine = engine
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
 
     def collect(self) -> Iterator[Metric]:
         # A name has two workers while one with new settings takes over.
         workers: defaultdict[str, list[LoadStats]] = defaultdict(list)
-        for status in self._engine.status():
+        for status in self._transport.statuses():
             workers[status.name].append(LoadStats.of(status))
         for field, (name, words) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"corral_{name}", words, labels=["model"])
@@ -114,6 +113,6 @@ class _Models(Collector):
             yield gauge
         for field, (name, words) in _COUNTERS.items():
             counter = CounterMetricFamily(f"corral_{name}", words, labels=["model"])
-            for model, vitals in self._engine.vitals().items():
+            for model, vitals in self._transport.counters().items():
                 counter.add_metric([model], getattr(vitals, field))
             yield counter

@@ -8,10 +8,10 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import asdict, astuple
 from starlette.types import Scope
 
-from corral.core.events import CacheDivergence, Done, Failed, Timings, Usage
+from corral.core.events import CacheDivergence, Failed, Timings, Usage
 from corral.core.requests import Chat, Generate, Request
-from corral.server.middleware import Caller
-from corral.server.observability.traces import Trace
+from corral.server.caller import Caller
+from corral.server.observability.trace import Trace
 
 Outcome = Literal["ok", "cancelled", "failed"]
 _Counts = TypeVar("_Counts", Usage, Timings)
@@ -31,7 +31,7 @@ class RequestRecord(Struct, frozen=True):
     model: str | None
     usage: Usage
     timings: Timings
-    """Both are zero for a request that was cut short."""
+    """These and `usage` are zero if the request failed, or if its client left."""
     load_seconds: float
     """Until the model had it queued."""
     seconds: float
@@ -39,14 +39,15 @@ class RequestRecord(Struct, frozen=True):
 
     @classmethod
     def of(cls, trace: Trace, route: str, caller: Caller | None) -> "RequestRecord":
-        jobs = trace.jobs
-        done = [job.last for job in jobs if isinstance(job.last, Done)]
-        failure = next((job.last.message for job in jobs if isinstance(job.last, Failed)), None)
+        spans = trace.spans
+        done = [span.done for span in spans if span.done]
+        failure = next((span.last.message for span in spans if isinstance(span.last, Failed)), None)
         error = str(trace.error) if trace.error else failure
         if error or (trace.status or 0) >= 400:
             outcome: Outcome = "failed"
         else:
-            outcome = "ok" if trace.status and len(done) == len(jobs) else "cancelled"
+            finished = [one for one in done if not one.cancelled]
+            outcome = "ok" if trace.status and len(finished) == len(spans) else "cancelled"
         return cls(
             trace.id,
             time.time(),
@@ -55,10 +56,10 @@ class RequestRecord(Struct, frozen=True):
             outcome,
             error and error[:_ERROR_CHARACTERS],
             caller,
-            jobs[-1].model if jobs else None,
+            spans[-1].model if spans else None,
             _sum(Usage, [one.usage for one in done]),
             _sum(Timings, [one.timings for one in done]),
-            sum(job.started_at - job.asked_at for job in jobs),
+            sum(span.started_at - span.asked_at for span in spans),
             time.perf_counter() - trace.arrived_at,
             next((one.departure for one in reversed(done) if one.departure), None),
         )
@@ -100,11 +101,11 @@ def log_request(record: RequestRecord, trace: Trace, scope: Scope, *, with_promp
 
 def _cause(trace: Trace) -> str | None:
     """A name of ours, since an error's words may quote the prompt."""
-    failed = next((job.last.error for job in trace.jobs if isinstance(job.last, Failed)), None)
+    failed = next((span.last.error for span in trace.spans if isinstance(span.last, Failed)), None)
     return (trace.error and trace.error.code) or failed
 
 
 def _asked(request: Request) -> object:
     if isinstance(request, Generate):
         return to_builtins([one.messages if isinstance(one, Chat) else one for one in request.prompts])
-    return to_builtins(request, enc_hook=str)
+    return {name: value for name, value in to_builtins(request, enc_hook=str).items() if name != "tenant"}

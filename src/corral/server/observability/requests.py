@@ -9,13 +9,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from corral.apis.common.errors import HttpError
 from corral.config.server import LogConfig
 from corral.core.requests import Embed, Generate, Rerank
+from corral.runtime.transport import Transport
 from corral.server.middleware.auth import HEALTH_PATHS, Refuse
-from corral.server.observability import records, traces
+from corral.server.observability import records
 from corral.server.observability.activity import RecentRequests, Timeline
 from corral.server.observability.metrics import Metrics
 from corral.server.observability.records import RequestRecord
-from corral.server.observability.traces import Trace
-from corral.server.watched_engine import WatchedEngine
+from corral.server.observability.trace import Trace
 
 # MERGED: Hands each request that has ended to the log, the metrics and the list of recent ones.
 
@@ -29,12 +29,11 @@ _POLLED = {
 
 
 class Monitor:
-    def __init__(self, engine: WatchedEngine, logs: LogConfig) -> None:
+    def __init__(self, transport: Transport, logs: LogConfig, *, share_cache: bool) -> None:
         self._logs = logs
-        self.metrics = Metrics(engine)
-        self.recent = RecentRequests(shared_cache=engine.shares_cache)
-        self.timeline = Timeline(engine)
-        engine.on_work = self.timeline.wake
+        self.metrics = Metrics(transport)
+        self.recent = RecentRequests(shared_cache=share_cache)
+        self.timeline = Timeline(transport)
 
     def record(self, trace: Trace, scope: Scope) -> None:
         # The route's pattern, since a client can make up any number of paths.
@@ -59,7 +58,7 @@ class RequestLogMiddleware:
         self._app, self._monitor, self._refuse = app, monitor, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        trace = traces.Trace()
+        trace = scope["trace"] = Trace()
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if trace.status is None:
@@ -68,7 +67,6 @@ class RequestLogMiddleware:
                 message["headers"] = [*message.get("headers", ()), *ids]
             return send(message)
 
-        token = traces.current.set(trace)
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
@@ -80,5 +78,4 @@ class RequestLogMiddleware:
                 response = await self._refuse(Request(scope), trace.error)
                 await response(scope, receive, send_with_id)
         finally:
-            traces.current.reset(token)
             self._monitor.record(trace, scope)

@@ -17,10 +17,9 @@ from corral.config.model import ComputeSettings, DeviceSettings, PositionSetting
 from corral.core.errors import CorralError
 from corral.core.model_info import ModelFacts
 from corral.core.units import Duration
-from corral.server.context import Caller, caller
-from corral.server.middleware import Admin
+from corral.server.caller import Caller
+from corral.server.serving import Admin, Ready, ReadyOrNot
 from corral.server.sse import event_stream, json_response
-from corral.server.state import Ready, ReadyOrNot
 
 router = APIRouter(prefix="/corral")
 
@@ -69,24 +68,25 @@ class LoadRequest(SettingsRequest):
 
 
 @router.get("/models")
-async def list_loaded(service: ReadyOrNot) -> Response:
+async def list_loaded(serving: ReadyOrNot) -> Response:
     """The models that are loaded, loading or waiting to be."""
-    return json_response({"models": service.engine.status()})
+    return json_response({"models": serving.engine.status()})
 
 
 @router.post("/estimate", dependencies=[Admin])
-async def estimate(body: SettingsRequest, service: Ready) -> Response:
+async def estimate(body: SettingsRequest, serving: Ready) -> Response:
     """What a load with these settings would choose and take. Nothing is loaded or unloaded."""
-    name = service.model(body.model)
+    name = serving.model_name(body.model)
     async with _one_estimate:
-        return json_response(await service.engine.estimate(name, trusted=False, **body.settings))
+        return json_response(await serving.estimate(name, body.settings))
 
 
 @router.post("/load")
-async def load(body: LoadRequest, service: Ready) -> Response:
-    name = service.model(body.model)
-    arguments: dict[str, Any] = {"keep_alive": body.keep_alive} | body.settings
-    start = partial(service.engine.load, name, trusted=False, **arguments)
+async def load(body: LoadRequest, serving: Ready) -> Response:
+    name = serving.model_name(body.model)
+    settings = dict(body.settings)
+    keep_alive = settings.pop("keep_alive", body.keep_alive)
+    start = partial(serving.load, name, settings, keep_alive=keep_alive)
     if not body.stream:
         return json_response(_loaded(name, await start()))
     frames = _frames(name, start)
@@ -94,9 +94,9 @@ async def load(body: LoadRequest, service: Ready) -> Response:
 
 
 @router.post("/unload")
-async def unload(body: UnloadRequest, service: Ready) -> Response:
+async def unload(body: UnloadRequest, serving: Ready) -> Response:
     """Answers when the model's requests are finished and its memory is free."""
-    return json_response({"model": body.model, "unloaded": await service.engine.unload(body.model)})
+    return json_response({"model": body.model, "unloaded": await serving.unload(body.model)})
 
 
 def _loaded(name: str, facts: ModelFacts) -> encoding.Json:
@@ -132,6 +132,6 @@ async def _after(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byte
 
 
 @router.get("/caller")
-async def who() -> Caller:
+async def who(serving: ReadyOrNot) -> Caller:
     """The key's name and tenant, and whether it may change models. Without keys, everybody may."""
-    return caller()
+    return serving.caller

@@ -8,10 +8,12 @@ from pydantic import Field
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest, Unsupported
+from corral.client import inputs
+from corral.client.results import collect_speech, collect_transcription
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Transcription
+from corral.server.serving import Ready
 from corral.server.sse import json_response
-from corral.server.state import Ready
 
 router = APIRouter(prefix="/v1/audio")
 
@@ -41,21 +43,24 @@ class TranscriptionRequest(ApiRequest):
 
 
 @router.post("/speech")
-async def speak(body: SpeechRequest, service: Ready) -> Response:
+async def speak(body: SpeechRequest, serving: Ready) -> Response:
     """Gives a WAV file."""
-    options = body.model_dump(include={"voice", "language", "instructions", "keep_alive"})
-    return Response(
-        await service.engine.speak(service.model(body.model), body.input, **options), media_type="audio/wav"
+    model, request = (
+        serving.model_name(body.model),
+        inputs.speak(body.input, body.voice, body.language, body.instructions),
     )
+    events = await serving.run(model, request, keep_alive=body.keep_alive)
+    return Response(collect_speech(events), media_type="audio/wav")
 
 
 @router.post("/transcriptions")
 async def transcribe(
-    body: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")], service: Ready
+    body: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")], serving: Ready
 ) -> Response:
-    options = body.model_dump(include={"language", "prompt", "temperature", "translate", "keep_alive"})
-    model, audio = service.model(body.model), await body.file.read()
-    heard = await service.engine.transcribe(model, audio, filename=body.file.filename or "", **options)
+    options = body.model_dump(include={"language", "prompt", "temperature", "translate"})
+    model, audio = serving.model_name(body.model), await body.file.read()
+    request = inputs.transcribe(audio, options | {"filename": body.file.filename or ""})
+    heard = collect_transcription(await serving.run(model, request, keep_alive=body.keep_alive))
     match body.response_format:
         case "json":
             return json_response({"text": heard.text})

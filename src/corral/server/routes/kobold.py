@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -23,11 +24,10 @@ from corral.apis.kobold.protocol import (
 )
 from corral.apis.openai import convert as openai
 from corral.core.events import Delta, Done
-from corral.server.abort import AbortRegistry, RunningGeneration
+from corral.server.abort import AbortRegistry, Generation
 from corral.server.errors import not_offered
-from corral.server.middleware import caller
+from corral.server.serving import Ready, Serving
 from corral.server.sse import json_response
-from corral.server.state import AppState, Ready
 
 # MERGED: What /api/extra/perf tells of a tenant's latest generation.
 
@@ -36,7 +36,7 @@ _NONE, _LENGTH, _END_TOKEN, _STOP_STRING = -1, 0, 1, 2
 
 
 def report(runs: AbortRegistry) -> Json:
-    run = next((run for run in reversed(runs.over) if run.done), RunningGeneration("", None))
+    run = next((run for run in reversed(runs.finished) if run.done), Generation("", None))
     done = run.done or Done()
     usage, timings = done.usage, done.timings
     return {
@@ -111,58 +111,59 @@ router = APIRouter(route_class=_AnySpelling)
 
 
 @router.post("/api/v1/generate")
-async def generate(body: GenerateRequest, service: Ready) -> Response:
-    return await _generate(body, service, stream=False)
+async def generate(body: GenerateRequest, serving: Ready) -> Response:
+    return await _generate(body, serving, stream=False)
 
 
 @router.post("/api/extra/generate/stream")
-async def stream(body: GenerateRequest, service: Ready) -> Response:
-    return await _generate(body, service, stream=True)
+async def stream(body: GenerateRequest, serving: Ready) -> Response:
+    return await _generate(body, serving, stream=True)
 
 
-async def _generate(body: GenerateRequest, service: AppState, *, stream: bool) -> Response:
+async def _generate(body: GenerateRequest, serving: Serving, *, stream: bool) -> Response:
     translate = partial(convert.translate, stream=stream)
-    watch = service.runs.watch(body.genkey)
-    return await service.answer(await convert.settled(service, body), translate, watch)
+    watch = serving.generations.watch(body.genkey)
+    models: Any = SimpleNamespace(model=serving.model_name, facts=serving.facts, engine=serving)
+    return await serving.answer(await convert.settled(models, body), translate, watch)
 
 
 @router.get("/api/extra/generate/check")
 @router.post("/api/extra/generate/check")
-async def check(service: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
+async def check(serving: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
     """The text so far of the request with this `genkey`."""
-    run = service.runs.find(body.genkey)
+    run = serving.generations.find(body.genkey)
     return json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
 
 
 @router.post("/api/extra/abort")
-async def abort(service: Ready, body: GenkeyRequest = _NO_KEY) -> Json:
+async def abort(serving: Ready, body: GenkeyRequest = _NO_KEY) -> Json:
     """The aborted request answers with the text that it has."""
-    outcome = "true" if service.runs.abort(body.genkey) else "false"
+    outcome = "true" if serving.generations.abort(body.genkey) else "false"
     return {"success": outcome, "done": outcome}
 
 
 @router.get("/api/extra/last_logprobs")
 @router.post("/api/extra/last_logprobs")
-async def last_logprobs(service: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
+async def last_logprobs(serving: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
     """Of the request with this `genkey`, if it asked for `logprobs`."""
-    run = service.runs.find(body.genkey)
+    run = serving.generations.find(body.genkey)
     return json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
 
 
 @router.get("/api/extra/perf")
-async def performance(service: Ready) -> Json:
-    return report(service.runs) | {"uptime": time.time() - service.started}
+async def performance(serving: Ready) -> Json:
+    return report(serving.generations) | {"uptime": time.time() - serving.state.started}
 
 
 @router.post("/api/extra/tokencount")
 @router.post("/api/extra/tokenize")
-async def count_tokens(body: CountRequest, service: Ready) -> Response:
-    return await service.answer(body, convert.count)
+async def count_tokens(body: CountRequest, serving: Ready) -> Response:
+    return await serving.answer(body, convert.count)
 
 
 @router.post("/api/extra/detokenize")
-async def detokenize(body: DetokenizeRequest, service: Ready) -> Response:
-    return await service.answer(body, convert.detokenize)
+async def detokenize(body: DetokenizeRequest, serving: Ready) -> Response:
+    return await serving.answer(body, convert.detokenize)
 
 
 @router.post("/api/extra/json_to_grammar")
@@ -172,46 +173,46 @@ async def json_to_grammar(body: dict[str, Any]) -> Json:
 
 
 @router.post("/api/extra/embeddings")
-async def embed(body: EmbeddingRequest, service: Ready) -> Response:
+async def embed(body: EmbeddingRequest, serving: Ready) -> Response:
     """KoboldCpp has a model of its own for this, so one that embeds comes before the default."""
-    named = body.model_copy(update={"model": body.model or _embedder(service)})
-    return await service.answer(named, openai.translate)
+    named = body.model_copy(update={"model": body.model or _embedder(serving)})
+    return await serving.answer(named, openai.translate)
 
 
 @router.get("/api/v1/model")
-async def model(service: Ready) -> Json:
-    return {"result": MODEL_PREFIX + service.model(None)}
+async def model(serving: Ready) -> Json:
+    return {"result": MODEL_PREFIX + serving.model_name(None)}
 
 
 @router.get("/api/extra/version")
-async def version(service: Ready) -> Json:
-    facts = await service.facts(service.model(None))
+async def version(serving: Ready) -> Json:
+    facts = await serving.facts(serving.model_name(None))
     return dict.fromkeys(_LACKING, False) | {
         "result": "KoboldCpp",
         "version": _KOBOLDCPP_VERSION,
-        "protected": bool(caller().name),
+        "protected": bool(serving.caller.name),
         "admin": 0,
         "llm": facts.kind in ("chat", "completion"),
         "vision": facts.sees,
         "guidance": True,
-        "embeddings": _embedder(service) is not None,
+        "embeddings": _embedder(serving) is not None,
     }
 
 
 @router.get("/api/v1/config/max_context_length")
 @router.get("/api/extra/true_max_context_length")
-async def max_context_length(service: Ready) -> Json:
-    return {"value": (await service.facts(service.model(None))).context}
+async def max_context_length(serving: Ready) -> Json:
+    return {"value": (await serving.facts(serving.model_name(None))).context}
 
 
 @router.get("/api/v1/config/max_length")
-async def max_length(service: Ready) -> Json:
-    return {"value": min(convert.DEFAULT_LENGTH, (await service.facts(service.model(None))).context)}
+async def max_length(serving: Ready) -> Json:
+    return {"value": min(convert.DEFAULT_LENGTH, (await serving.facts(serving.model_name(None))).context)}
 
 
-def _embedder(service: AppState) -> str | None:
-    names = [file.name for file in service.engine.loaded if file.kind == "embedding"]
-    default = service.engine.default_model
+def _embedder(serving: Serving) -> str | None:
+    names = [file.name for file in serving.engine.loaded if file.kind == "embedding"]
+    default = serving.engine.default_model
     return default if default in names else next(iter(names), None)
 
 

@@ -6,7 +6,7 @@ from corral.apis import localai
 from corral.apis.openai.protocol import CompletionRequest, EmbeddingRequest
 from corral.server.errors import not_offered
 from corral.server.routes import llamaserver, openai, responses
-from corral.server.state import Ready
+from corral.server.serving import Ready
 
 router = APIRouter()
 
@@ -17,19 +17,19 @@ router.post("/v1/tokenize")(llamaserver.tokenize)
 
 
 @router.post("/v1/engines/{model:path}/completions")
-async def complete_with(model: str, body: CompletionRequest, service: Ready) -> Response:
-    return await openai.complete(body.model_copy(update={"model": model}), service)
+async def complete_with(model: str, body: CompletionRequest, serving: Ready) -> Response:
+    return await openai.complete(body.model_copy(update={"model": model}), serving)
 
 
 @router.post("/v1/engines/{model:path}/embeddings")
-async def embed_with(model: str, body: EmbeddingRequest, service: Ready) -> Response:
-    return await openai.embed(body.model_copy(update={"model": model}), service)
+async def embed_with(model: str, body: EmbeddingRequest, serving: Ready) -> Response:
+    return await openai.embed(body.model_copy(update={"model": model}), serving)
 
 
 @router.post("/v1/edits")
 @router.post("/edits")
-async def edit(body: localai.EditRequest, service: Ready) -> Response:
-    return await service.answer(body, localai.translate)
+async def edit(body: localai.EditRequest, serving: Ready) -> Response:
+    return await serving.answer(body, localai.translate)
 
 
 @router.get("/healthz")

@@ -4,9 +4,8 @@ import time
 
 from fastapi import APIRouter, Response
 
-from corral.server.middleware import caller
+from corral.server.serving import Ready, ReadyOrNot
 from corral.server.sse import json_response
-from corral.server.state import Ready, ReadyOrNot
 
 router = APIRouter()
 
@@ -19,13 +18,16 @@ async def health(_: Ready) -> dict[str, str]:
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(service: ReadyOrNot) -> Response:
+async def metrics(serving: ReadyOrNot) -> Response:
     """In Prometheus's text format."""
-    return Response(await service.monitor.metrics.text(), media_type="text/plain; version=0.0.4")
+    return Response(await serving.state.monitor.metrics.text(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/corral/activity")
-async def activity(service: ReadyOrNot) -> Response:
+async def activity(serving: ReadyOrNot) -> Response:
     """The last five minutes of speed, queue and pool, and the caller's last requests."""
-    samples, requests = service.monitor.timeline.samples(), service.monitor.recent.rows(caller())
+    samples, requests = (
+        serving.state.monitor.timeline.samples(),
+        serving.state.monitor.recent.rows(serving.caller),
+    )
     return json_response({"now": time.time(), "samples": samples, "requests": requests})

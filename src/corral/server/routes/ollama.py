@@ -18,12 +18,12 @@ from corral.apis.ollama.protocol import (
     EmbedRequest,
     GenerateRequest,
     ModelRequest,
+    is_bare,
 )
 from corral.apis.ollama.stream import ChatWriter, GenerateWriter
 from corral.server.errors import not_offered
-from corral.server.middleware import Admin
+from corral.server.serving import Admin, Ready, Serving
 from corral.server.sse import event_stream, json_response
-from corral.server.state import AppState, Ready
 
 router = APIRouter(prefix="/api")
 
@@ -32,37 +32,39 @@ _OLLAMA_VERSION = "0.14.0"
 
 
 @router.post("/generate")
-async def generate(body: GenerateRequest, service: Ready) -> Response:
-    model = service.model(body.model)
+async def generate(body: GenerateRequest, serving: Ready) -> Response:
+    model = serving.model_name(body.model)
     if not (body.prompt or body.suffix):
-        return json_response(GenerateWriter(model, body).empty(await _load_or_unload(service, body)))
-    file = await service.engine.find(model)
-    facts = partial(service.loaded_facts, file.name)
-    return await service.answer(body, partial(convert.generate, file.kind, facts))
+        return json_response(GenerateWriter(model, body).empty(await _load_or_unload(serving, body)))
+    if body.template and not (body.suffix or body.raw or is_bare(body.template)):
+        serving.caller.require_admin("A template, which is a program that the model's process runs,")
+    file = await serving.find(model)
+    facts = partial(serving.loaded_facts, file.name)
+    return await serving.answer(body, partial(convert.generate, file.kind, facts))
 
 
 @router.post("/chat")
-async def chat(body: ChatRequest, service: Ready) -> Response:
-    model = service.model(body.model)
+async def chat(body: ChatRequest, serving: Ready) -> Response:
+    model = serving.model_name(body.model)
     if not body.messages:
-        return json_response(ChatWriter(model, body).empty(await _load_or_unload(service, body)))
-    file = await service.engine.find(model)
-    return await service.answer(body, partial(convert.chat, partial(service.loaded_facts, file.name)))
+        return json_response(ChatWriter(model, body).empty(await _load_or_unload(serving, body)))
+    file = await serving.find(model)
+    return await serving.answer(body, partial(convert.chat, partial(serving.loaded_facts, file.name)))
 
 
 @router.post("/embed")
-async def embed(body: EmbedRequest, service: Ready) -> Response:
+async def embed(body: EmbedRequest, serving: Ready) -> Response:
     if body.input:
-        return await service.answer(body, convert.embed)
-    await _load_or_unload(service, body)
-    return json_response({"model": service.model(body.model), "embeddings": []})
+        return await serving.answer(body, convert.embed)
+    await _load_or_unload(serving, body)
+    return json_response({"model": serving.model_name(body.model), "embeddings": []})
 
 
 @router.post("/embeddings")
-async def embed_unnormalized(body: EmbeddingsRequest, service: Ready) -> Response:
+async def embed_unnormalized(body: EmbeddingsRequest, serving: Ready) -> Response:
     if body.prompt:
-        return await service.answer(body, convert.embed_unnormalized)
-    await _load_or_unload(service, body)
+        return await serving.answer(body, convert.embed_unnormalized)
+    await _load_or_unload(serving, body)
     return json_response({"embedding": []})
 
 
@@ -74,49 +76,49 @@ async def get_version() -> Response:
 
 @router.get("/tags")
 @router.head("/tags", include_in_schema=False)
-async def tags(service: Ready) -> Response:
-    return json_response({"models": await to_thread(models.tags, service.engine)})
+async def tags(serving: Ready) -> Response:
+    return json_response({"models": await to_thread(models.tags, serving.engine)})
 
 
 @router.get("/ps")
-async def running(service: Ready) -> Response:
-    return json_response({"models": await to_thread(list, models.running(service.engine))})
+async def running(serving: Ready) -> Response:
+    return json_response({"models": await to_thread(list, models.running(serving.engine))})
 
 
 @router.post("/show")
-async def show(body: NameRequest, service: Ready) -> Response:
-    return json_response(await to_thread(models.show, service.engine, body.model))
+async def show(body: NameRequest, serving: Ready) -> Response:
+    return json_response(await to_thread(models.show, serving.engine, body.model))
 
 
 @router.post("/pull", dependencies=[Admin])
-async def pull(body: ProgressRequest, service: Ready) -> Response:
-    lines = pulls.progress(service.engine, await pulls.wanted(service.engine, body.model))
+async def pull(body: ProgressRequest, serving: Ready) -> Response:
+    lines = pulls.progress(serving.engine, await pulls.wanted(serving.engine, body.model))
     if body.stream:
         return event_stream(pulls.framed(lines), encoding.LINES)
     return json_response([line async for line in lines][-1])
 
 
 @router.post("/create", dependencies=[Admin])
-async def create(body: CreateRequest, service: Ready) -> Response:
+async def create(body: CreateRequest, serving: Ready) -> Response:
     """A new name for a listed model's weights, with other parameters, a system prompt or a template."""
-    await to_thread(manage.create, service.engine, body)
+    await to_thread(manage.create, serving.engine, body)
     success = {"status": "success"} | warned("The license was not kept." if body.license else None)
     return Response(encoding.line(success), media_type=encoding.LINES if body.stream else "application/json")
 
 
 @router.post("/copy", dependencies=[Admin])
-async def copy(body: CopyRequest, service: Ready) -> Response:
+async def copy(body: CopyRequest, serving: Ready) -> Response:
     plain = CreateRequest.model_validate({"model": body.destination, "from": body.source})
-    await to_thread(manage.create, service.engine, plain)
+    await to_thread(manage.create, serving.engine, plain)
     return Response()
 
 
 @router.delete("/delete", dependencies=[Admin])
-async def delete(body: NameRequest, service: Ready) -> Response:
+async def delete(body: NameRequest, serving: Ready) -> Response:
     """Only a model that Corral pulled or created."""
-    engine = service.engine
+    engine = serving.engine
     info = await to_thread(manage.deletable, engine, body.model)
-    await engine.unload(info.name)
+    await serving.unload(info.name)
     await to_thread(engine.catalog.remove, info.name)
     engine.refresh()
     return Response()
@@ -128,11 +130,11 @@ not_offered(router, "HEAD POST", "/blobs/{digest}", _NO_UPLOADS)
 not_offered(router, "POST", "/push", _NO_REGISTRY)
 
 
-async def _load_or_unload(service: AppState, body: ModelRequest) -> str:
+async def _load_or_unload(serving: Serving, body: ModelRequest) -> str:
     """What an empty request does. Returns which of the two."""
-    engine, model = service.engine, service.model(body.model)
+    engine, model = serving.engine, serving.model_name(body.model)
     if body.keep_alive == 0:
-        await engine.unload((await to_thread(listing.named, engine, model)).name)
+        await serving.unload((await to_thread(listing.named, engine, model)).name)
         return "unload"
-    await engine.load(model, keep_alive=body.keep_alive, trusted=False)
+    await serving.load(model, keep_alive=body.keep_alive)
     return "load"

@@ -14,50 +14,52 @@ from corral.apis.openai.protocol import (
 )
 from corral.catalog import names
 from corral.core.errors import ModelNotFoundError
+from corral.server.serving import Ready, Serving
 from corral.server.sse import json_response
-from corral.server.state import AppState, Ready
 
 router = APIRouter(prefix="/v1")
 
 
 @router.post("/chat/completions")
-async def chat(body: ChatCompletionRequest, service: Ready) -> Response:
-    return await service.answer(body, translate, service.runs.watch(body.genkey) if body.genkey else None)
+async def chat(body: ChatCompletionRequest, serving: Ready) -> Response:
+    return await serving.answer(
+        body, translate, serving.generations.watch(body.genkey) if body.genkey else None
+    )
 
 
 @router.post("/completions")
-async def complete(body: CompletionRequest, service: Ready) -> Response:
+async def complete(body: CompletionRequest, serving: Ready) -> Response:
     # SillyTavern stops this with KoboldCpp's abort, and sends no key.
-    return await service.answer(body, translate, service.runs.watch(body.genkey))
+    return await serving.answer(body, translate, serving.generations.watch(body.genkey))
 
 
 @router.post("/embeddings")
-async def embed(body: EmbeddingRequest, service: Ready) -> Response:
-    return await service.answer(body, translate)
+async def embed(body: EmbeddingRequest, serving: Ready) -> Response:
+    return await serving.answer(body, translate)
 
 
 @router.post("/rerank")
-async def rerank(body: RerankRequest, service: Ready) -> Response:
-    return await service.answer(body, translate)
+async def rerank(body: RerankRequest, serving: Ready) -> Response:
+    return await serving.answer(body, translate)
 
 
 @router.get("/models")
-async def list_models(service: Ready) -> Response:
+async def list_models(serving: Ready) -> Response:
     """The models served, then those in the models folders and those that Corral stored."""
-    return json_response({"object": "list", "data": list((await _models(service)).values())})
+    return json_response({"object": "list", "data": list((await _models(serving)).values())})
 
 
 @router.get("/models/{name:path}")
-async def get_model(name: str, service: Ready) -> Response:
-    models = await _models(service)
+async def get_model(name: str, serving: Ready) -> Response:
+    models = await _models(serving)
     if not (model := models.get(name) or models.get(names.untagged(name))):
         raise ModelNotFoundError(f"No model is named {name!r}; GET /v1/models lists the names.")
     return json_response(model)
 
 
-async def _models(service: AppState) -> dict[str, Json]:
-    engine = service.engine
-    created = dict.fromkeys((file.name for file in engine.loaded), service.started)
+async def _models(serving: Serving) -> dict[str, Json]:
+    engine = serving.engine
+    created = dict.fromkeys((file.name for file in engine.loaded), serving.state.started)
     for info in await asyncio.to_thread(engine.catalog.list):
         if not info.problem:
             created.setdefault(info.name, info.modified)

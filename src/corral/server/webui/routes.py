@@ -15,8 +15,8 @@ from corral.config.chat import ChatOptions
 from corral.config.model import GROUPS
 from corral.config.options import Options
 from corral.server.routes.admin import OPEN_SETTINGS
+from corral.server.serving import Ready
 from corral.server.sse import json_response
-from corral.server.state import Ready
 
 # MERGED: The page's forms, derived from the declarations of options and settings.
 
@@ -75,9 +75,9 @@ async def get_forms() -> Response:
 
 
 @router.get("/corral/catalog")
-async def get_catalog(service: Ready) -> Response:
+async def get_catalog(serving: Ready) -> Response:
     """Every model that a request may name, loaded or not, and those that have a `problem`."""
-    engine = service.engine
+    engine = serving.engine
     infos = await asyncio.to_thread(engine.catalog.list)
     listed = {info.path: info for info in infos if not info.source}
     served = {file.name: _entry(file, listed.get(file.path)) for file in engine.loaded}
