@@ -19,7 +19,7 @@ from contextlib import closing, contextmanager, suppress
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Literal, get_args, get_origin, get_type_hints, is_typeddict
 from unittest import mock
 
 import msgspec
@@ -128,7 +128,7 @@ def _class(path, kind, names):
     if issubclass(kind, enum.Enum):
         yield from ((f"{path}.{name}", _default(member.value)) for name, member in kind.__members__.items())
         return
-    if typing.is_typeddict(kind):
+    if is_typeddict(kind):
         yield from ((f"{path}[{name}]",) for name in kind.__annotations__)
         return
     if issubclass(kind, BaseModel):
