@@ -9,7 +9,7 @@ import openai
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tests.extras.described import PEER, describe
+from tests.extras.model_files import PEER, describe
 from tests.serving import serving
 
 PIPER = Path(__file__).parents[2] / "examples/piper_backend.py"

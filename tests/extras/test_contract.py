@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import corral
-from tests.extras.described import PEER, describe
+from tests.extras.model_files import PEER, describe
 from tests.processes import eventually, falls_idle, has_ended, is_working
 
 REPOSITORIES = {

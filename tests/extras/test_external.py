@@ -14,7 +14,7 @@ import pytest
 
 import corral
 from corral.core.requests import Generate
-from tests.extras.described import PEER, describe
+from tests.extras.model_files import PEER, describe
 from tests.processes import eventually, has_ended
 
 

@@ -23,7 +23,7 @@ from tests.catalog.checkpoints import (
     llama2_tokenizer,
     save_checkpoint,
 )
-from tests.extras.described import describe
+from tests.extras.model_files import describe
 
 KINDS = {
     "GPTJForCausalLM": {"rotary_dim": 8},

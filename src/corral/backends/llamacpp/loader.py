@@ -16,7 +16,7 @@ from corral.config.model import PositionSettings, Settings
 from corral.core.errors import ModelError
 from corral.core.model_info import Estimate, Forecast
 from corral.core.units import format_bytes
-from corral.llama import devices, header, library, probe
+from corral.llama import devices, header, library, metadata_check
 from corral.llama.devices import Device
 from corral.llama.model import Model, ModelBase, UnallocatedModel
 from corral.llama.params import Placement, Progress
@@ -34,7 +34,7 @@ def refuse_what_cannot_work(loading: LoadSpec) -> None:
     if settings.reranking and not any(header.read(part).has_classifier for part in loading.parts):
         raise ModelError(f"{path} has no classifier, so it cannot rerank. Leave out reranking.")
     if settings.changes_metadata:
-        probe.check(path, settings)
+        metadata_check.check(path, settings)
 
 
 def without_effect(model: ModelBase, gpus: Sequence[Device]) -> Iterator[str]:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.extras.described import PEER, describe
+from tests.extras.model_files import PEER, describe
 from tests.serving import serving
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
