@@ -1,6 +1,8 @@
-"""Speech from a Piper voice, as an external backend. It needs Corral's `grpc` extra and `pip install piper-tts`.
+"""An example of an external backend, which turns text into speech with a Piper voice.
 
-corral serve --models-dir models --external-grpc-backends piper:examples/piper_backend.py
+It needs Corral's `grpc` extra and `pip install piper-tts`. Corral starts it when it is declared like this:
+
+    corral serve --models-dir models --external-grpc-backends piper:examples/piper_backend.py
 """
 
 import argparse
@@ -14,11 +16,13 @@ from corral.backends.external.protocol import messages, services
 
 
 class Piper(services.BackendServicer):
+    """The three RPCs that a speech backend needs. gRPC answers any other as unimplemented."""
+
     def Health(self, request, context):
         return messages.Reply(message=b"OK")
 
     def LoadModel(self, request, context):
-        """The model is a voice's .onnx file, with its .onnx.json beside it."""
+        """Load a voice's .onnx file, which must have its .onnx.json beside it."""
         try:
             self.voice = PiperVoice.load(request.ModelFile)
         except Exception as error:
@@ -26,7 +30,7 @@ class Piper(services.BackendServicer):
         return messages.Result(success=True)
 
     def TTS(self, request, context):
-        """`voice` chooses a speaker, if the model has several."""
+        """Write the speech to the WAV file `request.dst`. `request.voice` chooses a speaker, if there are several."""
         speakers = self.voice.config.speaker_id_map
         if speakers and request.voice and request.voice not in speakers:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"The voices are {', '.join(speakers)}.")

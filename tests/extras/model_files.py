@@ -1,4 +1,4 @@
-"""Model files for the backends' tests."""
+"""Writes the model files of the backends' tests."""
 
 from pathlib import Path
 
@@ -7,6 +7,6 @@ import yaml
 PEER = Path(__file__).with_name("peer.py")
 
 
-def describe(folder, name, model, **keys):
+def write_model_file(folder, name, model, **keys):
     (folder / f"{name}.yaml").write_text(yaml.safe_dump({"parameters": {"model": str(model)}, **keys}))
     return name

@@ -27,7 +27,7 @@ def fields(message):
 
 
 class Peer(services.BackendServicer):
-    loaded, turns = None, itertools.count()
+    loaded, call_numbers = None, itertools.count()
     unready_for = int(os.environ.get("PEER_UNREADY_FOR", 0))
 
     def Health(self, request, context):
@@ -52,13 +52,13 @@ class Peer(services.BackendServicer):
             return messages.Reply(
                 message=b"<call>", chat_deltas=[] if name == "silent" else [{"tool_calls": pieces}]
             )
-        self._dawdle(request.Prompt)
-        told = {"load": fields(self.loaded), "predict": fields(request), "pid": os.getpid()}
-        told["turn"] = next(self.turns)
-        told["metadata"] = dict(context.invocation_metadata())
-        return messages.Reply(message=json.dumps(told, ensure_ascii=False).encode())
+        self._delay(request.Prompt)
+        report = {"load": fields(self.loaded), "predict": fields(request), "pid": os.getpid()}
+        report["call_number"] = next(self.call_numbers)
+        report["metadata"] = dict(context.invocation_metadata())
+        return messages.Reply(message=json.dumps(report, ensure_ascii=False).encode())
 
-    def _dawdle(self, prompt):
+    def _delay(self, prompt):
         match prompt.split():
             case ["await", path]:
                 while not Path(path).exists():
@@ -112,20 +112,20 @@ class Peer(services.BackendServicer):
         )
 
     def Embedding(self, request, context):
-        self._needs(self.loaded.Embeddings, context)
+        self._require(self.loaded.Embeddings, context)
         result = self.engine.embed(self.loaded.ModelFile, request.Embeddings, normalize=False)
         return messages.EmbeddingResult(
             embeddings=result.vectors[0], prompt_tokens=result.usage.prompt_tokens
         )
 
     def Rerank(self, request, context):
-        self._needs(self.loaded.Reranking, context)
+        self._require(self.loaded.Reranking, context)
         ranking = self.engine.rerank(self.loaded.ModelFile, request.query, request.documents)
         results = [{"index": one.index, "relevance_score": one.score} for one in ranking.results]
         return messages.RerankResult(results=results, usage={"total_tokens": ranking.usage.prompt_tokens})
 
     def AudioTranscription(self, request, context):
-        self._needs("real" not in self.loaded.Options, context)
+        self._require("real" not in self.loaded.Options, context)
         if request.prompt == "die":
             print(request.dst, flush=True)
             os._exit(7)
@@ -133,8 +133,8 @@ class Peer(services.BackendServicer):
             end = 10**9 * file.getnframes() // file.getframerate()
         return messages.TranscriptResult(segments=[{"end": end, "text": f"Heard {request.language}."}])
 
-    def _needs(self, able, context):
-        if not able:
+    def _require(self, supported, context):
+        if not supported:
             context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
 
 

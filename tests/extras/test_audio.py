@@ -1,4 +1,4 @@
-"""Speech from the Piper example, and its transcription, through OpenAI's client."""
+"""Tests of speech from the Piper example, and of its transcription, through OpenAI's client."""
 
 import io
 import wave
@@ -9,7 +9,7 @@ import openai
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tests.extras.model_files import PEER, describe
+from tests.extras.model_files import PEER, write_model_file
 from tests.serving import serving
 
 PIPER = Path(__file__).parents[2] / "examples/piper_backend.py"
@@ -20,8 +20,8 @@ VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     voice, _ = (hf_hub_download("rhasspy/piper-voices", VOICE + suffix) for suffix in ("", ".json"))
-    describe(folder, "voice", voice, backend="piper", known_usecases=["tts"])
-    describe(folder, "ear", "base", backend="peer")
+    write_model_file(folder, "voice", voice, backend="piper", known_usecases=["tts"])
+    write_model_file(folder, "ear", "base", backend="peer")
     with serving("--models-dir", folder, "--external-grpc-backends", f"piper:{PIPER},peer:{PEER}") as server:
         yield server
 

@@ -1,4 +1,4 @@
-"""What holds on every kind of backend. Each runs the same weights, so transformers' own output is right for all."""
+"""Tests that hold on every backend. All run the same weights, so transformers' own output is the reference."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import corral
-from tests.extras.model_files import PEER, describe
+from tests.extras.model_files import PEER, write_model_file
 from tests.processes import eventually, falls_idle, has_ended, is_working
 
 REPOSITORIES = {
@@ -45,7 +45,7 @@ def engine(request, tmp_path_factory, real_model, own_folders):
     for role, repository in REPOSITORIES.items():
         weights = own_folders[role] if backend == "transformers" else real_model(f"{repository}:F16")
         keys = {"options": ["real"], "known_usecases": USES[role]} if backend == "external" else {}
-        describe(folder, role, weights, backend=backend, chat_template=TEMPLATE, **keys)
+        write_model_file(folder, role, weights, backend=backend, chat_template=TEMPLATE, **keys)
     with corral.Engine(models_dir=folder, threads=1, external_grpc_backends=f"external:{PEER}") as engine:
         assert engine.catalog.describe("writer").backend == backend
         yield engine
@@ -74,7 +74,7 @@ def test_a_stop_string_across_pieces_is_left_out(engine, expected):
     assert (choice.text, choice.finish_reason, choice.stop) == (expected[:9], "stop", stop)
 
 
-def test_edits_and_echo_apply(engine, expected):
+def test_post_processing_and_echo_apply(engine, expected):
     reply = engine.complete("writer", PROMPT, echo=True, cutstrings="[aeiou]", trimspace="Th", **GREEDY)
     assert reply.text == (PROMPT + expected).translate(dict.fromkeys(b"aeiou"))[2:].strip()
 

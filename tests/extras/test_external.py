@@ -1,4 +1,4 @@
-"""External backends: what they are sent, and each way in which one can let us down."""
+"""Tests of what an external backend is sent, and of each way in which one can fail."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import pytest
 
 import corral
 from corral.core.requests import Generate
-from tests.extras.model_files import PEER, describe
+from tests.extras.model_files import PEER, write_model_file
 from tests.processes import eventually, has_ended
 
 
@@ -22,9 +22,9 @@ from tests.processes import eventually, has_ended
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name in ("mirror", "whole", "crash", "refuse"):
-        describe(folder, name, "owner/weights", backend="peer", options=[name])
-    describe(folder, "hurried", "owner/weights", backend="peer", options=["whole"], grpc_timeout="2s")
-    describe(folder, "hang", "owner/weights", backend="peer", options=["hang"], grpc_timeout=1)
+        write_model_file(folder, name, "owner/weights", backend="peer", options=[name])
+    write_model_file(folder, "hurried", "owner/weights", backend="peer", options=["whole"], grpc_timeout="2s")
+    write_model_file(folder, "hang", "owner/weights", backend="peer", options=["hang"], grpc_timeout=1)
     return folder
 
 
@@ -34,7 +34,8 @@ def engine(folder):
         yield engine
 
 
-def told(engine, model="mirror", prompt="Hi", **options):
+def mirrored(engine, model="mirror", prompt="Hi", **options):
+    """Return what the test backend reports of the request that it got."""
     return json.loads(engine.complete(model, prompt, **options).text)
 
 
@@ -50,7 +51,7 @@ def test_settings_are_forwarded(engine, folder):
         "autogptq: {model_base_name: gptq-4bit, device: cpu, triton: true, use_fast_tokenizer: true}\n"
         "options: ['speaker:en', 'speed: 2', pitch: low]\n"
     )
-    seen = told(engine, "full")
+    seen = mirrored(engine, "full")
     repeated = {"Threads": 1, "MainGPU": "1", "TensorSplit": "3,1", "RopeFreqBase": 5000}
     seen["load"].pop("Seed", None)
     assert seen["load"] == repeated | {
@@ -98,7 +99,7 @@ def test_the_backends_own_tool_calls_come_through(engine):
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"city": "Oslo"})]
 
 
-def test_a_call_that_was_demanded_and_not_made_is_reported(engine):
+def test_a_tool_call_that_was_demanded_and_not_made_is_reported(engine):
     reply = engine.chat("mirror", "Weather?", tools=[{"name": "silent"}], tool_choice="required")
     assert (reply.text, reply.warning) == (
         "<call>",
@@ -131,20 +132,20 @@ def test_a_backend_that_cannot_stream_gives_one_piece(engine):
     assert deltas[-1].finish_reason == "stop"
 
 
-def test_a_missing_or_failing_call_costs_only_its_request(engine):
-    pid = told(engine)["pid"]
+def test_a_missing_or_failing_rpc_costs_only_its_request(engine):
+    pid = mirrored(engine)["pid"]
     with pytest.raises(corral.InvalidRequestError, match="peer has no Embedding call"):
         engine.embed("mirror", "Hi")
     with pytest.raises(corral.WorkerError, match=r"failed in PredictStream: .*out of memory"):
         engine.complete("mirror", "fail")
-    assert told(engine)["pid"] == pid
+    assert mirrored(engine)["pid"] == pid
 
 
 def test_a_backend_that_dies_fails_its_request_and_is_started_again(engine):
-    pid = told(engine)["pid"]
+    pid = mirrored(engine)["pid"]
     with pytest.raises(corral.WorkerError, match="the backend peer died, exit status 7"):
         engine.complete("mirror", "die")
-    assert told(engine)["pid"] != pid
+    assert mirrored(engine)["pid"] != pid
 
 
 @pytest.mark.parametrize("megabytes", [5, 51], ids=["the backend's limit", "ours"])
@@ -154,7 +155,7 @@ def test_too_large_a_message_is_refused(engine, megabytes):
 
 
 def test_a_backend_may_be_silent_while_it_computes_but_not_while_it_stands_still(engine, tmp_path):
-    backend = psutil.Process(told(engine, "hurried", "compute 3.5")["pid"])
+    backend = psutil.Process(mirrored(engine, "hurried", "compute 3.5")["pid"])
     with pytest.raises(corral.WorkerError, match=r"peer gave no answer for 2 s; .* raise grpc_timeout"):
         engine.complete("hurried", f"await {tmp_path}/never")
     assert has_ended(backend)
@@ -165,17 +166,19 @@ def test_a_load_that_is_never_answered_ends(engine):
         engine.load("hang")
 
 
-def test_tenants_take_turns(engine, tmp_path):
+def test_tenants_are_served_in_rotation(engine, tmp_path):
     requests = [Generate([f"await {tmp_path}/go"], corral.Options(), tenant=tenant) for tenant in "aaabb"]
     streams = [engine.events("whole", request) for request in requests]
     for stream in streams:
         next(stream)
     (tmp_path / "go").touch()
-    turns = [json.loads("".join(getattr(event, "text", "") for event in one))["turn"] for one in streams]
-    assert [turn - turns[0] for turn in turns] == [0, 2, 4, 1, 3]
+    order = [
+        json.loads("".join(getattr(event, "text", "") for event in one))["call_number"] for one in streams
+    ]
+    assert [place - order[0] for place in order] == [0, 2, 4, 1, 3]
 
 
-def test_a_stream_that_gives_up_is_not_said_again(engine):
+def test_a_stream_that_fails_midway_is_not_repeated_unstreamed(engine):
     with pytest.raises(corral.InvalidRequestError, match="no PredictStream call"):
         engine.complete("mirror", "give up")
 
@@ -187,7 +190,7 @@ def test_an_upload_goes_with_a_backend_that_dies(engine):
 
 
 def test_a_backend_goes_with_a_worker_that_is_killed(engine):
-    backend = psutil.Process(told(engine, "whole")["pid"])
+    backend = psutil.Process(mirrored(engine, "whole")["pid"])
     backend.parent().kill()
     assert eventually(lambda: has_ended(backend))
 
@@ -225,10 +228,10 @@ def test_a_server_is_awaited_and_given_its_model_again_after_a_restart(folder, m
         ):
             engine.load("mirror", grpc_attempts=2)
         with running(address, unready_for=15):
-            assert told(engine)["metadata"]["authorization"] == "Bearer sesame"
+            assert mirrored(engine)["metadata"]["authorization"] == "Bearer sesame"
         assert eventually(lambda: not engine.status())
         with running(address) as server:
-            assert told(engine)["load"]["Model"] == "owner/weights"
+            assert mirrored(engine)["load"]["Model"] == "owner/weights"
             engine.unload("mirror")
             assert server.poll() is None
 

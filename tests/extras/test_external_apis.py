@@ -1,10 +1,10 @@
-"""Each dialect reaches an external backend, whatever defaults of its own it adds."""
+"""Each API reaches an external backend, whatever defaults of its own it adds."""
 
 import json
 
 import pytest
 
-from tests.extras.model_files import PEER, describe
+from tests.extras.model_files import PEER, write_model_file
 from tests.serving import serving
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -13,7 +13,7 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(scope="module")
 def post(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    describe(folder, "mirror", "base", backend="peer", options=["whole"])
+    write_model_file(folder, "mirror", "base", backend="peer", options=["whole"])
     with serving("--models-dir", folder, "--external-grpc-backends", f"peer:{PEER}") as server:
         yield lambda route, **body: server.http.post(route, json={"model": "mirror"} | body).json()
 
@@ -28,7 +28,7 @@ def test_kobold(post):
         assert sent(post("/api/v1/generate", prompt="Hi", **body)["results"][0]["text"])["TopK"] == 100
 
 
-def test_a_smaller_window_is_reported(post):
+def test_a_smaller_context_length_is_reported(post):
     reply = post("/v1/completions", prompt="Hi", max_context_length=99)
     assert "not to max_context_length" in json.dumps(reply)
 

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints that llama.cpp cannot load, against transformers' own output. They run in this process."""
+"""Tests of the transformers backend in this process, on tiny random checkpoints, against transformers' own output."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from tests.catalog.checkpoints import (
     llama2_tokenizer,
     save_checkpoint,
 )
-from tests.extras.model_files import describe
+from tests.extras.model_files import write_model_file
 
 KINDS = {
     "GPTJForCausalLM": {"rotary_dim": 8},
@@ -41,15 +41,15 @@ def decoding_tokenizer():
 
 
 class Loaded:
-    """What a worker does, without the seconds that each would take to import PyTorch."""
+    """Drives a backend as a worker does, without the seconds that each worker would take to import PyTorch."""
 
     def __init__(self, model, **settings):
         file = Catalog().resolve(str(model))
         settings = corral.Settings(**file.settings, **settings)
-        loading = LoadSpec(
+        spec = LoadSpec(
             model_parts(file.path), file.kind, None, file.path, settings, trusts_code=file.trusts_code
         )
-        self.backend = loader_for(loading, 2**40).load(1, 2**40, lambda _: None)
+        self.backend = loader_for(spec, 2**40).load(1, 2**40, lambda _: None)
 
     def run(self, request):
         job, loop, events = self.backend.prepare(request), self.backend.loop, []
@@ -143,7 +143,7 @@ def test_constraints_and_bytes_work_with_either_kind_of_tokenizer(gptj, tokenize
     assert loaded.run(inputs.detokenize(tokens))[0].text == PROMPT
 
 
-def test_chats_keep_control_text_as_text_and_make_calls(gptj):
+def test_chats_keep_control_text_as_text_and_make_tool_calls(gptj):
     loaded, stop = Loaded(gptj, context=256), byte_level_tokenizer().convert_tokens_to_ids("<|stop|>")
     tokens = loaded.run(inputs.tokenize([{"role": "user", "content": "a<|stop|>b"}], False, {}))[0].tokens
     assert (tokens.count(stop), tokens[-1]) == (1, stop)
@@ -168,7 +168,7 @@ def test_remote_code_runs_only_if_the_models_file_allows_it(gptj, tmp_path):
     with pytest.raises(corral.ModelError, match="trust_remote_code: true"):
         Loaded(gptj)
     assert not (tmp_path / "ran").exists()
-    describe(tmp_path, "trusted", gptj, backend="gptj", trust_remote_code=True)
+    write_model_file(tmp_path, "trusted", gptj, backend="gptj", trust_remote_code=True)
     assert Loaded(tmp_path / "trusted.yaml").complete("a").text == expected
 
 
@@ -192,7 +192,7 @@ def test_autogptqs_file_name_and_rwkvs_tokenizer_are_followed(gptj, tmp_path):
     with pytest.raises(corral.ModelError, match="tokenizer"):
         Loaded(gptj)
     keys = {"autogptq": {"model_base_name": "mine", "device": "cpu"}, "tokenizer": "words.json"}
-    describe(tmp_path, "named", gptj, backend="autogptq", **keys)
+    write_model_file(tmp_path, "named", gptj, backend="autogptq", **keys)
     assert Loaded(tmp_path / "named.yaml").complete(PROMPT).text == expected
 
 

@@ -16,10 +16,8 @@ PLENTY = 2**32
 @pytest.fixture
 def loader(dense, tmp_path):
     def loader(path=dense, *, ceiling=PLENTY, draft=None, mmproj=None, **settings):
-        loading = LoadSpec(
-            [path], "chat", draft, tmp_path / "cache", Settings.from_keywords(settings), mmproj
-        )
-        return Loader(loading, ceiling)
+        spec = LoadSpec([path], "chat", draft, tmp_path / "cache", Settings.from_keywords(settings), mmproj)
+        return Loader(spec, ceiling)
 
     return loader
 
@@ -31,7 +29,7 @@ def load(loader):
 
 @pytest.fixture(scope="session")
 def logits(dense):
-    """After one fixed text, which is too short for the CPU's tiled attention."""
+    """A function that gives the logits after one fixed text, which is too short for the CPU's tiled attention."""
 
     def logits(path=dense, **settings):
         model = Model(path, Settings.from_keywords(settings))

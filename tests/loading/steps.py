@@ -9,7 +9,7 @@ def generate(prompt, **options):
 
 
 def steps(backend, *requests):
-    """The events of each step, with the number of the request that each is for."""
+    """Run the requests to their end, and return the events of each step, each with its request's number."""
     for number, request in enumerate(requests):
         backend.loop.start(number, backend.prepare(request))
     found = []

@@ -1,4 +1,4 @@
-"""The estimate against what the library then allocates, and what is chosen under a budget."""
+"""Tests of the memory estimate against what libllama then allocates, and of the sizes chosen under a budget."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -23,7 +23,7 @@ CARD = Device(1, "cuda", "card", is_gpu=True, uses_ram=False, free_bytes=0, tota
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_the_outline_finds_what_a_token_adds_to_a_saved_state(tiny_models, kind):
+def test_an_unallocated_model_finds_what_a_token_adds_to_a_saved_state(tiny_models, kind):
     footprint = UnallocatedModel(tiny_models[kind], Settings()).footprint(ContextSize(8192, 64, 512, 64, 1))
     with closing(Context(Model(tiny_models[kind]), ContextSize(256, 1, 1, 1, 1))) as context:
         sizes = []
@@ -42,24 +42,39 @@ def test_the_outline_finds_what_a_token_adds_to_a_saved_state(tiny_models, kind)
 @pytest.mark.parametrize("settings", [{"kv_tokens": 1024}, {"context": 1500, "cache_type_k": "q4_0"}])
 def test_the_estimate_is_what_a_real_model_then_allocates(loader, smol, settings):
     ready = loader(smol, mmap=True, **settings)
-    with library.transcript() as said:
+    with library.capture_log() as logged:
         backend = ready.load(1, PLENTY)
     estimate, cells = backend.facts.memory, backend.facts.kv_tokens
-    real = Footprint.from_log("".join(said), sequences=65)
+    real = Footprint.from_log("".join(logged), sequences=65)
     assert estimate.weights == pytest.approx(smol.stat().st_size, rel=0.03)
     assert estimate.cache == pytest.approx(real.cell * cells, rel=0.01)
-    assert estimate.compute == pytest.approx(real.compute + 128 * real.output, rel=0.15)
+    assert estimate.compute == pytest.approx(real.host_compute + 128 * real.output, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("line", "part"),
+    [
+        ("llama_kv_cache: size", "KV cache"),
+        ("compute buffer size", "compute buffer"),
+        ("output buffer size", "output buffer"),
+    ],
+)
+def test_a_size_that_is_missing_from_the_log_is_an_error(dense, line, part):
+    with library.capture_log() as logged:
+        UnallocatedModel(dense, Settings()).footprint(ContextSize(256, 1, 64, 1, 1))
+    with pytest.raises(ModelError, match=f"did not log the size of the {part}"):
+        Footprint.from_log("".join(logged).replace(line, "reworded"), sequences=1)
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_every_budget_from_the_least_up_is_kept_and_works(loader, tiny_models, kind):
     ready = loader(tiny_models[kind], draft=tiny_models[kind])
     budgets = [ready.least_bytes + extra for extra in (0, 10**6, 10**7, 10**8)] + [ready.wanted.memory.total]
-    fits = [ready.fit(budget) for budget in budgets]
-    assert all(fit.estimate.total <= budget for fit, budget in zip(fits, budgets, strict=True))
-    cells = [fit.config.cells for fit in fits]
+    plans = [ready.plan(budget) for budget in budgets]
+    assert all(plan.estimate.total <= budget for plan, budget in zip(plans, budgets, strict=True))
+    cells = [plan.config.cells for plan in plans]
     assert cells == sorted(cells)
-    assert (cells[0], fits[0].ram_tier_bytes < 10**6, cells[-1]) == (2048, True, 8192)
+    assert (cells[0], plans[0].offload_bytes < 10**6, cells[-1]) == (2048, True, 8192)
     backend = ready.load(1, ready.least_bytes)
     assert backend.facts.context == 2048
     assert usage(backend, generate("red " * 40)).completion_tokens == 4
@@ -72,9 +87,9 @@ def test_what_cannot_fit_is_refused_before_any_weight_is_read(loader):
     assert not progress
 
 
-def test_companions_count(loader, dense, loras):
+def test_draft_model_adapters_and_projector_count_as_weights(loader, dense, loras):
     def weights(**settings):
-        return loader(**settings).fit(PLENTY).estimate.weights
+        return loader(**settings).plan(PLENTY).estimate.weights
 
     assert weights(draft=dense) == 2 * weights()
     assert weights(lora=loras[0]) == weights(mmproj=loras[0]) == weights() + loras[0].stat().st_size
@@ -88,25 +103,25 @@ def test_progress_rises_to_one(loader, dense):
     assert progress[-1] == 1
 
 
-def test_gpu_layers_and_the_pool_follow_the_gpus_memory(smol, tmp_path):
-    def fit(free_bytes, **settings):
-        loading = LoadSpec([smol], "chat", None, tmp_path, Settings(**settings))
+def test_gpu_layers_and_the_kv_cache_follow_the_gpus_memory(smol, tmp_path):
+    def plan(free_bytes, **settings):
+        spec = LoadSpec([smol], "chat", None, tmp_path, Settings(**settings))
         card = replace(CARD, free_bytes=2**29 + free_bytes)
-        return MemoryPlanner(loading, UnallocatedModel(smol, loading.settings), None, [card], 0).best(
+        return MemoryPlanner(spec, UnallocatedModel(smol, spec.settings), None, [card], 0).best(
             PLENTY, PLENTY
         )
 
-    none, some, tight, roomy = fit(0), fit(2 * 10**8), fit(4 * 10**8), fit(10**10)
+    none, some, tight, roomy = plan(0), plan(2 * 10**8), plan(4 * 10**8), plan(10**10)
     assert none.gpu_layers == 0 < some.gpu_layers < tight.gpu_layers == roomy.gpu_layers == 31
     assert some.estimate.gpu <= 2 * 10**8
     assert 8192 <= tight.config.cells < roomy.config.cells
-    assert fit(2 * 10**8, low_vram=True).gpu_layers == 31
-    assert fit(10**10, gpu_layers=5).gpu_layers == 5
+    assert plan(2 * 10**8, low_vram=True).gpu_layers == 31
+    assert plan(10**10, gpu_layers=5).gpu_layers == 5
 
 
 def test_gpus_are_chosen_by_kind_and_number():
     built_in = replace(CARD, handle=4, kind="vulkan", uses_ram=True)
-    found = [*(one for one in devices.found() if not one.is_gpu), built_in, CARD, replace(CARD, handle=2)]
+    found = [*(one for one in devices.find_all() if not one.is_gpu), built_in, CARD, replace(CARD, handle=2)]
 
     def chosen(**settings):
         return [gpu.handle for gpu in devices.choose(Settings(**settings), found)]

@@ -1,4 +1,4 @@
-"""Each setting by its effect, on the real library."""
+"""Tests of each model setting by its effect, on the real libllama."""
 
 import math
 import re
@@ -92,7 +92,7 @@ def test_a_rope_scale_stretches_the_default_context(load):
     assert load(context=None, rope_freq_scale=0.5).facts.context == 8192
 
 
-def test_ngqa_mends_a_file_that_miscounts_its_heads(logits, tmp_path):
+def test_ngqa_corrects_a_file_that_miscounts_its_heads(logits, tmp_path):
     wrong = tiny.write(tmp_path / "wrong.gguf", metadata={"attention.head_count_kv": 1})
     with pytest.raises(ModelError, match="wrong shape"):
         logits(wrong)
@@ -149,7 +149,7 @@ def test_parallel_bounds_the_requests_in_a_step(load, parallel, most):
     assert max(len({number for number, _ in step}) for step in found) == most
 
 
-def test_n_draft_bounds_the_drafts_of_a_step(load):
+def test_n_draft_bounds_the_draft_tokens_of_a_step(load):
     def most_in_a_step(backend):
         found = [step for _ in range(4) for step in steps(backend, generate("a", max_tokens=100, logprobs=0))]
         return max(sum(len(getattr(event, "logprobs", ())) for _, event in step) for step in found)
@@ -157,7 +157,7 @@ def test_n_draft_bounds_the_drafts_of_a_step(load):
     assert most_in_a_step(load(n_draft=2)) <= 3 < most_in_a_step(load())
 
 
-def test_a_language_model_embeds_beside_its_streams_when_allowed(load):
+def test_a_language_model_embeds_while_it_generates_when_allowed(load):
     def vector(backend, *others):
         events = [event for step in steps(backend, Embed([LONG]), *others) for _, event in step]
         return np.frombuffer(
@@ -178,12 +178,12 @@ def test_debug_passes_on_the_librarys_log(load, caplog):
     try:
         load(debug=True)
     finally:
-        library.echo(False)
+        library.echo_log(False)
     assert "llama.cpp: llama_context: n_ctx " in caplog.text
 
 
 def restarted(load, **settings):
-    """The cached tokens of a request to a fresh model, which then saves its cache."""
+    """Load the model afresh, run one request, save the cache, and return the request's cached tokens."""
     backend = load(**settings)
     cached = usage(backend, generate(LONG)).cached_tokens
     backend.loop.close()
@@ -298,6 +298,6 @@ def test_an_adapter_for_another_architecture_is_refused(load, tiny_models, loras
         ({"context": 8192, "auto_rope": True}, False),
     ],
 )
-def test_a_context_beyond_what_the_model_is_fit_for_gets_a_warning(load, caplog, settings, warns):
+def test_a_context_length_beyond_the_models_own_gets_a_warning(load, caplog, settings, warns):
     load(**settings)
     assert ("is fit for" in caplog.text) == warns

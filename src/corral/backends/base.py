@@ -1,4 +1,4 @@
-"""The contract between a worker process and what it runs."""
+"""The interface between a worker process and the backend that runs its model."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -12,57 +12,72 @@ from corral.core.model_info import ModelFacts
 from corral.core.requests import Request
 from corral.core.stats import EngineStats
 
+log = logging.getLogger(__name__)
+
 Job = TypeVar("Job")
+"""A request as one backend has prepared it for its step loop."""
 Job_contra = TypeVar("Job_contra", contravariant=True)
+
+_USED_BY_EVERY_BACKEND = ("backend", "keep_alive", "debug", *ExternalSettings.model_fields)
+
+
+class Backend(ABC, Generic[Job]):
+    """A loaded model. The worker calls `prepare` for each request, and steps `loop` while that has work."""
+
+    facts: ModelFacts
+    loop: "StepLoop[Job]"
+
+    def initial_events(self, job: Job) -> list[Event]:
+        """Return the events that the client gets as soon as the job is queued."""
+        return []
+
+    def stats(self) -> EngineStats:
+        """Return the engine's current stats. The worker calls this between steps."""
+        return EngineStats()
+
+    def set_threads(self, threads: int) -> None:
+        """Change the number of CPU threads, so that busy models share the cores.
+
+        The worker calls this between steps, and never with more threads than the model was loaded with.
+        """
+
+    @abstractmethod
+    def prepare(self, request: Request) -> Job | list[Event]:
+        """Validate and tokenize a request, and return a job for the loop or else the whole answer.
+
+        This runs on another thread than the loop, so it does not hold up steps.
+        """
 
 
 class StepLoop(Protocol[Job_contra]):
-    """Called from one thread. A step is short, since nothing is started or cancelled during it."""
+    """Runs a backend's jobs a step at a time, such as `EngineCore`.
+
+    It is called from one thread. A step must be short, since nothing is started or cancelled during it.
+    """
 
     @property
-    def busy(self) -> bool: ...
+    def busy(self) -> bool:
+        """Whether any job is waiting or running."""
+
     @property
     def decode_only(self) -> bool:
-        """The next step only continues streams."""
+        """Whether the next step only decodes, with no prefill."""
 
-    def start(self, request_id: int, job: Job_contra, /) -> None: ...
+    def start(self, request_id: int, job: Job_contra, /) -> None:
+        """Queue a job."""
+
     def cancel(self, request_id: int, /) -> Done | None:
         """Drop a request. For a generation that is in the loop, return its usage so far."""
 
-    def step(self) -> list[tuple[int, Event]]: ...
+    def step(self) -> list[tuple[int, Event]]:
+        """Do one step of work, and return the new events, each with its request's id."""
+
     def close(self) -> None:
         """Save what should outlive the process."""
 
 
-class Backend(ABC, Generic[Job]):
-    facts: ModelFacts
-    loop: StepLoop[Job]
-
-    def initial_events(self, job: Job) -> list[Event]:
-        """What its caller is told as soon as a job is queued."""
-        return []
-
-    def stats(self) -> EngineStats:
-        """Called between steps."""
-        return EngineStats()
-
-    def set_threads(self, threads: int) -> None:
-        """Called between steps, so that busy models share the cores. Never more than it was loaded with."""
-
-    @abstractmethod
-    def prepare(self, request: Request) -> Job | list[Event]:
-        """Check a request, on a thread beside the loop's. Gives a job for the loop, or the whole answer."""
-
-
-# MERGED: Reports the settings that a backend other than llama.cpp does nothing with.
-
-
-log = logging.getLogger(__name__)
-
-_FOR_EVERY_BACKEND = ("backend", "keep_alive", "debug", *ExternalSettings.model_fields)
-
-
-def report_unused_settings(settings: Settings, honoured: Collection[str], backend: str) -> None:
+def report_unused_settings(settings: Settings, supported: Collection[str], backend: str) -> None:
+    """Warn of the settings that are set and that a backend other than llama.cpp does not support."""
     given = settings.model_dump(exclude_defaults=True)
-    if names := sorted(given.keys() - {*honoured, *_FOR_EVERY_BACKEND}):
+    if names := sorted(given.keys() - {*supported, *_USED_BY_EVERY_BACKEND}):
         log.warning("%s %s nothing on %s.", ", ".join(names), "does" if len(names) == 1 else "do", backend)

@@ -1,5 +1,6 @@
-"""What a backend with a tokenizer of its own makes of the requests that generate nothing."""
+"""The preparation of requests that the backends share: tokenizing, embedding, reranking and LoRA scales."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from corral.chat.input_processor import InputProcessor
@@ -11,8 +12,8 @@ from corral.core.requests import Detokenize, Embed, Render, Request, Rerank, Spe
 from corral.core.vocab import Vocab
 from corral.engine.pooling import PoolingInput, PoolingRequest
 
-_DOES = {"embedding": "embeds text", "rerank": "reranks documents"}
-_NEEDS = {
+_WHAT_A_MODEL_DOES = {"embedding": "embeds text", "rerank": "reranks documents"}
+_MODEL_NEEDED = {
     Embed: "an embedding model",
     Rerank: "a reranker",
     Speak: "a speech model on an external backend",
@@ -20,22 +21,60 @@ _NEEDS = {
 }
 
 
-def answer_at_once(
+def answer_without_model(
     request: Request, kind: Kind, vocab: Vocab, input_processor: InputProcessor
 ) -> list[Event]:
-    """For a request that the model's loop does not take."""
+    """Answer a request that needs only the tokenizer, and refuse any other as wrong for this kind of model."""
     match request:
         case Tokenize():
-            return [_tokenized(request, vocab, input_processor), Done()]
+            return [_tokenize(request, vocab, input_processor), Done()]
         case Detokenize(tokens):
             return [Detokenized(vocab.decode(tokens)), Done()]
         case Render(chat):
             return [Detokenized(input_processor.text(chat)), Done()]
-    does, needed = _DOES.get(kind, "generates text"), _NEEDS.get(type(request), "a language model")
+    does = _WHAT_A_MODEL_DOES.get(kind, "generates text")
+    needed = _MODEL_NEEDED.get(type(request), "a language model")
     raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
 
 
-def _tokenized(request: Tokenize, vocab: Vocab, input_processor: InputProcessor) -> Tokenized:
+def prepare_embed(
+    request: Embed, input_processor: InputProcessor, context_length: int, size: int
+) -> PoolingRequest:
+    """Tokenize the texts to embed. `size` is the length of the model's embeddings."""
+    check_dimensions(request, size)
+    builders = [partial(input_processor.passage, text) for text in request.texts]
+    pooling = _pooling_request(builders, context_length, request.truncate, request.tenant)
+    pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
+    return pooling
+
+
+def prepare_rerank(request: Rerank, input_processor: InputProcessor, context_length: int) -> PoolingRequest:
+    """Tokenize the query together with each document."""
+    pairs = [partial(input_processor.pair, request.query, text) for text in request.documents]
+    return _pooling_request(pairs, context_length, request.truncate, request.tenant)
+
+
+def check_dimensions(request: Embed, size: int) -> None:
+    """Refuse a request for more dimensions than the `size` of the model's embeddings."""
+    if request.dimensions is not None and not 1 <= request.dimensions <= size:
+        raise InvalidRequestError(f"dimensions must be from 1 to {size} for this model.")
+
+
+def adapter_scales(options: Options, defaults: Sequence[float]) -> tuple[float, ...]:
+    """Return a request's scale for each LoRA adapter, or nothing if it uses the scales given at load.
+
+    Once a request names any adapter, those that it leaves out get the scale 0.
+    """
+    asked = {adapter.id: adapter.scale for adapter in options.adapters}
+    if asked and max(asked) >= len(defaults):
+        raise InvalidRequestError(
+            f"There is no adapter {max(asked)}: the model was loaded with {len(defaults)}, counted from 0. See --lora."
+        )
+    scales = tuple(float(asked.get(index, 0)) for index in range(len(defaults)))
+    return scales if asked and scales != tuple(defaults) else ()
+
+
+def _tokenize(request: Tokenize, vocab: Vocab, input_processor: InputProcessor) -> Tokenized:
     prompt = request.prompt
     if isinstance(prompt, str):
         tokens = vocab.encode(prompt, add_special=request.add_special, parse_special=request.parse_special)
@@ -47,44 +86,27 @@ def _tokenized(request: Tokenize, vocab: Vocab, input_processor: InputProcessor)
     return Tokenized(tokens, tuple(vocab.piece(token) if token >= 0 else b"" for token in tokens))
 
 
-def embedding(request: Embed, input_processor: InputProcessor, context: int, size: int) -> PoolingRequest:
-    check_dimensions(request, size)
-    pooling = _fit(
-        [partial(input_processor.passage, text) for text in request.texts],
-        context,
-        request.truncate,
-        request.tenant,
-    )
-    pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
-    return pooling
-
-
-def check_dimensions(request: Embed, size: int) -> None:
-    if request.dimensions is not None and not 1 <= request.dimensions <= size:
-        raise InvalidRequestError(f"dimensions must be from 1 to {size} for this model.")
-
-
-def ranking(request: Rerank, input_processor: InputProcessor, context: int) -> PoolingRequest:
-    pairs = [partial(input_processor.pair, request.query, text) for text in request.documents]
-    return _fit(pairs, context, request.truncate, request.tenant)
-
-
-def _fit(builders: list[partial[PoolingInput]], context: int, truncate: bool, tenant: str) -> PoolingRequest:
-    passages, trimmed = [], 0
+def _pooling_request(
+    builders: list[partial[PoolingInput]], context_length: int, truncate: bool, tenant: str
+) -> PoolingRequest:
+    """Build each input. One that exceeds the context length is built again with `cut` tokens fewer, or refused."""
+    passages, truncated = [], 0
     for index, build in enumerate(builders):
         passage = build()
         length = len(passage.tokens)
-        if truncate and length > context:
-            passage, trimmed = build(cut=length - context), trimmed + 1
-        if len(passage.tokens) > context:
+        if truncate and length > context_length:
+            passage, truncated = build(cut=length - context_length), truncated + 1
+        if len(passage.tokens) > context_length:
             raise ContextOverflowError(
-                f"This model's maximum context length is {context} tokens. However, input {index} has "
+                f"This model's maximum context length is {context_length} tokens. However, input {index} has "
                 f"{length} tokens. {'Shorten the query' if truncate else 'Shorten it, or set truncate'}.",
                 length,
-                context,
+                context_length,
             )
         if not passage.tokens:
             raise InvalidRequestError(f"Input {index} is empty.")
         passages.append(passage)
-    warning = f"{trimmed} of {len(passages)} inputs were cut to {context} tokens." if trimmed else None
+    warning = (
+        f"{truncated} of {len(passages)} inputs were cut to {context_length} tokens." if truncated else None
+    )
     return PoolingRequest(passages, warning=warning, tenant=tenant)

@@ -1,4 +1,4 @@
-"""Chooses the backend that loads a model, and imports no other."""
+"""Chooses the backend for a model. Only that backend is imported, since each loads heavy libraries."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,35 +12,47 @@ from corral.core.model_info import Forecast
 
 
 class Loader(Protocol):
-    """Making one takes little memory and starts nothing."""
+    """Loads a model in two phases, so that room can be made for it between the estimate and the load.
+
+    Making a loader gives the estimate. That takes little memory and starts nothing.
+    """
 
     least_bytes: int
+    """The least RAM with which the whole worker process can run the model."""
     wanted: Forecast
+    """What the load would choose if no other model were loaded."""
 
-    def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]: ...
+    def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]:
+        """Load the model within `budget_bytes` of RAM. `progress` is given the fraction that is done."""
 
 
-def loader_for(loading: LoadSpec, ceiling_bytes: int) -> Loader:
-    settings, path = loading.settings, loading.parts[0]
+def loader_for(spec: LoadSpec, ceiling_bytes: int) -> Loader:
+    """Return the loader of the backend that the settings name, or else of the one that the file needs.
+
+    `ceiling_bytes` is the RAM that the model could have if no other were loaded.
+    """
+    settings, path = spec.settings, spec.parts[0]
     name = (settings.backend or "").strip()
     if target := backends.declared(settings.external_grpc_backends).get(name):
         require(f"The external backend {name}", "grpc")
         from corral.backends import external
 
-        return external.Loader(loading, ceiling_bytes, name, target)
-    own = backends.of_file(path)
+        return external.Loader(spec, ceiling_bytes, name, target)
+    by_file = backends.of_file(path)
     if name and not backends.is_built_in(name):
         raise ModelError(f"There is no backend {name!r} for {path}. {backends.how_to_declare(name)}.")
-    if name and backends.demanded(name) not in (None, own):
+    if name and backends.demanded(name) not in (None, by_file):
         remedy = (
-            "a GGUF file" if own == backends.TRANSFORMERS else f"its source as NAME:{backends.SAFETENSORS}"
+            "a GGUF file"
+            if by_file == backends.TRANSFORMERS
+            else f"its source as NAME:{backends.SAFETENSORS}"
         )
         raise ModelError(f"The backend {name} cannot load {path}. Leave out backend, or name {remedy}.")
-    if own == backends.TRANSFORMERS:
+    if by_file == backends.TRANSFORMERS:
         require("A checkpoint that is not converted to GGUF", "transformers")
         from corral.backends import transformers
 
-        return transformers.Loader(loading, ceiling_bytes)
+        return transformers.Loader(spec, ceiling_bytes)
     from corral.backends import llamacpp
 
-    return llamacpp.Loader(loading, ceiling_bytes)
+    return llamacpp.Loader(spec, ceiling_bytes)

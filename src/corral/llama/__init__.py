@@ -1,1 +1,4 @@
-"""libllama behind checked calls. A bad argument aborts the process, so nothing else imports the binding."""
+"""Checked wrappers around libllama.
+
+libllama aborts the process on a bad argument, so no other package imports the `llama_cpp` binding.
+"""

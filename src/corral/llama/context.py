@@ -1,4 +1,18 @@
-"""A libllama context: a model's memory of its sequences, and the call that extends them."""
+"""A libllama context: the KV cache of a model's sequences, and the forward pass that extends them.
+
+`Context` is the engine's `ModelExecutor` for GGUF models. Its methods are these calls of libllama:
+
+    add, decode     llama_batch, llama_decode
+    copy_kv         llama_memory_seq_cp
+    truncate_kv     llama_memory_seq_rm
+    shift_kv        llama_memory_seq_add, with seq_cp and seq_rm around it
+    save_state      llama_state_seq_get_data_ext
+    restore_state   llama_state_seq_set_data_ext
+
+A `sequence` here is libllama's `seq_id`, which the engine calls a slot. A sequence's *running state* is the part
+that is valid at one position only: its sliding-window cache and its recurrent state. `running_only` selects
+that part (`LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`), which is what a checkpoint holds.
+"""
 
 import ctypes
 from collections.abc import Sequence
@@ -12,129 +26,81 @@ from corral.llama import library, lora
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 
-# MERGED: The input of one decode call, in numpy arrays that are filled a run at a time.
-
-
-class Batch:
-    # llama_batch is deprecated, but its successor takes several foreign calls for each token.
-
-    def __init__(self, capacity: int, sequences: int) -> None:
-        self.size = 0
-        self._capacity = capacity
-        self._tokens = np.zeros(capacity, np.int32)
-        self._positions = np.zeros(capacity, np.int32)
-        self._outputs = np.zeros(capacity, np.int8)
-        self._ones = np.ones(capacity, np.int32)
-        self._counting = np.arange(max(capacity, sequences), dtype=np.int32)
-        self._id_pointers = np.zeros(capacity, np.uintp)
-        self._first_id_address = self._counting.ctypes.data
-        int_pointer = ctypes.POINTER(ctypes.c_int32)
-        self._struct = llama_cpp.llama_batch(
-            token=self._tokens.ctypes.data_as(int_pointer),
-            pos=self._positions.ctypes.data_as(int_pointer),
-            n_seq_id=self._ones.ctypes.data_as(int_pointer),
-            seq_id=self._id_pointers.ctypes.data_as(ctypes.POINTER(int_pointer)),
-            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
-
-    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
-        """Append `tokens`, of which the last `outputs` give a result."""
-        start, end = self.size, self.size + len(tokens)
-        if end > self._capacity:
-            raise ValueError(f"{end} tokens exceed the batch's {self._capacity}")
-        id_address = self._first_id_address + sequence * self._counting.itemsize
-        self.size = end
-        if len(tokens) == 1:  # Nearly every call, and far quicker without slices.
-            self._tokens[start], self._positions[start] = tokens[0], position
-            self._id_pointers[start], self._outputs[start] = id_address, outputs
-            return
-        self._tokens[start:end] = tokens
-        self._positions[start:end] = self._counting[: len(tokens)] + position
-        self._id_pointers[start:end] = id_address
-        self._outputs[start:end] = 0
-        self._outputs[end - outputs : end] = 1
-
-    def take(
-        self, embeddings: NDArray[np.float32] | None = None, positions: NDArray[np.int32] | None = None
-    ) -> llama_cpp.llama_batch:
-        """Empty the batch into libllama's struct, valid until the next `add`.
-
-        `embeddings` replace the tokens, and with them `positions` may replace theirs.
-        """
-        struct = self._struct
-        struct.n_tokens, self.size = self.size, 0
-        if embeddings is not None:
-            struct = llama_cpp.llama_batch.from_buffer_copy(struct)
-            struct.token = None  # type: ignore[assignment]
-            struct.embd = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
-            if positions is not None:
-                struct.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))  # type: ignore[assignment]
-        return struct
-
 
 class Context:
-    """Use from one thread. A `ValueError` or `RuntimeError` is the caller's bug, and leaves the memory unusable."""
+    """A `llama_context`, with arguments checked before they can abort the process.
 
-    def __init__(self, model: Model, shape: ContextSize) -> None:
-        handle = model.new_context(shape)
-        self.shape = shape
+    Use it from one thread. A `ValueError` or `RuntimeError` is the caller's bug, and leaves the KV cache unusable.
+    """
+
+    def __init__(self, model: Model, size: ContextSize) -> None:
+        handle = model.new_context(size)
+        self.size = size
         self._model = model
         self.handle = handle
         self._memory = llama_cpp.llama_get_memory(handle)
-        self._batch = Batch(shape.batch_tokens, shape.sequences)
+        self._batch = _Batch(size.batch_tokens, size.sequences)
         self._outputs = 0
         self._logits: Floats
-        self._logits_place = (b"", 0)
+        self._logits_key = (b"", 0)
 
     def close(self) -> None:
         llama_cpp.llama_free(self.handle)
 
     @property
     def can_shift(self) -> bool:
-        """Whether cells can be moved to other positions, if the model has plain attention."""
+        """Whether `shift_kv` may move cells to other positions. The caller must also check for plain attention."""
         return bool(llama_cpp.llama_memory_can_shift(self._memory)) and not self._model.has_position_table
 
+    def set_threads(self, threads: int) -> None:
+        """Change the number of CPU threads. The `batch_threads` setting, if given, still holds for prefill."""
+        llama_cpp.llama_set_n_threads(self.handle, threads, self._model.settings.batch_threads or threads)
+
     def set_adapters(self, scales: Sequence[float]) -> None:
-        """Apply the model's adapters at these scales from now on; with none, at those that they were loaded with."""
+        """Apply the model's LoRA adapters at these scales from now on. Empty means the scales given at load."""
         lora.apply(self.handle, self._model.adapters, scales)
 
     def _checked(self, sequence: int) -> int:
-        if not 0 <= sequence < self.shape.sequences:
+        if not 0 <= sequence < self.size.sequences:
             raise ValueError(f"there is no sequence {sequence}")
         return sequence
 
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
-        """Queue `tokens` for `decode`, which will give logits for the last `outputs` of them."""
+        """Add `tokens` to the next batch, starting at `position`. The last `outputs` of them will get logits."""
         self._outputs += outputs
-        if self._outputs > self.shape.outputs:
-            raise ValueError(f"{self._outputs} outputs exceed the context's {self.shape.outputs}")
+        if self._outputs > self.size.outputs:
+            raise ValueError(f"{self._outputs} outputs exceed the context's {self.size.outputs}")
         self._batch.add(self._checked(sequence), position, tokens, outputs)
 
     def _run(self, embeddings: Floats | None = None, positions: Positions | None = None) -> int:
+        """Call `llama_decode` on the batch, and return its number of outputs."""
         outputs, self._outputs = self._outputs, 0
         if status := llama_cpp.llama_decode(self.handle, self._batch.take(embeddings, positions)):
             raise RuntimeError(f"llama_decode returned {status}: {library.take_error()}")
         return outputs
 
     def decode(self) -> Floats:
-        """Compute what was queued. Gives a row for each output, writable and valid until the next call."""
+        """Run the forward pass on the batch, and return a row of logits for each output.
+
+        The rows are a writable view of libllama's buffer, valid until the next call.
+        """
         outputs = self._run()
         if not outputs:
             llama_cpp.llama_synchronize(self.handle)
             return np.empty((0, self._model.vocab.size), np.float32)
         pointer = llama_cpp.llama_get_logits(self.handle)
-        # The buffer seldom moves, and a new view of it costs a hundredth of a small model's step.
-        if (place := (bytes(pointer), outputs)) != self._logits_place:
-            self._logits_place = place
+        # Reuse the view, since the buffer seldom moves and a new view costs 1% of a small model's step.
+        if (key := (bytes(pointer), outputs)) != self._logits_key:
+            self._logits_key = key
             self._logits = _view(pointer, outputs * self._model.vocab.size).reshape(outputs, -1)
         return self._logits
 
     def decode_image(self, sequence: int, embeddings: Floats, positions: Positions, *, causal: bool) -> None:
-        """Compute cells of an image. No tokens can be in the same call, so none may be queued."""
+        """Prefill an image's embeddings. The batch must be empty, since one call cannot mix them with tokens."""
         model, cells = self._model.handle, len(embeddings)
         if self._batch.size or embeddings.shape[1] != llama_cpp.llama_model_n_embd_inp(model):
             raise ValueError(f"embeddings of shape {embeddings.shape} do not match the batch")
-        if positions.shape != (position_axes(self._model), cells):
+        if positions.shape != (self._model.position_axes, cells):
             raise ValueError(f"positions of shape {positions.shape} do not match the embeddings")
         self.add(sequence, 0, [0] * cells, outputs=0)
         llama_cpp.llama_set_causal_attn(self.handle, causal)
@@ -143,17 +109,19 @@ class Context:
         llama_cpp.llama_synchronize(self.handle)
 
     def pool(self, sequences: int, embeddings: Floats | None = None) -> list[Floats]:
-        """Compute the queued texts, ids 0 up, and forget them. `embeddings` stand in for their tokens."""
+        """Run the batch, return the pooled output of each sequence from 0 up, and clear the KV cache.
+
+        An output is an embedding, or a reranker's scores. If given, `embeddings` replace the batch's tokens.
+        """
         model = self._model.handle
-        if embeddings is not None and embeddings.shape != (
-            self._batch.size,
-            llama_cpp.llama_model_n_embd(model),
-        ):
+        expected_shape = (self._batch.size, llama_cpp.llama_model_n_embd(model))
+        if embeddings is not None and embeddings.shape != expected_shape:
             raise ValueError(f"embeddings of shape {embeddings.shape} do not match the batch")
         self._run(embeddings)
-        size = (llama_cpp.llama_model_n_cls_out if self._model.ranks else llama_cpp.llama_model_n_embd_out)(
-            model
-        )
+        if self._model.is_reranker:
+            size = llama_cpp.llama_model_n_cls_out(model)
+        else:
+            size = llama_cpp.llama_model_n_embd_out(model)
         pooled = [
             _view(llama_cpp.llama_get_embeddings_seq(self.handle, self._checked(sequence)), size).copy()
             for sequence in range(sequences)
@@ -163,18 +131,22 @@ class Context:
         return pooled
 
     def copy_kv(self, source: int, target: int, start: int, end: int) -> None:
-        """Give `target` the cells of `source` from position `start` to `end`, and its *latest* running state."""
+        """Share the cells of `source` from position `start` to `end` with `target` (`seq_cp`).
+
+        An `end` of -1 means all the rest. `target` gets the *latest* running state of `source`, whatever `end` is.
+        """
         llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), start, end)
 
     def truncate_kv(self, sequence: int, end: int) -> None:
-        """Drop everything from position `end` on."""
+        """Remove the sequence's cells from position `end` on (`seq_rm`)."""
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
 
     def shift_kv(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None:
-        """Compute `seam` in place of the positions from `start` to `end`. Later cells move, for all that share them.
+        """Replace the positions from `start` to `end` with the tokens of `seam`, and shift the rest (`seq_add`).
 
-        libllama adds only at a sequence's end, so meanwhile they wait under `spare`, which must be empty.
+        The later cells move for every sequence that shares them. libllama can only append to a sequence, so while
+        `seam` is prefilled they are parked in the sequence `spare`, which must be empty.
         """
         if not self.can_shift:
             raise ValueError("libllama aborts on a shift of this model's cells")
@@ -188,13 +160,14 @@ class Context:
         self.truncate_kv(spare, 0)
 
     def state_bytes(self, sequence: int, *, running_only: bool) -> int:
-        flags = _flags(running_only)
+        """Return the size that `save_state` would have (`state_seq_get_size`)."""
+        flags = _state_flags(running_only)
         return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, self._checked(sequence), flags))
 
     def save_state(self, sequence: int, *, running_only: bool) -> KVState:
-        """A copy of the sequence. Its running state is the part valid at one position: window and recurrence."""
+        """Copy a sequence's KV cache, or only its running state, out of the context (`state_seq_get_data`)."""
         state = np.empty(self.state_bytes(sequence, running_only=running_only), np.uint8)
-        flags = _flags(running_only)
+        flags = _state_flags(running_only)
         if not llama_cpp.llama_state_seq_get_data_ext(
             self.handle, _pointer(state), state.size, sequence, flags
         ):
@@ -202,21 +175,79 @@ class Context:
         return state
 
     def restore_state(self, sequence: int, state: KVState, *, running_only: bool) -> None:
-        """Replace what `save` copied. The cells that this takes are new ones, shared with no other sequence."""
-        sequence, flags = self._checked(sequence), _flags(running_only)
+        """Replace a sequence's KV cache, or its running state, with a saved one (`state_seq_set_data`).
+
+        The restored cells are newly allocated, and shared with no other sequence.
+        """
+        sequence, flags = self._checked(sequence), _state_flags(running_only)
         if not llama_cpp.llama_state_seq_set_data_ext(
             self.handle, _pointer(state), state.size, sequence, flags
         ):
             raise RuntimeError(f"sequence {sequence} cannot be restored: {library.take_error()}")
 
 
-def position_axes(model: Model) -> int:
-    """How many numbers make up the position of an image's cell."""
-    multiple = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
-    return 4 if llama_cpp.llama_model_rope_type(model.handle) in multiple else 1
+class _Batch:
+    """The input of one `llama_decode` call, in NumPy arrays that are filled a chunk at a time.
+
+    `llama_batch` is deprecated, but its successor takes several foreign calls for each token.
+    """
+
+    def __init__(self, capacity: int, sequences: int) -> None:
+        self.size = 0
+        self._capacity = capacity
+        self._tokens = np.zeros(capacity, np.int32)
+        self._positions = np.zeros(capacity, np.int32)
+        self._outputs = np.zeros(capacity, np.int8)
+        self._ones = np.ones(capacity, np.int32)
+        self._range = np.arange(max(capacity, sequences), dtype=np.int32)
+        # llama_batch wants a pointer to each token's sequence id. These point into `_range`.
+        self._id_pointers = np.zeros(capacity, np.uintp)
+        self._first_id_address = self._range.ctypes.data
+        int_pointer = ctypes.POINTER(ctypes.c_int32)
+        self._struct = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(int_pointer),
+            pos=self._positions.ctypes.data_as(int_pointer),
+            n_seq_id=self._ones.ctypes.data_as(int_pointer),
+            seq_id=self._id_pointers.ctypes.data_as(ctypes.POINTER(int_pointer)),
+            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
+        """Append `tokens`, of which the last `outputs` are flagged for output."""
+        start, end = self.size, self.size + len(tokens)
+        if end > self._capacity:
+            raise ValueError(f"{end} tokens exceed the batch's {self._capacity}")
+        id_address = self._first_id_address + sequence * self._range.itemsize
+        self.size = end
+        if len(tokens) == 1:  # A decode adds one token, which is far quicker without slices.
+            self._tokens[start], self._positions[start] = tokens[0], position
+            self._id_pointers[start], self._outputs[start] = id_address, outputs
+            return
+        self._tokens[start:end] = tokens
+        self._positions[start:end] = self._range[: len(tokens)] + position
+        self._id_pointers[start:end] = id_address
+        self._outputs[start:end] = 0
+        self._outputs[end - outputs : end] = 1
+
+    def take(
+        self, embeddings: NDArray[np.float32] | None = None, positions: NDArray[np.int32] | None = None
+    ) -> llama_cpp.llama_batch:
+        """Empty the batch and return its contents as libllama's struct, which is valid until the next `add`.
+
+        If given, `embeddings` replace the tokens, and `positions` then replace the tokens' positions.
+        """
+        struct = self._struct
+        struct.n_tokens, self.size = self.size, 0
+        if embeddings is not None:
+            struct = llama_cpp.llama_batch.from_buffer_copy(struct)
+            struct.token = None  # type: ignore[assignment]
+            struct.embd = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
+            if positions is not None:
+                struct.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))  # type: ignore[assignment]
+        return struct
 
 
-def _flags(running_only: bool) -> int:
+def _state_flags(running_only: bool) -> int:
     return int(llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) if running_only else 0
 
 
@@ -225,6 +256,7 @@ def _pointer(state: KVState) -> "ctypes.Array[ctypes.c_uint8]":
 
 
 def _view(pointer: "ctypes._Pointer[ctypes.c_float] | ctypes.Array[ctypes.c_float]", size: int) -> Floats:
+    """Wrap one of libllama's output buffers as an array, without copying it."""
     address = ctypes.cast(pointer, ctypes.c_void_p).value
     if not address:
         raise RuntimeError(f"llama.cpp gave no output: {library.take_error()}")

@@ -1,4 +1,4 @@
-"""The GPUs that this build of llama.cpp finds, and those among them that the settings choose."""
+"""Lists the devices that this build of llama.cpp finds, and chooses the GPUs that the settings ask for."""
 
 import logging
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
@@ -10,24 +10,29 @@ from corral.llama import library
 
 log = logging.getLogger(__name__)
 
-# From ggml-backend.h.
+# Values of ggml_backend_dev_type, from ggml-backend.h.
 _GPU, _INTEGRATED_GPU = 1, 2
+# The backends whose name in ggml differs from their name in the accelerator setting.
 _KINDS = {"mtl": "metal", "hip": "rocm"}
 
 
 @dataclass(frozen=True)
 class Device:
+    """A CPU or GPU that ggml can compute on. `handle` is its `ggml_backend_dev_t`."""
+
     handle: int
     kind: str
-    """As the accelerator setting names it."""
+    """The device's ggml backend, as the accelerator setting names it: cpu, cuda, metal and so on."""
     name: str
     is_gpu: bool
     uses_ram: bool
+    """Whether the device's memory is the system's RAM, as with Metal and integrated GPUs."""
     free_bytes: int
     total_bytes: int
 
 
-def found() -> list[Device]:
+def find_all() -> list[Device]:
+    """List every device that ggml finds, the CPU included."""
     library.start()
     get = library.bind("ggml_backend_dev_get", c_void_p, c_size_t)
     return [_describe(get(index)) for index in range(library.bind("ggml_backend_dev_count", c_size_t)())]
@@ -40,9 +45,17 @@ def _describe(handle: int) -> Device:
     registry = bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(handle)
     kind = _kind(bind("ggml_backend_reg_name", c_char_p, c_void_p)(registry).decode())
     name = bind("ggml_backend_dev_description", c_char_p, c_void_p)(handle).decode(errors="replace")
-    sort = bind("ggml_backend_dev_type", c_int, c_void_p)(handle)
-    is_gpu, uses_ram = sort in (_GPU, _INTEGRATED_GPU), sort != _GPU or kind == "metal"
-    return Device(handle, kind, name.strip(), is_gpu, uses_ram, free.value, total.value)
+    device_type = bind("ggml_backend_dev_type", c_int, c_void_p)(handle)
+    is_gpu, uses_ram = device_type in (_GPU, _INTEGRATED_GPU), device_type != _GPU or kind == "metal"
+    return Device(
+        handle,
+        kind,
+        name.strip(),
+        is_gpu=is_gpu,
+        uses_ram=uses_ram,
+        free_bytes=free.value,
+        total_bytes=total.value,
+    )
 
 
 def _kind(name: str) -> str:
@@ -50,8 +63,8 @@ def _kind(name: str) -> str:
 
 
 def choose(settings: Settings, devices: list[Device]) -> list[Device]:
-    """The GPUs to use. They are of one kind, since two backends may drive the same card."""
-    gpus = _first_found(settings.accelerator or "auto", [device for device in devices if device.is_gpu])
+    """Return the GPUs to use. They are all of one kind, since two backends may drive the same card."""
+    gpus = _first_available(settings.accelerator or "auto", [device for device in devices if device.is_gpu])
     if not gpus or settings.gpu_layers == 0:
         return []
     if settings.gpus:
@@ -64,26 +77,27 @@ def choose(settings: Settings, devices: list[Device]) -> list[Device]:
     return [main] if settings.split_mode == "none" else gpus
 
 
-def _first_found(accelerators: str, gpus: list[Device]) -> list[Device]:
+def _first_available(accelerators: str, gpus: list[Device]) -> list[Device]:
+    """Return the GPUs of the first available kind in a comma-separated list. Warn if that is a fallback."""
     wanted = [name.strip() for name in accelerators.split(",")]
     kinds = [*dict.fromkeys(gpu.kind for gpu in gpus), "cpu"]
-    kind = next(filter(None, (_among(gpus, name) for name in wanted)), None)
-    lacking = f"This build of llama.cpp finds no {wanted[0]} device"
+    kind = next(filter(None, (_matching_kind(gpus, name) for name in wanted)), None)
+    problem = f"This build of llama.cpp finds no {wanted[0]} device"
     remedy = "`corral doctor` to see how to build for a GPU"
     if kind is None:
-        raise ModelError(f"{lacking}. Set accelerator to {' or '.join(kinds)}, or run {remedy}.")
-    if not _among(gpus, wanted[0]):
-        log.warning("%s, so %s is used. Run %s.", lacking, kind, remedy)
+        raise ModelError(f"{problem}. Set accelerator to {' or '.join(kinds)}, or run {remedy}.")
+    if not _matching_kind(gpus, wanted[0]):
+        log.warning("%s, so %s is used. Run %s.", problem, kind, remedy)
     return [gpu for gpu in gpus if gpu.kind == kind]
 
 
-def _among(gpus: list[Device], accelerator: str) -> str | None:
-    """The kind that it stands for, if there is one here."""
+def _matching_kind(gpus: list[Device], accelerator: str) -> str | None:
+    """Return the available kind of device that an accelerator name stands for. `auto` prefers discrete GPUs."""
     kinds = [gpu.kind for gpu in sorted(gpus, key=lambda gpu: gpu.uses_ram)] + ["cpu"]
     name = _kind(accelerator)
     # KoboldCpp's usecuda covers ROCm too.
-    meant = {"auto": kinds, "cuda": ["cuda", "rocm"]}.get(name, [name])
-    return next((kind for kind in meant if kind in kinds), None)
+    candidates = {"auto": kinds, "cuda": ["cuda", "rocm"]}.get(name, [name])
+    return next((kind for kind in candidates if kind in kinds), None)
 
 
 def _nth(gpus: list[Device], index: int, setting: str) -> Device:

@@ -1,4 +1,4 @@
-"""The few values of a GGUF file that are needed before libllama opens it."""
+"""Reads the few values of a GGUF file's header that are needed before libllama loads the model."""
 
 import os
 from ctypes import Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
@@ -9,7 +9,7 @@ from typing import Any
 from corral.core.errors import ModelError
 from corral.llama import library
 
-# By gguf.h's types. Asking for a value with another type's function aborts.
+# Value types from gguf.h, and the getter of each. The getter of another type would abort.
 _UINT32, _FLOAT32, _STRING, _ARRAY = 4, 6, 8, 9
 _GETTERS = {
     _UINT32: ("gguf_get_val_u32", c_uint32),
@@ -24,28 +24,33 @@ class _InitParams(Structure):
 
 
 @dataclass(frozen=True)
-class Header:
+class GGUFHeader:
+    """The values that `read` takes from a GGUF file, with no override applied."""
+
     architecture: str
     vocab_size: int
     heads: int
-    """0 if the layers differ."""
+    """The number of attention heads, or 0 if it differs between layers."""
     rope_attn_factor: float
     has_classifier: bool
+    """Whether the file has the classification head that a reranker needs."""
 
 
-def unloadable(path: Path, remedy: str | None = None) -> ModelError:
+def load_error(path: Path, remedy: str | None = None) -> ModelError:
+    """Make the error for a file that llama.cpp failed to load, with the reason from its log."""
     remedy = remedy or "Download it again, or choose another model."
     return ModelError(f"llama.cpp cannot load {path} ({library.take_error()}). {remedy}")
 
 
-def read(path: Path) -> Header:
+def read(path: Path) -> GGUFHeader:
+    """Read the header with ggml's own parser, which leaves the tensor data alone."""
     library.start()
-    opened = library.bind("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
-    if not (file := opened(os.fsencode(path), _InitParams(no_alloc=True))):
-        raise unloadable(path)
+    open_file = library.bind("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
+    if not (file := open_file(os.fsencode(path), _InitParams(no_alloc=True))):
+        raise load_error(path)
     architecture = (_value(file, "general.architecture", _STRING) or b"").decode(errors="replace")
     find_tensor = library.bind("gguf_find_tensor", c_int64, c_void_p, c_char_p)
-    header = Header(
+    header = GGUFHeader(
         architecture,
         vocab_size=_value(file, "tokenizer.ggml.tokens", _ARRAY) or 0,
         heads=_value(file, f"{architecture}.attention.head_count", _UINT32) or 0,
@@ -57,6 +62,7 @@ def read(path: Path) -> Header:
 
 
 def _value(file: int, key: str, kind: int) -> Any:
+    """Return a key's value, or an array's length. Return None if the key is missing or has another type."""
     index = library.bind("gguf_find_key", c_int64, c_void_p, c_char_p)(file, key.encode())
     if index < 0 or library.bind("gguf_get_kv_type", c_int, c_void_p, c_int64)(file, index) != kind:
         return None

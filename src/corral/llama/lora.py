@@ -1,4 +1,4 @@
-"""LoRA adapters. They belong to a model, and each context applies them at scales of its own."""
+"""LoRA adapters. A model loads them once, and each of its contexts applies them at scales of its own."""
 
 import ctypes
 import os
@@ -9,19 +9,21 @@ from pathlib import Path
 import llama_cpp
 
 from corral.config.model import Settings
-from corral.config.options import Options
-from corral.core.errors import InvalidRequestError, ModelError
+from corral.core.errors import ModelError
 from corral.llama import library
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """A loaded LoRA adapter, with the scale that applies unless a request gives another."""
+
     path: Path
     scale: float
     handle: llama_cpp.llama_adapter_lora_p
 
 
 def load(model: llama_cpp.llama_model_p, settings: Settings) -> list[Adapter]:
+    """Load every adapter that the settings name."""
     return [Adapter(path, scale, _open(model, path)) for path, scale in settings.adapters]
 
 
@@ -38,18 +40,8 @@ def _open(model: llama_cpp.llama_model_p, path: Path) -> llama_cpp.llama_adapter
 
 
 def apply(context: llama_cpp.llama_context_p, adapters: list[Adapter], scales: Sequence[float] = ()) -> None:
+    """Set the adapters of a context, at `scales` or, if that is empty, at their default scales."""
     if count := len(adapters):
         handles = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*(one.handle for one in adapters))  # type: ignore[misc]
         values = (ctypes.c_float * count)(*(scales or (adapter.scale for adapter in adapters)))
         llama_cpp.llama_set_adapters_lora(context, handles, count, values)
-
-
-def scales_for(options: Options, adapters: list[Adapter]) -> tuple[float, ...]:
-    """What `apply` needs for a request."""
-    asked = {one.id: one.scale for one in options.adapters}
-    if asked and max(asked) >= len(adapters):
-        raise InvalidRequestError(
-            f"There is no adapter {max(asked)}: the model was loaded with {len(adapters)}, counted from 0. See --lora."
-        )
-    scales = tuple(float(asked.get(index, 0)) for index in range(len(adapters)))
-    return scales if asked and scales != tuple(adapter.scale for adapter in adapters) else ()

@@ -1,4 +1,7 @@
-"""Tries changed metadata in a process of its own, since libllama aborts on many values instead of failing."""
+"""Checks in a child process that libllama survives a model's metadata overrides.
+
+On many wrong values libllama aborts instead of returning an error. This module is both the caller and the child.
+"""
 
 import re
 import signal
@@ -9,25 +12,29 @@ from pathlib import Path
 
 from corral.config.model import Settings
 from corral.core.errors import CorralError, ModelError
-from corral.llama.model import UnallocatedModel
+from corral.llama.model import CHECK_OVERRIDES_ADVICE, UnallocatedModel
 from corral.llama.params import ContextSize
 
 
 def check(path: Path, settings: Settings) -> None:
+    """Raise `ModelError` if the settings' metadata overrides make libllama abort."""
     command = [sys.executable, "-P", "-m", __name__, str(path)]
-    given = settings.model_dump_json(include={"overrides", "ngqa", "rms_norm_eps"})
-    ended = subprocess.run(command, input=given, capture_output=True, text=True, errors="replace")
-    if ended.returncode < 0:
-        assertion = re.search(r"GGML_ASSERT.*", ended.stderr)
-        reason = assertion[0] if assertion else signal.strsignal(-ended.returncode)
+    overrides_json = settings.model_dump_json(include={"overrides", "ngqa", "rms_norm_eps"})
+    result = subprocess.run(command, input=overrides_json, capture_output=True, text=True, errors="replace")
+    if result.returncode < 0:
+        assertion = re.search(r"GGML_ASSERT.*", result.stderr)
+        reason = assertion[0] if assertion else signal.strsignal(-result.returncode)
         raise ModelError(
-            f"llama.cpp cannot run {path} with these settings ({reason}). "
-            "Check that overrides, ngqa and rms_norm_eps suit this file."
+            f"llama.cpp cannot run {path} with these settings ({reason}). {CHECK_OVERRIDES_ADVICE}"
         )
+
+
+def _main() -> None:
+    """Open the model named on the command line, with the settings on stdin, and lay out a tiny context."""
+    with suppress(CorralError):  # The caller will meet the same error when it loads the model.
+        model = UnallocatedModel(Path(sys.argv[1]), Settings.model_validate_json(sys.stdin.read()))
+        model.footprint(ContextSize(cells=16, sequences=1, batch_tokens=16, outputs=16, threads=1))
 
 
 if __name__ == "__main__":
-    with suppress(CorralError):  # The caller will meet the same error.
-        UnallocatedModel(Path(sys.argv[1]), Settings.model_validate_json(sys.stdin.read())).footprint(
-            ContextSize(16, 1, 16, 16, 1)
-        )
+    _main()

@@ -1,4 +1,4 @@
-"""A vision projector, through llama.cpp's mtmd. It cuts a picture into slices, and turns each into embeddings."""
+"""A vision projector (mmproj) on llama.cpp's mtmd, which cuts an image into slices and encodes each as embeddings."""
 
 import ctypes
 import os
@@ -13,15 +13,14 @@ from numpy.typing import NDArray
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.types import Floats, ImageGrid, Positions
 from corral.llama import library
-from corral.llama.context import position_axes
 from corral.llama.model import Model
 
 Layout = list[list[int] | ImageGrid]
-"""A picture in a prompt: its slices, and the tokens that the model expects around them."""
+"""An image as it appears in a prompt: its slices, and the tokens that the model expects around them."""
 
 
 class Slices:
-    """A picture that is scaled and cut for the encoder. It holds megabytes for each slice."""
+    """An image that is scaled and cut for the encoder (`mtmd_input_chunks`). Each slice holds megabytes."""
 
     def __init__(self) -> None:
         self.layout: Layout = []
@@ -30,14 +29,14 @@ class Slices:
 
 
 class Projector:
-    """Lives as long as its process."""
+    """A model's image encoder (`mtmd_context`). It is never freed: it lives until its process ends."""
 
     def __init__(self, path: Path, model: Model) -> None:
-        mtmd.mtmd_helper_log_set(library.log, ctypes.c_void_p())
+        mtmd.mtmd_helper_log_set(library.log_callback, ctypes.c_void_p())
         params = mtmd.mtmd_context_params_default()
         params.n_threads = model.threads
         params.use_gpu, params.device = model.device is not None, model.device
-        # A warm-up takes the memory of a large image, which may never come.
+        # A warm-up would allocate the memory for a large image, which may never be sent.
         params.print_timings = params.warmup = False
         handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if not handle or not mtmd.mtmd_support_vision(handle):
@@ -49,7 +48,7 @@ class Projector:
         self._handle, self._model = handle, model
 
     def cut(self, pixels: NDArray[np.uint8]) -> Slices:
-        """`pixels` are rows of RGB. Safe from any thread."""
+        """Preprocess an image, given as rows of RGB pixels, into slices. Safe from any thread."""
         height, width, channels = pixels.shape
         if channels != 3 or not pixels.size or not pixels.flags.c_contiguous:
             raise ValueError(f"mtmd cannot read pixels of shape {pixels.shape}")
@@ -68,6 +67,7 @@ class Projector:
         return slices
 
     def _grid(self, chunk: mtmd.mtmd_input_chunk_p) -> ImageGrid:
+        """Describe the positions that a slice's cells take."""
         at_zero = self._positions(chunk, 0)
         grid = ImageGrid(
             at_zero,
@@ -75,21 +75,24 @@ class Projector:
             span=mtmd.mtmd_input_chunk_get_n_pos(chunk),
             causal=not mtmd.mtmd_decode_use_non_causal(self._handle, chunk),
         )
-        # The window is counted in positions, so it could hold more cells than its pool has.
+        # The sliding window is counted in positions, so it could span more cells than its KV cache has.
         if grid.span != grid.cells and self._model.sliding_window:
             raise ModelError("Corral cannot show images to a model with both M-RoPE and a sliding window.")
         return grid
 
     def _positions(self, chunk: mtmd.mtmd_input_chunk_p, start: int) -> Positions:
+        """Return the position of each of a slice's cells, if the slice begins at `start`."""
         cells = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
-        if position_axes(self._model) == 1:
+        if self._model.position_axes == 1:
             return np.arange(start, start + cells, dtype=np.int32)[None]
         image = mtmd.mtmd_input_chunk_get_tokens_image(chunk)
-        places = (mtmd.mtmd_image_tokens_get_decoder_pos(image, start, cell) for cell in range(cells))
-        return np.array([(place.t, place.y, place.x, place.z) for place in places], np.int32).T
+        positions = (mtmd.mtmd_image_tokens_get_decoder_pos(image, start, cell) for cell in range(cells))
+        return np.array(
+            [(position.t, position.y, position.x, position.z) for position in positions], np.int32
+        ).T
 
     def encode(self, slices: Slices, index: int) -> Floats:
-        """The embeddings of the slice at that place in the layout. From one thread at a time."""
+        """Return the embeddings of the slice at `index` in the layout. Call it from one thread at a time."""
         chunk = mtmd.mtmd_input_chunks_get(slices.handle, index)
         if mtmd.mtmd_encode_chunk(self._handle, chunk):
             raise ModelError(f"An image could not be encoded ({library.take_error()}). Try a smaller one.")

@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer."""
+"""The tokenizer of a GGUF model."""
 
 import ctypes
 import unicodedata
@@ -9,64 +9,37 @@ from llguidance import LLTokenizer
 
 from corral.core.vocab import InfillTokens, Vocab, one_of
 
-# MERGED: Cuts a long text where that cannot change its tokens: just before a special token's name.
-# MERGED:
-# MERGED: llama.cpp's `tokenizer_st_partition` walks a list from its start for each such name, so its time is quadratic in them.
-
-
+# A text of _LONG_CHARACTERS or more is tokenized in pieces, which are cut after at least _PIECE_CHARACTERS.
+_LONG_CHARACTERS = 32_768
 _PIECE_CHARACTERS = 4096
 
 
-class TextSplitter:
-    def __init__(self, names: Collection[str], unsafe: Collection[str]) -> None:
-        """`names` are all that llama.cpp will look for, and no cut goes before one of `unsafe`."""
-        self._any_name, self._unsafe = one_of(filter(None, names)), unsafe
-        self._longest = max(map(len, names), default=0)
-
-    def pieces(self, text: str) -> Iterator[str]:
-        start, at = 0, _PIECE_CHARACTERS
-        while name := self._any_name.search(text, at):
-            at = name.end()
-            if name[0] not in self._unsafe and not any(self._is_spanned(text, edge) for edge in name.span()):
-                yield text[start : name.start()]
-                start, at = name.start(), name.start() + _PIECE_CHARACTERS
-        yield text[start:]
-
-    def _is_spanned(self, text: str, edge: int) -> bool:
-        """Where names overlap, which one wins depends on the text around them."""
-        names = (self._any_name.match(text, start) for start in range(max(edge - self._longest, 0), edge))
-        return any(name and name.end() > edge for name in names)
-
-
-_LONG_CHARACTERS = 32_768
-
-
 class LlamaVocab(Vocab):
+    """A `Vocab` on libllama's `llama_vocab`."""
+
     def __init__(self, handle: llama_cpp.llama_vocab_p, *, composes: bool) -> None:
-        """`composes`: the model expects Unicode's NFC, which llama.cpp's BPE does not apply."""
+        """With `composes`, text is normalized to Unicode's NFC first, which llama.cpp's BPE does not do."""
         self._composes = composes
         self._handle = handle
         self._pieces: dict[int, bytes] = {}
-        self._cutters: dict[bool, TextSplitter] = {}
+        self._splitters: dict[bool, TextSplitter] = {}
         self.size = llama_cpp.llama_vocab_n_tokens(handle)
         self.bos = _optional(llama_cpp.llama_vocab_bos(handle))
         self.eos = _optional(llama_cpp.llama_vocab_eos(handle))
         self.sep = _optional(llama_cpp.llama_vocab_sep(handle))
-        self.infill = InfillTokens(
-            *(
-                _optional(getattr(llama_cpp, f"llama_vocab_fim_{name}")(handle))
-                for name in InfillTokens._fields
-            )
-        )
+        infill = (getattr(llama_cpp, f"llama_vocab_fim_{name}")(handle) for name in InfillTokens._fields)
+        self.infill = InfillTokens(*map(_optional, infill))
         self.adds_bos = llama_cpp.llama_vocab_get_add_bos(handle)
         self.adds_eos = llama_cpp.llama_vocab_get_add_eos(handle)
         self.adds_sep = llama_cpp.llama_vocab_get_add_sep(handle)
         self.is_wordpiece = llama_cpp.llama_vocab_type(handle) == llama_cpp.LLAMA_VOCAB_TYPE_WPM
         self._attributes = [llama_cpp.llama_vocab_get_attr(handle, token) for token in range(self.size)]
-        self.controls = self._having(llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN)
-        self.user_defined = self._having(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
-        self.strip_left = self._having(llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP)
-        self.strip_right = self._having(llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
+        self.controls = self._tokens_with(
+            llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        )
+        self.user_defined = self._tokens_with(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self.strip_left = self._tokens_with(llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP)
+        self.strip_right = self._tokens_with(llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
         self.ends = frozenset(
             token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(handle, token)
         )
@@ -74,7 +47,7 @@ class LlamaVocab(Vocab):
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(handle, ctypes.byref(count))
         self.suppressed = frozenset(suppressed[index] for index in range(count.value))
 
-    def _having(self, attribute: int) -> frozenset[int]:
+    def _tokens_with(self, attribute: int) -> frozenset[int]:
         return frozenset(token for token, attributes in enumerate(self._attributes) if attributes & attribute)
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
@@ -84,32 +57,36 @@ class LlamaVocab(Vocab):
         tokens: list[int] = []
         for piece in self._cutter(parse_special).pieces(text):
             tokens += self._tokenize(piece, False, parse_special)
-        frame, opening = self._tokenize("", add_special, False), self.adds_bos or self.is_wordpiece
-        return frame[:opening] + tokens + frame[opening:]
+        added = self._tokenize("", add_special, False)  # BOS and EOS, as far as the model adds them.
+        leading = 1 if self.adds_bos or self.is_wordpiece else 0
+        return added[:leading] + tokens + added[leading:]
 
-    def _cutter(self, parse_special: bool) -> TextSplitter:
-        if parse_special not in self._cutters:
+    def _cutter(self, parse_special: bool) -> "TextSplitter":
+        """Return the splitter for long texts, which is built on first use."""
+        if parse_special not in self._splitters:
             # A token of both kinds counts as a control token.
-            sought = self.user_defined | self.controls if parse_special else self.user_defined - self.controls
-            names = [*map(self.name, sought)]
+            special = (
+                self.user_defined | self.controls if parse_special else self.user_defined - self.controls
+            )
+            names = [*map(self.name, special)]
             # Some tokens swallow the white space beside them, which may be part of another's name.
             spaced = [
                 name for name in names if name != name.strip() and (self.strip_left or self.strip_right)
             ]
-            self._cutters[parse_special] = TextSplitter(names, {*map(self.name, self.strip_left), *spaced})
-        return self._cutters[parse_special]
+            self._splitters[parse_special] = TextSplitter(names, {*map(self.name, self.strip_left), *spaced})
+        return self._splitters[parse_special]
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode()
-        room = len(data) + 8
+        capacity = len(data) + 8
         while True:
-            tokens = (llama_cpp.llama_token * room)()
+            tokens = (llama_cpp.llama_token * capacity)()
             count = llama_cpp.llama_tokenize(
-                self._handle, data, len(data), tokens, room, add_special, parse_special
+                self._handle, data, len(data), tokens, capacity, add_special, parse_special
             )
             if count >= 0:
                 return list(tokens[:count])
-            room = -count
+            capacity = -count
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
@@ -127,7 +104,7 @@ class LlamaVocab(Vocab):
         return bytes(llama_cpp.llama_vocab_get_text(self._handle, token)).decode(errors="replace")
 
     def _grammar_tokenizer(self, pieces: list[bytes]) -> LLTokenizer:
-        """As `llguidance.llamacpp` builds it."""
+        """Build llguidance's tokenizer in the way that `llguidance.llamacpp` does."""
         tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
             tokens=pieces,
             vocab_ptr=self._handle,
@@ -138,5 +115,33 @@ class LlamaVocab(Vocab):
         return tokenizer
 
 
+class TextSplitter:
+    """Splits a long text where that cannot change its tokens: just before a special token's name.
+
+    llama.cpp's `tokenizer_st_partition` walks a list from its start for each such name, so on a whole text its
+    time is quadratic in their number.
+    """
+
+    def __init__(self, names: Collection[str], unsafe: Collection[str]) -> None:
+        """`names` are all that llama.cpp will look for. The text is never split before one of `unsafe`."""
+        self._any_name, self._unsafe = one_of(filter(None, names)), unsafe
+        self._longest = max(map(len, names), default=0)
+
+    def pieces(self, text: str) -> Iterator[str]:
+        start, at = 0, _PIECE_CHARACTERS
+        while name := self._any_name.search(text, at):
+            at = name.end()
+            if name[0] not in self._unsafe and not any(self._is_spanned(text, edge) for edge in name.span()):
+                yield text[start : name.start()]
+                start, at = name.start(), name.start() + _PIECE_CHARACTERS
+        yield text[start:]
+
+    def _is_spanned(self, text: str, edge: int) -> bool:
+        """Whether a name crosses `edge`. Where names overlap, the text around them decides which one wins."""
+        names = (self._any_name.match(text, start) for start in range(max(edge - self._longest, 0), edge))
+        return any(name and name.end() > edge for name in names)
+
+
 def _optional(token: int) -> int | None:
+    """Turn libllama's `LLAMA_TOKEN_NULL` into None."""
     return None if token < 0 else token

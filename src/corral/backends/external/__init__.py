@@ -1,4 +1,4 @@
-"""Any program that speaks LocalAI's gRPC protocol. Needs the extra `grpc`."""
+"""The backend that runs a model in any program that speaks LocalAI's gRPC protocol. It needs the `grpc` extra."""
 
 from corral.backends.external.loader import Loader
 

@@ -1,4 +1,7 @@
-"""An external backend's side of requests. Nothing says what it can do, so each call is simply tried."""
+"""Answers requests through an external backend's RPCs.
+
+The protocol does not say what a backend can do, so each RPC is simply tried.
+"""
 
 import logging
 import re
@@ -17,7 +20,7 @@ import numpy as np
 from corral.backends import inputs
 from corral.backends.base import Backend
 from corral.backends.external import convert
-from corral.backends.external.client import Calls, Connection, UnstreamedError
+from corral.backends.external.client import Connection, RequestClient, StreamingUnsupportedError
 from corral.backends.external.convert import PromptConverter
 from corral.backends.external.protocol import messages
 from corral.config.load_spec import LoadSpec
@@ -44,228 +47,44 @@ from corral.engine.output.parser import OutputParser, Part, Reasoning
 from corral.engine.pooling import PoolingRequest
 from corral.engine.sched.queue import FairShare
 
-# MERGED: One request to generate. The backend's text goes through the same transcript as a local model's.
-
-
-_UNCOUNTED = "The backend counts no tokens, so usage is 0, and max_tokens may have cut the reply."
-_OWN_WINDOW = "The backend keeps to its own context, and not to max_context_length."
-_NO_CALL = "tool_choice demands a call, but the backend reported none."
-
-
-class Prediction:
-    def __init__(self, request: Generate, prompts: PromptConverter, repeated: Any) -> None:
-        """`repeated` has the fields that every request carries."""
-        self._request, options = request, request.options
-        self._echoes = options.echo
-        self._messages = [
-            _merged(repeated, prompt, convert.sampling(options, stream))
-            for prompt in map(prompts.fields, request.prompts)
-            for stream in range(options.n)
-        ]
-        if self._echoes and any(message.UseTokenizerTemplate for message in self._messages):
-            raise InvalidRequestError("echo needs a chat_template, since this backend renders the prompt.")
-        self._prompt_tokens = [0] * len(request.prompts)
-        self._tokens = [0] * len(self._messages)
-        self._started_at = time.perf_counter()
-        self._first_piece_at = 0.0
-
-    def started(self) -> Started:
-        """No token of a prompt is known here."""
-        texts = tuple(message.Prompt for message in self._messages[:: self._request.options.n])
-        return Started(0, tuple([] for _ in texts), texts) if self._request.return_token_ids else Started()
-
-    def __call__(self, calls: Calls) -> Iterator[Event]:
-        self._started_at = time.perf_counter()
-        for index, message in enumerate(self._messages):
-            yield from self._choice(index, message, calls)
-        yield self.done()
-
-    def done(self, *, cancelled: bool = False) -> Done:
-        """Make the last event, from the counts that the backend has reported so far."""
-        first_at = self._first_piece_at or self._started_at
-        usage = Usage(prompt_tokens=sum(self._prompt_tokens), completion_tokens=sum(self._tokens))
-        timings = Timings(0, first_at - self._started_at, time.perf_counter() - first_at)
-        return Done(usage, timings=timings, cancelled=cancelled)
-
-    def _choice(self, index: int, message: Any, calls: Calls) -> Iterator[Event]:
-        detokenizer = Detokenizer(
-            index, self._request, OutputParser(), message.Prompt if self._echoes else ""
-        )
-        called = False
-        with closing(self._replies(message, calls)) as replies:
-            for reply in replies:
-                self._count(index, reply)
-                if message.Tools and reply.chat_deltas:
-                    detokenizer.add_parts(parts := _parts(reply.chat_deltas))
-                    called = any(isinstance(part, CallDelta) for part in parts)
-                else:
-                    detokenizer.add(reply.message)
-                if detokenizer.stop:
-                    break
-                yield from detokenizer.take()
-        detokenizer.close()
-        reason = self._finish_reason(self._tokens[index], bool(detokenizer.stop), called)
-        warnings = self._warnings(index, bool(detokenizer.stop), called)
-        yield from detokenizer.take(reason, " ".join(warnings) or None)
-
-    def _replies(self, message: Any, calls: Calls) -> Generator[Any]:
-        if self._request.options.max_tokens == 0:  # To a backend, that means no limit.
-            return
-        # Backends stream calls in different ways, but agree on a whole reply.
-        if not message.Tools:
-            try:
-                yield from calls.stream(message)
-                return
-            except UnstreamedError:
-                pass
-        yield calls.unary("Predict", message)
-
-    def _count(self, index: int, reply: Any) -> None:
-        """A count is the total so far, and any piece may leave it out."""
-        self._first_piece_at = self._first_piece_at or time.perf_counter()
-        prompt = index // self._request.options.n
-        self._prompt_tokens[prompt] = max(self._prompt_tokens[prompt], reply.prompt_tokens)
-        self._tokens[index] = max(self._tokens[index], reply.tokens)
-
-    def _finish_reason(self, tokens: int, stopped: bool, called: bool) -> FinishReason:
-        """The protocol has none."""
-        limit = self._request.options.max_tokens
-        if called:
-            return "tool_calls"
-        return "stop" if stopped or limit is None or tokens < limit else "length"
-
-    def _warnings(self, index: int, stopped: bool, called: bool) -> Iterator[str]:
-        options = self._request.options
-        prompt = self._request.prompts[index // options.n]
-        if options.max_tokens and not (self._tokens[index] or stopped or called):
-            yield _UNCOUNTED
-        if options.max_context_length:
-            yield _OWN_WINDOW
-        if isinstance(prompt, Chat) and prompt.options.must_call and not called:
-            yield _NO_CALL
-
-
-def _merged(*parts: Any) -> Any:
-    whole = messages.PredictOptions()
-    for part in parts:
-        whole.MergeFrom(part)
-    return whole
-
-
-def _parts(deltas: Any) -> list[Part]:
-    """The backend's own reading of its reply, with each call's pieces joined."""
-    pieces: dict[int, list[Any]] = {}
-    for call in (call for delta in deltas for call in delta.tool_calls):
-        pieces.setdefault(call.index, []).append(call)
-    thought = "".join(delta.reasoning_content for delta in deltas)
-    parts: list[Part] = [Reasoning(thought)] if thought else []
-    parts.append("".join(delta.content for delta in deltas))
-    for index, call in enumerate(pieces.values()):
-        arguments = "".join(piece.arguments for piece in call) or "{}"
-        parts.append(CallDelta(index, arguments, call[0].id or f"call_{secrets.token_hex(12)}", call[0].name))
-    return parts
-
-
-# MERGED: The step loop of an external backend. Each request waits for it on a thread, and a step passes on what came.
-
-
 log = logging.getLogger(__name__)
 
-# This is how late a new request or a cancel may be noticed.
+# A step waits this long for an event, so this is how late a new request or a cancel may be noticed.
 _WAIT_SECONDS = 0.02
+# With this layout, an EmbeddingResult has a row for each token.
+_PER_TOKEN_LAYOUT = 2
+# A backend may open a voice as a file or a URL. A slash alone is allowed, since Bark's voices have one.
+_PATH_OR_URL = re.compile(r"\A\s*[/~]|\.\.|\\|:/|\.(?![0-9])\w+\s*\Z")
 
-Work = Callable[[Calls], Iterator[Event]]
-"""Its last event is `Done`."""
+_NO_USAGE_WARNING = "The backend counts no tokens, so usage is 0, and max_tokens may have cut the reply."
+_CONTEXT_LENGTH_WARNING = "The backend keeps to its own context, and not to max_context_length."
+_NO_TOOL_CALL_WARNING = "tool_choice demands a call, but the backend reported none."
+
+Work = Callable[[RequestClient], Iterator[Event]]
+"""A function that makes a request's RPCs and yields its events, of which the last is `Done`."""
 
 
 class Job(NamedTuple):
+    """A request that is ready to run."""
+
     tenant: str
     work: Work
 
 
-class CallLoop:
-    decode_only = False
-
-    def __init__(self, connection: Connection, parallel: int) -> None:
-        self._connection, self._parallel = connection, parallel
-        self._threads = ThreadPoolExecutor(parallel)
-        self.waiting: dict[int, Job] = {}
-        self._running: dict[int, tuple[Job, Calls]] = {}
-        self._order = FairShare()
-        self._arrived: SimpleQueue[tuple[int, Event]] = SimpleQueue()
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._running or self.waiting)
-
-    def start(self, request_id: int, job: Job) -> None:
-        self.waiting[request_id] = job
-
-    def cancel(self, request_id: int) -> Done | None:
-        self.waiting.pop(request_id, None)
-        if request_id not in self._running:
-            return None
-        job, calls = self._running.pop(request_id)
-        calls.cancel()
-        return job.work.done(cancelled=True) if isinstance(job.work, Prediction) else None
-
-    def step(self) -> list[tuple[int, Event]]:
-        while self.waiting and len(self._running) < self._parallel:
-            self._run_next()
-        try:
-            arrived = [self._arrived.get(timeout=_WAIT_SECONDS)]
-        except Empty:
-            self._connection.waited(_WAIT_SECONDS)
-            return []
-        arrived += [self._arrived.get() for _ in range(self._arrived.qsize())]
-        wanted = [(request_id, event) for request_id, event in arrived if request_id in self._running]
-        for request_id, event in wanted:
-            if isinstance(event, Done | Failed):
-                del self._running[request_id]
-        return wanted
-
-    def _run_next(self) -> None:
-        held = Counter(job.tenant for job, _ in self._running.values())
-        tenant = self._order.next((job.tenant for job in self.waiting.values()), held)
-        request_id = next(one for one, job in self.waiting.items() if job.tenant == tenant)
-        job = self.waiting.pop(request_id)
-        self._order.end_turn(tenant)
-        self._running[request_id] = job, (calls := Calls(self._connection))
-        self._threads.submit(self._run, request_id, job.work, calls)
-
-    def _run(self, request_id: int, work: Work, calls: Calls) -> None:
-        try:
-            for event in work(calls):
-                self._arrived.put((request_id, event))
-        except CancelledError:
-            pass
-        except CorralError as error:
-            self._arrived.put((request_id, Failed.of(error)))
-        except Exception as error:  # A bug or a senseless reply, which only this request need suffer.
-            log.exception("A reply could not be read.")
-            self._arrived.put((request_id, Failed.of(WorkerError(f"The reply could not be read: {error!r}"))))
-
-    def close(self) -> None:
-        self._connection.close()
-
-
-_PER_TOKEN_LAYOUT = 2
-# A backend may open a voice as a file or a URL. A slash alone is allowed, since Bark's voices have one.
-_PLACE = re.compile(r"\A\s*[/~]|\.\.|\\|:/|\.(?![0-9])\w+\s*\Z")
-
-
 class ExternalBackend(Backend[Job]):
-    loop: CallLoop
+    """Turns each kind of request into the RPCs that answer it."""
+
+    loop: "RpcLoop"
 
     def __init__(
-        self, connection: Connection, loading: LoadSpec, prompts: PromptConverter, facts: ModelFacts
+        self, connection: Connection, spec: LoadSpec, converter: PromptConverter, facts: ModelFacts
     ) -> None:
         self.facts = facts
-        self.loop = CallLoop(connection, facts.parallel)
-        self._name, self._settings, self._prompts = connection.name, loading.settings, prompts
+        self.loop = RpcLoop(connection, facts.parallel)
+        self._name, self._settings, self._converter = connection.name, spec.settings, converter
         self._shared_folder = connection.shared_folder
-        self._reference = convert.reference_of(loading)
-        self._repeated = convert.request_options(loading, facts.threads)
+        self._reference = convert.reference_of(spec)
+        self._common_fields = convert.request_options(spec, facts.threads)
 
     def prepare(self, request: Request) -> Job:
         return Job(request.tenant, self._work(request))
@@ -279,12 +98,12 @@ class ExternalBackend(Backend[Job]):
     def _work(self, request: Request) -> Work:
         match request:
             case Generate():
-                return Prediction(request, self._prompts, self._repeated)
+                return Prediction(request, self._converter, self._common_fields)
             case Embed():
                 return partial(self._embed, request)
             case Rerank():
                 return partial(self._rerank, request)
-            case Speak(voice=voice) if _PLACE.search(voice):
+            case Speak(voice=voice) if _PATH_OR_URL.search(voice):
                 raise InvalidRequestError(
                     "voice must be a name. A file or a URL can be given only as `voice` in the model's file."
                 )
@@ -298,17 +117,17 @@ class ExternalBackend(Backend[Job]):
             "An external backend gives only the token ids of raw text: not a conversation's, and not their text."
         )
 
-    def _tokenize(self, text: str, calls: Calls) -> Iterator[Event]:
+    def _tokenize(self, text: str, client: RequestClient) -> Iterator[Event]:
         message = messages.PredictOptions(Prompt=text, ModelIdentity=self._reference.name)
-        yield Tokenized(list(calls.unary("TokenizeString", message).tokens))
+        yield Tokenized(list(client.unary("TokenizeString", message).tokens))
         yield Done()
 
-    def _embed(self, request: Embed, calls: Calls) -> Iterator[Event]:
+    def _embed(self, request: Embed, client: RequestClient) -> Iterator[Event]:
         pooling, tokens = PoolingRequest([], request.dimensions, request.normalize), 0
         for index, text in enumerate(request.texts):
             message = messages.PredictOptions(Embeddings=text)
-            message.MergeFrom(self._repeated)
-            result = calls.unary("Embedding", message)
+            message.MergeFrom(self._common_fields)
+            result = client.unary("Embedding", message)
             if not result.embeddings:
                 raise WorkerError(
                     f"The backend {self._name} gave no embedding. Set embeddings for the model."
@@ -321,11 +140,11 @@ class ExternalBackend(Backend[Job]):
             yield pooling.result(index, values)
         yield Done(Usage(prompt_tokens=tokens))
 
-    def _rerank(self, request: Rerank, calls: Calls) -> Iterator[Event]:
+    def _rerank(self, request: Rerank, client: RequestClient) -> Iterator[Event]:
         message = messages.RerankRequest(
             query=request.query, documents=request.documents, ModelIdentity=self._reference.name
         )
-        result = calls.unary("Rerank", message)
+        result = client.unary("Rerank", message)
         scores = {document.index: document.relevance_score for document in result.results}
         if scores.keys() != set(range(len(request.documents))):
             raise WorkerError(f"The backend {self._name} did not score every document.")
@@ -333,7 +152,7 @@ class ExternalBackend(Backend[Job]):
             yield PoolingRequest([]).result(index, np.array([score], np.float32))
         yield Done(Usage(prompt_tokens=result.usage.total_tokens))
 
-    def _speak(self, request: Speak, calls: Calls) -> Iterator[Event]:
+    def _speak(self, request: Speak, client: RequestClient) -> Iterator[Event]:
         weights = self._reference.folder / self._reference.name
         with self._shared_folder() as folder:
             path = folder / "speech.wav"
@@ -346,7 +165,7 @@ class ExternalBackend(Backend[Job]):
                 instructions=request.instructions or None,
                 ModelIdentity=self._reference.name,
             )
-            result = calls.unary("TTS", message)
+            result = client.unary("TTS", message)
             if not result.success:
                 raise WorkerError(
                     f"The backend {self._name} failed in TTS: {' '.join(result.message.split())}"
@@ -356,8 +175,8 @@ class ExternalBackend(Backend[Job]):
             yield SpeechOutput(path.read_bytes())
         yield Done()
 
-    def _transcribe(self, request: Transcribe, calls: Calls) -> Iterator[Event]:
-        # Some backends know a format by its suffix. Nothing else of a client's name reaches the disk.
+    def _transcribe(self, request: Transcribe, client: RequestClient) -> Iterator[Event]:
+        # Some backends know a format by its suffix. No other part of the client's file name reaches the disk.
         suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", request.filename)
         with self._shared_folder() as folder:
             path = folder / f"audio{suffix[0] if suffix else '.wav'}"
@@ -371,8 +190,201 @@ class ExternalBackend(Backend[Job]):
                 threads=self.facts.threads,
                 ModelIdentity=self._reference.name,
             )
-            result = calls.unary("AudioTranscription", message)
+            result = client.unary("AudioTranscription", message)
         segments = tuple(Segment(one.start / 1e9, one.end / 1e9, one.text) for one in result.segments)
         text = result.text or "".join(segment.text for segment in segments)
         yield Transcription(text, segments, result.language, result.duration)
         yield Done()
+
+
+class RpcLoop:
+    """The `StepLoop` of an external backend.
+
+    Up to `parallel` requests run at once, each on a thread that waits for its RPCs. A step starts waiting requests,
+    fairly among tenants, and passes on the events that have arrived.
+    """
+
+    decode_only = False
+
+    def __init__(self, connection: Connection, parallel: int) -> None:
+        self._connection, self._parallel = connection, parallel
+        self._threads = ThreadPoolExecutor(parallel)
+        self.waiting: dict[int, Job] = {}
+        self._running: dict[int, tuple[Job, RequestClient]] = {}
+        self._fair_share = FairShare()
+        self._arrived: SimpleQueue[tuple[int, Event]] = SimpleQueue()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self.waiting)
+
+    def start(self, request_id: int, job: Job) -> None:
+        self.waiting[request_id] = job
+
+    def cancel(self, request_id: int) -> Done | None:
+        self.waiting.pop(request_id, None)
+        if request_id not in self._running:
+            return None
+        job, client = self._running.pop(request_id)
+        client.cancel()
+        return job.work.done(cancelled=True) if isinstance(job.work, Prediction) else None
+
+    def step(self) -> list[tuple[int, Event]]:
+        while self.waiting and len(self._running) < self._parallel:
+            self._run_next()
+        try:
+            arrived = [self._arrived.get(timeout=_WAIT_SECONDS)]
+        except Empty:
+            self._connection.add_wait(_WAIT_SECONDS)
+            return []
+        arrived += [self._arrived.get() for _ in range(self._arrived.qsize())]
+        wanted = [(request_id, event) for request_id, event in arrived if request_id in self._running]
+        for request_id, event in wanted:
+            if isinstance(event, Done | Failed):
+                del self._running[request_id]
+        return wanted
+
+    def _run_next(self) -> None:
+        """Start the oldest request of the tenant that is next by fair share."""
+        running = Counter(job.tenant for job, _ in self._running.values())
+        tenant = self._fair_share.next((job.tenant for job in self.waiting.values()), running)
+        request_id = next(one for one, job in self.waiting.items() if job.tenant == tenant)
+        job = self.waiting.pop(request_id)
+        self._fair_share.end_turn(tenant)
+        self._running[request_id] = job, (client := RequestClient(self._connection))
+        self._threads.submit(self._run, request_id, job.work, client)
+
+    def _run(self, request_id: int, work: Work, client: RequestClient) -> None:
+        try:
+            for event in work(client):
+                self._arrived.put((request_id, event))
+        except CancelledError:
+            pass
+        except CorralError as error:
+            self._arrived.put((request_id, Failed.of(error)))
+        except Exception as error:  # A bug or a malformed reply fails only this request.
+            log.exception("A reply could not be read.")
+            self._arrived.put((request_id, Failed.of(WorkerError(f"The reply could not be read: {error!r}"))))
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class Prediction:
+    """The `Work` of a request to generate, which runs its choices one after the other.
+
+    The backend's text goes through the same detokenizer as a local model's, for stop strings and post-processing.
+    """
+
+    def __init__(self, request: Generate, converter: PromptConverter, common_fields: Any) -> None:
+        """`common_fields` is a `PredictOptions` with the fields that every request carries."""
+        self._request, options = request, request.options
+        self._echoes = options.echo
+        self._messages = [
+            _merged(common_fields, prompt, convert.sampling_options(options, choice))
+            for prompt in map(converter.convert, request.prompts)
+            for choice in range(options.n)
+        ]
+        if self._echoes and any(message.UseTokenizerTemplate for message in self._messages):
+            raise InvalidRequestError("echo needs a chat_template, since this backend renders the prompt.")
+        self._prompt_tokens = [0] * len(request.prompts)
+        self._tokens = [0] * len(self._messages)
+        self._started_at = time.perf_counter()
+        self._first_piece_at = 0.0
+
+    def started(self) -> Started:
+        """Make the first event. It has no prompt tokens, since only the backend knows them."""
+        texts = tuple(message.Prompt for message in self._messages[:: self._request.options.n])
+        return Started(0, tuple([] for _ in texts), texts) if self._request.return_token_ids else Started()
+
+    def __call__(self, client: RequestClient) -> Iterator[Event]:
+        self._started_at = time.perf_counter()
+        for index, message in enumerate(self._messages):
+            yield from self._choice(index, message, client)
+        yield self.done()
+
+    def done(self, *, cancelled: bool = False) -> Done:
+        """Make the last event, from the counts that the backend has reported so far."""
+        first_at = self._first_piece_at or self._started_at
+        usage = Usage(prompt_tokens=sum(self._prompt_tokens), completion_tokens=sum(self._tokens))
+        timings = Timings(0, first_at - self._started_at, time.perf_counter() - first_at)
+        return Done(usage, timings=timings, cancelled=cancelled)
+
+    def _choice(self, index: int, message: Any, client: RequestClient) -> Iterator[Event]:
+        detokenizer = Detokenizer(
+            index, self._request, OutputParser(), message.Prompt if self._echoes else ""
+        )
+        called = False
+        with closing(self._replies(message, client)) as replies:
+            for reply in replies:
+                self._count(index, reply)
+                if message.Tools and reply.chat_deltas:
+                    detokenizer.add_parts(parts := _parse_chat_deltas(reply.chat_deltas))
+                    called = any(isinstance(part, CallDelta) for part in parts)
+                else:
+                    detokenizer.add(reply.message)
+                if detokenizer.stop:
+                    break
+                yield from detokenizer.take()
+        detokenizer.close()
+        reason = self._finish_reason(self._tokens[index], bool(detokenizer.stop), called)
+        warnings = self._warnings(index, bool(detokenizer.stop), called)
+        yield from detokenizer.take(reason, " ".join(warnings) or None)
+
+    def _replies(self, message: Any, client: RequestClient) -> Generator[Any]:
+        """Yield the backend's replies, streamed if it can stream."""
+        if self._request.options.max_tokens == 0:  # A backend would take 0 to mean no limit.
+            return
+        # Backends differ in how they stream tool calls, so a request with tools asks for the whole reply.
+        if not message.Tools:
+            try:
+                yield from client.stream(message)
+                return
+            except StreamingUnsupportedError:
+                pass
+        yield client.unary("Predict", message)
+
+    def _count(self, index: int, reply: Any) -> None:
+        """Record a reply's token counts. Each is the total so far, and any reply may leave it out."""
+        self._first_piece_at = self._first_piece_at or time.perf_counter()
+        prompt = index // self._request.options.n
+        self._prompt_tokens[prompt] = max(self._prompt_tokens[prompt], reply.prompt_tokens)
+        self._tokens[index] = max(self._tokens[index], reply.tokens)
+
+    def _finish_reason(self, tokens: int, stopped: bool, called: bool) -> FinishReason:
+        """Infer the finish reason, since the protocol reports none."""
+        limit = self._request.options.max_tokens
+        if called:
+            return "tool_calls"
+        return "stop" if stopped or limit is None or tokens < limit else "length"
+
+    def _warnings(self, index: int, stopped: bool, called: bool) -> Iterator[str]:
+        options = self._request.options
+        prompt = self._request.prompts[index // options.n]
+        if options.max_tokens and not (self._tokens[index] or stopped or called):
+            yield _NO_USAGE_WARNING
+        if options.max_context_length:
+            yield _CONTEXT_LENGTH_WARNING
+        if isinstance(prompt, Chat) and prompt.options.must_call and not called:
+            yield _NO_TOOL_CALL_WARNING
+
+
+def _merged(*parts: Any) -> Any:
+    whole = messages.PredictOptions()
+    for part in parts:
+        whole.MergeFrom(part)
+    return whole
+
+
+def _parse_chat_deltas(deltas: Any) -> list[Part]:
+    """Convert the backend's own parse of its reply into reasoning, text and whole tool calls."""
+    pieces: dict[int, list[Any]] = {}
+    for call in (call for delta in deltas for call in delta.tool_calls):
+        pieces.setdefault(call.index, []).append(call)
+    reasoning = "".join(delta.reasoning_content for delta in deltas)
+    parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
+    parts.append("".join(delta.content for delta in deltas))
+    for index, call in enumerate(pieces.values()):
+        arguments = "".join(piece.arguments for piece in call) or "{}"
+        parts.append(CallDelta(index, arguments, call[0].id or f"call_{secrets.token_hex(12)}", call[0].name))
+    return parts

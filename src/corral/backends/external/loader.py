@@ -1,4 +1,4 @@
-"""Starts or reaches an external backend, and has it load the model."""
+"""Starts or connects to an external backend, and has it load the model."""
 
 import os
 from collections.abc import Callable
@@ -7,8 +7,7 @@ from typing import Any
 
 import psutil
 
-from corral.backends import base
-from corral.backends.base import Backend
+from corral.backends.base import Backend, report_unused_settings
 from corral.backends.external import convert
 from corral.backends.external.backend import ExternalBackend
 from corral.backends.external.client import Connection
@@ -20,28 +19,33 @@ from corral.core.model_info import Estimate, Forecast, ModelFacts
 
 
 class Loader:
-    def __init__(self, loading: LoadSpec, ceiling_bytes: int, name: str, target: str) -> None:
-        self._loading, self._name, self._target = loading, name, target
+    """The `registry.Loader` of the external backend `name`, whose `target` is a program's path or a `host:port`."""
+
+    def __init__(self, spec: LoadSpec, ceiling_bytes: int, name: str, target: str) -> None:
+        self._spec, self._name, self._target = spec, name, target
         is_address = backends.is_address(target)
         if not (is_address or os.path.exists(target)):  # noqa: PTH110 (never raises)
             raise ModelError(
                 f"The backend {name} is declared as {target}, which is no file and no host:port."
             )
-        self._prompts = PromptConverter(loading.settings)
+        self._converter = PromptConverter(spec.settings)
         # Until a program has loaded the model, its files are all that is known of its size.
-        weights = 0 if is_address else sum(part.stat().st_size for part in loading.parts if part.is_file())
+        weights = 0 if is_address else sum(part.stat().st_size for part in spec.parts if part.is_file())
         memory = Estimate(weights=weights, process=psutil.Process().memory_info().rss)
-        context = loading.settings.context or 0
-        self.least_bytes, self.wanted = memory.total, Forecast(context, context, 0, memory, ceiling_bytes)
+        context = spec.settings.context or 0
+        self.least_bytes = memory.total
+        self.wanted = Forecast(
+            context=context, kv_tokens=context, gpu_layers=0, memory=memory, available_bytes=ceiling_bytes
+        )
 
     def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]:
-        loading, wanted = self._loading, self.wanted
+        spec, wanted = self._spec, self.wanted
         if self.least_bytes > budget_bytes:
-            raise ModelError(f"{loading.parts[0]} does not fit in memory. Free some, or raise --memory.")
-        base.report_unused_settings(loading.settings, convert.HONOURED_SETTINGS, "an external backend")
-        connection = Connection(self._name, self._target, loading.settings)
+            raise ModelError(f"{spec.parts[0]} does not fit in memory. Free some, or raise --memory.")
+        report_unused_settings(spec.settings, convert.SUPPORTED_SETTINGS, "an external backend")
+        connection = Connection(self._name, self._target, spec.settings)
         try:
-            connection.load(convert.model_options(loading, threads), waiting=partial(progress, 0.0))
+            connection.load(convert.model_options(spec, threads), on_wait=partial(progress, 0.0))
         except CorralError:
             connection.close()
             raise
@@ -49,12 +53,12 @@ class Loader:
         memory = Estimate(weights=held_bytes, process=wanted.memory.process)
         # Few backends are safe with two requests at once, so that has to be asked for.
         facts = ModelFacts(
-            loading.kind,
-            wanted.context,
-            wanted.kv_tokens,
-            threads,
-            memory,
-            parallel=loading.settings.parallel or 1,
+            spec.kind,
+            context=wanted.context,
+            kv_tokens=wanted.kv_tokens,
+            threads=threads,
+            memory=memory,
+            parallel=spec.settings.parallel or 1,
         )
         progress(1.0)
-        return ExternalBackend(connection, loading, self._prompts, facts)
+        return ExternalBackend(connection, spec, self._converter, facts)

@@ -1,4 +1,4 @@
-"""A backend's program, which lives as long as the worker that started it."""
+"""Starts and stops the program of an external backend."""
 
 import logging
 import os
@@ -17,13 +17,15 @@ from corral.core.errors import ModelError
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 5
-# The limit is for the worker's own NumPy.
-_OURS_ALONE = ("OPENBLAS_NUM_THREADS", "CORRAL_API_KEY", "LOCALAI_API_KEY")
+# A backend does not inherit these: the thread limit is for the worker's own NumPy, and the keys are secret.
+_WITHHELD_VARIABLES = ("OPENBLAS_NUM_THREADS", "CORRAL_API_KEY", "LOCALAI_API_KEY")
 
 
 class BackendProcess:
+    """A backend's program, listening on a loopback port. It lives as long as the worker that started it."""
+
     def __init__(self, name: str, path: Path, *, echo: bool) -> None:
-        """`echo`: pass on what it prints."""
+        """Start the program. With `echo`, each line that it prints is logged."""
         self.address = f"127.0.0.1:{_free_port()}"
         self._name, self._echo, self._last_line = name, echo, ""
         try:
@@ -32,7 +34,7 @@ class BackendProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={key: value for key, value in os.environ.items() if key not in _OURS_ALONE},
+                env={key: value for key, value in os.environ.items() if key not in _WITHHELD_VARIABLES},
             )
         except OSError as error:
             raise ModelError(
@@ -49,10 +51,10 @@ class BackendProcess:
                 if self._echo:
                     log.warning("%s: %s", self._name, line)
 
-    def fate(self, patience_seconds: float = 0) -> str | None:
-        """How it ended, if it has."""
+    def exit_reason(self, wait_seconds: float = 0) -> str | None:
+        """Describe how the program ended, or return None if it is still running after `wait_seconds`."""
         try:
-            status = self._process.wait(patience_seconds)
+            status = self._process.wait(wait_seconds)
         except subprocess.TimeoutExpired:
             return None
         self._reader.join(1)
@@ -62,20 +64,21 @@ class BackendProcess:
 
     @property
     def held_bytes(self) -> int:
+        """The resident memory of the program and of all that it started."""
         with suppress(psutil.Error):
-            return sum(process.memory_info().rss for process in _started())
+            return sum(process.memory_info().rss for process in _descendants())
         return 0
 
     @property
     def cpu_seconds(self) -> float:
-        """With those of the processes that have ended and were waited for."""
+        """The CPU time of the program and of all that it started, including the processes that it has reaped."""
         with suppress(psutil.Error):
-            return sum(sum(process.cpu_times()[:4]) for process in _started())
+            return sum(sum(process.cpu_times()[:4]) for process in _descendants())
         return 0
 
     def stop(self) -> None:
-        """Also what it started, since a run.sh does not pass a signal on."""
-        processes = _started()
+        """End the program and all that it started, since a run.sh does not pass a signal on."""
+        processes = _descendants()
         for process in processes:
             with suppress(psutil.Error):
                 process.terminate()
@@ -84,50 +87,21 @@ class BackendProcess:
                 process.kill()
 
 
-def _started() -> list[psutil.Process]:
-    """A worker starts nothing else."""
+def _descendants() -> list[psutil.Process]:
+    """List the worker's descendants. They are all the backend's, since a worker starts nothing else."""
     return psutil.Process().children(recursive=True)
 
 
 def _command(path: Path) -> list[str]:
+    """Return the command for a folder with a run.sh, for a Python script, or for an executable."""
     if path.is_dir():
         return [str(path / "run.sh")]
-    return (
-        [sys.executable, str(path)] if path.suffix == ".py" and not os.access(path, os.X_OK) else [str(path)]
-    )
+    if path.suffix == ".py" and not os.access(path, os.X_OK):
+        return [sys.executable, str(path)]
+    return [str(path)]
 
 
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         port: int = server.getsockname()[1]
         return port
-
-
-# MERGED: Tells a backend that hangs from one that is slow. Either says nothing, but a slow program of ours computes.
-
-
-_LOOK_SECONDS = 1
-_WORKING_CORES = 0.05
-
-
-class HangDetector:
-    """Only time that was spent waiting counts, and it adds up over calls whose clients gave up."""
-
-    def __init__(self, program: BackendProcess | None) -> None:
-        self._program = program
-        self._seconds = self._unseen_seconds = self._cpu_seconds = 0.0
-
-    def end(self) -> None:
-        self._seconds = self._unseen_seconds = 0
-
-    def add(self, seconds: float) -> float:
-        """Gives how long it has lasted."""
-        self._unseen_seconds += seconds
-        if self._unseen_seconds >= _LOOK_SECONDS:
-            self._seconds = 0 if self._has_computed() else self._seconds + self._unseen_seconds
-            self._unseen_seconds = 0
-        return self._seconds
-
-    def _has_computed(self) -> bool:
-        before, self._cpu_seconds = self._cpu_seconds, self._program.cpu_seconds if self._program else 0
-        return self._cpu_seconds - before > _WORKING_CORES * _LOOK_SECONDS

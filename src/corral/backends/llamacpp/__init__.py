@@ -1,4 +1,4 @@
-"""GGUF models on llama.cpp."""
+"""The backend that runs GGUF models on llama.cpp."""
 
 from corral.backends.llamacpp.loader import Loader
 

@@ -1,4 +1,4 @@
-"""A loaded model's side of requests: one backend for models that generate, one for those that embed or rerank."""
+"""The llama.cpp backends: one for models that generate text, and one for models that embed or rerank."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,7 +7,6 @@ import numpy as np
 
 from corral.backends import inputs
 from corral.backends.base import Backend, Job
-from corral.backends.llamacpp import memory
 from corral.backends.llamacpp.build import build_engine_core
 from corral.backends.llamacpp.memory import MemoryPlan
 from corral.chat.images.processor import ImageProcessor
@@ -21,27 +20,28 @@ from corral.core.types import Floats
 from corral.engine.core import CombinedCore
 from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
 from corral.engine.request import RequestState, SessionState
-from corral.llama import lora, params
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.token_types import SegmentEmbeddings
 
 
 class _LlamaBackend(Backend[Job]):
-    def __init__(self, model: Model, loading: LoadSpec) -> None:
+    """What both backends have: a model, its input processor and its libllama contexts."""
+
+    def __init__(self, model: Model, spec: LoadSpec) -> None:
         self._model = model
-        self._input_processor = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
+        self._input_processor = InputProcessor(model, spec.settings, ImageProcessor(model, spec))
         self._contexts: list[Context] = []
 
-    def _declare(self, kind: Kind, context: int, cells: int, fit: MemoryPlan, parallel: int = 1) -> None:
+    def _set_facts(self, kind: Kind, plan: MemoryPlan, parallel: int = 1) -> None:
         model, vocab = self._model, self._model.vocab
         self.facts = ModelFacts(
             kind,
-            context,
-            cells,
-            model.threads,
-            memory=fit.estimate,
-            gpu_layers=fit.gpu_layers,
+            context=plan.context_length,
+            kv_tokens=plan.cells,
+            threads=model.threads,
+            memory=plan.estimate,
+            gpu_layers=plan.gpu_layers,
             devices=tuple(gpu.name for gpu in model.gpus),
             adapters=tuple(AdapterFacts(str(adapter.path), adapter.scale) for adapter in model.adapters),
             sees=self._input_processor.sees,
@@ -54,26 +54,27 @@ class _LlamaBackend(Backend[Job]):
 
     def set_threads(self, threads: int) -> None:
         for context in self._contexts:
-            params.set_threads(context.handle, self._model.settings, threads)
+            context.set_threads(threads)
 
     def prepare(self, request: Request) -> Job | list[Event]:
-        return inputs.answer_at_once(request, self.facts.kind, self._model.vocab, self._input_processor)
+        return inputs.answer_without_model(request, self.facts.kind, self._model.vocab, self._input_processor)
 
 
 class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
-    def __init__(self, model: Model, small: Model | None, loading: LoadSpec, fit: MemoryPlan) -> None:
-        super().__init__(model, loading)
-        core, self._contexts = build_engine_core(model, small, loading, fit)
-        self._embedder = PoolingBackend(model, loading, fit) if fit.pooled else None
-        # A scheduler alone is never given a text to pool, since `prepare` makes none.
+    """Runs a language model on an `EngineCore`. With the `embeddings` setting it embeds too, in a second context."""
+
+    def __init__(self, model: Model, draft: Model | None, spec: LoadSpec, plan: MemoryPlan) -> None:
+        super().__init__(model, spec)
+        core, self._contexts = build_engine_core(model, draft, spec, plan)
+        self._embedder = PoolingBackend(model, spec, plan) if plan.pooling else None
+        # An EngineCore alone is never given a PoolingRequest, since `prepare` then makes none.
         self.loop = CombinedCore(core, self._embedder.pooling_core) if self._embedder else core  # type: ignore[assignment]
-        self._core, self._history = core, SessionState()
-        # Built now, or the first request with a constraint would hold up every stream.
+        self._core, self._session = core, SessionState()
+        # Build the grammar tokenizer now, or the first request with a constraint would stall all the others.
         _ = model.vocab.for_grammars
         config = self._config = core.scheduler.config
-        context = memory.choose_context(model, most=config.cells)
         kind: Kind = "chat" if self._input_processor.chats else "completion"
-        self._declare(kind, context, config.cells, fit, config.most_running)
+        self._set_facts(kind, plan, config.most_running)
 
     def set_threads(self, threads: int) -> None:
         super().set_threads(threads)
@@ -90,9 +91,9 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
             for prompt in request.prompts
         ]
         vocab, context = self._model.vocab, self.facts.context
-        scales = lora.scales_for(request.options, self._model.adapters)
+        scales = inputs.adapter_scales(request.options, [adapter.scale for adapter in self._model.adapters])
         return RequestState(
-            request, prompts, vocab, context, self._config.checkpointed, self._history, scales
+            request, prompts, vocab, context, self._config.checkpointed, self._session, scales
         )
 
     def stats(self) -> EngineStats:
@@ -103,26 +104,31 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
 
 
 class PoolingBackend(_LlamaBackend[PoolingRequest]):
-    def __init__(self, model: Model, loading: LoadSpec, fit: MemoryPlan) -> None:
-        super().__init__(model, loading)
-        assert fit.pooled
-        self._contexts = [Context(model, replace(fit.pooled, threads=model.threads))]
-        self._segments, shape = SegmentEmbeddings.if_needed(model), self._contexts[0].shape
-        self.loop = self.pooling_core = PoolingCore(self._pool, shape.batch_tokens, shape.sequences)
-        self._declare("rerank" if model.ranks else "embedding", fit.pooled.cells, fit.pooled.cells, fit)
+    """Runs a model that embeds or reranks on a `PoolingCore`."""
+
+    def __init__(self, model: Model, spec: LoadSpec, plan: MemoryPlan) -> None:
+        super().__init__(model, spec)
+        assert plan.pooling
+        self._contexts = [Context(model, replace(plan.pooling, threads=model.threads))]
+        self._segments, size = SegmentEmbeddings.if_needed(model), plan.pooling
+        self.loop = self.pooling_core = PoolingCore(self._pool, size.batch_tokens, size.sequences)
+        self._set_facts("rerank" if model.is_reranker else "embedding", plan)
 
     def prepare(self, request: Request) -> PoolingRequest | list[Event]:
         model, context = self._model, self.facts.context
-        if isinstance(request, Embed) and not model.ranks:
-            return inputs.embedding(request, self._input_processor, context, model.embedding_size)
-        if isinstance(request, Rerank) and model.ranks:
-            return inputs.ranking(request, self._input_processor, context)
+        if isinstance(request, Embed) and not model.is_reranker:
+            return inputs.prepare_embed(request, self._input_processor, context, model.embedding_size)
+        if isinstance(request, Rerank) and model.is_reranker:
+            return inputs.prepare_rerank(request, self._input_processor, context)
         return super().prepare(request)
 
-    def _pool(self, passages: list[PoolingInput]) -> Iterable[Floats]:
+    def _pool(self, texts: list[PoolingInput]) -> Iterable[Floats]:
+        """Run the texts as one batch, and return the pooled output of each."""
         context, embeddings = self._contexts[0], None
-        for sequence, passage in enumerate(passages):
-            context.add(sequence, 0, passage.tokens, outputs=len(passage.tokens))
+        for sequence, text in enumerate(texts):
+            context.add(sequence, 0, text.tokens, outputs=len(text.tokens))
         if self._segments:
-            embeddings = np.concatenate([self._segments.embed(p.tokens, p.second_segment) for p in passages])
-        return context.pool(len(passages), embeddings)
+            embeddings = np.concatenate(
+                [self._segments.embed(text.tokens, text.second_segment) for text in texts]
+            )
+        return context.pool(len(texts), embeddings)

@@ -1,4 +1,4 @@
-"""Builds the scheduler of a model that generates: its context, its cache tiers and its drafter."""
+"""Builds the `EngineCore` of a GGUF model that generates: its context, KV offloading and speculative decoding."""
 
 import logging
 import os
@@ -25,46 +25,49 @@ from corral.llama.model import Model
 
 log = logging.getLogger(__name__)
 
-# Sizes of one family pad their vocabularies differently.
-_PADDING_TOKENS = 256
+# A draft model's vocabulary may differ by this much, since the sizes of one family pad theirs differently.
+_VOCAB_TOLERANCE_TOKENS = 256
 
 
 def build_engine_core(
-    model: Model, small: Model | None, loading: LoadSpec, fit: MemoryPlan
+    model: Model, draft: Model | None, spec: LoadSpec, plan: MemoryPlan
 ) -> tuple[EngineCore, list[Context]]:
-    """`small` is the draft model."""
-    assert fit.config
-    runner, context = _runner(model, fit.config)
-    contexts, disk = [context], _disk(model, loading)
-    if disk or fit.ram_tier_bytes:
-        runner.store = OffloadCache(runner.config, runner.costs, fit.ram_tier_bytes, disk)
+    """Return the engine core, and the libllama contexts that it uses: the model's, then any draft model's."""
+    assert plan.config
+    runner, context = _build_runner(model, plan.config)
+    contexts, disk = [context], _open_disk_cache(model, spec)
+    if disk or plan.offload_bytes:
+        runner.store = OffloadCache(runner.config, runner.costs, plan.offload_bytes, disk)
     if not model.settings.drafts:
         return EngineCore(runner), contexts
     draft_model = None
-    if small and fit.draft_limits:
-        _check_same_vocabulary(model, small)
-        draft_runner, context = _runner(small, fit.draft_limits)
+    if draft and plan.draft_config:
+        _check_same_vocabulary(model, draft)
+        draft_runner, context = _build_runner(draft, plan.draft_config)
         contexts.append(context)
-        window = memory.choose_context(small, most=runner.config.cells)
-        draft_model = DraftModel(draft_runner, window, small.vocab.size, model.vocab.size)
+        context_length = memory.choose_context_length(draft, limit=runner.config.cells)
+        draft_model = DraftModel(draft_runner, context_length, draft.vocab.size, model.vocab.size)
     proposer = Proposer(runner.config, runner.costs, draft_model, model.settings.n_draft)
     return EngineCore(runner, proposer), contexts
 
 
-def _runner(model: Model, config: SchedulerConfig) -> tuple[ModelRunner, Context]:
+def _build_runner(model: Model, config: SchedulerConfig) -> tuple[ModelRunner, Context]:
+    """Allocate a context and its model runner. Context shift is turned on if it is set and the model allows it."""
     context = Context(model, memory.context_size_of(config, model.threads))
     if model.settings.context_shift:
         if config.checkpointed or not context.can_shift:
             log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
         else:
             config = replace(config, context_shift=True)
-    return ModelRunner(
-        context, config, StepCostModel(_first_step_seconds(model, context), config.max_invariant_batch)
-    ), context
+    costs = StepCostModel(_warm_up(model, context), config.max_invariant_batch)
+    return ModelRunner(context, config, costs), context
 
 
-def _first_step_seconds(model: Model, context: Context) -> float:
-    """Also pages the weights in, which the first request would otherwise wait for."""
+def _warm_up(model: Model, context: Context) -> float:
+    """Decode two tokens, and return the seconds that the second took, as a first estimate of a step's cost.
+
+    This also pages the weights in, which the first request would otherwise wait for.
+    """
     for position in range(2):
         context.add(0, position, [model.vocab.bos or 0], outputs=1)
         started = time.perf_counter()
@@ -74,46 +77,50 @@ def _first_step_seconds(model: Model, context: Context) -> float:
     return seconds
 
 
-def _disk(model: Model, loading: LoadSpec) -> DiskCache | None:
+def _open_disk_cache(model: Model, spec: LoadSpec) -> DiskCache | None:
     settings = model.settings
     if not settings.cache_disk:
         return None
-    folder = Path(settings.prompt_cache_path or loading.cache_folder)
+    folder = Path(settings.prompt_cache_path or spec.cache_folder)
     if settings.prompt_cache_path and os.path.isfile(folder):  # noqa: PTH113 (never raises)
         folder = folder.with_name(f"{folder.name}.corral")
         log.warning(
             "%s is another program's file, so the cache is kept in %s.", settings.prompt_cache_path, folder
         )
-    identity = _identity(model, loading)
+    identity = _cache_identity(model, spec)
     return DiskCache(folder, settings.cache_disk, model.path, identity, read_only=settings.prompt_cache_ro)
 
 
-def _identity(model: Model, loading: LoadSpec) -> str:
-    """All that shapes a stored state; libllama checks little of it. A setting that does so must be added here."""
+def _cache_identity(model: Model, spec: LoadSpec) -> str:
+    """Describe all that a saved KV state depends on, so that the disk cache reuses only states that match.
+
+    libllama checks little of this itself, so any new setting that changes the KV cache must be added here.
+    """
     settings = model.settings
     changes = {
         "adapters": [(persistent_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
-        "projector": loading.mmproj and persistent_stamp(loading.mmproj),
+        "projector": persistent_stamp(spec.mmproj) if spec.mmproj else None,
         "overrides": sorted(model.overrides.items()),
         "rope": model.rope,
-        "cache types": settings.cache_types != ("f16", "f16") and settings.cache_types,
-        # Without it, the values are stored transposed.
+        "cache types": None if settings.cache_types == ("f16", "f16") else settings.cache_types,
+        # Without flash attention, the V cache is stored transposed.
         "no flash attention": settings.flash_attention is False,
     }
-    weights = [persistent_stamp(path) for path in loading.parts]
-    return repr((weights, library.build(), *((name, value) for name, value in changes.items() if value)))
+    weights = [persistent_stamp(path) for path in spec.parts]
+    return repr((weights, library.build_id(), *((name, value) for name, value in changes.items() if value)))
 
 
-def _check_same_vocabulary(model: Model, small: Model) -> None:
-    ours, theirs = model.vocab, small.vocab
-    ordinary = set(range(min(ours.size, theirs.size))) - ours.controls - theirs.controls
-    differing = sum(ours.name(token) != theirs.name(token) for token in ordinary)
-    if differing + abs(ours.size - theirs.size) > _PADDING_TOKENS:
-        raise cannot_draft(small.path, model.path)
+def _check_same_vocabulary(model: Model, draft: Model) -> None:
+    vocab, draft_vocab = model.vocab, draft.vocab
+    ordinary = set(range(min(vocab.size, draft_vocab.size))) - vocab.controls - draft_vocab.controls
+    differing = sum(vocab.name(token) != draft_vocab.name(token) for token in ordinary)
+    if differing + abs(vocab.size - draft_vocab.size) > _VOCAB_TOLERANCE_TOKENS:
+        raise draft_model_error(draft.path, model.path)
 
 
-def cannot_draft(small: Path, model: Path) -> ModelError:
+def draft_model_error(draft: Path, model: Path) -> ModelError:
+    """Make the error for a draft model that does not suit the model."""
     return ModelError(
-        f"{small} cannot draft for {model}: it needs the same vocabulary. "
+        f"{draft} cannot draft for {model}: it needs the same vocabulary. "
         "Choose a smaller language model of the same family."
     )

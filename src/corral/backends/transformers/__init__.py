@@ -1,4 +1,4 @@
-"""Checkpoints that llama.cpp cannot load, on Hugging Face's transformers. Needs the extra `transformers`."""
+"""The backend that runs what llama.cpp cannot load on Hugging Face's transformers. It needs that extra."""
 
 from corral.backends.transformers.loader import Loader
 

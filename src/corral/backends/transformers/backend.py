@@ -1,4 +1,4 @@
-"""A loaded transformers model's side of requests. Only the arithmetic differs from llama.cpp's."""
+"""Runs a transformers model on Corral's own engine. Only the forward pass differs from the llama.cpp backend."""
 
 import inspect
 import time
@@ -26,15 +26,16 @@ from corral.engine.model_runner import ModelRunner
 from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
 from corral.engine.request import RequestState, SessionState
 from corral.engine.sched.cost_model import StepCostModel
-from corral.llama import lora
-from corral.llama.params import STEP_TOKENS
 
 CHECKPOINTS_PER_SLOT = 2
-_STEP_OUTPUTS = 64
+_DEFAULT_TOKEN_BUDGET = 512
+_MAX_OUTPUTS = 64
 
 
 @dataclass(frozen=True)
-class _Templated:
+class _ChatModel:
+    """What `InputProcessor` needs to know of a transformers model."""
+
     vocab: Vocab
     is_recurrent: bool
     templates: dict[str, str] | str | None
@@ -47,27 +48,29 @@ class _Templated:
 
 
 class TransformersBackend(Backend[RequestState | PoolingRequest]):
-    def __init__(self, model: Any, tokenizer: Any, loading: LoadSpec, plan: Forecast) -> None:
-        self._model, self._settings, self._kind = model, loading.settings, loading.kind
+    """A loaded transformers model that generates, embeds or reranks."""
+
+    def __init__(self, model: Any, tokenizer: Any, spec: LoadSpec, plan: Forecast) -> None:
+        self._model, self._settings, self._kind = model, spec.settings, spec.kind
         size = model.get_input_embeddings().weight.shape[0]
         vocab = self._vocab = TransformersVocab(tokenizer, size, getattr(model, "generation_config", None))
-        self._history, self._checkpointed = SessionState(), False
+        self._session, self._checkpointed = SessionState(), False
         self._generates = self._kind in ("chat", "completion")
         self._embeds = self._kind == "embedding" or (self._generates and self._settings.embeddings)
         pooling_core = PoolingCore(self._pool, plan.context, step_texts=1)
-        core = self._core = self._build_scheduler(plan) if self._generates else None
-        # A pooler alone is never given a generation, since `prepare` makes none.
+        core = self._core = self._build_engine_core(plan) if self._generates else None
+        # A PoolingCore alone is never given a generation, since `prepare` then makes none.
         self.loop = CombinedCore(core, pooling_core) if core else pooling_core  # type: ignore[assignment]
-        templated = _Templated(vocab, self._checkpointed, tokenizer.chat_template)
-        self._input_processor = InputProcessor(templated, self._settings, ImageProcessor(None, loading))
-        kind: Kind = (
-            ("chat" if self._input_processor.chats else "completion") if self._generates else self._kind
-        )
+        chat_model = _ChatModel(vocab, self._checkpointed, tokenizer.chat_template)
+        self._input_processor = InputProcessor(chat_model, self._settings, ImageProcessor(None, spec))
+        kind: Kind = self._kind
+        if self._generates:
+            kind = "chat" if self._input_processor.chats else "completion"
         self.facts = ModelFacts(
             kind,
-            plan.context,
-            plan.kv_tokens,
-            torch.get_num_threads(),
+            context=plan.context,
+            kv_tokens=plan.kv_tokens,
+            threads=torch.get_num_threads(),
             memory=plan.memory,
             devices=() if model.device.type == "cpu" else (str(model.device),),
             chat_template=self._input_processor.chat_template,
@@ -77,28 +80,28 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             eos=vocab.name(vocab.eos),
         )
 
-    def _build_scheduler(self, plan: Forecast) -> EngineCore:
+    def _build_engine_core(self, plan: Forecast) -> EngineCore:
+        # The executor runs one token as it is made, which gives a first estimate of a step's cost.
         started = time.perf_counter()
-        memory = TransformersExecutor(self._model)
+        executor = TransformersExecutor(self._model)
         seconds = time.perf_counter() - started
-        self._checkpointed = not memory.trimmable
-        slots, token_budget = plan.kv_tokens // plan.context, self._settings.batch_tokens or STEP_TOKENS
-        scheduler_config = SchedulerConfig(
-            plan.kv_tokens,
-            min(slots, token_budget - 1),
-            token_budget,
-            min(_STEP_OUTPUTS, token_budget),
+        self._checkpointed = not executor.can_truncate
+        slots, token_budget = (
+            plan.kv_tokens // plan.context,
+            self._settings.batch_tokens or _DEFAULT_TOKEN_BUDGET,
+        )
+        config = SchedulerConfig(
+            cells=plan.kv_tokens,
+            slots=min(slots, token_budget - 1),
+            token_budget=token_budget,
+            max_outputs=min(_MAX_OUTPUTS, token_budget),
             recurrent=self._checkpointed,
             checkpoints=CHECKPOINTS_PER_SLOT * slots,
             parallel=self._settings.parallel,
         )
-        # Now, or the first request with a constraint would hold up every stream.
+        # Build the grammar tokenizer now, or the first request with a constraint would stall all the others.
         _ = self._vocab.for_grammars
-        return EngineCore(
-            ModelRunner(
-                memory, scheduler_config, StepCostModel(seconds, scheduler_config.max_invariant_batch)
-            )
-        )
+        return EngineCore(ModelRunner(executor, config, StepCostModel(seconds, config.max_invariant_batch)))
 
     def stats(self) -> EngineStats:
         return self._core.stats() if self._core else EngineStats()
@@ -110,29 +113,30 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         input_processor, context = self._input_processor, self.facts.context
         match request:
             case Generate() if self._generates:
-                lora.scales_for(request.options, [])
+                inputs.adapter_scales(request.options, [])  # This refuses any adapter, since there are none.
                 prompts = [
                     input_processor.prompt(one, request.options, request.tenant, request.cache_salt)
                     for one in request.prompts
                 ]
-                return RequestState(request, prompts, self._vocab, context, self._checkpointed, self._history)
+                return RequestState(request, prompts, self._vocab, context, self._checkpointed, self._session)
             case Embed() if self._embeds:
                 size = self._model.config.get_text_config().hidden_size
-                return inputs.embedding(request, input_processor, context, size)
+                return inputs.prepare_embed(request, input_processor, context, size)
             case Rerank() if self._kind == "rerank":
-                return inputs.ranking(request, input_processor, context)
-        return inputs.answer_at_once(request, self._kind, self._vocab, input_processor)
+                return inputs.prepare_rerank(request, input_processor, context)
+        return inputs.answer_without_model(request, self._kind, self._vocab, input_processor)
 
     def initial_events(self, job: RequestState | PoolingRequest) -> list[Event]:
         return [job.started()] if isinstance(job, RequestState) else []
 
-    def _pool(self, passages: list[PoolingInput]) -> list[Floats]:
+    def _pool(self, texts: list[PoolingInput]) -> list[Floats]:
         with torch.no_grad():
-            return [self._pooled(passage).float().cpu().numpy() for passage in passages]
+            return [self._pool_one(text).float().cpu().numpy() for text in texts]
 
-    def _pooled(self, passage: PoolingInput) -> Any:
+    def _pool_one(self, text: PoolingInput) -> Any:
+        """Return the text's embedding, or a reranker's scores for it, as a tensor."""
         model = self._model
-        tokens = torch.tensor([passage.tokens], device=model.device)
+        tokens = torch.tensor([text.tokens], device=model.device)
         if self._kind != "rerank":
             states = model.base_model(tokens).last_hidden_state[0].float()
             return {"cls": states[0], "last": states[-1]}.get(self._settings.pooling or "", states.mean(0))
@@ -140,5 +144,5 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         has_segments = getattr(model.config, "type_vocab_size", 0) > 1
         if has_segments and "token_type_ids" in inspect.signature(model.forward).parameters:
             arguments["token_type_ids"] = torch.zeros_like(tokens)
-            arguments["token_type_ids"][0, passage.second_segment :] = 1
+            arguments["token_type_ids"][0, text.second_segment :] = 1
         return model(tokens, **arguments).logits[0]
