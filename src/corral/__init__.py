@@ -1,7 +1,12 @@
 """Corral runs local language models on llama.cpp.
 
-with corral.Engine() as engine:
-    print(engine.chat("HuggingFaceTB/SmolLM2-360M-Instruct", "Hello").text)
+Start with `Engine`, or with `AsyncEngine` under asyncio:
+
+    with corral.Engine() as engine:
+        print(engine.chat("HuggingFaceTB/SmolLM2-360M-Instruct", "Hello").text)
+
+`Options`, `ChatOptions`, `Settings` and `Hosting` declare the keywords that an engine takes. `ChatKeywords` and its
+like are the same keywords as `TypedDict`s, to type a function that passes them on: `**options: Unpack[ChatKeywords]`.
 """
 
 from importlib import import_module
@@ -90,7 +95,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # These bring in the HTTP dialect, which is slow to import.
+    # These are imported at first use, since they bring in OpenAI's protocol, which is slow to import.
     if name in ("BatchResult", "run_batch"):
         return getattr(import_module("corral.batch"), name)
     raise AttributeError(f"module 'corral' has no attribute {name!r}")

@@ -14,6 +14,10 @@ def test_it_has_the_methods_of_engine_with_the_same_arguments():
             assert inspect.signature(twin).parameters == inspect.signature(method).parameters
 
 
+def test_its_help_includes_that_of_engine():
+    assert inspect.getdoc(corral.Engine.chat) in inspect.getdoc(corral.AsyncEngine.chat)
+
+
 def test_many_tasks_share_one_load_while_the_loop_runs(dense):
     async def main():
         async with corral.AsyncEngine(threads=1) as engine:

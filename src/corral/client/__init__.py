@@ -1,1 +1,1 @@
-"""The public Python API. Every front door goes through it."""
+"""The public Python API, on which the server, the command line and batch files are built too."""

@@ -1,15 +1,17 @@
-"""The asyncio API."""
+"""`AsyncEngine`, the asyncio API."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar, Unpack
 
 from corral.catalog import ModelFile, Progress, Step
 from corral.client import inputs
-from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
+from corral.client.base import BaseEngine, KeepAlive, Model, keep_alive_seconds, raise_if_failed
+from corral.client.engine import Engine
 from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
     Embeddings,
@@ -23,6 +25,15 @@ from corral.client.results import (
     collect_transcription,
 )
 from corral.client.streams import AsyncStream, Closed, EventQueue
+from corral.config.keywords import (
+    ChatKeywords,
+    CompleteKeywords,
+    EstimateKeywords,
+    ExtractKeywords,
+    LoadKeywords,
+    TokenizeKeywords,
+    TranscribeKeywords,
+)
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
@@ -31,11 +42,27 @@ from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHan
 
 T = TypeVar("T")
 
-_LOOK_UP_THREADS = 64
+_RESOLVER_THREADS = 64
 
 
+def _with_help_of_engine(cls: type[T]) -> type[T]:
+    """Append the docstring of each method of `Engine` to that of its twin, so that `help()` shows all of it."""
+    for name, method in vars(cls).items():
+        twin = vars(Engine).get(name)
+        if inspect.isfunction(twin) and twin.__doc__:
+            method.__doc__ += f"\n\nThe help of `Engine.{name}` follows.\n\n{inspect.getdoc(twin)}"
+    return cls
+
+
+@_with_help_of_engine
 class AsyncEngine(BaseEngine):
-    """`Engine`, method for method, without blocking the event loop. Cancelling a task cancels its request."""
+    """Runs local language models without blocking the event loop. Its methods are those of `Engine`.
+
+    The requests of concurrent tasks are batched together, and cancelling a task cancels its request.
+
+        async with corral.AsyncEngine() as engine:
+            replies = await asyncio.gather(*(engine.chat(model, question) for question in questions))
+    """
 
     async def load(
         self,
@@ -45,47 +72,63 @@ class AsyncEngine(BaseEngine):
         progress: Progress | None = None,
         trusted: bool = True,
         request_context: RequestContext = DEFAULT_CONTEXT,
-        **settings: Any,
+        **settings: Unpack[LoadKeywords],
     ) -> ModelFacts:
-        """`progress` is called on the event loop."""
-        name, seconds = self._name_of(model), seconds_of(keep_alive)
+        """Download, convert and load a model now, like `Engine.load`. `progress` is called on the event loop."""
+        name, seconds = self._name_of(model), keep_alive_seconds(keep_alive)
         inbox: asyncio.Queue[list[Event] | Step] = asyncio.Queue()
         deliver = from_any_thread(inbox.put_nowait)
         if progress or settings:
-            fetching = from_any_thread(progress) if progress else None
-            target = await self._aside(partial(self._look_up_with, name, trusted, fetching, settings))
+            on_step = from_any_thread(progress) if progress else None
+            target = await self._in_thread(partial(self._resolve_with, name, trusted, on_step, settings))
         else:
-            target = await self._target(name, trusted)
-        ticket = RequestHandle(
+            target = await self._resolve(name, trusted)
+        handle = RequestHandle(
             target, None, deliver, keep_alive=seconds, progress=deliver, context=request_context
         )
-        with self._loading(ticket):
-            while isinstance(news := await inbox.get(), Step):
+        with self._loading(handle):
+            while isinstance(update := await inbox.get(), Step):
                 if progress:
-                    progress(news)
-            unless_failed(news[-1])
-        assert ticket.facts
-        return ticket.facts
+                    progress(update)
+            raise_if_failed(update[-1])
+        assert handle.facts
+        return handle.facts
 
-    async def estimate(self, model: Model, *, trusted: bool = True, **settings: Any) -> Forecast:
-        target = await self._aside(partial(self._preview, self._name_of(model), trusted, settings))
-        with self.transport.estimate(target) as answer:
-            return await asyncio.wrap_future(answer)
+    async def estimate(
+        self, model: Model, *, trusted: bool = True, **settings: Unpack[EstimateKeywords]
+    ) -> Forecast:
+        """Return the sizes that `load` would choose and their memory, like `Engine.estimate`."""
+        target = await self._in_thread(partial(self._preview, self._name_of(model), trusted, settings))
+        with self.transport.estimate(target) as forecast:
+            return await asyncio.wrap_future(forecast)
 
     async def unload(self, model: Model) -> bool:
-        leaving = self._unload(model)
-        await asyncio.gather(*map(asyncio.wrap_future, leaving))
-        return bool(leaving)
+        """Wait for a model's requests to finish and free its memory, like `Engine.unload`."""
+        exits = self._unload(model)
+        await asyncio.gather(*map(asyncio.wrap_future, exits))
+        return bool(exits)
 
     async def chat(
-        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+        self,
+        model: Model,
+        messages: Messages,
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ChatKeywords],
     ) -> Reply:
+        """Generate the assistant's next message in a conversation, like `Engine.chat`."""
         request = inputs.chat(messages, options)
         return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
     def stream_chat(
-        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+        self,
+        model: Model,
+        messages: Messages,
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ChatKeywords],
     ) -> AsyncStream:
+        """Stream a chat's reply, like `Engine.stream_chat`. Read it with `async for`, and do not await this call."""
         request = inputs.chat(messages, options)
         return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
@@ -96,8 +139,9 @@ class AsyncEngine(BaseEngine):
         kind: type[Instance],
         *,
         keep_alive: KeepAlive = None,
-        **options: Any,
+        **options: Unpack[ExtractKeywords],
     ) -> Instance:
+        """Chat, and return the reply as an instance of a pydantic class, like `Engine.extract`."""
         request = inputs.extract(messages, kind, options)
         return collect_instance(await self.run(model, request, keep_alive=keep_alive), kind)
 
@@ -108,8 +152,9 @@ class AsyncEngine(BaseEngine):
         *,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
-        **options: Any,
+        **options: Unpack[CompleteKeywords],
     ) -> Reply:
+        """Continue raw text, with no chat template, like `Engine.complete`."""
         request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return Reply.collect(await self.run(model, request, keep_alive=keep_alive))
 
@@ -120,8 +165,9 @@ class AsyncEngine(BaseEngine):
         *,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
-        **options: Any,
+        **options: Unpack[CompleteKeywords],
     ) -> AsyncStream:
+        """Stream a completion, like `Engine.stream_complete`. Read it with `async for`, and do not await this call."""
         request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return AsyncStream(partial(self.events, model, request, keep_alive=keep_alive))
 
@@ -135,6 +181,7 @@ class AsyncEngine(BaseEngine):
         normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
+        """Compute a vector for each text, like `Engine.embed`."""
         request = inputs.embed(texts, dimensions, truncate, normalize)
         events = await self.run(model, request, keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
@@ -148,6 +195,7 @@ class AsyncEngine(BaseEngine):
         truncate: bool = False,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
+        """Score each document's relevance to the query, like `Engine.rerank`."""
         request = inputs.rerank(query, documents, truncate)
         return Ranking.collect(await self.run(model, request, keep_alive=keep_alive))
 
@@ -161,21 +209,30 @@ class AsyncEngine(BaseEngine):
         instructions: str = "",
         keep_alive: KeepAlive = None,
     ) -> bytes:
+        """Turn text into the bytes of a WAV file, like `Engine.speak`."""
         request = inputs.speak(text, voice, language, instructions)
         return collect_speech(await self.run(model, request, keep_alive=keep_alive))
 
     async def transcribe(
-        self, model: Model, audio: bytes, *, keep_alive: KeepAlive = None, **options: Any
+        self,
+        model: Model,
+        audio: bytes,
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[TranscribeKeywords],
     ) -> Transcription:
+        """Turn an audio file into text, like `Engine.transcribe`."""
         request = inputs.transcribe(audio, options)
         return collect_transcription(await self.run(model, request, keep_alive=keep_alive))
 
     async def tokenize(
-        self, model: Model, text: Messages, *, add_special: bool = False, **options: Any
+        self, model: Model, text: Messages, *, add_special: bool = False, **options: Unpack[TokenizeKeywords]
     ) -> list[int]:
+        """Return the token ids of raw text or of a conversation's prompt, like `Engine.tokenize`."""
         return collect_tokens(await self.run(model, inputs.tokenize(text, add_special, options)))
 
     async def detokenize(self, model: Model, tokens: Sequence[int]) -> str:
+        """Return the text of token ids, like `Engine.detokenize`."""
         return collect_text(await self.run(model, inputs.detokenize(tokens)))
 
     async def events(
@@ -187,57 +244,68 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
         request_context: RequestContext = DEFAULT_CONTEXT,
     ) -> AsyncGenerator[Event]:
-        target = await self._target(self._name_of(model), self._trust_names)
-        inbox = EventQueue(request_context.max_unread, give_up=lambda: self.transport.cancel(ticket))
-        ticket: RequestHandle = RequestHandle(
+        """Send an internal request and yield its events, like `Engine.events`."""
+        target = await self._resolve(self._name_of(model), self._trust_names)
+        inbox = EventQueue(request_context.max_unread, cancel=lambda: self.transport.cancel(handle))
+        handle: RequestHandle = RequestHandle(
             target,
             request,
             from_any_thread(inbox.put),
-            keep_alive=seconds_of(keep_alive),
+            keep_alive=keep_alive_seconds(keep_alive),
             context=request_context,
         )
-        with self._submitted(ticket, closed):
+        with self._submitted(handle, closed):
             while events := await inbox.get():
                 for event in events:
-                    yield unless_failed(event)
+                    yield raise_if_failed(event)
                 if isinstance(events[-1], Done):
                     return
 
     async def run(self, model: Model, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
+        """Send an internal request and return all of its events, like `Engine.run`."""
         return [event async for event in self.events(model, request, keep_alive=keep_alive)]
 
     async def find(self, model: Model, *, progress: Progress | None = None) -> ModelFile:
-        """What a request with this name would get. Nothing is loaded. `progress` follows a download."""
+        """Return the model that a request with this name would get, without loading it.
+
+        A model that is not on this machine is downloaded, and `progress` follows that on the event loop. An unknown
+        name raises `ModelNotFoundError`.
+        """
         name, trusted = self._name_of(model), self._trust_names
         if progress:
-            return (
-                await self._aside(partial(self.resolver.look_up, name, trusted, from_any_thread(progress)))
-            ).file
-        return (await self._target(name, trusted)).file
+            look_up = partial(self.resolver.look_up, name, trusted, from_any_thread(progress))
+            return (await self._in_thread(look_up)).file
+        return (await self._resolve(name, trusted)).file
 
-    async def _target(self, name: str, trusted: bool) -> ResolvedModel:
+    async def _resolve(self, name: str, trusted: bool) -> ResolvedModel:
+        """Resolve a name, on a thread unless it is known already."""
         if target := self.resolver.known(name, trusted=trusted):
             return target
         # One thread for each name, however many tasks wait for it.
         key = (asyncio.get_running_loop(), name, trusted)
-        if key not in self._look_ups:
-            self._look_ups[key] = self._aside(partial(self.resolver.look_up, name, trusted))
-            self._look_ups[key].add_done_callback(lambda _: self._look_ups.pop(key))
-        return await asyncio.shield(self._look_ups[key])
+        if key not in self._resolving:
+            self._resolving[key] = self._in_thread(partial(self.resolver.look_up, name, trusted))
+            self._resolving[key].add_done_callback(lambda _: self._resolving.pop(key))
+        return await asyncio.shield(self._resolving[key])
 
-    def _aside(self, look_up: Callable[[], ResolvedModel]) -> asyncio.Future[ResolvedModel]:
+    def _in_thread(self, look_up: Callable[[], ResolvedModel]) -> asyncio.Future[ResolvedModel]:
         return asyncio.get_running_loop().run_in_executor(self._threads, look_up)
 
     @cached_property
     def _threads(self) -> ThreadPoolExecutor:
-        """The loop's own has so few that some downloads would hold up the models that are loaded."""
-        return ThreadPoolExecutor(_LOOK_UP_THREADS, "corral-look-up")
+        """The threads that resolve names.
+
+        The loop's default executor has so few that a handful of downloads would hold up the models that are loaded.
+        """
+        return ThreadPoolExecutor(_RESOLVER_THREADS, "corral-look-up")
 
     @cached_property
-    def _look_ups(self) -> dict[object, asyncio.Future[ResolvedModel]]:
+    def _resolving(self) -> dict[object, asyncio.Future[ResolvedModel]]:
+        """The resolutions in progress, by event loop, name and trust."""
         return {}
 
     async def aclose(self) -> None:
+        """Unload every model, like `close`, without blocking the event loop. Leaving `async with` does this."""
         await asyncio.to_thread(self.close)
 
     async def __aenter__(self) -> Self:
@@ -248,6 +316,7 @@ class AsyncEngine(BaseEngine):
 
 
 def from_any_thread(function: Callable[[T], object]) -> Callable[[T], None]:
+    """Wrap a function so that a call from any thread runs it on the current event loop."""
     loop = asyncio.get_running_loop()
 
     def call(value: T) -> None:

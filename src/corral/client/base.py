@@ -1,4 +1,4 @@
-"""What `Engine` and `AsyncEngine` have in common: their settings and their models."""
+"""The part of `Engine` and `AsyncEngine` that needs no event loop: their settings, their models and their transport."""
 
 import os
 import weakref
@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from corral.catalog import Catalog, ModelFile, Progress
 from corral.client.streams import Closed
 from corral.config.base import ConfigModel
+from corral.config.keywords import EngineKeywords
 from corral.config.model import Settings
 from corral.config.server import Hosting, Sources
 from corral.core import units
@@ -25,16 +26,17 @@ ModelName = str | os.PathLike[str]
 """A GGUF file, a folder, `owner/repo[:quant]` on Hugging Face, or a name that `corral list` shows."""
 
 Model = ModelName | None
-"""None is the `default_model`, if the engine was given one."""
+"""A model's name, or None for the `default_model` that the engine was given."""
 
 KeepAlive = float | str | None
-"""How long the model stays loaded once it is idle: seconds or a duration such as "5m". -1: for ever."""
-
+"""How long a model stays loaded once it is idle: seconds, or a duration such as "5m". -1 means no limit."""
 
 _Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 
 class BaseEngine:
+    """The constructor and the methods that `Engine` and `AsyncEngine` share."""
+
     def __init__(
         self,
         *,
@@ -43,17 +45,21 @@ class BaseEngine:
         config_file: _Paths = None,
         trust_names: bool = True,
         transport: Transport | None = None,
-        **settings: Any,
+        **settings: Unpack[EngineKeywords],
     ) -> None:
-        """Nothing is loaded until a request or `load` names a model.
+        """Make an engine. Nothing is loaded until a request or `load` names a model.
 
-        `home` is where downloads and the cache are kept, in place of `CORRAL_HOME`. Models in `models_dir`, a folder or
-        several, go by their names, as do those that a `config_file` describes. Without `trust_names`, a request reaches
-        only listed models and those given to `load`: set that when names come from other people.
+        `home` is where downloads and the prefix cache are kept, in place of `CORRAL_HOME`. The models in `models_dir`,
+        which is a folder or several, can be requested by name, as can those that a `config_file` describes.
 
-        `settings` are those of `corral.Hosting`, such as `max_loaded`, and those of `corral.Settings`, which apply to
-        every model whose own file does not say otherwise. `transport` replaces the local worker processes; a cluster
-        passes its own.
+        Turn `trust_names` off when model names come from other people. A request then reaches only listed models and
+        those given to `load`.
+
+        `settings` are the fields of `corral.Hosting`, such as `max_loaded`, and of `corral.Settings`, such as
+        `context`. The latter apply to every model whose own file does not say otherwise. A wrong one raises
+        `InvalidRequestError`. `transport` replaces the local worker processes; a cluster passes its own.
+
+            engine = corral.Engine(context=8192, max_loaded=2, keep_alive="10m")
         """
         home = Path(home).absolute() if home else None
         self._trust_names = trust_names
@@ -61,101 +67,113 @@ class BaseEngine:
         shared = _settings(settings, Hosting)
         sources = Sources.from_keywords({"models_dir": models_dir, "config_file": config_file})
         self.catalog = Catalog(home, sources.paths, settings=shared)
+        """The models on this machine, with methods to list and download them."""
         # The callback must not refer to the engine, which closes when it is collected.
         self.transport = transport or Supervisor(self._hosting, on_admit=lambda model: resolver.serve(model))
-        """What runs the models. Corral's server and cluster use it; a program has no need to."""
+        """The transport that runs the models. Corral's server and cluster use it; a program has no need to."""
         self.resolver = resolver = ModelResolver(
             self.catalog, shared, self._hosting, home, self.transport.is_loaded
         )
-        """What turns a model's name into its files and settings. It too is for the server and the cluster."""
+        """The resolver of a model's name to its files and settings. It too is for the server and the cluster."""
         self._close = weakref.finalize(self, self.transport.close)
 
     @property
     def loaded(self) -> list[ModelFile]:
-        """Every model that this engine has loaded, first one first. `status` tells which of them still are."""
+        """Every model that this engine has ever loaded, in that order. `status` tells which are loaded now."""
         return self.resolver.files
 
     @property
     def default_model(self) -> str | None:
-        """The one given as `default_model`, or else the first that was loaded."""
+        """The name of the model that was given as `default_model`, or else of the first that was loaded."""
         if not (name := self._hosting.default_model):
             return next((file.name for file in self.loaded), None)
-        # A path gives way to its model's name once it is loaded, unless another model has that name.
+        # Once a path is loaded, its model's name is returned instead, unless another model has that name.
         if (target := self.resolver.last(name)) and (named := self.resolver.last(target.file.name)):
             return named.file.name if named.identity == target.identity else name
         return name
 
     def refresh(self) -> None:
-        """After a change in the catalog: the very next request sees it, and not only one a moment later."""
+        """Make the very next request see a change to the catalog or a model file, instead of one a moment later."""
         self.resolver.recheck()
 
     def status(self) -> list[ModelStatus]:
-        """The models that are loaded, loading or waiting to be. It never blocks."""
+        """Return a `ModelStatus` for each model that is loaded, loading or waiting to be. This never blocks."""
         return self.transport.statuses()
 
     def close(self) -> None:
-        """Unload every model, and wait for that. Requests that are still running fail."""
+        """Unload every model, and wait until that is done. Requests that are still running fail.
+
+        Leaving a `with` block does this, and so does garbage collection.
+        """
         self._close()
 
     def _name_of(self, model: Model) -> str:
         return name_of(self.default_model if model is None and self._hosting.default_model else model)
 
-    def _look_up_with(
+    def _resolve_with(
         self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any]
     ) -> ResolvedModel:
+        """Resolve a name for `load`, and keep `settings` as the model's overrides for later requests."""
         overrides = _settings(settings).given(Settings)
         target = self.resolver.look_up(name, trusted, progress)
         return self.resolver.override(target, overrides) if overrides else target
 
     def _preview(self, name: str, trusted: bool, settings: Mapping[str, Any]) -> ResolvedModel:
+        """Resolve a name for `estimate`, with `settings` applied but not kept."""
         overrides = _settings(settings).given(Settings)
         target = self.resolver.look_up(name, trusted)
         return self.resolver.preview(target, overrides) if overrides else target
 
     @contextmanager
-    def _submitted(self, ticket: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
-        """Leaving cancels. So does `closed`, and an empty delivery then wakes the reader."""
+    def _submitted(self, handle: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
+        """Submit a request, and cancel it when the block is left.
+
+        Cancelling `closed` cancels the request too, and an empty batch of events then wakes the reader.
+        """
 
         def cancel(_: Closed) -> None:
-            self.transport.cancel(ticket)
-            ticket.deliver([])
+            self.transport.cancel(handle)
+            handle.deliver([])
 
         try:
-            self.transport.submit(ticket)
-            if abort := ticket.context.abort:
-                abort.add_done_callback(lambda _: self.transport.abort(ticket))
+            self.transport.submit(handle)
+            if abort := handle.context.abort:
+                abort.add_done_callback(lambda _: self.transport.abort(handle))
             if closed:
                 closed.add_done_callback(cancel)
             yield
         finally:
-            self.transport.cancel(ticket)
+            self.transport.cancel(handle)
 
     @contextmanager
-    def _loading(self, ticket: RequestHandle) -> Iterator[None]:
-        """Settings that the model cannot be loaded with must not fail its later requests too."""
-        with self._submitted(ticket):
+    def _loading(self, handle: RequestHandle) -> Iterator[None]:
+        """Submit a load. If it fails, forget its settings, so that they do not fail the model's later requests too."""
+        with self._submitted(handle):
             try:
                 yield
             except CorralError:
-                self.resolver.forget_overrides(ticket.target)
+                self.resolver.forget_overrides(handle.target)
                 raise
 
     def _unload(self, model: Model) -> list[Future[None]]:
+        """Start to unload a model, and return a future for the exit of each of its worker processes."""
         name = self._name_of(model)
         target = self.resolver.last(name)
         if target:
             self.resolver.forget_overrides(target)
-        self.resolver.recheck()  # A file that has gone was only good while its model was loaded.
+        self.resolver.recheck()  # A deleted file's name resolved only while its model was loaded.
         return self.transport.unload(name, target.identity if target else None)
 
 
 def name_of(model: Model) -> str:
+    """Return a model's name or path as a string, or raise `InvalidRequestError`."""
     if not isinstance(model, str | os.PathLike):
         raise InvalidRequestError(f"The model must be a name or a path, not {type(model).__name__}.")
     return os.fspath(model)
 
 
-def seconds_of(keep_alive: KeepAlive) -> float | None:
+def keep_alive_seconds(keep_alive: KeepAlive) -> float | None:
+    """Parse a `keep_alive` argument, or raise `InvalidRequestError`."""
     try:
         return None if keep_alive is None else units.parse_duration(keep_alive)
     except ValueError as error:
@@ -163,11 +181,12 @@ def seconds_of(keep_alive: KeepAlive) -> float | None:
 
 
 def _settings(keywords: Mapping[str, Any], *beside: type[ConfigModel]) -> Settings:
-    """With its paths taken from the working folder."""
+    """Validate keywords as `Settings`, with relative paths resolved against the working folder."""
     return Settings.from_keywords(keywords, *beside).anchored(Path())
 
 
-def unless_failed(event: Event) -> Event:
+def raise_if_failed(event: Event) -> Event:
+    """Raise the error that a `Failed` event carries, and return any other event."""
     if isinstance(event, Failed):
         raise error_of(event)
     return event

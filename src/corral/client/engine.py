@@ -1,14 +1,14 @@
-"""The blocking API."""
+"""`Engine`, the blocking Python API."""
 
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import wait
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Self, Unpack
 
 from corral.catalog import Progress, Step
 from corral.client import inputs
-from corral.client.base import BaseEngine, KeepAlive, Model, seconds_of, unless_failed
+from corral.client.base import BaseEngine, KeepAlive, Model, keep_alive_seconds, raise_if_failed
 from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
     Embeddings,
@@ -22,6 +22,15 @@ from corral.client.results import (
     collect_transcription,
 )
 from corral.client.streams import Closed, Stream
+from corral.config.keywords import (
+    ChatKeywords,
+    CompleteKeywords,
+    EstimateKeywords,
+    ExtractKeywords,
+    LoadKeywords,
+    TokenizeKeywords,
+    TranscribeKeywords,
+)
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
@@ -29,9 +38,21 @@ from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHan
 
 
 class Engine(BaseEngine):
-    """Runs models. Calls from many threads are batched together. `options` are those of `corral.Options`.
+    """Runs local language models, each in a worker process of its own.
 
-    A call's `keep_alive` says how long its model stays loaded once it is idle, as in "5m".
+        with corral.Engine() as engine:
+            print(engine.chat("HuggingFaceTB/SmolLM2-360M-Instruct", "Hello").text)
+
+    An engine is safe to use from many threads, and their requests are batched together. Most methods take these:
+
+    - `model` is a GGUF file, a folder, `owner/repo[:quant]` on Hugging Face, a name that `corral list` shows, or None
+      for the engine's `default_model`. It is downloaded and loaded at its first use.
+    - `keep_alive` says how long the model stays loaded once it is idle, in seconds or as in "5m".
+    - `options` are the fields of `corral.Options`, such as `temperature`, `max_tokens` and `stop`.
+
+    Errors derive from `CorralError`. A method that uses a model may raise `InvalidRequestError` for a wrong argument,
+    `ModelNotFoundError`, `DownloadError` or `ModelError` if the model cannot be loaded, and `WorkerError` if its
+    process ends during the request.
     """
 
     def load(
@@ -42,47 +63,94 @@ class Engine(BaseEngine):
         progress: Progress | None = None,
         trusted: bool = True,
         request_context: RequestContext = DEFAULT_CONTEXT,
-        **settings: Any,
+        **settings: Unpack[LoadKeywords],
     ) -> ModelFacts:
-        """Download, convert and load the model now, instead of at its first request.
+        """Download, convert and load a model now, instead of at its first request, and return its `ModelFacts`.
 
-        `settings` come before the model's and the engine's, and hold until `unload` or a `load` with others.
-        Without `trusted`, the name is treated as one from other people.
+        `settings` are the fields of `corral.Settings`. They override the model's and the engine's, and hold until
+        `unload` or a `load` with others. `progress` is called with each `Step` of the work. With `trusted` off, the
+        name is treated as one from other people, as under `trust_names=False`. `request_context` is for servers.
+
+        This raises `ModelNotFoundError`, `DownloadError`, or `ModelError` if the model cannot run or does not fit.
+
+            engine.load(model, context=8192, progress=print).memory.total
         """
-        seconds = seconds_of(keep_alive)
-        target = self._look_up_with(self._name_of(model), trusted, progress, settings)
+        seconds = keep_alive_seconds(keep_alive)
+        target = self._resolve_with(self._name_of(model), trusted, progress, settings)
         inbox: SimpleQueue[list[Event] | Step] = SimpleQueue()
-        ticket = RequestHandle(
+        handle = RequestHandle(
             target, None, inbox.put, keep_alive=seconds, progress=inbox.put, context=request_context
         )
-        with self._loading(ticket):
-            while isinstance(news := inbox.get(), Step):
+        with self._loading(handle):
+            while isinstance(update := inbox.get(), Step):
                 if progress:
-                    progress(news)
-            unless_failed(news[-1])
-        assert ticket.facts
-        return ticket.facts
+                    progress(update)
+            raise_if_failed(update[-1])
+        assert handle.facts
+        return handle.facts
 
-    def estimate(self, model: Model, *, trusted: bool = True, **settings: Any) -> Forecast:
-        """What `load` would choose with these settings, and the memory for it. Nothing is loaded or unloaded."""
-        with self.transport.estimate(self._preview(self._name_of(model), trusted, settings)) as answer:
-            return answer.result()
+    def estimate(
+        self, model: Model, *, trusted: bool = True, **settings: Unpack[EstimateKeywords]
+    ) -> Forecast:
+        """Return a `Forecast` of the sizes that `load` would choose with these settings, and of their memory.
+
+        Nothing is loaded or unloaded, though a model that is not on this machine is downloaded. The arguments and
+        errors are those of `load`.
+
+            engine.estimate(model, context=32768).memory.total
+        """
+        with self.transport.estimate(self._preview(self._name_of(model), trusted, settings)) as forecast:
+            return forecast.result()
 
     def unload(self, model: Model) -> bool:
-        """Wait for the model's requests to finish, and free its memory. False if it was not loaded."""
-        leaving = self._unload(model)
-        wait(leaving)
-        return bool(leaving)
+        """Wait for a model's requests to finish, and free its memory. Return False if it was not loaded.
+
+        The settings that were given to `load` are forgotten.
+        """
+        exits = self._unload(model)
+        wait(exits)
+        return bool(exits)
 
     def chat(
-        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+        self,
+        model: Model,
+        messages: Messages,
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ChatKeywords],
     ) -> Reply:
+        """Generate the assistant's next message in a conversation, and return it as a `Reply`.
+
+        `messages` is a list in OpenAI's format, or the text of a single user message. A message's content may be a list
+        of texts and images, each image as a `Path`, bytes or a Pillow image.
+
+        `options` are the fields of `corral.Options`, such as `temperature`, `max_tokens`, `stop` and `json_schema`, and
+        of `corral.ChatOptions`, such as `tools` and `reasoning_effort`.
+
+        This raises `InvalidRequestError` for a wrong message or option, and `ContextOverflowError` if the prompt is
+        longer than the context length and `truncate` is off.
+
+            engine.chat(model, "Name a colour.", temperature=0).text
+        """
         request = inputs.chat(messages, options)
         return Reply.collect(self.run(model, request, keep_alive=keep_alive))
 
     def stream_chat(
-        self, model: Model, messages: Messages, *, keep_alive: KeepAlive = None, **options: Any
+        self,
+        model: Model,
+        messages: Messages,
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ChatKeywords],
     ) -> Stream:
+        """Return a `Stream` of the `Delta`s of the reply that `chat` would give.
+
+        The request starts at the first read, so errors about the model or the prompt's length are raised there. Leaving
+        the loop cancels the request. After the last delta, the stream's `reply` is the whole `Reply`.
+
+            for delta in engine.stream_chat(model, "Tell a story."):
+                print(delta.text, end="")
+        """
         request = inputs.chat(messages, options)
         return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
@@ -93,9 +161,15 @@ class Engine(BaseEngine):
         kind: type[Instance],
         *,
         keep_alive: KeepAlive = None,
-        **options: Any,
+        **options: Unpack[ExtractKeywords],
     ) -> Instance:
-        """Chat under the schema of a pydantic class, and give the reply as an instance of it."""
+        """Chat with the reply constrained to the schema of the pydantic class `kind`, and return an instance of it.
+
+        `messages` and `options` are those of `chat`, without `json_schema` and `n`. This raises `ExtractionError` if
+        the reply runs out of tokens or the class's own validators refuse it.
+
+            engine.extract(model, "Ada is 36. Answer in JSON.", Person).age
+        """
         request = inputs.extract(messages, kind, options)
         return collect_instance(self.run(model, request, keep_alive=keep_alive), kind)
 
@@ -106,11 +180,17 @@ class Engine(BaseEngine):
         *,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
-        **options: Any,
+        **options: Unpack[CompleteKeywords],
     ) -> Reply:
-        """Continue raw text, in which control tokens are parsed.
+        """Continue raw text, with no chat template, and return a `Reply`.
 
-        With a `suffix`, the reply is what belongs between the two.
+        `prompt` is text, in which control tokens are parsed, or token ids, or a list of either. Each prompt gets `n`
+        choices. With a `suffix`, a code model fills in what belongs between the prompt and the suffix.
+
+        `options` are the fields of `corral.Options`. This raises `InvalidRequestError` for a wrong one, and
+        `ContextOverflowError` if a prompt is longer than the context length and `truncate` is off.
+
+            engine.complete(model, "Once upon a time", max_tokens=60).text
         """
         request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return Reply.collect(self.run(model, request, keep_alive=keep_alive))
@@ -122,8 +202,15 @@ class Engine(BaseEngine):
         *,
         suffix: str | None = None,
         keep_alive: KeepAlive = None,
-        **options: Any,
+        **options: Unpack[CompleteKeywords],
     ) -> Stream:
+        """Return a `Stream` of the `Delta`s of the reply that `complete` would give.
+
+        The stream behaves like that of `stream_chat`. With several choices, a delta's `index` says whose it is.
+
+            for delta in engine.stream_complete(model, "Once upon a time"):
+                print(delta.text, end="")
+        """
         request = inputs.complete(prompt, inputs.options_of(options), suffix)
         return Stream(partial(self.events, model, request, keep_alive=keep_alive))
 
@@ -137,7 +224,13 @@ class Engine(BaseEngine):
         normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
-        """A text longer than the model's window is an error, unless `truncate` allows cutting it."""
+        """Compute a vector for one text or for each of several, and return them as `Embeddings`.
+
+        `dimensions` keeps only that many leading values of each vector, and `normalize` then scales it to unit length.
+        A text longer than the context length raises `ContextOverflowError`, unless `truncate` allows cutting it.
+
+            engine.embed("sentence-transformers/all-MiniLM-L6-v2", ["a cat", "a dog"]).vectors
+        """
         request = inputs.embed(texts, dimensions, truncate, normalize)
         return Embeddings.collect(self.run(model, request, keep_alive=keep_alive))
 
@@ -150,6 +243,13 @@ class Engine(BaseEngine):
         truncate: bool = False,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
+        """Score each document's relevance to the query with a reranker model, and return a `Ranking`, best first.
+
+        A query and a document that together exceed the context length raise `ContextOverflowError`, unless `truncate`
+        allows cutting the document.
+
+            engine.rerank("cross-encoder/ms-marco-MiniLM-L6-v2", "pets", ["Tax law", "A cat"]).results[0].index
+        """
         request = inputs.rerank(query, documents, truncate)
         return Ranking.collect(self.run(model, request, keep_alive=keep_alive))
 
@@ -163,24 +263,47 @@ class Engine(BaseEngine):
         instructions: str = "",
         keep_alive: KeepAlive = None,
     ) -> bytes:
-        """A WAV file, from a model on an external backend."""
+        """Turn text into speech, and return the bytes of a WAV file. The model must be on an external backend.
+
+        `voice`, `language` and `instructions` are passed on to the backend.
+
+            Path("hello.wav").write_bytes(engine.speak(model, "Hello"))
+        """
         request = inputs.speak(text, voice, language, instructions)
         return collect_speech(self.run(model, request, keep_alive=keep_alive))
 
     def transcribe(
-        self, model: Model, audio: bytes, *, keep_alive: KeepAlive = None, **options: Any
+        self,
+        model: Model,
+        audio: bytes,
+        *,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[TranscribeKeywords],
     ) -> Transcription:
-        """`audio` is a whole file. `options` are filename, language, prompt, temperature and translate."""
+        """Turn speech into text, and return a `Transcription`. The model must be on an external backend.
+
+        `audio` is a whole file, in any format that the backend reads. `options` are `language`, `prompt`, `temperature`
+        and `translate`, which are passed on, and `filename`, from whose suffix some backends tell the format.
+
+            engine.transcribe(model, Path("hello.wav").read_bytes()).text
+        """
         request = inputs.transcribe(audio, options)
         return collect_transcription(self.run(model, request, keep_alive=keep_alive))
 
     def tokenize(
-        self, model: Model, text: Messages, *, add_special: bool = False, **options: Any
+        self, model: Model, text: Messages, *, add_special: bool = False, **options: Unpack[TokenizeKeywords]
     ) -> list[int]:
-        """The ids of raw text, or of the prompt that `chat` would make of a list of messages."""
+        """Return the token ids of raw text, or of the prompt that `chat` would make of a list of messages.
+
+        `add_special` adds the tokens that the model expects around raw text, such as BOS. `options` are the fields of
+        `corral.ChatOptions`, such as `tools`, and apply to messages. The ids of an image's tokens are negative.
+
+            len(engine.tokenize(model, [{"role": "user", "content": "Hello"}]))
+        """
         return collect_tokens(self.run(model, inputs.tokenize(text, add_special, options)))
 
     def detokenize(self, model: Model, tokens: Sequence[int]) -> str:
+        """Return the text of token ids, control tokens included. An unknown id raises `InvalidRequestError`."""
         return collect_text(self.run(model, inputs.detokenize(tokens)))
 
     def events(
@@ -192,20 +315,26 @@ class Engine(BaseEngine):
         keep_alive: KeepAlive = None,
         request_context: RequestContext = DEFAULT_CONTEXT,
     ) -> Generator[Event]:
-        """The one path that every call takes. Raises instead of yielding `Failed`; closing it cancels."""
+        """Send a request from `corral.core.requests`, and yield its events up to and including `Done`.
+
+        Every method that sends a request is built on this one. The request starts at the first read, and a failure is
+        raised instead of being yielded as `Failed`. Closing the generator cancels the request, and so does cancelling
+        the future `closed` from any thread. `request_context` is for servers.
+        """
         name, trusted = self._name_of(model), self._trust_names
         target = self.resolver.known(name, trusted=trusted) or self.resolver.look_up(name, trusted)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
-        ticket = RequestHandle(
-            target, request, inbox.put, keep_alive=seconds_of(keep_alive), context=request_context
+        handle = RequestHandle(
+            target, request, inbox.put, keep_alive=keep_alive_seconds(keep_alive), context=request_context
         )
-        with self._submitted(ticket, closed):
+        with self._submitted(handle, closed):
             while events := inbox.get():
-                yield from map(unless_failed, events)
+                yield from map(raise_if_failed, events)
                 if isinstance(events[-1], Done):
                     return
 
     def run(self, model: Model, request: Request, *, keep_alive: KeepAlive = None) -> list[Event]:
+        """Send a request from `corral.core.requests`, wait for it to finish, and return all of its `events`."""
         return list(self.events(model, request, keep_alive=keep_alive))
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""A reply as it is made. The request starts with the first read, and leaving early cancels it."""
+"""Streamed replies, and the queue in which a request's events wait for an asyncio reader."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -10,39 +10,48 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Delta, Done, Event, Failed
 
 Closed = Future[None]
-"""Cancelled when the stream is closed, which any thread may do, even while another waits to read."""
+"""A future that is cancelled when a stream is closed. Any thread may do that, even while another waits to read."""
 
 
-class _Collecting:
+class _BaseStream:
+    """The part that both streams share: the events that have been read, and the way to cancel."""
+
     def __init__(self) -> None:
-        self._seen: list[Event] = []
+        self._events_read: list[Event] = []
         self._closed: Closed = Future()
 
     @property
     def reply(self) -> Reply:
-        """The whole reply, with its usage, once the stream has been read to its end."""
-        if not (self._seen and isinstance(self._seen[-1], Done)):
+        """The whole `Reply`, with its usage. Before the stream has been read to its end, this is an error."""
+        if not (self._events_read and isinstance(self._events_read[-1], Done)):
             raise InvalidRequestError("The stream has not been read to its end, so there is no whole reply.")
-        return Reply.collect(self._seen)
+        return Reply.collect(self._events_read)
 
     def close(self) -> None:
+        """Cancel the request and end the stream. Any thread may call this, even while another waits to read."""
         self._closed.cancel()
 
 
-class Stream(_Collecting):
+class Stream(_BaseStream):
+    """An iterator over the `Delta`s of a reply as it is generated, which `stream_chat` and `stream_complete` return.
+
+    The request starts at the first read. Leaving a `for` loop or a `with` block early cancels it, as does `close`.
+    After the last delta, `reply` is the whole `Reply`.
+    """
+
     def __init__(self, start: Callable[[Closed], Iterator[Event]]) -> None:
         super().__init__()
         self._events = start(self._closed)
 
     def __iter__(self) -> Iterator[Delta]:
-        # A generator of its own: `break` drops it, and so cancels, even while the stream is still referred to.
+        # This is a separate generator so that `break` drops it, and so cancels, even while the stream is referred to.
         with self:
             while (delta := next(self, None)) is not None:
                 yield delta
 
     def __next__(self) -> Delta:
         while not self._closed.cancelled():
-            self._seen.append(event := next(self._events))
+            self._events_read.append(event := next(self._events))
             if isinstance(event, Delta):
                 return event
         raise StopIteration
@@ -54,7 +63,13 @@ class Stream(_Collecting):
         self.close()
 
 
-class AsyncStream(_Collecting):
+class AsyncStream(_BaseStream):
+    """An asynchronous iterator over the `Delta`s of a reply, which `AsyncEngine`'s streaming methods return.
+
+    The request starts at the first read. Leaving an `async for` loop or an `async with` block early cancels it, as does
+    `close`. After the last delta, `reply` is the whole `Reply`.
+    """
+
     def __init__(self, start: Callable[[Closed], AsyncIterator[Event]]) -> None:
         super().__init__()
         self._events = start(self._closed)
@@ -66,12 +81,13 @@ class AsyncStream(_Collecting):
 
     async def __anext__(self) -> Delta:
         while not self._closed.cancelled():
-            self._seen.append(event := await anext(self._events))
+            self._events_read.append(event := await anext(self._events))
             if isinstance(event, Delta):
                 return event
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
+        """Cancel the request and end the stream, as `close` does."""
         self.close()
 
     async def __aenter__(self) -> Self:
@@ -81,30 +97,32 @@ class AsyncStream(_Collecting):
         self.close()
 
 
-# MERGED: A request's events between their arrival and their reader, on one event loop.
-
-
 class EventQueue:
-    def __init__(self, most_unread: float, give_up: Callable[[], None]) -> None:
-        """A reader that falls further behind gets an error in place of the rest, and `give_up` is called."""
-        self._bunches: asyncio.Queue[list[Event]] = asyncio.Queue()
-        self._most_unread, self._give_up = most_unread, give_up
+    """Holds a request's events between their arrival and their reader. It is used on one event loop only.
+
+    If the reader falls more than `max_unread` events behind, `cancel` is called, and the reader gets an error in place
+    of the rest.
+    """
+
+    def __init__(self, max_unread: float, cancel: Callable[[], None]) -> None:
+        self._batches: asyncio.Queue[list[Event]] = asyncio.Queue()
+        self._max_unread, self._cancel = max_unread, cancel
         self._unread = 0
 
     def put(self, events: list[Event]) -> None:
-        if self._unread > self._most_unread:
-            self._give_up()
-            while not self._bunches.empty():
-                self._bunches.get_nowait()
+        if self._unread > self._max_unread:
+            self._cancel()
+            while not self._batches.empty():
+                self._batches.get_nowait()
             message = (
-                f"The reply was stopped, since more than {self._most_unread:,} of its pieces lay unread. "
+                f"The reply was stopped, since more than {self._max_unread:,} of its pieces lay unread. "
                 "Read it as it comes, or raise --max-unread."
             )
             self._unread, events = 0, [Failed.of(InvalidRequestError(message))]
         self._unread += len(events)
-        self._bunches.put_nowait(events)
+        self._batches.put_nowait(events)
 
     async def get(self) -> list[Event]:
-        events = await self._bunches.get()
+        events = await self._batches.get()
         self._unread -= len(events)
         return events
