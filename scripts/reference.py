@@ -74,8 +74,8 @@ A chat takes these options as well.
 
 ## Settings
 
-These settings apply to each model. They are keywords of `Engine` and of `load`, and keys of a [model file](model-
-files.md).
+These settings apply to each model. They are keywords of `Engine` and of `load`, and keys of a
+[model file](model-files.md).
 
 {settings}
 
