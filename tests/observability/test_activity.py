@@ -1,6 +1,6 @@
 import itertools
 
-from tests.monitoring.asking import ENDLESS, activity, complete, row_of
+from tests.observability.asking import ENDLESS, activity, complete, row_of
 from tests.processes import eventually
 
 

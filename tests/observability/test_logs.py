@@ -10,7 +10,7 @@ import pytest
 from corral.config.server import LogConfig
 from corral.server.observability import logging as output
 from corral.server.observability.logging import logging_to_stderr
-from tests.monitoring.asking import complete, line_of
+from tests.observability.asking import complete, line_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 FORGERY = 'x" status=200\r\n\x1b[2J\u2028\x85time=now \\'

@@ -1,6 +1,6 @@
 import psutil
 
-from tests.monitoring.asking import ENDLESS, complete, metrics
+from tests.observability.asking import ENDLESS, complete, metrics
 from tests.processes import eventually
 
 
