@@ -1,4 +1,4 @@
-"""`corral serve` in a process of its own, on loopback."""
+"""Runs `corral serve` in a process of its own, on loopback."""
 
 import re
 import subprocess
@@ -22,7 +22,7 @@ class Server:
     openai: openai.OpenAI
     anthropic: anthropic.Anthropic
     log: list[str]
-    """Its lines so far."""
+    """The lines of the server's log so far."""
 
 
 @contextmanager

@@ -8,11 +8,11 @@ from corral.cluster.config import ClusterConfig
 
 
 def test_each_keyword_reaches_its_own_part():
-    plan = ClusterConfig.of(
+    config = ClusterConfig.of(
         {"model": "m", "replicas": 3, "api_key": ["k"], "max_queue": 5, "memory": "1GB", "num_ctx": 512}
     )
-    assert (plan.layout.replicas, plan.access.api_key, plan.limits.max_queue) == (3, ("k",), 5)
-    assert plan.engine_keywords == {"memory": 10**9, "context": 512}
+    assert (config.layout.replicas, config.access.api_key, config.limits.max_queue) == (3, ("k",), 5)
+    assert config.engine_keywords == {"memory": 10**9, "context": 512}
 
 
 @pytest.mark.parametrize(

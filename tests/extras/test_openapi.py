@@ -8,7 +8,7 @@ from pathlib import Path
 from tests import tiny
 from tests.serving import serving
 
-# A body with dozens of random fields is nearly always refused at the door. So most are a valid one with a few of them.
+# A body with dozens of random fields is nearly always refused at once. So most are a valid one with a few of them.
 HOOKS = """
 import schemathesis
 

@@ -33,7 +33,7 @@ def line_of(server, reply):
 
 
 def metrics(server):
-    """By each one's name, followed by the values of its labels."""
+    """Read the metrics, keyed by each one's name followed by the values of its labels."""
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     return {
         " ".join([sample.name, *sample.labels.values()]): sample.value

@@ -25,7 +25,7 @@ def server(dense, keys_file, keys):
 
 @pytest.fixture(scope="module")
 def candid(dense):
-    """It logs prompts, as JSON, and its tenants share the cache."""
+    """A server that logs prompts, as JSON, and whose tenants share the cache."""
     flags = ["--log-format", "json", "--log-prompts", "--share-cache", "--api-key", "k", "--threads", 1]
     with serving(dense, *flags) as server:
         server.http.headers["x-api-key"] = "k"

@@ -53,7 +53,7 @@ def server(folder):
 
 @pytest.fixture
 def model(folder, dense, request):
-    """A copy under a name of its own, since a model that crashes twice is started with a delay."""
+    """Copy the model under a name of its own, since a model that crashes twice is started with a delay."""
     return shutil.copy(dense, folder / f"{request.node.name[-20:].strip(']').replace('[', '')}.gguf")
 
 
@@ -111,7 +111,7 @@ def test_a_file_that_is_cut_short_under_its_worker_gives_no_other_reply_and_is_n
 
 
 def test_sigterm_to_every_process_lets_a_reply_finish_and_saves_the_cache(dense, tmp_path):
-    """As a service manager sends it."""
+    """A service manager sends the signal to the whole group in this way."""
     with serving(dense, *CACHED, "--drain-seconds", 120, env=at_home(tmp_path)) as server:
         assert reused(server) == 0
         body = ENDLESS | {"n": 4, "max_tokens": 500}

@@ -1,4 +1,4 @@
-"""The rota against simulated workers and clients, on a clock of its own."""
+"""The model scheduler against simulated workers and clients, on a clock of its own."""
 
 import heapq
 import itertools
@@ -21,10 +21,10 @@ from corral.runtime.model_scheduler import (
 
 
 class World:
-    """Checks the rota's invariants against its own account of the workers."""
+    """Checks the scheduler's invariants against its own account of the workers."""
 
     def __init__(self, max_loaded=math.inf, ceiling=100, needs=None, load_seconds=1.0):
-        self.rota, self.max_loaded, self.ceiling = ModelScheduler(max_loaded), max_loaded, ceiling
+        self.scheduler, self.max_loaded, self.ceiling = ModelScheduler(max_loaded), max_loaded, ceiling
         self.needs, self.load_seconds = needs or {}, load_seconds
         self.now, self.agenda, self.order = 0.0, [], itertools.count()
         self.alive, self.bytes, self.ready, self.running, self.jobs = {}, {}, set(), set(), {}
@@ -34,28 +34,28 @@ class World:
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), happening))
 
     def ask(self, key, seconds=0.1, then=lambda: None, keep_alive=None):
-        claim = PendingRequest(ModelSpec(key), keep_alive)
-        self.jobs[claim] = seconds, then
-        self.rota.add(claim, self.now)
-        return claim
+        request = PendingRequest(ModelSpec(key), keep_alive)
+        self.jobs[request] = seconds, then
+        self.scheduler.add(request, self.now)
+        return request
 
     def client(self, key, requests, seconds=0.1):
-        """One request after another, with a short pause between."""
+        """Send one request after another, with a short pause between."""
         if requests:
             self.ask(key, seconds, lambda: self.later(0.01, lambda: self.client(key, requests - 1, seconds)))
 
-    def finish(self, claim):
-        if job := self.jobs.pop(claim, None):
-            self.running.discard(claim)
-            self.rota.remove(claim, self.now)
+    def finish(self, request):
+        if job := self.jobs.pop(request, None):
+            self.running.discard(request)
+            self.scheduler.remove(request, self.now)
             job[1]()
 
     def end(self, key, crashed=False):
         if self.alive.pop(key, None):
             self.bytes.pop(key, None)
             self.ready.discard(key)
-            for claim in self.rota.ended(key, self.now, crashed=crashed).running:
-                self.finish(claim)
+            for request in self.scheduler.ended(key, self.now, crashed=crashed).running:
+                self.finish(request)
 
     def in_worker(self, key, seconds, happening):
         life = self.alive[key]
@@ -63,7 +63,7 @@ class World:
 
     def loaded(self, key):
         self.ready.add(key)
-        self.rota.loaded(key, self.bytes[key], self.load_seconds, self.now)
+        self.scheduler.loaded(key, self.bytes[key], self.load_seconds, self.now)
 
     def do(self, action):
         match action:
@@ -72,19 +72,19 @@ class World:
                 self.alive[key] = object()
                 self.starts.append((key, self.now))
                 need = MemoryNeed(*self.needs.get(key, (1, 1)), self.ceiling)
-                self.in_worker(key, 0.1, partial(self.rota.measured, key, need))
+                self.in_worker(key, 0.1, partial(self.scheduler.measured, key, need))
             case Grant(key, room):
                 least, wanted = self.needs.get(key, (1, 1))
                 assert room >= least
                 self.bytes[key] = min(wanted, room)
                 self.in_worker(key, self.load_seconds, partial(self.loaded, key))
-            case AdmitRequest(claim):
-                assert claim.model.key in self.ready
-                self.running.add(claim)
-                self.waits.append(self.now - claim.arrived)
-                self.later(self.jobs[claim][0], partial(self.finish, claim))
+            case AdmitRequest(request):
+                assert request.model.key in self.ready
+                self.running.add(request)
+                self.waits.append(self.now - request.arrived)
+                self.later(self.jobs[request][0], partial(self.finish, request))
             case StopWorker(key, reason):
-                assert all(claim.model.key != key for claim in self.running)
+                assert all(request.model.key != key for request in self.running)
                 self.ready.discard(key)
                 self.stops.append((key, reason, self.now))
                 self.in_worker(key, 0.1, partial(self.end, key))
@@ -93,13 +93,13 @@ class World:
 
     def run(self):
         for _ in range(100_000):
-            for action in self.rota.plan(self.now):
+            for action in self.scheduler.schedule(self.now):
                 self.do(action)
-            if self.agenda and self.agenda[0][0] <= self.rota.due:
+            if self.agenda and self.agenda[0][0] <= self.scheduler.due:
                 self.now, _, happening = heapq.heappop(self.agenda)
                 happening()
-            elif self.rota.due < math.inf:
-                self.now = self.rota.due
+            elif self.scheduler.due < math.inf:
+                self.now = self.scheduler.due
             else:
                 break
         assert not self.jobs, "a request was never answered"
@@ -134,13 +134,13 @@ def test_under_any_traffic_limits_hold_and_every_request_is_answered(seeds):
             if chance < 0.05:
                 world.end(key, crashed=True)
             elif chance < 0.1:
-                world.rota.dismiss(key, world.now)
+                world.scheduler.retire(key, world.now)
             else:
-                claim = world.ask(
+                request = world.ask(
                     key, draw.expovariate(1), keep_alive=draw.choice([None, None, 0, 2, math.inf])
                 )
                 if chance < 0.3:
-                    world.later(draw.expovariate(1), partial(world.finish, claim))
+                    world.later(draw.expovariate(1), partial(world.finish, request))
 
         for _ in range(60):
             world.later(draw.uniform(0, 60), happen)
@@ -152,8 +152,8 @@ def test_nobody_starves_though_no_model_is_ever_idle():
         keys, world = random_world(random.Random(seed))
         for key, seconds in itertools.product(keys, (0.7, 1.1)):
             world.later(seconds, partial(world.client, key, 150, seconds))
-        turn = max(4 * world.load_seconds, 2) + world.load_seconds + 2
-        assert max(world.run().waits) < len(keys) * turn, seed
+        time_slice = max(4 * world.load_seconds, 2) + world.load_seconds + 2
+        assert max(world.run().waits) < len(keys) * time_slice, seed
 
 
 def test_alternating_clients_take_turns_of_many_requests():

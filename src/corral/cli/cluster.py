@@ -1,4 +1,4 @@
-"""`corral cluster`."""
+"""The `corral cluster` command."""
 
 import asyncio
 import logging
@@ -48,12 +48,12 @@ def cluster(
     require_ray()
     from corral.cluster import launch
 
-    plan = ClusterConfig.of({"model": model} | layout | access | hosting | limits | logs | settings)
+    config = ClusterConfig.of({"model": model} | layout | access | hosting | limits | logs | settings)
     with suppress(KeyboardInterrupt):
-        _serve(launch.prepare(plan, address), address, ListenConfig.from_keywords(where))
+        _serve(launch.prepare(config, address), address, ListenConfig.from_keywords(where))
 
 
-def _serve(plan: ClusterConfig, address: str | None, place: ListenConfig) -> None:
+def _serve(config: ClusterConfig, address: str | None, place: ListenConfig) -> None:
     from corral.cluster import launch
     from corral.cluster.ingress import Ingress
     from corral.server.listener import listening, serve_until_interrupted
@@ -61,16 +61,16 @@ def _serve(plan: ClusterConfig, address: str | None, place: ListenConfig) -> Non
 
     # A closed terminal must not leave the application deployed.
     interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    ingress = Ingress(plan, place.host)
+    ingress = Ingress(config, place.host)
     # The port opens before the replicas start, and closes before they stop.
     with (
-        logging_to_stderr(plan.logs),
+        logging_to_stderr(config.logs),
         ExitStack() as ray,
         listening(ingress.state, place) as url,
     ):
         ingress.resolve_model()
-        log.info("Starting Ray Serve, with replicas: %d.", plan.layout.replicas)
-        handle = ray.enter_context(launch.running(plan, address))
+        log.info("Starting Ray Serve, with replicas: %d.", config.layout.replicas)
+        handle = ray.enter_context(launch.running(config, address))
         with closing(asyncio.new_event_loop()) as loop:
             loop.run_until_complete(ingress.connect(handle))
         serve_until_interrupted(ingress.state, url)

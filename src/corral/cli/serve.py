@@ -1,4 +1,4 @@
-"""`corral serve`."""
+"""The `corral serve` command."""
 
 import asyncio
 import logging
@@ -76,12 +76,13 @@ def serve(
 
 
 def _load(engine: AsyncEngine, model: str) -> None:
-    # Here and not on the engine's thread, so that Ctrl-C stops a download.
+    """Load a model that was named on the command line, so that Ctrl-C can interrupt it."""
+    # This runs here and not on the engine's thread, so that Ctrl-C stops a download.
     file = engine.catalog.resolve(model)
     if twin := next((other for other in engine.loaded if other.name == file.name and other != file), None):
         raise InvalidRequestError(
             f"{twin.path} and {file.path} are both named {file.name}. Rename one of them."
         )
-    # Not asyncio.run, which would wait for the load to end before it let Ctrl-C through.
+    # asyncio.run would wait for the load to end before it let Ctrl-C through.
     with closing(asyncio.new_event_loop()) as loop:
         loop.run_until_complete(engine.load(model))

@@ -1,4 +1,4 @@
-"""One model on many replicas, on Ray Serve. Ray is imported only when a cluster is built."""
+"""Serves one model from many replicas, on Ray Serve. Ray is imported only when a cluster is built."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,10 @@ def require_ray() -> None:
 
 
 def app(args: Mapping[str, Any]) -> Any:
-    """What `serve deploy` takes as `corral.cluster:app`. `args` are the flags of `corral cluster`, by name."""
+    """Build the application that `serve deploy` takes as `corral.cluster:app`.
+
+    `args` are the flags of `corral cluster`, by name.
+    """
     require_ray()
     from corral.cluster import deployments
 

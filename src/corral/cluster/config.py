@@ -1,4 +1,4 @@
-"""All that an operator says about a cluster, checked."""
+"""A cluster's configuration, from the flags of `corral cluster` or the arguments of `serve deploy`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,19 +15,21 @@ from corral.core.errors import InvalidRequestError
 FIXED_MODEL = (
     "A cluster's model is fixed: it stays loaded as it was deployed. To change it, deploy the cluster again."
 )
-# The rest of `Hosting` is about choosing among models.
+# A cluster takes these fields of `Hosting`. The rest are about choosing among models.
 HOSTING = ("memory", "hang_timeout")
 
 
 class Layout(ConfigModel):
+    """The number of replicas, and what each reserves."""
+
     replicas: int = Field(default=1, ge=1)
-    """Copies of the model."""
+    """The number of replicas, each of which holds a copy of the model."""
 
     max_replicas: int | None = Field(default=None, ge=1)
     """Let Ray Serve add replicas under load, up to this many, and remove them again."""
 
     target_requests: float = Field(default=8, gt=0)
-    """With `max_replicas`, the requests at once that one replica should have."""
+    """With `max_replicas`, the number of concurrent requests that one replica should have."""
 
     replica_gpus: float = Field(default=0, ge=0)
     """The GPUs that Ray reserves for each replica, such as 1 or 0.5."""
@@ -45,6 +47,8 @@ class Layout(ConfigModel):
 
 @dataclass(frozen=True)
 class ClusterConfig:
+    """All that an operator says about a cluster, checked."""
+
     model: str
     layout: Layout
     access: AuthConfig
@@ -62,11 +66,12 @@ class ClusterConfig:
             values.setdefault("api_key", [password])
         kinds = (Layout, AuthConfig, RequestLimits, LogConfig, Hosting, Settings)
         parts: list[Any] = [kind.from_keywords(values, *kinds) for kind in kinds]
-        plan = cls(model, *parts)
-        if refused := plan.engine_keywords.keys() & {"keep_alive", *Hosting.model_fields} - {*HOSTING}:
+        config = cls(model, *parts)
+        if refused := config.engine_keywords.keys() & {"keep_alive", *Hosting.model_fields} - {*HOSTING}:
             raise InvalidRequestError(f"{min(refused)} cannot be set. {FIXED_MODEL}")
-        return plan
+        return config
 
     @property
     def engine_keywords(self) -> dict[str, Any]:
+        """The keywords of each replica's engine."""
         return self.hosting.given(Hosting) | self.settings.given(Settings)

@@ -1,4 +1,4 @@
-"""What Ray Serve is asked to place, watch, restart and scale."""
+"""The deployments that Ray Serve places, watches, restarts and scales: the replicas, and the ingress."""
 
 import asyncio
 from contextlib import ExitStack
@@ -18,14 +18,15 @@ from corral.cluster.replica import Replica
 from corral.server.app import create_app
 from corral.server.observability.logging import logging_to_stderr
 
-# Requests wait in the engines, where tenants take turns, and the ingress's own limits bound them.
+# Requests wait in the engines, which share them fairly among tenants, and the ingress's own limits bound them.
 _REQUESTS_AT_ONCE = 10_000
 _DRAIN_SECONDS = 600
 _HEALTH_SECONDS = 2
 _QUIET = {"enable_access_log": False}
 
 
-def replicas(plan: ClusterConfig) -> serve.Application:
+def replicas(config: ClusterConfig) -> serve.Application:
+    """Build the application of the replicas alone, for an ingress that runs outside Ray."""
     deployment = serve.deployment(
         Replica,
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
@@ -34,14 +35,17 @@ def replicas(plan: ClusterConfig) -> serve.Application:
         health_check_period_s=_HEALTH_SECONDS,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         logging_config=_QUIET,
-        **_placement(plan),
-        **_count(plan),
+        **_placement(config),
+        **_count(config),
     )
-    return deployment.bind(plan.model, plan.engine_keywords)
+    return deployment.bind(config.model, config.engine_keywords)
 
 
-def with_ingress(plan: ClusterConfig) -> serve.Application:
-    """There is one ingress, since it holds stored responses, Kobold's runs and the tenants' counts."""
+def with_ingress(config: ClusterConfig) -> serve.Application:
+    """Build the application of the replicas behind one ingress.
+
+    There is only one, since it holds the stored responses, the generations to abort and each tenant's counts.
+    """
     deployment = serve.deployment(
         serve.ingress()(IngressDeployment),
         name="Ingress",
@@ -50,18 +54,18 @@ def with_ingress(plan: ClusterConfig) -> serve.Application:
         max_constructor_retry_count=2,
         logging_config=_QUIET,
     )
-    return deployment.bind(plan, replicas(plan))
+    return deployment.bind(config, replicas(config))
 
 
-def _placement(plan: ClusterConfig) -> dict[str, Any]:
-    """Without `threads` an engine takes all cores, so it gets a node to itself."""
-    threads = plan.settings.threads
-    reserved = {"ray_actor_options": {"num_cpus": threads or 1, "num_gpus": plan.layout.replica_gpus}}
+def _placement(config: ClusterConfig) -> dict[str, Any]:
+    """Say what Ray reserves for a replica. Without `threads` an engine takes all cores, so it gets a whole node."""
+    threads = config.settings.threads
+    reserved = {"ray_actor_options": {"num_cpus": threads or 1, "num_gpus": config.layout.replica_gpus}}
     return reserved if threads else reserved | {"max_replicas_per_node": 1}
 
 
-def _count(plan: ClusterConfig) -> dict[str, Any]:
-    layout = plan.layout
+def _count(config: ClusterConfig) -> dict[str, Any]:
+    layout = config.layout
     if not layout.max_replicas:
         return {"num_replicas": layout.replicas}
     bounds = {"min_replicas": layout.replicas, "max_replicas": layout.max_replicas}
@@ -69,12 +73,14 @@ def _count(plan: ClusterConfig) -> dict[str, Any]:
 
 
 class IngressDeployment:
-    async def __init__(self, plan: ClusterConfig, handle: DeploymentHandle) -> None:  # type: ignore[misc]
+    """The class that Ray Serve runs as the ingress."""
+
+    async def __init__(self, config: ClusterConfig, handle: DeploymentHandle) -> None:  # type: ignore[misc]
         ray_patches.keep_on_loopback()
         self._until_stopped = ExitStack()
-        self._until_stopped.enter_context(logging_to_stderr(plan.logs))
+        self._until_stopped.enter_context(logging_to_stderr(config.logs))
         # Serve's proxy listens where its own configuration says, so that counts as everywhere.
-        ingress = Ingress(plan, host="0.0.0.0")
+        ingress = Ingress(config, host="0.0.0.0")
         self._state = ingress.state
         self._until_stopped.callback(self._state.engine.close)
         await asyncio.to_thread(ingress.resolve_model)
@@ -82,11 +88,11 @@ class IngressDeployment:
         self._state.ready = True
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        doors, nothing = create_app(self._state), Router()
+        routes, nothing = create_app(self._state), Router()
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             # Serve also passes on lifespan events and WebSockets, which a single server turns off.
-            await (doors if scope["type"] == "http" else nothing)(scope, receive, send)
+            await (routes if scope["type"] == "http" else nothing)(scope, receive, send)
 
         return app
 

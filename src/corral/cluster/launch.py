@@ -25,11 +25,11 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 _CONNECT_SECONDS = 10
 
 
-def prepare(plan: ClusterConfig, address: str | None) -> ClusterConfig:
-    """Before Ray is imported, which is when it reads its variables."""
+def prepare(config: ClusterConfig, address: str | None) -> ClusterConfig:
+    """Set Ray's variables, and settle what depends on where Ray runs. Call this before Ray is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address:  # There, the replicas have another working folder.
-        return replace(plan, model=anchored(plan.model), settings=plan.settings.anchored(Path()))
+        return replace(config, model=anchored(config.model), settings=config.settings.anchored(Path()))
     os.environ |= {
         # Despite its name, this is what keeps a node on loopback, on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -37,13 +37,13 @@ def prepare(plan: ClusterConfig, address: str | None) -> ClusterConfig:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
-    threads = plan.settings.threads or max(machine.usable_cores() // plan.layout.most_replicas, 1)
-    return replace(plan, settings=plan.settings.model_copy(update={"threads": threads}))
+    threads = config.settings.threads or max(machine.usable_cores() // config.layout.most_replicas, 1)
+    return replace(config, settings=config.settings.model_copy(update={"threads": threads}))
 
 
 @contextmanager
-def running(plan: ClusterConfig, address: str | None) -> Iterator[Any]:
-    """Gives Ray Serve's handle to the replicas, once all have loaded the model."""
+def running(config: ClusterConfig, address: str | None) -> Iterator[Any]:
+    """Start the replicas, and give Ray Serve's handle to them once all have loaded the model."""
     import ray
     from ray import serve
 
@@ -63,22 +63,23 @@ def running(plan: ClusterConfig, address: str | None) -> Iterator[Any]:
                 TemporaryDirectory(prefix="corral-", dir=place, ignore_cleanup_errors=True)
             )
             stack.callback(ray.shutdown)
-            _start_local(plan, f"{folder}/ray")
+            _start_local(config, f"{folder}/ray")
         stack.callback(serve.delete, name)
-        yield _deploy(deployments.replicas(plan), name)
+        yield _deploy(deployments.replicas(config), name)
 
 
-def _start_local(plan: ClusterConfig, folder: str) -> None:
+def _start_local(config: ClusterConfig, folder: str) -> None:
+    """Start a Ray of our own, which stays on loopback and contacts no other host."""
     import ray
     from ray import serve
 
     from corral.cluster import ray_patches
 
-    layout = plan.layout
+    layout = config.layout
     with ray_patches.without_api_server():
         _init(
             "local",
-            num_cpus=layout.most_replicas * (plan.settings.threads or 1),
+            num_cpus=layout.most_replicas * (config.settings.threads or 1),
             object_store_memory=_OBJECT_STORE_BYTES,
             resources={"TPU": 0},  # Ray would ask Google's metadata service about any that it finds.
             include_dashboard=False,
@@ -113,7 +114,7 @@ def _init(address: str, **options: Any) -> None:
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack and aborts.
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a stack and aborts.
 
 
 def _deploy(application: Any, name: str) -> Any:

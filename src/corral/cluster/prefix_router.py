@@ -1,4 +1,4 @@
-"""`PrefixAffinity` in the place of Ray Serve's own choice of a replica. It runs in the ingress, on one event loop."""
+"""Plugs `PrefixAffinity` into Ray Serve, in place of its own choice of a replica."""
 
 import asyncio
 from collections import Counter
@@ -15,17 +15,21 @@ _OFFER_SECONDS = 10
 
 
 class _Place(NamedTuple):
+    """The replica to which a request has been offered."""
+
     replica: ReplicaID
     tries: int
     expiry: asyncio.TimerHandle
 
 
 class PrefixRouter(RequestRouter):
+    """Ray Serve's request router for the replicas. It runs in the ingress, on one event loop."""
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._routing: PrefixAffinity[ReplicaID] = PrefixAffinity()
+        self._affinity: PrefixAffinity[ReplicaID] = PrefixAffinity()
         self._loads: Counter[ReplicaID] = Counter()
-        """Counted from the choice on. Ray's own counts lag behind a burst."""
+        """Each replica's requests, counted from the moment of the choice. Ray's own counts lag behind a burst."""
         self._places: dict[str, _Place] = {}
 
     async def choose_replicas(
@@ -39,7 +43,7 @@ class PrefixRouter(RequestRouter):
         else:
             untried = [one for one in replicas if not last or one != last.replica] or replicas
             loads = {one: self._loads[one] for one in untried}
-            chosen, tries = self._routing.choose(pending_request.kwargs.get("hashes", []), loads), 1
+            chosen, tries = self._affinity.choose(pending_request.kwargs.get("hashes", []), loads), 1
         expiry = asyncio.get_running_loop().call_later(_OFFER_SECONDS, self._leave, request_id)
         self._places[request_id] = _Place(chosen, tries, expiry)
         self._loads[chosen] += 1
@@ -57,7 +61,7 @@ class PrefixRouter(RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
-        self._routing.keep_only({replica.replica_id for replica in replicas})
+        self._affinity.keep_only({replica.replica_id for replica in replicas})
         self._loads = +self._loads  # Drops the zeros, and so the replicas that are gone.
 
     def _leave(self, request_id: str) -> _Place | None:

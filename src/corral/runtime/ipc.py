@@ -1,4 +1,8 @@
-"""What a parent and its worker say to each other: MessagePack, each message behind its length."""
+"""The messages between a parent and its worker. Each is MessagePack, and follows its length on the pipe.
+
+A load goes `LoadModel`, `MemoryEstimate`, `GrantMemory`, `Loaded`. After that, `Submit` and `Cancel` go down the
+pipe, and `Events` come back.
+"""
 
 import json
 import os
@@ -22,28 +26,33 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 
 
 class LoadModel(_Message, frozen=True):
-    """The first message to a worker."""
+    """The first message to a worker, which names its model."""
 
     loading: LoadSpec
     ceiling_bytes: int
-    """What it could have if every other model left."""
+    """The RAM that the model could have if every other model left."""
 
 
 class GrantMemory(_Message, frozen=True):
-    """The answer to `MemoryEstimate`."""
+    """The answer to `MemoryEstimate`: load the model within this much RAM."""
 
     free_bytes: int
 
 
 class UseThreads(_Message, frozen=True):
+    """Compute with this many threads from the next step on."""
+
     threads: int
 
 
 class Submit(_Message, frozen=True):
+    """Start a request."""
+
     request_id: int
     request: bytes
-    """Packed on its own, so that one which cannot be unpacked fails alone."""
+    """The request, packed on its own, so that one which cannot be unpacked fails alone."""
     tenant: str = ""
+    """The request's tenant, on whose threads it is unpacked and prepared."""
 
 
 class Cancel(_Message, frozen=True):
@@ -53,25 +62,29 @@ class Cancel(_Message, frozen=True):
 
 
 class GetStats(_Message, frozen=True):
-    """Answer with a `EngineStats`."""
+    """Ask for `EngineStats`."""
 
 
 class Unload(_Message, frozen=True):
-    """Save the cache, and exit."""
+    """Save the prefix cache, and exit."""
 
 
 class MemoryEstimate(_Message, frozen=True):
-    """The first message from a worker, unless it is `LoadFailed`."""
+    """The first message from a worker, unless that is `LoadFailed`."""
 
     least_bytes: int
     wanted: Forecast
 
 
 class LoadProgress(_Message, frozen=True):
+    """How much of the weights has been read, from 0 to 1."""
+
     fraction: float
 
 
 class Loaded(_Message, frozen=True):
+    """The model is ready for requests."""
+
     facts: ModelFacts
 
 
@@ -82,11 +95,15 @@ class LoadFailed(_Message, frozen=True):
 
 
 class Events(_Message, frozen=True):
+    """A batch of events, by request id."""
+
     by_request: dict[int, list[Event]]
-    """Empty if the worker only has to show that it is still stepping."""
+    """This is empty in a heartbeat, which only shows that the worker is still stepping."""
 
 
 class Log(_Message, frozen=True):
+    """An entry for the parent's log."""
+
     level: int
     text: str
 
@@ -133,7 +150,7 @@ def pack(value: object) -> bytes:
 
 
 def pack_input(value: LoadModel | Request) -> bytes:
-    """For what holds a caller's own values."""
+    """Pack a value that holds a caller's own data, and blame the caller if that cannot be done."""
     try:
         return pack(value)
     except UnicodeEncodeError:
@@ -152,7 +169,7 @@ def encode(message: Message) -> bytes:
 
 
 def read(pipe: IO[bytes]) -> Iterator[Message]:
-    """Until the other process closes the pipe or dies."""
+    """Yield messages until the other process closes the pipe or dies."""
     decoder = msgspec.msgpack.Decoder(Message, dec_hook=_inflate)
     while length := int.from_bytes(pipe.read(_LENGTH_BYTES)):
         body = pipe.read(length)

@@ -16,7 +16,10 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 
 def usable_cores() -> int:
-    """Physical cores: two threads on one core's hyperthreads slow each other's every barrier."""
+    """Count the physical cores that this process may use.
+
+    Hyperthreads do not count, since two threads on one core slow each other at every barrier.
+    """
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     with suppress(AttributeError, OSError):  # Only Linux has these.
         allowed = os.sched_getaffinity(0)
@@ -27,7 +30,7 @@ def usable_cores() -> int:
 
 
 def free_bytes(held_bytes: int = 0) -> int:
-    """What is free, or would be if our workers gave up the `held_bytes` that they have."""
+    """Return the RAM that is free, or would be if our workers gave up the `held_bytes` that they have."""
     free = psutil.virtual_memory().available
     for group, limit in _memory_limits():
         free = min(free, limit - _unreclaimable_bytes(group))
@@ -35,17 +38,17 @@ def free_bytes(held_bytes: int = 0) -> int:
 
 
 def total_bytes() -> int:
-    """RAM and swap."""
+    """Return the size of RAM and swap together."""
     return int(psutil.virtual_memory().total + psutil.swap_memory().total)
 
 
 def memory_limit() -> int | None:
-    """The cgroup's, in bytes."""
+    """Return the cgroup's memory limit in bytes, if it has one."""
     return min((limit for _, limit in _memory_limits()), default=None)
 
 
 def held_bytes(pid: int) -> int:
-    """Without mapped files, which the system counts as free."""
+    """Return the RAM that a process holds, without mapped files, which the system counts as free."""
     try:
         memory = psutil.Process(pid).memory_info()
     except psutil.Error:
@@ -54,19 +57,18 @@ def held_bytes(pid: int) -> int:
 
 
 def share_cores(cores: int, models: int) -> list[int]:
-    """Threads wait for each other at every operation, so one too many slows them all."""
+    """Divide the cores among busy models. Threads meet at every operation, so one too many slows them all."""
     return [max(1, (cores + index) // models) for index in range(models)]
 
 
 def _memory_limits() -> list[tuple[Path, int]]:
     limits = [*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")]
-    return [
-        (group, limit) for group, (limit,) in limits if limit < 2**62
-    ]  # Version 1 writes "none" as a number.
+    # Version 1 of cgroups writes "no limit" as a huge number.
+    return [(group, limit) for group, (limit,) in limits if limit < 2**62]
 
 
 def _unreclaimable_bytes(group: Path) -> int:
-    """A cgroup's own figure for its use counts the page cache too."""
+    """Return a cgroup's anonymous memory. Its own figure for its use counts the page cache too."""
     with suppress(OSError):
         if found := re.search(
             r"^(?:anon|total_rss) (\d+)", (group / "memory.stat").read_text(), re.MULTILINE
@@ -76,7 +78,7 @@ def _unreclaimable_bytes(group: Path) -> int:
 
 
 def _limits(*names: str) -> Iterator[tuple[Path, list[int]]]:
-    """The folder of these files and the numbers in them, for our cgroup and each above it that sets a limit."""
+    """Yield the folder and the numbers of these files, for our cgroup and each above it that sets a limit."""
     own = Path()
     with suppress(OSError):
         own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())

@@ -1,11 +1,12 @@
 """Decides which models are loaded and whose requests run. It is pure: the time comes in, and actions come out.
 
 Invariants:
-- No more than `max_loaded` models have a seat, and memory is granted only from what no other seat holds.
+- At most `max_loaded` models have a worker, and memory is granted only from what no other model holds.
 - A model is never stopped while it runs a request.
-- Nobody starves. Room goes to the model that has waited longest, and if no model is idle, one of them takes no
-  further requests until it is.
-- A model that has just loaded keeps its seat for a turn of several load times, so swaps take a bounded share of time.
+- No model starves. Room goes to the model that has waited longest. If no loaded model is idle, one of them stops
+  admitting requests until it is.
+- A model that has just loaded stays for a time slice of several load times, so swapping takes a bounded share of the
+  time.
 """
 
 import math
@@ -14,227 +15,259 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-_TURN_LOADS, _SHORTEST_TURN_SECONDS = 4, 2.0
-# A client that sends one request after another leaves its model idle in between, for less than this.
-_PAUSE_SECONDS = 0.5
+# A time slice lasts this many times as long as the load did, and at least this many seconds.
+_SLICE_LOADS, _SHORTEST_SLICE_SECONDS = 4, 2.0
+# A model is not evicted until it has been idle this long, which outlasts the gap between one client's requests.
+_IDLE_GRACE_SECONDS = 0.5
+# A model that keeps crashing is restarted with a growing delay, until it has gone this long without a crash.
 _LONGEST_BACK_OFF_SECONDS, _FORGIVEN_SECONDS = 30, 120
 
 Phase = Literal["starting", "measured", "loading", "ready", "leaving"]
+"""The life of a worker. A `measured` one has estimated its memory, and waits until that is granted."""
 Reason = Literal["evicted", "expired", "dismissed"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model as the scheduler knows it. Requests with the same `key` can share one worker."""
+
     key: str
     keep_alive: float = math.inf
 
 
 @dataclass(frozen=True)
 class MemoryNeed:
+    """A worker's estimate of the RAM that its model needs at least, and would like to have."""
+
     least_bytes: int
     wanted_bytes: int
     ceiling_bytes: int
-    """What all models together may take."""
+    """The RAM that all models together may take."""
 
 
 @dataclass(eq=False)
 class PendingRequest:
-    """One request's claim on a model."""
+    """A request that waits for a model, or runs on it."""
 
     model: ModelSpec
     keep_alive: float | None = None
-    """Replaces the model's, until it is unloaded."""
+    """Replaces the model's own `keep_alive`, until the model is unloaded."""
     arrived: float = 0.0
-    may_shorten_stay: bool = True
-    """Off: `keep_alive` holds only if it is the longer."""
+    may_shorten_keep_alive: bool = True
+    """If false, `keep_alive` applies only when it is longer than the model's."""
 
 
-C = TypeVar("C", bound=PendingRequest)
+R = TypeVar("R", bound=PendingRequest)
 
 
 @dataclass(eq=False)
-class LoadedModel(Generic[C]):
+class LoadedModel(Generic[R]):
+    """A model that has a worker, from the start of the process to its end."""
+
     model: ModelSpec
     started: float
     keep_alive: float
     phase: Phase = "starting"
     need: MemoryNeed = MemoryNeed(0, 0, 0)
     bytes: int = 0
-    running: set[C] = field(default_factory=set)
+    """The RAM that counts against the budget: first the grant, and then what the load took."""
+    running: set[R] = field(default_factory=set)
     used: float = 0.0
-    turn_ends: float = math.inf
-    dismissed: float = math.inf
-    """It serves the claims that arrived until then, and leaves."""
+    """When its last request ended."""
+    slice_ends: float = math.inf
+    """When its time slice ends, after which it can be made to yield to a waiting model."""
+    retired_at: float = math.inf
+    """When it was told to leave. It first serves the requests that had arrived by then."""
 
 
 @dataclass(frozen=True)
-class StartWorker(Generic[C]):
-    claim: C
-    """The first that waits for the model."""
+class StartWorker(Generic[R]):
+    """Start a worker for a model."""
+
+    request: R
+    """The first request that waits for the model."""
 
 
 @dataclass(frozen=True)
 class Grant:
+    """Let a worker that has estimated its memory load the model within `bytes`."""
+
     key: str
     bytes: int
 
 
 @dataclass(frozen=True)
-class AdmitRequest(Generic[C]):
-    claim: C
+class AdmitRequest(Generic[R]):
+    """Send a request to its worker."""
+
+    request: R
 
 
 @dataclass(frozen=True)
 class StopWorker:
+    """Stop a worker that runs no request."""
+
     key: str
     reason: Reason
 
 
-Action = StartWorker[C] | Grant | AdmitRequest[C] | StopWorker
+Action = StartWorker[R] | Grant | AdmitRequest[R] | StopWorker
 
 
-class ModelScheduler(Generic[C]):
-    """Call `plan` after each change, and again at `due`."""
+class ModelScheduler(Generic[R]):
+    """The state of all models and their queues. Call `schedule` after each change, and again at the time `due`."""
 
     def __init__(self, max_loaded: float) -> None:
         self._max_loaded = max_loaded
-        self.seats: dict[str, LoadedModel[C]] = {}
-        self.waiting: dict[str, OrderedDict[C, None]] = {}
-        """For each model that has any, its claims in the order of their arrival."""
+        self.models: dict[str, LoadedModel[R]] = {}
+        self.waiting: dict[str, OrderedDict[R, None]] = {}
+        """The waiting requests of each model that has any, in order of arrival."""
         self._crashes: dict[str, tuple[int, float]] = {}
-        """How many in a row, and when the last was."""
+        """For each model, the number of crashes in a row and the time of the last."""
         self.due = math.inf
 
-    def add(self, claim: C, now: float) -> None:
-        claim.arrived = now
-        self.waiting.setdefault(claim.model.key, OrderedDict())[claim] = None
+    def add(self, request: R, now: float) -> None:
+        request.arrived = now
+        self.waiting.setdefault(request.model.key, OrderedDict())[request] = None
 
-    def remove(self, claim: C, now: float) -> None:
-        """It is finished or cancelled."""
-        key = claim.model.key
-        if (seat := self.seats.get(key)) and claim in seat.running:
-            seat.running.remove(claim)
-            seat.used = now
-        elif claim in self.waiting.get(key, ()):
-            del self.waiting[key][claim]
+    def remove(self, request: R, now: float) -> None:
+        """Forget a request that has finished or was cancelled."""
+        key = request.model.key
+        if (loaded := self.models.get(key)) and request in loaded.running:
+            loaded.running.remove(request)
+            loaded.used = now
+        elif request in self.waiting.get(key, ()):
+            del self.waiting[key][request]
             if not self.waiting[key]:
                 del self.waiting[key]
 
     def measured(self, key: str, need: MemoryNeed) -> None:
-        seat = self.seats[key]
-        if seat.phase == "starting":
-            seat.phase, seat.need = "measured", need
+        """Record a worker's estimate of its memory."""
+        loaded = self.models[key]
+        if loaded.phase == "starting":
+            loaded.phase, loaded.need = "measured", need
 
     def loaded(self, key: str, taken_bytes: int, load_seconds: float, now: float) -> None:
-        seat = self.seats[key]
-        if seat.phase == "loading":
-            seat.phase, seat.bytes, seat.used = "ready", taken_bytes, now
-            seat.turn_ends = now + max(_TURN_LOADS * load_seconds, _SHORTEST_TURN_SECONDS)
+        """Record that a model has loaded, and start its time slice."""
+        loaded = self.models[key]
+        if loaded.phase == "loading":
+            loaded.phase, loaded.bytes, loaded.used = "ready", taken_bytes, now
+            loaded.slice_ends = now + max(_SLICE_LOADS * load_seconds, _SHORTEST_SLICE_SECONDS)
 
-    def dismiss(self, key: str, now: float) -> None:
-        if seat := self.seats.get(key):
-            seat.dismissed = min(seat.dismissed, now)
+    def retire(self, key: str, now: float) -> None:
+        """Have a model unloaded once it has served the requests that have arrived."""
+        if loaded := self.models.get(key):
+            loaded.retired_at = min(loaded.retired_at, now)
 
     def dying(self, key: str) -> None:
-        self.seats[key].phase = "leaving"
+        """Admit no more requests to a worker whose process is ending."""
+        self.models[key].phase = "leaving"
 
-    def ended(self, key: str, now: float, *, crashed: bool) -> LoadedModel[C]:
-        """Its process is gone. The claims that were waiting still are."""
+    def ended(self, key: str, now: float, *, crashed: bool) -> LoadedModel[R]:
+        """Record that a worker's process is gone. The requests that waited for its model go on waiting."""
         if crashed:
             count, last = self._crashes.get(key, (0, now))
             self._crashes[key] = (count + 1 if now - last < _FORGIVEN_SECONDS else 1), now
-        return self.seats.pop(key)
+        return self.models.pop(key)
 
-    def plan(self, now: float) -> list[Action[C]]:
+    def schedule(self, now: float) -> list[Action[R]]:
+        """Return the actions that are due now."""
         self.due = math.inf
-        actions: list[Action[C]] = []
-        short_since = self._give_room(actions, now)
-        leaving = any(seat.phase == "leaving" for seat in self.seats.values())
+        actions: list[Action[R]] = []
+        short_since = self._grant_room(actions, now)
+        leaving = any(loaded.phase == "leaving" for loaded in self.models.values())
         crowded = short_since < math.inf and not leaving
-        ready = [seat for seat in self.seats.values() if seat.phase == "ready"]
+        ready = [loaded for loaded in self.models.values() if loaded.phase == "ready"]
         yielding = None
         if crowded and not any(map(self._is_idle, ready)):
-            yielding = min(ready, key=lambda seat: seat.turn_ends, default=None)
-        for seat in ready:
-            last_call = max(seat.turn_ends, short_since) if seat is yielding else math.inf
-            actions += self._admit(seat, min(last_call, seat.dismissed))
+            yielding = min(ready, key=lambda loaded: loaded.slice_ends, default=None)
+        for loaded in ready:
+            cutoff = max(loaded.slice_ends, short_since) if loaded is yielding else math.inf
+            actions += self._admit(loaded, min(cutoff, loaded.retired_at))
         expired = [*self._expire(now)]
         return actions + (expired or ([*self._evict(ready, now)] if crowded else []))
 
-    def _give_room(self, actions: list[Action[C]], now: float) -> float:
-        """Gives since when the first model that finds none has waited, or infinity."""
-        for key, seat in self.seats.items():
-            if seat.phase == "measured" and key in self.waiting:
-                if (room := self._room_for(seat)) is None:
-                    return seat.started
-                seat.phase, seat.bytes = "loading", min(seat.need.wanted_bytes, room)
+    def _grant_room(self, actions: list[Action[R]], now: float) -> float:
+        """Start workers and grant memory. Return since when the first model with no room has waited, or infinity."""
+        for key, loaded in self.models.items():
+            if loaded.phase == "measured" and key in self.waiting:
+                if (room := self._room_for(loaded)) is None:
+                    return loaded.started
+                loaded.phase, loaded.bytes = "loading", min(loaded.need.wanted_bytes, room)
                 actions.append(Grant(key, room))
-        firsts = [next(iter(claims)) for key, claims in self.waiting.items() if key not in self.seats]
-        for claim in sorted(firsts, key=lambda claim: claim.arrived):
-            model = claim.model
-            if self._has_come(self._back_off_ends(model.key), now):
-                if len(self.seats) >= self._max_loaded:
-                    return claim.arrived
-                self.seats[model.key] = LoadedModel(model, now, model.keep_alive)
-                actions.append(StartWorker(claim))
+        firsts = [next(iter(requests)) for key, requests in self.waiting.items() if key not in self.models]
+        for request in sorted(firsts, key=lambda request: request.arrived):
+            model = request.model
+            if self._is_due(self._back_off_ends(model.key), now):
+                if len(self.models) >= self._max_loaded:
+                    return request.arrived
+                self.models[model.key] = LoadedModel(model, now, model.keep_alive)
+                actions.append(StartWorker(request))
         return math.inf
 
-    def _room_for(self, seat: LoadedModel[C]) -> int | None:
-        """Idle models make way for all that it wants, and busy ones only for the least that it needs."""
-        holders = [other for other in self.seats.values() if other.bytes]
-        room = seat.need.ceiling_bytes - sum(other.bytes for other in holders)
+    def _room_for(self, loaded: LoadedModel[R]) -> int | None:
+        """Return the RAM that a model can have now, or None if it should wait.
+
+        Idle models make way for all that it wants, and busy ones only for the least that it needs.
+        """
+        holders = [other for other in self.models.values() if other.bytes]
+        room = loaded.need.ceiling_bytes - sum(other.bytes for other in holders)
         if not holders:
-            return max(room, seat.need.least_bytes)
+            return max(room, loaded.need.least_bytes)
         more_to_come = any(other.phase == "leaving" or self._is_idle(other) for other in holders)
-        return room if room >= (seat.need.wanted_bytes if more_to_come else seat.need.least_bytes) else None
+        return (
+            room if room >= (loaded.need.wanted_bytes if more_to_come else loaded.need.least_bytes) else None
+        )
 
     def _back_off_ends(self, key: str) -> float:
         count, last = self._crashes.get(key, (0, 0))
         return last + min(2 ** (count - 2), _LONGEST_BACK_OFF_SECONDS) if count > 1 else -math.inf
 
-    def _admit(self, seat: LoadedModel[C], last_call: float) -> Iterator[AdmitRequest[C]]:
-        while claims := self.waiting.get(seat.model.key):
-            claim = next(iter(claims))
-            if claim.arrived > last_call:
+    def _admit(self, loaded: LoadedModel[R], cutoff: float) -> Iterator[AdmitRequest[R]]:
+        while requests := self.waiting.get(loaded.model.key):
+            request = next(iter(requests))
+            if request.arrived > cutoff:
                 return
-            self.remove(claim, claim.arrived)
-            seat.running.add(claim)
-            if claim.keep_alive is not None and (
-                claim.may_shorten_stay or claim.keep_alive > seat.keep_alive
+            self.remove(request, request.arrived)
+            loaded.running.add(request)
+            if request.keep_alive is not None and (
+                request.may_shorten_keep_alive or request.keep_alive > loaded.keep_alive
             ):
-                seat.keep_alive = claim.keep_alive
-            yield AdmitRequest(claim)
+                loaded.keep_alive = request.keep_alive
+            yield AdmitRequest(request)
 
     def _expire(self, now: float) -> Iterator[StopWorker]:
-        for key, seat in self.seats.items():
-            dismissed = seat.dismissed < math.inf
-            if seat.phase == "ready":
-                if not seat.running and dismissed:
-                    yield self._stop(seat, "dismissed")
-                elif self._is_idle(seat) and self._has_come(seat.used + seat.keep_alive, now):
-                    yield self._stop(seat, "expired")
-            # A load goes on without its claims: a client that gave up on a slow one is likely to ask again.
+        for key, loaded in self.models.items():
+            is_retired = loaded.retired_at < math.inf
+            if loaded.phase == "ready":
+                if not loaded.running and is_retired:
+                    yield self._stop(loaded, "dismissed")
+                elif self._is_idle(loaded) and self._is_due(loaded.used + loaded.keep_alive, now):
+                    yield self._stop(loaded, "expired")
+            # A load goes on without its requests: a client that gave up on a slow one is likely to ask again.
             elif (
                 key not in self.waiting
-                and seat.phase != "leaving"
-                and (dismissed or seat.phase == "measured")
+                and loaded.phase != "leaving"
+                and (is_retired or loaded.phase == "measured")
             ):
-                yield self._stop(seat, "dismissed")
+                yield self._stop(loaded, "dismissed")
 
-    def _evict(self, ready: list[LoadedModel[C]], now: float) -> Iterator[StopWorker]:
-        seat = min((seat for seat in ready if not seat.running), key=lambda seat: seat.used, default=None)
-        if seat and self._has_come(min(seat.used + _PAUSE_SECONDS, seat.turn_ends), now):
-            yield self._stop(seat, "evicted")
+    def _evict(self, ready: list[LoadedModel[R]], now: float) -> Iterator[StopWorker]:
+        loaded = min(
+            (loaded for loaded in ready if not loaded.running), key=lambda loaded: loaded.used, default=None
+        )
+        if loaded and self._is_due(min(loaded.used + _IDLE_GRACE_SECONDS, loaded.slice_ends), now):
+            yield self._stop(loaded, "evicted")
 
-    def _stop(self, seat: LoadedModel[C], reason: Reason) -> StopWorker:
-        seat.phase = "leaving"
-        return StopWorker(seat.model.key, reason)
+    def _stop(self, loaded: LoadedModel[R], reason: Reason) -> StopWorker:
+        loaded.phase = "leaving"
+        return StopWorker(loaded.model.key, reason)
 
-    def _is_idle(self, seat: LoadedModel[C]) -> bool:
-        return seat.phase == "ready" and not seat.running and seat.model.key not in self.waiting
+    def _is_idle(self, loaded: LoadedModel[R]) -> bool:
+        return loaded.phase == "ready" and not loaded.running and loaded.model.key not in self.waiting
 
-    def _has_come(self, moment: float, now: float) -> bool:
-        """If it has not, plan again when it does."""
+    def _is_due(self, moment: float, now: float) -> bool:
+        """Tell whether a moment has come. If it has not, ask to be scheduled again when it does."""
         if moment > now:
             self.due = min(self.due, moment)
         return moment <= now

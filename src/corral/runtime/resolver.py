@@ -1,4 +1,4 @@
-"""From the name that a caller uses to a file and the settings that it is loaded with."""
+"""Resolves the name that a caller uses to a model's files and the settings that it is loaded with."""
 
 import logging
 import math
@@ -24,28 +24,32 @@ from corral.runtime.model_scheduler import ModelSpec
 
 log = logging.getLogger(__name__)
 
-# In a burst, only one request in this long leaves the event loop to look at the files.
+# A name's files are checked at most this often, so that most requests of a burst never leave the event loop.
 _UNCHECKED_SECONDS = 0.1
+# A request waits this long for a new search of the catalog, and then goes on with the model that it had.
 _PATIENCE_SECONDS = 0.005
 
 Identity = tuple[str, Path]
-"""What stays the same when a model's files or settings change."""
+"""A model's name and the file that defines it, which stay the same when its weights or settings change."""
 _Key = tuple[str, str]
-"""The working folder, or nothing if the name is not trusted; and the name."""
+"""A name as it was asked for: the working folder, which is empty if the name is not trusted, and the name."""
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
+    """All that a name stands for: the files, the settings, and the worker that can serve them."""
+
     file: ModelFile
     loading: LoadSpec
     model: ModelSpec
-    """Equal for all targets that one worker can serve."""
+    """The key for the model scheduler, which is equal for all names that one worker can serve."""
     asked_as: _Key
     overrides: Mapping[str, Any]
+    """The settings that were given to `load`."""
     size_bytes: int
     warnings: tuple[str, ...]
     orphaned: bool = False
-    """Its files are gone or broken, so it holds only while it is loaded."""
+    """Whether the model's files are gone or broken, so that this holds only while it stays loaded."""
 
     @property
     def identity(self) -> Identity:
@@ -53,7 +57,10 @@ class ResolvedModel:
 
 
 class ModelResolver:
-    """Safe from any thread. Only a trusted name may be a path."""
+    """Resolves names through the catalog, and remembers the results until their files change.
+
+    It is safe from any thread. Only a trusted name may be a path.
+    """
 
     def __init__(
         self,
@@ -72,18 +79,18 @@ class ModelResolver:
         self._checked: dict[_Key, float] = {}
         self._served: dict[_Key, ModelFile] = {}
         self._aliases: dict[str, str] = {}
-        """What a trusted caller loaded, by the names under which anyone may now ask for it."""
+        """The paths that a trusted caller has loaded, by the names under which anyone may now ask for them."""
         self._overrides: dict[Identity, Mapping[str, Any]] = {}
         self._pinned: ResolvedModel | None = None
         self._default = {name: anchored(name)} if (name := hosting.default_model) else {}
 
     @property
     def files(self) -> list[ModelFile]:
-        """Every model that has been loaded, first one first."""
+        """The file of every model that has been loaded, in the order of their first loads."""
         return list({_identity(file): file for file in list(self._served.values())}.values())
 
     def known(self, name: str, *, trusted: bool) -> ResolvedModel | None:
-        """Touches no file."""
+        """Return what a name resolved to a moment ago, or None if it needs `look_up`. This touches no file."""
         if self._pinned:
             return self.look_up(name, trusted)
         key = _key(name, trusted)
@@ -91,11 +98,11 @@ class ModelResolver:
         return self._targets.get(key) if fresh else None
 
     def last(self, name: str) -> ResolvedModel | None:
-        """What the name meant when it was last used."""
+        """Return what a name meant when it was last used."""
         return self._targets.get(_key(name, trusted=True)) or self._targets.get(_key(name, trusted=False))
 
     def look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> ResolvedModel:
-        """May download and convert."""
+        """Resolve a name. This blocks, and may download and convert the model."""
         if self._pinned:
             self._catalog.find(name)
             return self._pinned
@@ -119,6 +126,7 @@ class ModelResolver:
         self._pinned, self._catalog = target, catalog
 
     def _holds(self, target: ResolvedModel) -> bool:
+        """Tell whether an earlier result is still good, as far as the model's own files and settings go."""
         return (
             target.overrides == self._overrides.get(target.identity, {})
             and (not target.orphaned or self._is_loaded(target))
@@ -126,7 +134,7 @@ class ModelResolver:
         )
 
     def _find(self, key: _Key, progress: Progress | None = None) -> ResolvedModel:
-        """A loaded model outlasts the loss of its files."""
+        """Resolve a name afresh. A model that is loaded outlasts the loss of its files."""
         folder, name = key
         old = self._targets.get(key)
         try:
@@ -139,23 +147,23 @@ class ModelResolver:
                 raise
             target = _orphan(old, error)
         if old and old.model != target.model:
-            self._checked.clear()  # Or its other names would bring the old one back.
+            self._checked.clear()  # Otherwise the model's other names would bring the old one back.
         self._targets[key], self._checked[key] = target, time.monotonic()
         return target
 
     def _find_again(self, key: _Key) -> None:
-        with suppress(CorralError):  # The next request is told.
+        with suppress(CorralError):  # The next request gets the error.
             self._find(key)
 
     def override(self, target: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
-        """These come before all other settings, under each of the model's names."""
+        """Give a model settings that come before all others, under each of its names."""
         changed = self._targets[target.asked_as] = self._target(target.file, target.asked_as, settings)
         self._overrides[target.identity] = settings
         self._checked.clear()
         return changed
 
     def preview(self, target: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
-        """What `override` would give, without the change."""
+        """Return what `override` would, without making the change."""
         return self._target(target.file, target.asked_as, settings)
 
     def forget_overrides(self, target: ResolvedModel) -> None:
@@ -163,16 +171,18 @@ class ModelResolver:
             self._checked.clear()
 
     def recheck(self) -> None:
+        """Make the next request for each name look at the files again."""
         self._checked.clear()
 
     def serve(self, target: ResolvedModel) -> None:
-        """Its load has succeeded."""
+        """Record that a model has loaded."""
         folder, name = key = target.asked_as
         is_new, self._served[key] = key not in self._served, target.file
         if folder and is_new:
             self._lend(target, anchored(name, folder))
 
     def _lend(self, target: ResolvedModel, place: str) -> None:
+        """Let untrusted callers reach a model that a trusted one has loaded, by the same name or by its own."""
         for name in (target.asked_as[1], target.file.name):
             key = _key(name, trusted=False)
             if key not in self._served and self._aliases.setdefault(name, place) == place:
@@ -213,7 +223,7 @@ class ModelResolver:
             file.reference,
             file.trusts_code,
         )
-        # It fails here, or else on whichever thread starts the worker.
+        # Settings that cannot be packed must fail here, and not on whichever thread starts the worker.
         ipc.pack_input(ipc.LoadModel(loading, 0))
         keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
         model = ModelSpec(repr((loading, file.revision)), keep_alive)
@@ -223,6 +233,7 @@ class ModelResolver:
     def _overruled(
         self, file: ModelFile, own: Mapping[str, Any], overrides: Mapping[str, Any]
     ) -> Iterator[str]:
+        """Warn of each of the engine's settings that the model's own file overrules."""
         differing = (name for name, value in self._settings.items() if own.get(name, value) != value)
         if names := sorted(name for name in differing if name not in overrides):
             yield (
@@ -248,19 +259,19 @@ def _identity(file: ModelFile) -> Identity:
 def _size(path: Path) -> int:
     try:
         return path.stat().st_size
-    except OSError:  # The worker says so.
+    except OSError:  # The worker reports the missing file.
         return 0
 
 
 def anchored(name: str, folder: str = "") -> str:
-    """A name that means the same in any working folder. It may be a folder with `:quant` after it."""
+    """Return a name that means the same in any working folder. It may be a folder with `:quant` after it."""
     path = os.path.abspath(os.path.join(folder, name))  # noqa: PTH100, PTH118 (these never raise)
     is_path = os.path.lexists(path) or (":" in name and os.path.lexists(path.rpartition(":")[0]))
     return path if is_path else name
 
 
 def _key(name: str, trusted: bool) -> _Key:
-    """A trusted name may be a relative path, and then means another file in each working folder."""
+    """Make the key of a name. A trusted one may be a relative path, which means another file in each folder."""
     try:
         return (os.getcwd() if trusted else ""), name  # noqa: PTH109 (this runs for every request)
     except FileNotFoundError:

@@ -69,7 +69,7 @@ class RequestHandle(PendingRequest):
         context: RequestContext = DEFAULT_CONTEXT,
     ) -> None:
         """Without a request, the handle only loads the model. `progress` follows the load, and must not block."""
-        super().__init__(target.model, keep_alive, may_shorten_stay=context.admin)
+        super().__init__(target.model, keep_alive, may_shorten_keep_alive=context.admin)
         self.id = next(_ids)
         self.target = target
         self.context = context
@@ -98,7 +98,7 @@ class RequestHandle(PendingRequest):
 
 
 class Transport(Protocol):
-    """Carries requests to a model and their events back. `Supervisor` is the local one, and `RayTransport` the other."""
+    """Carries requests to a model and their events back. `Supervisor` and `RayTransport` implement it."""
 
     def submit(self, handle: RequestHandle) -> None:
         """Start a request. Its events go to `handle.deliver`."""

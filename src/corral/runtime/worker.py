@@ -1,4 +1,8 @@
-"""The worker process. One thread reads requests, others prepare them, and the main one steps the model."""
+"""The worker process, which runs one model.
+
+A listener thread reads the parent's messages, other threads prepare requests (templates, tokens, grammars), and the
+main thread steps the backend's loop. Only the main thread touches that loop.
+"""
 
 import gc
 import logging
@@ -38,18 +42,140 @@ from corral.runtime.ipc import (
     UseThreads,
 )
 
-# MERGED: A worker's events and log lines on their way to the parent.
-
-
-# Each message wakes the parent and its client, which then take a core from the model. So the middle of a fast
-# stream goes out in bunches, still more often than the eye can tell.
-_BUNCH_SECONDS = 0.05
+# Each message wakes the parent and its client, which then take a core from the model. So the deltas in the middle of
+# a fast stream are coalesced, though still sent more often than the eye can tell.
+_COALESCE_SECONDS = 0.05
 _OPENING_DELTAS = 8
 _HEARTBEAT_SECONDS = 1
 
+# llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
+_PREPARER_STACK_BYTES = 2**28
+# Each tenant may have this many requests in preparation at once, and this many that wait for a download.
+_PREPARED_REQUESTS, _FETCHING_REQUESTS = 2, 8
+# A step gives up the interpreter's lock many times, and waits this long for it while a template is rendered.
+_SWITCH_SECONDS = 0.0002
+
+
+class Worker:
+    """The threads of a worker process, and the input queue through which they reach its step loop."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._output = OutputBuffer(pipe)
+        logging.getLogger("corral").addHandler(self._output)
+        self._input_queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        """The tasks that other threads want done between two steps."""
+        self._granted_bytes: SimpleQueue[int] = SimpleQueue()
+        self._preparing: set[int] = set()
+        self._preparers = _by_tenant(_PREPARED_REQUESTS)
+        self._fetchers = _by_tenant(_FETCHING_REQUESTS)
+        """The threads for requests whose images come from another server, so that those hold up no others."""
+        self._is_draining = False
+        self._backend: Backend[Any]
+
+    def listen(self, messages: Iterator[Message]) -> None:
+        """Dispatch the parent's messages. This is the listener thread."""
+        threading.stack_size(_PREPARER_STACK_BYTES)
+        try:
+            for message in messages:
+                match message:
+                    case LoadModel():
+                        self._input_queue.put(partial(self._load, message))
+                    case GrantMemory(free_bytes):
+                        self._granted_bytes.put(free_bytes)
+                    case UseThreads(threads):
+                        self._input_queue.put(partial(self._backend.set_threads, threads))
+                    case Submit(request_id):
+                        self._preparing.add(request_id)
+                        self._preparers[message.tenant].submit(self._prepare, message)
+                    case Cancel(request_id):
+                        self._preparing.discard(request_id)
+                        self._input_queue.put(partial(self._cancel, request_id))
+                    case GetStats():
+                        self._input_queue.put(lambda: self._output.send(self._backend.stats()))
+                    case Unload():
+                        self._input_queue.put(self._unload)
+                        return
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+        _exit_as_orphan()
+
+    def run(self) -> None:
+        """Load the model, and then alternate between the input queue and steps. This is the main thread."""
+        self._input_queue.get()()
+        loop = self._backend.loop
+        while True:
+            while not (loop.busy and self._input_queue.empty()):
+                if self._input_queue.empty():
+                    self._output.send_held()
+                    if self._is_draining and not self._preparing:
+                        self._unload()
+                self._input_queue.get()()
+            self._output.put(loop.step(), decode_only=loop.decode_only)
+
+    def _load(self, message: LoadModel) -> None:
+        loading = message.loading
+        threads = loading.settings.threads or machine.usable_cores()
+        try:
+            loader = loader_for(loading, message.ceiling_bytes)
+            self._output.send(MemoryEstimate(loader.least_bytes, loader.wanted))
+            self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
+        except CorralError as error:
+            self._output.send(LoadFailed(Failed.of(error)))
+            os._exit(1)
+        # A service manager sends this to the parent and its workers alike. The parent says when time is up.
+        signal.signal(signal.SIGTERM, lambda *_: self._input_queue.put(self._drain))
+        gc.freeze()  # Otherwise a full collection would walk every module between two tokens.
+        self._output.send(Loaded(self._backend.facts))
+
+    def _report(self, fraction: float) -> None:
+        self._output.send(LoadProgress(fraction))
+
+    def _drain(self) -> None:
+        """Exit as soon as no request is left."""
+        self._is_draining = True
+
+    def _unload(self) -> None:
+        self._backend.loop.close()
+        os._exit(0)
+
+    def _cancel(self, request_id: int) -> None:
+        done = self._backend.loop.cancel(request_id) or Done(cancelled=True)
+        # If the request has just ended by itself, its own last event goes first, and the parent ignores this one.
+        self._output.send_held()
+        self._output.put([(request_id, done)])
+
+    def _prepare(self, message: Submit, *, may_wait: bool = False) -> None:
+        """Turn a request into a job for the loop, or into its whole answer. This runs on a side thread."""
+        if message.request_id not in self._preparing:
+            return
+        try:
+            request = ipc.unpack_request(message.request)
+            if not may_wait and image_sources.any_remote(request):
+                self._fetchers[message.tenant].submit(self._prepare, message, may_wait=True)
+                return
+            job = self._backend.prepare(request)
+        except CorralError as error:
+            job = [Failed.of(error)]
+        except RecursionError:
+            job = [Failed.of(InvalidRequestError("The request is nested too deeply."))]
+        except Exception as error:  # A bug, but one that only this request need suffer.
+            job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
+        self._input_queue.put(partial(self._start, message.request_id, job))
+
+    def _start(self, request_id: int, job: Any) -> None:
+        if request_id not in self._preparing:
+            return
+        self._preparing.discard(request_id)
+        if isinstance(job, list):
+            self._output.put((request_id, event) for event in job)
+        else:
+            self._output.put((request_id, event) for event in self._backend.initial_events(job))
+            self._backend.loop.start(request_id, job)
+
 
 class OutputBuffer(logging.Handler):
-    """`put` and `send_held` belong to the step loop's thread."""
+    """Sends a worker's events and log entries to the parent. `put` and `send_held` belong to the main thread."""
 
     def __init__(self, pipe: IO[bytes]) -> None:
         super().__init__()
@@ -57,14 +183,14 @@ class OutputBuffer(logging.Handler):
         self._writing = threading.Lock()
         self._held: dict[int, list[Event]] = {}
         self._opening: dict[int, int] = {}
-        """For each reply that is just starting, how many more deltas go out at once."""
+        """For each reply that is just starting, the number of further deltas that go out at once."""
         self._sent_at = self._put_at = 0.0
 
     def put(self, events: Iterable[tuple[int, Event]], *, decode_only: bool = False) -> None:
-        """`decode_only`: the next step will be about as short as the last, so these may wait for it."""
+        """Send a step's events, or hold them for the next step if that is `decode_only` and so about as short."""
         now = time.monotonic()
         next_chance = now + (now - self._put_at)
-        may_wait = decode_only and next_chance - self._sent_at < _BUNCH_SECONDS
+        may_wait = decode_only and next_chance - self._sent_at < _COALESCE_SECONDS
         self._put_at = now
         for request_id, event in events:
             self._held.setdefault(request_id, []).append(event)
@@ -95,139 +221,20 @@ class OutputBuffer(logging.Handler):
             self._pipe.flush()
 
 
-# llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
-_PREPARER_STACK_BYTES = 2**28
-_PREPARED_REQUESTS, _FETCHING_REQUESTS = 2, 8
-# A step gives up the interpreter's lock many times, and waits this long for it while a template is rendered.
-_SWITCH_SECONDS = 0.0002
-
-
-class Worker:
-    def __init__(self, pipe: IO[bytes]) -> None:
-        self._outbox = OutputBuffer(pipe)
-        logging.getLogger("corral").addHandler(self._outbox)
-        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        """All that other threads want done between two steps."""
-        self._granted_bytes: SimpleQueue[int] = SimpleQueue()
-        self._preparing: set[int] = set()
-        self._preparers = _by_tenant(_PREPARED_REQUESTS)
-        self._fetchers = _by_tenant(_FETCHING_REQUESTS)
-        """Prepare the requests that wait for another server, so that those hold up no others."""
-        self._is_draining = False
-        self._backend: Backend[Any]
-
-    def listen(self, inbox: Iterator[Message]) -> None:
-        threading.stack_size(_PREPARER_STACK_BYTES)
-        try:
-            for message in inbox:
-                match message:
-                    case LoadModel():
-                        self._chores.put(partial(self._load, message))
-                    case GrantMemory(free_bytes):
-                        self._granted_bytes.put(free_bytes)
-                    case UseThreads(threads):
-                        self._chores.put(partial(self._backend.set_threads, threads))
-                    case Submit(request_id):
-                        self._preparing.add(request_id)
-                        self._preparers[message.tenant].submit(self._prepare, message)
-                    case Cancel(request_id):
-                        self._preparing.discard(request_id)
-                        self._chores.put(partial(self._cancel, request_id))
-                    case GetStats():
-                        self._chores.put(lambda: self._outbox.send(self._backend.stats()))
-                    case Unload():
-                        self._chores.put(self._unload)
-                        return
-        except Exception:
-            traceback.print_exc()
-            os._exit(1)
-        _exit_as_orphan()
-
-    def run(self) -> None:
-        self._chores.get()()
-        loop = self._backend.loop
-        while True:
-            while not (loop.busy and self._chores.empty()):
-                if self._chores.empty():
-                    self._outbox.send_held()
-                    if self._is_draining and not self._preparing:
-                        self._unload()
-                self._chores.get()()
-            self._outbox.put(loop.step(), decode_only=loop.decode_only)
-
-    def _load(self, message: LoadModel) -> None:
-        loading = message.loading
-        threads = loading.settings.threads or machine.usable_cores()
-        try:
-            loader = loader_for(loading, message.ceiling_bytes)
-            self._outbox.send(MemoryEstimate(loader.least_bytes, loader.wanted))
-            self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
-        except CorralError as error:
-            self._outbox.send(LoadFailed(Failed.of(error)))
-            os._exit(1)
-        # A service manager sends this to the parent and its workers alike. The parent says when time is up.
-        signal.signal(signal.SIGTERM, lambda *_: self._chores.put(self._drain))
-        gc.freeze()  # Or a full collection would walk every module between two tokens.
-        self._outbox.send(Loaded(self._backend.facts))
-
-    def _report(self, fraction: float) -> None:
-        self._outbox.send(LoadProgress(fraction))
-
-    def _drain(self) -> None:
-        self._is_draining = True
-
-    def _unload(self) -> None:
-        self._backend.loop.close()
-        os._exit(0)
-
-    def _cancel(self, request_id: int) -> None:
-        done = self._backend.loop.cancel(request_id) or Done(cancelled=True)
-        # If the request has just ended by itself, its own last event goes first, and the parent ignores this one.
-        self._outbox.send_held()
-        self._outbox.put([(request_id, done)])
-
-    def _prepare(self, message: Submit, *, may_wait: bool = False) -> None:
-        if message.request_id not in self._preparing:
-            return
-        try:
-            request = ipc.unpack_request(message.request)
-            if not may_wait and image_sources.any_remote(request):
-                self._fetchers[message.tenant].submit(self._prepare, message, may_wait=True)
-                return
-            job = self._backend.prepare(request)
-        except CorralError as error:
-            job = [Failed.of(error)]
-        except RecursionError:
-            job = [Failed.of(InvalidRequestError("The request is nested too deeply."))]
-        except Exception as error:  # A bug, but one that only this request need suffer.
-            job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
-        self._chores.put(partial(self._start, message.request_id, job))
-
-    def _start(self, request_id: int, job: Any) -> None:
-        if request_id not in self._preparing:
-            return
-        self._preparing.discard(request_id)
-        if isinstance(job, list):
-            self._outbox.put((request_id, event) for event in job)
-        else:
-            self._outbox.put((request_id, event) for event in self._backend.initial_events(job))
-            self._backend.loop.start(request_id, job)
-
-
 def _by_tenant(threads: int) -> defaultdict[str, ThreadPoolExecutor]:
-    """Each has threads of its own, started as it needs them, so that its costly requests hold up no other's."""
+    """Make thread pools by tenant, started as they are needed, so that one's costly requests hold up no other's."""
     return defaultdict(lambda: ThreadPoolExecutor(threads))
 
 
 def _exit_with(parent: int) -> None:
-    """The pipe stays open past the parent's death if the parent forked."""
+    """Exit when the parent dies. The pipe does not show that if the parent has forked."""
     while os.getppid() == parent:
         time.sleep(1)
     _exit_as_orphan()
 
 
 def _exit_as_orphan() -> NoReturn:
-    """The main thread may be deep in native code. An external backend's program goes too."""
+    """Exit at once, with an external backend's process. The main thread may be deep in native code."""
     machine.end_group(os.getpid())
     os._exit(0)
 

@@ -1,4 +1,4 @@
-"""The application on a port, on a thread of its own."""
+"""Runs the application on a port, under uvicorn, on a thread of its own."""
 
 import logging
 import socket
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def listening(state: AppState, place: ListenConfig) -> Iterator[str]:
-    """Gives the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
+    """Serve, and give the server's URL. On leaving, running requests get `drain_seconds`, and the engine closes."""
     config = uvicorn.Config(
         create_app(state),
         log_config=None,
@@ -26,7 +26,7 @@ def listening(state: AppState, place: ListenConfig) -> Iterator[str]:
         access_log=False,
         lifespan="off",
         ws="none",
-        # Longer than clients keep an idle connection, or a request may go out on one that is just closing.
+        # This is longer than clients keep an idle connection, so that none sends on one that is just closing.
         timeout_keep_alive=120,
     )
     server = uvicorn.Server(config)
@@ -45,6 +45,7 @@ def listening(state: AppState, place: ListenConfig) -> Iterator[str]:
 
 
 def serve_until_interrupted(state: AppState, url: str) -> None:
+    """Mark the server as ready, say where it is, and block."""
     state.ready = True
     log.info("Serving %s: the web page, and OpenAI's API under /v1. Ctrl-C stops.", url)
     threading.Event().wait()
@@ -59,6 +60,6 @@ def _bind(host: str, port: int) -> socket.socket:
         raise InvalidRequestError(
             f"Cannot listen on {host} port {port} ({reason}). Choose another with --host or --port."
         ) from None
-    # Inherited by each connection. asyncio sets it only on sockets that it made itself.
+    # Each connection inherits this. asyncio sets it only on sockets that it made itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,4 +1,4 @@
-"""Ties the work for a request to its connection."""
+"""Two small middlewares: one ties a request's work to its connection, and one reads each body as JSON."""
 
 import asyncio
 
@@ -35,7 +35,7 @@ class CancelOnDisconnect:
 
 
 class BodyIsJson:
-    """`curl -d` calls every body a form. No route takes that kind, so read it as the JSON that it is."""
+    """Reads a body as JSON whatever its content type. `curl -d` calls every body a form, and no route takes one."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""Reads each request's body within the limits, before any route parses it."""
+"""The limits on one request: on its body before any route parses it, and on its contents once it is converted."""
 
 import json
 from collections import Counter, deque
@@ -25,20 +25,26 @@ from corral.core.requests import (
 from corral.runtime import ipc
 from corral.server.errors import OverLimitError
 
-# MERGED: Measures JSON as it arrives. Parsing it takes the server's one thread, and up to 60 times its size in memory.
-
-
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
+_Measure = tuple[str, int, str]
+"""The name of a limit, a count, and what was counted."""
+
+# The bytes with which a JSON array or object can start, in any encoding.
+_JSON_STARTS = b"[{\xef\xfe\xff\0"
+
 
 class JsonScanner:
-    """However the text is cut into chunks, the measures are the same."""
+    """Measures the nesting and the number of values of JSON as it arrives, however it is cut into chunks.
+
+    That comes before parsing, which takes the server's one thread and up to 60 times the text's size in memory.
+    """
 
     def __init__(self) -> None:
         self.nesting = 0
         self.values = 1
-        """An empty array or object counts as two."""
+        """The number of values so far. An empty array or object counts as two."""
         self._depth = 0
         self._in_string = self._escaping = self._is_wide = False
 
@@ -53,22 +59,69 @@ class JsonScanner:
 
     def _outside_strings(self, chunk: bytes) -> bytes:
         if self._escaping or b"\\" in chunk:
-            chunk = (b"\\" * self._escaping + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+            chunk = (b"\\" + chunk if self._escaping else chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
             self._escaping = chunk.endswith(b"\\")
         pieces = chunk.split(b'"')
-        outside = pieces[self._in_string :: 2]
+        outside = pieces[1::2] if self._in_string else pieces[::2]
         self._in_string ^= len(pieces) % 2 == 0
         return b"".join(outside)
 
 
-# MERGED: Checks a request against the limits once it is translated, so that they hold alike in every dialect.
+class BodyLimiter:
+    """Reads one request's body within the limits. The body counts against its tenant in `held` until `release`."""
 
+    def __init__(self, receive: Receive, limits: RequestLimits, held: Counter[str], tenant: str) -> None:
+        self._receive, self._limits, self._held, self._tenant = receive, limits, held, tenant
+        self._messages: deque[Message] = deque()
+        self._bytes = 0
+        self._scanner: JsonScanner | None = None
 
-_Measure = tuple[str, int, str]
-"""The name of a limit, a count, and what was counted."""
+    async def read(self, announced_bytes: int) -> None:
+        self._check_size(announced_bytes)
+        while not self._messages or self._messages[-1].get("more_body"):
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            self._messages.append(message)
+            if chunk := message.get("body"):
+                self._take(chunk)
+
+    async def replay(self) -> Message:
+        """Stand in for the ASGI `receive`, and give the route the messages that were read."""
+        return self._messages.popleft() if self._messages else await self._receive()
+
+    def release(self) -> None:
+        self._held[self._tenant] -= self._bytes
+
+    def _take(self, chunk: bytes) -> None:
+        # An uploaded form or file is not scanned. The content type is no guide, since any is read as JSON.
+        if not self._bytes and chunk.lstrip()[:1] in _JSON_STARTS:
+            self._scanner = JsonScanner()
+        self._bytes += len(chunk)
+        self._held[self._tenant] += len(chunk)
+        self._check_size(self._bytes)
+        held, most = self._held[self._tenant], self._limits.max_queue_bytes
+        if held > max(most, self._bytes):
+            raise OverLimitError(
+                429, f"Your requests in the queue have {held:,} bytes", "max_queue_bytes", most
+            )
+        if self._scanner:
+            self._scanner.add(chunk)
+            self._check_structure(self._scanner)
+
+    def _check_size(self, size: int) -> None:
+        if size > (most := self._limits.max_body):
+            raise OverLimitError(413, f"The body has {size:,} bytes or more", "max_body", most)
+
+    def _check_structure(self, scanner: JsonScanner) -> None:
+        if scanner.nesting > (most := self._limits.max_nesting):
+            raise OverLimitError(400, "The body is nested too deeply", "max_nesting", most)
+        if scanner.values > (most := self._limits.max_values):
+            raise OverLimitError(413, "The body has too many JSON values", "max_values", most)
 
 
 def check_request_size(request: Request, limits: RequestLimits) -> None:
+    """Check a converted request against the limits, so that they hold alike in every API."""
     for limit, count, what in _measures(request):
         if count > (most := getattr(limits, limit)):
             raise OverLimitError(400, f"The request has {count:,} {what}", limit, most)
@@ -105,59 +158,3 @@ def _of_options(options: Options) -> Iterator[_Measure]:
     for name in ("json_schema", "regex", "choices", "grammar"):
         if constraint := getattr(options, name):
             yield "max_schema", len(json.dumps(constraint)), f"bytes in its {name}"
-
-
-# Of an array or object in any encoding.
-_JSON_STARTS = b"[{\xef\xfe\xff\0"
-
-
-class BodyLimiter:
-    """One body. It counts against its tenant in `held` until `release`."""
-
-    def __init__(self, receive: Receive, limits: RequestLimits, held: Counter[str], tenant: str) -> None:
-        self._receive, self._limits, self._held, self._tenant = receive, limits, held, tenant
-        self._messages: deque[Message] = deque()
-        self._bytes = 0
-        self._outline: JsonScanner | None = None
-
-    async def read(self, announced_bytes: int) -> None:
-        self._check_size(announced_bytes)
-        while not self._messages or self._messages[-1].get("more_body"):
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ClientDisconnect
-            self._messages.append(message)
-            if chunk := message.get("body"):
-                self._take(chunk)
-
-    async def replay(self) -> Message:
-        return self._messages.popleft() if self._messages else await self._receive()
-
-    def release(self) -> None:
-        self._held[self._tenant] -= self._bytes
-
-    def _take(self, chunk: bytes) -> None:
-        # Not for an uploaded form or file. The content type is no guide, since any is read as JSON.
-        if not self._bytes and chunk.lstrip()[:1] in _JSON_STARTS:
-            self._outline = JsonScanner()
-        self._bytes += len(chunk)
-        self._held[self._tenant] += len(chunk)
-        self._check_size(self._bytes)
-        held, most = self._held[self._tenant], self._limits.max_queue_bytes
-        if held > max(most, self._bytes):
-            raise OverLimitError(
-                429, f"Your requests in the queue have {held:,} bytes", "max_queue_bytes", most
-            )
-        if self._outline:
-            self._outline.add(chunk)
-            self._check_outline(self._outline)
-
-    def _check_size(self, size: int) -> None:
-        if size > (most := self._limits.max_body):
-            raise OverLimitError(413, f"The body has {size:,} bytes or more", "max_body", most)
-
-    def _check_outline(self, outline: JsonScanner) -> None:
-        if outline.nesting > (most := self._limits.max_nesting):
-            raise OverLimitError(400, "The body is nested too deeply", "max_nesting", most)
-        if outline.values > (most := self._limits.max_values):
-            raise OverLimitError(413, "The body has too many JSON values", "max_values", most)

@@ -1,4 +1,4 @@
-"""Speed, queue and pool, second by second. Nothing runs while no model has work."""
+"""Recent activity, for the web page: speed, queue and KV cache second by second, and the last requests."""
 
 import asyncio
 import heapq
@@ -16,39 +16,39 @@ from corral.runtime.transport import Transport, refresh_stats
 from corral.server.caller import Caller
 from corral.server.observability.records import RequestRecord
 
-# MERGED: How full a model's queue and pool are.
+_KEPT = 50
+# A worker answers between two steps. One that is in a long step is described as it was before.
+STATS_SECONDS = 0.25
+
+_KEPT_SECONDS = 300
 
 
 class LoadStats(NamedTuple):
+    """How full one model's queue and KV cache are."""
+
     running: int = 0
     waiting: int = 0
-    """For the model, or for room in its pool."""
-    pool_tokens: int = 0
+    """The requests that wait for the model, or for room in its KV cache."""
+    kv_tokens: int = 0
     active_tokens: int = 0
     cached_tokens: int = 0
 
     @classmethod
     def of(cls, status: ModelStatus) -> "LoadStats":
-        pulse = status.pulse
-        held_back = min(pulse.waiting, status.running)  # The pulse may be the older of the two.
+        stats = status.pulse
+        held_back = min(stats.waiting, status.running)  # The worker's stats may be the older of the two.
         return cls(
             status.running - held_back,
             status.waiting + held_back,
             status.facts.kv_tokens if status.facts else 0,
-            pulse.active_tokens,
-            pulse.cached_tokens,
+            stats.active_tokens,
+            stats.cached_tokens,
         )
 
 
-# MERGED: The last requests of each tenant.
-
-
-_KEPT = 50
-# A worker answers between two steps. One that is in a long step is described as it was before.
-STATS_SECONDS = 0.25
-
-
 class RecentRequests:
+    """The last requests of each tenant."""
+
     def __init__(self, *, shared_cache: bool) -> None:
         self._shared_cache = shared_cache
         self._by_tenant: defaultdict[str, deque[RequestRecord]] = defaultdict(lambda: deque(maxlen=_KEPT))
@@ -58,7 +58,7 @@ class RecentRequests:
             self._by_tenant[record.caller.tenant].append(record)
 
     def rows(self, reader: Caller) -> list[Json]:
-        """Newest first. An admin sees every tenant's, but no text of another's."""
+        """List what `reader` may see, newest first. An admin sees every tenant's requests, but none of their text."""
         lists = self._by_tenant.values() if reader.admin else [self._by_tenant.get(reader.tenant, ())]
         newest = heapq.nlargest(_KEPT, chain(*lists), key=lambda record: record.at)
         return [self._row(record, reader) for record in newest]
@@ -76,12 +76,11 @@ class RecentRequests:
         return row
 
 
-_KEPT_SECONDS = 300
-
-
 class Sample(Struct, frozen=True):
+    """One second of the timeline, for all models together. The `pool_` fields are about the KV cache."""
+
     at: int
-    """A Unix time."""
+    """The second, as a Unix time."""
     prompt_tokens_per_second: float
     reply_tokens_per_second: float
     running: int
@@ -92,6 +91,8 @@ class Sample(Struct, frozen=True):
 
 
 class Timeline:
+    """Samples the workers' stats once a second. Nothing runs while no model has work."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._samples: deque[Sample] = deque(maxlen=_KEPT_SECONDS)
@@ -100,12 +101,13 @@ class Timeline:
         self._counted = (0, 0)
 
     def wake(self) -> None:
+        """Start sampling, or keep on, since a request has come."""
         self._has_news = True
         if not self._sampler or self._sampler.done():
             self._sampler = asyncio.create_task(self._sample_while_busy())
 
     def samples(self) -> list[Sample]:
-        """Oldest first, with no second left out."""
+        """List the samples, oldest first, with no second left out."""
         now = int(time.time())
         if not self._sampler or self._sampler.done():
             self._add(self._sample(now, 0, 0))
@@ -123,9 +125,9 @@ class Timeline:
             since, is_busy = now, bool(sample.running or sample.waiting)
 
     def _new_tokens(self) -> tuple[int, int]:
-        vitals = self._transport.counters().values()
+        counters = self._transport.counters().values()
         prompt, reply = self._counted
-        self._counted = sum(one.prompt_tokens for one in vitals), sum(one.reply_tokens for one in vitals)
+        self._counted = sum(one.prompt_tokens for one in counters), sum(one.reply_tokens for one in counters)
         return self._counted[0] - prompt, self._counted[1] - reply
 
     def _sample(self, at: int, prompt_speed: float, reply_speed: float) -> Sample:

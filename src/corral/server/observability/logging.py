@@ -1,4 +1,4 @@
-"""A server's log on its way to standard error: one line for each entry, whatever its text holds."""
+"""Writes the server's log to standard error: one line for each entry, whatever its text holds."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_WRITES = 0.02
 
 @contextmanager
 def logging_to_stderr(logs: LogConfig) -> Iterator[None]:
-    """Takes uvicorn's and asyncio's entries too, and Python's warnings."""
+    """Send Corral's log to standard error, with uvicorn's and asyncio's entries and Python's warnings."""
     handler = _Handler()
     handler.setFormatter(_Formatter(as_json=logs.log_format == "json"))
     logging.getLogger("corral").setLevel(logging.INFO)
@@ -36,7 +36,7 @@ def logging_to_stderr(logs: LogConfig) -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
-    """In text, a sentence stays a sentence. Only an entry with fields is written as logfmt."""
+    """Formats an entry as JSON, or as text. In text, only an entry with fields is logfmt; a sentence stays one."""
 
     def __init__(self, *, as_json: bool) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def _quoted(text: str) -> str:
 
 
 def _printable(text: str) -> str:
-    """So that it can neither end the line nor drive a terminal."""
+    """Escape whatever could end the line or drive a terminal."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
@@ -82,8 +82,8 @@ class _Handler(logging.Handler):
             self._dropped += 1
             return
         if self._dropped:
-            words = f"{self._dropped} lines of the log were dropped, since nothing read them."
-            self._put(logging.makeLogRecord({"msg": words, "levelname": "WARNING"}))
+            text = f"{self._dropped} lines of the log were dropped, since nothing read them."
+            self._put(logging.makeLogRecord({"msg": text, "levelname": "WARNING"}))
             self._dropped = 0
         self._put(record)
 

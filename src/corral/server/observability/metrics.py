@@ -1,4 +1,4 @@
-"""Prometheus's metrics. Requests are counted as they end; all else is read when it is asked for."""
+"""Prometheus's metrics. Requests are counted as they end, and all else is read when it is scraped."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,17 +18,17 @@ from corral.server.observability.trace import Trace
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 
-# By the field of `LoadStats`, and then of `Vitals`.
+# The name and the help of each metric: by the field of `LoadStats` for gauges, and of `ModelCounters` for counters.
 _GAUGES = {
     "running": ("requests_running", "Requests that are being computed."),
-    "waiting": ("requests_waiting", "Requests that wait for their model, or for room in its pool."),
-    "pool_tokens": ("pool_tokens", "The size of the pool."),
-    "active_tokens": ("pool_active_tokens", "What running requests hold of the pool."),
-    "cached_tokens": ("pool_cached_tokens", "What only idle prefixes hold of the pool."),
+    "waiting": ("requests_waiting", "Requests that wait for their model, or for room in its KV cache."),
+    "kv_tokens": ("pool_tokens", "The size of the KV cache, in tokens."),
+    "active_tokens": ("pool_active_tokens", "KV cache cells that running requests hold."),
+    "cached_tokens": ("pool_cached_tokens", "KV cache cells that only idle prefixes hold."),
 }
 _COUNTERS = {
     "loads": ("model_loads", "Loads that succeeded."),
-    "load_seconds": ("model_load_seconds", "The time that they took."),
+    "load_seconds": ("model_load_seconds", "The time that those loads took."),
     "crashes": ("worker_crashes", "Workers that died or hung."),
     "restarts": ("worker_restarts", "Loads that followed a crash."),
     "prompt_tokens": (
@@ -40,6 +40,8 @@ _COUNTERS = {
 
 
 class Metrics:
+    """The registry of one server's metrics."""
+
     def __init__(self, transport: Transport) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._transport = transport
@@ -54,13 +56,17 @@ class Metrics:
         )
         self._tokens = cache(tokens.labels)
         self._queue = self._histogram(
-            "queue", "The wait for the model and for room in its pool.", _WAIT_BUCKETS
+            "queue", "The wait for the model and for room in its KV cache.", _WAIT_BUCKETS
         )
-        self._first = self._histogram("time_to_first_token", "From a request's arrival.", _WAIT_BUCKETS)
-        self._between = self._histogram("time_between_tokens", "The mean of each reply.", _TOKEN_BUCKETS)
+        self._first = self._histogram(
+            "time_to_first_token", "The time from a request's arrival to its first token.", _WAIT_BUCKETS
+        )
+        self._between = self._histogram(
+            "time_between_tokens", "The mean time between two tokens of each reply.", _TOKEN_BUCKETS
+        )
 
-    def _histogram(self, name: str, words: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(f"corral_{name}_seconds", words, ["model"], buckets=buckets, registry=self._registry)
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"corral_{name}_seconds", text, ["model"], buckets=buckets, registry=self._registry)
 
     def count(self, record: RequestRecord, trace: Trace) -> None:
         self._requests.labels(record.route, record.status or "none", record.outcome).inc()
@@ -98,6 +104,8 @@ class Metrics:
 
 
 class _Models(Collector):
+    """Collects each model's gauges and counters from the transport."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
@@ -106,13 +114,13 @@ class _Models(Collector):
         workers: defaultdict[str, list[LoadStats]] = defaultdict(list)
         for status in self._transport.statuses():
             workers[status.name].append(LoadStats.of(status))
-        for field, (name, words) in _GAUGES.items():
-            gauge = GaugeMetricFamily(f"corral_{name}", words, labels=["model"])
-            for model, levels in workers.items():
-                gauge.add_metric([model], sum(getattr(one, field) for one in levels))
+        for field, (name, text) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"corral_{name}", text, labels=["model"])
+            for model, loads in workers.items():
+                gauge.add_metric([model], sum(getattr(one, field) for one in loads))
             yield gauge
-        for field, (name, words) in _COUNTERS.items():
-            counter = CounterMetricFamily(f"corral_{name}", words, labels=["model"])
-            for model, vitals in self._transport.counters().items():
-                counter.add_metric([model], getattr(vitals, field))
+        for field, (name, text) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"corral_{name}", text, labels=["model"])
+            for model, counters in self._transport.counters().items():
+                counter.add_metric([model], getattr(counters, field))
             yield counter

@@ -1,4 +1,4 @@
-"""A request that has ended, as the log, the metrics and the Activity tab all see it."""
+"""The record of an HTTP request that has ended, and that request's line in the log."""
 
 import logging
 import time
@@ -18,11 +18,17 @@ _Counts = TypeVar("_Counts", Usage, Timings)
 
 _ERROR_CHARACTERS = 500
 
+log = logging.getLogger("corral.requests")
+
+_PATH_CHARACTERS = 200
+
 
 class RequestRecord(Struct, frozen=True):
+    """A request that has ended, as the log, the metrics and the Activity tab all see it."""
+
     id: str
     at: float
-    """When it ended, as a Unix time."""
+    """When the request ended, as a Unix time."""
     route: str
     status: int | None
     outcome: Outcome
@@ -33,7 +39,7 @@ class RequestRecord(Struct, frozen=True):
     timings: Timings
     """These and `usage` are zero if the request failed, or if its client left."""
     load_seconds: float
-    """Until the model had it queued."""
+    """The time until the model had the request in its queue, which includes any load."""
     seconds: float
     departure: CacheDivergence | None
 
@@ -69,16 +75,11 @@ def _sum(kind: type[_Counts], parts: list[_Counts]) -> _Counts:
     return kind(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
-# MERGED: The fields of a request's line in the log.
-
-
-log = logging.getLogger("corral.requests")
-
-_PATH_CHARACTERS = 200
-
-
 def log_request(record: RequestRecord, trace: Trace, scope: Scope, *, with_prompts: bool) -> None:
-    """Never the query or a header, where keys travel. Counts and times that are zero are left out."""
+    """Write a request's line. Counts and times that are zero are left out.
+
+    The line never has the query or a header, since keys travel there.
+    """
     times = {"load_seconds": record.load_seconds, **asdict(record.timings), "seconds": record.seconds}
     fields: dict[str, Any] = {
         "id": record.id,
@@ -100,12 +101,13 @@ def log_request(record: RequestRecord, trace: Trace, scope: Scope, *, with_promp
 
 
 def _cause(trace: Trace) -> str | None:
-    """A name of ours, since an error's words may quote the prompt."""
+    """Name the cause of a failure by its code or class. An error's message may quote the prompt."""
     failed = next((span.last.error for span in trace.spans if isinstance(span.last, Failed)), None)
     return (trace.error and trace.error.code) or failed
 
 
 def _asked(request: Request) -> object:
+    """Return what a request asked of the model, for `--log-prompts`."""
     if isinstance(request, Generate):
         return to_builtins([one.messages if isinstance(one, Chat) else one for one in request.prompts])
     return {name: value for name, value in to_builtins(request, enc_hook=str).items() if name != "tenant"}

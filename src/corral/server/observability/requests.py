@@ -1,4 +1,4 @@
-"""The outermost middleware. It gives each request an id, and has it recorded when it ends, however it ends."""
+"""Gives each HTTP request an id and a trace, and records it when it ends, however it ends."""
 
 import logging
 from collections.abc import Awaitable
@@ -17,18 +17,22 @@ from corral.server.observability.metrics import Metrics
 from corral.server.observability.records import RequestRecord
 from corral.server.observability.trace import Trace
 
-# MERGED: Hands each request that has ended to the log, the metrics and the list of recent ones.
-
-
-# These routes are asked all day, or by the dozen, and a line for each answer would bury the others.
+# These routes are polled all day, or fetched by the dozen, and a line for each answer would bury the others.
 _POLLED = {
     *HEALTH_PATHS,
     *("/metrics", "/corral/activity", "/corral/models", "/api/extra/generate/check", "/api/extra/perf"),
     "/page/{path:path}",
 }
 
+log = logging.getLogger(__name__)
+
+# OpenAI's clients read the first, and Anthropic's the second.
+_ID_HEADERS = (b"x-request-id", b"request-id")
+
 
 class Monitor:
+    """Hands each request that has ended to the log, the metrics and the list of recent requests."""
+
     def __init__(self, transport: Transport, logs: LogConfig, *, share_cache: bool) -> None:
         self._logs = logs
         self.metrics = Metrics(transport)
@@ -36,7 +40,7 @@ class Monitor:
         self.timeline = Timeline(transport)
 
     def record(self, trace: Trace, scope: Scope) -> None:
-        # The route's pattern, since a client can make up any number of paths.
+        # Metrics are labelled with the route's pattern, since a client can make up any number of paths.
         route = getattr(scope.get("route"), "path", "other")
         record = RequestRecord.of(trace, route, scope.get("caller"))
         self.metrics.count(record, trace)
@@ -47,13 +51,9 @@ class Monitor:
             records.log_request(record, trace, scope, with_prompts=self._logs.log_prompts)
 
 
-log = logging.getLogger(__name__)
-
-# OpenAI's clients read the first, and Anthropic's the second.
-_ID_HEADERS = (b"x-request-id", b"request-id")
-
-
 class RequestLogMiddleware:
+    """The outermost middleware. It also turns a bug into a 500 that names the request in the log."""
+
     def __init__(self, app: ASGIApp, monitor: Monitor, refuse: Refuse) -> None:
         self._app, self._monitor, self._refuse = app, monitor, refuse
 

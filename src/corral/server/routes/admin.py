@@ -1,4 +1,4 @@
-"""The routes under /corral: what is loaded, and loading and unloading."""
+"""Corral's own routes under /corral, which list, estimate, load and unload models."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -23,14 +23,14 @@ from corral.server.sse import event_stream, json_response
 
 router = APIRouter(prefix="/corral")
 
-# Any other setting names a file, runs a template or lifts a limit, and is for the operator alone.
+# A client may give these settings. Any other names a file, runs a template or lifts a limit, and is the operator's.
 OPEN_SETTINGS = {
     *("context", "kv_tokens", "threads", "gpu_layers", "parallel", "keep_alive", "drafts", "n_draft"),
     *("lora_scale", "embeddings", "pooling", "context_shift"),
     *(name for group in (ComputeSettings, DeviceSettings, PositionSettings) for name in group.model_fields),
 }
 
-# Each takes a process, whose memory no budget counts.
+# Each estimate takes a process, whose memory no budget counts.
 _one_estimate = asyncio.Lock()
 
 
@@ -39,15 +39,17 @@ class UnloadRequest(ConfigModel):
 
 
 class SettingsRequest(ConfigModel):
+    """A model, and settings to load it with."""
+
     model: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
-    """Those of a load hold until the model is unloaded by request, or loaded with others."""
+    """The settings of a load hold until the model is unloaded by request, or loaded with others."""
 
     @model_validator(mode="before")
     @classmethod
-    def _none_astray(cls, body: Any) -> Any:
-        if isinstance(body, dict) and (astray := (body.keys() & OPEN_SETTINGS) - cls.model_fields.keys()):
-            raise ValueError(f"{min(astray)} belongs inside settings")
+    def _no_misplaced_settings(cls, body: Any) -> Any:
+        if isinstance(body, dict) and (misplaced := (body.keys() & OPEN_SETTINGS) - cls.model_fields.keys()):
+            raise ValueError(f"{min(misplaced)} belongs inside settings")
         return body
 
     @field_validator("settings")
@@ -69,13 +71,13 @@ class LoadRequest(SettingsRequest):
 
 @router.get("/models")
 async def list_loaded(serving: ReadyOrNot) -> Response:
-    """The models that are loaded, loading or waiting to be."""
+    """List the models that are loaded, loading or waiting to be."""
     return json_response({"models": serving.engine.status()})
 
 
 @router.post("/estimate", dependencies=[Admin])
 async def estimate(body: SettingsRequest, serving: Ready) -> Response:
-    """What a load with these settings would choose and take. Nothing is loaded or unloaded."""
+    """Say what a load with these settings would choose and take. Nothing is loaded or unloaded."""
     name = serving.model_name(body.model)
     async with _one_estimate:
         return json_response(await serving.estimate(name, body.settings))
@@ -83,6 +85,7 @@ async def estimate(body: SettingsRequest, serving: Ready) -> Response:
 
 @router.post("/load")
 async def load(body: LoadRequest, serving: Ready) -> Response:
+    """Load a model. Giving it settings needs an admin key."""
     name = serving.model_name(body.model)
     settings = dict(body.settings)
     keep_alive = settings.pop("keep_alive", body.keep_alive)
@@ -95,7 +98,7 @@ async def load(body: LoadRequest, serving: Ready) -> Response:
 
 @router.post("/unload")
 async def unload(body: UnloadRequest, serving: Ready) -> Response:
-    """Answers when the model's requests are finished and its memory is free."""
+    """Unload a model. The answer comes when the model's requests have finished and its memory is free."""
     return json_response({"model": body.model, "unloaded": await serving.unload(body.model)})
 
 
@@ -104,7 +107,7 @@ def _loaded(name: str, facts: ModelFacts) -> encoding.Json:
 
 
 async def _frames(name: str, start: Callable[..., Coroutine[None, None, ModelFacts]]) -> AsyncIterator[bytes]:
-    """A failure before the first frame is raised, so that it can still get its status."""
+    """Yield a load's progress. A failure before the first frame is raised, so that it can still get its status."""
     steps: asyncio.Queue[Step | None] = asyncio.Queue()
     loading = asyncio.create_task(start(progress=steps.put_nowait))
     loading.add_done_callback(lambda _: steps.put_nowait(None))
@@ -128,10 +131,7 @@ async def _after(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byte
         yield frame
 
 
-# MERGED: Lets a client ask what its key may do.
-
-
 @router.get("/caller")
 async def who(serving: ReadyOrNot) -> Caller:
-    """The key's name and tenant, and whether it may change models. Without keys, everybody may."""
+    """Give the key's name and tenant, and whether it may change models. Without keys, everybody may."""
     return serving.caller

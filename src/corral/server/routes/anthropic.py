@@ -1,4 +1,4 @@
-"""The routes under /v1/messages."""
+"""The routes of Anthropic's Messages API, under /v1/messages."""
 
 from fastapi import APIRouter, Response
 

@@ -1,4 +1,4 @@
-"""The routes under /v1/audio, which only an external backend can serve."""
+"""OpenAI's routes under /v1/audio, which only an external backend can serve."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -23,7 +23,7 @@ class SpeechRequest(ApiRequest):
 
     input: str
     voice: str = ""
-    """One that the backend knows. Default: the model's `voice`."""
+    """A voice that the backend knows. The default is the model's `voice` setting."""
     language: str = ""
     instructions: str = ""
     response_format: Literal["wav"] = "wav"
@@ -37,14 +37,14 @@ class TranscriptionRequest(ApiRequest):
     prompt: str = ""
     temperature: float = Field(default=0, ge=0, le=1)
     translate: bool = False
-    """Write it in English."""
+    """Write the transcription in English."""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["segment"]] = Field(default=[], alias="timestamp_granularities[]")
 
 
 @router.post("/speech")
 async def speak(body: SpeechRequest, serving: Ready) -> Response:
-    """Gives a WAV file."""
+    """Turn text into speech, as a WAV file."""
     model, request = (
         serving.model_name(body.model),
         inputs.speak(body.input, body.voice, body.language, body.instructions),
@@ -57,39 +57,47 @@ async def speak(body: SpeechRequest, serving: Ready) -> Response:
 async def transcribe(
     body: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")], serving: Ready
 ) -> Response:
+    """Turn speech into text, or into subtitles."""
     options = body.model_dump(include={"language", "prompt", "temperature", "translate"})
     model, audio = serving.model_name(body.model), await body.file.read()
     request = inputs.transcribe(audio, options | {"filename": body.file.filename or ""})
-    heard = collect_transcription(await serving.run(model, request, keep_alive=body.keep_alive))
+    transcription = collect_transcription(await serving.run(model, request, keep_alive=body.keep_alive))
     match body.response_format:
         case "json":
-            return json_response({"text": heard.text})
+            return json_response({"text": transcription.text})
         case "verbose_json":
-            return json_response(_verbose(heard))
+            return json_response(_verbose(transcription))
         case "text":
-            return PlainTextResponse(heard.text)
-    return PlainTextResponse(_subtitles(heard, body.response_format))
+            return PlainTextResponse(transcription.text)
+    return PlainTextResponse(_subtitles(transcription, body.response_format))
 
 
-def _verbose(heard: Transcription) -> Json:
+def _verbose(transcription: Transcription) -> Json:
     segments = [
         {"id": index, "start": segment.start_seconds, "end": segment.end_seconds, "text": segment.text}
-        for index, segment in enumerate(heard.segments)
+        for index, segment in enumerate(transcription.segments)
     ]
-    seconds = heard.seconds or max((segment.end_seconds for segment in heard.segments), default=0)
-    return {"text": heard.text, "language": heard.language, "duration": seconds, "segments": segments}
+    seconds = transcription.seconds or max(
+        (segment.end_seconds for segment in transcription.segments), default=0
+    )
+    return {
+        "text": transcription.text,
+        "language": transcription.language,
+        "duration": seconds,
+        "segments": segments,
+    }
 
 
-def _subtitles(heard: Transcription, form: str) -> str:
-    if heard.text.strip() and not heard.segments:
+def _subtitles(transcription: Transcription, subtitle_format: str) -> str:
+    if transcription.text.strip() and not transcription.segments:
         raise InvalidRequestError(
-            f"This backend gives no times, so response_format cannot be {form}. Use json."
+            f"This backend gives no times, so response_format cannot be {subtitle_format}. Use json."
         )
-    cues = ["WEBVTT\n"] if form == "vtt" else []
-    for number, segment in enumerate(heard.segments, 1):
+    cues = ["WEBVTT\n"] if subtitle_format == "vtt" else []
+    for number, segment in enumerate(transcription.segments, 1):
         times = f"{_clock(segment.start_seconds)} --> {_clock(segment.end_seconds)}"
         cues.append(
-            f"{number}\n{times if form == 'vtt' else times.replace('.', ',')}\n{segment.text.strip()}\n"
+            f"{number}\n{times if subtitle_format == 'vtt' else times.replace('.', ',')}\n{segment.text.strip()}\n"
         )
     return "\n".join(cues)
 

@@ -1,4 +1,4 @@
-"""The routes under /api/v1 and /api/extra."""
+"""KoboldCpp's routes, under /api/v1 and /api/extra."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from fastapi.routing import APIRoute
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import GenkeyRequest
 from corral.apis.kobold import convert
-from corral.apis.kobold import stream as writer
+from corral.apis.kobold import stream as kobold_stream
 from corral.apis.kobold.protocol import (
     MODEL_PREFIX,
     CountRequest,
@@ -29,48 +29,10 @@ from corral.server.errors import not_offered
 from corral.server.serving import Ready, Serving
 from corral.server.sse import json_response
 
-# MERGED: What /api/extra/perf tells of a tenant's latest generation.
-
-
+# KoboldCpp's codes for the reason why a generation stopped.
 _NONE, _LENGTH, _END_TOKEN, _STOP_STRING = -1, 0, 1, 2
 
-
-def report(runs: AbortRegistry) -> Json:
-    run = next((run for run in reversed(runs.finished) if run.done), Generation("", None))
-    done = run.done or Done()
-    usage, timings = done.usage, done.timings
-    return {
-        **_pace("process", usage.prompt_tokens - usage.cached_tokens, timings.prompt_seconds),
-        **_pace("eval", usage.completion_tokens, timings.reply_seconds),
-        "last_input_count": usage.prompt_tokens,
-        "last_token_count": usage.completion_tokens,
-        "last_draft_success": usage.accepted_tokens,
-        "last_draft_failed": usage.drafted_tokens - usage.accepted_tokens,
-        "last_seed": -1 if run.seed is None else run.seed,
-        "stop_reason": _stop_reason(run.last),
-        "total_gens": runs.total,
-        "queue": max(len(runs.running) - 1, 0),
-        "idle": int(not runs.running),
-    }
-
-
-def _pace(name: str, tokens: int, seconds: float) -> Json:
-    return {
-        f"last_{name}": 1000 * seconds / tokens if tokens else 0,
-        f"last_{name}_time": seconds,
-        f"last_{name}_speed": tokens / seconds if seconds else 0,
-    }
-
-
-def _stop_reason(last: Delta | None) -> int:
-    if not last:
-        return _NONE
-    if last.finish_reason == "length":
-        return _LENGTH
-    return _STOP_STRING if last.stop else _END_TOKEN
-
-
-# Clients turn features on by these. The last that Lite waits for is adaptive-p, in 1.104.
+# Clients turn features on by these versions. The last that KoboldAI Lite waits for is adaptive-p, in 1.104.
 _KOBOLDAI_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.104"
 _LACKING = ("txt2img", "audio", "transcribe", "tts", "multiplayer", "websearch", "savedata", "jinja", "mcp")
 
@@ -98,8 +60,46 @@ _NOT_OFFERED = {
 }
 
 
+def _performance(registry: AbortRegistry) -> Json:
+    """Describe a tenant's latest generation, for /api/extra/perf."""
+    generation = next(
+        (generation for generation in reversed(registry.finished) if generation.done), Generation("", None)
+    )
+    done = generation.done or Done()
+    usage, timings = done.usage, done.timings
+    return {
+        **_speed("process", usage.prompt_tokens - usage.cached_tokens, timings.prompt_seconds),
+        **_speed("eval", usage.completion_tokens, timings.reply_seconds),
+        "last_input_count": usage.prompt_tokens,
+        "last_token_count": usage.completion_tokens,
+        "last_draft_success": usage.accepted_tokens,
+        "last_draft_failed": usage.drafted_tokens - usage.accepted_tokens,
+        "last_seed": -1 if generation.seed is None else generation.seed,
+        "stop_reason": _stop_reason(generation.last),
+        "total_gens": registry.total,
+        "queue": max(len(registry.running) - 1, 0),
+        "idle": int(not registry.running),
+    }
+
+
+def _speed(name: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"last_{name}": 1000 * seconds / tokens if tokens else 0,
+        f"last_{name}_time": seconds,
+        f"last_{name}_speed": tokens / seconds if seconds else 0,
+    }
+
+
+def _stop_reason(last: Delta | None) -> int:
+    if not last:
+        return _NONE
+    if last.finish_reason == "length":
+        return _LENGTH
+    return _STOP_STRING if last.stop else _END_TOKEN
+
+
 class _AnySpelling(APIRoute):
-    """Also with a slash at its end, and with /api/latest for /api/v1."""
+    """A route that also matches with a slash at its end, and with /api/latest in place of /api/v1."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -130,14 +130,14 @@ async def _generate(body: GenerateRequest, serving: Serving, *, stream: bool) ->
 @router.get("/api/extra/generate/check")
 @router.post("/api/extra/generate/check")
 async def check(serving: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
-    """The text so far of the request with this `genkey`."""
-    run = serving.generations.find(body.genkey)
-    return json_response({"results": [{"text": "".join(run.texts) if run else ""}]})
+    """Give the text so far of the request with this `genkey`."""
+    generation = serving.generations.find(body.genkey)
+    return json_response({"results": [{"text": "".join(generation.texts) if generation else ""}]})
 
 
 @router.post("/api/extra/abort")
 async def abort(serving: Ready, body: GenkeyRequest = _NO_KEY) -> Json:
-    """The aborted request answers with the text that it has."""
+    """Abort the request with this `genkey`, which then answers with the text that it has."""
     outcome = "true" if serving.generations.abort(body.genkey) else "false"
     return {"success": outcome, "done": outcome}
 
@@ -145,14 +145,14 @@ async def abort(serving: Ready, body: GenkeyRequest = _NO_KEY) -> Json:
 @router.get("/api/extra/last_logprobs")
 @router.post("/api/extra/last_logprobs")
 async def last_logprobs(serving: Ready, body: GenkeyRequest = _NO_KEY) -> Response:
-    """Of the request with this `genkey`, if it asked for `logprobs`."""
-    run = serving.generations.find(body.genkey)
-    return json_response({"logprobs": writer.logprobs(run.logprobs) if run else None})
+    """Give the log-probabilities of the request with this `genkey`, if it asked for `logprobs`."""
+    generation = serving.generations.find(body.genkey)
+    return json_response({"logprobs": kobold_stream.logprobs(generation.logprobs) if generation else None})
 
 
 @router.get("/api/extra/perf")
 async def performance(serving: Ready) -> Json:
-    return report(serving.generations) | {"uptime": time.time() - serving.state.started}
+    return _performance(serving.generations) | {"uptime": time.time() - serving.state.started}
 
 
 @router.post("/api/extra/tokencount")
@@ -168,13 +168,13 @@ async def detokenize(body: DetokenizeRequest, serving: Ready) -> Response:
 
 @router.post("/api/extra/json_to_grammar")
 async def json_to_grammar(body: dict[str, Any]) -> Json:
-    """`grammar` takes a schema as it is, so the result is that schema as text, and not GBNF."""
+    """Give a value for `grammar`. That takes a JSON schema as it is, so the result is the schema, and not GBNF."""
     return {"result": json.dumps(body.get("schema") or body), "success": True}
 
 
 @router.post("/api/extra/embeddings")
 async def embed(body: EmbeddingRequest, serving: Ready) -> Response:
-    """KoboldCpp has a model of its own for this, so one that embeds comes before the default."""
+    """Embed texts. KoboldCpp has a separate model for this, so an embedding model comes before the default one."""
     named = body.model_copy(update={"model": body.model or _embedder(serving)})
     return await serving.answer(named, openai.translate)
 
@@ -225,5 +225,7 @@ def _constant(answer: object) -> Callable[[], Awaitable[Response]]:
 
 for _path, _answer in _CONSTANTS.items():
     router.get(_path)(_constant(_answer))
+
+
 for _path, _reason in _NOT_OFFERED.items():
     not_offered(router, "GET POST PUT DELETE", _path, _reason)

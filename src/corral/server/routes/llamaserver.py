@@ -1,4 +1,4 @@
-"""llama-server's routes. Those that it shares with OpenAI and Anthropic are theirs."""
+"""llama-server's own routes. Those that it shares with OpenAI and Anthropic are in their modules."""
 
 from functools import partial
 from importlib.metadata import version
@@ -20,7 +20,7 @@ from corral.apis.llamaserver.protocol import (
     defaults_of,
     settings,
 )
-from corral.apis.openai import protocol as openai_bodies
+from corral.apis.openai import protocol as openai_protocol
 from corral.config.base import explain
 from corral.config.options import AdapterScale
 from corral.core.errors import InvalidRequestError
@@ -65,7 +65,7 @@ async def detokenize(body: DetokenizeRequest, serving: Ready) -> Response:
 
 
 @router.post("/apply-template")
-async def apply_template(body: openai_bodies.ChatCompletionRequest, serving: Ready) -> Response:
+async def apply_template(body: openai_protocol.ChatCompletionRequest, serving: Ready) -> Response:
     return await serving.answer(body, convert.apply_template)
 
 
@@ -83,19 +83,19 @@ async def rerank(body: RerankRequest, serving: Ready) -> Response:
 
 @router.post("/completions")
 async def complete_either(body: dict[str, Any], serving: Ready, request: Request) -> Response:
-    """/v1/completions if the body names a model, as in LocalAI, and otherwise /completion."""
+    """Act as /v1/completions if the body names a model, as in LocalAI, and otherwise as /completion."""
     if body.get("model"):
         request.state.errors_as = "/v1/completions"
-        return await openai.complete(_checked(openai_bodies.CompletionRequest, body), serving)
+        return await openai.complete(_checked(openai_protocol.CompletionRequest, body), serving)
     return await complete(_checked(CompletionRequest, body), serving)
 
 
 @router.post("/embeddings")
 async def embed_either(body: dict[str, Any], serving: Ready, request: Request) -> Response:
-    """/v1/embeddings if the body names a model, as in LocalAI, and otherwise /embedding."""
+    """Act as /v1/embeddings if the body names a model, as in LocalAI, and otherwise as /embedding."""
     if body.get("model"):
         request.state.errors_as = "/v1/embeddings"
-        return await openai.embed(_checked(openai_bodies.EmbeddingRequest, body), serving)
+        return await openai.embed(_checked(openai_protocol.EmbeddingRequest, body), serving)
     return await embed(_checked(EmbeddingRequest, body), serving)
 
 
@@ -106,7 +106,7 @@ async def properties(serving: Ready, model: str | None = None) -> Response:
     return json_response(
         {
             "default_generation_settings": {"n_ctx": facts.context, "params": settings(defaults_of(file))},
-            "n_ctx": facts.context,  # Where KoboldCpp has it.
+            "n_ctx": facts.context,  # KoboldCpp has it here.
             "total_slots": facts.parallel,
             "model_alias": name,
             "model_path": str(file.path),
@@ -136,7 +136,7 @@ async def list_adapters(serving: Ready, model: str | None = None) -> list[Json]:
 
 @router.post("/lora-adapters", dependencies=[Admin])
 async def scale_adapters(body: list[AdapterScale], serving: Ready, model: str | None = None) -> Json:
-    """For every later request to the model that gives no `lora`. An adapter that is left out gets 0."""
+    """Set the LoRA scales for every later request to the model that gives no `lora`. An adapter left out gets 0."""
     name, scales = serving.model_name(model), {adapter.id: adapter.scale for adapter in body}
     count = len((await serving.facts(name)).adapters)
     if scales and max(scales) >= count:

@@ -34,7 +34,7 @@ async def edit(body: localai.EditRequest, serving: Ready) -> Response:
 
 @router.get("/healthz")
 async def is_alive() -> Response:
-    """200 also while the models load."""
+    """Answer 200, also while the models load."""
     return Response()
 
 

@@ -1,4 +1,4 @@
-"""What a server tells about its health and its work."""
+"""The routes that tell of the server's health and its work."""
 
 import time
 
@@ -13,19 +13,19 @@ router = APIRouter()
 @router.get("/health")
 @router.get("/v1/health")
 async def health(_: Ready) -> dict[str, str]:
-    """200 once the models named on the command line are loaded, and 503 until then."""
+    """Answer 200 once the models named on the command line are loaded, and 503 until then."""
     return {"status": "ok"}
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(serving: ReadyOrNot) -> Response:
-    """In Prometheus's text format."""
+    """Give the metrics in Prometheus's text format."""
     return Response(await serving.state.monitor.metrics.text(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/corral/activity")
 async def activity(serving: ReadyOrNot) -> Response:
-    """The last five minutes of speed, queue and pool, and the caller's last requests."""
+    """Give the last five minutes of speed, queue and KV cache use, and the caller's last requests."""
     samples, requests = (
         serving.state.monitor.timeline.samples(),
         serving.state.monitor.recent.rows(serving.caller),

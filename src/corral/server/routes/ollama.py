@@ -1,4 +1,4 @@
-"""The routes under /api."""
+"""Ollama's routes, under /api."""
 
 from asyncio import to_thread
 from functools import partial
@@ -9,8 +9,6 @@ from fastapi import APIRouter, Response
 from corral.apis.common import encoding
 from corral.apis.common.stream import warned
 from corral.apis.ollama import convert, manage, models
-from corral.apis.ollama import manage as pulls
-from corral.apis.ollama import models as listing
 from corral.apis.ollama.manage import CopyRequest, CreateRequest, NameRequest, ProgressRequest
 from corral.apis.ollama.protocol import (
     ChatRequest,
@@ -92,15 +90,15 @@ async def show(body: NameRequest, serving: Ready) -> Response:
 
 @router.post("/pull", dependencies=[Admin])
 async def pull(body: ProgressRequest, serving: Ready) -> Response:
-    lines = pulls.progress(serving.engine, await pulls.wanted(serving.engine, body.model))
+    lines = manage.progress(serving.engine, await manage.wanted(serving.engine, body.model))
     if body.stream:
-        return event_stream(pulls.framed(lines), encoding.LINES)
+        return event_stream(manage.framed(lines), encoding.LINES)
     return json_response([line async for line in lines][-1])
 
 
 @router.post("/create", dependencies=[Admin])
 async def create(body: CreateRequest, serving: Ready) -> Response:
-    """A new name for a listed model's weights, with other parameters, a system prompt or a template."""
+    """Give a listed model's weights a new name, with other parameters, a system prompt or a template."""
     await to_thread(manage.create, serving.engine, body)
     success = {"status": "success"} | warned("The license was not kept." if body.license else None)
     return Response(encoding.line(success), media_type=encoding.LINES if body.stream else "application/json")
@@ -115,7 +113,7 @@ async def copy(body: CopyRequest, serving: Ready) -> Response:
 
 @router.delete("/delete", dependencies=[Admin])
 async def delete(body: NameRequest, serving: Ready) -> Response:
-    """Only a model that Corral pulled or created."""
+    """Delete a model that Corral pulled or created."""
     engine = serving.engine
     info = await to_thread(manage.deletable, engine, body.model)
     await serving.unload(info.name)
@@ -131,10 +129,10 @@ not_offered(router, "POST", "/push", _NO_REGISTRY)
 
 
 async def _load_or_unload(serving: Serving, body: ModelRequest) -> str:
-    """What an empty request does. Returns which of the two."""
+    """Load or unload the model, which is what an empty request means to Ollama. Return which it was."""
     engine, model = serving.engine, serving.model_name(body.model)
     if body.keep_alive == 0:
-        await serving.unload((await to_thread(listing.named, engine, model)).name)
+        await serving.unload((await to_thread(models.named, engine, model)).name)
         return "unload"
     await serving.load(model, keep_alive=body.keep_alive)
     return "load"

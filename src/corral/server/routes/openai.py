@@ -1,4 +1,4 @@
-"""The routes under /v1."""
+"""The routes of OpenAI's API, under /v1."""
 
 import asyncio
 
@@ -45,7 +45,7 @@ async def rerank(body: RerankRequest, serving: Ready) -> Response:
 
 @router.get("/models")
 async def list_models(serving: Ready) -> Response:
-    """The models served, then those in the models folders and those that Corral stored."""
+    """List the models that are served, then those in the models folders and those that Corral stored."""
     return json_response({"object": "list", "data": list((await _models(serving)).values())})
 
 

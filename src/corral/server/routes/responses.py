@@ -1,4 +1,4 @@
-"""The routes under /v1/responses."""
+"""The routes of OpenAI's Responses API, under /v1/responses."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The page's static files. They hold no data, so they need no key."""
+"""Serves the web page's static files. They hold no data, so they need no key."""
 
 from pathlib import Path
 
@@ -26,14 +26,14 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
-    "X-DNS-Prefetch-Control": "off",  # Or a link in a reply would be looked up unclicked.
+    "X-DNS-Prefetch-Control": "off",  # A link in a reply must not be looked up until it is clicked.
     "Cache-Control": "no-cache",  # Modules of two releases must not mix.
 }
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
 async def front(request: Request) -> Response:
-    """Ollama's clients ask here whether the server is up."""
+    """Give a browser the page. Ollama's clients ask here whether the server is up, and get Ollama's answer."""
     is_browser = "text/html" in request.headers.get("accept", "")
     response = await file("index.html", request) if is_browser else PlainTextResponse("Ollama is running")
     response.headers["Vary"] = "Accept"

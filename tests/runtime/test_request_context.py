@@ -1,0 +1,48 @@
+"""A request's context names its tenant, and lets its caller abort it and still get the worker's usage."""
+
+from concurrent.futures import Future
+
+import corral
+from corral.core.events import Delta, Done, Usage
+from corral.core.requests import Generate
+from corral.runtime.transport import RequestContext
+
+PROMPT = list(range(10, 110))
+ENDLESS = Generate([PROMPT], corral.Options(ignore_eos=True), return_token_ids=True)
+
+
+def test_an_abort_gets_the_workers_usage(dense):
+    with corral.Engine(context=8192, threads=1) as engine:
+        engine.complete(dense, PROMPT, max_tokens=1)
+        abort, events = Future(), []
+        for event in engine.events(dense, ENDLESS, request_context=RequestContext(abort=abort)):
+            events.append(event)
+            if isinstance(event, Delta):
+                abort.cancel()
+        *_, done = events
+        sent = sum(len(event.tokens) for event in events if isinstance(event, Delta))
+        assert [event for event in events if isinstance(event, Done)] == [done]
+        assert done.cancelled
+        assert (done.usage.prompt_tokens, done.usage.cached_tokens) == (100, 99)
+        assert 0 < sent <= done.usage.completion_tokens < 8192 - 100
+        assert engine.status()[0].running == 0
+
+
+def test_an_abort_while_the_model_loads_has_used_nothing(dense):
+    with corral.Engine(threads=1) as engine:
+        abort = Future()
+        abort.cancel()
+        [done] = engine.events(dense, ENDLESS, request_context=RequestContext(abort=abort))
+        assert (done.cancelled, done.usage) == (True, Usage())
+
+
+def test_tenants_share_the_prefix_cache_only_if_their_context_says_so(dense):
+    request = Generate([PROMPT], corral.Options(max_tokens=1))
+
+    def cached_tokens(**context):
+        *_, done = engine.events(dense, request, request_context=RequestContext(**context))
+        return done.usage.cached_tokens
+
+    with corral.Engine(threads=1, cache_disk=0) as engine:
+        assert [cached_tokens(tenant=tenant) for tenant in ("ann", "bob", "ann")] == [0, 0, 99]
+        assert [cached_tokens(tenant=tenant, share_cache=True) for tenant in ("ann", "bob")] == [0, 99]
