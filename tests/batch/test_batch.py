@@ -1,3 +1,5 @@
+"""`run_batch` and `corral batch`: input formats, invalid rows, resuming and prefix reuse."""
+
 import json
 import subprocess
 
@@ -38,12 +40,12 @@ def results(target):
     return [json.loads(line) for line in target.read_text().splitlines()]
 
 
-def said(result):
+def content_of(result):
     return result["response"]["body"]["choices"][0]["message"]["content"]
 
 
 def answers(target):
-    return sorted((one["custom_id"], said(one)) for one in results(target))
+    return sorted((one["custom_id"], content_of(one)) for one in results(target))
 
 
 @pytest.mark.parametrize(
@@ -139,8 +141,11 @@ def test_mistaken_paths(engine, source, target):
         corral.run_batch(engine, source, target, model="nothing")
 
 
-# Rows in flight reach the model in any order, so in a pool that holds one prefix a late one would evict the next.
-@pytest.mark.parametrize(("in_flight", "kv_tokens"), [(1, 512), (40, 4096)], ids=["in turn", "all at once"])
+# Rows in flight reach the model in any order, so in a KV cache with room for one prefix, a late row would
+# evict the next prefix.
+@pytest.mark.parametrize(
+    ("in_flight", "kv_tokens"), [(1, 512), (40, 4096)], ids=["one at a time", "all at once"]
+)
 def test_interleaved_prefixes_are_computed_once(dense, source, target, monkeypatch, in_flight, kv_tokens):
     monkeypatch.setattr("corral.batch.run._ROWS_IN_FLIGHT", in_flight)
     source.write_text("\n".join(row(str(i), f"{'wxyz'[i % 4] * 300} {i}") for i in range(40)))

@@ -1,4 +1,4 @@
-"""OpenAI's batch files, run from disk to disk."""
+"""Offline batch inference: `run_batch` answers a JSONL file of requests in OpenAI's batch format."""
 
 from corral.batch.run import BatchResult, run_batch
 

@@ -1,4 +1,11 @@
-"""The rows of an input file, ordered so that like prompts are neighbours. They live on disk, so memory stays flat."""
+"""A batch's input and output files, which are JSONL in OpenAI's batch format.
+
+`InputRows` checks the input and keeps it in a temporary SQLite database, so memory stays flat however long the
+file is. It gives the rows in an order that puts prompts with a shared prefix together, for the prefix cache.
+
+The output is also the record of what is done. Each row is appended whole as it finishes, so a killed run leaves
+at most a torn last line, and the next run resumes from the rows that succeeded.
+"""
 
 import hashlib
 import json
@@ -17,30 +24,38 @@ from filelock import FileLock, Timeout
 from corral.core.errors import InvalidRequestError
 from corral.core.files import atomic_write, lines_of
 
-# In each row's id. A new way of making ids, or a new shape of output, needs a new number.
-ID_PREFIX = "batch_req_v1_"
-
-_KEY_CHARACTERS, _KEY_PIECES = 64, 256
+# Every row's id starts with this. A new way of making ids, or a new shape of output, needs a new version in it.
+_ID_PREFIX = "batch_req_v1_"
+_OUTPUT_LINE_START = '{"id": "batch_req_'
+# A sort key has a checksum for each chunk of the prompt. Chunks double in size now and then, to keep keys short.
+_FIRST_CHUNK_BYTES = 64
+_CHUNKS_PER_DOUBLING = 256
 
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the input: a request, or the reason why the line is not one."""
+
     id: str
-    """Made from what the row asks, so it is the same in every run and wherever the line moves."""
+    """A hash of the request, so it is the same in every run and wherever the line moves."""
     custom_id: Any
     url: str
     body: bytes
-    fault: str | None
+    error: str | None
+    """Why the line is invalid. Such a row has no `url` or `body`, and its `id` holds its line number."""
 
 
-class Rows:
+class InputRows:
+    """The rows of an input file, and which of them an earlier run has answered."""
+
     def __init__(self, lines: Iterable[str], model: str | None) -> None:
-        """`model` replaces the one in each body."""
+        """Read all of `lines`. A `model` replaces the one that each request names."""
         self._model = model
         self._db = sqlite3.connect("")  # A temporary file that no other process sees.
+        # Only a valid row has a `valid_custom_id`, since an invalid one may repeat another's `custom_id`.
         self._db.execute(
-            "CREATE TABLE rows (line INTEGER PRIMARY KEY, id TEXT UNIQUE, claim TEXT UNIQUE,"
-            " done INTEGER DEFAULT 0, key BLOB, custom_id TEXT, url TEXT, body BLOB, fault TEXT)"
+            "CREATE TABLE rows (line INTEGER PRIMARY KEY, id TEXT UNIQUE, valid_custom_id TEXT UNIQUE,"
+            " done INTEGER DEFAULT 0, key BLOB, custom_id TEXT, url TEXT, body BLOB, error TEXT)"
         )
         self.count = self.done = 0
         for number, text in enumerate(lines, 1):
@@ -49,45 +64,56 @@ class Rows:
                 self.count += 1
 
     def _add(self, line: int, text: str) -> None:
-        claim = "null"
+        custom_id = "null"
         try:
-            row = _parse(text)
+            row = _parse_line(text)
             if type(row.get("custom_id")) not in (str, int):
                 raise ValueError("it needs a custom_id")
-            claim = json.dumps(row["custom_id"])
-            url, body = _check(row)
-            if twin := self._db.execute("SELECT line FROM rows WHERE claim = ?", [claim]).fetchone():
-                raise ValueError(f"its custom_id is also that of line {twin[0]}")
+            custom_id = json.dumps(row["custom_id"])
+            url, body = _url_and_body(row)
+            if duplicate := self._db.execute(
+                "SELECT line FROM rows WHERE valid_custom_id = ?", [custom_id]
+            ).fetchone():
+                raise ValueError(f"its custom_id is also that of line {duplicate[0]}")
         except ValueError as error:
-            values = [line, f"{ID_PREFIX}line_{line}", claim, f"Line {line}: {error}."]
-            self._db.execute("INSERT INTO rows (line, id, custom_id, fault) VALUES (?, ?, ?, ?)", values)
+            values = [line, f"{_ID_PREFIX}line_{line}", custom_id, f"Line {line}: {error}."]
+            self._db.execute("INSERT INTO rows (line, id, custom_id, error) VALUES (?, ?, ?, ?)", values)
             return
         body = body | {"model": self._model} if self._model else body
-        asked = f"{claim}\n{url}\n{json.dumps(body, sort_keys=True)}"
-        digest = hashlib.sha256(asked.encode()).hexdigest()[:32]
+        request = f"{custom_id}\n{url}\n{json.dumps(body, sort_keys=True)}"
+        digest = hashlib.sha256(request.encode()).hexdigest()[:32]
         self._db.execute(
-            "INSERT INTO rows (line, id, claim, custom_id, key, url, body) VALUES (?, ?, ?, ?, ?, ?, ?)",
-            [line, ID_PREFIX + digest, claim, claim, _sort_key(body), url, json.dumps(body).encode()],
+            "INSERT INTO rows (line, id, valid_custom_id, custom_id, key, url, body) VALUES (?, ?, ?, ?, ?, ?, ?)",
+            [
+                line,
+                _ID_PREFIX + digest,
+                custom_id,
+                custom_id,
+                _sort_key(body),
+                url,
+                json.dumps(body).encode(),
+            ],
         )
 
     def mark_done(self, row_id: str) -> bool:
-        """False if no row has this id, or it was marked before."""
+        """Mark a row as answered. Return False if no row has this id, or if it is marked already."""
         marked = self._db.execute("UPDATE rows SET done = 1 WHERE id = ? AND NOT done", [row_id]).rowcount
         self.done += marked
         return marked == 1
 
     def pending(self) -> Iterator[Row]:
+        """Yield the rows that are not yet answered, with prompts that share a prefix next to each other."""
         order = self._db.execute("SELECT line FROM rows WHERE NOT done ORDER BY key, line")
         for (line,) in order:
-            query = "SELECT id, custom_id, url, body, fault FROM rows WHERE line = ?"
-            row_id, custom_id, url, body, fault = self._db.execute(query, [line]).fetchone()
-            yield Row(row_id, json.loads(custom_id), url, body, fault)
+            query = "SELECT id, custom_id, url, body, error FROM rows WHERE line = ?"
+            row_id, custom_id, url, body, error = self._db.execute(query, [line]).fetchone()
+            yield Row(row_id, json.loads(custom_id), url, body, error)
 
     def close(self) -> None:
         self._db.close()
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse_line(text: str) -> dict[str, Any]:
     try:
         text.encode()
         row = json.loads(text)
@@ -104,7 +130,7 @@ def _parse(text: str) -> dict[str, Any]:
     return row
 
 
-def _check(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _url_and_body(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if str(row.get("method") or "POST").upper() != "POST":
         raise ValueError("its method must be POST")
     if not (isinstance(row.get("url"), str) and row["url"].isascii()):
@@ -115,33 +141,33 @@ def _check(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _sort_key(body: dict[str, Any]) -> bytes:
-    """A checksum for each piece of the prompt: prompts with a common start get keys with a common start."""
+    """Return a checksum for each chunk of the prompt, so prompts that share a prefix get keys that share one."""
     prompt = json.dumps(
         [body.get(name) for name in ("model", "messages", "prompt", "instructions", "input")], sort_keys=True
     ).encode()
-    size = _KEY_CHARACTERS
-    pieces, start = [], 0
+    size = _FIRST_CHUNK_BYTES
+    checksums, start = [], 0
     while start < len(prompt):
-        pieces.append(zlib.crc32(prompt[start : start + size]).to_bytes(4))
+        checksums.append(zlib.crc32(prompt[start : start + size]).to_bytes(4))
         start += size
-        size *= 2 if len(pieces) % _KEY_PIECES == 0 else 1
-    return b"".join(pieces)
+        if len(checksums) % _CHUNKS_PER_DOUBLING == 0:
+            size *= 2
+    return b"".join(checksums)
 
 
-# MERGED: The output file, which is also the record of what is done. Rows are appended whole, each as it finishes.
-
-
-_OPENING = '{"id": "batch_req_'
-
-
-def line_of(row_id: str, custom_id: Any, outcome: dict[str, Any]) -> bytes:
-    row = {"id": row_id, "custom_id": custom_id, "response": None, "error": None} | outcome
-    return json.dumps(row).encode() + b"\n"  # ASCII, so that no reader splits a line at U+2028.
+def output_line(row: Row, outcome: dict[str, Any]) -> bytes:
+    """Encode a row's line of the output. `outcome` holds its `response` or its `error`."""
+    fields = {"id": row.id, "custom_id": row.custom_id, "response": None, "error": None} | outcome
+    return json.dumps(fields).encode() + b"\n"  # ASCII, so that no reader splits a line at U+2028.
 
 
 @contextmanager
-def appending(path: Path, mark_done: Callable[[str], bool]) -> Iterator[BinaryIO]:
-    """Report each row that an earlier run answered, and drop those that failed, so that they are tried again."""
+def open_output(path: Path, mark_done: Callable[[str], bool]) -> Iterator[BinaryIO]:
+    """Lock the output file and open it for appending.
+
+    Each row that an earlier run answered is passed to `mark_done`. Rows that failed are dropped from the file, so
+    that they are tried again. A file with anything else in it is refused, and left as it is.
+    """
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise InvalidRequestError(f"{path} is not an ordinary file, which the output must be to be resumed.")
@@ -156,7 +182,7 @@ def appending(path: Path, mark_done: Callable[[str], bool]) -> Iterator[BinaryIO
         ) from None
     try:
         if path.exists():
-            _keep_answers(path, mark_done)
+            _drop_failed_rows(path, mark_done)
         with path.open("ab") as file:
             yield file
             os.fsync(file.fileno())
@@ -165,12 +191,12 @@ def appending(path: Path, mark_done: Callable[[str], bool]) -> Iterator[BinaryIO
         lock.release()
 
 
-def _keep_answers(path: Path, mark_done: Callable[[str], bool]) -> None:
+def _drop_failed_rows(path: Path, mark_done: Callable[[str], bool]) -> None:
     with atomic_write(path, durable=True, under_lock=True) as kept, path.open("rb") as old:
         shutil.copymode(path, kept.name)
         for number, line in enumerate(lines_of(old), 1):
             try:
-                row_id = _answered(line)
+                row_id = _answered_row_id(line)
                 if row_id and not mark_done(row_id):
                     raise ValueError("answers a request that is not in the input, or was for another model")
             except ValueError as error:
@@ -181,18 +207,21 @@ def _keep_answers(path: Path, mark_done: Callable[[str], bool]) -> None:
                 kept.write(line.strip().encode(errors="surrogateescape") + b"\n")
 
 
-def _answered(line: str) -> str | None:
-    """The row's id if it succeeded; None if it failed, or is blank, or is the torn end that a kill left."""
+def _answered_row_id(line: str) -> str | None:
+    """Return the id in an output line whose request succeeded.
+
+    A failed row, a blank line and the torn last line of a killed run give None. Other text raises `ValueError`.
+    """
     if not line.strip():
         return None
     try:
         row = json.loads(line)
     except ValueError:
         torn = line.rstrip("\0")  # A power cut can leave zeros.
-        if not line.endswith("\n") and torn.startswith(_OPENING[: len(torn)]):
+        if not line.endswith("\n") and torn.startswith(_OUTPUT_LINE_START[: len(torn)]):
             return None
         raise ValueError("is not JSON") from None
     match row:
-        case {"id": str(row_id), "response": response} if row_id.startswith(ID_PREFIX):
+        case {"id": str(row_id), "response": response} if row_id.startswith(_ID_PREFIX):
             return row_id if isinstance(response, dict) and response.get("status_code") == 200 else None
     raise ValueError("was not written by this version of `corral batch`")
