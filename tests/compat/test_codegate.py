@@ -1,4 +1,4 @@
-"""llama-cpp-python's `Llama`, which CodeGate's own class wraps, is the reference."""
+"""CodeGate's engine, compared with llama-cpp-python's `Llama`, which CodeGate's own class wraps."""
 
 import asyncio
 import inspect
@@ -34,7 +34,7 @@ def ours():
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    """Its template writes the opening token, which Llama would not add."""
+    """A tiny model whose chat template writes the BOS token, which Llama would not add."""
     file = tmp_path_factory.mktemp("codegate") / "coder.gguf"
     return str(tiny.write(file, template="{{ bos_token }}" + tiny.CHATML))
 
@@ -54,7 +54,9 @@ def both(ours, theirs, path):
 
 
 def worker_of(ours, path):
-    (pid,) = (one.pid for one in ours._generating._engine.status() if path.endswith(f"{one.name}.gguf"))
+    (pid,) = (
+        one.pid for one in ours._generation_models._engine.status() if path.endswith(f"{one.name}.gguf")
+    )
     return psutil.Process(pid)
 
 
@@ -64,7 +66,7 @@ def comparable(reply):
 
 
 def merged(chunks):
-    """Runs of text as one chunk, since where a stream is cut depends on time."""
+    """Join consecutive text chunks, since timing decides where a stream is cut."""
     result = []
     for chunk in map(comparable, chunks):
         (choice,) = chunk["choices"]
@@ -79,7 +81,10 @@ def merged(chunks):
 
 @pytest.mark.parametrize(
     ("defaults", "method"),
-    [(codegate._COMPLETION, Llama.create_completion), (codegate._CHAT, Llama.create_chat_completion)],
+    [
+        (codegate._COMPLETION_DEFAULTS, Llama.create_completion),
+        (codegate._CHAT_DEFAULTS, Llama.create_chat_completion),
+    ],
 )
 def test_the_keywords_and_their_defaults_are_llamas(defaults, method):
     _, *parameters = inspect.signature(method).parameters.values()
@@ -87,6 +92,11 @@ def test_the_keywords_and_their_defaults_are_llamas(defaults, method):
     assert {one.name: None if one.default in unset else one.default for one in parameters} == {
         name: default or None for name, default in defaults.items()
     }
+
+
+def test_the_typed_keywords_are_the_accepted_ones():
+    assert codegate.LlamaCompletionKeywords.__optional_keys__ == codegate._COMPLETION_DEFAULTS.keys()
+    assert codegate.LlamaChatKeywords.__optional_keys__ == codegate._CHAT_DEFAULTS.keys()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -132,8 +142,8 @@ def test_grammar_objects_and_schemas_are_obeyed(both):
 
 def test_none_is_the_default_for_every_keyword(ours, path):
     for method, known, asked in (
-        (ours.complete, codegate._COMPLETION, {"prompt": "red"}),
-        (ours.chat, codegate._CHAT, {"messages": HELLO}),
+        (ours.complete, codegate._COMPLETION_DEFAULTS, {"prompt": "red"}),
+        (ours.chat, codegate._CHAT_DEFAULTS, {"messages": HELLO}),
     ):
         asked |= {"seed": 7, "max_tokens": 12}
         left_out = asyncio.run(method(path, **asked))
@@ -179,15 +189,15 @@ def test_callbacks_are_refused_by_name(ours, path, name, value):
 
 
 @pytest.mark.parametrize("n_ctx", [None, -1, 8])
-def test_an_n_ctx_that_is_no_window_is_refused_by_name(ours, path, n_ctx):
+def test_an_n_ctx_that_is_no_context_length_is_refused_by_name(ours, path, n_ctx):
     with pytest.raises(ValueError, match="n_ctx"):
         asyncio.run(ours.complete(path, n_ctx, prompt="a"))
 
 
 def test_each_call_gets_its_own_n_ctx_even_side_by_side(ours, path):
-    async def totals(*windows):
+    async def totals(*context_lengths):
         asked = {"prompt": "x" * 60, "max_tokens": None, "logit_bias": WORDS_ONLY}
-        replies = await asyncio.gather(*(ours.complete(path, n_ctx, 0, **asked) for n_ctx in windows))
+        replies = await asyncio.gather(*(ours.complete(path, n_ctx, 0, **asked) for n_ctx in context_lengths))
         return tuple(reply["usage"]["total_tokens"] for reply in replies)
 
     assert asyncio.run(totals(64, 600, 100)) == (64, 600, 100)
@@ -226,10 +236,10 @@ def test_the_loop_runs_while_a_model_loads_and_replies(ours, path, monkeypatch):
     asyncio.run(ours.chat(path, messages=HELLO, max_tokens=1))
     worker, submit, threads = worker_of(ours, path), Supervisor.submit, set()
 
-    def noting_the_thread(workers, ticket):
+    def noting_the_thread(supervisor, handle):
         """The thread that submits a load or a request also waits for it."""
         threads.add(threading.current_thread())
-        submit(workers, ticket)
+        submit(supervisor, handle)
 
     async def main():
         await ours.embed(path, "red")
@@ -251,10 +261,10 @@ def test_dropping_a_stream_or_cancelling_a_task_ends_the_request(ours, path, mon
     endless = {"prompt": "a", "max_tokens": None, "logit_bias": WORDS_ONLY}
     cut_short, cancel = set(), Supervisor.cancel
 
-    def noting_the_unfinished(workers, ticket):
-        if not ticket.over:
-            cut_short.add(ticket.id)
-        cancel(workers, ticket)
+    def noting_the_unfinished(supervisor, handle):
+        if not handle.over:
+            cut_short.add(handle.id)
+        cancel(supervisor, handle)
 
     async def main():
         next(await ours.complete(path, 32768, stream=True, **endless))

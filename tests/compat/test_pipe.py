@@ -1,3 +1,5 @@
+"""Hoperator's line protocol, through `Pipe` and through `corral pipe`."""
+
 import io
 import subprocess
 
@@ -23,14 +25,14 @@ def model(tmp_path_factory):
 
 
 def lines_of(prompt):
-    """As Hoperator's client cuts a prompt: at every one of Python's line boundaries."""
+    """Encode a prompt as Hoperator's client does, which splits it at each of Python's line boundaries."""
     pieces = prompt.splitlines(keepends=True)
     lines = [f".appn${piece}" if piece.endswith("\n") else f".app${piece}\n" for piece in pieces]
     return "".join([*lines, ".gen$\n"]).encode()
 
 
 def read_reply(stream):
-    """Fails on any line that is not the protocol's."""
+    """Return the text of one reply, and fail on any line that is not part of the protocol."""
     text = ""
     while (line := stream.readline()) != ".done$\n":
         command, _, payload = line.removesuffix("\n").partition("$")

@@ -1,3 +1,5 @@
+"""The KoboldAI United backend, driven by a stand-in for United."""
+
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 from corral import InvalidRequestError, ModelError, Settings
-from corral.compat.united.form import Filled
+from corral.compat.united.form import FormValues
 from corral.compat.united.tokenizer import Tokenizer
 from tests import scripted, tiny
 from tests.compat import united_stand_in
@@ -18,7 +20,7 @@ SCRIPTS = {"list": ["1.", " Red", "\n2. Blue", " Ann:", " more"]}
 
 @pytest.fixture(scope="module")
 def plugin():
-    """What United finds in a `class.py` of one line."""
+    """The names that United finds in the one-line `class.py`."""
     with pytest.MonkeyPatch.context() as patch:
         for name, module in united_stand_in.modules().items():
             patch.setitem(sys.modules, name, module)
@@ -34,7 +36,7 @@ def state(plugin):
 
 
 def loaded(plugin, path, **changes):
-    """As United's command line does it: the form's defaults, with some of its own keys."""
+    """Load a backend as United's command line does: with the form's defaults, and some keys of United's own."""
     backend = plugin.model_backend()
     form = backend.get_requested_parameters("NeoCustom", str(path), "")
     own = {"id": "NeoCustom", "path": str(path), "menu_path": "", "threads": "1"}
@@ -74,23 +76,25 @@ def test_a_folder_offers_its_models_and_the_settings(plugin, tmp_path):
     assert [child["value"] for child in form["split_mode"]["children"]] == ["auto", "layer", "row", "none"]
     assert (form["mlock"]["uitype"], form["mlock"]["unit"]) == ("toggle", "bool")
     assert all(field["default"] != "" for field in fields)
-    assert Filled.read({name: field["default"] for name, field in form.items()}).settings == {"threads": 3}
+    assert FormValues.read({name: field["default"] for name, field in form.items()}).settings == {
+        "threads": 3
+    }
 
 
 def test_the_form_is_read_as_the_page_sends_it():
     sent = {"model_file": "a.gguf", "mmap": "off", "tensor_split": "3 1", "drafts": False, "gpu_layers": 0}
-    filled = Filled.read(sent | {"kcpp_ctxsize": 512, "kcpp_smartcontext": True, "plugin": "Corral"})
-    assert filled.settings == {
+    values = FormValues.read(sent | {"kcpp_ctxsize": 512, "kcpp_smartcontext": True, "plugin": "Corral"})
+    assert values.settings == {
         "mmap": False,
         "tensor_split": (3, 1),
         "drafts": False,
         "gpu_layers": 0,
         "context": 512,
     }
-    assert filled.options == {"smart_context": True}
+    assert values.options == {"smart_context": True}
     for name, value in (("threads", "many"), ("kcpp_accelerator", 2), ("model_file", "")):
         with pytest.raises(InvalidRequestError, match=name):
-            Filled.read(sent | {name: value})
+            FormValues.read(sent | {name: value})
 
 
 def test_loading_reports_progress_and_unloading_ends_the_process(plugin, dense, state):
@@ -174,6 +178,6 @@ def test_a_reply_streams_until_it_is_aborted(random, state):
     assert (len(shown), state.abort) == (1, False)
 
 
-def test_a_story_longer_than_the_window_is_cut_with_a_warning(lister, caplog):
+def test_a_story_longer_than_the_context_is_truncated_with_a_warning(lister, caplog):
     assert lister.raw_generate("x" * 5000 + "1.", 1).decoded == [" Red"]
     assert [record.name for record in caplog.records] == ["united"]

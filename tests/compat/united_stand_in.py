@@ -1,4 +1,4 @@
-"""As much of KoboldAI United as a backend meets, written here from a reading of its source."""
+"""A stand-in for the parts of KoboldAI United that a backend uses, written from a reading of its source."""
 
 import logging
 from types import SimpleNamespace

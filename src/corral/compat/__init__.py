@@ -1,4 +1,9 @@
-"""Stand-ins for other programs' engines: CodeGate's class, KoboldAI United's backend and the line protocol."""
+"""Drop-in replacements for other programs' inference engines.
+
+- `LlamaCppInferenceEngine` replaces CodeGate's class of that name.
+- `corral.compat.united` is a model backend for KoboldAI United.
+- `corral.compat.pipe` speaks Hoperator's line protocol, for `corral pipe`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,7 +15,7 @@ __all__ = ["LlamaCppInferenceEngine"]
 
 
 def __getattr__(name: str) -> Any:
-    # It brings in the HTTP dialect, which is slow to import and which the other two do not need.
+    # CodeGate's class needs the OpenAI API's request models, which are slow to import. The other two do not.
     if name in __all__:
         return getattr(import_module("corral.compat.codegate"), name)
     raise AttributeError(f"module 'corral.compat' has no attribute {name!r}")

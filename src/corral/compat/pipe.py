@@ -1,7 +1,10 @@
-"""Hoperator's line protocol. A line is a command, `$`, and a payload up to the line feed, with no escaping.
+"""Hoperator's line protocol, which `corral pipe` speaks.
 
-Its client drops as many characters from a reply as its prompt had, and waits for `.done$` for ever.
-So a reply has both, whatever goes wrong.
+A line is a command, `$`, and a payload up to the line feed, with no escaping. `.app$` appends text to the prompt,
+`.appn$` appends a whole line, and `.gen$` asks for the completion. The reply comes in `.app$` and `.appn$` lines.
+
+The client drops as many characters from a reply as its prompt had, and waits for `.done$` for ever. So every reply
+echoes the prompt and ends with `.done$`, whatever goes wrong.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -23,27 +26,30 @@ _ENCODING = ("utf-8", "surrogateescape")
 
 @dataclass(frozen=True)
 class Pipe:
+    """Completes the prompts of one client with one model, and writes the replies to `output`."""
+
     engine: Engine
     model: str
     options: Options
     output: BinaryIO
     note: Callable[[str], None]
-    """Gets all that is not a line of the protocol."""
+    """Receives errors, warnings and `.echo$` text, none of which may go to `output`."""
     fallback: Options | None = None
-    """For what neither `options` nor the model's file sets."""
+    """Defaults for the options that neither `options` nor the model's file sets."""
 
     def serve(self, lines: Iterable[bytes]) -> None:
-        for prompt in self._prompts(lines):
+        """Answer each prompt in `lines`, until they end or the client sends `.quit`."""
+        for prompt in self._read_prompts(lines):
             try:
                 # The client would take a carriage return for the end of a line, and so not count it.
-                self._append(prompt.replace("\r", "\n"))
-                self._continue(prompt)
+                self._write_text(prompt.replace("\r", "\n"))
+                self._complete(prompt)
             except CorralError as error:
                 self.note(str(error))
             finally:
                 self._write(".done$\n")
 
-    def _prompts(self, lines: Iterable[bytes]) -> Iterator[str]:
+    def _read_prompts(self, lines: Iterable[bytes]) -> Iterator[str]:
         pending: list[str] = []
         for line in (raw.decode(*_ENCODING).removesuffix("\n") for raw in lines):
             match line.partition("$"):
@@ -63,16 +69,16 @@ class Pipe:
                         f"Skipped {line[:80]!r}: the commands are .app$, .appn$, .gen$, .echo$ and .quit."
                     )
 
-    def _continue(self, prompt: str) -> None:
+    def _complete(self, prompt: str) -> None:
         newlines = IncrementalNewlineDecoder(None, translate=True)
         request = replace(inputs.complete(prompt, self.options), fallback=self.fallback)
         for event in self.engine.events(self.model, request):
             if isinstance(event, Delta):
-                self._append(newlines.decode(event.text, final=bool(event.finish_reason)))
+                self._write_text(newlines.decode(event.text, final=bool(event.finish_reason)))
                 if event.warning:
                     self.note(event.warning)
 
-    def _append(self, text: str) -> None:
+    def _write_text(self, text: str) -> None:
         *lines, rest = text.split("\n")
         self._write("".join(f".appn${line}\n" for line in lines) + (f".app${rest}\n" if rest else ""))
 

@@ -1,6 +1,8 @@
-"""A model backend for KoboldAI United. Its `modeling/inference_models/corral/class.py` is one line:
+"""A model backend for KoboldAI United.
 
-from corral.compat.united import *
+To install it, create `modeling/inference_models/corral/class.py` in United with this one line:
+
+    from corral.compat.united import *
 """
 
 from importlib import import_module
@@ -16,7 +18,7 @@ model_backend_type = "ggml"
 
 
 def __getattr__(name: str) -> Any:
-    # Its base class is United's, which exists only inside United.
+    # The backend subclasses one of United's classes, so it can be imported only inside United.
     if name == "model_backend":
         return import_module("corral.compat.united.backend").model_backend
     raise AttributeError(f"module 'corral.compat.united' has no attribute {name!r}")

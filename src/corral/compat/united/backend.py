@@ -1,4 +1,7 @@
-"""The class that United calls. Only this module imports United's."""
+"""The model backend that KoboldAI United calls. No other module imports United's code.
+
+United's forks differ in their settings, so a setting that one lacks counts as off.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -23,18 +26,26 @@ modeling: Any = import_module("modeling.inference_model")
 logger: Any = import_module("logger").logger
 
 _SAMPLERS = ("top_p", "top_k", "top_a", "tfs", "typical", "rep_pen", "rep_pen_slope", "rep_pen_range")
-_PENALTY, _CUTOFFS = 6, (7, 8)
+# Ids in United's sampler order: the repetition penalty, and the epsilon and eta cutoffs.
+_PENALTY_ID, _CUTOFF_IDS = 6, (7, 8)
 _ADVENTURE_STOPS = ("> You", "You:", "\n\n You", "\n\nYou", ". You")
 
 
 class model_backend(modeling.InferenceModel):  # type: ignore[misc]
+    """Runs a GGUF model for KoboldAI United, which prescribes this class's name and its methods.
+
+    United calls `is_valid` to build its menu, `get_requested_parameters` to draw the load form, and
+    `set_input_parameters` with the form's values. Its base class then calls `_load` and `_raw_generate`.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.model_name = "Corral"
-        self._filled: form.Filled | None = None
+        self._form_values: form.FormValues | None = None
         self._engine: Engine | None = None
 
     def is_valid(self, model_name: str, model_path: str | None, menu_path: str) -> bool:
+        """Say whether `model_path` is a GGUF model, or a folder that holds one."""
         return bool(form.models_in(model_path))
 
     def get_requested_parameters(
@@ -44,20 +55,22 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
         menu_path: str,
         parameters: Mapping[str, Any] | None = None,
     ) -> list[form.Field]:
+        """Return the fields of the load form, filled in with any `parameters` that United already has."""
         return form.fields(model_path, parameters or {})
 
     def set_input_parameters(self, parameters: Mapping[str, Any]) -> None:
-        self._filled = form.Filled.read(parameters)
-        self.model_name = model_stem(Path(self._filled.model_file))
+        """Check the load form's values, and keep them for the next load."""
+        self._form_values = form.FormValues.read(parameters)
+        self.model_name = model_stem(Path(self._form_values.model_file))
 
     def _load(self, save_model: bool, initial_load: bool) -> None:
-        if not self._filled:
+        if not self._form_values:
             raise InvalidRequestError("No model is chosen. Call set_input_parameters before load.")
         self.unload()
-        self._model, self._options = self._filled.model_file, self._filled.options
+        self._model, self._options = self._form_values.model_file, self._form_values.options
         engine = Engine()
         try:
-            engine.load(self._model, progress=_show_progress, **self._filled.settings)
+            engine.load(self._model, progress=_show_progress, **self._form_values.settings)
             self.tokenizer = Tokenizer(engine, self._model)
         except BaseException:
             engine.close()
@@ -65,10 +78,11 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
         self._engine = engine
 
     def unload(self) -> None:
+        """Unload the model and end its worker process, if one is loaded."""
         engine, self._engine = self._engine, None
         if not engine:
             return
-        # United would count the story's tokens with it until the next model has loaded.
+        # Otherwise United would count the story's tokens with this tokenizer until the next model has loaded.
         if getattr(utils.koboldai_vars, "tokenizer", None) is self.tokenizer:
             utils.koboldai_vars.tokenizer = None
         engine.close()
@@ -83,19 +97,20 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
         seed: int | None = None,
         **_: Any,
     ) -> Any:
+        """Generate `batch_count` completions, and return their tokens as United's `GenerationResult`."""
         if not self._engine:
             raise InvalidRequestError("No model is loaded. Load one from United's menu.")
         state = utils.koboldai_vars
         state.lastctx = prompt = utils.decodenewlines(self.tokenizer.decode(prompt_tokens))
-        asked = {"max_tokens": max_new, "n": batch_count, "seed": seed, "truncate": True}
-        steering = _sampling_options(gen_settings, state) | _stop_options(state, single_line)
+        request_options = {"max_tokens": max_new, "n": batch_count, "seed": seed, "truncate": True}
+        sampling = _sampling_options(gen_settings, state) | _stop_options(state, single_line)
         texts = [""] * batch_count
         for delta in self._deltas(
-            self._engine, prompt, Options.from_keywords(self._options | asked | steering)
+            self._engine, prompt, Options.from_keywords(self._options | request_options | sampling)
         ):
             texts[delta.index] += delta.text
             self._show(delta, batch_count)
-        rows = self._rows(texts, max_new)
+        rows = self._token_rows(texts, max_new)
         return modeling.GenerationResult(
             model=self,
             out_batches=rows,
@@ -105,7 +120,7 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
         )
 
     def _deltas(self, engine: Engine, prompt: str, options: Options) -> Iterator[Delta]:
-        """Until the reply ends, or the user aborts it."""
+        """Yield the reply's deltas until it ends or the user aborts it."""
         state = utils.koboldai_vars
         with closing(engine.events(self._model, inputs.complete(prompt, options))) as events:
             for event in events:
@@ -116,13 +131,15 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
                     yield event
 
     def _show(self, delta: Delta, batch_count: int) -> None:
+        """Log a delta's warning, and stream its text to United's page."""
         if delta.warning:
             logger.warning(delta.warning)
         if delta.text and self.gen_state.get("do_streaming"):
             texts = [delta.text if index == delta.index else "" for index in range(batch_count)]
             utils.koboldai_vars.actions.stream_tokens(texts)
 
-    def _rows(self, texts: list[str], max_new: int) -> Any:
+    def _token_rows(self, texts: list[str], max_new: int) -> Any:
+        """Tokenize the completions into one padded array, with a row for each."""
         if getattr(utils.koboldai_vars, "alt_multi_gen", False):
             # United then asks for one reply at a time, and joins them with `torch.cat`.
             return import_module("torch").tensor(self.tokenizer(texts, max_new).input_ids)
@@ -130,14 +147,14 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
 
 
 def _show_progress(step: Step) -> None:
-    """United's bar counts layers, and takes percent as well."""
+    """Move United's loading bar. It counts layers, so a percentage is shown as so many of 100 layers."""
     if step.total_bytes:
         utils.koboldai_vars.total_layers = 100
         utils.koboldai_vars.loaded_layers = 100 * step.done_bytes // step.total_bytes
 
 
 def _sampling_options(gen_settings: Any, state: Any) -> dict[str, Any]:
-    """`state` is United's `koboldai_vars`."""
+    """Convert United's sampler settings to Corral's options. `state` is United's `koboldai_vars`."""
     for holder, name in (
         (gen_settings, "eps_cutoff"),
         (gen_settings, "eta_cutoff"),
@@ -147,19 +164,19 @@ def _sampling_options(gen_settings: Any, state: Any) -> dict[str, Any]:
             raise InvalidRequestError(
                 f"{name} is not supported by Corral. Turn it off in the sampler settings."
             )
-    order = [sampler for sampler in gen_settings.sampler_order if sampler not in _CUTOFFS]
+    order = [sampler for sampler in gen_settings.sampler_order if sampler not in _CUTOFF_IDS]
     return {name: getattr(gen_settings, name) for name in _SAMPLERS} | {
         "formulas": "koboldai",
         "temperature": gen_settings.temp,
         "min_p": 0,
         # Presets from before the penalty had an id apply it first.
-        "sampler_order": order if _PENALTY in order else [_PENALTY, *order],
+        "sampler_order": order if _PENALTY_ID in order else [_PENALTY_ID, *order],
         "ignore_eos": getattr(state, "use_default_badwordsids", False),
     }
 
 
 def _stop_options(state: Any, single_line: bool) -> dict[str, Any]:
-    """What United's own stoppers watch for. They leave it in the reply, and United trims it later."""
+    """Return the stop strings that United's own stoppers watch for. They stay in the reply, which United trims."""
     texts = [*(getattr(state, "stop_sequence", None) or ())]
     if single_line or getattr(state, "singleline", False):
         texts.append("\n")

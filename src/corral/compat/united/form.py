@@ -1,4 +1,4 @@
-"""United's load form, derived from the settings, and what it sends back."""
+"""KoboldAI United's form for loading a model: builds its fields from `Settings`, and reads its values back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
 
 Field = dict[str, Any]
+"""United's description of one form field."""
 
-# United's command line takes a field whose default is empty for one that must be given.
+# The value of a field that is not set. It cannot be empty, or United's command line would require the field.
 _AUTO = "auto"
 _SETTINGS = (
     *("context", "threads", "gpu_layers"),
@@ -24,7 +25,8 @@ _SETTINGS = (
 _FIELDS = {name: Settings.model_fields[name] for name in _SETTINGS} | {
     "smart_context": Options.model_fields["smart_context"]
 }
-_KOBOLDCPP = {
+# The parameters of United's KoboldCpp backend, and the field that each one sets here.
+_KOBOLDCPP_NAMES = {
     "kcpp_filename": "model_file",
     "kcpp_ctxsize": "context",
     "kcpp_threads": "threads",
@@ -37,21 +39,21 @@ _KOBOLDCPP = {
 
 
 @dataclass(frozen=True)
-class Filled:
-    """Holds only what was changed, so that a model's own settings count for the rest."""
+class FormValues:
+    """The chosen model, and the values that the user changed. The model's own settings apply to the rest."""
 
     model_file: str
     settings: dict[str, Any]
     options: dict[str, Any]
 
     @classmethod
-    def read(cls, parameters: Mapping[str, Any]) -> "Filled":
-        """United mixes keys of its own into `parameters`."""
+    def read(cls, parameters: Mapping[str, Any]) -> "FormValues":
+        """Validate the submitted form. Keys that United adds to `parameters` for itself are ignored."""
         values = dict(parameters)
         for name in (name for name in parameters if name.startswith("kcpp_")):
-            if name not in _KOBOLDCPP:
+            if name not in _KOBOLDCPP_NAMES:
                 raise InvalidRequestError(f"{name} is KoboldCpp's. `--model_parameters help` lists Corral's.")
-            values[_KOBOLDCPP[name]] = parameters[name]
+            values[_KOBOLDCPP_NAMES[name]] = parameters[name]
         if not (model_file := values.get("model_file") or next(iter(models_in(values.get("path"))), None)):
             raise InvalidRequestError("No GGUF file was chosen. Give model_file, or a folder that holds one.")
         changed = {
@@ -63,26 +65,27 @@ class Filled:
         return cls(str(model_file), settings.given(Settings), options.given(Options))
 
 
-def models_in(place: str | None) -> list[Path]:
-    """United asks about every entry of its menu, most of which are no folder."""
-    if not place:
+def models_in(location: str | None) -> list[Path]:
+    """Return the GGUF models at a path. United asks about every menu entry, and most are not folders."""
+    if not location:
         return []
     try:
-        return gguf_models([Path(place)] if Path(place).is_file() else Path(place).iterdir())
+        return gguf_models([Path(location)] if Path(location).is_file() else Path(location).iterdir())
     except (OSError, ValueError):
         return []
 
 
-def fields(place: str | None, sent: Mapping[str, Any]) -> list[Field]:
-    """With the values that were `sent`, when United draws the form again."""
-    files = [{"text": path.name, "value": str(path)} for path in models_in(place)]
+def fields(location: str | None, sent: Mapping[str, Any]) -> list[Field]:
+    """Return the form's fields. When United draws the form again, the values that it `sent` are their defaults."""
+    files = [{"text": path.name, "value": str(path)} for path in models_in(location)]
     first = files[0]["value"] if files else ""
     chooser = _field("model_file", "The GGUF file to load.", "dropdown", first) | {"children": files}
-    form = [chooser, *(_declared(name, field) for name, field in _FIELDS.items())]
+    form = [chooser, *(_setting_field(name, field) for name, field in _FIELDS.items())]
     return [field | {"default": sent.get(field["id"], field["default"])} for field in form]
 
 
-def _declared(name: str, field: FieldInfo) -> Field:
+def _setting_field(name: str, field: FieldInfo) -> Field:
+    """Return a toggle, a dropdown or a text box, according to the setting's type."""
     tooltip = " ".join((field.description or "").split())
     if field.annotation is bool:
         return _field(name, tooltip, "toggle", field.default) | {"unit": "bool"}
@@ -94,7 +97,9 @@ def _declared(name: str, field: FieldInfo) -> Field:
 
 
 def _choices(kind: Any) -> tuple[str, ...]:
-    return ("on", "off") if kind is bool else get_args(kind) if get_origin(kind) is Literal else ()
+    if kind is bool:
+        return ("on", "off")
+    return get_args(kind) if get_origin(kind) is Literal else ()
 
 
 def _field(name: str, tooltip: str, widget: str, default: object) -> Field:
