@@ -1,3 +1,5 @@
+"""The `corral` commands, run as real processes."""
+
 import os
 import pty
 import select

@@ -1,3 +1,5 @@
+"""`corral doctor` on sound and broken installations."""
+
 import sys
 
 import numpy as np
@@ -45,15 +47,15 @@ def test_a_broken_binding_is_reported_with_its_remedy(tmp_path, capsys, monkeypa
 
 def test_the_build_is_compared_with_the_processor():
     built = "CPU : AVX = 1 | AVX2 = 1 | OPENMP = 1 | "
-    assert doctor.compare(built, ["AVX"]).fatal
-    assert not doctor.compare(built, ["AVX", "AVX2"]).remedy
-    assert "leaves AVX512 unused" in doctor.compare(built, ["AVX", "AVX2", "AVX512"]).text
+    assert doctor.check_instruction_sets(built, ["AVX"]).fatal
+    assert not doctor.check_instruction_sets(built, ["AVX", "AVX2"]).remedy
+    assert "leaves AVX512 unused" in doctor.check_instruction_sets(built, ["AVX", "AVX2", "AVX512"]).text
 
 
 def test_a_folder_must_be_one(tmp_path):
     (tmp_path / "file").touch()
-    assert doctor.folder("Cache", tmp_path / "file/cache").fatal
-    assert not doctor.folder("Cache", tmp_path / "new/cache").fatal
+    assert doctor.check_folder("Cache", tmp_path / "file/cache").fatal
+    assert not doctor.check_folder("Cache", tmp_path / "new/cache").fatal
 
 
 def test_a_model_whose_backend_is_not_installed_is_named(tmp_path, capsys, monkeypatch):

@@ -1,4 +1,7 @@
-"""The `corral` command. Whatever is slow to import is imported by the command that needs it."""
+"""The `corral` command: registers the subcommands, and turns errors into one line and an exit status.
+
+`corral --help` imports every module here, so each command imports its slow dependencies only when it runs.
+"""
 
 import io
 import os
@@ -48,6 +51,7 @@ def _corral(
 
 
 def main() -> None:
+    """Run the command line. The exit status is 1 for an error, 2 for wrong usage and 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -57,7 +61,7 @@ def main() -> None:
         sys.exit(1)
     except OSError as error:
         complain(f"{error.filename or 'The output'}: {error.strerror}." if error.strerror else str(error))
-        os._exit(1)  # Or Python would try to flush standard output again, and say so at length.
+        os._exit(1)  # A normal exit would flush standard output again, and print a second error.
     except typer.TyperException as error:
         complain(f"{error.format_message().removesuffix('.')} (see --help)")
         sys.exit(2)

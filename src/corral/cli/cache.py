@@ -1,8 +1,8 @@
-"""`corral cache`."""
+"""The `corral cache` command, which shows and clears the KV cache that is offloaded to disk."""
 
 import typer
 
-from corral.cli.terminal import harmless, print_columns
+from corral.cli.terminal import escape_controls, print_columns
 from corral.core.errors import InvalidRequestError
 from corral.core.files import cache_folder
 from corral.core.units import format_bytes
@@ -13,11 +13,11 @@ app = typer.Typer(rich_markup_mode=None)
 
 @app.callback(invoke_without_command=True)
 def cache(context: typer.Context) -> None:
-    """Show the prompt cache on disk, or clear it."""
+    """Show or clear the KV cache that is saved on disk."""
     if context.invoked_subcommand:
         return
-    place = cache_folder()
-    sizes = {model: [entry.size for entry in disk.entries(model)] for model in disk.model_folders(place)}
+    folder = cache_folder()
+    sizes = {model: [entry.size for entry in disk.entries(model)] for model in disk.model_folders(folder)}
     rows = [
         (disk.model_of(model), str(len(found)), format_bytes(sum(found)))
         for model, found in sizes.items()
@@ -25,12 +25,12 @@ def cache(context: typer.Context) -> None:
     ]
     if rows:
         print_columns([("MODEL", "ENTRIES", "SIZE"), *rows])
-    print(harmless(f"{format_bytes(sum(map(sum, sizes.values())))} in {place}"))
+    print(escape_controls(f"{format_bytes(sum(map(sum, sizes.values())))} in {folder}"))
 
 
 @app.command()
 def clear() -> None:
-    """Delete every entry. That is safe while a server runs."""
+    """Delete the KV cache on disk. This is safe while a server runs."""
     try:
         freed = disk.clear(cache_folder())
     except OSError as error:

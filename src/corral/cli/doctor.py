@@ -1,4 +1,7 @@
-"""Examines the build of llama.cpp against this processor and its GPUs, from outside the process that loads it."""
+"""The `corral doctor` command, which checks the llama.cpp build, the hardware, the folders and the models.
+
+The build is examined in a child process, so that one which crashes on this CPU is reported like any other fault.
+"""
 
 import os
 import platform
@@ -11,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, requires
+from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,7 @@ import typer
 
 from corral.catalog import Catalog, ModelInfo
 from corral.cli.flags import flags_for
-from corral.cli.terminal import harmless
+from corral.cli.terminal import escape_controls
 from corral.config.backends import TRANSFORMERS
 from corral.config.server import Sources
 from corral.core import extras
@@ -30,19 +33,7 @@ from corral.core.files import cache_folder
 from corral.core.units import format_bytes
 from corral.runtime import machine
 
-# MERGED: One line of the doctor's report.
-
-
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    text: str
-    remedy: str | None = None
-    fatal: bool = False
-    """Corral cannot work until the remedy is applied. Otherwise the remedy is advice."""
-
-
-_SECONDS = 60
+_SURVEY_TIMEOUT_SECONDS = 60
 _REBUILD = (
     "Compile it on this machine: `make install` in a clone, or "
     "`pip install --force-reinstall --no-cache-dir --no-binary llama-cpp-python {binding}`."
@@ -67,6 +58,23 @@ _FEATURES = {
 }
 # A driver's tool, which shows that the machine has such a GPU, and the flag that builds for it.
 _DRIVERS = {"nvidia-smi": "-DGGML_CUDA=ON", "rocminfo": "-DGGML_HIP=ON"}
+# A rough measure of what a worker needs beside its weights: the process, the smallest KV cache and the compute
+# buffers. Loading a model works this out exactly.
+_PROCESS_BYTES, _OVERHEAD_FACTOR = 250 * 10**6, 1.15
+_BYTES_PER_PARAMETER = {"Q4_K_M": 0.61, "Q8_0": 1.06}
+_LOW_DISK_BYTES = 2 * 10**9
+_MAX_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of the report, with the remedy if something is wrong."""
+
+    subject: str
+    text: str
+    remedy: str | None = None
+    fatal: bool = False
+    """Whether Corral cannot work until the remedy is applied. If not, the remedy is only advice."""
 
 
 class _Device(msgspec.Struct, eq=False):
@@ -78,35 +86,71 @@ class _Device(msgspec.Struct, eq=False):
 
 
 class _Survey(msgspec.Struct):
+    """The child process's report on the llama.cpp build and its devices."""
+
     version: str
     features: str
     devices: list[_Device]
 
 
-def examine() -> Iterator[Finding]:
+@flags_for("sources", Sources)
+def doctor(sources: dict[str, Any]) -> None:
+    """Check the build, the devices, memory and folders.
+
+    Each problem is shown with its remedy. The exit status is 1 if something stops Corral from working.
+    """
+    fatal = False
+    for finding in _findings(Sources.from_keywords(sources).paths):
+        print(escape_controls(f"{finding.subject:<13}{finding.text}"), flush=True)
+        if finding.remedy:
+            print(escape_controls(f"{'  Fix' if finding.fatal else '  Advice':<13}{finding.remedy}"))
+        fatal |= finding.fatal
+    raise typer.Exit(1 if fatal else 0)
+
+
+def _findings(models_dirs: list[Path]) -> Iterator[Finding]:
+    python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield Finding("Corral", f"{version('corral')}, {python}")
+    yield from _check_build()
+    yield from _describe_cores_and_memory()
+    yield check_folder("Cache", cache_folder())
+    try:
+        catalog = Catalog(models_dirs=models_dirs)
+        yield check_folder("Home", catalog.home)
+        yield from _check_models(catalog)
+    except (CorralError, OSError) as error:
+        yield Finding(
+            "Models", str(error), "Check --models-dir, CORRAL_MODELS_DIR and CORRAL_HOME.", fatal=True
+        )
+
+
+def _check_build() -> Iterator[Finding]:
+    """Check that llama.cpp starts, is the pinned version, and suits this CPU and its GPUs."""
     survey = _survey()
     if isinstance(survey, str):
-        yield Finding("Build", f"llama.cpp does not start: {survey}", _rebuild(), fatal=True)
-        yield _processor(cpu_features())
+        yield Finding("Build", f"llama.cpp does not start: {survey}", _rebuild_remedy(), fatal=True)
+        yield _describe_cpu(_cpu_features())
         return
-    pinned = _binding().partition("==")[2] or survey.version
+    pinned = _binding_requirement().partition("==")[2] or survey.version
     text = f"llama-cpp-python {survey.version}"
     if survey.version == pinned:
         yield Finding("Build", text)
     else:
-        yield Finding("Build", f"{text}, but Corral needs {pinned}", _rebuild(), fatal=True)
-    yield _processor(features := cpu_features())
-    yield compare(survey.features, features)
-    yield from _gpus([device for device in survey.devices if device.is_gpu])
+        yield Finding("Build", f"{text}, but Corral needs {pinned}", _rebuild_remedy(), fatal=True)
+    yield _describe_cpu(features := _cpu_features())
+    yield check_instruction_sets(survey.features, features)
+    yield from _check_gpus([device for device in survey.devices if device.is_gpu])
 
 
 def _survey() -> _Survey | str:
-    """Or why there is none."""
+    """Load llama.cpp in a child process, and return its report or the reason why it gave none."""
     command = [sys.executable, "-P", "-m", "corral.llama.survey"]
     try:
-        ended = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS)
+        ended = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_SURVEY_TIMEOUT_SECONDS
+        )
     except subprocess.TimeoutExpired:
-        return f"it did not answer in {_SECONDS} seconds"
+        return f"it did not answer in {_SURVEY_TIMEOUT_SECONDS} seconds"
     if ended.returncode < 0:
         return f"it crashed ({signal.strsignal(-ended.returncode)})"
     try:
@@ -115,18 +159,19 @@ def _survey() -> _Survey | str:
         return ended.stderr.strip().rpartition("\n")[2] or f"exit status {ended.returncode}"
 
 
-def _binding() -> str:
+def _binding_requirement() -> str:
+    """Return Corral's requirement of llama-cpp-python, with its pinned version if that is known."""
     with suppress(PackageNotFoundError, StopIteration):
         return next(line for line in requires("corral") or () if line.startswith("llama-cpp-python"))
     return "llama-cpp-python"
 
 
-def _rebuild() -> str:
-    return _REBUILD.format(binding=_binding())
+def _rebuild_remedy() -> str:
+    return _REBUILD.format(binding=_binding_requirement())
 
 
-def cpu_features() -> list[str] | None:
-    """None where the system does not say."""
+def _cpu_features() -> list[str] | None:
+    """Return this CPU's instruction sets by llama.cpp's names, or None where the system does not list them."""
     with suppress(OSError, IndexError):
         info = Path("/proc/cpuinfo").read_text()
         flags = re.findall(r"^(?:flags|Features)\s*:(.*)", info, re.MULTILINE)[0].split()
@@ -134,26 +179,27 @@ def cpu_features() -> list[str] | None:
     return None
 
 
-def _processor(features: list[str] | None) -> Finding:
+def _describe_cpu(features: list[str] | None) -> Finding:
     return Finding(
         "CPU has", "not known" if features is None else " ".join(features) or "no vector instructions"
     )
 
 
-def compare(system_info: str, features: list[str] | None) -> Finding:
+def check_instruction_sets(system_info: str, features: list[str] | None) -> Finding:
+    """Compare the instruction sets that llama.cpp was compiled for with those that the CPU has."""
     compiled = [name for name in _FEATURES if re.search(rf"\b{name} = 1", system_info)]
     text = " ".join(compiled) or "no vector instructions"
     if features is None:
         return Finding("Built for", text)
     if missing := [name for name in compiled if name not in features]:
         text += f"; this CPU lacks {' '.join(missing)}, so models will crash"
-        return Finding("Built for", text, _rebuild(), fatal=True)
+        return Finding("Built for", text, _rebuild_remedy(), fatal=True)
     if unused := [name for name in features if name not in compiled]:
-        return Finding("Built for", f"{text}; it leaves {' '.join(unused)} unused", _rebuild())
+        return Finding("Built for", f"{text}; it leaves {' '.join(unused)} unused", _rebuild_remedy())
     return Finding("Built for", text)
 
 
-def _gpus(gpus: list[_Device]) -> Iterator[Finding]:
+def _check_gpus(gpus: list[_Device]) -> Iterator[Finding]:
     for gpu in gpus:
         index = [other for other in gpus if other.kind == gpu.kind].index(gpu)
         memory = f"{format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
@@ -167,17 +213,7 @@ def _gpus(gpus: list[_Device]) -> Iterator[Finding]:
         yield Finding("GPU", "none; for one, build with CMAKE_ARGS=-DGGML_CUDA=ON or -DGGML_VULKAN=ON")
 
 
-# MERGED: Examines the cores, the memory and the folders, and which models they suit.
-
-
-# A worker beside its weights, roughly: the process, the smallest pool, and compute. Loading works it out exactly.
-_PROCESS_BYTES, _OVERHEAD = 250 * 10**6, 1.15
-_BYTES_PER_PARAMETER = {"Q4_K_M": 0.61, "Q8_0": 1.06}
-_LOW_DISK_BYTES = 2 * 10**9
-_MOST_NAMED = 5
-
-
-def cores_and_memory() -> Iterator[Finding]:
+def _describe_cores_and_memory() -> Iterator[Finding]:
     yield Finding("Cores", f"{machine.usable_cores()} for models, of {os.cpu_count()} logical")
     text = f"{format_bytes(machine.free_bytes())} free of {format_bytes(psutil.virtual_memory().total)}"
     limit = machine.memory_limit()
@@ -186,8 +222,8 @@ def cores_and_memory() -> Iterator[Finding]:
     )
 
 
-def folder(subject: str, path: Path) -> Finding:
-    """One that Corral writes to. It need not exist yet."""
+def check_folder(subject: str, path: Path) -> Finding:
+    """Check that a folder is writable and has free space. It need not exist yet."""
     nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):  # noqa: PTH112 (never raises)
         remedy = f"Make {nearest} a folder that you may write to, or set CORRAL_HOME to another."
@@ -197,8 +233,9 @@ def folder(subject: str, path: Path) -> Finding:
     return Finding(subject, f"{path}, {format_bytes(free)} free", remedy if free < _LOW_DISK_BYTES else None)
 
 
-def models(catalog: Catalog) -> Iterator[Finding]:
-    room = max(machine.free_bytes() - _PROCESS_BYTES, 0) / _OVERHEAD
+def _check_models(catalog: Catalog) -> Iterator[Finding]:
+    """Report the size of model that fits in free RAM, and which listed models would not load."""
+    room = max(machine.free_bytes() - _PROCESS_BYTES, 0) / _OVERHEAD_FACTOR
     counts = [f"{room / each / 1e9:.1f}B parameters at {name}" for name, each in _BYTES_PER_PARAMETER.items()]
     yield Finding("Fits in RAM", f"files up to about {format_bytes(int(room))}: {', or '.join(counts)}")
     infos = catalog.list()
@@ -208,8 +245,8 @@ def models(catalog: Catalog) -> Iterator[Finding]:
     by_remedy: defaultdict[str | None, list[ModelInfo]] = defaultdict(list)
     for info in usable:
         by_remedy[_missing_extra(info)].append(info)
-    loadable = sum(info.size_bytes <= room for info in by_remedy.pop(None, []))
-    yield Finding("Models", f"{loadable} of {len(infos)} listed should load")
+    loadable = [info for info in by_remedy.pop(None, []) if info.size_bytes <= room]
+    yield Finding("Models", f"{len(loadable)} of {len(infos)} listed should load")
     for remedy, lacking in by_remedy.items():
         yield Finding("No backend", _names(lacking), remedy)
     if large:
@@ -220,6 +257,7 @@ def models(catalog: Catalog) -> Iterator[Finding]:
 
 
 def _missing_extra(info: ModelInfo) -> str | None:
+    """Return the advice to install the extra that the model's backend needs, or None if it has all it needs."""
     try:
         if info.reference or info.backend == TRANSFORMERS:
             extras.require("That", "grpc" if info.reference else "transformers")
@@ -229,38 +267,5 @@ def _missing_extra(info: ModelInfo) -> str | None:
 
 
 def _names(infos: Sequence[ModelInfo]) -> str:
-    more = f" and {len(infos) - _MOST_NAMED} more" if len(infos) > _MOST_NAMED else ""
-    return ", ".join(info.name for info in infos[:_MOST_NAMED]) + more
-
-
-@flags_for("sources", Sources)
-def doctor(sources: dict[str, Any]) -> None:
-    """Check the build, the devices, memory and folders.
-
-    Each fault comes with its remedy. The exit status is 1 if something stops Corral from working.
-    """
-    fatal = False
-    for finding in _findings(Sources.from_keywords(sources).paths):
-        print(harmless(f"{finding.subject:<13}{finding.text}"), flush=True)
-        if finding.remedy:
-            print(harmless(f"{'  Fix' if finding.fatal else '  Advice':<13}{finding.remedy}"))
-        fatal |= finding.fatal
-    raise typer.Exit(int(fatal))
-
-
-def _findings(models_dirs: list[Path]) -> Iterator[Finding]:
-    from importlib.metadata import version
-
-    python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
-    yield Finding("Corral", f"{version('corral')}, {python}")
-    yield from examine()
-    yield from cores_and_memory()
-    yield folder("Cache", cache_folder())
-    try:
-        catalog = Catalog(models_dirs=models_dirs)
-        yield folder("Home", catalog.home)
-        yield from models(catalog)
-    except (CorralError, OSError) as error:
-        yield Finding(
-            "Models", str(error), "Check --models-dir, CORRAL_MODELS_DIR and CORRAL_HOME.", fatal=True
-        )
+    more = f" and {len(infos) - _MAX_NAMES_SHOWN} more" if len(infos) > _MAX_NAMES_SHOWN else ""
+    return ", ".join(info.name for info in infos[:_MAX_NAMES_SHOWN]) + more

@@ -1,4 +1,4 @@
-"""Flags that derive from the declarations in `corral.core`, and those that several commands share."""
+"""Derives flags and environment variables from the declarations in `corral.config`, and holds shared arguments."""
 
 import functools
 import inspect
@@ -37,27 +37,31 @@ _HELP_ALL = typer.Option(
     "--help-all",
     callback=_show_all_flags,
     is_eager=True,
-    help="Show the flags of all settings and limits too.",
+    help="Show all flags, including the rarely used settings and limits.",
 )
 
 
 def flags_for(
     parameter: str, declared: type[ConfigModel], *only: str, **own_defaults: float
 ) -> Callable[[Command], Command]:
-    """Give a command a flag and a variable for each field. Those that were set reach `parameter` as a dict.
+    """Return a decorator that gives a command a flag and a `CORRAL_*` variable for each field of `declared`.
 
-    `own_defaults` are only for the help. The command puts them under its model's, as a request's `fallback`.
+    If `only` names fields, the others get none. The values that the user set reach the command as a dict, in its
+    argument named `parameter`.
+
+    `own_defaults` change only the help. The command itself sends them as the request's `fallback`, so that the
+    defaults in a model's file win over them.
     """
     fields = list(only or declared.model_fields)
-    rare = set(fields) if declared is RequestLimits else set()
+    hidden = set(fields) if declared is RequestLimits else set()
     if declared is Settings:
         fields = [name for name in fields if name not in ObsoleteSettings.model_fields]
-        rare = set(fields) - {*CommonSettings.model_fields, *_OFTEN_USED}
+        hidden = set(fields) - {*CommonSettings.model_fields, *_OFTEN_USED}
     flags = [
-        _flag(name, declared.model_fields[name], own_defaults.get(name), hidden=name in rare)
+        _flag(name, declared.model_fields[name], own_defaults.get(name), hidden=name in hidden)
         for name in fields
     ]
-    if declared is Settings and rare:
+    if declared is Settings and hidden:
         flags.append(_parameter("help_all", Annotated[bool, _HELP_ALL], default=False))
 
     def decorate(command: Command) -> Command:
@@ -82,7 +86,7 @@ def _flag(name: str, field: FieldInfo, own_default: float | None, *, hidden: boo
     default = field.default if own_default is None else own_default
     if default is not False and shown(default):
         text += f" Default: {'on' if default is True else shown(default)}."
-    kind = _as_typed(Annotated[field.annotation, None, *field.metadata])
+    kind = _parsed_type(Annotated[field.annotation, None, *field.metadata])
     option = typer.Option(
         envvar=f"CORRAL_{name.upper()}", metavar=_METAVARS.get(kind), help=text, hidden=hidden
     )
@@ -93,15 +97,18 @@ def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _as_typed(kind: Any) -> Any:
-    """The type that Typer should parse. What has a notation of its own stays text, for its declaration to read."""
+def _parsed_type(kind: Any) -> Any:
+    """Return the type that Typer should parse for a field.
+
+    A value with a notation of its own, such as a size or a duration, stays text for the field's validator.
+    """
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        inner = _as_typed(arguments[0])
+        inner = _parsed_type(arguments[0])
         return str if inner in (int, float) and any(hasattr(note, "func") for note in arguments) else inner
     if origin in (Union, UnionType):
         kinds = [one for one in arguments if one is not NoneType]
-        return _as_typed(kinds[0]) if len(kinds) == 1 else str
+        return _parsed_type(kinds[0]) if len(kinds) == 1 else str
     if origin is tuple:
         return list[Path] if arguments[0] is Path else list[str]
     return kind if origin is Literal or kind in (bool, int, float) else str

@@ -1,4 +1,4 @@
-"""`corral keys`."""
+"""The `corral keys` commands, which edit the file of named API keys."""
 
 import time
 from pathlib import Path
@@ -12,10 +12,10 @@ from corral.core.files import home_folder
 from corral.core.keys import FILE_NAME, KeyFile
 
 app = typer.Typer(
-    rich_markup_mode=None, help="Add, list and revoke API keys. A running server follows at once."
+    rich_markup_mode=None, help="Add, list and revoke API keys. A running server sees each change at once."
 )
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The name of the key.")]
 File = Annotated[
     Path | None,
     typer.Option(envvar="CORRAL_KEYS_FILE", help=AuthConfig.model_fields["keys_file"].description),
@@ -26,7 +26,7 @@ File = Annotated[
 def add(
     name: Name,
     admin: Annotated[
-        bool, typer.Option("--admin", help="It may load, unload, pull and delete models.")
+        bool, typer.Option("--admin", help="Let the key load, unload, pull and delete models.")
     ] = False,
     tenant: Annotated[
         str | None,
@@ -34,18 +34,18 @@ def add(
     ] = None,
     keys_file: File = None,
 ) -> None:
-    """Make a key and print it. From the first one on, the server needs a key."""
-    file = _file(keys_file)
+    """Create an API key and print it. Once a key exists, the server requires one."""
+    file = _key_file(keys_file)
     print(file.add(name, tenant=tenant, admin=admin))
     tell(f"Only its hash is kept, in {file.path}, so it cannot be shown again.")
 
 
 @app.command("list")
 def list_keys(keys_file: File = None) -> None:
-    """List the named keys."""
+    """List the named API keys, without their secrets."""
     rows = [
         (key.name, key.tenant, "yes" if key.admin else "no", time.strftime("%F", time.localtime(key.created)))
-        for key in _file(keys_file).read()
+        for key in _key_file(keys_file).read()
     ]
     if rows:
         print_columns([("NAME", "TENANT", "ADMIN", "CREATED"), *rows])
@@ -55,13 +55,13 @@ def list_keys(keys_file: File = None) -> None:
 
 @app.command()
 def revoke(name: Name, keys_file: File = None) -> None:
-    """Refuse a key from its next request on."""
-    file = _file(keys_file)
+    """Revoke an API key. The server refuses it from its next request on."""
+    file = _key_file(keys_file)
     file.revoke(name)
     print(f"Revoked {name}.")
     if not file.read():
         tell(f"The server still needs a key. To do without, delete {file.path} and restart it.")
 
 
-def _file(given: Path | None) -> KeyFile:
+def _key_file(given: Path | None) -> KeyFile:
     return KeyFile(given.expanduser() if given else home_folder() / FILE_NAME)

@@ -1,4 +1,4 @@
-"""`corral pull`, `list`, `show` and `rm`."""
+"""The commands that manage the catalog: `corral pull`, `list`, `show` and `rm`."""
 
 from datetime import datetime
 from textwrap import shorten
@@ -9,7 +9,7 @@ import typer
 from corral.catalog import Catalog, ModelInfo
 from corral.catalog.model import metadata_of
 from corral.cli.flags import MODEL_HELP, Model, flags_for
-from corral.cli.terminal import harmless, print_columns, tell
+from corral.cli.terminal import escape_controls, print_columns, tell
 from corral.config.model import Settings
 from corral.config.model_compat import ExternalSettings
 from corral.config.server import Sources
@@ -22,10 +22,10 @@ def pull(
     models: Annotated[list[str], typer.Argument(help=MODEL_HELP, metavar="MODEL")],
     sources: dict[str, Any],
 ) -> None:
-    """Download models, and convert those that need it."""
+    """Download models, and convert them to GGUF where needed."""
     for model in models:
         file = _catalog(sources).resolve(model)
-        print(harmless(f"{file.name} is ready: {file.path}"))
+        print(escape_controls(f"{file.name} is ready: {file.path}"))
 
 
 @flags_for("settings", ExternalSettings, "external_grpc_backends")
@@ -53,25 +53,25 @@ def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> Non
     info = _catalog(sources, **settings).describe(model)
     if info.problem:
         raise ModelError(info.problem)
-    facts = {
+    details = {
         "name": info.name,
         "kind": info.kind,
         "backend": info.backend,
         "architecture": info.architecture,
-        "parameters": info.parameters and f"{info.parameters:,}",
+        "parameters": f"{info.parameters:,}" if info.parameters else None,
         "quantization": info.quantization,
         "trained context": info.trained_context,
-        "tool format": not info.reference and _tool_format(info),
+        "tool format": None if info.reference else _tool_format(info),
         "size": format_bytes(info.size_bytes),
         "file": info.path,
         "described in": info.source,
         "stored by Corral": "yes" if info.stored else "no",
     }
-    rows = [(label, str(value)) for label, value in facts.items() if value]
+    rows = [(label, str(value)) for label, value in details.items() if value]
     rows += [
         (name, "its own" if name.endswith("_template") else shorten(str(value), 100))
         for name, value in {**info.settings, **info.defaults}.items()
-        if name not in facts
+        if name not in details
     ]
     print_columns(rows + [("warning", warning) for warning in info.warnings])
 
@@ -83,6 +83,7 @@ def _catalog(sources: dict[str, Any], **settings: Any) -> Catalog:
 
 
 def _tool_format(info: ModelInfo) -> str | None:
+    """Return the name of the tool call format that the model's chat template uses."""
     from corral.chat.template import ChatTemplate, source_of
     from corral.chat.template_caps import TemplateCaps
 
@@ -98,10 +99,12 @@ def _tool_format(info: ModelInfo) -> str | None:
 
 @flags_for("sources", Sources)
 def rm(
-    models: Annotated[list[str], typer.Argument(help="Names from `corral list`.", metavar="MODEL")],
+    models: Annotated[
+        list[str], typer.Argument(help="The models to delete, as `corral list` names them.", metavar="MODEL")
+    ],
     sources: dict[str, Any],
 ) -> None:
-    """Delete models that Corral stored, and never a file of yours."""
+    """Delete models that Corral stored. Your own files are never deleted."""
     for model in models:
         freed = _catalog(sources).remove(model)
-        print(harmless(f"Deleted {model}, which freed {format_bytes(freed)}."))
+        print(escape_controls(f"Deleted {model}, which freed {format_bytes(freed)}."))

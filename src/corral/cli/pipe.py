@@ -1,4 +1,4 @@
-"""`corral pipe`."""
+"""The `corral pipe` command, which serves `corral.compat.pipe` on standard input and output."""
 
 import sys
 from typing import Annotated, Any
@@ -14,10 +14,12 @@ from corral.config.options import Options
 from corral.config.server import Sources
 from corral.core.errors import CorralError
 
-# The program that spoke this protocol first sampled with these.
+# These are the defaults of the program that first spoke this protocol.
 _SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "repeat_penalty": 1.3}
 _MAX_TOKENS = 128
-_MAX_TOKENS_HELP = f"The most tokens in a reply. -1: until the window is full. Default: {_MAX_TOKENS}."
+_MAX_TOKENS_HELP = (
+    f"Generate at most this many tokens; -1 goes on until the context is full. Default: {_MAX_TOKENS}."
+)
 _THREADS_HELP = Settings.model_fields["threads"].description
 
 
@@ -35,12 +37,12 @@ def pipe(
     options: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
-    """Continue prompts over standard input and output.
+    """Complete prompts over standard input and output.
 
     It speaks the .app$ / .gen$ / .done$ line protocol. The exit status is 1 if the model never loaded.
     """
     sampling = Options.from_keywords(options | {"max_tokens": max_tokens})
-    # An option of -1 is as good as absent, and so would not come before a limit here.
+    # A `max_tokens` of -1 counts as unset, so a limit in the fallback would override it.
     fallback = Options.from_keywords(_SAMPLING | {"max_tokens": _MAX_TOKENS if max_tokens is None else None})
     with Engine(threads=threads, **sources, **settings) as engine:
         try:
@@ -48,4 +50,4 @@ def pipe(
         except CorralError as error:
             complain(str(error))  # Exiting would leave the client waiting for ever.
         Pipe(engine, model, sampling, sys.stdout.buffer, tell, fallback).serve(sys.stdin.buffer)
-        raise typer.Exit(int(not engine.loaded))
+        raise typer.Exit(0 if engine.loaded else 1)

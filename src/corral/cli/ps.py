@@ -1,4 +1,4 @@
-"""`corral ps` and `corral stop`, which talk to a running server."""
+"""The `corral ps` and `corral stop` commands, which talk to a running server."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import typer
 
-from corral.cli.terminal import harmless, print_columns, tell
+from corral.cli.terminal import escape_controls, print_columns, tell
 from corral.config.server import AuthConfig, ListenConfig
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.stats import ModelStatus
@@ -18,12 +18,17 @@ Host = Annotated[str, typer.Option(envvar="CORRAL_HOST", help="The server's addr
 Port = Annotated[int, typer.Option(envvar="CORRAL_PORT", min=1, max=65535, help="The server's port.")]
 Key = Annotated[
     str | None,
-    typer.Option("--api-key", envvar="CORRAL_API_KEY", metavar="KEY", help="If the server needs one."),
+    typer.Option(
+        "--api-key",
+        envvar="CORRAL_API_KEY",
+        metavar="KEY",
+        help="Send this API key, if the server requires one.",
+    ),
 ]
 T = TypeVar("T")
 
-_USUAL = ListenConfig.model_construct()
-_ANSWER_SECONDS = 10
+_DEFAULTS = ListenConfig.model_construct()
+_TIMEOUT_SECONDS = 10
 # A server that listens on every address is reached on loopback.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -36,9 +41,9 @@ class _Unloaded(msgspec.Struct):
     unloaded: bool
 
 
-def ps(host: Host = _USUAL.host, port: Port = _USUAL.port, key: Key = None) -> None:
+def ps(host: Host = _DEFAULTS.host, port: Port = _DEFAULTS.port, key: Key = None) -> None:
     """List the models that the server has loaded or is loading."""
-    if models := _ask(host, port, key, "models", _Listing).models:
+    if models := _call_server(host, port, key, "models", _Listing).models:
         header = ("NAME", "STATE", "MEMORY", "CONTEXT", "THREADS", "RUNNING", "WAITING", "UNLOADS")
         print_columns([header, *map(_row, models)])
     else:
@@ -47,20 +52,24 @@ def ps(host: Host = _USUAL.host, port: Port = _USUAL.port, key: Key = None) -> N
 
 def stop(
     models: Annotated[
-        list[str] | None, typer.Argument(help="Names from `corral ps`.", metavar="MODEL")
+        list[str] | None,
+        typer.Argument(help="The models to unload, as `corral ps` names them.", metavar="MODEL"),
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Unload every model.")] = False,
-    host: Host = _USUAL.host,
-    port: Port = _USUAL.port,
+    host: Host = _DEFAULTS.host,
+    port: Port = _DEFAULTS.port,
     key: Key = None,
 ) -> None:
-    """Unload models from the server, once their requests are answered. The server keeps running."""
+    """Unload models from the server.
+
+    Each model first finishes its requests. The server keeps running.
+    """
     if every == bool(models):
         raise InvalidRequestError("Name the models to unload, or give --all.")
     missing = []
-    for name in models or [model.name for model in _ask(host, port, key, "models", _Listing).models]:
-        if _ask(host, port, key, "unload", _Unloaded, {"model": name}).unloaded:
-            print(harmless(f"Unloaded {name}."))
+    for name in models or [model.name for model in _call_server(host, port, key, "models", _Listing).models]:
+        if _call_server(host, port, key, "unload", _Unloaded, {"model": name}).unloaded:
+            print(escape_controls(f"Unloaded {name}."))
         elif not every:
             missing.append(name)
     if missing:
@@ -86,9 +95,10 @@ def _time_until(moment: float) -> str:
     return f"in {count} {unit}" if count < 120 else f"in {count / 60:.0f} h"
 
 
-def _ask(
+def _call_server(
     host: str, port: int, key: str | None, route: str, kind: type[T], body: dict[str, Any] | None = None
 ) -> T:
+    """GET a route under /corral/, or POST `body` to it, and decode the reply as `kind`."""
     from http.client import HTTPConnection, HTTPException
 
     where, remedy = f"{host} port {port}", "Start one with `corral serve`, or give --host and --port."
@@ -96,8 +106,8 @@ def _ask(
     if key and key.strip():  # The variable may hold all of a server's keys.
         headers["Authorization"] = f"Bearer {AuthConfig.from_keywords({'api_key': key.split()}).api_key[0]}"
     try:
-        # An unload lasts as long as the model's requests do.
-        connection = HTTPConnection(_LOOPBACK.get(host, host), port, None if body else _ANSWER_SECONDS)
+        # An unload waits for the model's requests to finish, so it has no timeout.
+        connection = HTTPConnection(_LOOPBACK.get(host, host), port, None if body else _TIMEOUT_SECONDS)
         method, text = ("POST", json.dumps(body)) if body else ("GET", None)
         connection.request(method, f"/corral/{route}", text, headers)
         with connection.getresponse() as response:

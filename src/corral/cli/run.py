@@ -1,4 +1,4 @@
-"""`corral run`."""
+"""The `corral run` command, which answers one prompt or chats in the terminal, with no server."""
 
 import re
 import signal
@@ -11,8 +11,9 @@ from typing import Annotated, Any
 import typer
 from msgspec.structs import replace
 
+from corral.catalog.progress import progress_on_stderr
 from corral.cli.flags import Model, flags_for
-from corral.cli.terminal import complain, harmless, interrupt_on, tell, think_aloud
+from corral.cli.terminal import complain, escape_controls, interrupt_on, print_reasoning, tell
 from corral.client import inputs
 from corral.client.engine import Engine
 from corral.client.streams import Stream
@@ -26,7 +27,7 @@ from corral.core.model_info import ModelFacts
 from corral.core.requests import Message
 
 _COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or Ctrl-D leaves."
-# Cooler than the API's: a question at the terminal wants the likeliest answer more than a varied one.
+# The temperature is lower than the API's, because a question at the terminal wants the likeliest answer.
 _DEFAULTS = {"temperature": 0.1}
 
 
@@ -38,17 +39,21 @@ _DEFAULTS = {"temperature": 0.1}
 @flags_for("sources", Sources)
 def run(
     model: Model,
-    prompt: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="What to ask.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Argument(metavar="PROMPT", help="The prompt to answer.")
+    ] = None,
+    system: Annotated[
+        str | None, typer.Option(help="Start the conversation with this system message.")
+    ] = None,
     *,
     sources: dict[str, Any],
     options: dict[str, Any],
     chat_options: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
-    """Answer one prompt, or chat.
+    """Answer one prompt, or chat in the terminal.
 
-    Piped input comes before PROMPT. With neither, this starts a conversation.
+    Piped input is put before PROMPT. With neither, an interactive chat starts.
     """
     Options.from_keywords(options)  # A wrong flag should not cost a download.
     ChatOptions.from_keywords(chat_options)
@@ -61,7 +66,7 @@ def run(
         if text:
             conversation.answer(text)
         else:
-            _chat(conversation)
+            _chat_loop(conversation)
 
 
 def _read_piped() -> str:
@@ -77,16 +82,15 @@ def _read_piped() -> str:
 
 
 def _load(engine: Engine, model: str) -> ModelFacts:
+    """Load the model, with a progress bar if standard error is a terminal."""
     if not sys.stderr.isatty():
         return engine.load(model)
-    from corral.catalog.progress import progress_on_stderr  # Slow to import.
-
     with progress_on_stderr() as progress:
         return engine.load(model, progress=progress)
 
 
 class _Conversation:
-    """With a model that has no chat template, each text is continued on its own."""
+    """A chat with one model, and its history. A model with no chat template completes each text on its own."""
 
     def __init__(
         self,
@@ -98,44 +102,46 @@ class _Conversation:
     ) -> None:
         self._chat_options = chat_options
         self._engine, self._model, self._options = engine, model, options
-        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._system_messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.history: list[Message] = []
         kind = _load(engine, model).kind
         if kind not in ("chat", "completion"):
             raise InvalidRequestError(
                 f"{model} is for {kind} and writes no text. Use it through `corral serve`."
             )
-        self._chats = kind == "chat" or bool(system)
+        self._is_chat = kind == "chat" or bool(system)
 
     def answer(self, text: str) -> None:
+        """Stream the reply to `text` to the terminal, and add both to the history."""
         question = {"role": "user", "content": text}
-        if self._chats:
-            messages = [*self._opening, *self.history, question]
+        if self._is_chat:
+            messages = [*self._system_messages, *self.history, question]
             request = inputs.chat(messages, self._options | self._chat_options)
         else:
             request = inputs.complete(text, Options.from_keywords(self._options))
         request = replace(request, fallback=Options.from_keywords(_DEFAULTS))
         stream = Stream(partial(self._engine.events, self._model, request))
-        said, thinking = "", False
+        reply_text, was_reasoning = "", False
         try:
             for delta in stream:
-                said += delta.text
+                reply_text += delta.text
                 if delta.reasoning:
-                    think_aloud(delta.reasoning)
-                elif thinking and delta.text:
-                    think_aloud("\n\n")
-                thinking = bool(delta.reasoning)
-                print(harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
+                    print_reasoning(delta.reasoning)
+                elif was_reasoning and delta.text:
+                    print_reasoning("\n\n")
+                was_reasoning = bool(delta.reasoning)
+                print(escape_controls(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
         finally:
-            # What was said before Ctrl-C is part of the conversation too.
-            if said:
-                self.history += [question, {"role": "assistant", "content": said}]
+            # The text that came before Ctrl-C is part of the conversation too.
+            if reply_text:
+                self.history += [question, {"role": "assistant", "content": reply_text}]
                 print(flush=True)
         if stream.reply.warning:
             complain(stream.reply.warning)
 
 
-def _chat(conversation: _Conversation) -> None:
+def _chat_loop(conversation: _Conversation) -> None:
+    """Read and answer lines until the user leaves."""
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and the arrow keys' history)
     interrupt_on(signal.SIGINT)

@@ -1,4 +1,4 @@
-"""The optional parts of an installation."""
+"""Checks that an optional extra (transformers, grpc or ray) is installed."""
 
 import shlex
 from importlib.util import find_spec
@@ -9,7 +9,10 @@ _MODULES = {"transformers": ("torch", "transformers"), "grpc": ("grpc", "grpc_to
 
 
 def require(what: str, extra: str) -> None:
-    """Imports nothing of it. The remedy names the packages, since Corral itself may have come from anywhere."""
+    """Raise `ModelError` if the extra that `what` needs is missing. None of its modules is imported.
+
+    The message names the extra's packages and not `corral[extra]`, because Corral may not have come from PyPI.
+    """
     if not all(map(find_spec, _MODULES[extra])):
         from importlib.metadata import requires
 

@@ -1,4 +1,4 @@
-"""Where Corral keeps its own files: under the home that was given, `CORRAL_HOME`, or the platform's folders."""
+"""File handling that every layer shares: Corral's folders, atomic writes, change detection and text decoding."""
 
 import codecs
 import os
@@ -11,19 +11,30 @@ from pathlib import Path
 
 import platformdirs
 
+Stamp = tuple[int, int, int] | None
+"""A path's inode, size and modification time, or None if nothing is there."""
+
+NOT_TEXT = re.compile("[\ud800-\udfff\0]")
+"""Matches the characters that `lines_of` yields for a file that is not UTF-8 or UTF-16 text."""
+
+# Modification times come from a coarse clock, so two changes this close together may get the same one.
+_CLOCK_TICK_NANOSECONDS = 20_000_000
+
 
 def home_folder(given: Path | None = None) -> Path:
-    return _chosen(given) or platformdirs.user_data_path("corral", False)
+    """Return the folder for models and keys: the one given, else `CORRAL_HOME`, else the platform's data folder."""
+    return _configured_home(given) or platformdirs.user_data_path("corral", False)
 
 
 def cache_folder(home: Path | None = None) -> Path:
-    chosen = _chosen(home)
-    return chosen / "cache" if chosen else platformdirs.user_cache_path("corral", False)
+    """Return `cache` under the given home or `CORRAL_HOME`, or else the platform's cache folder."""
+    configured = _configured_home(home)
+    return configured / "cache" if configured else platformdirs.user_cache_path("corral", False)
 
 
-def _chosen(home: Path | None) -> Path | None:
-    chosen = home or os.environ.get("CORRAL_HOME")
-    return Path(os.path.expanduser(chosen)).absolute() if chosen else None  # noqa: PTH111 (never raises)
+def _configured_home(home: Path | None) -> Path | None:
+    configured = home or os.environ.get("CORRAL_HOME")
+    return Path(os.path.expanduser(configured)).absolute() if configured else None  # noqa: PTH111 (never raises)
 
 
 @contextmanager
@@ -58,16 +69,11 @@ def atomic_write(
         temporary.unlink(missing_ok=True)
 
 
-# MERGED: Tells whether a file or a folder has changed, without reading it.
-
-
-Stamp = tuple[int, int, int] | None
-
-_CLOCK_TICK_NANOSECONDS = 20_000_000
-
-
 def stamp(path: Path) -> Stamp:
-    """None for what is absent. A folder's stamp changes when something in it is added, renamed or removed."""
+    """Return a value that changes when a file or a folder does, without reading it.
+
+    A folder's stamp changes when something in it is added, renamed or removed.
+    """
     try:
         status = os.stat(path)  # noqa: PTH116 (this runs for every request)
     except (OSError, ValueError):
@@ -76,26 +82,30 @@ def stamp(path: Path) -> Stamp:
 
 
 def cache_key(path: Path) -> object:
-    """The stamp, unless it is so new that a second change could leave it as it is."""
+    """Return a key under which to cache what was read from `path`.
+
+    The key is the stamp. If the last change is so recent that another could leave the stamp as it is, the key
+    equals no other, so the path is read again next time.
+    """
     seen = stamp(path)
     return object() if seen and abs(time.time_ns() - seen[2]) < _CLOCK_TICK_NANOSECONDS else seen
 
 
 def persistent_stamp(path: Path) -> tuple[Path, int, int, int]:
-    """For what is stored: it outlives a new mount, and notices a rewrite that keeps the size and the date."""
+    """Return a stamp that may be stored on disk.
+
+    It has no inode, so it survives a remount. It has the ctime, so it notices a rewrite that keeps the size and
+    the modification time.
+    """
     status = path.stat()
     return path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-# MERGED: Reads text as people's editors save it.
-
-
-NOT_TEXT = re.compile("[\ud800-\udfff\0]")
-"""What `lines_of` makes of a file in another encoding."""
-
-
 def lines_of(file: BufferedReader) -> TextIOWrapper:
-    """UTF-8 or marked UTF-16, with any line ends. A byte that is not UTF-8 becomes half a surrogate pair."""
+    """Decode a file as editors save it: UTF-8, or UTF-16 with a byte order mark, with any line endings.
+
+    A byte that is not UTF-8 becomes a lone surrogate, which `NOT_TEXT` finds.
+    """
     if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return TextIOWrapper(file, "utf-16", "replace")
     return TextIOWrapper(file, "utf-8-sig", "surrogateescape")

@@ -1,11 +1,11 @@
-"""Users' regular expressions. RE2 never backtracks, so each search takes time linear in the text."""
+"""Compiles users' regular expressions with RE2, which never backtracks and so searches in linear time."""
 
 import re
 from typing import cast
 
 
 def compile_regex(pattern: str) -> re.Pattern[str]:
-    """Raises `ValueError` for a bad one. RE2's patterns have the methods of the standard library's."""
+    """Compile a pattern, or raise `ValueError`. The result has the methods of an `re.Pattern`."""
     import re2  # type: ignore[import-untyped]
 
     quiet = re2.Options()
