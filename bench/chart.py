@@ -1,4 +1,4 @@
-"""The benchmark's ratios as a chart."""
+"""Draws the benchmark's ratios as a bar chart."""
 
 from pathlib import Path
 
@@ -9,13 +9,14 @@ SERIES = {"against its defaults": "#2b6cb0", "against its best flags": "#ed8936"
 
 
 def draw(ratios: dict[str, tuple[float, float]], path: Path) -> None:
+    """Write an SVG with two bars for each workload: against llama-server's defaults, and against its best flags."""
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "corral"})
     figure = Figure(figsize=(7, 1 + 0.42 * len(ratios)), layout="constrained")
     axes = figure.subplots()
-    for series, (label, colour) in enumerate(SERIES.items()):
+    for series, (label, color) in enumerate(SERIES.items()):
         values = [pair[series] for pair in ratios.values()]
         places = [row - 0.2 + 0.4 * series for row in range(len(ratios))]
-        bars = axes.barh(places, [value - 1 for value in values], 0.38, left=1, color=colour, label=label)
+        bars = axes.barh(places, [value - 1 for value in values], 0.38, left=1, color=color, label=label)
         axes.bar_label(bars, [f"{value:.2f}" for value in values], padding=3, fontsize=8)
     axes.set_xscale("log")
     axes.set_xlim(0.6, 1.4 * max(2, *map(max, ratios.values())))

@@ -1,7 +1,9 @@
-"""Time and memory at a usual size and at ten times that: `python -m bench.growth MODEL.gguf [ROW ...]`.
+"""Measures a request's time and memory at a usual size and at ten times that.
 
-Each size gets a new server. Time is the processor's, in the server and its worker; memory is the rise in their peaks.
-A request that is longer than the window is parsed, rendered and tokenised, and then refused. Linux only.
+    python -m bench.growth MODEL.gguf [ROW ...]
+
+Each size gets a new server. Time is the CPU time of the server and its worker; memory is the rise in their peaks.
+A request that is longer than the context is parsed, rendered and tokenized, and then refused. Linux only.
 """
 
 import base64
@@ -48,23 +50,24 @@ def tools(count: int) -> list[Body]:
     ]
 
 
-def picture(seed: int) -> Body:
-    """A PNG file of just under 20 MB."""
+def image_part(seed: int) -> Body:
+    """Return a content part that holds a PNG file of just under 20 MB."""
     noise = Image.frombytes("RGB", (2570, 2570), random.Random(seed).randbytes(2570 * 2570 * 3))
     noise.save(file := io.BytesIO(), "PNG", compress_level=0)
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def looking(count: int) -> Body:
+def image_request(count: int) -> Body:
     return {
         "messages": [
-            {"role": "user", "content": [*map(picture, range(count)), {"type": "text", "text": "a"}]}
+            {"role": "user", "content": [*map(image_part, range(count)), {"type": "text", "text": "a"}]}
         ]
     }
 
 
 HELLO = {"messages": [user("Hello")]}
+# Each row's usual size, and the function that makes a request of a given size.
 ROWS: dict[str, tuple[int, Callable[[int], Body]]] = {
     "messages": (1000, lambda size: {"messages": turns(size)}),
     "tools": (100, lambda size: {"messages": turns(60), "tools": tools(size)}),
@@ -78,17 +81,19 @@ ROWS: dict[str, tuple[int, Callable[[int], Body]]] = {
             HELLO | {"stop": [f"stop {i}" for i in range(size)], "max_tokens": 1000, "ignore_eos": True}
         ),
     ),
-    "image of 20 MB": (1, looking),
+    "image of 20 MB": (1, image_request),
 }
-# These run the model, and a tiny one's own work hides nothing.
+# These rows run the model, so they use a tiny one, whose own time does not hide the server's.
 ON_A_TINY_MODEL = ("prompts", "stop strings", "image of 20 MB")
 
 
 def status_bytes(process: psutil.Process, name: str) -> int:
+    """Read a size, such as VmRSS, from the process's status in /proc."""
     return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0])
 
 
 def send(server: Server, body: Body) -> None:
+    """Send a request. A refusal for its length is expected, and any other error raises."""
     route = "completions" if "prompt" in body else "chat/completions"
     data = json.dumps({"max_tokens": 1} | body).encode()
     try:
@@ -99,6 +104,7 @@ def send(server: Server, body: Body) -> None:
 
 
 def cost(server: Server, body: Body) -> tuple[float, int]:
+    """Start the server, and return the CPU seconds and the rise in peak memory that one request causes."""
     server.start()
     try:
         processes = [parent := psutil.Process(server.process.pid), *parent.children()]

@@ -1,6 +1,7 @@
 """Times the listing of many models: `python -m bench.listing MODEL.gguf [COUNT]`.
 
-Half are GGUF files and half are YAML files, each with weights of its own. All are links to MODEL.
+Half of the models are GGUF files, and half are YAML files that each name their own weights. All the weights are
+links to MODEL.
 """
 
 import os

@@ -1,4 +1,6 @@
-"""Compares the memory estimate with a worker's peak resident memory: `python -m bench.memory MODEL [SETTINGS ...]`.
+"""Compares the memory estimate with a worker's peak resident memory.
+
+    python -m bench.memory MODEL [SETTINGS ...]
 
 Each SETTINGS is a JSON object, and gives one row. Linux only.
 """
@@ -15,13 +17,14 @@ import corral
 
 
 def row(model: str, settings: dict[str, Any]) -> str:
-    # The RAM tier is a limit that Corral keeps itself, so there is nothing about it to estimate.
+    """Load and exercise the model, and return a table row of the estimate against the measured peak."""
+    # KV offloading to RAM has a limit that Corral enforces itself, so it needs no estimate.
     with corral.Engine(cache_ram=0, cache_disk=0, **settings) as engine:
         facts = engine.load(model)
         if facts.kind == "embedding":
             engine.embed(model, ["word " * facts.context], truncate=True)
         else:
-            # A compute buffer is touched only as far as the pool is used, but filling a large one is slow.
+            # A compute buffer is touched only as far as the KV cache is used, but filling a large one is slow.
             words = facts.context - 32 if facts.context <= 2048 else 520
             engine.complete(model, "word " * words, max_tokens=2, n=8)
         (worker,) = psutil.Process().children()

@@ -20,6 +20,7 @@ PEER_FLAGS = {"defaults": "", "one slot": "-np 1", "tuned": f"-np 8 -kvu -b 128 
 
 
 def commands(peer: Path, embeds: bool, args: argparse.Namespace) -> dict[str, str]:
+    """Return the command of each server to compare: Corral first, then llama-server's defaults and tuned flags."""
     threads = usable_cores()
     corral = f"{shlex.quote(sys.executable)} -m corral serve {{model}} --port {{port}} --threads {threads}"
     llama = f"{shlex.quote(str(peer))} -m {{model}} --port {{port}} -t {threads}"
@@ -31,7 +32,7 @@ def commands(peer: Path, embeds: bool, args: argparse.Namespace) -> dict[str, st
 
 
 def measure(command: str, model: Path, workload: str, seed: int) -> float:
-    """On a fresh server with an empty CORRAL_HOME."""
+    """Run a workload once, on a fresh server with an empty CORRAL_HOME, and return its figure."""
     with tempfile.TemporaryDirectory() as home:
         server = Server(command, model, home, embeds=WORKLOADS[workload] in EMBEDDING)
         try:
@@ -42,7 +43,7 @@ def measure(command: str, model: Path, workload: str, seed: int) -> float:
 
 
 def race(servers: dict[str, str], model: Path, workload: str, seeds: range) -> dict[str, float]:
-    """The median figure of each server. They take turns, so that drift hits them alike."""
+    """Return each server's median figure. The servers alternate, so that drift affects them alike."""
     rounds = [
         {name: measure(command, model, workload, seed) for name, command in servers.items()} for seed in seeds
     ]
@@ -55,10 +56,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer", type=Path, default=Path(".peer/bin/llama-server"))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0, help="picks other prompts")
-    parser.add_argument("--defaults-only", action="store_true", help="skip llama-server's tuned flags")
-    parser.add_argument("--own-sizes", action="store_true", help="let Corral choose its context and pool")
-    parser.add_argument("--chart", type=Path, help="write a chart to this SVG file")
+    parser.add_argument("--seed", type=int, default=0, help="Pick other prompts.")
+    parser.add_argument("--defaults-only", action="store_true", help="Skip llama-server's tuned flags.")
+    parser.add_argument(
+        "--own-sizes", action="store_true", help="Let Corral choose its context length and KV cache size."
+    )
+    parser.add_argument("--chart", type=Path, help="Write a chart to this SVG file.")
     args = parser.parse_args()
     if unknown := set(args.workloads) - WORKLOADS.keys():
         parser.error(f"there is no workload {min(unknown)}")

@@ -1,4 +1,4 @@
-"""A server under test, on loopback, and a client that times its replies."""
+"""Starts a server under test on loopback, and times its replies."""
 
 import json
 import os
@@ -18,12 +18,14 @@ import psutil
 
 Message = dict[str, str]
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Sampled, not greedy: a small model repeats itself when greedy, which flatters speculation.
+# These options sample, because a small model repeats itself when greedy, which flatters speculative decoding.
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "ignore_eos": True}
 
 
 @dataclass
 class Reply:
+    """A streamed reply, with the times at which it was requested and each of its chunks arrived."""
+
     sent: float
     text: str = ""
     tokens: int = 0
@@ -45,6 +47,7 @@ class Server:
         self.command, self.model, self.home, self.embeds = command, model, home, embeds
 
     def start(self) -> None:
+        """Start the process on a free port, and wait until it has answered a first request."""
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -85,6 +88,7 @@ class Server:
         self.start()
 
     def resident_bytes(self) -> int:
+        """Return the resident memory of the server and all its child processes."""
         parent = psutil.Process(self.process.pid)
         return sum(process.memory_info().rss for process in (parent, *parent.children(recursive=True)))
 
@@ -99,6 +103,7 @@ class Server:
                 raise RuntimeError("an embedding is missing")
 
     def chat(self, messages: list[Message], reply: Reply | None = None, **options: Any) -> Reply:
+        """Stream a chat completion. Pass a `reply` to watch it fill from another thread."""
         body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}, **options}
         reply = reply or Reply(time.perf_counter())
         with self._post("chat/completions", body) as stream:

@@ -1,7 +1,8 @@
-"""A bounded soak of `corral serve` on loopback, with tiny models. Run it as `python -m bench.soak`.
+"""A bounded soak test of `corral serve` on loopback, with tiny models. Run it as `python -m bench.soak`.
 
-Models are swapped and workers killed for the first part of the run. In the calm that follows, two workers live long
-enough for a leak in them to show. The exit status is 1 if anything was lost, crossed or leaked.
+Models are swapped and workers killed for the first part of the run. In the steady phase that follows, two workers
+live long enough for a leak in them to show. The exit status is 1 if a request was lost, a client got another's
+reply, or a resource leaked.
 """
 
 import argparse
@@ -14,17 +15,17 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+from tests.monitoring.asking import metrics
 
-from bench.soaking.clients import Client, Weather, cold_scores
+from bench.soaking.clients import Client, FaultSchedule, cold_logprobs
 from bench.soaking.footprints import Footprints
 from tests import tiny
-from tests.monitoring.asking import metrics
 from tests.processes import eventually, has_ended, workers_of
 from tests.serving import Server, serving
 
 MODELS = ["dense", "hybrid", "window"]
-STORMY_SHARE = 0.6
-# Small, so that pauses and evictions are common and every cache is full early.
+FAULT_PHASE_SHARE = 0.6
+# The sizes are small, so that preemptions and evictions are common and every cache fills early.
 FLAGS = "--max-loaded 2 --threads 1 --context 512 --kv-tokens 4096 --cache-ram 4MB --cache-disk 20MB"
 
 
@@ -45,22 +46,23 @@ def main() -> None:
     for fault, count in Counter(faults).most_common(20):
         print(f"FAULT ({count}x): {fault}")
     print("Failed." if faults else "Passed.")
-    sys.exit(bool(faults))
+    sys.exit(1 if faults else 0)
 
 
 async def soak(server: Server, arguments: argparse.Namespace) -> list[str]:
-    scores = {model: cold_scores(server.http, model) for model in MODELS}
+    """Run the clients against the server, and return a description of each fault."""
+    logprobs = {model: cold_logprobs(server.http, model) for model in MODELS}
     before, seconds = metrics(server), 60 * arguments.minutes
     started = time.monotonic()
-    weather = Weather(MODELS, calm_from=started + STORMY_SHARE * seconds, end=started + seconds)
+    schedule = FaultSchedule(MODELS, steady_from=started + FAULT_PHASE_SHARE * seconds, end=started + seconds)
     clients = [
-        Client(server.url, random.Random(f"{arguments.seed} {index}"), weather, scores)
+        Client(server.url, random.Random(f"{arguments.seed} {index}"), schedule, logprobs)
         for index in range(arguments.clients)
     ]
     footprints = Footprints(server.process.pid)
     await asyncio.gather(
-        kill_workers(server, weather, arguments.kill_every, random.Random(arguments.seed)),
-        footprints.follow(weather.end),
+        kill_workers(server, schedule, arguments.kill_every, random.Random(arguments.seed)),
+        footprints.follow(schedule.end),
         *(client.run() for client in clients),
     )
     outcomes = sum((client.outcomes for client in clients), Counter())
@@ -70,24 +72,27 @@ async def soak(server: Server, arguments: argparse.Namespace) -> list[str]:
     faults += [
         f"No request was {kind}." for kind in ("answered", "cancelled", "killed") if not outcomes[kind]
     ]
-    faults += audit(server, before, outcomes, weather)
-    return faults + footprints.faults(started, weather.calm_from, weather.end)
+    faults += audit(server, before, outcomes, schedule)
+    return faults + footprints.faults(started, schedule.steady_from, schedule.end)
 
 
-async def kill_workers(server: Server, weather: Weather, every: float, rng: random.Random) -> None:
-    while time.monotonic() + 1.5 * every < weather.calm_from:
+async def kill_workers(server: Server, schedule: FaultSchedule, every: float, rng: random.Random) -> None:
+    """Kill a loading or busy worker about `every` seconds, until the steady phase nears."""
+    while time.monotonic() + 1.5 * every < schedule.steady_from:
         await asyncio.sleep(rng.uniform(0.5, 1.5) * every)
         models = (await asyncio.to_thread(server.http.get, "/corral/models")).json()["models"]
         if victims := [model for model in models if model["state"] in ("loading", "busy")]:
             victim = rng.choice(victims)
             for worker in workers_of(server.process.pid):
                 if worker.pid == victim["pid"]:
-                    weather.kills.append((victim["name"], time.monotonic()))
+                    schedule.kills.append((victim["name"], time.monotonic()))
                     worker.kill()
 
 
-def audit(server: Server, before: dict[str, float], outcomes: Counter[str], weather: Weather) -> list[str]:
-    """The server's own books must agree with its clients'."""
+def audit(
+    server: Server, before: dict[str, float], outcomes: Counter[str], schedule: FaultSchedule
+) -> list[str]:
+    """Check the server's metrics and log against what its clients saw, and return the faults."""
 
     def total(start: str) -> int:
         now = metrics(server)
@@ -101,15 +106,16 @@ def audit(server: Server, before: dict[str, float], outcomes: Counter[str], weat
         faults.append("Requests are still running or waiting, and no client is.")
     ended, crashes = total("corral_requests_total"), total("corral_worker_crashes")
     print(f"The server counted {ended} requests, {total('corral_model_loads')} loads and {crashes} crashes.")
-    # One that was abandoned at once may never have been sent.
+    # A request that was abandoned at once may never have been sent.
     if not outcomes.total() - outcomes["abandoned"] <= ended <= outcomes.total():
         faults.append(f"The server counted {ended} requests, and its clients {outcomes.total()}.")
-    if crashes > len(weather.kills):
-        faults.append(f"{crashes} workers died, and only {len(weather.kills)} were killed.")
+    if crashes > len(schedule.kills):
+        faults.append(f"{crashes} workers died, and only {len(schedule.kills)} were killed.")
     return faults + [line.strip() for line in server.log if "Traceback" in line or "is ignored" in line]
 
 
 def stop(server: Server) -> list[str]:
+    """Send the server SIGTERM, and return the faults in how it and its workers ended."""
     workers: list[psutil.Process] = workers_of(server.process.pid)
     server.process.terminate()
     if status := server.process.wait(120):

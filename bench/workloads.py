@@ -1,4 +1,7 @@
-"""Each workload gives a figure for which lower is better. Its docstring names the figure."""
+"""The workloads of `bench.race`. Each returns a figure for which lower is better.
+
+A workload's docstring is printed as the "Figure" cell of the results table, so it starts with the unit.
+"""
 
 import inspect
 import json
@@ -19,14 +22,16 @@ WORDS = " ".join(topics[name] for name in sorted(topics)).split()
 
 
 def prose(rng: random.Random, words: int) -> str:
+    """Return a random run of words from Python's own documentation."""
     start = rng.randrange(len(WORDS) - words)
     return " ".join(WORDS[start : start + words])
 
 
 def wall_seconds(work: Callable[[Any], object], items: Iterable[Any], clients: int) -> float:
+    """Time `work` on all the items, with `clients` of them running at once."""
     start = time.perf_counter()
-    with ThreadPoolExecutor(clients) as pool:
-        list(pool.map(work, items))
+    with ThreadPoolExecutor(clients) as executor:
+        list(executor.map(work, items))
     return time.perf_counter() - start
 
 
@@ -94,10 +99,10 @@ def extract(server: Server, rng: random.Random) -> float:
 
 def edit(server: Server, rng: random.Random) -> float:
     """ms per token, rewriting 3 functions of the standard library"""
-    pool = [textwrap.shorten, textwrap.indent, textwrap.fill, statistics.median, statistics.mean]
-    pool += [statistics.median_low, statistics.median_high, shlex.quote, inspect.getdoc]
+    functions = [textwrap.shorten, textwrap.indent, textwrap.fill, statistics.median, statistics.mean]
+    functions += [statistics.median_low, statistics.median_high, shlex.quote, inspect.getdoc]
     replies = []
-    for function in rng.sample(pool, 3):
+    for function in rng.sample(functions, 3):
         task = f"Rename the function to {function.__name__}_v2 and print the whole code again."
         ask = [user(f"```python\n{inspect.getsource(function)}```\n{task}")]
         replies.append(server.chat(ask, max_tokens=128, temperature=0))
@@ -106,10 +111,11 @@ def edit(server: Server, rng: random.Random) -> float:
 
 
 def prompt_beside_a_stream(server: Server, rng: random.Random) -> tuple[Reply, Reply]:
+    """Send a long prompt while another reply streams, and return both replies, the streamed one first."""
     story = Reply(time.perf_counter())
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as executor:
         ask = [user("Write a long story about a baker.")]
-        stream = pool.submit(server.chat, ask, story, max_tokens=128, seed=1, **SAMPLED)
+        stream = executor.submit(server.chat, ask, story, max_tokens=128, seed=1, **SAMPLED)
         while len(story.arrivals) < 4 and not stream.done():
             time.sleep(0.01)
         long = server.chat([user(prose(rng, 1000))], max_tokens=1, **SAMPLED)
@@ -118,7 +124,7 @@ def prompt_beside_a_stream(server: Server, rng: random.Random) -> tuple[Reply, R
 
 
 def stall(server: Server, rng: random.Random) -> float:
-    """s of the longest pause in a stream while a 1,000-word prompt arrives"""
+    """s of the longest gap between tokens in a stream while a 1,000-word prompt arrives"""
     story, _ = prompt_beside_a_stream(server, rng)
     return max(b - a for a, b in pairwise(story.arrivals))
 

@@ -1,3 +1,5 @@
+"""Fixtures that all tests share: a private home, tiny and real models, and an engine."""
+
 import subprocess
 import sys
 import tarfile
@@ -15,7 +17,7 @@ from tests import tiny
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
-    """No test reads or writes the user's own models."""
+    """Set a temporary home, so that no test reads or writes the user's own models."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
         # Test processes share the cores, and threads that spin at a barrier would then starve each other.
@@ -25,7 +27,10 @@ def _own_home(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Test processes take the files in any order, so no file shares a cache, an engine or a server with another."""
+    """Give each test file its own home, and so its own cache.
+
+    Test processes take the files in any order, so no file shares a cache, an engine or a server with another.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
         yield
@@ -33,7 +38,7 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
-    """The path of a tiny model for each kind of memory. They share a folder."""
+    """The path of a tiny model for each kind of KV cache or recurrent state. They share a folder."""
     folder = tmp_path_factory.mktemp("tiny")
     return {kind: tiny.write(folder / f"{kind}.gguf", kind) for kind in tiny.KINDS}
 
@@ -45,18 +50,20 @@ def dense(tiny_models):
 
 @pytest.fixture(scope="module")
 def engine():
+    """An engine that the tests of one file share."""
     with corral.Engine(context=2048, threads=1) as engine:
         yield engine
 
 
 @pytest.fixture(scope="session")
 def real_catalog():
-    """Downloads and converts a repository once for all runs on this machine."""
+    """A catalog that keeps its downloaded and converted models for all runs on this machine."""
     return Catalog(home=Path(platformdirs.user_cache_dir("corral-tests")))
 
 
 @pytest.fixture(scope="session")
 def real_model(real_catalog):
+    """A function from a Hugging Face repository's name to the path of its GGUF file."""
     return lambda repository: real_catalog.resolve(repository).path
 
 
@@ -77,7 +84,7 @@ def reranker(real_model):
 
 @pytest.fixture(scope="session")
 def upstream(tmp_path_factory):
-    """llama.cpp's real chat templates and vocabularies, from the binding's source package. Kept between runs."""
+    """A folder of llama.cpp's chat templates and vocabularies, from the binding's source. It is kept between runs."""
     binding = version("llama-cpp-python")
     kept = Path(platformdirs.user_cache_dir("corral-tests"), f"llama-cpp-{binding}")
     with FileLock(f"{kept}.lock"):

@@ -1,14 +1,15 @@
-"""Watching worker processes from outside."""
+"""Helpers that watch worker processes from outside, and wait for conditions."""
 
 import time
 
 import psutil
 
-# Minutes of work for SmolLM2, so a worker that falls idle soon has dropped it.
+# These options are minutes of work for SmolLM2, so a worker that soon falls idle has dropped the request.
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True, "n": 32}
 
 
 def workers_of(pid=None):
+    """Return the live workers of a process, by default this one."""
     children = psutil.Process(pid).children()
     return [
         child for child in children if not has_ended(child) and "corral.runtime.worker" in child.cmdline()
@@ -23,6 +24,7 @@ def has_ended(process):
 
 
 def eventually(condition, seconds=20):
+    """Poll `condition`, and return whether it became true within `seconds`."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
@@ -32,6 +34,8 @@ def eventually(condition, seconds=20):
 
 
 def is_working(processes):
+    """Say whether the processes use more than a tenth of a core over the next 0.3 seconds."""
+
     def spent():
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 

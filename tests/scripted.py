@@ -2,7 +2,7 @@
 
 A script is a cue and the phrases of a reply, each of which is one token. The chat template looks for the cues in the
 last message, and ends the prompt in a token that starts the first match's script. After any token that no script
-continues, the model stops if it may, and otherwise likes all tokens equally: so once a call is open, only a schema
+continues, the model stops if it may, and otherwise gives all tokens one logit: so once a call is open, only a schema
 of constants makes the rest certain.
 """
 
@@ -16,7 +16,10 @@ from tests import tiny
 
 
 def call(name, **arguments):
-    """A whole call, as one phrase. Only a reply's first call can be one, since no token crosses a grammar's end."""
+    """Return a whole tool call as one phrase.
+
+    Only a reply's first call can be one phrase, since no token crosses the end of a grammar.
+    """
     return (
         f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
     )
@@ -48,7 +51,10 @@ _TEMPLATE = """\
 
 
 def write(path, scripts=SCRIPTS, *, template=None, context=4096):
-    """With a `template` of your own, give `scripts` whose first phrase is the text that ends its prompt."""
+    """Write a model that follows `scripts`, and return its path.
+
+    With a `template` of your own, the first phrase of each script must be the text that ends its prompt.
+    """
     starts = {cue: [] if template else [f"<|script{i}|>"] for i, cue in enumerate(scripts)}
     table = {}
     for cue, phrases in scripts.items():
@@ -75,17 +81,20 @@ def write(path, scripts=SCRIPTS, *, template=None, context=4096):
 
 
 def _weights(tokens, table):
-    """The layer adds nothing. A phrase has a dimension of its own, and all other tokens share the first."""
+    """Return weights that map each phrase to the next.
+
+    The layer adds nothing. Each phrase has an embedding dimension of its own, and all other tokens share the first.
+    """
     embedding, output = np.zeros((2, len(tokens), tiny.WIDTH))
     embedding[:, 0], output[tiny.IM_END, 0] = 1, 5
     for dimension, (phrase, following) in enumerate(table.items(), 1):
         embedding[tokens.index(phrase)] = np.eye(tiny.WIDTH)[dimension]
         output[tokens.index(following), dimension] = 5
-        output[tiny.IM_END, dimension] += 2.5 * (
-            following != "<|im_end|>"
-        )  # If a grammar forbids the script.
+        # If a grammar forbids the script, the second choice is to stop, and the third is a tool call.
+        if following != "<|im_end|>":
+            output[tiny.IM_END, dimension] += 2.5
         if "<tool_call>" in tokens:
-            output[tokens.index("<tool_call>"), dimension] += 1.25  # And if it forbids stopping too.
+            output[tokens.index("<tool_call>"), dimension] += 1.25
     layer = {f"blk.0.{name}": np.zeros(shape) for name, shape in (tiny.ATTENTION | tiny.MLP).items()}
     return {"token_embd": embedding, "output_norm": np.ones(tiny.WIDTH), "output": output} | layer
 

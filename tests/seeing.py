@@ -1,4 +1,4 @@
-"""Tiny projectors with random weights, and the tiny M-RoPE models that Qwen's goes with."""
+"""Tiny multimodal projectors with random weights, tiny M-RoPE models for Qwen's projector, and test images."""
 
 import io
 from unittest import mock
@@ -10,7 +10,7 @@ from PIL import Image
 from tests import tiny
 from tests.tiny import ATTENTION, HEAD_NORMS, HEADS, MLP, WIDTH
 
-EYE, PATCH = 32, 4
+VISION_WIDTH, PATCH = 32, 4
 SECTIONS = {"rope.dimension_sections": [4, 6, 6, 0]}
 QWEN35 = {name: shape for name, shape in MLP.items() if name != "ffn_norm"} | {
     "post_attention_norm": (WIDTH,)
@@ -35,35 +35,37 @@ DELTA_NET_SIZES = {
     "full_attention_interval": 2,
 }
 GATED_ATTENTION = ATTENTION | HEAD_NORMS | {"attn_q": (2 * WIDTH, WIDTH)}
-# As `tiny.KINDS`.
+# These have the form of `tiny.KINDS`.
 MROPE_KINDS = {
     "dense": ("qwen2vl", [ATTENTION | MLP] * 2, SECTIONS),
     "hybrid": ("qwen35", [QWEN35 | DELTA_NET, QWEN35 | GATED_ATTENTION], SECTIONS | DELTA_NET_SIZES),
 }
 
-ENCODER = {"v.patch_embd.weight": (EYE, 3, PATCH, PATCH)} | {
-    f"v.blk.0.{name}.{part}": (EYE, EYE) if part == "weight" and "ln" not in name else (EYE,)
+ENCODER = {"v.patch_embd.weight": (VISION_WIDTH, 3, PATCH, PATCH)} | {
+    f"v.blk.0.{name}.{part}": (VISION_WIDTH, VISION_WIDTH)
+    if part == "weight" and "ln" not in name
+    else (VISION_WIDTH,)
     for name in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down", "ln1", "ln2")
     for part in ("weight", "bias")
 }
 # For each type of projector: its own tensors and metadata.
 PROJECTORS = {
-    # Every picture becomes 16 cells that all attend to each other.
+    # Every image becomes 16 cells that all attend to each other.
     "gemma3": (
         {
-            "v.position_embd.weight": (64, EYE),
-            "mm.input_projection.weight": (EYE, WIDTH),
-            "mm.soft_emb_norm.weight": (EYE,),
+            "v.position_embd.weight": (64, VISION_WIDTH),
+            "mm.input_projection.weight": (VISION_WIDTH, WIDTH),
+            "mm.soft_emb_norm.weight": (VISION_WIDTH,),
         },
         {"projector.scale_factor": 2},
     ),
-    # A cell for each 8x8 pixels, up to 64 cells. They are causal, and have M-RoPE positions on a model with that.
+    # Each 8x8 pixels become a cell, up to 64. The cells are causal, and get M-RoPE positions if the model uses them.
     "qwen2vl_merger": (
         {
-            "v.patch_embd.weight.1": (EYE, 3, PATCH, PATCH),
-            "mm.0.weight": (EYE, 4 * EYE),
-            "mm.0.bias": (EYE,),
-            "mm.2.weight": (WIDTH, EYE),
+            "v.patch_embd.weight.1": (VISION_WIDTH, 3, PATCH, PATCH),
+            "mm.0.weight": (VISION_WIDTH, 4 * VISION_WIDTH),
+            "mm.0.bias": (VISION_WIDTH,),
+            "mm.2.weight": (WIDTH, VISION_WIDTH),
             "mm.2.bias": (WIDTH,),
         },
         {"image_min_pixels": 4 * 64, "image_max_pixels": 64 * 64},
@@ -77,14 +79,14 @@ def write_mrope_model(path, kind="dense"):
 
 
 def write_projector(path, kind="gemma3", seed=0):
-    """It fits any tiny model."""
+    """Write a projector that works with any tiny model, and return its path."""
     tensors, own = PROJECTORS[kind]
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_string("clip.projector_type", kind)
     writer.add_bool("clip.has_vision_encoder", True)
     sizes = {
-        "embedding_length": EYE,
-        "feed_forward_length": EYE,
+        "embedding_length": VISION_WIDTH,
+        "feed_forward_length": VISION_WIDTH,
         "projection_dim": WIDTH,
         "block_count": 1,
         "attention.head_count": 2,
@@ -107,10 +109,11 @@ def write_projector(path, kind="gemma3", seed=0):
 
 
 def saved(picture, format="PNG", **options):
+    """Return the bytes of a PIL image's file."""
     picture.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
 
 def noise(seed=0, size=(48, 32)):
-    """A PNG file."""
+    """Return the bytes of a PNG file of random pixels."""
     return saved(Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8)))

@@ -47,7 +47,7 @@ MAMBA = {
 LFM2 = {"shortconv.l_cache": 4, "attention.head_count_kv": [0, HEADS]}
 SSM = {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 4}
 
-# For each kind of memory: an architecture that has it, its layers, and its own metadata.
+# For each kind of KV cache or recurrent state: an architecture that has it, its layers, and its own metadata.
 KINDS = {
     "dense": ("llama", [ATTENTION | MLP] * LAYERS, {}),
     "window": ("gemma3", [GEMMA] * LAYERS, {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}),
@@ -58,6 +58,7 @@ KINDS = {
 
 
 def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False, seed=0):
+    """Write a tiny model of one of `KINDS`, and return its path. `composes` makes its tokenizer apply NFC."""
     architecture, layers, own = KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture)
     common = {
@@ -91,7 +92,7 @@ def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False,
 
 
 def write_lora(path, *, architecture="llama", seed=1):
-    """An adapter of rank 4 for the first layer's attention."""
+    """Write a LoRA adapter of rank 4 for the first layer's attention, and return its path."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
@@ -107,6 +108,7 @@ def write_lora(path, *, architecture="llama", seed=1):
 
 
 def finish(writer):
+    """Write out everything that was added to a `GGUFWriter`, and close it."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

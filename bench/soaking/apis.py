@@ -1,4 +1,4 @@
-"""How each dialect asks for a reply that a pattern dictates, and where the reply's text is."""
+"""The APIs that the soak test uses: how each takes a prompt, and where its reply holds the text."""
 
 import json
 from collections.abc import Callable
@@ -9,63 +9,66 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Api:
+    """One generation route, with the shapes of its request and its reply."""
+
     path: str
     body: Callable[[str], Json]
-    """Given the prompt."""
-    whole: Callable[[Json], str]
-    piece: Callable[[Json], str | None]
+    """Makes the request's body from a prompt."""
+    reply_text: Callable[[Json], str]
+    frame_text: Callable[[Json], str | None]
     last_frame: str
-    """What only a complete stream holds."""
+    """Text that only a complete stream holds."""
     stream_path: str | None = None
     nests_options: bool = False
+    """Whether sampling options go under `options`, as Ollama's do."""
 
     def route(self, *, stream: bool) -> str:
-        return (stream and self.stream_path) or self.path
+        return self.stream_path if stream and self.stream_path else self.path
 
     def text(self, reply: str, *, streamed: bool) -> str | None:
-        """None if the reply is incomplete."""
+        """Return the generated text in a response's body, or None if the stream is incomplete."""
         if not streamed:
-            return self.whole(json.loads(reply))
+            return self.reply_text(json.loads(reply))
         lines = (line.removeprefix("data: ") for line in reply.splitlines())
         frames = (json.loads(line) for line in lines if line.startswith("{"))
-        return "".join(self.piece(frame) or "" for frame in frames) if self.last_frame in reply else None
+        return "".join(self.frame_text(frame) or "" for frame in frames) if self.last_frame in reply else None
 
 
 def _chat(prompt: str) -> Json:
     return {"messages": [{"role": "user", "content": prompt}]}
 
 
-DIALECTS = [
-    Dialect(
+APIS = [
+    Api(
         "/v1/chat/completions",
         _chat,
         lambda reply: reply["choices"][0]["message"]["content"],
         lambda frame: frame["choices"][0]["delta"].get("content"),
         "[DONE]",
     ),
-    Dialect(
+    Api(
         "/v1/completions",
         lambda prompt: {"prompt": prompt, "max_tokens": 200},
         lambda reply: reply["choices"][0]["text"],
         lambda frame: frame["choices"][0]["text"],
         "[DONE]",
     ),
-    Dialect(
+    Api(
         "/v1/responses",
         lambda prompt: {"input": prompt, "store": False},
         lambda reply: reply["output"][0]["content"][0]["text"],
         lambda frame: frame.get("delta"),
         "response.completed",
     ),
-    Dialect(
+    Api(
         "/v1/messages",
         lambda prompt: _chat(prompt) | {"max_tokens": 200},
         lambda reply: reply["content"][0]["text"],
         lambda frame: frame.get("delta", {}).get("text"),
         "message_stop",
     ),
-    Dialect(
+    Api(
         "/api/chat",
         _chat,
         lambda reply: reply["message"]["content"],
@@ -73,14 +76,14 @@ DIALECTS = [
         '"done":true',
         nests_options=True,
     ),
-    Dialect(
+    Api(
         "/completion",
         lambda prompt: {"prompt": prompt},
         lambda reply: reply["content"],
         lambda frame: frame["content"],
         '"stop":true',
     ),
-    Dialect(
+    Api(
         "/api/v1/generate",
         lambda prompt: {"prompt": prompt, "max_length": 200},
         lambda reply: reply["results"][0]["text"],

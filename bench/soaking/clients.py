@@ -1,7 +1,7 @@
-"""A client that can tell its own reply from any other's.
+"""The soak test's client, which can tell its own reply from another client's.
 
-A reply that went to the wrong client lacks the mark that the request dictated. One that was computed on another's
-cache has other scores than a cold run.
+Each request forces a random mark into its reply with a regex, so a reply that went to the wrong client lacks it. A
+reply that was computed on another request's KV cache has other logprobs than a cold run.
 """
 
 import asyncio
@@ -14,29 +14,31 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from bench.soaking.apis import DIALECTS, Dialect, Json
+from bench.soaking.apis import APIS, Api, Json
 
 LOST_SECONDS = 240
-# Steps of different sizes round differently.
-SCORE_TOLERANCE = 0.02
-OPENINGS = [f"{word} " * 20 for word in ("red", "green", "blue", "grey")]
-SCORED = [f"{opening}{word * 8} is" for opening in OPENINGS for word in ("one", "two", "six")]
+# Batches of different sizes round differently.
+LOGPROB_TOLERANCE = 0.02
+PREFIXES = [f"{word} " * 20 for word in ("red", "green", "blue", "grey")]
+SCORED = [f"{prefix}{word * 8} is" for prefix in PREFIXES for word in ("one", "two", "six")]
 
 
 @dataclass
-class Weather:
+class FaultSchedule:
+    """The phases of the run, and the workers killed so far. Swaps and kills stop at `steady_from`."""
+
     models: list[str]
-    calm_from: float
+    steady_from: float
     end: float
     kills: list[tuple[str, float]] = field(default_factory=list)
 
     def model(self, rng: random.Random) -> str:
-        """The last has no seat of its own, so asking for it forces a swap."""
-        swaps = time.monotonic() < self.calm_from and rng.random() < 0.002
+        """Choose a model for a request. The last one cannot be loaded beside the others, so it forces a swap."""
+        swaps = time.monotonic() < self.steady_from and rng.random() < 0.002
         return self.models[-1] if swaps else rng.choice(self.models[:-1])
 
     def excuses(self, model: str, sent_at: float, reply: str) -> bool:
-        """A request may be sent after a kill and before the server can know of it."""
+        """Say whether a kill explains a failure. A request may be sent after a kill, before the server knows."""
         return "ended (Killed" in reply and any(name == model and at > sent_at - 5 for name, at in self.kills)
 
 
@@ -44,40 +46,43 @@ def _scoring(model: str, prompt: str) -> Json:
     return {"model": model, "prompt": prompt, "max_tokens": 1, "logprobs": 5}
 
 
-def _best_score(reply: httpx.Response) -> float:
+def _top_logprob(reply: httpx.Response) -> float:
     return max(reply.json()["choices"][0]["logprobs"]["top_logprobs"][0].values())
 
 
-def cold_scores(http: httpx.Client, model: str) -> dict[str, float]:
+def cold_logprobs(http: httpx.Client, model: str) -> dict[str, float]:
+    """Return the top logprob after each scored prompt, computed in deterministic mode as the reference."""
     cold = {"deterministic": True, "ignore_eos": True}
     return {
-        one: _best_score(http.post("/v1/completions", json=_scoring(model, one) | cold)) for one in SCORED
+        one: _top_logprob(http.post("/v1/completions", json=_scoring(model, one) | cold)) for one in SCORED
     }
 
 
 class Client:
+    """Sends random requests, one at a time, and counts their outcomes and faults."""
+
     def __init__(
-        self, url: str, rng: random.Random, weather: Weather, scores: dict[str, dict[str, float]]
+        self, url: str, rng: random.Random, schedule: FaultSchedule, logprobs: dict[str, dict[str, float]]
     ) -> None:
         self._http = httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=False)
-        self._rng, self._weather, self._scores = rng, weather, scores
+        self._rng, self._schedule, self._logprobs = rng, schedule, logprobs
         self.outcomes: Counter[str] = Counter()
         self.faults: list[str] = []
         self.longest_seconds = 0.0
 
     async def run(self) -> None:
         async with self._http:
-            while (sent_at := time.monotonic()) < self._weather.end:
+            while (sent_at := time.monotonic()) < self._schedule.end:
                 (act,) = self._rng.choices(
                     [self._ask, self._score, self._cancel, self._abandon], [14, 3, 2, 1]
                 )
-                model = self._weather.model(self._rng)
+                model = self._schedule.model(self._rng)
                 try:
                     outcome = await asyncio.wait_for(act(model), LOST_SECONDS)
                 except (TimeoutError, httpx.HTTPError) as error:
                     outcome = self._fault(f"A request was lost: {error!r}")
                 except _NoAnswerError as error:
-                    is_excused = self._weather.excuses(model, sent_at, str(error))
+                    is_excused = self._schedule.excuses(model, sent_at, str(error))
                     outcome = "killed" if is_excused else self._fault(f"No answer: {str(error)[-300:]}")
                 self.outcomes[outcome] += 1
                 self.longest_seconds = max(self.longest_seconds, time.monotonic() - sent_at)
@@ -87,38 +92,40 @@ class Client:
         self.faults.append(words)
         return "faulty"
 
-    def _request(self, model: str, pattern: str, *, stream: bool) -> tuple[Dialect, Json]:
+    def _request(self, model: str, pattern: str, *, stream: bool) -> tuple[Api, Json]:
         rng = self._rng
-        dialect, prompt = rng.choice(DIALECTS), rng.choice(OPENINGS) + rng.randbytes(rng.randint(1, 60)).hex()
-        options: Json = {"options": {"regex": pattern}} if dialect.nests_options else {"regex": pattern}
-        return dialect, dialect.body(prompt) | options | {"model": model, "stream": stream}
+        api, prompt = rng.choice(APIS), rng.choice(PREFIXES) + rng.randbytes(rng.randint(1, 60)).hex()
+        options: Json = {"options": {"regex": pattern}} if api.nests_options else {"regex": pattern}
+        return api, api.body(prompt) | options | {"model": model, "stream": stream}
 
     async def _ask(self, model: str) -> str:
+        """Ask for a reply that holds a random mark, and check that it does."""
         mark, stream = self._rng.randbytes(4).hex(), self._rng.random() < 0.6
         pattern = f"{mark}[g-z]{{{self._rng.randint(1, 40)}}}{mark}"
-        dialect, body = self._request(model, pattern, stream=stream)
-        reply = await self._http.post(dialect.route(stream=stream), json=body)
+        api, body = self._request(model, pattern, stream=stream)
+        reply = await self._http.post(api.route(stream=stream), json=body)
         if reply.is_error or '"error":{' in reply.text or '"error":"' in reply.text:
             raise _NoAnswerError(reply.text)
-        if (text := dialect.text(reply.text, streamed=stream)) is None:
+        if (text := api.text(reply.text, streamed=stream)) is None:
             raise _NoAnswerError(reply.text)
         if re.fullmatch(pattern, text):
             return "answered"
-        return self._fault(f"{dialect.path} gave {text[:60]!r} for {pattern}.")
+        return self._fault(f"{api.path} gave {text[:60]!r} for {pattern}.")
 
     async def _score(self, model: str) -> str:
+        """Check a prompt's top logprob against the cold run's."""
         prompt = self._rng.choice(SCORED)
         reply = await self._http.post("/v1/completions", json=_scoring(model, prompt) | {"ignore_eos": True})
         if reply.is_error:
             raise _NoAnswerError(reply.text)
-        if abs(_best_score(reply) - self._scores[model][prompt]) < SCORE_TOLERANCE:
+        if abs(_top_logprob(reply) - self._logprobs[model][prompt]) < LOGPROB_TOLERANCE:
             return "answered"
         return self._fault(f"{model} scored a prompt otherwise than when it was cold.")
 
     async def _cancel(self, model: str) -> str:
-        """Leaves in the middle of a stream."""
-        dialect, body = self._request(model, "[g-z]{150}", stream=True)
-        async with self._http.stream("POST", dialect.route(stream=True), json=body) as reply:
+        """Disconnect in the middle of a streamed reply."""
+        api, body = self._request(model, "[g-z]{150}", stream=True)
+        async with self._http.stream("POST", api.route(stream=True), json=body) as reply:
             if reply.is_error:
                 raise _NoAnswerError((await reply.aread()).decode())
             chunks = self._rng.randint(1, 6)
@@ -128,12 +135,12 @@ class Client:
         return "cancelled"
 
     async def _abandon(self, model: str) -> str:
-        """Leaves while it waits for a whole reply."""
-        dialect, body = self._request(model, "[g-z]{150}", stream=False)
+        """Disconnect while waiting for a reply that is not streamed."""
+        api, body = self._request(model, "[g-z]{150}", stream=False)
         with suppress(httpx.TimeoutException):
-            await self._http.post(dialect.path, json=body, timeout=self._rng.uniform(0.01, 0.3))
+            await self._http.post(api.path, json=body, timeout=self._rng.uniform(0.01, 0.3))
         return "abandoned"
 
 
 class _NoAnswerError(Exception):
-    """It holds what came instead."""
+    """The server sent an error or an incomplete reply, which is the message."""
