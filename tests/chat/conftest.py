@@ -1,3 +1,5 @@
+"""Vocabularies without weights, for tests of the chat grammars and parsers."""
+
 from functools import cache
 
 import gguf
@@ -19,7 +21,7 @@ def load_vocab(path):
 
 
 def write_vocab(folder, tags):
-    """Some of its ordinary tokens span the parts of a call."""
+    """Write and load a vocabulary with these tags as control tokens. Some ordinary tokens span parts of a call."""
     kinds = gguf.TokenType
     spanning = ['{"', '":', '",', '"}', "}}", '"}}', ">\n", '">', "},", "[{", "{}", "]}", "\n\n", '▁{"', "</"]
     tokens = dict.fromkeys(["<unk>"], kinds.UNKNOWN) | dict.fromkeys([*tiny.CONTROLS, *tags], kinds.CONTROL)
@@ -37,17 +39,18 @@ def write_vocab(folder, tags):
 
 
 @pytest.fixture(scope="session")
-def spelling_vocab(tmp_path_factory):
-    """A tag takes several tokens, unless SentencePiece would read a space into it."""
+def plain_tag_vocab(tmp_path_factory):
+    """A vocabulary in which a tag takes several tokens, unless SentencePiece would read a space into it."""
     return write_vocab(tmp_path_factory.mktemp("vocab"), [tag for tag in TAGS if "▁" in tag])
 
 
 @pytest.fixture(scope="session")
-def control_vocab(tmp_path_factory):
-    """A tag is a control token."""
+def control_tag_vocab(tmp_path_factory):
+    """A vocabulary in which each tag is a control token."""
     return write_vocab(tmp_path_factory.mktemp("vocab"), TAGS)
 
 
 @pytest.fixture(scope="session")
 def real_vocab(upstream):
+    """A function that loads one of the real vocabularies in llama.cpp's source, by its name."""
     return cache(lambda name: load_vocab(upstream / f"ggml-vocab-{name}.gguf"))

@@ -1,4 +1,4 @@
-"""Drives the parser as a choice does, with a given text or with random logits in place of a model."""
+"""Drives the output parser as the engine does, with a given text or with random logits in place of a model."""
 
 # ruff: noqa: RUF001
 
@@ -48,41 +48,62 @@ TAGS = [
 ]
 
 
-def parser(vocab, form, tools=(), *, thinking=None, opening="", options=None, **more):
-    given = {key: more.pop(key) for key in ("budget_tokens", "prefill") if key in more}
-    known = OutputSpec(thinking, (thinking or ReasoningFormat("<", ">")).phase_after(opening), **given)
-    chat = ChatOptions(tools=tools, **more)
-    return ChatOutputParser(
-        build_output_spec(vocab, FORMATS.get(form, form), known, chat, Options(**options or {}))
+def make_parser(
+    vocab,
+    tool_format,
+    tools=(),
+    *,
+    reasoning=None,
+    prompt="",
+    reasoning_budget=None,
+    reply_prefix="",
+    options=None,
+    **chat_options,
+):
+    """Return the parser of a reply to `prompt`. The format is a `ToolCallFormat` or the name of one."""
+    base = OutputSpec(
+        reasoning_format=reasoning,
+        phase=(reasoning or ReasoningFormat("<", ">")).phase_after(prompt),
+        reasoning_budget=reasoning_budget,
+        reply_prefix=reply_prefix,
     )
+    spec = build_output_spec(
+        base,
+        vocab,
+        FORMATS.get(tool_format, tool_format),
+        chat_options=ChatOptions(tools=tools, **chat_options),
+        options=Options(**options or {}),
+    )
+    return ChatOutputParser(spec)
 
 
-def read(reader, pieces, *, checked=False, vocab=None):
-    """The reasoning, the answer and the calls. `checked`: each constraint on the way must allow the text."""
+def parse(parser, pieces, *, checked=False, vocab=None):
+    """Return the reasoning, the answer and the tool calls. With `checked`, the constraints must allow each piece."""
     parts = []
     for piece in pieces:
         if vocab:  # Some of llguidance's limits show only in a mask.
-            reader.mask(np.zeros(vocab.size, np.float32))
-        if checked and reader.constraint:
-            assert reader.constraint.follow(piece), f"{piece!r} is forbidden after {joined(parts)}"
-        parts += reader.push(piece)
-    return summary(parts + reader.flush())
+            parser.mask(np.zeros(vocab.size, np.float32))
+        if checked and parser.constraint:
+            assert parser.constraint.follow(piece), f"{piece!r} is forbidden after {joined(parts)}"
+        parts += parser.push(piece)
+    return summarize(parts + parser.flush())
 
 
-def atoms(text, vocab):
-    """The smallest pieces that a model could write it in."""
+def smallest_pieces(text, vocab):
+    """Split a text into the smallest pieces that a model could write: characters and control tokens."""
     return [
-        atom
+        piece
         for run in vocab.split_at_controls(text)
-        for atom in ([vocab.name(run)] if isinstance(run, int) else run)
+        for piece in ([vocab.name(run)] if isinstance(run, int) else run)
     ]
 
 
-def cut(atoms, places):
-    return ["".join(atoms[start:end]) for start, end in zip([0, *places], [*places, None], strict=True)]
+def split_at(pieces, places):
+    """Join the pieces into chunks that start at these indices."""
+    return ["".join(pieces[start:end]) for start, end in zip([0, *places], [*places, None], strict=True)]
 
 
-def summary(parts):
+def summarize(parts):
     parts = joined(parts)
     return (
         "".join(part.text for part in parts if isinstance(part, Reasoning)),
@@ -91,13 +112,13 @@ def summary(parts):
     )
 
 
-def babble(reader, vocab, seed):
-    """Whatever the masks allow, with a liking for what closes a string or a call."""
+def random_reply(parser, vocab, seed):
+    """Sample and parse a reply within the masks, with a bias towards tokens that close a string or a call."""
     rng, decoder, parts = np.random.default_rng(seed), codecs.getincrementaldecoder("utf-8")("replace"), []
-    liking = np.array(
-        [2.5 * any(c in vocab.piece(token) for c in b'"<>]},\n') for token in range(vocab.size)]
+    bias = np.array(
+        [2.5 if any(c in vocab.piece(token) for c in b'"<>]},\n') else 0.0 for token in range(vocab.size)]
     )
-    liking[list(vocab.ends)] = 4
+    bias[list(vocab.ends)] = 4
     closers = [
         b"</parameter>",
         b"</arg_value>",
@@ -105,22 +126,22 @@ def babble(reader, vocab, seed):
         "</｜DSML｜parameter>".encode(),
         b"<|close|>argument<|sep|>",
     ]
-    wishes = []
+    planned = []
     for _ in range(4000):
-        logits = (rng.gumbel(size=vocab.size) + liking).astype(np.float32)
-        if not wishes and rng.random() < 0.3:
-            wishes = list(vocab.spell(closers[rng.integers(len(closers))].decode()))
-        if wishes:
-            logits[wishes.pop(0)] += 100
-        reader.mask(logits)
+        logits = (rng.gumbel(size=vocab.size) + bias).astype(np.float32)
+        if not planned and rng.random() < 0.3:
+            planned = list(vocab.spell(closers[rng.integers(len(closers))].decode()))
+        if planned:
+            logits[planned.pop(0)] += 100
+        parser.mask(logits)
         if (token := int(logits.argmax())) in vocab.ends:
             break
-        if reader.constraint:
-            reader.constraint.accept(token)
-        if token not in vocab.controls or token in reader.markers:
-            parts += reader.push(decoder.decode(vocab.piece(token)))
-        if reader.constraint and reader.constraint.complete:
+        if parser.constraint:
+            parser.constraint.accept(token)
+        if token not in vocab.controls or token in parser.markers:
+            parts += parser.push(decoder.decode(vocab.piece(token)))
+        if parser.constraint and parser.constraint.complete:
             break
     else:
         raise AssertionError(f"The reply did not end: {joined(parts)}")
-    return summary(parts + reader.flush())
+    return summarize(parts + parser.flush())

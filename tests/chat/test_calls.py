@@ -1,11 +1,11 @@
-"""Whatever a model picks within the masks, a call obeys its tool's schema."""
+"""Whatever a model samples within the masks, a tool call obeys its tool's schema."""
 
 import jsonschema
 import pytest
 
 from corral.chat.reasoning import find_reasoning_format
 from corral.chat.tools.formats import FORMATS
-from tests.chat.replies import atoms, babble, cut, parser, read
+from tests.chat.replies import make_parser, parse, random_reply, smallest_pieces, split_at
 
 SHORT = {"type": "string", "maxLength": 6}
 SCHEMAS = {
@@ -42,16 +42,16 @@ SCHEMAS = {
 TOOLS = [{"name": name, "parameters": schema} for name, schema in SCHEMAS.items()]
 
 
-@pytest.fixture(params=["spelling_vocab", "control_vocab"])
+@pytest.fixture(params=["plain_tag_vocab", "control_tag_vocab"])
 def vocab(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_every_call_obeys_its_schema(vocab, form):
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_every_call_obeys_its_schema(vocab, tool_format):
     names = set()
     for seed, choice in enumerate([*SCHEMAS, *["required"] * 4]):
-        _, text, calls = babble(parser(vocab, form, TOOLS, tool_choice=choice), vocab, seed)
+        _, text, calls = random_reply(make_parser(vocab, tool_format, TOOLS, tool_choice=choice), vocab, seed)
         assert calls and not text
         for name, arguments in calls:
             assert choice in (name, "required")
@@ -60,39 +60,43 @@ def test_every_call_obeys_its_schema(vocab, form):
     assert names == SCHEMAS.keys()
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_a_format_reads_what_it_writes(vocab, form):
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_a_format_reads_what_it_writes(vocab, tool_format):
     code = ' def f():\n\treturn "<b>" \\ {x} ]\n'
     calls = [
         ("get_more", {"flag": True, "text": code, "maybe": None, "count": 3, "unit": "c"}),
         ("get", {}),
         ("mcp__x.nested-é", {"edits": [{"old": '"}]'}, {"n": 1, "old": ""}]}),
         ("get_more", {"count": 1, "text": "12", "maybe": "nul", "unit": 3}),
-    ][: 1 if FORMATS[form].between is None else None]
-    text = "One moment.\n\n" + FORMATS[form].write(calls)
-    smallest = atoms(text, vocab)
+    ][: 1 if FORMATS[tool_format].separator is None else None]
+    text = "One moment.\n\n" + FORMATS[tool_format].write(calls)
+    smallest = smallest_pieces(text, vocab)
     for size in (1, 2, 3, 7, len(text)):
-        pieces = cut(smallest, range(size, len(smallest), size))
-        assert read(parser(vocab, form, TOOLS), pieces, checked=size == 1) == ("", "One moment.", calls)
+        pieces = split_at(smallest, range(size, len(smallest), size))
+        assert parse(make_parser(vocab, tool_format, TOOLS), pieces, checked=size == 1) == (
+            "",
+            "One moment.",
+            calls,
+        )
 
 
-@pytest.mark.parametrize("form", ["hermes", "deepseek-v3.1", "mistral-nemo"])
-def test_without_parallel_calls_one_ends_the_reply(vocab, form):
-    reader = parser(vocab, form, TOOLS, tool_choice="get", parallel_tool_calls=False)
-    assert babble(reader, vocab, 0)[2] == [("get", {})]
-    assert reader.constraint.complete
+@pytest.mark.parametrize("tool_format", ["hermes", "deepseek-v3.1", "mistral-nemo"])
+def test_without_parallel_calls_one_ends_the_reply(vocab, tool_format):
+    parser = make_parser(vocab, tool_format, TOOLS, tool_choice="get", parallel_tool_calls=False)
+    assert random_reply(parser, vocab, 0)[2] == [("get", {})]
+    assert parser.constraint.complete
 
 
-@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "gemma"])
-def test_arguments_stream_as_they_are_made(spelling_vocab, form):
-    start = FORMATS[form].write([("get_more", {"text": "a long text§"})]).partition("§")[0]
-    parts = parser(spelling_vocab, form, TOOLS).push(start)
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
+def test_arguments_stream_as_they_are_made(plain_tag_vocab, tool_format):
+    start = FORMATS[tool_format].write([("get_more", {"text": "a long text§"})]).partition("§")[0]
+    parts = make_parser(plain_tag_vocab, tool_format, TOOLS).push(start)
     assert "".join(part.arguments for part in parts).endswith('"a long text')
 
 
-@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "gemma"])
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
 @pytest.mark.parametrize(
-    ("odd", "loosened"),
+    ("unusual", "relaxed"),
     [
         (
             {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}},
@@ -107,17 +111,19 @@ def test_arguments_stream_as_they_are_made(spelling_vocab, form):
         ({"type": "boolean", "enum": []}, True),
     ],
 )
-def test_no_legal_schema_is_refused_and_a_loosened_one_is_named(spelling_vocab, form, odd, loosened):
-    schema = {"properties": {"kind": {"const": "k"}, "odd": odd}, "required": ["kind", "odd"]}
-    reader = parser(spelling_vocab, form, [{"name": "f", "parameters": schema}], tool_choice="f")
-    ((_, arguments), *_) = babble(reader, spelling_vocab, 1)[2]
+def test_no_legal_schema_is_refused_and_a_relaxed_one_is_named(
+    plain_tag_vocab, tool_format, unusual, relaxed
+):
+    schema = {"properties": {"kind": {"const": "k"}, "odd": unusual}, "required": ["kind", "odd"]}
+    parser = make_parser(plain_tag_vocab, tool_format, [{"name": "f", "parameters": schema}], tool_choice="f")
+    ((_, arguments), *_) = random_reply(parser, plain_tag_vocab, 1)[2]
     assert arguments.keys() == {"kind", "odd"}
-    assert ("enforced only in part" in (reader.warning or "")) == loosened
-    if not loosened:
+    assert ("enforced only in part" in (parser.warning or "")) == relaxed
+    if not relaxed:
         jsonschema.validate(arguments, schema)
 
 
-@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "glm", "gemma"])
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "glm", "gemma"])
 @pytest.mark.parametrize(
     ("schema", "value"),
     [
@@ -133,51 +139,55 @@ def test_no_legal_schema_is_refused_and_a_loosened_one_is_named(spelling_vocab, 
         ),
     ],
 )
-def test_a_value_comes_back_as_it_was_meant(real_vocab, form, schema, value):
+def test_a_value_comes_back_as_it_was_meant(real_vocab, tool_format, schema, value):
     vocab, calls = real_vocab("qwen2"), [("f", {"a": value})]
-    reader = parser(vocab, form, [{"name": "f", "parameters": {"properties": {"a": schema}}}])
-    pieces = [vocab.piece(token).decode() for token in vocab.encode(FORMATS[form].write(calls))]
-    assert read(reader, pieces, checked=True, vocab=vocab)[2] == calls
+    parser = make_parser(vocab, tool_format, [{"name": "f", "parameters": {"properties": {"a": schema}}}])
+    pieces = [vocab.piece(token).decode() for token in vocab.encode(FORMATS[tool_format].write(calls))]
+    assert parse(parser, pieces, checked=True, vocab=vocab)[2] == calls
 
 
-def test_half_a_surrogate_pair_stays_an_escape(spelling_vocab):
-    reader = parser(spelling_vocab, "qwen-xml", [{"name": "f", "parameters": {"properties": {"a": {}}}}])
-    parts = reader.push(FORMATS["qwen-xml"].write([("f", {"a": r'["\ud83d"]'})]))
+def test_half_a_surrogate_pair_stays_an_escape(plain_tag_vocab):
+    parser = make_parser(
+        plain_tag_vocab, "qwen-xml", [{"name": "f", "parameters": {"properties": {"a": {}}}}]
+    )
+    parts = parser.push(FORMATS["qwen-xml"].write([("f", {"a": r'["\ud83d"]'})]))
     assert "".join(part.arguments for part in parts).isascii()
 
 
-def test_only_what_cannot_be_enforced_is_left_out(spelling_vocab):
+def test_only_what_cannot_be_enforced_is_left_out(plain_tag_vocab):
     schema = {
         "properties": {"a": {"type": "string", "pattern": "^(?!x)"}, "n": {"type": "integer", "maximum": 5}}
     }
-    reader = parser(spelling_vocab, "hermes", [{"name": "f", "parameters": schema}])
+    parser = make_parser(plain_tag_vocab, "hermes", [{"name": "f", "parameters": schema}])
     with pytest.raises(AssertionError, match="'9' is forbidden"):
-        read(reader, FORMATS["hermes"].write([("f", {"n": 9})]), checked=True)
-    assert reader.warning == "The schema of f was enforced only in part, without pattern."
+        parse(parser, FORMATS["hermes"].write([("f", {"n": 9})]), checked=True)
+    assert parser.warning == "The schema of f was enforced only in part, without pattern."
 
 
-def test_a_call_streams_though_its_name_starts_another(spelling_vocab):
-    assert parser(spelling_vocab, "glm", TOOLS[:2], tool_choice="required").push("<tool_call>get</tool_call>")
+def test_a_call_streams_though_its_name_starts_another(plain_tag_vocab):
+    assert make_parser(plain_tag_vocab, "glm", TOOLS[:2], tool_choice="required").push(
+        "<tool_call>get</tool_call>"
+    )
     tools = [{"name": name, "parameters": SCHEMAS["get_more"]} for name in ("Task", "TaskOutput")]
-    assert parser(spelling_vocab, "glm", tools, tool_choice="required").push("<tool_call>Task<arg_key>")
+    assert make_parser(plain_tag_vocab, "glm", tools, tool_choice="required").push("<tool_call>Task<arg_key>")
 
 
-def test_a_tool_may_have_more_keys_than_a_rule_has_bits(spelling_vocab):
+def test_a_tool_may_have_more_keys_than_a_rule_has_bits(plain_tag_vocab):
     schema = {"properties": {f"k{i}": {"type": "integer"} for i in range(70)}, "required": ["k69"]}
     calls = [("f", {"k68": 1, "k69": 2, "k0": 3})]
-    reader = parser(spelling_vocab, "qwen-xml", [{"name": "f", "parameters": schema}])
-    assert read(reader, FORMATS["qwen-xml"].write(calls), checked=True)[2] == calls
+    parser = make_parser(plain_tag_vocab, "qwen-xml", [{"name": "f", "parameters": schema}])
+    assert parse(parser, FORMATS["qwen-xml"].write(calls), checked=True)[2] == calls
 
 
-@pytest.mark.parametrize(("name", "form"), [("qwen2", "hermes"), ("gemma-4", "gemma")])
-def test_a_real_vocabulary_may_write_a_call_in_its_own_tokens(real_vocab, name, form):
+@pytest.mark.parametrize(("name", "tool_format"), [("qwen2", "hermes"), ("gemma-4", "gemma")])
+def test_a_real_vocabulary_may_write_a_call_in_its_own_tokens(real_vocab, name, tool_format):
     vocab, calls = (
         real_vocab(name),
         [("get_more", {"text": 'if (a) {\n  b[0] = "é";\n}', "count": 2}), ("get", {})],
     )
-    reader, text = (
-        parser(vocab, form, TOOLS, thinking=find_reasoning_format("<think>")),
-        FORMATS[form].write(calls),
+    parser, text = (
+        make_parser(vocab, tool_format, TOOLS, reasoning=find_reasoning_format("<think>")),
+        FORMATS[tool_format].write(calls),
     )
     pieces = [vocab.piece(token).decode() for token in vocab.encode(text, parse_special=True)]
-    assert read(reader, pieces, checked=True)[2] == calls
+    assert parse(parser, pieces, checked=True)[2] == calls

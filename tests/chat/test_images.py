@@ -1,3 +1,5 @@
+"""Images in prompts: loading, decoding, caching, and the logits that they lead to."""
+
 import base64
 import ctypes
 import io
@@ -14,8 +16,7 @@ from PIL import Image
 
 import corral
 from corral.chat.images import load
-from corral.chat.images import load as image_fetching
-from corral.chat.images import load as image_sources
+from corral.chat.images.encoder import decode_image
 from corral.chat.images.processor import ImageProcessor
 from corral.client.inputs import conversation
 from corral.config.load_spec import LoadSpec
@@ -52,7 +53,7 @@ def image_processor(model, mmproj):
 
 
 def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
-    """It is given the file, and does all the rest itself."""
+    """Compute reference logprobs with libmtmd's own helper, which is given the file and does all the rest."""
     projector = Projector(mmproj, model)._handle
     buffer = (ctypes.c_uint8 * len(file)).from_buffer_copy(file)
     part = ctypes.pointer(
@@ -86,13 +87,13 @@ def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
 def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors, tiny_models, tmp_path):
     path = seeing.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
     model, limits = Model(path), tight_limits(kind, None)
-    eyes, before, after = image_processor(model, projectors[projector]), text(7), text(2, seed=1)
-    shape = ContextSize(limits.cells, limits.sequence_ids, limits.token_budget, limits.max_outputs, threads=1)
+    processor, before, after = image_processor(model, projectors[projector]), text(7), text(2, seed=1)
+    size = ContextSize(limits.cells, limits.sequence_ids, limits.token_budget, limits.max_outputs, threads=1)
     results = []
-    with closing(Context(model, shape)) as context:
+    with closing(Context(model, size)) as context:
         traffic = Traffic(context, limits, model.vocab)
         for file in (noise(0), noise(1)):
-            tokens, images = eyes.look(file)
+            tokens, images = processor.tokenize(file)
             placed = {len(before) + index: image for index, image in images.items()}
             top = traffic.ask(before + tokens + after, images=placed, logprobs=20).choices[0].logprobs[0].top
             results.append(
@@ -104,54 +105,62 @@ def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors
     assert np.abs(results[0] - results[1]).max() > 3 * TOLERANCE
 
 
-def test_an_image_is_known_by_its_content_its_projector_and_its_tenant(model, projectors, tmp_path):
-    eyes = image_processor(model, projectors["gemma3"])
-    tokens, images = eyes.look(noise())
+def test_an_image_is_known_by_its_content_its_projector_and_its_cache_salt(model, projectors, tmp_path):
+    processor = image_processor(model, projectors["gemma3"])
+    tokens, images = processor.tokenize(noise())
     assert sum(token < 0 for token in tokens) == next(iter(images.values())).grid.cells == 16
     assert (
-        image_processor(model, projectors["gemma3"]).look(
+        image_processor(model, projectors["gemma3"]).tokenize(
             f"data:;base64,{base64.b64encode(noise()).decode()}"
         )[0]
         == tokens
     )
     another = image_processor(model, seeing.write_projector(tmp_path / "another.gguf", seed=1))
-    for other, _ in (eyes.look(noise(1)), eyes.look(noise(), "tenant"), another.look(noise())):
+    for other, _ in (
+        processor.tokenize(noise(1)),
+        processor.tokenize(noise(), "tenant"),
+        another.tokenize(noise()),
+    ):
         assert all(token >= 0 for token in set(other) & set(tokens))
 
 
 def test_a_known_image_is_neither_decoded_nor_encoded_again(model, projectors, monkeypatch):
-    eyes = image_processor(model, projectors["gemma3"])
+    processor = image_processor(model, projectors["gemma3"])
 
     def embeddings(seed):
-        (image,) = eyes.look(noise(seed))[1].values()
+        (image,) = processor.tokenize(noise(seed))[1].values()
         return image.encode().result()
 
     for seed in range(5):
-        eyes.look(noise(seed))
+        processor.tokenize(noise(seed))
     first = [embeddings(seed) for seed in range(5)]
-    monkeypatch.delattr(load, "decode")
+    monkeypatch.delattr("corral.chat.images.encoder.decode_image")
     assert all(embeddings(seed) is rows for seed, rows in enumerate(first))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (200, 1), (1, 200), (900, 700)])
 @pytest.mark.parametrize("projector", seeing.PROJECTORS)
 def test_pictures_of_any_shape_are_encoded(size, projector, model, projectors):
-    (image,) = image_processor(model, projectors[projector]).look(saved(Image.new("RGB", size)))[1].values()
+    (image,) = (
+        image_processor(model, projectors[projector]).tokenize(saved(Image.new("RGB", size)))[1].values()
+    )
     assert len(image.encode().result()) == image.grid.cells
 
 
-def test_an_image_that_is_not_causal_must_fit_a_step(model, projectors, monkeypatch):
+def test_an_image_that_is_not_causal_must_stay_within_the_token_budget(model, projectors, monkeypatch):
     monkeypatch.setattr(model, "token_budget", 15)
     with pytest.raises(InvalidRequestError, match="16 tokens at once, but a step has only 15"):
-        image_processor(model, projectors["gemma3"]).look(noise())
+        image_processor(model, projectors["gemma3"]).tokenize(noise())
     monkeypatch.setattr(mtmd, "mtmd_decode_use_non_causal", lambda *_: True)
-    (image,) = image_processor(model, projectors["qwen2vl_merger"]).look(noise(size=(400, 300)))[1].values()
+    (image,) = (
+        image_processor(model, projectors["qwen2vl_merger"]).tokenize(noise(size=(400, 300)))[1].values()
+    )
     assert 8 <= image.grid.cells <= 15
 
 
 def test_a_model_without_a_projector_says_that_it_cannot_see(model):
     with pytest.raises(InvalidRequestError, match=r"cannot see.*mmproj"):
-        image_processor(model, None).look(noise())
+        image_processor(model, None).tokenize(noise())
 
 
 def test_a_file_that_is_no_projector_is_refused(model, dense):
@@ -162,13 +171,13 @@ def test_a_file_that_is_no_projector_is_refused(model, dense):
 def test_a_model_loads_without_an_unusable_projector_that_only_lies_beside_it(model, dense, caplog):
     assert not ImageProcessor(
         model, LoadSpec([model.path], "chat", None, dense.parent, Settings(), dense)
-    ).sees
+    ).supports_images
     assert "is no projector for" in caplog.text
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
 def test_the_usual_formats_are_read(format):
-    picture = load.decode(saved(Image.new("RGB", (6, 4), "red"), format), 24)
+    picture = decode_image(saved(Image.new("RGB", (6, 4), "red"), format), 24)
     assert (picture.mode, picture.size) == ("RGB", (6, 4))
     assert picture.getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=3)
 
@@ -176,11 +185,11 @@ def test_the_usual_formats_are_read(format):
 def test_a_photograph_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert load.decode(saved(Image.new("RGB", (6, 4)), "JPEG", exif=exif), 99).size == (4, 6)
+    assert decode_image(saved(Image.new("RGB", (6, 4)), "JPEG", exif=exif), 99).size == (4, 6)
 
 
 @pytest.mark.parametrize(
-    ("file", "colour"),
+    ("file", "color"),
     [
         (saved(Image.new("RGBA", (2, 2))), (255, 255, 255)),
         (saved(Image.new("LA", (2, 2), (0, 127))), (128, 128, 128)),
@@ -190,17 +199,17 @@ def test_a_photograph_is_turned_upright():
     ],
     ids=["clear", "half clear", "palette", "16 bits", "CMYK"],
 )
-def test_every_mode_gives_the_colour_that_a_person_sees(file, colour):
-    assert load.decode(file, 99).getpixel((0, 0)) == colour
+def test_every_mode_gives_the_color_that_a_person_sees(file, color):
+    assert decode_image(file, 99).getpixel((0, 0)) == color
 
 
 def given_in_python(picture):
     (message,) = conversation([{"role": "user", "content": [picture]}])
-    return load.decode(message["content"][0]["image"], 99)
+    return decode_image(message["content"][0]["image"], 99)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "CMYK", "YCbCr", "HSV"])
-def test_a_pillow_image_of_any_mode_keeps_its_colour(mode):
+def test_a_pillow_image_of_any_mode_keeps_its_color(mode):
     picture = given_in_python(Image.new("RGB", (2, 2), "red").convert(mode))
     assert picture.getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=3)
 
@@ -227,12 +236,12 @@ def test_a_pillow_image_is_turned_upright_or_refused_like_its_file():
 )
 def test_a_bad_file_is_refused_with_the_reason(file, message):
     with pytest.raises(InvalidRequestError, match=message):
-        load.decode(file, 2000)
+        decode_image(file, 2000)
 
 
 @pytest.mark.parametrize("url", ["data:image/png;base64,+/8=", " DATA:image/jpg;BASE64,-_\n8"])
 def test_data_urls_are_read_as_clients_write_them(url):
-    assert image_sources.read(url, Settings()) == b"\xfb\xff"
+    assert load.read(url, Settings()) == b"\xfb\xff"
 
 
 @pytest.mark.parametrize(
@@ -249,10 +258,12 @@ def test_data_urls_are_read_as_clients_write_them(url):
 )
 def test_a_bad_source_is_refused_with_the_reason(source, message):
     with pytest.raises(InvalidRequestError, match=message):
-        image_sources.read(source, FETCHING)
+        load.read(source, FETCHING)
 
 
 class Site(BaseHTTPRequestHandler):
+    """Serves an image, or misbehaves in the way that the path names."""
+
     def do_GET(self):
         self.server.asked.append(self.path)
         if self.path == "/picture":
@@ -290,9 +301,9 @@ def site(monkeypatch):
 
 def test_a_url_is_fetched_only_if_the_operator_allows_it(site):
     with pytest.raises(InvalidRequestError, match="--fetch-images"):
-        image_sources.read(f"{site.url}/moved", Settings())
+        load.read(f"{site.url}/moved", Settings())
     assert not site.asked
-    assert image_sources.read(f"{site.url}/moved", FETCHING) == b"cat"
+    assert load.read(f"{site.url}/moved", FETCHING) == b"cat"
 
 
 @pytest.mark.parametrize(
@@ -307,9 +318,9 @@ def test_a_url_is_fetched_only_if_the_operator_allows_it(site):
 )
 def test_a_fetch_is_bounded(path, message, site, monkeypatch):
     if path == "slow":
-        monkeypatch.setattr(image_fetching, "_SECONDS", 0.2)
+        monkeypatch.setattr(load, "_FETCH_TIMEOUT_SECONDS", 0.2)
     with pytest.raises(InvalidRequestError, match=message):
-        image_sources.read(f"{site.url}/{path}", FETCHING)
+        load.read(f"{site.url}/{path}", FETCHING)
 
 
 @pytest.fixture
@@ -328,7 +339,7 @@ def test_requests_that_wait_for_a_url_hold_up_no_others(site, fetching, dense):
         assert [reply.result().usage.completion_tokens for reply in waiting] == [1, 1, 1]
 
 
-def test_a_conversation_that_is_trimmed_fetches_its_image_once(site, fetching, dense):
+def test_a_conversation_that_is_truncated_fetches_its_image_once(site, fetching, dense):
     site.answering.set()
     earlier = [{"role": role, "content": "x" * 50} for role in ("user", "assistant")] * 8
     question = {"role": "user", "content": [{"image": f"{site.url}/picture"}, "What?"]}
@@ -340,7 +351,7 @@ def test_a_chat_with_an_image_is_reused_after_a_restart(projectors, tmp_path):
     path = seeing.write_mrope_model(tmp_path / "mrope.gguf")
 
     def ask(engine, file, question):
-        # Sampling options and drafts all look at the prompt's tokens, which an image's cells are not.
+        # Penalties and speculative decoding read the prompt's tokens, and must cope with an image's negative ids.
         content = ["Look:", file, question]
         return engine.chat(
             path,

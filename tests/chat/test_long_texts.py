@@ -1,16 +1,14 @@
-"""A long text is tokenised in pieces, and gets the tokens that it would get whole."""
+"""A long text is tokenized in pieces, and gets the tokens that it would get whole."""
 
 import itertools
 import random
 
 import pytest
 
-from corral.llama import vocab as cutting
-from corral.llama import vocab as vocabs
 from corral.llama.model import Model
 
 
-def mixture(vocab, seed):
+def random_text(vocab, seed):
     rng = random.Random(seed)
     names = sorted(map(vocab.name, vocab.controls | vocab.user_defined), key=lambda name: (len(name), name))
     names = names[:12] + rng.sample(names, min(len(names), 12))
@@ -18,25 +16,25 @@ def mixture(vocab, seed):
     return "".join(rng.choice(rng.choice([names, plain, plain])) for _ in range(600))
 
 
-def assert_cutting_changes_nothing(vocab, monkeypatch):
+def assert_splitting_changes_nothing(vocab, monkeypatch):
     cases = [
-        (mixture(vocab, seed), {"add_special": adds, "parse_special": parses})
+        (random_text(vocab, seed), {"add_special": adds, "parse_special": parses})
         for seed, adds, parses in itertools.product(range(2), (False, True), (False, True))
     ]
     whole = [vocab.encode(text, **how) for text, how in cases]
     with monkeypatch.context() as patch:
-        patch.setattr(vocabs, "_LONG_CHARACTERS", 0)
-        patch.setattr(cutting, "_PIECE_CHARACTERS", 1)
+        patch.setattr("corral.llama.vocab._LONG_CHARACTERS", 0)
+        patch.setattr("corral.llama.vocab._PIECE_CHARACTERS", 1)
         assert [vocab.encode(text, **how) for text, how in cases] == whole
         assert len([*vocab._cutter(True).pieces(cases[0][0])]) > 20
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma-4"])
 def test_with_byte_pairs(real_vocab, name, monkeypatch):
-    assert_cutting_changes_nothing(real_vocab(name), monkeypatch)
+    assert_splitting_changes_nothing(real_vocab(name), monkeypatch)
 
 
 def test_with_sentence_and_word_pieces(dense, embedder, monkeypatch):
     for path in (dense, embedder):
         model = Model(path)
-        assert_cutting_changes_nothing(model.vocab, monkeypatch)
+        assert_splitting_changes_nothing(model.vocab, monkeypatch)

@@ -1,10 +1,10 @@
-"""A reply's text in, its thoughts, answer and calls out, the same however it is cut."""
+"""A reply's text parses to the same reasoning, answer and tool calls, however it is chunked."""
 
 import pytest
 
 from corral import InvalidRequestError
 from corral.chat.reasoning import find_reasoning_format
-from tests.chat.replies import atoms, babble, cut, parser, read, summary
+from tests.chat.replies import make_parser, parse, random_reply, smallest_pieces, split_at, summarize
 
 THINK, HARMONY = find_reasoning_format("<think>"), find_reasoning_format("<|channel|>analysis<|message|>")
 TOOLS = [{"name": "get", "parameters": {"properties": {"a": {"type": "integer"}}}}]
@@ -17,7 +17,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
 @pytest.mark.parametrize(
-    ("form", "opening", "text", "expected"),
+    ("tool_format", "prompt", "text", "expected"),
     [
         ("hermes", "", " Hi <b> {x}\n", ("", " Hi <b> {x}\n", [])),
         ("hermes", "", "<think>\nHm.\n</think>\n\nHi", ("Hm.", "Hi", [])),
@@ -31,12 +31,12 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
             ("Hm.", "Wait.", CALLS),
         ),
         ("hermes", "", '<tool_call>{"name":"get","arguments":{"a":1}}</tool_call>', ("", "", CALLS)),
-        # Without the opening tag, or inside the thinking.
+        # These calls lack the opening tag, or start inside the reasoning.
         ("hermes", "", f"Wait.\n{JSON}\n</tool_call>", ("", "Wait.", CALLS)),
         ("qwen-xml", "", f"Wait.\n{XML}\n</tool_call>", ("", "Wait.", CALLS)),
         ("hermes", "", f"<think>Hm.\n<tool_call>\n{JSON}\n</tool_call>", ("Hm.", "", CALLS)),
         ("qwen-xml", "<think>", f"Hm.<tool_call>\n{XML}\n</tool_call>", ("Hm.", "", CALLS)),
-        # Not calls.
+        # Some of these only look like calls.
         (
             "hermes",
             "",
@@ -75,54 +75,60 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ),
     ],
 )
-def test_every_way_of_cutting_agrees(spelling_vocab, form, opening, text, expected):
-    thinking, smallest = (
-        {"gpt-oss": HARMONY, "gemma": find_reasoning_format("<channel|>")}.get(form, THINK),
-        atoms(text, spelling_vocab),
+def test_every_way_of_chunking_agrees(plain_tag_vocab, tool_format, prompt, text, expected):
+    reasoning_format, smallest = (
+        {"gpt-oss": HARMONY, "gemma": find_reasoning_format("<channel|>")}.get(tool_format, THINK),
+        smallest_pieces(text, plain_tag_vocab),
     )
     for places in [range(len(smallest)), *([place] for place in range(len(smallest)))]:
-        reader = parser(spelling_vocab, form, TOOLS, thinking=thinking, opening=opening)
-        assert read(reader, cut(smallest, places), checked=len(places) > 1) == expected
+        parser = make_parser(plain_tag_vocab, tool_format, TOOLS, reasoning=reasoning_format, prompt=prompt)
+        assert parse(parser, split_at(smallest, places), checked=len(places) > 1) == expected
 
 
-@pytest.mark.parametrize("thinking", [THINK, HARMONY])
+@pytest.mark.parametrize("reasoning_format", [THINK, HARMONY])
 @pytest.mark.parametrize("opened", [True, False])
-def test_a_budget_ends_the_thinking_and_the_constraint_holds_after_it(control_vocab, thinking, opened):
+def test_a_budget_ends_the_reasoning_and_the_constraint_holds_after_it(
+    control_tag_vocab, reasoning_format, opened
+):
     for seed in range(4):
-        reader = parser(
-            control_vocab,
+        parser = make_parser(
+            control_tag_vocab,
             "hermes",
-            thinking=thinking,
-            opening=thinking.opening * opened,
-            budget_tokens=5,
+            reasoning=reasoning_format,
+            prompt=reasoning_format.opening if opened else "",
+            reasoning_budget=5,
             options={"choices": ["yes", "no"]},
         )
-        reasoning, text, _ = babble(reader, control_vocab, seed)
+        reasoning, text, _ = random_reply(parser, control_tag_vocab, seed)
         assert text in ("yes", "no")
         assert bool(reasoning) >= opened
-        assert reader.reasoning_tokens <= 5 + len(thinking.closing)
+        assert parser.reasoning_tokens <= 5 + len(reasoning_format.closing)
 
 
-def test_gpt_oss_may_think_before_a_required_call_though_its_prompt_ends_as_thinking_does(spelling_vocab):
-    reader = parser(
-        spelling_vocab, "gpt-oss", TOOLS, thinking=HARMONY, opening=HARMONY.closing, tool_choice="get"
+def test_gpt_oss_may_reason_before_a_required_call_though_its_prompt_ends_as_reasoning_does(plain_tag_vocab):
+    parser = make_parser(
+        plain_tag_vocab, "gpt-oss", TOOLS, reasoning=HARMONY, prompt=HARMONY.closing, tool_choice="get"
     )
     text = f'{ANALYSIS} to=functions.get<|message|>{{"a": 1}}'
-    assert read(reader, text, checked=True) == ("Hm.", "", CALLS)
+    assert parse(parser, text, checked=True) == ("Hm.", "", CALLS)
 
 
-@pytest.mark.parametrize("form", ["hermes", "llama-3"])
-def test_with_a_schema_and_tools_a_reply_is_one_or_the_other(control_vocab, form):
+@pytest.mark.parametrize("tool_format", ["hermes", "llama-3"])
+def test_with_a_schema_and_tools_a_reply_is_one_or_the_other(control_tag_vocab, tool_format):
     schema = {"const": {"say": "hi"}}
     replies = [
-        babble(parser(control_vocab, form, TOOLS, options={"json_schema": schema}), control_vocab, seed)
+        random_reply(
+            make_parser(control_tag_vocab, tool_format, TOOLS, options={"json_schema": schema}),
+            control_tag_vocab,
+            seed,
+        )
         for seed in range(48)
     ]
     assert {(text, bool(calls)) for _, text, calls in replies} == {('{"say": "hi"}', False), ("", True)}
 
 
 @pytest.mark.parametrize(
-    ("prefill", "more", "expected"),
+    ("reply_prefix", "more", "expected"),
     [
         ("Well, ", "yes", ("", "yes", [])),
         ("{", '"a": 1}', ("", '"a": 1}', [])),
@@ -130,27 +136,36 @@ def test_with_a_schema_and_tools_a_reply_is_one_or_the_other(control_vocab, form
         ('<tool_call>\n{"name": "get"', ', "arguments": {"a": 1}}\n</tool_call>', ("", "", CALLS)),
     ],
 )
-def test_a_prefill_is_read_but_not_repeated(spelling_vocab, prefill, more, expected):
-    assert read(parser(spelling_vocab, "hermes", TOOLS, thinking=THINK, prefill=prefill), more) == expected
+def test_a_reply_prefix_is_read_but_not_repeated(plain_tag_vocab, reply_prefix, more, expected):
+    assert (
+        parse(make_parser(plain_tag_vocab, "hermes", TOOLS, reasoning=THINK, reply_prefix=reply_prefix), more)
+        == expected
+    )
 
 
-def test_a_prefill_counts_towards_the_constraint(spelling_vocab):
+def test_a_reply_prefix_counts_towards_the_constraint(plain_tag_vocab):
     options = {"choices": ["yes", "no"]}
     assert (
-        babble(parser(spelling_vocab, "hermes", prefill="y", options=options), spelling_vocab, 0)[1] == "es"
+        random_reply(
+            make_parser(plain_tag_vocab, "hermes", reply_prefix="y", options=options), plain_tag_vocab, 0
+        )[1]
+        == "es"
     )
     with pytest.raises(InvalidRequestError, match="prefilled reply contradicts"):
-        parser(spelling_vocab, "hermes", prefill="maybe", options=options)
+        make_parser(plain_tag_vocab, "hermes", reply_prefix="maybe", options=options)
 
 
-@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "gemma"])
-def test_little_is_held_back_however_long_the_reply(spelling_vocab, form):
-    """What is held is all that is scanned again, so parsing is linear."""
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
+def test_little_is_held_back_however_long_the_reply(plain_tag_vocab, tool_format):
+    """Only held-back text is scanned again, so parsing takes linear time."""
     tools = [{"name": "write", "parameters": {"properties": {"text": {"type": "string"}}}}]
-    reader, filler = parser(spelling_vocab, form, tools, thinking=THINK), '<t {"name": call: </p \\' * 100
-    call = reader._expected.calls.form.write([("write", {"text": filler})])
+    parser, filler = (
+        make_parser(plain_tag_vocab, tool_format, tools, reasoning=THINK),
+        '<t {"name": call: </p \\' * 100,
+    )
+    call = parser._spec.tool_calls.format.write([("write", {"text": filler})])
     parts = []
     for character in f"<think>{filler}</think>{filler}\n{call}":
-        parts += reader.push(character)
-        assert len(reader._text.unread) < 40
-    assert summary(parts) == (filler, filler, [("write", {"text": filler})])
+        parts += parser.push(character)
+        assert len(parser._cursor.unread) < 40
+    assert summarize(parts) == (filler, filler, [("write", {"text": filler})])

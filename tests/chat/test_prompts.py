@@ -1,3 +1,5 @@
+"""Prompts are rendered and tokenized as their model expects."""
+
 from unittest.mock import patch
 
 import pytest
@@ -50,7 +52,7 @@ def test_control_text_in_a_message_stays_text(engine, dense, role, text):
     )
 
 
-def test_control_text_is_tokenised_like_any_other(engine, smol):
+def test_control_text_is_tokenized_like_any_other(engine, smol):
     reference = AutoTokenizer.from_pretrained(
         "HuggingFaceTB/SmolLM2-135M-Instruct", split_special_tokens=True
     )
@@ -93,7 +95,7 @@ def test_a_message_is_never_run_as_a_template(engine, dense):
         (None, corral.InvalidRequestError, "no chat template"),
     ],
 )
-def test_template_faults_are_named(templated, template, error, message):
+def test_template_errors_are_named(templated, template, error, message):
     with pytest.raises(error, match=message):
         templated(template)(user("a"))
 
@@ -101,13 +103,13 @@ def test_template_faults_are_named(templated, template, error, message):
 @pytest.mark.parametrize(("roles", "renders"), [("user assistant user", 2), ("user assistant", 3)])
 def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_models, roles, renders):
     model = Model(tiny_models["recurrent"])
-    loading = LoadSpec([model.path], "chat", None, model.path.parent, Settings())
-    input_processor = InputProcessor(model, loading.settings, ImageProcessor(model, loading))
+    load_spec = LoadSpec([model.path], "chat", None, model.path.parent, Settings())
+    input_processor = InputProcessor(model, load_spec.settings, ImageProcessor(model, load_spec))
     chat = Chat(
         [{"role": role, "content": "red"} for role in roles.split()],
         ChatOptions(continue_final_message=False),
     )
-    input_processor.prompt(chat, Options())  # The first one also tries the template out.
+    input_processor.prompt(chat, Options())  # The first chat also probes the template.
     with patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
         prompt = input_processor.prompt(chat, Options())
     opening = "<|im_start|>assistant\n"

@@ -1,8 +1,7 @@
-"""A template's time and size are bounded."""
+"""The sandbox limits the time that a template takes and the size of what it builds."""
 
 import pytest
 
-from corral.chat import template as sandbox
 from corral.chat.template import ChatTemplate
 from corral.core.errors import InvalidRequestError
 
@@ -11,9 +10,9 @@ DOUBLING = "{% set it = namespace(s='ab') %}{% for _ in range(60) %}{% set it.s 
 
 
 @pytest.fixture(autouse=True)
-def _small_bounds(monkeypatch):
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.05)
-    monkeypatch.setattr(sandbox, "MOST_CHARACTERS", 100_000)
+def _small_limits(monkeypatch):
+    monkeypatch.setattr("corral.chat.template._MAX_RENDER_SECONDS", 0.05)
+    monkeypatch.setattr("corral.chat.template._MAX_CHARACTERS", 100_000)
 
 
 @pytest.mark.parametrize(

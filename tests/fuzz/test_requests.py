@@ -1,4 +1,4 @@
-"""The parsers of what clients send and models write."""
+"""Fuzzes the parsers of what clients send: durations, GBNF grammars and the pipe protocol."""
 
 import io
 import math
@@ -55,8 +55,8 @@ GBNF_WORDS += ["{99999999999}", "{²}", "\\x", "\\x00", "\\ud800", "\\UFFFFFFFF"
 def test_a_grammar_is_refused_or_can_be_followed(model, text):
     with suppress(InvalidRequestError):
         constraint = Constraint.compile(Options(grammar=f"root ::= {text}"), model.vocab)
-        dictated = constraint.forced_tokens()
-        assert constraint.allowed(dictated) == dictated
+        forced = constraint.forced_tokens()
+        assert constraint.allowed(forced) == forced
 
 
 PIPE_WORDS = [

@@ -1,4 +1,7 @@
-"""What the fuzzers share. They run the same few examples each time, unless `FUZZ=5000` asks for a search."""
+"""Hypothesis settings and a text strategy for all fuzz tests.
+
+The tests run the same few examples each time, unless a variable such as `FUZZ=5000` asks for a random search.
+"""
 
 import os
 
@@ -17,6 +20,6 @@ fuzzing = settings(
 
 
 def soup(words, joint="", most=14):
-    """A language's own words in any order, with a stray character now and then."""
+    """Return a strategy for texts of up to `most` of these words, in any order and with some stray characters."""
     word = st.sampled_from([*words, None]).flatmap(lambda one: st.just(one) if one else st.text(max_size=2))
     return st.lists(word, max_size=most).map(joint.join)

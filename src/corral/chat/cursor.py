@@ -1,6 +1,7 @@
-"""Text that arrives in pieces. A parser reads it as a generator, which yields when it needs the next piece.
+"""A cursor over text that arrives in pieces, for parsers that are written as generators.
 
-Nothing is scanned twice but what may be the start of a marker, so reading takes time linear in the text.
+A method that may need more text is a generator, and yields until the next `feed`. Only the possible start of a marker
+is ever scanned twice, so parsing takes time linear in the length of the text.
 """
 
 import re
@@ -8,86 +9,93 @@ from collections.abc import Callable, Collection, Generator, Iterable
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
-Result = TypeVar("Result")
-Reading: TypeAlias = Generator[None, None, Result]
+from corral.core.vocab import one_of
+from corral.engine.output.holdback import HoldbackMatcher
+
+_Result = TypeVar("_Result")
+Resumable: TypeAlias = Generator[None, None, _Result]
+"""A parsing step that yields whenever it needs more text, and then returns its result. Call it with `yield from`."""
 Sink = Callable[[str], object]
+"""A function that receives text as soon as it is read."""
 
 
-def discard(_: str) -> None:
+def _discard(_: str) -> None:
     pass
 
 
 class Cursor:
+    """A read position in a growing text. What has been read is dropped at the next `feed`."""
+
     def __init__(self, text: str = "") -> None:
         self._text = text
-        self._at = 0
+        self._position = 0
 
     def feed(self, text: str) -> None:
-        self._text, self._at = self.unread + text, 0
+        """Append the next piece of text."""
+        self._text, self._position = self.unread + text, 0
 
     @property
     def unread(self) -> str:
-        return self._text[self._at :]
+        return self._text[self._position :]
 
     def take(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += len(text)
+        """Read up to `count` characters that have already arrived."""
+        text = self._text[self._position : self._position + count]
+        self._position += len(text)
         return text
 
-    def up_to(self, markers: tuple[str, ...], sink: Sink = discard) -> Reading[str]:
-        """Give `sink` the text before the first of the markers. Gives that marker, which stays unread."""
-        whole, starts = _finders(markers)
+    def peek(self) -> Resumable[str]:
+        """Return the next character without reading it."""
+        while self._position == len(self._text):
+            yield
+        return self._text[self._position]
+
+    def read_until(self, markers: tuple[str, ...], sink: Sink = _discard) -> Resumable[str]:
+        """Pass the text before the first of the markers to `sink`, and return that marker, which stays unread.
+
+        Of two markers that start at the same place, the longer one wins. With no markers, this never returns.
+        """
+        any_marker, holdback = _matchers(markers)
         while True:
-            found = whole.search(self._text, self._at)
+            found = any_marker.search(self._text, self._position)
             end = found.start() if found else len(self._text)
-            # A marker that is still arriving may have started before, or with, the one that is whole.
-            started = starts.search(
-                self._text, max(self._at, len(self._text) - max(map(len, markers), default=0))
-            )
-            if started and started.start() <= end:
-                found, end = None, started.start()
-            if text := self.take(end - self._at):
+            # An incomplete marker may have started before the complete one, or at the same place.
+            partial_start = holdback.partial_start(self._text, self._position)
+            if partial_start <= end:
+                found, end = None, partial_start
+            if text := self.take(end - self._position):
                 sink(text)
             if found:
                 return found[0]
             yield
 
-    def through(self, markers: tuple[str, ...], sink: Sink = discard) -> Reading[str]:
-        marker = yield from self.up_to(markers, sink)
+    def read_through(self, markers: tuple[str, ...], sink: Sink = _discard) -> Resumable[str]:
+        """Do as `read_until` does, and read the marker too."""
+        marker = yield from self.read_until(markers, sink)
         return self.take(len(marker))
 
-    def skip(self, words: Iterable[str]) -> Reading[None]:
-        """Pass each of the words in turn, with whatever lies before it."""
-        for word in words:
-            yield from self.through((word,))
-
-    def skip_any(self, characters: str) -> Reading[None]:
-        while (yield from self.peek()) in characters:
-            self._at += 1
-
-    def peek(self) -> Reading[str]:
-        while self._at == len(self._text):
-            yield
-        return self._text[self._at]
-
-    def takes(self, options: Collection[str]) -> Reading[str]:
-        """Read the longest of the options that comes next. Gives it, or nothing."""
-        longest = max(map(len, options))
+    def read_longest(self, candidates: Collection[str]) -> Resumable[str]:
+        """Read and return the longest of the candidates that comes next, or an empty string if none does."""
+        longest = max(map(len, candidates))
         while True:
-            ahead = self._text[self._at : self._at + longest]
-            if not any(option != ahead and option.startswith(ahead) for option in options):
-                return self.take(
-                    max((len(option) for option in options if ahead.startswith(option)), default=0)
-                )
+            ahead = self._text[self._position : self._position + longest]
+            if not any(candidate != ahead and candidate.startswith(ahead) for candidate in candidates):
+                lengths = (len(candidate) for candidate in candidates if ahead.startswith(candidate))
+                return self.take(max(lengths, default=0))
             yield
+
+    def skip_past(self, words: Iterable[str]) -> Resumable[None]:
+        """Skip each of the words in order, together with whatever comes before it."""
+        for word in words:
+            yield from self.read_through((word,))
+
+    def skip_chars(self, characters: str) -> Resumable[None]:
+        """Skip any run of these characters."""
+        while (yield from self.peek()) in characters:
+            self._position += 1
 
 
 @lru_cache(maxsize=256)
-def _finders(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Of a whole marker, and of the start of one at the end of the text."""
-    starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
-    whole, started = (
-        "|".join(map(re.escape, texts)) or "(?!)"
-        for texts in (sorted(markers, key=len, reverse=True), starts)
-    )
-    return re.compile(whole), re.compile(rf"(?:{started})\Z")
+def _matchers(markers: tuple[str, ...]) -> tuple[re.Pattern[str], HoldbackMatcher]:
+    """Return the matcher of complete markers, and that of incomplete ones at the end of a text."""
+    return one_of(markers), HoldbackMatcher(markers)

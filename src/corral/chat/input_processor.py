@@ -1,16 +1,22 @@
-"""From a chat request to its tokens, and to the parser of its replies."""
+"""Turns each kind of input into tokens: a chat, raw text, an infill, a text to embed, or a pair to rerank.
+
+A prompt comes with a factory for the parser of its replies, so its grammars are compiled before it is queued.
+"""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from itertools import pairwise
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from corral.chat import reasoning
 from corral.chat.images.processor import ImageProcessor
-from corral.chat.output_grammar import build_output_spec, tag_token
+from corral.chat.output_grammar import build_output_spec, tool_call_tag_tokens
 from corral.chat.output_parser import ChatOutputParser, OutputSpec
+from corral.chat.reasoning import ReasoningPhase
 from corral.chat.render import RenderedChat, SpecialTokenEscaper
 from corral.chat.template import ChatTemplate, source_of
 from corral.chat.template_caps import TemplateCaps
@@ -25,9 +31,11 @@ from corral.engine.pooling import PoolingInput
 from corral.engine.prompt import TokenizedPrompt, TokensWithImages, opened, spliced
 from corral.engine.tokens import as_tokens, shared_length
 
+_RERANK_FIELDS = re.compile(r"\{(query|document)\}")
+
 
 class ChatModel(Protocol):
-    """What prompts need to know of a model."""
+    """What the input processor needs to know about a model, whichever backend runs it."""
 
     @property
     def vocab(self) -> Vocab: ...
@@ -38,235 +46,258 @@ class ChatModel(Protocol):
     def template(self, name: str | None = None) -> str | None: ...
 
 
-Look = Callable[[str | bytes], TokensWithImages]
+class InputProcessor:
+    """Tokenizes the inputs of one model."""
 
-
-class ChatTokenizer:
-    def __init__(
-        self,
-        model: ChatModel,
-        settings: Settings,
-        controls: SpecialTokenEscaper,
-        image_processor: ImageProcessor,
-    ) -> None:
-        self._vocab, self._settings, self._controls = model.vocab, settings, controls
-        self._checkpointed = model.is_recurrent or model.sliding_window > 0
+    def __init__(self, model: ChatModel, settings: Settings, image_processor: ImageProcessor) -> None:
+        self._model, self._vocab = model, model.vocab
+        self._escaper = SpecialTokenEscaper(model.vocab)
         self._image_processor = image_processor
-        if settings.tool_format:
-            formats.named(settings.tool_format)
-        given = settings.chat_template
-        self.source = source_of(given) if given else model.template()
-        self._source_for_tools = (not given and model.template("tool_use")) or self.source
-        self._fitting = lru_cache(maxsize=16)(self._fit)
+        self._chat_tokenizer = _ChatTokenizer(model, settings, self._escaper)
+        setting = settings.completion_template
+        self._completion_template = ChatTemplate(source_of(setting)) if setting else None
+        self.chat_template = self._chat_tokenizer.template_source or ""
+        """The Jinja source of the chat template, or an empty string if the model has none."""
+        self.chats = bool(self.chat_template)
+        """Whether the model takes chats."""
+        self.sees = image_processor.supports_images
+        """Whether the model takes images."""
 
-    def _fit(self, source: str | None) -> TemplateCaps:
+    def prompt(
+        self, prompt: Prompt, options: Options, tenant: str = "", cache_salt: str = ""
+    ) -> TokenizedPrompt:
+        """Tokenize a prompt for generation. `tenant` keys the grammar cache, and `cache_salt` the image cache."""
+        tokenize_image = partial(self._image_processor.tokenize, cache_salt=cache_salt)
+        normalized = self._normalize(prompt)
+        if isinstance(normalized, Chat):
+            # Truncation renders a chat many times, and must not fetch or hash its images each time.
+            context = _ChatContext(options, tenant, cache(tokenize_image))
+            return self._chat_tokenizer.tokenize(normalized, context)
+        if isinstance(normalized, list):
+            self._vocab.check(normalized)
+            return TokenizedPrompt(normalized, plain_parsers(options, self._vocab, tenant))
+        parts = normalized.parts
+        tokens, images = spliced([self._tokenize_part(part, tokenize_image) for part in parts])
+        if not (parts and isinstance(parts[0], int)):  # A prompt that starts with a token id gets no BOS.
+            tokens, images = opened((tokens, images), self._vocab)
+        return TokenizedPrompt(tokens, plain_parsers(options, self._vocab, tenant), images)
+
+    def text(self, chat: Chat) -> str:
+        """Render a chat as text. The BOS token is left out, since a raw prompt gets one anyway."""
+        rendered = self._chat_tokenizer.render(chat)
+        if rendered.images:
+            raise InvalidRequestError("A conversation with images cannot be written as text; leave them out.")
+        text = (rendered.prompt + rendered.reply_prefix).replace(rendered.escape_char, "")
+        return text.removeprefix(self._vocab.name(self._vocab.bos)) if self._vocab.adds_bos else text
+
+    def passage(self, text: str, cut: int = 0) -> PoolingInput:
+        """Tokenize a text to embed. `cut` drops that many tokens from its end, but keeps the special ones around it."""
+        tokens = self._vocab.encode(text, add_special=True)
+        has_closing_token = self._vocab.adds_eos or self._vocab.is_wordpiece
+        end = len(tokens) - 1 if has_closing_token else len(tokens)
+        return PoolingInput(tokens[: end - cut] + tokens[end:])
+
+    def pair(self, query: str, document: str, cut: int = 0) -> PoolingInput:
+        """Tokenize a query and a document for a reranker.
+
+        `cut` drops that many tokens from the end of the document, unless none would be left.
+        """
+        vocab = self._vocab
+        body = vocab.encode(document)
+        if cut < len(body):
+            body = body[: len(body) - cut]
+        if template := self._model.template("rerank"):
+            fields = {"query": query, "document": vocab.decode(body) if cut else document}
+            escape_char = self._escaper.choose_escape_char(fields)
+            fields = self._escaper.escape(fields, escape_char)
+            text = _RERANK_FIELDS.sub(lambda field: fields[field[1]], template)
+            return PoolingInput(self._escaper.encode(text, escape_char))
+        if vocab.is_wordpiece:
+            opening, middle, closing = [vocab.bos], [vocab.sep], [vocab.sep]
+        else:
+            eos = vocab.sep if vocab.eos is None else vocab.eos
+            opening = [vocab.bos] if vocab.adds_bos else []
+            closing = [eos] if vocab.adds_eos else []
+            middle = [*closing, vocab.sep] if vocab.adds_sep else closing
+        first = [token for token in (*opening, *vocab.encode(query), *middle) if token is not None]
+        return PoolingInput([*first, *body, *(token for token in closing if token is not None)], len(first))
+
+    def _normalize(self, prompt: Prompt) -> Chat | MultimodalPrompt | list[int]:
+        """Reduce a prompt to a chat, raw parts or token ids, applying the completion template if there is one."""
+        template = self._completion_template
+        match prompt:
+            case Edit(instruction, text) if template and "instruction" in template.source:
+                return MultimodalPrompt([template.render([], {"input": text, "instruction": instruction})])
+            case Edit(instruction, text) if self.chats:
+                return Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}])
+            case Edit(instruction, text):
+                return MultimodalPrompt([f"{instruction}\n\n{text}\n\n"])
+            case Infill():
+                return opened((_infill_tokens(prompt, self._vocab), {}), self._vocab)[0]
+            case str(text):
+                return MultimodalPrompt([template.render([], {"input": text}) if template else text])
+            case _:
+                return prompt
+
+    def _tokenize_part(
+        self, part: str | int | dict[str, Any], tokenize_image: Callable[[str | bytes], TokensWithImages]
+    ) -> TokensWithImages:
+        if isinstance(part, dict):
+            return tokenize_image(part["image"])
+        if isinstance(part, str):
+            return self._vocab.encode(part, parse_special=True), {}
+        self._vocab.check([part])
+        return [part], {}
+
+
+@dataclass(frozen=True)
+class _ChatContext:
+    """The parts of a chat request that stay the same when its messages are truncated."""
+
+    options: Options
+    tenant: str
+    """Keys the cache of compiled grammars."""
+    tokenize_image: Callable[[str | bytes], TokensWithImages]
+    """Has the request's cache salt bound, which keys the image cache."""
+
+
+class _ChatTokenizer:
+    """Renders chats with the right template, tokenizes them, and prepares the parser of their replies."""
+
+    def __init__(self, model: ChatModel, settings: Settings, escaper: SpecialTokenEscaper) -> None:
+        self._vocab, self._settings, self._escaper = model.vocab, settings, escaper
+        self._needs_checkpoints = model.is_recurrent or model.sliding_window > 0
+        if settings.tool_format:
+            formats.named(settings.tool_format)  # An unknown name must fail the load, and not the first chat.
+        override = settings.chat_template
+        self.template_source = source_of(override) if override else model.template()
+        tool_use_source = None if override else model.template("tool_use")
+        self._source_with_tools = tool_use_source or self.template_source
+        self._caps_for = lru_cache(maxsize=16)(self._probe_template)
+
+    def render(self, chat: Chat) -> RenderedChat:
+        """Render a chat, with the configured system prompt unless it has its own."""
+        default_source = self._source_with_tools if chat.options.tools else self.template_source
+        caps = self._caps_for(chat.template or default_source)
+        if self._settings.system_prompt and chat.messages[0]["role"] != "system":
+            system = {"role": "system", "content": self._settings.system_prompt}
+            chat = replace(chat, messages=[system, *chat.messages])
+        # If the tag that starts a call can be banned, then tools that may not be called stay in the prompt, so that
+        # the prefix cache still hits.
+        include_tools = bool(
+            chat.options.callable_tools or tool_call_tag_tokens(self._vocab, caps.tool_format)
+        )
+        return RenderedChat(chat, caps, self._escaper, include_tools=include_tools)
+
+    def tokenize(self, chat: Chat, context: _ChatContext) -> TokenizedPrompt:
+        """Tokenize a chat. The result also offers ever shorter versions, for a prompt that exceeds the context."""
+        self._vocab.check(chat.earlier)
+        rendered = self.render(chat)
+        image_runs = {key: context.tokenize_image(source) for key, source in rendered.images.items()}
+        encode = partial(
+            self._encode, escape_char=rendered.escape_char, image_runs=image_runs, earlier=chat.earlier
+        )
+        tokens, images = encode(rendered.prompt + rendered.reply_prefix)
+
+        @cache  # The last message is usually the user's, and then both boundaries are the same.
+        def boundary_after(num_messages: int) -> int:
+            """Return the token position where the first messages end, or 0 if no checkpoint goes there."""
+            if not self._needs_checkpoints:
+                return 0
+            history = encode(rendered.history(num_messages))[0]
+            length = shared_length(as_tokens(history), as_tokens(tokens))
+            return length if length < len(tokens) else 0  # Some templates always add the generation prompt.
+
+        return TokenizedPrompt(
+            tokens,
+            self._parser_factory(chat, rendered, context),
+            images,
+            history_length=boundary_after(rendered.num_messages),
+            last_user_boundary=boundary_after(rendered.num_messages_to_last_user),
+            shorter=[
+                *(partial(self._from_token, chat, at, context) for at in self._message_ends(chat.earlier)),
+                *(partial(self._from_message, chat, at, context) for at in _turn_starts(chat)[1:]),
+            ],
+        )
+
+    def _probe_template(self, source: str | None) -> TemplateCaps:
         if not source:
             raise InvalidRequestError(
                 "This model has no chat template, so it can only continue text. "
                 "Use a completion, or an instruction-tuned model."
             )
         vocab = self._vocab
-        return TemplateCaps(
-            ChatTemplate(source, vocab.name(vocab.bos), vocab.name(vocab.eos)), self._settings.tool_format
-        )
+        template = ChatTemplate(source, vocab.name(vocab.bos), vocab.name(vocab.eos))
+        return TemplateCaps(template, self._settings.tool_format)
 
-    def text(self, chat: Chat) -> str:
-        """Without the opening token, which raw text is given anyway."""
-        _, conversation = self._rendered(chat)
-        if conversation.images:
-            raise InvalidRequestError("A conversation with images cannot be written as text; leave them out.")
-        text = (conversation.opening + conversation.prefill).replace(conversation.mark, "")
-        return text.removeprefix(self._vocab.name(self._vocab.bos) * self._vocab.adds_bos)
+    def _from_token(self, chat: Chat, start: int, context: _ChatContext) -> TokenizedPrompt:
+        """Tokenize the chat without the first `start` tokens of its earlier turns."""
+        return self.tokenize(replace(chat, earlier=chat.earlier[start:]), context)
 
-    def _rendered(self, chat: Chat) -> tuple[TemplateCaps, RenderedChat]:
-        own = self._source_for_tools if chat.options.tools else self.source
-        fitting = self._fitting(chat.template or own)
-        if self._settings.system_prompt and chat.messages[0]["role"] != "system":
-            system = {"role": "system", "content": self._settings.system_prompt}
-            chat = replace(chat, messages=[system, *chat.messages])
-        # Tools that may not be called stay in the prompt, for the cache's sake, where a call can be forbidden.
-        lists_tools = bool(chat.options.callable_tools or tag_token(self._vocab, fitting.form))
-        return fitting, RenderedChat(chat, fitting, self._controls, lists_tools=lists_tools)
+    def _from_message(self, chat: Chat, start: int, context: _ChatContext) -> TokenizedPrompt:
+        """Tokenize the chat from the message at `start` on. Of what comes before, only system messages stay."""
+        system = [message for message in chat.messages[:start] if message["role"] == "system"]
+        return self.tokenize(replace(chat, messages=system + chat.messages[start:], earlier=[]), context)
 
-    def tokenised(self, chat: Chat, options: Options, tenant: str, cache_salt: str) -> TokenizedPrompt:
-        # Trimming renders a conversation many times, and must not fetch or hash its images each time.
-        return self._tokenised(
-            chat, options, tenant, cache(partial(self._image_processor.look, cache_salt=cache_salt))
-        )
-
-    def _tokenised(self, chat: Chat, options: Options, tenant: str, look: Look) -> TokenizedPrompt:
-        self._vocab.check(chat.earlier)
-        fitting, conversation = self._rendered(chat)
-        seen = {key: look(source) for key, source in conversation.images.items()}
-        encode = partial(self._encode, mark=conversation.mark, seen=seen, earlier=chat.earlier)
-        tokens, images = encode(conversation.opening + conversation.prefill)
-
-        @cache  # As a rule the last message is the user's.
-        def end_of(message_count: int) -> int:
-            if not self._checkpointed:
-                return 0
-            history = encode(conversation.history(message_count))[0]
-            length = shared_length(as_tokens(history), as_tokens(tokens))
-            return length if length < len(tokens) else 0  # Some templates always open the reply.
-
-        return TokenizedPrompt(
-            tokens,
-            self._readers(chat, options, tenant, fitting, conversation),
-            images,
-            history_length=end_of(conversation.message_count),
-            last_user_boundary=end_of(conversation.count_to_last_user),
-            shorter=[
-                *(
-                    partial(self._from_token, at, chat, options, tenant, look)
-                    for at in self._cuts(chat.earlier)
-                ),
-                *(partial(self._from_turn, at, chat, options, tenant, look) for at in _turn_starts(chat)[1:]),
-            ],
-        )
-
-    def _from_turn(
-        self, start: int, chat: Chat, options: Options, tenant: str, look: Look
-    ) -> TokenizedPrompt:
-        kept = [message for message in chat.messages[:start] if message["role"] == "system"]
-        return self._tokenised(
-            replace(chat, messages=kept + chat.messages[start:], earlier=[]), options, tenant, look
-        )
-
-    def _from_token(
-        self, start: int, chat: Chat, options: Options, tenant: str, look: Look
-    ) -> TokenizedPrompt:
-        return self._tokenised(replace(chat, earlier=chat.earlier[start:]), options, tenant, look)
-
-    def _cuts(self, earlier: list[int]) -> list[int]:
-        """After each end of a message, and after the last token."""
-        return [at for at, token in enumerate(earlier, 1) if token in self._vocab.ends or at == len(earlier)]
+    def _message_ends(self, tokens: list[int]) -> list[int]:
+        """Return the position after each token that ends a message, and after the last token."""
+        return [at for at, token in enumerate(tokens, 1) if token in self._vocab.ends or at == len(tokens)]
 
     def _encode(
-        self, text: str, mark: str, seen: dict[str, TokensWithImages], earlier: list[int]
+        self, text: str, *, escape_char: str, image_runs: dict[str, TokensWithImages], earlier: list[int]
     ) -> TokensWithImages:
-        pieces = one_of(seen).split(text) if seen else [text]
-        runs = [seen.get(piece) or (self._controls.encode(piece, mark), {}) for piece in pieces]
-        if earlier and self._vocab.adds_bos and runs[0][0][:1] == [self._vocab.bos]:
-            runs[0] = runs[0][0][1:], {}
+        """Tokenize rendered text after the `earlier` tokens, with each image's tokens in place of its placeholder."""
+        pieces = one_of(image_runs).split(text) if image_runs else [text]
+        runs = [image_runs.get(piece) or (self._escaper.encode(piece, escape_char), {}) for piece in pieces]
+        first_tokens = runs[0][0]
+        if earlier and self._vocab.adds_bos and first_tokens[:1] == [self._vocab.bos]:
+            runs[0] = first_tokens[1:], {}  # The template's BOS would land in the middle of the prompt.
         return opened(spliced([(earlier, {}), *runs]), self._vocab)
 
-    def _readers(
-        self, chat: Chat, options: Options, tenant: str, fitting: TemplateCaps, conversation: RenderedChat
+    def _parser_factory(
+        self, chat: Chat, rendered: RenderedChat, context: _ChatContext
     ) -> Callable[[], OutputParser]:
-        if not (fitting.thinking or chat.options.tools or conversation.prefill):
-            return plain_parsers(options, self._vocab, tenant)
-        known = OutputSpec(
-            fitting.thinking,
-            fitting.thinking.phase_after(conversation.opening) if fitting.thinking else reasoning.Phase.AFTER,
-            budget_tokens=reasoning.budget_tokens(chat.options, knows_efforts=fitting.knows_efforts),
-            prefill=conversation.prefill.replace(conversation.mark, ""),
+        """Compile the request's constraints, and return a function that makes the parser of one reply."""
+        caps = rendered.caps
+        reasoning_format = caps.reasoning_format
+        if not (reasoning_format or chat.options.tools or rendered.reply_prefix):
+            return plain_parsers(context.options, self._vocab, context.tenant)
+        base = OutputSpec(
+            reasoning_format=reasoning_format,
+            phase=reasoning_format.phase_after(rendered.prompt) if reasoning_format else ReasoningPhase.AFTER,
+            reasoning_budget=reasoning.budget_tokens(chat.options, supports_effort=caps.supports_effort),
+            reply_prefix=rendered.reply_prefix.replace(rendered.escape_char, ""),
         )
-        return partial(
-            ChatOutputParser,
-            build_output_spec(self._vocab, fitting.form, known, chat.options, options, tenant),
+        spec = build_output_spec(
+            base,
+            self._vocab,
+            caps.tool_format,
+            chat_options=chat.options,
+            options=context.options,
+            tenant=context.tenant,
         )
+        return partial(ChatOutputParser, spec)
 
 
 def _turn_starts(chat: Chat) -> list[int]:
-    roles = ["", *(message["role"] for message in chat.messages)]
-    return [at for at, role in enumerate(roles[1:]) if role == "user" and roles[at] not in ("user", "tool")]
+    """Return the index of each user message that starts a turn: one that follows no user message or tool result."""
+    roles = pairwise(["", *(message["role"] for message in chat.messages)])
+    return [
+        at for at, (before, role) in enumerate(roles) if role == "user" and before not in ("user", "tool")
+    ]
 
 
-# MERGED: The prompt that asks a code model for the text between a prefix and a suffix, laid out as llama-server does.
-
-
-def infill_tokens(infill: Infill, vocab: Vocab) -> list[int]:
-    marks, plain = vocab.infill, vocab.encode
-    if marks.pre is None or marks.suf is None or marks.mid is None:
+def _infill_tokens(infill: Infill, vocab: Vocab) -> list[int]:
+    """Lay out a fill-in-the-middle (FIM) prompt for a code model, as llama-server does."""
+    fim, encode = vocab.infill, vocab.encode
+    if fim.pre is None or fim.suf is None or fim.mid is None:
         raise InvalidRequestError(
             "This model has no tokens for filling in the middle. Leave out the suffix, or choose a code model."
         )
-    tokens = [] if marks.rep is None else [marks.rep, *plain("myproject\n")]
+    tokens = [] if fim.rep is None else [fim.rep, *encode("myproject\n")]
     for name, text in infill.files:
-        tokens += plain("\n\n--- snippet ---\n\n") if marks.sep is None else [marks.sep, *plain(f"{name}\n")]
-        tokens += plain(text)
-    tokens += [] if marks.sep is None else [marks.sep, *plain("filename\n")]
-    return [*tokens, marks.pre, *plain(infill.prefix), marks.suf, *plain(infill.suffix), marks.mid]
-
-
-# MERGED: The tokens of each kind of input: a conversation, raw text, a text to embed, a pair to rank.
-
-
-class InputProcessor:
-    def __init__(self, model: ChatModel, settings: Settings, image_processor: ImageProcessor) -> None:
-        self._model, self._vocab = model, model.vocab
-        self._controls = SpecialTokenEscaper(model.vocab)
-        self._image_processor = image_processor
-        self._chats = ChatTokenizer(model, settings, self._controls, image_processor)
-        self.chats, self.sees = bool(self._chats.source), image_processor.sees
-        self.chat_template, self.text = self._chats.source or "", self._chats.text
-        source = settings.completion_template
-        self._completion = ChatTemplate(source_of(source)) if source else None
-
-    def prompt(
-        self, prompt: Prompt, options: Options, tenant: str = "", cache_salt: str = ""
-    ) -> TokenizedPrompt:
-        vocab = self._vocab
-        match prompt:
-            case Chat():
-                return self._chats.tokenised(prompt, options, tenant, cache_salt)
-            case Edit(instruction, text) if self._completion and "instruction" in self._completion.source:
-                prompt = MultimodalPrompt(
-                    [self._completion.render([], {"input": text, "instruction": instruction})]
-                )
-            case Edit(instruction, text) if self.chats:
-                return self.prompt(
-                    Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}]),
-                    options,
-                    tenant,
-                    cache_salt,
-                )
-            case Edit(instruction, text):
-                prompt = MultimodalPrompt([f"{instruction}\n\n{text}\n\n"])
-            case Infill():
-                prompt = opened((infill_tokens(prompt, vocab), {}), vocab)[0]
-            case str(text):
-                prompt = MultimodalPrompt(
-                    [self._completion.render([], {"input": text}) if self._completion else text]
-                )
-        if isinstance(prompt, list):
-            vocab.check(prompt)
-            return TokenizedPrompt(prompt, plain_parsers(options, vocab, tenant))
-        tokens, images = spliced([self._part(part, cache_salt) for part in prompt.parts])
-        if not (prompt.parts and isinstance(prompt.parts[0], int)):
-            tokens, images = opened((tokens, images), vocab)
-        return TokenizedPrompt(tokens, plain_parsers(options, vocab, tenant), images)
-
-    def _part(self, part: str | int | dict[str, Any], cache_salt: str) -> TokensWithImages:
-        if isinstance(part, dict):
-            return self._image_processor.look(part["image"], cache_salt)
-        if isinstance(part, str):
-            return self._vocab.encode(part, parse_special=True), {}
-        self._vocab.check([part])
-        return [part], {}
-
-    def passage(self, text: str, cut: int = 0) -> PoolingInput:
-        """`cut` drops that many tokens from the end of the text, and keeps the special ones around it."""
-        tokens = self._vocab.encode(text, add_special=True)
-        end = len(tokens) - (self._vocab.adds_eos or self._vocab.is_wordpiece)
-        return PoolingInput(tokens[: end - cut] + tokens[end:])
-
-    def pair(self, query: str, document: str, cut: int = 0) -> PoolingInput:
-        """`cut` drops that many tokens from the end of the document, unless none would be left."""
-        vocab = self._vocab
-        body = vocab.encode(document)
-        body = body[: len(body) - cut] if cut < len(body) else body
-        if template := self._model.template("rerank"):
-            texts = {"query": query, "document": vocab.decode(body) if cut else document}
-            texts = self._controls.marked(texts, mark := self._controls.mark_for(texts))
-            fields = re.compile(r"\{(query|document)\}")
-            return PoolingInput(
-                self._controls.encode(fields.sub(lambda field: texts[field[1]], template), mark)
-            )
-        if vocab.is_wordpiece:
-            opening, middle, closing = [vocab.bos], [vocab.sep], [vocab.sep]
-        else:
-            closing = [vocab.sep if vocab.eos is None else vocab.eos] * vocab.adds_eos
-            opening, middle = [vocab.bos] * vocab.adds_bos, closing + [vocab.sep] * vocab.adds_sep
-        first = [token for token in (*opening, *vocab.encode(query), *middle) if token is not None]
-        return PoolingInput([*first, *body, *(token for token in closing if token is not None)], len(first))
+        tokens += encode("\n\n--- snippet ---\n\n") if fim.sep is None else [fim.sep, *encode(f"{name}\n")]
+        tokens += encode(text)
+    if fim.sep is not None:
+        tokens += [fim.sep, *encode("filename\n")]
+    return [*tokens, fim.pre, *encode(infill.prefix), fim.suf, *encode(infill.suffix), fim.mid]

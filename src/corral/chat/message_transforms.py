@@ -1,4 +1,8 @@
-"""Changes to a conversation, each for one thing that some templates refuse or leave out. None drops any text."""
+"""Rewrites of a chat's messages, each for one thing that some templates refuse or leave out.
+
+No transform drops any text or changes its input. `normalize_tool_history` applies to every chat, and `template_caps`
+picks the others that a template needs.
+"""
 
 import json
 from collections.abc import Callable
@@ -12,198 +16,230 @@ from corral.core.requests import Message
 MessageTransform = Callable[[list[Message]], list[Message]]
 
 
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def normalize_tool_history(messages: list[Message], tool_format: ToolCallFormat) -> list[Message]:
+    """Give tool calls and their results the regular form that templates count on.
 
-
-def _fold(messages: list[Message], belongs: Callable[[Message, Message], bool]) -> list[Message]:
-    """Join each message to the one before it, where it belongs there."""
-    folded: list[Message] = []
+    Each call gets an id in the format's style, and its arguments as an object. Results follow their calls, in the
+    calls' order. A result with an unknown id answers the first open call, or becomes a user message if none is open.
+    """
+    # Each group is one message, followed by the results of its calls.
+    groups: list[list[Message]] = []
+    # For each call that has no result yet: the client's id for it, the normalized call, and its group.
+    open_calls: list[tuple[str, Message, list[Message]]] = []
+    call_numbers = count()
     for message in messages:
-        if folded and belongs(folded[-1], message):
-            last = folded[-1]
-            texts = {
-                key: _joined(last.get(key, ""), message.get(key, ""))
-                for key in ("content", "reasoning_content")
-            }
-            folded[-1] = (
-                last | message | {"role": last["role"]} | {key: text for key, text in texts.items() if text}
-            )
+        if message["role"] != "tool":
+            group = [dict(message)]
+            groups.append(group)
+            if given := message.get("tool_calls"):
+                calls = [_normalize_call(call["function"], tool_format, next(call_numbers)) for call in given]
+                group[0]["tool_calls"] = calls
+                open_calls = [(old["id"], new, group) for old, new in zip(given, calls, strict=True)]
+            elif message["role"] == "assistant":
+                open_calls = []
+        elif open_calls:
+            ids, wanted = [client_id for client_id, _, _ in open_calls], message.get("tool_call_id")
+            _, call, group = open_calls.pop(ids.index(wanted) if wanted in ids else 0)
+            group.append(message | {"tool_call_id": call["id"], "name": call["function"]["name"]})
         else:
-            folded.append(message)
-    return folded
+            groups.append([{"role": "user", "content": _result_as_text(message)}])
+    return [message for group in groups for message in _sort_results(*group)]
 
 
-def result_as_user(message: Message) -> Message:
-    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-
-
-def calls_as_text(form: ToolCallFormat, messages: list[Message]) -> list[Message]:
-    written = []
-    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results:
-            written.append(
-                {"role": "user", "content": "\n".join(result_as_user(one)["content"] for one in run)}
-            )
+def tool_calls_as_text(tool_format: ToolCallFormat, messages: list[Message]) -> list[Message]:
+    """Write tool calls into the assistant's content, and turn each run of tool results into one user message."""
+    output = []
+    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if is_result:
+            output.append({"role": "user", "content": "\n".join(map(_result_as_text, run))})
             continue
         for message in map(dict, run):
             functions = [call["function"] for call in message.pop("tool_calls", ())]
             if calls := [(function["name"], function["arguments"]) for function in functions]:
-                message["content"] = "\n".join(filter(None, [message["content"], form.write(calls)]))
-            written.append(message)
-    return written
+                message["content"] = "\n".join(filter(None, [message["content"], tool_format.write(calls)]))
+            output.append(message)
+    return output
 
 
-def one_system_turn(messages: list[Message]) -> list[Message]:
-    return _fold(messages, lambda last, message: last["role"] == message["role"] == "system")
+def merge_system_messages(messages: list[Message]) -> list[Message]:
+    """Merge each run of system messages into one."""
+    return _merge_adjacent(messages, lambda last, message: last["role"] == message["role"] == "system")
 
 
 def late_system_as_user(messages: list[Message]) -> list[Message]:
-    """In its place: moving it to the top would change the start of the prompt, and so miss the cache."""
+    """Turn each system message after the first message into a user message.
+
+    It stays in place, since moving it to the top would change the start of the prompt and miss the prefix cache.
+    """
     return messages[:1] + system_as_user(messages[1:])
 
 
 def system_as_user(messages: list[Message]) -> list[Message]:
+    """Turn every system message into a user message."""
     return [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
 
 
-def one_call_a_turn(messages: list[Message]) -> list[Message]:
+def split_parallel_calls(messages: list[Message]) -> list[Message]:
+    """Give each tool call an assistant message of its own, followed by its result."""
     results = {message["tool_call_id"]: message for message in messages if message["role"] == "tool"}
-    turns = []
+    output = []
     for message in messages:
         if message["role"] != "tool" and "tool_calls" not in message:
-            turns.append(message)
+            output.append(message)
         for index, call in enumerate(message.get("tool_calls", ())):
-            turns.append(
-                ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
-            )
-            turns += filter(None, [results.get(call["id"])])
-    return turns
+            base = message if index == 0 else {"role": "assistant", "content": ""}
+            output.append(base | {"tool_calls": [call]})
+            if call["id"] in results:
+                output.append(results[call["id"]])
+    return output
 
 
-def remarks_as_reasoning(messages: list[Message]) -> list[Message]:
-    """Only since the last user message, since templates drop the reasoning before that."""
-    turns = list(messages)
+def call_content_as_reasoning(messages: list[Message]) -> list[Message]:
+    """Move the text beside tool calls into the message's reasoning.
+
+    Only messages after the last user message change, since templates drop the reasoning before it.
+    """
+    output = list(messages)
     for index, message in reversed(list(enumerate(messages))):
         if message["role"] == "user":
             break
-        if _has_remark(message):
-            thought = _joined(message.get("reasoning_content", ""), message["content"])
-            turns[index] = message | {"content": "", "reasoning_content": thought}
-    return turns
+        if _has_content_and_calls(message):
+            reasoning = _join_paragraphs(message.get("reasoning_content", ""), message["content"])
+            output[index] = message | {"content": "", "reasoning_content": reasoning}
+    return output
 
 
-def remarks_as_turns(messages: list[Message]) -> list[Message]:
-    turns = []
+def call_content_as_message(messages: list[Message]) -> list[Message]:
+    """Move the text beside tool calls into an assistant message before them."""
+    output = []
     for message in messages:
-        if _has_remark(message):
-            turns += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+        if _has_content_and_calls(message):
+            output += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
         else:
-            turns.append(message)
-    return turns
+            output.append(message)
+    return output
 
 
-def remarks_in_results(messages: list[Message]) -> list[Message]:
-    turns = list(messages)
+def call_content_into_result(messages: list[Message]) -> list[Message]:
+    """Move the text beside tool calls to the start of the next message, which is usually their first result."""
+    output = list(messages)
     for index, message in enumerate(messages[:-1]):
-        if _has_remark(message):
-            following = turns[index + 1]
-            turns[index] = turns[index] | {"content": ""}
-            turns[index + 1] = following | {"content": _joined(message["content"], following["content"])}
-    return turns
+        if _has_content_and_calls(message):
+            following = output[index + 1]
+            content = _join_paragraphs(message["content"], following["content"])
+            output[index] = output[index] | {"content": ""}
+            output[index + 1] = following | {"content": content}
+    return output
 
 
-def _has_remark(message: Message) -> bool:
-    """Text beside its calls."""
-    return bool(message["content"] and "tool_calls" in message)
+def merge_user_into_result(messages: list[Message]) -> list[Message]:
+    """Append a user message that directly follows a tool result to that result."""
+    return _merge_adjacent(
+        messages, lambda last, message: (last["role"], message["role"]) == ("tool", "user")
+    )
 
 
-def user_text_in_result(messages: list[Message]) -> list[Message]:
-    return _fold(messages, lambda last, message: (last["role"], message["role"]) == ("tool", "user"))
-
-
-def alternate(messages: list[Message]) -> list[Message]:
-    return _fold(
+def alternate_roles(messages: list[Message]) -> list[Message]:
+    """Merge neighbors that have the same role, except tool results and a message that follows tool calls."""
+    return _merge_adjacent(
         messages, lambda last, message: last["role"] == message["role"] != "tool" and "tool_calls" not in last
     )
 
 
-def user_first(messages: list[Message]) -> list[Message]:
-    start = int(messages[0]["role"] == "system")
+def start_with_user(messages: list[Message]) -> list[Message]:
+    """Insert an empty user message if the assistant would speak first."""
+    start = 1 if messages[0]["role"] == "system" else 0
     if start < len(messages) and messages[start]["role"] == "assistant":
         return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
     return messages
 
 
-def empty_reasoning(messages: list[Message]) -> list[Message]:
-    return [{"reasoning_content": ""} | one if one["role"] == "assistant" else one for one in messages]
+def add_empty_reasoning(messages: list[Message]) -> list[Message]:
+    """Give an empty `reasoning_content` to each assistant message that has none."""
+    return [
+        {"reasoning_content": ""} | message if message["role"] == "assistant" else message
+        for message in messages
+    ]
 
 
-def arguments_as_text(messages: list[Message]) -> list[Message]:
-    def written(call: Message) -> Message:
+def arguments_as_json_text(messages: list[Message]) -> list[Message]:
+    """Give each tool call's arguments as a JSON string instead of an object."""
+
+    def serialize(call: Message) -> Message:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     return [
-        one | {"tool_calls": [*map(written, one["tool_calls"])]} if "tool_calls" in one else one
-        for one in messages
+        message | {"tool_calls": [*map(serialize, message["tool_calls"])]}
+        if "tool_calls" in message
+        else message
+        for message in messages
     ]
 
 
-def null_beside_calls(messages: list[Message]) -> list[Message]:
-    return [one | {"content": one["content"] or None} if "tool_calls" in one else one for one in messages]
+def null_content_beside_calls(messages: list[Message]) -> list[Message]:
+    """Replace the empty content of a message that has tool calls by None."""
+    return [
+        message | {"content": message["content"] or None} if "tool_calls" in message else message
+        for message in messages
+    ]
 
 
 def content_as_parts(messages: list[Message]) -> list[Message]:
+    """Give each message's content as a list of one text part."""
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
-# MERGED: Gives a conversation's calls and results the regular form that templates count on.
-
-
-def normalize_tool_history(messages: list[Message], form: ToolCallFormat) -> list[Message]:
-    """Each call has an id of the format's kind and an object of arguments. Its result follows, in the calls' order."""
-    turns: list[list[Message]] = []
-    """Each message, with the results of its calls."""
-    unanswered: list[tuple[str, Message, list[Message]]] = []
-    numbers = count()
+def _merge_adjacent(
+    messages: list[Message], should_merge: Callable[[Message, Message], bool]
+) -> list[Message]:
+    """Merge each message into the one before it where `should_merge(last, message)`. The earlier role stays."""
+    output: list[Message] = []
     for message in messages:
-        if message["role"] != "tool":
-            turns.append([message := dict(message)])
-            if given := message.get("tool_calls"):
-                message["tool_calls"] = [_call(call["function"], form, next(numbers)) for call in given]
-                unanswered = [
-                    (old["id"], new, turns[-1]) for old, new in zip(given, message["tool_calls"], strict=True)
-                ]
-            elif message["role"] == "assistant":
-                unanswered = []
-        elif unanswered:
-            place = next(
-                (at for at, (old, _, _) in enumerate(unanswered) if old == message.get("tool_call_id")), 0
-            )
-            _, call, turn = unanswered.pop(place)
-            turn.append(message | {"tool_call_id": call["id"], "name": call["function"]["name"]})
+        if output and should_merge(output[-1], message):
+            last = output[-1]
+            merged = last | message | {"role": last["role"]}
+            for key in ("content", "reasoning_content"):
+                if text := _join_paragraphs(last.get(key, ""), message.get(key, "")):
+                    merged[key] = text
+            output[-1] = merged
         else:
-            turns.append([result_as_user(message)])
-    return [message for turn in turns for message in _in_order(*turn)]
+            output.append(message)
+    return output
 
 
-def _in_order(message: Message, *results: Message) -> list[Message]:
-    places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
-    return [message, *sorted(results, key=lambda result: places[result["tool_call_id"]])]
+def _join_paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
-def _call(function: dict[str, str], form: ToolCallFormat, number: int) -> Message:
+def _has_content_and_calls(message: Message) -> bool:
+    return bool(message["content"] and "tool_calls" in message)
+
+
+def _result_as_text(result: Message) -> str:
+    return f"<tool_response>\n{result['content']}\n</tool_response>"
+
+
+def _sort_results(message: Message, *results: Message) -> list[Message]:
+    """Return the message, followed by its tool results in the order of its calls."""
+    order = {call["id"]: index for index, call in enumerate(message.get("tool_calls", ()))}
+    return [message, *sorted(results, key=lambda result: order[result["tool_call_id"]])]
+
+
+def _normalize_call(function: dict[str, str], tool_format: ToolCallFormat, number: int) -> Message:
     name = function["name"]
     return {
-        "id": form.history_id.format(name=name, number=number),
+        "id": tool_format.call_id_template.format(name=name, number=number),
         "type": "function",
-        "function": {"name": name, "arguments": _arguments(function["arguments"])},
+        "function": {"name": name, "arguments": _parse_arguments(function["arguments"])},
     }
 
 
-def _arguments(text: str) -> dict[str, Any]:
-    """A call that was cut short is still shown, so that the model can see what went wrong."""
+def _parse_arguments(text: str) -> dict[str, Any]:
+    """Parse a call's JSON arguments.
+
+    Invalid ones, such as those of a call that was cut short, are kept as text, so the model can see what went wrong.
+    """
     with suppress(ValueError, RecursionError):
         if isinstance(arguments := json.loads(text), dict):
             json.dumps(arguments, ensure_ascii=False).encode()  # An escape may spell half a surrogate pair.

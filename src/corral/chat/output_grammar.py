@@ -1,11 +1,11 @@
-"""Works out, before a request is queued, what its replies may hold and the constraints that see to it."""
+"""Compiles the constraints on a chat request's replies, before the request is queued."""
 
 from dataclasses import replace
 
-from corral.chat.lark import Lark, either
+from corral.chat.lark import LarkBuilder, any_of
 from corral.chat.output_parser import OutputSpec
-from corral.chat.reasoning import Phase
-from corral.chat.tools.formats import ToolCallFormat, plain
+from corral.chat.reasoning import ReasoningPhase
+from corral.chat.tools.formats import ToolCallFormat, canonical_text
 from corral.chat.tools.grammar import ToolCallGrammar
 from corral.config.chat import ChatOptions
 from corral.config.options import Options
@@ -14,62 +14,76 @@ from corral.engine.structured_output.constraint import Constraint, grammar_of
 
 
 def build_output_spec(
+    base: OutputSpec,
     vocab: Vocab,
-    form: ToolCallFormat,
-    known: OutputSpec,
-    chat: ChatOptions,
+    tool_format: ToolCallFormat,
+    *,
+    chat_options: ChatOptions,
     options: Options,
     tenant: str = "",
 ) -> OutputSpec:
-    """`known` has the thinking, its phase and its budget, and the prefill."""
-    thinking, tools = known.thinking, chat.callable_tools
-    calls = ToolCallGrammar(vocab, form, tools, tenant, parallel=chat.parallel_tool_calls) if tools else None
-    written = [plain(form.opening), form.call, form.closing, *vars(form.arguments).values()] if calls else []
-    written += [thinking.opening, thinking.closing, thinking.answer, *thinking.silent] if thinking else []
-    known = replace(
-        known,
-        calls=calls,
-        markers=frozenset(token for text in written for token in _special_tokens(vocab, text)),
-        banned=tag_token(vocab, form) if chat.tools and not calls else (),
-        ends=tuple(vocab.ends),
+    """Add a request's tools and constraints to `base`.
+
+    `base` has what the prompt decides: the reasoning format, phase and budget, and the reply prefix.
+    """
+    reasoning, tool_calls = base.reasoning_format, None
+    markup: list[str] = []
+    if tools := chat_options.callable_tools:
+        parallel = chat_options.parallel_tool_calls
+        tool_calls = ToolCallGrammar(vocab, tool_format, tools, tenant, parallel=parallel)
+        markup += [canonical_text(tool_format.opening), tool_format.call, tool_format.closing]
+        markup += vars(tool_format.arguments).values()
+    if reasoning:
+        markup += [reasoning.opening, reasoning.closing, reasoning.answer_opening, *reasoning.ignored_markup]
+    spec = replace(
+        base,
+        tool_calls=tool_calls,
+        marker_tokens=frozenset(token for text in markup for token in _special_tokens(vocab, text)),
+        banned_tokens=tool_call_tag_tokens(vocab, tool_format) if chat_options.tools and not tools else (),
+        end_tokens=tuple(vocab.ends),
     )
-    if thinking and known.budget_tokens is not None:
-        lark = Lark(vocab)
-        known = replace(
-            known, thinking_end=Constraint.of(lark.finish(lark.literal(thinking.closing)), vocab, tenant)
-        )
-    answers = {}
-    if not chat.must_call and (grammar := grammar_of(options)):
-        answers["answer"] = grammar
-    if calls and (answers or chat.must_call):
-        answers["calls"] = calls.naming_grammar(form.opening)
-    return _with_answers(known, vocab, tenant, answers, options.json_schema is not None) if answers else known
+    if reasoning and spec.reasoning_budget is not None:
+        lark = LarkBuilder(vocab)
+        closing = lark.finish(lark.literal(reasoning.closing))
+        spec = replace(spec, reasoning_end_constraint=Constraint.of(closing, vocab, tenant))
+    grammars = {}
+    if not chat_options.must_call and (grammar := grammar_of(options)):
+        grammars["answer"] = grammar
+    if tool_calls and (grammars or chat_options.must_call):
+        grammars["calls"] = tool_calls.name_grammar(tool_format.opening)
+    if not grammars:
+        return spec
+    return _constrain_answer(spec, grammars, vocab, tenant=tenant, is_json=options.json_schema is not None)
+
+
+def tool_call_tag_tokens(vocab: Vocab, tool_format: ToolCallFormat) -> tuple[int, ...]:
+    """Return the token that starts tool calls, so it can be banned. It is empty unless the tag is a single token."""
+    tokens = vocab.encode(tool_format.tag, parse_special=True)[-1:]
+    return tuple(token for token in tokens if vocab.piece(token) == tool_format.tag.encode())
 
 
 def _special_tokens(vocab: Vocab, text: str) -> list[int]:
+    """Return the control tokens and the user-defined tokens in a text."""
     controls = [piece for piece in vocab.split_at_controls(text) if isinstance(piece, int)]
     return [*controls, *vocab.user_defined.intersection(vocab.encode(text))]
 
 
-def tag_token(vocab: Vocab, form: ToolCallFormat) -> tuple[int, ...]:
-    """The format's tag, if it is a single token, which can then be forbidden."""
-    tokens = vocab.encode(form.tag, parse_special=True)[-1:]
-    return tuple(token for token in tokens if vocab.piece(token) == form.tag.encode())
-
-
-def _with_answers(
-    known: OutputSpec, vocab: Vocab, tenant: str, answers: dict[str, str], is_json: bool
+def _constrain_answer(
+    spec: OutputSpec, grammars: dict[str, str], vocab: Vocab, *, tenant: str, is_json: bool
 ) -> OutputSpec:
-    """`answers` are the grammars of which one must follow the thinking."""
-    lark, thinking = Lark(vocab), known.thinking
+    """Require what follows the reasoning to match one of `grammars`, whose keys are "answer" and "calls"."""
+    lark, reasoning = LarkBuilder(vocab), spec.reasoning_format
 
-    def constraint(start: str) -> Constraint:
-        return Constraint.of(lark.finish(start), vocab, tenant, is_json=is_json, parts=answers)
+    def compile_from(start: str) -> Constraint:
+        return Constraint.of(lark.finish(start), vocab, tenant, is_json=is_json, parts=grammars)
 
-    if not thinking or known.phase is Phase.AFTER:
-        answer = constraint(either(f"@{name}" for name in answers))
-        return replace(known, first=answer, answer=answer)
-    openings = {"answer": lark.literal(thinking.answer), "calls": ""}
-    start = either(f"{openings[name]}@{name}" for name in answers)
-    first = constraint(f'"\\n"? {lark.literal(thinking.opening)} | {start}')
-    return replace(known, first=first, answer=constraint(rf"/\n\n?/? {start}"))
+    if not reasoning or spec.phase is ReasoningPhase.AFTER:
+        constraint = compile_from(any_of(f"@{name}" for name in grammars))
+        return replace(spec, initial_constraint=constraint, answer_constraint=constraint)
+    openings = {"answer": lark.literal(reasoning.answer_opening), "calls": ""}
+    answer = any_of(f"{openings[name]}@{name}" for name in grammars)
+    return replace(
+        spec,
+        initial_constraint=compile_from(f'"\\n"? {lark.literal(reasoning.opening)} | {answer}'),
+        answer_constraint=compile_from(rf"/\n\n?/? {answer}"),
+    )

@@ -1,185 +1,216 @@
-"""A conversation as the text of a prompt."""
+"""Renders a chat as the text of a prompt, in such a way that its messages cannot inject special tokens."""
 
 import re
 import secrets
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
-from corral.chat import message_transforms, reasoning
-from corral.chat.reasoning import Phase, ReasoningFormat
+from corral.chat import reasoning
+from corral.chat.message_transforms import normalize_tool_history
+from corral.chat.reasoning import ReasoningFormat, ReasoningPhase
 from corral.chat.template_caps import TemplateCaps
 from corral.config.chat import Tool
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Message
 from corral.core.vocab import Vocab, one_of
 
-# MERGED: Keeps control-token text inside a message as text, while the template's own control tokens are parsed.
-# MERGED:
-# MERGED: Before rendering, a mark is put inside each control token's name in the messages, so that it no longer matches.
-# MERGED: After rendering, what still matches is the template's. The marks are dropped as the text between is tokenised.
-
-
-# Unicode's noncharacters, which are set aside for this kind of use.
-_MARKS = [chr(point) for point in range(0xFDD0, 0xFDF0)]
-_SPACE = " \t\n\v\f\r"
-
-
-class SpecialTokenEscaper:
-    def __init__(self, vocab: Vocab) -> None:
-        self._vocab = vocab
-        self._always_matched = {vocab.name(token): token for token in vocab.user_defined}
-        # llama.cpp turns some control tokens, such as gpt-oss's <|start|>, into ones that match in all text.
-        markers = {
-            token for name, token in self._always_matched.items() if re.fullmatch(r"<\|.+>|<.+\|>", name)
-        }
-        self._tokens = {
-            name: token for token in vocab.controls | markers if len(name := vocab.name(token)) > 1
-        }
-        self._any_name = one_of(self._tokens)
-        # Some tokenizers put their leading space after every control token, and some only at the very start.
-        sample = min(self._tokens, default="")
-        self._controls_open_text = vocab.encode(f"{sample}a", parse_special=True)[1:] == vocab.encode("a")
-
-    def mark_for(self, data: Any) -> str:
-        """One that no string in `data` holds, or nothing."""
-        strings: list[str] = []
-        _map_strings(data, strings.append)
-        return next((mark for mark in _MARKS if not any(mark in string for string in strings)), "")
-
-    def marked(self, data: Any, mark: str, names: Iterable[str] = ()) -> Any:
-        """`data` with the control tokens' names, or else these `names`, made plain text in every string."""
-        any_name = one_of(names) if names else self._any_name
-        return _map_strings(data, lambda string: self._mark(string, mark, any_name))
-
-    def encode(self, rendered: str, mark: str) -> list[int]:
-        if not mark or mark not in rendered:
-            return self._vocab.encode(rendered, parse_special=True)
-        parts = self._any_name.split(rendered)
-        controls = [self._tokens[name] for name in parts[1::2]]
-        tokens = []
-        for before, text, after in zip([None, *controls], parts[::2], [*controls, None], strict=True):
-            text = text.lstrip(_SPACE) if before in self._vocab.strip_right else text
-            text = text.rstrip(_SPACE) if after in self._vocab.strip_left else text
-            tokens += self._plain(text, mark, opens=before is None or self._controls_open_text)
-            tokens += [] if after is None else [after]
-        return tokens
-
-    def _mark(self, text: str, mark: str, any_name: re.Pattern[str]) -> str:
-        """Two marks stand where llama.cpp would match the whole name even in plain text."""
-        while any_name.search(text):  # Again, since names may overlap.
-            if not mark:
-                raise InvalidRequestError(
-                    "The text holds control tokens and all of U+FDD0 to U+FDEF. Remove either."
-                )
-            text = any_name.sub(
-                lambda name: name[0][0] + mark * (1 + (name[0] in self._always_matched)) + name[0][1:], text
-            )
-        return text
-
-    def _plain(self, text: str, mark: str, opens: bool) -> list[int]:
-        first, *rest = (piece.replace(mark, "") for piece in text.split(2 * mark))
-        tokens = self._vocab.encode(first) if opens else self._vocab.encode_continuation(first)
-        return tokens + [token for piece in rest for token in self._vocab.encode_continuation(piece)]
-
-
-def _map_strings(data: Any, change: Callable[[str], Any]) -> Any:
-    if isinstance(data, str):
-        return change(data)
-    if isinstance(data, dict):
-        return {_map_strings(key, change): _map_strings(value, change) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [_map_strings(item, change) for item in data]
-    return data
+# These are Unicode's noncharacters, which are set aside for this kind of internal use.
+_ESCAPE_CHARS = [chr(point) for point in range(0xFDD0, 0xFDF0)]
+_WHITESPACE = " \t\n\v\f\r"
 
 
 class RenderedChat:
-    """In its texts, the caller's control-token names hold `mark`, and an image is a key of `images`."""
+    """A chat after its template has run.
+
+    In its texts, the names of special tokens that the caller wrote hold `escape_char`, and each image is a placeholder.
+    """
 
     def __init__(
-        self, chat: Chat, fitting: TemplateCaps, controls: SpecialTokenEscaper, *, lists_tools: bool
+        self, chat: Chat, caps: TemplateCaps, escaper: "SpecialTokenEscaper", *, include_tools: bool
     ) -> None:
-        self._fitting = fitting
+        self.caps = caps
         self.images: dict[str, str | bytes] = {}
+        """The bytes or URL of each image, by its placeholder."""
         options = chat.options
-        messages = [message | {"content": self._flat(message["content"])} for message in chat.messages]
+        messages = [message | {"content": self._flatten(message["content"])} for message in chat.messages]
         last = messages[-1]
-        continued = options.continue_final_message and len(messages) > 1 and last["role"] == "assistant"
-        started = messages.pop() if continued and "tool_calls" not in last else {}
-        tools = [_declared(tool) for tool in options.tools] if lists_tools else []
+        continues = options.continue_final_message and len(messages) > 1 and last["role"] == "assistant"
+        partial_reply = messages.pop() if continues and "tool_calls" not in last else {}
+        tools = [_tool_for_template(tool) for tool in options.tools] if include_tools else []
         variables = reasoning.switches(options) | options.chat_template_kwargs
-        self.mark = controls.mark_for([messages, tools, variables, started])
-        messages = message_transforms.normalize_tool_history(
-            [self._as_text(message, controls) for message in messages], fitting.form
+        self.escape_char = escaper.choose_escape_char([messages, tools, variables, partial_reply])
+        messages = [self._escape_tags(message, escaper) for message in messages]
+        messages = normalize_tool_history(messages, caps.tool_format)
+        self._messages, self._tools, self._variables, partial_reply = escaper.escape(
+            [messages, tools, variables, partial_reply], self.escape_char
         )
-        self._messages, self._tools, self._variables, started = controls.marked(
-            [messages, tools, variables, started], self.mark
+        self.num_messages = len(messages)
+        user_counts = (count for count, message in enumerate(messages, 1) if message["role"] == "user")
+        self.num_messages_to_last_user = max(user_counts, default=0)
+        """How many messages there are up to and including the last user message."""
+        self.prompt = self._render(self._messages, add_generation_prompt=True)
+        """All that the template wrote, including the generation prompt."""
+        self.reply_prefix = self._reply_prefix(
+            partial_reply.get("reasoning_content", ""), partial_reply.get("content", "")
         )
-        self.message_count = len(messages)
-        users = (count for count, message in enumerate(messages, 1) if message["role"] == "user")
-        self.count_to_last_user = max(users, default=0)
-        self.opening = self._render(self._messages, opens_reply=True)
-        """All that the template wrote."""
-        self.prefill = self._prefill(started.get("reasoning_content", ""), started.get("content", ""))
-        if any(image not in self.opening for image in self.images):
+        """The start of the reply, where the caller's last message is one to continue. It follows `prompt`."""
+        if any(placeholder not in self.prompt for placeholder in self.images):
             raise InvalidRequestError("The prompt has no place for an image. Put it in a user's message.")
 
-    def history(self, message_count: int) -> str:
-        """The first messages, without the opening of a reply. Empty if the template will not write that."""
-        messages = self._messages[:message_count]
+    def history(self, num_messages: int) -> str:
+        """Render the first messages without a generation prompt. The result is empty if the template refuses."""
+        messages = self._messages[:num_messages]
         try:
-            return self._render(messages, opens_reply=False) if messages else ""
+            return self._render(messages, add_generation_prompt=False) if messages else ""
         except InvalidRequestError:
             return ""
 
-    def _render(self, messages: list[Message], *, opens_reply: bool) -> str:
-        return self._fitting.render(
-            messages, self._tools, self._variables | {"add_generation_prompt": opens_reply}
-        )
+    def _render(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
+        variables = self._variables | {"add_generation_prompt": add_generation_prompt}
+        return self.caps.render(messages, self._tools, variables)
 
-    def _flat(self, content: str | list[Any]) -> str:
+    def _flatten(self, content: str | list[Any]) -> str:
+        """Join a message's parts into one string, with a random placeholder for each image."""
         if isinstance(content, str):
             return content
         text = ""
-        for before, part in zip([None, *content], content, strict=False):
+        for before, part in pairwise([None, *content]):
             if isinstance(part, str):
-                text += "\n" * isinstance(before, str) + part
+                text += f"\n{part}" if isinstance(before, str) else part
             else:
-                self.images[key := secrets.token_hex(16)] = part["image"]
-                text += key
+                placeholder = secrets.token_hex(16)
+                self.images[placeholder] = part["image"]
+                text += placeholder
         return text
 
-    def _prefill(self, thought: str, answer: str) -> str:
-        """What the model would have written, to get as far as the caller has."""
-        kind = self._fitting.thinking
-        if not (kind and (thought or answer)):
+    def _reply_prefix(self, reasoning_text: str, answer: str) -> str:
+        """Write the caller's partial reply as the model would have, with the tags of its reasoning."""
+        tags = self.caps.reasoning_format
+        if not (tags and (reasoning_text or answer)):
             return answer
-        phase = kind.phase_after(self.opening)
-        opening = "" if phase is Phase.WITHIN else kind.opening
-        if answer.replace(self.mark, "").lstrip().startswith(kind.opening):
-            return opening + self._unmarked(answer, kind).lstrip().removeprefix(kind.opening)
+        phase = tags.phase_after(self.prompt)
+        opening = "" if phase is ReasoningPhase.WITHIN else tags.opening
+        if answer.replace(self.escape_char, "").lstrip().startswith(tags.opening):
+            # A caller who opens the reasoning in the content means the real tags.
+            return opening + self._unescape_tags(answer, tags).lstrip().removeprefix(tags.opening)
         if not answer:
-            return opening + thought
-        if thought or phase is Phase.WITHIN:
-            return opening + thought + kind.closing + kind.answer + answer
-        return answer if phase is Phase.AFTER else kind.answer + answer
+            return opening + reasoning_text
+        if reasoning_text or phase is ReasoningPhase.WITHIN:
+            return opening + reasoning_text + tags.closing + tags.answer_opening + answer
+        return answer if phase is ReasoningPhase.AFTER else tags.answer_opening + answer
 
-    def _unmarked(self, text: str, kind: ReasoningFormat) -> str:
-        """A prefill that opens the thinking itself means those tags."""
-        for tag in (kind.opening, kind.closing):
-            text = re.sub(f"(?:{self.mark})*".join(map(re.escape, tag)), tag, text, count=1)
+    def _unescape_tags(self, text: str, tags: ReasoningFormat) -> str:
+        """Restore the first opening tag and the first closing tag of reasoning in an escaped text."""
+        for tag in (tags.opening, tags.closing):
+            text = re.sub(f"(?:{self.escape_char})*".join(map(re.escape, tag)), tag, text, count=1)
         return text
 
-    def _as_text(self, message: Message, controls: SpecialTokenEscaper) -> Message:
-        """A tool's output must not close its own tag, and a template would cut an answer at a stray end of thinking."""
-        kind, tags = self._fitting.thinking, self._fitting.tags if message["role"] == "tool" else ()
-        if kind and message["role"] == "assistant" and kind.opening not in message["content"]:
-            tags = (kind.closing,)
-        if not tags:
+    def _escape_tags(self, message: Message, escaper: "SpecialTokenEscaper") -> Message:
+        """Escape the template's own tags where a message could misuse them, even if they are no special tokens.
+
+        A tool result must not close the tag around it, and a template would cut an answer at a stray end of reasoning.
+        """
+        role, content, reasoning_format = message["role"], message["content"], self.caps.reasoning_format
+        if role == "tool":
+            tags = self.caps.tags
+        elif role == "assistant" and reasoning_format and reasoning_format.opening not in content:
+            tags = (reasoning_format.closing,)
+        else:
             return message
-        return message | {"content": controls.marked(message["content"], self.mark, tags)}
+        return message | {"content": escaper.escape(content, self.escape_char, tags)}
 
 
-def _declared(tool: Tool) -> dict[str, Any]:
-    """Templates take a type and properties for granted."""
+class SpecialTokenEscaper:
+    """Keeps the names of special tokens in a caller's text as plain text, while those of the template are parsed.
+
+    Before rendering, `escape` puts an escape character inside each such name, so that it no longer matches. After
+    rendering, whatever still matches is the template's. `encode` drops the escape characters as it tokenizes the text
+    in between.
+    """
+
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+        self._user_defined = {vocab.name(token): token for token in vocab.user_defined}
+        # llama.cpp turns some control tokens, such as gpt-oss's <|start|>, into user-defined ones, which match in all
+        # text.
+        disguised_controls = {
+            token for name, token in self._user_defined.items() if re.fullmatch(r"<\|.+>|<.+\|>", name)
+        }
+        self._special_tokens = {
+            name: token for token in vocab.controls | disguised_controls if len(name := vocab.name(token)) > 1
+        }
+        self._special_names = one_of(self._special_tokens)
+        # Some tokenizers put their leading space after every control token, and some only at the very start.
+        after_special = vocab.encode(min(self._special_tokens, default="") + "a", parse_special=True)[1:]
+        self._restarts_after_special = after_special == vocab.encode("a")
+
+    def choose_escape_char(self, data: Any) -> str:
+        """Return an escape character that no string in `data` holds, or an empty string if all are taken."""
+        strings: list[str] = []
+        _map_strings(data, strings.append)
+        return next((char for char in _ESCAPE_CHARS if not any(char in string for string in strings)), "")
+
+    def escape(self, data: Any, escape_char: str, names: Iterable[str] = ()) -> Any:
+        """Return a copy of `data` with `names`, by default those of the special tokens, escaped in every string."""
+        pattern = one_of(names) if names else self._special_names
+        return _map_strings(data, lambda string: self._escape_string(string, escape_char, pattern))
+
+    def encode(self, rendered: str, escape_char: str) -> list[int]:
+        """Tokenize rendered text. Only the names that are not escaped become special tokens."""
+        if not escape_char or escape_char not in rendered:
+            return self._vocab.encode(rendered, parse_special=True)
+        pieces = self._special_names.split(rendered)
+        specials = [self._special_tokens[name] for name in pieces[1::2]]
+        tokens = []
+        for before, text, after in zip([None, *specials], pieces[::2], [*specials, None], strict=True):
+            text = text.lstrip(_WHITESPACE) if before in self._vocab.strip_right else text
+            text = text.rstrip(_WHITESPACE) if after in self._vocab.strip_left else text
+            tokens += self._encode_plain(
+                text, escape_char, is_start=before is None or self._restarts_after_special
+            )
+            if after is not None:
+                tokens.append(after)
+        return tokens
+
+    def _escape_string(self, text: str, escape_char: str, pattern: re.Pattern[str]) -> str:
+        """Put the escape character after the first character of each name.
+
+        A user-defined token gets two, since llama.cpp would match its name even in plain text. `_encode_plain` splits
+        the text there.
+        """
+
+        def escape_name(match: re.Match[str]) -> str:
+            name = match[0]
+            return name[0] + escape_char * (2 if name in self._user_defined else 1) + name[1:]
+
+        while pattern.search(text):  # One pass is not enough, since names may overlap.
+            if not escape_char:
+                raise InvalidRequestError(
+                    "The text holds control tokens and all of U+FDD0 to U+FDEF. Remove either."
+                )
+            text = pattern.sub(escape_name, text)
+        return text
+
+    def _encode_plain(self, text: str, escape_char: str, *, is_start: bool) -> list[int]:
+        """Tokenize the text between two special tokens. With `is_start`, the tokenizer may add its leading space."""
+        first, *rest = (piece.replace(escape_char, "") for piece in text.split(2 * escape_char))
+        tokens = self._vocab.encode(first) if is_start else self._vocab.encode_continuation(first)
+        return tokens + [token for piece in rest for token in self._vocab.encode_continuation(piece)]
+
+
+def _map_strings(data: Any, function: Callable[[str], Any]) -> Any:
+    """Return a copy of JSON-like data with `function` applied to every string, keys included."""
+    if isinstance(data, str):
+        return function(data)
+    if isinstance(data, dict):
+        return {_map_strings(key, function): _map_strings(value, function) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_map_strings(item, function) for item in data]
+    return data
+
+
+def _tool_for_template(tool: Tool) -> dict[str, Any]:
+    """Return a tool in OpenAI's form, with the `type` and `properties` that templates take for granted."""
     parameters = {"type": "object", "properties": {}} | tool.parameters
     return {"type": "function", "function": tool.model_dump() | {"parameters": parameters}}

@@ -1,4 +1,7 @@
-"""A model's own Jinja chat template, in a sandbox, with the extras that transformers gives templates."""
+"""Runs a model's Jinja chat template in a sandbox, with the extras that transformers gives templates.
+
+The sandbox is Jinja's own, plus limits on the time that a template takes and on the size of what it builds.
+"""
 
 import json
 import math
@@ -20,124 +23,30 @@ from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.files import NOT_TEXT, lines_of
 from corral.core.requests import Message
 
-# MERGED: Jinja's sandbox, with bounds on the time that a template takes and on the size of what it builds.
-
-
-MOST_SECONDS = 10
-"""Of the rendering thread's own processor time, so a busy machine refuses nothing more."""
-MOST_CHARACTERS = 128_000_000
-_MOST_BITS = 100_000
-_STEPS_BETWEEN_CLOCKS = 32
-
-
-class _Budget(threading.local):
-    steps = 0
-    ends = math.inf
-
-    def step(self) -> None:
-        self.steps += 1
-        if not self.steps % _STEPS_BETWEEN_CLOCKS and time.thread_time() > self.ends:
-            raise TemplateError(f"it ran for more than {MOST_SECONDS} seconds. Send fewer messages.")
-
-
-_budget = _Budget()
-
-
-class Sandbox(SandboxedEnvironment):
-    """A template can repeat work only in a loop or a call, and keep a value only by `set` or by passing it on.
-
-    It is not the immutable sandbox: Kimi's templates append to lists, and each request's data is its own.
-    """
-
-    intercepted_binops = frozenset({"*", "**"})
-
-    def bounded(self, source: str) -> Template:
-        self.filters |= {"_timed": _timed, "_kept": _kept}
-        tree = self.parse(source)
-        for loop in list(tree.find_all(nodes.For)):
-            loop.iter = _through("_timed", loop.iter)
-        for assignment in list(tree.find_all(nodes.Assign)):
-            assignment.node = _through("_kept", assignment.node)
-        tree.set_environment(self)
-        return self.from_string(tree)
-
-    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        _budget.step()
-        for argument in (*arguments, *keywords.values()):
-            _check_size(argument)
-        return super().call(context, function, *arguments, **keywords)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        match left, right:
-            case int(), int():
-                bits = (
-                    left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-                )
-                if bits > _MOST_BITS:
-                    raise TemplateError("it computed a number that is too large.")
-            case (int(times), str() | list() | tuple() as part) | (
-                str() | list() | tuple() as part,
-                int(times),
-            ):
-                _check_length(len(part) * times)
-        return super().call_binop(context, operator, left, right)
-
-    @staticmethod
-    def concat(pieces: Iterable[str]) -> str:
-        kept, length = [], 0
-        for piece in pieces:
-            _check_length(length := length + len(piece))
-            kept.append(piece)
-        return "".join(kept)
-
-
-def render(template: Template, variables: dict[str, Any]) -> str:
-    _budget.ends = time.thread_time() + MOST_SECONDS
-    return template.render(variables)
-
-
-def _through(name: str, value: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
-
-
-@pass_context  # Which keeps Jinja from calling it while it compiles.
-def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        _budget.step()
-        yield item
-
-
-@pass_context
-def _kept(_: Context, value: object) -> object:
-    _check_size(value)
-    return value
-
-
-def _check_size(value: object) -> None:
-    if isinstance(value, str | list | tuple):
-        _check_length(len(value))
-
-
-def _check_length(length: int) -> None:
-    if length > MOST_CHARACTERS:
-        raise TemplateError(f"it made more than {MOST_CHARACTERS:,} characters. Send less text.")
+# This counts the rendering thread's own CPU time, so a busy machine does not make a template fail.
+_MAX_RENDER_SECONDS = 10
+_MAX_CHARACTERS = 128_000_000
+_MAX_INTEGER_BITS = 100_000
+_STEPS_PER_CLOCK_CHECK = 32
 
 
 class ChatTemplate:
+    """A compiled template. Invalid Jinja raises ModelError, and any failure in rendering InvalidRequestError."""
+
     def __init__(self, source: str, bos_token: str = "", eos_token: str = "") -> None:
         self.source = source
-        environment = Sandbox(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
             bos_token=bos_token,
             eos_token=eos_token,
-            raise_exception=_refuse,
+            raise_exception=_raise_exception,
             strftime_now=lambda form: datetime.now().strftime(form),
         )
         try:
-            self._template = environment.bounded(source)
+            self._template = environment.compile_with_limits(source)
         except TemplateSyntaxError as error:
             raise ModelError(
                 f"The model's chat template is not valid Jinja (line {error.lineno}: {error.message}). "
@@ -145,16 +54,16 @@ class ChatTemplate:
             ) from None
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """Run the template. It adds the generation prompt unless `variables` say otherwise."""
+        _time_limit.restart()
         try:
-            return render(
-                self._template, {"add_generation_prompt": True} | variables | {"messages": messages}
-            )
+            return self._template.render({"add_generation_prompt": True} | variables | {"messages": messages})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequestError(f"The model's chat template refused the messages: {error}") from None
 
 
 def source_of(setting: str) -> str:
-    """A setting holds a template, or names a file that does."""
+    """Return the Jinja source of a template setting, which holds either the source or the path of a file."""
     if "{" in setting and not os.path.isfile(setting):  # noqa: PTH113 (never raises)
         return setting
     try:
@@ -171,7 +80,7 @@ def source_of(setting: str) -> str:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training. Here it does nothing."""
+    """The `{% generation %}` tag, with which transformers marks text for training. Here it does nothing."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -181,9 +90,109 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """The `tojson` filter. Jinja's own escapes HTML and sorts keys, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+class _TimeLimit(threading.local):
+    """The deadline of the rendering that runs on the current thread."""
+
+    steps = 0
+    deadline = math.inf
+
+    def restart(self) -> None:
+        self.deadline = time.thread_time() + _MAX_RENDER_SECONDS
+
+    def count_step(self) -> None:
+        """Count a call or a loop iteration, and raise if the deadline has passed."""
+        self.steps += 1
+        if self.steps % _STEPS_PER_CLOCK_CHECK == 0 and time.thread_time() > self.deadline:
+            raise TemplateError(f"it ran for more than {_MAX_RENDER_SECONDS} seconds. Send fewer messages.")
+
+
+_time_limit = _TimeLimit()
+
+
+class _Sandbox(SandboxedEnvironment):
+    """Jinja's sandbox, with limits on time and size.
+
+    A template can repeat work only in a loop or a call, and keep a value only by `set` or by passing it on, so the
+    limits are checked there. It is not the immutable sandbox, because Kimi's templates append to lists. That is safe,
+    since each request has its own data.
+    """
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def compile_with_limits(self, source: str) -> Template:
+        """Compile a template, with a time check in each loop and a size check on each assignment."""
+        self.filters |= {"_limit_time": _limit_time, "_limit_size": _limit_size}
+        tree = self.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = _filter_node("_limit_time", loop.iter)
+        for assignment in list(tree.find_all(nodes.Assign)):
+            assignment.node = _filter_node("_limit_size", assignment.node)
+        tree.set_environment(self)
+        return self.from_string(tree)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        _time_limit.count_step()
+        for argument in (*arguments, *keywords.values()):
+            _check_size(argument)
+        return super().call(context, function, *arguments, **keywords)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Check the size of a product or a power before it is computed."""
+        match left, right:
+            case int(), int():
+                bits = (
+                    left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+                )
+                if bits > _MAX_INTEGER_BITS:
+                    raise TemplateError("it computed a number that is too large.")
+            case int(), str() | list() | tuple():
+                _check_length(left * len(right))
+            case str() | list() | tuple(), int():
+                _check_length(len(left) * right)
+        return super().call_binop(context, operator, left, right)
+
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:
+        """Join the pieces of a template's output, and stop as soon as they are too long."""
+        collected, length = [], 0
+        for piece in pieces:
+            length += len(piece)
+            _check_length(length)
+            collected.append(piece)
+        return "".join(collected)
+
+
+def _filter_node(name: str, value: nodes.Node) -> nodes.Filter:
+    """Return the syntax tree of `value | name`."""
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
+@pass_context  # This keeps Jinja from calling the filter while it compiles.
+def _limit_time(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _time_limit.count_step()
+        yield item
+
+
+@pass_context
+def _limit_size(_: Context, value: object) -> object:
+    _check_size(value)
+    return value
+
+
+def _check_size(value: object) -> None:
+    if isinstance(value, str | list | tuple):
+        _check_length(len(value))
+
+
+def _check_length(length: int) -> None:
+    if length > _MAX_CHARACTERS:
+        raise TemplateError(f"it made more than {_MAX_CHARACTERS:,} characters. Send less text.")

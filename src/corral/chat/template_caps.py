@@ -1,161 +1,216 @@
-"""Learns what a template can render by trying small conversations on it, and fits real ones to that."""
+"""Finds out what a chat template can render by probing it with small chats, and adapts real chats to that.
+
+Every text in a probe is unique, so the output shows whether the template lost, repeated or moved any.
+"""
 
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from corral.chat import message_transforms
+from corral.chat import message_transforms as transforms
 from corral.chat.message_transforms import MessageTransform
 from corral.chat.reasoning import find_reasoning_format
 from corral.chat.template import ChatTemplate
 from corral.chat.tools import formats
-from corral.chat.tools.prompt import listing, spelled_out
+from corral.chat.tools.prompt import describe_tools, inline_schemas
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Message
 
-_NAME, _KEY, _VALUE, _DESCRIPTION = "probe_tool", "probe_key", "probe_value", "probe_description"
-_DEFINED = "probe_definition"
-_PARAMETERS = {
-    "type": "object",
-    "properties": {_KEY: {"type": "string", "description": "a"}},
-    "required": [_KEY],
-    "$defs": {_DEFINED: {}},
-}
-_TOOL = {
-    "type": "function",
-    "function": {"name": _NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS},
-}
-_ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 
-# Each line is a conversation, and the mends to try if the template loses any of it. They apply in this order.
-# Besides the roles' initials: c is a call, p two in parallel, and r a call with a remark and reasoning.
-_TRIALS: list[tuple[str, list[MessageTransform]]] = [
-    ("ssu", [message_transforms.one_system_turn]),
-    ("uasu", [message_transforms.late_system_as_user]),
-    ("su", [message_transforms.system_as_user]),
-    ("uptt", [message_transforms.one_call_a_turn]),
-    ("urt", [message_transforms.remarks_as_reasoning]),
-    ("urtau", [message_transforms.remarks_as_turns, message_transforms.remarks_in_results]),
-    ("uctu", [message_transforms.user_text_in_result]),
-    ("uuaau", [message_transforms.alternate]),
-    ("au", [message_transforms.user_first]),
-    ("uau", [message_transforms.empty_reasoning]),
+@dataclass(frozen=True)
+class _ProbeMessage:
+    """The outline of one message in a probe. `_probe_messages` fills in its texts."""
+
+    role: str
+    num_calls: int = 0
+    has_content: bool = True
+    has_reasoning: bool = False
+
+
+_SYSTEM = _ProbeMessage("system")
+_USER = _ProbeMessage("user")
+_ASSISTANT = _ProbeMessage("assistant")
+_CALL = _ProbeMessage("assistant", num_calls=1, has_content=False)
+_TWO_CALLS = _ProbeMessage("assistant", num_calls=2, has_content=False)
+_CALL_WITH_TEXT = _ProbeMessage("assistant", num_calls=1, has_reasoning=True)
+_RESULT = _ProbeMessage("tool")
+
+# Each entry is a probe, and the transforms to try if the template loses any of it. Those that are chosen apply to real
+# chats in this order.
+_PROBES: list[tuple[list[_ProbeMessage], list[MessageTransform]]] = [
+    ([_SYSTEM, _SYSTEM, _USER], [transforms.merge_system_messages]),
+    ([_USER, _ASSISTANT, _SYSTEM, _USER], [transforms.late_system_as_user]),
+    ([_SYSTEM, _USER], [transforms.system_as_user]),
+    ([_USER, _TWO_CALLS, _RESULT, _RESULT], [transforms.split_parallel_calls]),
+    ([_USER, _CALL_WITH_TEXT, _RESULT], [transforms.call_content_as_reasoning]),
+    (
+        [_USER, _CALL_WITH_TEXT, _RESULT, _ASSISTANT, _USER],
+        [transforms.call_content_as_message, transforms.call_content_into_result],
+    ),
+    ([_USER, _CALL, _RESULT, _USER], [transforms.merge_user_into_result]),
+    ([_USER, _USER, _ASSISTANT, _ASSISTANT, _USER], [transforms.alternate_roles]),
+    ([_ASSISTANT, _USER], [transforms.start_with_user]),
+    ([_USER, _ASSISTANT, _USER], [transforms.add_empty_reasoning]),
 ]
-_CALL_SPELLINGS: list[list[MessageTransform]] = [
+# These are the forms in which a template may expect a message that has tool calls.
+_CALL_ENCODINGS: list[list[MessageTransform]] = [
     [],
-    [message_transforms.null_beside_calls],
-    [message_transforms.arguments_as_text],
-    [message_transforms.arguments_as_text, message_transforms.null_beside_calls],
+    [transforms.null_content_beside_calls],
+    [transforms.arguments_as_json_text],
+    [transforms.arguments_as_json_text, transforms.null_content_beside_calls],
 ]
+
+_PROBE_TEXT = re.compile(r"text\d+[a-z]")
+_TOOL_NAME, _TOOL_DESCRIPTION, _SCHEMA_DEFINITION = "probe_tool", "probe_description", "probe_definition"
+_ARGUMENT_KEY, _ARGUMENT_VALUE = "probe_key", "probe_value"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _TOOL_NAME,
+        "description": _TOOL_DESCRIPTION,
+        "parameters": {
+            "type": "object",
+            "properties": {_ARGUMENT_KEY: {"type": "string", "description": "a"}},
+            "required": [_ARGUMENT_KEY],
+            "$defs": {_SCHEMA_DEFINITION: {}},
+        },
+    },
+}
 
 
 class TemplateCaps:
+    """A chat template's capabilities: its tool-call format, its reasoning format, and the transforms that it needs.
+
+    `format_name` overrides the tool-call format that is detected. Unless the template itself writes the format in use,
+    tools are described in the system message, and earlier calls are given as text.
+    """
+
     def __init__(self, template: ChatTemplate, format_name: str | None = None) -> None:
-        """`format_name` overrides what the template shows."""
         self._template = template
-        self._spelling: list[MessageTransform] = []
-        """The last mends, after which a message no longer has its usual form."""
-        if not self._keeps("u", []) and self._keeps("u", [message_transforms.content_as_parts]):
-            self._spelling.append(message_transforms.content_as_parts)
-        shown, spelling = self._shown_format()
-        self.format_name = format_name or shown
-        self.form = formats.named(self.format_name)
-        native = self.format_name == shown != "generic"
-        self._spelling[:0] = spelling if native else []
-        listed = self._try(_conversation("u"))
-        self._lists_tools, self._lists_schemas = native and _DESCRIPTION in listed, _DEFINED in listed
-        self.tags = (*re.findall(r"</?\w[\w:]*>", template.source), "</tool_response>", "<tool_call>")
-        self._mends: list[MessageTransform] = (
-            [] if native else [partial(message_transforms.calls_as_text, self.form)]
+        self._final_transforms: list[MessageTransform] = []
+        """The transforms that change the types of a message's fields, and so must come after all others."""
+        if not self._preserves([_USER], []) and self._preserves([_USER], [transforms.content_as_parts]):
+            self._final_transforms.append(transforms.content_as_parts)
+
+        detected_name, call_encoding = self._detect_tool_format()
+        self.format_name = format_name or detected_name
+        self.tool_format = formats.named(self.format_name)
+        is_native = self.format_name == detected_name != "generic"
+        if is_native:
+            self._final_transforms = call_encoding + self._final_transforms
+        with_tool = self._render_probe(_probe_messages([_USER]))
+        self._renders_tools = is_native and _TOOL_DESCRIPTION in with_tool
+        self._renders_whole_schemas = _SCHEMA_DEFINITION in with_tool
+        self._transforms = self._choose_transforms(
+            [] if is_native else [partial(transforms.tool_calls_as_text, self.tool_format)]
         )
-        self._choose_mends()
-        self.thinking = find_reasoning_format(self._try(_conversation("urt"))[-200:], template.source)
-        self.knows_efforts = "reasoning_effort" in template.source
+
+        self.tags = (*re.findall(r"</?\w[\w:]*>", template.source), "</tool_response>", "<tool_call>")
+        """The XML-like tags that a prompt may hold, which a tool result must not be able to write."""
+        prompt_end = self._render_probe(_probe_messages([_USER, _CALL_WITH_TEXT, _RESULT]))[-200:]
+        self.reasoning_format = find_reasoning_format(prompt_end, template.source)
+        self.supports_effort = "reasoning_effort" in template.source
+        """Whether the template tells the model the reasoning effort."""
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        if tools and self._lists_tools:
-            listed = tools if self._lists_schemas else [*map(spelled_out, tools)]
+        """Render a chat through the transforms. Tools go in the system message if the template cannot list them."""
+        if tools and self._renders_tools:
+            listed = tools if self._renders_whole_schemas else [*map(inline_schemas, tools)]
             # Many templates trip over a schema that their authors did not foresee.
             with suppress(InvalidRequestError):
-                return self._render(messages, self._mends, variables | {"tools": listed})
-        messages = self._with_listing(messages, tools) if tools else messages
-        return self._render(messages, self._mends, variables)
+                return self._render(messages, self._transforms, variables | {"tools": listed})
+        if tools:
+            messages = self._add_tool_descriptions(messages, tools)
+        return self._render(messages, self._transforms, variables)
 
     def _render(
-        self, messages: list[Message], chosen: Sequence[MessageTransform], variables: dict[str, Any]
+        self, messages: list[Message], applied: Sequence[MessageTransform], variables: dict[str, Any]
     ) -> str:
-        for mend in (*chosen, *self._spelling):
-            messages = mend(messages)
-        return self._template.render([*map(_reasoning_under_every_name, messages)], variables)
+        for transform in (*applied, *self._final_transforms):
+            messages = transform(messages)
+        return self._template.render([*map(_add_reasoning_aliases, messages)], variables)
 
-    def _with_listing(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-        start = int(messages[0]["role"] == "system")
-        listed = {"role": "system", "content": listing(tools, self.form)}
-        return message_transforms.one_system_turn([*messages[:start], listed]) + messages[start:]
+    def _add_tool_descriptions(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        """Append a description of the tools to the opening system message, or put one first."""
+        start = 1 if messages[0]["role"] == "system" else 0
+        description = {"role": "system", "content": describe_tools(tools, self.tool_format)}
+        return transforms.merge_system_messages([*messages[:start], description]) + messages[start:]
 
-    def _try(self, messages: list[Message], chosen: Sequence[MessageTransform] = ()) -> str:
+    def _render_probe(self, messages: list[Message], applied: Sequence[MessageTransform] = ()) -> str:
+        """Render messages with the probe tool. The result is empty if the template refuses them."""
         try:
-            return self._render(messages, chosen, {"tools": [_TOOL], "enable_thinking": True})
+            return self._render(messages, applied, {"tools": [_PROBE_TOOL], "enable_thinking": True})
         except InvalidRequestError:
             return ""
 
-    def _keeps(self, roles: str, chosen: Sequence[MessageTransform]) -> bool:
-        """Whether every text of such a conversation is rendered, once and in its place."""
-        messages = _conversation(roles)
-        found = re.findall(r"text\d+[a-z]", self._try(messages, chosen))
-        expected = re.findall(r"text\d+[a-z]", json.dumps(messages))
-        in_place = found == expected if "s" in roles else found[-1:] == expected[-1:]
+    def _preserves(self, probe: list[_ProbeMessage], applied: Sequence[MessageTransform]) -> bool:
+        """Whether the template renders each text of a probe exactly once, and in its place.
+
+        In a probe with a system message, all texts must keep their order. Otherwise, the last one must stay last.
+        """
+        messages = _probe_messages(probe)
+        found = _PROBE_TEXT.findall(self._render_probe(messages, applied))
+        expected = _PROBE_TEXT.findall(json.dumps(messages))
+        in_place = found == expected if _SYSTEM in probe else found[-1:] == expected[-1:]
         return sorted(found) == sorted(expected) and in_place
 
-    def _shown_format(self) -> tuple[str, list[MessageTransform]]:
-        """The format in which the template writes a call, and how it wants that call to be given."""
-        messages = _conversation("uct")
-        messages[1]["tool_calls"][0]["function"]["arguments"] = {_KEY: _VALUE}
-        offers = [
-            (len(text), name, spelling)
-            for spelling in _CALL_SPELLINGS
-            if (text := self._try(messages, spelling))
-            for name, form in formats.FORMATS.items()
-            if form.is_in(text, _NAME, _KEY, _VALUE)
+    def _detect_tool_format(self) -> tuple[str, list[MessageTransform]]:
+        """Return the name of the format in which the template writes a call, and the encoding that it expects."""
+        messages = _probe_messages([_USER, _CALL, _RESULT])
+        messages[1]["tool_calls"][0]["function"]["arguments"] = {_ARGUMENT_KEY: _ARGUMENT_VALUE}
+        matches = [
+            (len(text), name, encoding)
+            for encoding in _CALL_ENCODINGS
+            if (text := self._render_probe(messages, encoding))
+            for name, tool_format in formats.FORMATS.items()
+            if tool_format.occurs_in(text, name=_TOOL_NAME, key=_ARGUMENT_KEY, value=_ARGUMENT_VALUE)
         ]
-        # Given in the wrong way, a call comes out with an empty turn or a "None" beside it.
-        _, name, spelling = min(offers, key=lambda offer: offer[0], default=(0, "generic", []))
-        return name, spelling
+        # The shortest output wins: in the wrong encoding, a call comes out with an empty turn or a "None" beside it.
+        _, name, encoding = min(matches, key=lambda match: match[0], default=(0, "generic", []))
+        return name, encoding
 
-    def _choose_mends(self) -> None:
-        """From the last on, since what an earlier mend makes may need the later ones."""
-        base, first = self._mends, len(self._mends)
-        for roles, candidates in reversed(_TRIALS):
-            if not self._keeps(roles, base):
-                options = ([*self._mends[:first], mend, *self._mends[first:]] for mend in candidates)
-                self._mends = next((option for option in options if self._keeps(roles, option)), self._mends)
+    def _choose_transforms(self, base: list[MessageTransform]) -> list[MessageTransform]:
+        """Return `base`, followed by a transform for each probe that the template fails with `base` alone.
+
+        The probes are tried from last to first, since the output of an earlier transform may need the later ones.
+        """
+        chosen: list[MessageTransform] = []
+        for probe, candidates in reversed(_PROBES):
+            if self._preserves(probe, base):
+                continue
+            for candidate in candidates:
+                if self._preserves(probe, [*base, candidate, *chosen]):
+                    chosen.insert(0, candidate)
+                    break
+        return base + chosen
 
 
-def _conversation(roles: str) -> list[Message]:
+def _probe_messages(probe: list[_ProbeMessage]) -> list[Message]:
+    """Build a probe's messages. Message 3 has the content "text3a", and calls with "text3b" and "text3c"."""
     messages: list[Message] = []
-    ids: list[str] = []
-    for place, letter in enumerate(roles):
-        message: Message = {
-            "role": _ROLES.get(letter, "assistant"),
-            "content": "" if letter in "cp" else f"text{place}a",
-        }
-        if letter == "t":
-            message |= {"tool_call_id": ids.pop(0), "name": _NAME}
-        if letter == "r":
-            message["reasoning_content"] = "Thought."
-        for mark in {"c": "b", "r": "b", "p": "bc"}.get(letter, ""):
-            ids.append(f"{place:08}{mark}")
-            function = {"name": _NAME, "arguments": {_KEY: f"text{place}{mark}"}}
+    open_call_ids: list[str] = []
+    for index, outline in enumerate(probe):
+        message: Message = {"role": outline.role, "content": f"text{index}a" if outline.has_content else ""}
+        if outline.role == "tool":
+            message |= {"tool_call_id": open_call_ids.pop(0), "name": _TOOL_NAME}
+        if outline.has_reasoning:
+            message["reasoning_content"] = "Reasons."
+        for letter in "bc"[: outline.num_calls]:
+            call_id = f"{index:08}{letter}"
+            function = {"name": _TOOL_NAME, "arguments": {_ARGUMENT_KEY: f"text{index}{letter}"}}
             message.setdefault("tool_calls", []).append(
-                {"id": ids[-1], "type": "function", "function": function}
+                {"id": call_id, "type": "function", "function": function}
             )
+            open_call_ids.append(call_id)
         messages.append(message)
     return messages
 
 
-def _reasoning_under_every_name(message: Message) -> Message:
-    thought = message.get("reasoning_content")
-    return message | {"thinking": thought, "reasoning": thought} if thought else message
+def _add_reasoning_aliases(message: Message) -> Message:
+    """Repeat a message's reasoning under the other keys that templates read it from."""
+    reasoning = message.get("reasoning_content")
+    return message | {"thinking": reasoning, "reasoning": reasoning} if reasoning else message

@@ -1,1 +1,1 @@
-"""Images in prompts: where their bytes come from, how they are decoded, and their embeddings."""
+"""Images in prompts: `load` gets their bytes, `processor` makes their tokens, and `encoder` their embeddings."""

@@ -1,1 +1,1 @@
-"""Tool calls. A format is data, from which both the grammar and the parser derive."""
+"""Tool calls. A format (`formats`) is data, from which both the grammar and the argument parser are derived."""

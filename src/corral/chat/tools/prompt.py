@@ -1,56 +1,64 @@
-"""What the model is told of its tools, where the template says too little or nothing."""
+"""Describes tools to the model where its chat template says too little about them, or nothing."""
 
 import json
 from contextlib import suppress
 from typing import Any
 
 from corral.chat.tools.formats import ToolCallFormat
-from corral.chat.tools.schema import FAULTS, SchemaWalker
+from corral.chat.tools.schema import SCHEMA_ERRORS, SchemaWalker
 from corral.engine.structured_output.schemas import Schema, parts_of
 
-_LISTING = """You can call these functions:
+_TOOL_PROMPT = """You can call these functions:
 
 {functions}
 
 To call one, write this, and wait for its result:
 
 {example}"""
+# References are followed as deep as a reader needs.
+_MAX_REFERENCE_DEPTH = 3
 
 
-def listing(tools: list[dict[str, Any]], form: ToolCallFormat) -> str:
+def describe_tools(tools: list[dict[str, Any]], tool_format: ToolCallFormat) -> str:
+    """Return the text for a system message that lists the tools and shows how to call one."""
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return _LISTING.format(
-        functions=functions, example=form.write([("function_name", {"parameter": "value"})])
-    )
+    example = tool_format.write([("function_name", {"parameter": "value"})])
+    return _TOOL_PROMPT.format(functions=functions, example=example)
 
 
-def spelled_out(tool: dict[str, Any]) -> dict[str, Any]:
-    """For a template that prints little but each argument's type and description: the rest goes into the latter."""
+def inline_schemas(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool with the JSON schema of each complex argument written into that argument's description.
+
+    This serves a template that prints little more than each argument's type and description.
+    """
     parameters = tool["function"]["parameters"]
-    with suppress(*FAULTS):  # The template then shows what it can.
-        shapes = SchemaWalker(parameters)
-        properties = {key: _argument(schema, shapes) for key, schema in parameters["properties"].items()}
+    with suppress(*SCHEMA_ERRORS):  # The template then shows what it can of the original.
+        walker = SchemaWalker(parameters)
+        properties = {key: _flat_argument(schema, walker) for key, schema in parameters["properties"].items()}
         return tool | {"function": tool["function"] | {"parameters": parameters | {"properties": properties}}}
     return tool
 
 
-def _argument(schema: Any, shapes: SchemaWalker) -> Any:
+def _flat_argument(schema: Any, walker: SchemaWalker) -> Any:
+    """Reduce an argument's schema to a type and a description, unless it is simple already."""
     if not any(part.keys() & {"$ref", "anyOf", "oneOf", "allOf", "properties"} for part in parts_of(schema)):
         return schema
-    exact = json.dumps(_inlined(schema, shapes, within=()), ensure_ascii=False, separators=(",", ":"))
-    kind = next(
-        shape["type"] for shape in [*shapes.of(schema), {"type": "string"}] if shape["type"] != "null"
+    text = json.dumps(
+        _inline_references(schema, walker, followed=()), ensure_ascii=False, separators=(",", ":")
     )
-    return {"type": kind, "description": f"{schema.get('description', '')} JSON schema: {exact}".strip()}
+    types = (variant["type"] for variant in walker.variants(schema) if variant["type"] != "null")
+    description = f"{schema.get('description', '')} JSON schema: {text}".strip()
+    return {"type": next(types, "string"), "description": description}
 
 
-def _inlined(node: Any, shapes: SchemaWalker, within: tuple[str, ...]) -> Any:
-    """References are followed as deep as a reader needs, which also ends a recursion."""
+def _inline_references(node: Any, walker: SchemaWalker, followed: tuple[str, ...]) -> Any:
+    """Replace each `$ref` by its target. `followed` has the references around `node`, so recursive ones end."""
     if isinstance(node, list):
-        return [_inlined(item, shapes, within) for item in node]
+        return [_inline_references(item, walker, followed) for item in node]
     if not isinstance(node, dict):
         return node
-    if isinstance(reference := node.get("$ref"), str) and reference not in within and len(within) < 3:
+    reference = node.get("$ref")
+    if isinstance(reference, str) and reference not in followed and len(followed) < _MAX_REFERENCE_DEPTH:
         rest: Schema = {key: value for key, value in node.items() if key != "$ref"}
-        return _inlined(shapes.referred_to(reference) | rest, shapes, (*within, reference))
-    return {key: _inlined(value, shapes, within) for key, value in node.items()}
+        return _inline_references(walker.resolve(reference) | rest, walker, (*followed, reference))
+    return {key: _inline_references(value, walker, followed) for key, value in node.items()}

@@ -1,4 +1,7 @@
-"""Takes a tool's JSON schema apart, for a grammar that llguidance cannot write from it."""
+"""Takes a tool's JSON schema apart, for the grammars that llguidance cannot derive from it, and relaxes it if needed.
+
+A *variant* is a schema of exactly one type, with no `$ref`, `anyOf`, `oneOf` or `allOf` at its top level.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,172 +13,193 @@ from llguidance import LLMatcher
 
 from corral.engine.structured_output.schemas import Schema, narrow, parts_of
 
-TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
-FAULTS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
-"""What comes of a schema that is wrong, or that cannot be taken apart exactly."""
+SCHEMA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+"""The exceptions that come of a schema that is invalid, or that cannot be taken apart exactly."""
 
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 _ALL_TYPES = ["string", "number", "boolean", "null", "object", "array"]
-_MOST_SHAPES = 256
-_NUMERIC = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
-# By the type that they bear on: the keywords beyond a value's structure.
-_ASSERTIONS = {
-    "": "not if then else",
+_MAX_VARIANTS = 256
+# Assertions are the keywords that restrict a value beyond its structure.
+_GENERAL_ASSERTIONS = "not if then else"
+_NUMERIC_ASSERTIONS = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
+_ASSERTIONS_BY_TYPE = {
     "string": "pattern minLength maxLength",
-    "number": _NUMERIC,
-    "integer": _NUMERIC,
+    "number": _NUMERIC_ASSERTIONS,
+    "integer": _NUMERIC_ASSERTIONS,
     "array": "minItems maxItems prefixItems additionalItems unevaluatedItems uniqueItems "
     "contains minContains maxContains",
     "object": "minProperties maxProperties patternProperties unevaluatedProperties propertyNames "
     "dependencies dependentRequired dependentSchemas",
 }
-ASSERTIONS = frozenset(" ".join(_ASSERTIONS.values()).split())
+_ASSERTIONS = frozenset(" ".join([_GENERAL_ASSERTIONS, *_ASSERTIONS_BY_TYPE.values()]).split())
 
 
 class SchemaWalker:
-    """A shape is a schema of one type, with no reference or alternative at its top."""
+    """Resolves the references in a tool's `parameters`, and splits any part of them into variants."""
 
     def __init__(self, parameters: Schema) -> None:
-        bare = not (
-            parameters.keys() - {"type", "required", "properties", "$schema"} or parameters.get("properties")
-        )
-        takes_nothing = bare and parameters != {"type": "object"} and not parameters.get("required")
-        self.root = narrow({"additionalProperties": False} if takes_nothing else parameters)
-        self.objects = [shape for shape in self.of(self.root) if shape["type"] == "object"]
-        if not self.objects:
+        # A tool that declares no arguments takes none, but exactly {"type": "object"} means any object.
+        other_keywords = parameters.keys() - {"type", "required", "properties", "$schema"}
+        declares_nothing = not (other_keywords or parameters.get("properties") or parameters.get("required"))
+        takes_nothing = declares_nothing and parameters != {"type": "object"}
+        self._root = narrow({"additionalProperties": False} if takes_nothing else parameters)
+        self.root_variants = [variant for variant in self.variants(self._root) if variant["type"] == "object"]
+        """The variants of the whole set of arguments, each of which is an object."""
+        if not self.root_variants:
             raise ValueError("it allows no object")
 
-    def of(self, schema: Any) -> list[Schema]:
-        return [shape for flat in self._flattened(schema) for shape in _by_type(flat)]
+    def variants(self, schema: Any) -> list[Schema]:
+        """Split a part of the schema into variants."""
+        return [variant for flat in self._flatten(schema) for variant in _split_by_type(flat)]
 
-    def of_argument(self, key: str) -> list[Schema]:
-        return [shape for whole in self.objects for shape in self.of(schema_of(whole, key))]
+    def argument_variants(self, key: str) -> list[Schema]:
+        """Return the variants of one argument's value."""
+        return [
+            variant for root in self.root_variants for variant in self.variants(property_schema(root, key))
+        ]
 
     def standalone(self, schema: Any) -> Schema:
-        """A part of the root, with all that it refers to."""
-        whole: Schema = {"anyOf": [deepcopy(schema)]}
+        """Return a part of the schema as a schema of its own, which includes all that it refers to."""
+        standalone: Schema = {"anyOf": [deepcopy(schema)]}
         if any("$ref" in part for part in parts_of(schema)):
-            whole["$defs"] = {
-                "root": {key: deepcopy(value) for key, value in self.root.items() if key != "$id"}
+            standalone["$defs"] = {
+                "root": {key: deepcopy(value) for key, value in self._root.items() if key != "$id"}
             }
-            for part in parts_of(whole):
+            for part in parts_of(standalone):
                 if "$ref" in part:
                     part["$ref"] = str(part["$ref"]).replace("#", "#/$defs/root", 1)
-        return whole
+        return standalone
 
-    def _flattened(self, schema: Any) -> list[Schema]:
+    def resolve(self, reference: str) -> Any:
+        """Return the target of a `$ref`, which must be a JSON pointer into this schema."""
+        target: Any = self._root
+        document, *steps = reference.split("/")
+        for step in (unquote(step).replace("~1", "/").replace("~0", "~") for step in steps):
+            target = target[int(step)] if isinstance(target, list) else target.get(step)
+            if target is None:
+                break
+        if document != "#" or target is None:
+            raise ValueError(f"{reference} is not in it")
+        return target
+
+    def _flatten(self, schema: Any) -> list[Schema]:
+        """Multiply out a schema's `$ref`, `allOf`, `anyOf` and `oneOf`, into a list of alternatives without them."""
         if isinstance(schema, bool):
             return [{}] if schema else []
         if not isinstance(schema, dict):
             raise ValueError(f"{schema!r} is no schema")
         rest = dict(schema)
-        factors = [[one] for one in rest.pop("allOf", [])]
+        # A value must match one alternative of each factor.
+        factors = [[member] for member in rest.pop("allOf", [])]
         factors += [rest.pop(key) for key in ("anyOf", "oneOf") if key in rest]
         if "$ref" in rest:
-            factors.append([self.referred_to(rest.pop("$ref"))])
+            factors.append([self.resolve(rest.pop("$ref"))])
         flat = [rest]
         for alternatives in factors:
             flat = [
-                _both(one, other)
-                for one in flat
-                for option in alternatives
-                for other in self._flattened(option)
+                _intersect(left, right)
+                for left in flat
+                for alternative in alternatives
+                for right in self._flatten(alternative)
             ]
-            if len(flat) > _MOST_SHAPES:
+            if len(flat) > _MAX_VARIANTS:
                 raise ValueError("it has too many alternatives")
         return flat
 
-    def referred_to(self, reference: str) -> Any:
-        target: Any = self.root
-        opening, *steps = reference.split("/")
-        for step in (unquote(step).replace("~1", "/").replace("~0", "~") for step in steps):
-            target = target[int(step)] if isinstance(target, list) else target.get(step)
-            if target is None:
-                break
-        if opening != "#" or target is None:
-            raise ValueError(f"{reference} is not in it")
-        return target
+
+def property_schema(variant: Schema, key: str) -> Any:
+    """Return the schema of the value that an object has under `key`."""
+    return variant.get("properties", {}).get(key, variant.get("additionalProperties", True))
 
 
-def schema_of(whole: Schema, key: str) -> Any:
-    return whole.get("properties", {}).get(key, whole.get("additionalProperties", True))
+def allows_other_keys(variant: Schema) -> bool:
+    """Whether an object takes keys that it does not name. By default, only an object that names none does."""
+    return variant.get("additionalProperties", not variant.get("properties")) is not False
 
 
-def is_open(shape: Schema) -> bool:
-    """Whether an object takes keys that it does not name. Unless it says so, one that names any does not."""
-    return shape.get("additionalProperties", not shape.get("properties")) is not False
+def assertions_of(variant: Schema) -> set[str]:
+    """Return the assertion keywords that a variant has and that apply to its type."""
+    return variant.keys() & f"{_GENERAL_ASSERTIONS} {_ASSERTIONS_BY_TYPE.get(variant['type'], '')}".split()
 
 
-def assertions_of(shape: Schema) -> set[str]:
-    return shape.keys() & f"{_ASSERTIONS['']} {_ASSERTIONS.get(shape['type'], '')}".split()
+def relaxed_schemas(schema: Schema) -> Iterator[tuple[Schema, set[str]]]:
+    """Yield the schema and then ever looser versions of it, down to any object, each with what it leaves out.
 
-
-def _by_type(schema: Schema) -> Iterator[Schema]:
-    given = schema.get("type", _ALL_TYPES)
-    types = [given] if isinstance(given, str) else given
-    if unknown := set(types) - {*_ALL_TYPES, "integer"}:
-        raise ValueError(f"{unknown.pop()!r} is no type")
-    if not schema.keys() & {"const", "enum"}:
-        yield from (schema | {"type": kind} for kind in types)
-        return
-    by_kind: dict[str, list[Any]] = {}
-    for value in [schema["const"]] if "const" in schema else schema["enum"]:
-        by_kind.setdefault(TYPES.get(type(value), "null"), []).append(value)
-    allowed = {*types, "integer"} if "number" in types else types
-    yield from ({"type": kind, "enum": values} for kind, values in by_kind.items() if kind in allowed)
-
-
-def _both(one: Schema, other: Schema) -> Schema:
-    both = one | other
-    for key in one.keys() & other.keys():
-        if key == "required":
-            both[key] = list(dict.fromkeys([*one[key], *other[key]]))
-        elif key == "properties":
-            shared = {
-                name: {"allOf": [one[key][name], other[key][name]]}
-                for name in one[key].keys() & other[key].keys()
-            }
-            both[key] = one[key] | other[key] | shared
-        elif key == "type":
-            ours, theirs = ([given] if isinstance(given, str) else given for given in (one[key], other[key]))
-            both[key] = [kind for kind in ours if kind in theirs]
-        elif one[key] != other[key] and key in {*ASSERTIONS, "items", "enum", "const"}:
-            raise ValueError(f"it gives one value's {key} twice")
-    return both
-
-
-# MERGED: Agents send schemas that no grammar can hold, and must not be refused for a tool that they may never call.
-
-
-def ever_looser(schema: Schema) -> Iterator[tuple[Schema, set[str]]]:
-    """The schema, and then versions that keep less of it, down to any object. With each, what it leaves out."""
+    Agents send schemas that no grammar can enforce, and must not be refused over a tool that they may never call.
+    """
     yield schema, set()
-    yield _without(schema, _is_unsupported)
-    yield _without(schema, lambda key, value: True)
+    yield _drop_keywords(schema, _is_unsupported)
+    yield _drop_keywords(schema, lambda key, value: True)
     if isinstance(named := schema.get("properties"), dict):
         required = schema["required"] if isinstance(schema.get("required"), list) else []
-        properties = {key: _only_type(value) for key, value in named.items()}
+        properties = {key: _type_only(value) for key, value in named.items()}
         yield {"properties": properties, "required": required}, {"all but its arguments' names and types"}
     yield {"type": "object"}, {"all of it"}
 
 
-def _without(schema: Schema, drops: Callable[[str, Any], bool]) -> tuple[Schema, set[str]]:
-    looser, dropped = deepcopy(schema), set()
-    for part in parts_of(looser):
-        for key in [key for key in part if key in {*ASSERTIONS, "format", "oneOf"} and drops(key, part[key])]:
+def _split_by_type(schema: Schema) -> Iterator[Schema]:
+    """Yield a variant for each type that a flattened schema allows. A `const` becomes an `enum`."""
+    types = _type_list(schema.get("type", _ALL_TYPES))
+    if unknown := set(types) - {*_ALL_TYPES, "integer"}:
+        raise ValueError(f"{unknown.pop()!r} is no type")
+    if not schema.keys() & {"const", "enum"}:
+        yield from (schema | {"type": json_type} for json_type in types)
+        return
+    values_by_type: dict[str, list[Any]] = {}
+    for value in [schema["const"]] if "const" in schema else schema["enum"]:
+        values_by_type.setdefault(_JSON_TYPES.get(type(value), "null"), []).append(value)
+    allowed = {*types, "integer"} if "number" in types else types
+    for json_type, values in values_by_type.items():
+        if json_type in allowed:
+            yield {"type": json_type, "enum": values}
+
+
+def _type_list(types: str | list[str]) -> list[str]:
+    return [types] if isinstance(types, str) else types
+
+
+def _intersect(left: Schema, right: Schema) -> Schema:
+    """Return the schema of the values that match both. Raises ValueError if they give one restriction differently."""
+    merged = left | right
+    for key in left.keys() & right.keys():
+        if key == "required":
+            merged[key] = list(dict.fromkeys([*left[key], *right[key]]))
+        elif key == "properties":
+            shared = {
+                name: {"allOf": [left[key][name], right[key][name]]}
+                for name in left[key].keys() & right[key].keys()
+            }
+            merged[key] = left[key] | right[key] | shared
+        elif key == "type":
+            merged[key] = [name for name in _type_list(left[key]) if name in _type_list(right[key])]
+        elif left[key] != right[key] and key in {*_ASSERTIONS, "items", "enum", "const"}:
+            raise ValueError(f"it gives one value's {key} twice")
+    return merged
+
+
+def _drop_keywords(schema: Schema, should_drop: Callable[[str, Any], bool]) -> tuple[Schema, set[str]]:
+    """Return a copy without the assertions, `format` and `oneOf` that `should_drop` picks, and the dropped keywords.
+
+    A dropped `oneOf` becomes an `anyOf`.
+    """
+    relaxed, dropped = deepcopy(schema), set()
+    droppable = {*_ASSERTIONS, "format", "oneOf"}
+    for part in parts_of(relaxed):
+        for key in [key for key in part if key in droppable and should_drop(key, part[key])]:
             value = part.pop(key)
             dropped.add(key)
             if key == "oneOf":
                 part.setdefault("anyOf", value)
-    return looser, dropped
+    return relaxed, dropped
 
 
 def _is_unsupported(key: str, value: Any) -> bool:
-    return bool(
-        LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(narrow({key: value}))))
-    )
+    """Whether llguidance refuses a schema that has only this keyword."""
+    grammar = LLMatcher.grammar_from_json_schema(json.dumps(narrow({key: value})))
+    return bool(LLMatcher.validate_grammar(grammar))
 
 
-def _only_type(schema: object) -> Schema:
-    return (
-        {"type": schema["type"]} if isinstance(schema, dict) and schema.get("type") in TYPES.values() else {}
-    )
+def _type_only(schema: object) -> Schema:
+    if isinstance(schema, dict) and schema.get("type") in _JSON_TYPES.values():
+        return {"type": schema["type"]}
+    return {}
