@@ -6,7 +6,6 @@ from corral.cli.terminal import escape_controls, print_columns
 from corral.core.errors import InvalidRequestError
 from corral.core.files import cache_folder
 from corral.core.units import format_bytes
-from corral.engine.kv_cache import disk
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -14,6 +13,8 @@ app = typer.Typer(rich_markup_mode=None)
 @app.callback(invoke_without_command=True)
 def cache(context: typer.Context) -> None:
     """Show or clear the KV cache that is saved on disk."""
+    from corral.engine.kv_cache import disk  # It imports NumPy, which is slow.
+
     if context.invoked_subcommand:
         return
     folder = cache_folder()
@@ -31,6 +32,8 @@ def cache(context: typer.Context) -> None:
 @app.command()
 def clear() -> None:
     """Delete the KV cache on disk. This is safe while a server runs."""
+    from corral.engine.kv_cache import disk  # It imports NumPy, which is slow.
+
     try:
         freed = disk.clear(cache_folder())
     except OSError as error:
