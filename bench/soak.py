@@ -15,11 +15,11 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from tests.monitoring.asking import metrics
 
 from bench.soaking.clients import Client, FaultSchedule, cold_logprobs
 from bench.soaking.footprints import Footprints
 from tests import tiny
+from tests.observability.asking import metrics
 from tests.processes import eventually, has_ended, workers_of
 from tests.serving import Server, serving
 
