@@ -46,7 +46,7 @@ def hub(tmp_path, monkeypatch):
     with Hub(tmp_path / "hub") as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", "a-stranger")
-        monkeypatch.setattr("corral.catalog.hub.repository._SECONDS_BEFORE_RETRIES", (0, 0))
+        monkeypatch.setattr("corral.catalog.hub.pull._SECONDS_BEFORE_RETRIES", (0, 0))
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         yield server

@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from corral.catalog import folders, names
-from corral.catalog.candidate import Candidate
 from corral.catalog.discovery import is_model_file, read_model_file, scan
 from corral.catalog.filenames import choose_label, only_label
 from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.hub.store import Store
-from corral.catalog.model import ModelFile, ModelInfo
+from corral.catalog.model import Candidate, ModelFile, ModelInfo
 from corral.catalog.progress import Progress
 from corral.catalog.user_models import UserModels
-from corral.catalog.weights.header_cache import HeaderCache
+from corral.catalog.weights.summary import HeaderCache
 from corral.config import backends
 from corral.config.model import Settings
 from corral.core.errors import InvalidRequestError, ModelNotFoundError

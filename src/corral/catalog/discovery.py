@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.catalog import folders
-from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children, default_label, gguf_models, label_models
 from corral.catalog.hub.source import RemoteSource
+from corral.catalog.model import Candidate
 from corral.catalog.modelfiles import kobold, localai, ollama
 from corral.catalog.modelfiles.documents import read_text
 from corral.core.errors import ModelError

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from corral.catalog.candidate import Candidate
+from corral.catalog.model import Candidate
 from corral.core.errors import ModelNotFoundError
 
 _DEFAULT_TAG = ":latest"

@@ -11,9 +11,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from corral.catalog import names
-from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children
-from corral.catalog.model import ModelFile, ModelInfo
+from corral.catalog.model import Candidate, ModelFile, ModelInfo
 from corral.catalog.modelfiles import localai
 from corral.config.chat import ChatOptions
 from corral.config.model import Settings

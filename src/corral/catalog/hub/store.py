@@ -21,9 +21,9 @@ from typing import Annotated
 import msgspec
 
 from corral.catalog import folders
-from corral.catalog.candidate import Candidate
 from corral.catalog.filenames import children
 from corral.catalog.hub.source import RemoteSource
+from corral.catalog.model import Candidate
 from corral.core.errors import DownloadError
 
 FORMAT = 1

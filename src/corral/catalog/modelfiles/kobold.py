@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from corral.catalog import folders
-from corral.catalog.candidate import Candidate, broken
-from corral.catalog.modelfiles import references
-from corral.catalog.modelfiles import weights as described
+from corral.catalog import folders as described
+from corral.catalog.model import Candidate, broken
+from corral.catalog.modelfiles import builder
 from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.modelfiles.documents import ConfigEntry, json_inside, read_json
 from corral.catalog.templates.go import literal
@@ -236,7 +236,7 @@ def _adapter(entry: ConfigEntry, config: ConfigBuilder) -> _Keys | None:
     if name.lower().endswith("autoguess"):
         return None if config.kind == "chat" else {}
     for place in (entry.text(), f"{name}.json", f"kcpp_adapters/{name}.json"):
-        if path := references.local(entry.holding(place), config.folders):
+        if path := builder.local(entry.holding(place), config.folders):
             config.read(path)
             return _marks(read_json(path))
     if config.kind != "chat":

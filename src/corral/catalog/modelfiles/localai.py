@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from corral.catalog.candidate import Candidate, broken
-from corral.catalog.modelfiles import localai_prompts, weights
+from corral.catalog import folders
+from corral.catalog.model import Candidate, broken
+from corral.catalog.modelfiles import localai_prompts
 from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.modelfiles.documents import ConfigEntry, read_yaml
 from corral.config import backends
@@ -118,7 +119,7 @@ def _candidate(
         _check_runs_here(keys)
         read, backend = partial(_read, listed), keys["backend"].text().strip() if "backend" in keys else ""
         if backend in external:
-            return weights.external(name, keys.get("model") or first.holding(""), models_dirs, read)
+            return folders.external(name, keys.get("model") or first.holding(""), models_dirs, read)
         if backend and not backends.is_built_in(backend):
             raise keys["backend"].fault(
                 f"is {backend:.80}, which is unknown. {backends.how_to_declare(backend)}"
@@ -127,7 +128,7 @@ def _candidate(
             raise first.fault("names no weights; set `model` under `parameters` to a GGUF file")
         uri = _uri(keys["model"].text(), keys.get("download_files"))
         label = backends.SAFETENSORS if backends.demanded(backend) == backends.TRANSFORMERS else None
-        return weights.candidate(name, keys["model"], models_dirs, read, uri, label)
+        return folders.candidate(name, keys["model"], models_dirs, read, uri, label)
     except ModelError as error:
         return broken(name, first.file, error, line=first.line)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from corral.catalog.modelfiles import references
+from corral.catalog.modelfiles import builder
 from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.modelfiles.documents import ConfigEntry
 from corral.catalog.templates import go
@@ -143,9 +143,9 @@ def _template(entry: ConfigEntry, config: ConfigBuilder) -> GoTemplate:
     if "{{" in text:
         return GoTemplate(text, str(entry.file), entry.line)
     file = entry.holding(f"{text.strip().removesuffix('.tmpl')}.tmpl")
-    path = references.local(file, config.folders)
+    path = builder.local(file, config.folders)
     if path is None:
-        raise references.missing(file)
+        raise builder.missing(file)
     text = config.read(path)
     if not text.strip():
         raise ModelError(f"{path} is empty; write the template in it, or remove it.")

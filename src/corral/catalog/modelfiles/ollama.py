@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from corral.catalog.candidate import Candidate, broken
 from corral.catalog.filenames import children
+from corral.catalog.model import Candidate, broken
 from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.modelfiles.documents import ConfigEntry, read_json
 from corral.catalog.templates import ollama as templates
