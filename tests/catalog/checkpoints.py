@@ -31,7 +31,7 @@ SIZES = {
 
 
 def byte_level_tokenizer(pattern=WORDS % "", ignore_merges=False, add_bos=False):
-    """Its merges are learned with no splitting and so cross every boundary: any wrong split shows."""
+    """A byte-level BPE tokenizer whose merges cross every word boundary, so that any wrong split shows."""
     tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
     tokenizer.pre_tokenizer = to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -50,7 +50,7 @@ def byte_level_tokenizer(pattern=WORDS % "", ignore_merges=False, add_bos=False)
 
 
 def sentencepiece_model():
-    """As in Llama 2: spaces become a mark, and newlines and rare characters fall back to bytes."""
+    """A vocabulary and merges like Llama 2's: spaces are escaped, and newlines and rare characters are bytes."""
     learner = Tokenizer(models.BPE())
     learner.normalizer = normalizers.Replace(" ", "▁")
     lines = [
@@ -113,7 +113,7 @@ def edit_json(path, **changes):
 
 
 def add_modules(folder, *modules, **pooling):
-    """The files of sentence-transformers."""
+    """Add sentence-transformers' modules.json and pooling config to a checkpoint."""
     listed = [{"type": f"sentence_transformers.models.{name}", "path": f"1_{name}"} for name in modules]
     (folder / "modules.json").write_text(json.dumps(listed))
     edit_json(folder / "1_Pooling/config.json", **pooling)

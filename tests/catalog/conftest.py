@@ -1,3 +1,5 @@
+"""Fixtures for the catalog's tests: an empty home and models folder, a checkpoint and a loopback hub."""
+
 import shutil
 import threading
 

@@ -9,7 +9,7 @@ from tests import tiny
 def write_gguf(
     path, architecture="llama", tensors=("a", "b"), rows=8, parts=1, tokens=("one", "two"), **keys
 ):
-    """Returns the first part's path."""
+    """Write a GGUF model with these metadata keys, and return the path of its first part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=len(tensors) // parts if parts > 1 else 0)
     writer.add_context_length(2048)

@@ -5,7 +5,7 @@ import json
 
 
 def add(store, name, config=None, **layers):
-    """`name` is host/namespace/model/tag. A layer is a file, text, or data to write as JSON."""
+    """Add the model `name` (host/namespace/model/tag). Each layer is a file, text, or data to write as JSON."""
     manifest = {
         "schemaVersion": 2,
         "config": _blob(

@@ -18,7 +18,7 @@ def render(jinja, messages=(), **variables):
 
 
 def prompt(model, *turns, **variables):
-    """Each turn is a message, or a role and a text as in "user: Hi"."""
+    """Render a chat with the model's template. Each turn is a message, or a string such as "user: Hi"."""
     messages = [
         dict(zip(("role", "content"), turn.split(": ", 1), strict=True)) if isinstance(turn, str) else turn
         for turn in turns

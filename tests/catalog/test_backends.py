@@ -1,4 +1,4 @@
-"""Which backend a model goes to."""
+"""The choice of a backend for a model: llama.cpp, transformers or an external one."""
 
 import shutil
 import sys
@@ -34,7 +34,7 @@ def test_of_several_chat_templates_the_default_one_is_shown(catalog, gptj):
     assert metadata_of(catalog.describe("gptj"))["tokenizer.chat_template"] == "{{ 1 }}"
 
 
-def test_one_that_can_stays_as_it_is_only_if_asked(catalog, home, checkpoint):
+def test_a_convertible_checkpoint_runs_unconverted_only_if_asked(catalog, home, checkpoint):
     assert catalog.describe(catalog.resolve(str(checkpoint)).name).backend == "llama-cpp"
     asking = Catalog(home, settings=Settings(backend="transformers"))
     assert (
@@ -42,7 +42,7 @@ def test_one_that_can_stays_as_it_is_only_if_asked(catalog, home, checkpoint):
     )
 
 
-def test_a_repository_is_stored_as_it_is_and_can_be_removed(catalog, hub, checkpoint):
+def test_a_repository_is_stored_unconverted_and_can_be_removed(catalog, hub, checkpoint):
     edit_json(checkpoint / "config.json", architectures=["MPNetModel"])
     add_modules(checkpoint, "Pooling", pooling_mode_cls_token=True)
     (checkpoint / "pytorch_model.bin").write_text("a pickle")

@@ -1,4 +1,4 @@
-"""When a folder of safetensors is converted, and when it is refused."""
+"""Converting a folder of safetensors to GGUF, and the checkpoints that are refused."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A converted model gives transformers' token ids and outputs, through the real library."""
+"""A converted model gives the same token ids and outputs in llama.cpp as its checkpoint does in transformers."""
 
 import contextlib
 

@@ -1,3 +1,5 @@
+"""The labels that tell apart the GGUF files of one folder or repository."""
+
 from pathlib import PurePosixPath
 
 import pytest

@@ -27,7 +27,7 @@ def test_a_link_keeps_its_own_name(catalog, tmp_path):
     assert catalog.resolve(str(link)) == ModelFile("friendly", link, "completion", revision=ANY)
 
 
-def test_a_vocabulary_of_any_texts_is_stepped_over(tmp_path):
+def test_a_vocabulary_of_any_strings_is_skipped(tmp_path):
     tokens = ["\0" * (number % 9) + "\n" * (1 + number % 100) for number in range(700)]
     tokens[200] = "long" * 100
     header = read_header(write_gguf(tmp_path / "a.gguf", tokens=tokens, after=7))
@@ -65,12 +65,14 @@ def test_any_part_of_a_split_model_stands_for_all(catalog, models):
 def test_a_folder_stands_for_its_one_model(catalog, tmp_path):
     folder = tmp_path / "qwen"
     small = write_gguf(folder / "qwen-q4_k_m.gguf")
-    sees = {"mmproj": str(write_gguf(folder / "mmproj-f16.gguf", "clip"))}
-    assert catalog.resolve(str(folder)) == ModelFile("qwen", small, "completion", sees, revision=ANY)
+    with_projector = {"mmproj": str(write_gguf(folder / "mmproj-f16.gguf", "clip"))}
+    assert catalog.resolve(str(folder)) == ModelFile(
+        "qwen", small, "completion", with_projector, revision=ANY
+    )
 
     large = write_gguf(folder / "qwen-Q8_0.gguf")
     assert catalog.resolve(f"{folder}:q8_0") == ModelFile(
-        "qwen:Q8_0", large, "completion", sees, revision=ANY
+        "qwen:Q8_0", large, "completion", with_projector, revision=ANY
     )
     with pytest.raises(ModelNotFoundError, match=r"several models.*:Q4_K_M, :Q8_0"):
         catalog.resolve(str(folder))

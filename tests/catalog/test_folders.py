@@ -9,7 +9,7 @@ import pytest
 
 from corral.catalog import Catalog
 from corral.catalog.filenames import pair_projectors
-from corral.catalog.weights import summary
+from corral.catalog.weights import header
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
 from tests import tiny
 from tests.catalog.ggufs import contents, write_gguf
@@ -49,13 +49,13 @@ def test_a_projector_goes_with_the_model_that_it_is_named_after_or_the_only_one(
 
 
 def test_a_projector_that_cannot_be_used_leaves_the_model_usable(catalog, models):
-    write_gguf(models / "repo/Q8_0/sees.gguf", **{"llama.embedding_length": 64})
+    write_gguf(models / "repo/Q8_0/vision.gguf", **{"llama.embedding_length": 64})
     projector = write_gguf(models / "repo/mmproj.gguf", "clip", **{"clip.vision.projection_dim": 64})
-    assert catalog.find("sees").settings == {"mmproj": str(projector)}
+    assert catalog.find("vision").settings == {"mmproj": str(projector)}
     write_gguf(projector, "clip", tensors="abc", **{"clip.vision.projection_dim": 32})
-    assert "for a model of another size" in catalog.find("sees").warnings[0]
+    assert "for a model of another size" in catalog.find("vision").warnings[0]
     projector.write_bytes(b"")
-    assert catalog.find("sees").settings == {}
+    assert catalog.find("vision").settings == {}
 
 
 def test_hugging_faces_cache_is_used_in_place(catalog, models, hub, home):
@@ -96,8 +96,8 @@ def test_a_later_listing_opens_only_the_models_that_changed(catalog, home, model
     listed = catalog.list()
     write_gguf(second, "qwen2", rows=1)
     with monkeypatch.context() as patch:
-        opened, read = [], summary.read_header
-        patch.setattr(summary, "read_header", lambda path: opened.append(path) or read(path))
+        opened, read = [], header.read_header
+        patch.setattr(header, "read_header", lambda path: opened.append(path) or read(path))
         again = Catalog(home, [models]).list()
     assert (opened, again[0], again[1].architecture) == ([second], listed[0], "qwen2")
     (home / "headers.cache").write_bytes(b"\xc1damaged")

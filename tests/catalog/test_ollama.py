@@ -1,4 +1,4 @@
-"""Ollama's store."""
+"""Reading models from Ollama's store."""
 
 import pytest
 
@@ -69,7 +69,7 @@ def test_an_older_template_is_rendered_for_each_turn(stored):
     )
 
 
-def test_a_template_sees_messages_tools_and_thinking(stored):
+def test_a_template_sees_messages_tools_and_reasoning(stored):
     model = stored(template=WHOLE)
     called = {"role": "assistant", "content": "", "tool_calls": [CALL]}
     assert prompt(model, "system: s", "user: a", called, "tool: 1", "tool: 2", tools=[TOOL]) == (

@@ -1,4 +1,4 @@
-"""Downloads, from a hub on loopback."""
+"""Downloading models from a stand-in for Hugging Face that runs on loopback."""
 
 import os
 import resource
@@ -250,7 +250,7 @@ def test_file_names_that_lead_outside_are_passed_over(catalog, hub):
         catalog.resolve("acme/odd")
 
 
-def test_too_little_room_is_found_before_downloading(catalog, hub, served, monkeypatch):
+def test_too_little_disk_space_is_found_before_downloading(catalog, hub, served, monkeypatch):
     usage = shutil.disk_usage(served)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(DownloadError, match=r"1,000 are free.*CORRAL_HOME"):

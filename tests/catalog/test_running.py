@@ -1,4 +1,4 @@
-"""Other programs' files, through a real engine."""
+"""LocalAI's, KoboldCpp's and Ollama's model files take effect in a real engine."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What Corral keeps under its home."""
+"""The model store in Corral's home: its format on disk, and removing models from it."""
 
 import json
 from unittest.mock import ANY
@@ -21,7 +21,7 @@ FORMAT_1 = {
 
 @pytest.fixture
 def entry(home):
-    """Written by hand as format 1 lays it out, which every later release has to open."""
+    """A stored model in format 1, written without the store's code. Every later release has to open it."""
     folder = write_gguf(home / "store/models/entry/model.gguf").parent
     (folder / "corral.json").write_text(json.dumps(FORMAT_1))
     return folder

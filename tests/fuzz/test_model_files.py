@@ -54,7 +54,7 @@ VALUES = st.recursive(
 
 
 def documents(module):
-    """Its keys are the words that the format's reader spells, and the names of our settings and options."""
+    """Generate model files whose keys are the words in the reader's source, or our settings and options."""
     keys = st.sampled_from(sorted(set(re.findall(r'"(\w+)"', Path(module.__file__).read_text()))))
     keys |= st.sampled_from(OUR_NAMES)
     return st.dictionaries(keys, VALUES | st.dictionaries(keys, VALUES, max_size=2), max_size=3)
@@ -78,7 +78,7 @@ def read(weights, name, content):
 @given(st.data())
 def test_a_damaged_gguf_header(dense, data):
     content = bytearray(dense.read_bytes())
-    # Its numbers lie before the vocabulary, and its tensors' after it.
+    # The hyperparameters lie before the vocabulary, and the tensor descriptions after it.
     places = st.integers(4, 700) | st.integers(
         content.index(b"token_embd") - 8, content.index(b"blk.0.attn_k")
     )
@@ -190,7 +190,9 @@ GO_WORDS += ["not", "and", "json", "print", "lt", "/*", "*/", "-"]
 @fuzzing
 @given(st.lists(soup(GO_WORDS, " ", most=4), max_size=3), st.booleans())
 def test_a_go_template_is_refused_or_becomes_valid_jinja(actions, closed):
-    text = "{{ $x := 1 }}" + "".join(f"{{{{ {action} }}}}" for action in [*actions, *["end"] * closed])
+    text = "{{ $x := 1 }}" + "".join(
+        f"{{{{ {action} }}}}" for action in [*actions, *(["end"] if closed else [])]
+    )
     try:
         macro = go.macro("m", GoTemplate(text, "t.tmpl"), ["Text", "List"])
     except ModelError:

@@ -1,4 +1,12 @@
-"""From a model's name to its weights on this machine: files, folders, Hugging Face and conversion."""
+"""Resolves a model's name to its weights and settings on this machine.
+
+Start at `Catalog`, in catalog.py. A lookup has three stages:
+
+- discovery.py and folders.py turn what is on disk into candidates, without opening any weights.
+- hub/ downloads the chosen candidate if need be, and convert/ turns safetensors into GGUF.
+- weights/ reads the headers and modelfiles/ reads the settings, which gives a `ModelFile` or a `ModelInfo`.
+  templates/ compiles other programs' prompt templates to Jinja on the way.
+"""
 
 from corral.catalog.catalog import Catalog
 from corral.catalog.model import ModelFile, ModelInfo

@@ -1,4 +1,4 @@
-"""Turns what a user calls a model into a file."""
+"""`Catalog`, the entry point that lists, resolves, creates and removes models."""
 
 import builtins
 import contextlib
@@ -12,7 +12,7 @@ from corral.catalog import folders, names
 from corral.catalog.discovery import is_model_file, read_model_file, scan
 from corral.catalog.filenames import choose_label, only_label
 from corral.catalog.hub.source import RemoteSource, repository_source
-from corral.catalog.hub.store import Store
+from corral.catalog.hub.store import ModelStore
 from corral.catalog.model import Candidate, ModelFile, ModelInfo
 from corral.catalog.progress import Progress
 from corral.catalog.user_models import UserModels
@@ -24,7 +24,15 @@ from corral.core.files import home_folder
 
 
 class Catalog:
-    """The models on this machine and those that can be fetched. Safe from many threads and processes."""
+    """The models on this machine, and those that can be downloaded from Hugging Face.
+
+    A catalog never loads a model: it reads only headers and settings files. Many threads and processes may
+    use the same home at once.
+
+        catalog = Catalog(models_dirs=[Path("~/models")])
+        [info.name for info in catalog.list()]
+        catalog.resolve("HuggingFaceTB/SmolLM2-135M-Instruct").path
+    """
 
     def __init__(
         self,
@@ -33,15 +41,22 @@ class Catalog:
         progress: Progress | None = None,
         settings: Settings | None = None,
     ) -> None:
-        """Each of `models_dirs` is a folder of models, or one model file. `settings` say which backends there are."""
+        """Open the catalog, which writes nothing yet.
+
+        `home` is where Corral keeps what it downloads, converts and creates. It defaults to `CORRAL_HOME`, or
+        else to the platform's data folder. Each of `models_dirs` is a folder of models or one model file, and
+        is only ever read. `progress` is called with a `Step` during downloads and conversions; without it,
+        progress goes to stderr. Of `settings`, only `backend` and `external_grpc_backends` matter here.
+        """
         settings = settings or Settings()
         self._external = backends.declared(settings.external_grpc_backends)
-        asked = settings.backend or ""
-        self._converts = asked in self._external or backends.demanded(asked) != backends.TRANSFORMERS
+        backend = settings.backend or ""
+        self._converts = backend in self._external or backends.demanded(backend) != backends.TRANSFORMERS
         self.home = folders.absolute(home_folder(home))
-        self._store = Store(self.home / "store")
-        self._created = UserModels(self.home / "created", self._external)
-        self._seen = HeaderCache(self.home / "headers.cache")
+        """The absolute path of the folder that holds the model store, the created models and the header cache."""
+        self._store = ModelStore(self.home / "store")
+        self._user_models = UserModels(self.home / "created", self._external)
+        self._header_cache = HeaderCache(self.home / "headers.cache")
         self._models_dirs = [*dict.fromkeys(map(folders.absolute, models_dirs))]
         self._progress = progress
         for place in self._models_dirs:
@@ -51,57 +66,85 @@ class Catalog:
                 )
 
     def resolve(self, model: str, progress: Progress | None = None) -> ModelFile:
-        """For a trusted caller: a file, a folder, a listed name or `owner/repo[:quant]`. May download."""
+        """Return a model that is ready to load, after downloading or converting it if need be.
+
+        `model` is tried as the path of a file or folder, then as a listed name, then as `owner/repo[:quant]`.
+        It can reach any path, so it must come from a trusted caller; use `find` for other names. `progress`
+        replaces the catalog's own callback for this call.
+
+        Raises `ModelNotFoundError` for an unknown name, `DownloadError` if fetching fails, and `ModelError`
+        if the model is damaged or unsupported.
+        """
         place = self._locate(model)
+        # With the transformers backend, a checkpoint is run unconverted.
         if not self._converts and (origin := place if isinstance(place, RemoteSource) else place.origin):
             place = self._locate(f"{origin.source}:{backends.SAFETENSORS}")
-        return self._fetched(place, progress).check()
+        return self._fetch(place, progress).check()
 
     def find(self, name: str, *, download: bool = False, progress: Progress | None = None) -> ModelFile:
-        """For a name from the network: what `list` shows, and never a path.
+        """Return the model that `list` shows under `name`, ready to load.
 
-        Only `download` lets it fetch a repository, or the weights that a model file asks for.
+        The name is never treated as a path, so it may come from the network. Nothing is downloaded or
+        converted unless `download` is true, which allows fetching `owner/repo[:quant]` or the weights that a
+        model file asks for. The errors are those of `resolve`.
         """
-        place = names.named(name, self._candidates()) or (repository_source(name) if download else None)
+        place = names.lookup(name, self._candidates()) or (repository_source(name) if download else None)
         if place is None:
-            raise self._unknown(name, "No model is named")
+            raise self._not_found(name, "No model is named")
         if download or isinstance(place, RemoteSource):
-            return self._fetched(place, progress).check()
-        return self._as_it_is(place).check()
+            return self._fetch(place, progress).check()
+        return self._without_fetching(place).check()
 
     def list(self) -> builtins.list[ModelInfo]:
-        infos = [self._as_it_is(candidate).describe(self._seen) for candidate in self._candidates()]
-        self._seen.save()
+        """Describe every model in the models folders and in Corral's home, sorted by name.
+
+        A model that cannot be loaded is listed too, with the reason in its `problem`.
+        """
+        infos = [
+            self._without_fetching(candidate).describe(self._header_cache) for candidate in self._candidates()
+        ]
+        self._header_cache.save()
         return sorted(infos, key=lambda info: info.name.casefold())
 
     def describe(self, model: str) -> ModelInfo:
-        """Takes what `resolve` does, but never downloads or converts."""
+        """Return one model's size, architecture and settings, without downloading or converting anything.
+
+        `model` is a path or a name, as for `resolve`. A damaged model comes back with a `problem`; one that
+        is unknown or has not been pulled yet raises `ModelNotFoundError`.
+        """
         place = self._locate(model)
         if isinstance(place, Candidate):
-            return self._as_it_is(place).describe(self._seen)
+            return self._without_fetching(place).describe(self._header_cache)
         if stored := self._store.lookup(place):
-            return stored.describe(self._seen)
+            return stored.describe(self._header_cache)
         source = f"{place.source}:{place.quant}" if place.quant else place.source
         raise ModelNotFoundError(f"{model} is not stored here yet; run `corral pull {source}`.")
 
     def create(self, name: str, base: str | ModelInfo, /, **values: Any) -> ModelFile:
-        """Lists a copy of the listed model `base`, with `values` over its settings and defaults.
+        """Save a new model called `name`: the listed model `base`, with `values` over its settings and defaults.
 
-        The weights are not copied. Some settings name files, so `values` must come from a trusted caller.
+        The weights are not copied. An earlier created model of that name is replaced. Some settings name
+        files, so `values` must come from a trusted caller.
+
+            catalog.create("poet", "qwen3", system_prompt="Answer in verse.", temperature=1.1)
         """
-        other = names.named(name, self._candidates())
-        if other and names.identity(other.name) == names.identity(name) and not other.created:
-            raise InvalidRequestError(f"{other.place} already has the name {name}; choose another.")
-        self._created.write(name, self.find(base) if isinstance(base, str) else base, values)
+        other = names.lookup(name, self._candidates())
+        if other and names.identity(other.name) == names.identity(name) and not other.is_user_model:
+            raise InvalidRequestError(f"{other.location} already has the name {name}; choose another.")
+        self._user_models.write(name, self.find(base) if isinstance(base, str) else base, values)
         return self.find(name)
 
     def remove(self, name: str) -> int:
-        """Deletes a model that Corral stored or created, or an unfinished download. Returns the bytes freed."""
-        if (created := names.named(name, self._created.candidates())) and created.source:
+        """Delete a model that Corral stored or created, or an unfinished download, and return the bytes freed.
+
+        Raises `InvalidRequestError` for the user's own files, which are never deleted, and for weights that a
+        created model still uses.
+        """
+        if (created := names.lookup(name, self._user_models.candidates())) and created.source:
             size_bytes = created.source.stat().st_size
             created.source.unlink(missing_ok=True)
             return size_bytes
-        if model := names.named(name, self._store.candidates()):
+        if model := names.lookup(name, self._store.candidates()):
             return self._remove_stored(model.origin or RemoteSource(model.name), model)
         place = self._locate(name)
         if isinstance(place, Candidate):
@@ -114,66 +157,73 @@ class Catalog:
             return self._remove_stored(place, model)
         if folder := place.folder or place.snapshot:
             raise InvalidRequestError(f"{folder} is your own folder; Corral deletes only what it stored.")
-        raise self._unknown(name, "No stored model is named")
+        raise self._not_found(name, "No stored model is named")
 
     def _remove_stored(self, origin: RemoteSource, model: Candidate | None) -> int:
-        """A created model holds only the path of its weights, which even a new pull would not bring back."""
-        if model and (users := [one.name for one in self._created.candidates() if one.path == model.path]):
+        """Delete a model from the store, unless a created model uses its weights.
+
+        A created model holds only the path of its weights, and a new pull would store them under another
+        path.
+        """
+        if model and (users := self._user_models.users_of(model.path)):
             raise InvalidRequestError(
                 f"{', '.join(users)} would lose the weights of {model.name}; delete that first."
             )
         return self._store.remove(origin, model)
 
-    def _fetched(self, place: Candidate | RemoteSource, progress: Progress | None) -> Candidate:
+    def _fetch(self, place: Candidate | RemoteSource, progress: Progress | None) -> Candidate:
+        """Return a candidate whose weights are on disk, pulling them if the store lacks them."""
         if isinstance(place, RemoteSource):
             return self._store.lookup(place) or self._pull(place, progress or self._progress)
-        if place.wanted and not place.problem:
-            return replace(place, path=self._fetched(place.wanted, progress).path)
+        if place.needs and not place.problem:
+            return replace(place, path=self._fetch(place.needs, progress).path)
         return place
 
-    def _as_it_is(self, model: Candidate) -> Candidate:
-        if model.problem or not model.wanted:
+    def _without_fetching(self, model: Candidate) -> Candidate:
+        """Point a model file's candidate at its stored weights, or give it a `problem` if they are not pulled."""
+        if model.problem or not model.needs:
             return model
-        if stored := self._store.lookup(model.wanted):
+        if stored := self._store.lookup(model.needs):
             return replace(model, path=stored.path)
         remedy = f"run `corral pull {model.source}:{model.name}`"
         return replace(
-            model, problem=f"{model.place} needs {model.wanted.name}, which is not stored here; {remedy}."
+            model, problem=f"{model.location} needs {model.needs.name}, which is not stored here; {remedy}."
         )
 
     def _pull(self, origin: RemoteSource, progress: Progress | None) -> Candidate:
-        # These bring in NumPy, gguf, huggingface_hub and Rich, none of which a model on disk needs.
+        # These imports load NumPy, gguf, huggingface_hub and Rich, none of which a model on disk needs.
         from corral.catalog.hub.pull import pull
         from corral.catalog.progress import progress_on_stderr
 
-        with contextlib.nullcontext(progress) if progress else progress_on_stderr() as shown:
-            return pull(self._store, origin, shown)
+        with contextlib.nullcontext(progress) if progress else progress_on_stderr() as report:
+            return pull(self._store, origin, report)
 
     def _locate(self, model: str) -> Candidate | RemoteSource:
-        """A path comes first, then a listed name, then a repository."""
+        """Interpret `model` as a path first, then as a listed name, then as a repository."""
         if model and os.path.lexists(path := folders.absolute(model)):
-            return self._at(path, None)
+            return self._locate_path(path, None)
         name, colon, quant = model.rpartition(":")
         if not (colon and name and quant):
             name, quant = model, ""
         path = folders.absolute(name)
         if quant and (os.path.isdir(path) or (is_model_file(path) and os.path.exists(path))):  # noqa: PTH110, PTH112
-            return self._at(path, quant)
+            return self._locate_path(path, quant)
 
         candidates = self._candidates()
-        listed = names.named(model, candidates)
-        maker = listed or names.named(name, candidates)
-        origin = maker and maker.origin
+        listed = names.lookup(model, candidates)
+        base = listed or names.lookup(name, candidates)
+        origin = base.origin if base else None
+        # Another quant of a checkpoint that is already on disk needs no download.
         if origin and (folder := origin.folder or origin.snapshot) and folders.has_safetensors(folder):
             if quant == backends.SAFETENSORS:
                 return folders.checkpoint_candidate(folder, model)
             return replace(origin, quant=quant or None)
         if place := listed or repository_source(model):
             return place
-        raise self._unknown(model, "No file, folder or model is named")
+        raise self._not_found(model, "No file, folder or model is named")
 
-    def _at(self, path: Path, label: str | None) -> Candidate | RemoteSource:
-        """`label` chooses among the models in a folder or in a model file."""
+    def _locate_path(self, path: Path, label: str | None) -> Candidate | RemoteSource:
+        """Return the model at `path`. `label` chooses among the models in a folder or in a model file."""
         if not is_model_file(path):
             return folders.locate(path, label)
         described = read_model_file(path, self._models_dirs, self._external)
@@ -181,16 +231,16 @@ class Catalog:
         return models[choose_label(str(path), models, label, only_label(models))]
 
     def _candidates(self) -> Sequence[Candidate]:
-        """Everything that `list` shows, in the order of their right to a name."""
+        """Return every model that `list` shows. Where names clash, the earlier model keeps the name."""
         found = scan(self._models_dirs, self._external)
         stored = self._store.candidates()
         converted = {candidate.origin.folder for candidate in stored if candidate.origin}
-        borrowed = [
-            model for model in found.borrowed if not any(own.answers_to(model.name) for own in stored)
+        in_other_stores = [
+            model for model in found.in_other_stores if not any(own.has_name(model.name) for own in stored)
         ]
         unconverted = [model for model in found.unconverted if model.path not in converted]
-        described = [*found.described, *self._created.candidates()]
-        return names.distinct([*described, *found.files, *stored, *borrowed, *unconverted])
+        model_files = [*found.model_files, *self._user_models.candidates()]
+        return names.deduplicate([*model_files, *found.gguf_files, *stored, *in_other_stores, *unconverted])
 
-    def _unknown(self, name: str, opening: str) -> ModelNotFoundError:
-        return names.unknown(name, opening, self._candidates())
+    def _not_found(self, name: str, opening: str) -> ModelNotFoundError:
+        return names.not_found_error(name, opening, self._candidates())

@@ -1,4 +1,4 @@
-"""What the catalog tells the layers above it about a model."""
+"""A model as the catalog sees it: `Candidate` before it is opened, `ModelFile` to load, `ModelInfo` to show."""
 
 import contextlib
 import time
@@ -18,124 +18,148 @@ from corral.core.errors import ModelError
 from corral.core.files import Stamp, stamp
 from corral.core.model_info import Kind
 
-# Any file in any models folder may claim a name, and those are too many to watch on every request.
+# How long a lookup stays valid. Any file in any models folder may claim a name, and those are too many to
+# watch on every request.
 _TRUSTED_SECONDS = 5.0
+
+# Stands in for the headers of a model on an external backend, whose weights Corral never opens.
+_EXTERNAL_SUMMARY = Summary(architecture="", parameters=0, kind="chat")
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A checked model and the name that clients call it by. Two are equal if they load and answer alike."""
+    """A model that has been checked and is ready to load, as `Catalog.resolve` and `Catalog.find` return it.
+
+    Two of them are equal if they would load the same files and answer requests in the same way.
+    """
 
     name: str
+    """The name that clients call the model by."""
     path: Path
-    """The GGUF file, the first part of a split one, or a checkpoint's config.json."""
+    """The GGUF file, the first part of a split GGUF, or a transformers checkpoint's config.json."""
     kind: Kind
+    """What the model does: "chat", "completion", "embedding", "rerank", "speech" or "transcription"."""
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The fields of `Settings` that the model's own files set: checked, and with absolute paths."""
+    """The load settings (fields of `Settings`) that the model's own files set, validated and with absolute paths."""
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The same for `Options` and `ChatOptions`. A request's own values come first."""
+    """The request defaults (fields of `Options` and `ChatOptions`) from those files. A request overrides them."""
     revision: tuple[Stamp, ...] = ()
-    """Of the weights, and of each file that the settings name."""
+    """The inode, size and modification time of the weights and of each file that the worker loads with them."""
     source: Path | None = field(default=None, compare=False)
-    """The model file or manifest that describes it, if there is one."""
+    """The model file (YAML or .kcpps) or Ollama manifest that describes the model, if there is one."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    """The keys in its files that have no effect, and why."""
+    """One line for each thing in the model's files that has no effect or was worked around, with the reason."""
     paired: bool = field(default=False, compare=False)
-    """Its `mmproj` only lies beside the weights, and nobody asked for it."""
+    """Whether the `mmproj` setting is a projector that was found beside the weights, and that no file names."""
     reference: Reference | None = None
-    """Set for a model on an external backend. Its `path` is its model file, unless the weights are here."""
+    """How an external backend finds the weights, or None for a built-in backend.
+
+    When it is set, `path` is the model file itself, unless the weights are on this machine.
+    """
     trusts_code: bool = False
+    """Whether the model file sets `trust_remote_code`, which lets a checkpoint run its own Python code."""
     watched: Mapping[Path, Stamp] = field(default_factory=dict, compare=False, repr=False)
+    """The files and folders that `is_current` checks, each with its stamp at the time of the lookup."""
     found_at: float = field(default_factory=time.monotonic, compare=False, repr=False)
+    """The `time.monotonic()` of the lookup."""
 
     def is_current(self) -> bool:
-        """Costs a few `stat` calls. If not, look the name up again: the answer may well be an equal one."""
+        """Return whether the lookup is under five seconds old and none of the model's files has changed.
+
+        This costs a few `stat` calls. If it is false, look the name up again: the result is often an equal
+        model.
+        """
         recent = time.monotonic() - self.found_at < _TRUSTED_SECONDS
         return recent and all(stamp(path) == seen for path, seen in self.watched.items())
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a model's headers say. With a `problem` it cannot be loaded, and the fields after it are None."""
+    """A description of a model from its headers and settings, as `Catalog.list` and `Catalog.describe` return it.
+
+    A model with a `problem` cannot be loaded, and the fields after that one are None or empty, except
+    `source`.
+    """
 
     name: str
+    """The name that clients call the model by."""
     path: Path
+    """The GGUF file, the first part of a split GGUF, or a transformers checkpoint's config.json."""
     size_bytes: int
+    """The size on disk of all parts of the weights."""
     modified: float
+    """When the newest part of the weights was last changed, in seconds since the epoch."""
     stored: bool
-    """Corral downloaded or converted it, and so may delete it."""
+    """Whether Corral downloaded, converted or created the model, so that `Catalog.remove` may delete it."""
     problem: str | None = None
+    """Why the model cannot be loaded and what to do about it, or None if it is usable."""
     architecture: str | None = None
+    """The GGUF's `general.architecture`, such as "llama", or a checkpoint's `model_type`."""
     parameters: int | None = None
+    """The number of weights. It is 0 for a quantized checkpoint and for a model on an external backend."""
     quantization: str | None = None
+    """The GGUF's file type, such as "Q4_K_M", or a checkpoint's quantization method or dtype."""
     trained_context: int | None = None
+    """The context length in tokens that the model was trained for, if its files give one."""
     kind: Kind | None = None
+    """What the model does: "chat", "completion", "embedding", "rerank", "speech" or "transcription"."""
     source: Path | None = None
-    """The model file or manifest that describes it, if there is one."""
+    """The model file (YAML or .kcpps) or Ollama manifest that describes the model, if there is one."""
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The load settings that the model's own files set, as in `ModelFile.settings`."""
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The request defaults that the model's own files set, as in `ModelFile.defaults`."""
     warnings: tuple[str, ...] = ()
-    """These three are as in `ModelFile`."""
+    """The lines of `ModelFile.warnings`, and one for each setting that llama.cpp ignores."""
     backend: str | None = None
+    """What would run the model: "llama-cpp", "transformers" or the name of an external backend."""
     reference: Reference | None = None
-
-
-# MERGED: A model's metadata under GGUF's keys, as far as its backend has any.
-
-
-def metadata_of(info: ModelInfo) -> Mapping[str, Any]:
-    if info.reference:
-        return {}
-    if backends.of_file(info.path) == backends.LLAMA_CPP:
-        return read_header(info.path).metadata
-    from corral.catalog.weights import checkpoints  # With NumPy and gguf, which a GGUF file does not need.
-
-    return {
-        "general.architecture": info.architecture,
-        f"{info.architecture}.context_length": info.trained_context,
-        "tokenizer.chat_template": checkpoints.chat_template(info.path.parent),
-    }
-
-
-# MERGED: A model that has a name and a place, but has not been opened yet.
-
-
-_UNOPENED = Summary(architecture="", parameters=0, kind="chat")
+    """How an external backend finds the weights, or None for a built-in backend."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A model that has a name and a path, but whose weights and settings have not been read yet."""
+
     name: str
     path: Path
     stored: bool = False
+    """Whether the model lives in Corral's home: downloaded, converted or created."""
     problem: str | None = None
-    """A fault that is known without opening the file."""
+    """A reason why the model cannot be loaded that is known without opening the weights."""
     origin: RemoteSource | None = None
-    """What it is downloaded or converted from."""
+    """The repository or folder that the model is, or would be, downloaded or converted from."""
     source: Path | None = None
-    """The model file or manifest that describes it."""
+    """The model file or Ollama manifest that describes the model."""
     line: int = 1
-    wanted: RemoteSource | None = None
-    """The weights that its model file asks for, if they are not among the user's files."""
+    """The line of `source` to point the user to."""
+    needs: RemoteSource | None = None
+    """The weights that the model file asks for, if they have to be downloaded or converted."""
     reference: Reference | None = None
-    """What an external backend is to load, which we never open."""
+    """What an external backend is to load. Corral never opens those weights."""
     aliases: tuple[str, ...] = field(default=(), compare=False)
     ignores_case: bool = False
     configure: Callable[[ConfigBuilder], None] = field(default=lambda _: None, compare=False)
-    """Reads its settings. That waits until they are needed, so that finding one model among many is quick."""
+    """Reads the model's settings. It is called late, so that finding one model among many stays quick."""
 
     @property
-    def place(self) -> str:
-        """Where the user would look for it."""
-        place = self.source or (self.origin and self.origin.folder) or self.path
-        return f"{place} (line {self.line})" if self.line > 1 else str(place)
+    def location(self) -> str:
+        """The file or folder, with its line, where the user would look for the model."""
+        origin_folder = self.origin.folder if self.origin else None
+        path = self.source or origin_folder or self.path
+        return f"{path} (line {self.line})" if self.line > 1 else str(path)
 
     @property
-    def created(self) -> bool:
+    def is_user_model(self) -> bool:
+        """Whether `Catalog.create` made the model."""
         return self.stored and self.source is not None
 
-    def answers_to(self, name: str) -> bool:
-        """A stored model also goes by its name with the quant spelled out. Only a folder's case counts."""
+    def has_name(self, name: str) -> bool:
+        """Return whether `name` is the model's name or one of its aliases.
+
+        A stored model also goes by its name with the quant spelled out. Its repository and its quant match in
+        any case, but the name of a source folder must match exactly.
+        """
         names = (self.name, *self.aliases)
         if self.origin:
             if self.origin.folder and not name.startswith(self.origin.folder.name):
@@ -144,17 +168,18 @@ class Candidate:
         return name.casefold() in map(str.casefold, names) if self.ignores_case else name in names
 
     def check(self) -> ModelFile:
+        """Read the headers and the settings, and return the model for loading. Raises `ModelError` if unusable."""
         weights = {part: stamp(part) for part in model_parts(self.path)}
         folder = (self.source or self.path).parent
         watched = {path: stamp(path) for path in (self.source, folder) if path}
-        with self._faults():
-            config = self._config(_UNOPENED if self.reference else summarize(self.path))
+        with self._reporting_problems():
+            config = self._read_config(_EXTERNAL_SUMMARY if self.reference else summarize(self.path))
         return ModelFile(
-            self.name,
-            self.path,
-            config.kind,
-            config.settings,
-            config.defaults,
+            name=self.name,
+            path=self.path,
+            kind=config.kind,
+            settings=config.settings,
+            defaults=config.defaults,
             revision=(*weights.values(), *config.loaded.values()),
             source=self.source,
             warnings=tuple(config.warnings),
@@ -164,23 +189,33 @@ class Candidate:
             watched=watched | weights | config.loaded | config.consulted,
         )
 
-    def describe(self, seen: HeaderCache) -> ModelInfo:
+    def describe(self, cache: HeaderCache) -> ModelInfo:
+        """Read the model for a listing. An error becomes the result's `problem` instead of being raised."""
         stamps = [part for part in map(stamp, model_parts(self.path)) if part]
         size_bytes = sum(size for _, size, _ in stamps)
         modified = max((nanoseconds for _, _, nanoseconds in stamps), default=0) / 1e9
-        info = ModelInfo(self.name, self.path, size_bytes, modified, self.stored, source=self.source)
+        info = ModelInfo(
+            name=self.name,
+            path=self.path,
+            size_bytes=size_bytes,
+            modified=modified,
+            stored=self.stored,
+            source=self.source,
+        )
         try:
-            with self._faults():
-                sighting = CachedHeader((), _UNOPENED, None) if self.reference else seen.look_at(self.path)
-                config = self._config(sighting.summary)
+            with self._reporting_problems():
+                header = (
+                    CachedHeader((), _EXTERNAL_SUMMARY, None) if self.reference else cache.read(self.path)
+                )
+                config = self._read_config(header.summary)
         except ModelError as error:
             return replace(info, problem=str(error))
         return replace(
             info,
-            architecture=sighting.summary.architecture,
-            parameters=sighting.summary.parameters,
-            quantization=sighting.quantization,
-            trained_context=sighting.summary.trained_context,
+            architecture=header.summary.architecture,
+            parameters=header.summary.parameters,
+            quantization=header.quantization,
+            trained_context=header.summary.trained_context,
             kind=config.kind,
             settings=config.settings,
             defaults=config.defaults,
@@ -189,14 +224,15 @@ class Candidate:
             reference=self.reference,
         )
 
-    def _config(self, summary: Summary) -> ConfigBuilder:
+    def _read_config(self, summary: Summary) -> ConfigBuilder:
         config = ConfigBuilder(self.path, summary, is_external=bool(self.reference))
         self.configure(config)
-        config.check()
+        config.finish()
         return config
 
     @contextlib.contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _reporting_problems(self) -> Iterator[None]:
+        """Raise the known `problem`, if any, and add the remedy to the error of a damaged stored model."""
         if self.problem:
             raise ModelError(self.problem)
         try:
@@ -207,5 +243,25 @@ class Candidate:
             raise ModelError(f"{error} Run `corral rm {self.name}` first.") from error
 
 
-def broken(name: str, source: Path, error: ModelError, line: int = 1) -> Candidate:
+def broken_candidate(name: str, source: Path, error: ModelError, line: int = 1) -> Candidate:
+    """Return the candidate for a model file that cannot be read, so that it is listed with its error."""
     return Candidate(name, source, problem=str(error), source=source, line=line)
+
+
+def metadata_of(info: ModelInfo) -> Mapping[str, Any]:
+    """Return a model's metadata under GGUF's keys.
+
+    A checkpoint has only its architecture, context length and chat template. An external backend's model has
+    none.
+    """
+    if info.reference:
+        return {}
+    if backends.of_file(info.path) == backends.LLAMA_CPP:
+        return read_header(info.path).metadata
+    from corral.catalog.weights import checkpoints  # Imports NumPy and gguf, which GGUF files do not need.
+
+    return {
+        "general.architecture": info.architecture,
+        f"{info.architecture}.context_length": info.trained_context,
+        "tokenizer.chat_template": checkpoints.chat_template(info.path.parent),
+    }

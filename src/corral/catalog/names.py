@@ -1,4 +1,4 @@
-"""Settles which model has which name."""
+"""Model names: their equivalent spellings, clashes between them, and lookup by name."""
 
 import difflib
 import re
@@ -9,49 +9,57 @@ from corral.catalog.model import Candidate
 from corral.core.errors import ModelNotFoundError
 
 _DEFAULT_TAG = ":latest"
-_HUB = re.compile(r"^(?:https://)?(?:hf|huggingface)\.co/", re.IGNORECASE)
+_HUB_PREFIX = re.compile(r"^(?:https://)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 
 
 def untagged(name: str) -> str:
+    """Return `name` without Ollama's default tag, `:latest`."""
     return name.removesuffix(_DEFAULT_TAG)
 
 
 def on_hub(name: str) -> str:
-    """Ollama's `hf.co/owner/repo:latest` as `owner/repo`."""
-    return _HUB.sub("", untagged(name))
+    """Return a name in Ollama's form, `hf.co/owner/repo:latest`, as `owner/repo`."""
+    return _HUB_PREFIX.sub("", untagged(name))
 
 
 def identity(name: str) -> str:
-    """Equal for the names that Ollama's clients take to be one."""
+    """Return a key that is equal for the names that Ollama's clients treat as one model."""
     return untagged(name.casefold())
 
 
-def distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Where two models have one name, the first has it. The second goes by an alias, if one is its alone."""
+def deduplicate(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Drop repeated candidates, and settle clashes of names in favor of the earlier candidate.
+
+    The later one is renamed to its first free alias. If it has none, it is listed with a `problem`.
+    """
     owners: dict[str, Candidate] = {}
-    settled = []
+    result = []
     for candidate in dict.fromkeys(candidates):
         names = (candidate.name, *candidate.aliases)
         if owner := owners.get(candidate.name):
             free = next((name for name in names if name not in owners), None)
-            clash = f"{candidate.place} has the same name as {owner.place}; rename one of them."
+            clash = f"{candidate.location} has the same name as {owner.location}; rename one of them."
             candidate = replace(candidate, name=free) if free else replace(candidate, problem=clash)
         for name in names:
             owners.setdefault(name, candidate)
-        settled.append(candidate)
-    return settled
+        result.append(candidate)
+    return result
 
 
-def named(name: str, candidates: Sequence[Candidate]) -> Candidate | None:
-    """A listed name comes before another model's alias. Ollama's clients add `:latest` to any name."""
+def lookup(name: str, candidates: Sequence[Candidate]) -> Candidate | None:
+    """Return the candidate called `name`, preferring a model's listed name to another model's alias.
+
+    Ollama's spellings are tried next, since its clients add `:latest` to any name.
+    """
     for wanted in dict.fromkeys([name, untagged(name), on_hub(name)]):
-        answering = [candidate for candidate in candidates if candidate.answers_to(wanted)]
-        if answering:
-            return min(answering, key=lambda candidate: candidate.name != wanted)
+        matches = [candidate for candidate in candidates if candidate.has_name(wanted)]
+        if matches:
+            return min(matches, key=lambda candidate: candidate.name != wanted)
     return None
 
 
-def unknown(name: str, opening: str, candidates: Iterable[Candidate]) -> ModelNotFoundError:
+def not_found_error(name: str, opening: str, candidates: Iterable[Candidate]) -> ModelNotFoundError:
+    """Return the error for an unknown name, which starts with `opening` and suggests the nearest known name."""
     name = name[:200]  # It may come from the network, at any length.
     names = [candidate.name for candidate in candidates]
     containing = [known for known in names if name and name.casefold() in known.casefold()]

@@ -1,8 +1,7 @@
-"""The model files that Corral itself writes: a name of their own for listed weights, with other settings."""
+"""The models that `Catalog.create` saves: a new name and other settings for weights that are already listed."""
 
 import hashlib
 import re
-import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +17,14 @@ from corral.config.chat import ChatOptions
 from corral.config.model import Settings
 from corral.config.options import Options
 from corral.core.errors import DownloadError, InvalidRequestError, ModelError
+from corral.core.files import atomic_write
 
 _NAME = re.compile(r"\w[\w.:/-]{0,399}", re.ASCII)
 
 
 class UserModels:
+    """A folder in Corral's home with one YAML model file for each created model."""
+
     def __init__(self, folder: Path, external: Collection[str]) -> None:
         self._folder, self._external = folder, external
 
@@ -30,11 +32,15 @@ class UserModels:
         files = [path for path in children(self._folder) if path.suffix == ".yaml"]
         return [
             replace(model, stored=True, ignores_case=True, aliases=(names.untagged(model.name),))
-            for model in localai.models(files, (), self._external)
+            for model in localai.candidates(files, (), self._external)
         ]
 
+    def users_of(self, weights: Path) -> list[str]:
+        """Return the names of the created models whose weights are at this path."""
+        return [model.name for model in self.candidates() if model.path == weights]
+
     def write(self, name: str, base: ModelFile | ModelInfo, values: Mapping[str, Any]) -> None:
-        """The file appears whole, and only if it describes a model that can be used."""
+        """Save a model file atomically, and only if the model that it describes passes `Candidate.check`."""
         import yaml  # Not needed to read a folder of GGUF files.
 
         if not _NAME.fullmatch(name):
@@ -44,31 +50,35 @@ class UserModels:
         weights = base.reference.name if base.reference and base.path == base.source else str(base.path)
         keys = {"version": localai.VERSION, "name": name, "model": weights}
         keys |= to_jsonable_python({**base.settings, **base.defaults, **_by_field(values)})
-        draft = self._folder / f".{uuid.uuid4().hex}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_text(yaml.safe_dump(keys, sort_keys=False), encoding="utf-8")
-                next(localai.models([draft], (), self._external)).check()
-                draft.replace(self._file(name))
-            finally:
-                draft.unlink(missing_ok=True)
-        except ModelError as error:
-            raise InvalidRequestError(
-                re.sub(rf"{re.escape(str(draft))}(, line \d+)?", name, str(error))
-            ) from None
+            with atomic_write(self._file(name)) as file:
+                file.write(yaml.safe_dump(keys, sort_keys=False).encode())
+                file.flush()
+                self._check(Path(file.name), name)
         except OSError as error:
             raise DownloadError(
                 f"Cannot write {name} in {self._folder} ({error.strerror}); check its rights."
             ) from error
 
+    def _check(self, temporary: Path, name: str) -> None:
+        """Raise `InvalidRequestError` unless the new file describes a usable model."""
+        try:
+            next(localai.candidates([temporary], (), self._external)).check()
+        except ModelError as error:
+            # The user knows the model by its name, and never sees the temporary file.
+            location = rf"{re.escape(str(temporary))}(, line \d+)?"
+            raise InvalidRequestError(re.sub(location, name, str(error))) from None
+
     def _file(self, name: str) -> Path:
+        """Return the path of a model's file, which is the same for all spellings of its name."""
         identity = names.identity(name)
         digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
         return self._folder / f"{re.sub(r'[^a-z0-9]+', '-', identity)[:80]}-{digest}.yaml"
 
 
 def _by_field(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate keyword settings and options, and key them by their field names instead of their aliases."""
     settings = Settings.from_keywords(values, Options, ChatOptions).given(Settings)
     taken = {name for spellings in Settings.spellings().values() for name in spellings}
     rest = {name: value for name, value in values.items() if name not in taken}

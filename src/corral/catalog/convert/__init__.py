@@ -1,4 +1,7 @@
-"""Converts a transformers checkpoint to GGUF without PyTorch. What cannot be carried over is refused."""
+"""Converts a transformers checkpoint to GGUF without PyTorch, and refuses what llama.cpp could not reproduce.
+
+Start at `Conversion`, in conversion.py. To support another architecture, add it to architectures.py.
+"""
 
 from corral.catalog.convert.checkpoint import Checkpoint, is_settings_file
 from corral.catalog.convert.conversion import Conversion

@@ -1,45 +1,52 @@
-"""Each architecture that Corral converts, as data."""
+"""The architectures that Corral converts, as data: their tensors, their GGUF keys and their supported settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Layout = Literal["same", "transposed", "rotary"]
+"""How a tensor is rearranged for llama.cpp: not at all, transposed, or with its rows permuted for RoPE."""
 
 
 @dataclass(frozen=True)
 class Weight:
-    """One module of the checkpoint. `{}` in its names stands for each layer's number."""
+    """One module of the checkpoint and the GGUF tensor that it becomes. `{}` in a name stands for the layer."""
 
     source: str
+    """The module's name in the checkpoint, without the architecture's prefix and without `.weight`."""
     target: str
+    """The tensor's name in the GGUF file, without `.weight`."""
     shape: str
-    """The names of its GGUF dimensions, rows first; `Config.sizes` gives their values."""
+    """The names of the tensor's dimensions in the GGUF file, rows first. `Config.sizes` gives their values."""
     bias: bool = False
-    """llama.cpp applies a bias here, if the checkpoint has one."""
+    """Whether llama.cpp applies a bias here, if the checkpoint has one."""
     layout: Layout = "same"
     precision: Literal["F16", "F32"] | None = None
-    """Overrules the quant that was asked for."""
+    """The type that the tensor always gets, whichever quant was asked for."""
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """How the checkpoints of one transformers class map to an architecture of llama.cpp."""
+
     name: str
-    """llama.cpp's name for it."""
+    """The architecture's name in llama.cpp."""
     task: Literal["generate", "embed", "rerank"]
     prefix: str
-    """What a checkpoint may put before its tensors' names."""
+    """The prefix that a checkpoint may put before its tensors' names."""
     weights: tuple[Weight, ...]
     ignored: tuple[str, ...]
-    """The endings of tensor names that inference does not need. Any other stray tensor is refused."""
+    """The endings of tensor names that inference does not need. Any other unexpected tensor is refused."""
     keys: Mapping[str, str]
-    """GGUF key: the field of `Config` that fills it."""
+    """Maps each GGUF key to the field of `Config` that fills it."""
     accepted: Mapping[str, tuple[object, ...]]
-    """config.json key: the values that llama.cpp can follow. transformers' default is always among them."""
+    """Maps a config.json key to the values that llama.cpp supports, which always include transformers' default."""
     defaults: Mapping[str, object] = field(default_factory=dict)
+    """The class's own defaults, where they differ from those of `Config`."""
     aliases: Mapping[str, str] = field(default_factory=dict)
-    """config.json key: the field of `Config` that it means."""
+    """Maps a config.json key to the field of `Config` that it means."""
     rope_types: tuple[str, ...] = ()
+    """The kinds of RoPE scaling that llama.cpp supports here. It is empty for a model without RoPE."""
     default_quant: str = "Q8_0"
 
 
@@ -60,8 +67,12 @@ def _decoder_weights(*, query_key_layout: Layout, all_biases: bool) -> tuple[Wei
         Weight("embed_tokens", "token_embd", "vocabulary width"),
         Weight("norm", "output_norm", "width"),
         Weight("layers.{}.input_layernorm", "blk.{}.attn_norm", "width"),
-        Weight("layers.{}.self_attn.q_proj", "blk.{}.attn_q", "queries width", True, query_key_layout),
-        Weight("layers.{}.self_attn.k_proj", "blk.{}.attn_k", "keys width", True, query_key_layout),
+        Weight(
+            "layers.{}.self_attn.q_proj", "blk.{}.attn_q", "queries width", bias=True, layout=query_key_layout
+        ),
+        Weight(
+            "layers.{}.self_attn.k_proj", "blk.{}.attn_k", "keys width", bias=True, layout=query_key_layout
+        ),
         Weight("layers.{}.self_attn.v_proj", "blk.{}.attn_v", "keys width", bias=True),
         Weight("layers.{}.self_attn.o_proj", "blk.{}.attn_output", "width queries", bias=all_biases),
         Weight("layers.{}.post_attention_layernorm", "blk.{}.ffn_norm", "width"),
@@ -92,7 +103,7 @@ LLAMA = Architecture(
 QWEN2 = replace(
     LLAMA,
     name="qwen2",
-    # llama.cpp's Qwen2 takes the heads to fill the model's width exactly.
+    # llama.cpp's Qwen2 assumes that heads times head size equals the hidden size.
     weights=tuple(
         replace(weight, shape=weight.shape.replace("queries", "width"))
         for weight in _decoder_weights(query_key_layout="same", all_biases=False)
@@ -117,7 +128,7 @@ GPT2 = Architecture(
     task="generate",
     prefix="transformer.",
     weights=(
-        # This is also the output layer, where Q8_0 loses GPT-2's logits among a few huge activations.
+        # This is also the output layer, where a few huge activations make Q8_0 too coarse for GPT-2's logits.
         Weight("wte", "token_embd", "vocabulary width", precision="F16"),
         Weight("wpe", "position_embd", "positions width", precision="F32"),
         Weight("ln_f", "output_norm", "width", bias=True),
@@ -194,3 +205,4 @@ ARCHITECTURES = {
     "BertModel": BERT_EMBEDDER,
     "BertForSequenceClassification": BERT_RERANKER,
 }
+"""The supported architectures, by the class name in config.json."""

@@ -1,4 +1,4 @@
-"""Reads config.json: which architecture a checkpoint is, and its sizes."""
+"""Reads a checkpoint's configuration for conversion: its architecture, its sizes, its pooling and its RoPE."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,15 +12,30 @@ from corral.catalog.convert.architectures import ARCHITECTURES, Architecture
 from corral.catalog.convert.checkpoint import Checkpoint, Metadata, UnconvertibleError
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+# sentence-transformers has spelled each mode in two ways.
+_POOLING_MODES = {
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
+
+# llama.cpp reads no GGUF key for these, and always behaves as if they had these values.
+_FIXED_ROPE_SETTINGS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
+# Published configs carry this key, which transformers does not read either.
+_IGNORED_ROPE_KEYS = ("finetuned",)
 
 
-class _Class(msgspec.Struct):
+class _ModelClass(msgspec.Struct):
     architectures: Annotated[list[str], msgspec.Meta(min_length=1)]
     id2label: dict[str, Any] | None = None
 
 
 class Config(msgspec.Struct):
-    """The names and defaults are transformers'. A size that is left at 0 follows from the others."""
+    """The hyperparameters in config.json, with transformers' names and defaults. A size of 0 is derived."""
 
     vocab_size: Size
     hidden_size: Size
@@ -45,6 +60,7 @@ class Config(msgspec.Struct):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
 
     def sizes(self) -> dict[str, int]:
+        """Return the value of each dimension that a `Weight.shape` may name."""
         return {
             "vocabulary": self.vocab_size,
             "positions": self.max_position_embeddings,
@@ -60,7 +76,8 @@ class Config(msgspec.Struct):
 
 
 def read_config(checkpoint: Checkpoint) -> tuple[Architecture, Config]:
-    declared = checkpoint.read("config.json", _Class)
+    """Return a checkpoint's architecture and hyperparameters. Raises `UnconvertibleError` if unsupported."""
+    declared = checkpoint.read("config.json", _ModelClass)
     name = declared.architectures[0]
     if name not in ARCHITECTURES:
         raise UnconvertibleError(f"its architecture, {name}, is not one of {', '.join(ARCHITECTURES)}")
@@ -81,26 +98,23 @@ def read_config(checkpoint: Checkpoint) -> tuple[Architecture, Config]:
     return architecture, checkpoint.parse("config.json", {**architecture.defaults, **renamed}, Config)
 
 
-# MERGED: Finds how a model turns its tokens' states into one vector, from its sentence-transformers files.
+class UnknownPoolingError(UnconvertibleError):
+    """A checkpoint asks for a pooling mode other than mean, CLS or last token."""
 
-
-# sentence-transformers has spelled each mode in two ways.
-_MODES = {
-    "mean": PoolingType.MEAN,
-    "mean_tokens": PoolingType.MEAN,
-    "cls": PoolingType.CLS,
-    "cls_token": PoolingType.CLS,
-    "lasttoken": PoolingType.LAST,
-}
+    def __init__(self, mode: str) -> None:
+        super().__init__(f"llama.cpp has no pooling mode {mode!r}")
+        self.mode = mode
 
 
 class _Module(msgspec.Struct):
+    """One item of sentence-transformers' modules.json."""
+
     type: str
     path: str
 
 
 def read_pooling(checkpoint: Checkpoint, task: str) -> PoolingType | None:
-    """None for a model that generates text."""
+    """Return the embedding pooling that the sentence-transformers files give, or None if the model generates."""
     modules = checkpoint.read("modules.json", list[_Module]) if checkpoint.has("modules.json") else []
     paths = {module.type.rpartition(".")[2]: module.path for module in modules}
     if unknown := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
@@ -116,23 +130,12 @@ def read_pooling(checkpoint: Checkpoint, task: str) -> PoolingType | None:
     flagged = [key.removeprefix(flag) for key, on in settings.items() if key.startswith(flag) and on]
     named = settings.get("pooling_mode") or flagged
     mode = "+".join(map(str, named)) if isinstance(named, list) else str(named)
-    if mode not in _MODES:
-        raise UnconvertibleError(f"llama.cpp has no pooling mode {mode!r}")
-    return _MODES[mode]
+    if mode not in _POOLING_MODES:
+        raise UnknownPoolingError(mode)
+    return _POOLING_MODES[mode]
 
 
-# MERGED: Carries over a model's rotary position settings, with the scaling that stretches its window.
-
-
-Positive = Annotated[float, msgspec.Meta(gt=0)]
-
-# llama.cpp reads no GGUF key for these, and always behaves as if they had these values.
-_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
-# Published configs carry this one, and transformers does not read it either.
-_UNUSED = ("finetuned",)
-
-
-class _Settings(msgspec.Struct):
+class _RopeSettings(msgspec.Struct):
     rope_type: str
     rope_theta: Positive
     original_max_position_embeddings: Size
@@ -143,14 +146,18 @@ class _Settings(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Rope:
+    """A model's rotary position settings, with any scaling that extends its context length, in GGUF's terms."""
+
     metadata: Metadata
     frequency_divisors: NDArray[np.float32] | None = None
+    """Llama 3's scaling, which GGUF stores as the tensor `rope_freqs` and not as keys."""
 
 
 def read_rope(checkpoint: Checkpoint, architecture: Architecture, config: Config) -> Rope:
+    """Translate a checkpoint's RoPE settings. Raises `UnconvertibleError` for those that llama.cpp lacks."""
     if not architecture.rope_types:
         return Rope({})
-    settings = _read_settings(checkpoint, architecture, config)
+    settings = _read_rope_settings(checkpoint, architecture, config)
     metadata: Metadata = {"{arch}.rope.freq_base": settings.rope_theta}
     if settings.rope_type == "default":
         return Rope(metadata)
@@ -169,28 +176,35 @@ def read_rope(checkpoint: Checkpoint, architecture: Architecture, config: Config
     return Rope(metadata)
 
 
-def _read_settings(checkpoint: Checkpoint, architecture: Architecture, config: Config) -> _Settings:
+def _read_rope_settings(checkpoint: Checkpoint, architecture: Architecture, config: Config) -> _RopeSettings:
     # transformers 5 renamed rope_scaling to rope_parameters, and moved rope_theta into it.
     given = config.rope_scaling or config.rope_parameters
     values: dict[str, Any] = {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.rope_theta,
         "original_max_position_embeddings": config.max_position_embeddings,
-        **{key: value for key, value in given.items() if value is not None and key not in ("type", *_UNUSED)},
+        **{
+            key: value
+            for key, value in given.items()
+            if value is not None and key not in ("type", *_IGNORED_ROPE_KEYS)
+        },
     }
     if values["rope_type"] not in architecture.rope_types:
         raise UnconvertibleError(
             f"llama.cpp has no {values['rope_type']} RoPE scaling for {architecture.name}"
         )
     for key, value in values.items():
-        if key not in _Settings.__struct_fields__ and _FIXED.get(key) != value:
+        if key not in _RopeSettings.__struct_fields__ and _FIXED_ROPE_SETTINGS.get(key) != value:
             raise UnconvertibleError(f"llama.cpp cannot follow the RoPE setting {key}={value!r}")
-    return checkpoint.parse("config.json", values, _Settings)
+    return checkpoint.parse("config.json", values, _RopeSettings)
 
 
-def _llama3_divisors(settings: _Settings, factor: float, head_size: int) -> NDArray[np.float32]:
-    """Fast rotations stay as they are, slow ones are slowed by the factor, and those between are blended."""
+def _llama3_divisors(settings: _RopeSettings, factor: float, head_size: int) -> NDArray[np.float32]:
+    """Return the divisor of each RoPE frequency under Llama 3's scaling.
+
+    Fast rotations are unchanged, slow ones are divided by the factor, and those between are interpolated.
+    """
     radians_per_token = settings.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
-    turns = settings.original_max_position_embeddings * radians_per_token / (2 * np.pi)
-    speed = np.interp(turns, [settings.low_freq_factor, settings.high_freq_factor], [1 / factor, 1])
+    rotations = settings.original_max_position_embeddings * radians_per_token / (2 * np.pi)
+    speed = np.interp(rotations, [settings.low_freq_factor, settings.high_freq_factor], [1 / factor, 1])
     return np.asarray(1 / speed, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""One conversion: gathers the keys and tensors of a checkpoint, and writes the GGUF file."""
+"""Converts one checkpoint: matches its tensors to llama.cpp's, and writes them to a GGUF file one at a time."""
 
 import contextlib
 import math
@@ -29,24 +29,23 @@ from corral.catalog.convert.checkpoint import (
     Metadata,
     UnconvertibleError,
     map_tensor,
-    widen,
+    to_float32,
 )
 from corral.catalog.convert.config import Config, read_config, read_pooling, read_rope
 from corral.catalog.convert.tokenizer import vocabulary_metadata
 from corral.catalog.filenames import choose_label
 from corral.core.errors import ModelError
 
-# MERGED: Matches a checkpoint's tensors to llama.cpp's, and encodes them one at a time.
-
-
 _SLICE_WEIGHTS = 1 << 20
 _Q8_BLOCK = GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0][0]
 _F16_MAX = float(np.finfo(np.float16).max)
 
+_QUANTS = ("Q8_0", "F16")
+
 
 @dataclass(frozen=True)
-class Tensor:
-    """A tensor of the GGUF file. Nothing is read until `encode`."""
+class _Tensor:
+    """One tensor of the GGUF file. Its weights are not read until `encode`."""
 
     name: str
     shape: tuple[int, ...]
@@ -58,38 +57,112 @@ class Tensor:
         return math.prod(quant_shape_to_byte_shape(self.shape, self.type))
 
     def encode(self) -> NDArray[np.uint8]:
-        """Works in slices, so that the whole tensor is never in memory at full precision."""
+        """Return the tensor's quantized bytes. It works in slices, so the whole tensor is never held as float32."""
         rows = self.load().reshape(-1, self.shape[-1])
         encoded = np.empty(quant_shape_to_byte_shape(rows.shape, self.type), np.uint8)
         step = max(1, _SLICE_WEIGHTS // self.shape[-1])
         for start in range(0, len(rows), step):
-            values = np.ascontiguousarray(widen(rows[start : start + step]))
+            values = np.ascontiguousarray(to_float32(rows[start : start + step]))
             if not np.abs(values).max() <= _F16_MAX:  # Written so that NaN fails too.
                 raise UnconvertibleError(f"its tensor {self.name} holds NaN or values too large for F16")
             encoded[start : start + step] = quantize(values, self.type).view(np.uint8)
         return encoded
 
 
-def plan_tensors(
+class Conversion:
+    """The conversion of one checkpoint to one quant, which is Q8_0 or F16.
+
+    The constructor reads only the settings files, so most refusals come before any weights are downloaded. A
+    refusal is a `ModelError` that gives the reason.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, quant: str | None) -> None:
+        self._checkpoint = checkpoint
+        with self._explaining_refusals():
+            self._architecture, self._config = read_config(checkpoint)
+            self.default_quant = self._architecture.default_quant
+            self.quant = choose_label(checkpoint.source, _QUANTS, quant, self.default_quant)
+            self._rope = read_rope(checkpoint, self._architecture, self._config)
+            self._pooling = read_pooling(checkpoint, self._architecture.task)
+            self._vocabulary = vocabulary_metadata(checkpoint, self._config.vocab_size)
+
+    def write(self, path: Path, report: Callable[[int, int], None]) -> None:
+        """Write the GGUF file, calling `report` with the bytes of weights written so far and their total."""
+        with (
+            self._explaining_refusals(),
+            contextlib.closing(GGUFWriter(path, self._architecture.name)) as writer,
+        ):
+            tensors = self._tensors()
+            total_bytes, done_bytes = sum(tensor.size_bytes for tensor in tensors), 0
+            report(done_bytes, total_bytes)
+            self._write_header(writer, tensors)
+            for tensor in tensors:
+                writer.write_tensor_data(tensor.encode())
+                done_bytes += tensor.size_bytes
+                report(done_bytes, total_bytes)
+
+    def _tensors(self) -> list[_Tensor]:
+        stored, quant = self._checkpoint.tensors(), GGMLQuantizationType[self.quant]
+        tensors = _plan_tensors(stored, self._architecture, self._config, quant, generates=not self._pooling)
+        if (divisors := self._rope.frequency_divisors) is not None:
+            tensors.append(
+                _Tensor("rope_freqs.weight", divisors.shape, GGMLQuantizationType.F32, divisors.copy)
+            )
+        return tensors
+
+    def _metadata(self) -> Metadata:
+        # general.name is left out, since llama.cpp tokenizes differently when it finds certain words there.
+        return {
+            "general.file_type": int(LlamaFileType[f"MOSTLY_{self.quant}"]),
+            "general.quantization_version": GGML_QUANT_VERSION,
+            **{key: getattr(self._config, field) for key, field in self._architecture.keys.items()},
+            **({"{arch}.pooling_type": int(self._pooling)} if self._pooling else {}),
+            **self._rope.metadata,
+            **self._vocabulary,
+        }
+
+    def _write_header(self, writer: GGUFWriter, tensors: list[_Tensor]) -> None:
+        for key, value in self._metadata().items():
+            # gguf would write an int as signed, and llama.cpp refuses a signed count or id.
+            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(key.replace("{arch}", self._architecture.name), value, kind)
+        for tensor in tensors:
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.size_bytes, tensor.type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+    @contextlib.contextmanager
+    def _explaining_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except UnconvertibleError as error:
+            source = self._checkpoint.source
+            raise ModelError(
+                f"{source} cannot be converted: {error}; use a GGUF version of it, or try {source}:safetensors."
+            ) from error
+
+
+def _plan_tensors(
     stored: dict[str, LocalTensor],
     architecture: Architecture,
     config: Config,
     quant: GGMLQuantizationType,
     *,
     generates: bool,
-) -> list[Tensor]:
-    """Accounts for every tensor on both sides: one that is missing, misshapen or unexpected is refused."""
+) -> list[_Tensor]:
+    """Match the stored tensors to the architecture's. One that is missing, misshapen or unexpected is refused."""
     unclaimed = {name.removeprefix(architecture.prefix): tensor for name, tensor in stored.items()}
     weights = list(architecture.weights)
     embedding = next(weight for weight in weights if weight.target == "token_embd")
     output = replace(embedding, source="lm_head", target="output")
-    if generates and not (config.tie_word_embeddings and _repeats(unclaimed, embedding, output)):
+    if generates and not (config.tie_word_embeddings and _is_tied(unclaimed, embedding, output)):
         weights.append(output)
     else:
         unclaimed.pop(f"{output.source}.weight", None)
 
     planned = []
-    for weight, source, target in _expand(weights, config.num_hidden_layers):
+    for weight, source, target in _expand_layers(weights, config.num_hidden_layers):
         shape = tuple(config.sizes()[dimension] for dimension in weight.shape.split())
         parts = {"weight": shape}
         if weight.bias and f"{source}.bias" in unclaimed:
@@ -98,21 +171,28 @@ def plan_tensors(
             stored_shape = part_shape[::-1] if weight.layout == "transposed" else part_shape
             tensor = _claim(unclaimed, f"{source}.{part}", stored_shape)
             load = partial(_arrange, tensor, weight.layout, config.head_dim)
-            planned.append(Tensor(f"{target}.{part}", part_shape, _type(weight, part_shape, quant), load))
+            planned.append(
+                _Tensor(f"{target}.{part}", part_shape, _tensor_type(weight, part_shape, quant), load)
+            )
 
-    if strays := [name for name in unclaimed if not name.endswith(architecture.ignored)]:
-        raise UnconvertibleError(f"llama.cpp's {architecture.name} has no place for its tensor {strays[0]}")
+    if unexpected := [name for name in unclaimed if not name.endswith(architecture.ignored)]:
+        raise UnconvertibleError(
+            f"llama.cpp's {architecture.name} has no place for its tensor {unexpected[0]}"
+        )
     return planned
 
 
-def _repeats(stored: dict[str, LocalTensor], embedding: Weight, output: Weight) -> bool:
-    """transformers keeps an output layer that is said to be tied but differs from the embedding."""
+def _is_tied(stored: dict[str, LocalTensor], embedding: Weight, output: Weight) -> bool:
+    """Return whether the output layer is absent or equals the embedding.
+
+    A config may call the two tied although they differ, and transformers then keeps both.
+    """
     first, second = (stored.get(f"{weight.source}.weight") for weight in (embedding, output))
     return not first or not second or first.mmap_bytes().data == second.mmap_bytes().data
 
 
-def _expand(weights: list[Weight], layer_count: int) -> Iterator[tuple[Weight, str, str]]:
-    """Layer by layer, the order in which llama.cpp reads them."""
+def _expand_layers(weights: list[Weight], layer_count: int) -> Iterator[tuple[Weight, str, str]]:
+    """Yield each weight with its source and target names, layer by layer, in the order that llama.cpp reads."""
     yield from ((weight, weight.source, weight.target) for weight in weights if "{}" not in weight.source)
     for layer in range(layer_count):
         for weight in weights:
@@ -121,6 +201,7 @@ def _expand(weights: list[Weight], layer_count: int) -> Iterator[tuple[Weight, s
 
 
 def _claim(unclaimed: dict[str, LocalTensor], name: str, shape: tuple[int, ...]) -> LocalTensor:
+    """Remove a tensor from `unclaimed` and return it, after checking its type and shape."""
     if name not in unclaimed:
         raise UnconvertibleError(f"its tensor {name} is missing")
     tensor = unclaimed.pop(name)
@@ -132,88 +213,20 @@ def _claim(unclaimed: dict[str, LocalTensor], name: str, shape: tuple[int, ...])
 
 
 def _arrange(tensor: LocalTensor, layout: Layout, head_size: int) -> NDArray[Any]:
+    """Return a tensor's values in the layout that llama.cpp expects."""
     values = map_tensor(tensor)
     if layout == "transposed":
         return values.T
     if layout == "rotary":
-        # transformers rotates row i of a head with row i + half; llama.cpp's Llama rotates neighbours.
+        # transformers rotates row i of a head with row i + half; llama.cpp's Llama rotates neighbors.
         return values[np.arange(len(values)).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()]
     return values
 
 
-def _type(weight: Weight, shape: tuple[int, ...], quant: GGMLQuantizationType) -> GGMLQuantizationType:
+def _tensor_type(weight: Weight, shape: tuple[int, ...], quant: GGMLQuantizationType) -> GGMLQuantizationType:
+    """Choose a tensor's type. Vectors stay F32, and rows that are not whole Q8_0 blocks fall back to F16."""
     if len(shape) == 1:
         return GGMLQuantizationType.F32
     if weight.precision:
         return GGMLQuantizationType[weight.precision]
     return GGMLQuantizationType.F16 if shape[-1] % _Q8_BLOCK else quant
-
-
-_QUANTS = ("Q8_0", "F16")
-
-
-class Conversion:
-    """Making one reads only the small files, so most refusals come before any weights are downloaded."""
-
-    def __init__(self, checkpoint: Checkpoint, quant: str | None) -> None:
-        self._checkpoint = checkpoint
-        with self._refusals():
-            self._architecture, self._config = read_config(checkpoint)
-            self.default_quant = self._architecture.default_quant
-            self.quant = choose_label(checkpoint.source, _QUANTS, quant, self.default_quant)
-            self._rope = read_rope(checkpoint, self._architecture, self._config)
-            self._pooling = read_pooling(checkpoint, self._architecture.task)
-            self._vocabulary = vocabulary_metadata(checkpoint, self._config.vocab_size)
-
-    def write(self, path: Path, report: Callable[[int, int], None]) -> None:
-        """Calls `report` with the bytes of weights written and their total."""
-        with self._refusals(), contextlib.closing(GGUFWriter(path, self._architecture.name)) as writer:
-            tensors = self._tensors()
-            total_bytes, done_bytes = sum(tensor.size_bytes for tensor in tensors), 0
-            report(done_bytes, total_bytes)
-            self._write_header(writer, tensors)
-            for tensor in tensors:
-                writer.write_tensor_data(tensor.encode())
-                done_bytes += tensor.size_bytes
-                report(done_bytes, total_bytes)
-
-    def _tensors(self) -> list[Tensor]:
-        stored, quant = self._checkpoint.tensors(), GGMLQuantizationType[self.quant]
-        tensors = plan_tensors(stored, self._architecture, self._config, quant, generates=not self._pooling)
-        if (divisors := self._rope.frequency_divisors) is not None:
-            tensors.append(
-                Tensor("rope_freqs.weight", divisors.shape, GGMLQuantizationType.F32, divisors.copy)
-            )
-        return tensors
-
-    def _metadata(self) -> Metadata:
-        # No general.name: llama.cpp changes how it tokenises when it finds certain words there.
-        return {
-            "general.file_type": int(LlamaFileType[f"MOSTLY_{self.quant}"]),
-            "general.quantization_version": GGML_QUANT_VERSION,
-            **{key: getattr(self._config, field) for key, field in self._architecture.keys.items()},
-            **({"{arch}.pooling_type": int(self._pooling)} if self._pooling else {}),
-            **self._rope.metadata,
-            **self._vocabulary,
-        }
-
-    def _write_header(self, writer: GGUFWriter, tensors: list[Tensor]) -> None:
-        for key, value in self._metadata().items():
-            # gguf takes an int for signed, and llama.cpp refuses a signed count or id.
-            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-            writer.add_key_value(key.replace("{arch}", self._architecture.name), value, kind)
-        for tensor in tensors:
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.size_bytes, tensor.type)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-
-    @contextlib.contextmanager
-    def _refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except UnconvertibleError as error:
-            source = self._checkpoint.source
-            raise ModelError(
-                f"{source} cannot be converted: {error}; use a GGUF version of it, or try {source}:safetensors."
-            ) from error

@@ -1,4 +1,8 @@
-"""Reads tokenizer.json, and the files beside it that name special tokens."""
+"""Converts a checkpoint's tokenizer to GGUF keys: its algorithm, its tokens and its chat templates.
+
+The input is tokenizer.json and the files beside it that name special tokens. A tokenizer is converted only if
+one of llama.cpp's splits text in the same way; there is no nearest match.
+"""
 
 import json
 import re
@@ -12,9 +16,70 @@ from corral.catalog.convert.checkpoint import Checkpoint, Metadata, Unconvertibl
 
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
 Stage = dict[str, Any]
+"""One normalizer, pre-tokenizer, model or post-processor, as tokenizer.json writes it."""
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+_GPT2_WORDS = "GPT-2 words"
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Maps (the regexes that split text into words, whether a word in the vocabulary skips the merges) to
+# llama.cpp's name for that pre-tokenizer.
+_PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
+    ((_GPT2_WORDS,), False): "gpt-2",
+    ((r"\p{N}", _GPT2_WORDS), False): "smollm",
+    ((_WORDS.replace("DIGITS", r"\p{N}"),), False): "qwen2",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), True): "llama-bpe",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), False): "smaug-bpe",
+}
+_ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+
+# Maps transformers' name for each special token to GGUF's. The misspelled "seperator" is GGUF's own.
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+# GGUF has room for two more end tokens than `eos`. llama.cpp stops at the known ends without being told.
+_SPARE_END_ROLES = ("eot", "eom")
+_KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "</s>")
+# Some models leave their turn markers unflagged, and a user's text must not be able to forge those.
+_MARKER = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
-class AddedToken(msgspec.Struct):
+def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> Metadata:
+    """Return all the `tokenizer.*` keys of the GGUF file, or raise `UnconvertibleError`.
+
+    `size` is the number of rows in the model's embedding, which may be padded beyond the tokenizer's last id.
+    """
+    tokenizer = _read_tokenizer(checkpoint)
+    algorithm = _algorithm_metadata(tokenizer, size)
+    lowercases = algorithm.get("tokenizer.ggml.normalizer.lowercase")
+    if checkpoint.settings("sentence_bert_config.json").get("do_lower_case") and not lowercases:
+        raise UnconvertibleError("it lowercases text outside its tokenizer (sentence_bert_config.json)")
+
+    first, last = tokenizer.wrapping_tokens()
+    roles = _special_token_ids(checkpoint, tokenizer)
+    tokens = _tokens(tokenizer)
+    if (highest := max([*tokens, *roles.values()])) >= size:
+        raise UnconvertibleError(f"its tokenizer has the id {highest}, but the model has {size} tokens")
+    texts, types = zip(
+        *(tokens.get(id, (f"[UNUSED_{id}]", TokenType.UNUSED)) for id in range(size)), strict=True
+    )
+    if len(set(texts)) < size:
+        raise UnconvertibleError("two of its tokens have the same text")
+    return {
+        **algorithm,
+        "tokenizer.ggml.tokens": list(texts),
+        "tokenizer.ggml.token_type": [int(kind) for kind in types],
+        "tokenizer.ggml.add_bos_token": first is not None,
+        # WordPiece ends each text with the separator, which llama.cpp adds by itself.
+        "tokenizer.ggml.add_eos_token": last is not None and not _is_wordpiece(tokenizer),
+        **{f"tokenizer.ggml.{_ROLES.get(role, role)}_token_id": id for role, id in roles.items()},
+        **_chat_template_metadata(checkpoint.chat_templates()),
+    }
+
+
+class _AddedToken(msgspec.Struct):
     content: str
     id: TokenId = 0
     special: bool = False
@@ -23,7 +88,7 @@ class AddedToken(msgspec.Struct):
     single_word: bool = False
 
 
-class TokenizerModel(msgspec.Struct):
+class _TokenizerModel(msgspec.Struct):
     vocab: dict[str, TokenId]
     merges: list[str | tuple[str, str]] | None = None
     unk_token: str | None = None
@@ -33,36 +98,39 @@ class TokenizerModel(msgspec.Struct):
     end_of_word_suffix: str | None = None
 
 
-class _File(msgspec.Struct):
+class _TokenizerFile(msgspec.Struct):
     model: Stage
-    added_tokens: list[AddedToken] = []
+    added_tokens: list[_AddedToken] = []
     normalizer: Stage | None = None
     pre_tokenizer: Stage | None = None
     post_processor: Stage | None = None
 
 
 @dataclass(frozen=True)
-class Tokenizer:
-    model: TokenizerModel
-    added: dict[int, AddedToken]
+class _Tokenizer:
+    """A checkpoint's tokenizer, with its added tokens by id and each kind of stage as a flat list."""
+
+    model: _TokenizerModel
+    added: dict[int, _AddedToken]
     normalizers: list[Stage]
     pre_tokenizers: list[Stage]
     post_processors: list[Stage]
     settings: dict[str, Any]
-    """tokenizer_config.json, over special_tokens_map.json."""
+    """The keys of tokenizer_config.json, over those of special_tokens_map.json."""
 
     def merges(self) -> list[tuple[str, str]]:
+        """Return the BPE merges as pairs. Older files write each one as a string with a space in it."""
         return [m.partition(" ")[::2] if isinstance(m, str) else m for m in self.model.merges or []]
 
     def id_of(self, role: str) -> int | None:
-        """The token that the settings name for a role such as "eos"."""
+        """Return the id of the token that the settings name for a role such as "eos"."""
         named = self.settings.get(f"{role}_token")
         text = named.get("content") if isinstance(named, dict) else named
         added = (id for id, token in self.added.items() if token.content == text)
         return next(added, self.model.vocab.get(text) if isinstance(text, str) else None)
 
-    def frame(self) -> tuple[int | None, int | None]:
-        """The tokens that are put before and after every text."""
+    def wrapping_tokens(self) -> tuple[int | None, int | None]:
+        """Return the ids that the post-processors put before and after every text, with None for no token."""
         before: list[int] = []
         after: list[int] = []
         for stage in self.post_processors:
@@ -72,7 +140,7 @@ class Tokenizer:
                 case {"type": "BertProcessing", "cls": [_, int(cls)], "sep": [_, int(sep)]}:
                     before, after = [cls, *before], [*after, sep]
                 case {"type": "TemplateProcessing", "single": pieces, "special_tokens": tokens}:
-                    first, last = _template_frame(pieces, tokens)
+                    first, last = _template_tokens(pieces, tokens)
                     before, after = first + before, after + last
                 case _:
                     raise UnconvertibleError(f"llama.cpp has no post-processor {stage.get('type')}")
@@ -81,26 +149,28 @@ class Tokenizer:
         return next(iter(before), None), next(iter(after), None)
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    file = checkpoint.read("tokenizer.json", _File)
+def _read_tokenizer(checkpoint: Checkpoint) -> _Tokenizer:
+    file = checkpoint.read("tokenizer.json", _TokenizerFile)
     # The oldest files do not name their model.
     if (kind := file.model.get("type")) not in ("BPE", "WordPiece", None):
         raise UnconvertibleError(f"its tokenizer is {kind}, not BPE or WordPiece")
     settings = checkpoint.settings("special_tokens_map.json") | checkpoint.settings("tokenizer_config.json")
     declared = checkpoint.parse(
-        "tokenizer_config.json", settings.get("added_tokens_decoder", {}), dict[TokenId, AddedToken]
+        "tokenizer_config.json", settings.get("added_tokens_decoder", {}), dict[TokenId, _AddedToken]
     )
-    return Tokenizer(
-        model=checkpoint.parse("tokenizer.json", file.model, TokenizerModel),
+    return _Tokenizer(
+        model=checkpoint.parse("tokenizer.json", file.model, _TokenizerModel),
         added={token.id: token for token in file.added_tokens} | declared,
-        normalizers=_stages(file.normalizer, "normalizers"),
-        pre_tokenizers=_stages(file.pre_tokenizer, "pretokenizers"),
-        post_processors=_stages(file.post_processor, "processors"),
+        normalizers=_flatten_stages(file.normalizer, "normalizers"),
+        pre_tokenizers=_flatten_stages(file.pre_tokenizer, "pretokenizers"),
+        post_processors=_flatten_stages(file.post_processor, "processors"),
         settings=settings,
     )
 
 
-def _template_frame(pieces: list[Stage], tokens: dict[str, Stage]) -> tuple[list[int], list[int]]:
+def _template_tokens(pieces: list[Stage], tokens: dict[str, Stage]) -> tuple[list[int], list[int]]:
+    """Return the ids that a TemplateProcessing stage puts before and after the text."""
+
     def ids(side: list[Stage]) -> list[int]:
         return [int(id) for piece in side for id in tokens[piece["SpecialToken"]["id"]]["ids"]]
 
@@ -111,54 +181,39 @@ def _template_frame(pieces: list[Stage], tokens: dict[str, Stage]) -> tuple[list
         raise UnconvertibleError("the TemplateProcessing stage in its tokenizer.json is damaged") from error
 
 
-def _stages(stage: Stage | None, list_key: str) -> list[Stage]:
+def _flatten_stages(stage: Stage | None, list_key: str) -> list[Stage]:
+    """Return a stage as a list, with each nested Sequence replaced by its members."""
     if stage is None:
         return []
     if stage.get("type") != "Sequence":
         return [stage]
-    return [inner for member in stage.get(list_key, []) for inner in _stages(member, list_key)]
+    return [inner for member in stage.get(list_key, []) for inner in _flatten_stages(member, list_key)]
 
 
-# MERGED: Picks the tokenizer of llama.cpp that splits text as tokenizer.json does. There is no nearest match.
-
-
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-
-_GPT2_WORDS = "GPT-2 words"
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# (the patterns that cut text into words, whether a word in the vocabulary skips the merges): llama.cpp's name
-_PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
-    ((_GPT2_WORDS,), False): "gpt-2",
-    ((r"\p{N}", _GPT2_WORDS), False): "smollm",
-    ((_WORDS.replace("DIGITS", r"\p{N}"),), False): "qwen2",
-    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), True): "llama-bpe",
-    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), False): "smaug-bpe",
-}
-_ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-
-
-def is_wordpiece(tokenizer: Tokenizer) -> bool:
+def _is_wordpiece(tokenizer: _Tokenizer) -> bool:
     return tokenizer.model.merges is None
 
 
-def splitting_metadata(tokenizer: Tokenizer, size: int) -> Metadata:
-    if is_wordpiece(tokenizer):
-        return _wordpiece(tokenizer)
+def _algorithm_metadata(tokenizer: _Tokenizer, size: int) -> Metadata:
+    """Return the keys that select the llama.cpp tokenizer which splits text as tokenizer.json does."""
+    if _is_wordpiece(tokenizer):
+        return _wordpiece_metadata(tokenizer)
     if tokenizer.model.continuing_subword_prefix or tokenizer.model.end_of_word_suffix:
         raise UnconvertibleError("its BPE tokenizer marks the starts or ends of words")
     for token in tokenizer.added.values():
         if token.lstrip or token.rstrip or token.single_word:
             raise UnconvertibleError(f"its token {token.content!r} sets lstrip, rstrip or single_word")
-    return _sentencepiece(tokenizer, size) if tokenizer.model.byte_fallback else _byte_level(tokenizer)
+    return (
+        _sentencepiece_metadata(tokenizer, size)
+        if tokenizer.model.byte_fallback
+        else _byte_level_metadata(tokenizer)
+    )
 
 
-def _wordpiece(tokenizer: Tokenizer) -> Metadata:
+def _wordpiece_metadata(tokenizer: _Tokenizer) -> Metadata:
     if tokenizer.pre_tokenizers != [{"type": "BertPreTokenizer"}]:
-        raise _unknown("pre-tokenizer", tokenizer.pre_tokenizers)
-    if tokenizer.model.continuing_subword_prefix != "##" or None in tokenizer.frame():
+        raise _unknown_stage_error("pre-tokenizer", tokenizer.pre_tokenizers)
+    if tokenizer.model.continuing_subword_prefix != "##" or None in tokenizer.wrapping_tokens():
         raise UnconvertibleError("its WordPiece tokenizer does not use ##, [CLS] and [SEP] as BERT's does")
     match tokenizer.normalizers:
         case [{"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True} as normalizer]:
@@ -166,7 +221,7 @@ def _wordpiece(tokenizer: Tokenizer) -> Metadata:
             lowercase = bool(tokenizer.settings.get("do_lower_case", normalizer.get("lowercase")))
             strip = tokenizer.settings.get("strip_accents", normalizer.get("strip_accents"))
         case _:
-            raise _unknown("normalizer", tokenizer.normalizers)
+            raise _unknown_stage_error("normalizer", tokenizer.normalizers)
     return {
         "tokenizer.ggml.model": "bert",
         "tokenizer.ggml.normalizer.lowercase": lowercase,
@@ -174,19 +229,19 @@ def _wordpiece(tokenizer: Tokenizer) -> Metadata:
     }
 
 
-def _byte_level(tokenizer: Tokenizer) -> Metadata:
+def _byte_level_metadata(tokenizer: _Tokenizer) -> Metadata:
     if tokenizer.normalizers not in ([], [{"type": "NFC"}]):
-        raise _unknown("normalizer", tokenizer.normalizers)
+        raise _unknown_stage_error("normalizer", tokenizer.normalizers)
     stages = tokenizer.pre_tokenizers
-    patterns = tuple(pattern for stage in stages if (pattern := _pattern(stage)))
+    patterns = tuple(pattern for stage in stages if (pattern := _split_pattern(stage)))
     name = _PRE_TOKENIZERS.get((patterns, tokenizer.model.ignore_merges))
     if name is None or stages[-1].get("type") != "ByteLevel":
-        raise _unknown("pre-tokenizer", stages)
-    return {**_merging(tokenizer, name), "tokenizer.ggml.normalizer.nfc": bool(tokenizer.normalizers)}
+        raise _unknown_stage_error("pre-tokenizer", stages)
+    return {**_bpe_metadata(tokenizer, name), "tokenizer.ggml.normalizer.nfc": bool(tokenizer.normalizers)}
 
 
-def _pattern(stage: Stage) -> str | None:
-    """What a stage cuts text by; None if it does not cut."""
+def _split_pattern(stage: Stage) -> str | None:
+    """Return the regex by which a pre-tokenizer stage splits text, or None if it does not split."""
     match stage:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return _GPT2_WORDS if stage.get("use_regex", True) else None
@@ -194,10 +249,10 @@ def _pattern(stage: Stage) -> str | None:
             return r"\p{N}"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return pattern
-    raise _unknown("pre-tokenizer", [stage])
+    raise _unknown_stage_error("pre-tokenizer", [stage])
 
 
-def _sentencepiece(tokenizer: Tokenizer, size: int) -> Metadata:
+def _sentencepiece_metadata(tokenizer: _Tokenizer, size: int) -> Metadata:
     vocabulary = tokenizer.model.vocab
     if any(f"<0x{byte:02X}>" not in vocabulary for byte in range(256)):
         raise UnconvertibleError("its tokenizer falls back to bytes, but lacks some of their tokens")
@@ -209,7 +264,7 @@ def _sentencepiece(tokenizer: Tokenizer, size: int) -> Metadata:
         if any("\n" in text and text.strip("\n") for text in vocabulary):
             raise UnconvertibleError("its tokenizer has tokens that join a newline to other text")
         return {
-            **_merging(tokenizer, "sarvam-moe"),
+            **_bpe_metadata(tokenizer, "sarvam-moe"),
             **prefix,
             "tokenizer.ggml.metaspace.prepend_scheme": scheme,
         }
@@ -221,8 +276,8 @@ def _sentencepiece(tokenizer: Tokenizer, size: int) -> Metadata:
     return {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": scores, **prefix}
 
 
-def _prepend_scheme(tokenizer: Tokenizer) -> str:
-    """Which stretches of text between special tokens get a leading space: always, first or never."""
+def _prepend_scheme(tokenizer: _Tokenizer) -> str:
+    """Return which stretches of text between special tokens get a leading space: "always", "first" or "never"."""
     settings = tokenizer.settings
     if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
         # For this class transformers goes by tokenizer_config.json, whatever tokenizer.json says.
@@ -230,17 +285,17 @@ def _prepend_scheme(tokenizer: Tokenizer) -> str:
             return "never"
         return "always" if settings.get("legacy") else "first"
     stages = tokenizer.normalizers + tokenizer.pre_tokenizers
-    if stages == [{"type": "Prepend", "prepend": SPACE}, _ESCAPE_SPACES]:
+    if stages == [{"type": "Prepend", "prepend": _SPACE}, _ESCAPE_SPACES]:
         return "always"
     if stages == [_ESCAPE_SPACES]:
         return "never"
     for scheme in ("always", "first", "never"):
-        if stages == [{"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}]:
+        if stages == [{"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}]:
             return scheme
-    raise _unknown("pre-tokenizer", stages)
+    raise _unknown_stage_error("pre-tokenizer", stages)
 
 
-def _merging(tokenizer: Tokenizer, pre_tokenizer: str) -> Metadata:
+def _bpe_metadata(tokenizer: _Tokenizer, pre_tokenizer: str) -> Metadata:
     if not tokenizer.model.merges:
         raise UnconvertibleError("its BPE tokenizer has no merges")
     return {
@@ -252,24 +307,13 @@ def _merging(tokenizer: Tokenizer, pre_tokenizer: str) -> Metadata:
     }
 
 
-def _unknown(role: str, stages: list[Stage]) -> UnconvertibleError:
+def _unknown_stage_error(role: str, stages: list[Stage]) -> UnconvertibleError:
     return UnconvertibleError(f"Corral does not know the {role} in its tokenizer.json, {json.dumps(stages)}")
 
 
-# MERGED: Builds the GGUF keys of a tokenizer: its tokens, their roles and the chat template.
+class _SpecialIds(msgspec.Struct):
+    """The ids of the start and end tokens in config.json or generation_config.json."""
 
-
-# transformers' name for a role: GGUF's, with its spelling.
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
-# GGUF has room for two more end tokens than `eos`. llama.cpp stops at these ones without being told.
-_SPARE_END_ROLES = ("eot", "eom")
-_KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "</s>")
-# Some models leave their turn markers unflagged, and a user's text must not be able to forge those.
-_MARKER = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
-
-
-class _Ids(msgspec.Struct):
     bos_token_id: int | None = None
     eos_token_id: list[TokenId] | TokenId | None = None
 
@@ -277,49 +321,20 @@ class _Ids(msgspec.Struct):
         return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
 
 
-def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> Metadata:
-    """`size` is the number of rows in the model's embedding, which may be padded beyond its tokenizer."""
-    tokenizer = read_tokenizer(checkpoint)
-    splitting = splitting_metadata(tokenizer, size)
-    lowercases = splitting.get("tokenizer.ggml.normalizer.lowercase")
-    if checkpoint.settings("sentence_bert_config.json").get("do_lower_case") and not lowercases:
-        raise UnconvertibleError("it lowercases text outside its tokenizer (sentence_bert_config.json)")
-
-    first, last = tokenizer.frame()
-    roles = _roles(checkpoint, tokenizer)
-    tokens = _tokens(tokenizer)
-    if (highest := max([*tokens, *roles.values()])) >= size:
-        raise UnconvertibleError(f"its tokenizer has the id {highest}, but the model has {size} tokens")
-    texts, types = zip(
-        *(tokens.get(id, (f"[UNUSED_{id}]", TokenType.UNUSED)) for id in range(size)), strict=True
-    )
-    if len(set(texts)) < size:
-        raise UnconvertibleError("two of its tokens have the same text")
-    return {
-        **splitting,
-        "tokenizer.ggml.tokens": list(texts),
-        "tokenizer.ggml.token_type": [int(kind) for kind in types],
-        "tokenizer.ggml.add_bos_token": first is not None,
-        # WordPiece ends each text with the separator, which llama.cpp adds by itself.
-        "tokenizer.ggml.add_eos_token": last is not None and not is_wordpiece(tokenizer),
-        **{f"tokenizer.ggml.{_ROLES.get(role, role)}_token_id": id for role, id in roles.items()},
-        **_chat_templates(checkpoint.chat_templates()),
-    }
-
-
-def _roles(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, int]:
+def _special_token_ids(checkpoint: Checkpoint, tokenizer: _Tokenizer) -> dict[str, int]:
+    """Return the id of each special token by its role, including the further tokens that end generation."""
     roles = {role: id for role in _ROLES if (id := tokenizer.id_of(role)) is not None}
-    first, last = tokenizer.frame()
+    first, last = tokenizer.wrapping_tokens()
     if first is not None:
         roles["bos"] = first
-    if is_wordpiece(tokenizer):
+    if _is_wordpiece(tokenizer):
         unknown = tokenizer.model.vocab.get(tokenizer.model.unk_token or "")
         if unknown is None or last is None:
             raise UnconvertibleError("its WordPiece tokenizer has no unknown token or no separator")
         return {**roles, "unk": unknown, "sep": last}
 
     configs = [
-        checkpoint.parse(name, checkpoint.settings(name), _Ids)
+        checkpoint.parse(name, checkpoint.settings(name), _SpecialIds)
         for name in ("generation_config.json", "config.json")
     ]
     named_ends = [last, roles.get("eos"), *(id for config in configs for id in config.ends())]
@@ -338,8 +353,9 @@ def _roles(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, int]:
     return roles | dict(zip(_SPARE_END_ROLES, spare, strict=False))
 
 
-def _tokens(tokenizer: Tokenizer) -> dict[int, tuple[str, TokenType]]:
-    special = {tokenizer.id_of(role) for role in _ROLES} | set(tokenizer.frame())
+def _tokens(tokenizer: _Tokenizer) -> dict[int, tuple[str, TokenType]]:
+    """Return the text and the type of each token, by its id, as llama.cpp expects them."""
+    special = {tokenizer.id_of(role) for role in _ROLES} | set(tokenizer.wrapping_tokens())
     texts = {id: text for text, id in tokenizer.model.vocab.items()}
     texts |= {id: token.content for id, token in tokenizer.added.items()}
 
@@ -351,14 +367,14 @@ def _tokens(tokenizer: Tokenizer) -> dict[int, tuple[str, TokenType]]:
             return text, TokenType.USER_DEFINED
         if tokenizer.model.byte_fallback and _BYTE.fullmatch(text):
             return text, TokenType.BYTE
-        if is_wordpiece(tokenizer):
+        if _is_wordpiece(tokenizer):
             # llama.cpp marks the pieces that start a word, where WordPiece marks those that continue one.
-            text = text[2:] if text.startswith("##") and text != "##" else SPACE + text
+            text = text[2:] if text.startswith("##") and text != "##" else _SPACE + text
         return text, TokenType.NORMAL
 
     return {id: entry(id, text) for id, text in texts.items()}
 
 
-def _chat_templates(templates: dict[str, str]) -> Metadata:
+def _chat_template_metadata(templates: dict[str, str]) -> Metadata:
     key = "tokenizer.chat_template"
     return {key if name == "default" else f"{key}.{name}": text for name, text in templates.items() if text}

@@ -1,1 +1,1 @@
-"""Downloads from Hugging Face, and the store that keeps them and the conversions."""
+"""Downloads from Hugging Face, and the model store that keeps downloaded and converted models."""

@@ -1,4 +1,8 @@
-"""Brings a model into the store: downloads it, converts it, or both."""
+"""Pulls a model into the store: downloads it from Hugging Face, converts it, or both.
+
+huggingface_hub supplies the URLs, the token and the HTTP client. Its own download function is not used,
+because that starts again from nothing after an interruption.
+"""
 
 import errno
 import hashlib
@@ -15,6 +19,8 @@ from typing import Literal
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+
+# All three are public, but are exported lazily, which mypy cannot follow.
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
 from corral.catalog import folders
@@ -30,30 +36,33 @@ from corral.catalog.filenames import (
     split_parts,
 )
 from corral.catalog.hub.source import RemoteSource
-from corral.catalog.hub.store import MANIFEST, Manifest, Store
+from corral.catalog.hub.store import MANIFEST, Manifest, ModelStore
 from corral.catalog.model import Candidate
 from corral.catalog.progress import Progress, Step
 from corral.catalog.weights import checkpoints
-from corral.catalog.weights.summary import read_model
+from corral.catalog.weights.header import read_model_headers
+from corral.catalog.weights.summary import summarize
 from corral.config.backends import CONFIG, SAFETENSORS
 from corral.core import extras
 from corral.core.errors import CorralError, DownloadError, ModelError, ModelNotFoundError
 
-# MERGED: Lists and downloads the files of a Hugging Face repository.
-# MERGED:
-# MERGED: huggingface_hub supplies the addresses, the token and the HTTP client. Its own download is not used, because
-# MERGED: it starts again from nothing after an interruption.
-
-
-# All three are public, but are exported lazily, which mypy cannot follow.
-
-
 _SECONDS_BEFORE_RETRIES = (0.5, 2.0)
 _SHA256 = re.compile("[0-9a-f]{64}")
+
+_SUPPORT_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+
+
+def pull(store: ModelStore, origin: RemoteSource, progress: Progress) -> Candidate:
+    """Return the stored model for `origin`, after fetching it under the source's lock. An interrupted pull resumes."""
+    with store.workspace(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
+        # The lock's previous holder may have pulled the same model.
+        return store.lookup(origin) or _Pull(store, origin, progress, workspace).run()
 
 
 @dataclass(frozen=True)
 class _Transfer:
+    """The download of one file."""
+
     name: PurePosixPath
     url: str
     size_bytes: int
@@ -62,22 +71,23 @@ class _Transfer:
 
     @property
     def part(self) -> Path:
+        """The file that receives the bytes until they are complete and verified."""
         return self.path.with_name(self.path.name + ".part")
 
-    def held_bytes(self) -> int:
+    def received_bytes(self) -> int:
         return next((path.stat().st_size for path in (self.path, self.part) if path.exists()), 0)
 
 
-class Repository:
-    """One commit of a repository, so that its files belong together even if it changes meanwhile."""
+class _Repository:
+    """One commit of a Hugging Face repository, so that the files belong together even if it changes meanwhile."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
-        with self._failures():
+        with self._translating_errors():
             info = HfApi(self._endpoint).model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         if not info.sha:
-            raise self._not_a_hub()
+            raise self._not_a_hub_error()
         self.commit = info.sha
         paths = (PurePosixPath(file.rfilename) for file in info.siblings or ())
         self.files = [path for path in paths if _stays_inside(path)]
@@ -85,49 +95,53 @@ class Repository:
     def download(
         self, names: Sequence[PurePosixPath], folder: Path, report: Callable[[int, int], None]
     ) -> list[Path]:
-        """Carries on from what `folder` holds of this commit. A file gets its name only once it is whole."""
+        """Download the named files into `folder`, resuming from what it already holds of this commit.
+
+        A file gets its final name only once it is complete. `report` receives the bytes done and their total.
+        """
         for name in names:
             if name not in self.files:
                 raise DownloadError(f"{self.name} lacks its file {name}; use another repository.")
-        with self._failures():
-            transfers = [self._plan(name, folder) for name in names]
+        with self._translating_errors():
+            transfers = [self._prepare(name, folder) for name in names]
             total_bytes = sum(transfer.size_bytes for transfer in transfers)
-            _check_room(folder, total_bytes - sum(transfer.held_bytes() for transfer in transfers))
+            _check_disk_space(folder, total_bytes - sum(transfer.received_bytes() for transfer in transfers))
             done_bytes = 0
             for transfer in transfers:
                 if not transfer.path.exists():
-                    for held_bytes in self._fetch(transfer):
-                        report(done_bytes + held_bytes, total_bytes)
+                    for received_bytes in self._fetch(transfer):
+                        report(done_bytes + received_bytes, total_bytes)
                     self._finish(transfer)
                 done_bytes += transfer.size_bytes
         return [transfer.path for transfer in transfers]
 
-    def _plan(self, name: PurePosixPath, folder: Path) -> _Transfer:
+    def _prepare(self, name: PurePosixPath, folder: Path) -> _Transfer:
         url = hf_hub_url(self.name, str(name), revision=self.commit, endpoint=self._endpoint)
         file = get_hf_file_metadata(url, endpoint=self._endpoint, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         if file.size is None:
-            raise self._not_a_hub()
+            raise self._not_a_hub_error()
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return _Transfer(name, url, file.size, file.etag or "", folder / name)
+        return _Transfer(name=name, url=url, size_bytes=file.size, etag=file.etag or "", path=folder / name)
 
     def _fetch(self, transfer: _Transfer) -> Iterator[int]:
-        """Yields the bytes held so far. Gives up only when several tries in a row get no further."""
+        """Download one file and yield the bytes received so far. Gives up after several tries without progress."""
         transfer.part.touch()
-        waits, furthest = iter(_SECONDS_BEFORE_RETRIES), transfer.held_bytes()
-        while transfer.held_bytes() < transfer.size_bytes:
+        waits, furthest = iter(_SECONDS_BEFORE_RETRIES), transfer.received_bytes()
+        while transfer.received_bytes() < transfer.size_bytes:
             try:
-                yield from self._stream(transfer)
+                yield from self._request(transfer)
                 return
             except httpx.TransportError:
-                if transfer.held_bytes() > furthest:
-                    waits, furthest = iter(_SECONDS_BEFORE_RETRIES), transfer.held_bytes()
+                if transfer.received_bytes() > furthest:
+                    waits, furthest = iter(_SECONDS_BEFORE_RETRIES), transfer.received_bytes()
                 if (seconds := next(waits, None)) is None:
                     raise
                 time.sleep(seconds)
 
-    def _stream(self, transfer: _Transfer) -> Iterator[int]:
+    def _request(self, transfer: _Transfer) -> Iterator[int]:
+        """Make one HTTP request for the rest of a file, and yield the bytes received so far."""
         headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
-        if start := transfer.held_bytes():
+        if start := transfer.received_bytes():
             headers["Range"] = f"bytes={start}-"
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream("GET", transfer.url, headers=headers, timeout=timeout) as response:
@@ -139,8 +153,9 @@ class Repository:
                     yield file.tell()
 
     def _finish(self, transfer: _Transfer) -> None:
-        intact = transfer.held_bytes() == transfer.size_bytes
-        # The tag of a large file is its SHA-256.
+        """Verify a file's size and checksum, and give it its final name."""
+        intact = transfer.received_bytes() == transfer.size_bytes
+        # The ETag of a large file is its SHA-256.
         if intact and _SHA256.fullmatch(transfer.etag):
             with transfer.part.open("rb") as file:
                 intact = hashlib.file_digest(file, "sha256").hexdigest() == transfer.etag
@@ -152,7 +167,8 @@ class Repository:
         transfer.part.rename(transfer.path)
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
+        """Turn the errors of huggingface_hub and of the network into Corral's, each with a remedy."""
         try:
             yield
         except OfflineModeIsEnabled as error:
@@ -164,16 +180,16 @@ class Repository:
                 f"{self.name} is not a file or a repository's name; check it."
             ) from error
         except HfHubHTTPError as error:
-            raise self._refused(error) from error
+            raise self._http_error(error) from error
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise DownloadError(
                 f"Cannot download {self.name} from {self._endpoint} ({str(error) or type(error).__name__}); "
                 "check the network and try again: the download resumes."
             ) from error
         except json.JSONDecodeError as error:
-            raise self._not_a_hub() from error
+            raise self._not_a_hub_error() from error
 
-    def _refused(self, error: HfHubHTTPError) -> CorralError:
+    def _http_error(self, error: HfHubHTTPError) -> CorralError:
         status = error.response.status_code
         if isinstance(error, GatedRepoError):
             return DownloadError(
@@ -192,69 +208,59 @@ class Repository:
         )
         return DownloadError(f"{self._endpoint} refused {self.name} with HTTP {status}; {remedy}.")
 
-    def _not_a_hub(self) -> DownloadError:
+    def _not_a_hub_error(self) -> DownloadError:
         return DownloadError(
             f"{self._endpoint} does not answer as a model hub; check HF_ENDPOINT and any proxy."
         )
 
 
-def _stays_inside(path: PurePosixPath) -> bool:
-    return not path.is_absolute() and ".." not in path.parts and not re.search(r"[\\:\0]", str(path))
-
-
-def _check_room(folder: Path, needed_bytes: int) -> None:
-    if needed_bytes > 0 and needed_bytes > (free_bytes := shutil.disk_usage(folder).free):
-        raise OSError(errno.ENOSPC, f"it needs {needed_bytes:,} more bytes and {free_bytes:,} are free")
-
-
-_SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
-
-
-def pull(store: Store, origin: RemoteSource, progress: Progress) -> Candidate:
-    with store.workspace(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
-        # Whoever held the lock before us may have done the work.
-        return store.lookup(origin) or _Pull(store, origin, progress, workspace).run()
-
-
 @dataclass(frozen=True)
 class _Pull:
-    store: Store
+    """The steps of one pull, which run while the source's lock is held."""
+
+    store: ModelStore
     origin: RemoteSource
     progress: Progress
     workspace: Path
 
     def run(self) -> Candidate:
+        """Convert a local checkpoint, or download a repository's GGUF, or else download its safetensors."""
         if folder := self.origin.folder or self.origin.snapshot:
             revision = folders.fingerprint(folder) if self.origin.folder else folder.name
             return self._convert(Conversion(Checkpoint.at(folder), self.origin.quant), revision)
-        repository = Repository(self.origin.source)
+        repository = _Repository(self.origin.source)
         if self.origin.quant != SAFETENSORS and (models := gguf_models(repository.files)):
             return self._download_gguf(repository, label_models(models))
         if any(path.suffix == ".safetensors" for path in repository.files):
             return self._download_and_convert(repository)
         raise ModelError(f"{repository.name} has no GGUF or safetensors files; use a GGUF version of it.")
 
-    def _download_gguf(self, repository: Repository, models: dict[str, PurePosixPath]) -> Candidate:
+    def _download_gguf(self, repository: _Repository, models: dict[str, PurePosixPath]) -> Candidate:
+        """Download the parts of the chosen quant, and its vision projector if there is one."""
         default = default_label(models)
         by_file = {path.name: label for label, path in models.items()}
         asked = by_file.get(self.origin.quant or "", self.origin.quant)
         label = choose_label(repository.name, models, asked, default)
         projector = pair_projectors(repository.files).get(models[label])
         names = split_parts(models[label]) + ([projector] if projector else [])
-        folder = self._downloads(repository)
+        folder = self._download_folder(repository)
         files = repository.download(names, folder, self._reporter("downloading"))
         try:
-            read_model(files[0])
+            read_model_headers(files[0])
         except ModelError as error:
             for path in files:
                 path.unlink()
+            # The user knows the file by its repository, and never sees the workspace.
             raise ModelError(str(error).replace(str(folder), repository.name)) from error
         return self._publish(files, label, default, repository.commit)
 
-    def _download_and_convert(self, repository: Repository) -> Candidate:
-        checkpoint = Checkpoint(self._downloads(repository), repository.name)
+    def _download_and_convert(self, repository: _Repository) -> Candidate:
+        """Download a checkpoint and convert it, or store it unconverted if that is asked for or is the only way."""
+        checkpoint = Checkpoint(self._download_folder(repository), repository.name)
         settings = [
-            path for path in repository.files if is_settings_file(path) or path.name == checkpoints.AUTOGPTQ
+            path
+            for path in repository.files
+            if is_settings_file(path) or path.name == checkpoints.AUTOGPTQ_CONFIG
         ]
         try:
             repository.download(settings, checkpoint.folder, lambda _done, _total: None)
@@ -274,22 +280,24 @@ class _Pull:
         return model
 
     def _download_checkpoint(
-        self, repository: Repository, checkpoint: Checkpoint, is_default: bool
+        self, repository: _Repository, checkpoint: Checkpoint, is_default: bool
     ) -> Candidate:
-        checkpoints.kind_of(checkpoint)  # Both refuse before the weights come.
+        """Store a checkpoint unconverted. With `is_default`, the repository's name alone will mean it."""
+        # These two checks refuse the model before its weights are downloaded.
+        checkpoints.kind_of(checkpoint)
         extras.require(self.origin.name, "transformers")
-        small = [path for path in repository.files if _is_small_file(path) and str(path) != CONFIG]
+        support = [path for path in repository.files if _is_support_file(path) and str(path) != CONFIG]
         weights = safetensors_among(path for path in repository.files if len(path.parts) == 1)
-        names = [PurePosixPath(CONFIG), *small, *weights]
+        names = [PurePosixPath(CONFIG), *support, *weights]
         files = repository.download(names, checkpoint.folder, self._reporter("downloading"))
-        checkpoints.summarize(files[0])
+        summarize(files[0])  # Raises if the weights are damaged.
         return self._publish(files, SAFETENSORS, SAFETENSORS if is_default else None, repository.commit)
 
     def _convert(self, conversion: Conversion, revision: str) -> Candidate:
         path = self.workspace / "model.gguf"
         try:
             conversion.write(path, self._reporter("converting"))
-            read_model(path)
+            read_model_headers(path)
             return self._publish([path], conversion.quant, conversion.default_quant, revision)
         finally:
             path.unlink(missing_ok=True)
@@ -304,8 +312,8 @@ class _Pull:
         )
         return self.store.publish(manifest, files)
 
-    def _downloads(self, repository: Repository) -> Path:
-        """The folder for this commit's files. What came from another commit cannot be continued."""
+    def _download_folder(self, repository: _Repository) -> Path:
+        """Return the folder for this commit's files, and delete other commits' files, which cannot be resumed."""
         folder = self.workspace / hashlib.sha256(repository.commit.encode()).hexdigest()[:16]
         for other in children(self.workspace):
             if other != folder and other.is_dir():
@@ -316,7 +324,17 @@ class _Pull:
         return lambda done, total: self.progress(Step(self.origin.name, action, done, total))
 
 
-def _is_small_file(path: PurePosixPath) -> bool:
-    """Whether transformers may read this file of a repository, other than for weights."""
+def _stays_inside(path: PurePosixPath) -> bool:
+    """Return whether a file name from the hub cannot lead outside the download folder."""
+    return not path.is_absolute() and ".." not in path.parts and not re.search(r"[\\:\0]", str(path))
+
+
+def _check_disk_space(folder: Path, needed_bytes: int) -> None:
+    if needed_bytes > 0 and needed_bytes > (free_bytes := shutil.disk_usage(folder).free):
+        raise OSError(errno.ENOSPC, f"it needs {needed_bytes:,} more bytes and {free_bytes:,} are free")
+
+
+def _is_support_file(path: PurePosixPath) -> bool:
+    """Return whether transformers may read this file of a repository for something other than weights."""
     in_reach = len(path.parts) == 1 or re.fullmatch(r"\w*Pooling|additional_chat_templates", path.parts[0])
-    return bool(in_reach) and path.suffix in _SMALL_SUFFIXES and path.name != MANIFEST
+    return bool(in_reach) and path.suffix in _SUPPORT_SUFFIXES and path.name != MANIFEST

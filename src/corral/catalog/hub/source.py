@@ -1,4 +1,4 @@
-"""A model that has to be downloaded or converted before it can be loaded."""
+"""`RemoteSource`, which identifies a model that has to be downloaded or converted before it can be loaded."""
 
 import re
 from dataclasses import dataclass
@@ -10,30 +10,34 @@ _MODEL_SUFFIXES = (".gguf", ".bin", ".safetensors", ".yaml", ".yml", ".kcpps", "
 
 @dataclass(frozen=True)
 class RemoteSource:
+    """A Hugging Face repository or a local folder of safetensors, and the quant that is wanted of it."""
+
     source: str
-    """`owner/repo`, or the absolute path of a folder of safetensors."""
+    """The repository as `owner/repo`, or the absolute path of the folder."""
     quant: str | None = None
-    """None asks for the default. A file's name asks for that file."""
+    """The quant or the name of one GGUF file. None asks for the default."""
     snapshot: Path | None = None
-    """The repository's safetensors in Hugging Face's cache, which saves the download."""
+    """The repository's safetensors in Hugging Face's cache, if they are there, which saves the download."""
 
     @property
     def folder(self) -> Path | None:
+        """The local folder, or None for a repository."""
         return Path(self.source) if Path(self.source).is_absolute() else None
 
     @property
     def identity(self) -> str:
-        """Hugging Face ignores the case of a repository's name."""
+        """A key that is equal for all spellings of the source. Hugging Face ignores the case of a name."""
         return self.source if self.folder else self.source.casefold()
 
     @property
     def name(self) -> str:
+        """The name that the model is listed under: the repository's or the folder's, and any `:quant`."""
         base = self.folder.name if self.folder else self.source
         return f"{base}:{self.quant}" if self.quant else base
 
 
 def repository_source(name: str) -> RemoteSource | None:
-    """None unless `name` has the form `owner/repo[:quant]`."""
+    """Parse `owner/repo[:quant]`. Returns None for anything else, such as the relative path of a model."""
     parts = _REPOSITORY.fullmatch(name)
     if parts and not parts["source"].lower().endswith(_MODEL_SUFFIXES):
         return RemoteSource(parts["source"], parts["quant"])

@@ -1,9 +1,11 @@
-"""The models that Corral has downloaded or converted. docs/formats.md describes the format.
+"""The model store: the models that Corral has downloaded or converted. docs/formats.md describes its layout.
 
-- A folder under `models/` is whole: it arrives by one rename, leaves by one, and never changes in between.
+These invariants always hold:
+
+- A folder under `models/` is complete: it arrives by one rename, leaves by one, and never changes in between.
   So reading takes no lock.
-- Only the holder of a source's lock touches its folder under `partial/`, or adds or removes its models.
-- A folder without a manifest is not ours, and is never deleted.
+- Only the holder of a source's lock touches its workspace under `partial/`, or adds or removes its models.
+- A folder without a manifest is not Corral's, and is never deleted.
 """
 
 import contextlib
@@ -31,29 +33,37 @@ MANIFEST = "corral.json"
 
 
 class _Versioned(msgspec.Struct, kw_only=True):
+    """The part of a manifest that every format shares, which is read first to detect a newer format."""
+
     format: int = FORMAT
 
 
 class Manifest(_Versioned, kw_only=True):
+    """The contents of a stored model's corral.json. The field names are the keys on disk."""
+
     source: str
+    """The repository as `owner/repo`, or the absolute path of the folder that was converted."""
     quant: str
     default: bool
-    """The source's name alone, with no `:quant`, means this model."""
+    """Whether the source's name alone, with no `:quant`, means this model."""
     file: Annotated[str, msgspec.Meta(pattern=r"^[^/\\]+$")]
+    """The name of the first file of the weights, in the manifest's own folder."""
     revision: str
-    """The repository's commit, or the folder's fingerprint."""
+    """The repository's commit, or the source folder's fingerprint."""
 
     @property
     def origin(self) -> RemoteSource:
+        """The source as the model is listed: without a quant if this is the default model."""
         return RemoteSource(self.source, None if self.default else self.quant)
 
     def satisfies(self, origin: RemoteSource) -> bool:
+        """Return whether this is the model that `origin` asks for: by its quant, by its file or as the default."""
         labels = (self.quant.casefold(), self.file.casefold())
         same_quant = origin.quant.casefold() in labels if origin.quant else self.default
         return same_quant and origin.identity == self.origin.identity
 
     def is_stale(self) -> bool:
-        """A conversion whose folder is gone is still good."""
+        """Return whether the source folder has changed since the conversion. A folder that is gone has not."""
         folder = self.origin.folder
         return bool(
             folder and folders.has_safetensors(folder) and folders.fingerprint(folder) != self.revision
@@ -62,10 +72,12 @@ class Manifest(_Versioned, kw_only=True):
 
 @dataclass(frozen=True)
 class _Entry:
+    """One folder under `models/`."""
+
     folder: Path
     manifest: Manifest | None
     problem: str | None = None
-    """Why there is no manifest."""
+    """Why the manifest could not be read, if `manifest` is None."""
 
     def candidate(self) -> Candidate:
         if self.manifest is None:
@@ -78,11 +90,13 @@ class _Entry:
             stored=True,
             problem=stale if self.manifest.is_stale() else None,
             origin=RemoteSource(origin.source, self.manifest.quant),
-            configure=folders.read_beside,
+            configure=folders.read_sidecars,
         )
 
 
-class Store:
+class ModelStore:
+    """Looks up, adds and removes the stored models under one root folder."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -90,7 +104,7 @@ class Store:
         return [entry.candidate() for entry in self._entries()]
 
     def lookup(self, origin: RemoteSource, *, stale: bool = False) -> Candidate | None:
-        """`stale` also accepts a conversion of a folder that has changed since."""
+        """Return the stored model that `origin` asks for. `stale` also accepts an outdated conversion."""
         for entry in self._entries():
             manifest = entry.manifest
             if manifest and manifest.satisfies(origin) and (stale or not manifest.is_stale()):
@@ -99,24 +113,27 @@ class Store:
 
     @contextlib.contextmanager
     def workspace(self, origin: RemoteSource, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
-        """Takes the source's lock, and gives the folder that holds what an earlier attempt left."""
+        """Take the source's lock and yield its workspace, which still holds what an earlier attempt left.
+
+        `on_wait` is called if another thread or process has the lock. An `OSError` becomes a `DownloadError`.
+        """
         from filelock import FileLock, Timeout  # Slow to import, and not needed to read.
 
-        partial = self._partial(origin)
+        workspace = self._workspace_path(origin)
         try:
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._root / "locks" / f"{partial.name}.lock")
+            workspace.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._root / "locks" / f"{workspace.name}.lock")
             try:
                 held = lock.acquire(blocking=False)
             except Timeout:
                 on_wait()
                 held = lock.acquire()
             with held:
-                partial.mkdir(exist_ok=True)
+                workspace.mkdir(exist_ok=True)
                 try:
-                    yield partial
+                    yield workspace
                 finally:
-                    _prune(partial)
+                    _remove_empty_folders(workspace)
         except OSError as error:
             raise DownloadError(
                 f"Cannot write {origin.name} in {self._root} ({error.strerror or error}); "
@@ -124,22 +141,25 @@ class Store:
             ) from error
 
     def publish(self, manifest: Manifest, files: Sequence[Path]) -> Candidate:
-        """Moves finished files out of a workspace, in place of any model of the same source and quant."""
+        """Move finished files from a workspace into the store, replacing any model of the same source and quant.
+
+        The caller holds the source's lock.
+        """
         origin = RemoteSource(manifest.source, manifest.quant)
         for entry in self._entries():
             if entry.manifest and entry.manifest.satisfies(origin):
-                shutil.rmtree(entry.folder.rename(self._partial(origin) / entry.folder.name))
+                shutil.rmtree(entry.folder.rename(self._workspace_path(origin) / entry.folder.name))
             elif entry.manifest and entry.manifest.satisfies(RemoteSource(origin.source)):
                 # A name keeps its meaning, even if the repository has since gained a better default.
                 manifest = msgspec.structs.replace(manifest, default=False)
 
-        staged = self._partial(origin) / f"{_slug(origin.name)}-{uuid.uuid4().hex[:8]}"
+        staged = self._workspace_path(origin) / f"{_slug(origin.name)}-{uuid.uuid4().hex[:8]}"
         staged.mkdir()
         (staged / MANIFEST).write_text(json.dumps(msgspec.to_builtins(manifest), indent=2) + "\n")
         for path in (*files, staged / MANIFEST):
-            _sync(path)
+            _fsync(path)
         for path in files:
-            # A checkpoint has folders of its own.
+            # A checkpoint keeps its subfolders.
             inner = path.relative_to(files[0].parent) if files[0].parent in path.parents else path.name
             (staged / inner).parent.mkdir(exist_ok=True)
             path.rename(staged / inner)
@@ -147,27 +167,29 @@ class Store:
         return _Entry(staged.rename(self._root / "models" / staged.name), manifest).candidate()
 
     def has_unfinished(self, origin: RemoteSource) -> bool:
-        return self._partial(origin).exists()
+        """Return whether an interrupted or running pull has a workspace for this source."""
+        return self._workspace_path(origin).exists()
 
     def remove(self, origin: RemoteSource, model: Candidate | None) -> int:
-        """Deletes a stored model, and what unfinished work its source has left. Returns the bytes freed."""
-        with self.workspace(origin) as partial:
+        """Delete a stored model and its source's unfinished downloads, and return the bytes freed."""
+        with self.workspace(origin) as workspace:
             if model:
-                with contextlib.suppress(FileNotFoundError):  # Another process was first.
-                    model.path.parent.rename(partial / model.path.parent.name)
-            freed_bytes = sum(path.lstat().st_size for path in partial.rglob("*") if path.is_file())
-            shutil.rmtree(partial)
+                with contextlib.suppress(FileNotFoundError):  # Another process has already removed it.
+                    model.path.parent.rename(workspace / model.path.parent.name)
+            freed_bytes = sum(path.lstat().st_size for path in workspace.rglob("*") if path.is_file())
+            shutil.rmtree(workspace)
         return freed_bytes
 
     def _entries(self) -> list[_Entry]:
         return [entry for folder in children(self._root / "models") if (entry := _read_entry(folder))]
 
-    def _partial(self, origin: RemoteSource) -> Path:
+    def _workspace_path(self, origin: RemoteSource) -> Path:
         digest = hashlib.sha256(os.fsencode(origin.identity)).hexdigest()[:16]
         return self._root / "partial" / f"{_slug(origin.identity)}-{digest}"
 
 
 def _read_entry(folder: Path) -> _Entry | None:
+    """Read the manifest in `folder`. Returns None if there is none, so that the folder is left alone."""
     path = folder / MANIFEST
     try:
         values = json.loads(path.read_bytes())
@@ -186,13 +208,13 @@ def _slug(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", name)[-80:].strip("-") or "model"
 
 
-def _sync(path: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the data."""
+def _fsync(path: Path) -> None:
+    """Flush a file to disk. Otherwise a power cut could keep the rename that follows and lose the data."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
-def _prune(root: Path) -> None:
+def _remove_empty_folders(root: Path) -> None:
     for folder, _, _ in os.walk(root, topdown=False):
-        with contextlib.suppress(OSError):  # Not empty.
+        with contextlib.suppress(OSError):  # The folder is not empty.
             Path(folder).rmdir()

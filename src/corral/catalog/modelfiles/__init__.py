@@ -1,1 +1,5 @@
-"""The files of other programs, read in place: LocalAI's (which are ours too), KoboldCpp's, Ollama's and the hub's."""
+"""Reads model files in place: LocalAI's YAML, which is Corral's own format too, KoboldCpp's and Ollama's.
+
+documents.py parses a file into `ConfigEntry` values. The module of each format translates those for the
+`ConfigBuilder` in builder.py, which validates them as settings and request defaults.
+"""

@@ -1,4 +1,7 @@
-"""The keys of a LocalAI model that shape its prompts: `template`, `roles` and `system_prompt`."""
+"""Turns LocalAI's prompt keys (`template`, `roles` and `system_prompt`) into Jinja chat and completion templates.
+
+LocalAI formats each message by itself, joins the results, and passes them to the `chat` template as `.Input`.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,24 +9,22 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from corral.catalog.modelfiles import builder
-from corral.catalog.modelfiles.builder import ConfigBuilder
+from corral.catalog.modelfiles.builder import ConfigBuilder, find_local, missing_file_error
 from corral.catalog.modelfiles.documents import ConfigEntry
 from corral.catalog.templates import go
-from corral.catalog.templates.go import MACROS, GoTemplate, effort, literal
+from corral.catalog.templates.go import MACROS, GoTemplate, declare_effort, literal
 from corral.core.errors import ModelError
 
-# MERGED: LocalAI's prompts: each message by itself, then the joined messages inside the chat template.
-
-
-_FIELDS = frozenset({
+# The fields that a LocalAI template may use.
+_GO_FIELDS = frozenset({
     "Input", "Instruction", "SystemPrompt", "SuppressSystemPrompt", "ReasoningEffort", "Metadata", "Functions",
     "Name", "Description", "Parameters", "Arguments", "Role", "RoleName", "Content", "MessageIndex",
     "LastMessage", "Function", "FunctionCall", "FunctionName",
 })  # fmt: skip
-_UNCHANGED = GoTemplate("{{.Input}}", "")
+_IDENTITY_TEMPLATE = GoTemplate("{{.Input}}", "")
 
-# A call is shown as the model is asked to write it. LocalAI shows OpenAI's wrapper, with the arguments quoted.
+# A tool call in the history is rendered as the model is asked to write it. LocalAI differs here: it renders
+# OpenAI's wrapper, with the arguments as a quoted string.
 _CHAT_JINJA = """\
 {% set state = namespace(pieces=[], suppress=false) %}
 {% for m in messages %}
@@ -50,26 +51,80 @@ _COMPLETION_JINJA = """\
 {{ (edit if instruction is defined else completion)({
     "input": input, "instruction": instruction or "", "systemPrompt": system}) }}"""
 
+_CHAT_KEYS, _COMPLETION_KEYS = ("chat", "chat_message", "function"), ("completion", "edit")
+_SEPARATOR_KEY, _USE_OWN_KEY = "join_chat_messages_by_character", "use_tokenizer_template"
+_FUNCTION_WARNING = "is used only if `chat_message` writes calls in a known format; see `corral show`"
+
+
+def read_prompts(entries: Sequence[ConfigEntry], config: ConfigBuilder) -> None:
+    """Set the model's templates and system prompt from its prompt keys.
+
+    A `<weights file>.tmpl` stands in for any chat, completion or edit template that is not given, even if
+    there are no entries.
+    """
+    given = _merge_entries(entries)
+    sidecar = Path(f"{config.weights}.tmpl")
+    if os.path.exists(sidecar):  # noqa: PTH110 (never raises)
+        given = {
+            key: ConfigEntry(key, str(sidecar), sidecar, 1) for key in ("chat", *_COMPLETION_KEYS)
+        } | given
+    prompts = _PromptTemplates()
+    if roles := given.pop("roles", None):
+        prompts.roles = {role: text.text() for role, text in roles.as_dict().items()}
+    if separator := given.pop(_SEPARATOR_KEY, None):
+        prompts.separator = separator.text()
+    if system := given.pop("system_prompt", None):
+        prompts.system = system.text()
+
+    uses_own = _USE_OWN_KEY in given and given.pop(_USE_OWN_KEY).boolean()
+    chat = None if uses_own else given.get("chat") or given.get("chat_message") or roles
+    for key, entry in given.items():
+        if key in _COMPLETION_KEYS or (chat and key in _CHAT_KEYS):
+            prompts.templates[key] = _read_template(entry, config)
+        elif key in _CHAT_KEYS:
+            config.skip(entry, "the GGUF's own chat template is used")
+        elif key == "multimodal":
+            config.skip(entry, "each image goes where its message has it")
+        else:
+            config.take(entry, (*_CHAT_KEYS, *_COMPLETION_KEYS, _SEPARATOR_KEY, _USE_OWN_KEY))
+
+    if chat:
+        config.set("chat_template", chat.with_value(prompts.chat()))
+    if chat and "function" in given:
+        config.warnings.append(given["function"].message(_FUNCTION_WARNING))
+    if completion := given.get("completion") or given.get("edit"):
+        config.set("completion_template", completion.with_value(prompts.completion()))
+    if system and not prompts.chat_writes_system_prompt():
+        config.set("system_prompt", system)
+
 
 @dataclass
-class PromptTemplates:
+class _PromptTemplates:
+    """One model's Go templates and the values that they use, from which the Jinja is assembled."""
+
     templates: dict[str, GoTemplate] = field(default_factory=dict)
-    """By their keys under `template`."""
+    """The Go templates, by their keys under `template`."""
     roles: dict[str, str] = field(default_factory=dict)
+    """The text that goes before a message of each role."""
     separator: str = "\n"
     system: str = ""
 
     def chat(self) -> str:
+        """Return the Jinja template for chat requests."""
         given = self._pick("chat_message", "chat", "function")
         constants = f"{{% set roles, separator = {literal(self.roles)}, {literal(self.separator)} %}}\n"
-        constants += effort(any(template.mentions("ReasoningEffort") for template in given.values()))
-        return self._macros({"chat": _UNCHANGED} | given) + constants + _CHAT_JINJA
+        constants += declare_effort(any(template.mentions("ReasoningEffort") for template in given.values()))
+        return self._macros({"chat": _IDENTITY_TEMPLATE} | given) + constants + _CHAT_JINJA
 
     def completion(self) -> str:
+        """Return the Jinja template for completion and edit requests."""
         given = self._pick("completion", "edit")
-        return self._macros({"completion": _UNCHANGED, "edit": _UNCHANGED} | given) + _COMPLETION_JINJA
+        return (
+            self._macros({"completion": _IDENTITY_TEMPLATE, "edit": _IDENTITY_TEMPLATE} | given)
+            + _COMPLETION_JINJA
+        )
 
-    def chat_places_system(self) -> bool:
+    def chat_writes_system_prompt(self) -> bool:
         return any(t.mentions("SystemPrompt") for t in self._pick("chat_message", "chat").values())
 
     def _pick(self, *keys: str) -> dict[str, GoTemplate]:
@@ -82,71 +137,34 @@ class PromptTemplates:
 
 @lru_cache(maxsize=1024)
 def _macro(name: str, template: GoTemplate) -> str:
-    return go.macro(name, template, _FIELDS)
+    return go.macro(name, template, _GO_FIELDS)
 
 
-_CHAT, _COMPLETION = ("chat", "chat_message", "function"), ("completion", "edit")
-_SEPARATOR, _OWN = "join_chat_messages_by_character", "use_tokenizer_template"
-_FUNCTION_NEEDS = "is used only if `chat_message` writes calls in a known format; see `corral show`"
-
-
-def read(entries: Sequence[ConfigEntry], config: ConfigBuilder) -> None:
-    """With no entries, this still finds the `<model file>.tmpl` that stands in for every template."""
-    given = _merged(entries)
-    beside = Path(f"{config.weights}.tmpl")
-    if os.path.exists(beside):  # noqa: PTH110 (never raises)
-        given = {key: ConfigEntry(key, str(beside), beside, 1) for key in ("chat", *_COMPLETION)} | given
-    prompts = PromptTemplates()
-    if roles := given.pop("roles", None):
-        prompts.roles = {role: text.text() for role, text in roles.keys().items()}
-    if separator := given.pop(_SEPARATOR, None):
-        prompts.separator = separator.text()
-    if system := given.pop("system_prompt", None):
-        prompts.system = system.text()
-
-    uses_own = _OWN in given and given.pop(_OWN).switch()
-    chat = None if uses_own else given.get("chat") or given.get("chat_message") or roles
-    for key, entry in given.items():
-        if key in _COMPLETION or (chat and key in _CHAT):
-            prompts.templates[key] = _template(entry, config)
-        elif key in _CHAT:
-            config.skip(entry, "the GGUF's own chat template is used")
-        elif key == "multimodal":
-            config.skip(entry, "each image goes where its message has it")
-        else:
-            config.take(entry, (*_CHAT, *_COMPLETION, _SEPARATOR, _OWN))
-
-    if chat:
-        config.set("chat_template", chat.holding(prompts.chat()))
-    if chat and "function" in given:
-        config.warnings.append(given["function"].says(_FUNCTION_NEEDS))
-    if completion := given.get("completion") or given.get("edit"):
-        config.set("completion_template", completion.holding(prompts.completion()))
-    if system and not prompts.chat_places_system():
-        config.set("system_prompt", system)
-
-
-def _merged(entries: Sequence[ConfigEntry]) -> dict[str, ConfigEntry]:
+def _merge_entries(entries: Sequence[ConfigEntry]) -> dict[str, ConfigEntry]:
+    """Return the keys under `template` together with the other prompt keys. An earlier entry wins."""
     given: dict[str, ConfigEntry] = {}
     for entry in reversed(entries):
-        given |= entry.keys() if entry.key == "template" else {entry.key: entry}
-        # This is the one key whose empty value means something.
-        separator = entry.content.get(_SEPARATOR) if entry.key == "template" else None
+        given |= entry.as_dict() if entry.key == "template" else {entry.key: entry}
+        # The separator is the one key whose empty value is meaningful.
+        separator = entry.content.get(_SEPARATOR_KEY) if entry.key == "template" else None
         if separator and separator.content == "":
-            given[_SEPARATOR] = separator
+            given[_SEPARATOR_KEY] = separator
     return given
 
 
-def _template(entry: ConfigEntry, config: ConfigBuilder) -> GoTemplate:
-    """A value is a template, or names one. LocalAI would send a mistyped name to the model as the prompt."""
+def _read_template(entry: ConfigEntry, config: ConfigBuilder) -> GoTemplate:
+    """Return the Go template that an entry holds, or that is in the .tmpl file which it names.
+
+    A missing file is an error here, where LocalAI would send the mistyped name to the model as the prompt.
+    """
     text = entry.text()
     if "{{" in text:
         return GoTemplate(text, str(entry.file), entry.line)
-    file = entry.holding(f"{text.strip().removesuffix('.tmpl')}.tmpl")
-    path = builder.local(file, config.folders)
+    file = entry.with_value(f"{text.strip().removesuffix('.tmpl')}.tmpl")
+    path = find_local(file, config.models_dirs)
     if path is None:
-        raise builder.missing(file)
-    text = config.read(path)
+        raise missing_file_error(file)
+    text = config.read_text(path)
     if not text.strip():
         raise ModelError(f"{path} is empty; write the template in it, or remove it.")
     return GoTemplate(text, str(path))

@@ -1,1 +1,1 @@
-"""Other programs' prompt formats, as the Jinja that workers run."""
+"""Compiles LocalAI's and Ollama's Go prompt templates into the Jinja that workers render."""

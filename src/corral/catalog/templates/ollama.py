@@ -1,21 +1,22 @@
-"""Ollama's prompts: a template that sees all the messages, or an older one that sees one turn at a time."""
+"""Turns Ollama's Go prompt templates into Jinja chat templates."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from corral.catalog.templates import go
-from corral.catalog.templates.go import MACROS, GoTemplate, effort, literal
+from corral.catalog.templates.go import MACROS, GoTemplate, declare_effort, literal
 
-_FIELDS = frozenset({
+# The fields that an Ollama template may use.
+_GO_FIELDS = frozenset({
     "System", "Prompt", "Suffix", "Response", "First", "Think", "ThinkLevel", "IsThinkSet",
     "Messages", "Role", "Content", "Thinking", "Images", "ToolCalls", "ToolName", "ToolCallID", "ID",
     "Tools", "Type", "Function", "Name", "Description", "Arguments", "Parameters", "Properties", "Required",
     "Enum", "Items", "AnyOf",
 })  # fmt: skip
 
-# Neighbours with one role become one message, unless they are tools' results.
-_COLLATE = """\
+# As in Ollama, consecutive messages with the same role are joined, unless they are tool results.
+_COLLATE_JINJA = """\
 {% set state = namespace(all=[], system="", prompt="", response="") %}
 {% for m in messages %}
 {% set content, last = m.get("content") or "", state.all[-1] if state.all else {} %}
@@ -32,11 +33,11 @@ _COLLATE = """\
 {% set thinking = {"think": enable_thinking is not false, "isThinkSet": true, "thinkLevel": effort} %}
 """
 
-_WHOLE = """\
+_WHOLE_JINJA = """\
 {% set system = messages | selectattr("role", "eq", "system") | map(attribute="content") | join("\\n\\n") %}
 {{ whole(dict(thinking, system=system, messages=state.all, tools=tools or [], response="")) }}"""
 
-_BY_TURN = """\
+_BY_TURN_JINJA = """\
 {% for m in state.all %}
 {% if state.response and m.role in ("system", "user") or state.prompt and m.role == "system" %}
 {{ turn(dict(thinking, system=state.system, prompt=state.prompt, response=state.response)) }}
@@ -52,17 +53,24 @@ _BY_TURN = """\
 
 @lru_cache(maxsize=256)
 def chat(template: GoTemplate) -> str:
-    opening = MACROS + effort(template.mentions("ThinkLevel"))
+    """Return the Jinja chat template that renders a conversation as Ollama would with `template`.
+
+    A template that uses `.Messages` is run once on the whole conversation. An older one is run for each turn,
+    and in the last turn its output ends at `.Response`.
+    """
+    opening = MACROS + declare_effort(template.mentions("ThinkLevel"))
     if template.mentions("Messages"):
-        return opening + go.macro("whole", template, _FIELDS) + _COLLATE + _WHOLE
+        return opening + go.macro("whole", template, _GO_FIELDS) + _COLLATE_JINJA + _WHOLE_JINJA
     if not template.mentions("Response"):
         template = replace(template, text=template.text + "{{ .Response }}")
-    macros = go.macro("turn", template, _FIELDS) + go.macro("last_turn", template, _FIELDS, until="Response")
-    return opening + macros + _COLLATE + _BY_TURN
+    macros = go.macro("turn", template, _GO_FIELDS) + go.macro(
+        "last_turn", template, _GO_FIELDS, until="Response"
+    )
+    return opening + macros + _COLLATE_JINJA + _BY_TURN_JINJA
 
 
 def opened_with(opening: Sequence[tuple[str, str]], jinja: str) -> str:
-    """Puts these roles and texts at the start of every conversation, after its own system message."""
+    """Return `jinja` with the (role, text) pairs of `opening` put before every chat, after its system message."""
     listed = literal([{"role": role, "content": text} for role, text in opening])
     return (
         '{% set opens = 1 if messages and messages[0].role == "system" else 0 %}'

@@ -1,1 +1,1 @@
-"""What a model's weights say about it, read from their headers."""
+"""Reads what a model's weights say about it from their headers, without loading them."""

@@ -1,69 +1,76 @@
-"""A transformers checkpoint that is run as it is, and not converted. Its config.json stands for it."""
+"""Inspects a checkpoint that the transformers backend runs unconverted.
+
+The path of such a model is that of its config.json. This module imports NumPy and gguf, so it is imported
+only when a checkpoint turns up.
+"""
 
 import math
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from corral.catalog.convert import Checkpoint
 from corral.catalog.convert.checkpoint import UnconvertibleError
-from corral.catalog.convert.config import read_config, read_pooling
+from corral.catalog.convert.config import UnknownPoolingError, read_config, read_pooling
 from corral.catalog.filenames import model_parts
-from corral.catalog.weights.summary import Summary, abilities
 from corral.config.backends import CONFIG
 from corral.core.errors import ModelError
 from corral.core.model_info import Kind
 
-AUTOGPTQ = "quantize_config.json"
+AUTOGPTQ_CONFIG = "quantize_config.json"
+"""The file that marks a checkpoint as quantized by AutoGPTQ."""
 
 
 def needs_transformers(checkpoint: Checkpoint) -> bool:
-    """Its config rules a conversion out, and is of a kind that transformers can run for us."""
+    """Return whether the checkpoint cannot be converted, but is of a kind that the transformers backend runs."""
     try:
         read_config(checkpoint)
     except UnconvertibleError:
         return _kind(checkpoint) is not None
-    except ModelError:  # The conversion says what is wrong.
+    except ModelError:  # The conversion will report this error.
         return False
-    return checkpoint.has(AUTOGPTQ)
+    return checkpoint.has(AUTOGPTQ_CONFIG)
 
 
-def summarize(path: Path) -> Summary:
-    checkpoint = Checkpoint.at(path.parent)
-    config, kind = checkpoint.read(CONFIG, dict[str, Any]), kind_of(checkpoint)
-    template = chat_template(path.parent)
-    method, values = _quantization(checkpoint), sum(map(_count_values, _weights(path)))
-    precision = method or config.get("dtype") or config.get("torch_dtype")
-    return Summary(
-        architecture=str(config.get("model_type")),
-        parameters=0 if method else values,  # Quantized weights are packed several to a value.
-        trained_context=_number(config, "max_position_embeddings", "n_positions", "context_length"),
-        width=_number(config, "hidden_size", "n_embd"),
-        kind="chat" if kind == "completion" and template else kind,
-        abilities=abilities(template),
-        precision=str(precision) if precision else None,
-    )
+def kind_of(checkpoint: Checkpoint) -> Kind:
+    """Return what a checkpoint does, judged by its class in config.json. Raises `ModelError` if unsupported."""
+    if kind := _kind(checkpoint):
+        return kind
+    raise ModelError(f"{checkpoint.source} is no decoder, text encoder or reranker; choose another model.")
 
 
 def chat_template(folder: Path) -> str:
+    """Return a checkpoint's default chat template, or "" if it has none."""
     return Checkpoint.at(folder).chat_templates().get("default", "")
 
 
-def pooling(folder: Path) -> str | None:
-    """As its sentence-transformers files say."""
+def pooling_mode(folder: Path) -> str | None:
+    """Return the embedding pooling that a checkpoint's sentence-transformers files name, if they name one."""
     try:
         mode = read_pooling(Checkpoint.at(folder), "generate")
     except UnconvertibleError as error:
-        cause = str(error).replace("llama.cpp", "Corral")
+        # The transformers backend pools in Corral's own code, so llama.cpp is not what lacks the mode.
+        cause = (
+            f"Corral has no pooling mode {error.mode!r}" if isinstance(error, UnknownPoolingError) else error
+        )
         raise ModelError(f"{folder} cannot embed here: {cause}; use an external backend.") from None
     return mode.name.lower() if mode else None
 
 
-def kind_of(checkpoint: Checkpoint) -> Kind:
-    if kind := _kind(checkpoint):
-        return kind
-    raise ModelError(f"{checkpoint.source} is no decoder, text encoder or reranker; choose another model.")
+def quantization_method(checkpoint: Checkpoint) -> str | None:
+    """Return how a checkpoint's weights are quantized, such as "gptq", or None if they are not."""
+    match checkpoint.settings(CONFIG):
+        case {"quantization_config": {"quant_method": str(method)}}:
+            return method
+    return "gptq" if checkpoint.has(AUTOGPTQ_CONFIG) else None
+
+
+def count_weights(path: Path) -> int:
+    """Return the number of values in the safetensors beside the config.json at `path`."""
+    files = model_parts(path)[1:]
+    if not files:
+        raise ModelError(f"{path.parent} has no safetensors files; save the model with save_pretrained.")
+    return sum(map(_count_in_file, files))
 
 
 def _kind(checkpoint: Checkpoint) -> Kind | None:
@@ -82,26 +89,9 @@ def _kind(checkpoint: Checkpoint) -> Kind | None:
     return "embedding" if reads_text else None
 
 
-def _quantization(checkpoint: Checkpoint) -> str | None:
-    match checkpoint.settings(CONFIG):
-        case {"quantization_config": {"quant_method": str(method)}}:
-            return method
-    return "gptq" if checkpoint.has(AUTOGPTQ) else None
-
-
-def _weights(path: Path) -> list[Path]:
-    if weights := model_parts(path)[1:]:
-        return weights
-    raise ModelError(f"{path.parent} has no safetensors files; save the model with save_pretrained.")
-
-
-def _count_values(path: Path) -> int:
+def _count_in_file(path: Path) -> int:
     try:
         with safe_open(path, "numpy") as file:
             return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{path} is truncated or damaged ({error}); download it again.") from error
-
-
-def _number(config: dict[str, Any], *spellings: str) -> int | None:
-    return next((value for key in spellings if isinstance(value := config.get(key), int)), None)

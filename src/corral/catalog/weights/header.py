@@ -1,11 +1,12 @@
-"""Reads the header of one GGUF file, and says what is wrong with a file that is not a whole one.
+"""Reads the headers of GGUF files, and explains what is wrong with a file that is damaged or is no GGUF.
 
 The `gguf` package's reader imports NumPy and builds an array for every token, which takes seconds on a large
-vocabulary. This one steps over arrays, so that starting and listing stay quick.
+vocabulary. This reader skips arrays, so that starting and listing stay quick.
 """
 
 import math
 import mmap
+import os
 import re
 import stat
 import struct
@@ -14,11 +15,12 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
+from corral.catalog.filenames import split_parts
 from corral.core.errors import ModelError
 
 Value = str | int | float | bool
 
-# ggml's tensor types, as id: (weights in a block, bytes in a block).
+# Maps the id of each ggml tensor type to (weights in a block, bytes in a block).
 BLOCK_SIZES = {
     0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 9: (32, 40),
     10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210), 15: (256, 292),
@@ -28,63 +30,87 @@ BLOCK_SIZES = {
     42: (64, 18), 43: (1, 1),
 }  # fmt: skip
 
+# Maps the id of each scalar GGUF value type to its `struct` format.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _DEFAULT_ALIGNMENT = 32
 _MAX_DIMENSIONS = 4
 _PRE_GGUF_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"nsgg", b"algg")
-_AGAIN = "download it again"
-_RUN_TEXTS, _SHORT_TEXT_BYTES = 128, 128
+_DOWNLOAD_AGAIN = "download it again"
+_STRINGS_PER_RUN, _SHORT_STRING_BYTES = 128, 128
 
 
 @dataclass(frozen=True)
 class Header:
+    """The header of one GGUF file."""
+
     metadata: Mapping[str, Value]
-    """Every key but those that hold arrays."""
+    """The value of every key that does not hold an array."""
     tensors: Mapping[str, int]
-    """The number of weights in each tensor."""
+    """The number of weights in each tensor, by the tensor's name."""
     file_bytes: int
     text_arrays: frozenset[str]
     """The keys that hold arrays of strings."""
 
     def integer(self, key: str) -> int | None:
+        """Return a key's value if it is an integer, and None otherwise."""
         value = self.metadata.get(key)
         return value if type(value) is int else None
 
 
+def read_model_headers(path: Path) -> list[Header]:
+    """Return the header of each part of a model. Raises `ModelError` unless the parts make up a whole model."""
+    parts = split_parts(path)
+    for part in parts:
+        if len(parts) > 1 and not os.path.lexists(part):
+            raise ModelError(f"{part} is missing; put all {len(parts)} parts of the model in that folder.")
+    headers = [read_header(part) for part in parts]
+    metadata = headers[0].metadata
+    if (count := metadata.get("split.count") or 1) != len(parts):
+        raise ModelError(f"{path} is one of {count} parts, but is not named so; restore the parts' names.")
+    role = "mmproj" if metadata.get("general.architecture") == "clip" else metadata.get("general.type")
+    if role in ("mmproj", "adapter", "imatrix"):
+        raise ModelError(f"{path} is an {role} file, not a model; name the model that it belongs to.")
+    if "general.architecture" not in metadata or not any(header.tensors for header in headers):
+        raise ModelError(f"{path} is a GGUF file without a model in it; download the model's own file.")
+    return headers
+
+
 def read_header(path: Path) -> Header:
-    """Raises `ModelError` unless the file holds all the data that its header promises."""
+    """Return one file's header. Raises `ModelError` unless the file holds all the data that the header promises."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{path} is not a regular file; name a GGUF file.")
         if status.st_size == 0:
-            raise ModelError(f"{path} is empty; {_AGAIN}.")
-        return _read_once(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+            raise ModelError(f"{path} is empty; {_DOWNLOAD_AGAIN}.")
+        return _read_cached(path, (status.st_ino, status.st_size, status.st_mtime_ns))
     except OSError as error:
         raise ModelError(f"{path} cannot be read ({error.strerror}); check its path and rights.") from error
 
 
 @lru_cache(maxsize=1024)
-def _read_once(path: Path, _revision: tuple[int, ...]) -> Header:
+def _read_cached(path: Path, _revision: tuple[int, ...]) -> Header:
+    """Parse a file's header. `_revision` only invalidates the cache when the file changes."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if data[:4] != b"GGUF":
-            raise ModelError(f"{path} {_explain_foreign(data[:256])}.")
+            raise ModelError(f"{path} {_explain_other_format(data[:256])}.")
         try:
             return _parse(path, _Cursor(data))
         except (struct.error, OverflowError) as error:
-            raise ModelError(f"{path} is truncated: it ends inside its header; {_AGAIN}.") from error
+            raise ModelError(f"{path} is truncated: it ends inside its header; {_DOWNLOAD_AGAIN}.") from error
         except ValueError as error:
-            raise ModelError(f"{path} has a damaged header ({error}); {_AGAIN}.") from error
+            raise ModelError(f"{path} has a damaged header ({error}); {_DOWNLOAD_AGAIN}.") from error
 
 
-def _explain_foreign(start: bytes) -> str:
+def _explain_other_format(start: bytes) -> str:
+    """Say from a file's first bytes what it is instead of a GGUF file, and what to do about it."""
     if start.startswith(_PRE_GGUF_MAGICS):
         return "is in the GGML format that came before GGUF; download a GGUF version of the model"
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the model; run `git lfs pull` in its repository"
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
-        return f"is an HTML page, not a model; {_AGAIN} from the file's direct link"
+        return f"is an HTML page, not a model; {_DOWNLOAD_AGAIN} from the file's direct link"
     if start.startswith((b"PK\x03\x04", b"\x80\x02")):
         return "is a PyTorch or zip file; download a GGUF or safetensors version of the model"
     if start[8:10] == b'{"':
@@ -115,20 +141,20 @@ class _Cursor:
         return self.text() if kind == _STRING else self.scalar(self._code(kind))
 
     def skip_array(self) -> int:
-        """Returns the type of its items."""
+        """Move past an array, and return the value type of its items."""
         kind, count = self.scalar("I"), self.scalar("Q")
         if kind != _STRING:
             self.offset += count * struct.calcsize("<" + self._code(kind))
             return kind
-        for _ in range(count // _RUN_TEXTS):
-            if run := _short_texts().match(self.data, self.offset):
+        for _ in range(count // _STRINGS_PER_RUN):
+            if run := _short_strings_pattern().match(self.data, self.offset):
                 self.offset = run.end()
             else:
-                self._skip_texts(_RUN_TEXTS)
-        self._skip_texts(count % _RUN_TEXTS)
+                self._skip_strings(_STRINGS_PER_RUN)
+        self._skip_strings(count % _STRINGS_PER_RUN)
         return kind
 
-    def _skip_texts(self, count: int) -> None:
+    def _skip_strings(self, count: int) -> None:
         for _ in range(count):
             self.offset += 8 + struct.unpack_from("<Q", self.data, self.offset)[0]
 
@@ -137,13 +163,6 @@ class _Cursor:
         if kind not in _SCALARS:
             raise ValueError(f"unknown value type {kind}")
         return _SCALARS[kind]
-
-
-@cache
-def _short_texts() -> re.Pattern[bytes]:
-    """A run of texts, each after its length. It steps over a vocabulary several times as fast as a loop does."""
-    texts = (re.escape(struct.pack("<Q", length)) + b".{%d}" % length for length in range(_SHORT_TEXT_BYTES))
-    return re.compile(b"(?:%b){%d}" % (b"|".join(texts), _RUN_TEXTS), re.DOTALL)
 
 
 def _parse(path: Path, cursor: _Cursor) -> Header:
@@ -180,5 +199,16 @@ def _parse(path: Path, cursor: _Cursor) -> Header:
     padding = -cursor.offset % alignment if tensors else 0
     needed_bytes, file_bytes = cursor.offset + padding + data_bytes, len(cursor.data)
     if file_bytes < needed_bytes:
-        raise ModelError(f"{path} is truncated: it has {file_bytes:,} of {needed_bytes:,} bytes; {_AGAIN}.")
+        raise ModelError(
+            f"{path} is truncated: it has {file_bytes:,} of {needed_bytes:,} bytes; {_DOWNLOAD_AGAIN}."
+        )
     return Header(metadata, tensors, file_bytes, frozenset(text_arrays))
+
+
+@cache
+def _short_strings_pattern() -> re.Pattern[bytes]:
+    """Return a regex for a run of length-prefixed strings. It skips a vocabulary several times faster than a loop."""
+    strings = (
+        re.escape(struct.pack("<Q", length)) + b".{%d}" % length for length in range(_SHORT_STRING_BYTES)
+    )
+    return re.compile(b"(?:%b){%d}" % (b"|".join(strings), _STRINGS_PER_RUN), re.DOTALL)
