@@ -13,7 +13,7 @@ from corral.core.keys import KeyFile
 from tests import scripted, seeing, tiny
 from tests.catalog.hub_server import Hub
 from tests.serving import Server, serving
-from tests.webui.texts import HOSTILE_NAME, SCRIPTS
+from tests.webui.sample_data import HOSTILE_NAME, SCRIPTS
 
 _PATIENCE_MILLISECONDS = 30_000
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]

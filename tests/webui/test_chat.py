@@ -4,8 +4,8 @@ from playwright.sync_api import expect
 
 from tests import seeing
 from tests.processes import eventually
-from tests.webui.acts import button, field, last_reply, say, sent, set_option, text_of
-from tests.webui.texts import HOSTILE_NAME, HOSTILE_REPLY
+from tests.webui.actions import button, field, last_reply, say, sent, set_option, text_of
+from tests.webui.sample_data import HOSTILE_NAME, HOSTILE_REPLY
 
 
 def test_markdown_and_code(visit):

@@ -1,7 +1,7 @@
 from playwright.sync_api import expect
 
 from tests import tiny
-from tests.webui.acts import button, field
+from tests.webui.actions import button, field
 
 
 def row(page, name):

@@ -1,6 +1,6 @@
 // Requests to the server. Every failure is an `Error` whose message is fit to show.
 
-import { askForKey, currentKey } from "./key.js";
+import { askForKey, currentKey } from "./api-key.js";
 
 const UNREACHABLE = "The server cannot be reached. Check that Corral is still running.";
 

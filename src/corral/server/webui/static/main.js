@@ -1,11 +1,11 @@
 // Starts the page, and shows the section that the address names.
 
-import { activitySection } from "./activity/section.js";
+import { activitySection } from "./activity/page.js";
 import { refreshCatalog } from "./catalog.js";
-import { chatSection } from "./chat/section.js";
+import { chatSection } from "./chat/page.js";
 import { button, emptyState, fill, h, withCode } from "./dom.js";
-import { keyButton } from "./key.js";
-import { modelsSection } from "./models/section.js";
+import { keyButton } from "./api-key.js";
+import { modelsSection } from "./models/page.js";
 import { themeButton } from "./theme.js";
 
 const main = document.querySelector("main");

@@ -2,7 +2,7 @@
 
 import { fill, h } from "../dom.js";
 import { compact } from "../format.js";
-import { legend } from "../stack.js";
+import { legend } from "../stacked-bar.js";
 import { svg } from "../svg.js";
 
 const SECONDS = 300;

@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import MarkdownIt from "../vendor/markdown-it/markdown-it.esm.min.mjs";
-import { codeBlock } from "./code.js";
+import { codeBlock } from "./code-block.js";
 
 const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
 

@@ -2,7 +2,7 @@
 
 import { button, fill, h, iconButton, problem } from "../dom.js";
 import { dotted } from "../format.js";
-import { copyButton } from "./copying.js";
+import { copyButton } from "./copy-button.js";
 import { markdownIn } from "./markdown.js";
 
 /** `edit` gets the fields that change. `draw` is told whether the reply is still arriving. */

@@ -3,7 +3,7 @@
 import { json, wasStopped } from "../api.js";
 import { fill, h, problem } from "../dom.js";
 import { bytes, count, dotted } from "../format.js";
-import { stack } from "../stack.js";
+import { stack } from "../stacked-bar.js";
 
 // Each estimate starts a process on the server, so it waits for a pause in the typing.
 const PAUSE_MILLISECONDS = 350;

@@ -2,7 +2,7 @@
 
 import { emptyState, fill, h } from "../dom.js";
 import { composer } from "./composer.js";
-import { generate } from "./generating.js";
+import { generate } from "./generate.js";
 import { messageView } from "./message.js";
 import { chosenOptions, systemPrompt } from "./options.js";
 

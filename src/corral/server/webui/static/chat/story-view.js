@@ -1,7 +1,7 @@
 // A story: plain text that the model continues, with no chat template around it.
 
 import { button, fill, h, problem } from "../dom.js";
-import { generate } from "./generating.js";
+import { generate } from "./generate.js";
 import { chosenOptions } from "./options.js";
 
 // A model that was not taught to stop would otherwise fill its window.

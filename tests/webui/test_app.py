@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from corral.config.options import Options
 from corral.server.routes.admin import OPEN_SETTINGS
-from tests.webui.acts import button, field, last_reply, say, text_of
+from tests.webui.actions import button, field, last_reply, say, text_of
 
 PHONE = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True}
 

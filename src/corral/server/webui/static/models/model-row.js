@@ -3,7 +3,7 @@
 import { json } from "../api.js";
 import { button, fill, h, problem, withCode } from "../dom.js";
 import { bytes, compact, count, dotted, duration, percent, several } from "../format.js";
-import { openLoadDialog } from "./loading.js";
+import { openLoadDialog } from "./load-dialog.js";
 
 export function modelRow(model, refresh) {
   const state = h("span.state");

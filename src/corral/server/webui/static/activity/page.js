@@ -4,7 +4,7 @@ import { json } from "../api.js";
 import { emptyState, fill, h, problem } from "../dom.js";
 import { polling } from "../polling.js";
 import { chart } from "./chart.js";
-import { requestRow } from "./request.js";
+import { requestRow } from "./request-row.js";
 
 const CHARTS = [
   {

@@ -1,7 +1,7 @@
 // The list of conversations.
 
 import { button, fill, h, iconButton, openDialog } from "../dom.js";
-import { titleOf } from "./library.js";
+import { titleOf } from "./storage.js";
 
 export function shelfView({ start, open, remove }) {
   const list = h("ul");

@@ -2,7 +2,7 @@
 
 import { h, withCode } from "../dom.js";
 import { count, dotted, duration } from "../format.js";
-import { stack } from "../stack.js";
+import { stack } from "../stacked-bar.js";
 
 export function requestRow(request) {
   const { id, at, model, route, caller, seconds, outcome, error, departure } = request;

@@ -4,8 +4,8 @@ import { json } from "../api.js";
 import { catalog, refreshCatalog } from "../catalog.js";
 import { emptyState, fill, h, problem, withCode } from "../dom.js";
 import { polling } from "../polling.js";
-import { pullForm } from "./pulling.js";
-import { modelRow } from "./row.js";
+import { pullForm } from "./pull-form.js";
+import { modelRow } from "./model-row.js";
 
 export function modelsSection() {
   const notice = h("div");

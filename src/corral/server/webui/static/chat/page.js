@@ -4,11 +4,11 @@ import { catalog, generates } from "../catalog.js";
 import { emptyState, fill, h, problem } from "../dom.js";
 import { recall, remember } from "../preferences.js";
 import { drawers } from "./drawers.js";
-import { discard, newConversation, store, storedConversations } from "./library.js";
+import { discard, newConversation, store, storedConversations } from "./storage.js";
 import { drawOptions } from "./options.js";
-import { shelfView } from "./shelf.js";
-import { storyView } from "./story.js";
-import { threadView } from "./thread.js";
+import { shelfView } from "./sidebar.js";
+import { storyView } from "./story-view.js";
+import { threadView } from "./chat-view.js";
 
 export async function chatSection() {
   const notice = h("div");

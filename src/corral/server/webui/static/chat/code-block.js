@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import highlighter from "../vendor/highlight/highlight.min.js";
-import { copyButton } from "./copying.js";
+import { copyButton } from "./copy-button.js";
 
 // A block is highlighted again for each token that it gains.
 const LONGEST_HIGHLIGHTED = 20_000;
