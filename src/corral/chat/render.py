@@ -3,7 +3,6 @@
 import re
 import secrets
 from collections.abc import Callable, Iterable
-from itertools import pairwise
 from typing import Any
 
 from corral.chat import reasoning
@@ -75,7 +74,7 @@ class RenderedChat:
         if isinstance(content, str):
             return content
         text = ""
-        for before, part in pairwise([None, *content]):
+        for before, part in zip([None, *content], content, strict=False):
             if isinstance(part, str):
                 text += f"\n{part}" if isinstance(before, str) else part
             else:
