@@ -1,4 +1,4 @@
-"""What a user does in several tests."""
+"""User actions and locators that several tests share."""
 
 from playwright.sync_api import expect
 
@@ -12,7 +12,7 @@ def field(scope, name):
 
 
 def say(page, text):
-    """Gives the body that the page sent."""
+    """Send a message, and return the request body that the page sent."""
     field(page, "Message").fill(text)
     return sent(page, lambda: button(page, "Send").click())
 
@@ -24,7 +24,7 @@ def sent(page, act):
 
 
 def last_reply(page):
-    """Once it is complete."""
+    """Wait until the last reply is complete, and return it."""
     reply = page.get_by_role("article", name="Reply").last
     expect(reply).to_have_attribute("aria-busy", "false")
     return reply

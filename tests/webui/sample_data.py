@@ -1,4 +1,4 @@
-"""What the tests' model says, and what another is called."""
+"""The scripted model's replies, and a hostile model name."""
 
 HOSTILE_NAME = "<img src=x onerror=reportFault('name')>"
 

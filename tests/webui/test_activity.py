@@ -24,5 +24,5 @@ def test_a_slow_turn_is_explained(visit, site):
     expect(rows.first).to_contain_text(f"left the cache at token {reused}.")
     expect(rows.first.locator("del")).to_have_text(re.compile(r"^15\."))
     expect(rows.first.locator("ins")).to_have_text(re.compile(r"^26\."))
-    for title in ("Pool", "Prompt speed"):
+    for title in ("KV cache", "Prompt speed"):
         expect(page.get_by_role("img", name=re.compile(f"^{title}: at most [1-9]"))).to_be_visible()

@@ -27,12 +27,12 @@ def test_a_model_is_pulled_estimated_loaded_and_unloaded(visit, hub):
     field(dialog, "kv_tokens").fill("128")
     expect(dialog.get_by_role("alert")).to_contain_text("lower the context or raise kv_tokens")
     field(dialog, "kv_tokens").fill("1024")
-    expect(dialog.locator(".estimate")).to_contain_text("context 256 · pool 1,024")
+    expect(dialog.locator(".estimate")).to_contain_text("context 256 · KV cache 1,024")
     expect(model.locator(".state")).to_be_empty()
 
     button(dialog, "Load").click()
     expect(model.locator(".state")).to_have_text("loaded")
-    expect(model).to_contain_text("context 256 · pool 1,024")
+    expect(model).to_contain_text("context 256 · KV cache 1,024")
     button(model, "Unload").click()
     expect(model.locator(".state")).to_be_empty()
 

@@ -1,18 +1,18 @@
 // The key that this browser sends, and the dialog that asks for one.
 
 import { button, h, iconButton, openDialog, withCode } from "./dom.js";
-import { recall, remember } from "./preferences.js";
+import { getPreference, setPreference } from "./preferences.js";
 
 let asking = null;
 
-export const currentKey = () => recall("key", "");
+export const currentKey = () => getPreference("key", "");
 
 /** Resolves to whether a key was entered. Requests that are refused together share one dialog. */
 export function askForKey(reason) {
   asking ??= new Promise((resolve) => {
     const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
     const keep = (key) => {
-      remember("key", key);
+      setPreference("key", key);
       dialog.close(key && "entered");
     };
     const forget = () => {

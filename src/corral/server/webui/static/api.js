@@ -4,13 +4,13 @@ import { askForKey, currentKey } from "./api-key.js";
 
 const UNREACHABLE = "The server cannot be reached. Check that Corral is still running.";
 
-/** With a `body` it is a POST. One that is `quiet` never asks for a key, since the user did not start it. */
+/** Fetches JSON, by POST if there is a `body`. A `quiet` request never asks for a key: the user did not start it. */
 export async function json(path, options) {
   const response = await request(path, options);
   return response.json().catch(unreachable);
 }
 
-/** The objects of a stream, whether it has server-sent events or lines of JSON. */
+/** Yields the objects of a streamed response, whether it has server-sent events or lines of JSON. */
 export async function* stream(path, { body, signal }) {
   const response = await request(path, { body: { ...body, stream: true }, signal });
   for await (const line of lines(response)) {
@@ -22,7 +22,7 @@ export async function* stream(path, { body, signal }) {
   }
 }
 
-export const wasStopped = (error) => error.name === "AbortError";
+export const isAbortError = (error) => error.name === "AbortError";
 
 async function request(path, { body, signal, quiet } = {}) {
   for (;;) {
@@ -36,14 +36,14 @@ async function request(path, { body, signal, quiet } = {}) {
 
     const { status } = response;
     const message = messageOf(await response.json().catch(() => null)) ?? `The server answered ${status}.`;
-    const needsKey = status === 401 || (status === 403 && (await isLesserKey(headers)));
+    const needsKey = status === 401 || (status === 403 && (await isNonAdminKey(headers)));
     const hasNewKey = needsKey && (key !== currentKey() || (!quiet && (await askForKey(message))));
     if (!hasNewKey) throw Object.assign(new Error(message), { status });
   }
 }
 
-/** A 403 has other causes too, for which no key helps. */
-async function isLesserKey(headers) {
+/** Checks whether the key lacks admin rights. A 403 has other causes too, for which no key helps. */
+async function isNonAdminKey(headers) {
   const response = await fetch("corral/caller", { headers }).catch(unreachable);
   return response.ok && !(await response.json()).admin;
 }
@@ -60,9 +60,9 @@ async function* lines(response) {
   }
 }
 
-/** OpenAI's errors are objects, and Ollama's are strings. */
+/** Returns an error response's message. OpenAI's errors are objects, and Ollama's are strings. */
 const messageOf = (body) => body?.error?.message ?? body?.error;
 
 function unreachable(error) {
-  throw wasStopped(error) ? error : new Error(UNREACHABLE);
+  throw isAbortError(error) ? error : new Error(UNREACHABLE);
 }

@@ -2,7 +2,7 @@
 
 import { icon } from "./icons.js";
 
-/** `h("a.quiet", { href, onclick }, "text")`. The properties may be left out, and so may any child that is falsy. */
+/** Creates an element, as in `h("a.quiet", { href }, "text")`. Properties are optional; falsy children are skipped. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
@@ -28,7 +28,7 @@ export function problem(message) {
   return h("p.problem", { role: "alert" }, withCode(message));
 }
 
-/** The server's messages and help put commands and names in backticks. */
+/** Renders text in backticks as code, which is how the server's messages and help mark commands and names. */
 export function withCode(text) {
   return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
 }

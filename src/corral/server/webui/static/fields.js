@@ -2,7 +2,7 @@
 
 import { h, withCode } from "./dom.js";
 
-/** Edits `values` in place. `defaults` are a model's own, which come before the declared ones. */
+/** Creates a group of fields that edit `values` in place. `defaults` are a model's own, and override declared ones. */
 export function fieldGroup({ title, fields }, values, defaults, open = false) {
   const badge = h("span.badge");
   const countSet = () => {
@@ -22,13 +22,15 @@ export function fieldGroup({ title, fields }, values, defaults, open = false) {
   return group;
 }
 
-function field(declared, values, usual) {
+function field(declared, values, defaultValue) {
   const { name, type, choices, help } = declared;
   const control =
-    type === "boolean" || choices ? menu(choices ?? [true, false], usual) : box(declared, usual);
+    type === "boolean" || choices
+      ? menu(choices ?? [true, false], defaultValue)
+      : box(declared, defaultValue);
   control.ariaLabel = name;
   control.ariaDescription = help;
-  control.value = spelled(values[name]);
+  control.value = formatValue(values[name]);
   control.oninput = () => {
     // The browser gives no value for a number that it cannot read, and the field is then marked as invalid.
     if (control.value === "") delete values[name];
@@ -37,9 +39,13 @@ function field(declared, values, usual) {
   return h("label.field", h("span.name", name), control, h("small", withCode(help)));
 }
 
-function menu(choices, usual) {
+function menu(choices, defaultValue) {
   const label = (value) => (value === true ? "on" : value === false ? "off" : value);
-  const first = h("option", { value: "" }, usual == null ? "default" : `default (${label(usual)})`);
+  const first = h(
+    "option",
+    { value: "" },
+    defaultValue == null ? "default" : `default (${label(defaultValue)})`,
+  );
   return h(
     "select",
     first,
@@ -47,8 +53,8 @@ function menu(choices, usual) {
   );
 }
 
-function box({ type, min, max }, usual) {
-  const placeholder = spelled(usual) || "default";
+function box({ type, min, max }, defaultValue) {
+  const placeholder = formatValue(defaultValue) || "default";
   if (type === "integer" || type === "number") {
     return h("input", {
       type: "number",
@@ -61,12 +67,12 @@ function box({ type, min, max }, usual) {
   return h("textarea", { rows: 1, placeholder, spellcheck: false });
 }
 
-function spelled(value) {
+function formatValue(value) {
   if (value == null) return "";
   return typeof value === "object" ? JSON.stringify(value) : String(value);
 }
 
-/** Text that is no list or object goes as it is: the server takes one item for a list, or says what is wrong. */
+/** Parses a field. Other text than a list or object goes as is: the server takes it as one item, or reports it. */
 function parsed(text, type) {
   if (type === "integer" || type === "number") return Number(text);
   if (type === "boolean") return text === "true";

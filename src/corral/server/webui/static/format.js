@@ -17,11 +17,11 @@ export function duration(seconds) {
   return seconds < 120 ? `${threeDigits(seconds)}\u00a0s` : `${count(seconds / 60)}\u00a0min`;
 }
 
-export function several(number, noun) {
+export function pluralize(number, noun) {
   return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 }
 
-/** Leaves out the parts that are falsy. */
-export function dotted(...parts) {
+/** Joins the parts with middle dots, and leaves out those that are falsy. */
+export function joinWithDots(...parts) {
   return parts.filter(Boolean).join(" · ");
 }

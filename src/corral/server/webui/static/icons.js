@@ -1,6 +1,4 @@
-// Line drawings on a grid of 24.
-
-import { svg } from "./svg.js";
+// SVG helpers, and the icons, which are line drawings on a 24 by 24 grid.
 
 const PATHS = {
   check: "M5 13l4 4L19 7",
@@ -20,4 +18,12 @@ const PATHS = {
 
 export function icon(name) {
   return svg("svg", { viewBox: "0 0 24 24", "aria-hidden": true }, svg("path", { d: PATHS[name] }));
+}
+
+/** Creates an SVG element, whose properties must be set as attributes. */
+export function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
 }

@@ -1,6 +1,6 @@
-// Keeps a section up to date.
+// Polling, which keeps a page up to date.
 
-/** Gives a function that runs `work` at once, and then every second for as long as `element` is shown. */
+/** Returns a function that runs `work` at once, and then every second for as long as `element` is shown. */
 export function polling(element, work) {
   let latest;
   return async function run() {

@@ -1,9 +1,9 @@
-// Small values that this browser keeps. Where it refuses to, they last until the page is closed.
+// Preferences in localStorage. If the browser refuses to store them, they last until the tab is closed.
 
 const PREFIX = "corral.1.";
 const unsaved = new Map();
 
-export function recall(name, otherwise) {
+export function getPreference(name, otherwise) {
   try {
     return unsaved.get(name) ?? JSON.parse(localStorage.getItem(PREFIX + name)) ?? otherwise;
   } catch {
@@ -11,7 +11,7 @@ export function recall(name, otherwise) {
   }
 }
 
-export function remember(name, value) {
+export function setPreference(name, value) {
   try {
     localStorage.setItem(PREFIX + name, JSON.stringify(value));
     unsaved.delete(name);

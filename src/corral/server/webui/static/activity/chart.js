@@ -3,12 +3,12 @@
 import { fill, h } from "../dom.js";
 import { compact } from "../format.js";
 import { legend } from "../stacked-bar.js";
-import { svg } from "../svg.js";
+import { svg } from "../icons.js";
 
 const SECONDS = 300;
 const HEIGHT = 100;
 
-/** Each of `series` has a `label`, a `tone` and a function `of` a sample. They are stacked, the first lowest. */
+/** Creates an area chart. Each of `series` has a `label`, a `color` and a function `of` a sample. They stack upwards. */
 export function chart({ title, series, ceiling = () => 0 }) {
   const element = h("figure.card.chart");
 
@@ -19,7 +19,7 @@ export function chart({ title, series, ceiling = () => 0 }) {
       seconds.map((_, at) => sum(layers.slice(0, level + 1).map((layer) => layer[at]))),
     );
     const most = Math.max(...samples.map(ceiling), 0) || roundUp(Math.max(...tops.at(-1)));
-    const areas = tops.map((values, level) => area(values, most, series[level].tone)).reverse();
+    const areas = tops.map((values, level) => area(values, most, series[level].color)).reverse();
     const label = `${title}: at most ${compact(Math.max(...tops.at(-1)))} in the last five minutes`;
     const frame = {
       viewBox: `0 0 ${SECONDS - 1} ${HEIGHT}`,
@@ -27,8 +27,8 @@ export function chart({ title, series, ceiling = () => 0 }) {
       role: "img",
       "aria-label": label,
     };
-    const latest = series.map(({ label, tone }, level) => ({
-      tone,
+    const latest = series.map(({ label, color }, level) => ({
+      color,
       label: `${compact(layers[level].at(-1))} ${label}`,
     }));
     fill(
@@ -42,19 +42,19 @@ export function chart({ title, series, ceiling = () => 0 }) {
   return { element, draw };
 }
 
-/** The latest second may not be sampled yet, so the chart ends at the one before. */
+/** Returns one sample for each second. The latest second may not be sampled yet, so the chart ends before it. */
 function everySecond(samples, now) {
   const bySecond = new Map(samples.map((sample) => [Math.floor(sample.at), sample]));
   return Array.from({ length: SECONDS }, (_, index) => bySecond.get(Math.floor(now) - SECONDS + index));
 }
 
-function area(values, most, tone) {
+function area(values, most, color) {
   const points = values.map((value, at) => `${at},${(HEIGHT * (1 - value / most)).toFixed(1)}`).join(" ");
   const body = svg("polygon", { points: `0,${HEIGHT} ${points} ${SECONDS - 1},${HEIGHT}` });
-  return svg("g", { class: tone }, body, svg("polyline", { points }));
+  return svg("g", { class: color }, body, svg("polyline", { points }));
 }
 
-/** To 2, 5 or 10 times a power of ten. */
+/** Rounds up to 2, 5 or 10 times a power of ten. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
   return power * [2, 5, 10].find((factor) => power * factor >= value);

@@ -1,4 +1,4 @@
-// The Activity section: live charts, and the recent requests.
+// The Activity page: live charts and the recent requests.
 
 import { json } from "../api.js";
 import { emptyState, fill, h, problem } from "../dom.js";
@@ -9,30 +9,30 @@ import { requestRow } from "./request-row.js";
 const CHARTS = [
   {
     title: "Reply speed",
-    series: [{ label: "tokens/s", tone: "blue", of: (sample) => sample.reply_tokens_per_second }],
+    series: [{ label: "tokens/s", color: "blue", of: (sample) => sample.reply_tokens_per_second }],
   },
   {
     title: "Prompt speed",
-    series: [{ label: "tokens/s", tone: "orange", of: (sample) => sample.prompt_tokens_per_second }],
+    series: [{ label: "tokens/s", color: "orange", of: (sample) => sample.prompt_tokens_per_second }],
   },
   {
     title: "Queue",
     series: [
-      { label: "running", tone: "blue", of: (sample) => sample.running },
-      { label: "waiting", tone: "purple", of: (sample) => sample.waiting },
+      { label: "running", color: "blue", of: (sample) => sample.running },
+      { label: "waiting", color: "purple", of: (sample) => sample.waiting },
     ],
   },
   {
-    title: "Pool",
+    title: "KV cache",
     ceiling: (sample) => sample.pool_tokens,
     series: [
-      { label: "in use", tone: "blue", of: (sample) => sample.pool_active_tokens },
-      { label: "cached", tone: "green", of: (sample) => sample.pool_cached_tokens },
+      { label: "in use", color: "blue", of: (sample) => sample.pool_active_tokens },
+      { label: "cached", color: "green", of: (sample) => sample.pool_cached_tokens },
     ],
   },
 ];
 
-export function activitySection() {
+export function activityPage() {
   const notice = h("div");
   const charts = CHARTS.map(chart);
   const list = h("ul.card.rows", { ariaLabel: "Recent requests" });
@@ -57,7 +57,7 @@ export function activitySection() {
     }
   }
 
-  /** Only when they change, so that their text can be selected. */
+  /** Redraws the requests only when they change, so that their text can be selected. */
   function drawRequests(requests) {
     const ids = requests.map(({ id }) => id).join();
     if (ids === drawn) return;

@@ -8,12 +8,12 @@ import { chosenOptions, systemPrompt } from "./options.js";
 
 const NEAR_THE_END_PIXELS = 60;
 
-export function threadView(conversation, save) {
+export function chatView(conversation, save) {
   const { messages } = conversation;
   const list = h("div.messages", { role: "log" });
   const scroller = h("div.scroller", list);
   const input = composer(send, stop);
-  const element = h("div.thread", scroller, input.element);
+  const element = h("div.chat-view", scroller, input.element);
   let running;
 
   function stop() {
@@ -32,7 +32,7 @@ export function threadView(conversation, save) {
     save();
   }
 
-  /** Replaces all after the first `kept` messages with a new reply. */
+  /** Replaces everything after the first `kept` messages with a new reply. */
   async function answer(kept) {
     if (running) return;
     running = new AbortController();
@@ -44,10 +44,10 @@ export function threadView(conversation, save) {
     const view = add(reply, true);
     setBusy(true);
     enter();
-    const draw = () => following(() => view.draw(true));
+    const draw = () => keepScrolledToEnd(() => view.draw(true));
     await generate("v1/chat/completions", body, reply, running.signal, draw);
     running = null;
-    following(view.draw);
+    keepScrolledToEnd(view.draw);
     setBusy(false);
   }
 
@@ -57,7 +57,7 @@ export function threadView(conversation, save) {
     save();
   }
 
-  function add(message, arriving) {
+  function add(message, streaming) {
     const view = messageView(message, {
       edit(changes) {
         if (running) return;
@@ -66,7 +66,7 @@ export function threadView(conversation, save) {
       },
       retry: () => answer(messages.indexOf(message)),
     });
-    view.draw(arriving);
+    view.draw(streaming);
     list.append(view.element);
     return view;
   }
@@ -76,8 +76,8 @@ export function threadView(conversation, save) {
     for (const message of messages) add(message, false);
   }
 
-  /** Stays at the end through a change, unless the reader has scrolled away from it. */
-  function following(change) {
+  /** Applies a change and stays scrolled to the end, unless the user has scrolled away from it. */
+  function keepScrolledToEnd(change) {
     const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END_PIXELS;
     change();
     if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;

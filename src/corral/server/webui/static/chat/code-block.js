@@ -5,11 +5,11 @@ import highlighter from "../vendor/highlight/highlight.min.js";
 import { copyButton } from "./copy-button.js";
 
 // A block is highlighted again for each token that it gains.
-const LONGEST_HIGHLIGHTED = 20_000;
+const MAX_HIGHLIGHTED_CHARACTERS = 20_000;
 const ESCAPES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&#x27;": "'" };
 
 export function codeBlock(text, language) {
-  const known = text.length <= LONGEST_HIGHLIGHTED && highlighter.getLanguage(language);
+  const known = text.length <= MAX_HIGHLIGHTED_CHARACTERS && highlighter.getLanguage(language);
   const code = known ? highlighted(text, language) : h("code", text);
   const caption = h(
     "figcaption",
@@ -19,7 +19,7 @@ export function codeBlock(text, language) {
   return h("figure.code", caption, h("pre", { tabIndex: 0 }, code));
 }
 
-/** The highlighter gives only markup, which is escaped text in nested spans. */
+/** Builds elements from the highlighter's output, which is markup: escaped text in nested spans. */
 function highlighted(text, language) {
   const markup = highlighter.highlight(text, { language, ignoreIllegals: true }).value;
   const open = [h("code")];

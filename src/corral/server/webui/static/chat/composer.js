@@ -1,36 +1,40 @@
-// Where a message is written, with its images.
+// The input box for a message and its images.
 
 import { fill, h, iconButton, problem } from "../dom.js";
 
-/** `send` gets the text and the images, as data URLs. */
+/** Creates the input box. `send` gets the text and the images, as data URLs. */
 export function composer(send, stop) {
   const images = [];
-  const tray = h("div.tray");
+  const attachments = h("div.attachments");
   const text = h("textarea", { rows: 1, placeholder: "Write a message", ariaLabel: "Message" });
   const picker = h("input", { type: "file", accept: "image/*", multiple: true, hidden: true });
   const sendButton = iconButton("send", "Send", submit);
   const stopButton = Object.assign(iconButton("stop", "Stop", stop), { hidden: true });
   const attachButton = iconButton("image", "Attach an image", () => picker.click());
-  const element = h("div.composer", tray, h("div.line", attachButton, picker, text, sendButton, stopButton));
+  const element = h(
+    "div.composer",
+    attachments,
+    h("div.line", attachButton, picker, text, sendButton, stopButton),
+  );
   for (const one of [sendButton, stopButton]) one.classList.add("primary");
 
   function submit() {
     if (sendButton.hidden || !(text.value.trim() || images.length)) return;
     send(text.value, images.splice(0));
     text.value = "";
-    drawTray();
+    drawAttachments();
   }
 
   async function attach(files) {
     const pictures = files.filter((file) => file.type.startsWith("image/"));
     images.push(...(await Promise.all(pictures.map(dataUrl))));
-    drawTray(pictures.length < files.length && problem("Only images can be attached."));
+    drawAttachments(pictures.length < files.length && problem("Only images can be attached."));
   }
 
-  function drawTray(notice) {
+  function drawAttachments(notice) {
     const remove = (index) => {
       images.splice(index, 1);
-      drawTray();
+      drawAttachments();
       text.focus();
     };
     const thumbnail = (src, index) =>
@@ -39,7 +43,7 @@ export function composer(send, stop) {
         h("img", { src, alt: "Attached image" }),
         iconButton("close", "Remove the image", () => remove(index)),
       );
-    fill(tray, images.map(thumbnail), notice);
+    fill(attachments, images.map(thumbnail), notice);
   }
 
   function takeFiles(event, { files }) {
@@ -50,7 +54,7 @@ export function composer(send, stop) {
 
   text.onkeydown = (event) => {
     // A phone's keyboard has no Shift+Enter, so there Enter starts a new line.
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouched()) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouchScreen()) return;
     event.preventDefault();
     submit();
   };
@@ -64,7 +68,7 @@ export function composer(send, stop) {
 
   return {
     element,
-    focus: () => isTouched() || text.focus(),
+    focus: () => isTouchScreen() || text.focus(),
     setBusy(busy) {
       const hadFocus = [sendButton, stopButton].includes(document.activeElement);
       [sendButton.hidden, stopButton.hidden] = [busy, !busy];
@@ -73,7 +77,7 @@ export function composer(send, stop) {
   };
 }
 
-const isTouched = () => matchMedia("(pointer: coarse)").matches;
+const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 
 function dataUrl(file) {
   return new Promise((resolve, reject) => {

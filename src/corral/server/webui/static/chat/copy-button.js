@@ -12,7 +12,7 @@ export function copyButton(label, text) {
   return element;
 }
 
-/** `navigator.clipboard` is missing on a plain HTTP address, which is how a team's server is often reached. */
+/** Copies text. `navigator.clipboard` is missing over plain HTTP, which is how a team's server is often reached. */
 function copy(text) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text);
   const put = (event) => {

@@ -1,12 +1,12 @@
-// Opens and closes what lies on either side of a conversation. On a narrow screen they cover it.
+// Opens and closes the sidebar and the settings panel. On a narrow screen they are drawers over the conversation.
 
 import { iconButton } from "../dom.js";
 
-export function drawers(shelf, panel) {
-  const shelfButton = iconButton("menu", "Conversations", () => toggle(shelf));
+export function sidePanels(sidebar, panel) {
+  const sidebarButton = iconButton("menu", "Conversations", () => toggle(sidebar));
   const panelButton = iconButton("sliders", "Settings", () => toggle(panel));
   const buttons = new Map([
-    [shelf, shelfButton],
+    [sidebar, sidebarButton],
     [panel, panelButton],
   ]);
   let open;
@@ -23,12 +23,12 @@ export function drawers(shelf, panel) {
     }
   }
 
-  /** Only a narrow screen has the shelf's button. */
-  function uncover() {
-    if (shelfButton.checkVisibility()) show(null);
+  /** Closes a drawer that covers the conversation. The sidebar's button is visible only on such a narrow screen. */
+  function closeOverlay() {
+    if (sidebarButton.checkVisibility()) show(null);
   }
 
-  /** Gives the focus back to its button, and tells whether one was open. */
+  /** Closes the open panel and focuses its button. Returns whether a panel was open. */
   function dismiss() {
     const button = buttons.get(open);
     button?.focus();
@@ -37,5 +37,5 @@ export function drawers(shelf, panel) {
   }
 
   show(null);
-  return { shelfButton, panelButton, uncover, dismiss };
+  return { sidebarButton, panelButton, closeOverlay, dismiss };
 }

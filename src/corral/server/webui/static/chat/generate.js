@@ -1,7 +1,7 @@
 // Streams one reply, for a chat or a story.
 
-import { stream, wasStopped } from "../api.js";
-import { count, dotted, several } from "../format.js";
+import { stream, isAbortError } from "../api.js";
+import { count, joinWithDots, pluralize } from "../format.js";
 
 /**
  * Adds to `reply.text` and `reply.reasoning`, and calls `draw` at most once a frame.
@@ -27,7 +27,7 @@ export async function generate(path, body, reply, signal, draw) {
     }
     if (ending) delete reply.error;
   } catch (error) {
-    if (wasStopped(error)) Object.assign(reply, { summary: "Stopped", error: undefined });
+    if (isAbortError(error)) Object.assign(reply, { summary: "Stopped", error: undefined });
     else reply.error = error.message;
   }
   cancelAnimationFrame(frame);
@@ -35,7 +35,7 @@ export async function generate(path, body, reply, signal, draw) {
 
 function summary(usage, seconds, ending) {
   const tokens = usage.completion_tokens;
-  // Tokens arrive in bunches, so a short reply says nothing about speed.
+  // Tokens arrive in batches, so a short reply says nothing about speed.
   const speed = seconds > 0.5 && `${count((tokens - 1) / seconds)} tokens/s`;
-  return dotted(several(tokens, "token"), speed, ending === "length" && "reached its limit");
+  return joinWithDots(pluralize(tokens, "token"), speed, ending === "length" && "reached its limit");
 }

@@ -6,7 +6,7 @@ import { codeBlock } from "./code-block.js";
 
 const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
 
-/** Gives a function that shows a text in `element`. Unchanged blocks keep their elements, and so a selection. */
+/** Returns a function that renders a text in `element`. Unchanged blocks keep their elements, and so the selection. */
 export function markdownIn(element) {
   let shown = [];
   return (text) => {
@@ -20,7 +20,7 @@ export function markdownIn(element) {
   };
 }
 
-/** Each makes exactly one node. */
+/** Groups tokens into top-level blocks, each of which becomes exactly one node. */
 function topBlocks(tokens) {
   const blocks = [];
   for (const token of tokens) {

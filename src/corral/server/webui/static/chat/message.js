@@ -1,11 +1,11 @@
 // One message of a chat: its `role`, `text` and `images`, and for a reply what `generate` gave it.
 
 import { button, fill, h, iconButton, problem } from "../dom.js";
-import { dotted } from "../format.js";
+import { joinWithDots } from "../format.js";
 import { copyButton } from "./copy-button.js";
 import { markdownIn } from "./markdown.js";
 
-/** `edit` gets the fields that change. `draw` is told whether the reply is still arriving. */
+/** Creates a message's view. `edit` gets the changed fields, and `draw` is told whether the reply is streaming. */
 export function messageView(message, { edit, retry }) {
   const isReply = message.role === "assistant";
   const body = h(isReply ? "div.prose" : "div.bubble");
@@ -22,16 +22,16 @@ export function messageView(message, { edit, retry }) {
     isReply && iconButton("retry", "Retry", retry),
   ];
 
-  function draw(arriving = false) {
-    element.ariaBusy = arriving;
-    reasoning.draw(message.reasoning, arriving && !message.text);
+  function draw(streaming = false) {
+    element.ariaBusy = streaming;
+    reasoning.draw(message.reasoning, streaming && !message.text);
     showText(message.text);
-    if (arriving) return;
+    if (streaming) return;
     fill(
       ending,
       message.error && problem(message.error),
       message.warning && h("p.warning", message.warning),
-      h("footer", actions, h("span", dotted(message.model, message.summary))),
+      h("footer", actions, h("span", joinWithDots(message.model, message.summary))),
     );
   }
 
@@ -56,9 +56,9 @@ function reasoningView() {
   const [summary, body] = [h("summary"), h("div.prose")];
   const element = h("details.reasoning", summary, body);
   const showText = markdownIn(body);
-  const draw = (text = "", arriving) => {
+  const draw = (text = "", streaming) => {
     element.hidden = !text.trim();
-    summary.textContent = arriving ? "Thinking…" : "Reasoning";
+    summary.textContent = streaming ? "Thinking…" : "Reasoning";
     showText(text);
   };
   return { element, draw };

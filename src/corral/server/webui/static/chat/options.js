@@ -3,24 +3,24 @@
 import { catalog, modelNamed } from "../catalog.js";
 import { button, fill, h } from "../dom.js";
 import { fieldGroup } from "../fields.js";
-import { recall, remember } from "../preferences.js";
+import { getPreference, setPreference } from "../preferences.js";
 
-export const chosenOptions = () => recall("options", {});
-export const systemPrompt = () => recall("system", "");
+export const chosenOptions = () => getPreference("options", {});
+export const systemPrompt = () => getPreference("system", "");
 
-/** Draws them in `element`, with the defaults of the model that is named. */
+/** Draws the system prompt and the options in `element`, with the named model's defaults. */
 export function drawOptions(element, modelName) {
   const values = chosenOptions();
   const defaults = modelNamed(modelName)?.defaults ?? {};
   const system = h("textarea", { rows: 3, value: systemPrompt(), placeholder: "The model's own" });
   const reset = () => {
-    remember("options", {});
+    setPreference("options", {});
     drawOptions(element, modelName);
     element.querySelector("summary").focus();
   };
   element.oninput = () => {
-    remember("options", values);
-    remember("system", system.value);
+    setPreference("options", values);
+    setPreference("system", system.value);
   };
   fill(
     element,

@@ -1,33 +1,33 @@
-// The Chat section: the list of conversations, the one that is open, and the settings.
+// The Chat page: the sidebar of conversations, the open conversation, and the settings panel.
 
 import { catalog, generates } from "../catalog.js";
 import { emptyState, fill, h, problem } from "../dom.js";
-import { recall, remember } from "../preferences.js";
-import { drawers } from "./drawers.js";
-import { discard, newConversation, store, storedConversations } from "./storage.js";
+import { getPreference, setPreference } from "../preferences.js";
+import { sidePanels } from "./drawers.js";
+import { deleteConversation, newConversation, saveConversation, loadConversations } from "./storage.js";
 import { drawOptions } from "./options.js";
-import { shelfView } from "./sidebar.js";
+import { sidebarView } from "./sidebar.js";
 import { storyView } from "./story-view.js";
-import { threadView } from "./chat-view.js";
+import { chatView } from "./chat-view.js";
 
-export async function chatSection() {
+export async function chatPage() {
   const notice = h("div");
-  const cannotKeep = (error) =>
+  const showStorageError = (error) =>
     fill(notice, problem(`This browser cannot keep conversations: ${error?.message}`));
-  const conversations = new Set(await storedConversations().catch((error) => void cannotKeep(error)));
-  /** A view outlives its turn on the stage, so that its reply goes on and its draft stays. */
+  const conversations = new Set(await loadConversations().catch((error) => void showStorageError(error)));
+  /** Views are kept when another conversation is opened, so that a reply goes on streaming and unsent text stays. */
   const views = new Map();
   let current;
 
-  const shelf = shelfView({ start, open, remove });
+  const sidebar = sidebarView({ start, open, remove });
   const models = h("select", { ariaLabel: "Model", onchange: chooseModel });
   const stage = h("div.stage");
   const options = h("div.options");
   const panel = h("aside.panel", { ariaLabel: "Settings" }, options);
-  const sides = drawers(shelf.element, panel);
-  const toolbar = h("div.toolbar", sides.shelfButton, models, sides.panelButton);
-  const desk = h("div.desk", { onclick: sides.uncover }, notice, stage);
-  const element = h("section.chat", { onkeydown }, toolbar, shelf.element, panel, desk);
+  const panels = sidePanels(sidebar.element, panel);
+  const toolbar = h("div.toolbar", panels.sidebarButton, models, panels.panelButton);
+  const content = h("div.content", { onclick: panels.closeOverlay }, notice, stage);
+  const element = h("section.chat", { onkeydown }, toolbar, sidebar.element, panel, content);
 
   function start(kind) {
     open(newConversation(kind, current?.model));
@@ -35,16 +35,16 @@ export async function chatSection() {
 
   function open(conversation) {
     current = conversation;
-    remember("open", conversation.id);
+    setPreference("open", conversation.id);
     if (!views.has(conversation)) views.set(conversation, viewOf(conversation));
-    sides.uncover();
-    shelf.draw(conversations, current);
+    panels.closeOverlay();
+    sidebar.draw(conversations, current);
     drawModels();
     views.get(current).enter();
   }
 
   function viewOf(conversation) {
-    const view = conversation.kind === "chat" ? threadView : storyView;
+    const view = conversation.kind === "chat" ? chatView : storyView;
     return view(conversation, () => save(conversation));
   }
 
@@ -52,22 +52,22 @@ export async function chatSection() {
     if (!views.has(conversation)) return; // It was deleted while its reply arrived.
     conversation.changed = Date.now();
     conversations.add(conversation);
-    store(conversation).catch(cannotKeep);
-    shelf.draw(conversations, current);
+    saveConversation(conversation).catch(showStorageError);
+    sidebar.draw(conversations, current);
   }
 
   function remove(conversation) {
     views.get(conversation)?.stop();
     views.delete(conversation);
     conversations.delete(conversation);
-    discard(conversation).catch(cannotKeep);
+    deleteConversation(conversation).catch(showStorageError);
     if (conversation === current) start("chat");
-    else shelf.draw(conversations, current);
+    else sidebar.draw(conversations, current);
   }
 
   function chooseModel() {
     current.model = models.value;
-    remember("model", current.model);
+    setPreference("model", current.model);
     if (conversations.has(current)) save(current);
     drawOptions(options, current.model);
   }
@@ -75,8 +75,8 @@ export async function chatSection() {
   function drawModels() {
     const names = catalog.models.filter(generates).map(({ name }) => name);
     const chatting = catalog.models.find(({ kind }) => kind === "chat");
-    const wishes = [current.model, recall("model"), catalog.default, chatting?.name];
-    current.model = wishes.find((name) => names.includes(name)) ?? names[0];
+    const candidates = [current.model, getPreference("model"), catalog.default, chatting?.name];
+    current.model = candidates.find((name) => names.includes(name)) ?? names[0];
     models.replaceChildren(...names.map((name) => new Option(name, name)));
     models.value = current.model;
     models.hidden = !names.length;
@@ -86,11 +86,11 @@ export async function chatSection() {
   }
 
   function onkeydown({ key }) {
-    if (key === "Escape" && !sides.dismiss()) views.get(current).stop();
+    if (key === "Escape" && !panels.dismiss()) views.get(current).stop();
   }
 
   catalog.addEventListener("change", drawModels);
-  open([...conversations].find(({ id }) => id === recall("open")) ?? newConversation("chat"));
+  open([...conversations].find(({ id }) => id === getPreference("open")) ?? newConversation("chat"));
   return { element, enter: () => open(current) };
 }
 

@@ -3,14 +3,14 @@
 import { button, fill, h, iconButton, openDialog } from "../dom.js";
 import { titleOf } from "./storage.js";
 
-export function shelfView({ start, open, remove }) {
+export function sidebarView({ start, open, remove }) {
   const list = h("ul");
-  const starters = h(
-    "div.starters",
+  const actions = h(
+    "div.actions",
     button("New chat", () => start("chat")),
     button("New story", () => start("story")),
   );
-  const element = h("aside.shelf", { ariaLabel: "Conversations" }, starters, list);
+  const element = h("aside.sidebar", { ariaLabel: "Conversations" }, actions, list);
 
   function entry(conversation, isCurrent) {
     const title = titleOf(conversation);

@@ -18,9 +18,9 @@ export function titleOf({ kind, messages, text }) {
   return opening || `Untitled ${kind}`;
 }
 
-export const storedConversations = () => transact("readonly", (store) => store.getAll());
-export const store = (conversation) => transact("readwrite", (store) => store.put(conversation));
-export const discard = ({ id }) => transact("readwrite", (store) => store.delete(id));
+export const loadConversations = () => transact("readonly", (store) => store.getAll());
+export const saveConversation = (conversation) => transact("readwrite", (store) => store.put(conversation));
+export const deleteConversation = ({ id }) => transact("readwrite", (store) => store.delete(id));
 
 async function transact(mode, ask) {
   const transaction = (await (database ??= open())).transaction(STORE, mode);

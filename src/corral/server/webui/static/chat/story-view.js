@@ -4,8 +4,8 @@ import { button, fill, h, problem } from "../dom.js";
 import { generate } from "./generate.js";
 import { chosenOptions } from "./options.js";
 
-// A model that was not taught to stop would otherwise fill its window.
-const USUAL_TOKENS = 200;
+// A model that was not trained to stop would otherwise fill its context.
+const DEFAULT_MAX_TOKENS = 200;
 const HINT = "Ctrl+Enter continues the text.";
 
 export function storyView(conversation, save) {
@@ -18,18 +18,18 @@ export function storyView(conversation, save) {
   const notices = h("div");
   const undoButton = button("Undo", undo);
   const retryButton = button("Retry", retry);
-  const goButton = button("Continue", () => (running ? stop() : proceed()), "primary");
+  const goButton = button("Continue", () => (running ? stop() : continueStory()), "primary");
   const element = h("div.story", text, notices, h("footer", status, undoButton, retryButton, goButton));
-  /** The text before each passage since the writer last typed. */
+  /** The undo stack: the text before each generated passage since the user last typed. */
   const earlier = [];
   let running;
 
-  async function proceed() {
+  async function continueStory() {
     if (running) return;
     running = new AbortController();
     const prompt = conversation.text;
     const passage = { text: "", reasoning: "" };
-    const body = { max_tokens: USUAL_TOKENS, ...chosenOptions(), model: conversation.model, prompt };
+    const body = { max_tokens: DEFAULT_MAX_TOKENS, ...chosenOptions(), model: conversation.model, prompt };
     const draw = () => show(prompt + passage.text);
     earlier.push(prompt);
     drawControls({ summary: "Writing…" });
@@ -54,7 +54,7 @@ export function storyView(conversation, save) {
 
   function retry() {
     undo();
-    proceed();
+    continueStory();
   }
 
   function show(value) {
@@ -77,7 +77,7 @@ export function storyView(conversation, save) {
     save();
   };
   text.onkeydown = (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) proceed();
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) continueStory();
   };
   drawControls({ summary: HINT });
   return { element, enter: () => text.focus(), stop };

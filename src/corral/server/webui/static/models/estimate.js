@@ -1,19 +1,19 @@
 // The memory that a load would take, kept up to date as its form changes.
 
-import { json, wasStopped } from "../api.js";
+import { json, isAbortError } from "../api.js";
 import { fill, h, problem } from "../dom.js";
-import { bytes, count, dotted } from "../format.js";
-import { stack } from "../stacked-bar.js";
+import { bytes, count, joinWithDots } from "../format.js";
+import { stackedBar } from "../stacked-bar.js";
 
-// Each estimate starts a process on the server, so it waits for a pause in the typing.
-const PAUSE_MILLISECONDS = 350;
+// Each estimate starts a process on the server, so requests are debounced.
+const DEBOUNCE_MILLISECONDS = 350;
 
 const PARTS = [
-  { key: "weights", label: "weights", tone: "blue" },
-  { key: "cache", label: "pool", tone: "green" },
-  { key: "compute", label: "compute", tone: "orange" },
-  { key: "prefixes", label: "stored prefixes", tone: "purple" },
-  { key: "process", label: "process", tone: "grey" },
+  { key: "weights", label: "weights", color: "blue" },
+  { key: "cache", label: "KV cache", color: "green" },
+  { key: "compute", label: "compute", color: "orange" },
+  { key: "prefixes", label: "stored prefixes", color: "purple" },
+  { key: "process", label: "process", color: "grey" },
 ];
 
 export function estimateView() {
@@ -29,14 +29,14 @@ export function estimateView() {
     stop();
     element.ariaBusy = true;
     running = new AbortController();
-    timer = setTimeout(ask, PAUSE_MILLISECONDS, { model, settings }, running.signal);
+    timer = setTimeout(ask, DEBOUNCE_MILLISECONDS, { model, settings }, running.signal);
   }
 
   async function ask(body, signal) {
     try {
-      fill(element, forecastView(await json("corral/estimate", { body, signal, quiet: true })));
+      fill(element, estimateDetails(await json("corral/estimate", { body, signal, quiet: true })));
     } catch (error) {
-      if (wasStopped(error)) return;
+      if (isAbortError(error)) return;
       fill(element, problem(error.message));
     }
     element.ariaBusy = false;
@@ -45,7 +45,7 @@ export function estimateView() {
   return { element, update, stop };
 }
 
-function forecastView({ context, kv_tokens, gpu_layers, memory, available_bytes }) {
+function estimateDetails({ context, kv_tokens, gpu_layers, memory, available_bytes }) {
   const parts = PARTS.map((part) => ({ ...part, size: memory[part.key] }));
   const total = parts.reduce((sum, { size }) => sum + size, 0);
   const gpu = gpu_layers && `${gpu_layers} layers and ${bytes(memory.gpu)} on the GPU`;
@@ -53,9 +53,9 @@ function forecastView({ context, kv_tokens, gpu_layers, memory, available_bytes 
     h(
       "header",
       h("span", h("strong", `About ${bytes(total)}`), ` of ${bytes(available_bytes)} available`),
-      h("span.faint", dotted(`context ${count(context)}`, `pool ${count(kv_tokens)}`, gpu)),
+      h("span.faint", joinWithDots(`context ${count(context)}`, `KV cache ${count(kv_tokens)}`, gpu)),
     ),
-    stack(parts, bytes),
+    stackedBar(parts, bytes),
     total > available_bytes &&
       h("p.warning", "This does not fit. Lower the context, or choose a smaller model."),
   ];

@@ -1,16 +1,17 @@
 // The dialog that loads a model.
 
-import { stream, wasStopped } from "../api.js";
+import { stream, isAbortError } from "../api.js";
 import { catalog, modelNamed } from "../catalog.js";
 import { button, fill, h, openDialog, problem } from "../dom.js";
 import { fieldGroup } from "../fields.js";
-import { recall, remember } from "../preferences.js";
+import { getPreference, setPreference } from "../preferences.js";
 import { estimateView } from "./estimate.js";
 import { progressView } from "./progress.js";
 
-const HOLDING = "Settings hold until the model is unloaded. An empty form keeps those of its last load.";
+const SETTINGS_HINT =
+  "Settings hold until the model is unloaded. An empty form keeps those of its last load.";
 
-/** Closing it cancels a load that is under way. */
+/** Opens the dialog. Closing it cancels a load that is under way. */
 export function openLoadDialog(name, onLoaded) {
   const usable = catalog.models.filter((model) => !model.problem);
   const choices = usable.map((model) =>
@@ -20,7 +21,7 @@ export function openLoadDialog(name, onLoaded) {
   const groups = h("div", { oninput: () => estimate.update(picker.value, settings) });
   const inputs = h(
     "fieldset",
-    h("label.field.wide", h("span", "Model"), picker, h("small", HOLDING)),
+    h("label.field.wide", h("span", "Model"), picker, h("small", SETTINGS_HINT)),
     groups,
     smartContextGroup(),
   );
@@ -42,7 +43,7 @@ export function openLoadDialog(name, onLoaded) {
   let settings;
 
   function drawFields() {
-    settings = recall(`settings.${picker.value}`, {});
+    settings = getPreference(`settings.${picker.value}`, {});
     const defaults = modelNamed(picker.value).settings;
     fill(
       groups,
@@ -55,11 +56,11 @@ export function openLoadDialog(name, onLoaded) {
     inputs.disabled = loadButton.disabled = true;
     try {
       await load({ model: picker.value, settings }, running.signal, (view) => fill(state, view));
-      remember(`settings.${picker.value}`, settings);
+      setPreference(`settings.${picker.value}`, settings);
       dialog.close();
       onLoaded();
     } catch (error) {
-      if (!wasStopped(error)) fill(state, problem(error.message));
+      if (!isAbortError(error)) fill(state, problem(error.message));
     }
     inputs.disabled = loadButton.disabled = false;
   }
@@ -72,14 +73,14 @@ export function openLoadDialog(name, onLoaded) {
   drawFields();
 }
 
-/** KoboldCpp sets this at the load. Here it is an option of each request, and so one of Chat's settings. */
+/** Shows the smart context switch. KoboldCpp sets it at load; here it is a request option, stored with Chat's. */
 function smartContextGroup() {
   const fields = catalog.forms.options
     .flatMap((group) => group.fields)
     .filter(({ name }) => name === "smart_context");
-  const options = recall("options", {});
+  const options = getPreference("options", {});
   const group = fieldGroup({ title: "Smart context, for this browser's requests", fields }, options, {});
-  return h("div", { oninput: () => remember("options", options) }, group);
+  return h("div", { oninput: () => setPreference("options", options) }, group);
 }
 
 async function load(body, signal, show) {

@@ -2,7 +2,7 @@
 
 import { json } from "../api.js";
 import { button, fill, h, problem, withCode } from "../dom.js";
-import { bytes, compact, count, dotted, duration, percent, several } from "../format.js";
+import { bytes, compact, count, joinWithDots, duration, percent, pluralize } from "../format.js";
 import { openLoadDialog } from "./load-dialog.js";
 
 export function modelRow(model, refresh) {
@@ -34,7 +34,7 @@ export function modelRow(model, refresh) {
     refresh();
   }
 
-  /** `status` is missing unless the model is loaded or on its way. */
+  /** Updates the row. `status` is missing unless the model is loaded or loading. */
   function draw(status) {
     element.dataset.state = status?.state ?? "";
     state.textContent = status ? stateOf(status) : "";
@@ -48,7 +48,7 @@ export function modelRow(model, refresh) {
 }
 
 function description({ kind, architecture, parameters, quantization, size_bytes, trained_context }) {
-  return dotted(
+  return joinWithDots(
     kind,
     architecture,
     parameters && `${compact(parameters)} parameters`,
@@ -60,16 +60,16 @@ function description({ kind, architecture, parameters, quantization, size_bytes,
 
 function stateOf({ state, progress, running, waiting }) {
   if (state === "loading") return `loading ${percent(progress)}`;
-  if (state === "busy") return dotted(`${running} running`, waiting && `${waiting} waiting`);
+  if (state === "busy") return joinWithDots(`${running} running`, waiting && `${waiting} waiting`);
   return state === "idle" ? "loaded" : state;
 }
 
 function usage({ facts, memory_bytes, threads, expires_at }) {
-  return dotted(
+  return joinWithDots(
     `about ${bytes(memory_bytes)} of memory`,
     `context ${count(facts.context)}`,
-    `pool ${count(facts.kv_tokens)}`,
-    several(threads ?? facts.threads, "thread"),
+    `KV cache ${count(facts.kv_tokens)}`,
+    pluralize(threads ?? facts.threads, "thread"),
     facts.gpu_layers && `${facts.gpu_layers} layers on the GPU`,
     facts.sees && "sees images",
     expires_at && `unloads in ${duration(Math.max(Math.round(expires_at - Date.now() / 1000), 1))}`,

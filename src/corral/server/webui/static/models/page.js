@@ -1,4 +1,4 @@
-// The Models section: what can be loaded, what is, and a way to get more.
+// The Models page: the available models, their state, and a form to pull more.
 
 import { json } from "../api.js";
 import { catalog, refreshCatalog } from "../catalog.js";
@@ -7,7 +7,7 @@ import { polling } from "../polling.js";
 import { pullForm } from "./pull-form.js";
 import { modelRow } from "./model-row.js";
 
-export function modelsSection() {
+export function modelsPage() {
   const notice = h("div");
   const list = h("ul.card.rows", { ariaLabel: "Models" });
   const element = h(
@@ -38,16 +38,16 @@ export function modelsSection() {
       for (const [name, row] of rows) row.draw(statusOf(name));
       fill(notice);
     } catch (error) {
-      complain(error);
+      showError(error);
     }
   }
 
-  function complain({ message }) {
+  function showError({ message }) {
     if (notice.textContent !== message) fill(notice, problem(message));
   }
 
   function enter() {
-    refreshCatalog().catch(complain);
+    refreshCatalog().catch(showError);
     watch();
   }
 

@@ -1,9 +1,9 @@
 // The progress of a pull or a load.
 
 import { h } from "../dom.js";
-import { bytes, dotted } from "../format.js";
+import { bytes, joinWithDots } from "../format.js";
 
-/** Without a total, the bar only shows that something is going on. */
+/** Creates a progress bar, which is indeterminate if there is no total. */
 export function progressView(action, doneBytes, totalBytes) {
   const label = action[0].toUpperCase() + action.slice(1);
   const bar = h("progress", {
@@ -11,5 +11,5 @@ export function progressView(action, doneBytes, totalBytes) {
     ...(totalBytes && { max: totalBytes, value: doneBytes ?? 0 }),
   });
   const sizes = totalBytes && `${bytes(doneBytes ?? 0)} of ${bytes(totalBytes)}`;
-  return h("div.progress", h("span", dotted(label, sizes)), bar);
+  return h("div.progress", h("span", joinWithDots(label, sizes)), bar);
 }

@@ -1,6 +1,6 @@
 // The form that downloads a model.
 
-import { stream, wasStopped } from "../api.js";
+import { stream, isAbortError } from "../api.js";
 import { refreshCatalog } from "../catalog.js";
 import { fill, h, problem, withCode } from "../dom.js";
 import { progressView } from "./progress.js";
@@ -25,7 +25,7 @@ export function pullForm() {
     } catch (error) {
       fill(
         state,
-        wasStopped(error) ? h("p.faint", "Stopped. Pull it again to resume.") : problem(error.message),
+        isAbortError(error) ? h("p.faint", "Stopped. Pull it again to resume.") : problem(error.message),
       );
     }
     setRunning(null);
