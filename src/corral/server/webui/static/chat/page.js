@@ -3,7 +3,7 @@
 import { catalog, generates } from "../catalog.js";
 import { emptyState, fill, h, problem } from "../dom.js";
 import { getPreference, setPreference } from "../preferences.js";
-import { sidePanels } from "./drawers.js";
+import { sidePanels } from "./side-panels.js";
 import { deleteConversation, newConversation, saveConversation, loadConversations } from "./storage.js";
 import { drawOptions } from "./options.js";
 import { sidebarView } from "./sidebar.js";
