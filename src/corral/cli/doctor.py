@@ -144,7 +144,7 @@ def _check_build() -> Iterator[Finding]:
 
 def _survey() -> _Survey | str:
     """Load llama.cpp in a child process, and return its report or the reason why it gave none."""
-    command = [sys.executable, "-P", "-m", "corral.llama.survey"]
+    command = [sys.executable, "-P", "-m", "corral.llama.build_info"]
     try:
         ended = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_SURVEY_TIMEOUT_SECONDS

@@ -80,11 +80,11 @@ class AsyncEngine(BaseEngine):
         deliver = from_any_thread(inbox.put_nowait)
         if progress or settings:
             on_step = from_any_thread(progress) if progress else None
-            target = await self._in_thread(partial(self._resolve_with, name, trusted, on_step, settings))
+            resolved = await self._in_thread(partial(self._resolve_with, name, trusted, on_step, settings))
         else:
-            target = await self._resolve(name, trusted)
+            resolved = await self._resolve(name, trusted)
         handle = RequestHandle(
-            target, None, deliver, keep_alive=seconds, progress=deliver, context=request_context
+            resolved, None, deliver, keep_alive=seconds, progress=deliver, context=request_context
         )
         with self._loading(handle):
             while isinstance(update := await inbox.get(), Step):
@@ -98,8 +98,8 @@ class AsyncEngine(BaseEngine):
         self, model: Model, *, trusted: bool = True, **settings: Unpack[EstimateKeywords]
     ) -> Forecast:
         """Return the sizes that `load` would choose and their memory, like `Engine.estimate`."""
-        target = await self._in_thread(partial(self._preview, self._name_of(model), trusted, settings))
-        with self.transport.estimate(target) as forecast:
+        resolved = await self._in_thread(partial(self._preview, self._name_of(model), trusted, settings))
+        with self.transport.estimate(resolved) as forecast:
             return await asyncio.wrap_future(forecast)
 
     async def unload(self, model: Model) -> bool:
@@ -245,10 +245,10 @@ class AsyncEngine(BaseEngine):
         request_context: RequestContext = DEFAULT_CONTEXT,
     ) -> AsyncGenerator[Event]:
         """Send an internal request and yield its events, like `Engine.events`."""
-        target = await self._resolve(self._name_of(model), self._trust_names)
+        resolved = await self._resolve(self._name_of(model), self._trust_names)
         inbox = EventQueue(request_context.max_unread, cancel=lambda: self.transport.cancel(handle))
         handle: RequestHandle = RequestHandle(
-            target,
+            resolved,
             request,
             from_any_thread(inbox.put),
             keep_alive=keep_alive_seconds(keep_alive),
@@ -279,8 +279,8 @@ class AsyncEngine(BaseEngine):
 
     async def _resolve(self, name: str, trusted: bool) -> ResolvedModel:
         """Resolve a name, on a thread unless it is known already."""
-        if target := self.resolver.known(name, trusted=trusted):
-            return target
+        if resolved := self.resolver.known(name, trusted=trusted):
+            return resolved
         # One thread for each name, however many tasks wait for it.
         key = (asyncio.get_running_loop(), name, trusted)
         if key not in self._resolving:

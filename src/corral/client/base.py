@@ -88,8 +88,8 @@ class BaseEngine:
         if not (name := self._hosting.default_model):
             return next((file.name for file in self.loaded), None)
         # Once a path is loaded, its model's name is returned instead, unless another model has that name.
-        if (target := self.resolver.last(name)) and (named := self.resolver.last(target.file.name)):
-            return named.file.name if named.identity == target.identity else name
+        if (resolved := self.resolver.last(name)) and (named := self.resolver.last(resolved.file.name)):
+            return named.file.name if named.identity == resolved.identity else name
         return name
 
     def refresh(self) -> None:
@@ -115,14 +115,14 @@ class BaseEngine:
     ) -> ResolvedModel:
         """Resolve a name for `load`, and keep `settings` as the model's overrides for later requests."""
         overrides = _settings(settings).given(Settings)
-        target = self.resolver.look_up(name, trusted, progress)
-        return self.resolver.override(target, overrides) if overrides else target
+        resolved = self.resolver.look_up(name, trusted, progress)
+        return self.resolver.override(resolved, overrides) if overrides else resolved
 
     def _preview(self, name: str, trusted: bool, settings: Mapping[str, Any]) -> ResolvedModel:
         """Resolve a name for `estimate`, with `settings` applied but not kept."""
         overrides = _settings(settings).given(Settings)
-        target = self.resolver.look_up(name, trusted)
-        return self.resolver.preview(target, overrides) if overrides else target
+        resolved = self.resolver.look_up(name, trusted)
+        return self.resolver.preview(resolved, overrides) if overrides else resolved
 
     @contextmanager
     def _submitted(self, handle: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
@@ -152,17 +152,17 @@ class BaseEngine:
             try:
                 yield
             except CorralError:
-                self.resolver.forget_overrides(handle.target)
+                self.resolver.forget_overrides(handle.resolved)
                 raise
 
     def _unload(self, model: Model) -> list[Future[None]]:
         """Start to unload a model, and return a future for the exit of each of its worker processes."""
         name = self._name_of(model)
-        target = self.resolver.last(name)
-        if target:
-            self.resolver.forget_overrides(target)
+        resolved = self.resolver.last(name)
+        if resolved:
+            self.resolver.forget_overrides(resolved)
         self.resolver.recheck()  # A deleted file's name resolved only while its model was loaded.
-        return self.transport.unload(name, target.identity if target else None)
+        return self.transport.unload(name, resolved.identity if resolved else None)
 
 
 def name_of(model: Model) -> str:

@@ -76,10 +76,10 @@ class Engine(BaseEngine):
             engine.load(model, context=8192, progress=print).memory.total
         """
         seconds = keep_alive_seconds(keep_alive)
-        target = self._resolve_with(self._name_of(model), trusted, progress, settings)
+        resolved = self._resolve_with(self._name_of(model), trusted, progress, settings)
         inbox: SimpleQueue[list[Event] | Step] = SimpleQueue()
         handle = RequestHandle(
-            target, None, inbox.put, keep_alive=seconds, progress=inbox.put, context=request_context
+            resolved, None, inbox.put, keep_alive=seconds, progress=inbox.put, context=request_context
         )
         with self._loading(handle):
             while isinstance(update := inbox.get(), Step):
@@ -322,10 +322,10 @@ class Engine(BaseEngine):
         the future `closed` from any thread. `request_context` is for servers.
         """
         name, trusted = self._name_of(model), self._trust_names
-        target = self.resolver.known(name, trusted=trusted) or self.resolver.look_up(name, trusted)
+        resolved = self.resolver.known(name, trusted=trusted) or self.resolver.look_up(name, trusted)
         inbox: SimpleQueue[list[Event]] = SimpleQueue()
         handle = RequestHandle(
-            target, request, inbox.put, keep_alive=keep_alive_seconds(keep_alive), context=request_context
+            resolved, request, inbox.put, keep_alive=keep_alive_seconds(keep_alive), context=request_context
         )
         with self._submitted(handle, closed):
             while events := inbox.get():

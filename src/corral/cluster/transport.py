@@ -94,10 +94,10 @@ class RayTransport:
             relay.task.cancel()
             handle.deliver([Done(cancelled=True)])
 
-    def is_loaded(self, target: ResolvedModel) -> bool:
+    def is_loaded(self, resolved: ResolvedModel) -> bool:
         return self._stats is not None
 
-    def estimate(self, target: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
+    def estimate(self, resolved: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         raise InvalidRequestError(FIXED_MODEL)
 
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:

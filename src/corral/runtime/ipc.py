@@ -28,7 +28,7 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 class LoadModel(_Message, frozen=True):
     """The first message to a worker, which names its model."""
 
-    loading: LoadSpec
+    spec: LoadSpec
     ceiling_bytes: int
     """The RAM that the model could have if every other model left."""
 

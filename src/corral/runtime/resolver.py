@@ -40,7 +40,7 @@ class ResolvedModel:
     """All that a name stands for: the files, the settings, and the worker that can serve them."""
 
     file: ModelFile
-    loading: LoadSpec
+    spec: LoadSpec
     model: ModelSpec
     """The key for the model scheduler, which is equal for all names that one worker can serve."""
     asked_as: _Key
@@ -75,7 +75,7 @@ class ModelResolver:
         self._settings = settings.given(Settings)
         self._hosting = hosting
         self._cache_folder = cache_folder(home)
-        self._targets: dict[_Key, ResolvedModel] = {}
+        self._resolved: dict[_Key, ResolvedModel] = {}
         self._checked: dict[_Key, float] = {}
         self._served: dict[_Key, ModelFile] = {}
         self._aliases: dict[str, str] = {}
@@ -95,11 +95,11 @@ class ModelResolver:
             return self.look_up(name, trusted)
         key = _key(name, trusted)
         fresh = time.monotonic() - self._checked.get(key, -math.inf) < _UNCHECKED_SECONDS
-        return self._targets.get(key) if fresh else None
+        return self._resolved.get(key) if fresh else None
 
     def last(self, name: str) -> ResolvedModel | None:
         """Return what a name meant when it was last used."""
-        return self._targets.get(_key(name, trusted=True)) or self._targets.get(_key(name, trusted=False))
+        return self._resolved.get(_key(name, trusted=True)) or self._resolved.get(_key(name, trusted=False))
 
     def look_up(self, name: str, trusted: bool, progress: Progress | None = None) -> ResolvedModel:
         """Resolve a name. This blocks, and may download and convert the model."""
@@ -107,86 +107,86 @@ class ModelResolver:
             self._catalog.find(name)
             return self._pinned
         key = _key(name, trusted)
-        target = self._targets.get(key)
-        if not target or not self._holds(target):
+        resolved = self._resolved.get(key)
+        if not resolved or not self._holds(resolved):
             return self._find(key, progress)
         self._checked[key] = time.monotonic()
-        if target.file.is_current():
-            return target
+        if resolved.file.is_current():
+            return resolved
         # Its own files are unchanged, but a new one may claim the name. In a large catalog that takes a while to learn.
-        self._targets[key] = replace(target, file=_renewed(target.file))
+        self._resolved[key] = replace(resolved, file=_renewed(resolved.file))
         search = threading.Thread(target=self._find_again, args=[key], name="corral-find", daemon=True)
         search.start()
         search.join(_PATIENCE_SECONDS)
-        return self._targets.get(key) or self._find(key, progress)
+        return self._resolved.get(key) or self._find(key, progress)
 
-    def pin(self, target: ResolvedModel, catalog: Catalog) -> None:
+    def pin(self, resolved: ResolvedModel, catalog: Catalog) -> None:
         """From now on, resolve every name that `catalog` finds to this model, whatever becomes of its files."""
-        self.serve(target)
-        self._pinned, self._catalog = target, catalog
+        self.serve(resolved)
+        self._pinned, self._catalog = resolved, catalog
 
-    def _holds(self, target: ResolvedModel) -> bool:
+    def _holds(self, resolved: ResolvedModel) -> bool:
         """Tell whether an earlier result is still good, as far as the model's own files and settings go."""
         return (
-            target.overrides == self._overrides.get(target.identity, {})
-            and (not target.orphaned or self._is_loaded(target))
-            and _renewed(target.file).is_current()
+            resolved.overrides == self._overrides.get(resolved.identity, {})
+            and (not resolved.orphaned or self._is_loaded(resolved))
+            and _renewed(resolved.file).is_current()
         )
 
     def _find(self, key: _Key, progress: Progress | None = None) -> ResolvedModel:
         """Resolve a name afresh. A model that is loaded outlasts the loss of its files."""
         folder, name = key
-        old = self._targets.get(key)
+        old = self._resolved.get(key)
         try:
-            target = self._target(self._file(name, bool(folder), progress), key)
+            resolved = self._build(self._file(name, bool(folder), progress), key)
         except CorralError as error:
             if not (old and self._is_loaded(old)):
-                self._targets.pop(key, None)
+                self._resolved.pop(key, None)
                 if isinstance(error, ModelNotFoundError):
                     self._served.pop(key, None)
                 raise
-            target = _orphan(old, error)
-        if old and old.model != target.model:
+            resolved = _orphan(old, error)
+        if old and old.model != resolved.model:
             self._checked.clear()  # Otherwise the model's other names would bring the old one back.
-        self._targets[key], self._checked[key] = target, time.monotonic()
-        return target
+        self._resolved[key], self._checked[key] = resolved, time.monotonic()
+        return resolved
 
     def _find_again(self, key: _Key) -> None:
         with suppress(CorralError):  # The next request gets the error.
             self._find(key)
 
-    def override(self, target: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
+    def override(self, resolved: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
         """Give a model settings that come before all others, under each of its names."""
-        changed = self._targets[target.asked_as] = self._target(target.file, target.asked_as, settings)
-        self._overrides[target.identity] = settings
+        changed = self._resolved[resolved.asked_as] = self._build(resolved.file, resolved.asked_as, settings)
+        self._overrides[resolved.identity] = settings
         self._checked.clear()
         return changed
 
-    def preview(self, target: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
+    def preview(self, resolved: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
         """Return what `override` would, without making the change."""
-        return self._target(target.file, target.asked_as, settings)
+        return self._build(resolved.file, resolved.asked_as, settings)
 
-    def forget_overrides(self, target: ResolvedModel) -> None:
-        if self._overrides.pop(target.identity, None):
+    def forget_overrides(self, resolved: ResolvedModel) -> None:
+        if self._overrides.pop(resolved.identity, None):
             self._checked.clear()
 
     def recheck(self) -> None:
         """Make the next request for each name look at the files again."""
         self._checked.clear()
 
-    def serve(self, target: ResolvedModel) -> None:
+    def serve(self, resolved: ResolvedModel) -> None:
         """Record that a model has loaded."""
-        folder, name = key = target.asked_as
-        is_new, self._served[key] = key not in self._served, target.file
+        folder, name = key = resolved.asked_as
+        is_new, self._served[key] = key not in self._served, resolved.file
         if folder and is_new:
-            self._lend(target, anchored(name, folder))
+            self._lend(resolved, anchored(name, folder))
 
-    def _lend(self, target: ResolvedModel, place: str) -> None:
+    def _lend(self, resolved: ResolvedModel, place: str) -> None:
         """Let untrusted callers reach a model that a trusted one has loaded, by the same name or by its own."""
-        for name in (target.asked_as[1], target.file.name):
+        for name in (resolved.asked_as[1], resolved.file.name):
             key = _key(name, trusted=False)
             if key not in self._served and self._aliases.setdefault(name, place) == place:
-                self._targets[key] = replace(target, asked_as=key)
+                self._resolved[key] = replace(resolved, asked_as=key)
 
     def _file(self, name: str, trusted: bool, progress: Progress | None) -> ModelFile:
         alias = self._aliases.get(name) or self._aliases.get(untagged(name)) or self._default.get(name)
@@ -197,12 +197,12 @@ class ModelResolver:
                 return self._catalog.resolve(name, progress)
             except ModelNotFoundError:
                 # Only a model's own name holds in every working folder; a relative path does not.
-                lent = self._targets.get(_key(name, trusted=False))
+                lent = self._resolved.get(_key(name, trusted=False))
                 if not (name in self._default or (lent and lent.file.name == name)):
                     raise
         return self._catalog.resolve(alias or name, progress)
 
-    def _target(
+    def _build(
         self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None
     ) -> ResolvedModel:
         if overrides is None:
@@ -213,7 +213,7 @@ class ModelResolver:
         draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
         projector = beside if settings.mmproj is None else settings.mmproj
         mmproj = Path(projector) if projector else None
-        loading = LoadSpec(
+        spec = LoadSpec(
             model_parts(file.path),
             file.kind,
             draft,
@@ -224,11 +224,11 @@ class ModelResolver:
             file.trusts_code,
         )
         # Settings that cannot be packed must fail here, and not on whichever thread starts the worker.
-        ipc.pack_input(ipc.LoadModel(loading, 0))
+        ipc.pack_input(ipc.LoadModel(spec, 0))
         keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
-        model = ModelSpec(repr((loading, file.revision)), keep_alive)
+        model = ModelSpec(repr((spec, file.revision)), keep_alive)
         warnings = (*file.warnings, *self._overruled(file, own, overrides))
-        return ResolvedModel(file, loading, model, key, overrides, sum(map(_size, loading.parts)), warnings)
+        return ResolvedModel(file, spec, model, key, overrides, sum(map(_size, spec.parts)), warnings)
 
     def _overruled(
         self, file: ModelFile, own: Mapping[str, Any], overrides: Mapping[str, Any]
@@ -246,10 +246,10 @@ def _renewed(file: ModelFile) -> ModelFile:
     return replace(file, found_at=time.monotonic())
 
 
-def _orphan(target: ResolvedModel, error: CorralError) -> ResolvedModel:
-    if not target.orphaned:
-        log.warning("%s stays as it was loaded: %s", target.file.name, error)
-    return replace(target, file=_renewed(replace(target.file, watched={})), orphaned=True)
+def _orphan(resolved: ResolvedModel, error: CorralError) -> ResolvedModel:
+    if not resolved.orphaned:
+        log.warning("%s stays as it was loaded: %s", resolved.file.name, error)
+    return replace(resolved, file=_renewed(replace(resolved.file, watched={})), orphaned=True)
 
 
 def _identity(file: ModelFile) -> Identity:

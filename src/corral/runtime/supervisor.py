@@ -42,7 +42,8 @@ from corral.runtime.model_scheduler import (
 )
 from corral.runtime.resolver import Identity, ResolvedModel
 from corral.runtime.transport import RequestHandle
-from corral.runtime.worker_handle import WorkerHandle, forecasting
+from corral.runtime.worker_handle import WorkerHandle
+from corral.runtime.worker_handle import estimating
 
 _CLOSED = "This engine is closed. Make a new one."
 
@@ -77,10 +78,10 @@ class Supervisor:
         with self._transaction() as now:
             if self._closed:
                 raise InvalidRequestError(_CLOSED)
-            old_key, self._keys[handle.target.identity] = self._keys.get(handle.target.identity, key), key
+            old_key, self._keys[handle.resolved.identity] = self._keys.get(handle.resolved.identity, key), key
             if old_key != key:
                 self._retire_if_unused(old_key, now)
-            if (worker := self._workers.get(key)) and worker.worker.process.poll() is not None:
+            if (worker := self._workers.get(key)) and worker.child.process.poll() is not None:
                 self._scheduler.dying(key)
             self._scheduler.add(handle, now)
         if handle.progress:
@@ -95,8 +96,8 @@ class Supervisor:
         if not handle.over:
             self._timer.post(partial(self._abort, handle))
 
-    def is_loaded(self, target: ResolvedModel) -> bool:
-        return target.model.key in self._workers
+    def is_loaded(self, resolved: ResolvedModel) -> bool:
+        return resolved.model.key in self._workers
 
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
         """Retire the workers of a model. Without an `identity`, that is every model of this name."""
@@ -121,11 +122,11 @@ class Supervisor:
 
     def request_stats(self) -> list[Future[None]]:
         with self._lock:
-            return [one.probe() for one in self._workers.values() if one.facts and not one.stopped]
+            return [one.request_stats() for one in self._workers.values() if one.facts and not one.stopped]
 
-    def estimate(self, target: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
+    def estimate(self, resolved: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         with self._lock:
-            return forecasting(target.loading, self._ceiling_bytes())
+            return estimating(resolved.spec, self._ceiling_bytes())
 
     def close(self) -> None:
         with self._lock:
@@ -137,7 +138,7 @@ class Supervisor:
                 self._scheduler.dying(worker.key)
                 worker.stop()
         for worker in workers:
-            worker.worker.wait()
+            worker.child.wait()
         self._timer.stop()
 
     @contextmanager
@@ -156,9 +157,9 @@ class Supervisor:
                 case AdmitRequest(handle):
                     self._admit(handle)
                 case StartWorker(handle):
-                    self._start(handle.target)
+                    self._start(handle.resolved)
                 case Grant(key, room):
-                    self._workers[key].proceed(min(room, self._most_bytes()))
+                    self._workers[key].grant_memory(min(room, self._most_bytes()))
                 case StopWorker(key, reason):
                     self._workers[key].stop(reason)
         self._timer.tick_by(min(self._scheduler.due, self._watch_at if self._workers else math.inf))
@@ -170,22 +171,22 @@ class Supervisor:
                 self._watch_at = now + worker_handle.CHECK_SECONDS
                 for key, loaded in self._scheduler.models.items():
                     if loaded.running or loaded.phase not in ("ready", "measured"):
-                        self._workers[key].watch(loaded.bytes)
+                        self._workers[key].kill_if_hung(loaded.bytes)
 
     def _share_cores(self) -> None:
         """Divide the cores among the busy models that have no `threads` setting."""
         busy = [self._workers[key] for key, loaded in self._scheduler.models.items() if loaded.running]
-        sharing = [worker for worker in busy if not worker.target.loading.settings.threads]
+        sharing = [worker for worker in busy if not worker.resolved.spec.settings.threads]
         cores = self._cores - sum(worker.threads for worker in busy if worker not in sharing)
         for worker, threads in zip(sharing, machine.share_cores(cores, len(sharing)), strict=True):
             worker.use_threads(threads)
 
     def _admit(self, handle: RequestHandle) -> None:
         worker = self._workers[handle.model.key]
-        self._on_admit(handle.target)
+        self._on_admit(handle.resolved)
         if handle.packed:
             self._running[handle.id] = handle
-            worker.worker.send(Submit(handle.id, handle.packed, handle.tenant))
+            worker.child.send(Submit(handle.id, handle.packed, handle.tenant))
         else:
             handle.facts = worker.facts
             self._timer.post(partial(self._finish, handle, [Done()]))
@@ -198,14 +199,14 @@ class Supervisor:
     def _cancel(self, handle: RequestHandle) -> None:
         with self._transaction() as now:
             if handle.id in self._running:
-                self._workers[handle.model.key].worker.send(Cancel(handle.id))
+                self._workers[handle.model.key].child.send(Cancel(handle.id))
             self._release(handle, now)
 
     def _abort(self, handle: RequestHandle) -> None:
         """Have the worker end the request with a `Done`. A request that no worker has yet has used nothing."""
         with self._transaction() as now:
             if handle.id in self._running:
-                self._workers[handle.model.key].worker.send(Cancel(handle.id))
+                self._workers[handle.model.key].child.send(Cancel(handle.id))
             elif not handle.over:
                 self._release(handle, now)
                 handle.deliver([Done(cancelled=True)])
@@ -223,15 +224,15 @@ class Supervisor:
             self._release(handle, time.monotonic())
             handle.deliver([failure])
 
-    def _start(self, target: ResolvedModel) -> None:
-        key = target.model.key
+    def _start(self, resolved: ResolvedModel) -> None:
+        key = resolved.model.key
         try:
             self._workers[key] = worker = WorkerHandle(
-                target, self._counters[target.file.name], self._on_message, self._ended
+                resolved, self._counters[resolved.file.name], self._on_message, self._ended
             )
         except OSError as error:
             self._scheduler.ended(key, time.monotonic(), crashed=True)
-            message = f"No process could be started for {target.file.name} ({error.strerror}). Try again."
+            message = f"No process could be started for {resolved.file.name} ({error.strerror}). Try again."
             self._fail_waiting(key, Failed.of(WorkerError(message)))
             self._timer.tick_by(0)
         else:
@@ -241,7 +242,7 @@ class Supervisor:
         """Handle a message from a worker, on that worker's reader thread."""
         worker.watchdog.heard = True
         if isinstance(message, EngineStats):
-            worker.pulsed(message)
+            worker.record_stats(message)
             return
         if not isinstance(message, Events):
             with self._transaction() as now:
@@ -261,7 +262,7 @@ class Supervisor:
                 or worker.unpageable_bytes(wanted.memory) > machine.total_bytes()
             ):
                 # The model can never fit, so nothing is evicted for it. The worker then refuses in its own words.
-                worker.proceed(min(self._most_bytes(), machine.total_bytes()))
+                worker.grant_memory(min(self._most_bytes(), machine.total_bytes()))
             case MemoryEstimate(least_bytes, wanted):
                 worker.measured()
                 need = MemoryNeed(least_bytes, wanted.memory.total, self._ceiling_bytes())
@@ -281,13 +282,13 @@ class Supervisor:
         key = handle.model.key
         with self._lock:
             if (loaded := self._scheduler.models.get(key)) and loaded.phase in ("starting", "loading"):
-                handle.report("loading", self._workers[key].fraction)
+                handle.report("loading", self._workers[key].load_progress)
             elif handle in self._scheduler.waiting.get(key, ()):
                 handle.report("queued")
 
     def _report(self, worker: WorkerHandle) -> None:
         for handle in self._scheduler.waiting.get(worker.key, ()):
-            handle.report("loading", worker.fraction)
+            handle.report("loading", worker.load_progress)
 
     def _ended(self, worker: WorkerHandle, how: str) -> None:
         """Fail the requests of a worker whose process has ended, and those that waited for a load that failed."""
@@ -306,7 +307,7 @@ class Supervisor:
 
     def _ceiling_bytes(self) -> int:
         """Return the RAM that one model could have if every other left."""
-        held = sum(machine.held_bytes(worker.worker.process.pid) for worker in self._workers.values())
+        held = sum(machine.held_bytes(worker.child.process.pid) for worker in self._workers.values())
         return min(machine.free_bytes(held), self._most_bytes())
 
     def _most_bytes(self) -> int:
@@ -369,18 +370,18 @@ def _statuses(
             state,
             waiting=len(scheduler.waiting.get(key, ())),
             running=len(loaded.running),
-            progress=worker.fraction,
+            progress=worker.load_progress,
             memory_bytes=loaded.bytes,
             threads=worker.threads or None,
             expires_at=_expires_at(loaded),
-            pid=worker.worker.process.pid,
+            pid=worker.child.process.pid,
             facts=worker.facts,
-            pulse=worker.pulse,
+            pulse=worker.stats,
             other_names=tuple(other for other in names if other != name),
         )
     for key, handles in scheduler.waiting.items():
         if key not in scheduler.models:
-            yield ModelStatus(next(iter(handles)).target.file.name, "queued", waiting=len(handles))
+            yield ModelStatus(next(iter(handles)).resolved.file.name, "queued", waiting=len(handles))
 
 
 def _state(loaded: LoadedModel[RequestHandle]) -> State:

@@ -60,7 +60,7 @@ class RequestHandle(PendingRequest):
 
     def __init__(
         self,
-        target: ResolvedModel,
+        resolved: ResolvedModel,
         request: Request | None,
         deliver: Deliver,
         *,
@@ -69,15 +69,15 @@ class RequestHandle(PendingRequest):
         context: RequestContext = DEFAULT_CONTEXT,
     ) -> None:
         """Without a request, the handle only loads the model. `progress` follows the load, and must not block."""
-        super().__init__(target.model, keep_alive, may_shorten_keep_alive=context.admin)
+        super().__init__(resolved.model, keep_alive, may_shorten_keep_alive=context.admin)
         self.id = next(_ids)
-        self.target = target
+        self.resolved = resolved
         self.context = context
         self.tenant = context.tenant or (request.tenant if request else "")
         self.packed = b""
         """The request as a worker receives it. It is empty for a load."""
         if request:
-            self.packed = ipc.pack_input(_with_defaults(_in_context(request, context), target.file.defaults))
+            self.packed = ipc.pack_input(_with_defaults(_in_context(request, context), resolved.file.defaults))
         self.progress = progress
         self.over = False
         self.facts: ModelFacts | None = None
@@ -93,8 +93,8 @@ class RequestHandle(PendingRequest):
     def report(self, action: Literal["queued", "loading"], fraction: float = 0.0) -> None:
         """Tell the caller how far the model's load has come."""
         if self.progress:
-            total = self.target.size_bytes if action == "loading" else 0
-            self.progress(Step(self.target.file.name, action, int(total * fraction), total))
+            total = self.resolved.size_bytes if action == "loading" else 0
+            self.progress(Step(self.resolved.file.name, action, int(total * fraction), total))
 
 
 class Transport(Protocol):
@@ -109,10 +109,10 @@ class Transport(Protocol):
     def abort(self, handle: RequestHandle) -> None:
         """Cancel a request whose caller still listens, and deliver a `Done` with the usage that its worker counted."""
 
-    def is_loaded(self, target: ResolvedModel) -> bool:
+    def is_loaded(self, resolved: ResolvedModel) -> bool:
         """Tell whether the model is loaded, or loading."""
 
-    def estimate(self, target: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
+    def estimate(self, resolved: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         """Work out what loading the model would take. Leaving the context gives up."""
 
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:

@@ -114,10 +114,10 @@ class Worker:
             self._output.put(loop.step(), decode_only=loop.decode_only)
 
     def _load(self, message: LoadModel) -> None:
-        loading = message.loading
-        threads = loading.settings.threads or machine.usable_cores()
+        spec = message.spec
+        threads = spec.settings.threads or machine.usable_cores()
         try:
-            loader = loader_for(loading, message.ceiling_bytes)
+            loader = loader_for(spec, message.ceiling_bytes)
             self._output.send(MemoryEstimate(loader.least_bytes, loader.wanted))
             self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
         except CorralError as error:
@@ -241,13 +241,13 @@ def _exit_as_orphan() -> NoReturn:
 
 def main() -> None:
     # Standard output becomes the log, so that nothing a library prints can land among the messages.
-    child = Worker(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+    worker = Worker(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     sys.setswitchinterval(_SWITCH_SECONDS)
-    threading.Thread(target=child.listen, args=[ipc.read(sys.stdin.buffer)], daemon=True).start()
+    threading.Thread(target=worker.listen, args=[ipc.read(sys.stdin.buffer)], daemon=True).start()
     threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
     try:
-        child.run()
+        worker.run()
     except BaseException:
         traceback.print_exc()
         os._exit(1)

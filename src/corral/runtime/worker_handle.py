@@ -67,21 +67,21 @@ class WorkerHandle:
 
     def __init__(
         self,
-        target: ResolvedModel,
+        resolved: ResolvedModel,
         counters: ModelCounters,
         on_message: Callable[["WorkerHandle", Message], None],
         on_exit: Callable[["WorkerHandle", str], None],
     ) -> None:
         """Start the process. The callbacks are those of `WorkerProcess`, with this handle as first argument."""
-        self.target, self.key, self.name = target, target.model.key, target.file.name
+        self.resolved, self.key, self.name = resolved, resolved.model.key, resolved.file.name
         self.facts: ModelFacts | None = None
         """What the worker reported of its model, or None until that is loaded."""
-        self.pulse = EngineStats()
-        """The engine's stats, as of the last `probe`."""
+        self.stats = EngineStats()
+        """The engine's stats, as of the last `request_stats`."""
         self._counters = counters
         self._stats_arrived: Future[None] | None = None
         self.threads = 0
-        self.fraction = 0.0
+        self.load_progress = 0.0
         """The progress of the load, from 0 to 1."""
         self.load_seconds = 0.0
         """How long the load took, without the wait for a memory grant."""
@@ -94,15 +94,15 @@ class WorkerHandle:
         """A future that the supervisor completes once the process has ended."""
         self.watchdog: Watchdog
         self._logged_at = self._load_resumed_at = time.monotonic()
-        self.worker = WorkerProcess(partial(on_message, self), partial(on_exit, self))
+        self.child = WorkerProcess(partial(on_message, self), partial(on_exit, self))
 
     def begin(self, ceiling_bytes: int, hang_seconds: float, cores: int) -> None:
         """Start the watchdog, and ask the worker to estimate the model's memory."""
-        threads = self.target.loading.settings.threads or cores
-        self.watchdog = Watchdog(self.worker.process.pid, hang_seconds, threads)
-        self.worker.send(LoadModel(self.target.loading, ceiling_bytes))
+        threads = self.resolved.spec.settings.threads or cores
+        self.watchdog = Watchdog(self.child.process.pid, hang_seconds, threads)
+        self.child.send(LoadModel(self.resolved.spec, ceiling_bytes))
         log.info("Loading %s.", self.name)
-        for warning in self.target.warnings:
+        for warning in self.resolved.warnings:
             log.warning("%s", warning)
 
     def measured(self) -> None:
@@ -111,24 +111,24 @@ class WorkerHandle:
 
     def unpageable_bytes(self, memory: Estimate) -> int:
         """Return the part of an estimate that must be in RAM or in swap, since no file backs it."""
-        settings = self.target.loading.settings
+        settings = self.resolved.spec.settings
         return memory.cache + (memory.weights if settings.mmap is False or settings.mlock else 0)
 
-    def proceed(self, free_bytes: int) -> None:
+    def grant_memory(self, free_bytes: int) -> None:
         """Grant the worker this much memory, so that it loads the weights."""
         self._load_resumed_at = time.monotonic()
-        self.worker.send(GrantMemory(free_bytes))
+        self.child.send(GrantMemory(free_bytes))
 
     def progressed(self, fraction: float) -> None:
         """Record the progress of the load, and log it every few seconds."""
-        self.fraction = fraction
+        self.load_progress = fraction
         if 0 < fraction < 1 and time.monotonic() - self._logged_at > _PROGRESS_LOG_SECONDS:
             self._logged_at = time.monotonic()
             log.info("Loading %s: %.0f%%", self.name, 100 * fraction)
 
     def loaded(self, facts: ModelFacts) -> None:
         """Record and log that the model is loaded."""
-        self.facts, self.threads, self.fraction = facts, facts.threads, 1.0
+        self.facts, self.threads, self.load_progress = facts, facts.threads, 1.0
         self.load_seconds += time.monotonic() - self._load_resumed_at
         self._counters.loaded(self.load_seconds)
         memory, prefixes = facts.memory.total - facts.memory.prefixes, facts.memory.prefixes
@@ -145,20 +145,20 @@ class WorkerHandle:
         """Change the worker's number of threads, up to the number that the model was loaded with."""
         if self.facts and (threads := min(threads, self.facts.threads)) != self.threads:
             self.threads = threads
-            self.worker.send(UseThreads(threads))
+            self.child.send(UseThreads(threads))
 
-    def probe(self) -> Future[None]:
+    def request_stats(self) -> Future[None]:
         """Ask the worker for its stats. The future is done when they arrive, and never if the worker ends first."""
         if not self._stats_arrived or self._stats_arrived.done():
             self._stats_arrived = _shared_future()
-            self.worker.send(GetStats())
+            self.child.send(GetStats())
         return self._stats_arrived
 
-    def pulsed(self, stats: EngineStats) -> None:
-        """Record the stats that `probe` asked for."""
+    def record_stats(self, stats: EngineStats) -> None:
+        """Record the stats that `request_stats` asked for."""
         assert self._stats_arrived
-        self._counters.advance(self.pulse, stats)
-        self.pulse = stats
+        self._counters.advance(self.stats, stats)
+        self.stats = stats
         self._stats_arrived.set_result(None)
 
     def stop(self, reason: Reason | None = None) -> None:
@@ -167,22 +167,22 @@ class WorkerHandle:
             log.info("Unloading %s%s.", self.name, _UNLOAD_REASONS[reason])
         self.stopped = True
         if self.facts:
-            self.worker.send(Unload())
+            self.child.send(Unload())
         else:
-            self.worker.process.kill()
+            self.child.process.kill()
 
-    def watch(self, memory_bytes: int) -> None:
+    def kill_if_hung(self, memory_bytes: int) -> None:
         """Kill the worker if it hangs. Call it every `CHECK_SECONDS` while the worker has work."""
         self._hang = self._hang or self.watchdog.check(memory_bytes)
         if self._hang:
-            self.worker.process.kill()
+            self.child.process.kill()
 
     @property
     def crashed(self) -> bool:
         """Whether the worker ended without being stopped or refusing the load. Ask only once it has ended."""
         return not (self.stopped or self.refusal)
 
-    def ended(self, how: str) -> Failed:
+    def on_exit(self, how: str) -> Failed:
         """Log the end of the process, and return the failure that its unfinished requests get."""
         if self.refusal:
             log.info("%s was not loaded: %s", self.name, self.refusal.message)
@@ -202,10 +202,10 @@ class WorkerProcess:
     It is safe from any thread, and only `wait` blocks.
     """
 
-    def __init__(self, hear: Callable[[Message], None], ended: Callable[[str], None]) -> None:
+    def __init__(self, on_message: Callable[[Message], None], on_exit: Callable[[str], None]) -> None:
         """Start the process. Both callbacks run on the reading thread.
 
-        `hear` gets each message other than a log line. `ended` is called last, with how the process ended.
+        `on_message` gets each message other than a log line. `on_exit` is called last, with how the process ended.
         """
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
         self.process = subprocess.Popen(
@@ -222,7 +222,7 @@ class WorkerProcess:
         )
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
         threading.Thread(target=self._write, name="corral-write", daemon=True).start()
-        threading.Thread(target=self._read, args=[hear, ended], name="corral-read", daemon=True).start()
+        threading.Thread(target=self._read, args=[on_message, on_exit], name="corral-read", daemon=True).start()
 
     def send(self, message: Message) -> None:
         self._outgoing.put(ipc.encode(message))
@@ -242,7 +242,7 @@ class WorkerProcess:
                 pipe.write(data)
                 pipe.flush()
 
-    def _read(self, hear: Callable[[Message], None], ended: Callable[[str], None]) -> None:
+    def _read(self, on_message: Callable[[Message], None], on_exit: Callable[[str], None]) -> None:
         assert self.process.stdout
         try:
             with self.process.stdout as pipe:
@@ -250,9 +250,9 @@ class WorkerProcess:
                     if isinstance(message, Log):
                         logging.getLogger("corral").log(message.level, "%s", message.text)
                     else:
-                        hear(message)
+                        on_message(message)
         finally:
-            ended(self._reap())
+            on_exit(self._reap())
 
     def _reap(self) -> str:
         """Wait for the process, end whatever it started, and describe how it ended."""
@@ -317,7 +317,7 @@ class Watchdog:
 
 
 @contextmanager
-def forecasting(spec: LoadSpec, ceiling_bytes: int) -> Iterator[Future[Forecast]]:
+def estimating(spec: LoadSpec, ceiling_bytes: int) -> Iterator[Future[Forecast]]:
     """Estimate a load in a temporary worker, which is killed on leaving the block and reads no weights.
 
     The model scheduler does not know of this worker, so no model is unloaded for it.
