@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from corral.catalog.modelfiles.kobold import Server, server_of
+from corral.catalog.modelfiles.kobold import ServerKeys, read_server_keys
 from corral.core.errors import ModelError
 from tests.catalog.ggufs import write_gguf
 from tests.catalog.rendering import prompt
@@ -109,7 +109,10 @@ def test_what_has_no_effect_is_reported_and_no_command_runs(saved, catalog, tmp_
 def test_a_file_that_is_served_gives_the_port_and_the_password(dense, tmp_path):
     keys = {"model": str(dense), "port": 5001, "port_param": "5002", "password": 1234, "threads": 1}
     (file := tmp_path / "story.kcpps").write_text(json.dumps(keys))
-    assert (server_of(str(file)), server_of(str(dense))) == (Server(5002, "1234"), Server())
+    assert (read_server_keys(str(file)), read_server_keys(str(dense))) == (
+        ServerKeys(5002, "1234"),
+        ServerKeys(),
+    )
     with serving(file) as server:
         assert server.http.base_url.port != 5002  # The flag comes first.
         assert server.http.get("/v1/models").status_code == 401

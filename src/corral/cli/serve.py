@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.catalog.modelfiles.kobold import Server, server_of
+from corral.catalog.modelfiles.kobold import ServerKeys, read_server_keys
 from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.localai import with_localai_flags
 from corral.cli.terminal import interrupt_on
@@ -50,7 +50,7 @@ def serve(
     from corral.server.state import AppState
 
     interrupt_on(signal.SIGINT, signal.SIGTERM)
-    saved = server_of(models[0]) if models else Server()
+    saved = read_server_keys(models[0]) if models else ServerKeys()
     place = ListenConfig.from_keywords({"port": saved.port or None} | where)
     access = {"api_key": [saved.password]} | access if saved.password else access
 

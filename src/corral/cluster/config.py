@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from corral.catalog.modelfiles.kobold import server_of
+from corral.catalog.modelfiles.kobold import read_server_keys
 from corral.config.base import ConfigModel
 from corral.config.model import Settings
 from corral.config.server import AuthConfig, Hosting, LogConfig, RequestLimits
@@ -62,7 +62,7 @@ class ClusterConfig:
         values = dict(keywords)
         if not isinstance(model := values.pop("model", None), str):
             raise InvalidRequestError("model is required: a path, a listed name or owner/repo[:quant].")
-        if password := server_of(model).password:
+        if password := read_server_keys(model).password:
             values.setdefault("api_key", [password])
         kinds = (Layout, AuthConfig, RequestLimits, LogConfig, Hosting, Settings)
         parts: list[Any] = [kind.from_keywords(values, *kinds) for kind in kinds]

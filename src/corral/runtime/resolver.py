@@ -202,9 +202,7 @@ class ModelResolver:
                     raise
         return self._catalog.resolve(alias or name, progress)
 
-    def _build(
-        self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None
-    ) -> ResolvedModel:
+    def _build(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> ResolvedModel:
         if overrides is None:
             overrides = self._overrides.get(_identity(file), {})
         own = dict(file.settings)

@@ -42,8 +42,7 @@ from corral.runtime.model_scheduler import (
 )
 from corral.runtime.resolver import Identity, ResolvedModel
 from corral.runtime.transport import RequestHandle
-from corral.runtime.worker_handle import WorkerHandle
-from corral.runtime.worker_handle import estimating
+from corral.runtime.worker_handle import WorkerHandle, estimating
 
 _CLOSED = "This engine is closed. Make a new one."
 

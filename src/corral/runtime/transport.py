@@ -77,7 +77,9 @@ class RequestHandle(PendingRequest):
         self.packed = b""
         """The request as a worker receives it. It is empty for a load."""
         if request:
-            self.packed = ipc.pack_input(_with_defaults(_in_context(request, context), resolved.file.defaults))
+            self.packed = ipc.pack_input(
+                _with_defaults(_in_context(request, context), resolved.file.defaults)
+            )
         self.progress = progress
         self.over = False
         self.facts: ModelFacts | None = None

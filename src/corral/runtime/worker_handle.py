@@ -182,7 +182,7 @@ class WorkerHandle:
         """Whether the worker ended without being stopped or refusing the load. Ask only once it has ended."""
         return not (self.stopped or self.refusal)
 
-    def on_exit(self, how: str) -> Failed:
+    def ended(self, how: str) -> Failed:
         """Log the end of the process, and return the failure that its unfinished requests get."""
         if self.refusal:
             log.info("%s was not loaded: %s", self.name, self.refusal.message)
@@ -222,7 +222,9 @@ class WorkerProcess:
         )
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
         threading.Thread(target=self._write, name="corral-write", daemon=True).start()
-        threading.Thread(target=self._read, args=[on_message, on_exit], name="corral-read", daemon=True).start()
+        threading.Thread(
+            target=self._read, args=[on_message, on_exit], name="corral-read", daemon=True
+        ).start()
 
     def send(self, message: Message) -> None:
         self._outgoing.put(ipc.encode(message))

@@ -88,7 +88,7 @@ def candidate(file: Path, models_dirs: Sequence[Path]) -> Candidate:
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerKeys:
     """The server's keys in a settings file, which apply only if `corral serve` is given that file first.
 
     There is no host: a file may come from anyone, and must not open the server to the network.
@@ -98,16 +98,16 @@ class Server:
     password: str | None = None
 
 
-def server_of(model: str) -> Server:
-    """Return the server's keys if `model` is the path of a KoboldCpp settings file, and an empty `Server` if not."""
+def read_server_keys(model: str) -> ServerKeys:
+    """Return the server's keys if `model` is the path of a KoboldCpp settings file, and an empty `ServerKeys` if not."""
     file = folders.absolute(model)
     if file.suffix.lower() not in SUFFIXES or not stamp(file):
-        return Server()
+        return ServerKeys()
     keys = read_json(file).as_dict()
     # The first port that differs from the default wins.
     ports = [_port(keys[key]) for key in ("port_param", "port") if key in keys]
     port = min(ports, key=lambda port: port == _DEFAULT_PORT, default=None)
-    return Server(port, keys["password"].text() if "password" in keys else None)
+    return ServerKeys(port, keys["password"].text() if "password" in keys else None)
 
 
 def _port(entry: ConfigEntry) -> int:
