@@ -1,14 +1,15 @@
 """A reply's tokens as the caller gets them: decoded, read, cut at a stop string, and edited."""
 
 import codecs
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from corral.core.events import CallDelta, Delta, FinishReason, Logprob
 from corral.core.requests import Generate
+from corral.engine.output.holdback import HoldbackMatcher
 from corral.engine.output.parser import OutputParser, Part, joined
 from corral.engine.output.postprocess import PostProcessor
-from corral.engine.output.stop_strings import StopChecker
 
 
 class Detokenizer:
@@ -81,3 +82,32 @@ class Detokenizer:
         if isinstance(part, CallDelta):
             return Delta(self._index, call=part)
         return Delta(self._index, reasoning=part.text)
+
+
+class StopChecker:
+    """However the text is cut into pieces, the same text comes out."""
+
+    def __init__(self, stops: Iterable[str], *, keep_stop: bool = False) -> None:
+        self.stop: str | None = None
+        """The stop string that was found."""
+        self._stops = [stop for stop in stops if stop]
+        self._holdback = HoldbackMatcher(self._stops)
+        self._keep_stop = keep_stop
+        self._held = ""
+
+    def push(self, piece: str) -> str:
+        text = self._held + piece
+        # The stop string that is complete first wins, as it would if the text came a character at a time.
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            end, start = min(found)
+            self.stop, self._held = text[start:end], ""
+            return text[: end if self._keep_stop else start]
+        safe = self._holdback.partial_start(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """What was held back."""
+        held, self._held = self._held, ""
+        return held

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral import Options
+from corral.engine.output.detokenizer import StopChecker
 from corral.engine.output.holdback import HoldbackMatcher
 from corral.engine.output.postprocess import PostProcessor
-from corral.engine.output.stop_strings import StopChecker
 
 
 def through(pieces, stops):
