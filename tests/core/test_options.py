@@ -1,3 +1,5 @@
+"""Options: other programs' spellings and forms, refusals, and a model's defaults."""
+
 import pytest
 
 from corral import InvalidRequestError, Options
@@ -74,3 +76,9 @@ def test_a_models_defaults_lie_under_a_request():
     )
     constrained = Options(regex="r").over(defaults)
     assert (constrained.regex, constrained.grammar) == ("r", None)
+
+
+def test_formulas_resolve_from_the_merged_options():
+    from_model_file = Options(formulas="koboldcpp")
+    assert Options(top_k=3).over(from_model_file).formula_rules.max_candidates == 3000
+    assert Options(formulas="llama.cpp").over(from_model_file).formula_rules.max_candidates is None

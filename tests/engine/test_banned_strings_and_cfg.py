@@ -1,4 +1,4 @@
-"""Options that move sequences in the pool: phrase bans, which rewind, and negative prompts, which add one."""
+"""Banned strings, which rewind a sequence, and classifier-free guidance (CFG), which adds a second one."""
 
 from contextlib import closing
 
@@ -8,7 +8,7 @@ import pytest
 from corral import ContextOverflowError, InvalidRequestError, Options
 from corral.core.events import Delta, Done, Failed
 from corral.engine.sampling import Sampler
-from corral.engine.sampling.banned_strings import BannedStrings, Phrases, Pick
+from corral.engine.sampling.banned_strings import BannedPhrases, BannedStrings, SampledToken
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
 from corral.llama.params import ContextSize
@@ -23,13 +23,13 @@ BANNED = ["aaa", "BAB", "abba"]
 
 
 def by_definition(logits_of, vocab, count, options):
-    """Pick; on a phrase, go back to where it began, or to what was sent, and never pick that token there again."""
+    """Generate the expected text. On a phrase, rewind to its first unsent token, and forbid that token there."""
     sampler, reply, tried = Sampler(Options(**options), options["seed"], 0, vocab.ends), [], {}
     phrases, sent = [phrase.lower() for phrase in options["banned_strings"]], 0
     while len(reply) < count:
         logits = logits_of(reply)
         logits[tried.get(tuple(reply), [])] = -np.inf
-        reply.append(sampler.pick(logits, as_tokens(PROMPT + reply), len(PROMPT)))
+        reply.append(sampler.sample(logits, as_tokens(PROMPT + reply), len(PROMPT)))
         ends = [
             b"".join(map(vocab.piece, reply[at:])).decode("latin-1").lower() for at in range(len(reply) + 1)
         ]
@@ -112,18 +112,18 @@ def test_guidance_and_bans_through_the_library(loaded, kind, formulas):
 
 def test_a_guided_request_is_scored_constrained_and_cancelled_like_any_other(start):
     traffic, _ = start()
-    steered = {"negative_prompt": "no", "guidance_scale": 2, "max_tokens": 20}
-    reply = traffic.ask(PROMPT, regex="red[ab]{3}green[ab]", **steered)
+    options = {"negative_prompt": "no", "guidance_scale": 2, "max_tokens": 20}
+    reply = traffic.ask(PROMPT, regex="red[ab]{3}green[ab]", **options)
     assert (reply.text[:3], reply.text[6:-1], reply.finish_reason) == ("red", "green", "stop")
-    scored = traffic.ask(PROMPT, n=2, prompt_logprobs=0, **steered)
+    scored = traffic.ask(PROMPT, n=2, prompt_logprobs=0, **options)
     assert [len(choice.prompt_logprobs) for choice in scored.choices] == [len(PROMPT)] * 2
-    request = traffic.submit(PROMPT, **steered)
+    request = traffic.submit(PROMPT, **options)
     traffic.step()
     traffic.core.cancel(request)
     assert not (traffic.core.scheduler.running or traffic.core.scheduler.waiting)
 
 
-def test_a_negative_prompt_must_fit_and_cannot_be_deterministic(start):
+def test_a_negative_prompt_must_leave_room_and_cannot_be_deterministic(start):
     traffic, _ = start()
     with pytest.raises(ContextOverflowError, match="the negative prompt has 201 tokens"):
         traffic.submit(PROMPT, negative_prompt="x" * 200, guidance_scale=2)
@@ -155,7 +155,7 @@ def test_bans_that_leave_nothing_fail_by_name(start):
     assert "banned_strings" in failure.message
 
 
-def test_a_fault_in_reading_one_reply_fails_only_its_request(start, monkeypatch):
+def test_a_fault_in_processing_one_reply_fails_only_its_request(start, monkeypatch):
     traffic, _ = start()
     monkeypatch.setattr(BannedStrings, "hold", lambda *_: 1 / 0)
     faulty = traffic.submit(PROMPT, banned_strings=["abc"])
@@ -173,7 +173,7 @@ def test_only_what_may_start_a_phrase_is_held_back(start):
 
 def test_a_short_word_bans_each_token_that_holds_it_but_no_control_token(vocab):
     def banned(*texts):
-        return {tiny.TOKENS[token] for token in Phrases(texts, vocab).tokens}
+        return {tiny.TOKENS[token] for token in BannedPhrases(texts, vocab).tokens}
 
     assert banned("ee") == {"ee", "een"}
     assert banned("d") == {"d", "D", "red", "<0x44>", "<0x64>"}
@@ -181,8 +181,8 @@ def test_a_short_word_bans_each_token_that_holds_it_but_no_control_token(vocab):
 
 
 def test_a_phrase_is_found_across_the_bytes_of_its_characters(vocab):
-    bans, released = BannedStrings(Phrases(["éß"], vocab)), b""
+    bans, released = BannedStrings(BannedPhrases(["éß"], vocab)), b""
     for byte in "xéyÉs".encode():
-        assert not bans.hold(Pick(bytes([byte]), byte, None))
-        released += b"".join(pick.piece for pick in bans.release())
-    assert (released.decode(), bans.hold(Pick(b"S", 0, None))) == ("xéy", 4)
+        assert not bans.hold(SampledToken(bytes([byte]), byte, None))
+        released += b"".join(sampled.piece for sampled in bans.release())
+    assert (released.decode(), bans.hold(SampledToken(b"S", 0, None))) == ("xéy", 4)

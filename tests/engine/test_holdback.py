@@ -1,3 +1,5 @@
+"""Text that is held back while it streams: partial markers, stop strings and post-processing."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,13 +10,13 @@ from corral.engine.output.holdback import HoldbackMatcher
 from corral.engine.output.postprocess import PostProcessor
 
 
-def through(pieces, stops):
-    stream, out = StopChecker(stops), []
+def until_stop(pieces, stops):
+    checker, out = StopChecker(stops), []
     for piece in pieces:
-        out.append(stream.push(piece))
-        if stream.stop:
+        out.append(checker.push(piece))
+        if checker.stop:
             break
-    return [*out, stream.flush()]
+    return [*out, checker.flush()]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,7 @@ def through(pieces, stops):
     ],
 )
 def test_pieces_in_and_text_out(pieces, stops, expected):
-    assert through(pieces, stops) == expected
+    assert until_stop(pieces, stops) == expected
 
 
 @settings(derandomize=True, max_examples=300)
@@ -37,18 +39,18 @@ def test_pieces_in_and_text_out(pieces, stops, expected):
     st.lists(st.text("abé🦩", max_size=4), max_size=3),
     st.sets(st.integers(0, 12)),
 )
-def test_every_way_of_cutting_agrees(text, stops, cuts):
+def test_every_way_of_splitting_agrees(text, stops, cuts):
     bounds = sorted(cuts)
     pieces = [text[start:end] for start, end in zip([0, *bounds], [*bounds, None], strict=True)]
-    whole = "".join(through([text], stops))
-    assert "".join(through(pieces, stops)) == whole
+    whole = "".join(until_stop([text], stops))
+    assert "".join(until_stop(pieces, stops)) == whole
     assert text.startswith(whole)
     assert not any(stop in whole for stop in stops if stop)
 
 
 def edited(pieces, **options):
-    edits = PostProcessor(Options(**options))
-    return [*map(edits.push, pieces), edits.push("", last=True)]
+    postprocessor = PostProcessor(Options(**options))
+    return [*map(postprocessor.push, pieces), postprocessor.push("", last=True)]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def edited(pieces, **options):
     ],
     ids=str,
 )
-def test_edits(pieces, options, expected):
+def test_postprocessing(pieces, options, expected):
     assert edited(pieces, **options) == expected
 
 
@@ -83,6 +85,7 @@ def test_a_stream_is_trimmed_as_the_whole_text_would_be(pieces, prefixes, suffix
     assert "".join(edited(pieces, trimspace=prefixes, trimsuffix=suffixes)) == text
 
 
+@settings(derandomize=True, max_examples=300)
 @given(st.lists(st.text("ab<", max_size=4), max_size=4), st.text("ab<", max_size=8), st.integers(0, 8))
 def test_the_longest_incomplete_marker_is_held_back(markers, text, start):
     partial = {marker[:length] for marker in markers for length in range(1, len(marker))}

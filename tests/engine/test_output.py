@@ -77,7 +77,7 @@ def test_stop_strings_are_few_enough_not_to_hold_up_other_requests(engine, dense
 
 
 def test_patterns_cannot_hold_up_other_requests_for_long(monkeypatch):
-    monkeypatch.setattr(postprocess, "_CUTTING_SECONDS", -1)
+    monkeypatch.setattr(postprocess, "_CUTSTRINGS_SECONDS", -1)
     with pytest.raises(InvalidRequestError, match="cutstrings takes too long"):
         postprocess.PostProcessor(Options(cutstrings="a(.*b)?")).push("aaa", last=True)
     with pytest.raises(InvalidRequestError, match=r"reply_prefix: .* at most 10000"):
@@ -95,7 +95,7 @@ def test_bans_are_refused_where_the_chat_needs_each_token_at_once(engine, greete
     assert engine.chat(greeter, "x", banned_strings=["o there"], max_tokens=2, temperature=0).text == ""
 
 
-def test_a_ban_spares_the_tags_of_thinking_unless_it_is_a_whole_tag(engine, tmp_path):
+def test_a_ban_spares_the_reasoning_tags_unless_it_is_a_whole_tag(engine, tmp_path):
     thinker = scripted.write(tmp_path / "thinker.gguf")
 
     def said(*banned):
@@ -106,7 +106,7 @@ def test_a_ban_spares_the_tags_of_thinking_unless_it_is_a_whole_tag(engine, tmp_
     assert said("</think>") == ("Let me see.", "")
 
 
-def test_the_tokens_that_are_told_are_those_that_were_used(engine, dense, vocab):
+def test_the_returned_token_ids_are_those_that_were_used(engine, dense, vocab):
     letters = {tiny.FIRST_WORD: 30, tiny.FIRST_WORD + 1: 30}
     options = Options(
         logit_bias=letters, temperature=2, seed=1, banned_strings="aab", max_tokens=20, max_context_length=80

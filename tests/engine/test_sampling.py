@@ -1,3 +1,5 @@
+"""The sampler chain: each sampler by its definition, and against llama.cpp's own where it has one."""
+
 import ctypes
 from collections import Counter
 
@@ -9,9 +11,12 @@ from hypothesis import strategies as st
 
 from corral import InvalidRequestError, ModelError, Options
 from corral.config.options import USUAL_ORDER
-from corral.engine.sampling import Sampler, filters, likeliest
-from corral.engine.sampling.filters import Candidates
-from corral.engine.sampling.logits_processors import Breakers
+from corral.engine.output.parser import OutputParser
+from corral.engine.sampling import Sampler, filters
+from corral.engine.sampling.banned_strings import BannedPhrases, BannedStrings
+from corral.engine.sampling.filters import Candidates, likeliest
+from corral.engine.sampling.logits_processors import SequenceBreakers
+from corral.engine.sampling.sampler import ReplyMasks, build_chain
 from corral.engine.tokens import as_tokens, image_tokens
 from tests import tiny
 
@@ -22,14 +27,14 @@ LOGITS = np.random.default_rng(3).normal(0, 2, len(tiny.TOKENS)).astype(np.float
 
 def pick(logits, history=(), prompt_length=0, seed=0, banned=(), **options):
     sampler = Sampler(Options(**OFF | options), seed, 0, banned)
-    return sampler.pick(np.array(logits, np.float32), as_tokens(history), prompt_length)
+    return sampler.sample(np.array(logits, np.float32), as_tokens(history), prompt_length)
 
 
 def draws(logits, count, **options):
     sampler = Sampler(Options(**OFF | options), 1, 0, ())
     history = as_tokens()
     for _ in range(count):
-        history.append(sampler.pick(np.array(logits, np.float32), history, 0))
+        history.append(sampler.sample(np.array(logits, np.float32), history, 0))
     return Counter(history)
 
 
@@ -41,7 +46,7 @@ def test_draws_follow_the_tempered_distribution(temperature):
 
 
 def through_llama_cpp(logits, *samplers, history=()):
-    """The logits that llama.cpp's samplers leave, by token."""
+    """Return the logits that llama.cpp's samplers leave, by token."""
     chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
     for sampler in samplers:
         llama_cpp.llama_sampler_chain_add(chain, sampler)
@@ -69,7 +74,7 @@ def kept_by_llama_cpp(logits, top_k=0, typical_p=1.0, top_p=1.0, min_p=0.0):
 
 @pytest.fixture
 def left(monkeypatch):
-    """The scores with which a pick comes to its draw, by token."""
+    """A function that returns the scores that reach the final draw, by token."""
 
     def left(logits, history=(), breakers=None, **options):
         found = {}
@@ -80,8 +85,8 @@ def left(monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(Candidates, "draw", record)
-            sampler = Sampler(Options(**OFF | options), 0, 0, (), breakers)
-            sampler.pick(np.array(logits, np.float32), as_tokens(history), len(history))
+            sampler = Sampler(Options(**OFF | options), 0, 0, (), breakers=breakers)
+            sampler.sample(np.array(logits, np.float32), as_tokens(history), len(history))
         return found
 
     return left
@@ -141,6 +146,30 @@ def test_a_draw_depends_only_on_the_seed_and_the_position():
 )
 def test_penalties_and_bias(options, expected):
     assert pick([2.0, 1.9, 1.8], history=[0, 1, 1], prompt_length=1, temperature=0, **options) == expected
+
+
+def test_the_chain_has_masks_then_bias_then_the_samplers_in_the_requested_order(vocab):
+    masks = ReplyMasks(OutputParser(), vocab.ends, BannedStrings(BannedPhrases(["abc"], vocab)))
+    options = Options(min_tokens=1, logit_bias={1: 1}, rep_pen=1.1, dry_multiplier=1, samplers="tdxke")
+    names = [getattr(step, "__name__", type(step).__name__) for step in build_chain(options, (), None, masks)]
+    assert names == [
+        "ParserMask",
+        "MinTokens",
+        "BannedStrings",
+        "LogitBias",
+        "temperature",
+        "Dry",
+        "top_k",
+        "Penalties",
+    ]
+    assert build_chain(Options(temperature=0), (), None, None) == []
+
+
+def test_a_draft_token_gets_the_bias_but_not_the_replys_masks():
+    options = Options(temperature=0, min_tokens=1, logit_bias={1: 5})
+    sampler = Sampler(options, 0, 0, (), masks=ReplyMasks(OutputParser(), [1], None))
+    assert sampler.pick(np.float32([1, 0, 0]), as_tokens(), 0) == 1
+    assert sampler.sample(np.float32([1, 0, 0]), as_tokens(), 0) == 0
 
 
 def test_the_repeat_penalty_pushes_a_negative_logit_down():
@@ -244,9 +273,9 @@ def test_adaptive_p_has_llama_cpps_peak(left):
 
 
 @pytest.mark.parametrize(("allowed", "last_n"), [(2, 200), (1, 30), (0, 9), (4, 200)])
-def test_dry_penalises_as_llama_cpp_does(left, vocab, allowed, last_n):
-    rng, texts, penalised = np.random.default_rng(0), [b"c", b"ba"], 0
-    breakers = Breakers(map(bytes.decode, texts), vocab)
+def test_dry_penalizes_as_llama_cpp_does(left, vocab, allowed, last_n):
+    rng, texts, penalized = np.random.default_rng(0), [b"c", b"ba"], 0
+    breakers = SequenceBreakers(map(bytes.decode, texts), vocab)
     options = {
         "dry_multiplier": 0.8,
         "dry_base": 1.3,
@@ -260,8 +289,8 @@ def test_dry_penalises_as_llama_cpp_does(left, vocab, allowed, last_n):
         )
         expected = through_llama_cpp(LOGITS, dry, history=history)
         assert left(LOGITS, history, breakers, **options) == pytest.approx(expected, rel=1e-4, abs=1e-4)
-        penalised += expected != pytest.approx(dict(enumerate(LOGITS)))
-    assert penalised > 3
+        penalized += expected != pytest.approx(dict(enumerate(LOGITS)))
+    assert penalized > 3
 
 
 @pytest.mark.parametrize(("formulas", "acts"), [("llama.cpp", False), ("koboldcpp", True)])
@@ -301,7 +330,7 @@ def test_the_repeat_penaltys_range_and_slope(left, options, expected):
     assert [scores[token] for token in range(4)] == pytest.approx(expected)
 
 
-def test_the_cells_of_an_image_are_not_penalised(left):
+def test_the_cells_of_an_image_are_not_penalized(left):
     image = image_tokens(b"a", 3, 3)
     scores = left([1, 1, 1], [*image, 0, *image, 0, *image], repeat_penalty=2, dry_multiplier=1)
     assert scores == {0: 0.5, 1: 1, 2: 1}
@@ -337,8 +366,8 @@ def test_drafts_and_rewinds_leave_no_trace_in_a_sampler(options):
     for _ in range(60):
         for ahead in range(3):
             upset.pick(np.float32(ZIPF * 4), tokens + as_tokens([0] * ahead), 0)
-        token = upset.pick(np.float32(ZIPF), tokens, 0)
-        assert token == steady.pick(np.float32(ZIPF), tokens, 0)
+        token = upset.sample(np.float32(ZIPF), tokens, 0)
+        assert token == steady.sample(np.float32(ZIPF), tokens, 0)
         tokens.append(token)
 
 
@@ -377,5 +406,5 @@ EXTREMES |= {
 def test_any_mix_of_extreme_values_picks_an_allowed_token(options, logits):
     sampler, tokens = Sampler(Options(**OFF | options), 0, 0, ()), as_tokens([1] * 70)
     for _ in range(3):
-        tokens.append(sampler.pick(np.array(logits, np.float32), tokens, 70))
+        tokens.append(sampler.sample(np.array(logits, np.float32), tokens, 70))
         assert logits[tokens[-1]] > -np.inf

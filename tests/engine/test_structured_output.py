@@ -1,10 +1,14 @@
+"""Structured output: what grammars, schemas and patterns accept, and the tokens that they force."""
+
 import re
 
 import numpy as np
 import pytest
+from llguidance.gbnf_to_lark import GrammarParser
 
 from corral import InvalidRequestError, Options
 from corral.engine.structured_output.constraint import Constraint
+from corral.engine.structured_output.gbnf import to_lark
 from tests import tiny
 from tests.engine.traffic import text
 
@@ -62,6 +66,17 @@ def test_gbnf(vocab, grammar, good, bad):
 def test_a_bad_grammar_is_refused_with_its_cause(vocab, grammar, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         Constraint.compile(Options(grammar=grammar), vocab)
+
+
+def test_the_override_of_llguidances_parse_char_keeps_escapes_whole():
+    """This fails if llguidance renames the private method, which silently turns the override off."""
+    assert '"éa🦩b"' in to_lark(r'root ::= "\u00e9a\U0001F9A9b"')
+    assert r"/[\x{e9}\x{61}]/" in to_lark(r"root ::= [\u00e9a]")
+
+
+def test_llguidance_still_strips_the_zeros_of_an_escape():
+    """When this fails, the cause is gone upstream, and the override in gbnf.py can go."""
+    assert r"\ue9a" in str(GrammarParser().parse(r'root ::= "\u00e9a"')["root"].alternatives)
 
 
 UUID4 = "0b9f3c1e-2d7a-4c55-9e10-6f1a2b3c4d5e"
@@ -132,7 +147,7 @@ def test_what_cannot_be_enforced_is_refused(vocab, options, cause):
         Constraint.compile(Options(**options), vocab)
 
 
-def test_dictated_text_takes_no_steps_of_its_own(start, kind):
+def test_forced_tokens_take_no_steps_of_their_own(start, kind):
     traffic, memory = start(kind)
     reply = traffic.ask(text(5), max_tokens=100, regex="first: [xy], then: [xy], and the end")
     assert re.fullmatch("first: [xy], then: [xy], and the end", reply.text)
@@ -141,11 +156,11 @@ def test_dictated_text_takes_no_steps_of_its_own(start, kind):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 3, 7, 8, 9, 12, 100])
-def test_dictating_and_forcing_token_by_token_agree(start, max_tokens):
+def test_jumping_forward_and_masking_token_by_token_agree(start, max_tokens):
     options = {"max_tokens": max_tokens, "regex": "first: [xy], then: [xy]."}
-    dictated, scored = start()[0].ask(text(5), **options), start()[0].ask(text(5), logprobs=0, **options)
-    assert (dictated.text, dictated.finish_reason) == (scored.text, scored.finish_reason)
-    assert dictated.usage.completion_tokens == len(scored.choices[0].logprobs) <= max_tokens
+    jumped, scored = start()[0].ask(text(5), **options), start()[0].ask(text(5), logprobs=0, **options)
+    assert (jumped.text, jumped.finish_reason) == (scored.text, scored.finish_reason)
+    assert jumped.usage.completion_tokens == len(scored.choices[0].logprobs) <= max_tokens
 
 
 def test_every_token_that_counts_for_a_constraint_is_in_the_reply(start):

@@ -1,4 +1,11 @@
-"""One reply in the making: it reads logits, and gives back tokens for the planner and text for the caller."""
+"""The state of one reply while it is generated: logits go in, and tokens and deltas come out.
+
+Invariants between steps:
+- `sequence.tokens` is the prompt followed by the reply. The reply's first `generated` tokens have been processed;
+  any after them are forced tokens that are computed with the prompt, and processed when the prefill ends.
+- With guidance, the negative sequence ends in the same reply tokens as the main one.
+- Of a `Sequence`, this module writes only `tokens`, `prefill_done`, `score_from` and `max_length`.
+"""
 
 from dataclasses import dataclass
 
@@ -7,27 +14,32 @@ from corral.core.events import Delta, FinishReason, Logprob
 from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.output.detokenizer import Detokenizer
-from corral.engine.sampling import Sampler
-from corral.engine.sampling.banned_strings import BannedStrings, Pick
+from corral.engine.sampling.banned_strings import BannedStrings, SampledToken
 from corral.engine.sampling.cfg import Guidance
 from corral.engine.sampling.logprobs import score
+from corral.engine.sampling.sampler import Sampler
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import Tokens
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class CompletionState:
+    """One choice of a request. It samples each token, appends it to its sequence, and decides when to finish."""
+
     sequence: Sequence
     options: Options
     vocab: Vocab
     max_tokens: int
+    """The request's `max_tokens`, or less if the context has no room for that many."""
     sampler: Sampler
     detokenizer: Detokenizer
     prediction: Tokens
+    """The tokens of the `prediction` option, in which speculative decoding looks for drafts."""
     guidance: Guidance | None
-    bans: BannedStrings | None
+    banned_strings: BannedStrings | None
     prompt_warning: str | None
+    """The warning that the prompt was truncated."""
 
     def __post_init__(self) -> None:
         sequence = self.sequence
@@ -35,58 +47,62 @@ class CompletionState:
         self.parser = self.detokenizer.parser
         self.prompt_length = len(sequence.tokens)
         self.generated = 0
+        """The number of tokens in the reply so far."""
         self.forced = 0
+        """How many of the reply's tokens were forced by a constraint."""
         self.last_forced: int | None = None
-        """The index of the latest dictated token."""
+        """The index in the sequence of the latest forced token."""
         self.followers: list[CompletionState] = []
-        """Choices of the same prompt that start once this one has scored it."""
+        """The choices of the same prompt that start once this one has computed the prompt's logprobs."""
         self.finish_reason: FinishReason | None = None
         self.rewound = False
-        """Its sequences were cut, and the planner has yet to hear of it."""
+        """Whether a banned string has shortened the sequences, and the scheduler has yet to be told."""
+        # A token needs logits to be scored, and a ban must be able to resample it. The mask then forces each one.
+        self._jumps_forward = self.options.logprobs is None and not self.banned_strings
         for one in self.sequences:
             one.max_length = len(one.tokens) + self.max_tokens
         if self.options.prompt_logprobs is not None:
             sequence.score_from, first = 0, sequence.tokens[0]
             self.detokenizer.prompt_logprobs.append(Logprob(first, self.vocab.piece(first), None))
-        # The dictated opening is computed with the prompt, and told once that is done.
-        sequence.tokens.extend(self._dictated()[: max(self.max_tokens - 1, 0)])
+        # Forced tokens at the start of the reply are computed with the prompt, and sent after the prefill.
+        sequence.tokens.extend(self._forced_tokens()[: max(self.max_tokens - 1, 0)])
         if self.guidance:
             self.guidance.follow(sequence.tokens[self.prompt_length :])
 
     @property
     def constraint(self) -> Constraint | None:
+        """The constraint on the next token. A chat's parser changes it from one part of the reply to the next."""
         return self.parser.constraint
 
     @property
     def room(self) -> int:
+        """The number of tokens that the reply may still add."""
         return self.max_tokens - self.generated
 
     @property
     def prompt_work(self) -> int:
-        """The tokens of its prompt that it has computed, and not found."""
-        sequence = self.sequence
-        reached = (
-            self.prompt_length
-            if sequence.prefill_done
-            else min(sequence.num_computed_tokens, self.prompt_length)
-        )
+        """The number of prompt tokens that were computed so far, and not taken from the prefix cache."""
+        sequence, reached = self.sequence, self.prompt_length
+        if not sequence.prefill_done:
+            reached = min(sequence.num_computed_tokens, reached)
         return max(reached - (sequence.num_cached_tokens or 0), 0)
 
     def read(self, sequence: Sequence, rows: Floats) -> list[Delta]:
-        """Take the logits of the last tokens that one of its sequences computed. Gives what is new."""
-        known = sequence.tokens
+        """Process the logits of the last tokens that one of the sequences computed, and return the new deltas.
+
+        Several rows come from a prompt that is being scored, or from draft tokens that are being verified.
+        """
+        tokens = sequence.tokens
         assert sequence.slot
         for index, logits in enumerate(rows, sequence.num_computed_tokens - len(rows)):
-            # Past a wrong draft token or a rewind, the logits are another text's.
-            if self.finish_reason or index >= len(known) or sequence.slot.tokens[index] != known[index]:
+            # After a rejected draft token or a rewind, the remaining rows belong to another text.
+            if self.finish_reason or index >= len(tokens) or sequence.slot.tokens[index] != tokens[index]:
                 break
             if sequence.score_from is not None and index + 1 < self.prompt_length:
-                alternatives = self.options.prompt_logprobs or 0
-                self.detokenizer.prompt_logprobs.append(
-                    score(logits, known[index + 1], alternatives, self.vocab)
-                )
+                logprob = score(logits, tokens[index + 1], self.options.prompt_logprobs or 0, self.vocab)
+                self.detokenizer.prompt_logprobs.append(logprob)
                 sequence.score_from = index + 1
-            elif index + 1 == len(known):
+            elif index + 1 == len(tokens):
                 sequence.score_from, sequence.prefill_done = None, True
                 if not self.guidance:
                     self._generate(logits, logits)
@@ -100,90 +116,90 @@ class CompletionState:
             follower.detokenizer.prompt_logprobs = self.detokenizer.prompt_logprobs
         if not self.finish_reason:
             return self.detokenizer.take()
-        warning = " ".join(filter(None, [self.prompt_warning, self._warning()]))
-        return self.detokenizer.take(self.finish_reason, warning or None, self._filled)
+        warning = " ".join(filter(None, [self.prompt_warning, self._reply_warning()]))
+        return self.detokenizer.take(self.finish_reason, warning or None, self._filled_context)
 
-    def _generate(self, own: Floats, logits: Floats) -> None:
-        """Pick by `logits`, and score by the model's `own`."""
+    def _generate(self, model_logits: Floats, logits: Floats) -> None:
+        """Sample a token from `logits`, and append it and the forced tokens that follow it.
+
+        Logprobs come from `model_logits`, which differ from `logits` only under guidance.
+        """
         tokens = self.sequence.tokens
-        self._take_dictated()
+        self._process_forced_tokens()
         if self.finish_reason:
             return
         if not self.room:
             self._finish("length")
             return
-        untouched = None if self.options.logprobs is None else own.copy()
-        token, logprob = self._pick(logits), None
-        if untouched is not None and not self._ends_reply(token):
-            logprob = score(untouched, token, self.options.logprobs or 0, self.vocab)
+        unedited = None if self.options.logprobs is None else model_logits.copy()
+        token, logprob = self.sampler.sample(logits, tokens, self.prompt_length), None
+        # Token healing could bring back the token that a ban has just taken away.
+        if (constraint := self.constraint) and not self.banned_strings:
+            token = constraint.heal_token(token)
+        if unedited is not None and not self._ends_reply(token):
+            logprob = score(unedited, token, self.options.logprobs or 0, self.vocab)
         tokens.append(token)
-        self._take(token, logprob)
-        # Dictated text may lead the reader on to another constraint, which dictates more.
-        while not self.finish_reason and (dictated := self._dictated()):
-            tokens.extend(dictated)
-            self._take_dictated()
+        self._process_token(token, logprob)
+        # Forced text may lead the parser on to another constraint, which forces more.
+        while not self.finish_reason and (forced := self._forced_tokens()):
+            tokens.extend(forced)
+            self._process_forced_tokens()
 
-    def _pick(self, logits: Floats) -> int:
-        self.parser.mask(logits)
+    def _forced_tokens(self) -> list[int]:
+        """Return the tokens that the constraint forces next, which need no logits (jump-forward decoding)."""
         constraint = self.constraint
-        # A constraint decides for itself where the reply may end.
-        if self.generated < self.options.min_tokens and not constraint:
-            logits[[*self.vocab.ends, *self.options.stop_token_ids]] = float("-inf")
-        if self.bans:
-            self.bans.mask(logits)
-        token = self.sampler.pick(logits, self.sequence.tokens, self.prompt_length)
-        # Healing could bring back the token that a ban has just taken away.
-        return constraint.heal_token(token) if constraint and not self.bans else token
+        return constraint.forced_tokens() if constraint and self._jumps_forward else []
 
-    def _dictated(self) -> list[int]:
-        """Tokens that need no logits. To be scored or screened, they are forced one by one by the mask instead."""
-        if self.constraint and self.options.logprobs is None and not self.bans:
-            return self.constraint.forced_tokens()
-        return []
-
-    def _take_dictated(self) -> None:
+    def _process_forced_tokens(self) -> None:
         for token in self.sequence.tokens[self.prompt_length + self.generated :]:
             if not self.finish_reason:
                 self.forced, self.last_forced = self.forced + 1, self.prompt_length + self.generated
-                self._take(token)
+                self._process_token(token)
 
-    def _ends_reply(self, token: int) -> bool:
-        if token in self.options.stop_token_ids and not self.constraint:
-            return True
-        return token in self.vocab.ends and not (self.options.bypass_eos and not self.constraint)
-
-    def _take(self, token: int, logprob: Logprob | None = None) -> None:
+    def _process_token(self, token: int, logprob: Logprob | None = None) -> None:
+        """Pass the reply's next token to the constraint and the detokenizer, and check the stop conditions."""
         self.generated += 1
         ends, detokenizer = self._ends_reply(token), self.detokenizer
         if self.constraint and not ends:
             self.constraint.accept(token)
         is_trimmed = ends and self.options.trim_stop and token in self.options.stop_token_ids
         piece = b"" if is_trimmed else self._piece(token)
-        if not self.bans:
+        if not self.banned_strings:
             detokenizer.add(piece, token, logprob)
-        elif count := self.bans.hold(Pick(piece, token, logprob)):
-            self._rewind(count, accepted=count - ends)
+        elif count := self.banned_strings.hold(SampledToken(piece, token, logprob)):
+            self._rewind(count, accepted=count - 1 if ends else count)
             return
         else:
-            self._add(self.bans.release())
+            self._detokenize(self.banned_strings.release())
         if ends or detokenizer.stop or (self.constraint and self.constraint.complete):
             self._finish("stop")
         elif not self.room:
             self._finish("length")
 
+    def _ends_reply(self, token: int) -> bool:
+        is_end = token in self.vocab.ends
+        # A constraint decides for itself where the reply may end.
+        if self.constraint:
+            return is_end
+        return token in self.options.stop_token_ids or (is_end and not self.options.bypass_eos)
+
     def _piece(self, token: int) -> bytes:
-        """What a token adds to the text."""
+        """Return the bytes that a token adds to the text.
+
+        Without `render_special`, a control token adds its name only if the parser or a stop string looks for it.
+        """
         vocab, options = self.vocab, self.options
         if options.render_special or not (token in vocab.controls or token in vocab.ends):
             return vocab.piece(token)
         wanted = token in self.parser.markers or vocab.name(token) in options.stop
         return vocab.piece(token) if wanted and (options.bypass_eos or token not in vocab.ends) else b""
 
-    def _add(self, picks: list[Pick]) -> None:
-        for pick in picks:
-            self.detokenizer.add(*pick)
+    def _detokenize(self, released: list[SampledToken]) -> None:
+        for piece, token, logprob in released:
+            self.detokenizer.add(piece, token, logprob)
 
     def _rewind(self, count: int, accepted: int) -> None:
+        """Remove the reply's last `count` tokens, of which the constraint has accepted `accepted`."""
         del self.sequence.tokens[-count:]
         self.generated -= count
         self.rewound = True
@@ -191,8 +207,8 @@ class CompletionState:
             self.constraint.rollback(accepted)
 
     def _finish(self, reason: FinishReason) -> None:
-        if self.bans:
-            self._add(self.bans.release(everything=True))
+        if self.banned_strings:
+            self._detokenize(self.banned_strings.release(everything=True))
         self.detokenizer.close()
         if self.detokenizer.stop:
             self.finish_reason = "stop"
@@ -200,11 +216,12 @@ class CompletionState:
             self.finish_reason = "tool_calls" if reason == "stop" and self.parser.called else reason
 
     @property
-    def _filled(self) -> bool:
+    def _filled_context(self) -> bool:
+        """Whether the context length, and not `max_tokens`, ended the reply."""
         return self.finish_reason == "length" and self.generated != self.options.max_tokens
 
-    def _warning(self) -> str | None:
-        if self._filled:
+    def _reply_warning(self) -> str | None:
+        if self._filled_context:
             longest = max(sequence.max_length for sequence in self.sequences)
             return f"The reply was cut: it filled the context of {longest} tokens."
         if self.detokenizer.stop and self.constraint and not self.constraint.satisfied:

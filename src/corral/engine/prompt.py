@@ -1,4 +1,4 @@
-"""A prompt as the engine takes it."""
+"""A tokenized prompt, as the input processor hands it to the engine, and helpers that join tokens with images."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,38 +7,41 @@ from corral.core.types import Image
 from corral.core.vocab import Vocab
 from corral.engine.output.parser import OutputParser
 
+TokensWithImages = tuple[list[int], dict[int, Image]]
+"""Tokens, and the images among them by the index of each image's first cell."""
+
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
+    """A prompt's tokens and images, with what the engine needs to cache it, truncate it and parse its replies."""
+
     tokens: list[int]
-    """One for each cell. A negative one is no token: it stands for a cell of an image."""
+    """One entry for each KV cell. A negative entry is not a token: it stands for a cell of an image."""
     new_parser: Callable[[], OutputParser] = OutputParser
-    """Called once for each reply."""
+    """Makes the output parser of one reply."""
     images: dict[int, Image] = field(default_factory=dict)
-    """By the index of each one's first cell."""
+    """The images, by the index of each one's first cell."""
     history_length: int = 0
-    """Where the messages end and the opening of the reply starts. The next turn shares at least this much."""
+    """Where the messages end and the generation prompt starts. The next turn shares at least this many tokens."""
     last_user_boundary: int = 0
-    """Where the last user message ends. A template may rewrite all that follows, once another one comes."""
+    """Where the last user message ends. A template may rewrite all that follows once another user message comes."""
     shorter: Sequence[Callable[[], "TokenizedPrompt"]] = ()
-    """A conversation without its oldest turn, without its two oldest, and so on. System messages always stay."""
+    """Functions that render the conversation without its oldest turn, without its two oldest, and so on.
 
-
-# MERGED: Joins runs of tokens, and keeps track of the images among them.
-
-
-TokensWithImages = tuple[list[int], dict[int, Image]]
-"""Tokens, and the images among them by the index of each one's first cell."""
+    System messages always stay.
+    """
 
 
 def spliced(runs: Iterable[TokensWithImages]) -> TokensWithImages:
+    """Concatenate runs of tokens, and move the index of each image to match."""
     tokens: list[int] = []
     images: dict[int, Image] = {}
-    for own_tokens, own_images in runs:
-        images |= {len(tokens) + start: image for start, image in own_images.items()}
-        tokens += own_tokens
+    for run_tokens, run_images in runs:
+        images |= {len(tokens) + start: image for start, image in run_images.items()}
+        tokens += run_tokens
     return tokens, images
 
 
-def opened(seen: TokensWithImages, vocab: Vocab) -> TokensWithImages:
-    return spliced([(vocab.opening_for(seen[0]), {}), seen])
+def opened(run: TokensWithImages, vocab: Vocab) -> TokensWithImages:
+    """Put the BOS token before the tokens, if the model expects one and it is not there yet."""
+    return spliced([(vocab.opening_for(run[0]), {}), run])

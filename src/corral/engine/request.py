@@ -1,4 +1,7 @@
-"""One request to generate: its checked prompts, as the choices that answer them."""
+"""The state of one generation request: it checks and truncates the prompts, and builds a choice for each reply.
+
+The engine core steps the choices. The request's first and last events, with its usage and timings, are made here.
+"""
 
 import secrets
 import time
@@ -12,63 +15,47 @@ from corral.engine.completion import CompletionState
 from corral.engine.output.detokenizer import Detokenizer
 from corral.engine.output.parser import OutputParser
 from corral.engine.prompt import TokenizedPrompt
-from corral.engine.sampling import Sampler
-from corral.engine.sampling.banned_strings import BannedStrings, Phrases
-from corral.engine.sampling.cfg import Guidance, negative_opening
-from corral.engine.sampling.logits_processors import Breakers
+from corral.engine.sampling.banned_strings import BannedPhrases, BannedStrings
+from corral.engine.sampling.cfg import Guidance, tokenize_negative_prompt
+from corral.engine.sampling.logits_processors import SequenceBreakers
+from corral.engine.sampling.sampler import ReplyMasks, Sampler
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import as_tokens
-from corral.engine.truncation import SmartContext, Truncator, opening_length
+from corral.engine.truncation import SmartContext, Truncator, bos_length
 
-# MERGED: What a model's requests leave for later ones, beside the cache. One tenant never sees another's.
+# Each checkpoint ends a step, so a long conversation gets one only at message ends that are this far apart.
+_CHECKPOINT_SPACING_TOKENS = 256
+# Only these can be truncated between any two tokens. Such a cut would break the template of any other prompt.
+_RAW_PROMPTS = (str, list, MultimodalPrompt)
+# This many of the prompt's last tokens go before a prediction, so that the reply's very start finds a match in it.
+_PREDICTION_LEAD_TOKENS = 4
 
 
 class SessionState:
+    """What a model's requests leave for later requests, apart from the KV cache. Each tenant sees only its own."""
+
     def __init__(self) -> None:
-        self.stories: defaultdict[str, SmartContext] = defaultdict(SmartContext)
+        self.smart_contexts: defaultdict[str, SmartContext] = defaultdict(SmartContext)
+        """Each tenant's recent truncations, for `smart_context`."""
         self._grammars: dict[str, tuple[str, Constraint | None]] = {}
 
-    def leave_grammar(self, tenant: str, grammar: str, unfinished: Constraint | None) -> None:
+    def save_grammar(self, tenant: str, grammar: str, unfinished: Constraint | None) -> None:
+        """Record the tenant's last grammar, with its state if the reply was cut short."""
         self._grammars[tenant] = grammar, unfinished
 
     def resume_grammar(self, tenant: str, grammar: str) -> Constraint | None:
+        """Return the saved state for `grammar_retain_state`, if the tenant's last grammar was this one."""
         last, unfinished = self._grammars.get(tenant, ("", None))
         return unfinished.copy() if unfinished and last == grammar else None
 
 
-# MERGED: Times one request's wait, prompt and reply. It is told nothing once the reply has begun.
-
-
-class RequestTimer:
-    def __init__(self) -> None:
-        self.replying = False
-        self._queued_at = time.perf_counter()
-        self._started_at: float | None = None
-        self._prompted_at = self._queued_at
-
-    def after_step(self, started_at: float, *, replying: bool) -> None:
-        """Of a step that computed some of the request's prompt."""
-        self._started_at = self._started_at or started_at
-        self._prompted_at, self.replying = time.perf_counter(), replying
-
-    def timings(self) -> Timings:
-        started_at = self._started_at or self._queued_at
-        return Timings(
-            started_at - self._queued_at,
-            self._prompted_at - started_at,
-            time.perf_counter() - self._prompted_at,
-        )
-
-
-# Each checkpoint ends a step, so a long history gets one only at message ends this far apart.
-_MESSAGE_STOP_SPACING_TOKENS = 256
-# Any other prompt has a frame, which a cut between tokens would break.
-_RAW = (str, list, MultimodalPrompt)
-
-
 class RequestState:
-    """Building one touches nothing that the step loop uses, so it is done on another thread."""
+    """One generation request, with `n` choices for each of its prompts.
+
+    The constructor touches nothing that the step loop uses, so it runs on another thread. It raises if the request
+    is invalid or too long for `context`, the model's context length.
+    """
 
     def __init__(
         self,
@@ -82,32 +69,56 @@ class RequestState:
     ) -> None:
         options = self._options = request.options
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
-        self._tenant = request.tenant
-        self._history, self._adapters = history or SessionState(), adapters
-        self._apart = "" if request.use_prefix_cache else f"\0{secrets.token_hex(16)}"
-        self._context = min(context, options.max_context_length or context)
+        self._session, self._adapters = history or SessionState(), adapters
+        self._cache_salt = _cache_salt(request, adapters)
+        self._context_length = min(context, options.max_context_length or context)
         vocab.check([*options.logit_bias, *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._predicted = vocab.encode_continuation(options.prediction) if options.prediction else []
-        self._breakers = Breakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
-        self._phrases = Phrases(options.banned_strings, vocab) if any(options.banned_strings) else None
-        self._negative = negative_opening(options, vocab) if options.guided else []
+        self._prediction = vocab.encode_continuation(options.prediction) if options.prediction else []
+        self._breakers = (
+            SequenceBreakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
+        )
+        self._phrases = BannedPhrases(options.banned_strings, vocab) if any(options.banned_strings) else None
+        self._negative = tokenize_negative_prompt(options, vocab) if options.guided else []
+        self._negative_repeats_prompt = (
+            bool(self._negative) and options.formula_rules.negative_prompt_repeats_prompt
+        )
         self.choices: list[CompletionState] = []
         self.leaders: list[CompletionState] = []
-        """The choices that can start at once."""
-        for given, tokenised in zip(request.prompts, prompts, strict=True):
-            self._check(given, tokenised)
-            prompt, warning = self._fit(given, tokenised)
-            echo = self._echo(given, prompt)
-            for stream in range(options.n):
-                choice = self._choice(prompt, stream, echo, warning)
-                if stream and options.prompt_logprobs is not None:
-                    self.choices[-stream].followers.append(choice)
-                else:
-                    self.leaders.append(choice)
-                self.choices.append(choice)
+        """The choices that can start at once. The others wait for a leader to compute their prompt's logprobs."""
+        for given, tokenized in zip(request.prompts, prompts, strict=True):
+            self._check(given, tokenized)
+            prompt, warning = self._truncate(given, tokenized)
+            echo = self._echo_text(given, prompt)
+            group = [self._add_choice(prompt, index, echo, warning) for index in range(options.n)]
+            if options.prompt_logprobs is None:
+                self.leaders += group
+            else:
+                self.leaders.append(group[0])
+                group[0].followers = group[1:]
         self.unfinished = set(self.choices)
         self.timer = RequestTimer()
+
+    def started(self) -> Started:
+        """Make the request's first event."""
+        firsts = self._first_choices
+        reported = firsts if self._request.return_token_ids else []
+        prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in reported)
+        texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
+        cuts = {index: cut for index, choice in enumerate(self.choices) if (cut := choice.prompt_warning)}
+        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts, cuts)
+
+    def done(self) -> Done:
+        """Make the last event of a request that finished, and save its grammar's state for a later request."""
+        first, grammar = self.choices[0], self._options.grammar
+        if grammar and (constraint := first.constraint) and not first.parser.steers:
+            unfinished = first.finish_reason == "length" or not constraint.satisfied
+            self._session.save_grammar(self._request.tenant, grammar, constraint if unfinished else None)
+        return self._summary(cancelled=False)
+
+    def cancelled(self) -> Done:
+        """Make the last event of a request that was cancelled, with its usage so far."""
+        return self._summary(cancelled=True)
 
     def _check(self, given: Prompt, prompt: TokenizedPrompt) -> None:
         options = self._options
@@ -117,137 +128,139 @@ class RequestState:
             raise InvalidRequestError("The prompt ends in an image. Put some text after it.")
         if prompt.images and options.prompt_logprobs is not None:
             raise InvalidRequestError("prompt_logprobs cannot score a prompt with images; leave it out.")
-        if prompt.images and self._repeats_prompt:
+        if prompt.images and self._negative_repeats_prompt:
             raise InvalidRequestError("KoboldCpp's negative_prompt cannot go with images; leave one out.")
         if options.guided and options.deterministic:
             raise InvalidRequestError("negative_prompt needs two sequences, so it cannot be deterministic.")
-        if options.memory and not isinstance(given, _RAW):
+        if options.memory and not isinstance(given, _RAW_PROMPTS):
             raise InvalidRequestError("memory is for raw prompts. In a conversation, use a system message.")
 
-    @property
-    def _repeats_prompt(self) -> bool:
-        """The whole prompt follows the negative one."""
-        return bool(self._negative) and self._options.formulas == "koboldcpp"
-
-    def _fit(self, given: Prompt, prompt: TokenizedPrompt) -> tuple[TokenizedPrompt, str | None]:
-        options = self._options
-        window = self._context - self._repeats_prompt * len(self._negative)
-        remembers = options.smart_context and not options.deterministic
-        trimmer = Truncator(
-            options, self._vocab, window, self._history.stories[self._tenant] if remembers else None
-        )
-        if isinstance(given, _RAW):
-            fitted = trimmer.text(prompt := trimmer.with_memory(prompt))
+    def _truncate(self, given: Prompt, prompt: TokenizedPrompt) -> tuple[TokenizedPrompt, str | None]:
+        """Return the prompt as the model gets it, and a warning if it lost tokens."""
+        options, context_length, smart_context = self._options, self._context_length, None
+        if self._negative_repeats_prompt:
+            context_length -= len(self._negative)
+        if options.smart_context and not options.deterministic:
+            smart_context = self._session.smart_contexts[self._request.tenant]
+        truncator = Truncator(options, self._vocab, context_length, smart_context)
+        if isinstance(given, _RAW_PROMPTS):
+            prompt = truncator.add_memory(prompt)
+            truncated = truncator.truncate_raw(prompt)
         else:
-            fitted = trimmer.conversation(prompt)
-        warning = (
-            f"The prompt was cut from {len(prompt.tokens)} to {len(fitted.tokens)} tokens, "
-            f"for a context of {self._context}."
+            truncated = truncator.truncate_conversation(prompt)
+        if len(truncated.tokens) >= len(prompt.tokens):
+            return truncated, None
+        return truncated, (
+            f"The prompt was cut from {len(prompt.tokens)} to {len(truncated.tokens)} tokens, "
+            f"for a context of {self._context_length}."
         )
-        return fitted, warning if len(fitted.tokens) < len(prompt.tokens) else None
 
-    def _echo(self, given: Prompt, prompt: TokenizedPrompt) -> str:
+    def _echo_text(self, given: Prompt, prompt: TokenizedPrompt) -> str:
+        """Return the text that `echo` puts before the reply."""
         if not self._options.echo:
             return ""
         vocab, tokens = self._vocab, [token for token in prompt.tokens if token >= 0]
         if isinstance(given, list):
             return vocab.decode(tokens)
-        unopened = tokens[opening_length(tokens, vocab) :]
-        # Unless a template, memory or a cut changed it: decoding does not always give the very text back.
-        if isinstance(given, str) and vocab.encode(given, parse_special=True) in (tokens, unopened):
+        without_bos = tokens[bos_length(tokens, vocab) :]
+        # Decoding does not always give the exact text back. So the caller's own text is echoed, unless a template,
+        # `memory` or truncation has changed the prompt.
+        if isinstance(given, str) and vocab.encode(given, parse_special=True) in (tokens, without_bos):
             return given
-        return vocab.decode(unopened)
+        return vocab.decode(without_bos)
 
-    def _choice(
-        self, prompt: TokenizedPrompt, stream: int, echo: str, warning: str | None
+    def _add_choice(
+        self, prompt: TokenizedPrompt, index: int, echo: str, warning: str | None
     ) -> CompletionState:
+        """Build the `index`-th of a prompt's `n` choices, and append it to `choices`."""
         options, vocab = self._options, self._vocab
-        sequence = self._sequence(prompt, _checkpoint_stops(prompt, vocab) if self._checkpointed else set())
-        repeated = prompt.tokens[opening_length(prompt.tokens, vocab) :] if self._repeats_prompt else []
-        negative = self._negative + repeated
+        negative = self._negative
+        if self._negative_repeats_prompt:
+            negative = negative + prompt.tokens[bos_length(prompt.tokens, vocab) :]
         room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
-        parser = self._parser(prompt)
+        parser = self._new_parser(prompt)
         # A constraint decides for itself where the reply may end.
-        endless = options.ignore_eos and not parser.constraint
-        banned = vocab.suppressed | vocab.ends if endless else vocab.suppressed
-        return CompletionState(
-            sequence,
+        bans_eos = options.ignore_eos and not parser.constraint
+        banned_strings = BannedStrings(self._phrases, parser.markers) if self._phrases else None
+        sampler = Sampler(
             options,
-            vocab,
+            self._seed,
+            choice_index=index,
+            banned=vocab.suppressed | vocab.ends if bans_eos else vocab.suppressed,
+            breakers=self._breakers,
+            masks=ReplyMasks(parser, vocab.ends, banned_strings),
+        )
+        boundaries = _checkpoint_boundaries(prompt, vocab) if self._checkpointed else set()
+        prediction = prompt.tokens[-_PREDICTION_LEAD_TOKENS:] + self._prediction if self._prediction else []
+        guidance = (
+            Guidance(self._new_sequence(TokenizedPrompt(negative), set()), options) if negative else None
+        )
+        choice = CompletionState(
+            sequence=self._new_sequence(prompt, boundaries),
+            options=options,
+            vocab=vocab,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
-            sampler=Sampler(options, self._seed, stream, banned, self._breakers),
+            sampler=sampler,
             detokenizer=Detokenizer(len(self.choices), self._request, parser, echo),
-            # Behind the prompt's end, so that the reply's very start matches it.
-            prediction=as_tokens(prompt.tokens[-4:] + self._predicted if self._predicted else ()),
-            guidance=Guidance(self._sequence(TokenizedPrompt(negative), set()), options)
-            if negative
-            else None,
-            bans=BannedStrings(self._phrases, parser.markers) if self._phrases else None,
+            prediction=as_tokens(prediction),
+            guidance=guidance,
+            banned_strings=banned_strings,
             prompt_warning=warning,
         )
+        self.choices.append(choice)
+        return choice
 
-    def _sequence(self, prompt: TokenizedPrompt, chunk_boundaries: set[int]) -> Sequence:
-        request = self._request
-        cache_salt = f"{request.cache_salt}\0{self._adapters}" if self._adapters else request.cache_salt
-        cache_salt += self._apart
+    def _new_sequence(self, prompt: TokenizedPrompt, chunk_boundaries: set[int]) -> Sequence:
         return Sequence(
             tokens=as_tokens(prompt.tokens),
-            cache_salt=cache_salt,
+            cache_salt=self._cache_salt,
             exclusive=self._options.deterministic,
-            offloadable=request.offloadable,
+            offloadable=self._request.offloadable,
             adapters=self._adapters,
-            tenant=self._tenant,
+            tenant=self._request.tenant,
             chunk_boundaries=chunk_boundaries,
             images=prompt.images,
             last_user_boundary=prompt.last_user_boundary,
         )
 
-    def _parser(self, prompt: TokenizedPrompt) -> OutputParser:
+    def _new_parser(self, prompt: TokenizedPrompt) -> OutputParser:
         options, parser = self._options, prompt.new_parser()
-        resumes = options.grammar if options.grammar_retain_state else None
-        if parser.steers and (self._phrases or resumes):
+        retained = options.grammar if options.grammar_retain_state else None
+        if parser.steers and (self._phrases or retained):
             name = "banned_strings" if self._phrases else "grammar_retain_state"
             raise InvalidRequestError(
                 f"{name} cannot go with tools, a reasoning budget, or a constraint that follows thinking. "
                 "Leave one out."
             )
-        if resumes:
-            parser.constraint = self._history.resume_grammar(self._tenant, resumes) or parser.constraint
+        if retained:
+            parser.constraint = (
+                self._session.resume_grammar(self._request.tenant, retained) or parser.constraint
+            )
         return parser
 
     def _room_after(self, tokens: list[int], name: str) -> int:
-        room = self._context - len(tokens)
-        if room < (self._options.max_tokens != 0):
-            limit = "max_context_length" if self._context == self._options.max_context_length else "--context"
+        """Return how many reply tokens the context has room for after `tokens`. Raise if that is too few."""
+        context_length = self._context_length
+        room, needed = context_length - len(tokens), 0 if self._options.max_tokens == 0 else 1
+        if room < needed:
+            limit = (
+                "max_context_length" if context_length == self._options.max_context_length else "--context"
+            )
             raise ContextOverflowError(
-                f"This model's maximum context length is {self._context} tokens. However, the {name} has "
+                f"This model's maximum context length is {context_length} tokens. However, the {name} has "
                 f"{len(tokens)} tokens, which leaves no room for a reply. Shorten it, or raise {limit}.",
                 len(tokens),
-                self._context,
+                context_length,
             )
         return room
 
-    def started(self) -> Started:
-        firsts = self.choices[:: self._options.n]
-        told = firsts if self._request.return_token_ids else []
-        prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in told)
-        texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
-        cuts = {index: cut for index, choice in enumerate(self.choices) if (cut := choice.prompt_warning)}
-        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts, cuts)
-
-    def done(self) -> Done:
-        firsts, grammar = self.choices[:: self._options.n], self._options.grammar
-        if grammar and (last := firsts[0].constraint) and not firsts[0].parser.steers:
-            unfinished = firsts[0].finish_reason == "length" or not last.satisfied
-            self._history.leave_grammar(self._tenant, grammar, last if unfinished else None)
-        return self._summary(cancelled=False)
-
-    def cancelled(self) -> Done:
-        """Make the last event of a request that was cancelled, with its usage so far."""
-        return self._summary(cancelled=True)
+    @property
+    def _first_choices(self) -> list[CompletionState]:
+        """The first choice of each prompt. Usage counts a prompt once, however many choices it has."""
+        return self.choices[:: self._options.n]
 
     def _summary(self, *, cancelled: bool) -> Done:
-        firsts = self.choices[:: self._options.n]
+        firsts = self._first_choices
         usage = Usage(
             prompt_tokens=sum(choice.prompt_length for choice in firsts),
             cached_tokens=sum(
@@ -259,27 +272,57 @@ class RequestState:
             forced_tokens=sum(choice.forced for choice in self.choices),
             reasoning_tokens=sum(choice.parser.reasoning_tokens for choice in self.choices),
         )
-        return Done(usage, timings=self.timer.timings(), departure=self._departure(), cancelled=cancelled)
+        return Done(usage, timings=self.timer.timings(), departure=self._divergence(), cancelled=cancelled)
 
-    def _departure(self) -> CacheDivergence | None:
-        """The first prompt's, unless a tier below the pool took it further."""
+    def _divergence(self) -> CacheDivergence | None:
+        """Return where the first prompt left the nearest cached prefix, unless offloaded KV covered more of it."""
         first = self.choices[0]
-        fork, prompt = first.sequence.divergence, first.sequence.tokens
-        if fork and (first.sequence.num_cached_tokens or 0) <= fork.shared < first.prompt_length:
-            return fork.told(prompt[: first.prompt_length], self._vocab)
+        divergence, tokens = first.sequence.divergence, first.sequence.tokens
+        if divergence and (first.sequence.num_cached_tokens or 0) <= divergence.shared < first.prompt_length:
+            return divergence.told(tokens[: first.prompt_length], self._vocab)
         return None
 
 
-def _checkpoint_stops(prompt: TokenizedPrompt, vocab: Vocab) -> set[int]:
-    """Where a later request is likely to leave this prompt: after a message, and just before the end."""
-    ends = [index + 1 for index, token in enumerate(prompt.tokens[:-1]) if token in vocab.ends]
-    stops = ends[:1]
-    for end in ends:
-        if end - stops[-1] >= _MESSAGE_STOP_SPACING_TOKENS:
-            stops.append(end)
+class RequestTimer:
+    """Times one request's wait in the queue, its prefill and its decode."""
+
+    def __init__(self) -> None:
+        self.replying = False
+        """Whether the reply has begun. From then on, `after_step` is no longer called."""
+        self._queued_at = time.perf_counter()
+        self._started_at: float | None = None
+        self._prefilled_at = self._queued_at
+
+    def after_step(self, started_at: float, *, replying: bool) -> None:
+        """Record a step that has just computed some of the request's prompt."""
+        self._started_at = self._started_at or started_at
+        self._prefilled_at, self.replying = time.perf_counter(), replying
+
+    def timings(self) -> Timings:
+        started_at = self._started_at or self._queued_at
+        return Timings(
+            queue_seconds=started_at - self._queued_at,
+            prompt_seconds=self._prefilled_at - started_at,
+            reply_seconds=time.perf_counter() - self._prefilled_at,
+        )
+
+
+def _cache_salt(request: Generate, adapters: tuple[float, ...]) -> str:
+    """Return the request's salt, extended by its adapter scales, and made unique if it must not share any KV."""
+    salt = f"{request.cache_salt}\0{adapters}" if adapters else request.cache_salt
+    return salt if request.use_prefix_cache else f"{salt}\0{secrets.token_hex(16)}"
+
+
+def _checkpoint_boundaries(prompt: TokenizedPrompt, vocab: Vocab) -> set[int]:
+    """Return where a later request is likely to diverge: after a message, and just before the prompt's end."""
+    message_ends = [index + 1 for index, token in enumerate(prompt.tokens[:-1]) if token in vocab.ends]
+    spaced = message_ends[:1]
+    for end in message_ends:
+        if end - spaced[-1] >= _CHECKPOINT_SPACING_TOKENS:
+            spaced.append(end)
     return {
-        *stops,
+        *spaced,
         prompt.last_user_boundary,
-        prompt.history_length or max(ends, default=0),
+        prompt.history_length or max(message_ends, default=0),
         len(prompt.tokens) - 1,
     }

@@ -1,1 +1,1 @@
-"""From a row of logits to what the caller gets."""
+"""Output processing: turns a reply's tokens into the deltas that the caller gets. Start at `detokenizer.py`."""

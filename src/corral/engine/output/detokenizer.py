@@ -1,4 +1,4 @@
-"""A reply's tokens as the caller gets them: decoded, read, cut at a stop string, and edited."""
+"""Turns a reply's tokens into deltas: incremental UTF-8 decoding, parsing, stop strings and post-processing."""
 
 import codecs
 from collections.abc import Iterable
@@ -13,25 +13,29 @@ from corral.engine.output.postprocess import PostProcessor
 
 
 class Detokenizer:
+    """Collects one reply's output between steps. `add` takes each token, and `take` returns the new deltas."""
+
     def __init__(self, index: int, request: Generate, parser: OutputParser, echo: str) -> None:
         options = request.options
         self._index, self.parser = index, parser
         self.prompt_logprobs: list[Logprob] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        """The bytes of a character that the reply ends in stay here, and are dropped."""
-        self._stream = StopChecker(options.stop, keep_stop=not options.trim_stop)
-        self._edits = PostProcessor(options)
-        self._parts: list[Part] = [self._edits.push(echo + options.reply_prefix)]
+        """If the reply ends inside a character, that character's bytes stay in the decoder and are dropped."""
+        self._stop_checker = StopChecker(options.stop, keep_stop=not options.trim_stop)
+        self._postprocessor = PostProcessor(options)
+        self._parts: list[Part] = [self._postprocessor.push(echo + options.reply_prefix)]
         self._logprobs: list[Logprob] = []
         self._return_token_ids = request.return_token_ids
         self._tokens: list[int] = []
 
     @property
     def stop(self) -> str | None:
-        return self._stream.stop
+        """The stop string that has ended the reply, if one has."""
+        return self._stop_checker.stop
 
     def add(self, piece: bytes, token: int | None = None, logprob: Logprob | None = None) -> None:
-        if self._stream.stop:
+        """Add the bytes of one token. Everything after a stop string is ignored."""
+        if self._stop_checker.stop:
             return
         if logprob:
             self._logprobs.append(logprob)
@@ -41,25 +45,29 @@ class Detokenizer:
             self.add_parts(self.parser.push(self._decoder.decode(piece)))
 
     def close(self) -> None:
+        """End the reply, and release all text that was held back."""
         self.add_parts(self.parser.flush())
-        self._parts.append(self._edits.push(self._stream.flush(), last=True))
+        self._parts.append(self._postprocessor.push(self._stop_checker.flush(), last=True))
 
     def add_parts(self, parts: list[Part]) -> None:
-        """Stop strings and edits apply to the answer alone, not to a thought or to a call's arguments."""
+        """Add parsed output. Stop strings and post-processing apply to the answer, not to reasoning or tool calls."""
         for part in parts:
-            if self._stream.stop:
+            if self._stop_checker.stop:
                 return
             if isinstance(part, str):
-                self._parts.append(self._edits.push(self._stream.push(part)))
+                self._parts.append(self._postprocessor.push(self._stop_checker.push(part)))
             else:
-                # No answer follows a call, and what the edits hold belongs before it.
-                held = self._edits.push(self._stream.flush(), last=isinstance(part, CallDelta))
+                # Text that is held back belongs before this part. No answer follows a tool call.
+                held = self._postprocessor.push(self._stop_checker.flush(), last=isinstance(part, CallDelta))
                 self._parts += [held, part]
 
     def take(
         self, finish_reason: FinishReason | None = None, warning: str | None = None, filled: bool = False
     ) -> list[Delta]:
-        """What is new."""
+        """Return the deltas since the last call. With a `finish_reason`, the last one ends the choice.
+
+        `filled` says that the reply ended because it filled the context.
+        """
         deltas = [self._delta(part) for part in joined(self._parts)]
         self._parts = []
         if self._logprobs or self.prompt_logprobs:
@@ -85,7 +93,10 @@ class Detokenizer:
 
 
 class StopChecker:
-    """However the text is cut into pieces, the same text comes out."""
+    """Ends a text at its first stop string, and holds back any end of it that may begin one.
+
+    However the text is split into pieces, the same text comes out.
+    """
 
     def __init__(self, stops: Iterable[str], *, keep_stop: bool = False) -> None:
         self.stop: str | None = None
@@ -96,6 +107,7 @@ class StopChecker:
         self._held = ""
 
     def push(self, piece: str) -> str:
+        """Add a piece, and return the text that is now safe to send."""
         text = self._held + piece
         # The stop string that is complete first wins, as it would if the text came a character at a time.
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
@@ -108,6 +120,6 @@ class StopChecker:
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back."""
+        """Release and return the text that was held back."""
         held, self._held = self._held, ""
         return held

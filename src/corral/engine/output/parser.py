@@ -1,4 +1,4 @@
-"""How a reply's text is read, and what may come next in it."""
+"""The output parser's interface: it splits a reply's text into parts, and says which tokens may come next."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,14 +14,17 @@ from corral.engine.structured_output.constraint import Constraint
 
 @dataclass(frozen=True)
 class Reasoning:
+    """A piece of the model's reasoning."""
+
     text: str
 
 
 Part = str | Reasoning | CallDelta
+"""A piece of a parsed reply: answer text, reasoning, or some of a tool call."""
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
-    """With neighbours of one kind made one, and no empty text."""
+    """Merge neighboring parts of the same kind, and drop empty answer text."""
     result: list[Part] = []
     for part in filter(None, parts):
         match result[-1:], part:
@@ -37,15 +40,20 @@ def joined(parts: Iterable[Part]) -> list[Part]:
 
 
 class OutputParser:
-    """Takes a reply as plain text, under one constraint or none. The chat layer's also finds thoughts and calls."""
+    """Parses a reply as plain text, under one constraint or none.
+
+    The chat layer's subclass also finds reasoning and tool calls.
+    """
 
     markers: frozenset[int] = frozenset()
-    """The special tokens that frame a reply's parts. Other control tokens are left out of the text that it reads."""
+    """The special tokens that delimit a reply's parts. Other control tokens are left out of the parser's text."""
     steers = False
-    """It changes `constraint` by what it reads, so it must get each token's text as soon as that is picked."""
+    """Whether the parser changes `constraint` as it reads. If so, it needs each token as soon as that is sampled."""
     called = False
+    """Whether the reply holds a tool call."""
     reasoning_tokens = 0
     warning: str | None = None
+    """A warning for the reply's last delta."""
 
     def __init__(self, constraint: Constraint | None = None) -> None:
         self.constraint = constraint
@@ -56,14 +64,15 @@ class OutputParser:
             self.constraint.mask(logits)
 
     def push(self, text: str) -> list[Part]:
-        """Take the text of one token, which `constraint` has accepted already."""
+        """Parse the text of one token, which `constraint` has already accepted, and return the new parts."""
         return [text]
 
     def flush(self) -> list[Part]:
-        """What was held back when the reply ended."""
+        """Return the parts that were still held back when the reply ended."""
         return []
 
 
 def plain_parsers(options: Options, vocab: Vocab, tenant: str) -> Callable[[], OutputParser]:
+    """Compile the request's constraint once, and return a factory of plain parsers that each get a copy."""
     constraint = Constraint.compile(options, vocab, tenant)
-    return lambda: OutputParser(constraint and constraint.copy())
+    return lambda: OutputParser(constraint.copy() if constraint else None)

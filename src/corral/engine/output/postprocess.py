@@ -1,4 +1,7 @@
-"""LocalAI's edits of a reply, made as it streams. However the text is cut into pieces, the same text comes out."""
+"""Applies LocalAI's text edits to a reply as it streams: `cutstrings`, `extract_regex`, `trimspace`, `trimsuffix`.
+
+However the text is split into pieces, the same text comes out.
+"""
 
 import re
 import time
@@ -8,11 +11,13 @@ from corral.core import regex
 from corral.core.errors import InvalidRequestError
 from corral.engine.output.holdback import HoldbackMatcher
 
-# The search for each match may read on to the text's end, and other requests wait meanwhile.
-_CUTTING_SECONDS = 1
+# The time limit of `cutstrings`. The search for each match may read to the text's end, while other requests wait.
+_CUTSTRINGS_SECONDS = 1
 
 
 class PostProcessor:
+    """Passes one reply's text through the request's edits, in order."""
+
     def __init__(self, options: Options) -> None:
         self._steps: list[_Step] = []
         if options.cutstrings or options.extract_regex:
@@ -23,21 +28,24 @@ class PostProcessor:
             self._steps += [_Suffix(suffix), _Strip()]
 
     def push(self, text: str, *, last: bool = False) -> str:
+        """Add text, and return the edited text that can no longer change. With `last`, nothing is held back."""
         for step in self._steps:
             text, step.held = step.split(step.held + text, last)
         return text
 
 
 class _Step:
+    """One edit, with the text that it holds back."""
+
     held = ""
 
     def split(self, text: str, last: bool) -> tuple[str, str]:
-        """What is settled, edited; and what must wait for more."""
+        """Return the edited text that is final, and the rest, which must wait for more text."""
         raise NotImplementedError
 
 
 class _Patterns(_Step):
-    """A match may depend on text that is yet to come, so all of it waits."""
+    """Applies `cutstrings` and `extract_regex`. A match may depend on later text, so the whole reply waits."""
 
     def __init__(self, options: Options) -> None:
         self._cuts: list[re.Pattern[str]] = [*map(regex.compile_regex, options.cutstrings)]
@@ -46,19 +54,21 @@ class _Patterns(_Step):
     def split(self, text: str, last: bool) -> tuple[str, str]:
         if not last:
             return "", text
-        deadline = time.thread_time() + _CUTTING_SECONDS
+        deadline = time.thread_time() + _CUTSTRINGS_SECONDS
 
-        def nothing(_: re.Match[str]) -> str:
+        def delete(_: re.Match[str]) -> str:
             if time.thread_time() > deadline:
                 raise InvalidRequestError("cutstrings takes too long on this reply. Give simpler patterns.")
             return ""
 
         for pattern in self._cuts:
-            text = pattern.sub(nothing, text)
+            text = pattern.sub(delete, text)
         return "".join(match[0] for pattern in self._extracts if (match := pattern.search(text))) or text, ""
 
 
 class _Prefix(_Step):
+    """Removes a prefix from the reply's start."""
+
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
 
@@ -70,6 +80,8 @@ class _Prefix(_Step):
 
 
 class _Suffix(_Step):
+    """Removes a suffix from the reply's end."""
+
     def __init__(self, suffix: str) -> None:
         self._suffix = suffix
         self._holdback = HoldbackMatcher([suffix])
@@ -84,6 +96,8 @@ class _Suffix(_Step):
 
 
 class _Strip(_Step):
+    """Strips white space from both ends of the reply."""
+
     _begun = False
 
     def split(self, text: str, last: bool) -> tuple[str, str]:

@@ -1,6 +1,8 @@
-"""Picks a token from a row of logits. Nothing here loops over the vocabulary, and what is off is never called."""
+"""Sampling: picks the next token from a row of logits. Start at `sampler.build_chain`.
 
-from corral.engine.sampling.filters import likeliest
+No code here loops over the vocabulary in Python, and a sampler that is off is never called.
+"""
+
 from corral.engine.sampling.sampler import Sampler
 
-__all__ = ["Sampler", "likeliest"]
+__all__ = ["Sampler"]

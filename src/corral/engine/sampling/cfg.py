@@ -1,4 +1,7 @@
-"""A negative prompt: a second sequence that gets the same reply, and whose logits the reply is steered away from."""
+"""Classifier-free guidance (CFG): steers a reply away from what a negative prompt would lead to.
+
+The negative prompt is a second sequence, which is given the same reply tokens as the main one.
+"""
 
 import numpy as np
 
@@ -10,18 +13,21 @@ from corral.engine.tokens import Tokens
 
 
 class Guidance:
-    """The planner takes the two as unrelated, so their logits may come in different steps."""
+    """Owns one reply's negative sequence, and mixes its logits with the main sequence's.
+
+    The scheduler treats the two sequences as unrelated, so their logits may arrive in different steps.
+    """
 
     def __init__(self, sequence: Sequence, options: Options) -> None:
         self.sequence = sequence
         self._prompt_length = len(sequence.tokens)
         self._scale = options.guidance_scale
-        self._normalises = options.formulas != "koboldcpp"
+        self._mixes_logprobs = options.formula_rules.guidance_mixes_logprobs
         self._main: Floats | None = None
         self._negative: Floats | None = None
 
     def pair(self, sequence: Sequence, logits: Floats) -> tuple[Floats, Floats] | None:
-        """Take either sequence's logits for the next token. Once both are in, gives the main ones and the guided."""
+        """Store either sequence's logits. Once both are in, return the main logits and the guided ones."""
         if sequence is self.sequence:
             self._negative = logits.copy()
         else:
@@ -30,28 +36,29 @@ class Guidance:
         if main is None or negative is None:
             return None
         self._main = self._negative = None
-        return main, self._guided(
-            *(_normalised(row) if self._normalises else row for row in (main, negative))
-        )
+        return main, self._mix(main, negative)
 
-    def _guided(self, main: Floats, negative: Floats) -> Floats:
+    def follow(self, reply: Tokens) -> None:
+        """Make the negative sequence end in `reply`, whether the reply has grown or was rewound."""
+        self.sequence.tokens[self._prompt_length :] = reply
+
+    def _mix(self, main: Floats, negative: Floats) -> Floats:
+        if self._mixes_logprobs:
+            main, negative = _log_softmax(main), _log_softmax(negative)
         # A model may itself forbid a token, and infinities do not subtract.
         with np.errstate(invalid="ignore"):
             guided = negative + np.float32(self._scale) * (main - negative)
         return np.where(np.isinf(main) | np.isinf(negative), main, guided)
 
-    def follow(self, reply: Tokens) -> None:
-        self.sequence.tokens[self._prompt_length :] = reply
 
-
-def negative_opening(options: Options, vocab: Vocab) -> list[int]:
-    """The negative prompt's tokens. In KoboldCpp a line break and the whole prompt follow them."""
-    text = options.negative_prompt + "\n" * (options.formulas == "koboldcpp")
-    tokens = vocab.encode(text, parse_special=True)
+def tokenize_negative_prompt(options: Options, vocab: Vocab) -> list[int]:
+    """Return the negative prompt's tokens, which end in a line break if the whole prompt is to follow them."""
+    separator = "\n" if options.formula_rules.negative_prompt_repeats_prompt else ""
+    tokens = vocab.encode(options.negative_prompt + separator, parse_special=True)
     return vocab.opening_for(tokens) + tokens
 
 
-def _normalised(logits: Floats) -> Floats:
+def _log_softmax(logits: Floats) -> Floats:
     shifted: Floats = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     return shifted

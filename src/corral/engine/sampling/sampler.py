@@ -1,115 +1,180 @@
-"""Puts the samplers that are on in their order, and runs them."""
+"""Builds a reply's sampler chain from its options, and runs the chain to pick each token.
+
+The chain has two kinds of step. A `LogitsProcessor` edits logits by token id, and may read the earlier tokens. A
+`Filter` drops or rescores the sorted candidates by their probabilities alone. The draw comes after the last step.
+
+To add a sampler, declare its options and its `Stage` in `config/options.py`, write it in `logits_processors.py` or
+`filters.py`, and give it a line in `build_chain`.
+"""
 
 import math
 import sys
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 
-from corral.config.options import FORBIDDING_BIAS, Options, Stage
+from corral.config.options import Options, Stage
 from corral.core.types import Floats
+from corral.engine.output.parser import OutputParser
 from corral.engine.sampling import filters
+from corral.engine.sampling.banned_strings import BannedStrings
 from corral.engine.sampling.filters import Candidates, Filter
-from corral.engine.sampling.logits_processors import Breakers, Dry, LogitsProcessor, Penalties, TopNSigma
+from corral.engine.sampling.logits_processors import (
+    Dry,
+    LogitBias,
+    LogitsProcessor,
+    MinTokens,
+    ParserMask,
+    Penalties,
+    SequenceBreakers,
+    TopNSigma,
+)
 from corral.engine.sampling.mirostat import AdaptiveP, Mirostat, StatefulSampler
 from corral.engine.tokens import Tokens
 
-_KOBOLDCPP_CANDIDATES = 3000
+Step = LogitsProcessor | Filter
+
+# Mirostat truncates the candidates itself, so it replaces `samplers`.
+_MIROSTAT_ORDER: tuple[Stage, ...] = ("penalties", "dry", "temperature")
+# From this many candidates on, it pays to count the tokens that min-p keeps before sorting them.
 _MANY_CANDIDATES = 1000
 
 
+@dataclass(frozen=True)
+class ReplyMasks:
+    """The parts of one reply that forbid tokens according to what the reply holds so far."""
+
+    parser: OutputParser
+    end_tokens: Collection[int]
+    banned_strings: BannedStrings | None
+
+
+def build_chain(
+    options: Options, banned: Collection[int], breakers: SequenceBreakers | None, masks: ReplyMasks | None
+) -> list[Step]:
+    """Return every step that is on for one reply, in the order in which the steps apply."""
+    chain: list[Step] = []
+    if masks:
+        chain.append(ParserMask(masks.parser))
+        if options.min_tokens:
+            chain.append(MinTokens(options, masks.end_tokens, masks.parser))
+        if masks.banned_strings:
+            chain.append(masks.banned_strings)
+    if options.logit_bias or options.custom_token_bans or banned:
+        chain.append(LogitBias(options, banned))
+
+    # The request chooses the order of the rest. Each entry says whether the stage is on, and gives its step.
+    stages: dict[Stage, tuple[bool, Step]] = {
+        "penalties": ((penalties := Penalties(options)).enabled, penalties),
+        "dry": ((dry := Dry(options, breakers)).enabled, dry),
+    }
+    if not _is_greedy(options):
+        stages |= {
+            "top_n_sigma": (options.top_n_sigma > 0, TopNSigma(options.top_n_sigma)),
+            "top_k": (options.top_k > 0, filters.top_k),
+            "top_a": (options.top_a > 0, filters.top_a),
+            "tfs": (options.tfs < 1, filters.tail_free),
+            "typical_p": (options.typical_p < 1, filters.typical_p),
+            "top_p": (options.top_p < 1, filters.top_p),
+            "min_p": (options.min_p > 0, filters.min_p),
+            "xtc": (options.xtc_probability > 0 and options.xtc_threshold <= 0.5, filters.xtc),
+            "temperature": (True, filters.temperature),
+        }
+    enabled = {stage: step for stage, (on, step) in stages.items() if on}
+    order = _MIROSTAT_ORDER if options.mirostat else options.samplers
+    return chain + [enabled[stage] for stage in order if stage in enabled]
+
+
 class Sampler:
+    """Picks the tokens of one reply.
+
+    The random numbers depend only on the seed, the choice's index and the position in the reply. So choices that
+    share a seed draw independently, and a call may go back to any earlier position.
+    """
+
     def __init__(
         self,
         options: Options,
         seed: int,
-        stream: int,
+        choice_index: int,
         banned: Collection[int],
-        breakers: Breakers | None = None,
+        *,
+        breakers: SequenceBreakers | None = None,
+        masks: ReplyMasks | None = None,
     ) -> None:
-        """Samplers with one `seed` draw independently if their `stream` differs."""
         self._options = options
-        self._key = f"{seed} {stream} ".encode()
-        bias = {token: _bounded(value) for token, value in options.logit_bias.items()}
-        bias |= dict.fromkeys((*banned, *options.custom_token_bans), -math.inf)
-        self._biased = np.array(list(bias), np.intp)
-        self._bias = np.array(list(bias.values()), np.float32)
-        self._stages = _stages(options, breakers)
-        self._feedback = _feedback(options)
-        self._edits: list[LogitsProcessor] = []
-        """The stages that come before any filter, and so see the whole row."""
-        while self._stages and isinstance(first := self._stages[0], LogitsProcessor):
-            self._edits.append(first)
-            del self._stages[0]
-        self._count = _KOBOLDCPP_CANDIDATES if options.formulas == "koboldcpp" else sys.maxsize
+        self._key = f"{seed} {choice_index} ".encode()
+        self._stateful = _stateful_sampler(options)
+        chain = build_chain(options, banned, breakers, masks)
+        self._processors: list[LogitsProcessor] = []
+        """The steps before the first filter. They run on the whole row, before anything is sorted."""
+        while chain and isinstance(first := chain[0], LogitsProcessor):
+            self._processors.append(first)
+            del chain[0]
+        self._draft_processors = [processor for processor in self._processors if processor.applies_to_drafts]
+        # A leading top-k or top-p is applied by sorting only that many candidates.
+        self._max_candidates = options.formula_rules.max_candidates or sys.maxsize
         if _is_greedy(options):
-            self._count = 1
-        elif self._stages[:1] == [filters.top_k]:
-            self._count = min(options.top_k, self._count)
-            del self._stages[0]
-        self._top_p_first = self._count == sys.maxsize and self._stages[:1] == [filters.top_p]
+            self._max_candidates = 1
+        elif chain[:1] == [filters.top_k]:
+            self._max_candidates = min(options.top_k, self._max_candidates)
+            del chain[0]
+        self._top_p_first = self._max_candidates == sys.maxsize and chain[:1] == [filters.top_p]
         if self._top_p_first:
-            del self._stages[0]
+            del chain[0]
+        self._candidate_steps = chain
+
+    def sample(self, logits: Floats, tokens: Tokens, prompt_length: int) -> int:
+        """Return the token that follows `tokens`. This overwrites `logits`."""
+        for processor in self._processors:
+            processor.apply(logits, tokens, prompt_length)
+        return self._filter_and_draw(logits, tokens, prompt_length)
 
     def pick(self, logits: Floats, tokens: Tokens, prompt_length: int) -> int:
-        """The token after `tokens`. Overwrites `logits`. A later pick may go back to any earlier position."""
-        if len(self._biased):
-            logits[self._biased] += self._bias
-        for edit in self._edits:
-            edit.apply(logits, tokens, prompt_length)
+        """Sample a draft token. The reply's masks are left out, because they do not follow a draft."""
+        for processor in self._draft_processors:
+            processor.apply(logits, tokens, prompt_length)
+        return self._filter_and_draw(logits, tokens, prompt_length)
+
+    def _filter_and_draw(self, logits: Floats, tokens: Tokens, prompt_length: int) -> int:
         position = len(tokens) - prompt_length
-        candidates = Candidates(logits, self._worth_sorting(logits), self._key + position.to_bytes(8))
-        for stage in self._stages:
+        candidates = Candidates(logits, self._count_to_sort(logits), self._key + position.to_bytes(8))
+        for step in self._candidate_steps:
             if len(candidates.ids) == 1:
                 break
-            if isinstance(stage, LogitsProcessor):
+            if isinstance(step, LogitsProcessor):
                 row = np.full(len(logits), -math.inf)
                 row[candidates.ids] = candidates.scores
-                stage.apply(row, tokens, prompt_length)
+                step.apply(row, tokens, prompt_length)
                 candidates.rescore(row[candidates.ids])
             else:
-                stage(candidates, self._options)
-        if self._feedback:
-            index = self._feedback.draw(candidates, position, len(logits))
+                step(candidates, self._options)
+        if self._stateful:
+            index = self._stateful.draw(candidates, position, len(logits))
         else:
             index = candidates.draw(candidates.scores)
         return int(candidates.ids[index])
 
-    def _worth_sorting(self, logits: Floats) -> int:
-        """Top-p or min-p without top-k leaves few tokens. Counting them is far quicker than sorting all."""
+    def _count_to_sort(self, logits: Floats) -> int:
+        """Return how many of the likeliest tokens become candidates.
+
+        Top-p or min-p without top-k leaves few tokens, and counting those is far quicker than sorting the row.
+        """
         if self._top_p_first:
             return filters.top_p_count(logits, self._options)
-        if self._count < _MANY_CANDIDATES or self._stages[:1] != [filters.min_p]:
-            return self._count
+        if self._max_candidates < _MANY_CANDIDATES or self._candidate_steps[:1] != [filters.min_p]:
+            return self._max_candidates
+        # The floor is a little low, so that the filter itself decides the tokens at the edge.
         floor = logits.max() + np.float32(math.log(self._options.min_p) - 0.01)
-        return min(max(int(np.count_nonzero(logits >= floor)), 1), self._count)
-
-
-def _bounded(bias: float) -> float:
-    """So that a large one cannot overflow float32."""
-    return -math.inf if bias <= FORBIDDING_BIAS else min(bias, -FORBIDDING_BIAS)
+        return min(max(int(np.count_nonzero(logits >= floor)), 1), self._max_candidates)
 
 
 def _is_greedy(options: Options) -> bool:
     return options.temperature == 0 and not options.dynatemp_range
 
 
-def _stages(options: Options, breakers: Breakers | None) -> list[LogitsProcessor | Filter]:
-    active: dict[Stage, LogitsProcessor | Filter] = {}
-    if penalties := Penalties(options):
-        active["penalties"] = penalties
-    looks_back = options.dry_penalty_last_n or options.formulas != "llama.cpp"
-    if options.dry_multiplier and options.dry_base >= 1 and looks_back:
-        active["dry"] = Dry(options, breakers)
-    if not _is_greedy(options):
-        active |= filters.active(options)
-        if options.top_n_sigma > 0:
-            active["top_n_sigma"] = TopNSigma(options.top_n_sigma)
-    order: tuple[Stage, ...] = ("penalties", "dry", "temperature") if options.mirostat else options.samplers
-    return [active[stage] for stage in order if stage in active]
-
-
-def _feedback(options: Options) -> StatefulSampler | None:
+def _stateful_sampler(options: Options) -> StatefulSampler | None:
     if _is_greedy(options):
         return None
     if options.mirostat:

@@ -1,1 +1,1 @@
-"""Schemas, patterns and grammars, as masks on the logits."""
+"""Structured output: JSON schemas, regular expressions, choices and grammars, enforced as masks on the logits."""

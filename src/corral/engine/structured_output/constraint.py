@@ -1,4 +1,4 @@
-"""Keeps a reply inside a schema, a pattern, a list of choices or a grammar, through llguidance."""
+"""Constrains a reply to a JSON schema, a regular expression, a list of choices or a grammar, through llguidance."""
 
 import json
 from collections.abc import Mapping
@@ -18,17 +18,25 @@ from corral.engine.structured_output.schemas import Schema, narrow
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions
 
-# Fixed white space, so that all the text between two values is dictated.
-_FIXED: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Except where the model decides the shape: little is dictated there, and it writes better with its own line breaks.
-_LOOSE: "JsonCompileOptions" = {"whitespace_pattern": r"[ ]|\n[ \t]{0,16}"}
-_ONE_OF = "the branches of a oneOf may overlap; use anyOf, or give each a required const"
+# White space is fixed, so that all the text between two values is forced tokens.
+_FIXED_WHITESPACE: "JsonCompileOptions" = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+# Where the model decides the shape, little is forced anyway, and the model writes better with its own line breaks.
+_FLEXIBLE_WHITESPACE: "JsonCompileOptions" = {"whitespace_pattern": r"[ ]|\n[ \t]{0,16}"}
+_ONE_OF_HINT = "the branches of a oneOf may overlap; use anyOf, or give each a required const"
 _CLOSERS = {b"[": b"]", b"{": b"}"}
+# The bytes that can begin a JSON value other than a string.
 _OTHER_VALUE_STARTS = b"0123456789-[{tfn"
 
 
 class Constraint:
-    """The state of one reply. llguidance reports faults by state; here each one is raised."""
+    """One reply's position in its grammar.
+
+    llguidance reports a fault by putting its matcher into an error state. This class raises an error instead.
+    """
 
     def __init__(self, matcher: LLMatcher, vocab: Vocab, is_json: bool) -> None:
         self._matcher, self._vocab, self._is_json = matcher, vocab, is_json
@@ -36,6 +44,7 @@ class Constraint:
 
     @staticmethod
     def compile(options: Options, vocab: Vocab, tenant: str = "") -> "Constraint | None":
+        """Return the constraint that the options ask for, if they ask for one."""
         grammar = grammar_of(options)
         if grammar is None:
             return None
@@ -45,7 +54,7 @@ class Constraint:
     def of(
         lark: str, vocab: Vocab, tenant: str, *, is_json: bool = False, parts: Mapping[str, str] | None = None
     ) -> "Constraint":
-        """`parts` are other grammars, to which the Lark refers as `@name`."""
+        """Compile a Lark grammar. `parts` are other grammars, to which it refers as `@name`."""
         grammars = [{"lark_grammar": lark}]
         for name, part in (parts or {}).items():
             own = json.loads(part)["grammars"][0] if part.startswith("{") else {"lark_grammar": part}
@@ -57,30 +66,30 @@ class Constraint:
 
     @property
     def complete(self) -> bool:
-        """Nothing may follow."""
+        """Whether the grammar allows no further token."""
         return self._matcher.is_stopped()
 
     @property
     def satisfied(self) -> bool:
-        """The reply may end here."""
+        """Whether the grammar allows the reply to end here."""
         return self._matcher.is_accepting()
 
     def forced_tokens(self) -> list[int]:
-        """The tokens that must come next. It stops short of one that could merge with what follows."""
+        """Return the tokens that must come next, stopping short of one that could merge with the text after it."""
         return self._matcher.compute_ff_tokens()
 
     def allowed(self, tokens: list[int]) -> list[int]:
-        """The longest start of `tokens` that may come next."""
+        """Return the longest prefix of `tokens` that may come next."""
         return tokens[: self._matcher.validate_tokens(tokens)]
 
     def certainties(self, tokens: list[int]) -> list[bool]:
-        """For each of the allowed `tokens`, whether it is dictated by those before it."""
+        """Return for each of `tokens`, which must be allowed, whether the tokens before it force it."""
         matcher = self._matcher.deep_copy()
         certain: list[bool] = []
         while len(certain) < len(tokens):
-            dictated = len(matcher.compute_ff_tokens())
-            matcher.consume_tokens(tokens[len(certain) : len(certain) + max(dictated, 1)])
-            certain += [True] * dictated or [False]
+            forced = len(matcher.compute_ff_tokens())
+            matcher.consume_tokens(tokens[len(certain) : len(certain) + max(forced, 1)])
+            certain += [True] * forced if forced else [False]
         return certain[: len(tokens)]
 
     def mask(self, logits: Floats) -> None:
@@ -91,7 +100,7 @@ class Constraint:
         np.putmask(logits, forbidden, -np.inf)
 
     def heal_token(self, token: int) -> int:
-        """The picked token, joined to the quotation mark after it if it opens JSON that only a string can start.
+        """Merge a sampled opening bracket with the quotation mark after it, if only a string can follow the bracket.
 
         A model that picks a lone bracket means to break the line, which fixed white space forbids. It has never seen a
         quotation mark as a token of its own there, and would go on with `":` or close the bracket again.
@@ -112,16 +121,17 @@ class Constraint:
         return joined[0] if len(joined) == 1 and self.allowed(joined) else token
 
     def accept(self, token: int) -> None:
+        """Advance over the reply's next token."""
         self._matcher.consume_token(token)
         self._check()
 
     def follow(self, text: str) -> bool:
-        """Accept as much as is allowed of text that was written without this constraint. True if that is all of it."""
+        """Accept as much as is allowed of text that was written unconstrained. Return whether that was all of it."""
         tokens = list(self._vocab.spell(text))
         return not tokens or self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def rollback(self, count: int) -> None:
-        """Take back the last tokens that were accepted."""
+        """Take back the last `count` tokens that were accepted."""
         self._matcher.rollback(count)
         self._check()
 
@@ -132,10 +142,13 @@ class Constraint:
 
 @lru_cache(maxsize=16)
 def _compiled(grammar: str, vocab: Vocab, is_json: bool, _tenant: str) -> Constraint:
-    """Kept for each tenant apart, or a quick answer would tell one what another had sent."""
+    """Compile a grammar to a cached constraint, which callers must copy.
+
+    The tenant is part of the cache key. Otherwise a quick answer would tell one tenant what another had sent.
+    """
     matcher = LLMatcher(vocab.for_grammars, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     constraint = Constraint(matcher, vocab, is_json)
-    # A warning means that some part of it would be ignored.
+    # A warning means that some part of the grammar would be ignored.
     if warnings := matcher.get_grammar_warnings():
         raise _unenforceable(warnings[0])
     constraint.mask(np.zeros(vocab.size, np.float32))  # Some faults show only in the first mask.
@@ -143,11 +156,12 @@ def _compiled(grammar: str, vocab: Vocab, is_json: bool, _tenant: str) -> Constr
 
 
 def grammar_of(options: Options) -> str | None:
+    """Return the options' constraint as an llguidance grammar, or None if they have no constraint."""
     if options.json_schema is not None:
         try:
             return LLMatcher.grammar_from_json_schema(
                 json.dumps(narrow(options.json_schema)),
-                defaults=_LOOSE if _is_open_ended(options.json_schema) else _FIXED,
+                defaults=_FLEXIBLE_WHITESPACE if _is_open_ended(options.json_schema) else _FIXED_WHITESPACE,
             )
         except ValueError as error:
             raise _unenforceable(str(error)) from None
@@ -159,10 +173,11 @@ def grammar_of(options: Options) -> str | None:
 
 
 def _is_open_ended(schema: Schema) -> bool:
+    """Return whether the schema is an array or an object that names no properties."""
     return schema.get("type") in ("array", "object") and not schema.get("properties")
 
 
 def _unenforceable(reason: str) -> InvalidRequestError:
-    reason = _ONE_OF if "coerce_one_of" in reason else reason
+    reason = _ONE_OF_HINT if "coerce_one_of" in reason else reason
     reason = "no text can satisfy it" if reason.startswith("NoExtension") else reason
     return InvalidRequestError(f"The constraint cannot be enforced: {' '.join(reason.split())[:400]}")

@@ -12,7 +12,7 @@ Schema = dict[str, Any]
 # llguidance holds numbers as doubles.
 _LARGEST_EXACT = 2**53 - 1
 _UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
-# Formats of pydantic's that any string has.
+# Pydantic writes these formats, and any string satisfies them.
 _FREE_FORMATS = ("binary", "password", "path")
 _COMBINING = {"anyOf", "oneOf", "$ref"}
 _ABOUT_KEYS = {"properties", "required", "minProperties"}
@@ -20,7 +20,7 @@ _ASKING_FOR_MORE_KEYS = {"additionalProperties", "patternProperties", "minProper
 
 
 def narrow(given: Schema) -> Schema:
-    """Raises `ValueError` for what would come out wrong."""
+    """Return a narrowed copy of a schema. Raise `ValueError` if it has a number that cannot be matched exactly."""
     schema = deepcopy(given)
     parts = list(parts_of(schema))
     tags = [tag.get("propertyName") for part in parts if isinstance(tag := part.get("discriminator"), dict)]
@@ -33,7 +33,7 @@ def narrow(given: Schema) -> Schema:
             continue
         # Without its tag, a member of a tagged union could be any of them.
         part["required"] = required + [key for key in named if key in tags and key not in required]
-        # Nobody wants a model to invent keys, and the text after each value could then never be dictated.
+        # Nobody wants a model to invent keys, and the text after each value could then never be forced.
         if (
             may_close
             and all(key in list(named) for key in required)
@@ -44,15 +44,16 @@ def narrow(given: Schema) -> Schema:
 
 
 def _describes_jointly(part: Schema) -> bool:
-    """Whether several parts bear on one object, so that none of them alone names all its keys."""
+    """Return whether several subschemas describe one object, so that none of them alone names all its keys."""
     may_overlap = "oneOf" in part and "discriminator" not in part
     return "allOf" in part or may_overlap or bool(part.keys() & _COMBINING and part.keys() & _ABOUT_KEYS)
 
 
 def _simplify(part: Schema) -> None:
+    """Remove or rewrite, in place, the keywords that llguidance would refuse or that must not reach it."""
     part.pop("x-guidance", None)  # llguidance's own options, which can turn enforcement off.
-    for key, says_nothing in {"uniqueItems": False, "propertyNames": {"type": "string"}}.items():
-        if part.get(key) == says_nothing:
+    for key, neutral in {"uniqueItems": False, "propertyNames": {"type": "string"}}.items():
+        if part.get(key) == neutral:
             del part[key]
     if part.get("format") in _FREE_FORMATS:
         del part["format"]
@@ -61,10 +62,11 @@ def _simplify(part: Schema) -> None:
 
 
 def _keep_numbers_exact(part: Schema) -> None:
+    """Clamp integer bounds to the range that a double holds exactly, and refuse any integer still outside it."""
     bounds = {"minimum": max, "exclusiveMinimum": max, "maximum": min, "exclusiveMaximum": min}
-    for key, inwards in bounds.items():
+    for key, clamp in bounds.items():
         if type(part.get(key)) is int:
-            part[key] = inwards(part[key], _LARGEST_EXACT if inwards is min else -_LARGEST_EXACT)
+            part[key] = clamp(part[key], _LARGEST_EXACT if clamp is min else -_LARGEST_EXACT)
     for number in _integers([part.get(key) for key in (*bounds, "const", "enum")]):
         if abs(number) > _LARGEST_EXACT:
             raise ValueError(f"{number} is too large to match exactly; write it as a string")
@@ -79,6 +81,7 @@ def _integers(value: object) -> Iterator[int]:
 
 
 def parts_of(schema: object) -> Iterator[Schema]:
+    """Yield a schema and, recursively, its subschemas."""
     if isinstance(schema, list):
         for item in schema:
             yield from parts_of(item)
