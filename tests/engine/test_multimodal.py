@@ -14,7 +14,7 @@ from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 from tests import seeing, tiny
-from tests.engine.album import Album
+from tests.engine.fake_images import Album
 from tests.engine.fake_memory import fake_embeddings, logits_after
 from tests.engine.test_reuse_is_exact import TOLERANCE, features, replies, scored
 from tests.engine.traffic import Traffic, shortages, text, tight_limits
