@@ -1,3 +1,5 @@
+"""Fixtures of the engine's tests: tiny models of each kind, and an engine core on a fake executor."""
+
 from dataclasses import replace
 
 import pytest
@@ -10,6 +12,7 @@ from tests.engine.traffic import Traffic, tight_limits
 
 @pytest.fixture(scope="session")
 def loaded(tiny_models):
+    """The tiny models, loaded, by kind."""
     return {kind: Model(path) for kind, path in tiny_models.items()}
 
 
@@ -20,14 +23,17 @@ def vocab(loaded):
 
 @pytest.fixture(params=list(tiny.KINDS))
 def kind(request):
+    """Each kind of model in turn: full attention, sliding-window, recurrent, and their hybrids."""
     return request.param
 
 
 @pytest.fixture
 def start(vocab):
+    """A function that returns a `Traffic` and its fake executor. `changes` override the `SchedulerConfig`."""
+
     def start(kind="dense", scarce=None, changes=None, **features):
         config = replace(tight_limits(kind, scarce), **changes or {})
-        memory = FakeMemory(config, vocab.size)
-        return Traffic(memory, config, vocab, **features), memory
+        executor = FakeMemory(config, vocab.size)
+        return Traffic(executor, config, vocab, **features), executor
 
     return start

@@ -1,4 +1,4 @@
-"""Made-up images for the planner's tests. Their encoder takes a few steps."""
+"""Made-up images for the scheduler's tests, with an encoder that takes a few steps."""
 
 from concurrent.futures import Future
 from functools import partial
@@ -10,7 +10,7 @@ from corral.engine.tokens import image_tokens
 
 
 def grid(width, height, layout):
-    """`layout` is "plain", "whole" (not causal) or "stacked" (M-RoPE)."""
+    """Return the grid of an image whose `layout` is "plain", "whole" (non-causal) or "stacked" (M-RoPE)."""
     cells = np.arange(width * height, dtype=np.int32)
     if layout != "stacked":
         return ImageGrid(cells[None], np.ones_like(cells)[None], len(cells), causal=layout == "plain")
@@ -18,9 +18,10 @@ def grid(width, height, layout):
     return ImageGrid(at_zero, np.array([[1], [1], [1], [0]], np.int32), max(width, height), causal=True)
 
 
-class Album:
+class FakeImages:
+    """Four images and their encoder. The last is larger than the token budget, which only a causal one may be."""
+
     def __init__(self, layout, embed, delay_steps=3):
-        """Only an image that is causal may be larger than a step."""
         self.tokens, self.images, self.embeddings = [], {}, {}
         self.encoded = 0
         self._delay_steps, self._pending = delay_steps, []
@@ -31,6 +32,7 @@ class Album:
             self.embeddings[tokens[0]] = embed(tokens, shape)
 
     def among(self, tokens):
+        """Return the images in `tokens`, by the index of each one's first cell."""
         return {index: self.images[token] for index, token in enumerate(tokens) if token in self.images}
 
     def _encode(self, first):
@@ -38,6 +40,7 @@ class Album:
         return future
 
     def tick(self):
+        """Advance the encoder by one step."""
         for entry in self._pending:
             entry[0] -= 1
             _, future, result = entry

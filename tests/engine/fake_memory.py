@@ -1,4 +1,4 @@
-"""libllama's memory, by its rules: this raises wherever the real one would abort, refuse or go quietly wrong."""
+"""A fake `ModelExecutor` with llama.cpp's KV cache rules. It raises where that would abort, refuse or go wrong."""
 
 import pickle
 import zlib
@@ -8,35 +8,40 @@ import numpy as np
 
 
 def logits_after(tokens, vocab_size):
-    """The fake model. Any difference in the history changes every logit."""
+    """Return the fake model's logits after `tokens`. Any difference in the tokens changes every logit."""
     seed = zlib.crc32(np.array(tokens, np.int32).tobytes())
     return np.random.default_rng(seed).normal(0, 2, vocab_size).astype(np.float32)
 
 
 def fake_embeddings(tokens, grid):
-    """What the fake needs to know of each cell. With M-RoPE, all of an image lies at one position."""
+    """Return, as embeddings, what the fake must know of each cell. With M-RoPE, an image has one position."""
     advances = [1] * grid.cells if grid.span == grid.cells else [0] * (grid.cells - 1) + [grid.span]
     return np.array([tokens, advances, [grid.causal] * grid.cells, range(grid.cells, 0, -1)]).T
 
 
 @dataclass(eq=False)
 class Cell:
+    """The KV of one token."""
+
     history: tuple
-    """What the token saw when it was computed, and the token."""
+    """The tokens that it attended to when it was computed, ending in its own."""
     position: int
     owners: set = field(default_factory=set)
     exact: bool = True
-    """If not, it saw text that a shift has since taken out of its history."""
+    """False if it attended to text that a context shift has since taken out of its history."""
 
 
-class Pool:
+class FakeKVCache:
+    """The cells of the full-attention layers, or of the sliding-window layers."""
+
     def __init__(self, capacity, position_after, window=0):
         self.capacity, self.position_after, self.window, self.cells = capacity, position_after, window, []
 
     def of(self, sequence):
+        """Return the history of each of a sequence's cells, in order."""
         return sorted((cell.history for cell in self.cells if sequence in cell.owners), key=len)
 
-    def trim(self, sequence, end):
+    def truncate(self, sequence, end):
         for cell in self.cells:
             if cell.position >= end:
                 cell.owners.discard(sequence)
@@ -48,20 +53,20 @@ class Pool:
                 assert cell.exact, "a shifted cell is shared or stored"
                 cell.owners.add(target)
 
-    def shift(self, sequence, start, end, seam):
+    def shift(self, sequence, start, end, replacement):
         prefix = self.of(sequence)[-1][:start]
         for cell in self.cells:
             if start <= cell.position < end:
                 cell.owners.discard(sequence)
             elif cell.position >= end and sequence in cell.owners:
                 assert cell.owners == {sequence}, "a shift moves the cell for all its owners"
-                cell.history = prefix + seam + cell.history[end:]
+                cell.history = prefix + replacement + cell.history[end:]
                 cell.position, cell.exact = len(cell.history) - 1, False
         self.cells = [cell for cell in self.cells if cell.owners]
-        self.put(sequence, [prefix + seam[: count + 1] for count in range(len(seam))])
+        self.put(sequence, [prefix + replacement[: count + 1] for count in range(len(replacement))])
 
     def reclaim(self):
-        """Take every cell that find_slot may: one with a single owner, whose window it has left."""
+        """Free every cell that llama.cpp's `find_slot` may: one that has left the window of its only owner."""
         tips = {}
         for cell in self.cells:
             for owner in cell.owners:
@@ -77,21 +82,23 @@ class Pool:
         self.cells += [
             Cell(history, self.position_after(history[:-1]), {sequence}, exact) for history in histories
         ]
-        assert len(self.cells) <= self.capacity, "no room in the pool"
+        assert len(self.cells) <= self.capacity, "no room in the KV cache"
 
 
 class FakeMemory:
+    """A `ModelExecutor` whose cells hold their own history, so that any wrong reuse is caught."""
+
     def __init__(self, config, vocab_size):
         self.config, self.vocab_size = config, vocab_size
-        self.full = Pool(config.cells, self.position_after)
-        self.window = Pool(config.sliding_window_cells, self.position_after, config.sliding_window)
+        self.full = FakeKVCache(config.cells, self.position_after)
+        self.window = FakeKVCache(config.sliding_window_cells, self.position_after, config.sliding_window)
         self.advances = {}
-        """How far each cell of an image moves the position on."""
+        """How far each cell of an image advances the position."""
         self.recurrent = {}
         self.queued = []
         self.shifts = 0
         self.steps = []
-        """The length of each run of each step."""
+        """The length of each chunk of each forward pass."""
 
     @property
     def num_computed_tokens(self):
@@ -114,15 +121,15 @@ class FakeMemory:
         if end == 0:
             self.recurrent.pop(sequence, None)
         assert self.position_after(self.recurrent.get(sequence, ())) <= end, (
-            "a recurrent state cannot be trimmed"
+            "a recurrent state cannot be truncated"
         )
-        self.full.trim(sequence, end)
-        self.window.trim(sequence, end)
+        self.full.truncate(sequence, end)
+        self.window.truncate(sequence, end)
 
-    def shift_kv(self, sequence, start, end, seam, spare):
+    def shift_kv(self, sequence, start, end, replacement, spare):
         assert not (self.config.checkpointed or self.full.of(spare))
         self.shifts += 1
-        self.full.shift(sequence, start, end, tuple(seam))
+        self.full.shift(sequence, start, end, tuple(replacement))
 
     def save_state(self, sequence, *, running_only):
         window = self.window.of(sequence)[-self.config.sliding_window :]
@@ -133,9 +140,9 @@ class FakeMemory:
         full, window, recurrent = pickle.loads(state)
         assert (full is None) == running_only
         if not running_only:
-            self.full.trim(sequence, 0)
+            self.full.truncate(sequence, 0)
             self.full.put(sequence, full)
-        self.window.trim(sequence, 0)
+        self.window.truncate(sequence, 0)
         self.window.reclaim()
         self.window.put(sequence, window)
         if self.config.recurrent:
@@ -182,7 +189,7 @@ class FakeMemory:
         return histories
 
     def _past(self, sequence, position):
-        """The tokens before `position`, on which every part of the memory must agree."""
+        """Return the tokens before `position`, on which the state of every kind of layer must agree."""
         cells = self.full.of(sequence)
         past = cells[-1] if cells else ()
         assert cells == [past[: count + 1] for count in range(len(past))], "a gap, or another history's cell"

@@ -1,4 +1,4 @@
-"""One tenant's flood starves no other."""
+"""Fairness between tenants: one tenant's flood of requests starves no other tenant."""
 
 import random
 from collections import Counter
@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from corral.core import tenants
 from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
 from tests.engine.traffic import text
 
@@ -24,7 +23,7 @@ def steps_until_answered(traffic, request, flood=lambda: None):
 
 
 def flooding(traffic, tenant, **options):
-    """Keeps that tenant's queue full."""
+    """Return a function that refills the queue with a tenant's requests."""
 
     def flood():
         while len(traffic.core.scheduler.waiting) < 6:
@@ -45,7 +44,7 @@ def test_a_newcomer_starts_at_once_beside_a_flood_of_long_replies(start, kind, s
     assert [traffic.reply(i).usage.completion_tokens for i in flood] == [40] * 12
 
 
-def test_tenants_take_turns_when_one_request_runs_at_a_time(start):
+def test_tenants_alternate_when_one_request_runs_at_a_time(start):
     traffic, _ = start(changes={"parallel": 1})
     for seed, tenant in enumerate("aaaabbc"):
         traffic.submit(text(4, seed), tenant, max_tokens=2, **GREEDY)
@@ -53,12 +52,12 @@ def test_tenants_take_turns_when_one_request_runs_at_a_time(start):
     assert "".join(done.request.tenant for done in traffic.answered) == "abcabaa"
 
 
-def test_one_tenants_requests_start_in_order_and_never_pause_each_other(start):
+def test_one_tenants_requests_start_in_order_and_never_preempt_each_other(start):
     traffic, _ = start(changes={"parallel": 4})
     ids = [traffic.submit(text(4, seed), "a", max_tokens=5, **GREEDY) for seed in range(12)]
     traffic.drain()
     assert [done.request for done in traffic.answered] == [traffic.requests[i] for i in ids]
-    assert traffic.core.scheduler.pauses == 0
+    assert traffic.core.scheduler.num_preemptions == 0
 
 
 @pytest.mark.parametrize("scarce", SCARCE)
@@ -78,7 +77,7 @@ def test_every_kind_of_request_gets_through_an_endless_flood(start, scarce, thei
 @pytest.mark.parametrize("seed", range(6))
 def test_under_random_floods_no_tenant_waits_while_another_is_far_ahead(start, seed):
     traffic, _ = start()
-    scheduler, rng, contested = traffic.core.scheduler, random.Random(seed), 0
+    scheduler, rng, contested = traffic.core.scheduler, random.Random(seed), False
     for _ in range(60):
         tenant = rng.choices("abc", [6, 2, 1])[0]
         for _ in range(rng.choice([0, 0, 1, 3])):
@@ -89,11 +88,11 @@ def test_under_random_floods_no_tenant_waits_while_another_is_far_ahead(start, s
         running = Counter(sequence.tenant for sequence in scheduler.running)
         for tenant in {sequence.tenant for sequence in scheduler.waiting}:
             assert max(running.values()) <= running[tenant] + 2
-            contested += len(running) > 1
+            contested = contested or len(running) > 1
         if traffic.core.busy:
             traffic.step()
     traffic.drain()
-    assert (len(traffic.answered), contested > 0) == (len(traffic.requests), True)
+    assert (len(traffic.answered), contested) == (len(traffic.requests), True)
 
 
 def test_a_text_to_embed_waits_for_one_of_another_tenants_however_many_requests_it_has():
@@ -101,6 +100,5 @@ def test_a_text_to_embed_waits_for_one_of_another_tenants_however_many_requests_
         lambda passages: [np.ones(2) for _ in passages], token_budget=256, step_texts=2
     )
     for request, tenant in enumerate("a" * 20 + "b"):
-        with tenants.working_for(tenant):
-            pooling_core.start(request, PoolingRequest([PoolingInput([1])]))
+        pooling_core.start(request, PoolingRequest([PoolingInput([1])], tenant=tenant))
     assert {request for request, _ in pooling_core.step()} == {0, 20}

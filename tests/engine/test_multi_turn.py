@@ -1,4 +1,4 @@
-"""What each turn of a long conversation or story computes, counted in tokens."""
+"""What each turn of a long conversation or story computes, with checkpoints and with context shift."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ OPENING = text(2, seed=2)
 
 @pytest.fixture
 def open_traffic(monkeypatch):
-    """Through libllama, with room for long texts."""
+    """A function that returns a `Traffic` on llama.cpp itself, with room for long prompts."""
     monkeypatch.setattr(traffic_module, "CONTEXT", 2048)
     contexts = []
 
@@ -39,7 +39,7 @@ def open_traffic(monkeypatch):
 
 
 def turn(traffic, history, last_user_boundary, reply_tokens=2):
-    """How much of the prompt was found computed."""
+    """Run one chat turn, and return how many tokens of its prompt were cached."""
     reply = traffic.ask(
         history + OPENING,
         last_user_boundary=last_user_boundary,
@@ -50,7 +50,7 @@ def turn(traffic, history, last_user_boundary, reply_tokens=2):
 
 
 def tool_loop(traffic, turns, reply_tokens=2, between=lambda: None):
-    """Each turn resumes at the end of the last one's history, and the next user message at the anchor."""
+    """Assert that each turn resumes after the last one's history, and a new user message after the last one."""
     history = QUESTION
     turn(traffic, history, len(QUESTION))
     for index in range(turns):
@@ -60,19 +60,19 @@ def tool_loop(traffic, turns, reply_tokens=2, between=lambda: None):
         assert turn(traffic, longer, len(QUESTION), reply_tokens) == len(history)
         history = longer
     between()
-    without_thoughts = [*QUESTION, *text(50, seed=4), tiny.IM_END]
-    assert turn(traffic, without_thoughts, len(without_thoughts)) == len(QUESTION)
+    without_reasoning = [*QUESTION, *text(50, seed=4), tiny.IM_END]
+    assert turn(traffic, without_reasoning, len(without_reasoning)) == len(QUESTION)
 
 
 @pytest.mark.parametrize("kind", ["window", "hybrid"])
-class TestAToolLoopKeepsItsAnchorAndItsLastTurn:
+class TestAToolLoopKeepsTheCheckpointsOfItsUserMessageAndLastTurn:
     def test_for_200_turns(self, kind, loaded, open_traffic):
         tool_loop(open_traffic(loaded[kind], kind, {"checkpoints": 4}), 200)
 
     def test_where_each_turn_leaves_a_slot_behind(self, kind, loaded, open_traffic):
         tool_loop(open_traffic(loaded[kind], kind, {"checkpoints": 4}), 20, reply_tokens=20)
 
-    def test_in_the_tiers(self, kind, loaded, open_traffic):
+    def test_when_offloaded(self, kind, loaded, open_traffic):
         traffic = open_traffic(loaded[kind], kind, {"checkpoints": 4}, ram_bytes=2**24)
         tool_loop(traffic, 20, between=traffic.evict)
 
@@ -88,30 +88,30 @@ class TestAToolLoopKeepsItsAnchorAndItsLastTurn:
 
 
 @pytest.mark.parametrize(("replies_too", "stored"), [(True, 60 + 29), (False, 60)])
-def test_replies_are_stored_only_if_wanted(replies_too, stored, start, kind):
+def test_replies_are_offloaded_only_if_wanted(replies_too, stored, start, kind):
     traffic, _ = start(kind, changes={"cache_replies": replies_too}, ram_bytes=2**22)
     reply = traffic.ask(text(60), max_tokens=30, logprobs=0)
     traffic.evict()
     again = traffic.ask(text(60) + [entry.token for entry in reply.choices[0].logprobs] + text(5))
     # A model with checkpoints has none after the prompt's last token.
-    assert again.usage.cached_tokens == stored - (kind != "dense" and not replies_too)
+    assert again.usage.cached_tokens == (stored if kind == "dense" or replies_too else stored - 1)
 
 
-def tell_story(traffic, turns, seam=()):
-    """A client that keeps 10 tokens of memory and trims the story itself. Gives each turn's prompt and reply."""
-    memory, story = text(10), text(90, seed=1)
+def tell_story(traffic, turns, replacement=()):
+    """Yield each prompt and reply of a client that keeps its first 10 tokens and truncates the story itself."""
+    opening, story = text(10), text(90, seed=1)
     for index in range(turns):
-        prompt = [*memory, *[token + index % 2 for token in seam], *story[len(seam) - 90 :]]
+        prompt = [*opening, *[token + index % 2 for token in replacement], *story[len(replacement) - 90 :]]
         reply = traffic.ask(prompt, max_tokens=6, logprobs=0)
         yield prompt, reply
         story += [entry.token for entry in reply.choices[0].logprobs] + text(5, seed=index + 2)
 
 
-def test_a_trimmed_story_computes_only_its_new_text(start):
-    traffic, memory = start(changes=SHIFTING)
+def test_a_truncated_story_computes_only_its_new_text(start):
+    traffic, executor = start(changes=SHIFTING)
     _, *later = tell_story(traffic, 21)
     assert [reply.usage.cached_tokens for _, reply in later] == [100 - 5 - 1] * 20
-    assert memory.num_computed_tokens == 100 + 5 + 20 * (6 + 5)
+    assert executor.num_computed_tokens == 100 + 5 + 20 * (6 + 5)
 
 
 def test_without_the_setting_nothing_is_shifted(start):
@@ -119,19 +119,19 @@ def test_without_the_setting_nothing_is_shifted(start):
     assert second.usage.cached_tokens == 10
 
 
-@pytest.mark.parametrize("seam", [[], [30, 40]], ids=["between tokens", "inside a word"])
-def test_shifted_cells_have_the_right_positions(seam, tmp_path, monkeypatch, open_traffic):
+@pytest.mark.parametrize("replacement", [[], [30, 40]], ids=["between tokens", "inside a word"])
+def test_shifted_cells_have_the_right_positions(replacement, tmp_path, monkeypatch, open_traffic):
     """In a model of one layer a cell depends on nothing before it, so there a shift is exact."""
     monkeypatch.setitem(tiny.KINDS, "shallow", ("llama", [tiny.ATTENTION | tiny.MLP], {"block_count": 1}))
     model = Model(tiny.write(tmp_path / "shallow.gguf", "shallow"))
     shifting, exact = open_traffic(model, "dense", SHIFTING), open_traffic(model, "dense", {})
-    for index, (prompt, reply) in enumerate(tell_story(shifting, 21, seam)):
-        assert reply.usage.cached_tokens == (94 - len(seam)) * bool(index)
+    for index, (prompt, reply) in enumerate(tell_story(shifting, 21, replacement)):
+        assert reply.usage.cached_tokens == (94 - len(replacement) if index else 0)
         expected = exact.ask(prompt, logprobs=0).choices[0].logprobs[0]
         assert reply.choices[0].logprobs[0].logprob == pytest.approx(expected.logprob, abs=TOLERANCE)
 
 
-def test_shifted_cells_are_neither_shared_nor_stored(start):
+def test_shifted_cells_are_neither_shared_nor_offloaded(start):
     traffic, _ = start(changes=SHIFTING, ram_bytes=2**22)
     _, (prompt, _) = tell_story(traffic, 2)
     taker, other = traffic.submit(prompt, max_tokens=3), traffic.submit(prompt, max_tokens=3)
@@ -162,9 +162,9 @@ def test_random_traffic_never_moves_a_cell_of_another(scarce, start, vocab):
     """The fake takes the span out of each cell's history, so there the replies stay exact."""
     shifts = 0
     for seed in range(4):
-        traffic, memory = start("dense", scarce, SHIFTING, **features(seed))
+        traffic, executor = start("dense", scarce, SHIFTING, **features(seed))
         for choice, prompt, _, tokens in replies(traffic.play(seed)):
             for length, entry in scored(choice, prompt):
                 assert entry == score(logits_after(tokens[:length], vocab.size), tokens[length], 2, vocab)
-        shifts += memory.shifts
+        shifts += executor.shifts
     assert shifts

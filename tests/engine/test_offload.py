@@ -1,4 +1,4 @@
-"""Prefixes that leave the pool, and how they come back."""
+"""KV offloading: evicted prefixes go to RAM and disk, and are loaded back."""
 
 import errno
 import stat
@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from corral.engine.kv_cache import disk as folder
-from corral.engine.kv_cache.disk import DiskCache
+from corral.engine.kv_cache.disk import DiskCache, clear
 from corral.engine.sched.cost_model import StepCostModel
 from corral.llama.context import Context
 from corral.llama.params import ContextSize
@@ -34,6 +33,7 @@ def restart(start, cache):
 
 
 def reused_after_restart(restart, between=lambda: None, **second):
+    """Ask one prompt before and after a restart, and return how many of its tokens the second run reused."""
     first = restart()
     cold = first.ask(PROMPT, max_tokens=5)
     first.core.close()
@@ -44,25 +44,26 @@ def reused_after_restart(restart, between=lambda: None, **second):
 
 
 def files(cache):
+    """List the block files, least recently used first."""
     return sorted(cache.glob("*/*.kv"), key=lambda path: path.stat().st_mtime_ns)
 
 
 def test_an_evicted_conversation_comes_back_from_ram(start, kind):
-    traffic, memory = start(kind, "slots", ram_bytes=10**6)
+    traffic, executor = start(kind, "slots", ram_bytes=10**6)
     for seed in range(4):
         traffic.ask(text(60, seed))
-    before = memory.num_computed_tokens
+    before = executor.num_computed_tokens
     assert traffic.ask(text(60) + text(5)).usage.cached_tokens == 60
-    assert memory.num_computed_tokens - before == 5
+    assert executor.num_computed_tokens - before == 5
 
 
-def test_a_paused_request_is_restored_instead_of_computed_again(start, kind):
-    traffic, memory = start(kind, "cells", ram_bytes=10**6)
+def test_a_preempted_request_is_restored_instead_of_computed_again(start, kind):
+    traffic, executor = start(kind, "cells", ram_bytes=10**6)
     for seed in range(2):
         traffic.submit(text(20, seed), max_tokens=70, ignore_eos=True)
     traffic.drain()
-    assert traffic.core.scheduler.pauses > 0
-    assert memory.num_computed_tokens == 2 * (20 + 69)
+    assert traffic.core.scheduler.num_preemptions > 0
+    assert executor.num_computed_tokens == 2 * (20 + 69)
 
 
 def test_the_cache_survives_a_restart_even_where_the_next_turn_leaves_it_early(restart, kind):
@@ -103,8 +104,8 @@ def test_nothing_is_restored_where_computing_is_cheaper(restart):
     first.ask(PROMPT)
     first.core.close()
     second = restart()
-    store = second.runner.store
-    store._costs, store._read_bytes_per_second = StepCostModel(1e-6, 63), 1000
+    offload_cache = second.runner.store
+    offload_cache._costs, offload_cache._read_bytes_per_second = StepCostModel(1e-6, 63), 1000
     assert second.ask(PROMPT).usage.cached_tokens == 0
 
 
@@ -144,7 +145,7 @@ def test_the_blocks_before_a_lost_one_are_still_used(restart, cache):
 
 def test_a_full_disk_is_a_miss_and_one_log_line(restart, cache, caplog, monkeypatch):
     def full(*_):
-        """Called in the middle of writing a file."""
+        """Fail in the middle of writing a file."""
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("corral.engine.kv_cache.disk.zlib", SimpleNamespace(crc32=full))
@@ -182,7 +183,7 @@ def test_closing_with_more_than_fits_keeps_the_latest(restart):
 def test_what_was_deleted_behind_a_running_engine_is_stored_again(restart, cache):
     reused_after_restart(restart)
     running = restart()
-    folder.clear(cache)
+    clear(cache)
     running.ask(PROMPT)
     running.core.close()
     assert restart().ask(PROMPT).usage.cached_tokens == 79
@@ -208,5 +209,5 @@ def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog
 def test_clearing_deletes_only_what_corral_wrote(restart, cache):
     reused_after_restart(restart)
     (cache / "notes.txt").write_text("mine")
-    assert folder.clear(cache) > 0
+    assert clear(cache) > 0
     assert [path.name for path in cache.iterdir()] == ["notes.txt"]

@@ -1,4 +1,4 @@
-"""Whatever is shared, evicted, paused, stored, restored or drafted, each reply is what a cold run gives."""
+"""Whatever is shared, evicted, preempted, offloaded, loaded or drafted, each reply is what a cold run gives."""
 
 from contextlib import closing
 
@@ -22,7 +22,7 @@ TOLERANCE = 0.03
 
 
 def replies(answered):
-    """Each choice, with its request and all its tokens."""
+    """Yield each choice with its prompt, its options and all its tokens, after checking its lengths."""
     for done in answered:
         prompt, options = done.request.prompts[0], done.request.options
         assert len(done.reply.choices) == options.n
@@ -33,18 +33,18 @@ def replies(answered):
 
 
 def scored(choice, prompt):
-    """Each reported token, with the number of tokens before it."""
+    """List the logprob of each scored token, with the number of tokens before it."""
     return [*enumerate(choice.prompt_logprobs[1:], 1), *enumerate(choice.logprobs, len(prompt))]
 
 
 def features(seed):
-    """Each with and without the other."""
+    """Return `Traffic` arguments. Four seeds in a row cover each combination of drafts and offloading."""
     return {"drafts": seed % 2 == 1, "ram_bytes": 2**20 if seed % 4 >= 2 else None}
 
 
-def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
+def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeMemory):
     config = tight_limits(kind, scarce)
-    traffic = Traffic(memory(config, vocab.size), config, vocab, **features(seed))
+    traffic = Traffic(executor_class(config, vocab.size), config, vocab, **features(seed))
     for choice, prompt, options, tokens in replies(traffic.play(seed)):
         sampler = Sampler(options, options.seed, choice.index, vocab.ends)
         for length, entry in scored(choice, prompt):
@@ -55,11 +55,11 @@ def play_on_fake(kind, scarce, seed, vocab, memory=FakeMemory):
     return traffic
 
 
-def play_on_library(model, kind, scarce, seed, memory=Context):
+def play_on_library(model, kind, scarce, seed, executor_class=Context):
     config = tight_limits(kind, scarce)
     shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
     with (
-        closing(memory(model, shape)) as context,
+        closing(executor_class(model, shape)) as context,
         closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,
     ):
         traffic = Traffic(context, config, model.vocab, **features(seed))
@@ -79,7 +79,7 @@ def assert_exercised(runs, scarce):
     assert sum(usage.cached_tokens for usage in usages) > 0
     assert 0 < sum(usage.accepted_tokens for usage in usages) < sum(usage.drafted_tokens for usage in usages)
     if scarce in ("cells", "window"):
-        assert sum(traffic.core.scheduler.pauses for traffic in runs) > 0
+        assert sum(traffic.core.scheduler.num_preemptions for traffic in runs) > 0
 
 
 @pytest.mark.parametrize(("kind", "scarce"), CASES)
@@ -92,9 +92,11 @@ def test_through_the_library(kind, scarce, loaded):
     assert_exercised([play_on_library(loaded[kind], kind, scarce, seed) for seed in SEEDS], scarce)
 
 
-def forgetful(memory):
-    class Forgetful(memory):
-        def restore(self, *arguments, **keywords):
+def forgetful(executor_class):
+    """Return a subclass of an executor that skips every restore."""
+
+    class Forgetful(executor_class):
+        def restore_state(self, *arguments, **keywords):
             pass
 
     return Forgetful

@@ -1,9 +1,9 @@
-"""Drafts save steps where they pay, and never change a reply."""
+"""Speculative decoding saves steps where it pays, and never changes a reply."""
 
 import pytest
 
 from corral.engine.spec_decode.draft_model import DraftModel
-from corral.engine.spec_decode.ngram import continuation
+from corral.engine.spec_decode.ngram import find_continuation
 from corral.engine.tokens import as_tokens
 from tests import tiny
 from tests.engine.fake_memory import FakeMemory
@@ -27,38 +27,38 @@ SAMPLED = LONG | {"temperature": 1.5, "seed": 3}
     ],
 )
 def test_the_longest_and_then_the_latest_match_continues(corpus, tail, expected):
-    assert continuation(as_tokens(corpus), as_tokens(tail), 3) == expected
+    assert find_continuation(as_tokens(corpus), as_tokens(tail), 3) == expected
 
 
 @pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])
 def test_a_recent_output_is_drafted_for_its_own_tenant_only(start, kind, options):
-    traffic, memory = start(kind, drafts=True)
+    traffic, executor = start(kind, drafts=True)
     plain = start(kind)[0].ask(text(10), **options)
     steps = []
     for tenant in ("a", "b", "a"):
-        before = len(memory.steps)
+        before = len(executor.steps)
         assert traffic.ask(text(10), tenant=tenant, **options).text == plain.text
-        steps.append(len(memory.steps) - before)
+        steps.append(len(executor.steps) - before)
     assert steps[2] < 25 < 40 < min(steps[:2])
 
 
 def test_a_prediction_is_drafted_past_its_mistakes(start):
     plain = start()[0].ask(text(10), **LONG)
-    traffic, memory = start(drafts=True)
+    traffic, executor = start(drafts=True)
     reply = traffic.ask(text(10), prediction=plain.text[:40] + "xyz" + plain.text[42:], **LONG)
     assert reply.text == plain.text
-    assert reply.usage.accepted_tokens == 80 - len(memory.steps) > 60
+    assert reply.usage.accepted_tokens == 80 - len(executor.steps) > 60
 
 
 @pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])
 def test_a_draft_model_that_agrees_saves_most_steps(start, vocab, kind, options):
     config = tight_limits(kind, None)
     runner = steady_runner(FakeMemory(config, vocab.size), config, step_seconds=0.001)
-    traffic, memory = start(
+    traffic, executor = start(
         kind, drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size)
     )
     assert traffic.ask(text(30), **options).text == start(kind)[0].ask(text(30), **options).text
-    assert len(memory.steps) < 25
+    assert len(executor.steps) < 25
 
 
 def test_a_broken_draft_model_is_set_aside(start, vocab, caplog):
@@ -74,15 +74,13 @@ def test_a_broken_draft_model_is_set_aside(start, vocab, caplog):
 
 
 def test_drafting_turns_itself_off_where_a_token_costs_a_step(start):
-    traffic, memory = start(drafts=True)
-    traffic.runner.clock = lambda: memory.num_computed_tokens
+    traffic, executor = start(drafts=True)
+    traffic.runner.clock = lambda: executor.num_computed_tokens
     drafted = [traffic.ask(text(10), **LONG).usage.drafted_tokens for _ in range(6)]
     assert drafted[1] > 0 == drafted[-1]
 
 
 def test_a_deterministic_request_has_no_drafts(start):
     traffic, _ = start(drafts=True)
-    assert [traffic.ask(text(10), deterministic=True, **LONG).usage.drafted_tokens for _ in range(2)] == [
-        0,
-        0,
-    ]
+    replies = [traffic.ask(text(10), deterministic=True, **LONG) for _ in range(2)]
+    assert [reply.usage.drafted_tokens for reply in replies] == [0, 0]

@@ -1,4 +1,4 @@
-"""Random arrivals, cancels and evictions through the real scheduler, on any memory."""
+"""Drives the real engine core on any executor, with given requests or random arrivals, cancels and evictions."""
 
 import itertools
 import random
@@ -28,24 +28,24 @@ CONTEXT = 120
 
 
 def text(length, seed=0):
+    """Return `length` random letter tokens. With one seed, a shorter text is a prefix of a longer one."""
     return random.Random(seed).choices(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 26), k=length)
 
 
 def tight_limits(kind, scarce):
-    """Limits with plenty of everything except `scarce`."""
+    """Return a `SchedulerConfig` with plenty of everything except `scarce`."""
     window = tiny.WINDOW if "window" in kind else 0
     cells = CONTEXT + 8 if scarce == "cells" else 1024
     slots = 2 if scarce == "slots" else 8
     token_budget = 20
+    window_cells = 2 * window + 2 if scarce == "window" else min(cells, window * slots + token_budget)
     return SchedulerConfig(
         cells=cells,
         slots=slots,
         token_budget=token_budget,
         max_outputs=9 if scarce == "outputs" else token_budget,
         sliding_window=window,
-        sliding_window_cells=2 * window + 2
-        if scarce == "window"
-        else min(cells, window * slots + token_budget),
+        sliding_window_cells=window_cells,
         recurrent=kind not in ("dense", "window"),
         checkpoints=1 if scarce == "checkpoints" else 40,
         checkpoint_interval=32,
@@ -54,17 +54,17 @@ def tight_limits(kind, scarce):
 
 
 def shortages(kind):
-    return [
-        "cells",
-        "slots",
-        "outputs",
-        *["checkpoints"] * (kind != "dense"),
-        *["window"] * ("window" in kind),
-    ]
+    """List the resources that can be scarce for this kind of model."""
+    resources = ["cells", "slots", "outputs"]
+    if kind != "dense":
+        resources.append("checkpoints")
+    if "window" in kind:
+        resources.append("window")
+    return resources
 
 
-class AtOnce(Executor):
-    """In place of the store's threads, so that a seed always gives the same run."""
+class InlineExecutor(Executor):
+    """Runs the offload cache's disk work at once and on no thread, so that a seed always gives the same run."""
 
     def submit(self, function, *arguments):
         future = Future()
@@ -72,27 +72,40 @@ class AtOnce(Executor):
         return future
 
 
-def steady_runner(memory, config, step_seconds=1):
-    """Every step takes as long on its clock, whatever its size, so drafts always pay and runs are repeatable."""
-    runner = ModelRunner(memory, config, StepCostModel(step_seconds, config.max_invariant_batch))
+def steady_runner(executor, config, step_seconds=1):
+    """Return a model runner on whose clock all steps take as long, so drafts always pay and runs are repeatable."""
+    runner = ModelRunner(executor, config, StepCostModel(step_seconds, config.max_invariant_batch))
     runner.clock = itertools.count(step=step_seconds).__next__
     return runner
 
 
 @dataclass
 class Answered:
+    """A finished request and its reply."""
+
     request: Generate
     reply: Reply
 
 
 class Traffic:
+    """An `EngineCore` with a client, which records every event and checks the prefix cache after each step."""
+
     def __init__(
-        self, memory, config, vocab, *, drafts=False, draft_model=None, ram_bytes=None, disk=None, album=None
+        self,
+        executor,
+        config,
+        vocab,
+        *,
+        drafts=False,
+        draft_model=None,
+        ram_bytes=None,
+        disk=None,
+        fake_images=None,
     ):
-        self.album = album
-        self.runner = runner = steady_runner(memory, config)
+        self.fake_images = fake_images
+        self.runner = runner = steady_runner(executor, config)
         if ram_bytes is not None:
-            runner.store = OffloadCache(config, runner.costs, ram_bytes, disk, AtOnce())
+            runner.store = OffloadCache(config, runner.costs, ram_bytes, disk, InlineExecutor())
         self.core = EngineCore(runner, Proposer(config, runner.costs, draft_model) if drafts else None)
         self.config, self.vocab = config, vocab
         self.requests, self.events = {}, defaultdict(list)
@@ -108,19 +121,20 @@ class Traffic:
         images=None,
         **options,
     ):
+        """Queue a request, and return its id."""
         request_id = len(self.requests)
         request = Generate([list(prompt)], Options(**options), tenant=tenant, offloadable=offloadable)
         self.requests[request_id] = request
         new_parser = lambda: OutputParser(Constraint.compile(request.options, self.vocab))  # noqa: E731
-        images = self.album.among(prompt) if self.album else images or {}
+        images = self.fake_images.among(prompt) if self.fake_images else images or {}
         prompts = [TokenizedPrompt(list(prompt), new_parser, images, history_length, last_user_boundary)]
-        generation = RequestState(request, prompts, self.vocab, CONTEXT, self.config.checkpointed)
-        self.core.start(request_id, generation)
+        state = RequestState(request, prompts, self.vocab, CONTEXT, self.config.checkpointed)
+        self.core.start(request_id, state)
         return request_id
 
     def step(self):
-        if self.album:
-            self.album.tick()
+        if self.fake_images:
+            self.fake_images.tick()
         for request_id, event in self.core.step():
             assert not isinstance(event, Failed), event
             self.events[request_id].append(event)
@@ -129,12 +143,13 @@ class Traffic:
         self.core.scheduler.cache.check()
 
     def evict(self):
-        """Move every idle prefix to the tiers now, and not as part of the next step."""
+        """Evict and offload every idle slot now, and not as part of the next step."""
         cache = self.core.scheduler.cache
         cache.evict_all()
-        self.runner.run(SchedulerOutput(cache.take_moves(), []))
+        self.runner.execute(SchedulerOutput(cache.take_kv_ops(), chunks=[]))
 
     def drain(self):
+        """Step until every request has finished."""
         for _ in range(5000):
             if not self.core.busy:
                 return
@@ -145,11 +160,13 @@ class Traffic:
         return Reply.collect(self.events[request_id])
 
     def ask(self, prompt, **options):
+        """Run one request to its end and return its reply, by default of one greedy token."""
         request_id = self.submit(prompt, **{"temperature": 0, "ignore_eos": True, "max_tokens": 1} | options)
         self.drain()
         return self.reply(request_id)
 
     def play(self, seed, actions=40):
+        """Perform random actions, finish all requests, and return those that were answered."""
         rng = random.Random(seed)
         cancelled = set()
         for _ in range(actions):
@@ -172,7 +189,7 @@ class Traffic:
         return self.answered
 
     def _arrive(self, rng):
-        """A new prompt, or part or all of an earlier prompt or conversation, with something new after it."""
+        """Submit a new prompt, or part or all of an earlier prompt or conversation with something new after it."""
         earlier = [request.prompts[0] for request in self.requests.values()]
         earlier += [
             done.request.prompts[0] + [entry.token for entry in done.reply.choices[0].logprobs]
@@ -180,16 +197,17 @@ class Traffic:
         ]
         base = rng.choice(earlier) if earlier and rng.random() < 0.85 else []
         if self.config.context_shift and len(base) > 50 and rng.random() < 0.7:
-            start, seam = rng.randrange(8), text(rng.choice([0, 3]), rng.random())
-            base = base[:start] + seam + base[start + rng.randrange(1, 12) :]
+            start, replacement = rng.randrange(8), text(rng.choice([0, 3]), rng.random())
+            base = base[:start] + replacement + base[start + rng.randrange(1, 12) :]
         else:
             base = base[: cut_before(base, rng.choice([len(base), rng.randrange(len(base) + 1)]))]
-        for _ in range(rng.choice([0, 0, 1, 2]) if self.album else 0):
-            base = base + rng.choice(self.album.tokens)
+        for _ in range(rng.choice([0, 0, 1, 2]) if self.fake_images else 0):
+            base = base + rng.choice(self.fake_images.tokens)
         words = [*range(tiny.FIRST_WORD, tiny.FIRST_WORD + 8), tiny.IM_END]
         prompt = base + rng.choices(words, k=rng.choice([0, 1, 5, 20, 50]) if base else rng.randrange(1, 70))
         prompt = prompt[: cut_before(prompt, CONTEXT - 2)]
-        prompt += words[:1] * (prompt[-1] < 0)
+        if prompt[-1] < 0:  # A prompt may not end in an image.
+            prompt.append(words[0])
         self.submit(
             prompt,
             tenant=rng.choices(["", "other"], [9, 1])[0],
@@ -200,6 +218,6 @@ class Traffic:
             # A reply of two letters repeats itself often, and never for long: drafts are both kept and rejected.
             logit_bias=rng.choice([{}, dict.fromkeys(words[:2], 20)]),
             logprobs=2,
-            prompt_logprobs=rng.choices([None, 2], [7, min(prompt) >= 0])[0],
+            prompt_logprobs=rng.choices([None, 2], [7, 1 if min(prompt) >= 0 else 0])[0],
             deterministic=rng.random() < 0.04,
         )

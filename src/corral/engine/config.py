@@ -1,45 +1,61 @@
-"""Everything that can run out while a model serves, in the planner's units."""
+"""The limits within which the scheduler and the KV cache of one model work."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """The capacity of everything that can run out while a model serves, and the kind of state that it keeps."""
+
     cells: int
-    """The pool. A computed token takes one cell, however many sequences share it."""
+    """The size of the KV cache. A computed token takes one cell, however many sequences share it."""
     slots: int
-    """libllama's sequence ids. Each running sequence and each idle prefix holds one."""
+    """The number of slots, which are llama.cpp's sequence ids. Each running sequence and idle prefix holds one."""
     token_budget: int
+    """The most tokens that one step computes."""
     max_outputs: int
+    """The most rows of logits that one step returns."""
     max_invariant_batch: int = 63
-    """Steps up to this size round alike. From 64 on, the CPU's flash attention uses its tiled kernel."""
+    """The largest batch that rounds as smaller ones do. From 64 on, the CPU's flash attention uses a tiled kernel."""
     sliding_window: int = 0
-    """How far sliding-window layers look back; 0 without such layers."""
+    """How many tokens the sliding-window layers look back, or 0 if the model has no such layers."""
     sliding_window_cells: int = 0
-    """Those layers' own, smaller pool."""
+    """The size of the separate, smaller KV cache of the sliding-window layers."""
     recurrent: bool = False
+    """Whether the model has recurrent layers, whose state cannot be truncated."""
     checkpoints: int = 1
-    """The byte budget for checkpoints, divided by the size of the largest."""
+    """The most checkpoints that are kept: their budget in bytes, divided by the size of the largest."""
     checkpoint_interval: int = 2048
+    """The number of tokens after its last checkpoint at which a running sequence gets another."""
     block_tokens: int = 256
-    """With plain attention, a stored prefix is cut into pieces this long."""
+    """The length of the blocks in which a prefix is offloaded, unless the model is `checkpointed`."""
     parallel: int | None = None
-    """The most replies that are made at once, if that is to be fewer than the lanes allow."""
+    """The most sequences that run at once, if that is to be fewer than there are slots."""
     context_shift: bool = False
-    """A prompt that lacks a span of an idle lane may move the lane's later cells down. Needs plain attention."""
+    """Whether a prompt that lacks a span of an idle slot may shift the slot's later cells down and reuse them.
+
+    A `checkpointed` model cannot do this.
+    """
     cache_replies: bool = True
-    """The tiers store an evicted lane's reply too, and not only its prompt."""
+    """Whether an evicted slot's reply is offloaded along with its prompt."""
 
     @property
     def checkpointed(self) -> bool:
-        """Part of the state holds at one position only, so a sequence cannot resume just anywhere."""
+        """Whether the model needs checkpoints to resume a sequence before its end.
+
+        Recurrent and sliding-window state is valid at one position only. Full attention can resume anywhere.
+        """
         return self.recurrent or self.sliding_window > 0
 
     @property
     def most_running(self) -> int:
+        """The most sequences that run at once."""
         return min(self.slots, self.parallel or self.slots)
 
     @property
     def sequence_ids(self) -> int:
-        """With plain attention, one id beyond the lanes is spare, for saving and restoring pieces."""
-        return self.slots + (not self.checkpointed)
+        """The number of sequence ids that the backend must provide.
+
+        Full attention needs a spare one beyond the slots, through which blocks are saved and restored.
+        """
+        return self.slots if self.checkpointed else self.slots + 1

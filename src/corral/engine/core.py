@@ -1,4 +1,4 @@
-"""The step loop of a model that generates: plan, run, apply."""
+"""The step loop of a model that generates. Each step schedules a batch, executes it, and updates the requests."""
 
 import logging
 import time
@@ -9,179 +9,219 @@ from corral.core.events import Done, Event, Failed
 from corral.core.stats import EngineStats
 from corral.core.types import Floats
 from corral.engine.completion import CompletionState
-from corral.engine.kv_cache.prefix_cache import PrefixMatch
 from corral.engine.model_runner import ModelRunner, UnusableStateError
 from corral.engine.multimodal import ImageEncodeError
 from corral.engine.pooling import PoolingCore, PoolingRequest
 from corral.engine.request import RequestState
-from corral.engine.sched import chunked_prefill
+from corral.engine.sched.chunked_prefill import ChunkedPrefillPolicy
 from corral.engine.sched.output import SchedulerOutput
 from corral.engine.sched.scheduler import Scheduler
 from corral.engine.sequence import Sequence
 from corral.engine.spec_decode.proposer import Proposer
+from corral.engine.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
-_FETCH_POLL_SECONDS = 0.001
+_DISK_POLL_SECONDS = 0.001
+
+RequestEvent = tuple[int, Event]
+"""An event, with the id of the request that it belongs to."""
 
 
 class EngineCore:
+    """Generates the replies to all of a model's requests, with continuous batching. One thread calls it.
+
+    A request has a completion for each of its choices. A completion has one sequence, or two with a negative
+    prompt. The scheduler sees only sequences, and this class routes their logits back to the completions.
+    """
+
     def __init__(self, runner: ModelRunner, proposer: Proposer | None = None) -> None:
-        self.scheduler = Scheduler(runner.config, runner.store.recall if runner.store else None)
+        self.scheduler = Scheduler(runner.config, runner.store)
+        self._prefill_policy = ChunkedPrefillPolicy(runner.config, runner.costs)
         self._runner = runner
         self._proposer = proposer
-        self._generations: dict[int, RequestState] = {}
-        self._choices: dict[Sequence, tuple[int, CompletionState]] = {}
+        self._requests: dict[int, RequestState] = {}
+        self._owners: dict[Sequence, tuple[int, CompletionState]] = {}
+        """The request id and the completion of each sequence that the scheduler holds."""
         self._rewound: list[CompletionState] = []
+        """The completions that took tokens back in this step."""
         self._step_started_at = 0.0
         self._past_prompt_tokens = self._past_reply_tokens = 0
-        """The work of the choices that have left."""
+        """The tokens computed for completions that have finished or were cancelled."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations)
+        return bool(self._requests)
 
     @property
     def decode_only(self) -> bool:
+        """Whether the next step has no prefill to do."""
         return not self.scheduler.waiting and all(sequence.is_decoding for sequence in self.scheduler.running)
 
-    def stats(self) -> EngineStats:
-        scheduler, choices = self.scheduler, {choice for _, choice in self._choices.values()}
-        running = {self._choices[sequence][0] for sequence in scheduler.running}
-        active = scheduler.cache.pinned_cells(PrefixMatch())
-        return EngineStats(
-            self._past_prompt_tokens + sum(choice.prompt_work for choice in choices),
-            self._past_reply_tokens + sum(choice.generated for choice in choices),
-            len(self._generations) - len(running),
-            active,
-            scheduler.cache.used_cells - active,
-        )
-
-    def start(self, request_id: int, generation: RequestState) -> None:
-        self._generations[request_id] = generation
-        self._enqueue(request_id, generation.leaders)
-
-    def _enqueue(self, request_id: int, choices: list[CompletionState]) -> None:
-        for choice in choices:
-            for sequence in choice.sequences:
-                self._choices[sequence] = request_id, choice
-                self.scheduler.add(sequence)
-
-    def _dequeue(self, choice: CompletionState) -> None:
-        if choice.sequence in self._choices:
-            self._past_prompt_tokens += choice.prompt_work
-            self._past_reply_tokens += choice.generated
-        for sequence in choice.sequences:
-            if self._choices.pop(sequence, None):
-                self.scheduler.remove(sequence)
+    def start(self, request_id: int, request: RequestState) -> None:
+        """Queue a request. Later steps return its events."""
+        self._requests[request_id] = request
+        self._enqueue(request_id, request.leaders)
 
     def cancel(self, request_id: int) -> Done | None:
-        generation = self._generations.pop(request_id, None)
-        if not generation:
+        """Drop a request and return its usage so far, or None if it has already ended."""
+        request = self._requests.pop(request_id, None)
+        if not request:
             return None
-        for choice in generation.choices:
-            self._dequeue(choice)
-        return generation.cancelled()
+        for completion in request.choices:
+            self._dequeue(completion)
+        return request.cancelled()
 
-    def step(self) -> list[tuple[int, Event]]:
-        scheduler, runner = self.scheduler, self._runner
+    def step(self) -> list[RequestEvent]:
+        """Compute one batch, and return the events that it produced."""
         self._step_started_at = time.perf_counter()
-        scheduler.admit()
-        if not scheduler.running:  # All that wait are waiting for the disk.
-            time.sleep(_FETCH_POLL_SECONDS)
+        self.scheduler.admit()
+        if (
+            not self.scheduler.running
+        ):  # Every queued sequence is waiting for its prefix to be read from disk.
+            time.sleep(_DISK_POLL_SECONDS)
             return []
-        if self._proposer and all(sequence.is_decoding for sequence in scheduler.running):
-            choices = (self._choices[sequence][1] for sequence in scheduler.running)
-            self._proposer.propose([choice for choice in choices if not choice.guidance])
         try:
-            plan, sequences = scheduler.plan(
-                chunked_prefill.choose_token_budget(scheduler.running, runner.costs, runner.config)
-            )
-            logits = runner.run(plan)
+            batch, sequences = self._schedule()
+            logits = self._runner.execute(batch)
         except ImageEncodeError as error:
-            return [self._fail(self._choices[error.sequence][0], error)]
+            request_id, _ = self._owners[error.sequence]
+            return [self._fail(request_id, error)]
         except UnusableStateError as error:
-            self._start_over(error)
+            self._reset_kv_cache(error)
             return []
+        return self._update(sequences, logits)
+
+    def _schedule(self) -> tuple[SchedulerOutput, list[Sequence]]:
+        drafts = self._propose_drafts()
+        token_budget = self._prefill_policy.plan_step(self.scheduler.running)
+        return self.scheduler.schedule(token_budget, drafts)
+
+    def _propose_drafts(self) -> dict[Sequence, Tokens]:
+        """Return draft tokens for a step that only decodes. A completion with a negative prompt gets none."""
+        running = self.scheduler.running
+        if not (self._proposer and all(sequence.is_decoding for sequence in running)):
+            return {}
+        completions = (self._owners[sequence][1] for sequence in running)
+        return self._proposer.propose([completion for completion in completions if not completion.guidance])
+
+    def _update(self, sequences: list[Sequence], logits: list[Floats]) -> list[RequestEvent]:
+        """Give each scheduled sequence's logits to its completion, and collect the events."""
         if not sequences:
-            self._make_way()
-        events: list[tuple[int, Event]] = []
+            self._break_cfg_deadlock()
+        events: list[RequestEvent] = []
         for sequence, rows in zip(sequences, logits, strict=True):
-            # Absent if its choice ended, or another of its request failed, in this step.
-            if owner := self._choices.get(sequence):
-                events += self._apply(*owner, sequence, rows)
-        # Only now, since a rewind moves the lanes from which this step's logits are counted.
+            # A sequence has no owner if its completion finished, or its request failed, earlier in this loop.
+            if owner := self._owners.get(sequence):
+                events += self._update_completion(*owner, sequence, rows)
+        # Rewinds come last, because a completion locates its rows of logits by the length of its slots.
         while self._rewound:
             for sequence in self._rewound.pop().sequences:
-                scheduler.rewind(sequence, len(sequence.tokens))
+                self.scheduler.rewind(sequence, len(sequence.tokens))
         return events
 
-    def _apply(
-        self, request_id: int, choice: CompletionState, sequence: Sequence, rows: Floats
-    ) -> Iterator[tuple[int, Event]]:
+    def _update_completion(
+        self, request_id: int, completion: CompletionState, sequence: Sequence, rows: Floats
+    ) -> Iterator[RequestEvent]:
+        """Sample from one sequence's logits, verify its draft, and finish the completion if it has ended."""
         try:
-            deltas = choice.read(sequence, rows)
+            deltas = completion.read(sequence, rows)
         except CorralError as error:
             yield self._fail(request_id, error)
             return
-        except Exception as error:  # Reading touches no lane, so the other requests can go on.
+        except Exception as error:  # A completion changes no slot, so the other requests can go on.
             log.exception("A reply could not be read.")
             yield self._fail(request_id, WorkerError(f"The reply could not be read: {error!r}"))
             return
-        generation = self._generations[request_id]
-        if not generation.timer.replying:
-            generation.timer.after_step(self._step_started_at, replying=choice.generated > 0)
-        self.scheduler.settle(sequence)
-        if choice.rewound:
-            choice.rewound = False
-            self._rewound.append(choice)
+        request = self._requests[request_id]
+        if not request.timer.replying:
+            request.timer.after_step(self._step_started_at, replying=completion.generated > 0)
+        self.scheduler.verify_draft(sequence)
+        if completion.rewound:
+            completion.rewound = False
+            self._rewound.append(completion)
         if self._proposer:
-            self._proposer.learn(choice)
+            self._proposer.observe(completion)
         if deltas:
-            followers, choice.followers = choice.followers, []
+            followers, completion.followers = completion.followers, []
             self._enqueue(request_id, followers)
             yield from ((request_id, delta) for delta in deltas)
-        if choice.finish_reason:
-            self._dequeue(choice)
-            generation.unfinished.remove(choice)
-            if not generation.unfinished:
-                yield request_id, self._generations.pop(request_id).done()
+        if completion.finish_reason:
+            self._dequeue(completion)
+            request.unfinished.remove(completion)
+            if not request.unfinished:
+                yield request_id, self._requests.pop(request_id).done()
 
-    def _fail(self, request_id: int, error: CorralError) -> tuple[int, Event]:
+    def _enqueue(self, request_id: int, completions: list[CompletionState]) -> None:
+        for completion in completions:
+            for sequence in completion.sequences:
+                self._owners[sequence] = request_id, completion
+                self.scheduler.add(sequence)
+
+    def _dequeue(self, completion: CompletionState) -> None:
+        if completion.sequence in self._owners:
+            self._past_prompt_tokens += completion.prompt_work
+            self._past_reply_tokens += completion.generated
+        for sequence in completion.sequences:
+            if self._owners.pop(sequence, None):
+                self.scheduler.remove(sequence)
+
+    def _fail(self, request_id: int, error: CorralError) -> RequestEvent:
         self.cancel(request_id)
         return request_id, Failed.of(error)
 
-    def _make_way(self) -> None:
-        """If all that run wait for their negative prompts, or the reverse, one goes behind those in the queue."""
+    def _break_cfg_deadlock(self) -> None:
+        """Send the newest running sequence to the back of the queue, if none of them has a token to compute.
+
+        With classifier-free guidance, a sequence and its negative prompt each wait for the other's logits. No
+        running sequence can advance if all their partners are still queued.
+        """
         running = self.scheduler.running
         if running and not any(sequence.num_uncomputed_tokens for sequence in running):
-            self.scheduler.remove(youngest := running[-1])
-            self.scheduler.add(youngest)
+            newest = running[-1]
+            self.scheduler.remove(newest)
+            self.scheduler.add(newest)
 
-    def _start_over(self, error: UnusableStateError) -> None:
-        """Rare enough that emptying the pool is the right cure. No request fails."""
+    def _reset_kv_cache(self, error: UnusableStateError) -> None:
+        """Recover from an offloaded state that the backend refused, without failing any request.
+
+        This is rare enough that emptying the whole KV cache is the right cure.
+        """
         log.warning("A cache entry is ignored: %s.", error)
         assert self._runner.store
         for sequence in self.scheduler.running:
-            self._runner.store.forget(sequence.cache_salt, sequence.tokens)
+            self._runner.store.discard_prefix(sequence.cache_salt, sequence.tokens)
         self.scheduler.reset()
 
+    def stats(self) -> EngineStats:
+        """Count the tokens computed so far, the queued requests, and the KV cache cells in use."""
+        cache = self.scheduler.cache
+        completions = {completion for _, completion in self._owners.values()}
+        running_requests = {self._owners[sequence][0] for sequence in self.scheduler.running}
+        active_cells = cache.count_pinned_cells()
+        return EngineStats(
+            prompt_tokens=self._past_prompt_tokens + sum(one.prompt_work for one in completions),
+            reply_tokens=self._past_reply_tokens + sum(one.generated for one in completions),
+            waiting=len(self._requests) - len(running_requests),
+            active_tokens=active_cells,
+            cached_tokens=cache.used_cells - active_cells,
+        )
+
     def close(self) -> None:
-        """Move every prefix down to the disk tier."""
-        for request_id in list(self._generations):
+        """Cancel every request, and offload all cached prefixes to disk if there is a disk cache."""
+        for request_id in list(self._requests):
             self.cancel(request_id)
-        store, cache = self._runner.store, self.scheduler.cache
-        if store and store.lasts:
-            store.close()
+        offload_cache, cache = self._runner.store, self.scheduler.cache
+        if offload_cache and offload_cache.is_persistent:
+            offload_cache.close()
             cache.evict_all()
-            self._runner.run(SchedulerOutput(cache.take_moves(), []))
-            store.flush()
-
-
-# MERGED: The step loop of a language model that also embeds: its two loops take turns.
+            self._runner.execute(SchedulerOutput(cache.take_kv_ops(), chunks=[]))
+            offload_cache.flush()
 
 
 class CombinedCore:
+    """The step loop of a language model that also embeds. While both of its cores are busy, their steps alternate."""
+
     def __init__(self, core: EngineCore, pooling_core: PoolingCore) -> None:
         self._core, self._pooling_core = core, pooling_core
         self._pooled_last = False
@@ -194,17 +234,17 @@ class CombinedCore:
     def decode_only(self) -> bool:
         return self._core.decode_only and not self._pooling_core.busy
 
-    def start(self, request_id: int, job: RequestState | PoolingRequest) -> None:
-        if isinstance(job, PoolingRequest):
-            self._pooling_core.start(request_id, job)
+    def start(self, request_id: int, request: RequestState | PoolingRequest) -> None:
+        if isinstance(request, PoolingRequest):
+            self._pooling_core.start(request_id, request)
         else:
-            self._core.start(request_id, job)
+            self._core.start(request_id, request)
 
     def cancel(self, request_id: int) -> Done | None:
         self._pooling_core.cancel(request_id)
         return self._core.cancel(request_id)
 
-    def step(self) -> list[tuple[int, Event]]:
+    def step(self) -> list[RequestEvent]:
         self._pooled_last = self._pooling_core.busy and not (self._pooled_last and self._core.busy)
         return self._pooling_core.step() if self._pooled_last else self._core.step()
 

@@ -1,8 +1,9 @@
-"""Carries out plans in a model's memory, and times them."""
+"""Executes a scheduled step on a backend: first its KV cache operations, then the forward pass."""
 
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -24,32 +25,56 @@ from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.sched.output import SchedulerOutput
 from corral.engine.tokens import position
 
-# With nothing to do but wait for an image, this is how late a new request or a cancel may be noticed.
+# How long an empty step waits for the image encoder, and so how late it may notice a new request or a cancel.
 _ENCODER_WAIT_SECONDS = 0.02
 _NO_LOGITS = np.empty((0, 0), np.float32)
 
 
 class ModelExecutor(Protocol):
-    """`corral.llama.context.Context`, or the tests' fake that raises wherever libllama would go wrong."""
+    """A model's forward pass and the operations on its KV cache. Ranges are in positions, and exclude their end.
 
-    def copy_kv(self, source: int, target: int, start: int, end: int) -> None: ...
-    def truncate_kv(self, sequence: int, end: int) -> None: ...
-    def shift_kv(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None: ...
-    def save_state(self, sequence: int, *, running_only: bool) -> KVState: ...
-    def restore_state(self, sequence: int, state: KVState, *, running_only: bool) -> None: ...
-    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None: ...
-    def set_adapters(self, scales: Sequence[float]) -> None: ...
-    def decode(self) -> Floats: ...
-    def decode_image(
-        self, sequence: int, embeddings: Floats, positions: Positions, *, causal: bool
-    ) -> None: ...
+    `corral.llama.context.Context` and the transformers backend implement it. So does the tests' fake, which
+    raises wherever llama.cpp would go wrong.
+    """
+
+    def add(self, seq_id: int, position: int, tokens: Sequence[int], /, outputs: int) -> None:
+        """Add tokens to the next batch. The last `outputs` of them get logits."""
+
+    def decode(self) -> Floats:
+        """Run the forward pass on the batch, and return its rows of logits in the order they were added."""
+
+    def decode_image(self, seq_id: int, embeddings: Floats, positions: Positions, /, *, causal: bool) -> None:
+        """Run a separate forward pass on cells of an image."""
+
+    def set_adapters(self, scales: Sequence[float], /) -> None:
+        """Set the scale of each LoRA adapter. No scales means the scales as loaded."""
+
+    def copy_kv(self, source: int, target: int, start: int, end: int, /) -> None:
+        """Share a range of one sequence's cells with another sequence."""
+
+    def truncate_kv(self, seq_id: int, end: int, /) -> None:
+        """Drop a sequence's cells from `end` on."""
+
+    def shift_kv(self, seq_id: int, start: int, end: int, replacement: Sequence[int], /, spare: int) -> None:
+        """Replace a range with fewer tokens and shift the later cells down. `spare` is an unused sequence id."""
+
+    def save_state(self, seq_id: int, /, *, running_only: bool) -> KVState:
+        """Copy out a sequence's state, or with `running_only` just its sliding-window and recurrent parts."""
+
+    def restore_state(self, seq_id: int, state: KVState, /, *, running_only: bool) -> None:
+        """Restore what `save_state` returned. Raise RuntimeError if the state is refused."""
 
 
 class UnusableStateError(Exception):
-    """libllama refused a stored state. The plan was cut short, so the books and the memory disagree."""
+    """The backend refused an offloaded state.
+
+    The step was cut short, so the prefix cache's bookkeeping no longer matches the KV cache.
+    """
 
 
 class ModelRunner:
+    """Executes each `SchedulerOutput` through a `ModelExecutor`, and reports its time to the cost model."""
+
     def __init__(
         self,
         memory: ModelExecutor,
@@ -59,79 +84,87 @@ class ModelRunner:
     ) -> None:
         self.config, self.costs, self.store = config, costs, store
         self.clock = time.perf_counter
-        self._memory = memory
+        self._executor = memory
+        self._spare_id = config.slots
+        """The sequence id beyond the slots. Only a model that is not `checkpointed` has one."""
         self._adapters: tuple[float, ...] = ()
 
-    def run(self, plan: SchedulerOutput) -> list[Floats]:
-        """The logits of each run, valid until the next step."""
-        if plan.adapters != self._adapters:
-            self._adapters = plan.adapters
-            self._memory.set_adapters(plan.adapters)
+    def execute(self, batch: SchedulerOutput) -> list[Floats]:
+        """Run one step and return the logits of each chunk, which are valid until the next step."""
+        executor = self._executor
+        if batch.adapters != self._adapters:
+            self._adapters = batch.adapters
+            executor.set_adapters(batch.adapters)
+        # The clock restarts after slow work that the cost model does not predict.
         started = self.clock()
-        for move in plan.moves:
-            self._move(move)
-            if isinstance(move, OffloadKV | LoadKV | ShiftKV):
+        for op in batch.kv_ops:
+            self._apply(op)
+            if isinstance(op, OffloadKV | LoadKV | ShiftKV):
                 started = self.clock()
-        if not plan.runs:
-            wait(plan.awaited, _ENCODER_WAIT_SECONDS, FIRST_COMPLETED)
+        if not batch.chunks:
+            wait(batch.pending_images, _ENCODER_WAIT_SECONDS, FIRST_COMPLETED)
             return []
-        texts = []
-        for run in plan.runs:
-            if image := run.image:
-                self._memory.decode_image(run.slot, image.embeddings, image.positions, causal=image.causal)
+        text_chunks = []
+        for chunk in batch.chunks:
+            if image := chunk.image:
+                executor.decode_image(chunk.slot, image.embeddings, image.positions, causal=image.causal)
                 started = self.clock()
             else:
-                texts.append(run)
-        if not texts:
-            return [_NO_LOGITS] * len(plan.runs)
-        for run in texts:
-            self._memory.add(run.slot, run.position, run.tokens, run.outputs)
-        rows = self._memory.decode()
-        self.costs.observe(BatchShape.of(texts), self.clock() - started)
+                text_chunks.append(chunk)
+        if not text_chunks:
+            return [_NO_LOGITS] * len(batch.chunks)
+        for chunk in text_chunks:
+            executor.add(chunk.slot, chunk.position, chunk.tokens, chunk.outputs)
+        rows = executor.decode()
+        self.costs.observe(BatchShape.of(text_chunks), self.clock() - started)
         logits = []
-        for run in plan.runs:
-            logits.append(rows[: run.outputs])
-            rows = rows[run.outputs :]
+        for chunk in batch.chunks:
+            logits.append(rows[: chunk.outputs])
+            rows = rows[chunk.outputs :]
         return logits
 
-    def _move(self, move: KVOp) -> None:
-        memory = self._memory
-        match move:
+    def _apply(self, op: KVOp) -> None:
+        executor = self._executor
+        match op:
             case CopyKV(source, target, end):
-                memory.copy_kv(source, target, 0, end)
+                executor.copy_kv(source, target, 0, end)
             case TruncateKV(slot, end):
-                memory.truncate_kv(slot, end)
-            case ShiftKV(slot, start, end, seam):
-                memory.shift_kv(slot, start, end, seam, spare=self.config.slots)
+                executor.truncate_kv(slot, end)
+            case ShiftKV(slot, start, end, replacement):
+                executor.shift_kv(slot, start, end, replacement, spare=self._spare_id)
             case SaveCheckpoint(slot, checkpoint):
-                checkpoint.state = memory.save_state(slot, running_only=True)
+                checkpoint.state = executor.save_state(slot, running_only=True)
             case RestoreCheckpoint(slot, checkpoint):
                 assert checkpoint.state is not None
-                memory.restore_state(slot, checkpoint.state, running_only=True)
+                executor.restore_state(slot, checkpoint.state, running_only=True)
             case OffloadKV() if self.store:
-                self.store.keep(move, lambda start, end: self._save(move, start, end))
+                self.store.offload(op, partial(self._save_block, op))
             case LoadKV():
                 try:
-                    self._load(move)
+                    self._load_block(op)
                 except RuntimeError as error:
                     raise UnusableStateError(str(error)) from None
 
-    # libllama saves and restores only whole sequences. With plain attention, a range of one goes through a spare id.
+    def _save_block(self, op: OffloadKV, start: int, end: int) -> KVState:
+        """Copy out the state of a range of a slot's tokens.
 
-    def _save(self, spill: OffloadKV, start: int, end: int) -> KVState:
-        memory, spare = self._memory, self.config.slots
+        llama.cpp saves and restores only whole sequences, so the range goes through the spare sequence id. The
+        block of a `checkpointed` model is the whole slot.
+        """
+        executor, spare = self._executor, self._spare_id
         if self.config.checkpointed:
-            return memory.save_state(spill.slot, running_only=False)
-        memory.copy_kv(spill.slot, spare, position(spill.tokens, start), position(spill.tokens, end))
-        state = memory.save_state(spare, running_only=False)
-        memory.truncate_kv(spare, 0)
+            return executor.save_state(op.slot, running_only=False)
+        executor.copy_kv(op.slot, spare, position(op.tokens, start), position(op.tokens, end))
+        state = executor.save_state(spare, running_only=False)
+        executor.truncate_kv(spare, 0)
         return state
 
-    def _load(self, load: LoadKV) -> None:
-        memory, spare = self._memory, self.config.slots
+    def _load_block(self, op: LoadKV) -> None:
+        """Restore a block that `_save_block` saved, by the same route."""
+        executor, spare = self._executor, self._spare_id
         if self.config.checkpointed:
-            memory.restore_state(load.slot, load.piece.state, running_only=False)
+            executor.restore_state(op.slot, op.block.state, running_only=False)
             return
-        memory.restore_state(spare, load.piece.state, running_only=False)
-        memory.copy_kv(spare, load.slot, load.start, load.end)
-        memory.truncate_kv(spare, 0)
+        executor.restore_state(spare, op.block.state, running_only=False)
+        executor.copy_kv(spare, op.slot, op.start, op.end)
+        executor.truncate_kv(spare, 0)

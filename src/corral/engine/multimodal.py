@@ -1,51 +1,73 @@
-"""A sequence's way through an image: it waits for the encoder, and then computes the embeddings like tokens.
+"""Images in a prefill. A sequence waits for the image encoder, and then computes the embeddings like tokens.
 
-An image is encoded only when a sequence comes to it, so one that is found in the cache costs nothing.
+An image is encoded only when a prefill reaches it, so an image that the prefix cache holds costs nothing.
 """
 
 from concurrent.futures import Future
 
+from msgspec import Struct
+
 from corral.core.errors import ModelError
-from corral.core.types import Floats
-from corral.engine.sched.output import ImageCells
+from corral.core.types import Floats, Positions
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import cut_before, position
 
 
 class ImageEncodeError(ModelError):
-    """An image could not be encoded. Its sequence must be removed; the others go on."""
+    """An image could not be encoded. Its sequence must be removed, and the others can go on."""
 
     def __init__(self, sequence: Sequence, cause: BaseException) -> None:
         super().__init__(str(cause))
         self.sequence = sequence
 
 
-def encode(sequence: Sequence) -> Future[Floats] | None:
-    """Get the embeddings of the image that the sequence has come to, if any. Gives what it must wait for."""
-    if sequence.embeddings is None and (image := sequence.image):
-        encoding = sequence.encoding = sequence.encoding or image.encode()
-        if encoding.done():
-            if error := encoding.exception():
-                raise ImageEncodeError(sequence, error)
-            sequence.encoding, sequence.embeddings = None, encoding.result()
-    return sequence.encoding
+class ImageCells(Struct, frozen=True):
+    """The embeddings and positions of consecutive cells of one image."""
+
+    embeddings: Floats
+    positions: Positions
+    causal: bool
 
 
-def abandon(sequence: Sequence) -> None:
-    """It leaves its lane. An image that still waits for the encoder would hold up those behind it."""
-    if sequence.encoding:
-        sequence.encoding.cancel()
-    sequence.encoding = sequence.embeddings = None
+class ImageEncodings:
+    """The encoder's output for the image that each running sequence has reached, pending or ready."""
 
+    def __init__(self) -> None:
+        self._pending: dict[Sequence, Future[Floats]] = {}
+        self._ready: dict[Sequence, Floats] = {}
 
-def take_cells(sequence: Sequence, count: int) -> ImageCells | None:
-    """The next `count`, if they are an image's."""
-    embeddings = sequence.embeddings
-    if embeddings is None:
+    def poll(self, sequence: Sequence) -> Future[Floats] | None:
+        """Start or collect the encoding of the sequence's current image. Return it if it is still pending."""
+        if sequence in self._ready or not (image := sequence.current_image):
+            return None
+        if sequence not in self._pending:
+            self._pending[sequence] = image.encode()
+        encoding = self._pending[sequence]
+        if not encoding.done():
+            return encoding
+        if error := encoding.exception():
+            raise ImageEncodeError(sequence, error)
+        self._ready[sequence] = self._pending.pop(sequence).result()
         return None
-    start = cut_before(sequence.tokens, sequence.num_computed_tokens)
-    grid, done = sequence.images[start].grid, sequence.num_computed_tokens - start
-    if done + count == grid.cells:
-        sequence.embeddings = None
-    positions = grid.at(position(sequence.tokens, start))
-    return ImageCells(embeddings[done : done + count], positions[:, done : done + count], grid.causal)
+
+    def is_pending(self, sequence: Sequence) -> bool:
+        """Whether the sequence was waiting for the encoder when it was last polled."""
+        return sequence in self._pending
+
+    def take_cells(self, sequence: Sequence, count: int) -> ImageCells | None:
+        """Return the sequence's next `count` cells if they belong to an image. Its last cell frees the image."""
+        embeddings = self._ready.get(sequence)
+        if embeddings is None:
+            return None
+        image_start = cut_before(sequence.tokens, sequence.num_computed_tokens)
+        grid, done = sequence.images[image_start].grid, sequence.num_computed_tokens - image_start
+        if done + count == grid.cells:
+            del self._ready[sequence]
+        positions = grid.at(position(sequence.tokens, image_start))
+        return ImageCells(embeddings[done : done + count], positions[:, done : done + count], grid.causal)
+
+    def discard(self, sequence: Sequence) -> None:
+        """Forget a sequence that stops running, and cancel its encoding, which would delay those behind it."""
+        if encoding := self._pending.pop(sequence, None):
+            encoding.cancel()
+        self._ready.pop(sequence, None)

@@ -1,4 +1,4 @@
-"""The step loop of a model that embeds or reranks: whole texts in, one vector or score each out."""
+"""The step loop of a model that embeds or reranks. It takes whole texts, and returns a vector or score for each."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -9,15 +9,17 @@ import numpy as np
 from corral.core.events import Done, Event, PoolingOutput, Usage
 from corral.core.types import Floats
 
-# An encoder's attention spans the whole step, masked, so packing more texts than this costs more than it saves.
-_PACKED_TOKENS = 256
+# An encoder's attention spans the whole batch, masked, so packing more tokens than this costs more than it saves.
+_MAX_PACKED_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class PoolingInput:
+    """The tokens of one text to embed, or of one query and document to score."""
+
     tokens: list[int]
     second_segment: int = 0
-    """In a pair, where the document starts."""
+    """The index at which the document starts, in a pair."""
 
 
 @dataclass
@@ -26,40 +28,49 @@ class PoolingRequest:
 
     passages: list[PoolingInput]
     dimensions: int | None = None
-    """Keep only this many values."""
+    """The number of leading values to keep of each embedding, or None for all."""
     normalize: bool = False
-    """Scale them to length 1."""
+    """Whether to scale each embedding to length 1, after it is cut to `dimensions`."""
     warning: str | None = None
-    taken: int = 0
+    num_scheduled: int = 0
+    """The number of its inputs that have been put in a batch."""
     tenant: str = ""
 
     def result(self, index: int, values: Floats) -> PoolingOutput:
+        """Make the event for one input from the model's pooled output."""
         values = values[: self.dimensions]
         if self.normalize:
             values = values / (np.linalg.norm(values) or 1)
         return PoolingOutput(index, values.astype(np.float32).tobytes())
 
     def done(self) -> Done:
+        """Make the request's last event."""
         return Done(Usage(prompt_tokens=sum(len(passage.tokens) for passage in self.passages)), self.warning)
 
 
 class PoolingCore:
+    """Packs the inputs of all requests into batches, and has `pool` compute each batch.
+
+    A batch holds at most `step_texts` inputs. An input is never split, so one that is longer than the token
+    budget gets a batch to itself.
+    """
+
     decode_only = False
 
     def __init__(
         self, pool: Callable[[list[PoolingInput]], Iterable[Floats]], token_budget: int, step_texts: int
     ) -> None:
         self._pool = pool
-        self._token_budget, self._step_texts = min(_PACKED_TOKENS, token_budget), step_texts
+        self._token_budget, self._max_inputs = min(_MAX_PACKED_TOKENS, token_budget), step_texts
         self._queues: dict[str, deque[tuple[int, PoolingRequest]]] = {}
-        """By tenant, in the order of their turns. None is empty."""
+        """Each tenant's requests, with the tenants in round-robin order. No queue is empty."""
 
     @property
     def busy(self) -> bool:
         return bool(self._queues)
 
-    def start(self, request_id: int, pooling: PoolingRequest) -> None:
-        self._queues.setdefault(pooling.tenant, deque()).append((request_id, pooling))
+    def start(self, request_id: int, request: PoolingRequest) -> None:
+        self._queues.setdefault(request.tenant, deque()).append((request_id, request))
 
     def cancel(self, request_id: int) -> None:
         self._queues = {
@@ -68,34 +79,39 @@ class PoolingCore:
             if (rest := deque(entry for entry in queue if entry[0] != request_id))
         }
 
-    def close(self) -> None:
-        """Nothing is cached."""
-
     def step(self) -> list[tuple[int, Event]]:
-        packed = self._pack()
-        pooled = self._pool([pooling.passages[index] for _, pooling, index in packed])
+        """Compute one batch, and return its events with the ids of their requests."""
+        batch = self._schedule()
+        pooled = self._pool([request.passages[index] for _, request, index in batch])
         events: list[tuple[int, Event]] = []
-        for (request_id, pooling, index), values in zip(packed, pooled, strict=True):
-            events.append((request_id, pooling.result(index, values)))
-            if index == len(pooling.passages) - 1:
-                events.append((request_id, pooling.done()))
+        for (request_id, request, index), values in zip(batch, pooled, strict=True):
+            events.append((request_id, request.result(index, values)))
+            if index == len(request.passages) - 1:
+                events.append((request_id, request.done()))
         return events
 
-    def _pack(self) -> list[tuple[int, PoolingRequest, int]]:
-        """A text from each tenant and each of its requests in turn, so that bulk jobs hold up no single query."""
-        packed: list[tuple[int, PoolingRequest, int]] = []
-        room = self._token_budget
-        while self._queues and len(packed) < self._step_texts:
-            request_id, pooling = next(iter(self._queues.values()))[0]
-            room -= len(pooling.passages[pooling.taken].tokens)
-            if packed and room < 0:
+    def _schedule(self) -> list[tuple[int, PoolingRequest, int]]:
+        """Choose the next batch, as the request id, the request and the index of each input.
+
+        Inputs are taken round-robin over the tenants, and over each tenant's requests, so that a bulk job does
+        not delay a single query.
+        """
+        batch: list[tuple[int, PoolingRequest, int]] = []
+        budget = self._token_budget
+        while self._queues and len(batch) < self._max_inputs:
+            request_id, request = next(iter(self._queues.values()))[0]
+            budget -= len(request.passages[request.num_scheduled].tokens)
+            if batch and budget < 0:
                 break
-            packed.append((request_id, pooling, pooling.taken))
-            pooling.taken += 1
-            queue = self._queues.pop(pooling.tenant)
+            batch.append((request_id, request, request.num_scheduled))
+            request.num_scheduled += 1
+            queue = self._queues.pop(request.tenant)
             queue.popleft()
-            if pooling.taken < len(pooling.passages):
-                queue.append((request_id, pooling))
+            if request.num_scheduled < len(request.passages):
+                queue.append((request_id, request))
             if queue:
-                self._queues[pooling.tenant] = queue
-        return packed
+                self._queues[request.tenant] = queue
+        return batch
+
+    def close(self) -> None:
+        """Do nothing, since pooling has no cache to save."""

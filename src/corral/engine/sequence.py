@@ -1,69 +1,86 @@
-"""A sequence knows some tokens and has computed fewer. Closing that gap is all that the engine does."""
+"""The unit of scheduling: a list of known tokens, of which a prefix has been computed into the KV cache.
+
+All that the scheduler does is to compute known tokens. Prefill, decode, cache hits, forced tokens and resuming
+after a preemption therefore need no modes of their own.
+"""
 
 import sys
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
-from corral.core.types import Floats, Image
-from corral.engine.kv_cache.ops import KVBlock
-from corral.engine.kv_cache.slot import PrefixDivergence, Slot
+from corral.core.types import Image
+from corral.engine.kv_cache.prefix_cache import PrefixDivergence
+from corral.engine.kv_cache.slot import Slot
 from corral.engine.tokens import Tokens, as_tokens, cut_before
 
-# A reply that is further behind than this, after a pause or a long dictated text, takes its turn with the prompts.
-_STREAM_GAP_TOKENS = 32
+# A reply with more uncomputed tokens than this, after a preemption or many forced tokens, is scheduled as a prefill.
+_MAX_DECODE_TOKENS = 32
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Its owner appends to `tokens` between steps; the planner alone sets `lane` and what follows it."""
+    """A prompt and its reply so far.
+
+    After construction, each field has at most one writer:
+
+    - The sequence's completion writes `tokens`, `max_length`, `prefill_done` and `score_from`, between steps.
+    - The `Scheduler` writes `chunk_boundaries` and all the fields below it.
+    - The other fields never change.
+
+    State that only one module reads, such as an image that is being encoded, is in a table of that module.
+    """
 
     tokens: Tokens
+    """The prompt, followed by the tokens generated so far."""
+    _: KW_ONLY
+
+    # Constant.
     cache_salt: str = ""
-    """Everything but the tokens that shapes its state or says who may reuse it."""
+    """The prefix cache's namespace: all besides the tokens that shapes the KV or says who may reuse it."""
     exclusive: bool = False
-    """Runs by itself in an empty pool, so that its rounding depends on nothing else."""
+    """Whether it runs alone in an empty KV cache, so that its rounding depends on no other request."""
     offloadable: bool = True
-    """A later request may come back to it."""
+    """Whether its KV is worth offloading when it is evicted, because a later request may reuse it."""
     adapters: tuple[float, ...] = ()
-    """The scale of each adapter, unless they are as loaded. Its `cache_salt` says so too."""
+    """The scale of each LoRA adapter, or empty for the scales as loaded. `cache_salt` must include them."""
     tenant: str = ""
-    """Whose share of the model it takes."""
+    """The tenant whose fair share of the model it counts against."""
+    images: dict[int, Image] = field(default_factory=dict)
+    """The prompt's images, by the index of each one's first cell."""
+    last_user_boundary: int = 0
+    """The end of the last user message, which is one of `chunk_boundaries`.
+
+    Its checkpoint is evicted last, because the next user turn resumes there after a tool loop.
+    """
+    reply_start: int = field(init=False)
+    """The index of the first generated token."""
+
+    # Written by the completion.
     max_length: int = sys.maxsize
     """The most tokens that it can grow to."""
-    yielded_seconds: float = 0
-    """How long its prompt has stood back for streams."""
     prefill_done: bool = False
-    """Its reply has begun."""
-    draft: Tokens = field(default_factory=as_tokens)
-    """Guesses at what follows `tokens`, for the next step only."""
+    """Whether the whole prompt has been computed once. A preemption does not reset this."""
     score_from: int | None = None
-    """The first token whose logits are wanted although the next token is known."""
+    """For prompt logprobs, the index of the first token whose logits are still wanted."""
+
+    # Written by the scheduler.
     chunk_boundaries: set[int] = field(default_factory=set)
-    """Lengths at which a step ends and, where the model needs one, a checkpoint is taken."""
-    images: dict[int, Image] = field(default_factory=dict)
-    """By the index of each one's first cell."""
-    last_user_boundary: int = 0
-    """The one of `chunk_boundaries` that a request may come back to after many others have built on this one."""
-    slot: Slot | None = None
-    """None while it waits or is paused."""
-    awaited: int = 0
-    """The length of the prefix that it last waited for another sequence to compute."""
-    num_cached_tokens: int | None = None
-    """The tokens that it found computed when it first ran."""
-    divergence: PrefixDivergence | None = None
-    """Where it then left the nearest lane, unless it only added to that."""
-    recalled: Future[list[KVBlock]] | None = None
-    """Stored pieces of its prefix, on their way back to the pool."""
-    encoding: Future[Floats] | None = None
-    """Of the image that it has come to, while it waits for that."""
-    embeddings: Floats | None = None
-    """Of the image that it is computing."""
-    drafted: int = 0
-    accepted: int = 0
-    reply_start: int = field(init=False)
+    """The lengths at which a chunk must end. A model that needs checkpoints takes one at each."""
+    slot: Slot | None = field(default=None, init=False)
+    """The slot that holds its KV, or None while it is queued or preempted."""
+    num_cached_tokens: int | None = field(default=None, init=False)
+    """The number of tokens that the prefix cache supplied when it first ran, or None until then."""
+    divergence: PrefixDivergence | None = field(default=None, init=False)
+    """Where its prompt differed from the nearest cached prefix, or None if it only extended that prefix."""
+    draft: Tokens = field(default_factory=as_tokens, init=False)
+    """The draft tokens that follow `tokens` in the current step."""
+    drafted: int = field(default=0, init=False)
+    """The number of draft tokens computed for it so far."""
+    accepted: int = field(default=0, init=False)
+    """The number of its draft tokens that the sampler accepted."""
 
     def __post_init__(self) -> None:
         self.reply_start = len(self.tokens)
+        self.chunk_boundaries = set(self.chunk_boundaries)  # The caller may give one set to many sequences.
 
     @property
     def num_computed_tokens(self) -> int:
@@ -74,25 +91,16 @@ class Sequence:
         return len(self.tokens) - self.num_computed_tokens
 
     @property
-    def image(self) -> Image | None:
-        """The one that its next cell belongs to."""
-        return self.images.get(cut_before(self.tokens, self.num_computed_tokens))
-
-    @property
-    def next_run(self) -> int:
-        """The most that one step may compute: up to a stop, and either text or one image."""
-        start, ends = self.num_computed_tokens, self.chunk_boundaries
-        if self.encoding:
-            return 0
-        if self.images:
-            ends = ends.union(self.images, (at + image.grid.cells for at, image in self.images.items()))
-        return min((end for end in ends if start < end <= len(self.tokens)), default=len(self.tokens)) - start
-
-    @property
     def is_decoding(self) -> bool:
-        return self.prefill_done and self.num_uncomputed_tokens <= _STREAM_GAP_TOKENS
+        """Whether it is scheduled as a decode: its reply has begun, and few of its tokens are uncomputed."""
+        return self.prefill_done and self.num_uncomputed_tokens <= _MAX_DECODE_TOKENS
 
     @property
-    def first_output(self) -> int:
-        """The first token that needs logits. Logits are not cached, so reuse ends here."""
+    def logits_start(self) -> int:
+        """The index of the first token that needs logits. Logits are not cached, so prefix reuse ends here."""
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
+
+    @property
+    def current_image(self) -> Image | None:
+        """The image that the next uncomputed token belongs to, if any."""
+        return self.images.get(cut_before(self.tokens, self.num_computed_tokens))

@@ -1,7 +1,7 @@
-"""Token ids in an array, which grows like a list and compares like NumPy's.
+"""Arrays of token ids, which grow like a list and which NumPy can compare without a copy.
 
-A cell of an image is a negative number: 29 bits of a hash of the image, and two flags. So the pool and the tiers
-find an image as they find text, and the tokens alone tell where it starts and which positions its cells have.
+Each cell of an image is a negative token: 29 bits of a hash of the image, and two flags. So the prefix cache and the
+offload cache match an image as they match text, and the tokens alone tell where it starts and its cells' positions.
 """
 
 import hashlib
@@ -15,9 +15,9 @@ Tokens: TypeAlias = "array[int]"
 
 _IMAGE = -(2**31)
 _CONTINUES = _IMAGE | 1
-"""Every cell of an image but its first."""
+"""The flag of every cell of an image but its first."""
 _STACKED = _IMAGE | 2
-"""A cell that does not move the text's position on."""
+"""The flag of a cell that does not advance the position, as most of an image's cells do not with M-RoPE."""
 
 
 def as_tokens(tokens: Iterable[int] = ()) -> Tokens:
@@ -25,7 +25,10 @@ def as_tokens(tokens: Iterable[int] = ()) -> Tokens:
 
 
 def image_tokens(identity: bytes, cells: int, span: int) -> list[int]:
-    """`identity` holds everything that shapes the image's embeddings."""
+    """Make the tokens of an image that takes `cells` cells and advances the position by `span`.
+
+    `identity` must hold everything that shapes the image's embeddings.
+    """
     tokens = np.frombuffer(hashlib.shake_256(identity).digest(4 * cells), "<i4") & ~3 | _IMAGE
     tokens[1:] |= _CONTINUES
     tokens[span:] |= _STACKED
@@ -33,29 +36,31 @@ def image_tokens(identity: bytes, cells: int, span: int) -> list[int]:
 
 
 def is_inside_image(tokens: Tokens, length: int) -> bool:
+    """Whether a cut after `length` tokens would split an image."""
     return length < len(tokens) and tokens[length] & _CONTINUES == _CONTINUES
 
 
 def cut_before(tokens: Tokens, length: int) -> int:
-    """The nearest place to cut at or before `length`, since an image is never cut."""
+    """Return the nearest length at or before `length` that does not split an image."""
     while is_inside_image(tokens, length):
         length -= 1
     return length
 
 
 def cut_after(tokens: Tokens, length: int) -> int:
+    """Return the nearest length at or after `length` that does not split an image, and at most all the tokens."""
     while is_inside_image(tokens, length):
         length += 1
     return min(length, len(tokens))
 
 
 def position(tokens: Tokens, length: int) -> int:
-    """What libllama calls the place after `length` tokens, which is not inside an image."""
+    """Return the model's position after `length` tokens, which must not split an image."""
     return length - int(np.count_nonzero(np.frombuffer(tokens, np.int32, length) & _STACKED == _STACKED))
 
 
 def shared_length(a: Tokens, b: Tokens) -> int:
-    """Never inside an image."""
+    """Return the length of the common prefix of two arrays. It never ends inside an image."""
     length = min(len(a), len(b))
     if not length or a[0] != b[0]:
         return 0

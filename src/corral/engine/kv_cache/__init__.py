@@ -1,1 +1,4 @@
-"""The books of the KV pool: which cells each lane holds, and where it can resume."""
+"""The KV cache's bookkeeping: which tokens each slot holds, where it can resume, and what is offloaded.
+
+Start at `prefix_cache`. Nothing here calls a backend: the changes are queued as `ops` for the model runner.
+"""

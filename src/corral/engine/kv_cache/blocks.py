@@ -1,13 +1,12 @@
-"""The index of stored prefixes: chains of blocks, each named by all the tokens up to its end.
+"""The index of offloaded prefixes. A prefix is a chain of blocks, each identified by all the tokens up to its end.
 
-With plain attention a prefix is cut into blocks, so conversations store what they have in common once. A model with
-checkpoints has state that cannot be cut, so there a block is a whole lane.
+With full attention a prefix is cut into blocks, so what conversations have in common is stored once. The state of
+a model that needs checkpoints cannot be cut, so there a block is a whole slot.
 """
 
 import hashlib
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 
 import msgspec
@@ -16,16 +15,19 @@ from corral.engine.tokens import Tokens, as_tokens, shared_length
 
 
 class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
+    """The description of an offloaded block. It is also the header of the block's file, field names included."""
+
     parent: bytes
-    """The id of the block before it, or `root` of its scope."""
+    """The id of the block before it, or the `root_id` of its cache salt."""
     packed_tokens: bytes
     checkpoints: tuple[int, ...]
+    """The number of tokens that each of its checkpoints follows."""
     sizes: tuple[int, ...]
-    """The bytes of its state, and then of each checkpoint."""
+    """The size in bytes of its state, and then of each checkpoint."""
 
     @cached_property
     def id(self) -> bytes:
-        return block_id(self.parent, self.packed_tokens)
+        return hashlib.sha256(self.parent + self.packed_tokens).digest()
 
     @property
     def tokens(self) -> Tokens:
@@ -38,39 +40,39 @@ class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
         return sum(self.sizes)
 
 
-def root(cache_salt: str) -> bytes:
+def root_id(cache_salt: str) -> bytes:
+    """Return the parent id of every first block under a cache salt. The names of stored files depend on it."""
     return hashlib.sha256(b"scope " + cache_salt.encode()).digest()
 
 
-def block_id(parent: bytes, packed_tokens: bytes) -> bytes:
-    return hashlib.sha256(parent + packed_tokens).digest()
-
-
-def _order(block: IndexedBlock) -> bytes:
-    return block.packed_tokens
-
-
-@dataclass
 class BlockIndex:
-    _blocks: dict[bytes, IndexedBlock] = field(default_factory=dict)
-    _children: dict[bytes, list[IndexedBlock]] = field(default_factory=dict)
-    """Sorted, so the block that has most in common with some tokens is next to where they would go."""
+    """The offloaded blocks, as a tree that can be searched for the child most like some tokens."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[bytes, IndexedBlock] = {}
+        self._children: dict[bytes, list[IndexedBlock]] = {}
+        """Each parent's blocks, sorted, so that the best match for some tokens is next to where they would go."""
 
     def add(self, block: IndexedBlock) -> None:
+        """Add a block, in place of any with the same id."""
         self.discard(block.id)
         self._blocks[block.id] = block
-        insort(self._children.setdefault(block.parent, []), block, key=_order)
+        insort(self._children.setdefault(block.parent, []), block, key=_sort_key)
 
     def discard(self, block_id: bytes) -> None:
         if block := self._blocks.pop(block_id, None):
             siblings = self._children[block.parent]
-            del siblings[bisect_left(siblings, block.packed_tokens, key=_order)]
+            del siblings[bisect_left(siblings, block.packed_tokens, key=_sort_key)]
             if not siblings:
                 del self._children[block.parent]
 
     def nearest(self, parent: bytes, tokens: Tokens) -> Iterator[tuple[IndexedBlock, int]]:
-        """The children of `parent` that are most like `tokens`, each with the length that it shares."""
+        """Yield the children of `parent` that are most like `tokens`, each with the length of the common prefix."""
         siblings = self._children.get(parent, [])
-        place = bisect_left(siblings, tokens.tobytes(), key=_order)
-        for block in siblings[max(place - 1, 0) : place + 1]:
+        index = bisect_left(siblings, tokens.tobytes(), key=_sort_key)
+        for block in siblings[max(index - 1, 0) : index + 1]:
             yield block, shared_length(block.tokens, tokens)
+
+
+def _sort_key(block: IndexedBlock) -> bytes:
+    return block.packed_tokens

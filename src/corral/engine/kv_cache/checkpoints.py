@@ -1,4 +1,4 @@
-"""Which checkpoints stay, when there is room for only so many."""
+"""The eviction of checkpoints, of which only a limited number fit in memory."""
 
 from collections.abc import Callable
 
@@ -7,41 +7,49 @@ from corral.engine.kv_cache.slot import Slot
 
 
 class CheckpointLRU:
-    """Those that no lane expects to come back to go first. Among equals, the least recently used goes."""
+    """Keeps the checkpoints of all slots within a capacity. Slots that share a prefix share its checkpoints.
+
+    Checkpoints that no slot has pinned or resumed from are evicted first, and among equals the least recently used.
+    """
 
     def __init__(self, capacity: int, slots: Callable[[], list[Slot]]) -> None:
         self._capacity, self._slots = capacity, slots
-        self._by_use: list[Checkpoint] = []
+        self._lru: list[Checkpoint] = []
+        """All the checkpoints, least recently used first."""
 
     def add(self, slot: Slot, length: int, checkpoint: Checkpoint) -> None:
-        # A tool loop builds on its anchor for any number of turns, without ever restoring it.
-        if last_user_boundary := slot.checkpoints.get(slot.last_user_boundary):
-            self.use(last_user_boundary)
-        if len(self._by_use) == self._capacity:
+        """Give a slot a checkpoint at `length`, evicting another if the capacity is reached."""
+        # A tool loop builds on the last user message for any number of turns, without ever restoring its checkpoint.
+        if after_user_message := slot.checkpoints.get(slot.last_user_boundary):
+            self.touch(after_user_message)
+        if len(self._lru) == self._capacity:
             self._evict()
         slot.checkpoints[length] = checkpoint
-        self._by_use.append(checkpoint)
+        self._lru.append(checkpoint)
 
-    def use(self, checkpoint: Checkpoint) -> None:
-        self._by_use.remove(checkpoint)
-        self._by_use.append(checkpoint)
-
-    def _evict(self) -> None:
-        slots = self._slots()
-        expected = {
-            slot.checkpoints.get(at) for slot in slots for at in (*slot.pinned_checkpoints, slot.resumed)
-        }
-        victim = next((kept for kept in self._by_use if kept not in expected), self._by_use[0])
-        self._by_use.remove(victim)
-        for slot in slots:
-            slot.checkpoints = {at: kept for at, kept in slot.checkpoints.items() if kept is not victim}
+    def touch(self, checkpoint: Checkpoint) -> None:
+        """Mark a checkpoint as the most recently used."""
+        self._lru.remove(checkpoint)
+        self._lru.append(checkpoint)
 
     def drop(self, slot: Slot, after: int) -> None:
+        """Remove a slot's checkpoints beyond the length `after`, and free those that no other slot holds."""
         if any(at > after for at in slot.checkpoints):
             slot.checkpoints = {at: kept for at, kept in slot.checkpoints.items() if at <= after}
             held = {kept for other in (slot, *self._slots()) for kept in other.checkpoints.values()}
-            self._by_use = [kept for kept in self._by_use if kept in held]
+            self._lru = [kept for kept in self._lru if kept in held]
+
+    def _evict(self) -> None:
+        slots = self._slots()
+        pinned = {
+            slot.checkpoints.get(at) for slot in slots for at in (*slot.pinned_checkpoints, slot.resumed_at)
+        }
+        victim = next((kept for kept in self._lru if kept not in pinned), self._lru[0])
+        self._lru.remove(victim)
+        for slot in slots:
+            slot.checkpoints = {at: kept for at, kept in slot.checkpoints.items() if kept is not victim}
 
     def check(self) -> None:
-        assert {kept for slot in self._slots() for kept in slot.checkpoints.values()} == set(self._by_use)
-        assert len(self._by_use) <= self._capacity
+        """Assert that the slots hold exactly the tracked checkpoints, and no more than the capacity."""
+        assert {kept for slot in self._slots() for kept in slot.checkpoints.values()} == set(self._lru)
+        assert len(self._lru) <= self._capacity

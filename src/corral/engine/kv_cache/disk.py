@@ -1,7 +1,10 @@
-"""One model's files in the disk tier. Reading and writing block, so neither is done between two tokens.
+"""The disk cache of offloaded KV blocks: a folder for each model, all under one size limit.
 
-A file is MAGIC, the length of the header, the header (a `IndexedBlock` as MessagePack), the states, and a CRC-32 of
-all that. Its name is the block's id. The format is disposable: a change needs only a new MAGIC.
+Any of it may be deleted at any time. Reading and writing block, so the step loop's thread does neither.
+
+A block's file is named by the block's id. It holds `_MAGIC`, a hash of the model's identity, the length of the
+header, the header (an `IndexedBlock` as MessagePack), the states, and a CRC-32 of all that. The format is
+disposable: a change needs only a new `_MAGIC`.
 """
 
 import hashlib
@@ -9,7 +12,6 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 import time
 import zlib
 from collections.abc import Iterator
@@ -21,94 +23,43 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
+from corral.core.files import atomic_write
 from corral.core.types import KVState
 from corral.engine.kv_cache.blocks import IndexedBlock
 
-# MERGED: The disk tier as a whole: a folder for each model, under one size limit. Any of it may be deleted at any time.
-
-
-_MODEL_FOLDER = re.compile(r"[0-9a-f]{32}")
-_ENTRY = re.compile(r"[0-9a-f]{64}\.kv(\.\w+)?")
-NAME_FILE = "model"
-
-
-@dataclass(frozen=True)
-class CacheFile:
-    """A block's file, or what a killed process left of one."""
-
-    path: Path
-    size: int
-    used: float
-
-
-def model_folders(cache: Path) -> list[Path]:
-    with suppress(OSError):
-        return sorted(folder for folder in cache.iterdir() if _MODEL_FOLDER.fullmatch(folder.name))
-    return []
-
-
-def entries(folder: Path) -> Iterator[CacheFile]:
-    with suppress(OSError), os.scandir(folder) as files:
-        for file in files:
-            if _ENTRY.fullmatch(file.name) and file.is_file():
-                with suppress(OSError):
-                    yield CacheFile(Path(file.path), file.stat().st_size, file.stat().st_mtime)
-
-
-def model_of(folder: Path) -> str:
-    with suppress(OSError):
-        return os.fsdecode((folder / NAME_FILE).read_bytes())
-    return folder.name
-
-
-def prune(cache: Path, limit_bytes: int) -> list[CacheFile]:
-    """Delete the least recently used entries above the limit. Gives what went."""
-    found = sorted(
-        (entry for folder in model_folders(cache) for entry in entries(folder)), key=lambda e: -e.used
-    )
-    total, deleted = sum(entry.size for entry in found), []
-    while found and total > limit_bytes:
-        deleted.append(entry := found.pop())
-        entry.path.unlink(missing_ok=True)
-        total -= entry.size
-    return deleted
-
-
-def clear(cache: Path) -> int:
-    """Delete all that Corral wrote there, and nothing else. Gives the bytes freed."""
-    freed = sum(entry.size for entry in prune(cache, -1))
-    for folder in model_folders(cache):
-        (folder / NAME_FILE).unlink(missing_ok=True)
-        with suppress(OSError):
-            folder.rmdir()
-    return freed
-
-
-MAGIC = b"corral-kv-1\n"
-# The cache never takes a disk's last space.
-_SPARE_BYTES = 2**28
-
 log = logging.getLogger(__name__)
+
+_MAGIC = b"corral-kv-1\n"
+_MODEL_FOLDER = re.compile(r"[0-9a-f]{32}")
+# The name of a block's file. The temporary file of a write has a further suffix.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kv(\.\w+)?")
+# The file in a model's folder that holds the model's path.
+_MODEL_PATH_FILE = "model"
+# The cache never takes the last of a disk's space.
+_MIN_FREE_BYTES = 2**28
 
 
 class DiskCache:
+    """Reads and writes the files of one model's blocks. A damaged or missing file is a cache miss."""
+
     def __init__(
         self, cache: Path, limit_bytes: int, model: Path, identity: str, *, read_only: bool = False
     ) -> None:
-        """`identity` holds everything but the tokens and the scope that shapes a state."""
-        self._cache, self._limit, self._model = cache, limit_bytes, model
-        self._stamp = MAGIC + hashlib.sha256(MAGIC + os.fsencode(identity)).digest()[:16]
-        self._folder = cache / self._stamp[len(MAGIC) :].hex()
-        self._room = 0
-        """The bytes that may be written before the folder is measured again; other processes write there too."""
-        self._failing, self._read_only = False, read_only
-        self.sure_bytes = limit_bytes * 7 // 8
-        """This much of the latest states survives any pruning, headers and all."""
-
-    def _path(self, block: IndexedBlock) -> Path:
-        return self._folder / f"{block.id.hex()}.kv"
+        """`identity` must hold everything that shapes a state, other than its tokens and its cache salt."""
+        self._root, self._limit_bytes, self._model = cache, limit_bytes, model
+        identity_hash = hashlib.sha256(_MAGIC + os.fsencode(identity)).digest()[:16]
+        self._signature = _MAGIC + identity_hash
+        self._folder = cache / identity_hash.hex()
+        self._read_only = read_only
+        self._room_bytes = 0
+        """How much may be written before the cache is measured again, since other processes write there too."""
+        self._failing = False
+        """Whether the last write failed, so that a run of failures is logged once."""
+        self.guaranteed_bytes = limit_bytes * 7 // 8
+        """How much of the most recently used state survives any pruning, with room for the headers."""
 
     def blocks(self) -> Iterator[IndexedBlock]:
+        """Yield the header of each of the model's files, and delete the files whose header is damaged."""
         for entry in entries(self._folder):
             if entry.path.suffix == ".kv":
                 try:
@@ -121,6 +72,7 @@ class DiskCache:
         return os.path.isfile(self._path(block))  # noqa: PTH113 (never raises)
 
     def read(self, block: IndexedBlock) -> list[KVState] | None:
+        """Return a block's states and mark it as used, or return None if its file is missing or damaged."""
         path = self._path(block)
         try:
             with path.open("rb") as file:
@@ -142,9 +94,10 @@ class DiskCache:
         return states
 
     def _read_header(self, file: BinaryIO, path: Path) -> tuple[IndexedBlock, int]:
+        """Return a file's header, and the checksum of the bytes read. Raise ValueError if it is not valid."""
         size = os.fstat(file.fileno()).st_size
-        opening = file.read(len(self._stamp) + 4)
-        if not opening.startswith(self._stamp):
+        opening = file.read(len(self._signature) + 4)
+        if not opening.startswith(self._signature):
             raise ValueError("it is of another model or format")
         header = file.read(min(int.from_bytes(opening[-4:]), size))
         block = msgspec.msgpack.decode(header, type=IndexedBlock)
@@ -157,62 +110,59 @@ class DiskCache:
         self._unlink(path)
 
     def write(self, block: IndexedBlock, states: list[KVState]) -> list[bytes]:
-        """Gives the ids that are not on disk now: those deleted to make room, or the block's own."""
+        """Write a block, and return the ids that were lost: those pruned for it, and its own if it is not written."""
         header = msgspec.msgpack.encode(block)
         parts: list[bytes | memoryview] = [
-            self._stamp,
+            self._signature,
             len(header).to_bytes(4),
             header,
             *(state.data for state in states),
         ]
         size = sum(map(len, parts)) + 4
-        gone: list[bytes] = []
-        if self._read_only or size > self._limit:
+        if self._read_only or size > self._limit_bytes:
             return [block.id]
+        pruned_ids: list[bytes] = []
         try:
-            self._make_room(size, gone)
-            self._write_atomically(self._path(block), parts)
-        except OSError as error:
-            if not self._failing:
-                log.warning("The cache cannot be written to %s: %s.", self._cache, error.strerror or error)
-            self._failing = True
-            return [*gone, block.id]
-        self._failing = False
-        return gone
-
-    def _make_room(self, size: int, gone: list[bytes]) -> None:
-        if not self._folder.exists():
-            self._cache.mkdir(0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(0o700, exist_ok=True)
-            with open(self._folder / NAME_FILE, "wb", opener=_private) as name:
-                name.write(os.fsencode(self._model))
-        if shutil.disk_usage(self._folder).free < size + _SPARE_BYTES:
-            raise OSError("the disk is nearly full")
-        if size > self._room:
-            self._room = max(size, self._limit // 32)
-            deleted = prune(self._cache, self._limit - self._room)
-            gone += [
-                bytes.fromhex(entry.path.name[:64]) for entry in deleted if entry.path.parent == self._folder
-            ]
-        self._room -= size
-
-    def _write_atomically(self, path: Path, parts: list[bytes | memoryview]) -> None:
-        # No fsync: what a power cut tears fails its checksum.
-        descriptor, scratch = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
+            self._create_folder()
+            pruned_ids = self._make_room(size)
+            # There is no fsync, since a file that a power cut tears fails its checksum.
+            with atomic_write(self._path(block), mode=0o600) as file:
                 checksum = 0
                 for part in parts:
                     file.write(part)
                     checksum = zlib.crc32(part, checksum)
                 file.write(checksum.to_bytes(4))
-            Path(scratch).replace(path)
-        finally:
-            Path(scratch).unlink(missing_ok=True)
+        except OSError as error:
+            if not self._failing:
+                log.warning("The cache cannot be written to %s: %s.", self._root, error.strerror or error)
+            self._failing = True
+            return [*pruned_ids, block.id]
+        self._failing = False
+        return pruned_ids
+
+    def _create_folder(self) -> None:
+        if not self._folder.exists():
+            self._root.mkdir(0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
+            with open(self._folder / _MODEL_PATH_FILE, "wb", opener=_open_private) as file:
+                file.write(os.fsencode(self._model))
+
+    def _make_room(self, size: int) -> list[bytes]:
+        """Prune the cache so that `size` more bytes fit, and return the ids of this model's pruned blocks."""
+        if shutil.disk_usage(self._folder).free < size + _MIN_FREE_BYTES:
+            raise OSError("the disk is nearly full")
+        pruned: list[CacheFile] = []
+        if size > self._room_bytes:
+            self._room_bytes = max(size, self._limit_bytes // 32)
+            pruned = _prune(self._root, self._limit_bytes - self._room_bytes)
+        self._room_bytes -= size
+        return [bytes.fromhex(entry.path.name[:64]) for entry in pruned if entry.path.parent == self._folder]
 
     def touch(self, blocks: list[IndexedBlock]) -> None:
-        """Mark as used, in this order."""
-        for block in () if self._read_only else blocks:
+        """Mark blocks as used, in the given order, by their files' modification times."""
+        if self._read_only:
+            return
+        for block in blocks:
             with suppress(OSError):
                 now = time.time_ns()
                 os.utime(self._path(block), ns=(now, now))
@@ -225,6 +175,66 @@ class DiskCache:
             with suppress(OSError):
                 path.unlink()
 
+    def _path(self, block: IndexedBlock) -> Path:
+        return self._folder / f"{block.id.hex()}.kv"
 
-def _private(path: str, flags: int) -> int:
+
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+# The cache as a whole, over all models.
+
+
+@dataclass(frozen=True)
+class CacheFile:
+    """A block's file, or the temporary file that a killed process left of one."""
+
+    path: Path
+    size: int
+    last_used: float
+
+
+def model_folders(cache: Path) -> list[Path]:
+    """List the cache's folders, one for each model."""
+    with suppress(OSError):
+        return sorted(folder for folder in cache.iterdir() if _MODEL_FOLDER.fullmatch(folder.name))
+    return []
+
+
+def entries(folder: Path) -> Iterator[CacheFile]:
+    """Yield the files of blocks in a model's folder."""
+    with suppress(OSError), os.scandir(folder) as files:
+        for file in files:
+            if _ENTRY.fullmatch(file.name) and file.is_file():
+                with suppress(OSError):
+                    yield CacheFile(Path(file.path), file.stat().st_size, file.stat().st_mtime)
+
+
+def model_of(folder: Path) -> str:
+    """Return the path of the model that a folder belongs to, or the folder's name if that is not recorded."""
+    with suppress(OSError):
+        return os.fsdecode((folder / _MODEL_PATH_FILE).read_bytes())
+    return folder.name
+
+
+def clear(cache: Path) -> int:
+    """Delete all that Corral wrote in the cache, and nothing else. Return the number of bytes freed."""
+    freed = sum(entry.size for entry in _prune(cache, -1))
+    for folder in model_folders(cache):
+        (folder / _MODEL_PATH_FILE).unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+    return freed
+
+
+def _prune(cache: Path, limit_bytes: int) -> list[CacheFile]:
+    """Delete the least recently used files until the cache is within the limit, and return them."""
+    found = [entry for folder in model_folders(cache) for entry in entries(folder)]
+    found.sort(key=lambda entry: -entry.last_used)
+    total, deleted = sum(entry.size for entry in found), []
+    while found and total > limit_bytes:
+        deleted.append(entry := found.pop())
+        entry.path.unlink(missing_ok=True)
+        total -= entry.size
+    return deleted

@@ -1,9 +1,9 @@
-"""Keeps evicted prefixes in RAM, moves the least recently used on to disk, and brings them back.
+"""KV offloading: keeps evicted prefixes in RAM, moves the least recently used on to disk, and fetches them back.
 
 Invariants:
-- Only the step loop's thread touches the index and the RAM tier. Files are read and written on other threads.
-- The index may name a block that is gone. Whatever goes wrong with a block is a miss.
-- A chain is marked as used from its end to its start, so that a block outlives those that need it.
+- Only the step loop's thread touches the index and the blocks in RAM. Files are read and written on other threads.
+- The index may name a block that is gone. Whatever goes wrong with a block is a cache miss.
+- A chain is marked as used from its end to its start, so that a block outlives those that depend on it.
 """
 
 import sys
@@ -12,54 +12,72 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 from corral.core.types import KVState
 from corral.engine.config import SchedulerConfig
-from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, root
+from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, root_id
 from corral.engine.kv_cache.disk import DiskCache
 from corral.engine.kv_cache.ops import KVBlock, OffloadKV, resume_point
-from corral.engine.sched.cost_model import StepCostModel
 from corral.engine.tokens import Tokens, cut_after
 
-# States on their way to disk. Past this, more are dropped, since waiting would stall every stream.
-_BACKLOG_BYTES = 2**28
+# The most state that may be on its way to disk. More is dropped, since waiting would stall every decode.
+_MAX_BACKLOG_BYTES = 2**28
 _COPY_BYTES_PER_SECOND = 2e9
-# Restoring wins all closer calls, since it leaves the cores to other requests.
-_BENEFIT_OF_DOUBT_SECONDS = 0.02
+# Loading is preferred to computing unless it is slower by more than this, since it leaves the cores to others.
+_LOAD_PREFERENCE_SECONDS = 0.02
+
+
+class PrefillCosts(Protocol):
+    """The part of the scheduler's `StepCostModel` that this package needs, and may not import."""
+
+    def prefill_seconds(self, start: int, end: int, token_budget: int) -> float: ...
 
 
 @dataclass(frozen=True)
 class _Link:
+    """A block in a chain, with the index of its first token in the prefix."""
+
     start: int
     block: IndexedBlock
 
 
 @dataclass(frozen=True)
-class _Write:
+class _PendingWrite:
+    """A block on its way to disk, which can still be served from memory."""
+
     block: IndexedBlock
     states: list[KVState]
-    gone: Future[list[bytes]]
+    lost_ids: Future[list[bytes]]
+    """The result of `DiskCache.write`."""
 
 
 class OffloadCache:
+    """The prefixes that have left the KV cache, as blocks in RAM and optionally on disk.
+
+    A block's `states` are its KV, followed by its checkpoints.
+    """
+
     def __init__(
         self,
         config: SchedulerConfig,
-        costs: StepCostModel,
+        costs: PrefillCosts,
         ram_bytes: int,
         disk: DiskCache | None,
         threads: Executor | None = None,
     ) -> None:
-        """`threads` stands in for the reader and the writer, for tests that must be repeatable."""
+        """`threads` replaces the reader and writer threads, for tests that must be repeatable."""
         self._config, self._costs, self._disk = config, costs, disk
         self._block_tokens = sys.maxsize if config.checkpointed else config.block_tokens
         self._ram_limit, self._ram_bytes = ram_bytes, 0
         self._ram: OrderedDict[IndexedBlock, list[KVState]] = OrderedDict()
-        self._writes: deque[_Write] = deque()
+        """The states of the blocks in RAM, least recently used first."""
+        self._writes: deque[_PendingWrite] = deque()
         self._unreadable: deque[IndexedBlock] = deque()
+        """The blocks that could not be read, until the step loop's thread takes them out of the index."""
         self._fetched: WeakValueDictionary[IndexedBlock, KVBlock] = WeakValueDictionary()
-        """So that requests which want the same block together read it once."""
+        """The fetched blocks that are still in use, so that concurrent requests for a block read it once."""
         self._reader, self._writer = threads or ThreadPoolExecutor(1), threads or ThreadPoolExecutor(1)
         self._read_bytes_per_second = 5e8
         self._closing = False
@@ -68,80 +86,88 @@ class OffloadCache:
             self._index.add(block)
 
     @property
-    def lasts(self) -> bool:
+    def is_persistent(self) -> bool:
+        """Whether there is a disk cache, whose blocks outlive the process."""
         return self._disk is not None
 
-    def recall(self, cache_salt: str, tokens: Tokens, have: int, limit: int) -> Future[list[KVBlock]] | None:
-        """Start to fetch what takes `tokens` past the `have` in the pool, if that beats computing them."""
-        self._settle()
-        chain, reach = self._find(cache_salt, tokens, limit)
-        needed = [link for link in chain if link.start + len(link.block.tokens) > have]
-        if reach <= have:
+    # Fetching.
+
+    def fetch(
+        self, cache_salt: str, tokens: Tokens, *, start: int, limit: int
+    ) -> Future[list[KVBlock]] | None:
+        """Start to fetch the blocks that extend the first `start` tokens of a prompt, up to `limit`.
+
+        Return None if there are no such blocks, or if computing their tokens would be faster.
+        """
+        self._collect_io_results()
+        chain, end = self._match_chain(cache_salt, tokens, limit)
+        if end <= start:
             return None
-        held = {write.block: write.states for write in self._writes} | self._ram
-        known = [held.get(link.block) for link in needed]
-        restoring = sum(
+        needed = [link for link in chain if link.start + len(link.block.tokens) > start]
+        in_memory = {write.block: write.states for write in self._writes} | self._ram
+        known_states = [in_memory.get(link.block) for link in needed]
+        load_seconds = sum(
             link.block.size / (_COPY_BYTES_PER_SECOND if states else self._read_bytes_per_second)
-            for link, states in zip(needed, known, strict=True)
+            for link, states in zip(needed, known_states, strict=True)
         )
-        computing = self._costs.prefill_seconds(have, reach, self._config.token_budget)
-        # Encoding an image costs far more than its cells.
-        if restoring > computing + _BENEFIT_OF_DOUBT_SECONDS and min(tokens[have:reach]) >= 0:
+        compute_seconds = self._costs.prefill_seconds(start, end, self._config.token_budget)
+        # A range with an image is always loaded, since encoding the image costs far more than its cells.
+        if load_seconds > compute_seconds + _LOAD_PREFERENCE_SECONDS and min(tokens[start:end]) >= 0:
             return None
         self._mark_used([link.block for link in chain])
-        if all(known):
+        if all(known_states):
             done: Future[list[KVBlock]] = Future()
-            done.set_result(self._fetch(needed, known))
+            done.set_result(self._gather(needed, known_states))
             return done
-        return self._reader.submit(self._fetch, needed, known)
+        return self._reader.submit(self._gather, needed, known_states)
 
-    def _find(self, cache_salt: str, tokens: Tokens, limit: int) -> tuple[list[_Link], int]:
-        """The chain that reaches furthest into `tokens`, and how far."""
+    def _match_chain(self, cache_salt: str, tokens: Tokens, limit: int) -> tuple[list[_Link], int]:
+        """Return the chain of blocks that covers the longest prefix of `tokens`, and that prefix's length."""
         chain: list[_Link] = []
-        parent, reach = root(cache_salt), 0
-        for start, end in self._cuts(tokens[:limit]):
-            # Only a block that is used whole leads on to another.
-            if reach < start:
+        parent, length = root_id(cache_salt), 0
+        for start, end in self._block_ranges(tokens[:limit]):
+            if length < start:  # Only a block that matched whole leads on to another.
                 break
-            wanted = tokens[start:end]
-            offers = [
-                (self._usable(block, shared), block) for block, shared in self._index.nearest(parent, wanted)
-            ]
+            nearest = self._index.nearest(parent, tokens[start:end])
+            offers = [(self._usable_length(block, shared), block) for block, shared in nearest]
             usable, block = max(offers, key=lambda offer: offer[0], default=(0, None))
             if not (usable and block):
                 break
-            chain.append(_Link(reach, block))
-            parent, reach = block.id, reach + usable
-        return chain, reach
+            chain.append(_Link(length, block))
+            parent, length = block.id, length + usable
+        return chain, length
 
-    def _cuts(self, tokens: Tokens) -> Iterator[tuple[int, int]]:
-        """Where each block starts and ends. One that would end inside an image takes in all of it."""
+    def _block_ranges(self, tokens: Tokens) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each block. A block that would end inside an image takes in all of it."""
         end = 0
         while (start := end) < len(tokens):
-            yield start, (end := cut_after(tokens, start + self._block_tokens))
+            end = cut_after(tokens, start + self._block_tokens)
+            yield start, end
 
-    def _usable(self, block: IndexedBlock, shared: int) -> int:
+    def _usable_length(self, block: IndexedBlock, shared: int) -> int:
+        """Return how many tokens a block can supply to a prompt that has `shared` in common with it."""
         if not self._config.checkpointed:
             return shared
         length = len(block.tokens)
         return resume_point(block.checkpoints, length, shared) if length <= self._config.cells else 0
 
-    def _fetch(self, links: list[_Link], known: list[list[KVState] | None]) -> list[KVBlock]:
-        """As far as the first block that cannot be read."""
-        pieces = []
-        for link, states in zip(links, known, strict=True):
+    def _gather(self, links: list[_Link], known_states: list[list[KVState] | None]) -> list[KVBlock]:
+        """Return a chain's blocks up to the first unreadable one, reading those whose states are not known."""
+        kv_blocks = []
+        for link, states in zip(links, known_states, strict=True):
             block = link.block
-            piece = self._fetched.get(block)
-            if not piece and (states := states or self._read(block)):
+            kv_block = self._fetched.get(block)
+            if not kv_block and (states := states or self._read(block)):
                 checkpoints = dict(zip(block.checkpoints, states[1:], strict=True))
-                piece = self._fetched[block] = KVBlock(link.start, block.tokens, states[0], checkpoints)
-            if not piece:
+                kv_block = self._fetched[block] = KVBlock(link.start, block.tokens, states[0], checkpoints)
+            if not kv_block:
                 self._unreadable.append(block)
                 break
-            pieces.append(piece)
-        return pieces
+            kv_blocks.append(kv_block)
+        return kv_blocks
 
     def _read(self, block: IndexedBlock) -> list[KVState] | None:
+        """Read a block from disk, and update the estimate of the disk's speed."""
         started = time.perf_counter()
         states = self._disk.read(block) if self._disk else None
         if states:
@@ -149,37 +175,39 @@ class OffloadCache:
             self._read_bytes_per_second = (self._read_bytes_per_second + measured) / 2
         return states
 
-    def keep(self, spill: OffloadKV, save: Callable[[int, int], KVState]) -> None:
-        """Store the blocks of a lane that are not stored yet. `save` copies a range of it."""
-        self._settle()
+    # Storing.
+
+    def offload(self, op: OffloadKV, save: Callable[[int, int], KVState]) -> None:
+        """Store those of a slot's blocks that are not stored yet. `save` copies out a range of the slot's tokens."""
+        self._collect_io_results()
         chain: list[IndexedBlock] = []
-        room = max(self._ram_limit, self._disk.sure_bytes if self._disk else 0)
-        parent = root(spill.cache_salt)
-        for start, end in self._cuts(spill.tokens):
-            tokens = spill.tokens[start:end]
-            near = list(self._index.nearest(parent, tokens))
-            covering = (block for block, shared in near if self._usable(block, shared) == len(tokens))
+        room = max(self._ram_limit, self._disk.guaranteed_bytes if self._disk else 0)
+        parent = root_id(op.cache_salt)
+        for start, end in self._block_ranges(op.tokens):
+            tokens = op.tokens[start:end]
+            nearest = list(self._index.nearest(parent, tokens))
+            covering = (old for old, shared in nearest if self._usable_length(old, shared) == len(tokens))
             block = next(filter(self._exists, covering), None)
             if not block:
-                checkpoints = [kept.state for kept in spill.checkpoints.values() if kept.state is not None]
+                checkpoints = [kept.state for kept in op.checkpoints.values() if kept.state is not None]
                 states = [save(start, end), *checkpoints]
-                block = IndexedBlock(
-                    parent, tokens.tobytes(), tuple(spill.checkpoints), tuple(state.size for state in states)
-                )
-                for outgrown in (old for old, shared in near if shared == len(old.tokens)):
-                    self._forget(outgrown)
+                sizes = tuple(state.size for state in states)
+                block = IndexedBlock(parent, tokens.tobytes(), tuple(op.checkpoints), sizes)
+                for superseded in (old for old, shared in nearest if shared == len(old.tokens)):
+                    self._discard(superseded)
                 self._add(block, states)
             chain.append(block)
             parent, room = block.id, room - block.size
-            # Going on would push out the chain's own start, without which the rest is of no use.
-            if room < block.size:
+            if (
+                room < block.size
+            ):  # More would push out the chain's own start, without which the rest is useless.
                 break
         self._mark_used(chain)
 
     def _exists(self, block: IndexedBlock) -> bool:
-        """A user, or another process that needed the room, may have deleted its file."""
-        in_hand = block in self._ram or any(write.block == block for write in self._writes)
-        return in_hand or bool(self._disk and self._disk.holds(block))
+        """Whether an indexed block is still there. A user, or another process, may have deleted its file."""
+        in_memory = block in self._ram or any(write.block == block for write in self._writes)
+        return in_memory or bool(self._disk and self._disk.holds(block))
 
     def _add(self, block: IndexedBlock, states: list[KVState]) -> None:
         self._index.add(block)
@@ -188,56 +216,60 @@ class OffloadCache:
         self._shrink_ram()
 
     def _shrink_ram(self) -> None:
+        """Move the least recently used blocks to disk, or drop them, until RAM is within its limit."""
         while self._ram_bytes > self._ram_limit:
             block, states = self._ram.popitem(last=False)
             self._ram_bytes -= block.size
             while self._closing and self._backlogged:
-                self._writes[0].gone.result()
-                self._settle()
+                self._writes[0].lost_ids.result()
+                self._collect_io_results()
             if self._disk and not self._backlogged:
-                self._writes.append(
-                    _Write(block, states, self._writer.submit(self._disk.write, block, states))
-                )
+                lost_ids = self._writer.submit(self._disk.write, block, states)
+                self._writes.append(_PendingWrite(block, states, lost_ids))
             else:
                 self._index.discard(block.id)
 
     @property
     def _backlogged(self) -> bool:
-        return sum(write.block.size for write in self._writes) > _BACKLOG_BYTES
+        return sum(write.block.size for write in self._writes) > _MAX_BACKLOG_BYTES
 
     def _mark_used(self, chain: list[IndexedBlock]) -> None:
         for block in reversed(chain):
             if block in self._ram:
                 self._ram.move_to_end(block)
-        if self._disk and (written := [block for block in reversed(chain) if block not in self._ram]):
-            self._writer.submit(self._disk.touch, written)
+        if self._disk and (on_disk := [block for block in reversed(chain) if block not in self._ram]):
+            self._writer.submit(self._disk.touch, on_disk)
 
-    def _forget(self, block: IndexedBlock) -> None:
+    # Discarding and closing.
+
+    def discard_prefix(self, cache_salt: str, tokens: Tokens) -> None:
+        """Drop the chain of blocks that matches `tokens`, after the backend has refused part of it."""
+        chain, _ = self._match_chain(cache_salt, tokens, len(tokens))
+        for link in chain:
+            self._discard(link.block)
+
+    def _discard(self, block: IndexedBlock) -> None:
         self._index.discard(block.id)
         if self._ram.pop(block, None):
             self._ram_bytes -= block.size
         elif self._disk:
             self._writer.submit(self._disk.delete, block)
 
-    def forget(self, cache_salt: str, tokens: Tokens) -> None:
-        """Drop the chain that these tokens lead to, since libllama refused part of it."""
-        for link in self._find(cache_salt, tokens, len(tokens))[0]:
-            self._forget(link.block)
-
-    def _settle(self) -> None:
-        """Take in what the other threads found."""
-        while self._writes and self._writes[0].gone.done():
-            if gone := set(self._writes.popleft().gone.result()):
-                for block_id in gone.difference(block.id for block in self._ram):
+    def _collect_io_results(self) -> None:
+        """Remove from the index the blocks that the reader and writer threads have found to be gone."""
+        while self._writes and self._writes[0].lost_ids.done():
+            if lost_ids := set(self._writes.popleft().lost_ids.result()):
+                for block_id in lost_ids.difference(block.id for block in self._ram):
                     self._index.discard(block_id)
         while self._unreadable:
             if (block := self._unreadable.popleft()) not in self._ram:
                 self._index.discard(block.id)
 
     def close(self) -> None:
-        """Move the RAM tier to disk. What is kept after this goes straight there, and is never dropped for haste."""
+        """Move the blocks in RAM to disk. Later offloads go straight there, and wait for a backlog to clear."""
         self._closing, self._ram_limit = True, 0
         self._shrink_ram()
 
     def flush(self) -> None:
+        """Wait until every pending write is on disk."""
         self._writer.submit(lambda: None).result()

@@ -1,4 +1,7 @@
-"""The KV cache operations that the prefix cache queues and the model runner applies."""
+"""The KV cache operations that the prefix cache queues and the model runner applies, and the state they carry.
+
+An operation's `start` and `end` are the model's positions. With M-RoPE, those after an image lag behind token indices.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,28 +12,33 @@ from corral.engine.tokens import Tokens
 
 @dataclass(eq=False)
 class Checkpoint:
-    """A lane's running state (window, recurrence) at one length. Filled when its `SaveCheckpoint` is carried out."""
+    """A copy of a slot's sliding-window and recurrent state, which is valid at one length only."""
 
     state: KVState | None = None
+    """The saved state, or None until the model runner has applied its `SaveCheckpoint`."""
 
 
-def resume_point(checkpoints: Iterable[int], tip: int, limit: int) -> int:
-    """The furthest, up to `limit`, that state which cannot be cut can resume."""
-    return max((point for point in (*checkpoints, tip) if point <= limit), default=0)
+def resume_point(checkpoints: Iterable[int], length: int, limit: int) -> int:
+    """Return how far, up to `limit`, checkpointed state can resume: at a checkpoint, at its full `length`, or at 0."""
+    return max((point for point in (*checkpoints, length) if point <= limit), default=0)
 
 
 @dataclass(frozen=True)
 class KVBlock:
-    """The saved state of `tokens`, which follow `start` others."""
+    """The offloaded KV of consecutive tokens, fetched and ready to be loaded into a slot."""
 
     start: int
+    """The index of its first token in the prefix."""
     tokens: Tokens
     state: KVState
     checkpoints: Mapping[int, KVState]
+    """The state of each of its checkpoints, by the number of tokens that it follows."""
 
 
 @dataclass(frozen=True)
 class CopyKV:
+    """Share the cells of the slot `source`, up to `end`, with the empty slot `target`."""
+
     source: int
     target: int
     end: int
@@ -38,35 +46,41 @@ class CopyKV:
 
 @dataclass(frozen=True)
 class TruncateKV:
+    """Drop a slot's cells from `end` on."""
+
     slot: int
     end: int
 
 
 @dataclass(frozen=True)
 class ShiftKV:
-    """Put `seam` in place of a longer span of a lane, and move all that follows down."""
+    """Put `replacement` in place of a longer range of a slot, and shift all later cells down."""
 
     slot: int
     start: int
     end: int
-    seam: Tokens
+    replacement: Tokens
 
 
 @dataclass(frozen=True)
 class SaveCheckpoint:
+    """Fill a checkpoint with a slot's current state."""
+
     slot: int
     checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
 class RestoreCheckpoint:
+    """Replace a slot's sliding-window and recurrent state with a checkpoint's."""
+
     slot: int
     checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
 class OffloadKV:
-    """Offer a lane to the tiers below the pool, before it is emptied."""
+    """Offer a slot's KV to the offload cache, before the slot is emptied."""
 
     slot: int
     cache_salt: str
@@ -76,10 +90,10 @@ class OffloadKV:
 
 @dataclass(frozen=True)
 class LoadKV:
-    """Give a lane that ends at `start` the piece's cells up to `end`."""
+    """Extend a slot that ends at `start` with an offloaded block's cells, up to `end`."""
 
     slot: int
-    piece: KVBlock
+    block: KVBlock
     start: int
     end: int
 

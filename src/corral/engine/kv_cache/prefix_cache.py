@@ -1,12 +1,15 @@
-"""The prefix cache: the books of the model's memory, kept ahead of the moves that make them true.
+"""The prefix cache, which tracks the tokens that each slot holds in the KV cache and matches prompts against them.
+
+Its methods update this bookkeeping at once, and queue the KV operations that the model runner applies before the
+next forward pass.
 
 Invariants:
-- A lane is busy or idle. Only idle lanes are evicted, least recently used first.
-- With plain attention a lane can resume at any length. Otherwise only at its tip or at a checkpoint.
-- No window cell is shared: libllama never reclaims a shared one, so they would fill the small pool.
-  A fork always restores its running state, and so a lane needs at most one window of cells.
-- No lane resumes inside an image. Only a busy lane may end inside one.
-- Lanes share cells only from their start, and never past `Slot.exact`.
+- A slot is busy (a running sequence holds it) or idle. Only idle slots are evicted, least recently used first.
+- With full attention a slot can resume at any length. Otherwise it can only at its end or at a checkpoint.
+- No sliding-window cell is shared: llama.cpp never reclaims a shared one, so they would fill that small cache.
+  A fork always restores a checkpoint instead, and so a slot needs at most one sliding window of those cells.
+- No slot resumes inside an image. Only a busy slot may end inside one.
+- Slots share cells only from their start, and never past `Slot.exact_length`.
 """
 
 import sys
@@ -16,6 +19,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from corral.core.events import CacheDivergence
+from corral.core.vocab import Vocab
 from corral.engine.config import SchedulerConfig
 from corral.engine.kv_cache.checkpoints import CheckpointLRU
 from corral.engine.kv_cache.context_shift import ShiftSpan, find_shift_span
@@ -32,278 +37,282 @@ from corral.engine.kv_cache.ops import (
     TruncateKV,
     resume_point,
 )
-from corral.engine.kv_cache.slot import PrefixDivergence, Slot
-from corral.engine.sequence import Sequence
-from corral.engine.tokens import Tokens, position, shared_length
+from corral.engine.kv_cache.slot import Slot
+from corral.engine.tokens import Tokens, is_inside_image, position, shared_length
 
-# MERGED: Counts the pool's cells, since libllama does not say how many are free.
-
-
-class CellAllocator:
-    """A cell is free when its last owner drops it. The numbers are ours, not libllama's."""
-
-    def __init__(self, capacity: int) -> None:
-        self.owners = np.zeros(capacity, np.int16)
-        self._free = list(range(capacity))
-
-    @property
-    def free(self) -> int:
-        return len(self._free)
-
-    def take(self, count: int) -> list[int]:
-        cells = [self._free.pop() for _ in range(count)]
-        for cell in cells:
-            self.owners[cell] = 1
-        return cells
-
-    def share(self, cells: list[int]) -> None:
-        self.owners[cells] += 1
-
-    def drop(self, cells: list[int]) -> None:
-        dropped = np.array(cells, np.intp)
-        self.owners[dropped] -= 1
-        self._free += dropped[self.owners[dropped] == 0].tolist()
-
-    def private(self, cells: list[int]) -> int:
-        return int((self.owners[cells] == 1).sum())
-
-    def distinct(self, groups: Iterable[list[int]]) -> int:
-        seen = np.zeros(len(self.owners), np.bool_)
-        for cells in groups:
-            seen[cells] = True
-        return int(seen.sum())
-
-
-# An idle lane is overwritten, instead of forked, where that loses no more tokens than this.
-_CHEAP_TAIL_TOKENS = 16
-# An evicted lane is stored if it alone holds this many tokens.
-_WORTH_STORING_TOKENS = 32
+# An idle slot is overwritten, instead of forked, if that loses no more tokens than this.
+_MAX_OVERWRITTEN_TOKENS = 16
+# An evicted slot is offloaded only if it holds this many tokens that no other slot shares.
+_MIN_OFFLOADED_TOKENS = 32
+# The number of tokens that are quoted on each side of a divergence.
+_QUOTED_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class PrefixMatch:
+    """The best cached prefix of a prompt. It is valid until the prefix cache next changes."""
+
     slot: Slot | None = None
-    resume: int = 0
-    """The tokens that `lane` can hand over."""
+    """The slot that can supply most of the prompt, if any can."""
+    length: int = 0
+    """The number of tokens that `slot` supplies."""
     shared: int = 0
-    """The longest prefix that any lane has in common, whether or not it can resume there."""
-    cut: ShiftSpan | None = None
-    """With context shifting: `lane` is to be taken over, and to be cut so."""
+    """The length of the longest prefix that any slot has in common, whether or not it can resume there."""
     nearest: Slot | None = None
-    """The lane that has `shared` in common."""
+    """The slot that has `shared` tokens in common."""
+    shift: ShiftSpan | None = None
+    """For a context shift, the span to remove from `slot`, which is then taken over and not forked."""
 
     @property
     def cells(self) -> list[int]:
+        """The existing cells that the match reuses."""
         cells = self.slot.cells if self.slot else []
-        if cut := self.cut:
-            return (cells[: cut.start] + cells[cut.end :])[: self.resume - len(cut.seam)]
-        return cells[: self.resume]
+        if span := self.shift:
+            return (cells[: span.start] + cells[span.end :])[: self.length - len(span.replacement)]
+        return cells[: self.length]
 
 
 class PrefixCache:
+    """The slots of one KV cache. A sequence matches a prefix, claims a slot, extends it, and releases it."""
+
     def __init__(self, config: SchedulerConfig) -> None:
-        """Starts by emptying every lane, so a new cache can take over a memory in any state."""
         self._config = config
         self._cells = CellAllocator(config.cells)
         self._free_ids = list(reversed(range(config.slots)))
         self._busy: list[Slot] = []
         self._idle: list[Slot] = []
+        """The idle slots, least recently used first."""
         self._checkpoints = CheckpointLRU(config.checkpoints, lambda: self.slots)
-        self._moves: list[KVOp] = [TruncateKV(slot, 0) for slot in range(config.sequence_ids)]
+        # Every sequence id is emptied first, so that a new prefix cache can take over a KV cache in any state.
+        self._kv_ops: list[KVOp] = [TruncateKV(seq_id, 0) for seq_id in range(config.sequence_ids)]
 
     @property
     def slots(self) -> list[Slot]:
         return self._busy + self._idle
 
-    @property
-    def used_cells(self) -> int:
-        return self._config.cells - self._cells.free
+    def take_kv_ops(self) -> list[KVOp]:
+        """Return the queued KV operations and clear the queue. The caller must have them applied, in order."""
+        kv_ops, self._kv_ops = self._kv_ops, []
+        return kv_ops
 
-    def take_moves(self) -> list[KVOp]:
-        moves, self._moves = self._moves, []
-        return moves
+    # Matching a prefix.
 
-    def find(self, cache_salt: str, tokens: Tokens, limit: int) -> PrefixMatch:
-        """The furthest that `tokens` can resume, up to `limit`. Changes nothing."""
-        best, nearest, resume, longest = None, None, 0, 0
+    def match_prefix(self, cache_salt: str, tokens: Tokens, limit: int) -> PrefixMatch:
+        """Find the longest prefix of `tokens`, up to `limit`, from which a slot can resume. This changes nothing."""
+        best, best_length = None, 0
+        nearest, longest = None, 0
         for slot in self.slots:
-            if slot.cache_salt == cache_salt:
-                shared = min(shared_length(slot.tokens, tokens), limit, slot.exact)
-                # Of equals, one that the tokens only add to, and else the one that was used last.
-                if shared > longest or (shared == longest and not (nearest and nearest.length == shared)):
-                    nearest, longest = slot, shared
-                point = self._resume_point(slot, shared)
-                if point > resume or (best and point == resume and slot.length < best.length):
-                    best, resume = slot, point
-        match = PrefixMatch(best, resume, longest, nearest=nearest)
-        return self._shifted(match, cache_salt, tokens[:limit]) if self._config.context_shift else match
+            if slot.cache_salt != cache_salt:
+                continue
+            shared = min(shared_length(slot.tokens, tokens), limit, slot.exact_length)
+            # Among equals, the nearest is a slot that the tokens only extend, or else the one used last.
+            if shared > longest or (shared == longest and not (nearest and nearest.length == shared)):
+                nearest, longest = slot, shared
+            length = self._resume_point(slot, shared)
+            if length > best_length or (best and length == best_length and slot.length < best.length):
+                best, best_length = slot, length
+        match = PrefixMatch(best, best_length, shared=longest, nearest=nearest)
+        if self._config.context_shift:
+            return self._match_with_shift(match, cache_salt, tokens[:limit])
+        return match
 
-    def _shifted(self, match: PrefixMatch, cache_salt: str, tokens: Tokens) -> PrefixMatch:
-        """`match`, or one that gets further with cells that are not exact."""
+    def _match_with_shift(self, match: PrefixMatch, cache_salt: str, tokens: Tokens) -> PrefixMatch:
+        """Return a longer match that uses an idle slot's shifted cells, which are not exact, or else `match`."""
         for slot in self._idle:
             if slot.cache_salt == cache_salt:
-                cut, resume = find_shift_span(slot.tokens, tokens)
-                if resume > match.resume and not _moved_too(slot, cut, self._busy):
-                    match = PrefixMatch(slot, resume, resume, cut)
+                span, length = find_shift_span(slot.tokens, tokens)
+                if length > match.length and not _sharing_shifted_cells(slot, span, self._busy):
+                    match = PrefixMatch(slot, length, shared=length, shift=span)
         return match
 
     def _resume_point(self, slot: Slot, limit: int) -> int:
         return resume_point(slot.checkpoints, slot.length, limit) if self._config.checkpointed else limit
 
-    def pinned_cells(self, match: PrefixMatch) -> int:
-        """The cells that no eviction could free, once `match` is claimed."""
-        return self._cells.distinct([match.cells, *(slot.cells for slot in self._busy)])
+    # The life of a busy slot.
 
-    def claim(self, sequence: Sequence, match: PrefixMatch) -> Slot:
-        """A busy lane that holds the match. The caller has checked that the busy lanes leave room for it."""
-        source, prompt_length = match.slot, len(sequence.tokens)
-        if sequence.num_cached_tokens is None and match.nearest:
-            sequence.divergence = PrefixDivergence.of(match.nearest.tokens, sequence.tokens, match.shared)
-        # A repeat takes its lane back. Attention sums in the order of the cells, so the same cells round the same.
-        spent = source in self._idle and (
-            match.cut
-            or source.length - match.resume <= _CHEAP_TAIL_TOKENS
-            or source.prompt_length == prompt_length == match.resume + 1
+    def claim(
+        self,
+        match: PrefixMatch,
+        *,
+        cache_salt: str,
+        prompt_length: int,
+        reply_start: int,
+        last_user_boundary: int,
+        offloadable: bool,
+    ) -> Slot:
+        """Return a busy slot that holds the matched prefix, and record the given facts of its sequence in it.
+
+        The matched slot is forked, unless it is idle and either little of it would be lost or there is no room
+        for a fork. The caller must have checked that the busy slots leave room for the match.
+        """
+        source = match.slot
+        # A repeated prompt takes its slot back. Attention sums in the order of the cells, so it then rounds the same.
+        take_over = source in self._idle and (
+            match.shift
+            or source.length - match.length <= _MAX_OVERWRITTEN_TOKENS
+            or source.prompt_length == prompt_length == match.length + 1
         )
-        roomy = not spent and self._evict_for(
-            ids=1, sliding_window_cells=self._window_of(match.resume), spare=source
-        )
-        if roomy:
-            slot = Slot(self._free_ids.pop(), sequence.cache_salt)
+        window_cells = self._window_cells(match.length)
+        if not take_over and self._evict_for(ids=1, window_cells=window_cells, keep=source):
+            slot = Slot(self._free_ids.pop(), cache_salt)
             if source:
-                self._fork(source, slot, match.resume)
+                self._fork(source, slot, match.length)
         else:
             assert source
             slot = source
             self._idle.remove(slot)
-            if match.cut and match.cut.end > match.cut.start:
-                self._shift(slot, match.cut, match.resume)
-            self.rewind(slot, match.resume)
-        slot.prompt_length, slot.resumed = prompt_length, match.resume
-        slot.reply_start, slot.last_user_boundary = sequence.reply_start, sequence.last_user_boundary
-        slot.offloadable |= sequence.offloadable
+            if match.shift and match.shift.end > match.shift.start:
+                self._shift(slot, match.shift, match.length)
+            self.rewind(slot, match.length)
+        slot.prompt_length, slot.resumed_at = prompt_length, match.length
+        slot.reply_start, slot.last_user_boundary = reply_start, last_user_boundary
+        slot.offloadable |= offloadable
         self._busy.append(slot)
         return slot
 
-    def _shift(self, slot: Slot, cut: ShiftSpan, length: int) -> None:
-        """Every eviction comes before the move, so that no lane is stored with cells that have moved."""
-        for other in _moved_too(slot, cut, self._idle):
-            self._evict(other)
-        self.rewind(slot, cut.end + length - cut.start - len(cut.seam))
-        span = slice(cut.start, cut.end)
-        self._cells.drop(slot.cells[span])
-        self._evict_for(cells=len(cut.seam))
-        slot.tokens[span], slot.cells[span] = cut.seam, self._cells.take(len(cut.seam))
-        slot.exact = min(slot.exact, cut.start)
-        self._moves.append(ShiftKV(slot.id, cut.start, cut.end, cut.seam))
-
     def _fork(self, source: Slot, slot: Slot, length: int) -> None:
+        """Make an empty slot share the first `length` cells of `source`."""
         if length == source.length:
             self.checkpoint(source)
         slot.tokens, slot.cells = source.tokens[:length], source.cells[:length]
         slot.checkpoints = {at: kept for at, kept in source.checkpoints.items() if at <= length}
         self._cells.share(slot.cells)
-        self._moves.append(CopyKV(source.id, slot.id, position(source.tokens, length)))
+        self._kv_ops.append(CopyKV(source.id, slot.id, position(source.tokens, length)))
         if self._config.checkpointed:
-            self._restore(slot, length)
+            self._restore_checkpoint(slot, length)
+
+    def _shift(self, slot: Slot, span: ShiftSpan, length: int) -> None:
+        """Remove a span from a slot and shift the later cells down, leaving `length` tokens.
+
+        Every eviction is queued before the shift, so that no slot is offloaded with cells that have moved.
+        """
+        for other in _sharing_shifted_cells(slot, span, self._idle):
+            self._evict(other)
+        self.rewind(slot, span.end + length - span.start - len(span.replacement))
+        removed = slice(span.start, span.end)
+        self._cells.release(slot.cells[removed])
+        self._evict_for(cells=len(span.replacement))
+        slot.tokens[removed] = span.replacement
+        slot.cells[removed] = self._cells.allocate(len(span.replacement))
+        slot.exact_length = min(slot.exact_length, span.start)
+        self._kv_ops.append(ShiftKV(slot.id, span.start, span.end, span.replacement))
+
+    def load(self, slot: Slot, block: KVBlock, wanted: Tokens) -> None:
+        """Extend a slot with an offloaded block, if that takes it further into `wanted` and there is room."""
+        # A checkpointed model's block cannot be cut, so it replaces all that the slot holds.
+        replaces = self._config.checkpointed
+        end = block.start + shared_length(block.tokens, wanted[block.start :])
+        if replaces:
+            end = resume_point(block.checkpoints, len(block.tokens), end)
+        if not block.start <= slot.length < end:
+            return
+        cells = len(block.tokens) - (self._cells.count_unshared(slot.cells) if replaces else 0)
+        window_cells = self._window_cells(len(block.tokens)) - self._window_cells(slot.length)
+        if not self._evict_for(cells=cells, window_cells=window_cells):
+            return
+        if replaces:
+            self.rewind(slot, 0)
+        self._kv_ops.append(LoadKV(slot.id, block, position(wanted, slot.length), position(wanted, end)))
+        self.extend(slot, block.tokens if replaces else wanted[slot.length : end])
+        for at, state in block.checkpoints.items():
+            if at <= end:
+                self._checkpoints.add(slot, at, Checkpoint(state))
+        self.rewind(slot, end)
+
+    def extend(self, slot: Slot, tokens: Tokens) -> None:
+        """Record `tokens` as computed at the end of a slot. `make_room` must have freed their cells."""
+        slot.tokens += tokens
+        slot.cells += self._cells.allocate(len(tokens))
+
+    def rewind(self, slot: Slot, length: int, *, within_step: bool = False) -> None:
+        """Cut a slot to `length`, or to the nearest point before that from which it can resume.
+
+        `within_step` says that the last step computed all that is dropped. The sliding window before those
+        tokens is then still whole, and needs no checkpoint.
+        """
+        truncatable = not (self._config.recurrent if within_step else self._config.checkpointed)
+        length = length if truncatable else self._resume_point(slot, length)
+        if length == slot.length:
+            return
+        if length and not truncatable:
+            self._restore_checkpoint(slot, length)  # First, since a recurrent state refuses to be truncated.
+        self._kv_ops.append(TruncateKV(slot.id, position(slot.tokens, length)))
+        self._cells.release(slot.cells[length:])
+        del slot.tokens[length:], slot.cells[length:]
+        self.drop_checkpoints(slot, after=length)
+        if length <= slot.exact_length:
+            slot.exact_length = sys.maxsize
 
     def release(self, slot: Slot) -> None:
+        """Make a busy slot idle. Its tokens stay cached until it is evicted."""
         self._busy.remove(slot)
         self._idle.append(slot)
         if not slot.length:
             self._evict(slot)
 
-    def extend(self, slot: Slot, tokens: Tokens) -> None:
-        """Book `tokens` as computed. `make_room` came first."""
-        slot.tokens += tokens
-        slot.cells += self._cells.take(len(tokens))
-
-    def load(self, slot: Slot, piece: KVBlock, wanted: Tokens) -> None:
-        """Take the lane further into `wanted` with a stored piece, if it does that and there is room for it."""
-        whole = self._config.checkpointed
-        end = piece.start + shared_length(piece.tokens, wanted[piece.start :])
-        if whole:
-            end = resume_point(piece.checkpoints, len(piece.tokens), end)
-        if not piece.start <= slot.length < end:
-            return
-        # A whole piece replaces the lane, whose own cells then count as room.
-        cells = len(piece.tokens) - whole * self._cells.private(slot.cells)
-        sliding_window_cells = self._window_of(len(piece.tokens)) - self._window_of(slot.length)
-        if not self._evict_for(cells=cells, sliding_window_cells=sliding_window_cells):
-            return
-        if whole:
-            self.rewind(slot, 0)
-        self._moves.append(LoadKV(slot.id, piece, position(wanted, slot.length), position(wanted, end)))
-        self.extend(slot, piece.tokens if whole else wanted[slot.length : end])
-        for at, state in piece.checkpoints.items():
-            if at <= end:
-                self._checkpoints.add(slot, at, Checkpoint(state))
-        self.rewind(slot, end)
-
-    def rewind(self, slot: Slot, length: int, *, within_step: bool = False) -> None:
-        """Go back to `length`, or to the nearest resume point before it. The rest is a gap to compute again.
-
-        `within_step`: the last step computed all that is dropped, so the window before it is still whole.
-        """
-        trimmable = not (self._config.recurrent if within_step else self._config.checkpointed)
-        length = length if trimmable else self._resume_point(slot, length)
-        if length == slot.length:
-            return
-        if length and not trimmable:
-            # First, since a recurrent state refuses to be trimmed.
-            self._restore(slot, length)
-        self._moves.append(TruncateKV(slot.id, position(slot.tokens, length)))
-        self._cells.drop(slot.cells[length:])
-        del slot.tokens[length:], slot.cells[length:]
-        self.drop_checkpoints(slot, after=length)
-        if length <= slot.exact:
-            slot.exact = sys.maxsize
-
-    def drop_checkpoints(self, slot: Slot, after: int) -> None:
-        self._checkpoints.drop(slot, after)
+    # Checkpoints.
 
     def checkpoint(self, slot: Slot) -> None:
-        """Make the lane's present length a lasting resume point, if need be at the cost of another."""
+        """Take a checkpoint at a slot's current length, if the model needs them. That may evict another."""
         if not self._config.checkpointed or not slot.length or slot.length in slot.checkpoints:
             return
         self._checkpoints.add(slot, slot.length, checkpoint := Checkpoint())
-        self._moves.append(SaveCheckpoint(slot.id, checkpoint))
+        self._kv_ops.append(SaveCheckpoint(slot.id, checkpoint))
 
-    def _restore(self, slot: Slot, length: int) -> None:
+    def drop_checkpoints(self, slot: Slot, after: int) -> None:
+        """Remove a slot's checkpoints beyond the length `after`."""
+        self._checkpoints.drop(slot, after)
+
+    def _restore_checkpoint(self, slot: Slot, length: int) -> None:
         checkpoint = slot.checkpoints[length]
-        self._checkpoints.use(checkpoint)
-        self._moves.append(RestoreCheckpoint(slot.id, checkpoint))
+        self._checkpoints.touch(checkpoint)
+        self._kv_ops.append(RestoreCheckpoint(slot.id, checkpoint))
+
+    # Capacity and eviction.
+
+    @property
+    def used_cells(self) -> int:
+        return self._config.cells - self._cells.num_free
 
     @property
     def room(self) -> int:
-        """The tokens that one step can add without evicting."""
-        return min(self._cells.free, self._free_window_cells)
+        """The number of tokens that one step can add without an eviction."""
+        return min(self._cells.num_free, self._free_window_cells)
+
+    def count_pinned_cells(self, match: PrefixMatch | None = None) -> int:
+        """Count the cells that no eviction could free: those of the busy slots, and of a match to be claimed."""
+        return self._cells.count_distinct(
+            [match.cells if match else [], *(slot.cells for slot in self._busy)]
+        )
 
     def make_room(self, tokens: int) -> bool:
-        """Evict until a step of `tokens` fits. If that fails, no idle lane is left."""
-        return self._evict_for(cells=tokens, sliding_window_cells=tokens)
+        """Evict idle slots until a step of `tokens` fits, and return whether it does. If not, all were evicted."""
+        return self._evict_for(cells=tokens, window_cells=tokens)
 
     def evict_all(self) -> None:
+        """Evict every idle slot."""
         self._evict_for(ids=self._config.slots)
 
-    def _window_of(self, length: int) -> int:
+    def _window_cells(self, length: int) -> int:
+        """Return the number of sliding-window cells that a slot of this length needs."""
         return min(length, self._config.sliding_window)
 
     @property
     def _free_window_cells(self) -> int:
         if not self._config.sliding_window:
             return self._config.cells
-        return self._config.sliding_window_cells - sum(self._window_of(slot.length) for slot in self.slots)
+        return self._config.sliding_window_cells - sum(self._window_cells(slot.length) for slot in self.slots)
 
     def _evict_for(
-        self, ids: int = 0, cells: int = 0, sliding_window_cells: int = 0, spare: Slot | None = None
+        self, *, ids: int = 0, cells: int = 0, window_cells: int = 0, keep: Slot | None = None
     ) -> bool:
+        """Evict idle slots other than `keep` until these amounts are free, and return whether they are."""
         while (
             len(self._free_ids) < ids
-            or self._cells.free < cells
-            or self._free_window_cells < sliding_window_cells
+            or self._cells.num_free < cells
+            or self._free_window_cells < window_cells
         ):
-            oldest = next((slot for slot in self._idle if slot is not spare), None)
+            oldest = next((slot for slot in self._idle if slot is not keep), None)
             if oldest is None:
                 return False
             self._evict(oldest)
@@ -312,32 +321,112 @@ class PrefixCache:
     def _evict(self, slot: Slot) -> None:
         self._idle.remove(slot)
         if slot.offloadable:
-            self._spill(slot)
+            self._offload(slot)
         self.rewind(slot, 0)
         self._free_ids.append(slot.id)
 
-    def _spill(self, slot: Slot) -> None:
-        self.rewind(slot, min(slot.length, slot.exact))
+    def _offload(self, slot: Slot) -> None:
+        """Cut an evicted slot to the part that may be offloaded, and queue the offload if enough is left."""
+        self.rewind(slot, min(slot.length, slot.exact_length))
         if not self._config.cache_replies:
             self.rewind(slot, min(slot.length, slot.reply_start))
-        if self._cells.private(slot.cells) >= _WORTH_STORING_TOKENS:
-            pinned_checkpoints = {at: slot.checkpoints[at] for at in sorted(slot.pinned_checkpoints)}
-            self._moves.append(OffloadKV(slot.id, slot.cache_salt, slot.tokens[:], pinned_checkpoints))
+        if self._cells.count_unshared(slot.cells) >= _MIN_OFFLOADED_TOKENS:
+            checkpoints = {at: slot.checkpoints[at] for at in sorted(slot.pinned_checkpoints)}
+            self._kv_ops.append(OffloadKV(slot.id, slot.cache_salt, slot.tokens[:], checkpoints))
 
     def check(self) -> None:
-        """Raise if the books do not add up. Too slow for anything but tests."""
+        """Assert that the bookkeeping is consistent. This is too slow for anything but tests."""
         slots = self.slots
         assert sorted([slot.id for slot in slots] + self._free_ids) == list(range(self._config.slots))
         assert all(len(slot.cells) == slot.length >= max(slot.checkpoints, default=0) for slot in slots)
         owners = Counter(cell for slot in slots for cell in slot.cells)
-        assert owners == {cell: count for cell, count in enumerate(self._cells.owners.tolist()) if count}
-        assert len(owners) + self._cells.free == self._config.cells
+        assert owners == {cell: count for cell, count in enumerate(self._cells.ref_counts.tolist()) if count}
+        assert len(owners) + self._cells.num_free == self._config.cells
         assert self._free_window_cells >= 0
-        assert all(owners[cell] == 1 for slot in slots for cell in slot.cells[slot.exact :])
+        assert all(owners[cell] == 1 for slot in slots for cell in slot.cells[slot.exact_length :])
         self._checkpoints.check()
 
 
-def _moved_too(slot: Slot, cut: ShiftSpan, others: list[Slot]) -> list[Slot]:
-    """Those that share a cell after the cut. A cell has one position, so it would move for them too."""
-    first = slot.cells[cut.end : cut.end + 1] if cut.end > cut.start else None
-    return [other for other in others if other.cells[cut.end : cut.end + 1] == first]
+def _sharing_shifted_cells(slot: Slot, span: ShiftSpan, others: list[Slot]) -> list[Slot]:
+    """Return those of `others` that share a cell of `slot` after the span.
+
+    A cell has only one position, so the shift would move it for them too.
+    """
+    first = slot.cells[span.end : span.end + 1] if span.end > span.start else None
+    return [other for other in others if other.cells[span.end : span.end + 1] == first]
+
+
+class CellAllocator:
+    """Reference-counts the KV cache's cells, since llama.cpp does not say how many are free.
+
+    The cell numbers exist only here. They are not llama.cpp's.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.ref_counts = np.zeros(capacity, np.int16)
+        self._free = list(range(capacity))
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    def allocate(self, count: int) -> list[int]:
+        cells = [self._free.pop() for _ in range(count)]
+        for cell in cells:
+            self.ref_counts[cell] = 1
+        return cells
+
+    def share(self, cells: list[int]) -> None:
+        """Add a reference to each cell."""
+        self.ref_counts[cells] += 1
+
+    def release(self, cells: list[int]) -> None:
+        """Drop a reference to each cell, and free those that have none left."""
+        released = np.array(cells, np.intp)
+        self.ref_counts[released] -= 1
+        self._free += released[self.ref_counts[released] == 0].tolist()
+
+    def count_unshared(self, cells: list[int]) -> int:
+        return int(np.count_nonzero(self.ref_counts[cells] == 1))
+
+    def count_distinct(self, groups: Iterable[list[int]]) -> int:
+        seen = np.zeros(len(self.ref_counts), np.bool_)
+        for cells in groups:
+            seen[cells] = True
+        return int(np.count_nonzero(seen))
+
+
+@dataclass(frozen=True)
+class PrefixDivergence:
+    """The point at which a prompt differs from the nearest cached prefix. It explains a cache miss to the user."""
+
+    shared: int
+    """The number of tokens that the two have in common."""
+    cached: Tokens
+    """The tokens with which the cached prefix goes on."""
+
+    @classmethod
+    def of(cls, prefix: Tokens, prompt: Tokens, shared: int) -> "PrefixDivergence | None":
+        """Return the divergence after `shared` tokens, or None if reuse ends there for another reason.
+
+        The other reasons are that the prefix or the prompt ends, or that logits are wanted from there on.
+        """
+        cached, sent = prefix[shared : shared + _QUOTED_TOKENS], prompt[shared : shared + _QUOTED_TOKENS]
+        return cls(shared, cached) if cached and sent and not shared_length(cached, sent) else None
+
+    def told(self, prompt: Tokens, vocab: Vocab) -> CacheDivergence:
+        """Quote the text before the divergence, and how the cached prefix and the prompt each go on."""
+        at = self.shared
+        before, sent = prompt[max(at - _QUOTED_TOKENS, 0) : at], prompt[at : at + _QUOTED_TOKENS]
+        return CacheDivergence(at, _quote(before, vocab), _quote(self.cached, vocab), _quote(sent, vocab))
+
+
+def _quote(tokens: Tokens, vocab: Vocab) -> str:
+    """Decode tokens, with one placeholder for each image or part of an image."""
+    pieces = []
+    for index, token in enumerate(tokens):
+        if token >= 0:
+            pieces.append(vocab.piece(token))
+        elif index == 0 or not is_inside_image(tokens, index):
+            pieces.append(b"[image]")
+    return b"".join(pieces).decode(errors="replace")

@@ -1,36 +1,39 @@
-"""Tells why a prompt was not found in the cache: where it left the nearest prefix, and what each had next."""
+"""A slot: one sequence id of the KV cache, with the tokens, cells and checkpoints that it holds."""
 
 import sys
 from dataclasses import dataclass, field
 
-from corral.core.events import CacheDivergence
-from corral.core.vocab import Vocab
 from corral.engine.kv_cache.ops import Checkpoint
-from corral.engine.tokens import Tokens, as_tokens, is_inside_image, shared_length
+from corral.engine.tokens import Tokens, as_tokens
 
 
 @dataclass(eq=False)
 class Slot:
-    """What the model's memory holds under one sequence id. It outlives its sequence, as an idle prefix."""
+    """What the KV cache holds under one sequence id. It outlives its sequence, as an idle prefix to reuse.
+
+    Only the `PrefixCache` and its `CheckpointLRU` write to it.
+    """
 
     id: int
     cache_salt: str
     offloadable: bool = False
-    """Worth storing when it is evicted, since a lasting sequence has held it."""
+    """Whether it is offloaded when it is evicted, which it is once any offloadable sequence has held it."""
     prompt_length: int = 0
-    """What the last sequence that held it had to begin with."""
+    """The number of tokens that the last sequence in this slot had when it claimed the slot."""
     reply_start: int = 0
-    """That sequence's."""
+    """The index of the first generated token of the last sequence in this slot."""
     last_user_boundary: int = 0
-    """That sequence's."""
-    resumed: int = 0
-    """Where that sequence took it up."""
-    exact: int = sys.maxsize
-    """After a shift, the cells from here on have seen text that is gone. They are never shared or stored."""
+    """The end of the last user message of the last sequence in this slot."""
+    resumed_at: int = 0
+    """The length of the cached prefix from which the last sequence in this slot resumed."""
+    exact_length: int = sys.maxsize
+    """Where a context shift removed text. Later cells have attended to it, so they are never shared or offloaded."""
     tokens: Tokens = field(default_factory=as_tokens)
+    """The tokens whose KV it holds."""
     cells: list[int] = field(default_factory=list)
+    """The cell of each token, as the `CellAllocator` numbers them."""
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
-    """By the number of tokens that each follows."""
+    """Its checkpoints, by the number of tokens that each follows."""
 
     @property
     def length(self) -> int:
@@ -38,10 +41,10 @@ class Slot:
 
     @property
     def pinned_checkpoints(self) -> set[int]:
-        """The checkpoints that a conversation comes back to.
+        """The lengths of the checkpoints from which a conversation is likely to resume.
 
-        The first is after the system prompt. The next turn leaves at one of the prompt's last two, or in the
-        reply; the next user message may leave at the anchor.
+        The first checkpoint follows the system prompt. The next turn resumes at one of the prompt's last two, or
+        in the reply. After a tool loop, the next user message may resume at `last_user_boundary`.
         """
         lengths = sorted(self.checkpoints)
         in_prompt = [length for length in lengths if length <= self.reply_start]
@@ -51,32 +54,3 @@ class Slot:
             *lengths[-1:],
             *{self.last_user_boundary}.intersection(lengths),
         }
-
-
-_SHOWN_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class PrefixDivergence:
-    shared: int
-    cached: Tokens
-    """How the prefix went on."""
-
-    @classmethod
-    def of(cls, prefix: Tokens, prompt: Tokens, shared: int) -> "PrefixDivergence | None":
-        """None if reuse ends for another reason: one of them ends there, or logits are wanted from there on."""
-        cached, sent = prefix[shared : shared + _SHOWN_TOKENS], prompt[shared : shared + _SHOWN_TOKENS]
-        return cls(shared, cached) if cached and sent and not shared_length(cached, sent) else None
-
-    def told(self, prompt: Tokens, vocab: Vocab) -> CacheDivergence:
-        at = self.shared
-        before, sent = prompt[max(at - _SHOWN_TOKENS, 0) : at], prompt[at : at + _SHOWN_TOKENS]
-        return CacheDivergence(at, _text(before, vocab), _text(self.cached, vocab), _text(sent, vocab))
-
-
-def _text(tokens: Tokens, vocab: Vocab) -> str:
-    pieces = (
-        vocab.piece(token) if token >= 0 else b"[image]" * (not at or not is_inside_image(tokens, at))
-        for at, token in enumerate(tokens)
-    )
-    return b"".join(pieces).decode(errors="replace")

@@ -1,87 +1,93 @@
-"""How many tokens a step may take, so that prompts are quick and streams do not freeze behind them."""
+"""Chunked prefill: chooses each step's token budget, so that prefills are fast and decodes do not stall."""
 
 from bisect import bisect_left
+from weakref import WeakKeyDictionary
 
 from corral.engine.config import SchedulerConfig
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.sequence import Sequence
 
-_CHUNKS = (16, 24, 32, 64, 128, 256)
-# A pause in a stream that nobody notices.
-_BRIEF_SECONDS = 0.1
-# How much longer a prompt may take, so that the streams beside it pause less.
-_PATIENCE = 0.5
-# Or how long it may wait instead, against its own time. More, since waiting wastes no work.
-_LONGEST_WAIT = 0.75
+# The budgets that are considered besides the full one.
+_CHUNK_SIZES = (16, 24, 32, 64, 128, 256)
+# An inter-token latency that nobody notices.
+_UNNOTICED_LATENCY_SECONDS = 0.1
+# The fraction by which a prefill may be slowed, to lower the inter-token latency of the decodes beside it.
+_MAX_PREFILL_SLOWDOWN = 0.5
+# The fraction of its own duration for which a prefill may be postponed instead. It is more, as no work is wasted.
+_MAX_PREFILL_DELAY = 0.75
+# The number of positions along a prompt at which its cost is estimated.
 _DEPTH_SAMPLES = 6
 
 
-def choose_token_budget(running: list[Sequence], costs: StepCostModel, config: SchedulerConfig) -> int:
-    prompts = [
-        sequence for sequence in running if not sequence.is_decoding and sequence.num_uncomputed_tokens
-    ]
-    streams = (
-        [sequence for sequence in running if sequence.is_decoding and sequence.num_uncomputed_tokens]
-        if prompts
-        else []
-    )
-    if streams:
-        if _stand_back(prompts, streams, costs, config):
-            return sum(stream.num_uncomputed_tokens for stream in streams)
-        return _beside_streams(prompts, streams, costs, config)
-    # The last chunk of a prompt should not fall just short of the size where the faster kernel starts.
-    tail, tile = (
-        sum(prompt.num_uncomputed_tokens - 1 for prompt in prompts) - config.token_budget,
-        config.max_invariant_batch + 1,
-    )
-    return config.token_budget - tile * (0 < tail < tile < config.token_budget // 2)
+class ChunkedPrefillPolicy:
+    """Trades the speed of prefills against the inter-token latency of the decodes that share their steps."""
 
+    def __init__(self, config: SchedulerConfig, costs: StepCostModel) -> None:
+        self._config, self._costs = config, costs
+        self._delay_seconds: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
+        """How long each prefill has been postponed so far."""
 
-def _stand_back(
-    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, config: SchedulerConfig
-) -> bool:
-    """Whether the streams must end so soon that every prompt can wait for that. Then nothing pauses at all."""
-    step = costs.seconds(
-        BatchShape(len(streams), len(streams), sum(stream.num_computed_tokens for stream in streams))
-    )
-    wait = step * max(stream.max_length - len(stream.tokens) for stream in streams)
-    for prompt in prompts:
-        own = costs.prefill_seconds(prompt.num_computed_tokens, len(prompt.tokens), config.token_budget)
-        if prompt.yielded_seconds + wait > _LONGEST_WAIT * own:
-            return False
-    for prompt in prompts:
-        prompt.yielded_seconds += step
-    return True
+    def plan_step(self, running: list[Sequence]) -> int:
+        """Return the next step's token budget. Call this once per step, since it counts the delay of prefills."""
+        prefills = [one for one in running if not one.is_decoding and one.num_uncomputed_tokens]
+        if not prefills:
+            return self._config.token_budget
+        decodes = [one for one in running if one.is_decoding and one.num_uncomputed_tokens]
+        if not decodes:
+            return self._prefill_only_budget(prefills)
+        attended_cells = sum(decode.num_computed_tokens for decode in decodes)
+        step_seconds = self._costs.seconds(BatchShape(len(decodes), len(decodes), attended_cells))
+        remaining_steps = max(decode.max_length - len(decode.tokens) for decode in decodes)
+        if not all(self._can_wait(prefill, step_seconds * remaining_steps) for prefill in prefills):
+            return self._mixed_budget(prefills, decodes)
+        # The decodes must end so soon that every prefill can wait for that, and then no decode is slowed at all.
+        for prefill in prefills:
+            self._delay_seconds[prefill] = self._delay_seconds.get(prefill, 0) + step_seconds
+        return sum(decode.num_uncomputed_tokens for decode in decodes)
 
+    def _prefill_only_budget(self, prefills: list[Sequence]) -> int:
+        """Return the full budget, or less if the last chunk would then be too small for the faster tiled kernel."""
+        budget, tile = self._config.token_budget, self._config.max_invariant_batch + 1
+        last_chunk = sum(prefill.num_uncomputed_tokens - 1 for prefill in prefills) - budget
+        return budget - tile if 0 < last_chunk < tile < budget // 2 else budget
 
-def _beside_streams(
-    prompts: list[Sequence], streams: list[Sequence], costs: StepCostModel, config: SchedulerConfig
-) -> int:
-    """Find the shortest pause that the whole prompt can keep to within our patience, and fill that pause.
+    def _can_wait(self, prefill: Sequence, seconds: float) -> bool:
+        duration = self._costs.prefill_seconds(
+            prefill.num_computed_tokens, len(prefill.tokens), self._config.token_budget
+        )
+        return self._delay_seconds.get(prefill, 0) + seconds <= _MAX_PREFILL_DELAY * duration
 
-    Tokens cost more the deeper they lie, so a prompt's chunks start large and shrink.
-    """
-    taken = sum(stream.num_uncomputed_tokens for stream in streams)
-    chunks = [*(chunk for chunk in _CHUNKS if 2 * taken <= chunk < config.token_budget), config.token_budget]
+    def _mixed_budget(self, prefills: list[Sequence], decodes: list[Sequence]) -> int:
+        """Choose the chunk size that minimizes inter-token latency while slowing the prefill by at most 50%.
 
-    def seconds_at(depth: float) -> dict[int, float]:
-        return {chunk: costs.seconds(BatchShape(chunk, len(streams), chunk * depth)) for chunk in chunks}
+        One latency target holds for the whole of the longest prompt. Tokens cost more the deeper they lie, so
+        its chunks start large and shrink.
+        """
+        full = self._config.token_budget
+        decode_tokens = sum(decode.num_uncomputed_tokens for decode in decodes)
+        sizes = [*(size for size in _CHUNK_SIZES if 2 * decode_tokens <= size < full), full]
 
-    def best_within(pause: float, seconds: dict[int, float]) -> int:
-        fitting = [chunk for chunk in chunks if seconds[chunk] <= pause] or chunks[:1]
-        return min(fitting, key=lambda chunk: seconds[chunk] / chunk)
+        def step_seconds_at(depth: float) -> dict[int, float]:
+            return {size: self._costs.seconds(BatchShape(size, len(decodes), size * depth)) for size in sizes}
 
-    longest = max(prompts, key=lambda prompt: len(prompt.tokens))
-    start, end = longest.num_cached_tokens or 0, len(longest.tokens)
-    way = [seconds_at(start + (end - start) * (i + 0.5) / _DEPTH_SAMPLES) for i in range(_DEPTH_SAMPLES)]
+        def best_size(latency: float, step_seconds: dict[int, float]) -> int:
+            allowed = [size for size in sizes if step_seconds[size] <= latency] or sizes[:1]
+            return min(allowed, key=lambda size: step_seconds[size] / size)
 
-    def total(pause: float) -> float:
-        return sum(seconds[chunk := best_within(pause, seconds)] / chunk for seconds in way)
+        longest = max(prefills, key=lambda prefill: len(prefill.tokens))
+        start, end = longest.num_cached_tokens or 0, len(longest.tokens)
+        depths = [start + (end - start) * (i + 0.5) / _DEPTH_SAMPLES for i in range(_DEPTH_SAMPLES)]
+        samples = [step_seconds_at(depth) for depth in depths]
 
-    pauses = sorted({max(pause, _BRIEF_SECONDS) for seconds in way for pause in seconds.values()})
-    # Where more prompts wait than streams run, their time counts for more.
-    allowed = total(pauses[-1]) * (1 + _PATIENCE * min(len(streams) / len(prompts), 1))
-    pause = pauses[bisect_left(pauses, True, key=lambda pause: total(pause) <= allowed)]
-    return best_within(
-        pause, seconds_at(min(longest.num_computed_tokens, end - (end - start) / 2 / _DEPTH_SAMPLES))
-    )
+        def prefill_cost(latency: float) -> float:
+            return sum(sample[size := best_size(latency, sample)] / size for sample in samples)
+
+        latencies = sorted(
+            {max(seconds, _UNNOTICED_LATENCY_SECONDS) for sample in samples for seconds in sample.values()}
+        )
+        # Where prefills outnumber decodes, their time counts for more.
+        slowdown = _MAX_PREFILL_SLOWDOWN * min(len(decodes) / len(prefills), 1)
+        max_cost = prefill_cost(latencies[-1]) * (1 + slowdown)
+        target = latencies[bisect_left(latencies, True, key=lambda one: prefill_cost(one) <= max_cost)]
+        deepest_sample = end - (end - start) / 2 / _DEPTH_SAMPLES
+        return best_size(target, step_seconds_at(min(longest.num_computed_tokens, deepest_sample)))

@@ -1,10 +1,10 @@
-"""What a step costs on this machine and model, learned from the steps that run.
+"""Predicts how long a step takes on this machine and model, by learning from the steps that run.
 
     seconds = base(tokens) + per_output * outputs + per_cell * cells attended to
 
-`base` is far from linear, since the kernels change with the size, so it is a table. A Kalman filter keeps all these
-weights. It expects near sizes to be alike, and heat or a busy neighbour to slow all sizes together, which keeps their
-ratios true while only one size runs.
+`base` is far from linear, since the kernels change with the batch size, so it is an interpolated table. A Kalman
+filter estimates all these weights. It expects similar sizes to cost about the same, and heat or a busy neighbor to
+slow all sizes together, which keeps their ratios right while only one size runs.
 """
 
 from bisect import bisect_right
@@ -15,77 +15,87 @@ from msgspec import Struct
 
 from corral.engine.sched.output import ScheduledChunk
 
+# The batch sizes in the table of `base`. Their weights come first, and the three other weights follow.
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
 _PER_OUTPUT, _PER_CELL, _PER_TILED_CELL = range(len(_SIZES), len(_SIZES) + 3)
-# In steps of one token. Hopeful, so that a size gets tried before it is ruled out.
-_FIRST_GUESSES = (*(size**0.75 for size in _SIZES), 1 / 30, 1 / 3000, 1 / 8000)
-# Relative: the error of one timing, and how far all weights together, and each alone, may drift in a step.
-_NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.15, 0.03, 0.003
-
-_REPEATS_LEARNED_FROM = 8
+# In units of a one-token step. They are optimistic, so that a size is tried before it is ruled out.
+_INITIAL_WEIGHTS = (*(size**0.75 for size in _SIZES), 1 / 30, 1 / 3000, 1 / 8000)
+# The relative error of one timing.
+_NOISE = 0.15
+# The relative drift in one step of all the weights together, and of each weight alone.
+_COMMON_DRIFT, _OWN_DRIFT = 0.03, 0.003
+# After this many steps of one size in a row, only one in this many updates the filter.
+_REPEAT_STRIDE = 8
 
 
 class BatchShape(Struct, frozen=True):
+    """The properties of a batch that its cost depends on."""
+
     tokens: int
     outputs: int
+    """The number of rows of logits."""
     cells: float
-    """Summed over the tokens."""
+    """The number of KV cells attended to, summed over the tokens."""
 
     @classmethod
-    def of(cls, runs: Iterable[ScheduledChunk]) -> "BatchShape":
+    def of(cls, chunks: Iterable[ScheduledChunk]) -> "BatchShape":
         tokens = outputs = cells = 0
-        for run in runs:
-            count = len(run.tokens)
-            tokens, outputs, cells = (
-                tokens + count,
-                outputs + run.outputs,
-                cells + count * (run.position + count // 2),
-            )
+        for chunk in chunks:
+            count = len(chunk.tokens)
+            tokens += count
+            outputs += chunk.outputs
+            cells += count * (chunk.position + count // 2)
         return cls(tokens, outputs, cells)
 
 
 class StepCostModel:
+    """An online estimate of the duration of a step, given the shape of its batch."""
+
     def __init__(self, one_token_seconds: float, max_invariant_batch: int) -> None:
         self._max_invariant_batch = max_invariant_batch
-        self._weights = one_token_seconds * np.array(_FIRST_GUESSES)
-        self._floor = self._weights / 1000
-        likeness = np.eye(len(_FIRST_GUESSES))
-        likeness[: len(_SIZES), : len(_SIZES)] = np.sqrt(
+        self._weights = one_token_seconds * np.array(_INITIAL_WEIGHTS)
+        self._min_weights = self._weights / 1000
+        correlation = np.eye(len(_INITIAL_WEIGHTS))
+        correlation[: len(_SIZES), : len(_SIZES)] = np.sqrt(
             np.minimum.outer(_SIZES, _SIZES) / np.maximum.outer(_SIZES, _SIZES)
         )
-        self._covariance = (likeness + 1) / 2 * np.outer(self._weights, self._weights)
-        self._drift = _COMMON_DRIFT**2 + _OWN_DRIFT**2 * likeness
+        self._covariance = (correlation + 1) / 2 * np.outer(self._weights, self._weights)
+        self._drift = _COMMON_DRIFT**2 + _OWN_DRIFT**2 * correlation
         self._last_tokens = self._repeats = 0
-        self._listed: list[float] = self._weights.tolist()
+        self._weight_list: list[float] = self._weights.tolist()
+        """A copy of the weights that is faster to index than the array."""
 
-    def _terms(self, work: BatchShape) -> dict[int, float]:
-        """How much of each weight the work takes."""
-        high = min(bisect_right(_SIZES, work.tokens), len(_SIZES) - 1)
-        beyond = (work.tokens - _SIZES[high - 1]) / (_SIZES[high] - _SIZES[high - 1])
-        per_cell = _PER_TILED_CELL if work.tokens > self._max_invariant_batch else _PER_CELL
-        return {high - 1: 1 - beyond, high: beyond, _PER_OUTPUT: work.outputs, per_cell: work.cells}
-
-    def seconds(self, work: BatchShape) -> float:
-        return sum(self._listed[index] * amount for index, amount in self._terms(work).items())
+    def seconds(self, shape: BatchShape) -> float:
+        """Predict the duration of one step."""
+        return sum(self._weight_list[index] * amount for index, amount in self._terms(shape).items())
 
     def prefill_seconds(self, start: int, end: int, token_budget: int) -> float:
+        """Predict the time to prefill the tokens from `start` to `end`, in chunks of `token_budget`."""
         chunk = min(end - start, token_budget)
         return self.seconds(BatchShape(chunk, 0, chunk * (start + end) / 2)) * (end - start) / chunk
 
-    def observe(self, work: BatchShape, seconds: float) -> None:
-        # Most steps are like the one before, and the update costs a hundredth of a small model's step.
-        self._repeats = self._repeats + 1 if work.tokens == self._last_tokens else 0
-        self._last_tokens = work.tokens
-        if self._repeats > _REPEATS_LEARNED_FROM and self._repeats % _REPEATS_LEARNED_FROM:
+    def observe(self, shape: BatchShape, seconds: float) -> None:
+        """Update the weights with the measured duration of a step."""
+        # Most steps are like the one before, and an update costs a hundredth of a small model's step.
+        self._repeats = self._repeats + 1 if shape.tokens == self._last_tokens else 0
+        self._last_tokens = shape.tokens
+        if self._repeats > _REPEAT_STRIDE and self._repeats % _REPEAT_STRIDE:
             return
         weights, terms = self._weights, np.zeros(len(self._weights))
-        for index, amount in self._terms(work).items():
+        for index, amount in self._terms(shape).items():
             terms[index] = amount
         self._covariance += self._drift * weights * weights[:, None]
-        predicted, spread = self.seconds(work), self._covariance @ terms
+        predicted, spread = self.seconds(shape), self._covariance @ terms
         error = seconds - predicted
-        # A timing more than three deviations out is taken for a hiccup, and counts for less.
+        # A timing that is off by more than three standard deviations is an outlier, and counts for less.
         variance = max(float(terms @ spread) + _NOISE**2 * seconds * predicted, (error / 3) ** 2)
         self._covariance -= spread * spread[:, None] / variance
-        self._weights = np.maximum(weights + spread * (error / variance), self._floor)
-        self._listed = self._weights.tolist()
+        self._weights = np.maximum(weights + spread * (error / variance), self._min_weights)
+        self._weight_list = self._weights.tolist()
+
+    def _terms(self, shape: BatchShape) -> dict[int, float]:
+        """Return the coefficient of each weight that the batch's cost involves, by the weight's index."""
+        high = min(bisect_right(_SIZES, shape.tokens), len(_SIZES) - 1)
+        fraction = (shape.tokens - _SIZES[high - 1]) / (_SIZES[high] - _SIZES[high - 1])
+        per_cell = _PER_TILED_CELL if shape.tokens > self._max_invariant_batch else _PER_CELL
+        return {high - 1: 1 - fraction, high: fraction, _PER_OUTPUT: shape.outputs, per_cell: shape.cells}

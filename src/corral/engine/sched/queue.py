@@ -1,4 +1,4 @@
-"""The sequences that wait to run. Each tenant's go in order of arrival, and the tenants take turns."""
+"""The queue of sequences that wait to run: first come, first served within a tenant, and fair between tenants."""
 
 import itertools
 from collections import Counter, deque
@@ -8,24 +8,28 @@ from corral.engine.sequence import Sequence
 
 
 class FairShare:
-    """The tenant that runs least goes next, and of equals the one whose last turn is longest ago."""
+    """Chooses the tenant to serve next: the one that runs least, and among equals the least recently served."""
 
     def __init__(self) -> None:
-        self._last_turns: Counter[str] = Counter()
-        self._turns = itertools.count(1)
+        self._last_served: Counter[str] = Counter()
+        self._clock = itertools.count(1)
 
     def next(self, waiting: Iterable[str], running: Counter[str]) -> str:
-        return min(waiting, key=lambda tenant: (running[tenant], self._last_turns[tenant]))
+        """Choose one of the `waiting` tenants, given how much each tenant has `running`."""
+        return min(waiting, key=lambda tenant: (running[tenant], self._last_served[tenant]))
 
     def end_turn(self, tenant: str) -> None:
-        self._last_turns[tenant] = next(self._turns)
+        """Record that the tenant has just been served."""
+        self._last_served[tenant] = next(self._clock)
 
 
 class RequestQueue:
+    """The waiting sequences, in a queue for each tenant."""
+
     def __init__(self) -> None:
         self._queues: dict[str, deque[Sequence]] = {}
-        """None is empty."""
-        self._order = FairShare()
+        """The queues by tenant. No queue is empty."""
+        self._fair_share = FairShare()
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
@@ -36,8 +40,8 @@ class RequestQueue:
     def append(self, sequence: Sequence) -> None:
         self._queues.setdefault(sequence.tenant, deque()).append(sequence)
 
-    def put_back(self, sequences: list[Sequence]) -> None:
-        """Ahead of their tenants' others."""
+    def prepend(self, sequences: list[Sequence]) -> None:
+        """Put sequences at the front of their tenants' queues, keeping their order."""
         for sequence in reversed(sequences):
             self._queues.setdefault(sequence.tenant, deque()).appendleft(sequence)
 
@@ -46,19 +50,23 @@ class RequestQueue:
         if not self._queues[sequence.tenant]:
             del self._queues[sequence.tenant]
 
-    def first(self, placed: Iterable[Sequence]) -> Sequence:
-        """Of the tenant whose turn it is, given those that are `placed`."""
+    def peek(self, admitted: Iterable[Sequence]) -> Sequence:
+        """Return the first sequence of the tenant to serve next, given the sequences already `admitted`."""
         tenant, *rivals = self._queues
         if rivals:
-            tenant = self._order.next(self._queues, _holdings(placed))
+            tenant = self._fair_share.next(self._queues, _count_by_tenant(admitted))
         return self._queues[tenant][0]
 
-    def end_turn(self, tenant: str) -> None:
-        self._order.end_turn(tenant)
+    def record_served(self, tenant: str) -> None:
+        """Record that one of the tenant's sequences has started to run."""
+        self._fair_share.end_turn(tenant)
 
 
-def _holdings(placed: Iterable[Sequence]) -> Counter[str]:
-    """By tenant. One whose sequences all sit out, as for a negative prompt that waits, holds nothing of use."""
-    sequences = list(placed)
+def _count_by_tenant(admitted: Iterable[Sequence]) -> Counter[str]:
+    """Count each tenant's admitted sequences.
+
+    A tenant counts as 0 if none of its sequences can advance, as when they wait for queued negative prompts.
+    """
+    sequences = list(admitted)
     active = {sequence.tenant for sequence in sequences if sequence.num_uncomputed_tokens}
     return Counter(sequence.tenant for sequence in sequences if sequence.tenant in active)

@@ -1,109 +1,353 @@
-"""Decides what each step computes. It calls no library, so it is tested in milliseconds against a fake.
+"""The scheduler, which decides what each step computes. It never calls a backend, so it is tested against a fake.
 
 Invariants:
-- A tenant's sequences start in order of arrival, except that one may wait for a prefix that another is computing
-  or that is being read from disk.
-- The next to start is of the tenant that runs fewest, and a tenant that runs far more is paused to make room for it.
-- A running sequence with no gap, or whose image is being encoded, sits steps out. So a plan may have no runs.
-- All running sequences have one set of adapters, since libllama applies a set to a whole step.
-- The oldest running sequence is never paused, so every sequence that fits alone finishes.
+- A tenant's sequences start in order of arrival, except that one may wait for a prefix that another sequence is
+  computing or that is being read from disk.
+- The next sequence to start belongs to the tenant that runs fewest. A tenant that runs far more is preempted to
+  make room for it.
+- A running sequence is left out of a step if it has no uncomputed token or its image is being encoded. So a step
+  may have no chunks.
+- All running sequences have the same LoRA scales, since llama.cpp applies one set to a whole batch.
+- The oldest running sequence is never preempted, so every sequence that fits in the KV cache alone finishes.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import Future
 from itertools import chain
+from weakref import WeakKeyDictionary
 
-from corral.engine import multimodal
 from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.offload import OffloadCache
 from corral.engine.kv_cache.ops import KVBlock
-from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixMatch
+from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixDivergence, PrefixMatch
+from corral.engine.multimodal import ImageEncodings
 from corral.engine.sched.output import ScheduledChunk, SchedulerOutput
 from corral.engine.sched.queue import RequestQueue
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length
 
-# Sharing fewer tokens than this is not worth a step's wait, or a checkpoint.
-_WORTH_SHARING_TOKENS = 16
-# Room to grow that each running sequence keeps when another is let in. Without it, pausing would thrash.
+# Sharing fewer tokens than this is not worth waiting a step, or taking a checkpoint.
+_MIN_SHARED_TOKENS = 16
+# The room to grow that each running sequence keeps when another is admitted. Without it, preemption would thrash.
 _HEADROOM_TOKENS = 16
-# A tenant may run this many more than one that waits. So it always keeps two, which a negative prompt needs.
-_FAIR_LEAD = 2
-
-Recall = Callable[[str, Tokens, int, int], Future[list[KVBlock]] | None]
-"""`Store.recall`."""
+# How many more sequences a tenant may run than one that waits. So it always keeps the two that CFG needs.
+_MAX_TENANT_LEAD = 2
 
 
 class Scheduler:
-    """Each step calls `admit`, then `plan`, and then `settle` for each sequence that read its logits."""
+    """Admits sequences to the KV cache, and splits each step's token budget among them.
 
-    def __init__(self, config: SchedulerConfig, recall: Recall | None = None) -> None:
-        self._recall = recall
-        self._draft_checkpoints: dict[Sequence, int] = {}
+    Each step calls `admit`, then `schedule`, and after sampling `verify_draft` for each scheduled sequence.
+    """
+
+    def __init__(self, config: SchedulerConfig, offload_cache: OffloadCache | None = None) -> None:
         self.config = config
         self.cache = PrefixCache(config)
         self.waiting = RequestQueue()
         self.running: list[Sequence] = []
-        self.pauses = 0
+        """The sequences that hold a slot, oldest first."""
+        self.num_preemptions = 0
+        self._offload_cache = offload_cache
+        self._images = ImageEncodings()
+        self._fetches: dict[Sequence, Future[list[KVBlock]]] = {}
+        """The offloaded blocks that are being fetched for each waiting sequence."""
+        self._awaited_lengths: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        """The length of the prefix that each sequence last waited for another to compute."""
+        self._draft_checkpoints: dict[Sequence, int] = {}
+        """The length at which a sequence was checkpointed only so that its draft can be rolled back."""
 
     def add(self, sequence: Sequence) -> None:
-        """The sequence, and all that it will grow to, must fit in the pool. It may have been removed before."""
+        """Queue a sequence, new or removed earlier. At its greatest length it must fit in the KV cache."""
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Finished or cancelled. What it computed stays as an idle prefix."""
+        """Remove a running or waiting sequence. What it computed stays cached, in an idle slot."""
         if sequence.slot:
-            self.settle(sequence)
+            self.verify_draft(sequence)
             self.running.remove(sequence)
             if sequence.images:
                 self.cache.rewind(sequence.slot, cut_before(sequence.tokens, sequence.num_computed_tokens))
-                multimodal.abandon(sequence)
+                self._images.discard(sequence)
             self.cache.release(sequence.slot)
             sequence.slot = None
         else:
             self.waiting.remove(sequence)
+            self._fetches.pop(sequence, None)
 
-    def reset(self) -> None:
-        """Empty the pool, and make every sequence wait again."""
-        self.waiting.put_back(self.running)
-        for sequence in self.running:
-            multimodal.abandon(sequence)
-            sequence.slot, sequence.draft = None, as_tokens()
-            sequence.num_cached_tokens = sequence.num_cached_tokens if sequence.prefill_done else None
-        self.running, self.cache = [], PrefixCache(self.config)
-        self._draft_checkpoints.clear()
+    def admit(self) -> None:
+        """Start the waiting sequences that there is room for."""
+        self._take_checkpoints()  # First, so that new sequences can resume from them.
+        deferred: list[Sequence] = []
+        while self.waiting:
+            sequence = self.waiting.peek(chain(self.running, deferred))
+            if self.running and not _can_share_batch(sequence, self.running[0]):
+                break
+            if not (self._try_admit(sequence, deferred) or self._preempt_for_fairness(sequence, deferred)):
+                break
+        self.waiting.prepend(deferred)
 
-    def plan(self, token_budget: int) -> tuple[SchedulerOutput, list[Sequence]]:
-        """The next step, and the sequence of each of its runs. The books count the step as done."""
-        awaited = [encoding for one in self.running if one.images and (encoding := multimodal.encode(one))]
-        shares = self._fit(token_budget)
+    def schedule(
+        self, token_budget: int, drafts: Mapping[Sequence, Tokens] | None = None
+    ) -> tuple[SchedulerOutput, list[Sequence]]:
+        """Build the next step, and return it with the sequence of each of its chunks.
+
+        The scheduled tokens count as computed from here on, so the step must be executed. `drafts` are cut to
+        what the budget leaves. Raises `ImageEncodeError`, before anything is scheduled.
+        """
+        pending_images = [
+            encoding for one in self.running if one.images and (encoding := self._images.poll(one))
+        ]
+        if drafts:
+            for sequence, draft in drafts.items():
+                sequence.draft = draft
+        counts = self._allocate(token_budget)
         for sequence in self.running:
-            del sequence.draft[max(shares.get(sequence, 0) - sequence.num_uncomputed_tokens, 0) :]
-        runs = [self._run(sequence, count) for sequence, count in shares.items()]
+            del sequence.draft[max(counts.get(sequence, 0) - sequence.num_uncomputed_tokens, 0) :]
+        chunks = [self._schedule_chunk(sequence, count) for sequence, count in counts.items()]
         adapters = self.running[0].adapters if self.running else ()
-        return SchedulerOutput(self.cache.take_moves(), runs, awaited, adapters), list(shares)
+        return SchedulerOutput(self.cache.take_kv_ops(), chunks, pending_images, adapters), list(counts)
 
-    def settle(self, sequence: Sequence) -> None:
-        """Take back what the sequence did not pick of its draft."""
+    def verify_draft(self, sequence: Sequence) -> None:
+        """Compare a sequence's draft with the tokens that were sampled, and roll back the KV of the rejected ones."""
         slot, draft = sequence.slot, sequence.draft
         if not (slot and draft):
             return
         start = slot.length - len(draft)
         accepted = shared_length(draft, sequence.tokens[start:])
-        sequence.drafted, sequence.accepted = sequence.drafted + len(draft), sequence.accepted + accepted
+        sequence.drafted += len(draft)
+        sequence.accepted += accepted
         sequence.draft = as_tokens()
         self.cache.rewind(slot, start + accepted, within_step=True)
         if sequence in self._draft_checkpoints:
             self.cache.drop_checkpoints(slot, after=self._draft_checkpoints.pop(sequence) - 1)
 
     def rewind(self, sequence: Sequence, length: int) -> None:
-        """The sequence has been settled, and cut to `length`. Its last token will give logits again."""
-        sequence.chunk_boundaries = {stop for stop in sequence.chunk_boundaries if stop < length}
-        self._mark_fork(sequence, length - 1)
+        """Roll back the KV of a sequence that was cut to `length`, so that its last token gets logits again.
+
+        Its draft must have been verified.
+        """
+        sequence.chunk_boundaries = {end for end in sequence.chunk_boundaries if end < length}
+        self._request_checkpoint(sequence, length - 1)
         if sequence.slot:
             self.cache.rewind(sequence.slot, min(sequence.num_computed_tokens, length - 1))
 
-    def _checkpoint(self) -> None:
+    def reset(self) -> None:
+        """Empty the KV cache, and put every running sequence back in the queue."""
+        self.waiting.prepend(self.running)
+        for sequence in self.running:
+            self._images.discard(sequence)
+            sequence.slot, sequence.draft = None, as_tokens()
+            if not sequence.prefill_done:
+                sequence.num_cached_tokens = None
+        self.running, self.cache = [], PrefixCache(self.config)
+        self._draft_checkpoints.clear()
+
+    # Admission.
+
+    def _try_admit(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
+        """Take a sequence out of the queue if there is room for it, and return whether there was.
+
+        It starts at once, unless more of its prefix is on the way. Then it joins `deferred`, which keeps its place.
+        """
+        if len(self.running) + len(deferred) >= self.config.most_running:
+            return False
+        if sequence.exclusive:
+            self.cache.evict_all()
+        match = self.cache.match_prefix(sequence.cache_salt, sequence.tokens, sequence.logits_start)
+        follows_another = self._await_shared_prefix(sequence, match)
+        if not (follows_another or self._has_room_for(sequence, match)):
+            return False
+        self.waiting.remove(sequence)
+        if follows_another or self._await_offloaded_prefix(sequence, match):
+            deferred.append(sequence)
+        else:
+            self._start(sequence, match)
+        return True
+
+    def _await_shared_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
+        """Wait for a running sequence that is about to compute more of this prefix. Return whether there is one."""
+        # The whole prompt, or the rest of a prefix that the sequence has begun to wait for, is worth any wait.
+        always_worth = (len(sequence.tokens) - 1, self._awaited_lengths.get(sequence, 0))
+        for other in self.running:
+            if not other.slot or other.cache_salt != sequence.cache_salt or other.num_uncomputed_tokens <= 1:
+                continue
+            limit = min(sequence.logits_start, other.slot.exact_length)
+            shared = min(shared_length(other.tokens, sequence.tokens), limit)
+            min_gain = 1 if shared in always_worth else _MIN_SHARED_TOKENS
+            if other.num_computed_tokens < shared and shared - match.length >= min_gain:
+                self._awaited_lengths[sequence] = shared
+                self._request_checkpoint(other, shared)
+                return True
+        return False
+
+    def _await_offloaded_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
+        """Start to fetch the offloaded blocks that extend the match. Return whether they are still being read."""
+        fetch = self._fetches.get(sequence)
+        if not fetch and self._offload_cache and not sequence.exclusive:
+            fetch = self._offload_cache.fetch(
+                sequence.cache_salt, sequence.tokens, start=match.length, limit=sequence.logits_start
+            )
+        if not fetch:
+            return False
+        self._fetches[sequence] = fetch
+        return not fetch.done()
+
+    def _has_room_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
+        """Whether the KV cache can hold all known tokens of this sequence and the running ones, with headroom."""
+        if not self.running:
+            return True
+        everyone = [*self.running, sequence]
+        headroom = _HEADROOM_TOKENS * len(everyone)
+        uncomputed = sum(one.num_uncomputed_tokens for one in everyone) - match.length
+        if self.cache.count_pinned_cells(match) + uncomputed + headroom > self.config.cells:
+            return False
+        window_cells = sum(min(len(one.tokens), self.config.sliding_window) for one in everyone)
+        return not window_cells or window_cells + len(everyone) <= self.config.sliding_window_cells
+
+    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
+        """Give a sequence a slot that holds its matched prefix and its fetched blocks, and make it run."""
+        is_first_start = sequence.num_cached_tokens is None
+        if is_first_start and match.nearest:  # Before the claim, which may overwrite that slot.
+            sequence.divergence = PrefixDivergence.of(match.nearest.tokens, sequence.tokens, match.shared)
+        slot = sequence.slot = self.cache.claim(
+            match,
+            cache_salt=sequence.cache_salt,
+            prompt_length=len(sequence.tokens),
+            reply_start=sequence.reply_start,
+            last_user_boundary=sequence.last_user_boundary,
+            offloadable=sequence.offloadable,
+        )
+        if fetch := self._fetches.pop(sequence, None):
+            reusable = sequence.tokens[: sequence.logits_start]
+            for block in fetch.result():
+                self.cache.load(slot, block, reusable)
+        if is_first_start:
+            sequence.num_cached_tokens = slot.length - (len(match.shift.replacement) if match.shift else 0)
+        if sequence.num_uncomputed_tokens > self.config.max_invariant_batch:
+            # A repeat of this request will compute only its last token. Do the same now, and both round alike.
+            sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
+        if match.shared - slot.length >= _MIN_SHARED_TOKENS:  # Prompts fork here, and no checkpoint served.
+            self._request_checkpoint(sequence, match.shared)
+        if sequence.images:  # Another question about the same image will resume after it.
+            last = max(sequence.images)
+            self._request_checkpoint(sequence, last + sequence.images[last].grid.cells)
+        self.running.append(sequence)
+        self.waiting.record_served(sequence.tenant)
+
+    # The token budget.
+
+    def _allocate(self, token_budget: int) -> dict[Sequence, int]:
+        """Decide how many tokens each sequence computes, and free the KV cells for them.
+
+        Room is made first by evicting idle slots, then by a shorter step, and last by preemption.
+        """
+        while True:
+            counts = self._split_budget(token_budget)
+            if self.cache.make_room(sum(counts.values())):
+                return counts
+            if self.cache.room >= len(self.running):
+                counts = self._split_budget(self.cache.room)
+                if sum(counts.values()) <= self.cache.room:
+                    return counts
+            victim, _ = self._choose_victim()
+            self._preempt(victim)
+
+    def _split_budget(self, budget: int) -> dict[Sequence, int]:
+        """Split a token budget among the running sequences, those with fewest uncomputed tokens first.
+
+        So decodes come before prefills, and a short prefill overtakes a long one. Draft tokens get what is left.
+        """
+        decode_tokens = sum(one.num_uncomputed_tokens for one in self.running if one.is_decoding)
+        # Half of what the decodes leave is reserved for the oldest prefill, so that overtaking cannot starve it.
+        oldest = next((one for one in self.running if not one.is_decoding and self._max_chunk(one)), None)
+        reserved = min(oldest.num_uncomputed_tokens, max(budget - decode_tokens, 0) // 2) if oldest else 0
+        outputs = self.config.max_outputs
+        counts = {}
+        for sequence in sorted(self.running, key=lambda one: one.num_uncomputed_tokens):
+            if sequence is oldest:
+                reserved = 0
+            max_chunk = self._max_chunk(sequence)
+            without_logits = max(sequence.logits_start - sequence.num_computed_tokens, 0)
+            count = min(max_chunk, budget - reserved, without_logits + outputs)
+            if count > 0:
+                # A non-causal image cannot be chunked, so it may exceed the token budget. It is decoded in a
+                # separate call, so the excess takes no batch space from the other sequences.
+                indivisible = sequence.images and (image := sequence.current_image) and not image.grid.causal
+                counts[sequence] = max_chunk if indivisible else count
+                budget -= count
+                outputs -= max(count - without_logits, 0)
+        for sequence, count in counts.items():
+            if sequence.draft and count == sequence.num_uncomputed_tokens:
+                drafted = min(len(sequence.draft), budget, outputs)
+                counts[sequence] += drafted
+                budget -= drafted
+                outputs -= drafted
+        return counts
+
+    def _max_chunk(self, sequence: Sequence) -> int:
+        """Return the most tokens that a sequence can compute in one step.
+
+        A chunk ends at the next chunk boundary, and holds either text or cells of one image.
+        """
+        start, length, ends = sequence.num_computed_tokens, len(sequence.tokens), sequence.chunk_boundaries
+        if images := sequence.images:
+            if self._images.is_pending(sequence):
+                return 0
+            ends = ends.union(images, (at + image.grid.cells for at, image in images.items()))
+        return min((end for end in ends if start < end <= length), default=length) - start
+
+    def _schedule_chunk(self, sequence: Sequence, count: int) -> ScheduledChunk:
+        """Record a sequence's next `count` tokens, draft included, as computed, and return their chunk."""
+        slot = sequence.slot
+        assert slot
+        start, end = slot.length, slot.length + count
+        tokens = sequence.tokens[start:end] + sequence.draft
+        if sequence.draft and self.config.recurrent and start not in slot.checkpoints:
+            self.cache.checkpoint(slot)
+            self._draft_checkpoints[sequence] = start
+        first_position, image = start, None
+        if sequence.images:
+            first_position, image = position(sequence.tokens, start), self._images.take_cells(sequence, count)
+        self.cache.extend(slot, tokens)
+        outputs = max(end - max(start, sequence.logits_start), 0)
+        return ScheduledChunk(slot.id, first_position, tokens, outputs, image)
+
+    # Preemption.
+
+    def _preempt_for_fairness(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
+        """Preempt a sequence of a tenant that runs far more than the waiting one. Return whether there was one."""
+        own_count = sum(1 for other in chain(self.running, deferred) if other.tenant == sequence.tenant)
+        if own_count == len(self.running) + len(deferred) or not self.running:
+            return False
+        victim, victim_count = self._choose_victim()
+        if victim_count <= own_count + _MAX_TENANT_LEAD:
+            return False
+        self._preempt(victim)
+        return True
+
+    def _choose_victim(self) -> tuple[Sequence, int]:
+        """Return the newest sequence of the tenant that runs most, and how many that tenant runs."""
+        counts = Counter(sequence.tenant for sequence in self.running)
+        newest = max(reversed(self.running), key=lambda sequence: counts[sequence.tenant])
+        return newest, counts[newest.tenant]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Move a running sequence to the front of its tenant's queue. Its KV stays cached until it is evicted."""
+        sequence.draft = as_tokens()  # It has not been computed, so there is nothing to verify.
+        self.remove(sequence)
+        self.waiting.prepend([sequence])
+        self.num_preemptions += 1
+
+    # Checkpoints, for recurrent and sliding-window models.
+
+    def _request_checkpoint(self, sequence: Sequence, length: int) -> None:
+        """Have a checkpoint taken when the sequence reaches `length`, if the model needs checkpoints."""
+        if self.config.checkpointed:
+            sequence.chunk_boundaries.add(length)
+
+    def _take_checkpoints(self) -> None:
+        """Checkpoint each running sequence that is at a chunk boundary, or far past its last checkpoint."""
         if not self.config.checkpointed:
             return
         for sequence in self.running:
@@ -114,170 +358,6 @@ class Scheduler:
             if overdue or slot.length in sequence.chunk_boundaries:
                 self.cache.checkpoint(slot)
 
-    def admit(self) -> None:
-        """Start the waiting sequences that there is room for."""
-        self._checkpoint()
-        deferred: list[Sequence] = []
-        while self.waiting:
-            sequence = self.waiting.first(chain(self.running, deferred))
-            if self.running and not _can_run_beside(sequence, self.running[0]):
-                break
-            if not (self._place(sequence, deferred) or self._make_way_for(sequence, deferred)):
-                break
-        self.waiting.put_back(deferred)
 
-    def _place(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
-        """Start it, or keep a place for it in `deferred`, if there is room."""
-        if len(self.running) + len(deferred) >= self.config.most_running:
-            return False
-        if sequence.exclusive:
-            self.cache.evict_all()
-        match = self.cache.find(sequence.cache_salt, sequence.tokens, sequence.first_output)
-        follows = self._follows_another(sequence, match)
-        if not (follows or self._has_room_for(sequence, match)):
-            return False
-        self.waiting.remove(sequence)
-        if follows or self._is_recalling(sequence, match):
-            deferred.append(sequence)
-        else:
-            self._start(sequence, match)
-        return True
-
-    def _make_way_for(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
-        """Pause one sequence of a tenant that is too far ahead, if there is one."""
-        own = sum(other.tenant == sequence.tenant for other in chain(self.running, deferred))
-        if own == len(self.running) + len(deferred) or not self.running:
-            return False
-        youngest, count = self._most_dispensable()
-        if is_unfair := count > own + _FAIR_LEAD:
-            self._pause(youngest)
-        return is_unfair
-
-    def _most_dispensable(self) -> tuple[Sequence, int]:
-        """The youngest of the tenant that runs most, and how many that is."""
-        counts = Counter(sequence.tenant for sequence in self.running)
-        youngest = max(reversed(self.running), key=lambda sequence: counts[sequence.tenant])
-        return youngest, counts[youngest.tenant]
-
-    def _pause(self, sequence: Sequence) -> None:
-        sequence.draft = as_tokens()
-        self.remove(sequence)
-        self.waiting.put_back([sequence])
-        self.pauses += 1
-
-    def _follows_another(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        """Whether to wait for a running sequence that is about to compute more of this one's prefix."""
-        # The whole prompt, or the rest of a prefix that it has begun to wait for, is worth any wait.
-        wanted = (len(sequence.tokens) - 1, sequence.awaited)
-        for other in self.running:
-            if not other.slot or other.cache_salt != sequence.cache_salt or other.num_uncomputed_tokens <= 1:
-                continue
-            limit = min(sequence.first_output, other.slot.exact)
-            shared = min(shared_length(other.tokens, sequence.tokens), limit)
-            gain = shared - match.resume
-            if other.num_computed_tokens < shared and gain >= (
-                1 if shared in wanted else _WORTH_SHARING_TOKENS
-            ):
-                sequence.awaited = shared
-                self._mark_fork(other, shared)
-                return True
-        return False
-
-    def _is_recalling(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        if self._recall and not sequence.recalled and not sequence.exclusive:
-            sequence.recalled = self._recall(
-                sequence.cache_salt, sequence.tokens, match.resume, sequence.first_output
-            )
-        return bool(sequence.recalled and not sequence.recalled.done())
-
-    def _mark_fork(self, sequence: Sequence, length: int) -> None:
-        if self.config.checkpointed:
-            sequence.chunk_boundaries.add(length)
-
-    def _has_room_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        if not self.running:
-            return True
-        everyone = [*self.running, sequence]
-        headroom = _HEADROOM_TOKENS * len(everyone)
-        gaps = sum(other.num_uncomputed_tokens for other in everyone) - match.resume
-        if self.cache.pinned_cells(match) + gaps + headroom > self.config.cells:
-            return False
-        windows = sum(min(len(other.tokens), self.config.sliding_window) for other in everyone)
-        return not windows or windows + len(everyone) <= self.config.sliding_window_cells
-
-    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
-        slot = sequence.slot = self.cache.claim(sequence, match)
-        if sequence.recalled:
-            wanted = sequence.tokens[: sequence.first_output]
-            for piece in sequence.recalled.result():
-                self.cache.load(slot, piece, wanted)
-            sequence.recalled = None
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = slot.length - (len(match.cut.seam) if match.cut else 0)
-        if sequence.num_uncomputed_tokens > self.config.max_invariant_batch:
-            # A repeat of this request will compute its last token alone. Do so now, and both round alike.
-            sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
-        if match.shared - slot.length >= _WORTH_SHARING_TOKENS:
-            self._mark_fork(sequence, match.shared)
-        if sequence.images:  # For another question about the same picture.
-            last = max(sequence.images)
-            self._mark_fork(sequence, last + sequence.images[last].grid.cells)
-        self.running.append(sequence)
-        self.waiting.end_turn(sequence.tenant)
-
-    def _fit(self, token_budget: int) -> dict[Sequence, int]:
-        """Share out the step, making room first by evicting, then by a shorter step, and last by pausing."""
-        while True:
-            shares = self._share(token_budget)
-            if self.cache.make_room(sum(shares.values())):
-                return shares
-            if self.cache.room >= len(self.running):
-                shares = self._share(self.cache.room)
-                if sum(shares.values()) <= self.cache.room:
-                    return shares
-            self._pause(self._most_dispensable()[0])
-
-    def _share(self, budget: int) -> dict[Sequence, int]:
-        """The smallest gaps first, so streams come before prompts and a short prompt overtakes a long one."""
-        streams = sum(sequence.num_uncomputed_tokens for sequence in self.running if sequence.is_decoding)
-        # The oldest prompt keeps half of what the streams leave, so that overtaking cannot starve it.
-        oldest = next((one for one in self.running if not one.is_decoding and one.next_run), None)
-        kept = min(oldest.num_uncomputed_tokens, max(budget - streams, 0) // 2) if oldest else 0
-        outputs = self.config.max_outputs
-        shares = {}
-        for sequence in sorted(self.running, key=lambda sequence: sequence.num_uncomputed_tokens):
-            if sequence is oldest:
-                kept = 0
-            silent = max(sequence.first_output - sequence.num_computed_tokens, 0)
-            count = min(sequence.next_run, budget - kept, silent + outputs)
-            if count > 0:
-                # Such an image overdraws its share. It has a decode call of its own, so nobody else goes short.
-                whole = sequence.images and (image := sequence.image) and not image.grid.causal
-                shares[sequence] = sequence.next_run if whole else count
-                budget -= count
-                outputs -= max(count - silent, 0)
-        for sequence, count in shares.items():
-            drafted = (
-                min(len(sequence.draft), budget, outputs) if count == sequence.num_uncomputed_tokens else 0
-            )
-            shares[sequence] += drafted
-            budget, outputs = budget - drafted, outputs - drafted
-        return shares
-
-    def _run(self, sequence: Sequence, count: int) -> ScheduledChunk:
-        slot = sequence.slot
-        assert slot
-        start, end = slot.length, slot.length + count
-        tokens = sequence.tokens[start:end] + sequence.draft
-        if sequence.draft and self.config.recurrent and start not in slot.checkpoints:
-            self.cache.checkpoint(slot)
-            self._draft_checkpoints[sequence] = start
-        place, image = start, None
-        if sequence.images:
-            place, image = position(sequence.tokens, start), multimodal.take_cells(sequence, count)
-        self.cache.extend(slot, tokens)
-        return ScheduledChunk(slot.id, place, tokens, max(end - max(start, sequence.first_output), 0), image)
-
-
-def _can_run_beside(sequence: Sequence, other: Sequence) -> bool:
+def _can_share_batch(sequence: Sequence, other: Sequence) -> bool:
     return not (sequence.exclusive or other.exclusive) and sequence.adapters == other.adapters

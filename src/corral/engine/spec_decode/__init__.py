@@ -1,1 +1,4 @@
-"""Guesses at the next tokens, computed with the real one. A guess stays only where the sampler picks it."""
+"""Speculative decoding: draft tokens are computed in the same step as the token before them.
+
+A draft token is accepted only if the request's sampler picks that very token, so drafts never change a reply.
+"""

@@ -1,4 +1,4 @@
-"""A smaller model as a source of drafts. It has a planner of its own, whose prefix cache keeps it in step."""
+"""A smaller model as a source of draft tokens."""
 
 import numpy as np
 
@@ -12,51 +12,65 @@ from corral.engine.tokens import Tokens
 
 
 class DraftModel:
+    """Generates draft tokens for completions of the target model.
+
+    It has a scheduler of its own. Each draft runs there as a new sequence, and the prefix cache supplies what
+    earlier drafts computed, so nothing else is needed to keep the two models in step.
+    """
+
     def __init__(self, runner: ModelRunner, context: int, own_vocab_size: int, vocab_size: int) -> None:
-        """The two vocabularies may differ in their padding."""
-        self._context, self._own_vocab_size = context, own_vocab_size
+        """`vocab_size` is the target model's. It may differ from `own_vocab_size` by padding."""
+        self._context_length, self._own_vocab_size = context, own_vocab_size
         self._logits = np.empty(vocab_size, np.float32)
         self._runner = runner
         self._scheduler = Scheduler(runner.config)
 
     def can_extend(self, tokens: Tokens, count: int) -> bool:
-        return len(tokens) + count < self._context and int(np.max(tokens)) < self._own_vocab_size
+        """Whether this model knows all of `tokens`, and its context has room for `count` more."""
+        return len(tokens) + count < self._context_length and int(np.max(tokens)) < self._own_vocab_size
 
-    def step_seconds(self, choices: list[CompletionState]) -> float:
-        cells = sum(choice.sequence.num_computed_tokens for choice in choices)
-        return self._runner.costs.seconds(BatchShape(len(choices), len(choices), cells))
+    def step_seconds(self, completions: list[CompletionState]) -> float:
+        """Predict the time to draft one token for each of the completions."""
+        cells = sum(completion.sequence.num_computed_tokens for completion in completions)
+        return self._runner.costs.seconds(BatchShape(len(completions), len(completions), cells))
 
     def draft(self, counts: dict[CompletionState, int]) -> dict[CompletionState, list[int]]:
-        """Up to that many tokens for each choice; none while this model is still catching up on its prompt."""
-        shadows = {self._shadow(choice): choice for choice in counts}
-        drafts: dict[CompletionState, list[int]] = {choice: [] for choice in counts}
+        """Draft up to the given number of tokens for each completion.
+
+        A completion gets none while this model is still prefilling its prompt.
+        """
+        unfinished = {self._add_sequence(completion): completion for completion in counts}
+        drafts: dict[CompletionState, list[int]] = {completion: [] for completion in counts}
         for _ in range(max(counts.values()) + 1):
             self._scheduler.admit()
-            plan, sequences = self._scheduler.plan(self._runner.config.token_budget)
-            for shadow, rows in zip(sequences, self._runner.run(plan), strict=True):
-                choice = shadows[shadow]
+            batch, sequences = self._scheduler.schedule(self._runner.config.token_budget)
+            for sequence, rows in zip(sequences, self._runner.execute(batch), strict=True):
+                completion = unfinished[sequence]
                 for logits in rows:
-                    shadow.tokens.append(self._pick(choice, shadow.tokens, logits))
-                    drafts[choice].append(shadow.tokens[-1])
-                if len(drafts[choice]) == counts[choice]:
-                    del shadows[shadow]
-                    self._scheduler.remove(shadow)
-            if not shadows:
+                    token = self._sample(completion, sequence.tokens, logits)
+                    sequence.tokens.append(token)
+                    drafts[completion].append(token)
+                if len(drafts[completion]) == counts[completion]:
+                    del unfinished[sequence]
+                    self._scheduler.remove(sequence)
+            if not unfinished:
                 break
-        for shadow in shadows:
-            self._scheduler.remove(shadow)
+        for sequence in unfinished:
+            self._scheduler.remove(sequence)
         return drafts
 
-    def _pick(self, choice: CompletionState, tokens: Tokens, logits: Floats) -> int:
-        """With the request's own sampler: under the same noise, two alike models pick alike."""
+    def _add_sequence(self, completion: CompletionState) -> Sequence:
+        """Queue a copy of the completion's sequence in this model's scheduler."""
+        target = completion.sequence
+        boundaries = {len(target.tokens) - 1} if self._runner.config.checkpointed else set()
+        sequence = Sequence(
+            target.tokens[:], cache_salt=target.cache_salt, offloadable=False, chunk_boundaries=boundaries
+        )
+        self._scheduler.add(sequence)
+        return sequence
+
+    def _sample(self, completion: CompletionState, tokens: Tokens, logits: Floats) -> int:
+        """Sample with the request's own sampler, because under the same noise similar models pick the same token."""
         common = min(len(logits), len(self._logits))
         self._logits[:common], self._logits[common:] = logits[:common], -np.inf
-        return choice.sampler.pick(self._logits, tokens, choice.prompt_length)
-
-    def _shadow(self, choice: CompletionState) -> Sequence:
-        tokens = choice.sequence.tokens
-        shadow = Sequence(tokens[:], choice.sequence.cache_salt, offloadable=False)
-        if self._runner.config.checkpointed:
-            shadow.chunk_boundaries.add(len(tokens) - 1)
-        self._scheduler.add(shadow)
-        return shadow
+        return completion.sampler.pick(self._logits, tokens, completion.prompt_length)

@@ -1,44 +1,52 @@
-"""Finds where a text's last tokens came before, since what followed then may follow again."""
+"""N-gram drafts (prompt lookup): where a text's last tokens occurred before, what followed may follow again."""
 
 from collections import OrderedDict
 from itertools import takewhile
 
 from corral.engine.tokens import Tokens, as_tokens
 
-LONGEST_MATCH = 64
-_GAP = -1
-_RECENT_TOKENS, _RECENT_SCOPES = 32768, 64
+MAX_MATCH_TOKENS = 64
+_SEPARATOR = -1
+# How many tokens of recent replies are kept for each cache salt, and for how many salts.
+_MAX_RECENT_TOKENS, _MAX_RECENT_SALTS = 32768, 64
 
 
-def continuation(corpus: Tokens, text: Tokens, count: int) -> tuple[int, list[int]]:
-    """The length of the longest match of the end of `text`, and up to `count` tokens after its latest place."""
+def find_continuation(corpus: Tokens, text: Tokens, count: int) -> tuple[int, list[int]]:
+    """Find the longest suffix of `text` that occurs in `corpus` with a token after it.
+
+    Return the suffix's length, and up to `count` tokens that follow its latest occurrence.
+    """
     haystack, width = corpus.tobytes(), corpus.itemsize
-    longest = min(LONGEST_MATCH, len(text))
-    matched, end, before = 0, 0, len(haystack) - width
-    while (
-        matched < longest
-        and (found := haystack.rfind(wanted := text[-matched - 1 :].tobytes(), 0, before)) >= 0
-    ):
-        before = found + len(wanted) - 1
-        if found % width == 0:
-            matched, end = matched + 1, (found + len(wanted)) // width
+    longest = min(MAX_MATCH_TOKENS, len(text))
+    matched, end, search_end = 0, 0, len(haystack) - width
+    while matched < longest:
+        needle = text[-matched - 1 :].tobytes()
+        found = haystack.rfind(needle, 0, search_end)
+        if found < 0:
+            break
+        search_end = found + len(needle) - 1
+        if found % width == 0:  # Otherwise the bytes matched across token boundaries.
+            matched, end = matched + 1, (found + len(needle)) // width
             while matched < min(longest, end) and corpus[end - matched - 1] == text[-matched - 1]:
                 matched += 1
-    # Neither a gap nor the cell of an image is a token.
-    return matched, list(takewhile(lambda token: token >= 0, corpus[end : end + count * bool(matched)]))
+    if not matched:
+        return 0, []
+    # A negative number is a separator or a cell of an image, and cannot be drafted.
+    return matched, list(takewhile(lambda token: token >= 0, corpus[end : end + count]))
 
 
 class RecentOutputs:
-    """The latest replies in each scope, end to end."""
+    """The latest replies under each cache salt, concatenated into a corpus for `find_continuation`."""
 
     def __init__(self) -> None:
-        self._by_scope: OrderedDict[str, Tokens] = OrderedDict()
+        self._by_salt: OrderedDict[str, Tokens] = OrderedDict()
 
-    def of(self, cache_salt: str) -> Tokens:
-        return self._by_scope.get(cache_salt) or as_tokens()
+    def get(self, cache_salt: str) -> Tokens:
+        return self._by_salt.get(cache_salt) or as_tokens()
 
     def add(self, cache_salt: str, tokens: Tokens) -> None:
-        self._by_scope[cache_salt] = (self.of(cache_salt) + tokens + as_tokens([_GAP]))[-_RECENT_TOKENS:]
-        self._by_scope.move_to_end(cache_salt)
-        if len(self._by_scope) > _RECENT_SCOPES:
-            self._by_scope.popitem(last=False)
+        corpus = self.get(cache_salt) + tokens + as_tokens([_SEPARATOR])
+        self._by_salt[cache_salt] = corpus[-_MAX_RECENT_TOKENS:]
+        self._by_salt.move_to_end(cache_salt)
+        if len(self._by_salt) > _MAX_RECENT_SALTS:
+            self._by_salt.popitem(last=False)

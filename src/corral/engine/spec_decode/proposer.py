@@ -1,4 +1,4 @@
-"""Decides what to draft: the guesses that give the most tokens a second, which is often none."""
+"""Chooses the draft tokens of each step: those that give the most tokens per second, which is often none."""
 
 import logging
 from collections import defaultdict
@@ -11,91 +11,74 @@ from corral.core.errors import ModelError
 from corral.engine.completion import CompletionState
 from corral.engine.config import SchedulerConfig
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
+from corral.engine.sequence import Sequence
 from corral.engine.spec_decode.draft_model import DraftModel
-from corral.engine.spec_decode.ngram import LONGEST_MATCH, RecentOutputs, continuation
-from corral.engine.tokens import as_tokens
-
-# MERGED: How often a guessed token turns out right.
-
-
-# Matches of about equal length are counted together.
-_BUCKETS = [
-    max(start for start in (0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if start <= n)
-    for n in range(LONGEST_MATCH + 1)
-]
-# How many guesses' worth of evidence a prior is, and how fast old evidence fades.
-_PRIOR_WEIGHT, _FADING = 6, 0.99
-
-
-class DraftSource(IntEnum):
-    OWN = auto()
-    """The request's prompt and its reply so far."""
-    RECENT = auto()
-    PREDICTION = auto()
-    MODEL = auto()
-
-
-class AcceptanceStats:
-    """By source and by the length of the match that the token extends. A request's odds start from the engine's."""
-
-    def __init__(self, prior: "AcceptanceStats | None" = None) -> None:
-        self._prior = prior
-        self._hits: defaultdict[tuple[DraftSource, int], float] = defaultdict(float)
-        self._tries: defaultdict[tuple[DraftSource, int], float] = defaultdict(float)
-
-    def chance(self, source: DraftSource, matched: int) -> float:
-        key = source, _BUCKETS[min(matched, LONGEST_MATCH)]
-        prior = self._prior.chance(source, matched) if self._prior else _first_guess(*key)
-        return (self._hits[key] + _PRIOR_WEIGHT * prior) / (self._tries[key] + _PRIOR_WEIGHT)
-
-    def record(self, source: DraftSource, matched: int, hit: bool) -> None:
-        key = source, _BUCKETS[min(matched, LONGEST_MATCH)]
-        self._hits[key] = self._hits[key] * _FADING + hit
-        self._tries[key] = self._tries[key] * _FADING + 1
-        if self._prior:
-            self._prior.record(source, matched, hit)
-
-    def fade(self, source: DraftSource) -> None:
-        """For a source that is not being tried, so that one day it is again."""
-        self._hits[source, 0] *= _FADING
-        self._tries[source, 0] *= _FADING
-
-
-def _first_guess(source: DraftSource, matched: int) -> float:
-    if source is DraftSource.MODEL:
-        return 0.8
-    return matched / (matched + (0.5 if source is DraftSource.PREDICTION else 1.5 + 1 / max(matched, 1)))
-
+from corral.engine.spec_decode.ngram import MAX_MATCH_TOKENS, RecentOutputs, find_continuation
+from corral.engine.tokens import Tokens, as_tokens
 
 log = logging.getLogger(__name__)
 
-_LONGEST_DRAFT, _LONGEST_MODEL_DRAFT = 62, 8
-# A token less likely than this to be kept pays on no machine.
-_HOPELESS = 0.1
-# Kept before each recent output, so that a like prompt finds its start.
-_PROMPT_END_TOKENS = 16
-# Costs and odds are estimates, so a draft must promise this much over none.
-_MARGIN = 1.05
+_MAX_NGRAM_DRAFT_TOKENS, _MAX_MODEL_DRAFT_TOKENS = 62, 8
+# A draft token that is less likely than this to be accepted pays on no machine.
+_MIN_ACCEPTANCE = 0.1
+# Costs and acceptance rates are estimates, so drafting must promise this speedup over not drafting.
+_MIN_SPEEDUP = 1.05
+# This much of its prompt is kept before each recent reply, so that a similar prompt matches the reply's start.
+_PROMPT_TAIL_TOKENS = 16
+# The bucket of each match length. Matches of about equal length share an acceptance rate.
+_BUCKETS = [
+    max(start for start in (0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if start <= length)
+    for length in range(MAX_MATCH_TOKENS + 1)
+]
+# The number of observations that a prior acceptance rate counts for.
+_PRIOR_WEIGHT = 6
+# The factor by which each observation discounts the earlier ones.
+_DECAY = 0.99
+
+
+class DraftSource(IntEnum):
+    """Where draft tokens come from."""
+
+    OWN = auto()
+    """An n-gram match in the request's prompt and its reply so far."""
+    RECENT = auto()
+    """An n-gram match in recent replies with the same cache salt."""
+    PREDICTION = auto()
+    """An n-gram match in the predicted output that the request supplied."""
+    MODEL = auto()
+    """The draft model."""
 
 
 @dataclass
 class _Draft:
+    """A candidate continuation of one completion. A step may compute all of it, a prefix, or none."""
+
     source: DraftSource
     start: int
-    """The index of its first token."""
+    """The index in the sequence of its first token."""
     matched: int = 0
+    """The length of the n-gram match that it continues."""
     tokens: list[int] = field(default_factory=list)
-    forced_tokens: frozenset[int] = frozenset()
-    """The offsets at which the constraint leaves no choice. A negative one lies before the guess."""
+    """The draft tokens. The draft model fills these in only once the draft has been found worth its cost."""
+    forced_offsets: frozenset[int] = frozenset()
+    """The offsets of the tokens that the constraint forces. A negative offset lies before the draft."""
 
     def matched_at(self, offset: int) -> int:
-        """The length of the match that this token extends. Dictated text always matches, so it counts as one."""
+        """Return the length of the match that the token at `offset` extends.
+
+        Forced tokens always match, so all up to the last forced one count as a single token.
+        """
         if self.source is DraftSource.MODEL:
             return 0
-        return min([self.matched + offset, *(offset - at + 1 for at in self.forced_tokens if at < offset)])
+        return min([self.matched + offset, *(offset - at + 1 for at in self.forced_offsets if at < offset)])
 
 
 class Proposer:
+    """Proposes draft tokens, weighing their learned acceptance rates against the cost of a larger batch.
+
+    Each step that only decodes calls `propose`. After any step, `observe` is called for each of its completions.
+    """
+
     def __init__(
         self,
         config: SchedulerConfig,
@@ -103,147 +86,192 @@ class Proposer:
         model: DraftModel | None = None,
         longest: int | None = None,
     ) -> None:
+        """`longest` replaces the default limits on the length of a draft."""
         self._config, self._costs, self._model = config, costs, model
-        self._longest, self._longest_of_model = longest or _LONGEST_DRAFT, longest or _LONGEST_MODEL_DRAFT
+        self._max_ngram_tokens = longest or _MAX_NGRAM_DRAFT_TOKENS
+        self._max_model_tokens = longest or _MAX_MODEL_DRAFT_TOKENS
         self._recent = RecentOutputs()
         self._priors: defaultdict[tuple[bool, bool], AcceptanceStats] = defaultdict(AcceptanceStats)
-        """By whether a reply is greedy, and whether it is constrained: these repeat very differently."""
-        self._odds: WeakKeyDictionary[CompletionState, AcceptanceStats] = WeakKeyDictionary()
-        self._guesses: dict[CompletionState, _Draft] = {}
+        """The engine's rates, by whether a reply is greedy and is constrained. Those repeat very differently."""
+        self._stats: WeakKeyDictionary[CompletionState, AcceptanceStats] = WeakKeyDictionary()
+        self._drafts: dict[CompletionState, _Draft] = {}
+        """The current step's best candidate for each completion."""
 
-    def propose(self, choices: list[CompletionState]) -> None:
-        """Set the drafts of a step that holds these streams and no prompt."""
-        self._guesses = {choice: guess for choice in choices if (guess := self._guess(choice))}
-        counts = self._best_counts(choices)
+    def propose(self, completions: list[CompletionState]) -> dict[Sequence, Tokens]:
+        """Return the draft tokens for a step that decodes these completions and has no prefill."""
+        self._drafts = {one: draft for one in completions if (draft := self._best_candidate(one))}
+        lengths = self._choose_lengths(completions)
         if self._model:
-            self._ask(self._model, counts)
-        for choice, count in counts.items():
-            choice.sequence.draft = as_tokens(self._guesses[choice].tokens[:count])
+            self._run_draft_model(self._model, lengths)
+        return {one.sequence: as_tokens(self._drafts[one].tokens[:length]) for one, length in lengths.items()}
 
-    def learn(self, choice: CompletionState) -> None:
-        """After a step. A guess that was not worth computing still shows, for free, whether it began right."""
-        tokens = choice.sequence.tokens
-        if guess := self._guesses.pop(choice, None):
-            for offset, (guessed, picked) in enumerate(
-                zip(guess.tokens, tokens[guess.start :], strict=False)
+    def observe(self, completion: CompletionState) -> None:
+        """Learn from the tokens that a step sampled, and remember the reply if it has finished.
+
+        A candidate that was not worth computing still shows, at no cost, whether its first token was right.
+        """
+        tokens = completion.sequence.tokens
+        if draft := self._drafts.pop(completion, None):
+            stats = self._stats[completion]
+            for offset, (drafted, sampled) in enumerate(
+                zip(draft.tokens, tokens[draft.start :], strict=False)
             ):
-                if offset not in guess.forced_tokens:
-                    self._odds[choice].record(guess.source, guess.matched_at(offset), guessed == picked)
-                if guessed != picked:
+                if offset not in draft.forced_offsets:
+                    stats.record(draft.source, draft.matched_at(offset), accepted=drafted == sampled)
+                if drafted != sampled:
                     break
-        if choice.finish_reason:
-            self._recent.add(
-                choice.sequence.cache_salt, tokens[max(choice.prompt_length - _PROMPT_END_TOKENS, 0) :]
-            )
+        if completion.finish_reason:
+            start = max(completion.prompt_length - _PROMPT_TAIL_TOKENS, 0)
+            self._recent.add(completion.sequence.cache_salt, tokens[start:])
 
-    def _guess(self, choice: CompletionState) -> _Draft | None:
-        sequence = choice.sequence
-        # After a wrong draft, a recurrent model computes again all that it has not checkpointed.
-        if (
-            sequence.exclusive
-            or choice.room < 2
-            or (self._config.recurrent and sequence.num_uncomputed_tokens > 1)
-        ):
+    def _best_candidate(self, completion: CompletionState) -> _Draft | None:
+        """Return the candidate whose first token is likeliest to be accepted, if the completion can take a draft."""
+        sequence, constraint = completion.sequence, completion.constraint
+        if sequence.exclusive or completion.room < 2:
             return None
-        if choice not in self._odds:
-            self._odds[choice] = AcceptanceStats(
-                self._priors[choice.options.temperature == 0, bool(choice.constraint)]
-            )
-        odds = self._odds[choice]
-        guess = max(self._candidates(choice), key=lambda g: odds.chance(g.source, g.matched), default=None)
-        if guess and choice.constraint:
-            certainties = choice.constraint.certainties(guess.tokens)
-            earlier = [] if choice.last_forced is None else [choice.last_forced - guess.start]
-            guess.forced_tokens = frozenset(
-                [*earlier, *(offset for offset, certain in enumerate(certainties) if certain)]
-            )
-        return guess
+        # After a rejected draft, a recurrent model must recompute all that follows its last checkpoint.
+        if self._config.recurrent and sequence.num_uncomputed_tokens > 1:
+            return None
+        if completion not in self._stats:
+            prior = self._priors[completion.options.temperature == 0, bool(constraint)]
+            self._stats[completion] = AcceptanceStats(prior)
+        stats = self._stats[completion]
+        candidates = self._candidates(completion)
+        draft = max(candidates, key=lambda one: stats.rate(one.source, one.matched), default=None)
+        if draft and constraint:
+            forced = [
+                offset for offset, certain in enumerate(constraint.certainties(draft.tokens)) if certain
+            ]
+            if completion.last_forced is not None:
+                forced.append(completion.last_forced - draft.start)
+            draft.forced_offsets = frozenset(forced)
+        return draft
 
-    def _candidates(self, choice: CompletionState) -> Iterator[_Draft]:
-        tokens = choice.sequence.tokens
+    def _candidates(self, completion: CompletionState) -> Iterator[_Draft]:
+        """Yield a candidate from each source that has one."""
+        sequence, tokens = completion.sequence, completion.sequence.tokens
         corpora = {
-            DraftSource.PREDICTION: choice.prediction,
+            DraftSource.PREDICTION: completion.prediction,
             DraftSource.OWN: tokens,
-            DraftSource.RECENT: self._recent.of(choice.sequence.cache_salt),
+            DraftSource.RECENT: self._recent.get(sequence.cache_salt),
         }
+        max_tokens = min(self._max_ngram_tokens, completion.room - 1)
         for source, corpus in corpora.items():
             if corpus:
-                matched, following = continuation(corpus, tokens, min(self._longest, choice.room - 1))
-                if following := choice.constraint.allowed(following) if choice.constraint else following:
-                    yield _Draft(source, len(tokens), matched, following)
-        # The draft model cannot see.
-        if (
-            self._model
-            and not choice.sequence.images
-            and self._model.can_extend(tokens, self._longest_of_model)
-        ):
+                matched, following = find_continuation(corpus, tokens, max_tokens)
+                if allowed := _allowed_prefix(completion, following):
+                    yield _Draft(source, len(tokens), matched, allowed)
+        # The draft model has no image encoder.
+        if self._model and not sequence.images and self._model.can_extend(tokens, self._max_model_tokens):
             yield _Draft(DraftSource.MODEL, len(tokens))
 
-    def _chances(self, choice: CompletionState, guess: _Draft) -> Iterator[float]:
-        """Of each of the guess's tokens being kept, which needs all before it to be."""
-        odds, chance = self._odds[choice], 1.0
-        length = (
-            min(self._longest_of_model, choice.room - 1)
-            if guess.source is DraftSource.MODEL
-            else len(guess.tokens)
-        )
+    def _acceptance_chances(self, completion: CompletionState, draft: _Draft) -> Iterator[float]:
+        """Yield the chance that each draft token is accepted, which needs all those before it to be."""
+        stats, chance = self._stats[completion], 1.0
+        length = len(draft.tokens)
+        if draft.source is DraftSource.MODEL:
+            length = min(self._max_model_tokens, completion.room - 1)
         for offset in range(length):
-            if offset not in guess.forced_tokens:
-                chance *= odds.chance(guess.source, guess.matched_at(offset))
-            if chance < _HOPELESS:
+            if offset not in draft.forced_offsets:
+                chance *= stats.rate(draft.source, draft.matched_at(offset))
+            if chance < _MIN_ACCEPTANCE:
                 return
             yield chance
 
-    def _best_counts(self, choices: list[CompletionState]) -> dict[CompletionState, int]:
-        """Take tokens likeliest first, and stop where the step's expected tokens a second are highest."""
+    def _choose_lengths(self, completions: list[CompletionState]) -> dict[CompletionState, int]:
+        """Choose how many draft tokens each completion computes.
+
+        Tokens are added likeliest first, up to the point where the step's expected tokens per second are highest.
+        """
         offers = [
-            (p, choice) for choice, guess in self._guesses.items() for p in self._chances(choice, guess)
+            (chance, completion)
+            for completion, draft in self._drafts.items()
+            for chance in self._acceptance_chances(completion, draft)
         ]
         if not offers:
             return {}
         offers.sort(key=lambda offer: -offer[0])
-        tokens, outputs = sum(choice.sequence.num_uncomputed_tokens for choice in choices), len(choices)
-        cells = sum(
-            choice.sequence.num_uncomputed_tokens * choice.sequence.num_computed_tokens for choice in choices
-        )
-        # A step that stays this small rounds as if it had no drafts.
+        sequences = [completion.sequence for completion in completions]
+        tokens, outputs = sum(sequence.num_uncomputed_tokens for sequence in sequences), len(sequences)
+        cells = sum(sequence.num_uncomputed_tokens * sequence.num_computed_tokens for sequence in sequences)
+        # A batch that stays this small rounds as it would without drafts.
         room = min(self._config.max_invariant_batch - tokens, self._config.max_outputs - outputs)
-        model_step = self._model.step_seconds(choices) if self._model else 0
-        best, best_rate = {}, _MARGIN * tokens / self._costs.seconds(BatchShape(tokens, outputs, cells))
-        counts: dict[CompletionState, int] = {}
-        worth: dict[CompletionState, float] = {}
+        model_step_seconds = self._model.step_seconds(completions) if self._model else 0
+        best, best_rate = {}, _MIN_SPEEDUP * tokens / self._costs.seconds(BatchShape(tokens, outputs, cells))
+        lengths: dict[CompletionState, int] = {}
+        expected_gains: dict[CompletionState, float] = {}
         model_steps = 0
-        for taken, (chance, choice) in enumerate(offers[: max(room, 0)], 1):
-            count = counts[choice] = counts.get(choice, 0) + 1
-            # A recurrent model gains from a draft only if all of it is right.
-            worth[choice] = count * chance if self._config.recurrent else worth.get(choice, 0) + chance
-            cells += choice.sequence.num_computed_tokens
-            if self._guesses[choice].source is DraftSource.MODEL:
-                model_steps = max(model_steps, count)
-            seconds = (
-                self._costs.seconds(BatchShape(tokens + taken, outputs + taken, cells))
-                + model_steps * model_step
-            )
-            if (rate := (tokens + sum(worth.values())) / seconds) > best_rate:
-                best, best_rate = dict(counts), rate
+        for added, (chance, completion) in enumerate(offers[: max(room, 0)], 1):
+            length = lengths[completion] = lengths.get(completion, 0) + 1
+            if self._config.recurrent:  # Such a model gains from a draft only if all of it is accepted.
+                expected_gains[completion] = length * chance
+            else:
+                expected_gains[completion] = expected_gains.get(completion, 0) + chance
+            cells += completion.sequence.num_computed_tokens
+            if self._drafts[completion].source is DraftSource.MODEL:
+                model_steps = max(model_steps, length)
+            seconds = self._costs.seconds(BatchShape(tokens + added, outputs + added, cells))
+            rate = (tokens + sum(expected_gains.values())) / (seconds + model_steps * model_step_seconds)
+            if rate > best_rate:
+                best, best_rate = dict(lengths), rate
         return best
 
-    def _ask(self, model: DraftModel, counts: dict[CompletionState, int]) -> None:
-        asked = {
-            choice: count
-            for choice, count in counts.items()
-            if self._guesses[choice].source is DraftSource.MODEL
+    def _run_draft_model(self, model: DraftModel, lengths: dict[CompletionState, int]) -> None:
+        """Fill in the tokens of the chosen drafts that come from the draft model. A model that fails is dropped."""
+        wanted = {
+            one: length for one, length in lengths.items() if self._drafts[one].source is DraftSource.MODEL
         }
-        if asked:
-            try:
-                drafts = model.draft(asked)
-            except ModelError as error:
-                log.warning("The draft model is set aside. %s", error)
-                drafts, self._model = {}, None
-            for choice, tokens in drafts.items():
-                self._guesses[choice].tokens = (
-                    choice.constraint.allowed(tokens) if choice.constraint else tokens
-                )
-        else:
+        if not wanted:
             for prior in self._priors.values():
-                prior.fade(DraftSource.MODEL)
+                prior.decay(DraftSource.MODEL)
+            return
+        try:
+            drafts = model.draft(wanted)
+        except ModelError as error:
+            log.warning("The draft model is set aside. %s", error)
+            self._model = None
+            return
+        for completion, tokens in drafts.items():
+            self._drafts[completion].tokens = _allowed_prefix(completion, tokens)
+
+
+def _allowed_prefix(completion: CompletionState, tokens: list[int]) -> list[int]:
+    """Cut draft tokens before the first that the completion's constraint forbids."""
+    return completion.constraint.allowed(tokens) if completion.constraint else tokens
+
+
+class AcceptanceStats:
+    """The acceptance rate of draft tokens, by their source and the length of the match that they extend.
+
+    A completion's stats start from the engine's, which are their `prior` and learn from them too.
+    """
+
+    def __init__(self, prior: "AcceptanceStats | None" = None) -> None:
+        self._prior = prior
+        self._accepted: defaultdict[tuple[DraftSource, int], float] = defaultdict(float)
+        self._drafted: defaultdict[tuple[DraftSource, int], float] = defaultdict(float)
+
+    def rate(self, source: DraftSource, matched: int) -> float:
+        """Estimate the chance that a draft token is accepted, given that those before it were."""
+        key = source, _BUCKETS[min(matched, MAX_MATCH_TOKENS)]
+        prior = self._prior.rate(source, matched) if self._prior else _initial_rate(*key)
+        return (self._accepted[key] + _PRIOR_WEIGHT * prior) / (self._drafted[key] + _PRIOR_WEIGHT)
+
+    def record(self, source: DraftSource, matched: int, *, accepted: bool) -> None:
+        key = source, _BUCKETS[min(matched, MAX_MATCH_TOKENS)]
+        self._accepted[key] = self._accepted[key] * _DECAY + (1 if accepted else 0)
+        self._drafted[key] = self._drafted[key] * _DECAY + 1
+        if self._prior:
+            self._prior.record(source, matched, accepted=accepted)
+
+    def decay(self, source: DraftSource) -> None:
+        """Discount the evidence about a source that is not being used, so that it is eventually tried again."""
+        self._accepted[source, 0] *= _DECAY
+        self._drafted[source, 0] *= _DECAY
+
+
+def _initial_rate(source: DraftSource, matched: int) -> float:
+    """Return the acceptance rate that is assumed before any draft has been observed."""
+    if source is DraftSource.MODEL:
+        return 0.8
+    return matched / (matched + (0.5 if source is DraftSource.PREDICTION else 1.5 + 1 / max(matched, 1)))
