@@ -148,7 +148,7 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in
     [
         ("context_size: lots", "line 2: `context_size` is wrong: .*integer"),
         ("temperature: 0,7", "line 2: `temperature` is wrong"),
-        ("x: 1\ncontext: 64\nkv_tokens: 32", "line 3: .*does not fit in a pool"),
+        ("x: 1\ncontext: 64\nkv_tokens: 32", "line 3: .*does not fit in a KV cache"),
         ("cutstrings: ['(']", "line 2: `cutstrings` is wrong"),
         ("mmproj: gone.gguf", "line 2: `mmproj` names 'gone.gguf', which does not exist"),
         ("draft_model: acme/draft", "line 2: `draft_model` names 'acme/draft', which does not exist"),

@@ -141,7 +141,7 @@ def test_a_mistake_is_named_and_costs_nothing_else(engine, dense, call, message)
 
 
 def test_settings_are_checked_at_once():
-    with pytest.raises(corral.InvalidRequestError, match="does not fit in a pool"):
+    with pytest.raises(corral.InvalidRequestError, match="does not fit in a KV cache"):
         corral.Engine(context=4096, kv_tokens=1024)
 
 

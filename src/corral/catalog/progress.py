@@ -17,9 +17,13 @@ class Step:
     """
 
     model: str
+    """The name of the model."""
     action: Literal["waiting", "downloading", "converting", "queued", "loading"]
+    """What is being done to the model."""
     done_bytes: int = 0
+    """The bytes of this action that are done."""
     total_bytes: int = 0
+    """The bytes of the whole action. It is 0 while the model is waiting or queued."""
 
 
 Progress = Callable[[Step], None]

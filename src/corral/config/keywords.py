@@ -69,8 +69,8 @@ class _CommonKeywords(TypedDict, total=False):
     mirostat_mode: int | None
     mirostat_tau: float | None
     mirostat_eta: float | None
-    samplers: Any
-    sampler_order: Any
+    samplers: str | Iterable[int | str] | None
+    sampler_order: str | Iterable[int | str] | None
     negative_prompt: str | None
     guidance_scale: float | None
     negative_prompt_scale: float | None
@@ -90,9 +90,9 @@ class _CommonKeywords(TypedDict, total=False):
     dry_base: float | None
     dry_allowed_length: int | None
     dry_penalty_last_n: int | None
-    dry_sequence_breakers: Any
-    logit_bias: Any
-    custom_token_bans: Any
+    dry_sequence_breakers: str | Iterable[str] | None
+    logit_bias: Mapping[Any, float] | Sequence[Sequence[Any]] | None
+    custom_token_bans: str | Iterable[int] | None
     banned_strings: str | Iterable[str] | None
     banned_tokens: str | Iterable[str] | None
     truncate: bool | None
@@ -115,7 +115,7 @@ class _CommonKeywords(TypedDict, total=False):
     guided_grammar: str | None
     grammar_string: str | None
     grammar_retain_state: bool | None
-    prediction: Any
+    prediction: str | Mapping[str, Any] | None
     adapters: Iterable[AdapterScale | Mapping[str, Any]] | None
     lora: Iterable[AdapterScale | Mapping[str, Any]] | None
     logprobs: int | None

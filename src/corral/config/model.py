@@ -58,7 +58,7 @@ class CommonSettings(ConfigModel):
     def _check_context_fits_kv_cache(self) -> Self:
         if self.context and self.kv_tokens and self.context > self.kv_tokens:
             raise ValueError(
-                f"a context of {self.context} tokens does not fit in a pool of {self.kv_tokens}: "
+                f"a context of {self.context} tokens does not fit in a KV cache of {self.kv_tokens}: "
                 "lower the context or raise kv_tokens"
             )
         return self

@@ -5,6 +5,7 @@ users see, and its row in docs/reference.md.
 """
 
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -12,7 +13,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, field_validator, mode
 
 from corral.config.base import ConfigModel
 from corral.config.formulas import FORMULA_RULES, FormulaRules, Formulas
-from corral.config.values import ZERO_IS_ONE, Fraction, Penalty, Texts, absent_if
+from corral.config.values import ZERO_IS_ONE, Accepts, Fraction, Penalty, Texts, absent_if
 from corral.core import regex
 
 FORBIDDING_BIAS = -1e30
@@ -149,13 +150,17 @@ class PenaltyOptions(ConfigModel):
     -1 covers all of them. 0 turns DRY off, except under Kobold's `formulas`, where it also covers all.
     """
 
-    dry_sequence_breakers: tuple[str, ...] = Field(default=("\n", ":", '"', "*"), max_length=64)
+    dry_sequence_breakers: Annotated[tuple[str, ...], Accepts(str | Iterable[str])] = Field(
+        default=("\n", ":", '"', "*"), max_length=64
+    )
     """The texts at which a repeat ends for DRY. The default is line break, colon, quotation mark and asterisk."""
 
-    logit_bias: dict[int, float] = Field(default_factory=dict)
+    logit_bias: Annotated[dict[int, float], Accepts(Mapping[Any, float] | Sequence[Sequence[Any]])] = Field(
+        default_factory=dict
+    )
     """Token ids and the numbers to add to their logits, as a map or a list of pairs. `false` forbids the token."""
 
-    custom_token_bans: tuple[int, ...] = ()
+    custom_token_bans: Annotated[tuple[int, ...], Accepts(str | Iterable[int])] = ()
     """The ids of tokens that are never sampled, as a list or as text with commas."""
 
     banned_strings: Texts = Field(
@@ -357,9 +362,9 @@ class SamplingOptions(ConfigModel):
     mirostat_eta: float = Field(default=0.1, ge=0, le=100)
     """Mirostat's learning rate, which sets how fast it corrects itself."""
 
-    samplers: Annotated[tuple[Stage, ...], BeforeValidator(sampler_stages)] = Field(
-        default=USUAL_ORDER, validation_alias=AliasChoices("samplers", "sampler_order")
-    )
+    samplers: Annotated[
+        tuple[Stage, ...], BeforeValidator(sampler_stages), Accepts(str | Iterable[int | str])
+    ] = Field(default=USUAL_ORDER, validation_alias=AliasChoices("samplers", "sampler_order"))
     """The order of the samplers, as llama-server's names or KoboldCpp's ids. One that is left out is not applied."""
 
     negative_prompt: str = ""
@@ -433,7 +438,7 @@ class Options(TruncationOptions, PenaltyOptions, SamplingOptions, OutputOptions)
     grammar_retain_state: bool = False
     """Continue in `grammar` from where the last reply under the same grammar was cut short."""
 
-    prediction: str | None = None
+    prediction: Annotated[str | None, Accepts(str | Mapping[str, Any])] = None
     """Text that the reply is likely to repeat, such as a file to edit.
 
     It supplies draft tokens for speculative decoding, so it changes the speed and never the reply.

@@ -99,7 +99,7 @@ class ServerKeys:
 
 
 def read_server_keys(model: str) -> ServerKeys:
-    """Return the server's keys if `model` is the path of a KoboldCpp settings file, and an empty `ServerKeys` if not."""
+    """Return the server's keys if `model` is the path of a KoboldCpp settings file, and empty ones if not."""
     file = folders.absolute(model)
     if file.suffix.lower() not in SUFFIXES or not stamp(file):
         return ServerKeys()
