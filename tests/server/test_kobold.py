@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from corral.apis.common.errors import HttpError
-from corral.apis.kobold.convert import ALPACA, Markers
+from corral.apis.kobold.convert import ALPACA, TurnMarkers
 from corral.apis.kobold.protocol import GenerateRequest
 from corral.apis.kobold.stream import KoboldWriter
 from corral.config.options import Options
@@ -170,13 +170,13 @@ def test_placeholders_become_the_models_markers(http):
 )
 def test_markers_of_each_style(turns, with_system, story, stops):
     samples = (text.replace("_", "Quokka7").replace("*", "Wombat3") for text in (turns, with_system))
-    markers = Markers.shown_by(*samples)
-    assert "".join(markers.in_story("{{[SYSTEM]}}S", "{{[INPUT]}}U{{[OUTPUT]}}")) == story
-    assert markers.in_stops(["{{[INPUT]}}", "{{[OUTPUT]}}"]) == stops
+    markers = TurnMarkers.from_probes(*samples)
+    assert "".join(markers.replace_in_prompt("{{[SYSTEM]}}S", "{{[INPUT]}}U{{[OUTPUT]}}")) == story
+    assert markers.replace_in_stops(["{{[INPUT]}}", "{{[OUTPUT]}}"]) == stops
 
 
 def test_a_placeholder_that_stands_for_nothing_is_no_stop():
-    assert ALPACA.in_stops(["{{[INPUT_END]}}", "\n"]) == ("\n",)
+    assert ALPACA.replace_in_stops(["{{[INPUT_END]}}", "\n"]) == ("\n",)
 
 
 def test_images_are_seen_and_outlast_a_long_story(equipped):

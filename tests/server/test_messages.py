@@ -6,7 +6,8 @@ import pytest
 from anthropic.types import RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from corral.apis.anthropic import protocol
+from corral.apis.anthropic.convert import chat_messages, current_tools
+from corral.apis.anthropic.protocol import Turn
 from corral.client.inputs import conversation
 from tests.server.weather import OSLO, named_events
 
@@ -172,7 +173,7 @@ def test_blocks_become_messages_without_losing_text():
         user(failure, "Again."),
     ]
     function = {"name": "f", "arguments": '{"x": 1}'}
-    assert conversation([*protocol.messages([*map(protocol.Turn.model_validate, turns)])]) == [
+    assert conversation([*chat_messages([*map(Turn.model_validate, turns)])]) == [
         {"role": "user", "content": "Notes\nRain.\nWhy?"},
         {
             "role": "assistant",
@@ -200,9 +201,9 @@ def test_system_messages_can_change_the_tools_and_can_expire():
         {"role": "system", "content": words, "clear_at": "next_user_message"} for words in ("Old", "New")
     )
     turns = [user("A"), old, {"role": "system", "content": changes}, user("B"), new]
-    turns = [*map(protocol.Turn.model_validate, turns)]
-    assert protocol.tools([WEATHER, {"name": "tides"}], turns) == [{"name": "tides"}, {"name": "moon"}]
-    assert [message["content"] for message in protocol.messages(turns)] == [["A"], ["B"], ["New"]]
+    turns = [*map(Turn.model_validate, turns)]
+    assert current_tools([WEATHER, {"name": "tides"}], turns) == [{"name": "tides"}, {"name": "moon"}]
+    assert [message["content"] for message in chat_messages(turns)] == [["A"], ["B"], ["New"]]
 
 
 def test_a_long_prompt_is_refused_in_anthropics_words_and_a_large_max_tokens_is_not(server, ask):

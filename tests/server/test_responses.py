@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from corral.apis.common.errors import HttpError
 from corral.apis.responses.store import ResponseStore, item_id
-from corral.apis.responses.stream import CustomToolInput
+from corral.apis.responses.tools import CustomToolInput
 from tests.server.weather import OSLO, named_events
 
 WEATHER = {"type": "function", "name": "weather", "parameters": OSLO, "strict": False}

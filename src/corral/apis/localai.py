@@ -1,4 +1,7 @@
-"""An instruction and the texts to apply it to."""
+"""LocalAI's edits route, which applies an instruction to texts and replies as a completion does.
+
+LocalAI's other routes are OpenAI's, and its extra request fields are in `corral.apis.openai.protocol`.
+"""
 
 from typing import Annotated, ClassVar
 
@@ -12,6 +15,8 @@ from corral.core.requests import Edit, Generate
 
 
 class EditRequest(ChoicesRequest):
+    """A request to apply an instruction to each input."""
+
     unsupported: ClassVar[Unsupported] = CompletionRequest.unsupported
 
     instruction: str
@@ -23,6 +28,7 @@ class _EditWriter(CompletionWriter):
 
 
 def translate(model: str, body: EditRequest) -> PreparedRequest:
+    """Convert an edit to a generation with one prompt for each input."""
     inputs = [body.input] if isinstance(body.input, str) else body.input
     request = Generate([Edit(body.instruction, text) for text in inputs], body.options())
     return _EditWriter(model, body).call(request, stream=body.stream)

@@ -1,4 +1,7 @@
-"""What request bodies share. A field that we know is honoured or refused by name; an unknown one is ignored."""
+"""The base classes of every API's request types.
+
+A field that Corral knows is either honoured or refused by name. An unknown field is ignored.
+"""
 
 from typing import Any, ClassVar
 
@@ -11,15 +14,15 @@ from corral.core.errors import InvalidRequestError
 from corral.core.units import Duration
 
 Unsupported = dict[str, tuple[object, ...]]
-"""Fields that Corral cannot honour, each with the values that ask for nothing."""
+"""Fields that Corral cannot honour, each with its no-op values. Any other value but null is refused."""
 
-_OF_VLLM: Unsupported = {
+_VLLM_UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("structured_outputs", "truncate_prompt_tokens", "prompt_embeds"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
     "use_beam_search": (False,),
     "chat_template": ("",),
 }
-_OF_LLAMA_SERVER: Unsupported = {
+_LLAMA_SERVER_UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("post_sampling_probs", "grammar_lazy"), (False,)),
     **dict.fromkeys(("grammar_triggers", "preserved_tokens", "image_data"), ([],)),
     "min_keep": (0, 1),
@@ -28,6 +31,8 @@ _OF_LLAMA_SERVER: Unsupported = {
 
 
 class ApiRequest(ConfigModel):
+    """A request that names a model."""
+
     unsupported: ClassVar[Unsupported] = {}
 
     model: str | None = None
@@ -45,24 +50,25 @@ class ApiRequest(ConfigModel):
 
 
 class GenerationRequest(ApiRequest, Options):
-    """Every dialect takes Corral's own options beside its own."""
+    """A request to generate text. It takes Corral's options beside the API's own fields."""
 
-    unsupported: ClassVar[Unsupported] = _OF_VLLM | _OF_LLAMA_SERVER
+    unsupported: ClassVar[Unsupported] = _VLLM_UNSUPPORTED | _LLAMA_SERVER_UNSUPPORTED
 
     stream: bool = False
     cache_prompt: bool = True
-    """Off: compute the whole prompt, and share none of it."""
+    """Whether to use the prefix cache. If false, the whole prompt is prefilled, and no other request reuses it."""
 
     @model_validator(mode="before")
     @classmethod
-    def _with_vllms_opposite_of_trim_stop(cls, body: Any) -> Any:
+    def _convert_include_stop_str(cls, body: Any) -> Any:
+        """Read vLLM's `include_stop_str_in_output` as the opposite of `trim_stop`."""
         match body:
             case {"include_stop_str_in_output": True} if body.get("trim_stop") is None:
                 return body | {"trim_stop": False}
         return body
 
-    def with_schema(self, field: str, schema: dict[str, Any] | None) -> dict[str, Any]:
-        """The options that were given, and the schema that the dialect has in `field`."""
+    def options_with_schema(self, field: str, schema: dict[str, Any] | None) -> dict[str, Any]:
+        """Return the options that the request sets, plus the JSON schema that its API carries in `field`."""
         if schema is None:
             return self.given(Options)
         if self.json_schema is not None:
@@ -71,21 +77,23 @@ class GenerationRequest(ApiRequest, Options):
 
 
 class GenkeyRequest(ConfigModel):
+    """A request with KoboldCpp's `genkey`."""
+
     genkey: str = Field(default="", max_length=256)
-    """KoboldCpp's: chosen by the client, to poll or abort a request from another connection."""
+    """A key that the client chooses, to poll or abort the request from another connection."""
 
 
 class LenientOptions(Options):
-    """For the servers that take a temperature or a `top_k` below zero as zero."""
+    """Options for the APIs that read a negative temperature or `top_k` as zero."""
 
     @field_validator("temperature", "top_k", mode="before")
     @classmethod
-    def _less_than_zero_is_zero(cls, given: Any) -> Any:
+    def _clamp_to_zero(cls, given: Any) -> Any:
         return max(given, 0) if isinstance(given, int | float) else given
 
 
 class BlocksRequest(GenerationRequest, ReasoningFields):
-    """For a dialect whose reply is one list of blocks, with no place for choices or log-probabilities."""
+    """A request whose reply is one list of blocks, with no place for several choices or for logprobs."""
 
     unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {
         "logprobs": (),
@@ -96,17 +104,17 @@ class BlocksRequest(GenerationRequest, ReasoningFields):
 
     @field_validator("n")
     @classmethod
-    def _one_reply(cls, n: int) -> int:
+    def _refuse_several_choices(cls, n: int) -> int:
         if n > 1:
             raise ValueError("more than one reply is not supported here; use /v1/chat/completions")
         return n
 
 
-def one_text_part(given: Any) -> Any:
-    """Where a list of parts is expected, a string is short for one."""
+def wrap_text_part(given: Any) -> Any:
+    """Read a string as one text part, where a list of content parts is expected."""
     return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
 
 def image_part(image: str) -> dict[str, Any]:
-    """From bare base64, or a data URL."""
+    """Make a content part from an image in bare base64 or in a data URL."""
     return {"image": image if image.startswith("data:") else f"data:;base64,{image}"}

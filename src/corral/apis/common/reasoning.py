@@ -1,4 +1,4 @@
-"""Each vendor has its own field to turn thinking on or off, and clients send them to any chat route."""
+"""The request fields that control reasoning, and the opaque form in which reasoning returns in a later turn."""
 
 import base64
 from typing import Any, Literal
@@ -8,9 +8,12 @@ from pydantic import Field, field_validator
 from corral.config.base import ConfigModel
 from corral.config.chat import Effort, ThinkingOptions
 
+_PREFIX = "corral1."
+"""Marks the opaque reasoning that Corral encoded."""
+
 
 class Reasoning(ConfigModel):
-    """OpenAI's object, with OpenRouter's `max_tokens` and `enabled`."""
+    """OpenAI's `reasoning` object, with OpenRouter's `max_tokens` and `enabled`."""
 
     effort: Effort | None = None
     max_tokens: int | None = Field(default=None, ge=-1)
@@ -18,30 +21,35 @@ class Reasoning(ConfigModel):
 
 
 class Thinking(ConfigModel):
-    """Anthropic's object, which DeepSeek's API has too."""
+    """Anthropic's `thinking` object, which DeepSeek's API has too."""
 
     type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] = "auto"
     budget_tokens: int | None = Field(default=None, ge=0)
     display: str | None = None
-    """With `omitted`, a thinking block has no text, and its signature carries the thinking to the next turn."""
+    """With `omitted`, a thinking block has no text, and its signature carries the reasoning to the next turn."""
 
 
 class ReasoningFields(ThinkingOptions):
+    """Each vendor's fields for turning reasoning on or off. Clients send any of them to any chat route."""
+
     reasoning: Reasoning = Reasoning()
     thinking: Thinking | None = None
     enable_thinking: bool | None = None
 
     @field_validator("thinking", mode="before", json_schema_input_type=Thinking | bool | None)
     @classmethod
-    def _a_switch_or_an_object(cls, given: object) -> object:
+    def _accept_boolean(cls, given: object) -> object:
         return {"type": "enabled" if given else "disabled"} if isinstance(given, bool) else given
 
     @property
-    def thinking_options(self) -> dict[str, Any]:
-        """As `ThinkingOptions`. A switch that is off wins over all else."""
+    def reasoning_options(self) -> dict[str, Any]:
+        """The fields combined as keywords of `ThinkingOptions`. A switch that is off overrides everything else."""
         reasoning, thinking = self.reasoning, self.thinking
-        switches = [self.enable_thinking, reasoning.enabled, thinking and thinking.type != "disabled"]
-        budgets = [self.reasoning_budget, reasoning.max_tokens, thinking and thinking.budget_tokens]
+        switches = [self.enable_thinking, reasoning.enabled]
+        budgets = [self.reasoning_budget, reasoning.max_tokens]
+        if thinking:
+            switches.append(thinking.type != "disabled")
+            budgets.append(thinking.budget_tokens)
         effort = self.reasoning_effort or reasoning.effort or ("medium" if reasoning.enabled else None)
         variables = {"enable_thinking": True} if True in switches and False not in switches else {}
         return {
@@ -51,19 +59,17 @@ class ReasoningFields(ThinkingOptions):
         }
 
 
-# MERGED: Reasoning in the opaque field that clients send back even if they drop the text. Encoded, not encrypted.
+def encode_reasoning(reasoning: str) -> str:
+    """Encode reasoning for the opaque field that clients send back even if they drop the text.
 
-
-_PREFIX = "corral1."
-
-
-def seal(reasoning: str) -> str:
+    The result is not encrypted.
+    """
     return _PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def unseal(sealed: str) -> str:
-    """Nothing, if another service sealed it."""
+def decode_reasoning(encoded: str) -> str:
+    """Decode the result of `encode_reasoning`. Another service's value gives an empty string."""
     try:
-        return base64.b64decode(sealed.removeprefix(_PREFIX)).decode() if sealed.startswith(_PREFIX) else ""
+        return base64.b64decode(encoded.removeprefix(_PREFIX)).decode() if encoded.startswith(_PREFIX) else ""
     except ValueError:
         return ""

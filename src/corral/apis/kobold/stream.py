@@ -1,4 +1,4 @@
-"""A generation's events in KoboldCpp's shapes, streamed or whole."""
+"""Writes KoboldCpp's replies, whole or streamed, and KoboldAI's errors."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,12 +12,10 @@ from corral.apis.kobold.protocol import GenerateRequest
 from corral.client.results import Choice, Reply
 from corral.core.events import Delta, Event, Logprob
 
-# MERGED: Errors in KoboldAI's shape.
-
-
 ERROR_PATHS = ("/api/v1", "/api/latest", "/api/extra", "/api/admin", "/sdapi")
+"""The prefixes of the paths whose errors have this API's format."""
 
-_TYPES = {
+_ERROR_TYPES = {
     401: "unauthorized",
     403: "forbidden",
     404: "not_found",
@@ -27,12 +25,9 @@ _TYPES = {
 }
 
 
-def error_body(error: HttpError) -> Json:
-    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "bad_input")
-    return {"detail": {"msg": str(error), "type": kind}}
-
-
 class KoboldWriter(ResponseWriter):
+    """Writes a generation. A whole reply has a result for each choice, and a stream has only one choice."""
+
     def __init__(self, body: GenerateRequest) -> None:
         self._warning = body.warning
 
@@ -55,18 +50,24 @@ class KoboldWriter(ResponseWriter):
         if not isinstance(event, Delta):
             return b""
         if not event.finish_reason:
-            return _message(event.text)
-        return _message(event.text, _finish_reason(event), **warned(event.warning, self._warning))
+            return _message_event(event.text)
+        return _message_event(event.text, _finish_reason(event), **warned(event.warning, self._warning))
 
     def failure(self, error: HttpError) -> bytes:
-        return _message("", "error", **error_body(error))
+        return _message_event("", "error", **error_body(error))
 
     def heartbeat(self) -> bytes:
-        return _message("")
+        return _message_event("")
+
+
+def error_body(error: HttpError) -> Json:
+    """Format an error as KoboldAI does."""
+    kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "bad_input")
+    return {"detail": {"msg": str(error), "type": kind}}
 
 
 def logprobs(entries: Sequence[Logprob]) -> Json | None:
-    """Both of OpenAI's forms in one object."""
+    """Format logprobs as KoboldCpp does, with OpenAI's chat and completion formats in one object."""
     if not entries:
         return None
     return {
@@ -79,10 +80,10 @@ def logprobs(entries: Sequence[Logprob]) -> Json | None:
 
 
 def _finish_reason(part: Choice | Delta) -> str:
-    """KoboldCpp calls a stop string "length" too."""
+    """Return KoboldCpp's finish reason, which is `length` for a stop string too."""
     return "stop" if part.finish_reason == "stop" and not part.stop else "length"
 
 
-def _message(token: str, finish_reason: str | None = None, **more: object) -> bytes:
-    """Lite takes only these two lines, and appends `token` without a look."""
+def _message_event(token: str, finish_reason: str | None = None, **more: object) -> bytes:
+    """Encode a stream's event. KoboldAI Lite accepts only these two lines, and always appends `token`."""
     return b"event: message\n" + encoding.event({"token": token, "finish_reason": finish_reason, **more})

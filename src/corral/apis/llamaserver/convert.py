@@ -1,4 +1,4 @@
-"""A checked body as the internal request, with the way to write its reply."""
+"""Converts llama-server's requests to Corral's."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -29,12 +29,14 @@ from corral.core.events import Event, Tokenized
 from corral.core.requests import Generate, Infill, MultimodalPrompt, Prompt, Render, Tokenize
 
 MEDIA_MARKER = "<__media__>"
+"""Marks the place of an image in a prompt."""
 
-_LARGEST_INT16 = 32760
+_INT16_SCALE = 32760
+"""The largest magnitude in a vector that is scaled to the range of 16-bit integers."""
 
 
 def generate(model: str, body: CompletionRequest | InfillRequest, *, defaults: Options) -> PreparedRequest:
-    """`defaults` are the model's, which the reply reports."""
+    """Convert a request to /completion or /infill. The reply reports its options over the model's `defaults`."""
     options = body.options
     request = Generate(_prompts(body), options, fallback=DEFAULTS, return_token_ids=True)
     return LlamaServerWriter(model, body, options.over(defaults)).call(request, stream=body.stream)
@@ -48,6 +50,7 @@ def _prompts(body: CompletionRequest | InfillRequest) -> list[Prompt]:
 
 
 def _parts(prompt: OnePrompt) -> list[str | int | dict[str, Any]]:
+    """Split a prompt into text, token ids and images."""
     if not isinstance(prompt, Multimodal):
         return [prompt] if isinstance(prompt, str) else [*prompt]
     first, *texts = prompt.prompt_string.split(MEDIA_MARKER)
@@ -63,18 +66,26 @@ def _parts(prompt: OnePrompt) -> list[str | int | dict[str, Any]]:
 
 
 def tokenize(_: str, body: TokenizeRequest) -> PreparedRequest:
-    return PreparedRequest(
-        Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces), _tokens
+    """Convert a request to /tokenize."""
+    request = Tokenize(
+        body.content,
+        add_special=body.add_special,
+        parse_special=body.parse_special,
+        with_pieces=body.with_pieces,
     )
+    return PreparedRequest(request, _tokenize_reply)
 
 
-def _tokens(events: Sequence[Event]) -> Json:
+def _tokenize_reply(events: Sequence[Event]) -> Json:
     found = next(event for event in events if isinstance(event, Tokenized))
     pairs = zip(found.tokens, found.pieces, strict=False)
-    return {"tokens": [{"id": token, "piece": _readable(piece)} for token, piece in pairs] or found.tokens}
+    return {
+        "tokens": [{"id": token, "piece": _piece_as_json(piece)} for token, piece in pairs] or found.tokens
+    }
 
 
-def _readable(piece: bytes) -> str | list[int]:
+def _piece_as_json(piece: bytes) -> str | list[int]:
+    """Return a token's piece as text, or as a list of bytes if it is not valid UTF-8."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -82,42 +93,45 @@ def _readable(piece: bytes) -> str | list[int]:
 
 
 def detokenize(_: str, body: DetokenizeRequest) -> PreparedRequest:
+    """Convert a request to /detokenize."""
     return PreparedRequest(inputs.detokenize(body.tokens), lambda events: {"content": collect_text(events)})
 
 
 def apply_template(_: str, body: ChatCompletionRequest) -> PreparedRequest:
+    """Convert a request to /apply-template, which renders a chat and generates nothing."""
     return PreparedRequest(Render(body.chat), lambda events: {"prompt": collect_text(events)})
 
 
 def embed(_: str, body: EmbeddingRequest) -> PreparedRequest:
+    """Convert a request to /embedding."""
     request = inputs.embed(body.input, body.dimensions, body.truncate, normalize=body.embd_normalize == 2)
-    return PreparedRequest(request, partial(_embeddings, body.embd_normalize))
+    return PreparedRequest(request, partial(_embedding_reply, body.embd_normalize))
 
 
-def _embeddings(norm: int, events: Sequence[Event]) -> list[Json]:
+def _embedding_reply(norm: int, events: Sequence[Event]) -> list[Json]:
     result = Embeddings.collect(events)
     return [
-        {"index": index, "embedding": [_scaled(vector, norm)]} | warned(result.warning)
+        {"index": index, "embedding": [_normalize(vector, norm)]} | warned(result.warning)
         for index, vector in enumerate(result.vectors)
     ]
 
 
-def _scaled(vector: list[float], norm: int) -> list[float]:
+def _normalize(vector: list[float], norm: int) -> list[float]:
+    """Scale a vector as `embd_normalize` asks. For the 2-norm, the engine has done that already."""
     largest = max(map(abs, vector))
     if norm in (-1, 2) or not largest:
         return vector
-    length = (
-        sum(abs(value / largest) ** norm for value in vector) ** (1 / norm) if norm else 1 / _LARGEST_INT16
-    )
+    length = sum(abs(value / largest) ** norm for value in vector) ** (1 / norm) if norm else 1 / _INT16_SCALE
     return [value / largest / length for value in vector]
 
 
 def rerank(model: str, body: RerankRequest) -> PreparedRequest:
-    call = openai.translate(model, body)
-    return PreparedRequest(call.request, partial(_scores, body)) if body.as_tei else call
+    """Convert a request to /rerank. The reply is that of /v1/rerank, or that of Text Embeddings Inference."""
+    prepared = openai.translate(model, body)
+    return PreparedRequest(prepared.request, partial(_tei_rerank_reply, body)) if body.as_tei else prepared
 
 
-def _scores(body: RerankRequest, events: Sequence[Event]) -> list[Json]:
+def _tei_rerank_reply(body: RerankRequest, events: Sequence[Event]) -> list[Json]:
     ranking, texts = Ranking.collect(events), body.texts
     return [
         {"index": ranked.index, "score": ranked.score}

@@ -1,4 +1,4 @@
-"""Request bodies."""
+"""The request types of llama-server's own routes, its defaults, and the settings that its replies report."""
 
 from typing import Any, ClassVar
 
@@ -11,11 +11,28 @@ from corral.catalog import ModelFile
 from corral.config.base import ConfigModel
 from corral.config.options import Options
 
-RANDOM_SEED = 0xFFFFFFFF
+_RANDOM_SEED = 0xFFFFFFFF
+"""The seed by which llama-server's clients ask for a random one."""
+
+DEFAULTS = Options.from_keywords({"dry_penalty_last_n": 64})
+"""llama-server's defaults, where they differ from Corral's."""
+
+# The options that llama-server reports under Corral's names.
+_REPORTED_AS_IS = {
+    *("temperature", "dynatemp_range", "dynatemp_exponent"),
+    *("top_k", "top_p", "min_p", "top_n_sigma", "typical_p"),
+    *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay", "samplers"),
+    *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+    *("mirostat", "mirostat_tau", "mirostat_eta", "stop", "n_keep", "ignore_eos"),
+}
 
 
 class NativeRequest(GenerationRequest, LenientOptions):
-    """`id_slot`, `n_cache_reuse` and `speculative.*` change only the speed there, and are ignored here."""
+    """A request to generate text: the base of /completion and /infill.
+
+    `id_slot`, `n_cache_reuse` and `speculative.*` affect only the speed of llama-server, and Corral ignores them.
+    """
 
     unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {"prompt_logprobs": ()}
 
@@ -32,14 +49,15 @@ class NativeRequest(GenerationRequest, LenientOptions):
     t_max_predict_ms: int = 0
     """End the reply at the first line break after this long. 0 or less: off."""
     return_progress: bool = False
+    """Corral does not report the progress of a prefill, and the reply warns of that."""
     timings_per_token: bool = False
-    """These two are not applied, and the reply warns of that."""
+    """Corral gives timings only at the end, and the reply warns of that."""
     infill_sampler: bool = False
-    """`samplers` named `infill`, which is not applied either."""
+    """Whether `samplers` named `infill`. Corral does not apply that sampler, and the reply warns of that."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_the_infill_sampler(cls, body: Any) -> Any:
+    def _drop_infill_sampler(cls, body: Any) -> Any:
         match body:
             case {"samplers": [*names]} if "infill" in names:
                 return body | {
@@ -50,13 +68,15 @@ class NativeRequest(GenerationRequest, LenientOptions):
 
     @property
     def options(self) -> Options:
+        """Corral's options, from the request's fields."""
         options = self.given(Options) | {"n": self.n, "logprobs": self.logprobs or None}
-        if self.seed == RANDOM_SEED:
+        if self.seed == _RANDOM_SEED:
             del options["seed"]
         return Options.from_keywords(options)
 
     @property
     def warning(self) -> str | None:
+        """The warning about the features that Corral does not apply, if the request asks for any."""
         asked = {
             "return_progress": self.return_progress,
             "timings_per_token": self.timings_per_token,
@@ -67,21 +87,26 @@ class NativeRequest(GenerationRequest, LenientOptions):
 
 
 class Multimodal(ConfigModel):
+    """A prompt of text with images."""
+
     prompt_string: str
     multimodal_data: list[str] = Field(default_factory=list)
-    """In base64: an image for each `<__media__>` in the text."""
+    """An image in base64 for each `<__media__>` in the text."""
 
 
 OnePrompt = str | list[StrictInt | str] | Multimodal
 
 
 class CompletionRequest(NativeRequest):
+    """A request to /completion."""
+
     prompt: OnePrompt | list[OnePrompt]
     """Text, token ids, a mix of both, or text with images; or a list of those."""
 
     @field_validator("prompt", mode="wrap")
     @classmethod
-    def _one_complaint(cls, given: Any, validate: Any) -> Any:
+    def _simplify_error(cls, given: Any, validate: Any) -> Any:
+        """Give one error for an invalid prompt, in place of one for each form that it could have had."""
         try:
             if given != []:
                 return validate(given)
@@ -93,27 +118,33 @@ class CompletionRequest(NativeRequest):
 
     @property
     def prompts(self) -> list[OnePrompt]:
-        """A list is one prompt if it holds a token id."""
+        """The request's prompts. A list that holds a token id is a single prompt."""
         given: Any = self.prompt
         several = isinstance(given, list) and not any(isinstance(item, int) for item in given)
         return list(given) if several else [given]
 
 
 class File(ConfigModel):
+    """A file that gives an infill more context."""
+
     filename: str = "tmp"
     text: str
 
 
 class InfillRequest(NativeRequest):
+    """A request to /infill."""
+
     input_prefix: str
     input_suffix: str
     input_extra: list[File] = Field(default_factory=list)
     """Other files that the model should see."""
     prompt: str = ""
-    """Goes at the end of the prefix."""
+    """Text that is appended to the prefix."""
 
 
 class TokenizeRequest(ApiRequest):
+    """A request to /tokenize."""
+
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -121,51 +152,43 @@ class TokenizeRequest(ApiRequest):
 
 
 class DetokenizeRequest(ApiRequest):
+    """A request to /detokenize."""
+
     tokens: list[int] = Field(default_factory=list)
 
 
 class EmbeddingRequest(openai.EmbeddingRequest):
+    """A request to /embedding."""
+
     input: str | list[Any] = Field(validation_alias=AliasChoices("input", "content"))
     embd_normalize: int = Field(default=2, ge=-1, le=64)
-    """-1: as the model gives it. 0: scaled to 16-bit integers. Otherwise, to length 1 in that p-norm."""
+    """How to scale each vector. -1: not at all. 0: to the range of 16-bit integers. p: to length 1 in the p-norm."""
 
 
 class RerankRequest(openai.RerankRequest):
+    """A request to /rerank."""
+
     as_tei: bool = False
     """Answer with a bare list, as Text Embeddings Inference does. `texts` in place of `documents` sets it."""
     return_text: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _texts_ask_for_a_list(cls, body: Any) -> Any:
+    def _detect_tei(cls, body: Any) -> Any:
         return body | {"as_tei": True} if isinstance(body, dict) and body.get("texts") is not None else body
 
 
-# MERGED: llama-server's defaults, and options under the names by which it reports them.
-
-
-DEFAULTS = Options.from_keywords({"dry_penalty_last_n": 64})
-"""The others are Corral's too."""
-
-_SAME_NAME = {
-    *("temperature", "dynatemp_range", "dynatemp_exponent"),
-    *("top_k", "top_p", "min_p", "top_n_sigma", "typical_p"),
-    *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay", "samplers"),
-    *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty"),
-    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
-    *("mirostat", "mirostat_tau", "mirostat_eta", "stop", "n_keep", "ignore_eos"),
-}
-
-
 def defaults_of(file: ModelFile) -> Options:
+    """Return a model's default options, with llama-server's for those that it does not set."""
     own = {name: value for name, value in file.defaults.items() if name in Options.model_fields}
     return Options.from_keywords(own).over(DEFAULTS)
 
 
 def settings(options: Options) -> Json:
+    """Format options under llama-server's names, for `generation_settings` and /props."""
     length = -1 if options.max_tokens is None else options.max_tokens
-    return options.model_dump(include=_SAME_NAME) | {
-        "seed": RANDOM_SEED if options.seed is None else options.seed,
+    return options.model_dump(include=_REPORTED_AS_IS) | {
+        "seed": _RANDOM_SEED if options.seed is None else options.seed,
         "n_predict": length,
         "max_tokens": length,
         "n_probs": options.logprobs or 0,

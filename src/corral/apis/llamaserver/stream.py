@@ -1,4 +1,4 @@
-"""A generation's events in llama-server's shapes, streamed or whole."""
+"""Writes llama-server's replies, whole or streamed, and its errors."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,15 +15,13 @@ from corral.config.options import Options
 from corral.core.errors import ContextOverflowError
 from corral.core.events import Delta, Done, Event, Logprob, Started
 
-# MERGED: Errors in llama-server's shape.
-
-
 ERROR_PATHS = (
     *("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props", "/embedding"),
     *("/rerank", "/v1/reranking", "/lora-adapters", "/slots", "/v1/health"),
 )
+"""The prefixes of the paths whose errors have this API's format."""
 
-_TYPES = {
+_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -33,26 +31,14 @@ _TYPES = {
 }
 
 
-def error_body(error: HttpError) -> Json:
-    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
-    body = {"code": error.status, "message": str(error), "type": kind}
-    return {"error": body | (_too_long(error.overflow) if error.overflow else {})}
-
-
-def _too_long(error: ContextOverflowError) -> Json:
-    """Clients know this error by its words."""
-    usual = f"request ({error.tokens} tokens) exceeds the available context size ({error.context} tokens)."
-    sizes = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
-    return {"type": "exceed_context_size_error", "message": f"{usual} {error}", **sizes}
-
-
 _NO_SLOT = -1
 _MISSING = object()
 
 
 class LlamaServerWriter(ResponseWriter):
+    """Writes the reply of /completion or /infill. It reports `options`, which must include the defaults."""
+
     def __init__(self, model: str, body: NativeRequest, options: Options) -> None:
-        """`options` are all that apply, with the defaults."""
         self._model, self._body, self._options = model, body, options
         self._started = Started()
         self._deltas: defaultdict[int, list[Delta]] = defaultdict(list)
@@ -62,12 +48,12 @@ class LlamaServerWriter(ResponseWriter):
         *before, done = events
         assert isinstance(done, Done)
         for event in before:
-            self._note(event)
+            self._record(event)
         results = self._results(done, streamed=False)
         return results if len(results) > 1 else results[0]
 
     def frame(self, event: Event) -> bytes:
-        self._note(event)
+        self._record(event)
         if isinstance(event, Done):
             return b"".join(map(encoding.event, self._results(event, streamed=True)))
         if not (isinstance(event, Delta) and (event.text or event.tokens)):
@@ -78,7 +64,7 @@ class LlamaServerWriter(ResponseWriter):
     def failure(self, error: HttpError) -> bytes:
         return encoding.event(error_body(error))
 
-    def _note(self, event: Event) -> None:
+    def _record(self, event: Event) -> None:
         if isinstance(event, Started):
             self._started = event
         elif isinstance(event, Delta):
@@ -86,6 +72,7 @@ class LlamaServerWriter(ResponseWriter):
             self._tokens[event.index] += event.tokens
 
     def _progress(self, index: int) -> Json:
+        """Return the fields that a choice's chunks and its final result share."""
         return {
             "index": index,
             "id_slot": _NO_SLOT,
@@ -97,7 +84,7 @@ class LlamaServerWriter(ResponseWriter):
         return [self._result(index, done, streamed=streamed) for index in sorted(self._deltas)]
 
     def _result(self, index: int, done: Done, *, streamed: bool) -> Json:
-        """At the end of a stream, without what the stream has told."""
+        """Return a choice's final result. In a stream, it leaves out what the chunks have already sent."""
         body, progress = self._body, self._progress(index)
         choice, last = Choice.collect(self._deltas[index]), self._deltas[index][-1]
         result = progress | {
@@ -115,15 +102,31 @@ class LlamaServerWriter(ResponseWriter):
             "timings": timings(done),
             **_probabilities(() if streamed else choice.logprobs),
         }
-        shown = _only(body.response_fields, result) if body.response_fields else result
+        shown = _select_fields(body.response_fields, result) if body.response_fields else result
         return shown | warned(last.warning, body.warning)
+
+
+def error_body(error: HttpError) -> Json:
+    """Format an error as llama-server does."""
+    kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    body = {"code": error.status, "message": str(error), "type": kind}
+    return {"error": body | (_overflow_fields(error.overflow) if error.overflow else {})}
+
+
+def _overflow_fields(error: ContextOverflowError) -> Json:
+    """Describe a prompt that is too long in llama-server's words, by which clients recognise the error."""
+    usual = f"request ({error.tokens} tokens) exceeds the available context size ({error.context} tokens)."
+    sizes = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+    return {"type": "exceed_context_size_error", "message": f"{usual} {error}", **sizes}
 
 
 def _probabilities(entries: Sequence[Logprob]) -> Json:
     return {"completion_probabilities": scored(entries, with_ids=True)} if entries else {}
 
 
-def _only(paths: Iterable[str], result: Json) -> Json:
+def _select_fields(paths: Iterable[str], result: Json) -> Json:
+    """Keep only the fields at `paths`, such as `timings/prompt_n`. A path that leads nowhere is skipped."""
+
     def inside(value: Any, key: str) -> Any:
         return value.get(key, _MISSING) if isinstance(value, dict) else _MISSING
 

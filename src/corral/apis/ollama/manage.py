@@ -1,4 +1,7 @@
-"""Creates, copies and deletes models. These touch files, so they are called off the event loop."""
+"""Creates, copies, deletes and pulls models, for Ollama's routes of those names.
+
+The functions that are not async touch files, so they are called off the event loop.
+"""
 
 import asyncio
 import threading
@@ -13,70 +16,101 @@ from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 from corral.apis.common.protocol import ApiRequest, Unsupported
-from corral.apis.ollama import models, protocol
-from corral.apis.ollama.models import digest, template_of
-from corral.apis.ollama.protocol import Template, Turn, as_jinja
+from corral.apis.ollama.convert import go_template_to_jinja
+from corral.apis.ollama.models import digest, list_models, named, template_of
+from corral.apis.ollama.protocol import LOAD_PARAMETERS, Template, Turn, load_parameters_in
 from corral.apis.ollama.stream import error_body
 from corral.catalog import ModelInfo, Step, names
 from corral.catalog.hub.source import repository_source
 from corral.catalog.templates.ollama import opened_with
 from corral.client.async_engine import AsyncEngine
 from corral.config.base import ConfigModel
+from corral.config.model import Settings
+from corral.config.options import Options
 from corral.core.errors import CorralError, InvalidRequestError, ModelError, ModelNotFoundError
+
+_SECONDS_BETWEEN_LINES = 0.1
+# Parameters that Ollama has retired. They are accepted and dropped.
+_RETIRED_PARAMETERS = ("penalize_newline", "f16_kv", "logits_all", "vocab_only", "embedding_only")
 
 
 class NameRequest(ApiRequest):
+    """A request about one named model."""
+
     model: str = Field(validation_alias=AliasChoices("model", "name"))
 
     @model_validator(mode="before")
     @classmethod
-    def _blank_is_absent(cls, body: Any) -> Any:
-        """Ollama's Go client sends both spellings, and fills in one."""
+    def _drop_blanks(cls, body: Any) -> Any:
+        """Treat empty strings as absent. Ollama's Go client sends both `model` and `name`, and fills in one."""
         return {key: value for key, value in body.items() if value != ""} if isinstance(body, dict) else body
 
 
 class ProgressRequest(NameRequest):
+    """A request whose progress can be streamed, such as one to /api/pull."""
+
     stream: bool = True
 
 
 class CreateRequest(ProgressRequest):
+    """A request to /api/create."""
+
     unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(("files", "adapters"), ({},)),
         **dict.fromkeys(("quantize", "quantization", "modelfile", "path", "renderer", "parser"), ("",)),
     }
 
     base: str = Field(alias="from")
-    """A model that /api/tags lists."""
+    """The model whose weights are used. It must be one that /api/tags lists."""
     template: Template = ""
     system: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
     messages: tuple[Turn, ...] = ()
-    """They open every conversation."""
+    """The messages that open every conversation."""
     license: str | tuple[str, ...] = ""
-    """It is not kept, and the reply says so."""
+    """A license text. Corral does not keep it, and the reply says so."""
 
 
 class CopyRequest(ConfigModel):
+    """A request to /api/copy."""
+
     source: str = Field(min_length=1)
     destination: str = Field(min_length=1)
 
 
 def create(engine: AsyncEngine, body: CreateRequest) -> None:
-    base = models.named(engine, body.base)
+    """Add a model that shares another's weights. It may replace only a model that was itself created or copied."""
+    base = named(engine, body.base)
     if base.problem:
         raise ModelError(base.problem)
-    for other in models.models(engine):
+    for other in list_models(engine):
         if names.identity(other.name) == names.identity(body.model) and not (other.stored and other.source):
             raise InvalidRequestError(f"{other.name} was not made by create or copy; choose another name.")
-    values = protocol.of_a_model(body.parameters)
-    values |= {"system_prompt": body.system} if body.system else {}
-    values |= {"chat_template": _template(base, body)} if body.template or body.messages else {}
+    values = _settings_and_defaults(body.parameters)
+    if body.system:
+        values["system_prompt"] = body.system
+    if body.template or body.messages:
+        values["chat_template"] = _chat_template(base, body)
     engine.catalog.create(body.model, base, **values)
     engine.refresh()
 
 
-def _template(base: ModelInfo, body: CreateRequest) -> str:
-    jinja = as_jinja(body.template) if body.template else template_of(base)
+def _settings_and_defaults(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Convert Ollama's parameters to a model's settings and default options.
+
+    Only `num_ctx` and the load-time parameters become settings. Any other setting may name a file, so a client may
+    not set it.
+    """
+    not_options = (*LOAD_PARAMETERS, *_RETIRED_PARAMETERS, "num_ctx")
+    options = {name: value for name, value in parameters.items() if name not in not_options}
+    context = {"num_ctx": parameters.get("num_ctx") or None}
+    settings = Settings.from_keywords(load_parameters_in(parameters) | context)
+    return settings.given(Settings) | Options.from_keywords(options).given(Options)
+
+
+def _chat_template(base: ModelInfo, body: CreateRequest) -> str:
+    """Build the new model's Jinja template, with its opening messages written in."""
+    jinja = go_template_to_jinja(body.template) if body.template else template_of(base)
     if not jinja:
         raise InvalidRequestError(f"{base.name} has no chat template, so messages need a template too.")
     if any(turn.images or turn.tool_calls for turn in body.messages):
@@ -88,33 +122,31 @@ def _template(base: ModelInfo, body: CreateRequest) -> str:
 
 
 def deletable(engine: AsyncEngine, name: str) -> ModelInfo:
-    info = models.named(engine, name)
+    """Find the model to delete, and refuse if it is the operator's own file or other models use its weights."""
+    info = named(engine, name)
     if not info.stored:
         raise HttpError(
             403, f"{info.name} is a file of your own; Corral deletes only what it pulled or created."
         )
-    # Wider than the catalog's own check: a client cannot see which of the operator's model files use the weights.
-    users = [other.name for other in models.models(engine) if other.path == info.path and other != info]
+    # This check is wider than the catalog's, since a client cannot see which model files use the weights.
+    users = [other.name for other in list_models(engine) if other.path == info.path and other != info]
     if users and not info.source:
         raise HttpError(409, f"{', '.join(users)} would lose the weights of {info.name}; delete that first.")
     return info
 
 
-# MERGED: Fetches a model from Hugging Face, and tells of the progress.
-
-
-_SECONDS_BETWEEN_LINES = 0.1
-
-
 class _AbandonedError(Exception):
-    """The client has left."""
+    """Stops a download whose client has disconnected."""
 
 
 async def wanted(engine: AsyncEngine, name: str) -> str | None:
-    """What to fetch. None if the model is here: apps pull theirs each time that they start."""
+    """Return the name that a pull must download, or None if the model is here already.
+
+    That case is common, since apps pull their models each time that they start.
+    """
     with suppress(ModelNotFoundError):
-        listed = await asyncio.to_thread(models.named, engine, name)
-        # Its file may name weights that are not here yet. Fetching reports any other problem.
+        listed = await asyncio.to_thread(named, engine, name)
+        # A model file may name weights that are not downloaded yet. The download reports any other problem.
         return listed.name if listed.problem else None
     repository = names.on_hub(name)
     if not repository_source(repository) or repository.startswith("library/"):
@@ -126,14 +158,16 @@ async def wanted(engine: AsyncEngine, name: str) -> str | None:
 
 
 async def progress(engine: AsyncEngine, name: str | None) -> AsyncIterator[Json]:
+    """Download a model from Hugging Face, and yield its progress. With no name, only report success."""
     if name:
         yield {"status": "pulling manifest"}
-        async for step in _steps(engine, name):
-            yield _line(step)
+        async for step in _download(engine, name):
+            yield _progress_line(step)
     yield {"status": "success"}
 
 
 async def framed(lines: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+    """Encode progress as JSON lines. An error becomes the last line."""
     try:
         async for line in lines:
             yield encoding.line(line)
@@ -141,13 +175,16 @@ async def framed(lines: AsyncIterator[Json]) -> AsyncIterator[bytes]:
         yield encoding.line(error_body(HttpError.of(error)))
 
 
-async def _steps(engine: AsyncEngine, name: str) -> AsyncIterator[Step]:
-    """Leaving stops the download, which the next pull resumes."""
+async def _download(engine: AsyncEngine, name: str) -> AsyncIterator[Step]:
+    """Download a model, and yield the latest step of each action at intervals.
+
+    Closing the iterator stops the download, which the next pull resumes.
+    """
     steps: list[Step] = []
-    left = threading.Event()
+    abandoned = threading.Event()
 
     def report(step: Step) -> None:
-        if left.is_set():
+        if abandoned.is_set():
             raise _AbandonedError
         steps.append(step)
 
@@ -156,25 +193,25 @@ async def _steps(engine: AsyncEngine, name: str) -> AsyncIterator[Step]:
             engine.catalog.find(name, download=True, progress=report)
             engine.refresh()
 
-    # Not one of the loop's few threads, which some long downloads would use up.
+    # The download gets its own thread, since a few long ones would use up the event loop's default executor.
     thread = ThreadPoolExecutor(1, "corral-pull")
     fetching = asyncio.wrap_future(thread.submit(fetch))
     thread.shutdown(wait=False)
     try:
         while steps or not fetching.done():
             await asyncio.wait([fetching], timeout=_SECONDS_BETWEEN_LINES)
-            news = steps[:]
-            del steps[: len(news)]
-            for step in {step.action: step for step in news}.values():
+            new_steps = steps[:]
+            del steps[: len(new_steps)]
+            for step in {step.action: step for step in new_steps}.values():
                 yield step
         fetching.result()
     finally:
-        left.set()
+        abandoned.set()
         fetching.cancel()
 
 
-def _line(step: Step) -> Json:
-    """Clients draw one bar for each digest."""
+def _progress_line(step: Step) -> Json:
+    """Format a step of a download. Clients draw one progress bar for each digest."""
     if not step.total_bytes:
         return {"status": step.action}
     bar = digest(step.model, step.action)

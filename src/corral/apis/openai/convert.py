@@ -1,4 +1,4 @@
-"""A checked body as the internal request, with the way to write its reply. Routes and batch files share these."""
+"""Converts OpenAI's requests to Corral's, for both the HTTP routes and batch files."""
 
 import base64
 import struct
@@ -22,13 +22,14 @@ from corral.core.requests import Generate
 
 
 def translate(model: str, body: ApiRequest) -> PreparedRequest:
+    """Convert a chat, completion, embedding or rerank request."""
     match body:
         case EmbeddingRequest():
             embed = inputs.embed(body.input, body.dimensions, body.truncate)
-            return PreparedRequest(embed, partial(_embeddings, model, body))
+            return PreparedRequest(embed, partial(_embeddings_reply, model, body))
         case RerankRequest():
             rerank = inputs.rerank(body.query, body.texts, body.truncate)
-            return PreparedRequest(rerank, partial(_ranking, model, body))
+            return PreparedRequest(rerank, partial(_rerank_reply, model, body))
         case ChatCompletionRequest():
             return ChatWriter(model, body).call(Generate([body.chat], body.options()), stream=body.stream)
         case CompletionRequest():
@@ -37,30 +38,32 @@ def translate(model: str, body: ApiRequest) -> PreparedRequest:
     raise TypeError(body)
 
 
-def _embeddings(model: str, body: EmbeddingRequest, events: Sequence[Event]) -> Json:
+def _embeddings_reply(model: str, body: EmbeddingRequest, events: Sequence[Event]) -> Json:
     result = Embeddings.collect(events)
     encode = _base64 if body.encoding_format == "base64" else list
     data = [
         {"object": "embedding", "index": index, "embedding": encode(vector)}
         for index, vector in enumerate(result.vectors)
     ]
-    return _pooled(model, result.usage, result.warning) | {"data": data}
+    return _pooling_fields(model, result.usage, result.warning) | {"data": data}
 
 
-def _ranking(model: str, body: RerankRequest, events: Sequence[Event]) -> Json:
+def _rerank_reply(model: str, body: RerankRequest, events: Sequence[Event]) -> Json:
     ranking, texts = Ranking.collect(events), body.texts
     results = [
         {"index": ranked.index, "relevance_score": ranked.score}
         | ({"document": {"text": texts[ranked.index]}} if body.return_documents else {})
         for ranked in ranking.results[: body.top_n]
     ]
-    return _pooled(model, ranking.usage, ranking.warning) | {"results": results}
+    return _pooling_fields(model, ranking.usage, ranking.warning) | {"results": results}
 
 
 def _base64(vector: list[float]) -> str:
+    """Encode a vector as little-endian float32 in base64."""
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-def _pooled(model: str, usage: Usage, warning: str | None) -> Json:
+def _pooling_fields(model: str, usage: Usage, warning: str | None) -> Json:
+    """Return the fields that embedding and rerank replies share."""
     counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total_tokens}
     return {"object": "list", "model": model, "usage": counts} | warned(warning)

@@ -1,4 +1,4 @@
-"""Request bodies."""
+"""The request types of OpenAI's API, with the fields that vLLM, llama-server and LocalAI add to them."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,13 +14,11 @@ from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat
 
-# MERGED: LocalAI's own fields in a request to generate. Most are options already, under the same names.
+_LOCALAI_ENVELOPE = "x-localai-extensions"
 
-
-_ENVELOPE = "x-localai-extensions"
-
-# These belong to a model's load, so a model's file or a flag sets them.
-UNSUPPORTED: Unsupported = {
+# Most of LocalAI's extra fields are Corral's options already, under the same names. These apply when a model is
+# loaded, so only a model file or a flag can set them.
+_LOCALAI_UNSUPPORTED: Unsupported = {
     "rope_freq_base": (0,),
     "rope_freq_scale": (0,),
     "tokenizer": ("",),
@@ -29,48 +27,42 @@ UNSUPPORTED: Unsupported = {
 }
 
 
-def unpacked(body: Json) -> Json:
-    """With every field at the top. One that was there already comes first."""
-    if (inner := body.get(_ENVELOPE)) is not None:
-        if not isinstance(inner, dict):
-            raise ValueError(f"{_ENVELOPE} must be an object.")
-        body = {name: value for name, value in body.items() if value is not None}
-        taken = {name for names in Options.spellings().values() if body.keys() & names for name in names}
-        body = {name: value for name, value in inner.items() if name not in taken} | body
-    if schema := body.get("grammar_json_functions"):
-        if body.get("json_schema") is not None:
-            raise ValueError("grammar_json_functions and json_schema cannot be enforced together; give one.")
-        return body | {"json_schema": schema}
-    return body
-
-
 class StreamOptions(ConfigModel):
     include_usage: bool = False
     """End the stream with a chunk that has usage and no choices."""
 
 
 class NamedSchema(ConfigModel):
+    """The `json_schema` object of a response format. Only its schema is used."""
+
     schema_: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(ConfigModel):
+    """The structured output that a request asks for."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
-    """Where llama-server's clients put it."""
+    """The JSON schema, in the place where llama-server's clients put it."""
 
     @property
-    def enforced(self) -> dict[str, Any] | None:
+    def enforced_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that the reply must match, or None for free text."""
         given = self.json_schema.schema_ if self.json_schema else self.schema_
         if self.type == "json_schema" and given is None:
             raise InvalidRequestError("response_format of type json_schema needs json_schema.schema.")
-        return None if self.type == "text" else {"type": "object"} if given is None else given
+        if self.type == "text":
+            return None
+        return {"type": "object"} if given is None else given
 
 
 class ChoicesRequest(GenerationRequest, GenkeyRequest):
+    """A request whose reply is a list of choices: the base of chats, completions and edits."""
+
     unsupported: ClassVar[Unsupported] = {
         **GenerationRequest.unsupported,
-        **UNSUPPORTED,
+        **_LOCALAI_UNSUPPORTED,
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
@@ -79,20 +71,25 @@ class ChoicesRequest(GenerationRequest, GenkeyRequest):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
     api_type: str | None = None
-    """SillyTavern's: `koboldcpp` makes that the default of `formulas`."""
+    """The backend that SillyTavern takes this server for. With `koboldcpp`, `formulas` defaults to `koboldcpp`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _with_localais_fields(cls, body: Any) -> Any:
-        return unpacked(body) if isinstance(body, dict) else body
+    def _accept_localai_fields(cls, body: Any) -> Any:
+        return _unpack_localai_fields(body) if isinstance(body, dict) else body
 
     def options(self, **overrides: Any) -> Options:
-        schema = self.response_format.enforced if self.response_format else None
+        """Build Corral's options from the request's fields."""
+        schema = self.response_format.enforced_schema if self.response_format else None
         formulas = {"formulas": "koboldcpp"} if self.api_type == "koboldcpp" else {}
-        return Options.from_keywords(formulas | self.with_schema("response_format", schema) | overrides)
+        return Options.from_keywords(
+            formulas | self.options_with_schema("response_format", schema) | overrides
+        )
 
 
 class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
+    """A request to /v1/chat/completions."""
+
     unsupported: ClassVar[Unsupported] = ChoicesRequest.unsupported | {"suffix": ("",)}
 
     messages: list[dict[str, Any]]
@@ -108,7 +105,7 @@ class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
     """The older form of `tool_choice`."""
 
     @model_validator(mode="after")
-    def _the_fields_agree(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
         if self.functions and self.tools:
             raise ValueError("functions is the older form of tools; give one of them.")
         continues = self.continue_final_message if "continue_final_message" in self.model_fields_set else None
@@ -129,7 +126,8 @@ class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
 
     @property
     def chat(self) -> Chat:
-        options = self.given(ChatOptions) | self.thinking_options
+        """The messages, tools and template options, as Corral's prompt."""
+        options = self.given(ChatOptions) | self.reasoning_options
         if self.add_generation_prompt is not None:
             options["continue_final_message"] = not self.add_generation_prompt
         if self.function_call is not None:
@@ -140,6 +138,8 @@ class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
 
 
 class CompletionRequest(ChoicesRequest):
+    """A request to /v1/completions."""
+
     unsupported: ClassVar[Unsupported] = ChoicesRequest.unsupported | {
         "tools": ([],),
         "functions": ([],),
@@ -150,22 +150,23 @@ class CompletionRequest(ChoicesRequest):
     }
 
     prompt: str | list[Any]
-    """Text or token ids, or a list of either."""
+    """The prompt as text or token ids, or a list of such prompts."""
     suffix: str | None = None
     """The text after the reply, for a model that fills in the middle."""
     best_of: int | None = None
-    """Only the value of `n`."""
+    """The number of choices to sample. Only 1 and the value of `n` are accepted."""
 
     @model_validator(mode="before")
     @classmethod
-    def _n_probs_asks_for_logprobs(cls, body: Any) -> Any:
+    def _convert_n_probs(cls, body: Any) -> Any:
+        """Read llama-server's `n_probs` as `logprobs`, except that 0 means off."""
         match body:
             case {"n_probs": int(count)} if count and body.get("logprobs") is None:
                 return body | {"logprobs": count}
         return body
 
     @model_validator(mode="after")
-    def _all_replies_are_returned(self) -> Self:
+    def _refuse_best_of(self) -> Self:
         if self.best_of not in (None, 1, self.n):
             raise ValueError("best_of is not supported; use n, and choose by logprobs.")
         return self
@@ -178,17 +179,19 @@ class CompletionRequest(ChoicesRequest):
 
 class _PoolingRequest(ApiRequest):
     truncate: bool = False
-    """Cut an input that is longer than the model's window, and say so in `warning`, instead of refusing it."""
+    """Truncate an input that exceeds the context length, and say so in `warning`, instead of refusing it."""
 
 
 class EmbeddingRequest(_PoolingRequest):
+    """A request to /v1/embeddings."""
+
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
     @field_validator("input")
     @classmethod
-    def _only_text(cls, given: str | list[Any]) -> str | list[Any]:
+    def _refuse_token_ids(cls, given: str | list[Any]) -> str | list[Any]:
         if isinstance(given, list) and any(isinstance(item, int | list) for item in given):
             raise ValueError(
                 "send text, not token ids, which would be another tokenizer's. "
@@ -198,10 +201,14 @@ class EmbeddingRequest(_PoolingRequest):
 
 
 class Document(ConfigModel):
+    """A document to rerank, given as an object."""
+
     text: str
 
 
 class RerankRequest(_PoolingRequest):
+    """A request to /v1/rerank."""
+
     query: str
     documents: list[str | Document] = Field(validation_alias=AliasChoices("documents", "texts"))
     top_n: int | None = Field(default=None, ge=1)
@@ -210,3 +217,21 @@ class RerankRequest(_PoolingRequest):
     @property
     def texts(self) -> list[str]:
         return [document if isinstance(document, str) else document.text for document in self.documents]
+
+
+def _unpack_localai_fields(body: Json) -> Json:
+    """Move LocalAI's extension fields to the top level, and read `grammar_json_functions` as `json_schema`.
+
+    A field that is already at the top level, under any of its spellings, takes precedence.
+    """
+    if (inner := body.get(_LOCALAI_ENVELOPE)) is not None:
+        if not isinstance(inner, dict):
+            raise ValueError(f"{_LOCALAI_ENVELOPE} must be an object.")
+        body = {name: value for name, value in body.items() if value is not None}
+        taken = {name for names in Options.spellings().values() if body.keys() & names for name in names}
+        body = {name: value for name, value in inner.items() if name not in taken} | body
+    if schema := body.get("grammar_json_functions"):
+        if body.get("json_schema") is not None:
+            raise ValueError("grammar_json_functions and json_schema cannot be enforced together; give one.")
+        return body | {"json_schema": schema}
+    return body

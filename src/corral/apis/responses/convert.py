@@ -1,15 +1,30 @@
-"""A body, and the stored items that it names, as the internal request."""
+"""Converts a request of the Responses API, with the stored items that it names, to Corral's request."""
 
+from collections.abc import Iterable
 from functools import partial
+from itertools import groupby
 
 from pydantic import TypeAdapter
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.stream import PreparedRequest
-from corral.apis.responses.protocol import Item, MoreTools, Reference, ResponsesRequest, messages
+from corral.apis.responses.protocol import (
+    AdditionalTools,
+    CallItem,
+    CallOutput,
+    CustomCall,
+    FunctionCall,
+    Item,
+    ItemReference,
+    Message,
+    Part,
+    ReasoningItem,
+    ResponsesRequest,
+    Text,
+)
 from corral.apis.responses.store import TenantStore
 from corral.apis.responses.stream import ResponsesWriter
-from corral.apis.responses.tools import ToolSet, tool_choice
+from corral.apis.responses.tools import ToolSet, convert_tool_choice, flat_name
 from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
@@ -19,55 +34,99 @@ _ITEMS = TypeAdapter(list[Item])
 
 
 def translate(model: str, body: ResponsesRequest, shelf: TenantStore) -> PreparedRequest:
-    items = _conversation(body, shelf)
-    toolbox = _toolbox(body, items)
-    options = body.with_schema("text.format", body.text.format.enforced) | _chat_options(body, toolbox)
+    """Convert a request for a response. `shelf` holds the caller's earlier responses, and will store this one."""
+    items = _resolve_items(body, shelf)
+    tools = _tool_set(body, items)
+    options = body.options_with_schema("text.format", body.text.format.enforced_schema)
+    options |= _chat_options(body, tools)
     if body.max_output_tokens is not None:
         options["max_tokens"] = body.max_output_tokens
     if body.truncation == "auto":
         options["truncate"] = True
-    keep = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
-    writer = ResponsesWriter(model, body, toolbox, keep)
+    store = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
+    writer = ResponsesWriter(model, body, tools, store)
     return writer.call(inputs.chat(_messages(body, items), options), stream=body.stream)
 
 
 def count(_: str, body: ResponsesRequest, shelf: TenantStore) -> PreparedRequest:
-    items = _conversation(body, shelf)
+    """Convert a request to count the tokens of a response's prompt."""
+    items = _resolve_items(body, shelf)
     return PreparedRequest(
-        inputs.tokenize(_messages(body, items), False, _chat_options(body, _toolbox(body, items))),
+        inputs.tokenize(_messages(body, items), False, _chat_options(body, _tool_set(body, items))),
         lambda events: {"object": "response.input_tokens", "input_tokens": len(collect_tokens(events))},
     )
 
 
-def _conversation(body: ResponsesRequest, shelf: TenantStore) -> list[Item]:
-    referred = [item.id for item in body.input if isinstance(item, Reference)]
+def _resolve_items(body: ResponsesRequest, store: TenantStore) -> list[Item]:
+    """Return the whole conversation: the previous response's items, then the input with references looked up."""
+    referred = [item.id for item in body.input if isinstance(item, ItemReference)]
     if len(set(referred)) < len(referred):  # A small body could otherwise stand for a huge one.
         raise InvalidRequestError("input refers to the same item twice; give each once.")
-    earlier = shelf.conversation(body.previous_response_id) if body.previous_response_id else []
-    given = [shelf.item(item.id) if isinstance(item, Reference) else item for item in body.input]
+    earlier = store.conversation(body.previous_response_id) if body.previous_response_id else []
+    given = [store.item(item.id) if isinstance(item, ItemReference) else item for item in body.input]
     return _ITEMS.validate_python([*earlier, *given])
 
 
+def _tool_set(body: ResponsesRequest, items: list[Item]) -> ToolSet:
+    added = (tool for item in items if isinstance(item, AdditionalTools) for tool in item.tools)
+    return ToolSet([*body.tools, *added])
+
+
+def _chat_options(body: ResponsesRequest, tools: ToolSet) -> Json:
+    return {
+        **body.given(ChatOptions),
+        **body.reasoning_options,
+        "tools": tools.functions,
+        "tool_choice": convert_tool_choice(body.tool_choice),
+        "continue_final_message": body.continue_final_message,
+    }
+
+
 def _messages(body: ResponsesRequest, items: list[Item]) -> list[Json]:
-    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    if not (turns := system + messages(items)):
+    """Convert the instructions and the items to chat messages.
+
+    The assistant's reasoning, text and tool calls are separate items, but a chat template needs them as one turn.
+    """
+    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    for from_assistant, run in groupby(items, _is_from_assistant):
+        if from_assistant:
+            messages.append(_assistant_message(list(run)))
+        else:
+            messages += filter(None, map(_other_message, run))
+    if not messages:
         raise InvalidRequestError("input is empty; give text or at least one item.")
-    return turns
+    return messages
 
 
-def _toolbox(body: ResponsesRequest, items: list[Item]) -> ToolSet:
-    return ToolSet(
-        [*body.tools, *(tool for item in items if isinstance(item, MoreTools) for tool in item.tools)]
-    )
+def _is_from_assistant(item: Item) -> bool:
+    if isinstance(item, Message):
+        return item.role == "assistant"
+    return isinstance(item, ReasoningItem | CallItem)
 
 
-def _chat_options(body: ResponsesRequest, toolbox: ToolSet) -> Json:
-    return (
-        body.given(ChatOptions)
-        | body.thinking_options
-        | {
-            "tools": toolbox.functions,
-            "tool_choice": tool_choice(body.tool_choice),
-            "continue_final_message": body.continue_final_message,
-        }
-    )
+def _assistant_message(items: list[Item]) -> Json:
+    reasoning = (item.text for item in items if isinstance(item, ReasoningItem))
+    return {
+        "role": "assistant",
+        "content": [part for item in items if isinstance(item, Message) for part in _parts(item.content)],
+        "reasoning_content": "\n".join(filter(None, reasoning)),
+        "tool_calls": [
+            {"id": item.call_id, "name": flat_name(item.name, item.namespace), "arguments": item.arguments}
+            for item in items
+            if isinstance(item, FunctionCall | CustomCall)
+        ],
+    }
+
+
+def _other_message(item: Item) -> Json | None:
+    """Convert an item that is not the assistant's. An item that only adds tools gives no message."""
+    match item:
+        case Message():
+            return {"role": item.role, "content": _parts(item.content)}
+        case CallOutput():
+            return {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)}
+    return None
+
+
+def _parts(content: Iterable[Part]) -> list[Json | str]:
+    return [part.text if isinstance(part, Text) else part.model_dump() for part in content]

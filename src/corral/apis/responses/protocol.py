@@ -1,47 +1,55 @@
-"""The items of a conversation, and the messages that they make."""
+"""The request type of the Responses API, and the items that make up its conversation."""
 
 import json
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import BlocksRequest, Unsupported, one_text_part
-from corral.apis.common.reasoning import unseal
+from corral.apis.common.protocol import BlocksRequest, Unsupported, wrap_text_part
+from corral.apis.common.reasoning import decode_reasoning
 from corral.apis.openai.protocol import ResponseFormat
-from corral.apis.responses.tools import FREE_TEXT, flat_name
+from corral.apis.responses.tools import CUSTOM_TOOL_ARGUMENT
 from corral.config.base import ConfigModel
 from corral.core.errors import InvalidRequestError
 
 
 class Text(ConfigModel):
+    """A content part that holds text."""
+
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
 
 class Refusal(ConfigModel):
+    """A content part in which the assistant declined to answer."""
+
     type: Literal["refusal"]
     refusal: str
 
 
 class Image(ConfigModel):
+    """A content part that holds an image's URL."""
+
     type: Literal["input_image"]
     image_url: str
 
 
 Part = Annotated[Text | Refusal | Image, Field(discriminator="type")]
-Content = Annotated[list[Part], BeforeValidator(one_text_part, json_schema_input_type=str | list[Part])]
+Content = Annotated[list[Part], BeforeValidator(wrap_text_part, json_schema_input_type=str | list[Part])]
 
 
 class Message(ConfigModel):
+    """An item that holds one message."""
+
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: Content
 
 
 class ReasoningItem(ConfigModel):
+    """An item that holds the assistant's reasoning in an earlier turn."""
+
     type: Literal["reasoning"]
     content: tuple[Text, ...] = ()
     summary: tuple[Text, ...] = ()
@@ -49,129 +57,106 @@ class ReasoningItem(ConfigModel):
 
     @property
     def text(self) -> str:
-        return _joined(self.content) or unseal(self.encrypted_content) or _joined(self.summary)
+        """The reasoning, from the first of `content`, `encrypted_content` and `summary` that has any."""
+        return (
+            _join_texts(self.content) or decode_reasoning(self.encrypted_content) or _join_texts(self.summary)
+        )
 
 
-class _Call(ConfigModel):
+class CallItem(ConfigModel):
+    """An item that holds a tool call from an earlier turn."""
+
     call_id: str
     name: str
     namespace: str | None = None
 
 
-class FunctionCall(_Call):
+class FunctionCall(CallItem):
+    """A call of a function tool, whose arguments are JSON."""
+
     type: Literal["function_call"]
     arguments: str | dict[str, Any] = "{}"
 
 
-class CustomCall(_Call):
+class CustomCall(CallItem):
+    """A call of a custom tool, whose input is free text."""
+
     type: Literal["custom_tool_call"]
     input: str
 
     @property
     def arguments(self) -> str:
-        return json.dumps({FREE_TEXT: self.input}, ensure_ascii=False)
+        """The input as the JSON arguments of the function that stands for the tool."""
+        return json.dumps({CUSTOM_TOOL_ARGUMENT: self.input}, ensure_ascii=False)
 
 
-class Output(ConfigModel):
+class CallOutput(ConfigModel):
+    """An item that holds the result of a tool call."""
+
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
 
 
-class MoreTools(ConfigModel):
+class AdditionalTools(ConfigModel):
+    """An item that offers the model more tools."""
+
     type: Literal["additional_tools"]
     tools: list[dict[str, Any]]
 
 
-class Reference(ConfigModel):
+class ItemReference(ConfigModel):
+    """An item that stands for an output item of a stored response."""
+
     type: Literal["item_reference"]
     id: str
 
 
-def _with_type(given: Any) -> Any:
+def _infer_type(given: Any) -> Any:
+    """Fill in an item's `type`, which a message or a reference may leave out."""
     if isinstance(given, dict) and given.get("type") is None:
         return given | {"type": "item_reference" if "id" in given and "role" not in given else "message"}
     return given
 
 
 Item = Annotated[
-    Message | ReasoningItem | FunctionCall | CustomCall | Output | MoreTools | Reference,
+    Message | ReasoningItem | FunctionCall | CustomCall | CallOutput | AdditionalTools | ItemReference,
     Field(discriminator="type"),
-    BeforeValidator(_with_type),
+    BeforeValidator(_infer_type),
 ]
 
 
-def messages(items: Iterable[Item]) -> list[Json]:
-    """The assistant's reasoning, text and calls are separate items, but one turn to a chat template."""
-    turns: list[Json] = []
-    for assistants, run in groupby(items, _is_assistants):
-        neighbours = list(run)
-        turns += [_turn(neighbours)] if assistants else filter(None, map(_message, neighbours))
-    return turns
-
-
-def _is_assistants(item: Item) -> bool:
-    return isinstance(item, ReasoningItem | _Call) or (isinstance(item, Message) and item.role == "assistant")
-
-
-def _turn(items: list[Item]) -> Json:
-    thoughts = (item.text for item in items if isinstance(item, ReasoningItem))
-    return {
-        "role": "assistant",
-        "content": [part for item in items if isinstance(item, Message) for part in _parts(item.content)],
-        "reasoning_content": "\n".join(filter(None, thoughts)),
-        "tool_calls": [
-            {"id": item.call_id, "name": flat_name(item.name, item.namespace), "arguments": item.arguments}
-            for item in items
-            if isinstance(item, FunctionCall | CustomCall)
-        ],
-    }
-
-
-def _message(item: Item) -> Json | None:
-    match item:
-        case Message():
-            return {"role": item.role, "content": _parts(item.content)}
-        case Output():
-            return {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)}
-    return None
-
-
-def _parts(content: list[Part]) -> list[Json | str]:
-    return [part.text if isinstance(part, Text) else part.model_dump() for part in content]
-
-
-def _joined(parts: Iterable[Text]) -> str:
-    return "\n".join(part.text for part in parts)
-
-
-# MERGED: The request's body.
-
-
 class Format(ResponseFormat):
+    """The structured output that a request asks for in `text.format`."""
+
     name: str | None = None
 
     @property
-    def enforced(self) -> dict[str, Any] | None:
+    def enforced_schema(self) -> dict[str, Any] | None:
         if self.type == "json_schema" and not self.json_schema and self.schema_ is None:
             raise InvalidRequestError("text.format of type json_schema needs a schema.")
-        return super().enforced
+        return super().enforced_schema
 
 
 class TextConfig(ConfigModel):
+    """The `text` object of a request."""
+
     format: Format = Format(type="text")
     verbosity: str | None = None
-    """Only OpenAI's own models know it. Any but `medium` gets a warning."""
+    """A setting that only OpenAI's own models follow. Any value but `medium` gets a warning."""
 
 
-def _one_user_message(given: Any) -> Any:
+def _wrap_user_message(given: Any) -> Any:
+    """Read a string as one user message, where a list of items is expected."""
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-Input = Annotated[list[Item], BeforeValidator(_one_user_message, json_schema_input_type=str | list[Item])]
+Input = Annotated[list[Item], BeforeValidator(_wrap_user_message, json_schema_input_type=str | list[Item])]
 
 
 class ResponsesRequest(BlocksRequest):
+    """A request to /v1/responses."""
+
     unsupported: ClassVar[Unsupported] = BlocksRequest.unsupported | {
         "background": (False,),
         "conversation": (),
@@ -182,12 +167,12 @@ class ResponsesRequest(BlocksRequest):
 
     input: Input = Field(default_factory=list)
     instructions: str | None = None
-    """A system message for this response only: one that continues it does not inherit it."""
+    """A system message for this response only. A later response that continues it does not inherit the message."""
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: int | None = Field(default=None, ge=0)
     truncation: Literal["auto", "disabled"] = "disabled"
-    """`auto` drops the oldest turns of too long a conversation, and says so in `warning`."""
+    """With `auto`, a conversation that is too long loses its oldest turns, and `warning` says so."""
     tools: tuple[dict[str, Any], ...] = ()
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -197,11 +182,15 @@ class ResponsesRequest(BlocksRequest):
     include: tuple[str, ...] = ()
     metadata: dict[str, Any] = Field(default_factory=dict)
     prompt_cache_key: str | None = None
-    """Echoed. The cache finds a prefix without it."""
+    """A key that is only echoed in the response. The prefix cache needs no key."""
 
     @field_validator("include")
     @classmethod
-    def _no_logprobs(cls, include: tuple[str, ...]) -> tuple[str, ...]:
+    def _refuse_logprobs(cls, include: tuple[str, ...]) -> tuple[str, ...]:
         if "message.output_text.logprobs" in include:
             raise ValueError("message.output_text.logprobs is not supported; use /v1/chat/completions")
         return include
+
+
+def _join_texts(parts: Iterable[Text]) -> str:
+    return "\n".join(part.text for part in parts)
