@@ -20,8 +20,8 @@ from corral.apis.responses.protocol import ResponsesRequest
 from corral.compat import LlamaCppInferenceEngine
 from tests import tiny
 from tests.processes import eventually
-from tests.server import doors
-from tests.server.doors import CHAT_ROUTES, IN_PROCESS, ROUTES, RefusedError, at, user
+from tests.server import entrypoints
+from tests.server.entrypoints import CHAT_ROUTES, IN_PROCESS, ROUTES, RefusedError, at, user
 from tests.server.raw import force
 from tests.server.weather import OSLO
 
@@ -327,7 +327,7 @@ def test_a_pipe_that_breaks_cancels_its_request(engine, smol):
 
     with ExitStack() as stack:
         with pytest.raises(BrokenPipeError):
-            doors.pipe(engine, smol, "Hi", True, Breaking(), **LONG)
+            entrypoints.pipe(engine, smol, "Hi", True, Breaking(), **LONG)
         assert eventually(lambda: not any(model.running for model in engine.status()))
 
 
