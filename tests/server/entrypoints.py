@@ -1,4 +1,4 @@
-"""Every way into Corral, each asked the same way: a user's message, and options under Corral's names."""
+"""Adapters that send one kind of request through every entrypoint: a user's message, with Corral's option names."""
 
 import asyncio
 import io
@@ -17,12 +17,12 @@ def user(text):
 
 
 def rendered(text):
-    """The raw prompt that a tiny model's template makes of the message."""
+    """Return the raw prompt that a tiny model's template makes of a user's message."""
     return f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def at(value, path):
-    """None where the path leads nowhere."""
+    """Return the value at a dotted path such as `choices.0.text`, or None if there is none."""
     for key in path.split("."):
         match value:
             case [*items] if int(key) < len(items):
@@ -35,6 +35,8 @@ def at(value, path):
 
 
 class RefusedError(Exception):
+    """An entrypoint refused the request. Over HTTP, `response` is its reply."""
+
     def __init__(self, message, response=None):
         super().__init__(message)
         self.response = response
@@ -42,21 +44,21 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True)
 class Route:
-    """A door over HTTP. Places in its replies are paths for `at`."""
+    """An HTTP entrypoint. A place in its replies is given as a path for `at`."""
 
     path: str
     prompt: Callable[[str], dict]
     text: str
-    """In a whole reply."""
+    """The place of the text in a whole reply."""
     piece: str
-    """In a chunk."""
-    cut: tuple[str, str]
-    """The place and the value that tell of the token limit."""
+    """The place of the text in a chunk."""
+    length_finish: tuple[str, str]
+    """The place and the value that show that the token limit ended the reply."""
     error: str = "error.message"
     names: dict = field(default_factory=dict)
-    """The dialect's own, for options."""
+    """The API's own names for options."""
     envelope: str = ""
-    """Where the options go."""
+    """The field that holds the options, if they are not at the top level."""
     stream_path: str = ""
     schema: Callable[[dict], dict] = lambda schema: {"json_schema": schema}
 
@@ -96,11 +98,11 @@ def _response_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
 
 
-_CHOICE = {"cut": ("choices.0.finish_reason", "length"), "schema": _response_format}
+_CHOICE = {"length_finish": ("choices.0.finish_reason", "length"), "schema": _response_format}
 _TEXT = {"text": "choices.0.text", "piece": "choices.0.text", **_CHOICE}
 _MESSAGE = {"text": "choices.0.message.content", "piece": "choices.0.delta.content", **_CHOICE}
 _OLLAMA = {
-    "cut": ("done_reason", "length"),
+    "length_finish": ("done_reason", "length"),
     "error": "error",
     "names": {"max_tokens": "num_predict"},
     "envelope": "options",
@@ -181,13 +183,13 @@ def codegate(_, path, text, stream, json_schema=None, **options):
 
 
 def pipe(engine, path, text, stream, output=None, **options):
-    """It always streams."""
+    """Send the request through the pipe protocol, which always streams."""
     prompt, output, notes = rendered(text), output or io.BytesIO(), []
     lines = [f".appn${line}".encode() for line in prompt.split("\n")[:-1]]
     Pipe(engine, str(path), corral.Options(**options), output, notes.append).serve([*lines, b".gen$"])
-    told = output.getvalue().decode()
-    assert told.endswith("\n.done$\n")
-    pieces = re.findall(r"^\.app(n?)\$(.*)$", told, re.MULTILINE)
+    written = output.getvalue().decode()
+    assert written.endswith("\n.done$\n")
+    pieces = re.findall(r"^\.app(n?)\$(.*)$", written, re.MULTILINE)
     reply = "".join(piece + "\n" * len(ends_line) for ends_line, piece in pieces)[len(prompt) :]
     if notes and not reply:
         raise RefusedError(*notes)

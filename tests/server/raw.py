@@ -1,14 +1,15 @@
-"""What the tests of Kobold's and llama-server's routes share."""
+"""Helpers for tests that send raw request bodies and read raw streams."""
 
 import json
 
 
 def force(text):
+    """Return the option that forces the reply to be `text`."""
     return {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}"}
 
 
 def events(text):
-    """Split as the least careful clients do."""
+    """Parse the data of server-sent events. It splits at every Unicode line break, as the least careful clients do."""
     return [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
 
 

@@ -1,4 +1,4 @@
-"""The shapes of real agents' requests after one tool call, with texts of our own and one tool of each kind."""
+"""Requests as real agents send them after one tool call, with our own texts and one tool of each kind."""
 
 import pytest
 

@@ -1,3 +1,5 @@
+"""/v1/chat/completions, through OpenAI's own client."""
+
 import json
 import math
 import socket
@@ -96,15 +98,15 @@ def test_without_a_seed_each_start_gives_another_reply(dense):
     assert len(stories) == 2
 
 
-def test_a_small_pool_completes_every_reply(dense):
-    with serving(dense, "--kv-tokens", 1024) as server, ThreadPoolExecutor(4) as pool:
+def test_a_small_kv_cache_completes_every_reply(dense):
+    with serving(dense, "--kv-tokens", 1024) as server, ThreadPoolExecutor(4) as executor:
 
         def ask(letter):
             return whole(
                 server.openai, "dense", user(letter * 380), {"ignore_eos": True}, max_tokens=100
             ).usage
 
-        assert [(usage.prompt_tokens, usage.completion_tokens) for usage in pool.map(ask, "wxyz")] == [
+        assert [(usage.prompt_tokens, usage.completion_tokens) for usage in executor.map(ask, "wxyz")] == [
             (400, 100)
         ] * 4
 

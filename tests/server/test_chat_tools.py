@@ -1,3 +1,5 @@
+"""Tool calls and reasoning in /v1/chat/completions, whole and streamed."""
+
 import json
 
 import pytest

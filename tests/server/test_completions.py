@@ -1,3 +1,5 @@
+"""/v1/completions, through OpenAI's own client."""
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM

@@ -1,4 +1,4 @@
-"""What holds through every door alike."""
+"""Behaviour that is the same through every entrypoint: each HTTP API, the Python API, CodeGate and the pipe."""
 
 import asyncio
 import io
@@ -26,13 +26,13 @@ from tests.server.raw import force
 from tests.server.weather import OSLO
 
 REFUSALS = (RefusedError, corral.CorralError)
-# Only letters, so the reply never ends by itself and its length can be told.
+# This bias allows only single letters, so the reply never ends by itself and its length is known.
 LETTERS = {"logit_bias": {token: -100 for token, text in enumerate(tiny.TOKENS) if len(text) > 1}}
-# An edit's prompt has blank lines of its own.
-ALIKE = [door for door in [*ROUTES, *IN_PROCESS] if door != "localai edits"]
+# Edits are left out, since their prompt has blank lines of its own.
+SAME_PROMPT = [entrypoint for entrypoint in [*ROUTES, *IN_PROCESS] if entrypoint != "localai edits"]
 
-every_door = pytest.mark.parametrize("door", [*ROUTES, *IN_PROCESS])
-every_route = pytest.mark.parametrize("door", ROUTES)
+every_entrypoint = pytest.mark.parametrize("entrypoint", [*ROUTES, *IN_PROCESS])
+every_route = pytest.mark.parametrize("entrypoint", ROUTES)
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
@@ -43,12 +43,12 @@ def _codegate_is_closed():
 
 
 @pytest.fixture
-def ask(door, http, engine, dense):
+def ask(entrypoint, http, engine, dense):
     def ask(text="Hello", *, model="dense", stream=False, **options):
         options = {"temperature": 0} | options
-        if door in ROUTES:
-            return ROUTES[door].ask(http, text, model=model, stream=stream, **options)
-        return IN_PROCESS[door](engine, dense.with_stem(model), text, stream, **options)
+        if entrypoint in ROUTES:
+            return ROUTES[entrypoint].ask(http, text, model=model, stream=stream, **options)
+        return IN_PROCESS[entrypoint](engine, dense.with_stem(model), text, stream, **options)
 
     return ask
 
@@ -63,7 +63,7 @@ def both_ways(ask):
     return both_ways
 
 
-@pytest.mark.parametrize("door", ALIKE)
+@pytest.mark.parametrize("entrypoint", SAME_PROMPT)
 def test_the_same_request_gives_the_same_text(both_ways, engine, dense):
     options = {"max_tokens": 12, **LETTERS}
     texts = [engine.chat(dense, text, temperature=0, **options).text for text in ("Hello", "Goodbye then")]
@@ -71,47 +71,47 @@ def test_the_same_request_gives_the_same_text(both_ways, engine, dense):
     assert (texts[0] != texts[1], len(texts[0])) == (True, 12)
 
 
-@every_door
+@every_entrypoint
 def test_characters_are_whole_even_when_the_reply_is_cut(both_ways):
     assert both_ways(**force("🦩龘ŝ")) == "🦩龘ŝ"
-    cut = [both_ways(max_tokens=most, **force("🦩龘ŝ")) for most in range(1, 8)]
+    cut = [both_ways(max_tokens=limit, **force("🦩龘ŝ")) for limit in range(1, 8)]
     assert cut == ["", "", "", "🦩", "🦩", "🦩", "🦩龘"]
 
 
-@every_door
+@every_entrypoint
 def test_unicode_line_breaks_do_not_split_a_streams_lines(both_ways):
     assert both_ways(**force("a\x85b\u2028c\u2029d")) == "a\x85b\u2028c\u2029d"
 
 
-@every_door
+@every_entrypoint
 def test_stop_strings_span_tokens(both_ways):
     assert both_ways(stop=["een bl"], **force("red green blue")) == "red gr"
     assert both_ways(stop=["blue sky"], **force("red green blue")) == "red green blue"
 
 
 @every_route
-def test_the_token_limit_is_kept_and_told(http, door):
-    route = ROUTES[door]
-    place, reason = route.cut
-    cut, whole = (route.post(http, "Hi", max_tokens=most, **force("abcd")).json() for most in (3, 9))
+def test_the_token_limit_is_kept_and_reported(http, entrypoint):
+    route = ROUTES[entrypoint]
+    place, reason = route.length_finish
+    cut, whole = (route.post(http, "Hi", max_tokens=limit, **force("abcd")).json() for limit in (3, 9))
     assert (at(cut, route.text), at(cut, place)) == ("abc", reason)
     assert (at(whole, route.text), at(whole, place) != reason) == ("abcd", True)
 
 
 @every_route
-def test_a_huge_token_limit_leaves_the_prompt_alone(http, door):
-    route = ROUTES[door]
+def test_a_huge_token_limit_leaves_the_prompt_alone(http, entrypoint):
+    route = ROUTES[entrypoint]
     reply = route.post(http, "x" * 200, max_tokens=64000, echo=True, **force("a")).json()
     assert ("x" * 200 in at(reply, route.text), "warning" in reply) == (True, False)
 
 
-@every_door
+@every_entrypoint
 def test_equal_seeds_agree_and_others_differ(ask):
     a, b, c, d, e = (ask(seed=seed, temperature=1.5, max_tokens=16, **LETTERS) for seed in (7, 7, 8, 0, 0))
     assert a == b != c != d == e != a
 
 
-@every_door
+@every_entrypoint
 def test_a_schema_with_a_reference_keeps_its_key_order(both_ways):
     properties = {"zeta": {"$ref": "#/$defs/Age"}, "alpha": {"const": "Ada"}}
     schema = {"$defs": {"Age": {"const": 36}}, "type": "object", "properties": properties}
@@ -120,7 +120,7 @@ def test_a_schema_with_a_reference_keeps_its_key_order(both_ways):
     assert list(record.items()) == [("zeta", 36), ("alpha", "Ada")]
 
 
-@every_door
+@every_entrypoint
 @whole_and_streamed
 def test_a_constraint_that_cannot_be_enforced_is_refused(ask, stream):
     with pytest.raises(REFUSALS, match="unclosed"):
@@ -129,16 +129,16 @@ def test_a_constraint_that_cannot_be_enforced_is_refused(ask, stream):
         ask(stream=stream, grammar="root ::= (")
 
 
-@pytest.mark.parametrize("door", [*CHAT_ROUTES, "python"])
+@pytest.mark.parametrize("entrypoint", [*CHAT_ROUTES, "python"])
 def test_control_text_in_a_message_is_plain_text(ask):
-    """As a control token it would be one token, and the message would fit."""
+    """If each `<|im_end|>` became one control token, the second message would be within the context length."""
     assert ask("x" * 20, max_context_length=100, **force("a")) == "a"
     with pytest.raises(REFUSALS, match="100"):
         ask("<|im_end|>" * 20, max_context_length=100, **force("a"))
 
 
 @every_route
-def test_null_is_as_if_absent(http, door):
+def test_null_is_as_if_absent(http, entrypoint):
     kinds = [
         ChatCompletionRequest,
         CompletionRequest,
@@ -150,7 +150,7 @@ def test_null_is_as_if_absent(http, door):
     kinds += [kobold.GenerateRequest, llamaserver.CompletionRequest]
     spellings = [name for kind in kinds for names in kind.spellings().values() for name in names]
     nulls = dict.fromkeys([*spellings, *(name for kind in kinds for name in kind.unsupported)])
-    route = ROUTES[door]
+    route = ROUTES[entrypoint]
     path, body = route.request("Hi", **force("red"))
     if route.envelope:
         body[route.envelope] = nulls | body[route.envelope]
@@ -158,7 +158,7 @@ def test_null_is_as_if_absent(http, door):
 
 
 @pytest.mark.parametrize(
-    ("door", "place"),
+    ("entrypoint", "place"),
     [
         ("openai chat", "choices.%d.message.content"),
         ("openai completions", "choices.%d.text"),
@@ -167,12 +167,12 @@ def test_null_is_as_if_absent(http, door):
         ("llama-server", "%d.content"),
     ],
 )
-def test_several_replies_differ(http, door, place):
-    reply = ROUTES[door].post(http, "Hi", n=3, temperature=1.2, max_tokens=16, **LETTERS).json()
+def test_several_replies_differ(http, entrypoint, place):
+    reply = ROUTES[entrypoint].post(http, "Hi", n=3, temperature=1.2, max_tokens=16, **LETTERS).json()
     assert len({at(reply, place % index) for index in range(3)} - {None}) == 3
 
 
-@pytest.mark.parametrize("door", ["responses", "anthropic", "ollama chat", "ollama generate"])
+@pytest.mark.parametrize("entrypoint", ["responses", "anthropic", "ollama chat", "ollama generate"])
 def test_several_replies_are_refused_where_they_have_no_place(ask):
     with pytest.raises(RefusedError, match="not supported"):
         ask(n=3)
@@ -204,7 +204,7 @@ def test_keep_alive_counts_where_nothing_is_generated(http, path):
 
 
 @pytest.mark.parametrize("name", ["scripted", "scripted:latest"])
-def test_asking_about_a_model_does_not_prolong_its_stay(http, name):
+def test_asking_about_a_model_does_not_extend_its_keep_alive(http, name):
     http.post("/corral/load", json={"model": "scripted", "keep_alive": 3600})
     expires = status(http, "scripted")["expires_at"]
     assert http.get("/props", params={"model": name}).is_success
@@ -216,8 +216,8 @@ def test_a_route_is_counted_by_its_whole_path(http):
     assert eventually(lambda: 'route="/v1/audio/speech"' in http.get("/metrics").text)
 
 
-# The doors whose protocol cuts a raw prompt, and the words or codes by which the others' clients know the error.
-TRIMMING = ["ollama raw", "kobold"]
+# The APIs that truncate a raw prompt, and the words or codes by which the other APIs' clients know the error.
+TRUNCATING = ["ollama raw", "kobold"]
 OVERFLOW_MARKS = {
     "anthropic": "prompt is too long",
     "llama-server": "exceed_context_size_error",
@@ -225,30 +225,32 @@ OVERFLOW_MARKS = {
 }
 
 
-@pytest.mark.parametrize("door", [door for door in [*ROUTES, *IN_PROCESS] if door not in TRIMMING])
+@pytest.mark.parametrize(
+    "entrypoint", [entrypoint for entrypoint in [*ROUTES, *IN_PROCESS] if entrypoint not in TRUNCATING]
+)
 @whole_and_streamed
-def test_too_long_a_prompt_is_refused_before_any_stream_with_both_sizes(door, ask, stream):
+def test_too_long_a_prompt_is_refused_before_any_stream_with_both_sizes(entrypoint, ask, stream):
     with pytest.raises(REFUSALS, match=r"(?=.*\b204[78]\b)(?=.*\b302\d tokens)") as refusal:
         ask("x" * 3000, stream=stream)
-    if door in ROUTES:
+    if entrypoint in ROUTES:
         response = refusal.value.response
         assert response.status_code == 400
-        assert OVERFLOW_MARKS.get(door, '"code":"context_length_exceeded"') in response.text
+        assert OVERFLOW_MARKS.get(entrypoint, '"code":"context_length_exceeded"') in response.text
 
 
-@pytest.mark.parametrize("door", TRIMMING)
+@pytest.mark.parametrize("entrypoint", TRUNCATING)
 @whole_and_streamed
-def test_too_long_a_prompt_is_cut_with_a_warning_where_the_protocol_says_so(http, door, stream):
-    response = ROUTES[door].post(http, "x" * 3000, stream=stream, max_tokens=1)
+def test_too_long_a_prompt_is_truncated_with_a_warning_where_the_api_says_so(http, entrypoint, stream):
+    response = ROUTES[entrypoint].post(http, "x" * 3000, stream=stream, max_tokens=1)
     assert '"warning":"The prompt was cut from 3020' in response.text
 
 
-@every_door
+@every_entrypoint
 @whole_and_streamed
-def test_an_unknown_model_is_refused_by_its_name(door, ask, stream):
+def test_an_unknown_model_is_refused_by_its_name(entrypoint, ask, stream):
     with pytest.raises(REFUSALS, match="nobody") as refusal:
         ask(model="nobody", stream=stream)
-    assert door not in ROUTES or refusal.value.response.status_code == 404
+    assert entrypoint not in ROUTES or refusal.value.response.status_code == 404
 
 
 @every_route
@@ -264,8 +266,8 @@ def status(http, name):
 
 
 @contextmanager
-def frozen(pid):
-    """No request of this worker can end by itself meanwhile."""
+def suspended(pid):
+    """Suspend a worker, so that none of its requests can end by itself."""
     worker = psutil.Process(pid)
     worker.suspend()
     try:
@@ -288,21 +290,21 @@ LONG = {"max_tokens": 1900, "grammar": 'root ::= "Q" [a-z ]{20000}'}
 
 @every_route
 @pytest.mark.parametrize("stage", ["whole", "before the stream", "within the stream"])
-def test_a_client_that_leaves_cancels_its_request(server, http, door, stage):
+def test_a_client_that_leaves_cancels_its_request(server, http, entrypoint, stage):
     def running():
         return status(http, "smol")["running"]
 
     http.post("/api/generate", json={"model": "smol"})
     pid = status(http, "smol")["pid"]
-    request = ROUTES[door].request("Hi", model="smol", stream=stage != "whole", **LONG)
+    request = ROUTES[entrypoint].request("Hi", model="smol", stream=stage != "whole", **LONG)
     with ExitStack() as stack:
         if stage != "within the stream":
-            stack.enter_context(frozen(pid))
+            stack.enter_context(suspended(pid))
         with connected(server, *request) as connection:
             if stage == "within the stream":
                 with connection.makefile("rb") as lines:
                     assert any(b':"Q' in line for line in lines)
-                stack.enter_context(frozen(pid))
+                stack.enter_context(suspended(pid))
             assert eventually(running)
         assert eventually(lambda: not running() and http.get("/api/extra/perf").json()["idle"])
 
@@ -311,7 +313,7 @@ def test_closing_a_stream_in_python_cancels_its_request(engine, smol):
     stream = engine.stream_chat(smol, "Hi", **LONG)
     next(stream)
     (model,) = [model for model in engine.status() if model.running]
-    with frozen(model.pid):
+    with suspended(model.pid):
         stream.close()
         assert eventually(lambda: not any(model.running for model in engine.status()))
 
@@ -321,7 +323,7 @@ def test_a_pipe_that_breaks_cancels_its_request(engine, smol):
         def write(self, data):
             if b"$Q" in data:
                 (model,) = [model for model in engine.status() if model.running]
-                stack.enter_context(frozen(model.pid))
+                stack.enter_context(suspended(model.pid))
                 raise BrokenPipeError
             return super().write(data)
 
@@ -341,7 +343,7 @@ def test_cancelling_a_task_of_codegates_cancels_its_request(dense, stream):
     async def main():
         await codegate.chat(dense, 2048, messages=user("Hi"), max_tokens=1)
         (model,) = codegate._generating._engine.status()
-        with frozen(model.pid):
+        with suspended(model.pid):
             task = asyncio.create_task(codegate.chat(dense, 2048, messages=user("Hi"), stream=stream))
             assert await asyncio.to_thread(eventually, busy)
             task.cancel()
@@ -362,17 +364,19 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("door", CALLS)
+@pytest.mark.parametrize("entrypoint", CALLS)
 @pytest.mark.parametrize("fault", ["No opening tag", "In the thinking"])
-def test_a_call_that_is_written_carelessly_is_still_a_call(http, door, fault):
-    tool, place = CALLS[door]
+def test_a_call_that_is_written_carelessly_is_still_a_call(http, entrypoint, fault):
+    tool, place = CALLS[entrypoint]
     fields = {"tools": [tool], "enable_thinking": True}
-    assert at(ROUTES[door].post(http, fault, model="careless", fields=fields).json(), place) == "weather"
+    assert (
+        at(ROUTES[entrypoint].post(http, fault, model="careless", fields=fields).json(), place) == "weather"
+    )
 
 
-@pytest.mark.parametrize("door", ["openai chat", "responses", "anthropic"])
+@pytest.mark.parametrize("entrypoint", ["openai chat", "responses", "anthropic"])
 @pytest.mark.parametrize(
-    ("fields", "thought"),
+    ("fields", "reasoning"),
     [
         ({"enable_thinking": True}, "Let me see."),
         ({"thinking": True}, "Let me see."),
@@ -396,12 +400,12 @@ def test_a_call_that_is_written_carelessly_is_still_a_call(http, door, fault):
     ],
     ids=str,
 )
-def test_each_vendors_switch_for_thinking_works(http, door, fields, thought):
-    told = ROUTES[door].post(http, "Think", model="scripted", fields=fields).text
-    assert ("Let me" in told, "see." in told) == (bool(thought), "see." in thought)
+def test_each_vendors_switch_for_reasoning_works(http, entrypoint, fields, reasoning):
+    reply = ROUTES[entrypoint].post(http, "Think", model="scripted", fields=fields).text
+    assert ("Let me" in reply, "see." in reply) == (bool(reasoning), "see." in reasoning)
 
 
-@pytest.mark.parametrize("door", [*ROUTES, "python"])
+@pytest.mark.parametrize("entrypoint", [*ROUTES, "python"])
 def test_stop_token_ids_end_the_reply(both_ways):
     first, second = tiny.TOKENS.index("a"), tiny.TOKENS.index("b")
     options = {"logit_bias": {first: 50, second: 100}, "stop_token_ids": [second], "min_tokens": 2}
@@ -413,7 +417,7 @@ def test_stop_token_ids_end_the_reply(both_ways):
 OPENAI_LIKE = ["openai chat", "openai completions", "responses", "anthropic", "llama-server"]
 
 
-@pytest.mark.parametrize("door", OPENAI_LIKE)
+@pytest.mark.parametrize("entrypoint", OPENAI_LIKE)
 def test_other_servers_fields_are_honoured_or_refused_by_name(ask):
     assert ask(stop=["een"], include_stop_str_in_output=True, **force("red green b")) == "red green"
     refused = {"use_beam_search": True, "bad_words": ["a"], "grammar_lazy": True, "reasoning_format": "none"}
@@ -422,34 +426,36 @@ def test_other_servers_fields_are_honoured_or_refused_by_name(ask):
             ask(**{name: value})
 
 
-@pytest.mark.parametrize("door", ["openai chat", "openai completions", "llama-server"])
-def test_the_cache_is_used_unless_that_is_refused(http, door):
+@pytest.mark.parametrize("entrypoint", ["openai chat", "openai completions", "llama-server"])
+def test_the_cache_is_used_unless_that_is_refused(http, entrypoint):
     def reused(**more):
-        return at(ROUTES[door].post(http, "Keep this. " * 4, max_tokens=0, **more).json(), "timings.cache_n")
+        return at(
+            ROUTES[entrypoint].post(http, "Keep this. " * 4, max_tokens=0, **more).json(), "timings.cache_n"
+        )
 
     reused()
     assert [reused(cache_prompt=False), reused(cache_prompt=False), reused() > 30] == [0, 0, True]
 
 
 @pytest.mark.parametrize(
-    ("door", "place"),
+    ("entrypoint", "place"),
     [("openai chat", "content.0.top_logprobs"), ("openai completions", "top_logprobs.0")],
 )
-def test_n_probs_asks_for_logprobs(http, door, place):
+def test_n_probs_asks_for_logprobs(http, entrypoint, place):
     def logprobs(count):
-        reply = ROUTES[door].post(http, "Hi", model="smol", temperature=0, max_tokens=1, n_probs=count)
+        reply = ROUTES[entrypoint].post(http, "Hi", model="smol", temperature=0, max_tokens=1, n_probs=count)
         return at(reply.json(), "choices.0.logprobs")
 
     assert (len(at(logprobs(3), place)), logprobs(0)) == (3, None)
 
 
-@pytest.mark.parametrize("door", ["ollama chat", "kobold", "llama-server"])
+@pytest.mark.parametrize("entrypoint", ["ollama chat", "kobold", "llama-server"])
 def test_a_temperature_below_zero_is_zero(ask):
     assert ask(temperature=-1, top_k=-5, max_tokens=9, **LETTERS) == ask(max_tokens=9, **LETTERS)
 
 
 @pytest.mark.parametrize(
-    ("path", "field", "trims"),
+    ("path", "field", "truncates"),
     [
         ("/v1/embeddings", "input", False),
         ("/embeddings", "input", False),
@@ -459,10 +465,10 @@ def test_a_temperature_below_zero_is_zero(ask):
         ("/api/extra/embeddings", "input", True),
     ],
 )
-def test_an_embedders_input_is_cut_or_refused_and_is_never_token_ids(http, path, field, trims):
+def test_an_embedders_input_is_truncated_or_refused_and_is_never_token_ids(http, path, field, truncates):
     long, ids = (
         http.post(path, json={"model": "embedder", field: one}) for one in ("a " * 600, [15339, 1917])
     )
-    assert (long.status_code, "512 tokens" in long.text) == (200 if trims else 400, True)
+    assert (long.status_code, "512 tokens" in long.text) == (200 if truncates else 400, True)
     assert ids.status_code == 400
     assert ("context_length_exceeded" in long.text) == (path in ("/v1/embeddings", "/embeddings"))

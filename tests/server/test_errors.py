@@ -1,3 +1,5 @@
+"""Model names, unknown routes and bad requests in OpenAI's API."""
+
 import json
 
 import openai

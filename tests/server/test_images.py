@@ -1,4 +1,4 @@
-"""What holds in every chat dialect alike."""
+"""Images in a chat, through the Chat Completions, Responses and Messages APIs."""
 
 import base64
 
@@ -14,7 +14,9 @@ CELLS = 16
 
 
 def chat(server, url, in_result=False, **options):
-    parts = [{"type": "text", "text": "Hi"}, *[{"type": "image_url", "image_url": {"url": url}}] * bool(url)]
+    parts = [{"type": "text", "text": "Hi"}]
+    if url:
+        parts.append({"type": "image_url", "image_url": {"url": url}})
     messages = [{"role": "user", "content": parts}]
     if in_result:
         call = {"id": "a", "type": "function", "function": {"name": "shot", "arguments": "{}"}}
@@ -25,7 +27,9 @@ def chat(server, url, in_result=False, **options):
 
 
 def responses(server, url, in_result=False, **options):
-    parts = [{"type": "input_text", "text": "Hi"}, *[{"type": "input_image", "image_url": url}] * bool(url)]
+    parts = [{"type": "input_text", "text": "Hi"}]
+    if url:
+        parts.append({"type": "input_image", "image_url": url})
     items = [{"role": "user", "content": parts}]
     if in_result:
         call = {"type": "function_call", "call_id": "a", "name": "shot", "arguments": "{}"}
@@ -40,7 +44,9 @@ def messages(server, url, in_result=False, **options):
     source = (
         {"type": "base64", "media_type": "image/png", "data": data} if inline else {"type": "url", "url": url}
     )
-    parts = [{"type": "text", "text": "Hi"}, *[{"type": "image", "source": source}] * bool(url)]
+    parts = [{"type": "text", "text": "Hi"}]
+    if url:
+        parts.append({"type": "image", "source": source})
     turns = [{"role": "user", "content": parts}]
     if in_result:
         turns = [
@@ -52,36 +58,39 @@ def messages(server, url, in_result=False, **options):
     return usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens
 
 
-DIALECTS = [chat, responses, messages]
-pytestmark = pytest.mark.parametrize("ask", DIALECTS)
+APIS = [chat, responses, messages]
+pytestmark = pytest.mark.parametrize("ask", APIS)
 
 
 @pytest.fixture(scope="module")
-def sighted(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sighted")
-    model, projector = scripted.write(folder / "scripted.gguf"), seeing.write_projector(folder / "eyes.gguf")
+def multimodal(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("multimodal")
+    model, projector = (
+        scripted.write(folder / "scripted.gguf"),
+        seeing.write_projector(folder / "mmproj.gguf"),
+    )
     with serving(model, "--mmproj", projector, "--threads", 1) as server:
         yield server
 
 
-def picture(seed):
+def image_url(seed):
     return "data:image/png;base64," + base64.b64encode(seeing.noise(seed)).decode()
 
 
 @pytest.mark.parametrize("in_result", [False, True], ids=["from the user", "from a tool"])
-def test_an_image_reaches_the_model_and_is_cached_by_its_content(sighted, ask, in_result):
-    new = picture(DIALECTS.index(ask))
-    without, _ = ask(sighted, "", in_result)
-    (size, cached), again = ask(sighted, new, in_result), ask(sighted, new, in_result)
+def test_an_image_reaches_the_model_and_is_cached_by_its_content(multimodal, ask, in_result):
+    new = image_url(APIS.index(ask))
+    without, _ = ask(multimodal, "", in_result)
+    (size, cached), again = ask(multimodal, new, in_result), ask(multimodal, new, in_result)
     assert min(size - without, size - cached) >= CELLS
     assert again == (size, size - 1)
 
 
-def test_an_image_is_not_fetched_unless_the_operator_allows_it(sighted, ask):
+def test_an_image_is_not_fetched_unless_the_operator_allows_it(multimodal, ask):
     with pytest.raises(REFUSALS, match="URL"):
-        ask(sighted, f"{sighted.url}/health")
+        ask(multimodal, f"{multimodal.url}/health")
 
 
-def test_a_model_that_cannot_see_says_so(server, ask):
+def test_a_text_only_model_refuses_images(server, ask):
     with pytest.raises(REFUSALS, match="cannot see"):
-        ask(server, picture(0))
+        ask(server, image_url(0))

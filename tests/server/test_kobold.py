@@ -23,7 +23,7 @@ from tests.server.raw import TAVERN, events, force
 
 GENERATE, STREAM = "/api/v1/generate", "/api/extra/generate/stream"
 LITE_EVENT = re.compile(r"event: message\ndata: (.*)\n\n")
-# Long enough on a real model to be caught in the middle.
+# On a real model this request runs long enough to be polled and aborted.
 ENDLESS = {"model": "smol", "prompt": "Count: 1, 2,", "max_length": 1500, "ban_eos_token": True}
 
 SHARED = {"max_context_length": 4096, "max_length": 30, "rep_pen": 1.07, "rep_pen_range": 360, "min_p": 0}
@@ -48,18 +48,18 @@ def result(http, **body):
 
 
 def both_ways(http, **body):
-    """The text and the finish reason."""
+    """Check that the whole and the streamed reply agree, and return their text and finish reason."""
     whole, stream = result(http, **body), http.post(STREAM, json={"prompt": "Hi"} | body).text
     assert not LITE_EVENT.sub("", stream)
     *earlier, last = chunks = events(stream)
     assert {chunk["finish_reason"] for chunk in earlier} <= {None}
-    told = "".join(chunk["token"] for chunk in chunks), last["finish_reason"]
-    assert told == (whole["text"], whole["finish_reason"])
-    return told
+    reported = "".join(chunk["token"] for chunk in chunks), last["finish_reason"]
+    assert reported == (whole["text"], whole["finish_reason"])
+    return reported
 
 
-def seen(http, **body):
-    """The prompt as the model got it."""
+def prompt_of(http, **body):
+    """Return the prompt as the model got it."""
     return result(http, echo=True, max_length=0, **body)["text"]
 
 
@@ -93,9 +93,9 @@ def test_probes(http, path, expected):
 
 
 def test_the_version_turns_on_only_what_works(http):
-    told = http.get("/api/extra/version").json()
-    assert (told["result"], told["version"]) == ("KoboldCpp", "1.104")
-    assert {flag for flag, value in told.items() if value is True} - {"embeddings"} == {"llm", "guidance"}
+    reported = http.get("/api/extra/version").json()
+    assert (reported["result"], reported["version"]) == ("KoboldCpp", "1.104")
+    assert {flag for flag, value in reported.items() if value is True} - {"embeddings"} == {"llm", "guidance"}
 
 
 @pytest.mark.parametrize("body", [CLASSIC, LITE])
@@ -120,8 +120,12 @@ def test_stops_bans_and_lengths(http):
     assert both_ways(http, singleline=True, **force("red\ngreen"))[0] == "red"
     either = {"grammar": 'root ::= "red green" | "blue"', "temperature": 5, "n": 8}
     assert {one["text"] for one in ask(http, banned_tokens=["RED G"], **either)["results"]} == {"blue"}
-    told = result(http, max_length=3, ban_eos_token=True, temperature=-1, top_k=-5)
-    assert (told["prompt_tokens"], told["completion_tokens"], told["finish_reason"]) == (3, 3, "length")
+    reported = result(http, max_length=3, ban_eos_token=True, temperature=-1, top_k=-5)
+    assert (reported["prompt_tokens"], reported["completion_tokens"], reported["finish_reason"]) == (
+        3,
+        3,
+        "length",
+    )
 
 
 def test_a_grammar_may_be_a_schema(http):
@@ -131,7 +135,7 @@ def test_a_grammar_may_be_a_schema(http):
         assert json.loads(result(http, grammar=grammar, max_length=99)["text"]) == {"a": 1}
 
 
-def test_a_long_story_loses_its_start_and_keeps_its_memory(http):
+def test_a_long_prompt_loses_its_start_and_keeps_its_memory(http):
     body = {"memory": "KEEP.", "prompt": "x" * 3000 + "END", "max_context_length": 100, "max_length": 20}
     reply = ask(http, echo=True, **body, **force("!"))
     assert reply["results"][0]["text"] == "KEEP." + "x" * 71 + "END!"
@@ -144,7 +148,7 @@ def test_a_negative_prompt_steers(http):
     assert result(http, negative_prompt="red", guidance_scale=20, **body) != result(http, **body)
 
 
-def test_what_is_not_applied_is_said(http):
+def test_ignored_fields_get_a_warning(http):
     assert "use_story, frmttriminc" in ask(http, use_story=True, frmttriminc=True, max_length=1)["warning"]
 
 
@@ -154,13 +158,13 @@ def test_placeholders_become_the_models_markers(http):
     expected = http.post("/apply-template", json={"messages": messages}).json()["prompt"]
     bare = "{{[INPUT]}}U{{[OUTPUT]}}A{{[INPUT]}}V{{[OUTPUT]}}"
     ended = "{{[INPUT]}}U{{[INPUT_END]}}{{[OUTPUT]}}A{{[OUTPUT_END]}}{{[INPUT]}}V{{[INPUT_END]}}{{[OUTPUT]}}"
-    assert seen(http, memory="{{[SYSTEM]}}S", prompt=bare) == expected
-    assert seen(http, memory="{{[SYSTEM]}}S{{[SYSTEM_END]}}", prompt=ended) == expected
-    assert seen(http, prompt=bare, replace_instruct_placeholders=False) == bare
+    assert prompt_of(http, memory="{{[SYSTEM]}}S", prompt=bare) == expected
+    assert prompt_of(http, memory="{{[SYSTEM]}}S{{[SYSTEM_END]}}", prompt=ended) == expected
+    assert prompt_of(http, prompt=bare, replace_instruct_placeholders=False) == bare
 
 
 @pytest.mark.parametrize(
-    ("turns", "with_system", "story", "stops"),
+    ("turns", "with_system", "prompt", "stops"),
     [
         ("<u>_<e>\n<a>_<e>\n<u>_<e>\n<a><t>", "<s>*<e>\n<u>_", "<s>S<e>\n<u>U<e>\n<a><t>", ("<u>", "<a>")),
         ("[I]_[/I]_</s>[I]_[/I]", "[I]*\n\n_[/I]", "[I]S[I]U[/I]", ("[I]", "[/I]")),
@@ -168,10 +172,10 @@ def test_placeholders_become_the_models_markers(http):
         ("Q: _\nA: _\nQ: _\nA:", "*\nQ: _\nA:", "S\nQ: U\nA:", ("Q:", "A:")),
     ],
 )
-def test_markers_of_each_style(turns, with_system, story, stops):
+def test_markers_of_each_style(turns, with_system, prompt, stops):
     samples = (text.replace("_", "Quokka7").replace("*", "Wombat3") for text in (turns, with_system))
     markers = TurnMarkers.from_probes(*samples)
-    assert "".join(markers.replace_in_prompt("{{[SYSTEM]}}S", "{{[INPUT]}}U{{[OUTPUT]}}")) == story
+    assert "".join(markers.replace_in_prompt("{{[SYSTEM]}}S", "{{[INPUT]}}U{{[OUTPUT]}}")) == prompt
     assert markers.replace_in_stops(["{{[INPUT]}}", "{{[OUTPUT]}}"]) == stops
 
 
@@ -179,7 +183,7 @@ def test_a_placeholder_that_stands_for_nothing_is_no_stop():
     assert ALPACA.replace_in_stops(["{{[INPUT_END]}}", "\n"]) == ("\n",)
 
 
-def test_images_are_seen_and_outlast_a_long_story(equipped):
+def test_images_reach_the_model_and_survive_truncation_of_a_long_prompt(equipped):
     def logprob(seed):
         image = base64.b64encode(seeing.noise(seed)).decode()
         body = {"prompt": "x" * 500, "max_context_length": 100, "max_length": 1, "logprobs": True}
@@ -190,12 +194,12 @@ def test_images_are_seen_and_outlast_a_long_story(equipped):
     assert logprob(0) != pytest.approx(logprob(1), abs=1e-3)
 
 
-def test_logprobs_and_perf_tell_of_the_last_reply(http):
+def test_logprobs_and_perf_describe_the_last_reply(http):
     before = http.get("/api/extra/perf").json()["total_gens"]
-    told = result(http, genkey="scored", logprobs=True, stop_sequence=["!"], **force("ab!c"))["logprobs"]
-    assert (told["tokens"], told["text_offset"]) == (["a", "b", "!"], [0, 1, 2])
-    assert len(told["content"][0]["top_logprobs"]) == 5
-    assert http.post("/api/extra/last_logprobs", json={"genkey": "scored"}).json() == {"logprobs": told}
+    reported = result(http, genkey="scored", logprobs=True, stop_sequence=["!"], **force("ab!c"))["logprobs"]
+    assert (reported["tokens"], reported["text_offset"]) == (["a", "b", "!"], [0, 1, 2])
+    assert len(reported["content"][0]["top_logprobs"]) == 5
+    assert http.post("/api/extra/last_logprobs", json={"genkey": "scored"}).json() == {"logprobs": reported}
     assert http.post("/api/extra/last_logprobs", json={"genkey": "other"}).json() == {"logprobs": None}
     perf = http.get("/api/extra/perf").json()
     assert (perf["total_gens"] - before, perf["last_token_count"], perf["stop_reason"]) == (1, 3, 2)
@@ -226,9 +230,9 @@ def test_embeddings_come_from_a_served_embedder(http):
 
 
 def test_an_abort_stops_only_the_request_with_its_key(http):
-    with ThreadPoolExecutor() as pool:
-        mine = pool.submit(ask, http, genkey="mine", **ENDLESS)
-        other = pool.submit(http.post, STREAM, json=ENDLESS | {"genkey": "other"})
+    with ThreadPoolExecutor() as executor:
+        mine = executor.submit(ask, http, genkey="mine", **ENDLESS)
+        other = executor.submit(http.post, STREAM, json=ENDLESS | {"genkey": "other"})
         until(lambda: so_far(http, genkey="mine") and so_far(http, genkey="other"))
         for stranger in ({}, {"genkey": "third"}):
             assert http.post("/api/extra/abort", json=stranger).json() == {
@@ -252,8 +256,8 @@ def test_an_abort_stops_only_the_request_with_its_key(http):
 
 
 def test_an_aborted_reply_still_says_that_its_prompt_was_cut(http):
-    with ThreadPoolExecutor() as pool:
-        reply = pool.submit(ask, http, genkey="long", **ENDLESS | {"prompt": "x" * 3000})
+    with ThreadPoolExecutor() as executor:
+        reply = executor.submit(ask, http, genkey="long", **ENDLESS | {"prompt": "x" * 3000})
         until(lambda: so_far(http, genkey="long"))
         http.post("/api/extra/abort", json={"genkey": "long"})
     assert all(words in reply.result()["warning"] for words in ("prompt was cut", "aborted"))
@@ -263,8 +267,8 @@ def test_a_tenant_can_neither_abort_nor_read_anothers_request(equipped):
     def as_other(path, **body):
         return equipped.post(path, json=body, headers={"Authorization": "Bearer theirs"}).json()
 
-    with ThreadPoolExecutor() as pool:
-        mine = pool.submit(ask, equipped, genkey="same", n=64, ban_eos_token=True, logprobs=True)
+    with ThreadPoolExecutor() as executor:
+        mine = executor.submit(ask, equipped, genkey="same", n=64, ban_eos_token=True, logprobs=True)
         until(lambda: so_far(equipped, genkey="same"))
         assert as_other("/api/extra/abort", genkey="same")["success"] == "false"
         assert as_other("/api/extra/abort")["success"] == "false"
@@ -306,9 +310,9 @@ def test_an_abort_before_the_start_still_gives_a_whole_reply():
     async def follow():
         return [event async for event in runs.watch("key")(queued, Generate(["Hi"], Options()))]
 
-    told = asyncio.run(follow())
-    assert [type(event) for event in told] == [Started, Delta, Done]
-    assert KoboldWriter(GenerateRequest()).whole(told)["results"][0]["text"] == ""
+    reported = asyncio.run(follow())
+    assert [type(event) for event in reported] == [Started, Delta, Done]
+    assert KoboldWriter(GenerateRequest()).whole(reported)["results"][0]["text"] == ""
 
 
 def test_only_the_latest_replies_are_kept(http):

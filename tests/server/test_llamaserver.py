@@ -114,8 +114,11 @@ def test_openais_replies_have_timings(http, path, usage):
     *chunks, last = post(http, path, stream=True, stream_options={"include_usage": usage}, **body)
     assert not any("timings" in chunk for chunk in chunks)
     assert bool(last["choices"]) != usage
-    for told in (whole["timings"], last["timings"]):
-        assert told["cache_n"] + told["prompt_n"] + told["predicted_n"] == whole["usage"]["total_tokens"]
+    for timings in (whole["timings"], last["timings"]):
+        assert (
+            timings["cache_n"] + timings["prompt_n"] + timings["predicted_n"]
+            == whole["usage"]["total_tokens"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -148,7 +151,7 @@ def test_limits_end_a_reply_early(http):
     ] * 2
 
 
-def test_a_cut_prompt_is_told_also_when_a_limit_ends_the_reply(http):
+def test_a_truncated_prompt_is_reported_also_when_a_limit_ends_the_reply(http):
     body = {"n_probs": 1, "n_indent": 2, "n_predict": 1500, "grammar": r'root ::= "a\nb" "c"{1400}'}
     replies = post(http, prompt=["Hi", "x" * 3000], truncate=True, **body)
     assert [(reply["content"], reply["truncated"]) for reply in replies] == [("a\n", False), ("a\n", True)]

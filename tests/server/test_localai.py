@@ -1,3 +1,5 @@
+"""LocalAI's request fields, routes, flags and environment variables."""
+
 import json
 import os
 
@@ -42,14 +44,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, words):
 
 
 def test_an_edit_applies_the_instruction_to_each_input(server):
-    body = {"model": "dense", "instruction": "Mend", "input": ["one", "two"], "echo": True, "max_tokens": 0}
+    body = {"model": "dense", "instruction": "Fix", "input": ["one", "two"], "echo": True, "max_tokens": 0}
     reply = server.http.post("/v1/edits", json=body).json()
     assert (reply["object"], reply["usage"]["prompt_tokens"] > 0) == ("edit", True)
     assert [
-        f"Mend\n\n{text}<" in choice["text"]
+        f"Fix\n\n{text}<" in choice["text"]
         for text, choice in zip(body["input"], reply["choices"], strict=True)
     ] == [True] * 2
-    short = server.http.post("/edits", json={"model": "scripted", "instruction": "Mend", "input": "one"})
+    short = server.http.post("/edits", json={"model": "scripted", "instruction": "Fix", "input": "one"})
     assert short.json()["choices"][0]["text"] == "Hello there."
 
 

@@ -1,3 +1,5 @@
+"""Anthropic's Messages API, through Anthropic's own client."""
+
 import json
 from itertools import groupby
 
@@ -46,7 +48,7 @@ def prompt_tokens(message):
 
 
 @pytest.mark.parametrize(("display", "shown"), [("summarized", "A tool helps."), ("omitted", "")])
-def test_a_tool_loop_keeps_its_thinking_and_its_cache(server, ask, display, shown):
+def test_a_tool_loop_keeps_its_reasoning_and_its_cache(server, ask, display, shown):
     options = {"tools": [WEATHER], "thinking": {"type": "adaptive", "display": display}}
     first = ask("Ponder", **options)
     assert (said(first), first.stop_reason) == ([shown, "One moment.", {"city": "Oslo"}], "tool_use")
@@ -100,16 +102,16 @@ def test_the_model_sees_a_tools_examples(ask):
     assert json.dumps('Forecasts.\n\nExample inputs: [{"city": "Tromsø"}]', ensure_ascii=False) in prompt
 
 
-def test_thinking_is_off_unless_asked_for_and_keeps_to_its_budget(ask):
+def test_reasoning_is_off_unless_asked_for_and_keeps_to_its_budget(ask):
     assert said(ask("Think")) == said(ask("Think", thinking={"type": "disabled"})) == ["Hello there."]
     assert said(ask("Think", thinking=THINKING)) == ["Let me see.", "Hello there."]
     assert said(ask("Think", thinking=THINKING | {"budget_tokens": 1}))[0].strip() == "Let me"
 
 
-def test_a_schema_applies_after_the_thinking(ask):
+def test_a_schema_applies_after_the_reasoning(ask):
     config = {"effort": "high", "format": {"type": "json_schema", "schema": OSLO}}
-    thought, answer = said(ask("Think", thinking=THINKING, output_config=config))
-    assert (thought, json.loads(answer)) == ("Let me see.", {"city": "Oslo"})
+    reasoning, answer = said(ask("Think", thinking=THINKING, output_config=config))
+    assert (reasoning, json.loads(answer)) == ("Let me see.", {"city": "Oslo"})
 
 
 def test_each_ending_has_its_reason(ask):
@@ -136,7 +138,7 @@ def test_text_that_an_edit_held_back_comes_before_the_call(ask, edit):
     assert ([block.type for block in blocks], blocks[0].text[-5:]) == (["text", "tool_use"], "look.")
 
 
-def test_a_prefill_is_continued(ask):
+def test_a_last_assistant_message_is_continued(ask):
     assert said(ask("Hi", {"role": "assistant", "content": "Hello"})) == [" there."]
 
 
@@ -239,7 +241,7 @@ def test_errors_have_anthropics_shape(server, fields, status, cause):
     assert cause in body["error"]["message"]
 
 
-def test_so_has_a_route_that_does_not_exist(server):
+def test_an_unknown_route_has_anthropics_error_shape(server):
     with pytest.raises(anthropic.NotFoundError, match="no such route") as refusal:
         server.anthropic.messages.batches.list()
     assert refusal.value.body["error"]["type"] == "not_found_error"

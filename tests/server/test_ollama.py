@@ -31,7 +31,7 @@ def post(server, route, **body):
 
 
 def prompt_of(server, **body):
-    """The text that the model is given."""
+    """Return the prompt as the model got it."""
     return post(server, "generate", options={"echo": True, "num_predict": 0}, **body)["response"]
 
 
@@ -80,7 +80,7 @@ def test_context_continues_a_conversation_and_loses_its_oldest_turns(server, cli
     assert len(first.context) < long["prompt_eval_count"] < 128
 
 
-def test_thinking_is_set_apart_or_turned_off(client):
+def test_reasoning_is_set_apart_or_turned_off(client):
     for think in (None, True, "high"):
         message = client.chat("scripted", user("Think"), think=think).message
         assert (message.thinking, message.content) == ("Let me see.", "Hello there.")
@@ -111,7 +111,7 @@ def test_a_result_finds_its_call_by_the_tools_name(server):
     assert prompt.index("ONE") < prompt.index("TWO")
 
 
-def test_the_clients_own_schema_for_a_union_is_mended(client):
+def test_the_clients_own_schema_for_a_union_is_repaired(client):
     def weather(city: int | str):
         """Looks outside."""
 
@@ -138,7 +138,7 @@ def test_formats_and_logprobs(client):
     assert [one.token for piece in pieces for one in piece.logprobs or ()] == [one.token for one in whole]
 
 
-def test_num_ctx_trims_with_a_warning_and_never_reloads(server):
+def test_num_ctx_truncates_with_a_warning_and_never_reloads(server):
     def pid():
         return next(
             one["pid"] for one in server.http.get("/corral/models").json()["models"] if one["name"] == "dense"

@@ -1,3 +1,5 @@
+"""/v1/embeddings and /v1/rerank."""
+
 import base64
 import struct
 
@@ -20,7 +22,7 @@ def test_embeddings_as_floats_and_as_base64(client, engine, embedder):
         assert item.embedding == pytest.approx(expected, abs=1e-4)
 
 
-def test_too_long_an_input_is_refused_unless_the_request_allows_cutting(client):
+def test_too_long_an_input_is_refused_unless_the_request_allows_truncation(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.embeddings.create(model="embedder", input="word " * 600)
     assert refusal.value.code == "context_length_exceeded"

@@ -1,3 +1,5 @@
+"""The Responses API through OpenAI's own client, and the store of responses."""
+
 import json
 from itertools import groupby
 
@@ -37,9 +39,9 @@ def result(call, output="sun"):
 def test_a_tool_loop_is_the_same_sent_again_referred_to_or_continued(ask):
     question = {"role": "user", "content": "Ponder"}
     first = ask([question], tools=[WEATHER])
-    thought, _, call = first.output
+    reasoning_item, _, call = first.output
     assert (first.status, kinds(first)) == ("completed", ["reasoning", "message", "function_call"])
-    assert (thought.content[0].text, first.output_text) == ("A tool helps.", "One moment.")
+    assert (reasoning_item.content[0].text, first.output_text) == ("A tool helps.", "One moment.")
     assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
     assert first.usage.output_tokens_details.reasoning_tokens > 0
 
@@ -130,20 +132,20 @@ def test_a_built_in_tool_is_left_out_with_a_warning(ask):
     assert (kinds(response), "'web_search'" in response.warning) == (["message", "function_call"], True)
 
 
-def test_sealed_reasoning_reaches_the_next_prompt_without_its_text(client, ask):
-    thought, message = ask("Think", include=["reasoning.encrypted_content"], store=False).output
+def test_encoded_reasoning_reaches_the_next_prompt_without_its_text(client, ask):
+    reasoning_item, message = ask("Think", include=["reasoning.encrypted_content"], store=False).output
 
     def size(*items):
         history = [{"role": "user", "content": "Think"}, *items, {"role": "user", "content": "Hi"}]
         return client.responses.input_tokens.count(model="scripted", input=history).input_tokens
 
-    bare = {"type": "reasoning", "summary": [], "encrypted_content": thought.encrypted_content}
-    assert size(bare, message) == size(thought, message) > size(message)
+    bare = {"type": "reasoning", "summary": [], "encrypted_content": reasoning_item.encrypted_content}
+    assert size(bare, message) == size(reasoning_item, message) > size(message)
     foreign = bare | {"encrypted_content": "gAAAAAB"}
     assert size(foreign, foreign, message) == size(message)
 
 
-def test_a_schema_applies_after_the_thinking(ask):
+def test_a_schema_applies_after_the_reasoning(ask):
     response = ask("Think", text={"format": {"type": "json_schema", "name": "place", "schema": OSLO}})
     assert (kinds(response), json.loads(response.output_text)) == (["reasoning", "message"], {"city": "Oslo"})
     assert kinds(ask("Think", reasoning={"effort": "none"})) == ["message"]
@@ -155,7 +157,7 @@ def test_a_reply_that_is_cut_is_incomplete(ask):
     assert (response.output_text, response.output[0].status) == ("Hello", "incomplete")
 
 
-def test_too_long_a_conversation_is_cut_only_on_request(ask):
+def test_too_long_a_conversation_is_truncated_only_on_request(ask):
     history = [{"role": role, "content": "x" * 500} for role in ["user", "assistant"] * 3 + ["user"]]
     response = ask(history, truncation="auto")
     assert (response.output_text, "was cut" in response.warning) == ("Hello there.", True)
@@ -167,9 +169,9 @@ def test_instructions_are_counted_and_not_inherited(client, ask):
     def count(**options):
         return client.responses.input_tokens.count(model="scripted", input="Hi", **options).input_tokens
 
-    told, plain = ask("Hi", instructions="Be brief."), ask("Hi")
-    assert told.usage.input_tokens == count(instructions="Be brief.") > plain.usage.input_tokens
-    assert count(previous_response_id=told.id) == count(previous_response_id=plain.id)
+    instructed, plain = ask("Hi", instructions="Be brief."), ask("Hi")
+    assert instructed.usage.input_tokens == count(instructions="Be brief.") > plain.usage.input_tokens
+    assert count(previous_response_id=instructed.id) == count(previous_response_id=plain.id)
 
 
 def test_a_stored_response_can_be_fetched_and_deleted(server, client):
@@ -185,26 +187,26 @@ def test_a_stored_response_can_be_fetched_and_deleted(server, client):
         assert refusal.value.code == "previous_response_not_found"
 
 
-def keep(shelf, name, size=0):
+def keep(store, name, size=0):
     response = {"id": f"resp_{name}", "output": [{"id": item_id("msg", f"resp_{name}", 0)}]}
-    return shelf.keep(response, [{"content": "x" * size}])
+    return store.keep(response, [{"content": "x" * size}])
 
 
-def stored(shelf, name):
+def stored(store, name):
     try:
-        return bool(shelf.item(item_id("msg", f"resp_{name}", 0)))
+        return bool(store.item(item_id("msg", f"resp_{name}", 0)))
     except HttpError:
         return False
 
 
 @pytest.mark.parametrize("bound", [{"most_responses": 2}, {"most_bytes": 2500}])
 def test_the_store_drops_the_least_recently_used(bound):
-    shelf = ResponseStore(**bound).shelf()
+    store = ResponseStore(**bound).shelf()
     for name in "ab":
-        keep(shelf, name, 1000)
-    shelf.conversation("resp_a")
-    keep(shelf, "c", 1000)
-    assert [stored(shelf, name) for name in "abc"] == [True, False, True]
+        keep(store, name, 1000)
+    store.conversation("resp_a")
+    keep(store, "c", 1000)
+    assert [stored(store, name) for name in "abc"] == [True, False, True]
 
 
 def test_a_response_larger_than_the_store_evicts_nothing_and_tenants_are_apart():

@@ -1,3 +1,5 @@
+"""Structured output and predicted output in /v1/chat/completions."""
+
 import json
 
 import openai
@@ -68,7 +70,7 @@ def test_patterns_and_choices(client, extra):
     assert client.chat.completions.create(**ASK, extra_body=extra).choices[0].message.content in ("yes", "no")
 
 
-def test_dictated_control_text_stays_text(client):
+def test_forced_control_text_stays_text(client):
     reply = client.chat.completions.create(**ASK, extra_body={"choices": ["a<|im_end|>b"]})
     assert reply.choices[0].message.content == "a<|im_end|>b"
 
