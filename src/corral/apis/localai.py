@@ -31,4 +31,4 @@ def translate(model: str, body: EditRequest) -> PreparedRequest:
     """Convert an edit to a generation with one prompt for each input."""
     inputs = [body.input] if isinstance(body.input, str) else body.input
     request = Generate([Edit(body.instruction, text) for text in inputs], body.options())
-    return _EditWriter(model, body).call(request, stream=body.stream)
+    return _EditWriter(model, body).prepare(request, stream=body.stream)

@@ -18,7 +18,7 @@ from corral.apis.anthropic.protocol import (
 from corral.apis.anthropic.stream import MessageWriter
 from corral.apis.common.encoding import Json
 from corral.apis.common.reasoning import decode_reasoning
-from corral.apis.common.stream import PreparedRequest, left_out
+from corral.apis.common.stream import PreparedRequest, built_in_tool_warnings
 from corral.chat.reasoning import switches
 from corral.client import inputs
 from corral.client.results import collect_tokens
@@ -34,7 +34,7 @@ def translate(model: str, body: MessagesRequest) -> PreparedRequest:
     schema = output_format.schema_ if output_format else None
     options = body.options_with_schema("output_config.format", schema) | _chat_options(body)
     writer = MessageWriter(model, body, _warnings(body))
-    return writer.call(inputs.chat(_conversation(body), options), stream=body.stream)
+    return writer.prepare(inputs.chat(_conversation(body), options), stream=body.stream)
 
 
 def count(_: str, body: MessagesRequest) -> PreparedRequest:
@@ -150,7 +150,7 @@ def _is_built_in(tool: Json) -> bool:
 
 def _warnings(body: MessagesRequest) -> list[str]:
     tools = current_tools(body.tools, body.messages)
-    warnings = left_out([str(tool["type"]) for tool in tools if _is_built_in(tool)])
+    warnings = built_in_tool_warnings([str(tool["type"]) for tool in tools if _is_built_in(tool)])
     if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in body.context_management.edits):
         warnings.append("The edits of context_management were not made: the model saw the whole history.")
     return warnings

@@ -1,4 +1,4 @@
-"""The status of each error. A dialect only chooses the shape of the body."""
+"""Gives each error its HTTP status. An API only chooses the format of the body."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ RETRY_SHORTLY = {"Retry-After": "1"}
 
 
 class HttpError(CorralError):
-    """`code` is OpenAI's name for the cause, where it has one."""
+    """An error with an HTTP status. `code` is OpenAI's name for the cause, where it has one."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, headers: Mapping[str, str] | None = None
@@ -17,10 +17,11 @@ class HttpError(CorralError):
         super().__init__(message.encode(errors="replace").decode())
         self.status, self.code, self.headers = status, code, headers
         self.overflow: ContextOverflowError | None = None
-        """The cause, if it is one, for the dialects that report its sizes."""
+        """The cause, if the prompt exceeded the context length. Some APIs report its sizes."""
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
+        """Convert any exception. One of an unknown type gets the status 500."""
         match error:
             case HttpError():
                 return error

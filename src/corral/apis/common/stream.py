@@ -1,4 +1,4 @@
-"""What a dialect makes of a body: the internal request, and the way to write its reply."""
+"""The base of every API's response writer, and the reply fields that several APIs share."""
 
 import asyncio
 import logging
@@ -17,30 +17,36 @@ from corral.core.requests import Request
 
 _HEARTBEAT_SECONDS = 15
 
+log = logging.getLogger(__name__)
+
 
 class ResponseWriter(ABC):
-    """Writes the events of one generation, whole or as a stream."""
+    """Writes the events of one generation in an API's format, whole or as a stream."""
 
     media_type = encoding.EVENTS
 
-    def call(self, request: Request, *, stream: bool) -> "PreparedRequest":
+    def prepare(self, request: Request, *, stream: bool) -> "PreparedRequest":
+        """Pair a request with this writer."""
         return PreparedRequest(request, self.whole, self if stream else None)
 
     @abstractmethod
-    def whole(self, events: Sequence[Event]) -> Any: ...
+    def whole(self, events: Sequence[Event]) -> Any:
+        """Build the whole reply from all of a generation's events."""
 
     @abstractmethod
-    def frame(self, event: Event) -> bytes: ...
+    def frame(self, event: Event) -> bytes:
+        """Encode what the stream sends for one event, which may be nothing."""
 
     @abstractmethod
     def failure(self, error: HttpError) -> bytes:
-        """Ends the stream."""
+        """Encode an error as the end of the stream."""
 
     def heartbeat(self) -> bytes:
-        """Clients and proxies give up on a silent stream, and a long prompt can take minutes."""
+        """Encode a keep-alive. Clients and proxies give up on a silent stream, and a prefill can take minutes."""
         return b":\n\n"
 
     async def frames(self, started: Event, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+        """Yield the encoded stream, with heartbeats until the first token. An error ends it with `failure`."""
         # Only the wait for the first token is timed, so that the later ones pay nothing for it.
         first = asyncio.ensure_future(anext(events))
         try:
@@ -58,37 +64,33 @@ class ResponseWriter(ABC):
 
 @dataclass(frozen=True)
 class PreparedRequest:
+    """An API's request after conversion: Corral's request, and the way to write its reply."""
+
     request: Request
     whole: Callable[[Sequence[Event]], Any]
-    """Gives an object, or for some of llama-server's routes a list."""
+    """Builds the whole reply from the events: an object, or for some of llama-server's routes a list."""
     streamer: ResponseWriter | None = None
-    """Set if the body asks for a stream."""
+    """The writer of the stream, if the client asked for one."""
 
 
-# MERGED: Log-probabilities in the shape of OpenAI's chat, which the other dialects took over.
+def format_logprobs(entries: Iterable[Logprob], *, with_ids: bool = False) -> list[Json]:
+    """Format logprobs as OpenAI's chat does. The other APIs adopted that format."""
 
-
-def scored(entries: Iterable[Logprob], *, with_ids: bool = False) -> list[Json]:
     def token(entry: Logprob) -> Json:
-        told = {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.piece)}
-        return {"id": entry.token, **told} if with_ids else told
+        fields = {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.piece)}
+        return {"id": entry.token, **fields} if with_ids else fields
 
     return [token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in entries]
 
 
-# MERGED: Says what a reply left out or cut, and logs what a client does not show.
-
-
-log = logging.getLogger(__name__)
-
-
 def warned(*warnings: str | None) -> Json:
+    """Join the distinct warnings into a reply's `warning` field. With none, return no field."""
     given = dict.fromkeys(filter(None, warnings))
     return {"warning": " ".join(given)} if given else {}
 
 
-def left_out(tool_types: Collection[str]) -> list[str]:
-    """For tools that only a vendor's own service can run or describe. Agents send them unasked."""
+def built_in_tool_warnings(tool_types: Collection[str]) -> list[str]:
+    """Warn that built-in tools were left out. Only a vendor's service can run them, and agents send them unasked."""
     if not tool_types:
         return []
     kinds = ", ".join(sorted({repr(kind[:64]) for kind in tool_types})[:8])
@@ -101,28 +103,27 @@ def left_out(tool_types: Collection[str]) -> list[str]:
 
 @lru_cache(maxsize=64)
 def log_once(warning: str) -> None:
+    """Log a warning that a client would not show, unless it was logged recently."""
     log.warning("%s", warning)
 
 
-# MERGED: llama-server's `timings`, which it also puts on OpenAI's replies.
-
-
 def timings(done: Done) -> Json:
+    """Return llama-server's `timings` object, which it also adds to OpenAI's replies."""
     usage = done.usage
     drafts = {"draft_n": usage.drafted_tokens, "draft_n_accepted": usage.accepted_tokens}
     computed, predicted = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": computed,
-        **_pace("prompt", computed, done.timings.prompt_seconds),
+        **_rates("prompt", computed, done.timings.prompt_seconds),
         "predicted_n": predicted,
-        # The first token comes of the prompt's last step, and takes none of the reply's time.
-        **_pace("predicted", max(predicted - 1, 0), done.timings.reply_seconds),
+        # The first token comes from the prefill's last step, and takes no decode time.
+        **_rates("predicted", max(predicted - 1, 0), done.timings.reply_seconds),
         **(drafts if usage.drafted_tokens else {}),
     }
 
 
-def _pace(name: str, tokens: int, seconds: float) -> Json:
+def _rates(name: str, tokens: int, seconds: float) -> Json:
     return {
         f"{name}_ms": 1000 * seconds,
         f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,

@@ -95,7 +95,7 @@ def translate(model: str, body: GenerateRequest, *, stream: bool) -> PreparedReq
         fallback=_DEFAULTS.model_copy(update={"seed": 1 + secrets.randbelow(2**31 - 1)}),
         return_token_ids=True,
     )
-    return KoboldWriter(body).call(request, stream=stream)
+    return KoboldWriter(body).prepare(request, stream=stream)
 
 
 def count(_: str, body: CountRequest) -> PreparedRequest:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter, scored, warned
+from corral.apis.common.stream import ResponseWriter, format_logprobs, warned
 from corral.apis.kobold.protocol import GenerateRequest
 from corral.client.results import Choice, Reply
 from corral.core.events import Delta, Event, Logprob
@@ -71,7 +71,7 @@ def logprobs(entries: Sequence[Logprob]) -> Json | None:
     if not entries:
         return None
     return {
-        "content": scored(entries),
+        "content": format_logprobs(entries),
         "tokens": [entry.text for entry in entries],
         "token_logprobs": [entry.logprob for entry in entries],
         "top_logprobs": [{one.text: one.logprob for one in reversed(entry.top)} for entry in entries],

@@ -39,7 +39,7 @@ def generate(model: str, body: CompletionRequest | InfillRequest, *, defaults: O
     """Convert a request to /completion or /infill. The reply reports its options over the model's `defaults`."""
     options = body.options
     request = Generate(_prompts(body), options, fallback=DEFAULTS, return_token_ids=True)
-    return LlamaServerWriter(model, body, options.over(defaults)).call(request, stream=body.stream)
+    return LlamaServerWriter(model, body, options.over(defaults)).prepare(request, stream=body.stream)
 
 
 def _prompts(body: CompletionRequest | InfillRequest) -> list[Prompt]:

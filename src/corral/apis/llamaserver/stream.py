@@ -8,7 +8,7 @@ from typing import Any
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter, scored, timings, warned
+from corral.apis.common.stream import ResponseWriter, format_logprobs, timings, warned
 from corral.apis.llamaserver.protocol import NativeRequest, settings
 from corral.client.results import Choice
 from corral.config.options import Options
@@ -121,7 +121,7 @@ def _overflow_fields(error: ContextOverflowError) -> Json:
 
 
 def _probabilities(entries: Sequence[Logprob]) -> Json:
-    return {"completion_probabilities": scored(entries, with_ids=True)} if entries else {}
+    return {"completion_probabilities": format_logprobs(entries, with_ids=True)} if entries else {}
 
 
 def _select_fields(paths: Iterable[str], result: Json) -> Json:

@@ -15,6 +15,7 @@ from corral.apis.ollama.protocol import (
     GenerateRequest,
     ReplyRequest,
     Turn,
+    is_bare,
 )
 from corral.apis.ollama.stream import ChatWriter, GenerateWriter, GetFacts, OllamaWriter, nanoseconds
 from corral.catalog.templates import ollama
@@ -27,13 +28,10 @@ from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.events import Event
 from corral.core.model_info import Kind
 from corral.core.requests import Chat, Generate, Infill, MultimodalPrompt, Prompt
-from corral.server.context import require_admin
 
 _DEFAULTS = Options(top_p=0.9, min_p=0, n_keep=4, truncate=True)
 """Ollama's defaults, where they differ from Corral's."""
 
-# Clients send a template that adds nothing when they have formatted the prompt themselves.
-_BARE_TEMPLATE = re.compile(r"\{\{\s*\.Prompt\s*\}\}")
 _IMAGE_MARKER = re.compile(r"\[img-(\d{1,9})\]")
 
 
@@ -85,14 +83,14 @@ def _prepare(prompt: Prompt, body: ReplyRequest, writer: OllamaWriter) -> Prepar
     request = Generate(
         [prompt], body.all_options, fallback=_DEFAULTS, return_token_ids=writer.returns_context
     )
-    return writer.call(request, stream=body.stream)
+    return writer.prepare(request, stream=body.stream)
 
 
 def _prompt(kind: Kind, body: GenerateRequest) -> Prompt:
     """Build the prompt of /api/generate: an infill, raw text, or one chat turn in a template."""
     if body.suffix:
         return Infill(body.prompt, body.suffix)
-    if body.raw or (_BARE_TEMPLATE.fullmatch(body.template) if body.template else kind != "chat"):
+    if body.raw or (is_bare(body.template) if body.template else kind != "chat"):
         return MultimodalPrompt([*body.context, *_with_images(body.prompt, body.images)])
     system = [Turn(role="system", content=body.system)] if body.system else []
     user = Turn(role="user", content=body.prompt, images=body.images)
@@ -105,8 +103,7 @@ def _prompt(kind: Kind, body: GenerateRequest) -> Prompt:
 
 
 def go_template_to_jinja(template: str) -> str:
-    """Convert a client's Go template to Jinja. Only an admin may send one."""
-    require_admin("A template, which is a program that the model's process runs,")
+    """Convert a client's Go template to Jinja. The caller must have checked that the client is an admin."""
     try:
         return ollama.chat(GoTemplate(template, "template"))
     except ModelError as error:

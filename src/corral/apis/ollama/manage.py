@@ -23,7 +23,7 @@ from corral.apis.ollama.stream import error_body
 from corral.catalog import ModelInfo, Step, names
 from corral.catalog.hub.source import repository_source
 from corral.catalog.templates.ollama import opened_with
-from corral.client.async_engine import AsyncEngine
+from corral.client.base import BaseEngine
 from corral.config.base import ConfigModel
 from corral.config.model import Settings
 from corral.config.options import Options
@@ -78,7 +78,7 @@ class CopyRequest(ConfigModel):
     destination: str = Field(min_length=1)
 
 
-def create(engine: AsyncEngine, body: CreateRequest) -> None:
+def create(engine: BaseEngine, body: CreateRequest) -> None:
     """Add a model that shares another's weights. It may replace only a model that was itself created or copied."""
     base = named(engine, body.base)
     if base.problem:
@@ -121,7 +121,7 @@ def _chat_template(base: ModelInfo, body: CreateRequest) -> str:
     return opened_with(opening, jinja) if opening else jinja
 
 
-def deletable(engine: AsyncEngine, name: str) -> ModelInfo:
+def deletable(engine: BaseEngine, name: str) -> ModelInfo:
     """Find the model to delete, and refuse if it is the operator's own file or other models use its weights."""
     info = named(engine, name)
     if not info.stored:
@@ -139,7 +139,7 @@ class _AbandonedError(Exception):
     """Stops a download whose client has disconnected."""
 
 
-async def wanted(engine: AsyncEngine, name: str) -> str | None:
+async def wanted(engine: BaseEngine, name: str) -> str | None:
     """Return the name that a pull must download, or None if the model is here already.
 
     That case is common, since apps pull their models each time that they start.
@@ -157,7 +157,7 @@ async def wanted(engine: AsyncEngine, name: str) -> str | None:
     return repository
 
 
-async def progress(engine: AsyncEngine, name: str | None) -> AsyncIterator[Json]:
+async def progress(engine: BaseEngine, name: str | None) -> AsyncIterator[Json]:
     """Download a model from Hugging Face, and yield its progress. With no name, only report success."""
     if name:
         yield {"status": "pulling manifest"}
@@ -175,7 +175,7 @@ async def framed(lines: AsyncIterator[Json]) -> AsyncIterator[bytes]:
         yield encoding.line(error_body(HttpError.of(error)))
 
 
-async def _download(engine: AsyncEngine, name: str) -> AsyncIterator[Step]:
+async def _download(engine: BaseEngine, name: str) -> AsyncIterator[Step]:
     """Download a model, and yield the latest step of each action at intervals.
 
     Closing the iterator stops the download, which the next pull resumes.

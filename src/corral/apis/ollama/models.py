@@ -15,7 +15,7 @@ from corral.apis.ollama.stream import timestamp
 from corral.catalog import ModelInfo, names
 from corral.catalog.model import metadata_of
 from corral.chat.reasoning import find_reasoning_format
-from corral.client.async_engine import AsyncEngine
+from corral.client.base import BaseEngine
 from corral.config.options import Options
 from corral.core.errors import CorralError, ModelError
 
@@ -35,13 +35,13 @@ _PARAMETER_NAMES = {
 }
 
 
-def tags(engine: AsyncEngine) -> list[Json]:
+def tags(engine: BaseEngine) -> list[Json]:
     """Describe every usable model, newest first, for /api/tags."""
     infos = sorted(list_models(engine), key=lambda info: -info.modified)
     return [_entry(info) | {"capabilities": _capabilities(info)} for info in infos if not info.problem]
 
 
-def running(engine: AsyncEngine) -> Iterator[Json]:
+def running(engine: BaseEngine) -> Iterator[Json]:
     """Describe every loaded model, for /api/ps."""
     infos = {info.name: info for info in list_models(engine)}
     for status in engine.status():
@@ -59,7 +59,7 @@ def running(engine: AsyncEngine) -> Iterator[Json]:
                 }
 
 
-def show(engine: AsyncEngine, name: str) -> Json:
+def show(engine: BaseEngine, name: str) -> Json:
     """Describe one model in full, for /api/show."""
     info = named(engine, name)
     if info.problem:
@@ -86,14 +86,14 @@ def show(engine: AsyncEngine, name: str) -> Json:
     }
 
 
-def list_models(engine: AsyncEngine) -> list[ModelInfo]:
+def list_models(engine: BaseEngine) -> list[ModelInfo]:
     """List the models that are served by path, and then those of the catalog."""
     listed = engine.catalog.list()
     served = [*_served_by_path(engine, listed)]
     return served + [info for info in listed if all(info.name != other.name for other in served)]
 
 
-def named(engine: AsyncEngine, name: str) -> ModelInfo:
+def named(engine: BaseEngine, name: str) -> ModelInfo:
     """Find a listed model by its name. The name is never read as a path, and never starts a download."""
     infos = {info.name: info for info in reversed(list_models(engine))}
     if info := infos.get(name) or infos.get(names.untagged(name)):
@@ -106,7 +106,7 @@ def _with_tag(name: str) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
-def _served_by_path(engine: AsyncEngine, listed: list[ModelInfo]) -> Iterator[ModelInfo]:
+def _served_by_path(engine: BaseEngine, listed: list[ModelInfo]) -> Iterator[ModelInfo]:
     """Describe the served models that the catalog does not list."""
     places = {(info.name, info.source or info.path) for info in listed}
     for file in engine.loaded:

@@ -1,5 +1,6 @@
 """The request types of Ollama's routes that run a model. Those that manage models are in `manage.py`."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -181,3 +182,8 @@ def load_parameters_in(given: dict[str, Any]) -> dict[str, Any]:
     return {
         name: given[name] for name, no_op in LOAD_PARAMETERS.items() if given.get(name) not in (None, no_op)
     }
+
+
+def is_bare(template: str) -> bool:
+    """Return whether a Go template adds nothing. Clients send such a one with a prompt that they have formatted."""
+    return bool(re.fullmatch(r"\{\{\s*\.Prompt\s*\}\}", template))

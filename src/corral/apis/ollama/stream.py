@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter, scored, warned
+from corral.apis.common.stream import ResponseWriter, format_logprobs, warned
 from corral.apis.ollama.protocol import GenerateRequest, ReplyRequest
 from corral.client.results import Choice, ToolCall
 from corral.core.errors import ExtractionError
@@ -84,7 +84,7 @@ class OllamaWriter(ResponseWriter):
         content = self.content_fields(part.text, reasoning, {"tool_calls": calls} if calls else {})
         body = {"model": self._model, "created_at": timestamp(time.time()), **content, "done": False}
         if part.logprobs:
-            body["logprobs"] = scored(part.logprobs)
+            body["logprobs"] = format_logprobs(part.logprobs)
         return body
 
     def _tool_calls(self, calls: Sequence[ToolCall]) -> list[Json]:

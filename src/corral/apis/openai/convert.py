@@ -31,10 +31,10 @@ def translate(model: str, body: ApiRequest) -> PreparedRequest:
             rerank = inputs.rerank(body.query, body.texts, body.truncate)
             return PreparedRequest(rerank, partial(_rerank_reply, model, body))
         case ChatCompletionRequest():
-            return ChatWriter(model, body).call(Generate([body.chat], body.options()), stream=body.stream)
+            return ChatWriter(model, body).prepare(Generate([body.chat], body.options()), stream=body.stream)
         case CompletionRequest():
             complete = inputs.complete(body.prompt, body.options(), body.suffix)
-            return CompletionWriter(model, body).call(complete, stream=body.stream)
+            return CompletionWriter(model, body).prepare(complete, stream=body.stream)
     raise TypeError(body)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
-from corral.apis.common.stream import ResponseWriter, scored, timings, warned
+from corral.apis.common.stream import ResponseWriter, format_logprobs, timings, warned
 from corral.apis.openai.protocol import ChatCompletionRequest, ChoicesRequest
 from corral.client.results import Choice, Reply
 from corral.core.events import CallDelta, Delta, Done, Event, Logprob, Usage
@@ -146,7 +146,7 @@ class ChatWriter(OpenAIWriter):
         )
 
     def _logprobs(self, part: Choice | Delta) -> Json | None:
-        return {"content": scored(part.logprobs)} if self._wants_logprobs else None
+        return {"content": format_logprobs(part.logprobs)} if self._wants_logprobs else None
 
 
 class CompletionWriter(OpenAIWriter):

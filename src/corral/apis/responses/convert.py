@@ -45,7 +45,7 @@ def translate(model: str, body: ResponsesRequest, shelf: TenantStore) -> Prepare
         options["truncate"] = True
     store = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
     writer = ResponsesWriter(model, body, tools, store)
-    return writer.call(inputs.chat(_messages(body, items), options), stream=body.stream)
+    return writer.prepare(inputs.chat(_messages(body, items), options), stream=body.stream)
 
 
 def count(_: str, body: ResponsesRequest, shelf: TenantStore) -> PreparedRequest:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.apis.common.encoding import Json
-from corral.apis.common.stream import left_out
+from corral.apis.common.stream import built_in_tool_warnings
 from corral.core.errors import InvalidRequestError
 
 CUSTOM_TOOL_ARGUMENT = "input"
@@ -45,7 +45,7 @@ class ToolSet:
                     built_in.append(kind)
                 case _:
                     self._add(tool)
-        self.warnings += left_out(built_in)
+        self.warnings += built_in_tool_warnings(built_in)
 
     def _add(self, tool: Any, namespace: str | None = None, preface: object = None) -> None:
         match tool:
