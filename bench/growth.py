@@ -23,7 +23,7 @@ import psutil
 from PIL import Image
 
 from bench.server import OPENER, Server, user
-from tests import seeing, tiny
+from tests import multimodal, tiny
 
 Body = dict[str, Any]
 WORDS = "the model reads each file and then writes a short answer about what it found there".split()  # noqa: SIM905
@@ -122,7 +122,7 @@ def cost(server: Server, body: Body) -> tuple[float, int]:
 def main(model: Path, rows: list[str]) -> None:
     serve = f"{sys.executable} -m corral serve {{model}} --port {{port}} --threads 1 --context 2048 --cache-disk 0"
     with tempfile.TemporaryDirectory() as home:
-        projector = seeing.write_projector(Path(home, "projector.gguf"))
+        projector = multimodal.write_projector(Path(home, "projector.gguf"))
         small = Server(
             f"{serve} --mmproj {projector}", tiny.write(Path(home, "tiny.gguf")), home, embeds=False
         )

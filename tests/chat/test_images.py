@@ -26,11 +26,11 @@ from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.mtmd import Projector
 from corral.llama.params import ContextSize
-from tests import seeing
+from tests import multimodal
 from tests.engine.test_reuse_is_exact import TOLERANCE
 from tests.engine.traffic import Traffic, text, tight_limits
+from tests.multimodal import noise, saved
 from tests.processes import eventually
-from tests.seeing import noise, saved
 
 FETCHING = Settings(fetch_images=True, image_bytes=10_000)
 
@@ -38,7 +38,7 @@ FETCHING = Settings(fetch_images=True, image_bytes=10_000)
 @pytest.fixture(scope="module")
 def projectors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("projectors")
-    return {kind: seeing.write_projector(folder / f"{kind}.gguf", kind) for kind in seeing.PROJECTORS}
+    return {kind: multimodal.write_projector(folder / f"{kind}.gguf", kind) for kind in multimodal.PROJECTORS}
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
     ],
 )
 def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors, tiny_models, tmp_path):
-    path = seeing.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
+    path = multimodal.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
     model, limits = Model(path), tight_limits(kind, None)
     processor, before, after = image_processor(model, projectors[projector]), text(7), text(2, seed=1)
     size = ContextSize(limits.cells, limits.sequence_ids, limits.token_budget, limits.max_outputs, threads=1)
@@ -115,7 +115,7 @@ def test_an_image_is_known_by_its_content_its_projector_and_its_cache_salt(model
         )[0]
         == tokens
     )
-    another = image_processor(model, seeing.write_projector(tmp_path / "another.gguf", seed=1))
+    another = image_processor(model, multimodal.write_projector(tmp_path / "another.gguf", seed=1))
     for other, _ in (
         processor.tokenize(noise(1)),
         processor.tokenize(noise(), "tenant"),
@@ -139,7 +139,7 @@ def test_a_known_image_is_neither_decoded_nor_encoded_again(model, projectors, m
 
 
 @pytest.mark.parametrize("size", [(1, 1), (200, 1), (1, 200), (900, 700)])
-@pytest.mark.parametrize("projector", seeing.PROJECTORS)
+@pytest.mark.parametrize("projector", multimodal.PROJECTORS)
 def test_pictures_of_any_shape_are_encoded(size, projector, model, projectors):
     (image,) = (
         image_processor(model, projectors[projector]).tokenize(saved(Image.new("RGB", size)))[1].values()
@@ -348,7 +348,7 @@ def test_a_conversation_that_is_truncated_fetches_its_image_once(site, fetching,
 
 
 def test_a_chat_with_an_image_is_reused_after_a_restart(projectors, tmp_path):
-    path = seeing.write_mrope_model(tmp_path / "mrope.gguf")
+    path = multimodal.write_mrope_model(tmp_path / "mrope.gguf")
 
     def ask(engine, file, question):
         # Penalties and speculative decoding read the prompt's tokens, and must cope with an image's negative ids.

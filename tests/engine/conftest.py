@@ -6,7 +6,7 @@ import pytest
 
 from corral.llama.model import Model
 from tests import tiny
-from tests.engine.fake_memory import FakeMemory
+from tests.engine.fake_executor import FakeMemory
 from tests.engine.traffic import Traffic, tight_limits
 
 

@@ -13,7 +13,7 @@ from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
 from corral.llama.params import ContextSize
 from tests import tiny
-from tests.engine.fake_memory import logits_after
+from tests.engine.fake_executor import logits_after
 from tests.engine.traffic import Traffic, shortages, text, tight_limits
 
 PROMPT = text(30)

@@ -10,7 +10,7 @@ from corral.llama.model import Model
 from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine import traffic as traffic_module
-from tests.engine.fake_memory import logits_after
+from tests.engine.fake_executor import logits_after
 from tests.engine.test_reuse_is_exact import TOLERANCE, features, replies, scored
 from tests.engine.traffic import Traffic, text, tight_limits
 

@@ -13,9 +13,9 @@ from corral.engine.tokens import as_tokens, cut_before, position, shared_length
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
-from tests import seeing, tiny
+from tests import multimodal, tiny
+from tests.engine.fake_executor import fake_embeddings, logits_after
 from tests.engine.fake_images import FakeImages
-from tests.engine.fake_memory import fake_embeddings, logits_after
 from tests.engine.test_reuse_is_exact import TOLERANCE, features, replies, scored
 from tests.engine.traffic import Traffic, shortages, text, tight_limits
 
@@ -38,7 +38,8 @@ def no_waiting(monkeypatch):
 def mrope_models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mrope")
     return {
-        kind: Model(seeing.write_mrope_model(folder / f"{kind}.gguf", kind)) for kind in seeing.MROPE_KINDS
+        kind: Model(multimodal.write_mrope_model(folder / f"{kind}.gguf", kind))
+        for kind in multimodal.MROPE_KINDS
     }
 
 

@@ -11,7 +11,7 @@ from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
 from corral.llama.params import ContextSize
 from tests import tiny
-from tests.engine.fake_memory import FakeMemory, logits_after
+from tests.engine.fake_executor import FakeMemory, logits_after
 from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits
 
 CASES = [(kind, scarce) for kind in tiny.KINDS for scarce in shortages(kind)]

@@ -8,7 +8,7 @@ from corral.engine.sched.chunked_prefill import ChunkedPrefillPolicy
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import as_tokens
 from tests import tiny
-from tests.engine.fake_memory import logits_after
+from tests.engine.fake_executor import logits_after
 from tests.engine.traffic import text
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

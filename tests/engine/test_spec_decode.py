@@ -6,7 +6,7 @@ from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.ngram import find_continuation
 from corral.engine.tokens import as_tokens
 from tests import tiny
-from tests.engine.fake_memory import FakeMemory
+from tests.engine.fake_executor import FakeMemory
 from tests.engine.traffic import CONTEXT, steady_runner, text, tight_limits
 
 LETTERS = dict.fromkeys(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 4), 50)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import scripted, seeing, tiny
+from tests import multimodal, scripted, tiny
 from tests.serving import serving
 
 _CALL = scripted.call("weather", city="Oslo")
@@ -29,7 +29,7 @@ def equipped(tmp_path_factory):
     """The client of a server with two tenants, whose model sees, embeds, fills in the middle and has two adapters."""
     folder = tmp_path_factory.mktemp("equipped")
     flags = ["--context", 2048, "--threads", 1, "--embeddings", "--api-key", "mine", "--api-key", "theirs"]
-    flags += ["--mmproj", seeing.write_projector(folder / "projector.gguf")]
+    flags += ["--mmproj", multimodal.write_projector(folder / "projector.gguf")]
     for seed in (1, 2):
         flags += ["--lora", tiny.write_lora(folder / f"adapter{seed}.gguf", seed=seed)]
     for mark, token in {"pre": "<|im_start|>", "suf": "</s>", "mid": "<|marker|>"}.items():

@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from tests import scripted, seeing
+from tests import multimodal, scripted
 from tests.serving import serving
 
 REFUSALS = (openai.BadRequestError, anthropic.BadRequestError)
@@ -67,14 +67,14 @@ def multimodal(tmp_path_factory):
     folder = tmp_path_factory.mktemp("multimodal")
     model, projector = (
         scripted.write(folder / "scripted.gguf"),
-        seeing.write_projector(folder / "mmproj.gguf"),
+        multimodal.write_projector(folder / "mmproj.gguf"),
     )
     with serving(model, "--mmproj", projector, "--threads", 1) as server:
         yield server
 
 
 def image_url(seed):
-    return "data:image/png;base64," + base64.b64encode(seeing.noise(seed)).decode()
+    return "data:image/png;base64," + base64.b64encode(multimodal.noise(seed)).decode()
 
 
 @pytest.mark.parametrize("in_result", [False, True], ids=["from the user", "from a tool"])

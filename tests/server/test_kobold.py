@@ -18,7 +18,7 @@ from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Started
 from corral.core.requests import Generate
 from corral.server.abort import KEPT_RUNS, AbortRegistry
-from tests import seeing
+from tests import multimodal
 from tests.server.raw import TAVERN, events, force
 
 GENERATE, STREAM = "/api/v1/generate", "/api/extra/generate/stream"
@@ -185,7 +185,7 @@ def test_a_placeholder_that_stands_for_nothing_is_no_stop():
 
 def test_images_reach_the_model_and_survive_truncation_of_a_long_prompt(equipped):
     def logprob(seed):
-        image = base64.b64encode(seeing.noise(seed)).decode()
+        image = base64.b64encode(multimodal.noise(seed)).decode()
         body = {"prompt": "x" * 500, "max_context_length": 100, "max_length": 1, "logprobs": True}
         return result(equipped, images=[image], **body, **force("a"))["logprobs"]["token_logprobs"]
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 
 from corral.server.routes.llamaserver import Lines
-from tests import seeing, tiny
+from tests import multimodal, tiny
 from tests.server.raw import TAVERN, events, force
 
 RESULT = {"index", "content", "tokens", "id_slot", "stop", "model", "tokens_predicted", "tokens_evaluated"}
@@ -177,7 +177,7 @@ def test_infill_takes_llama_vims_body(equipped):
 def test_a_prompt_may_hold_images(equipped):
     props = equipped.get("/props").json()
     prompt = {"prompt_string": f"a{props['media_marker']}b"}
-    prompt["multimodal_data"] = [base64.b64encode(seeing.noise()).decode()]
+    prompt["multimodal_data"] = [base64.b64encode(multimodal.noise()).decode()]
     assert props["modalities"]["vision"] is True
     assert post(equipped, prompt=prompt, n_predict=1)["tokens_evaluated"] > 16
 

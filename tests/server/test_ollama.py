@@ -6,7 +6,7 @@ import math
 import ollama
 import pytest
 
-from tests import scripted, seeing, tiny
+from tests import multimodal, scripted, tiny
 from tests.server.weather import OSLO
 from tests.serving import serving
 
@@ -200,7 +200,7 @@ def test_errors_have_ollamas_shape_before_any_stream(server, route, body, status
 def test_images_a_suffix_and_a_model_without_a_template(tmp_path, monkeypatch):
     scripted.write(tmp_path / "seer.gguf")
     (tmp_path / "seer.yaml").write_text("name: eyes\nmodel: seer.gguf\nmmproj: lens.bin\n")
-    seeing.write_projector(tmp_path / "lens.bin")
+    multimodal.write_projector(tmp_path / "lens.bin")
     add_tokenizer = tiny._add_tokenizer
 
     def with_marks(writer):
@@ -210,7 +210,7 @@ def test_images_a_suffix_and_a_model_without_a_template(tmp_path, monkeypatch):
 
     monkeypatch.setattr(tiny, "_add_tokenizer", with_marks)
     tiny.write(tmp_path / "coder.gguf", template=None)
-    picture = [seeing.noise()]
+    picture = [multimodal.noise()]
     with (
         serving("--models-dir", tmp_path, "--threads", 1) as server,
         ollama.Client(server.url, trust_env=False) as client,

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from corral.core.keys import KeyFile
-from tests import scripted, seeing, tiny
+from tests import multimodal, scripted, tiny
 from tests.catalog.hub_server import Hub
 from tests.serving import Server, serving
 from tests.webui.sample_data import HOSTILE_NAME, SCRIPTS
@@ -46,7 +46,7 @@ def site(tmp_path_factory, hub):
     shutil.copy(model, folder / f"{HOSTILE_NAME}.gguf")
     (folder / "broken.gguf").write_text("<!DOCTYPE html>")
     tiny.write(home / "eyes.gguf")
-    seeing.write_projector(home / "mmproj.gguf")
+    multimodal.write_projector(home / "mmproj.gguf")
     (home / "eyes.yml").write_text(
         "{name: eyes, mmproj: mmproj.gguf, parameters: {model: eyes.gguf, temperature: 0.25, max_tokens: 3}}"
     )

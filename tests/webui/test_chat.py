@@ -2,7 +2,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests import seeing
+from tests import multimodal
 from tests.processes import eventually
 from tests.webui.actions import button, field, last_reply, say, sent, set_option, text_of
 from tests.webui.sample_data import HOSTILE_NAME, HOSTILE_REPLY
@@ -138,7 +138,7 @@ def test_an_image_reaches_a_model_that_sees(visit):
     page = visit()
     field(page, "Model").select_option("eyes")
     expect(field(page, "temperature")).to_have_attribute("placeholder", "0.25")
-    picture = {"name": "a.png", "mimeType": "image/png", "buffer": seeing.noise()}
+    picture = {"name": "a.png", "mimeType": "image/png", "buffer": multimodal.noise()}
     page.locator("input[type=file]").set_input_files(picture)
     expect(button(page, "Remove the image")).to_be_visible()
     image, _ = say(page, "What is it?")["messages"][0]["content"]
