@@ -9,7 +9,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import corral
-from corral.config.base import ConfigModel, shown
+from corral.config.base import ConfigModel, format_default
 from corral.config.chat import ChatOptions
 from corral.config.model import GROUPS, ObsoleteSettings
 from corral.config.options import Options
@@ -38,7 +38,7 @@ def config_table(*kinds: type[ConfigModel]) -> str:
         for name, spellings in kind.spellings().items():
             field = kind.model_fields[name]
             names = ", ".join(f"`{spelling}`" for spelling in dict.fromkeys([name, *spellings]))
-            default = f"`{text}`" if (text := shown(field.default)) else ""
+            default = f"`{text}`" if (text := format_default(field.default)) else ""
             rows.append(f"| {names} | {default} | {one_line(field.description)} |")
     return "\n".join(rows)
 

@@ -7,9 +7,13 @@ import pytest
 
 from corral.apis.common.errors import HttpError
 from corral.apis.responses.store import ResponseStore
+from corral.backends.inputs import answer_without_model
+from corral.chat.images.processor import ImageProcessor
+from corral.chat.input_processor import InputProcessor
 from corral.chat.tools import formats
 from corral.chat.tools.grammar import ToolCallGrammar
-from corral.config.chat import Tool
+from corral.config.chat import ChatOptions, Tool
+from corral.core.requests import Chat, Tokenize
 from corral.engine.structured_output import constraint
 from corral.llama.model import Model
 from tests import tiny
@@ -98,17 +102,30 @@ def test_a_stored_response_is_its_tenants_alone(team):
 def test_a_flood_of_responses_pushes_out_only_its_own_tenants():
     store = ResponseStore(most_responses=4)
     for tenant, name in [("ann", "kept"), *(("bob", str(number)) for number in range(10))]:
-        assert store.shelf(tenant).keep({"id": name, "output": []}, [])
-    assert store.shelf("ann").response("kept") and store.shelf("bob").response("7")
+        assert store.for_tenant(tenant).keep({"id": name, "output": []}, [])
+    assert store.for_tenant("ann").response("kept") and store.for_tenant("bob").response("7")
     with pytest.raises(HttpError):
-        store.shelf("bob").response("6")
+        store.for_tenant("bob").response("6")
+
+
+def test_counting_a_chats_tokens_compiles_its_grammar_for_the_tenant_alone(dense):
+    model, compiled = Model(dense), []
+    processor = InputProcessor(model, model.settings, ImageProcessor(None, model.settings))
+    chat = Chat([{"role": "user", "content": "Hi"}], ChatOptions(tools=[Tool(name="counted")]))
+    for tenant in ("ann", "bob", "ann"):
+        before = constraint._compiled.cache_info().misses
+        answer_without_model(Tokenize(chat, tenant=tenant), "chat", model.vocab, processor)
+        compiled.append(constraint._compiled.cache_info().misses > before)
+    assert compiled == [True, True, False]
 
 
 def test_a_grammar_is_compiled_once_for_each_tenant(dense):
     vocab, compiled = Model(dense).vocab, []
     for tenant in ("ann", "bob", "ann"):
         before = constraint._compiled.cache_info().misses
-        stages = ToolCallGrammar(vocab, formats.named("hermes"), [Tool(name="f")], tenant, parallel=False)
-        stages.naming("")  # The step loop compiles this one later.
+        grammar = ToolCallGrammar(
+            vocab, formats.get_format("hermes"), [Tool(name="f")], tenant, parallel=False
+        )
+        grammar.name_constraint("")  # The step loop compiles this one later.
         compiled.append(constraint._compiled.cache_info().misses - before)
     assert compiled == [2, 2, 0]

@@ -14,7 +14,7 @@ from corral.chat.tools.formats import FORMATS
 from corral.config.chat import ChatOptions
 from corral.config.options import Options
 from corral.core.events import CallDelta
-from corral.engine.output.parser import Reasoning, joined
+from corral.engine.output.parser import Reasoning, merge_parts
 
 TAGS = [
     *(
@@ -73,6 +73,7 @@ def make_parser(
         FORMATS.get(tool_format, tool_format),
         chat_options=ChatOptions(tools=tools, **chat_options),
         options=Options(**options or {}),
+        tenant="",
     )
     return ChatOutputParser(spec)
 
@@ -84,7 +85,7 @@ def parse(parser, pieces, *, checked=False, vocab=None):
         if vocab:  # Some of llguidance's limits show only in a mask.
             parser.mask(np.zeros(vocab.size, np.float32))
         if checked and parser.constraint:
-            assert parser.constraint.follow(piece), f"{piece!r} is forbidden after {joined(parts)}"
+            assert parser.constraint.follow(piece), f"{piece!r} is forbidden after {merge_parts(parts)}"
         parts += parser.push(piece)
     return summarize(parts + parser.flush())
 
@@ -104,7 +105,7 @@ def split_at(pieces, places):
 
 
 def summarize(parts):
-    parts = joined(parts)
+    parts = merge_parts(parts)
     return (
         "".join(part.text for part in parts if isinstance(part, Reasoning)),
         "".join(part for part in parts if isinstance(part, str)),
@@ -143,5 +144,5 @@ def random_reply(parser, vocab, seed):
         if parser.constraint and parser.constraint.complete:
             break
     else:
-        raise AssertionError(f"The reply did not end: {joined(parts)}")
+        raise AssertionError(f"The reply did not end: {merge_parts(parts)}")
     return summarize(parts + parser.flush())

@@ -28,7 +28,7 @@ from corral.llama.mtmd import Projector
 from corral.llama.params import ContextSize
 from tests import multimodal
 from tests.engine.test_reuse_is_exact import TOLERANCE
-from tests.engine.traffic import Traffic, text, tight_limits
+from tests.engine.traffic import Traffic, text, tight_config
 from tests.multimodal import noise, saved
 from tests.processes import eventually
 
@@ -86,7 +86,7 @@ def logprobs_by_mtmds_helper(model, mmproj, before, file, after):
 )
 def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors, tiny_models, tmp_path):
     path = multimodal.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
-    model, limits = Model(path), tight_limits(kind, None)
+    model, limits = Model(path), tight_config(kind, None)
     processor, before, after = image_processor(model, projectors[projector]), text(7), text(2, seed=1)
     size = ContextSize(limits.cells, limits.sequence_ids, limits.token_budget, limits.max_outputs, threads=1)
     results = []

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 import corral
 from corral.chat.images.processor import ImageProcessor
 from corral.chat.input_processor import InputProcessor
-from corral.chat.template import ChatTemplate, source_of
+from corral.chat.template import ChatTemplate, load_template_source
 from corral.config.chat import ChatOptions
 from corral.config.load_spec import LoadSpec
 from corral.config.model import Settings
@@ -109,9 +109,9 @@ def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_model
         [{"role": role, "content": "red"} for role in roles.split()],
         ChatOptions(continue_final_message=False),
     )
-    input_processor.prompt(chat, Options())  # The first chat also probes the template.
+    input_processor.tokenize_prompt(chat, Options(), "", "")  # The first chat also probes the template.
     with patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
-        prompt = input_processor.prompt(chat, Options())
+        prompt = input_processor.tokenize_prompt(chat, Options(), "", "")
     opening = "<|im_start|>assistant\n"
     after_user = "" if roles.endswith("user") else f"{opening}red<|im_end|>\n"
     rests = [
@@ -124,11 +124,11 @@ def test_checkpoints_go_where_the_messages_and_the_users_last_one_end(tiny_model
 
 def test_a_template_file_is_read_as_it_was_saved_unless_it_is_empty_or_no_text(tmp_path):
     (file := tmp_path / "chat.jinja").write_text("é\r\n{{ 1 }}", encoding="utf-16")
-    assert source_of(str(file)) == "é\n{{ 1 }}"
+    assert load_template_source(str(file)) == "é\n{{ 1 }}"
     file.write_text("")
     with pytest.raises(corral.InvalidRequestError, match="is empty"):
-        source_of(str(file))
+        load_template_source(str(file))
     for content in ("é{{ 1 }}".encode("latin-1"), "{{ 1 }}".encode("utf-16-le")):
         file.write_bytes(content)
         with pytest.raises(corral.InvalidRequestError, match="not UTF-8"):
-            source_of(str(file))
+            load_template_source(str(file))

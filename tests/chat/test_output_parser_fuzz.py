@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from corral.chat.reasoning import find_reasoning_format
 from corral.chat.tools.formats import FORMATS
-from corral.engine.output.parser import joined
+from corral.engine.output.parser import merge_parts
 from tests.chat.replies import make_parser, smallest_pieces
 from tests.fuzz.texts import fuzzing, soup
 
@@ -22,14 +22,14 @@ def allowed_pieces(parser, vocab, text):
     """Yield the pieces of the text that a model could write, since a constraint takes over inside a call."""
     for piece in smallest_pieces(text, vocab):
         tokens, constraint = list(vocab.spell(piece)), parser.constraint
-        if not constraint or (constraint.allowed(tokens) == tokens and constraint.follow(piece)):
+        if not constraint or (constraint.allowed_prefix(tokens) == tokens and constraint.follow(piece)):
             parser.push(piece)
             yield piece
 
 
-def parts_of(parser, pieces):
+def subschemas(parser, pieces):
     """Parse the pieces, and leave out the tool calls' ids, which are random."""
-    parts = joined([part for piece in pieces for part in parser.push(piece)] + parser.flush())
+    parts = merge_parts([part for piece in pieces for part in parser.push(piece)] + parser.flush())
     return [(part.name, part.arguments) if hasattr(part, "arguments") else part for part in parts]
 
 
@@ -48,4 +48,4 @@ def test_any_reply_parses_the_same_whole_and_in_its_smallest_pieces(
     )
     pieces = list(allowed_pieces(writer, plain_tag_vocab, text))
     note(f"{tool_format}: {''.join(pieces)!r}")
-    assert parts_of(whole, ["".join(pieces)]) == parts_of(split, pieces)
+    assert subschemas(whole, ["".join(pieces)]) == subschemas(split, pieces)

@@ -6,8 +6,8 @@ import pytest
 
 from corral.llama.model import Model
 from tests import tiny
-from tests.engine.fake_executor import FakeMemory
-from tests.engine.traffic import Traffic, tight_limits
+from tests.engine.fake_executor import FakeExecutor
+from tests.engine.traffic import Traffic, tight_config
 
 
 @pytest.fixture(scope="session")
@@ -32,8 +32,8 @@ def start(vocab):
     """A function that returns a `Traffic` and its fake executor. `changes` override the `SchedulerConfig`."""
 
     def start(kind="dense", scarce=None, changes=None, **features):
-        config = replace(tight_limits(kind, scarce), **changes or {})
-        executor = FakeMemory(config, vocab.size)
+        config = replace(tight_config(kind, scarce), **changes or {})
+        executor = FakeExecutor(config, vocab.size)
         return Traffic(executor, config, vocab, **features), executor
 
     return start

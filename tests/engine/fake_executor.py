@@ -85,7 +85,7 @@ class FakeKVCache:
         assert len(self.cells) <= self.capacity, "no room in the KV cache"
 
 
-class FakeMemory:
+class FakeExecutor:
     """A `ModelExecutor` whose cells hold their own history, so that any wrong reuse is caught."""
 
     def __init__(self, config, vocab_size):
@@ -131,15 +131,15 @@ class FakeMemory:
         self.shifts += 1
         self.full.shift(sequence, start, end, tuple(replacement))
 
-    def save_state(self, sequence, *, running_only):
+    def save_state(self, sequence, *, partial_only):
         window = self.window.of(sequence)[-self.config.sliding_window :]
-        state = (None if running_only else self.full.of(sequence), window, self.recurrent.get(sequence))
+        state = (None if partial_only else self.full.of(sequence), window, self.recurrent.get(sequence))
         return np.frombuffer(pickle.dumps(state), np.uint8)
 
-    def restore_state(self, sequence, state, *, running_only):
+    def restore_state(self, sequence, state, *, partial_only):
         full, window, recurrent = pickle.loads(state)
-        assert (full is None) == running_only
-        if not running_only:
+        assert (full is None) == partial_only
+        if not partial_only:
             self.full.truncate(sequence, 0)
             self.full.put(sequence, full)
         self.window.truncate(sequence, 0)

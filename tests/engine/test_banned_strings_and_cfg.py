@@ -14,7 +14,7 @@ from corral.llama.context import Context
 from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine.fake_executor import logits_after
-from tests.engine.traffic import Traffic, shortages, text, tight_limits
+from tests.engine.traffic import Traffic, scarce_resources, text, tight_config
 
 PROMPT = text(30)
 LETTERS = {tiny.TOKENS.index(letter): 30 for letter in "abAB"} | {tiny.TOKENS.index("x"): 22}
@@ -62,7 +62,7 @@ def test_a_ban_rewinds_to_where_the_phrase_began(start, vocab, kind, drafts, ext
 
 
 @pytest.mark.parametrize(
-    ("kind", "scarce"), [(kind, scarce) for kind in tiny.KINDS for scarce in shortages(kind)]
+    ("kind", "scarce"), [(kind, scarce) for kind in tiny.KINDS for scarce in scarce_resources(kind)]
 )
 def test_guided_replies_finish_and_agree_whatever_runs_short(start, vocab, kind, scarce):
     traffic, _ = start(kind, scarce, drafts=True)
@@ -79,7 +79,7 @@ def test_guided_replies_finish_and_agree_whatever_runs_short(start, vocab, kind,
 
 @pytest.mark.parametrize("formulas", ["llama.cpp", "koboldcpp"])
 def test_guidance_and_bans_through_the_library(loaded, kind, formulas):
-    model, config = loaded[kind], tight_limits(kind, None)
+    model, config = loaded[kind], tight_config(kind, None)
     vocab, shape = (
         model.vocab,
         ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, 1),

@@ -96,9 +96,7 @@ def test_under_random_floods_no_tenant_waits_while_another_is_far_ahead(start, s
 
 
 def test_a_text_to_embed_waits_for_one_of_another_tenants_however_many_requests_it_has():
-    pooling_core = PoolingCore(
-        lambda passages: [np.ones(2) for _ in passages], token_budget=256, step_texts=2
-    )
+    pooling_core = PoolingCore(lambda inputs: [np.ones(2) for _ in inputs], token_budget=256, max_inputs=2)
     for request, tenant in enumerate("a" * 20 + "b"):
         pooling_core.start(request, PoolingRequest([PoolingInput([1])], tenant=tenant))
     assert {request for request, _ in pooling_core.step()} == {0, 20}

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.engine import traffic as traffic_module
 from tests.engine.fake_executor import logits_after
 from tests.engine.test_reuse_is_exact import TOLERANCE, features, replies, scored
-from tests.engine.traffic import Traffic, text, tight_limits
+from tests.engine.traffic import Traffic, text, tight_config
 
 SHIFTING = {"context_shift": True}
 QUESTION = [*text(10), tiny.IM_END, *text(30, seed=1), tiny.IM_END]
@@ -26,7 +26,7 @@ def open_traffic(monkeypatch):
     contexts = []
 
     def open_traffic(model, kind, changes, **features):
-        config = replace(tight_limits(kind, None), cells=4096, checkpoint_interval=2048, **changes)
+        config = replace(tight_config(kind, None), cells=4096, checkpoint_interval=2048, **changes)
         shape = ContextSize(
             config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1
         )

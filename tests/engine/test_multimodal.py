@@ -17,7 +17,7 @@ from tests import multimodal, tiny
 from tests.engine.fake_executor import fake_embeddings, logits_after
 from tests.engine.fake_images import FakeImages
 from tests.engine.test_reuse_is_exact import TOLERANCE, features, replies, scored
-from tests.engine.traffic import Traffic, shortages, text, tight_limits
+from tests.engine.traffic import Traffic, scarce_resources, text, tight_config
 
 MODELS = [
     ("dense", "plain"),
@@ -68,7 +68,7 @@ def cold_logprobs(cold, fake_images, tokens):
 
 @pytest.mark.parametrize(("kind", "layout"), MODELS)
 def test_replies_match_a_cold_run_on_the_fake(kind, layout, start, vocab):
-    for seed, scarce in enumerate([*shortages(kind), "cells"]):
+    for seed, scarce in enumerate([*scarce_resources(kind), "cells"]):
         traffic, _ = start(
             kind, scarce, fake_images=FakeImages(layout, fake_embeddings), **features(3 - seed % 4)
         )
@@ -81,8 +81,8 @@ def test_replies_match_a_cold_run_on_the_fake(kind, layout, start, vocab):
 @pytest.mark.parametrize(("kind", "layout"), MODELS)
 def test_replies_match_a_cold_run_through_the_library(kind, layout, loaded, mrope_models):
     model = (mrope_models if layout == "stacked" else loaded)[kind]
-    for seed, scarce in enumerate(shortages(kind)):
-        config, fake_images = tight_limits(kind, scarce), FakeImages(layout, random_embeddings)
+    for seed, scarce in enumerate(scarce_resources(kind)):
+        config, fake_images = tight_config(kind, scarce), FakeImages(layout, random_embeddings)
         shape = ContextSize(
             config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1
         )

@@ -12,7 +12,7 @@ from corral.engine.sched.cost_model import StepCostModel
 from corral.llama.context import Context
 from corral.llama.params import ContextSize
 from tests import tiny
-from tests.engine.traffic import Traffic, text, tight_limits
+from tests.engine.traffic import Traffic, text, tight_config
 
 PROMPT = text(80)
 
@@ -104,7 +104,7 @@ def test_nothing_is_restored_where_computing_is_cheaper(restart):
     first.ask(PROMPT)
     first.core.close()
     second = restart()
-    offload_cache = second.runner.store
+    offload_cache = second.runner.offload_cache
     offload_cache._costs, offload_cache._read_bytes_per_second = StepCostModel(1e-6, 63), 1000
     assert second.ask(PROMPT).usage.cached_tokens == 0
 
@@ -190,7 +190,7 @@ def test_what_was_deleted_behind_a_running_engine_is_stored_again(restart, cache
 
 
 def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog):
-    config = tight_limits("dense", None)
+    config = tight_config("dense", None)
     shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
 
     def restart():

@@ -11,10 +11,10 @@ from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
 from corral.llama.params import ContextSize
 from tests import tiny
-from tests.engine.fake_executor import FakeMemory, logits_after
-from tests.engine.traffic import CONTEXT, Traffic, shortages, tight_limits
+from tests.engine.fake_executor import FakeExecutor, logits_after
+from tests.engine.traffic import CONTEXT, Traffic, scarce_resources, tight_config
 
-CASES = [(kind, scarce) for kind in tiny.KINDS for scarce in shortages(kind)]
+CASES = [(kind, scarce) for kind in tiny.KINDS for scarce in scarce_resources(kind)]
 SEEDS = range(8)
 CHECKPOINTED = [kind for kind in tiny.KINDS if kind != "dense"]
 # Room for rounding, which differs with the batch's shape. The last test shows that a wrong history exceeds it.
@@ -42,8 +42,8 @@ def features(seed):
     return {"drafts": seed % 2 == 1, "ram_bytes": 2**20 if seed % 4 >= 2 else None}
 
 
-def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeMemory):
-    config = tight_limits(kind, scarce)
+def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
+    config = tight_config(kind, scarce)
     traffic = Traffic(executor_class(config, vocab.size), config, vocab, **features(seed))
     for choice, prompt, options, tokens in replies(traffic.play(seed)):
         sampler = Sampler(options, options.seed, choice.index, vocab.ends)
@@ -51,12 +51,12 @@ def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeMemory):
             logits = logits_after(tokens[:length], vocab.size)
             assert entry == score(logits, tokens[length], 2, vocab)
             if length >= len(prompt):
-                assert entry.token == sampler.pick(logits, as_tokens(tokens[:length]), len(prompt))
+                assert entry.token == sampler.sample_draft(logits, as_tokens(tokens[:length]), len(prompt))
     return traffic
 
 
 def play_on_library(model, kind, scarce, seed, executor_class=Context):
-    config = tight_limits(kind, scarce)
+    config = tight_config(kind, scarce)
     shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
     with (
         closing(executor_class(model, shape)) as context,
@@ -106,7 +106,7 @@ def forgetful(executor_class):
 def test_skipping_a_restore_fails_on_the_fake(kind, vocab):
     with pytest.raises(AssertionError, match=r"window|recurrent"):
         for seed in SEEDS:
-            play_on_fake(kind, "outputs", seed, vocab, forgetful(FakeMemory))
+            play_on_fake(kind, "outputs", seed, vocab, forgetful(FakeExecutor))
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTED)

@@ -168,7 +168,7 @@ def test_the_chain_has_masks_then_bias_then_the_samplers_in_the_requested_order(
 def test_a_draft_token_gets_the_bias_but_not_the_replys_masks():
     options = Options(temperature=0, min_tokens=1, logit_bias={1: 5})
     sampler = Sampler(options, 0, 0, (), masks=ReplyMasks(OutputParser(), [1], None))
-    assert sampler.pick(np.float32([1, 0, 0]), as_tokens(), 0) == 1
+    assert sampler.sample_draft(np.float32([1, 0, 0]), as_tokens(), 0) == 1
     assert sampler.sample(np.float32([1, 0, 0]), as_tokens(), 0) == 0
 
 
@@ -365,7 +365,7 @@ def test_drafts_and_rewinds_leave_no_trace_in_a_sampler(options):
     tokens = as_tokens()
     for _ in range(60):
         for ahead in range(3):
-            upset.pick(np.float32(ZIPF * 4), tokens + as_tokens([0] * ahead), 0)
+            upset.sample_draft(np.float32(ZIPF * 4), tokens + as_tokens([0] * ahead), 0)
         token = upset.sample(np.float32(ZIPF), tokens, 0)
         assert token == steady.sample(np.float32(ZIPF), tokens, 0)
         tokens.append(token)

@@ -6,8 +6,8 @@ from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.ngram import find_continuation
 from corral.engine.tokens import as_tokens
 from tests import tiny
-from tests.engine.fake_executor import FakeMemory
-from tests.engine.traffic import CONTEXT, steady_runner, text, tight_limits
+from tests.engine.fake_executor import FakeExecutor
+from tests.engine.traffic import CONTEXT, steady_runner, text, tight_config
 
 LETTERS = dict.fromkeys(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 4), 50)
 LONG = {"max_tokens": 80, "logit_bias": LETTERS}
@@ -52,8 +52,8 @@ def test_a_prediction_is_drafted_past_its_mistakes(start):
 
 @pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])
 def test_a_draft_model_that_agrees_saves_most_steps(start, vocab, kind, options):
-    config = tight_limits(kind, None)
-    runner = steady_runner(FakeMemory(config, vocab.size), config, step_seconds=0.001)
+    config = tight_config(kind, None)
+    runner = steady_runner(FakeExecutor(config, vocab.size), config, step_seconds=0.001)
     traffic, executor = start(
         kind, drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size)
     )
@@ -62,11 +62,11 @@ def test_a_draft_model_that_agrees_saves_most_steps(start, vocab, kind, options)
 
 
 def test_a_broken_draft_model_is_set_aside(start, vocab, caplog):
-    class Broken(FakeMemory):
+    class Broken(FakeExecutor):
         def decode(self):
             return super().decode() * float("nan")
 
-    config = tight_limits("dense", None)
+    config = tight_config("dense", None)
     runner = steady_runner(Broken(config, vocab.size), config, step_seconds=0.001)
     traffic, _ = start(drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size))
     assert traffic.ask(text(10), **LONG).text == start()[0].ask(text(10), **LONG).text

@@ -14,7 +14,7 @@ from tests.engine.traffic import text
 
 
 def accepts(vocab, reply, **options):
-    constraint = Constraint.compile(Options(**options), vocab)
+    constraint = Constraint.compile(Options(**options), vocab, tenant="")
     for token in [*vocab.encode(reply.replace(" ", "▁")), tiny.IM_END]:
         logits = np.zeros(vocab.size, np.float32)
         constraint.mask(logits)
@@ -65,7 +65,7 @@ def test_gbnf(vocab, grammar, good, bad):
 )
 def test_a_bad_grammar_is_refused_with_its_cause(vocab, grammar, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        Constraint.compile(Options(grammar=grammar), vocab)
+        Constraint.compile(Options(grammar=grammar), vocab, tenant="")
 
 
 def test_the_override_of_llguidances_parse_char_keeps_escapes_whole():
@@ -144,7 +144,7 @@ def test_schemas_patterns_and_choices(vocab, options, good, bad):
 )
 def test_what_cannot_be_enforced_is_refused(vocab, options, cause):
     with pytest.raises(InvalidRequestError, match=f"cannot be enforced.*{cause}"):
-        Constraint.compile(Options(**options), vocab)
+        Constraint.compile(Options(**options), vocab, tenant="")
 
 
 def test_forced_tokens_take_no_steps_of_their_own(start, kind):

@@ -32,7 +32,7 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 26), k=length)
 
 
-def tight_limits(kind, scarce):
+def tight_config(kind, scarce):
     """Return a `SchedulerConfig` with plenty of everything except `scarce`."""
     window = tiny.WINDOW if "window" in kind else 0
     cells = CONTEXT + 8 if scarce == "cells" else 1024
@@ -53,7 +53,7 @@ def tight_limits(kind, scarce):
     )
 
 
-def shortages(kind):
+def scarce_resources(kind):
     """List the resources that can be scarce for this kind of model."""
     resources = ["cells", "slots", "outputs"]
     if kind != "dense":
@@ -105,7 +105,7 @@ class Traffic:
         self.fake_images = fake_images
         self.runner = runner = steady_runner(executor, config)
         if ram_bytes is not None:
-            runner.store = OffloadCache(config, runner.costs, ram_bytes, disk, InlineExecutor())
+            runner.offload_cache = OffloadCache(config, runner.costs, ram_bytes, disk, InlineExecutor())
         self.core = EngineCore(runner, Proposer(config, runner.costs, draft_model) if drafts else None)
         self.config, self.vocab = config, vocab
         self.requests, self.events = {}, defaultdict(list)
@@ -125,10 +125,12 @@ class Traffic:
         request_id = len(self.requests)
         request = Generate([list(prompt)], Options(**options), tenant=tenant, offloadable=offloadable)
         self.requests[request_id] = request
-        new_parser = lambda: OutputParser(Constraint.compile(request.options, self.vocab))  # noqa: E731
+        new_parser = lambda: OutputParser(Constraint.compile(request.options, self.vocab, ""))  # noqa: E731
         images = self.fake_images.among(prompt) if self.fake_images else images or {}
         prompts = [TokenizedPrompt(list(prompt), new_parser, images, history_length, last_user_boundary)]
-        state = RequestState(request, prompts, self.vocab, CONTEXT, self.config.checkpointed)
+        state = RequestState(
+            request, prompts, self.vocab, context_length=CONTEXT, checkpointed=self.config.checkpointed
+        )
         self.core.start(request_id, state)
         return request_id
 

@@ -54,9 +54,9 @@ GBNF_WORDS += ["{99999999999}", "{²}", "\\x", "\\x00", "\\ud800", "\\UFFFFFFFF"
 @given(soup(GBNF_WORDS, most=8))
 def test_a_grammar_is_refused_or_can_be_followed(model, text):
     with suppress(InvalidRequestError):
-        constraint = Constraint.compile(Options(grammar=f"root ::= {text}"), model.vocab)
+        constraint = Constraint.compile(Options(grammar=f"root ::= {text}"), model.vocab, tenant="")
         forced = constraint.forced_tokens()
-        assert constraint.allowed(forced) == forced
+        assert constraint.allowed_prefix(forced) == forced
 
 
 PIPE_WORDS = [

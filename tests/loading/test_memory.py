@@ -30,7 +30,7 @@ def test_an_unallocated_model_finds_what_a_token_adds_to_a_saved_state(tiny_mode
         for position in range(2):
             context.add(0, position, [1], outputs=1)
             context.decode()
-            sizes.append(context.state_bytes(0, running_only=False))
+            sizes.append(context.state_bytes(0, partial_only=False))
     # A saved cell also holds its position and its owners.
     assert footprint.cell + footprint.window_cell == pytest.approx(sizes[1] - sizes[0], abs=48)
     assert (bool(footprint.window_cell), bool(footprint.recurrent)) == (

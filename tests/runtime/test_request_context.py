@@ -1,6 +1,10 @@
 """A request's context names its tenant, and lets its caller abort it and still get the worker's usage."""
 
+import threading
 from concurrent.futures import Future
+
+import psutil
+import pytest
 
 import corral
 from corral.core.events import Delta, Done, Usage
@@ -33,6 +37,23 @@ def test_an_abort_while_the_model_loads_has_used_nothing(dense):
         abort = Future()
         abort.cancel()
         [done] = engine.events(dense, ENDLESS, request_context=RequestContext(abort=abort))
+        assert (done.cancelled, done.usage) == (True, Usage())
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["stalls", "dies"])
+def test_an_abort_ends_the_request_whatever_becomes_of_its_worker(dense, dies):
+    with corral.Engine(context=8192, threads=1) as engine:
+        abort = Future()
+        events = engine.events(dense, ENDLESS, request_context=RequestContext(abort=abort))
+        next(events)
+        worker = psutil.Process(engine.status()[0].pid)
+        worker.suspend()
+        abort.cancel()
+        if dies:
+            threading.Timer(0.3, worker.kill).start()
+        *_, done = events
+        if not dies:
+            worker.resume()
         assert (done.cancelled, done.usage) == (True, Usage())
 
 

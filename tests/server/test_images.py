@@ -63,7 +63,7 @@ pytestmark = pytest.mark.parametrize("ask", APIS)
 
 
 @pytest.fixture(scope="module")
-def multimodal(tmp_path_factory):
+def vision_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("multimodal")
     model, projector = (
         scripted.write(folder / "scripted.gguf"),
@@ -78,17 +78,17 @@ def image_url(seed):
 
 
 @pytest.mark.parametrize("in_result", [False, True], ids=["from the user", "from a tool"])
-def test_an_image_reaches_the_model_and_is_cached_by_its_content(multimodal, ask, in_result):
+def test_an_image_reaches_the_model_and_is_cached_by_its_content(vision_server, ask, in_result):
     new = image_url(APIS.index(ask))
-    without, _ = ask(multimodal, "", in_result)
-    (size, cached), again = ask(multimodal, new, in_result), ask(multimodal, new, in_result)
+    without, _ = ask(vision_server, "", in_result)
+    (size, cached), again = ask(vision_server, new, in_result), ask(vision_server, new, in_result)
     assert min(size - without, size - cached) >= CELLS
     assert again == (size, size - 1)
 
 
-def test_an_image_is_not_fetched_unless_the_operator_allows_it(multimodal, ask):
+def test_an_image_is_not_fetched_unless_the_operator_allows_it(vision_server, ask):
     with pytest.raises(REFUSALS, match="URL"):
-        ask(multimodal, f"{multimodal.url}/health")
+        ask(vision_server, f"{vision_server.url}/health")
 
 
 def test_a_text_only_model_refuses_images(server, ask):

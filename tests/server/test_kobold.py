@@ -17,7 +17,7 @@ from corral.config.options import Options
 from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Started
 from corral.core.requests import Generate
-from corral.server.abort import KEPT_RUNS, AbortRegistry
+from corral.server.abort import KEPT_GENERATIONS, AbortRegistry
 from tests import multimodal
 from tests.server.raw import TAVERN, events, force
 
@@ -316,7 +316,7 @@ def test_an_abort_before_the_start_still_gives_a_whole_reply():
 
 
 def test_only_the_latest_replies_are_kept(http):
-    for number in range(KEPT_RUNS + 1):
+    for number in range(KEPT_GENERATIONS + 1):
         ask(http, genkey=f"key {number}", **force("red"))
     assert (so_far(http, genkey="key 0"), so_far(http, genkey="key 1")) == ("", "red")
     ask(http, **force("blue"))

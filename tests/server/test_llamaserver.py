@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 
-from corral.server.routes.llamaserver import Lines
+from corral.server.abort import LineScanner
 from tests import multimodal, tiny
 from tests.server.raw import TAVERN, events, force
 
@@ -133,7 +133,7 @@ def test_openais_replies_have_timings(http, path, usage):
 )
 def test_a_suggestion_ends_in_one_place_however_it_is_cut(text, least, is_late, end):
     for cut in range(len(text)):
-        lines, pieces = Lines(least), [text[:cut], text[cut:]]
+        lines, pieces = LineScanner(least), [text[:cut], text[cut:]]
         ends = (lines.end_in(piece, is_late=is_late) for piece in pieces)
         starts = accumulate(map(len, pieces), initial=0)
         assert (

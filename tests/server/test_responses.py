@@ -201,7 +201,7 @@ def stored(store, name):
 
 @pytest.mark.parametrize("bound", [{"most_responses": 2}, {"most_bytes": 2500}])
 def test_the_store_drops_the_least_recently_used(bound):
-    store = ResponseStore(**bound).shelf()
+    store = ResponseStore(**bound).for_tenant()
     for name in "ab":
         keep(store, name, 1000)
     store.conversation("resp_a")
@@ -211,8 +211,8 @@ def test_the_store_drops_the_least_recently_used(bound):
 
 def test_a_response_larger_than_the_store_evicts_nothing_and_tenants_are_apart():
     store = ResponseStore(most_bytes=2500)
-    assert (keep(store.shelf("ann"), "a"), keep(store.shelf("ann"), "b", 3000)) == (True, False)
-    assert (stored(store.shelf("ann"), "a"), stored(store.shelf("bob"), "a")) == (True, False)
+    assert (keep(store.for_tenant("ann"), "a"), keep(store.for_tenant("ann"), "b", 3000)) == (True, False)
+    assert (stored(store.for_tenant("ann"), "a"), stored(store.for_tenant("bob"), "a")) == (True, False)
 
 
 @pytest.mark.parametrize(

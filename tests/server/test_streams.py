@@ -16,24 +16,24 @@ from corral.core.errors import WorkerError
 from corral.core.events import Delta, Started
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
-DIALECTS = {
+APIS = {
     "chat": lambda: openai.translate("m", ChatCompletionRequest(**CHAT)),
     "responses": lambda: responses.translate(
-        "m", ResponsesRequest(input="Hi", stream=True), ResponseStore().shelf()
+        "m", ResponsesRequest(input="Hi", stream=True), ResponseStore().for_tenant()
     ),
     "messages": lambda: anthropic.translate("m", MessagesRequest(**CHAT)),
 }
 
 
 @pytest.mark.parametrize(
-    ("dialect", "heartbeat", "failure"),
+    ("api", "heartbeat", "failure"),
     [
         ("chat", b":\n\n", b'data: {"error"'),
         ("responses", b"event: response.in_progress\n", b"event: response.failed\n"),
         ("messages", b"event: ping\n", b"event: error\n"),
     ],
 )
-def test_a_waiting_stream_has_a_heartbeat_and_a_failure_ends_it(monkeypatch, dialect, heartbeat, failure):
+def test_a_waiting_stream_has_a_heartbeat_and_a_failure_ends_it(monkeypatch, api, heartbeat, failure):
     monkeypatch.setattr(stream, "_HEARTBEAT_SECONDS", 0.001)
 
     async def read():
@@ -44,7 +44,7 @@ def test_a_waiting_stream_has_a_heartbeat_and_a_failure_ends_it(monkeypatch, dia
             yield Delta(0, "Hello")
             raise WorkerError("The process ended.")
 
-        frames = DIALECTS[dialect]().streamer.frames(Started(), events())
+        frames = APIS[api]().writer.frames(Started(), events())
         _, beat = await anext(frames), await anext(frames)
         computed.set()
         return beat, *[frame async for frame in frames][-2:]

@@ -31,7 +31,7 @@ def answer_without_model(
         case Detokenize(tokens):
             return [Detokenized(vocab.decode(tokens)), Done()]
         case Render(chat):
-            return [Detokenized(input_processor.text(chat)), Done()]
+            return [Detokenized(input_processor.render_text(chat)), Done()]
     does = _WHAT_A_MODEL_DOES.get(kind, "generates text")
     needed = _MODEL_NEEDED.get(type(request), "a language model")
     raise InvalidRequestError(f"This model only {does}. Choose {needed} for this request.")
@@ -42,7 +42,7 @@ def prepare_embed(
 ) -> PoolingRequest:
     """Tokenize the texts to embed. `size` is the length of the model's embeddings."""
     check_dimensions(request, size)
-    builders = [partial(input_processor.passage, text) for text in request.texts]
+    builders = [partial(input_processor.tokenize_passage, text) for text in request.texts]
     pooling = _pooling_request(builders, context_length, request.truncate, request.tenant)
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
     return pooling
@@ -50,7 +50,7 @@ def prepare_embed(
 
 def prepare_rerank(request: Rerank, input_processor: InputProcessor, context_length: int) -> PoolingRequest:
     """Tokenize the query together with each document."""
-    pairs = [partial(input_processor.pair, request.query, text) for text in request.documents]
+    pairs = [partial(input_processor.tokenize_pair, request.query, text) for text in request.documents]
     return _pooling_request(pairs, context_length, request.truncate, request.tenant)
 
 
@@ -79,7 +79,7 @@ def _tokenize(request: Tokenize, vocab: Vocab, input_processor: InputProcessor) 
     if isinstance(prompt, str):
         tokens = vocab.encode(prompt, add_special=request.add_special, parse_special=request.parse_special)
     else:
-        tokens = input_processor.prompt(prompt, Options()).tokens
+        tokens = input_processor.tokenize_prompt(prompt, Options(), request.tenant, request.tenant).tokens
     if not request.with_pieces:
         return Tokenized(tokens)
     # The cells of an image have negative ids, and no text.
@@ -89,24 +89,24 @@ def _tokenize(request: Tokenize, vocab: Vocab, input_processor: InputProcessor) 
 def _pooling_request(
     builders: list[partial[PoolingInput]], context_length: int, truncate: bool, tenant: str
 ) -> PoolingRequest:
-    """Build each input. One that exceeds the context length is built again with `cut` tokens fewer, or refused."""
-    passages, truncated = [], 0
+    """Build each input. One that exceeds the context length is built again without its last tokens, or refused."""
+    inputs, truncated = [], 0
     for index, build in enumerate(builders):
-        passage = build()
-        length = len(passage.tokens)
+        item = build()
+        length = len(item.tokens)
         if truncate and length > context_length:
-            passage, truncated = build(cut=length - context_length), truncated + 1
-        if len(passage.tokens) > context_length:
+            item, truncated = build(drop_tokens=length - context_length), truncated + 1
+        if len(item.tokens) > context_length:
             raise ContextOverflowError(
                 f"This model's maximum context length is {context_length} tokens. However, input {index} has "
                 f"{length} tokens. {'Shorten the query' if truncate else 'Shorten it, or set truncate'}.",
                 length,
                 context_length,
             )
-        if not passage.tokens:
+        if not item.tokens:
             raise InvalidRequestError(f"Input {index} is empty.")
-        passages.append(passage)
+        inputs.append(item)
     warning = (
-        f"{truncated} of {len(passages)} inputs were cut to {context_length} tokens." if truncated else None
+        f"{truncated} of {len(inputs)} inputs were cut to {context_length} tokens." if truncated else None
     )
-    return PoolingRequest(passages, warning=warning, tenant=tenant)
+    return PoolingRequest(inputs, warning=warning, tenant=tenant)

@@ -33,7 +33,7 @@ def loader_for(spec: LoadSpec, ceiling_bytes: int) -> Loader:
     """
     settings, path = spec.settings, spec.parts[0]
     name = (settings.backend or "").strip()
-    if target := backends.declared(settings.external_grpc_backends).get(name):
+    if target := backends.parse_external(settings.external_grpc_backends).get(name):
         require(f"The external backend {name}", "grpc")
         from corral.backends import external
 
@@ -41,7 +41,7 @@ def loader_for(spec: LoadSpec, ceiling_bytes: int) -> Loader:
     by_file = backends.of_file(path)
     if name and not backends.is_built_in(name):
         raise ModelError(f"There is no backend {name!r} for {path}. {backends.how_to_declare(name)}.")
-    if name and backends.demanded(name) not in (None, by_file):
+    if name and backends.builtin_for(name) not in (None, by_file):
         remedy = (
             "a GGUF file"
             if by_file == backends.TRANSFORMERS

@@ -48,7 +48,7 @@ _ROUTES: dict[str, tuple[type[ApiRequest], Callable[[str, Any], PreparedRequest]
     # Rows run in any order, so none can continue another, and nothing is stored.
     "/v1/responses": (
         ResponsesRequest,
-        partial(responses.translate, shelf=ResponseStore(most_bytes=0).shelf()),
+        partial(responses.translate, stored=ResponseStore(most_bytes=0).for_tenant()),
     ),
     "/v1/completions": (CompletionRequest, convert.translate),
     "/v1/embeddings": (EmbeddingRequest, convert.translate),

@@ -49,9 +49,9 @@ class Catalog:
         progress goes to stderr. Of `settings`, only `backend` and `external_grpc_backends` matter here.
         """
         settings = settings or Settings()
-        self._external = backends.declared(settings.external_grpc_backends)
+        self._external = backends.parse_external(settings.external_grpc_backends)
         backend = settings.backend or ""
-        self._converts = backend in self._external or backends.demanded(backend) != backends.TRANSFORMERS
+        self._converts = backend in self._external or backends.builtin_for(backend) != backends.TRANSFORMERS
         self.home = folders.absolute(home_folder(home))
         """The absolute path of the folder that holds the model store, the created models and the header cache."""
         self._store = ModelStore(self.home / "store")

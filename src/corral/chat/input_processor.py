@@ -18,7 +18,7 @@ from corral.chat.output_grammar import build_output_spec, tool_call_tag_tokens
 from corral.chat.output_parser import ChatOutputParser, OutputSpec
 from corral.chat.reasoning import ReasoningPhase
 from corral.chat.render import RenderedChat, SpecialTokenEscaper
-from corral.chat.template import ChatTemplate, source_of
+from corral.chat.template import ChatTemplate, load_template_source
 from corral.chat.template_caps import TemplateCaps
 from corral.chat.tools import formats
 from corral.config.model import Settings
@@ -28,7 +28,7 @@ from corral.core.requests import Chat, Edit, Infill, MultimodalPrompt, Prompt
 from corral.core.vocab import Vocab, one_of
 from corral.engine.output.parser import OutputParser, plain_parsers
 from corral.engine.pooling import PoolingInput
-from corral.engine.prompt import TokenizedPrompt, TokensWithImages, opened, spliced
+from corral.engine.prompt import TokenizedPrompt, TokensWithImages, concatenate, with_bos
 from corral.engine.tokens import as_tokens, shared_length
 
 _RERANK_FIELDS = re.compile(r"\{(query|document)\}")
@@ -55,16 +55,16 @@ class InputProcessor:
         self._image_processor = image_processor
         self._chat_tokenizer = _ChatTokenizer(model, settings, self._escaper)
         setting = settings.completion_template
-        self._completion_template = ChatTemplate(source_of(setting)) if setting else None
+        self._completion_template = ChatTemplate(load_template_source(setting)) if setting else None
         self.chat_template = self._chat_tokenizer.template_source or ""
         """The Jinja source of the chat template, or an empty string if the model has none."""
-        self.chats = bool(self.chat_template)
+        self.supports_chat = bool(self.chat_template)
         """Whether the model takes chats."""
-        self.sees = image_processor.supports_images
+        self.supports_images = image_processor.supports_images
         """Whether the model takes images."""
 
-    def prompt(
-        self, prompt: Prompt, options: Options, tenant: str = "", cache_salt: str = ""
+    def tokenize_prompt(
+        self, prompt: Prompt, options: Options, tenant: str, cache_salt: str
     ) -> TokenizedPrompt:
         """Tokenize a prompt for generation. `tenant` keys the grammar cache, and `cache_salt` the image cache."""
         tokenize_image = partial(self._image_processor.tokenize, cache_salt=cache_salt)
@@ -77,12 +77,12 @@ class InputProcessor:
             self._vocab.check(normalized)
             return TokenizedPrompt(normalized, plain_parsers(options, self._vocab, tenant))
         parts = normalized.parts
-        tokens, images = spliced([self._tokenize_part(part, tokenize_image) for part in parts])
+        tokens, images = concatenate([self._tokenize_part(part, tokenize_image) for part in parts])
         if not (parts and isinstance(parts[0], int)):  # A prompt that starts with a token id gets no BOS.
-            tokens, images = opened((tokens, images), self._vocab)
+            tokens, images = with_bos((tokens, images), self._vocab)
         return TokenizedPrompt(tokens, plain_parsers(options, self._vocab, tenant), images)
 
-    def text(self, chat: Chat) -> str:
+    def render_text(self, chat: Chat) -> str:
         """Render a chat as text. The BOS token is left out, since a raw prompt gets one anyway."""
         rendered = self._chat_tokenizer.render(chat)
         if rendered.images:
@@ -90,24 +90,24 @@ class InputProcessor:
         text = (rendered.prompt + rendered.reply_prefix).replace(rendered.escape_char, "")
         return text.removeprefix(self._vocab.name(self._vocab.bos)) if self._vocab.adds_bos else text
 
-    def passage(self, text: str, cut: int = 0) -> PoolingInput:
-        """Tokenize a text to embed. `cut` drops that many tokens from its end, but keeps the special ones around it."""
+    def tokenize_passage(self, text: str, drop_tokens: int = 0) -> PoolingInput:
+        """Tokenize a text to embed. It loses its last `drop_tokens` tokens, but keeps the special ones around it."""
         tokens = self._vocab.encode(text, add_special=True)
         has_closing_token = self._vocab.adds_eos or self._vocab.is_wordpiece
         end = len(tokens) - 1 if has_closing_token else len(tokens)
-        return PoolingInput(tokens[: end - cut] + tokens[end:])
+        return PoolingInput(tokens[: end - drop_tokens] + tokens[end:])
 
-    def pair(self, query: str, document: str, cut: int = 0) -> PoolingInput:
+    def tokenize_pair(self, query: str, document: str, drop_tokens: int = 0) -> PoolingInput:
         """Tokenize a query and a document for a reranker.
 
-        `cut` drops that many tokens from the end of the document, unless none would be left.
+        The document loses its last `drop_tokens` tokens, unless none would be left.
         """
         vocab = self._vocab
         body = vocab.encode(document)
-        if cut < len(body):
-            body = body[: len(body) - cut]
+        if drop_tokens < len(body):
+            body = body[: len(body) - drop_tokens]
         if template := self._model.template("rerank"):
-            fields = {"query": query, "document": vocab.decode(body) if cut else document}
+            fields = {"query": query, "document": vocab.decode(body) if drop_tokens else document}
             escape_char = self._escaper.choose_escape_char(fields)
             fields = self._escaper.escape(fields, escape_char)
             text = _RERANK_FIELDS.sub(lambda field: fields[field[1]], template)
@@ -128,12 +128,12 @@ class InputProcessor:
         match prompt:
             case Edit(instruction, text) if template and "instruction" in template.source:
                 return MultimodalPrompt([template.render([], {"input": text, "instruction": instruction})])
-            case Edit(instruction, text) if self.chats:
+            case Edit(instruction, text) if self.supports_chat:
                 return Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}])
             case Edit(instruction, text):
                 return MultimodalPrompt([f"{instruction}\n\n{text}\n\n"])
             case Infill():
-                return opened((_infill_tokens(prompt, self._vocab), {}), self._vocab)[0]
+                return with_bos((_infill_tokens(prompt, self._vocab), {}), self._vocab)[0]
             case str(text):
                 return MultimodalPrompt([template.render([], {"input": text}) if template else text])
             case _:
@@ -168,9 +168,11 @@ class _ChatTokenizer:
         self._vocab, self._settings, self._escaper = model.vocab, settings, escaper
         self._needs_checkpoints = model.is_recurrent or model.sliding_window > 0
         if settings.tool_format:
-            formats.named(settings.tool_format)  # An unknown name must fail the load, and not the first chat.
+            formats.get_format(
+                settings.tool_format
+            )  # An unknown name must fail the load, and not the first chat.
         override = settings.chat_template
-        self.template_source = source_of(override) if override else model.template()
+        self.template_source = load_template_source(override) if override else model.template()
         tool_use_source = None if override else model.template("tool_use")
         self._source_with_tools = tool_use_source or self.template_source
         self._caps_for = lru_cache(maxsize=16)(self._probe_template)
@@ -252,7 +254,7 @@ class _ChatTokenizer:
         first_tokens = runs[0][0]
         if earlier and self._vocab.adds_bos and first_tokens[:1] == [self._vocab.bos]:
             runs[0] = first_tokens[1:], {}  # The template's BOS would land in the middle of the prompt.
-        return opened(spliced([(earlier, {}), *runs]), self._vocab)
+        return with_bos(concatenate([(earlier, {}), *runs]), self._vocab)
 
     def _parser_factory(
         self, chat: Chat, rendered: RenderedChat, context: _ChatContext

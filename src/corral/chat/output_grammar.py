@@ -20,7 +20,7 @@ def build_output_spec(
     *,
     chat_options: ChatOptions,
     options: Options,
-    tenant: str = "",
+    tenant: str,
 ) -> OutputSpec:
     """Add a request's tools and constraints to `base`.
 
@@ -45,7 +45,7 @@ def build_output_spec(
     if reasoning and spec.reasoning_budget is not None:
         lark = LarkBuilder(vocab)
         closing = lark.finish(lark.literal(reasoning.closing))
-        spec = replace(spec, reasoning_end_constraint=Constraint.of(closing, vocab, tenant))
+        spec = replace(spec, reasoning_end_constraint=Constraint.from_lark(closing, vocab, tenant))
     grammars = {}
     if not chat_options.must_call and (grammar := grammar_of(options)):
         grammars["answer"] = grammar
@@ -75,7 +75,7 @@ def _constrain_answer(
     lark, reasoning = LarkBuilder(vocab), spec.reasoning_format
 
     def compile_from(start: str) -> Constraint:
-        return Constraint.of(lark.finish(start), vocab, tenant, is_json=is_json, parts=grammars)
+        return Constraint.from_lark(lark.finish(start), vocab, tenant, is_json=is_json, parts=grammars)
 
     if not reasoning or spec.phase is ReasoningPhase.AFTER:
         constraint = compile_from(any_of(f"@{name}" for name in grammars))

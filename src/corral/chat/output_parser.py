@@ -171,7 +171,7 @@ class ChatOutputParser(OutputParser):
 
         With `wait` off, it is enough that the text so far could still become one.
         """
-        lookahead, num_checked = grammar.naming(lead), 0
+        lookahead, num_checked = grammar.name_constraint(lead), 0
         while lookahead.follow(self._cursor.unread[num_checked:]) and not lookahead.satisfied:
             if not wait:
                 return True
@@ -184,7 +184,7 @@ class ChatOutputParser(OutputParser):
         cursor, tool_format = self._cursor, grammar.format
         self._begin_part(CallDelta)
         for index in count():
-            self._switch_constraint(grammar.naming(lead))
+            self._switch_constraint(grammar.name_constraint(lead))
             yield from cursor.skip_past(required_words(lead + tool_format.before_name))
             yield from self._parse_tool_call(grammar, index)
             yield from cursor.skip_past(required_words(tool_format.after_arguments))

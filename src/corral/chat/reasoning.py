@@ -80,7 +80,7 @@ def find_reasoning_format(*texts: str) -> ReasoningFormat | None:
     return None
 
 
-def switches(options: ChatOptions) -> dict[str, Any]:
+def reasoning_variables(options: ChatOptions) -> dict[str, Any]:
     """Return the template variables that turn reasoning on or off. There are none if the request does not say."""
     effort, budget = options.reasoning_effort, options.reasoning_budget
     kwargs = options.chat_template_kwargs
@@ -102,7 +102,7 @@ def budget_tokens(options: ChatOptions, *, supports_effort: bool) -> int | None:
 
     An effort sets a budget only if the template does not pass the effort on to the model.
     """
-    if switches(options).get("enable_thinking") is False:
+    if reasoning_variables(options).get("enable_thinking") is False:
         return 0
     if options.reasoning_budget is not None:
         return None if options.reasoning_budget < 0 else options.reasoning_budget

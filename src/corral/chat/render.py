@@ -37,7 +37,7 @@ class RenderedChat:
         continues = options.continue_final_message and len(messages) > 1 and last["role"] == "assistant"
         partial_reply = messages.pop() if continues and "tool_calls" not in last else {}
         tools = [_tool_for_template(tool) for tool in options.tools] if include_tools else []
-        variables = reasoning.switches(options) | options.chat_template_kwargs
+        variables = reasoning.reasoning_variables(options) | options.chat_template_kwargs
         self.escape_char = escaper.choose_escape_char([messages, tools, variables, partial_reply])
         messages = [self._escape_tags(message, escaper) for message in messages]
         messages = normalize_tool_history(messages, caps.tool_format)

@@ -62,7 +62,7 @@ class ChatTemplate:
             raise InvalidRequestError(f"The model's chat template refused the messages: {error}") from None
 
 
-def source_of(setting: str) -> str:
+def load_template_source(setting: str) -> str:
     """Return the Jinja source of a template setting, which holds either the source or the path of a file."""
     if "{" in setting and not os.path.isfile(setting):  # noqa: PTH113 (never raises)
         return setting

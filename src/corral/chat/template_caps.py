@@ -98,7 +98,7 @@ class TemplateCaps:
 
         detected_name, call_encoding = self._detect_tool_format()
         self.format_name = format_name or detected_name
-        self.tool_format = formats.named(self.format_name)
+        self.tool_format = formats.get_format(self.format_name)
         is_native = self.format_name == detected_name != "generic"
         if is_native:
             self._final_transforms = call_encoding + self._final_transforms

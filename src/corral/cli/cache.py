@@ -18,9 +18,9 @@ def cache(context: typer.Context) -> None:
     if context.invoked_subcommand:
         return
     folder = cache_folder()
-    sizes = {model: [entry.size for entry in disk.entries(model)] for model in disk.model_folders(folder)}
+    sizes = {model: [entry.size for entry in disk.cache_files(model)] for model in disk.model_folders(folder)}
     rows = [
-        (disk.model_of(model), str(len(found)), format_bytes(sum(found)))
+        (disk.model_path_of(model), str(len(found)), format_bytes(sum(found)))
         for model, found in sizes.items()
         if found
     ]

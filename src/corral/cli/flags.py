@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from corral.config.base import ConfigModel, shown
+from corral.config.base import ConfigModel, format_default
 from corral.config.model import CommonSettings, Settings
 from corral.config.model_compat import ObsoleteSettings
 from corral.config.server import RequestLimits
@@ -84,8 +84,8 @@ def flags_for(
 def _flag(name: str, field: FieldInfo, own_default: float | None, *, hidden: bool) -> inspect.Parameter:
     text = " ".join((field.description or "").split())
     default = field.default if own_default is None else own_default
-    if default is not False and shown(default):
-        text += f" Default: {'on' if default is True else shown(default)}."
+    if default is not False and format_default(default):
+        text += f" Default: {'on' if default is True else format_default(default)}."
     kind = _parsed_type(Annotated[field.annotation, None, *field.metadata])
     option = typer.Option(
         envvar=f"CORRAL_{name.upper()}", metavar=_METAVARS.get(kind), help=text, hidden=hidden

@@ -84,11 +84,11 @@ def _catalog(sources: dict[str, Any], **settings: Any) -> Catalog:
 
 def _tool_format(info: ModelInfo) -> str | None:
     """Return the name of the tool call format that the model's chat template uses."""
-    from corral.chat.template import ChatTemplate, source_of
+    from corral.chat.template import ChatTemplate, load_template_source
     from corral.chat.template_caps import TemplateCaps
 
     if given := info.settings.get("chat_template"):
-        source = source_of(given)
+        source = load_template_source(given)
     else:
         metadata, key = metadata_of(info), "tokenizer.chat_template"
         source = str(metadata.get(f"{key}.tool_use") or metadata.get(key, ""))

@@ -208,8 +208,8 @@ class LlamaCppInferenceEngine:
 
         def answer(closed: Closed) -> Json | Chunks:
             events = models.start(path, n_ctx, n_gpu_layers, prepared.request, closed)
-            if isinstance(prepared.streamer, OpenAIWriter):
-                return Chunks(prepared.streamer, events, closed)
+            if isinstance(prepared.writer, OpenAIWriter):
+                return Chunks(prepared.writer, events, closed)
             return _llama_reply(prepared.whole([*events]))
 
         return await _run_in_thread(answer)

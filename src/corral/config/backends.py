@@ -27,7 +27,7 @@ def is_built_in(backend: str) -> bool:
     return any(re.fullmatch(names, backend.strip(), re.IGNORECASE) for names in _NAMES.values())
 
 
-def demanded(backend: str) -> str | None:
+def builtin_for(backend: str) -> str | None:
     """Return `LLAMA_CPP` or `TRANSFORMERS` if the name stands for that backend, and otherwise None."""
     matching = (own for own, names in _NAMES.items() if re.fullmatch(names, backend.strip(), re.IGNORECASE))
     return next(matching, None)
@@ -38,7 +38,7 @@ def of_file(path: PurePath) -> str:
     return TRANSFORMERS if path.name == CONFIG else LLAMA_CPP
 
 
-def declared(declarations: Iterable[str]) -> dict[str, str]:
+def parse_external(declarations: Iterable[str]) -> dict[str, str]:
     """Parse declarations of external backends into each one's address or executable, by name.
 
     One string may hold several declarations, separated by commas.

@@ -65,7 +65,7 @@ def _keywords_of(*kinds: type[ConfigModel]) -> frozenset[str]:
     return frozenset(spelling for kind in kinds for names in kind.spellings().values() for spelling in names)
 
 
-def shown(default: object) -> str:
+def format_default(default: object) -> str:
     """Format a default as a user would write it.
 
     The result is empty for None and for a collection, which the field's help text has to explain.

@@ -66,7 +66,7 @@ class SomeTools(ConfigModel):
 _ToolChoice = Literal["auto", "none", "required"] | SomeTools
 
 
-class ThinkingOptions(ConfigModel):
+class ReasoningOptions(ConfigModel):
     """The options that control a model's reasoning."""
 
     reasoning_effort: Effort | None = None
@@ -86,7 +86,7 @@ class ThinkingOptions(ConfigModel):
     """Further variables for the chat template, such as `enable_thinking`."""
 
 
-class ChatOptions(ThinkingOptions):
+class ChatOptions(ReasoningOptions):
     """The options that a chat takes in addition to `Options`. Each field is a keyword of `Engine.chat`."""
 
     tools: Annotated[tuple[Tool, ...], Accepts(Iterable[Tool | Callable[..., Any]])] = ()

@@ -20,6 +20,9 @@ from corral.core.units import Duration
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
+DEFAULT_TOKEN_BUDGET = 512
+"""The most tokens in one step, unless `batch_tokens` says otherwise."""
+
 _INTS = Accepts(int | str | Sequence[int | str])
 _FLOATS = Accepts(float | str | Sequence[float | str])
 _Indexes = Annotated[tuple[Annotated[int, Field(ge=0)], ...], SPLIT_NUMBERS, _INTS]
@@ -364,7 +367,7 @@ class Settings(
                 may_be_other = name in ("draft_model", "chat_template")
                 if not may_be_other or os.path.exists(absolute(path)):  # noqa: PTH110 (never raises)
                     paths[name] = absolute(path)
-        if targets := backends.declared(self.external_grpc_backends):
+        if targets := backends.parse_external(self.external_grpc_backends):
             paths["external_grpc_backends"] = tuple(
                 f"{name}:{target if backends.is_address(target) else absolute(target)}"
                 for name, target in targets.items()

@@ -28,7 +28,7 @@ class ExternalSettings(ConfigModel):
     @field_validator("external_grpc_backends")
     @classmethod
     def _check_declarations(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
-        backends.declared(texts)
+        backends.parse_external(texts)
         return texts
 
     @field_validator("grpc_timeout")

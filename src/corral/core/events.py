@@ -205,7 +205,10 @@ class Done(_Event, frozen=True):
     departure: CacheDivergence | None = None
     """Where the first prompt diverged from the closest cached prefix, if that is what ended the reuse."""
     cancelled: bool = False
-    """Whether the request was cancelled. `usage` then counts the work so far, and open choices get no last delta."""
+    """Whether the request was cancelled. Its open choices then get no last delta.
+
+    `usage` counts the whole prompt and the reply so far, or nothing if the worker could not tell.
+    """
 
 
 class Failed(_Event, frozen=True):

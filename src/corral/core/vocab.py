@@ -72,14 +72,14 @@ class Vocab(ABC):
         """Return the text that stands for a special token, or "" for a token that the model lacks."""
 
     @abstractmethod
-    def _grammar_tokenizer(self, pieces: list[bytes]) -> "LLTokenizer":
+    def build_grammar_tokenizer(self, pieces: list[bytes]) -> "LLTokenizer":
         """Build llguidance's tokenizer from the bytes of each token."""
 
     @cached_property
     def for_grammars(self) -> "LLTokenizer":
         """The tokenizer for llguidance. Its special tokens are exactly those whose text is left out of a reply."""
         special = self.controls | self.ends
-        return self._grammar_tokenizer(
+        return self.build_grammar_tokenizer(
             [(_SPECIAL_PREFIX if token in special else b"") + self.piece(token) for token in range(self.size)]
         )
 
@@ -97,7 +97,7 @@ class Vocab(ABC):
             return self.encode(text)
         return self.encode("\n" + text)[len(self.encode("\n")) :]
 
-    def opening_for(self, tokens: list[int]) -> list[int]:
+    def missing_bos(self, tokens: list[int]) -> list[int]:
         """Return the BOS token if it has to go before `tokens`. Many chat templates have written it already."""
         wanted = tokens[:1] != [self.bos] and (self.adds_bos or not tokens)
         return [self.bos] if wanted and self.bos is not None else []

@@ -16,7 +16,7 @@ from corral.core.vocab import Vocab
 from corral.engine.output.detokenizer import Detokenizer
 from corral.engine.sampling.banned_strings import BannedStrings, SampledToken
 from corral.engine.sampling.cfg import Guidance
-from corral.engine.sampling.logprobs import score
+from corral.engine.sampling.logprobs import compute_logprob
 from corral.engine.sampling.sampler import Sampler
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
@@ -75,19 +75,19 @@ class CompletionState:
         return self.parser.constraint
 
     @property
-    def room(self) -> int:
+    def remaining_tokens(self) -> int:
         """The number of tokens that the reply may still add."""
         return self.max_tokens - self.generated
 
     @property
-    def prompt_work(self) -> int:
+    def num_prefilled_tokens(self) -> int:
         """The number of prompt tokens that were computed so far, and not taken from the prefix cache."""
         sequence, reached = self.sequence, self.prompt_length
         if not sequence.prefill_done:
             reached = min(sequence.num_computed_tokens, reached)
         return max(reached - (sequence.num_cached_tokens or 0), 0)
 
-    def read(self, sequence: Sequence, rows: Floats) -> list[Delta]:
+    def process_logits(self, sequence: Sequence, rows: Floats) -> list[Delta]:
         """Process the logits of the last tokens that one of the sequences computed, and return the new deltas.
 
         Several rows come from a prompt that is being scored, or from draft tokens that are being verified.
@@ -99,7 +99,9 @@ class CompletionState:
             if self.finish_reason or index >= len(tokens) or sequence.slot.tokens[index] != tokens[index]:
                 break
             if sequence.score_from is not None and index + 1 < self.prompt_length:
-                logprob = score(logits, tokens[index + 1], self.options.prompt_logprobs or 0, self.vocab)
+                logprob = compute_logprob(
+                    logits, tokens[index + 1], self.options.prompt_logprobs or 0, self.vocab
+                )
                 self.detokenizer.prompt_logprobs.append(logprob)
                 sequence.score_from = index + 1
             elif index + 1 == len(tokens):
@@ -128,7 +130,7 @@ class CompletionState:
         self._process_forced_tokens()
         if self.finish_reason:
             return
-        if not self.room:
+        if not self.remaining_tokens:
             self._finish("length")
             return
         unedited = None if self.options.logprobs is None else model_logits.copy()
@@ -137,7 +139,7 @@ class CompletionState:
         if (constraint := self.constraint) and not self.banned_strings:
             token = constraint.heal_token(token)
         if unedited is not None and not self._ends_reply(token):
-            logprob = score(unedited, token, self.options.logprobs or 0, self.vocab)
+            logprob = compute_logprob(unedited, token, self.options.logprobs or 0, self.vocab)
         tokens.append(token)
         self._process_token(token, logprob)
         # Forced text may lead the parser on to another constraint, which forces more.
@@ -173,7 +175,7 @@ class CompletionState:
             self._detokenize(self.banned_strings.release())
         if ends or detokenizer.stop or (self.constraint and self.constraint.complete):
             self._finish("stop")
-        elif not self.room:
+        elif not self.remaining_tokens:
             self._finish("length")
 
     def _ends_reply(self, token: int) -> bool:

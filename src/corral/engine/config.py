@@ -16,7 +16,7 @@ class SchedulerConfig:
     max_outputs: int
     """The most rows of logits that one step returns."""
     max_invariant_batch: int = 63
-    """The largest batch that rounds as smaller ones do. From 64 on, the CPU's flash attention uses a tiled kernel."""
+    """The largest batch that gives the same logits as smaller ones. From 64 on, the CPU's attention is tiled."""
     sliding_window: int = 0
     """How many tokens the sliding-window layers look back, or 0 if the model has no such layers."""
     sliding_window_cells: int = 0
@@ -48,7 +48,7 @@ class SchedulerConfig:
         return self.recurrent or self.sliding_window > 0
 
     @property
-    def most_running(self) -> int:
+    def max_running(self) -> int:
         """The most sequences that run at once."""
         return min(self.slots, self.parallel or self.slots)
 

@@ -36,7 +36,7 @@ class EngineCore:
     """
 
     def __init__(self, runner: ModelRunner, proposer: Proposer | None = None) -> None:
-        self.scheduler = Scheduler(runner.config, runner.store)
+        self.scheduler = Scheduler(runner.config, runner.offload_cache)
         self._prefill_policy = ChunkedPrefillPolicy(runner.config, runner.costs)
         self._runner = runner
         self._proposer = proposer
@@ -68,7 +68,7 @@ class EngineCore:
         request = self._requests.pop(request_id, None)
         if not request:
             return None
-        for completion in request.choices:
+        for completion in request.completions:
             self._dequeue(completion)
         return request.cancelled()
 
@@ -76,9 +76,8 @@ class EngineCore:
         """Compute one batch, and return the events that it produced."""
         self._step_started_at = time.perf_counter()
         self.scheduler.admit()
-        if (
-            not self.scheduler.running
-        ):  # Every queued sequence is waiting for its prefix to be read from disk.
+        if not self.scheduler.running:
+            # Every queued sequence is waiting for its prefix to be read from disk.
             time.sleep(_DISK_POLL_SECONDS)
             return []
         try:
@@ -125,7 +124,7 @@ class EngineCore:
     ) -> Iterator[RequestEvent]:
         """Sample from one sequence's logits, verify its draft, and finish the completion if it has ended."""
         try:
-            deltas = completion.read(sequence, rows)
+            deltas = completion.process_logits(sequence, rows)
         except CorralError as error:
             yield self._fail(request_id, error)
             return
@@ -160,7 +159,7 @@ class EngineCore:
 
     def _dequeue(self, completion: CompletionState) -> None:
         if completion.sequence in self._owners:
-            self._past_prompt_tokens += completion.prompt_work
+            self._past_prompt_tokens += completion.num_prefilled_tokens
             self._past_reply_tokens += completion.generated
         for sequence in completion.sequences:
             if self._owners.pop(sequence, None):
@@ -188,9 +187,9 @@ class EngineCore:
         This is rare enough that emptying the whole KV cache is the right cure.
         """
         log.warning("A cache entry is ignored: %s.", error)
-        assert self._runner.store
+        assert self._runner.offload_cache
         for sequence in self.scheduler.running:
-            self._runner.store.discard_prefix(sequence.cache_salt, sequence.tokens)
+            self._runner.offload_cache.discard_prefix(sequence.cache_salt, sequence.tokens)
         self.scheduler.reset()
 
     def stats(self) -> EngineStats:
@@ -200,7 +199,7 @@ class EngineCore:
         running_requests = {self._owners[sequence][0] for sequence in self.scheduler.running}
         active_cells = cache.count_pinned_cells()
         return EngineStats(
-            prompt_tokens=self._past_prompt_tokens + sum(one.prompt_work for one in completions),
+            prompt_tokens=self._past_prompt_tokens + sum(one.num_prefilled_tokens for one in completions),
             reply_tokens=self._past_reply_tokens + sum(one.generated for one in completions),
             waiting=len(self._requests) - len(running_requests),
             active_tokens=active_cells,
@@ -211,7 +210,7 @@ class EngineCore:
         """Cancel every request, and offload all cached prefixes to disk if there is a disk cache."""
         for request_id in list(self._requests):
             self.cancel(request_id)
-        offload_cache, cache = self._runner.store, self.scheduler.cache
+        offload_cache, cache = self._runner.offload_cache, self.scheduler.cache
         if offload_cache and offload_cache.is_persistent:
             offload_cache.close()
             cache.evict_all()

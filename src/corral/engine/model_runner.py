@@ -58,10 +58,10 @@ class ModelExecutor(Protocol):
     def shift_kv(self, seq_id: int, start: int, end: int, replacement: Sequence[int], /, spare: int) -> None:
         """Replace a range with fewer tokens and shift the later cells down. `spare` is an unused sequence id."""
 
-    def save_state(self, seq_id: int, /, *, running_only: bool) -> KVState:
-        """Copy out a sequence's state, or with `running_only` just its sliding-window and recurrent parts."""
+    def save_state(self, seq_id: int, /, *, partial_only: bool) -> KVState:
+        """Copy out a sequence's state, or with `partial_only` just its sliding-window and recurrent parts."""
 
-    def restore_state(self, seq_id: int, state: KVState, /, *, running_only: bool) -> None:
+    def restore_state(self, seq_id: int, state: KVState, /, *, partial_only: bool) -> None:
         """Restore what `save_state` returned. Raise RuntimeError if the state is refused."""
 
 
@@ -77,14 +77,14 @@ class ModelRunner:
 
     def __init__(
         self,
-        memory: ModelExecutor,
+        executor: ModelExecutor,
         config: SchedulerConfig,
         costs: StepCostModel,
-        store: OffloadCache | None = None,
+        offload_cache: OffloadCache | None = None,
     ) -> None:
-        self.config, self.costs, self.store = config, costs, store
+        self.config, self.costs, self.offload_cache = config, costs, offload_cache
         self.clock = time.perf_counter
-        self._executor = memory
+        self._executor = executor
         self._spare_id = config.slots
         """The sequence id beyond the slots. Only a model that is not `checkpointed` has one."""
         self._adapters: tuple[float, ...] = ()
@@ -133,12 +133,12 @@ class ModelRunner:
             case ShiftKV(slot, start, end, replacement):
                 executor.shift_kv(slot, start, end, replacement, spare=self._spare_id)
             case SaveCheckpoint(slot, checkpoint):
-                checkpoint.state = executor.save_state(slot, running_only=True)
+                checkpoint.state = executor.save_state(slot, partial_only=True)
             case RestoreCheckpoint(slot, checkpoint):
                 assert checkpoint.state is not None
-                executor.restore_state(slot, checkpoint.state, running_only=True)
-            case OffloadKV() if self.store:
-                self.store.offload(op, partial(self._save_block, op))
+                executor.restore_state(slot, checkpoint.state, partial_only=True)
+            case OffloadKV() if self.offload_cache:
+                self.offload_cache.offload(op, partial(self._save_block, op))
             case LoadKV():
                 try:
                     self._load_block(op)
@@ -153,9 +153,9 @@ class ModelRunner:
         """
         executor, spare = self._executor, self._spare_id
         if self.config.checkpointed:
-            return executor.save_state(op.slot, running_only=False)
+            return executor.save_state(op.slot, partial_only=False)
         executor.copy_kv(op.slot, spare, position(op.tokens, start), position(op.tokens, end))
-        state = executor.save_state(spare, running_only=False)
+        state = executor.save_state(spare, partial_only=False)
         executor.truncate_kv(spare, 0)
         return state
 
@@ -163,8 +163,8 @@ class ModelRunner:
         """Restore a block that `_save_block` saved, by the same route."""
         executor, spare = self._executor, self._spare_id
         if self.config.checkpointed:
-            executor.restore_state(op.slot, op.block.state, running_only=False)
+            executor.restore_state(op.slot, op.block.state, partial_only=False)
             return
-        executor.restore_state(spare, op.block.state, running_only=False)
+        executor.restore_state(spare, op.block.state, partial_only=False)
         executor.copy_kv(spare, op.slot, op.start, op.end)
         executor.truncate_kv(spare, 0)

@@ -26,7 +26,7 @@ class PoolingInput:
 class PoolingRequest:
     """One request to embed or rerank."""
 
-    passages: list[PoolingInput]
+    inputs: list[PoolingInput]
     dimensions: int | None = None
     """The number of leading values to keep of each embedding, or None for all."""
     normalize: bool = False
@@ -45,23 +45,23 @@ class PoolingRequest:
 
     def done(self) -> Done:
         """Make the request's last event."""
-        return Done(Usage(prompt_tokens=sum(len(passage.tokens) for passage in self.passages)), self.warning)
+        return Done(Usage(prompt_tokens=sum(len(passage.tokens) for passage in self.inputs)), self.warning)
 
 
 class PoolingCore:
     """Packs the inputs of all requests into batches, and has `pool` compute each batch.
 
-    A batch holds at most `step_texts` inputs. An input is never split, so one that is longer than the token
+    A batch holds at most `max_inputs` inputs. An input is never split, so one that is longer than the token
     budget gets a batch to itself.
     """
 
     decode_only = False
 
     def __init__(
-        self, pool: Callable[[list[PoolingInput]], Iterable[Floats]], token_budget: int, step_texts: int
+        self, pool: Callable[[list[PoolingInput]], Iterable[Floats]], token_budget: int, max_inputs: int
     ) -> None:
         self._pool = pool
-        self._token_budget, self._max_inputs = min(_MAX_PACKED_TOKENS, token_budget), step_texts
+        self._token_budget, self._max_inputs = min(_MAX_PACKED_TOKENS, token_budget), max_inputs
         self._queues: dict[str, deque[tuple[int, PoolingRequest]]] = {}
         """Each tenant's requests, with the tenants in round-robin order. No queue is empty."""
 
@@ -82,11 +82,11 @@ class PoolingCore:
     def step(self) -> list[tuple[int, Event]]:
         """Compute one batch, and return its events with the ids of their requests."""
         batch = self._schedule()
-        pooled = self._pool([request.passages[index] for _, request, index in batch])
+        pooled = self._pool([request.inputs[index] for _, request, index in batch])
         events: list[tuple[int, Event]] = []
         for (request_id, request, index), values in zip(batch, pooled, strict=True):
             events.append((request_id, request.result(index, values)))
-            if index == len(request.passages) - 1:
+            if index == len(request.inputs) - 1:
                 events.append((request_id, request.done()))
         return events
 
@@ -100,14 +100,14 @@ class PoolingCore:
         budget = self._token_budget
         while self._queues and len(batch) < self._max_inputs:
             request_id, request = next(iter(self._queues.values()))[0]
-            budget -= len(request.passages[request.num_scheduled].tokens)
+            budget -= len(request.inputs[request.num_scheduled].tokens)
             if batch and budget < 0:
                 break
             batch.append((request_id, request, request.num_scheduled))
             request.num_scheduled += 1
             queue = self._queues.pop(request.tenant)
             queue.popleft()
-            if request.num_scheduled < len(request.passages):
+            if request.num_scheduled < len(request.inputs):
                 queue.append((request_id, request))
             if queue:
                 self._queues[request.tenant] = queue

@@ -22,7 +22,10 @@ class TokenizedPrompt:
     images: dict[int, Image] = field(default_factory=dict)
     """The images, by the index of each one's first cell."""
     history_length: int = 0
-    """Where the messages end and the generation prompt starts. The next turn shares at least this many tokens."""
+    """Where the messages end and the generation prompt starts. The next turn shares at least this many tokens.
+
+    This and `last_user_boundary` are 0 unless the model needs checkpoints.
+    """
     last_user_boundary: int = 0
     """Where the last user message ends. A template may rewrite all that follows once another user message comes."""
     shorter: Sequence[Callable[[], "TokenizedPrompt"]] = ()
@@ -32,7 +35,7 @@ class TokenizedPrompt:
     """
 
 
-def spliced(runs: Iterable[TokensWithImages]) -> TokensWithImages:
+def concatenate(runs: Iterable[TokensWithImages]) -> TokensWithImages:
     """Concatenate runs of tokens, and move the index of each image to match."""
     tokens: list[int] = []
     images: dict[int, Image] = {}
@@ -42,6 +45,6 @@ def spliced(runs: Iterable[TokensWithImages]) -> TokensWithImages:
     return tokens, images
 
 
-def opened(run: TokensWithImages, vocab: Vocab) -> TokensWithImages:
+def with_bos(run: TokensWithImages, vocab: Vocab) -> TokensWithImages:
     """Put the BOS token before the tokens, if the model expects one and it is not there yet."""
-    return spliced([(vocab.opening_for(run[0]), {}), run])
+    return concatenate([(vocab.missing_bos(run[0]), {}), run])

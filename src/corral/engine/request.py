@@ -53,8 +53,8 @@ class SessionState:
 class RequestState:
     """One generation request, with `n` choices for each of its prompts.
 
-    The constructor touches nothing that the step loop uses, so it runs on another thread. It raises if the request
-    is invalid or too long for `context`, the model's context length.
+    The constructor runs beside the step loop, on another thread, and shares only `session` with it. It raises if the
+    request is invalid or too long for `context_length`.
     """
 
     def __init__(
@@ -62,16 +62,17 @@ class RequestState:
         request: Generate,
         prompts: list[TokenizedPrompt],
         vocab: Vocab,
-        context: int,
+        *,
+        context_length: int,
         checkpointed: bool,
-        history: SessionState | None = None,
+        session: SessionState | None = None,
         adapters: tuple[float, ...] = (),
     ) -> None:
         options = self._options = request.options
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
-        self._session, self._adapters = history or SessionState(), adapters
+        self._session, self._adapters = session or SessionState(), adapters
         self._cache_salt = _cache_salt(request, adapters)
-        self._context_length = min(context, options.max_context_length or context)
+        self._context_length = min(context_length, options.max_context_length or context_length)
         vocab.check([*options.logit_bias, *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._prediction = vocab.encode_continuation(options.prediction) if options.prediction else []
@@ -83,7 +84,7 @@ class RequestState:
         self._negative_repeats_prompt = (
             bool(self._negative) and options.formula_rules.negative_prompt_repeats_prompt
         )
-        self.choices: list[CompletionState] = []
+        self.completions: list[CompletionState] = []
         self.leaders: list[CompletionState] = []
         """The choices that can start at once. The others wait for a leader to compute their prompt's logprobs."""
         for given, tokenized in zip(request.prompts, prompts, strict=True):
@@ -96,7 +97,7 @@ class RequestState:
             else:
                 self.leaders.append(group[0])
                 group[0].followers = group[1:]
-        self.unfinished = set(self.choices)
+        self.unfinished = set(self.completions)
         self.timer = RequestTimer()
 
     def started(self) -> Started:
@@ -105,12 +106,12 @@ class RequestState:
         reported = firsts if self._request.return_token_ids else []
         prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in reported)
         texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
-        cuts = {index: cut for index, choice in enumerate(self.choices) if (cut := choice.prompt_warning)}
+        cuts = {index: cut for index, choice in enumerate(self.completions) if (cut := choice.prompt_warning)}
         return Started(sum(choice.prompt_length for choice in firsts), prompts, texts, cuts)
 
     def done(self) -> Done:
         """Make the last event of a request that finished, and save its grammar's state for a later request."""
-        first, grammar = self.choices[0], self._options.grammar
+        first, grammar = self.completions[0], self._options.grammar
         if grammar and (constraint := first.constraint) and not first.parser.steers:
             unfinished = first.finish_reason == "length" or not constraint.satisfied
             self._session.save_grammar(self._request.tenant, grammar, constraint if unfinished else None)
@@ -172,7 +173,7 @@ class RequestState:
     def _add_choice(
         self, prompt: TokenizedPrompt, index: int, echo: str, warning: str | None
     ) -> CompletionState:
-        """Build the `index`-th of a prompt's `n` choices, and append it to `choices`."""
+        """Build the `index`-th of a prompt's `n` choices, and append it to `completions`."""
         options, vocab = self._options, self._vocab
         negative = self._negative
         if self._negative_repeats_prompt:
@@ -201,13 +202,13 @@ class RequestState:
             vocab=vocab,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
             sampler=sampler,
-            detokenizer=Detokenizer(len(self.choices), self._request, parser, echo),
+            detokenizer=Detokenizer(len(self.completions), self._request, parser, echo),
             prediction=as_tokens(prediction),
             guidance=guidance,
             banned_strings=banned_strings,
             prompt_warning=warning,
         )
-        self.choices.append(choice)
+        self.completions.append(choice)
         return choice
 
     def _new_sequence(self, prompt: TokenizedPrompt, chunk_boundaries: set[int]) -> Sequence:
@@ -257,7 +258,7 @@ class RequestState:
     @property
     def _first_choices(self) -> list[CompletionState]:
         """The first choice of each prompt. Usage counts a prompt once, however many choices it has."""
-        return self.choices[:: self._options.n]
+        return self.completions[:: self._options.n]
 
     def _summary(self, *, cancelled: bool) -> Done:
         firsts = self._first_choices
@@ -266,20 +267,20 @@ class RequestState:
             cached_tokens=sum(
                 min(choice.sequence.num_cached_tokens or 0, choice.prompt_length) for choice in firsts
             ),
-            completion_tokens=sum(choice.generated for choice in self.choices),
-            drafted_tokens=sum(choice.sequence.drafted for choice in self.choices),
-            accepted_tokens=sum(choice.sequence.accepted for choice in self.choices),
-            forced_tokens=sum(choice.forced for choice in self.choices),
-            reasoning_tokens=sum(choice.parser.reasoning_tokens for choice in self.choices),
+            completion_tokens=sum(choice.generated for choice in self.completions),
+            drafted_tokens=sum(choice.sequence.drafted for choice in self.completions),
+            accepted_tokens=sum(choice.sequence.accepted for choice in self.completions),
+            forced_tokens=sum(choice.forced for choice in self.completions),
+            reasoning_tokens=sum(choice.parser.reasoning_tokens for choice in self.completions),
         )
         return Done(usage, timings=self.timer.timings(), departure=self._divergence(), cancelled=cancelled)
 
     def _divergence(self) -> CacheDivergence | None:
         """Return where the first prompt left the nearest cached prefix, unless offloaded KV covered more of it."""
-        first = self.choices[0]
+        first = self.completions[0]
         divergence, tokens = first.sequence.divergence, first.sequence.tokens
         if divergence and (first.sequence.num_cached_tokens or 0) <= divergence.shared < first.prompt_length:
-            return divergence.told(tokens[: first.prompt_length], self._vocab)
+            return divergence.describe(tokens[: first.prompt_length], self._vocab)
         return None
 
 
@@ -299,11 +300,14 @@ class RequestTimer:
         self._prefilled_at, self.replying = time.perf_counter(), replying
 
     def timings(self) -> Timings:
-        started_at = self._started_at or self._queued_at
+        """Return the times so far. The phase that a cancelled request was in lasts until now."""
+        now = time.perf_counter()
+        started_at = self._started_at or now
+        prefilled_at = self._prefilled_at if self.replying else now
         return Timings(
             queue_seconds=started_at - self._queued_at,
-            prompt_seconds=self._prefilled_at - started_at,
-            reply_seconds=time.perf_counter() - self._prefilled_at,
+            prompt_seconds=prefilled_at - started_at,
+            reply_seconds=now - prefilled_at,
         )
 
 

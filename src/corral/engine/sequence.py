@@ -23,6 +23,7 @@ class Sequence:
     After construction, each field has at most one writer:
 
     - The sequence's completion writes `tokens`, `max_length`, `prefill_done` and `score_from`, between steps.
+      `Guidance` and `DraftModel` do that for the sequences that they own, and a leader for its waiting followers.
     - The `Scheduler` writes `chunk_boundaries` and all the fields below it.
     - The other fields never change.
 
@@ -37,7 +38,7 @@ class Sequence:
     cache_salt: str = ""
     """The prefix cache's namespace: all besides the tokens that shapes the KV or says who may reuse it."""
     exclusive: bool = False
-    """Whether it runs alone in an empty KV cache, so that its rounding depends on no other request."""
+    """Whether it runs alone in an empty KV cache, so that its logits depend on no other request."""
     offloadable: bool = True
     """Whether its KV is worth offloading when it is evicted, because a later request may reuse it."""
     adapters: tuple[float, ...] = ()
@@ -47,9 +48,9 @@ class Sequence:
     images: dict[int, Image] = field(default_factory=dict)
     """The prompt's images, by the index of each one's first cell."""
     last_user_boundary: int = 0
-    """The end of the last user message, which is one of `chunk_boundaries`.
+    """The end of the last user message, which is one of `chunk_boundaries`, or 0 if the model needs no checkpoints.
 
-    Its checkpoint is evicted last, because the next user turn resumes there after a tool loop.
+    Its checkpoint outlasts those around it, because the next user turn resumes there after a tool loop.
     """
     reply_start: int = field(init=False)
     """The index of the first generated token."""

@@ -10,7 +10,7 @@
     restore_state   llama_state_seq_set_data_ext
 
 A `sequence` here is libllama's `seq_id`, which the engine calls a slot. A sequence's *running state* is the part
-that is valid at one position only: its sliding-window cache and its recurrent state. `running_only` selects
+that is valid at one position only: its sliding-window cache and its recurrent state. `partial_only` selects
 that part (`LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`), which is what a checkpoint holds.
 """
 
@@ -142,44 +142,44 @@ class Context:
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
 
-    def shift_kv(self, sequence: int, start: int, end: int, seam: Sequence[int], spare: int) -> None:
-        """Replace the positions from `start` to `end` with the tokens of `seam`, and shift the rest (`seq_add`).
+    def shift_kv(self, sequence: int, start: int, end: int, replacement: Sequence[int], spare: int) -> None:
+        """Replace the positions from `start` to `end` with the tokens of `replacement`, and shift the rest (`seq_add`).
 
         The later cells move for every sequence that shares them. libllama can only append to a sequence, so while
-        `seam` is prefilled they are parked in the sequence `spare`, which must be empty.
+        `replacement` is prefilled they are parked in the sequence `spare`, which must be empty.
         """
         if not self.can_shift:
             raise ValueError("libllama aborts on a shift of this model's cells")
         self.copy_kv(sequence, spare, end, -1)
         self.truncate_kv(sequence, start)
-        llama_cpp.llama_memory_seq_add(self._memory, spare, end, -1, start + len(seam) - end)
-        if seam:
-            self.add(sequence, start, seam, outputs=0)
+        llama_cpp.llama_memory_seq_add(self._memory, spare, end, -1, start + len(replacement) - end)
+        if replacement:
+            self.add(sequence, start, replacement, outputs=0)
             self.decode()
         self.copy_kv(spare, sequence, 0, -1)
         self.truncate_kv(spare, 0)
 
-    def state_bytes(self, sequence: int, *, running_only: bool) -> int:
+    def state_bytes(self, sequence: int, *, partial_only: bool) -> int:
         """Return the size that `save_state` would have (`state_seq_get_size`)."""
-        flags = _state_flags(running_only)
+        flags = _state_flags(partial_only)
         return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, self._checked(sequence), flags))
 
-    def save_state(self, sequence: int, *, running_only: bool) -> KVState:
+    def save_state(self, sequence: int, *, partial_only: bool) -> KVState:
         """Copy a sequence's KV cache, or only its running state, out of the context (`state_seq_get_data`)."""
-        state = np.empty(self.state_bytes(sequence, running_only=running_only), np.uint8)
-        flags = _state_flags(running_only)
+        state = np.empty(self.state_bytes(sequence, partial_only=partial_only), np.uint8)
+        flags = _state_flags(partial_only)
         if not llama_cpp.llama_state_seq_get_data_ext(
             self.handle, _pointer(state), state.size, sequence, flags
         ):
             raise RuntimeError(f"sequence {sequence} cannot be saved: {library.take_error()}")
         return state
 
-    def restore_state(self, sequence: int, state: KVState, *, running_only: bool) -> None:
+    def restore_state(self, sequence: int, state: KVState, *, partial_only: bool) -> None:
         """Replace a sequence's KV cache, or its running state, with a saved one (`state_seq_set_data`).
 
         The restored cells are newly allocated, and shared with no other sequence.
         """
-        sequence, flags = self._checked(sequence), _state_flags(running_only)
+        sequence, flags = self._checked(sequence), _state_flags(partial_only)
         if not llama_cpp.llama_state_seq_set_data_ext(
             self.handle, _pointer(state), state.size, sequence, flags
         ):
@@ -247,8 +247,8 @@ class _Batch:
         return struct
 
 
-def _state_flags(running_only: bool) -> int:
-    return int(llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) if running_only else 0
+def _state_flags(partial_only: bool) -> int:
+    return int(llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) if partial_only else 0
 
 
 def _pointer(state: KVState) -> "ctypes.Array[ctypes.c_uint8]":

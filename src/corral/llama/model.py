@@ -9,7 +9,7 @@ from pathlib import Path
 
 import llama_cpp
 
-from corral.config.model import Settings
+from corral.config.model import DEFAULT_TOKEN_BUDGET, Settings
 from corral.config.values import Value
 from corral.core.errors import ModelError
 from corral.llama import header, library, lora, params
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 CHECK_OVERRIDES_ADVICE = "Check that overrides, ngqa and rms_norm_eps suit this file."
 
-_DEFAULT_TOKEN_BUDGET = 512
 _POOLING_TYPES = {
     "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
     "cls": llama_cpp.LLAMA_POOLING_TYPE_CLS,
@@ -88,7 +87,7 @@ class ModelBase:
             params.rope_params(settings, self.trained_context, self.rope_metadata) if self.has_rope else {}
         )
         """The RoPE parameters that the settings change, by their names in `llama_context_params`."""
-        self.token_budget = settings.batch_tokens or _DEFAULT_TOKEN_BUDGET
+        self.token_budget = settings.batch_tokens or DEFAULT_TOKEN_BUDGET
         """The most tokens in one step."""
 
     def _unsupported_kind(self) -> str | None:

@@ -47,7 +47,7 @@ class Projector:
             )
         self._handle, self._model = handle, model
 
-    def cut(self, pixels: NDArray[np.uint8]) -> Slices:
+    def preprocess(self, pixels: NDArray[np.uint8]) -> Slices:
         """Preprocess an image, given as rows of RGB pixels, into slices. Safe from any thread."""
         height, width, channels = pixels.shape
         if channels != 3 or not pixels.size or not pixels.flags.c_contiguous:

@@ -55,13 +55,13 @@ class LlamaVocab(Vocab):
         if len(text) < _LONG_CHARACTERS:
             return self._tokenize(text, add_special, parse_special)
         tokens: list[int] = []
-        for piece in self._cutter(parse_special).pieces(text):
+        for piece in self._splitter(parse_special).pieces(text):
             tokens += self._tokenize(piece, False, parse_special)
         added = self._tokenize("", add_special, False)  # BOS and EOS, as far as the model adds them.
         leading = 1 if self.adds_bos or self.is_wordpiece else 0
         return added[:leading] + tokens + added[leading:]
 
-    def _cutter(self, parse_special: bool) -> "TextSplitter":
+    def _splitter(self, parse_special: bool) -> "TextSplitter":
         """Return the splitter for long texts, which is built on first use."""
         if parse_special not in self._splitters:
             # A token of both kinds counts as a control token.
@@ -103,7 +103,7 @@ class LlamaVocab(Vocab):
         self.check([token])
         return bytes(llama_cpp.llama_vocab_get_text(self._handle, token)).decode(errors="replace")
 
-    def _grammar_tokenizer(self, pieces: list[bytes]) -> LLTokenizer:
+    def build_grammar_tokenizer(self, pieces: list[bytes]) -> LLTokenizer:
         """Build llguidance's tokenizer in the way that `llguidance.llamacpp` does."""
         tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
             tokens=pieces,

@@ -45,6 +45,8 @@ from corral.runtime.transport import RequestHandle
 from corral.runtime.worker_handle import WorkerHandle, estimating
 
 _CLOSED = "This engine is closed. Make a new one."
+# An aborted request waits this long for its worker to count its usage. A step of a large model can take far longer.
+_ABORT_SECONDS = 1.0
 
 
 class Supervisor:
@@ -61,6 +63,8 @@ class Supervisor:
         self._scheduler: ModelScheduler[RequestHandle] = ModelScheduler(hosting.max_loaded or math.inf)
         self._workers: dict[str, WorkerHandle] = {}
         self._running: dict[int, RequestHandle] = {}
+        self._abort_deadlines: dict[RequestHandle, float] = {}
+        """When each aborted request ends without its usage, if its worker has not answered by then."""
         self._keys: dict[Identity, str] = {}
         """The key of the files and settings that each model was last asked for with. Any other worker is out of date.
         """
@@ -161,11 +165,14 @@ class Supervisor:
                     self._workers[key].grant_memory(min(room, self._most_bytes()))
                 case StopWorker(key, reason):
                     self._workers[key].stop(reason)
-        self._timer.tick_by(min(self._scheduler.due, self._watch_at if self._workers else math.inf))
+        watch_at = self._watch_at if self._workers else math.inf
+        self._timer.tick_by(min(self._scheduler.due, watch_at, *self._abort_deadlines.values()))
 
     def _tick(self) -> None:
-        """Schedule again, and look for workers that hang."""
+        """Schedule again, end the aborts that are overdue, and look for workers that hang."""
         with self._transaction() as now:
+            for handle in [one for one, deadline in self._abort_deadlines.items() if deadline <= now]:
+                self._end_aborted(handle, now)
             if now >= self._watch_at:
                 self._watch_at = now + worker_handle.CHECK_SECONDS
                 for key, loaded in self._scheduler.models.items():
@@ -206,13 +213,18 @@ class Supervisor:
         with self._transaction() as now:
             if handle.id in self._running:
                 self._workers[handle.model.key].child.send(Cancel(handle.id))
+                self._abort_deadlines[handle] = now + _ABORT_SECONDS
             elif not handle.over:
-                self._release(handle, now)
-                handle.deliver([Done(cancelled=True)])
+                self._end_aborted(handle, now)
+
+    def _end_aborted(self, handle: RequestHandle, now: float) -> None:
+        self._release(handle, now)
+        handle.deliver([Done(cancelled=True)])
 
     def _release(self, handle: RequestHandle, now: float) -> None:
         handle.over = True
         self._running.pop(handle.id, None)
+        self._abort_deadlines.pop(handle, None)
         self._scheduler.remove(handle, now)
 
     def _fail_waiting(self, key: str, failure: Failed) -> None:
@@ -220,8 +232,9 @@ class Supervisor:
 
     def _fail(self, handles: Iterable[RequestHandle], failure: Failed) -> None:
         for handle in handles:
+            last = Done(cancelled=True) if handle in self._abort_deadlines else failure
             self._release(handle, time.monotonic())
-            handle.deliver([failure])
+            handle.deliver([last])
 
     def _start(self, resolved: ResolvedModel) -> None:
         key = resolved.model.key

@@ -151,7 +151,7 @@ class Worker:
             return
         try:
             request = ipc.unpack_request(message.request)
-            if not may_wait and image_sources.any_remote(request):
+            if not may_wait and image_sources.has_remote_images(request):
                 self._fetchers[message.tenant].submit(self._prepare, message, may_wait=True)
                 return
             job = self._backend.prepare(request)

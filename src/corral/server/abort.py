@@ -14,7 +14,7 @@ from corral.core.events import Delta, Done, Event, Logprob, Started
 from corral.core.requests import Generate
 
 # KoboldAI Lite reads the text of an aborted reply, and the log-probabilities of any reply, once it is over.
-KEPT_RUNS = 16
+KEPT_GENERATIONS = 16
 
 Start = Callable[[Generate, Future[None]], AsyncGenerator[Event]]
 """Runs a request and yields its events. Cancelling the future aborts it, and its `Done` then follows."""
@@ -73,7 +73,7 @@ class AbortRegistry:
 
     def __init__(self) -> None:
         self.running: list[Generation] = []
-        self.finished: deque[Generation] = deque(maxlen=KEPT_RUNS)
+        self.finished: deque[Generation] = deque(maxlen=KEPT_GENERATIONS)
         self.total = 0
 
     def find(self, genkey: str) -> Generation | None:
@@ -132,22 +132,27 @@ async def _limit_lines(
     abort: Future[None] = Future()
     choices = _OpenChoices(request)
     lines: defaultdict[int, LineScanner] = defaultdict(partial(LineScanner, n_indent))
-    first_delta_at, sent_tokens, is_cut = 0.0, 0, False
+    first_delta_at, last_delta_at, sent_tokens, is_cut = 0.0, 0.0, 0, False
     async with aclosing(start(request, abort)) as events:
         async for event in events:
             if isinstance(event, Delta):
                 if event.index not in choices.indices:
                     continue
-                now = time.perf_counter()
-                first_delta_at = first_delta_at or now
-                is_late = 0 < t_max_predict_ms < 1000 * (now - first_delta_at)
+                last_delta_at = time.perf_counter()
+                first_delta_at = first_delta_at or last_delta_at
+                is_late = 0 < t_max_predict_ms < 1000 * (last_delta_at - first_delta_at)
                 if (end := lines[event.index].end_in(event.text, is_late=is_late)) is not None:
                     is_cut |= not event.finish_reason
                     event = choices.as_last(replace(event, text=event.text[:end]))
                 sent_tokens += len(event.tokens)
             elif isinstance(event, Done) and is_cut:
                 # The worker went on past the cut until the abort reached it, and the client never sees those tokens.
-                event = replace(event, usage=replace(event.usage, completion_tokens=sent_tokens))
+                # The log and the metrics still count them, as work that was done.
+                event = replace(
+                    event,
+                    usage=replace(event.usage, completion_tokens=sent_tokens),
+                    timings=replace(event.timings, reply_seconds=last_delta_at - first_delta_at),
+                )
             choices.follow(event)
             if is_cut and not choices.indices:
                 abort.cancel()

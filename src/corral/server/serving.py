@@ -72,10 +72,10 @@ class Serving:
         events = (
             interceptor(start, request) if interceptor and isinstance(request, Generate) else start(request)
         )
-        if not prepared.streamer:
+        if not prepared.writer:
             return json_response(prepared.whole([event async for event in events]))
         started = await anext(events)  # A bad request raises here, while it can still get its status.
-        return event_stream(prepared.streamer.frames(started, events), prepared.streamer.media_type)
+        return event_stream(prepared.writer.frames(started, events), prepared.writer.media_type)
 
     async def _with_server_options(self, model: str, request: Generate, body: ApiRequest) -> Generate:
         """Apply `cache_prompt`, which every API takes, and the LoRA scales that an admin has set for the model."""
@@ -184,7 +184,7 @@ class Serving:
     @property
     def stored_responses(self) -> TenantStore:
         """The responses that the caller has stored through the Responses API."""
-        return self.state.responses.shelf(self.caller.tenant)
+        return self.state.responses.for_tenant(self.caller.tenant)
 
     def model_name(self, given: str | None) -> str:
         """Return the name that a request gave, or else that of the default model."""

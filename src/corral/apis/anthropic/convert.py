@@ -19,7 +19,7 @@ from corral.apis.anthropic.stream import MessageWriter
 from corral.apis.common.encoding import Json
 from corral.apis.common.reasoning import decode_reasoning
 from corral.apis.common.stream import PreparedRequest, built_in_tool_warnings
-from corral.chat.reasoning import switches
+from corral.chat.reasoning import reasoning_variables
 from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
@@ -111,7 +111,7 @@ def _chat_options(body: MessagesRequest) -> Json:
 def _reasoning_options(body: MessagesRequest) -> Json:
     """Return the chat options for reasoning, which in this API is off unless the request asks for it."""
     options = body.reasoning_options
-    if not switches(ChatOptions(**options)).get("enable_thinking"):
+    if not reasoning_variables(ChatOptions(**options)).get("enable_thinking"):
         return options | {"reasoning_effort": "none"}
     return options | {"reasoning_effort": options["reasoning_effort"] or _effort(body)}
 

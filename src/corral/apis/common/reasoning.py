@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from corral.config.base import ConfigModel
-from corral.config.chat import Effort, ThinkingOptions
+from corral.config.chat import Effort, ReasoningOptions
 
 _PREFIX = "corral1."
 """Marks the opaque reasoning that Corral encoded."""
@@ -29,7 +29,7 @@ class Thinking(ConfigModel):
     """With `omitted`, a thinking block has no text, and its signature carries the reasoning to the next turn."""
 
 
-class ReasoningFields(ThinkingOptions):
+class ReasoningFields(ReasoningOptions):
     """Each vendor's fields for turning reasoning on or off. Clients send any of them to any chat route."""
 
     reasoning: Reasoning = Reasoning()
@@ -43,7 +43,7 @@ class ReasoningFields(ThinkingOptions):
 
     @property
     def reasoning_options(self) -> dict[str, Any]:
-        """The fields combined as keywords of `ThinkingOptions`. A switch that is off overrides everything else."""
+        """The fields combined as keywords of `ReasoningOptions`. A switch that is off overrides everything else."""
         reasoning, thinking = self.reasoning, self.thinking
         switches = [self.enable_thinking, reasoning.enabled]
         budgets = [self.reasoning_budget, reasoning.max_tokens]

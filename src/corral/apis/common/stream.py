@@ -69,7 +69,7 @@ class PreparedRequest:
     request: Request
     whole: Callable[[Sequence[Event]], Any]
     """Builds the whole reply from the events: an object, or for some of llama-server's routes a list."""
-    streamer: ResponseWriter | None = None
+    writer: ResponseWriter | None = None
     """The writer of the stream, if the client asked for one."""
 
 

@@ -12,13 +12,12 @@ from corral.apis.common.stream import PreparedRequest
 from corral.apis.kobold.protocol import CountRequest, DetokenizeRequest, GenerateRequest
 from corral.apis.kobold.stream import KoboldWriter
 from corral.client import inputs
-from corral.client.async_engine import AsyncEngine
 from corral.client.results import collect_text, collect_tokens
 from corral.config.options import KOBOLD_ORDER, Options
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
 from corral.core.model_info import ModelFacts
-from corral.core.requests import Chat, Generate, MultimodalPrompt, Render, Tokenize
+from corral.core.requests import Chat, Generate, MultimodalPrompt, Render, Request, Tokenize
 
 DEFAULT_LENGTH = 2048
 """The default limit on a reply's tokens."""
@@ -52,24 +51,24 @@ _FIRST_OF_SEVERAL_TAGS = re.compile(r"\s*<[^<>]+>\s*(?=\S)")
 
 
 class ServedModels(Protocol):
-    """The part of the server's state that `settled` needs."""
+    """The part of the server's state that `resolve_for_model` needs."""
 
-    @property
-    def engine(self) -> AsyncEngine: ...
-
-    def model(self, name: str | None) -> str:
+    def model_name(self, name: str | None) -> str:
         """Return the name of the model that a request means."""
 
     async def facts(self, model: str) -> ModelFacts:
         """Return a model's facts, after loading it if need be."""
 
+    async def run(self, model: str, request: Request) -> list[Event]:
+        """Run a request, and return all its events."""
 
-async def settled(models: ServedModels, body: GenerateRequest) -> GenerateRequest:
+
+async def resolve_for_model(models: ServedModels, body: GenerateRequest) -> GenerateRequest:
     """Fill in the parts of a request that depend on the model, before `translate` converts it.
 
     They are the turn markers, in place of placeholders, and `n_keep`, if there are images to protect from truncation.
     """
-    model = models.model(body.model)
+    model = models.model_name(body.model)
     texts = (body.memory, body.prompt, *body.stop)
     if body.replace_instruct_placeholders and any(map(_PLACEHOLDER.search, texts)):
         markers = await _turn_markers(models, model)
@@ -77,7 +76,7 @@ async def settled(models: ServedModels, body: GenerateRequest) -> GenerateReques
         changes = {"prompt": prompt, "stop": markers.replace_in_stops(body.stop)}
         body = body.model_copy(update=changes | ({"memory": memory} if memory else {}))
     if body.images and body.n_keep == 0:
-        body = body.model_copy(update={"n_keep": await _tokens_before_prompt(models.engine, model, body)})
+        body = body.model_copy(update={"n_keep": await _tokens_before_prompt(models, model, body)})
     return body
 
 
@@ -198,14 +197,14 @@ ALPACA = TurnMarkers(
 async def _turn_markers(models: ServedModels, model: str) -> TurnMarkers:
     if (await models.facts(model)).kind != "chat":
         return ALPACA
-    texts = [collect_text(await models.engine.run(model, Render(probe))) for probe in _PROBES]
+    texts = [collect_text(await models.run(model, Render(probe))) for probe in _PROBES]
     return TurnMarkers.from_probes(*texts)
 
 
-async def _tokens_before_prompt(engine: AsyncEngine, model: str, body: GenerateRequest) -> int:
+async def _tokens_before_prompt(models: ServedModels, model: str, body: GenerateRequest) -> int:
     """Count the tokens of the memory and the images, which must survive when a long prompt loses its start."""
     request = Tokenize(MultimodalPrompt([body.memory, *_image_parts(body)]))
-    return len(collect_tokens(await engine.run(model, request)))
+    return len(collect_tokens(await models.run(model, request)))
 
 
 def _image_parts(body: GenerateRequest) -> list[str | int | dict[str, Any]]:

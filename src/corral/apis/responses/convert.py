@@ -33,9 +33,9 @@ from corral.core.errors import InvalidRequestError
 _ITEMS = TypeAdapter(list[Item])
 
 
-def translate(model: str, body: ResponsesRequest, shelf: TenantStore) -> PreparedRequest:
-    """Convert a request for a response. `shelf` holds the caller's earlier responses, and will store this one."""
-    items = _resolve_items(body, shelf)
+def translate(model: str, body: ResponsesRequest, stored: TenantStore) -> PreparedRequest:
+    """Convert a request for a response. `stored` holds the caller's earlier responses, and will store this one."""
+    items = _resolve_items(body, stored)
     tools = _tool_set(body, items)
     options = body.options_with_schema("text.format", body.text.format.enforced_schema)
     options |= _chat_options(body, tools)
@@ -43,14 +43,14 @@ def translate(model: str, body: ResponsesRequest, shelf: TenantStore) -> Prepare
         options["max_tokens"] = body.max_output_tokens
     if body.truncation == "auto":
         options["truncate"] = True
-    store = partial(shelf.keep, history=_ITEMS.dump_python(items)) if body.store else None
+    store = partial(stored.keep, history=_ITEMS.dump_python(items)) if body.store else None
     writer = ResponsesWriter(model, body, tools, store)
     return writer.prepare(inputs.chat(_messages(body, items), options), stream=body.stream)
 
 
-def count(_: str, body: ResponsesRequest, shelf: TenantStore) -> PreparedRequest:
+def count(_: str, body: ResponsesRequest, stored: TenantStore) -> PreparedRequest:
     """Convert a request to count the tokens of a response's prompt."""
-    items = _resolve_items(body, shelf)
+    items = _resolve_items(body, stored)
     return PreparedRequest(
         inputs.tokenize(_messages(body, items), False, _chat_options(body, _tool_set(body, items))),
         lambda events: {"object": "response.input_tokens", "input_tokens": len(collect_tokens(events))},

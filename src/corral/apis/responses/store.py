@@ -41,7 +41,7 @@ class ResponseStore:
             lambda: LRUCache(most_bytes, lambda entry: max(entry.size_bytes, min_entry_bytes))
         )
 
-    def shelf(self, tenant: str = "") -> "TenantStore":
+    def for_tenant(self, tenant: str = "") -> "TenantStore":
         """Return a tenant's part of the store."""
         return TenantStore(self._by_tenant[tenant], self._evict)
 

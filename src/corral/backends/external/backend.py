@@ -247,10 +247,10 @@ class RpcLoop:
     def _run_next(self) -> None:
         """Start the oldest request of the tenant that is next by fair share."""
         running = Counter(job.tenant for job, _ in self._running.values())
-        tenant = self._fair_share.next((job.tenant for job in self.waiting.values()), running)
+        tenant = self._fair_share.choose((job.tenant for job in self.waiting.values()), running)
         request_id = next(one for one, job in self.waiting.items() if job.tenant == tenant)
         job = self.waiting.pop(request_id)
-        self._fair_share.end_turn(tenant)
+        self._fair_share.record_served(tenant)
         self._running[request_id] = job, (client := RequestClient(self._connection))
         self._threads.submit(self._run, request_id, job.work, client)
 

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from corral.backends.external.protocol import messages
 from corral.chat.images import load
-from corral.chat.reasoning import switches
-from corral.chat.template import ChatTemplate, source_of
+from corral.chat.reasoning import reasoning_variables
+from corral.chat.template import ChatTemplate, load_template_source
 from corral.config.chat import ChatOptions, SomeTools
 from corral.config.load_spec import LoadSpec, Reference
 from corral.config.model import Settings
@@ -76,7 +76,7 @@ class PromptConverter:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._chat_template, self._completion_template = (
-            ChatTemplate(source_of(source)) if source else None
+            ChatTemplate(load_template_source(source)) if source else None
             for source in (settings.chat_template, settings.completion_template)
         )
 
@@ -113,7 +113,7 @@ class PromptConverter:
         ]
         turns = [turn | {"content": _text_content(turn)} for turn in turns]
         if template := ChatTemplate(chat.template) if chat.template else self._chat_template:
-            text = template.render(turns, switches(options) | options.chat_template_kwargs)
+            text = template.render(turns, reasoning_variables(options) | options.chat_template_kwargs)
             return messages.PredictOptions(Prompt=text, Images=images)
         return messages.PredictOptions(
             Messages=map(_message, turns),

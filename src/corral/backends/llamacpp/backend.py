@@ -44,7 +44,7 @@ class _LlamaBackend(Backend[Job]):
             gpu_layers=plan.gpu_layers,
             devices=tuple(gpu.name for gpu in model.gpus),
             adapters=tuple(AdapterFacts(str(adapter.path), adapter.scale) for adapter in model.adapters),
-            sees=self._input_processor.sees,
+            sees=self._input_processor.supports_images,
             infills=vocab.infill.mid is not None,
             bos=vocab.name(vocab.bos),
             eos=vocab.name(vocab.eos),
@@ -73,8 +73,8 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         # Build the grammar tokenizer now, or the first request with a constraint would stall all the others.
         _ = model.vocab.for_grammars
         config = self._config = core.scheduler.config
-        kind: Kind = "chat" if self._input_processor.chats else "completion"
-        self._set_facts(kind, plan, config.most_running)
+        kind: Kind = "chat" if self._input_processor.supports_chat else "completion"
+        self._set_facts(kind, plan, config.max_running)
 
     def set_threads(self, threads: int) -> None:
         super().set_threads(threads)
@@ -87,13 +87,18 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         if not isinstance(request, Generate):
             return super().prepare(request)
         prompts = [
-            self._input_processor.prompt(prompt, request.options, request.tenant, request.cache_salt)
+            self._input_processor.tokenize_prompt(prompt, request.options, request.tenant, request.cache_salt)
             for prompt in request.prompts
         ]
-        vocab, context = self._model.vocab, self.facts.context
         scales = inputs.adapter_scales(request.options, [adapter.scale for adapter in self._model.adapters])
         return RequestState(
-            request, prompts, vocab, context, self._config.checkpointed, self._session, scales
+            request,
+            prompts,
+            self._model.vocab,
+            context_length=self.facts.context,
+            checkpointed=self._config.checkpointed,
+            session=self._session,
+            adapters=scales,
         )
 
     def stats(self) -> EngineStats:

@@ -37,7 +37,7 @@ def build_engine_core(
     runner, context = _build_runner(model, plan.config)
     contexts, disk = [context], _open_disk_cache(model, spec)
     if disk or plan.offload_bytes:
-        runner.store = OffloadCache(runner.config, runner.costs, plan.offload_bytes, disk)
+        runner.offload_cache = OffloadCache(runner.config, runner.costs, plan.offload_bytes, disk)
     if not model.settings.drafts:
         return EngineCore(runner), contexts
     draft_model = None

@@ -14,6 +14,7 @@ from corral.backends.transformers.vocab import TransformersVocab
 from corral.chat.images.processor import ImageProcessor
 from corral.chat.input_processor import InputProcessor
 from corral.config.load_spec import LoadSpec
+from corral.config.model import DEFAULT_TOKEN_BUDGET
 from corral.core.events import Event
 from corral.core.model_info import Forecast, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
@@ -28,7 +29,6 @@ from corral.engine.request import RequestState, SessionState
 from corral.engine.sched.cost_model import StepCostModel
 
 CHECKPOINTS_PER_SLOT = 2
-_DEFAULT_TOKEN_BUDGET = 512
 _MAX_OUTPUTS = 64
 
 
@@ -57,7 +57,7 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         self._session, self._checkpointed = SessionState(), False
         self._generates = self._kind in ("chat", "completion")
         self._embeds = self._kind == "embedding" or (self._generates and self._settings.embeddings)
-        pooling_core = PoolingCore(self._pool, plan.context, step_texts=1)
+        pooling_core = PoolingCore(self._pool, plan.context, max_inputs=1)
         core = self._core = self._build_engine_core(plan) if self._generates else None
         # A PoolingCore alone is never given a generation, since `prepare` then makes none.
         self.loop = CombinedCore(core, pooling_core) if core else pooling_core  # type: ignore[assignment]
@@ -65,7 +65,7 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         self._input_processor = InputProcessor(chat_model, self._settings, ImageProcessor(None, spec))
         kind: Kind = self._kind
         if self._generates:
-            kind = "chat" if self._input_processor.chats else "completion"
+            kind = "chat" if self._input_processor.supports_chat else "completion"
         self.facts = ModelFacts(
             kind,
             context=plan.context,
@@ -74,7 +74,7 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             memory=plan.memory,
             devices=() if model.device.type == "cpu" else (str(model.device),),
             chat_template=self._input_processor.chat_template,
-            parallel=core.scheduler.config.most_running if core else 1,
+            parallel=core.scheduler.config.max_running if core else 1,
             infills=vocab.infill.mid is not None,
             bos=vocab.name(vocab.bos),
             eos=vocab.name(vocab.eos),
@@ -88,7 +88,7 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         self._checkpointed = not executor.can_truncate
         slots, token_budget = (
             plan.kv_tokens // plan.context,
-            self._settings.batch_tokens or _DEFAULT_TOKEN_BUDGET,
+            self._settings.batch_tokens or DEFAULT_TOKEN_BUDGET,
         )
         config = SchedulerConfig(
             cells=plan.kv_tokens,
@@ -115,10 +115,17 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             case Generate() if self._generates:
                 inputs.adapter_scales(request.options, [])  # This refuses any adapter, since there are none.
                 prompts = [
-                    input_processor.prompt(one, request.options, request.tenant, request.cache_salt)
+                    input_processor.tokenize_prompt(one, request.options, request.tenant, request.cache_salt)
                     for one in request.prompts
                 ]
-                return RequestState(request, prompts, self._vocab, context, self._checkpointed, self._session)
+                return RequestState(
+                    request,
+                    prompts,
+                    self._vocab,
+                    context_length=context,
+                    checkpointed=self._checkpointed,
+                    session=self._session,
+                )
             case Embed() if self._embeds:
                 size = self._model.config.get_text_config().hidden_size
                 return inputs.prepare_embed(request, input_processor, context, size)

@@ -59,11 +59,11 @@ class TransformersExecutor:
             slot.cache.crop(end - slot.length)
             slot.length = end
 
-    def save_state(self, sequence: int, *, running_only: bool) -> KVState:
+    def save_state(self, sequence: int, *, partial_only: bool) -> KVState:
         """Save the slot's whole cache, even for a checkpoint. Pickle is safe, since the state stays in this process."""
         return np.frombuffer(pickle.dumps(self._slots[sequence]), np.uint8)
 
-    def restore_state(self, sequence: int, state: KVState, *, running_only: bool) -> None:
+    def restore_state(self, sequence: int, state: KVState, *, partial_only: bool) -> None:
         self._slots[sequence] = pickle.loads(state.data)
 
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:

@@ -98,7 +98,7 @@ class TransformersVocab(Vocab):
         text: str = self._tokenizer.convert_tokens_to_string(["a", name])
         return text.removeprefix("a").encode()
 
-    def _grammar_tokenizer(self, pieces: list[bytes]) -> LLTokenizer:
+    def build_grammar_tokenizer(self, pieces: list[bytes]) -> LLTokenizer:
         ends = sorted(self.ends) or [0]
         return LLTokenizer(TokenizerWrapper(_GrammarTokenizer(self, pieces, ends[0])), eos_token=ends)
 

@@ -105,7 +105,7 @@ def _candidate(
         if "model" not in keys:
             raise first.error("names no weights; set `model` under `parameters` to a GGUF file")
         uri = _download_uri(keys["model"].text(), keys.get("download_files"))
-        label = backends.SAFETENSORS if backends.demanded(backend) == backends.TRANSFORMERS else None
+        label = backends.SAFETENSORS if backends.builtin_for(backend) == backends.TRANSFORMERS else None
         return folders.model_file_candidate(name, keys["model"], models_dirs, read, uri=uri, label=label)
     except ModelError as error:
         return broken_candidate(name, first.file, error, line=first.line)
@@ -159,7 +159,7 @@ def _take(entry: ConfigEntry, config: ConfigBuilder) -> None:
     if key == "trust_remote_code":
         config.trusts_code = entry.boolean()
     elif key == "backend" and not config.is_external:
-        if backends.demanded(entry.text()) not in (None, config.backend):
+        if backends.builtin_for(entry.text()) not in (None, config.backend):
             raise entry.error(f"is {entry.text()}, which cannot load {config.weights}; leave it out")
     elif key == "cuda" and config.is_external:
         config.set("accelerator", entry.with_value("cuda" if entry.boolean() else "cpu"))

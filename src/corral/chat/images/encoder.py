@@ -85,7 +85,7 @@ class ImageEncoder:
         """
         image, previous_cells = decode_image(file.content, self._max_pixels), math.inf
         while True:
-            slices = self._projector.cut(np.asarray(image))
+            slices = self._projector.preprocess(np.asarray(image))
             non_causal = [part for part in slices.layout if isinstance(part, ImageGrid) and not part.causal]
             cells = max((part.cells for part in non_causal), default=0)
             if cells <= self._token_budget:

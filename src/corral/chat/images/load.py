@@ -29,7 +29,7 @@ def read(source: str | bytes, settings: Settings) -> bytes:
     return content
 
 
-def any_remote(request: Request) -> bool:
+def has_remote_images(request: Request) -> bool:
     """Whether the request names an image that must be downloaded."""
     match request:
         case Generate(prompts):

@@ -286,7 +286,7 @@ FORMATS = {
 }
 
 
-def named(name: str) -> ToolCallFormat:
+def get_format(name: str) -> ToolCallFormat:
     """Return the format with this name, or raise an error that lists the names."""
     if name not in FORMATS:
         raise InvalidRequestError(f"There is no tool format {name!r}. Choose one of {', '.join(FORMATS)}.")

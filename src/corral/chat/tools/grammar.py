@@ -32,7 +32,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.structured_output.gbnf import lark_literal
-from corral.engine.structured_output.schemas import Schema, parts_of
+from corral.engine.structured_output.schemas import Schema, subschemas
 
 _ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r'/[^"<>\\\x00-\x1f]+/'
@@ -60,10 +60,12 @@ class ToolCallGrammar:
         """The grammar of each tool, by its name."""
         self._name_constraints: dict[str, Constraint] = {}
 
-    def naming(self, lead: str) -> Constraint:
+    def name_constraint(self, lead: str) -> Constraint:
         """Return a fresh constraint for `name_grammar(lead)`, which is compiled when it is first needed."""
         if lead not in self._name_constraints:
-            self._name_constraints[lead] = Constraint.of(self.name_grammar(lead), self._vocab, self._tenant)
+            self._name_constraints[lead] = Constraint.from_lark(
+                self.name_grammar(lead), self._vocab, self._tenant
+            )
         return self._name_constraints[lead].copy()
 
     def name_grammar(self, lead: str) -> str:
@@ -109,7 +111,7 @@ class ToolGrammar:
             lark.pattern(tool_format.after_arguments),
             any_of(map(lark.pattern, endings)),
         ]
-        self.constraint = Constraint.of(lark.finish(" ".join(start)), vocab, tenant)
+        self.constraint = Constraint.from_lark(lark.finish(" ".join(start)), vocab, tenant)
         """Holds from the end of the tool's name to the end of all calls, or to the start of the next call."""
         self.unenforced = argument_grammar.unenforced
         """The schema's keywords that the constraint does not enforce."""
@@ -118,7 +120,7 @@ class ToolGrammar:
         """Whether the text is JSON that matches one of the variants."""
         lark = LarkBuilder(self._vocab)
         grammar = lark.finish(_ArgumentGrammar(lark, JSON_SYNTAX, self.schema).value({"anyOf": variants}))
-        constraint = Constraint.of(grammar, self._vocab, self._tenant)
+        constraint = Constraint.from_lark(grammar, self._vocab, self._tenant)
         return constraint.follow(text) and constraint.satisfied
 
 
@@ -181,7 +183,7 @@ class _ArgumentGrammar:
     def value(self, schema: Any) -> str:
         """Return the expression for any value that matches a schema."""
         if self._syntax == JSON_SYNTAX and not any(
-            part.keys() & {"properties", "$ref"} for part in parts_of(schema)
+            part.keys() & {"properties", "$ref"} for part in subschemas(schema)
         ):
             return self._json(schema)
         key = json.dumps(schema)

@@ -6,7 +6,7 @@ from typing import Any
 
 from corral.chat.tools.formats import ToolCallFormat
 from corral.chat.tools.schema import SCHEMA_ERRORS, SchemaWalker
-from corral.engine.structured_output.schemas import Schema, parts_of
+from corral.engine.structured_output.schemas import Schema, subschemas
 
 _TOOL_PROMPT = """You can call these functions:
 
@@ -41,7 +41,9 @@ def inline_schemas(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _flat_argument(schema: Any, walker: SchemaWalker) -> Any:
     """Reduce an argument's schema to a type and a description, unless it is simple already."""
-    if not any(part.keys() & {"$ref", "anyOf", "oneOf", "allOf", "properties"} for part in parts_of(schema)):
+    if not any(
+        part.keys() & {"$ref", "anyOf", "oneOf", "allOf", "properties"} for part in subschemas(schema)
+    ):
         return schema
     text = json.dumps(
         _inline_references(schema, walker, followed=()), ensure_ascii=False, separators=(",", ":")

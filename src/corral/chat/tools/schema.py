@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
-from corral.engine.structured_output.schemas import Schema, narrow, parts_of
+from corral.engine.structured_output.schemas import Schema, narrow, subschemas
 
 SCHEMA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 """The exceptions that come of a schema that is invalid, or that cannot be taken apart exactly."""
@@ -61,11 +61,11 @@ class SchemaWalker:
     def standalone(self, schema: Any) -> Schema:
         """Return a part of the schema as a schema of its own, which includes all that it refers to."""
         standalone: Schema = {"anyOf": [deepcopy(schema)]}
-        if any("$ref" in part for part in parts_of(schema)):
+        if any("$ref" in part for part in subschemas(schema)):
             standalone["$defs"] = {
                 "root": {key: deepcopy(value) for key, value in self._root.items() if key != "$id"}
             }
-            for part in parts_of(standalone):
+            for part in subschemas(standalone):
                 if "$ref" in part:
                     part["$ref"] = str(part["$ref"]).replace("#", "#/$defs/root", 1)
         return standalone
@@ -184,7 +184,7 @@ def _drop_keywords(schema: Schema, should_drop: Callable[[str, Any], bool]) -> t
     """
     relaxed, dropped = deepcopy(schema), set()
     droppable = {*_ASSERTIONS, "format", "oneOf"}
-    for part in parts_of(relaxed):
+    for part in subschemas(relaxed):
         for key in [key for key in part if key in droppable and should_drop(key, part[key])]:
             value = part.pop(key)
             dropped.add(key)

@@ -42,7 +42,9 @@ class CheckpointLRU:
     def _evict(self) -> None:
         slots = self._slots()
         pinned = {
-            slot.checkpoints.get(at) for slot in slots for at in (*slot.pinned_checkpoints, slot.resumed_at)
+            slot.checkpoints.get(at)
+            for slot in slots
+            for at in (*slot.preferred_checkpoints, slot.resumed_at)
         }
         victim = next((kept for kept in self._lru if kept not in pinned), self._lru[0])
         self._lru.remove(victim)

@@ -60,7 +60,7 @@ class DiskCache:
 
     def blocks(self) -> Iterator[IndexedBlock]:
         """Yield the header of each of the model's files, and delete the files whose header is damaged."""
-        for entry in entries(self._folder):
+        for entry in cache_files(self._folder):
             if entry.path.suffix == ".kv":
                 try:
                     with entry.path.open("rb") as file:
@@ -202,7 +202,7 @@ def model_folders(cache: Path) -> list[Path]:
     return []
 
 
-def entries(folder: Path) -> Iterator[CacheFile]:
+def cache_files(folder: Path) -> Iterator[CacheFile]:
     """Yield the files of blocks in a model's folder."""
     with suppress(OSError), os.scandir(folder) as files:
         for file in files:
@@ -211,7 +211,7 @@ def entries(folder: Path) -> Iterator[CacheFile]:
                     yield CacheFile(Path(file.path), file.stat().st_size, file.stat().st_mtime)
 
 
-def model_of(folder: Path) -> str:
+def model_path_of(folder: Path) -> str:
     """Return the path of the model that a folder belongs to, or the folder's name if that is not recorded."""
     with suppress(OSError):
         return os.fsdecode((folder / _MODEL_PATH_FILE).read_bytes())
@@ -230,7 +230,7 @@ def clear(cache: Path) -> int:
 
 def _prune(cache: Path, limit_bytes: int) -> list[CacheFile]:
     """Delete the least recently used files until the cache is within the limit, and return them."""
-    found = [entry for folder in model_folders(cache) for entry in entries(folder)]
+    found = [entry for folder in model_folders(cache) for entry in cache_files(folder)]
     found.sort(key=lambda entry: -entry.last_used)
     total, deleted = sum(entry.size for entry in found), []
     while found and total > limit_bytes:

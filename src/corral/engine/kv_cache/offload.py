@@ -198,9 +198,8 @@ class OffloadCache:
                 self._add(block, states)
             chain.append(block)
             parent, room = block.id, room - block.size
-            if (
-                room < block.size
-            ):  # More would push out the chain's own start, without which the rest is useless.
+            if room < block.size:
+                # More would push out the chain's own start, without which the rest is useless.
                 break
         self._mark_used(chain)
 

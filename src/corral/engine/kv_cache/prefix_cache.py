@@ -146,7 +146,7 @@ class PrefixCache:
         for a fork. The caller must have checked that the busy slots leave room for the match.
         """
         source = match.slot
-        # A repeated prompt takes its slot back. Attention sums in the order of the cells, so it then rounds the same.
+        # A repeated prompt takes its slot back. Attention sums in the order of the cells, so its logits are identical.
         take_over = source in self._idle and (
             match.shift
             or source.length - match.length <= _MAX_OVERWRITTEN_TOKENS
@@ -275,7 +275,7 @@ class PrefixCache:
         return self._config.cells - self._cells.num_free
 
     @property
-    def room(self) -> int:
+    def available_cells(self) -> int:
         """The number of tokens that one step can add without an eviction."""
         return min(self._cells.num_free, self._free_window_cells)
 
@@ -331,7 +331,7 @@ class PrefixCache:
         if not self._config.cache_replies:
             self.rewind(slot, min(slot.length, slot.reply_start))
         if self._cells.count_unshared(slot.cells) >= _MIN_OFFLOADED_TOKENS:
-            checkpoints = {at: slot.checkpoints[at] for at in sorted(slot.pinned_checkpoints)}
+            checkpoints = {at: slot.checkpoints[at] for at in sorted(slot.preferred_checkpoints)}
             self._kv_ops.append(OffloadKV(slot.id, slot.cache_salt, slot.tokens[:], checkpoints))
 
     def check(self) -> None:
@@ -414,7 +414,7 @@ class PrefixDivergence:
         cached, sent = prefix[shared : shared + _QUOTED_TOKENS], prompt[shared : shared + _QUOTED_TOKENS]
         return cls(shared, cached) if cached and sent and not shared_length(cached, sent) else None
 
-    def told(self, prompt: Tokens, vocab: Vocab) -> CacheDivergence:
+    def describe(self, prompt: Tokens, vocab: Vocab) -> CacheDivergence:
         """Quote the text before the divergence, and how the cached prefix and the prompt each go on."""
         at = self.shared
         before, sent = prompt[max(at - _QUOTED_TOKENS, 0) : at], prompt[at : at + _QUOTED_TOKENS]

@@ -40,7 +40,7 @@ class Slot:
         return len(self.tokens)
 
     @property
-    def pinned_checkpoints(self) -> set[int]:
+    def preferred_checkpoints(self) -> set[int]:
         """The lengths of the checkpoints from which a conversation is likely to resume.
 
         The first checkpoint follows the system prompt. The next turn resumes at one of the prompt's last two, or

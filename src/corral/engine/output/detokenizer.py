@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from corral.core.events import CallDelta, Delta, FinishReason, Logprob
 from corral.core.requests import Generate
 from corral.engine.output.holdback import HoldbackMatcher
-from corral.engine.output.parser import OutputParser, Part, joined
+from corral.engine.output.parser import OutputParser, Part, merge_parts
 from corral.engine.output.postprocess import PostProcessor
 
 
@@ -68,7 +68,7 @@ class Detokenizer:
 
         `filled` says that the reply ended because it filled the context.
         """
-        deltas = [self._delta(part) for part in joined(self._parts)]
+        deltas = [self._delta(part) for part in merge_parts(self._parts)]
         self._parts = []
         if self._logprobs or self.prompt_logprobs:
             first = deltas[0] if deltas else Delta(self._index)

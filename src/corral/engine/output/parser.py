@@ -23,7 +23,7 @@ Part = str | Reasoning | CallDelta
 """A piece of a parsed reply: answer text, reasoning, or some of a tool call."""
 
 
-def joined(parts: Iterable[Part]) -> list[Part]:
+def merge_parts(parts: Iterable[Part]) -> list[Part]:
     """Merge neighboring parts of the same kind, and drop empty answer text."""
     result: list[Part] = []
     for part in filter(None, parts):

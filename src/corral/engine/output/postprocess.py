@@ -19,7 +19,7 @@ class PostProcessor:
     """Passes one reply's text through the request's edits, in order."""
 
     def __init__(self, options: Options) -> None:
-        self._steps: list[_Step] = []
+        self._steps: list[_Edit] = []
         if options.cutstrings or options.extract_regex:
             self._steps.append(_Patterns(options))
         for prefix in options.trimspace:
@@ -34,7 +34,7 @@ class PostProcessor:
         return text
 
 
-class _Step:
+class _Edit:
     """One edit, with the text that it holds back."""
 
     held = ""
@@ -44,7 +44,7 @@ class _Step:
         raise NotImplementedError
 
 
-class _Patterns(_Step):
+class _Patterns(_Edit):
     """Applies `cutstrings` and `extract_regex`. A match may depend on later text, so the whole reply waits."""
 
     def __init__(self, options: Options) -> None:
@@ -66,7 +66,7 @@ class _Patterns(_Step):
         return "".join(match[0] for pattern in self._extracts if (match := pattern.search(text))) or text, ""
 
 
-class _Prefix(_Step):
+class _Prefix(_Edit):
     """Removes a prefix from the reply's start."""
 
     def __init__(self, prefix: str) -> None:
@@ -79,7 +79,7 @@ class _Prefix(_Step):
         return text.removeprefix(prefix), ""
 
 
-class _Suffix(_Step):
+class _Suffix(_Edit):
     """Removes a suffix from the reply's end."""
 
     def __init__(self, suffix: str) -> None:
@@ -95,7 +95,7 @@ class _Suffix(_Step):
         return text[:safe], text[safe:]
 
 
-class _Strip(_Step):
+class _Strip(_Edit):
     """Strips white space from both ends of the reply."""
 
     _begun = False

@@ -55,7 +55,7 @@ def tokenize_negative_prompt(options: Options, vocab: Vocab) -> list[int]:
     """Return the negative prompt's tokens, which end in a line break if the whole prompt is to follow them."""
     separator = "\n" if options.formula_rules.negative_prompt_repeats_prompt else ""
     tokens = vocab.encode(options.negative_prompt + separator, parse_special=True)
-    return vocab.opening_for(tokens) + tokens
+    return vocab.missing_bos(tokens) + tokens
 
 
 def _log_softmax(logits: Floats) -> Floats:

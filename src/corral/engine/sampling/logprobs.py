@@ -8,7 +8,7 @@ from corral.core.vocab import Vocab
 from corral.engine.sampling.filters import likeliest
 
 
-def score(logits: Floats, token: int, alternatives: int, vocab: Vocab) -> Logprob:
+def compute_logprob(logits: Floats, token: int, alternatives: int, vocab: Vocab) -> Logprob:
     """Return the logprob and the rank of `token`, with that many of the likeliest tokens as alternatives."""
     highest = logits.max()
     log_total = float(highest + np.log(np.exp(logits - highest).sum()))

@@ -1,7 +1,7 @@
 """Builds a reply's sampler chain from its options, and runs the chain to pick each token.
 
-The chain has two kinds of step. A `LogitsProcessor` edits logits by token id, and may read the earlier tokens. A
-`Filter` drops or rescores the sorted candidates by their probabilities alone. The draw comes after the last step.
+The chain has two kinds of stage. A `LogitsProcessor` edits logits by token id, and may read the earlier tokens. A
+`Filter` drops or rescores the sorted candidates by their probabilities alone. The draw comes after the last stage.
 
 To add a sampler, declare its options and its `Stage` in `config/options.py`, write it in `logits_processors.py` or
 `filters.py`, and give it a line in `build_chain`.
@@ -33,7 +33,7 @@ from corral.engine.sampling.logits_processors import (
 from corral.engine.sampling.mirostat import AdaptiveP, Mirostat, StatefulSampler
 from corral.engine.tokens import Tokens
 
-Step = LogitsProcessor | Filter
+ChainStage = LogitsProcessor | Filter
 
 # Mirostat truncates the candidates itself, so it replaces `samplers`.
 _MIROSTAT_ORDER: tuple[Stage, ...] = ("penalties", "dry", "temperature")
@@ -52,9 +52,9 @@ class ReplyMasks:
 
 def build_chain(
     options: Options, banned: Collection[int], breakers: SequenceBreakers | None, masks: ReplyMasks | None
-) -> list[Step]:
-    """Return every step that is on for one reply, in the order in which the steps apply."""
-    chain: list[Step] = []
+) -> list[ChainStage]:
+    """Return every stage that is on for one reply, in the order in which the stages apply."""
+    chain: list[ChainStage] = []
     if masks:
         chain.append(ParserMask(masks.parser))
         if options.min_tokens:
@@ -64,8 +64,8 @@ def build_chain(
     if options.logit_bias or options.custom_token_bans or banned:
         chain.append(LogitBias(options, banned))
 
-    # The request chooses the order of the rest. Each entry says whether the stage is on, and gives its step.
-    stages: dict[Stage, tuple[bool, Step]] = {
+    # The request chooses the order of the rest. Each entry says whether the stage is on, and gives its code.
+    stages: dict[Stage, tuple[bool, ChainStage]] = {
         "penalties": ((penalties := Penalties(options)).enabled, penalties),
         "dry": ((dry := Dry(options, breakers)).enabled, dry),
     }
@@ -131,7 +131,7 @@ class Sampler:
             processor.apply(logits, tokens, prompt_length)
         return self._filter_and_draw(logits, tokens, prompt_length)
 
-    def pick(self, logits: Floats, tokens: Tokens, prompt_length: int) -> int:
+    def sample_draft(self, logits: Floats, tokens: Tokens, prompt_length: int) -> int:
         """Sample a draft token. The reply's masks are left out, because they do not follow a draft."""
         for processor in self._draft_processors:
             processor.apply(logits, tokens, prompt_length)

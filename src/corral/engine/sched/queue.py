@@ -14,16 +14,16 @@ class FairShare:
         self._last_served: Counter[str] = Counter()
         self._clock = itertools.count(1)
 
-    def next(self, waiting: Iterable[str], running: Counter[str]) -> str:
+    def choose(self, waiting: Iterable[str], running: Counter[str]) -> str:
         """Choose one of the `waiting` tenants, given how much each tenant has `running`."""
         return min(waiting, key=lambda tenant: (running[tenant], self._last_served[tenant]))
 
-    def end_turn(self, tenant: str) -> None:
+    def record_served(self, tenant: str) -> None:
         """Record that the tenant has just been served."""
         self._last_served[tenant] = next(self._clock)
 
 
-class RequestQueue:
+class SequenceQueue:
     """The waiting sequences, in a queue for each tenant."""
 
     def __init__(self) -> None:
@@ -54,12 +54,12 @@ class RequestQueue:
         """Return the first sequence of the tenant to serve next, given the sequences already `admitted`."""
         tenant, *rivals = self._queues
         if rivals:
-            tenant = self._fair_share.next(self._queues, _count_by_tenant(admitted))
+            tenant = self._fair_share.choose(self._queues, _count_by_tenant(admitted))
         return self._queues[tenant][0]
 
     def record_served(self, tenant: str) -> None:
         """Record that one of the tenant's sequences has started to run."""
-        self._fair_share.end_turn(tenant)
+        self._fair_share.record_served(tenant)
 
 
 def _count_by_tenant(admitted: Iterable[Sequence]) -> Counter[str]:

@@ -23,7 +23,7 @@ from corral.engine.kv_cache.ops import KVBlock
 from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixDivergence, PrefixMatch
 from corral.engine.multimodal import ImageEncodings
 from corral.engine.sched.output import ScheduledChunk, SchedulerOutput
-from corral.engine.sched.queue import RequestQueue
+from corral.engine.sched.queue import SequenceQueue
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length
 
@@ -44,7 +44,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, offload_cache: OffloadCache | None = None) -> None:
         self.config = config
         self.cache = PrefixCache(config)
-        self.waiting = RequestQueue()
+        self.waiting = SequenceQueue()
         self.running: list[Sequence] = []
         """The sequences that hold a slot, oldest first."""
         self.num_preemptions = 0
@@ -150,7 +150,7 @@ class Scheduler:
 
         It starts at once, unless more of its prefix is on the way. Then it joins `deferred`, which keeps its place.
         """
-        if len(self.running) + len(deferred) >= self.config.most_running:
+        if len(self.running) + len(deferred) >= self.config.max_running:
             return False
         if sequence.exclusive:
             self.cache.evict_all()
@@ -225,7 +225,7 @@ class Scheduler:
         if is_first_start:
             sequence.num_cached_tokens = slot.length - (len(match.shift.replacement) if match.shift else 0)
         if sequence.num_uncomputed_tokens > self.config.max_invariant_batch:
-            # A repeat of this request will compute only its last token. Do the same now, and both round alike.
+            # A repeat of this request will compute only its last token. Do the same now, for identical logits.
             sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
         if match.shared - slot.length >= _MIN_SHARED_TOKENS:  # Prompts fork here, and no checkpoint served.
             self._request_checkpoint(sequence, match.shared)
@@ -246,9 +246,9 @@ class Scheduler:
             counts = self._split_budget(token_budget)
             if self.cache.make_room(sum(counts.values())):
                 return counts
-            if self.cache.room >= len(self.running):
-                counts = self._split_budget(self.cache.room)
-                if sum(counts.values()) <= self.cache.room:
+            if self.cache.available_cells >= len(self.running):
+                counts = self._split_budget(self.cache.available_cells)
+                if sum(counts.values()) <= self.cache.available_cells:
                     return counts
             victim, _ = self._choose_victim()
             self._preempt(victim)

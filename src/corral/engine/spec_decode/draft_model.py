@@ -73,4 +73,4 @@ class DraftModel:
         """Sample with the request's own sampler, because under the same noise similar models pick the same token."""
         common = min(len(logits), len(self._logits))
         self._logits[:common], self._logits[common:] = logits[:common], -np.inf
-        return completion.sampler.pick(self._logits, tokens, completion.prompt_length)
+        return completion.sampler.sample_draft(self._logits, tokens, completion.prompt_length)

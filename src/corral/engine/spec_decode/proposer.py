@@ -84,12 +84,12 @@ class Proposer:
         config: SchedulerConfig,
         costs: StepCostModel,
         model: DraftModel | None = None,
-        longest: int | None = None,
+        max_draft_tokens: int | None = None,
     ) -> None:
-        """`longest` replaces the default limits on the length of a draft."""
+        """`max_draft_tokens` replaces the default limits on the length of a draft."""
         self._config, self._costs, self._model = config, costs, model
-        self._max_ngram_tokens = longest or _MAX_NGRAM_DRAFT_TOKENS
-        self._max_model_tokens = longest or _MAX_MODEL_DRAFT_TOKENS
+        self._max_ngram_tokens = max_draft_tokens or _MAX_NGRAM_DRAFT_TOKENS
+        self._max_model_tokens = max_draft_tokens or _MAX_MODEL_DRAFT_TOKENS
         self._recent = RecentOutputs()
         self._priors: defaultdict[tuple[bool, bool], AcceptanceStats] = defaultdict(AcceptanceStats)
         """The engine's rates, by whether a reply is greedy and is constrained. Those repeat very differently."""
@@ -127,7 +127,7 @@ class Proposer:
     def _best_candidate(self, completion: CompletionState) -> _Draft | None:
         """Return the candidate whose first token is likeliest to be accepted, if the completion can take a draft."""
         sequence, constraint = completion.sequence, completion.constraint
-        if sequence.exclusive or completion.room < 2:
+        if sequence.exclusive or completion.remaining_tokens < 2:
             return None
         # After a rejected draft, a recurrent model must recompute all that follows its last checkpoint.
         if self._config.recurrent and sequence.num_uncomputed_tokens > 1:
@@ -140,7 +140,7 @@ class Proposer:
         draft = max(candidates, key=lambda one: stats.rate(one.source, one.matched), default=None)
         if draft and constraint:
             forced = [
-                offset for offset, certain in enumerate(constraint.certainties(draft.tokens)) if certain
+                offset for offset, certain in enumerate(constraint.forced_flags(draft.tokens)) if certain
             ]
             if completion.last_forced is not None:
                 forced.append(completion.last_forced - draft.start)
@@ -155,7 +155,7 @@ class Proposer:
             DraftSource.OWN: tokens,
             DraftSource.RECENT: self._recent.get(sequence.cache_salt),
         }
-        max_tokens = min(self._max_ngram_tokens, completion.room - 1)
+        max_tokens = min(self._max_ngram_tokens, completion.remaining_tokens - 1)
         for source, corpus in corpora.items():
             if corpus:
                 matched, following = find_continuation(corpus, tokens, max_tokens)
@@ -170,7 +170,7 @@ class Proposer:
         stats, chance = self._stats[completion], 1.0
         length = len(draft.tokens)
         if draft.source is DraftSource.MODEL:
-            length = min(self._max_model_tokens, completion.room - 1)
+            length = min(self._max_model_tokens, completion.remaining_tokens - 1)
         for offset in range(length):
             if offset not in draft.forced_offsets:
                 chance *= stats.rate(draft.source, draft.matched_at(offset))
@@ -194,7 +194,7 @@ class Proposer:
         sequences = [completion.sequence for completion in completions]
         tokens, outputs = sum(sequence.num_uncomputed_tokens for sequence in sequences), len(sequences)
         cells = sum(sequence.num_uncomputed_tokens * sequence.num_computed_tokens for sequence in sequences)
-        # A batch that stays this small rounds as it would without drafts.
+        # A batch that stays this small gives the same logits as it would without drafts.
         room = min(self._config.max_invariant_batch - tokens, self._config.max_outputs - outputs)
         model_step_seconds = self._model.step_seconds(completions) if self._model else 0
         best, best_rate = {}, _MIN_SPEEDUP * tokens / self._costs.seconds(BatchShape(tokens, outputs, cells))
@@ -237,7 +237,7 @@ class Proposer:
 
 def _allowed_prefix(completion: CompletionState, tokens: list[int]) -> list[int]:
     """Cut draft tokens before the first that the completion's constraint forbids."""
-    return completion.constraint.allowed(tokens) if completion.constraint else tokens
+    return completion.constraint.allowed_prefix(tokens) if completion.constraint else tokens
 
 
 class AcceptanceStats:

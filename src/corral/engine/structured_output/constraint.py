@@ -43,7 +43,7 @@ class Constraint:
         self._check()
 
     @staticmethod
-    def compile(options: Options, vocab: Vocab, tenant: str = "") -> "Constraint | None":
+    def compile(options: Options, vocab: Vocab, tenant: str) -> "Constraint | None":
         """Return the constraint that the options ask for, if they ask for one."""
         grammar = grammar_of(options)
         if grammar is None:
@@ -51,7 +51,7 @@ class Constraint:
         return _compiled(grammar, vocab, options.json_schema is not None, tenant).copy()
 
     @staticmethod
-    def of(
+    def from_lark(
         lark: str, vocab: Vocab, tenant: str, *, is_json: bool = False, parts: Mapping[str, str] | None = None
     ) -> "Constraint":
         """Compile a Lark grammar. `parts` are other grammars, to which it refers as `@name`."""
@@ -78,11 +78,11 @@ class Constraint:
         """Return the tokens that must come next, stopping short of one that could merge with the text after it."""
         return self._matcher.compute_ff_tokens()
 
-    def allowed(self, tokens: list[int]) -> list[int]:
+    def allowed_prefix(self, tokens: list[int]) -> list[int]:
         """Return the longest prefix of `tokens` that may come next."""
         return tokens[: self._matcher.validate_tokens(tokens)]
 
-    def certainties(self, tokens: list[int]) -> list[bool]:
+    def forced_flags(self, tokens: list[int]) -> list[bool]:
         """Return for each of `tokens`, which must be allowed, whether the tokens before it force it."""
         matcher = self._matcher.deep_copy()
         certain: list[bool] = []
@@ -115,10 +115,10 @@ class Constraint:
         if len(tokenize(piece + closer)) > 1:
             alternatives.append(closer)
         for other in ([token, *tokenize(text)] for text in alternatives):
-            if self.allowed(other) == other:
+            if self.allowed_prefix(other) == other:
                 return token
         joined = tokenize(piece + b'"')
-        return joined[0] if len(joined) == 1 and self.allowed(joined) else token
+        return joined[0] if len(joined) == 1 and self.allowed_prefix(joined) else token
 
     def accept(self, token: int) -> None:
         """Advance over the reply's next token."""

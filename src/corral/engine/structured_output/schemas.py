@@ -22,7 +22,7 @@ _ASKING_FOR_MORE_KEYS = {"additionalProperties", "patternProperties", "minProper
 def narrow(given: Schema) -> Schema:
     """Return a narrowed copy of a schema. Raise `ValueError` if it has a number that cannot be matched exactly."""
     schema = deepcopy(given)
-    parts = list(parts_of(schema))
+    parts = list(subschemas(schema))
     tags = [tag.get("propertyName") for part in parts if isinstance(tag := part.get("discriminator"), dict)]
     may_close = not any(map(_describes_jointly, parts))
     for part in parts:
@@ -80,15 +80,15 @@ def _integers(value: object) -> Iterator[int]:
             yield from _integers(item)
 
 
-def parts_of(schema: object) -> Iterator[Schema]:
+def subschemas(schema: object) -> Iterator[Schema]:
     """Yield a schema and, recursively, its subschemas."""
     if isinstance(schema, list):
         for item in schema:
-            yield from parts_of(item)
+            yield from subschemas(item)
     elif isinstance(schema, dict):
         yield schema
         for key in ("items", "prefixItems", "allOf", "anyOf", "oneOf", "additionalProperties"):
-            yield from parts_of(schema.get(key))
+            yield from subschemas(schema.get(key))
         for key in ("properties", "patternProperties", "$defs", "definitions"):
             if isinstance(named := schema.get(key), dict):
-                yield from parts_of(list(named.values()))
+                yield from subschemas(list(named.values()))

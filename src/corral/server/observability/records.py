@@ -8,8 +8,10 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import asdict, astuple
 from starlette.types import Scope
 
+from corral.core.errors import WorkerError
 from corral.core.events import CacheDivergence, Failed, Timings, Usage
 from corral.core.requests import Chat, Generate, Request
+from corral.runtime.transport import RetryableError
 from corral.server.caller import Caller
 from corral.server.observability.trace import Trace
 
@@ -103,6 +105,8 @@ def log_request(record: RequestRecord, trace: Trace, scope: Scope, *, with_promp
 def _cause(trace: Trace) -> str | None:
     """Name the cause of a failure by its code or class. An error's message may quote the prompt."""
     failed = next((span.last.error for span in trace.spans if isinstance(span.last, Failed)), None)
+    if failed == RetryableError.__name__:
+        failed = WorkerError.__name__
     return (trace.error and trace.error.code) or failed
 
 

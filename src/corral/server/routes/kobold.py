@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -123,8 +122,7 @@ async def stream(body: GenerateRequest, serving: Ready) -> Response:
 async def _generate(body: GenerateRequest, serving: Serving, *, stream: bool) -> Response:
     translate = partial(convert.translate, stream=stream)
     watch = serving.generations.watch(body.genkey)
-    models: Any = SimpleNamespace(model=serving.model_name, facts=serving.facts, engine=serving)
-    return await serving.answer(await convert.settled(models, body), translate, watch)
+    return await serving.answer(await convert.resolve_for_model(serving, body), translate, watch)
 
 
 @router.get("/api/extra/generate/check")

@@ -24,13 +24,12 @@ from corral.apis.openai import protocol as openai_protocol
 from corral.config.base import explain
 from corral.config.options import AdapterScale
 from corral.core.errors import InvalidRequestError
-from corral.server.abort import LineScanner, line_limits
+from corral.server.abort import line_limits
 from corral.server.errors import not_offered
 from corral.server.routes import openai
 from corral.server.serving import Admin, Ready, Serving
 from corral.server.sse import json_response
 
-Lines = LineScanner
 router = APIRouter()
 
 Kind = TypeVar("Kind", bound=ApiRequest)

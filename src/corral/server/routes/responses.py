@@ -15,12 +15,12 @@ router = APIRouter(prefix="/v1/responses")
 
 @router.post("")
 async def respond(body: ResponsesRequest, serving: Ready) -> Response:
-    return await serving.answer(body, partial(convert.translate, shelf=serving.stored_responses))
+    return await serving.answer(body, partial(convert.translate, stored=serving.stored_responses))
 
 
 @router.post("/input_tokens")
 async def count_input_tokens(body: ResponsesRequest, serving: Ready) -> Response:
-    return await serving.answer(body, partial(convert.count, shelf=serving.stored_responses))
+    return await serving.answer(body, partial(convert.count, stored=serving.stored_responses))
 
 
 @router.get("/{response_id}")

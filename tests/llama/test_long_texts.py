@@ -26,7 +26,7 @@ def assert_splitting_changes_nothing(vocab, monkeypatch):
         patch.setattr("corral.llama.vocab._LONG_CHARACTERS", 0)
         patch.setattr("corral.llama.vocab._PIECE_CHARACTERS", 1)
         assert [vocab.encode(text, **how) for text, how in cases] == whole
-        assert len([*vocab._cutter(True).pieces(cases[0][0])]) > 20
+        assert len([*vocab._splitter(True).pieces(cases[0][0])]) > 20
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma-4"])
