@@ -13,6 +13,7 @@ from corral.chat.input_processor import InputProcessor
 from corral.chat.tools import formats
 from corral.chat.tools.grammar import ToolCallGrammar
 from corral.config.chat import ChatOptions, Tool
+from corral.config.load_spec import LoadSpec
 from corral.core.requests import Chat, Tokenize
 from corral.engine.structured_output import constraint
 from corral.llama.model import Model
@@ -110,7 +111,8 @@ def test_a_flood_of_responses_pushes_out_only_its_own_tenants():
 
 def test_counting_a_chats_tokens_compiles_its_grammar_for_the_tenant_alone(dense):
     model, compiled = Model(dense), []
-    processor = InputProcessor(model, model.settings, ImageProcessor(None, model.settings))
+    load_spec = LoadSpec([dense], "chat", None, dense.parent, model.settings)
+    processor = InputProcessor(model, model.settings, ImageProcessor(None, load_spec))
     chat = Chat([{"role": "user", "content": "Hi"}], ChatOptions(tools=[Tool(name="counted")]))
     for tenant in ("ann", "bob", "ann"):
         before = constraint._compiled.cache_info().misses
