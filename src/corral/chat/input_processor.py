@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from corral.chat import reasoning
 from corral.chat.images.processor import ImageProcessor
 from corral.chat.output_grammar import build_output_spec, tool_call_tag_tokens
 from corral.chat.output_parser import ChatOutputParser, OutputSpec
@@ -260,14 +259,13 @@ class _ChatTokenizer:
         self, chat: Chat, rendered: RenderedChat, context: _ChatContext
     ) -> Callable[[], OutputParser]:
         """Compile the request's constraints, and return a function that makes the parser of one reply."""
-        caps = rendered.caps
-        reasoning_format = caps.reasoning_format
+        caps, reasoning_format = rendered.caps, rendered.reasoning_format
         if not (reasoning_format or chat.options.tools or rendered.reply_prefix):
             return plain_parsers(context.options, self._vocab, context.tenant)
         base = OutputSpec(
             reasoning_format=reasoning_format,
             phase=reasoning_format.phase_after(rendered.prompt) if reasoning_format else ReasoningPhase.AFTER,
-            reasoning_budget=reasoning.budget_tokens(chat.options, supports_effort=caps.supports_effort),
+            reasoning_budget=caps.reasoning_controls.budget_tokens(chat.options),
             reply_prefix=rendered.reply_prefix.replace(rendered.escape_char, ""),
         )
         spec = build_output_spec(

@@ -7,13 +7,15 @@ picks the others that a template needs.
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count, groupby
+from itertools import count, groupby, takewhile
 from typing import Any
 
 from corral.chat.tools.formats import ToolCallFormat
 from corral.core.requests import Message
 
 MessageTransform = Callable[[list[Message]], list[Message]]
+
+_RESULT_OPENING = "<tool_response>"
 
 
 def normalize_tool_history(messages: list[Message], tool_format: ToolCallFormat) -> list[Message]:
@@ -148,10 +150,17 @@ def alternate_roles(messages: list[Message]) -> list[Message]:
 
 def start_with_user(messages: list[Message]) -> list[Message]:
     """Insert an empty user message if the assistant would speak first."""
-    start = 1 if messages[0]["role"] == "system" else 0
-    if start < len(messages) and messages[start]["role"] == "assistant":
-        return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
-    return messages
+    first = next((message for message in messages if message["role"] != "system"), None)
+    return _insert_empty_user(messages) if first and first["role"] == "assistant" else messages
+
+
+def add_missing_user(messages: list[Message]) -> list[Message]:
+    """Insert an empty user message if there is none, other than tool results that are written as one."""
+    has_user = any(
+        message["role"] == "user" and not message["content"].startswith(_RESULT_OPENING)
+        for message in messages
+    )
+    return messages if has_user else _insert_empty_user(messages)
 
 
 def add_empty_reasoning(messages: list[Message]) -> list[Message]:
@@ -190,6 +199,27 @@ def content_as_parts(messages: list[Message]) -> list[Message]:
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
+def reasoning_as_part(messages: list[Message]) -> list[Message]:
+    """Give the content of a message that has reasoning as two parts: its thinking and its text."""
+
+    def parts(message: Message) -> list[Message]:
+        return [
+            {"type": "thinking", "thinking": message["reasoning_content"]},
+            {"type": "text", "text": message["content"] or ""},
+        ]
+
+    return [
+        message | {"content": parts(message)} if message.get("reasoning_content") else message
+        for message in messages
+    ]
+
+
+def _insert_empty_user(messages: list[Message]) -> list[Message]:
+    """Insert an empty user message after the opening system messages."""
+    system = [*takewhile(lambda message: message["role"] == "system", messages)]
+    return [*system, {"role": "user", "content": ""}, *messages[len(system) :]]
+
+
 def _merge_adjacent(
     messages: list[Message], should_merge: Callable[[Message, Message], bool]
 ) -> list[Message]:
@@ -217,7 +247,7 @@ def _has_content_and_calls(message: Message) -> bool:
 
 
 def _result_as_text(result: Message) -> str:
-    return f"<tool_response>\n{result['content']}\n</tool_response>"
+    return f"{_RESULT_OPENING}\n{result['content']}\n</tool_response>"
 
 
 def _sort_results(message: Message, *results: Message) -> list[Message]:

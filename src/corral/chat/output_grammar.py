@@ -34,7 +34,12 @@ def build_output_spec(
         markup += [canonical_text(tool_format.opening), tool_format.call, tool_format.closing]
         markup += vars(tool_format.arguments).values()
     if reasoning:
-        markup += [reasoning.opening, reasoning.closing, reasoning.answer_opening, *reasoning.ignored_markup]
+        markup += [
+            reasoning.opening,
+            *reasoning.closings,
+            reasoning.answer_opening,
+            *reasoning.ignored_markup,
+        ]
     spec = replace(
         base,
         tool_calls=tool_calls,

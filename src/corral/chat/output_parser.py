@@ -132,16 +132,16 @@ class ChatOutputParser(OutputParser):
         self.constraint = None
         cursor, tool_calls = self._cursor, self._spec.tool_calls
         tag = tool_calls.format.tag if tool_calls else ""
-        markers = (reasoning.closing, tag) if tag else (reasoning.closing,)
+        markers = (*reasoning.closings, tag) if tag else reasoning.closings
         yield from cursor.skip_chars("\n")
-        while (yield from cursor.read_until(markers, self._emit_trimmed)) == tag:
+        while (marker := (yield from cursor.read_until(markers, self._emit_trimmed))) == tag:
             assert tool_calls
             lead = tag + tool_calls.format.after_tag
             # A model that only mentions the tag in its reasoning names no tool after it.
             if (yield from self._tool_name_follows(tool_calls, lead)):
                 yield from self._parse_tool_calls(tool_calls, lead)
             self._emit_trimmed(cursor.take(len(tag)))
-        cursor.take(len(reasoning.closing))
+        cursor.take(len(marker))
         self._begin_part(str)
 
     def _parse_free_answer(self) -> Resumable[None]:

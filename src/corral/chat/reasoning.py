@@ -1,15 +1,13 @@
-"""The tags that each model family puts around its reasoning, and how a request turns reasoning on or limits it."""
+"""The markup that each model family puts around its reasoning.
 
+A format is a line of `_FORMATS`, or else it is derived from how the chat template writes a reply.
+"""
+
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
-from corral.config.chat import ChatOptions
-
-# The token budget for each effort, where the template has no `reasoning_effort`. Higher efforts have no limit.
-_BUDGET_BY_EFFORT = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
-# Templates have only low, medium and high in common, so the other efforts map to the nearest of these.
-_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_TAG = r"<[^<>\n]+>|\[[^\[\]\n]+\]"
 
 
 class ReasoningPhase(Enum):
@@ -32,6 +30,14 @@ class ReasoningFormat:
     answer_opening: str = ""
     ignored_markup: tuple[str, ...] = ()
     """Markup around the answer that is dropped. A model that has any may also go back to reasoning in its answer."""
+    other_closings: tuple[str, ...] = ()
+    """Tags with which the model sometimes ends its reasoning instead."""
+    only_with: str = ""
+    """A text that the template must hold, which tells this format from another with the same tags."""
+
+    @property
+    def closings(self) -> tuple[str, ...]:
+        return (self.closing, *self.other_closings)
 
     def phase_after(self, prompt: str) -> ReasoningPhase:
         """Return the phase in which the reply to a rendered prompt starts."""
@@ -45,12 +51,45 @@ class ReasoningFormat:
         )
 
 
+def _cohere(answer: str) -> ReasoningFormat:
+    """Return Cohere's format, whose generations differ in the name of the tags around the answer."""
+    start, end = f"<|START_{answer}|>", f"<|END_{answer}|>"
+    return ReasoningFormat(
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        answer_opening=start,
+        ignored_markup=(start, end),
+        other_closings=(start,),
+        only_with=start,
+    )
+
+
 _FORMATS = [
+    ReasoningFormat(
+        "<think>", "</think>", ignored_markup=("<response>", "</response>"), only_with="<response></response>"
+    ),
     ReasoningFormat("<think>", "</think>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
     ReasoningFormat("<seed:think>", "</seed:think>"),
     ReasoningFormat("<mm:think>", "</mm:think>"),
     ReasoningFormat("<ifm|think>", "</ifm|think>"),
+    ReasoningFormat("<ifm|think_fast>", "</ifm|think_fast>", other_closings=("</ifm|think>",)),
+    ReasoningFormat("<ifm|think_faster>", "</ifm|think_faster>", other_closings=("</ifm|think>",)),
+    ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
+    ReasoningFormat(
+        "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", ignored_markup=("[END FINAL RESPONSE]",)
+    ),
+    _cohere("TEXT"),
+    _cohere("RESPONSE"),
+    ReasoningFormat(
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        answer_opening=" to=user<|message|>",
+        ignored_markup=(
+            *(" to=user<|message|>", " to=commentary<|message|>"),
+            *("<|message|>", "<|eom|>", "<|start|>assistant"),
+        ),
+    ),
     ReasoningFormat("<|channel>thought", "<channel|>", ignored_markup=("<channel|>",)),
     ReasoningFormat(
         "<|channel|>analysis<|message|>",
@@ -71,39 +110,54 @@ _FORMATS = [
 ]
 
 
-def find_reasoning_format(*texts: str) -> ReasoningFormat | None:
-    """Return the format whose opening or closing tag occurs in one of the texts. Earlier texts win."""
-    for text in texts:
+def find_reasoning_format(source: str, rendered: str = "") -> ReasoningFormat | None:
+    """Return the known format whose tags occur in what a template has rendered, or else in its source."""
+    for text in (rendered, source):
         for candidate in _FORMATS:
-            if candidate.opening in text or candidate.closing in text:
+            if candidate.only_with in source and (candidate.opening in text or candidate.closing in text):
                 return candidate
     return None
 
 
-def reasoning_variables(options: ChatOptions) -> dict[str, Any]:
-    """Return the template variables that turn reasoning on or off. There are none if the request does not say."""
-    effort, budget = options.reasoning_effort, options.reasoning_budget
-    kwargs = options.chat_template_kwargs
-    enabled = kwargs.get("enable_thinking", kwargs.get("thinking"))
-    if effort or budget is not None:
-        enabled = effort != "none" and budget != 0
-    if enabled is None:
-        return {}
-    variables = {"enable_thinking": enabled, "thinking": enabled}
-    if not enabled:
-        effort = "none"
-    if effort:
-        variables["reasoning_effort"] = _NEAREST_EFFORT.get(effort, effort)
-    return variables
+def mentions_reasoning(source: str) -> bool:
+    """Whether a template seems to have a reasoning format, as far as that shows without running it."""
+    return bool(find_reasoning_format(source) or re.search("reasoning_(content|effort)", source))
 
 
-def budget_tokens(options: ChatOptions, *, supports_effort: bool) -> int | None:
-    """Return the most tokens that a reply may reason for, or None for no limit.
+def format_for_prompt(prompt: str, usual: ReasoningFormat | None) -> ReasoningFormat | None:
+    """Return the format of the reply to a prompt. It is not the `usual` one where each effort has its own tags."""
+    if not usual:
+        return None
+    opened = (one for one in (usual, *_FORMATS) if one.phase_after(prompt) is ReasoningPhase.WITHIN)
+    return next(opened, usual)
 
-    An effort sets a budget only if the template does not pass the effort on to the model.
-    """
-    if reasoning_variables(options).get("enable_thinking") is False:
-        return 0
-    if options.reasoning_budget is not None:
-        return None if options.reasoning_budget < 0 else options.reasoning_budget
-    return None if supports_effort else _BUDGET_BY_EFFORT.get(options.reasoning_effort or "")
+
+@dataclass(frozen=True)
+class ReplyMarkup:
+    """What a template writes around the texts of a reply, from the start of the prompt on."""
+
+    before_reasoning: str
+    before_answer: str
+    """What stands between the reasoning and the answer."""
+    after_answer: str
+    before_plain_answer: str
+    """What precedes the answer in a reply that has no reasoning."""
+
+
+def derive_reasoning_format(prompt: str, markup: ReplyMarkup) -> ReasoningFormat | None:
+    """Return the format in which a template writes the reply to `prompt`, or None if it has no tags for reasoning."""
+
+    def after_prompt(text: str) -> str:
+        return text[len(prompt) :].strip("\n") if text.startswith(prompt) else ""
+
+    between = markup.before_answer.strip()
+    last_tag = re.search(rf"(?:{_TAG})$", markup.before_reasoning.rstrip())
+    if not (last_tag and re.match(_TAG, between)):
+        return None
+    opening = after_prompt(markup.before_reasoning).rstrip() or last_tag[0]
+    answer_opening = after_prompt(markup.before_plain_answer)
+    closing = between.removesuffix(answer_opening).rstrip()
+    if closing in ("", between):
+        return ReasoningFormat(opening, between)
+    ignored = (answer_opening, closing, *re.findall(_TAG, markup.after_answer)[:1])
+    return ReasoningFormat(opening, closing, answer_opening, ignored)

@@ -5,9 +5,8 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from corral.chat import reasoning
 from corral.chat.message_transforms import normalize_tool_history
-from corral.chat.reasoning import ReasoningFormat, ReasoningPhase
+from corral.chat.reasoning import ReasoningFormat, ReasoningPhase, format_for_prompt
 from corral.chat.template_caps import TemplateCaps
 from corral.config.chat import Tool
 from corral.core.errors import InvalidRequestError
@@ -37,7 +36,7 @@ class RenderedChat:
         continues = options.continue_final_message and len(messages) > 1 and last["role"] == "assistant"
         partial_reply = messages.pop() if continues and "tool_calls" not in last else {}
         tools = [_tool_for_template(tool) for tool in options.tools] if include_tools else []
-        variables = reasoning.reasoning_variables(options) | options.chat_template_kwargs
+        variables = caps.reasoning_controls.variables(options)
         self.escape_char = escaper.choose_escape_char([messages, tools, variables, partial_reply])
         messages = [self._escape_tags(message, escaper) for message in messages]
         messages = normalize_tool_history(messages, caps.tool_format)
@@ -50,6 +49,7 @@ class RenderedChat:
         """How many messages there are up to and including the last user message."""
         self.prompt = self._render(self._messages, add_generation_prompt=True)
         """All that the template wrote, including the generation prompt."""
+        self.reasoning_format = format_for_prompt(self.prompt, caps.reasoning_format)
         self.reply_prefix = self._reply_prefix(
             partial_reply.get("reasoning_content", ""), partial_reply.get("content", "")
         )
@@ -85,7 +85,7 @@ class RenderedChat:
 
     def _reply_prefix(self, reasoning_text: str, answer: str) -> str:
         """Write the caller's partial reply as the model would have, with the tags of its reasoning."""
-        tags = self.caps.reasoning_format
+        tags = self.reasoning_format
         if not (tags and (reasoning_text or answer)):
             return answer
         phase = tags.phase_after(self.prompt)

@@ -19,6 +19,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
+from corral.config.chat import is_template_name
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.files import NOT_TEXT, lines_of
 from corral.core.requests import Message
@@ -29,12 +30,21 @@ _MAX_CHARACTERS = 128_000_000
 _MAX_INTEGER_BITS = 100_000
 _STEPS_PER_CLOCK_CHECK = 32
 
+# llama.cpp takes a name where a template belongs. Its other built-in templates are C++ code, which knows no tools.
+_BUILT_IN = {
+    "chatml": "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+}
+
 
 class ChatTemplate:
-    """A compiled template. Invalid Jinja raises ModelError, and any failure in rendering InvalidRequestError."""
+    """A compiled template. Invalid Jinja raises ModelError, and any failure in rendering InvalidRequestError.
+
+    `source` may also be the name of a built-in template, as it is in some GGUF files.
+    """
 
     def __init__(self, source: str, bos_token: str = "", eos_token: str = "") -> None:
-        self.source = source
+        self.source = _built_in_source(source) if is_template_name(source) else source
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
@@ -46,7 +56,7 @@ class ChatTemplate:
             strftime_now=lambda form: datetime.now().strftime(form),
         )
         try:
-            self._template = environment.compile_with_limits(source)
+            self._template = environment.compile_with_limits(self.source)
         except TemplateSyntaxError as error:
             raise ModelError(
                 f"The model's chat template is not valid Jinja (line {error.lineno}: {error.message}). "
@@ -55,17 +65,27 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """Run the template. It adds the generation prompt unless `variables` say otherwise."""
+        today = datetime.now()
+        # Neither date has a time of day, which would make each prompt miss the prefix cache.
+        defaults = {
+            "add_generation_prompt": True,
+            "date_string": f"{today:%d %b %Y}",
+            "datetime": f"{today:%b %d %Y}",
+        }
         _time_limit.restart()
         try:
-            return self._template.render({"add_generation_prompt": True} | variables | {"messages": messages})
+            return self._template.render(defaults | variables | {"messages": messages})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequestError(f"The model's chat template refused the messages: {error}") from None
 
 
 def load_template_source(setting: str) -> str:
-    """Return the Jinja source of a template setting, which holds either the source or the path of a file."""
-    if "{" in setting and not os.path.isfile(setting):  # noqa: PTH113 (never raises)
-        return setting
+    """Return the Jinja source of a template setting, which holds the source, a file's path or a built-in name."""
+    if not os.path.isfile(setting):  # noqa: PTH113 (never raises)
+        if "{" in setting:
+            return setting
+        if is_template_name(setting):
+            return _built_in_source(setting)
     try:
         with Path(setting).open("rb") as file:
             source = lines_of(file).read()
@@ -77,6 +97,15 @@ def load_template_source(setting: str) -> str:
     if not source.strip():
         raise InvalidRequestError(f"The template {setting} is empty. Save it again.")
     return source
+
+
+def _built_in_source(name: str) -> str:
+    if name not in _BUILT_IN:
+        raise InvalidRequestError(
+            f"The chat template {name!r} is no file, and of llama.cpp's built-in templates Corral has only "
+            f"{', '.join(_BUILT_IN)}. Set chat_template to a Jinja template, or to a file that holds one."
+        )
+    return _BUILT_IN[name]
 
 
 class _GenerationTag(Extension):

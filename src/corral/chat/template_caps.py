@@ -5,6 +5,7 @@ Every text in a probe is unique, so the output shows whether the template lost, 
 
 import json
 import re
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from typing import Any
 
 from corral.chat import message_transforms as transforms
 from corral.chat.message_transforms import MessageTransform
-from corral.chat.reasoning import find_reasoning_format
+from corral.chat.reasoning import ReasoningFormat, ReplyMarkup, derive_reasoning_format, find_reasoning_format
+from corral.chat.reasoning_controls import ReasoningControls
 from corral.chat.template import ChatTemplate
 from corral.chat.tools import formats
-from corral.chat.tools.prompt import describe_tools, inline_schemas
+from corral.chat.tools.prompt import describe_tools, inline_schemas, rename_arguments
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Message
 
@@ -34,6 +36,7 @@ class _ProbeMessage:
 _SYSTEM = _ProbeMessage("system")
 _USER = _ProbeMessage("user")
 _ASSISTANT = _ProbeMessage("assistant")
+_REASONED_ANSWER = _ProbeMessage("assistant", has_reasoning=True)
 _CALL = _ProbeMessage("assistant", num_calls=1, has_content=False)
 _TWO_CALLS = _ProbeMessage("assistant", num_calls=2, has_content=False)
 _CALL_WITH_TEXT = _ProbeMessage("assistant", num_calls=1, has_reasoning=True)
@@ -56,6 +59,7 @@ _PROBES: list[tuple[list[_ProbeMessage], list[MessageTransform]]] = [
     ([_ASSISTANT, _USER], [transforms.start_with_user]),
     ([_USER, _ASSISTANT, _USER], [transforms.add_empty_reasoning]),
 ]
+_PROBES_WITHOUT_USER = [[_SYSTEM], [_CALL, _RESULT]]
 # These are the forms in which a template may expect a message that has tool calls.
 _CALL_ENCODINGS: list[list[MessageTransform]] = [
     [],
@@ -65,21 +69,21 @@ _CALL_ENCODINGS: list[list[MessageTransform]] = [
 ]
 
 _PROBE_TEXT = re.compile(r"text\d+[a-z]")
+_REASONING = "probe_reasoning"
+# A template may take an argument with one of these names for a part of the schema around it.
+_SCHEMA_KEYWORDS = (
+    "description",
+    "type",
+    "properties",
+    "required",
+    "nullable",
+    "items",
+    "enum",
+    "title",
+    "default",
+)
 _TOOL_NAME, _TOOL_DESCRIPTION, _SCHEMA_DEFINITION = "probe_tool", "probe_description", "probe_definition"
 _ARGUMENT_KEY, _ARGUMENT_VALUE = "probe_key", "probe_value"
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _TOOL_NAME,
-        "description": _TOOL_DESCRIPTION,
-        "parameters": {
-            "type": "object",
-            "properties": {_ARGUMENT_KEY: {"type": "string", "description": "a"}},
-            "required": [_ARGUMENT_KEY],
-            "$defs": {_SCHEMA_DEFINITION: {}},
-        },
-    },
-}
 
 
 class TemplateCaps:
@@ -93,6 +97,9 @@ class TemplateCaps:
         self._template = template
         self._final_transforms: list[MessageTransform] = []
         """The transforms that change the types of a message's fields, and so must come after all others."""
+        self._takes_functions = False
+        """Whether the template cannot render without `functions`, which is the tools as JSON text."""
+        self._takes_functions = "functions" in template.source and not self._preserves([_USER], [])
         if not self._preserves([_USER], []) and self._preserves([_USER], [transforms.content_as_parts]):
             self._final_transforms.append(transforms.content_as_parts)
 
@@ -105,16 +112,19 @@ class TemplateCaps:
         with_tool = self._render_probe(_probe_messages([_USER]))
         self._renders_tools = is_native and _TOOL_DESCRIPTION in with_tool
         self._renders_whole_schemas = _SCHEMA_DEFINITION in with_tool
+        self._hidden_arguments = self._find_hidden_arguments()
         self._transforms = self._choose_transforms(
             [] if is_native else [partial(transforms.tool_calls_as_text, self.tool_format)]
         )
 
         self.tags = (*re.findall(r"</?\w[\w:]*>", template.source), "</tool_response>", "<tool_call>")
         """The XML-like tags that a prompt may hold, which a tool result must not be able to write."""
-        prompt_end = self._render_probe(_probe_messages([_USER, _CALL_WITH_TEXT, _RESULT]))[-200:]
-        self.reasoning_format = find_reasoning_format(prompt_end, template.source)
-        self.supports_effort = "reasoning_effort" in template.source
-        """Whether the template tells the model the reasoning effort."""
+        if self._takes_reasoning_only_as_part():
+            self._final_transforms.append(transforms.reasoning_as_part)
+        self.reasoning_format = self._detect_reasoning_format()
+        self.reasoning_controls = ReasoningControls(
+            partial(self._render, _probe_messages([_USER]), self._transforms), self.reasoning_format
+        )
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """Render a chat through the transforms. Tools go in the system message if the template cannot list them."""
@@ -122,16 +132,30 @@ class TemplateCaps:
             listed = tools if self._renders_whole_schemas else [*map(inline_schemas, tools)]
             # Many templates trip over a schema that their authors did not foresee.
             with suppress(InvalidRequestError):
-                return self._render(messages, self._transforms, variables | {"tools": listed})
+                return self._render_with_tools(messages, listed, variables)
         if tools:
             messages = self._add_tool_descriptions(messages, tools)
         return self._render(messages, self._transforms, variables)
+
+    def _render_with_tools(
+        self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> str:
+        """Have the template list the tools. An argument that it would hide has a suffix while it does."""
+        suffix = secrets.token_hex(16)
+        if new_names := {name: name + suffix for name in self._hidden_arguments}:
+            tools = [rename_arguments(tool, new_names) for tool in tools]
+        return self._render(messages, self._transforms, variables | {"tools": tools}).replace(suffix, "")
 
     def _render(
         self, messages: list[Message], applied: Sequence[MessageTransform], variables: dict[str, Any]
     ) -> str:
         for transform in (*applied, *self._final_transforms):
             messages = transform(messages)
+        if self._takes_functions:
+            functions = [tool["function"] for tool in variables.get("tools", ())]
+            variables = {
+                "functions": json.dumps(functions, ensure_ascii=False, indent=4) if functions else ""
+            } | variables
         return self._template.render([*map(_add_reasoning_aliases, messages)], variables)
 
     def _add_tool_descriptions(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
@@ -140,10 +164,14 @@ class TemplateCaps:
         description = {"role": "system", "content": describe_tools(tools, self.tool_format)}
         return transforms.merge_system_messages([*messages[:start], description]) + messages[start:]
 
-    def _render_probe(self, messages: list[Message], applied: Sequence[MessageTransform] = ()) -> str:
-        """Render messages with the probe tool. The result is empty if the template refuses them."""
+    def _render_probe(
+        self, messages: list[Message], applied: Sequence[MessageTransform] = (), **variables: Any
+    ) -> str:
+        """Render messages, by default with the probe tool. The result is empty if the template refuses them."""
+        tool = _probe_tool({_ARGUMENT_KEY: {"type": "string", "description": "a"}})
+        defaults = {"tools": [tool], "enable_thinking": True}
         try:
-            return self._render(messages, applied, {"tools": [_PROBE_TOOL], "enable_thinking": True})
+            return self._render(messages, applied, defaults | variables)
         except InvalidRequestError:
             return ""
 
@@ -173,6 +201,43 @@ class TemplateCaps:
         _, name, encoding = min(matches, key=lambda match: match[0], default=(0, "generic", []))
         return name, encoding
 
+    def _find_hidden_arguments(self) -> list[str]:
+        """Return the names for which the template leaves an argument out of a tool's description."""
+        properties = {
+            name: {"type": "string", "description": f"about_{name}"}
+            for name in (_ARGUMENT_KEY, *_SCHEMA_KEYWORDS)
+        }
+        text = self._render_probe(_probe_messages([_USER]), tools=[_probe_tool(properties)])
+        hidden = [name for name in properties if f"about_{name}" not in text]
+        return [] if _ARGUMENT_KEY in hidden else hidden
+
+    def _render_reply(self, reply: _ProbeMessage, applied: Sequence[MessageTransform] = ()) -> str:
+        """Render a question and its finished reply, without tools."""
+        messages = _probe_messages([_USER, reply])
+        return self._render_probe(
+            messages, [*self._transforms, *applied], tools=[], add_generation_prompt=False
+        )
+
+    def _takes_reasoning_only_as_part(self) -> bool:
+        as_field, as_part = (
+            self._render_reply(_REASONED_ANSWER, applied) for applied in ([], [transforms.reasoning_as_part])
+        )
+        # A template that does not know parts may print the list as Python does, with quotation marks.
+        return _REASONING not in as_field and bool(re.search(f"{_REASONING}(?!['\"])", as_part))
+
+    def _detect_reasoning_format(self) -> ReasoningFormat | None:
+        """Return a known format whose tags the template has, or else the one in which it writes a reply."""
+        prompt_end = self._render_probe(_probe_messages([_USER, _CALL_WITH_TEXT, _RESULT]))[-200:]
+        if known := find_reasoning_format(self._template.source, prompt_end):
+            return known
+        reasoned = re.fullmatch(
+            f"(.*){_REASONING}(.*)text1a(.*)", self._render_reply(_REASONED_ANSWER), re.DOTALL
+        )
+        if not reasoned:
+            return None
+        markup = ReplyMarkup(*reasoned.groups(), self._render_reply(_ASSISTANT).partition("text1a")[0])
+        return derive_reasoning_format(self._render_probe(_probe_messages([_USER]), tools=[]), markup)
+
     def _choose_transforms(self, base: list[MessageTransform]) -> list[MessageTransform]:
         """Return `base`, followed by a transform for each probe that the template fails with `base` alone.
 
@@ -186,7 +251,20 @@ class TemplateCaps:
                 if self._preserves(probe, [*base, candidate, *chosen]):
                     chosen.insert(0, candidate)
                     break
+        if not all(self._preserves(probe, base + chosen) for probe in _PROBES_WITHOUT_USER):
+            chosen.insert(0, transforms.add_missing_user)
         return base + chosen
+
+
+def _probe_tool(properties: dict[str, Any]) -> dict[str, Any]:
+    parameters = {
+        "type": "object",
+        "properties": properties,
+        "required": [_ARGUMENT_KEY],
+        "$defs": {_SCHEMA_DEFINITION: {}},
+    }
+    function = {"name": _TOOL_NAME, "description": _TOOL_DESCRIPTION, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _probe_messages(probe: list[_ProbeMessage]) -> list[Message]:
@@ -198,7 +276,7 @@ def _probe_messages(probe: list[_ProbeMessage]) -> list[Message]:
         if outline.role == "tool":
             message |= {"tool_call_id": open_call_ids.pop(0), "name": _TOOL_NAME}
         if outline.has_reasoning:
-            message["reasoning_content"] = "Reasons."
+            message["reasoning_content"] = _REASONING
         for letter in "bc"[: outline.num_calls]:
             call_id = f"{index:08}{letter}"
             function = {"name": _TOOL_NAME, "arguments": {_ARGUMENT_KEY: f"text{index}{letter}"}}

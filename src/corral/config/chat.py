@@ -1,6 +1,7 @@
 """The request options of a chat: tools, reasoning and variables for the chat template."""
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +12,11 @@ from corral.config.base import ConfigModel
 from corral.config.values import Accepts
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def is_template_name(text: str) -> bool:
+    """Whether a text has the form of a name of llama.cpp's built-in templates, such as `chatml` or `granite-4.0`."""
+    return bool(re.fullmatch(r"[a-z][a-z\d_-]*(\.\d+)?", text))
 
 
 class Tool(ConfigModel):
@@ -72,18 +78,35 @@ class ReasoningOptions(ConfigModel):
     reasoning_effort: Effort | None = None
     """How much the model reasons: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
 
-    Default: what the model's chat template chooses.
+    The chat template gets the nearest effort that it takes. Default: the model reasons, with its own default effort.
     """
 
     reasoning_budget: int | None = Field(
         default=None,
         ge=-1,
-        validation_alias=AliasChoices("reasoning_budget", "thinking_budget_tokens", "thinking_budget"),
+        validation_alias=AliasChoices(
+            "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget"
+        ),
     )
     """The number of reasoning tokens after which the answer is made to start. 0: no reasoning. -1: no limit."""
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further variables for the chat template, such as `enable_thinking`."""
+
+    @property
+    def wants_reasoning(self) -> bool | None:
+        """Whether the options turn reasoning on or off, or None if they do not say. Any that says off wins."""
+        variables = self.chat_template_kwargs
+        votes = [
+            bool(variables[name])
+            for name in ("enable_thinking", "thinking")
+            if variables.get(name) is not None
+        ]
+        if self.reasoning_effort:
+            votes.append(self.reasoning_effort != "none")
+        if self.reasoning_budget is not None:
+            votes.append(self.reasoning_budget != 0)
+        return all(votes) if votes else None
 
 
 class ChatOptions(ReasoningOptions):

@@ -134,6 +134,7 @@ class TokenizeKeywords(TypedDict, total=False):
 
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | str | None
     reasoning_budget: int | None
+    reasoning_budget_tokens: int | None
     thinking_budget_tokens: int | None
     thinking_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None

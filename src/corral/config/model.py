@@ -71,7 +71,7 @@ class PromptSettings(ConfigModel):
     """How messages, text and images become a prompt."""
 
     chat_template: Name | None = None
-    """A Jinja chat template, or a file that holds one, in place of the model's own."""
+    """A Jinja chat template, a file that holds one, or `chatml`, in place of the model's own."""
 
     completion_template: str | None = None
     """A Jinja template that wraps the prompt of each completion, which it receives as `input`."""

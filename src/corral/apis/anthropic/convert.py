@@ -19,7 +19,6 @@ from corral.apis.anthropic.stream import MessageWriter
 from corral.apis.common.encoding import Json
 from corral.apis.common.reasoning import decode_reasoning
 from corral.apis.common.stream import PreparedRequest, built_in_tool_warnings
-from corral.chat.reasoning import reasoning_variables
 from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
@@ -111,18 +110,15 @@ def _chat_options(body: MessagesRequest) -> Json:
 def _reasoning_options(body: MessagesRequest) -> Json:
     """Return the chat options for reasoning, which in this API is off unless the request asks for it."""
     options = body.reasoning_options
-    if not reasoning_variables(ChatOptions(**options)).get("enable_thinking"):
+    if not ChatOptions(**options).wants_reasoning:
         return options | {"reasoning_effort": "none"}
     return options | {"reasoning_effort": options["reasoning_effort"] or _effort(body)}
 
 
-def _effort(body: MessagesRequest) -> str:
-    """Return the latest effort that a message or the request gives, or else `medium`.
-
-    Reasoning was asked for, so the template's default, which may be no reasoning, will not do.
-    """
+def _effort(body: MessagesRequest) -> str | None:
+    """Return the latest effort that a message or the request gives."""
     efforts = [*(turn.output_config.effort for turn in reversed(body.messages)), body.output_config.effort]
-    return next(filter(None, efforts), "medium")
+    return next(filter(None, efforts), None)
 
 
 def current_tools(declared: Iterable[Json], turns: Iterable[Turn]) -> list[Json]:

@@ -25,6 +25,7 @@ _VLLM_UNSUPPORTED: Unsupported = {
 _LLAMA_SERVER_UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("post_sampling_probs", "grammar_lazy"), (False,)),
     **dict.fromkeys(("grammar_triggers", "preserved_tokens", "image_data"), ([],)),
+    "reasoning_budget_message": ("",),
     "min_keep": (0, 1),
     "reasoning_format": ("auto", "deepseek", "parsed"),
 }

@@ -14,7 +14,7 @@ from corral.apis.common.encoding import Json
 from corral.apis.ollama.stream import timestamp
 from corral.catalog import ModelInfo, names
 from corral.catalog.model import metadata_of
-from corral.chat.reasoning import find_reasoning_format
+from corral.chat.reasoning import mentions_reasoning
 from corral.client.base import BaseEngine
 from corral.config.options import Options
 from corral.core.errors import CorralError, ModelError
@@ -182,7 +182,7 @@ def _capabilities(info: ModelInfo) -> list[str]:
     has = {
         "completion": True,
         "tools": info.kind == "chat",
-        "thinking": find_reasoning_format(template_of(info)),
+        "thinking": mentions_reasoning(template_of(info)),
         "vision": info.settings.get("mmproj"),
         "insert": metadata_of(info).keys() & _INFILL_KEYS,
         "embedding": info.settings.get("embeddings"),

@@ -6,12 +6,13 @@ An option that the protocol has no field for is refused, and never dropped in si
 import base64
 import json
 import secrets
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from corral.backends.external.protocol import messages
 from corral.chat.images import load
-from corral.chat.reasoning import reasoning_variables
+from corral.chat.reasoning_controls import ReasoningControls
 from corral.chat.template import ChatTemplate, load_template_source
 from corral.config.chat import ChatOptions, SomeTools
 from corral.config.load_spec import LoadSpec, Reference
@@ -113,7 +114,8 @@ class PromptConverter:
         ]
         turns = [turn | {"content": _text_content(turn)} for turn in turns]
         if template := ChatTemplate(chat.template) if chat.template else self._chat_template:
-            text = template.render(turns, reasoning_variables(options) | options.chat_template_kwargs)
+            controls = ReasoningControls(partial(template.render, [{"role": "user", "content": "Hi"}]))
+            text = template.render(turns, controls.variables(options))
             return messages.PredictOptions(Prompt=text, Images=images)
         return messages.PredictOptions(
             Messages=map(_message, turns),

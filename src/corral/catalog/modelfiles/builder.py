@@ -20,7 +20,7 @@ from corral.catalog.modelfiles.documents import ConfigEntry, read_text
 from corral.catalog.weights.summary import Summary
 from corral.config import backends
 from corral.config.base import ConfigModel, explain
-from corral.config.chat import ChatOptions
+from corral.config.chat import ChatOptions, is_template_name
 from corral.config.model import Settings
 from corral.config.model_compat import ObsoleteSettings
 from corral.config.options import Options
@@ -175,7 +175,9 @@ class ConfigBuilder:
                 self.loaded |= {path: stamp(path) for path in paths}
                 given[field] = entry.with_value([*map(str, paths)] if field == "lora" else str(paths[0]))
         if (entry := given.get("chat_template")) and "{" not in entry.text():
-            given["chat_template"] = entry.with_value(self.read_text(self.require_file(entry)))
+            is_built_in = is_template_name(entry.text()) and not find_local(entry, self.models_dirs)
+            source = entry.text() if is_built_in else self.read_text(self.require_file(entry))
+            given["chat_template"] = entry.with_value(source)
         if entry := given.get("prompt_cache_path"):
             folder = entry.file.parent / os.path.expanduser(entry.text().replace("\\", "/"))  # noqa: PTH111
             given["prompt_cache_path"] = entry.with_value(str(folder))

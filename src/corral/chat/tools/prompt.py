@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from corral.chat.tools.formats import ToolCallFormat
@@ -36,6 +37,17 @@ def inline_schemas(tool: dict[str, Any]) -> dict[str, Any]:
         walker = SchemaWalker(parameters)
         properties = {key: _flat_argument(schema, walker) for key, schema in parameters["properties"].items()}
         return tool | {"function": tool["function"] | {"parameters": parameters | {"properties": properties}}}
+    return tool
+
+
+def rename_arguments(tool: dict[str, Any], new_names: dict[str, str]) -> dict[str, Any]:
+    """Return a tool whose arguments, at any depth, are renamed as in `new_names`."""
+    tool = deepcopy(tool)
+    for schema in [*subschemas(tool["function"]["parameters"])]:
+        if isinstance(properties := schema.get("properties"), dict):
+            schema["properties"] = {new_names.get(name, name): value for name, value in properties.items()}
+        if isinstance(required := schema.get("required"), list):
+            schema["required"] = [new_names.get(str(name), name) for name in required]
     return tool
 
 
