@@ -74,7 +74,10 @@ def test_a_folder_stands_for_its_one_model(catalog, tmp_path):
     assert catalog.resolve(f"{folder}:q8_0") == ModelFile(
         "qwen:Q8_0", large, "completion", with_projector, revision=ANY
     )
-    with pytest.raises(ModelNotFoundError, match=r"several models.*:Q4_K_M, :Q8_0"):
+    assert catalog.resolve(str(folder)).path == small
+
+    write_gguf(folder / "llama-Q6_K.gguf")
+    with pytest.raises(ModelNotFoundError, match=r"several models.*:Q4_K_M, :Q6_K, :Q8_0"):
         catalog.resolve(str(folder))
 
 

@@ -3,12 +3,10 @@
 import itertools
 import json
 import shutil
-from pathlib import PurePath
 
 import pytest
 
 from corral.catalog import Catalog
-from corral.catalog.filenames import pair_projectors
 from corral.catalog.weights import header
 from corral.core.errors import InvalidRequestError, ModelNotFoundError
 from tests import tiny
@@ -30,22 +28,6 @@ def test_nested_files_are_listed_once_whatever_the_links(catalog, models):
     ]
     assert catalog.find("b/model.gguf").path == second
     assert catalog.find("deep:latest").path == catalog.find("owner/repo/Q8_0/deep").path == deep
-
-
-@pytest.mark.parametrize(
-    ("files", "pairs"),
-    [
-        ("a-Q4_0 a-Q8_0 mmproj-F32 mmproj-F16", {"a-Q4_0": "mmproj-F16", "a-Q8_0": "mmproj-F16"}),
-        ("ggml-model-q4_k mmproj-model-f16", {"ggml-model-q4_k": "mmproj-model-f16"}),
-        ("a-Q4_0 b.Q4_0 c mmproj-a-f16 b.mmproj-Q8_0", {"a-Q4_0": "mmproj-a-f16", "b.Q4_0": "b.mmproj-Q8_0"}),
-        ("qwen-vl-instruct mmproj-Qwen-VL", {"qwen-vl-instruct": "mmproj-Qwen-VL"}),
-        ("a b mmproj-F16", {}),
-        ("llama mmproj-gemma", {}),
-    ],
-)
-def test_a_projector_goes_with_the_model_that_it_is_named_after_or_the_only_one(files, pairs):
-    found = pair_projectors([PurePath(f"{name}.gguf") for name in files.split()])
-    assert {model.stem: projector.stem for model, projector in found.items()} == pairs
 
 
 def test_a_projector_that_cannot_be_used_leaves_the_model_usable(catalog, models):

@@ -10,9 +10,9 @@ from typing import Any
 
 from corral.catalog import folders, names
 from corral.catalog.discovery import is_model_file, read_model_file, scan
-from corral.catalog.filenames import choose_label, only_label
 from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.hub.store import ModelStore
+from corral.catalog.labels import choose_label, only_label
 from corral.catalog.model import Candidate, ModelFile, ModelInfo
 from corral.catalog.progress import Progress
 from corral.catalog.user_models import UserModels

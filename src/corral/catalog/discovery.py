@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.catalog import folders
-from corral.catalog.filenames import children, default_label, gguf_models, label_models
+from corral.catalog.filenames import children
 from corral.catalog.hub.source import RemoteSource
+from corral.catalog.labels import default_label, label_models, short_tags
 from corral.catalog.model import Candidate
 from corral.catalog.modelfiles import kobold, localai, ollama
 from corral.catalog.modelfiles.documents import read_text
@@ -74,7 +75,9 @@ def _scan_folder(
         found.model_files += (
             kobold.candidate(file, models_dirs) for file in _with_suffix(folder, names, kobold.SUFFIXES)
         )
-        files += ((max(depth, 1), path) for path in gguf_models(_with_suffix(folder, names, (".gguf",))))
+        files += (
+            (max(depth, 1), path) for path in folders.gguf_models(_with_suffix(folder, names, (".gguf",)))
+        )
         if depth == 1 and _with_suffix(folder, names, (".safetensors",)) and not folders.gguf_files(folder):
             found.unconverted.append(folders.unconverted_candidate(folder, RemoteSource(str(folder))))
     found.gguf_files += (folders.file_candidate(path, root) for _, path in sorted(files))
@@ -133,7 +136,7 @@ def _hf_cache_models(folder: Path) -> Iterator[Candidate]:
     }
     labels = label_models(files)
     for label, file in labels.items():
-        names = [f"{repository}:{label}"]
+        names = [f"{repository}:{tag}" for tag in (label, *short_tags(label, labels))]
         if label == default_label(labels):
             names.insert(0, repository)
         model = folders.file_candidate(files[file])

@@ -6,28 +6,27 @@ These are the user's own files, which Corral only ever reads.
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from corral.catalog.filenames import (
-    children,
-    choose_label,
-    gguf_models,
-    is_quant,
-    label_models,
-    model_stem,
-    only_label,
-    pair_projectors,
-    split_parts,
-)
+from corral.catalog.filenames import MANIFEST, children, gguf_first_parts, is_quant, model_stem, split_parts
 from corral.catalog.hub.source import RemoteSource
+from corral.catalog.labels import choose_model, default_label, label_models, only_label
 from corral.catalog.model import Candidate
 from corral.catalog.modelfiles import localai_prompts
 from corral.catalog.modelfiles.builder import ConfigBuilder, download_source, find_local
 from corral.catalog.modelfiles.documents import ConfigEntry
-from corral.catalog.weights.header import read_header
+from corral.catalog.side_files import (
+    SideFiles,
+    are_one_model,
+    is_projector,
+    looks_like_side_file,
+    pair_side_files,
+    side_file_error,
+)
+from corral.catalog.weights.header import is_draft_head, read_header, read_model_headers
 from corral.config.backends import CONFIG, SAFETENSORS
 from corral.config.load_spec import Reference
 from corral.core.errors import ModelError, ModelNotFoundError
@@ -50,15 +49,19 @@ def locate(path: Path, quant: str | None) -> Candidate | RemoteSource:
     if not models and has_safetensors(path):
         runs_unconverted = not quant and _needs_transformers(path)
         return checkpoint_candidate(path) if runs_unconverted else RemoteSource(str(path), quant)
+    if not models and (side_files := gguf_first_parts(children(path))):
+        raise side_file_error(str(path), side_files[0].relative_to(path))
     if not models:
         raise ModelNotFoundError(
             f"{path} holds no GGUF or safetensors files; use a GGUF version of the model."
         )
-    # Several files in a folder may well be different models, so none of them is a default.
-    only = only_label(models)
-    label = choose_label(str(path), models, quant, only)
+    # A folder may hold different models, and then none of them is a default.
+    default = default_label(models) if are_one_model(models.values()) else None
+    label = choose_model(str(path), models, quant, default)
     return Candidate(
-        path.name if only else f"{path.name}:{label}", path / models[label], configure=read_sidecars
+        path.name if only_label(models) else f"{path.name}:{label}",
+        path / models[label],
+        configure=read_sidecars,
     )
 
 
@@ -115,7 +118,7 @@ def model_file_candidate(
         if path:
             config.require_file(weights)
         read_keys(config)
-        _pair_projector(config)
+        _pair_side_files(config)
 
     needs, path = (place, path) if isinstance(place, RemoteSource) else (None, place.path)
     source = weights.file
@@ -141,9 +144,9 @@ def external_candidate(
 
 
 def read_sidecars(config: ConfigBuilder) -> None:
-    """Apply the files that lie beside a GGUF file: LocalAI's `<file>.tmpl` and a vision projector."""
+    """Apply the files that lie beside a GGUF file: LocalAI's `<file>.tmpl`, a projector and an MTP head."""
     localai_prompts.read_prompts([], config)
-    _pair_projector(config)
+    _pair_side_files(config)
 
 
 def absolute(path: str | Path) -> Path:
@@ -163,6 +166,11 @@ def gguf_files(folder: Path) -> list[Path]:
     return [path for path in gguf_models(_two_levels(folder)) if not os.path.isdir(path)]  # noqa: PTH112
 
 
+def gguf_models(paths: Iterable[Path]) -> list[Path]:
+    """Return the first part of each GGUF model among local files. Only those named like side files are opened."""
+    return [path for path in gguf_first_parts(paths) if not looks_like_side_file(path) or _holds_model(path)]
+
+
 def has_safetensors(folder: Path) -> bool:
     return any(path.suffix == ".safetensors" for path in children(folder))
 
@@ -178,19 +186,32 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _pair_projector(config: ConfigBuilder) -> None:
-    """Set `mmproj` to the vision projector that lies beside the weights, unless the settings name one.
+def _holds_model(path: Path) -> bool:
+    """Return whether a file that is named like a side file is a whole model all the same."""
+    try:
+        return not is_projector(path) and bool(read_model_headers(path))
+    except ModelError:
+        return False
 
-    Nobody asked for this projector, so one that would stop the model from loading is left out with a warning.
+
+def _pair_side_files(config: ConfigBuilder) -> None:
+    """Give a language model the projector and the MTP head that lie beside its weights.
+
+    Nobody asked for these files, so one that cannot be used is left out with a warning.
     """
-    if config.has("mmproj") or config.kind not in ("chat", "completion"):
+    if config.kind not in ("chat", "completion"):
         return
-    folder = config.weights.parent
-    # A repository may give each quantization a folder, and keep the projector above them.
-    folders = (folder, folder.parent) if is_quant(folder.name) else (folder,)
-    projector = _projectors_in(folders, tuple(map(cache_key, folders))).get(config.weights)
-    if projector is None:
-        return
+    found = _side_files_of(config.weights)
+    if found.projector and not config.has("mmproj"):
+        _use_projector(found.projector, config)
+    try:
+        if found.mtp_head and is_draft_head(found.mtp_head):
+            config.mtp_head = found.mtp_head
+    except ModelError as error:
+        config.warnings.append(f"{error} The model runs without that MTP head.")
+
+
+def _use_projector(projector: Path, config: ConfigBuilder) -> None:
     try:
         header = read_header(projector)
     except ModelError as error:
@@ -204,10 +225,26 @@ def _pair_projector(config: ConfigBuilder) -> None:
         config.paired = True
 
 
+def _side_files_of(weights: Path) -> SideFiles[Path]:
+    folder = weights.parent
+    # A stored model and a snapshot in Hugging Face's cache hold nothing but the files of one repository.
+    snapshot = next((place for place in weights.parents[:2] if place.parent.name == "snapshots"), None)
+    in_repository = bool(snapshot) or os.path.exists(folder / MANIFEST)  # noqa: PTH110 (never raises)
+    if snapshot:
+        folders = (snapshot, *filter(os.path.isdir, children(snapshot)))
+    else:
+        # Each quant may have a folder of its own, with the side files above them.
+        folders = (folder, folder.parent) if is_quant(folder.name) else (folder,)
+    return _side_files_in(folders, in_repository, tuple(map(cache_key, folders))).get(weights, SideFiles())
+
+
 @lru_cache(maxsize=4096)
-def _projectors_in(folders: tuple[Path, ...], _keys: object) -> dict[Path, Path]:
-    """Map each model in `folders` to its projector. `_keys` only invalidates the cache when a folder changes."""
-    return pair_projectors([path for folder in folders for path in children(folder)])
+def _side_files_in(
+    folders: tuple[Path, ...], in_repository: bool, _keys: object
+) -> dict[Path, SideFiles[Path]]:
+    """Map each model in `folders` to its side files. `_keys` only invalidates the cache when a folder changes."""
+    paths = [path for folder in folders for path in children(folder)]
+    return pair_side_files(gguf_models(paths), paths, in_repository=in_repository)
 
 
 def _needs_transformers(folder: Path) -> bool:

@@ -62,6 +62,8 @@ class ModelFile:
     """The files and folders that `is_current` checks, each with its stamp at the time of the lookup."""
     found_at: float = field(default_factory=time.monotonic, compare=False, repr=False)
     """The `time.monotonic()` of the lookup."""
+    mtp_head: Path | None = field(default=None, compare=False)
+    """The multi-token prediction head that belongs to the model, if it has one as a file. It is not loaded."""
 
     def is_current(self) -> bool:
         """Return whether the lookup is under five seconds old and none of the model's files has changed.
@@ -115,6 +117,8 @@ class ModelInfo:
     """What would run the model: "llama-cpp", "transformers" or the name of an external backend."""
     reference: Reference | None = None
     """How an external backend finds the weights, or None for a built-in backend."""
+    mtp_head: Path | None = None
+    """The model's multi-token prediction head, as in `ModelFile.mtp_head`."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +168,7 @@ class Candidate:
         if self.origin:
             if self.origin.folder and not name.startswith(self.origin.folder.name):
                 return False
-            return name.casefold() in (self.name.casefold(), self.origin.name.casefold())
+            return name.casefold() in map(str.casefold, (*names, self.origin.name))
         return name.casefold() in map(str.casefold, names) if self.ignores_case else name in names
 
     def check(self) -> ModelFile:
@@ -187,6 +191,7 @@ class Candidate:
             reference=self.reference,
             trusts_code=config.trusts_code,
             watched=watched | weights | config.loaded | config.consulted,
+            mtp_head=config.mtp_head,
         )
 
     def describe(self, cache: HeaderCache) -> ModelInfo:
@@ -221,6 +226,7 @@ class Candidate:
             defaults=config.defaults,
             warnings=(*config.warnings, *config.unused),
             backend=config.backend,
+            mtp_head=config.mtp_head,
             reference=self.reference,
         )
 

@@ -64,6 +64,7 @@ def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> Non
         "tool format": None if info.reference else _tool_format(info),
         "size": format_bytes(info.size_bytes),
         "file": info.path,
+        "MTP head": info.mtp_head,
         "described in": info.source,
         "stored by Corral": "yes" if info.stored else "no",
     }

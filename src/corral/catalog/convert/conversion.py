@@ -33,7 +33,7 @@ from corral.catalog.convert.checkpoint import (
 )
 from corral.catalog.convert.config import Config, read_config, read_pooling, read_rope
 from corral.catalog.convert.tokenizer import vocabulary_metadata
-from corral.catalog.filenames import choose_label
+from corral.catalog.labels import choose_label
 from corral.core.errors import ModelError
 
 _SLICE_WEIGHTS = 1 << 20

@@ -26,19 +26,26 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  
 from corral.catalog import folders
 from corral.catalog.convert import Checkpoint, Conversion, is_settings_file
 from corral.catalog.filenames import (
+    MANIFEST,
     children,
-    choose_label,
-    default_label,
-    gguf_models,
-    label_models,
-    pair_projectors,
+    gguf_first_parts,
+    model_stem,
     safetensors_among,
     split_parts,
 )
 from corral.catalog.hub.source import RemoteSource
-from corral.catalog.hub.store import MANIFEST, Manifest, ModelStore
+from corral.catalog.hub.store import Manifest, ModelStore
+from corral.catalog.labels import (
+    choose_model,
+    default_label,
+    is_named,
+    label_models,
+    matching_labels,
+    short_tags,
+)
 from corral.catalog.model import Candidate
 from corral.catalog.progress import Progress, Step
+from corral.catalog.side_files import is_surely_side_file, pair_side_files, repository_models, side_file_error
 from corral.catalog.weights import checkpoints
 from corral.catalog.weights.header import read_model_headers
 from corral.catalog.weights.summary import summarize
@@ -229,20 +236,43 @@ class _Pull:
             revision = folders.fingerprint(folder) if self.origin.folder else folder.name
             return self._convert(Conversion(Checkpoint.at(folder), self.origin.quant), revision)
         repository = _Repository(self.origin.source)
-        if self.origin.quant != SAFETENSORS and (models := gguf_models(repository.files)):
-            return self._download_gguf(repository, label_models(models))
+        if self.origin.quant != SAFETENSORS and (models := self._gguf_models(repository)):
+            return self._download_gguf(repository, models)
         if any(path.suffix == ".safetensors" for path in repository.files):
             return self._download_and_convert(repository)
+        if self.origin.quant != SAFETENSORS and (side_files := gguf_first_parts(repository.files)):
+            raise side_file_error(repository.name, side_files[0])
         raise ModelError(f"{repository.name} has no GGUF or safetensors files; use a GGUF version of it.")
 
+    def _gguf_models(self, repository: _Repository) -> dict[str, PurePosixPath]:
+        """Return the repository's GGUF models by their labels.
+
+        A file that only looks like a side file is among them if it is asked for by name. Its header then decides.
+        """
+        models = label_models(repository_models(repository.files))
+        tag = self.origin.quant or ""
+        for file in gguf_first_parts(repository.files):
+            if is_named(file, tag) and not matching_labels(models, tag):
+                if is_surely_side_file(file):
+                    raise side_file_error(repository.name, file)
+                models[model_stem(file)] = file
+        return models
+
     def _download_gguf(self, repository: _Repository, models: dict[str, PurePosixPath]) -> Candidate:
-        """Download the parts of the chosen quant, and its vision projector if there is one."""
+        """Download the parts of the chosen model, with its projector and its MTP head if it has them."""
         default = default_label(models)
-        by_file = {path.name: label for label, path in models.items()}
-        asked = by_file.get(self.origin.quant or "", self.origin.quant)
-        label = choose_label(repository.name, models, asked, default)
-        projector = pair_projectors(repository.files).get(models[label])
-        names = split_parts(models[label]) + ([projector] if projector else [])
+        label = choose_model(repository.name, models, self.origin.quant, default)
+        weights = models[label]
+
+        def is_stored(model: Manifest) -> bool:
+            return model.file == weights.name and matching_labels(models, model.quant) == [label]
+
+        if stored := self.store.adopt(self.origin, is_stored):
+            return stored
+        side = pair_side_files(models.values(), repository.files, in_repository=True)[weights]
+        names = [
+            part for file in (weights, side.projector, side.mtp_head) if file for part in split_parts(file)
+        ]
         folder = self._download_folder(repository)
         files = repository.download(names, folder, self._reporter("downloading"))
         try:
@@ -252,7 +282,7 @@ class _Pull:
                 path.unlink()
             # The user knows the file by its repository, and never sees the workspace.
             raise ModelError(str(error).replace(str(folder), repository.name)) from error
-        return self._publish(files, label, default, repository.commit)
+        return self._publish(files, label, default, repository.commit, short_tags(label, models))
 
     def _download_and_convert(self, repository: _Repository) -> Candidate:
         """Download a checkpoint and convert it, or store it unconverted if that is asked for or is the only way."""
@@ -302,13 +332,17 @@ class _Pull:
         finally:
             path.unlink(missing_ok=True)
 
-    def _publish(self, files: list[Path], quant: str, default: str | None, revision: str) -> Candidate:
+    def _publish(
+        self, files: list[Path], quant: str, default: str | None, revision: str, tags: Sequence[str] = ()
+    ) -> Candidate:
+        asked = self.origin.quant or quant
         manifest = Manifest(
             source=self.origin.source,
             quant=quant,
             default=quant == default,
             file=files[0].name,
             revision=revision,
+            tags=tuple(sorted({tag.upper() for tag in (*tags, asked)} - {quant.upper()})),
         )
         return self.store.publish(manifest, files)
 

@@ -2,8 +2,8 @@
 
 These invariants always hold:
 
-- A folder under `models/` is complete: it arrives by one rename, leaves by one, and never changes in between.
-  So reading takes no lock.
+- A folder under `models/` is complete: it arrives by one rename, and leaves by one. In between, only its manifest
+  may be replaced, also by a rename. So reading takes no lock.
 - Only the holder of a source's lock touches its workspace under `partial/`, or adds or removes its models.
 - A folder without a manifest is not Corral's, and is never deleted.
 """
@@ -23,13 +23,14 @@ from typing import Annotated
 import msgspec
 
 from corral.catalog import folders
-from corral.catalog.filenames import children
+from corral.catalog.filenames import MANIFEST, children
 from corral.catalog.hub.source import RemoteSource
 from corral.catalog.model import Candidate
+from corral.config.backends import CONFIG
 from corral.core.errors import DownloadError
+from corral.core.files import atomic_write
 
 FORMAT = 1
-MANIFEST = "corral.json"
 
 
 class _Versioned(msgspec.Struct, kw_only=True):
@@ -50,6 +51,8 @@ class Manifest(_Versioned, kw_only=True):
     """The name of the first file of the weights, in the manifest's own folder."""
     revision: str
     """The repository's commit, or the source folder's fingerprint."""
+    tags: tuple[str, ...] = ()
+    """The other tags that meant this model in its repository, such as `Q4_K_M` for the quant `UD-Q4_K_M`."""
 
     @property
     def origin(self) -> RemoteSource:
@@ -57,9 +60,9 @@ class Manifest(_Versioned, kw_only=True):
         return RemoteSource(self.source, None if self.default else self.quant)
 
     def satisfies(self, origin: RemoteSource) -> bool:
-        """Return whether this is the model that `origin` asks for: by its quant, by its file or as the default."""
-        labels = (self.quant.casefold(), self.file.casefold())
-        same_quant = origin.quant.casefold() in labels if origin.quant else self.default
+        """Return whether this is the model that `origin` asks for: by a tag or as the default."""
+        tags = map(str.casefold, (self.quant, self.file, *self.tags))
+        same_quant = origin.quant.casefold() in tags if origin.quant else self.default
         return same_quant and origin.identity == self.origin.identity
 
     def is_stale(self) -> bool:
@@ -90,6 +93,7 @@ class _Entry:
             stored=True,
             problem=stale if self.manifest.is_stale() else None,
             origin=RemoteSource(origin.source, self.manifest.quant),
+            aliases=tuple(RemoteSource(origin.source, tag).name for tag in self.manifest.tags),
             configure=folders.read_sidecars,
         )
 
@@ -109,6 +113,18 @@ class ModelStore:
             manifest = entry.manifest
             if manifest and manifest.satisfies(origin) and (stale or not manifest.is_stale()):
                 return entry.candidate()
+        return None
+
+    def adopt(self, origin: RemoteSource, is_wanted: Callable[[Manifest], bool]) -> Candidate | None:
+        """Let `origin` name a model of its source that is stored under another tag, if one `is_wanted`.
+
+        The caller holds the source's lock.
+        """
+        for entry in self._entries():
+            manifest = entry.manifest
+            if manifest and manifest.origin.identity == origin.identity and is_wanted(manifest):
+                change = {"tags": (*manifest.tags, origin.quant)} if origin.quant else {"default": True}
+                return _write_entry(entry.folder, msgspec.structs.replace(manifest, **change)).candidate()
         return None
 
     @contextlib.contextmanager
@@ -147,7 +163,7 @@ class ModelStore:
         """
         origin = RemoteSource(manifest.source, manifest.quant)
         for entry in self._entries():
-            if entry.manifest and entry.manifest.satisfies(origin):
+            if entry.manifest and entry.manifest.satisfies(origin) and entry.manifest.quant == manifest.quant:
                 shutil.rmtree(entry.folder.rename(self._workspace_path(origin) / entry.folder.name))
             elif entry.manifest and entry.manifest.satisfies(RemoteSource(origin.source)):
                 # A name keeps its meaning, even if the repository has since gained a better default.
@@ -155,12 +171,11 @@ class ModelStore:
 
         staged = self._workspace_path(origin) / f"{_slug(origin.name)}-{uuid.uuid4().hex[:8]}"
         staged.mkdir()
-        (staged / MANIFEST).write_text(json.dumps(msgspec.to_builtins(manifest), indent=2) + "\n")
-        for path in (*files, staged / MANIFEST):
-            _fsync(path)
+        _write_entry(staged, manifest)
         for path in files:
-            # A checkpoint keeps its subfolders.
-            inner = path.relative_to(files[0].parent) if files[0].parent in path.parents else path.name
+            _fsync(path)
+            # A checkpoint keeps its subfolders, while a GGUF model's side files come to lie beside it.
+            inner = path.relative_to(files[0].parent) if manifest.file == CONFIG else path.name
             (staged / inner).parent.mkdir(exist_ok=True)
             path.rename(staged / inner)
         (self._root / "models").mkdir(exist_ok=True)
@@ -202,6 +217,12 @@ def _read_entry(folder: Path) -> _Entry | None:
         return None
     except (OSError, ValueError, msgspec.ValidationError) as error:
         return _Entry(folder, None, f"{path} is damaged ({error}); run `corral rm {folder.name}`.")
+
+
+def _write_entry(folder: Path, manifest: Manifest) -> _Entry:
+    with atomic_write(folder / MANIFEST, durable=True, under_lock=True) as file:
+        file.write(json.dumps(msgspec.to_builtins(manifest), indent=2).encode() + b"\n")
+    return _Entry(folder, manifest)
 
 
 def _slug(name: str) -> str:

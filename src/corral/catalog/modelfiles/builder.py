@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.modelfiles.documents import ConfigEntry, read_text
+from corral.catalog.weights.header import is_draft_head
 from corral.catalog.weights.summary import Summary
 from corral.config import backends
 from corral.config.base import ConfigModel, explain
@@ -57,6 +58,8 @@ class ConfigBuilder:
         """Whether the weights are a download, which comes with its repository's projector."""
         self.paired = False
         """Whether `mmproj` was found beside the weights, and not named by a key."""
+        self.mtp_head: Path | None = None
+        """The multi-token prediction head that was found beside the weights."""
         self.settings: dict[str, Any] = {}
         self.defaults: dict[str, Any] = {}
         self.warnings: list[str] = []
@@ -167,6 +170,10 @@ class ConfigBuilder:
         Even a draft model must be a local file, since any other name could start a download.
         """
         given = self._given
+        if (draft := given.get("draft_model")) and _names_draft_head(draft, self.models_dirs):
+            self.skip(
+                given.pop("draft_model"), "it is a draft head, and Corral drafts only with whole models"
+            )
         for field in ("mmproj", "draft_model", "lora"):
             if entry := given.get(field):
                 paths = [
@@ -247,6 +254,14 @@ def download_source(entry: ConfigEntry, uri: str | None = None) -> RemoteSource:
 
 def missing_file_error(entry: ConfigEntry) -> ModelError:
     return entry.error(f"names {entry.text()!r:.200}, which does not exist; correct the path")
+
+
+def _names_draft_head(entry: ConfigEntry, models_dirs: Sequence[Path]) -> bool:
+    path = find_local(entry, models_dirs)
+    try:
+        return path is not None and is_draft_head(path)
+    except ModelError:  # Loading the draft model reports this error.
+        return False
 
 
 def _is_absolute(written: str) -> bool:

@@ -36,6 +36,7 @@ _STRING, _ARRAY = 8, 9
 _DEFAULT_ALIGNMENT = 32
 _MAX_DIMENSIONS = 4
 _PRE_GGUF_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"nsgg", b"algg")
+_DRAFT_HEAD_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")
 _DOWNLOAD_AGAIN = "download it again"
 _STRINGS_PER_RUN, _SHORT_STRING_BYTES = 128, 128
 
@@ -71,9 +72,28 @@ def read_model_headers(path: Path) -> list[Header]:
     role = "mmproj" if metadata.get("general.architecture") == "clip" else metadata.get("general.type")
     if role in ("mmproj", "adapter", "imatrix"):
         raise ModelError(f"{path} is an {role} file, not a model; name the model that it belongs to.")
+    if _are_of_draft_head(headers):
+        raise ModelError(
+            f"{path} is a draft head, not a model, and Corral does not run draft heads; "
+            "name the model that it belongs to."
+        )
     if "general.architecture" not in metadata or not any(header.tensors for header in headers):
         raise ModelError(f"{path} is a GGUF file without a model in it; download the model's own file.")
     return headers
+
+
+def is_draft_head(path: Path) -> bool:
+    """Return whether a file holds only layers that draft tokens from another model's hidden states."""
+    return _are_of_draft_head([read_header(part) for part in split_parts(path)])
+
+
+def _are_of_draft_head(headers: list[Header]) -> bool:
+    architecture = headers[0].metadata.get("general.architecture")
+    # An MTP head has the architecture of its model, and the model's last layers without the ones before.
+    has_mtp_layers = bool(headers[0].integer(f"{architecture}.nextn_predict_layers"))
+    return architecture in _DRAFT_HEAD_ARCHITECTURES or (
+        has_mtp_layers and not any(name.startswith("blk.0.") for header in headers for name in header.tensors)
+    )
 
 
 def read_header(path: Path) -> Header:

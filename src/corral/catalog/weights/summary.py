@@ -58,7 +58,7 @@ _LLAMA3_BOS = 128000
 _NO_POOLING, _RANK_POOLING = 0, 4
 
 # Increase this when the summary of an unchanged model would come out differently.
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 _MAX_CACHED_MODELS = 20_000
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from corral.catalog.filenames import gguf_models
+from corral.catalog.folders import gguf_models
 from corral.config.model import ComputeSettings, DeviceSettings, DraftSettings, PositionSettings, Settings
 from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
