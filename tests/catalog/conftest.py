@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,11 +45,19 @@ def checkpoint(pristine_checkpoint, tmp_path):
 
 
 @pytest.fixture
+def waits(monkeypatch):
+    """The seconds for which huggingface_hub would have slept before each of its retries."""
+    seconds = []
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=seconds.append))
+    return seconds
+
+
+@pytest.fixture
 def hub(tmp_path, monkeypatch):
     with Hub(tmp_path / "hub") as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", "a-stranger")
-        monkeypatch.setattr("corral.catalog.hub.pull._SECONDS_BEFORE_RETRIES", (0, 0))
+        monkeypatch.setattr("corral.catalog.hub.transfer._SECONDS_BEFORE_RETRIES", (0, 0))
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         yield server

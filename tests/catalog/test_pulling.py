@@ -205,13 +205,73 @@ def test_offline_mode_uses_what_is_stored_and_explains_the_rest(catalog, hub, se
     ],
 )
 def test_a_refusal_says_what_to_do_and_a_token_lifts_it(
-    refusal, error, remedy, catalog, hub, served, monkeypatch
+    refusal, error, remedy, catalog, hub, served, monkeypatch, waits
 ):
     hub.refusal, hub.token = refusal, "a-member"
     with pytest.raises(error, match=remedy):
         catalog.resolve("acme/model")
     monkeypatch.setenv("HF_TOKEN", "a-member")
     assert catalog.resolve("acme/model").name == "acme/model"
+
+
+@pytest.mark.parametrize("request_for", ["list", "HEAD", "GET"])
+def test_a_busy_hub_is_waited_for_as_long_as_it_asks(request_for, catalog, hub, served, waits):
+    hub.failures[request_for] = [408, 429, 500, 502, 503]
+    assert catalog.resolve("acme/model").path.read_bytes() == served.read_bytes()
+    assert (len(waits), waits[1] >= 7) == (5, True)
+
+
+def test_a_file_that_is_too_large_for_one_response_comes_in_ranges(catalog, hub, served, monkeypatch):
+    monkeypatch.setattr("corral.catalog.hub.transfer._RANGE_BYTES", 400_000)
+    hub.max_response_bytes = 400_000
+    assert catalog.resolve("acme/model").path.read_bytes() == served.read_bytes()
+    assert hub.downloads == [(FILE, 0), (FILE, 400_000), (FILE, 800_000)]
+
+
+def test_an_etag_may_be_a_files_id_in_git(catalog, hub, served):
+    hub.has_git_ids = True
+    assert catalog.resolve("acme/model").path.read_bytes() == served.read_bytes()
+
+
+@pytest.fixture
+def xet(hub, monkeypatch, tmp_path):
+    """Make the hub offer its files through Xet storage too, on the same port."""
+    hub.has_xet = True
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+
+
+def test_a_killed_download_through_xet_resumes(xet, catalog, hub, served, home, steps):
+    with start_pull(home, "acme/model", die_while="downloading") as process:
+        assert process.wait() == -signal.SIGKILL
+    assert catalog.list() == []
+    assert catalog.resolve("acme/model").path.read_bytes() == served.read_bytes()
+    assert (hub.downloads, hub.xet_starts[-1] > served.stat().st_size / 4) == ([], True)
+    assert hub.xet_starts[-1] < steps[0].done_bytes < steps[-1].done_bytes == steps[-1].total_bytes
+
+
+def test_a_download_through_xet_stops_when_its_caller_does(xet, catalog, hub, served):
+    def stop(step):
+        raise RuntimeError("Enough")
+
+    with pytest.raises(RuntimeError, match="Enough"):
+        catalog.resolve("acme/model", stop)
+    assert (catalog.list(), hub.downloads) == ([], [])
+    assert 0 < catalog.remove("acme/model") < served.stat().st_size
+
+
+@pytest.mark.parametrize("breaks_at", [0, 600_000])
+def test_plain_http_takes_over_where_xet_fails(breaks_at, xet, catalog, hub, served, caplog):
+    hub.xet_breaks_at = breaks_at
+    assert catalog.resolve("acme/model").path.read_bytes() == served.read_bytes()
+    assert (hub.downloads, "Xet failed" in caplog.text) == ([(FILE, hub.xet_starts[-1])], True)
+
+
+def test_xet_can_be_turned_off(xet, catalog, hub, served, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+    catalog.resolve("acme/model")
+    assert (hub.downloads, hub.xet_starts) == ([(FILE, 0)], [])
 
 
 def test_no_network(catalog, hub, monkeypatch):
