@@ -57,7 +57,7 @@ KINDS = {
 }  # fmt: skip
 
 
-def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False, seed=0):
+def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False, seed=0, temperature=None):
     """Write a tiny model of one of `KINDS`, and return its path. `composes` makes its tokenizer apply NFC."""
     architecture, layers, own = KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture)
@@ -74,6 +74,8 @@ def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False,
     writer.add_layer_norm_rms_eps(1e-5)
     _add_tokenizer(writer)
     writer.add_bool("tokenizer.ggml.normalizer.nfc", composes)
+    if temperature is not None:
+        writer.add_sampling_temp(temperature)
     if template:
         writer.add_chat_template(template)
 

@@ -17,7 +17,8 @@ def write_gguf(
     writer.add_token_list(list(tokens))
     writer.add_token_scores([0.0, 1.0])
     for key, value in keys.items():
-        (writer.add_string if isinstance(value, str) else writer.add_uint32)(key, value)
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
     random = np.random.default_rng(list(path.name.encode()))
     quant = gguf.GGMLQuantizationType.Q8_0
     for name in tensors:

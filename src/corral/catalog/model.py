@@ -42,7 +42,7 @@ class ModelFile:
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The load settings (fields of `Settings`) that the model's own files set, validated and with absolute paths."""
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The request defaults (fields of `Options` and `ChatOptions`) from those files. A request overrides them."""
+    """The request defaults (fields of `Options` and `ChatOptions`): the model file's, over those of the weights."""
     revision: tuple[Stamp, ...] = ()
     """The inode, size and modification time of the weights and of each file that the worker loads with them."""
     source: Path | None = field(default=None, compare=False)
@@ -110,7 +110,7 @@ class ModelInfo:
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The load settings that the model's own files set, as in `ModelFile.settings`."""
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The request defaults that the model's own files set, as in `ModelFile.defaults`."""
+    """The request defaults that the model file and the weights set, as in `ModelFile.defaults`."""
     warnings: tuple[str, ...] = ()
     """The lines of `ModelFile.warnings`, and one for each setting that llama.cpp ignores."""
     backend: str | None = None

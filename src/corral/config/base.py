@@ -1,4 +1,4 @@
-"""The base class of options and settings, and the wording of their deerrors and validation errors."""
+"""The base class of options and settings, and the wording of their defaults and validation errors."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -12,7 +12,7 @@ from corral.core.units import format_bytes
 
 
 class ConfigModel(BaseModel):
-    """A frozen group of fields with types, deerrors and help text. A value of None is the same as an absent one."""
+    """A frozen group of fields with types, defaults and help text. A value of None is the same as an absent one."""
 
     # Building the validator is deferred, since many subclasses are only ever bases of others.
     model_config = ConfigDict(
@@ -83,3 +83,9 @@ def explain(errors: Iterable[Mapping[str, Any]]) -> str:
         message = error["msg"].removeprefix("Value error, ")
         lines.append(f"{field}: {message}" if field else message)
     return "; ".join(lines[:5])
+
+
+def first_cause(error: ValidationError) -> str:
+    """Return the first of pydantic's validation errors as a clause, without the name of its field."""
+    cause = explain([{**error.errors()[0], "loc": ()}])
+    return cause[:1].lower() + cause[1:]

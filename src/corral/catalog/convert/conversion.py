@@ -34,6 +34,7 @@ from corral.catalog.convert.checkpoint import (
 from corral.catalog.convert.config import Config, read_config, read_pooling, read_rope
 from corral.catalog.convert.tokenizer import vocabulary_metadata
 from corral.catalog.labels import choose_label
+from corral.catalog.weights import sampling
 from corral.core.errors import ModelError
 
 _SLICE_WEIGHTS = 1 << 20
@@ -117,6 +118,7 @@ class Conversion:
             "general.quantization_version": GGML_QUANT_VERSION,
             **{key: getattr(self._config, field) for key, field in self._architecture.keys.items()},
             **({"{arch}.pooling_type": int(self._pooling)} if self._pooling else {}),
+            **sampling.to_metadata(self._checkpoint.settings(sampling.GENERATION_CONFIG)),
             **self._rope.metadata,
             **self._vocabulary,
         }
@@ -124,7 +126,8 @@ class Conversion:
     def _write_header(self, writer: GGUFWriter, tensors: list[_Tensor]) -> None:
         for key, value in self._metadata().items():
             # gguf would write an int as signed, and llama.cpp refuses a signed count or id.
-            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            is_unsigned = type(value) is int and not key.startswith(sampling.GGUF_PREFIX)
+            kind = GGUFValueType.UINT32 if is_unsigned else GGUFValueType.get_type(value)
             writer.add_key_value(key.replace("{arch}", self._architecture.name), value, kind)
         for tensor in tensors:
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.size_bytes, tensor.type)

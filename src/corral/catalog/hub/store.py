@@ -17,6 +17,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,8 @@ from corral.catalog import folders
 from corral.catalog.filenames import MANIFEST, children
 from corral.catalog.hub.source import RemoteSource
 from corral.catalog.model import Candidate
+from corral.catalog.modelfiles.builder import ConfigBuilder
+from corral.catalog.weights.sampling import SamplingDefaults
 from corral.config.backends import CONFIG
 from corral.core.errors import DownloadError
 from corral.core.files import atomic_write
@@ -94,8 +97,15 @@ class _Entry:
             problem=stale if self.manifest.is_stale() else None,
             origin=RemoteSource(origin.source, self.manifest.quant),
             aliases=tuple(RemoteSource(origin.source, tag).name for tag in self.manifest.tags),
-            configure=folders.read_sidecars,
+            configure=partial(_configure, origin),
         )
+
+
+def _configure(origin: RemoteSource, config: ConfigBuilder) -> None:
+    folders.read_sidecars(config)
+    # An earlier release converted without the sampling defaults, but the source folder may still have them.
+    if origin.folder and config.sampling == SamplingDefaults():
+        config.read_generation_config(origin.folder)
 
 
 class ModelStore:

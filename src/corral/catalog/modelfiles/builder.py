@@ -17,10 +17,11 @@ from pydantic import ValidationError
 
 from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.modelfiles.documents import ConfigEntry, read_text
+from corral.catalog.weights import sampling
 from corral.catalog.weights.header import is_draft_head
 from corral.catalog.weights.summary import Summary
 from corral.config import backends
-from corral.config.base import ConfigModel, explain
+from corral.config.base import ConfigModel, first_cause
 from corral.config.chat import ChatOptions, is_template_name
 from corral.config.model import Settings
 from corral.config.model_compat import ObsoleteSettings
@@ -52,6 +53,8 @@ class ConfigBuilder:
         self.weights = weights
         self.summary = summary
         self.kind = summary.kind
+        self.sampling = summary.sampling
+        """The sampling defaults that came with the weights, which the keys of a model file override."""
         self.models_dirs: Sequence[Path] = ()
         """The folders in which a relative path is looked for, after the model file's own folder."""
         self.weights_in_store = False
@@ -110,6 +113,12 @@ class ConfigBuilder:
         self.consulted[path] = stamp(path)
         return read_text(path)
 
+    def read_generation_config(self, folder: Path) -> None:
+        """Take the model's own sampling defaults from a checkpoint's folder, and watch their file for changes."""
+        path = folder / sampling.GENERATION_CONFIG
+        self.consulted[path] = stamp(path)
+        self.sampling = sampling.from_generation_config(path)
+
     def require_file(self, entry: ConfigEntry) -> Path:
         """Return the existing file that an entry names, with a warning if it replaces a missing absolute path."""
         path = find_local(entry, self.models_dirs)
@@ -126,16 +135,20 @@ class ConfigBuilder:
         if self._given:
             self._resolve_paths()
             self._build()
+        if self.kind in ("chat", "completion"):
+            self.defaults = dict(sorted((self.sampling.options | self.defaults).items()))
+            self.warnings += self.sampling.warnings
         for (file, reason), entries in self._skipped.items():
             keys = ", ".join(f"`{entry.key:.80}`" for entry in entries)
             self.warnings.append(f"{file}, line {entries[0].line}: {keys} left unused: {reason}.")
 
     def _apply_checkpoint_files(self) -> None:
-        """Resolve a checkpoint's `tokenizer` path, and take its pooling from its sentence-transformers files."""
+        """Resolve a checkpoint's `tokenizer` path, and read its own sampling defaults and its pooling."""
         from corral.catalog.weights import (
             checkpoints,  # Imports NumPy and gguf, which GGUF files do not need.
         )
 
+        self.read_generation_config(self.weights.parent)
         if (entry := self._given.get("tokenizer")) and (path := find_local(entry, self.models_dirs)):
             self._given["tokenizer"] = entry.with_value(str(path))
         if (
@@ -276,11 +289,10 @@ def _file_name(written: str) -> str:
 
 def _to_model_error(error: ValidationError, entries: dict[str, ConfigEntry]) -> ModelError:
     """Turn pydantic's first failure into a `ModelError` that points to the line of the key at fault."""
-    failure = error.errors()[0]
-    cause = explain([{**failure, "loc": ()}])
+    failure, cause = error.errors()[0], first_cause(error)
     # A validator that compares several fields has no `loc`, so blame the first field that its message names.
     named = [entry for field, entry in entries.items() if field in (failure["loc"][:1] or cause)]
-    return (named or [*entries.values()])[0].error(f"is wrong: {cause[:1].lower()}{cause[1:]}")
+    return (named or [*entries.values()])[0].error(f"is wrong: {cause}")
 
 
 @cache

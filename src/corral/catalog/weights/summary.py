@@ -14,6 +14,7 @@ import msgspec
 
 from corral.catalog.filenames import model_parts
 from corral.catalog.weights.header import Header, read_model_headers
+from corral.catalog.weights.sampling import SamplingDefaults, from_metadata
 from corral.config.backends import CONFIG
 from corral.core.files import Stamp, atomic_write, stamp
 from corral.core.model_info import Kind
@@ -58,7 +59,7 @@ _LLAMA3_BOS = 128000
 _NO_POOLING, _RANK_POOLING = 0, 4
 
 # Increase this when the summary of an unchanged model would come out differently.
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 _MAX_CACHED_MODELS = 20_000
 
 
@@ -81,6 +82,8 @@ class Summary(msgspec.Struct, frozen=True):
     """The evidence that the file needs Ollama's patched llama.cpp, as a phrase for an error message."""
     lacks_llama3_splitting: bool = False
     """Whether the file is a Llama 3 that does not name its pre-tokenizer."""
+    sampling: SamplingDefaults = msgspec.field(default_factory=SamplingDefaults)
+    """A GGUF's own sampling defaults. A checkpoint's are in a file of their own, and so are not cached here."""
 
 
 def summarize(path: Path) -> Summary:
@@ -178,6 +181,7 @@ def _summarize_gguf(path: Path) -> Summary:
         abilities=_abilities(template),
         ollama_only=_ollama_only_evidence(first),
         lacks_llama3_splitting=_lacks_llama3_pre_tokenizer(first),
+        sampling=from_metadata(first.metadata, path),
     )
 
 
