@@ -10,7 +10,7 @@ import numpy as np
 from corral.chat.output_grammar import build_output_spec
 from corral.chat.output_parser import ChatOutputParser, OutputSpec
 from corral.chat.reasoning import ReasoningFormat
-from corral.chat.tools.formats import FORMATS
+from corral.chat.tools.formats import FORMATS, JSON_SYNTAX
 from corral.config.chat import ChatOptions
 from corral.config.options import Options
 from corral.core.events import CallDelta
@@ -120,18 +120,13 @@ def random_reply(parser, vocab, seed):
         [2.5 if any(c in vocab.piece(token) for c in b'"<>]},\n') else 0.0 for token in range(vocab.size)]
     )
     bias[list(vocab.ends)] = 4
-    closers = [
-        b"</parameter>",
-        b"</arg_value>",
-        b'<|"|>',
-        "</｜DSML｜parameter>".encode(),
-        b"<|close|>argument<|sep|>",
-    ]
+    syntax = parser._spec.tool_calls.format.arguments if parser._spec.tool_calls else JSON_SYNTAX
+    string_end = syntax.quote or syntax.split_pair(is_string=True)[2].strip()
     planned = []
     for _ in range(4000):
         logits = (rng.gumbel(size=vocab.size) + bias).astype(np.float32)
-        if not planned and rng.random() < 0.3:
-            planned = list(vocab.spell(closers[rng.integers(len(closers))].decode()))
+        if not planned and rng.random() < 0.06:
+            planned = list(vocab.spell(string_end))
         if planned:
             logits[planned.pop(0)] += 100
         parser.mask(logits)

@@ -25,8 +25,8 @@ NATIVE = {
     if tool_format != "generic"
     for name in names.split(", ")
 }
-# These write speech, or translate, or need variables of their own. They take no conversation.
-NO_CHAT = ("-tts", "translategemma", "firefunction")
+# These write speech, or translate. They take no conversation.
+NO_CHAT = ("-tts", "translategemma")
 
 PROPERTIES = {"path": {"type": "string"}, "lines": {"type": "array", "items": {"type": "integer"}}}
 TOOLS = [

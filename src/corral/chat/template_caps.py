@@ -42,6 +42,11 @@ _TWO_CALLS = _ProbeMessage("assistant", num_calls=2, has_content=False)
 _CALL_WITH_TEXT = _ProbeMessage("assistant", num_calls=1, has_reasoning=True)
 _RESULT = _ProbeMessage("tool")
 
+# A template that needs one of these transforms fails every other probe without it, so they are settled first.
+_FIELD_PROBES: list[tuple[list[_ProbeMessage], MessageTransform]] = [
+    ([_USER], transforms.content_as_parts),
+    ([_USER, _ASSISTANT, _USER], transforms.add_empty_reasoning),
+]
 # Each entry is a probe, and the transforms to try if the template loses any of it. Those that are chosen apply to real
 # chats in this order.
 _PROBES: list[tuple[list[_ProbeMessage], list[MessageTransform]]] = [
@@ -57,7 +62,6 @@ _PROBES: list[tuple[list[_ProbeMessage], list[MessageTransform]]] = [
     ([_USER, _CALL, _RESULT, _USER], [transforms.merge_user_into_result]),
     ([_USER, _USER, _ASSISTANT, _ASSISTANT, _USER], [transforms.alternate_roles]),
     ([_ASSISTANT, _USER], [transforms.start_with_user]),
-    ([_USER, _ASSISTANT, _USER], [transforms.add_empty_reasoning]),
 ]
 _PROBES_WITHOUT_USER = [[_SYSTEM], [_CALL, _RESULT]]
 # These are the forms in which a template may expect a message that has tool calls.
@@ -100,8 +104,9 @@ class TemplateCaps:
         self._takes_functions = False
         """Whether the template cannot render without `functions`, which is the tools as JSON text."""
         self._takes_functions = "functions" in template.source and not self._preserves([_USER], [])
-        if not self._preserves([_USER], []) and self._preserves([_USER], [transforms.content_as_parts]):
-            self._final_transforms.append(transforms.content_as_parts)
+        for probe, transform in _FIELD_PROBES:
+            if not self._preserves(probe, []) and self._preserves(probe, [transform]):
+                self._final_transforms.append(transform)
 
         detected_name, call_encoding = self._detect_tool_format()
         self.format_name = format_name or detected_name

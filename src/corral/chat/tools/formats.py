@@ -41,7 +41,7 @@ Several templates print these values as Python does, so that is what their model
 
 _VARIABLE_PART = re.compile(r"(\(.*?\)\?|\$id|\s)")
 _OPTIONAL_PART = re.compile(r"\(.*?\)\?")
-_REGEX_FOR_PART = {"$id": "[A-Za-z0-9]{1,9}", " ": " ?", "\n": r"\n{0,2}"}
+_REGEX_FOR_PART = {"$id": "[A-Za-z0-9]{1,10}", " ": " ?", "\n": r"\n{0,2}"}
 
 
 def canonical_text(pattern: str) -> str:
@@ -200,9 +200,15 @@ def _tags_around_each_call(
     return ToolCallFormat(opening, call, closing, separator=f"{closing}\n{opening}", arguments=arguments)
 
 
+def _key_value_tags(prefix: str = "", suffix: str = "") -> ArgumentSyntax:
+    """Return GLM's syntax of arguments. Other families add a prefix or a suffix to the names of its tags."""
+    key, value = f"{prefix}arg_key{suffix}", f"{prefix}arg_value{suffix}"
+    return ArgumentSyntax(f"<{key}>$key</{key}>\n<{value}>$value</{value}>\n")
+
+
 _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 _HERMES = _tags_around_each_call("<tool_call>", f"\n{_JSON_CALL}\n", "</tool_call>")
-_GLM_ARGUMENTS = ArgumentSyntax("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n")
+_JSON_CALL_WITH_ID = '{"name": "$name", "arguments": $arguments(, "id": "$id")?}'
 _DEEPSEEK = ToolCallFormat(
     "<｜tool▁calls▁begin｜>",
     "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
@@ -234,9 +240,7 @@ FORMATS = {
     "mistral": ToolCallFormat(
         "[TOOL_CALLS]", "$name([CALL_ID]$id)?[ARGS]$arguments", separator="[TOOL_CALLS]"
     ),
-    "mistral-nemo": ToolCallFormat(
-        "[TOOL_CALLS][", '{"name": "$name", "arguments": $arguments(, "id": "$id")?}', "]", separator=", "
-    ),
+    "mistral-nemo": ToolCallFormat("[TOOL_CALLS][", _JSON_CALL_WITH_ID, "]", separator=", "),
     "deepseek-r1": replace(
         _DEEPSEEK,
         call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",
@@ -246,7 +250,7 @@ FORMATS = {
         _DSML, opening="<｜DSML｜function_calls>\n", closing="</｜DSML｜function_calls>"
     ),
     "deepseek-v4": _DSML,
-    "glm": _tags_around_each_call("<tool_call>", "$name\n$arguments", "</tool_call>", _GLM_ARGUMENTS),
+    "glm": _tags_around_each_call("<tool_call>", "$name\n$arguments", "</tool_call>", _key_value_tags()),
     "kimi": ToolCallFormat(
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
@@ -281,6 +285,45 @@ FORMATS = {
         arguments=ArgumentSyntax('<parameter name="$key">$value</parameter>\n'),
     ),
     "nemotron": ToolCallFormat("<TOOLCALL>[", _JSON_CALL, "]</TOOLCALL>", separator=", "),
+    "minimax-m1": ToolCallFormat("<tool_calls>\n", f"{_JSON_CALL}\n", "</tool_calls>", separator=""),
+    "apriel": ToolCallFormat("<tool_calls>[", _JSON_CALL_WITH_ID, "]</tool_calls>", separator=", "),
+    "firefunction": ToolCallFormat("functools[", _JSON_CALL, "]", separator=", "),
+    "gigachat": ToolCallFormat("<|function_call|>", _JSON_CALL),
+    # The brace belongs to the opening, or an answer in JSON whose first key is a tool's name would be a call.
+    "apertus": ToolCallFormat(
+        '<|tools_prefix|>[{"', '$name": $arguments}', "]<|tools_suffix|>", separator=', {"'
+    ),
+    "cohere": ToolCallFormat(
+        "<|START_ACTION|>[\n    ",
+        '{"tool_call_id": "$id", "tool_name": "$name", "parameters": $arguments}',
+        "\n]<|END_ACTION|>",
+        separator=",\n    ",
+    ),
+    "solar": ToolCallFormat(
+        "<|tool_calls|>",
+        "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>$arguments<|tool_call:end|>",
+        separator="",
+    ),
+    "seed": _tags_around_each_call(
+        "<seed:tool_call>",
+        "\n<function=$name>\n$arguments</function>\n",
+        "</seed:tool_call>",
+        ArgumentSyntax("<parameter=$key>$value</parameter>\n"),
+    ),
+    "hy3": ToolCallFormat(
+        "<tool_calls:opensource>\n",
+        "<tool_call:opensource>$name<tool_sep:opensource>\n$arguments</tool_call:opensource>\n",
+        "</tool_calls:opensource>",
+        separator="",
+        arguments=_key_value_tags(suffix=":opensource"),
+    ),
+    "k2-horizon": ToolCallFormat(
+        "<ifm|tool_calls>\n",
+        "<ifm|tool_call>$name\n$arguments</ifm|tool_call>\n",
+        "</ifm|tool_calls>",
+        separator="",
+        arguments=_key_value_tags(prefix="ifm|"),
+    ),
     # This serves a template that writes no calls, or none in a known format. Corral then describes the tools itself.
     "generic": _HERMES,
 }

@@ -86,7 +86,7 @@ class ToolCallGrammar:
         if any(variant.get("properties") or allows_other_keys(variant) for variant in schema.root_variants):
             terminators.append(syntax.split_pair(is_string=False)[0])
         if not all(variant.get("required") for variant in schema.root_variants):
-            terminators.append(syntax.closing or self.format.closing)
+            terminators.append(syntax.closing or self.format.after_arguments or self.format.closing)
         return [after_name + syntax.opening + terminator for terminator in terminators or [""]]
 
 
