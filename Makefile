@@ -4,7 +4,7 @@ BIN = .venv/bin
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS = tests/extras tests/webui
 
-.PHONY: serve test test-extras test-all lint bench install
+.PHONY: serve test test-extras test-all lint bench compare-templates install
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -29,6 +29,9 @@ lint:
 bench: .peer/bin/llama-server
 	@$(PYTHON) scripts/install.py bench
 	$(BIN)/python -m bench.race $(FLAGS)
+
+compare-templates: .peer/bin/llama-server
+	$(BIN)/python -m bench.templates $(FLAGS)
 
 .peer/bin/llama-server: | install
 	bench/build-peer .peer

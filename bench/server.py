@@ -63,15 +63,19 @@ class Server:
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
-                if self.embeds:
-                    self.embed(["Hello"])
-                else:
-                    self.chat([user("Hello")], max_tokens=2, **SAMPLED)
+                self.first_request()
                 return
             except (urllib.error.URLError, ConnectionError):
                 time.sleep(0.1)
         self.stop()
         raise RuntimeError(f"did not start: {Path(self.home, 'server.log').read_text()[-300:]}")
+
+    def first_request(self) -> None:
+        """Send the request whose answer shows that the server is ready."""
+        if self.embeds:
+            self.embed(["Hello"])
+        else:
+            self.chat([user("Hello")], max_tokens=2, **SAMPLED)
 
     def stop(self) -> None:
         if self.process.poll() is None:
