@@ -1,4 +1,4 @@
-"""Vocabularies without weights, for tests of the chat grammars and parsers."""
+"""Vocabularies without weights, and llama.cpp's chat templates, for tests of prompts, grammars and parsers."""
 
 from functools import cache
 
@@ -6,10 +6,19 @@ import gguf
 import llama_cpp
 import pytest
 
+from corral.chat.render import RenderedChat, SpecialTokenEscaper
+from corral.chat.template import ChatTemplate
+from corral.chat.template_caps import TemplateCaps
+from corral.client.inputs import conversation
+from corral.config.chat import ChatOptions
+from corral.core.requests import Chat
 from corral.llama import library
 from corral.llama.vocab import LlamaVocab
 from tests import tiny
 from tests.chat.replies import TAGS
+
+# These write speech, or translate. They take no conversation.
+NO_CHAT = ("-tts", "translategemma")
 
 
 def load_vocab(path):
@@ -54,3 +63,23 @@ def control_tag_vocab(tmp_path_factory):
 def real_vocab(upstream):
     """A function that loads one of the real vocabularies in llama.cpp's source, by its name."""
     return cache(lambda name: load_vocab(upstream / f"ggml-vocab-{name}.gguf"))
+
+
+@pytest.fixture(scope="session")
+def all_caps(upstream):
+    """The capabilities of each of llama.cpp's templates, by its name."""
+    paths = (path for path in upstream.glob("*.jinja") if not any(part in path.name for part in NO_CHAT))
+    return {path.stem: TemplateCaps(ChatTemplate(path.read_text(), "<s>", "</s>")) for path in paths}
+
+
+@pytest.fixture(scope="session")
+def render_chat(plain_tag_vocab):
+    """A function that renders messages with a template's capabilities and the given chat options."""
+    escaper = SpecialTokenEscaper(plain_tag_vocab)
+
+    def render_chat(caps, messages, **options):
+        return RenderedChat(
+            Chat(conversation(messages), ChatOptions(**options)), caps, escaper, include_tools=True
+        )
+
+    return render_chat

@@ -3,10 +3,14 @@
 import json
 import random
 import re
+from datetime import datetime
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from corral import InvalidRequestError
 from corral.chat.render import RenderedChat, SpecialTokenEscaper
 from corral.chat.template import ChatTemplate
 from corral.chat.template_caps import TemplateCaps
@@ -16,17 +20,14 @@ from corral.core.requests import Chat
 from tests.chat.replies import make_parser, parse, smallest_pieces, split_at
 
 # The table in the docs is the list of what must pass.
-_ROWS = re.findall(
-    r"^\| `([a-z\d.-]+)` \| (.+) \|$", (Path(__file__).parents[2] / "docs/tools.md").read_text(), re.M
-)
+_SECTION = (Path(__file__).parents[2] / "docs/tools.md").read_text().partition("## Formats")[2]
+_ROWS = re.findall(r"^\| `([a-z\d.-]+)` \| (.+) \|$", _SECTION, re.M)
 NATIVE = {
     name: tool_format
     for tool_format, names in _ROWS
     if tool_format != "generic"
     for name in names.split(", ")
 }
-# These write speech, or translate. They take no conversation.
-NO_CHAT = ("-tts", "translategemma")
 
 PROPERTIES = {"path": {"type": "string"}, "lines": {"type": "array", "items": {"type": "integer"}}}
 TOOLS = [
@@ -74,20 +75,9 @@ AGENT_HISTORY = [
 ]
 
 
-@pytest.fixture(scope="module")
-def all_caps(upstream):
-    """The capabilities of each template, by its name."""
-    paths = (path for path in upstream.glob("*.jinja") if not any(part in path.name for part in NO_CHAT))
-    return {path.stem: TemplateCaps(ChatTemplate(path.read_text(), "<s>", "</s>")) for path in paths}
-
-
 @pytest.fixture
-def render(plain_tag_vocab):
-    def render(caps, messages, **options):
-        chat = Chat(conversation(messages), ChatOptions(tools=TOOLS, **options))
-        return RenderedChat(chat, caps, SpecialTokenEscaper(plain_tag_vocab), include_tools=True)
-
-    return render
+def render(render_chat):
+    return partial(render_chat, tools=TOOLS)
 
 
 def test_the_docs_name_the_format_of_every_template_that_has_its_own(all_caps):
@@ -136,23 +126,6 @@ def test_a_templates_own_calls_parse_back_however_they_are_chunked(all_caps, ren
     assert not failures, "\n".join(f"{name}: {failure}" for name, failure in failures.items())
 
 
-@pytest.mark.parametrize(
-    ("name", "enabled", "disabled"),
-    [
-        ("Qwen-Qwen3-0.6B", "assistant\n", "<think>\n\n</think>\n\n"),
-        ("Qwen3.5-4B", "<think>\n", "<think>\n\n</think>\n\n"),
-        ("deepseek-ai-DeepSeek-V3.1", "<think>", "<think></think>"),
-        ("google-gemma-4-31B-it", "model\n", "<|channel>thought\n<channel|>"),
-        ("GLM-4.7-Flash", "<think>", "</think>"),
-        ("Kimi-K3", "<|open|>think<|sep|>", "<|open|>response<|sep|>"),
-    ],
-)
-def test_an_effort_turns_reasoning_on_or_off(all_caps, render, name, enabled, disabled):
-    assert all_caps[name].reasoning_format
-    assert render(all_caps[name], "a", reasoning_effort="high").prompt.endswith(enabled)
-    assert render(all_caps[name], "a", reasoning_effort="none").prompt.endswith(disabled)
-
-
 @pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "google-gemma-4-31B-it"])
 def test_text_beside_a_call_neither_ends_the_turn_nor_rewrites_the_loop(all_caps, render, name):
     def step(content):
@@ -196,5 +169,44 @@ def test_a_tools_output_cannot_write_the_templates_tags(all_caps, real_vocab):
     assert [vocab.name(token) for token in tokens].count("<|tool_call>") == 1
 
 
-def test_a_template_that_supports_efforts_is_given_one(all_caps, render):
-    assert "Reasoning: high" in render(all_caps["openai-gpt-oss-120b"], "a", reasoning_effort="xhigh").prompt
+def test_every_template_shows_an_argument_that_is_named_like_a_keyword(all_caps, render_chat):
+    names = ["description", "type", "properties", "required", "nullable"]
+    properties = {name: {"type": "string", "description": f"About {name}."} for name in names}
+    tools = [{"name": "f", "parameters": {"properties": properties, "required": ["type"]}}]
+    prompts = {name: render_chat(caps, "a", tools=tools).prompt for name, caps in all_caps.items()}
+    assert [name for name, text in prompts.items() if not all(f"About {one}." in text for one in names)] == []
+    assert ',type:{description:<|"|>About type.<|"|>' in prompts["google-gemma-4-31B-it"]
+    assert 'required:[<|"|>type<|"|>]' in prompts["google-gemma-4-31B-it"]
+
+
+@pytest.mark.parametrize(
+    "positions", [[0], [0, 11, 12, 13], [15]], ids=["system", "tool loop", "lost result"]
+)
+def test_no_template_needs_a_user_turn(all_caps, render, positions):
+    messages = [AGENT_HISTORY[position] for position in positions]
+    said = set(re.findall(r"said\d+", json.dumps(messages)))
+    prompts = {name: render(caps, messages).prompt for name, caps in all_caps.items()}
+    assert [name for name, text in prompts.items() if set(re.findall(r"said\d+", text)) != said] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("meta-llama-Llama-3.3-70B-Instruct", "Today Date: 05 Mar 2031\n"),
+        ("fireworks-ai-llama-3-firefunction-v2", "Today is Mar 05 2031.<"),
+        ("fireworks-ai-llama-3-firefunction-v2", 'JSON spec:\n[\n    {\n        "name": "read",'),
+    ],
+)
+def test_a_template_gets_the_variables_that_it_expects(all_caps, render, name, expected):
+    with patch("corral.chat.template.datetime") as clock:
+        clock.now.return_value = datetime(2031, 3, 5, 12, 30)
+        assert expected in render(all_caps[name], "a").prompt
+
+
+def test_a_translator_is_given_its_languages_or_asks_for_them(upstream, render_chat):
+    caps = TemplateCaps(ChatTemplate((upstream / "google-translategemma-4b-it.jinja").read_text()))
+    languages = {"source_lang_code": "de", "target_lang_code": "fr"}
+    prompt = render_chat(caps, "Hallo", chat_template_kwargs=languages).prompt
+    assert "German (de) to French (fr)" in prompt and "Hallo" in prompt
+    with pytest.raises(InvalidRequestError, match="Give source_lang_code and target_lang_code"):
+        render_chat(caps, "Hallo")

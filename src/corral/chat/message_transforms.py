@@ -11,6 +11,7 @@ from itertools import count, groupby, takewhile
 from typing import Any
 
 from corral.chat.tools.formats import ToolCallFormat
+from corral.core.errors import InvalidRequestError
 from corral.core.requests import Message
 
 MessageTransform = Callable[[list[Message]], list[Message]]
@@ -79,6 +80,11 @@ def late_system_as_user(messages: list[Message]) -> list[Message]:
 def system_as_user(messages: list[Message]) -> list[Message]:
     """Turn every system message into a user message."""
     return [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+
+
+def system_as_user_after_result(messages: list[Message]) -> list[Message]:
+    """Turn system messages into user messages if a tool result is last, and so no user's message can carry them."""
+    return system_as_user(messages) if messages[-1]["role"] == "tool" else messages
 
 
 def split_parallel_calls(messages: list[Message]) -> list[Message]:
@@ -199,8 +205,23 @@ def content_as_parts(messages: list[Message]) -> list[Message]:
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
+def content_as_translation(messages: list[Message], variables: dict[str, Any]) -> list[Message]:
+    """Give each user message as one part that also has the request's languages, as TranslateGemma expects."""
+    languages = {name: variables.get(name) for name in ("source_lang_code", "target_lang_code")}
+    if not all(languages.values()):
+        raise InvalidRequestError(
+            f"This model translates. Give {' and '.join(languages)} in chat_template_kwargs."
+        )
+    return [
+        message | {"content": [{"type": "text", "text": message["content"]} | languages]}
+        if message["role"] == "user"
+        else message
+        for message in messages
+    ]
+
+
 def reasoning_as_part(messages: list[Message]) -> list[Message]:
-    """Give the content of a message that has reasoning as two parts: its thinking and its text."""
+    """Give the content of a reply that has reasoning as two parts: its thinking and its text."""
 
     def parts(message: Message) -> list[Message]:
         return [
@@ -209,7 +230,9 @@ def reasoning_as_part(messages: list[Message]) -> list[Message]:
         ]
 
     return [
-        message | {"content": parts(message)} if message.get("reasoning_content") else message
+        message | {"content": parts(message)}
+        if message["role"] == "assistant" and message.get("reasoning_content")
+        else message
         for message in messages
     ]
 

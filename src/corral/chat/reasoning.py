@@ -137,9 +137,8 @@ class ReplyMarkup:
     """What a template writes around the texts of a reply, from the start of the prompt on."""
 
     before_reasoning: str
-    before_answer: str
+    between: str
     """What stands between the reasoning and the answer."""
-    after_answer: str
     before_plain_answer: str
     """What precedes the answer in a reply that has no reasoning."""
 
@@ -150,14 +149,16 @@ def derive_reasoning_format(prompt: str, markup: ReplyMarkup) -> ReasoningFormat
     def after_prompt(text: str) -> str:
         return text[len(prompt) :].strip("\n") if text.startswith(prompt) else ""
 
-    between = markup.before_answer.strip()
+    between = markup.between.strip()
     last_tag = re.search(rf"(?:{_TAG})$", markup.before_reasoning.rstrip())
-    if not (last_tag and re.match(_TAG, between)):
+    end_tag = re.match(_TAG, between)
+    if not (last_tag and end_tag):
         return None
     opening = after_prompt(markup.before_reasoning).rstrip() or last_tag[0]
     answer_opening = after_prompt(markup.before_plain_answer)
     closing = between.removesuffix(answer_opening).rstrip()
     if closing in ("", between):
         return ReasoningFormat(opening, between)
-    ignored = (answer_opening, closing, *re.findall(_TAG, markup.after_answer)[:1])
-    return ReasoningFormat(opening, closing, answer_opening, ignored)
+    # The reply is a series of blocks, so the tag that ends the reasoning also ends the answer, and more may follow.
+    ignored = (answer_opening, end_tag[0], closing.removeprefix(end_tag[0]))
+    return ReasoningFormat(opening, closing, answer_opening, tuple(filter(None, ignored)))

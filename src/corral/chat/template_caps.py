@@ -53,6 +53,7 @@ _PROBES: list[tuple[list[_ProbeMessage], list[MessageTransform]]] = [
     ([_SYSTEM, _SYSTEM, _USER], [transforms.merge_system_messages]),
     ([_USER, _ASSISTANT, _SYSTEM, _USER], [transforms.late_system_as_user]),
     ([_SYSTEM, _USER], [transforms.system_as_user]),
+    ([_SYSTEM, _USER, _CALL, _RESULT], [transforms.system_as_user_after_result]),
     ([_USER, _TWO_CALLS, _RESULT, _RESULT], [transforms.split_parallel_calls]),
     ([_USER, _CALL_WITH_TEXT, _RESULT], [transforms.call_content_as_reasoning]),
     (
@@ -75,17 +76,7 @@ _CALL_ENCODINGS: list[list[MessageTransform]] = [
 _PROBE_TEXT = re.compile(r"text\d+[a-z]")
 _REASONING = "probe_reasoning"
 # A template may take an argument with one of these names for a part of the schema around it.
-_SCHEMA_KEYWORDS = (
-    "description",
-    "type",
-    "properties",
-    "required",
-    "nullable",
-    "items",
-    "enum",
-    "title",
-    "default",
-)
+_SCHEMA_KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum", "title")
 _TOOL_NAME, _TOOL_DESCRIPTION, _SCHEMA_DEFINITION = "probe_tool", "probe_description", "probe_definition"
 _ARGUMENT_KEY, _ARGUMENT_VALUE = "probe_key", "probe_value"
 
@@ -103,7 +94,8 @@ class TemplateCaps:
         """The transforms that change the types of a message's fields, and so must come after all others."""
         self._takes_functions = False
         """Whether the template cannot render without `functions`, which is the tools as JSON text."""
-        self._takes_functions = "functions" in template.source and not self._preserves([_USER], [])
+        if "functions" in template.source and not self._preserves([_USER], []):
+            self._takes_functions = True
         for probe, transform in _FIELD_PROBES:
             if not self._preserves(probe, []) and self._preserves(probe, [transform]):
                 self._final_transforms.append(transform)
@@ -156,11 +148,12 @@ class TemplateCaps:
     ) -> str:
         for transform in (*applied, *self._final_transforms):
             messages = transform(messages)
+        if "source_lang_code" in self._template.source:
+            messages = transforms.content_as_translation(messages, variables)
         if self._takes_functions:
             functions = [tool["function"] for tool in variables.get("tools", ())]
-            variables = {
-                "functions": json.dumps(functions, ensure_ascii=False, indent=4) if functions else ""
-            } | variables
+            text = json.dumps(functions, ensure_ascii=False, indent=4) if functions else ""
+            variables = {"functions": text} | variables
         return self._template.render([*map(_add_reasoning_aliases, messages)], variables)
 
     def _add_tool_descriptions(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
@@ -235,12 +228,10 @@ class TemplateCaps:
         prompt_end = self._render_probe(_probe_messages([_USER, _CALL_WITH_TEXT, _RESULT]))[-200:]
         if known := find_reasoning_format(self._template.source, prompt_end):
             return known
-        reasoned = re.fullmatch(
-            f"(.*){_REASONING}(.*)text1a(.*)", self._render_reply(_REASONED_ANSWER), re.DOTALL
-        )
+        reasoned = re.match(f"(.*){_REASONING}(.*)text1a", self._render_reply(_REASONED_ANSWER), re.DOTALL)
         if not reasoned:
             return None
-        markup = ReplyMarkup(*reasoned.groups(), self._render_reply(_ASSISTANT).partition("text1a")[0])
+        markup = ReplyMarkup(reasoned[1], reasoned[2], self._render_reply(_ASSISTANT).partition("text1a")[0])
         return derive_reasoning_format(self._render_probe(_probe_messages([_USER]), tools=[]), markup)
 
     def _choose_transforms(self, base: list[MessageTransform]) -> list[MessageTransform]:
