@@ -87,15 +87,16 @@ def _tool_format(info: ModelInfo) -> str | None:
     """Return the name of the tool call format that the model's chat template uses."""
     from corral.chat.template import ChatTemplate, load_template_source
     from corral.chat.template_caps import TemplateCaps
+    from corral.config.chat import is_template_name
 
     if given := info.settings.get("chat_template"):
-        source = load_template_source(given)
+        source = given if is_template_name(given) else load_template_source(given)
     else:
         metadata, key = metadata_of(info), "tokenizer.chat_template"
         source = str(metadata.get(f"{key}.tool_use") or metadata.get(key, ""))
-    return (
-        TemplateCaps(ChatTemplate(source), info.settings.get("tool_format")).format_name if source else None
-    )
+    if not source or is_template_name(source):
+        return None
+    return TemplateCaps(ChatTemplate(source), info.settings.get("tool_format")).format_name
 
 
 @flags_for("sources", Sources)
