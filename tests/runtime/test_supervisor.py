@@ -85,7 +85,7 @@ def test_a_cgroups_limits_are_respected(tmp_path, monkeypatch, files, cores, mem
 def test_the_pipes_are_buffered_also_where_that_is_not_the_default(monkeypatch):
     """Under eventlet, pipes are unbuffered. A raw pipe may write only a part of a long message."""
     monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, bufsize=0))
-    process = WorkerProcess(hear=lambda message: None, ended=lambda how: None).process
+    process = WorkerProcess(on_message=lambda message: None, on_exit=lambda how: None).process
     process.kill()
     process.wait()
     assert (type(process.stdin), type(process.stdout)) == (io.BufferedWriter, io.BufferedReader)

@@ -338,11 +338,11 @@ def test_cancelling_a_task_of_codegates_cancels_its_request(dense, stream):
     codegate = LlamaCppInferenceEngine()
 
     def busy():
-        return any(model.running for model in codegate._generating._engine.status())
+        return any(model.running for model in codegate._generation_models._engine.status())
 
     async def main():
         await codegate.chat(dense, 2048, messages=user("Hi"), max_tokens=1)
-        (model,) = codegate._generating._engine.status()
+        (model,) = codegate._generation_models._engine.status()
         with suspended(model.pid):
             task = asyncio.create_task(codegate.chat(dense, 2048, messages=user("Hi"), stream=stream))
             assert await asyncio.to_thread(eventually, busy)

@@ -304,8 +304,7 @@ def test_an_abort_before_the_start_still_gives_a_whole_reply():
 
     async def queued(request, closed):
         assert runs.abort("key") and closed.cancelled()
-        for event in ():
-            yield event
+        yield Done(cancelled=True)
 
     async def follow():
         return [event async for event in runs.watch("key")(queued, Generate(["Hi"], Options()))]
