@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tarfile
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 import corral
 from corral.catalog import Catalog
-from tests import tiny
+from tests import architectures, tiny
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,6 +42,13 @@ def tiny_models(tmp_path_factory):
     """The path of a tiny model for each kind of KV cache or recurrent state. They share a folder."""
     folder = tmp_path_factory.mktemp("tiny")
     return {kind: tiny.write(folder / f"{kind}.gguf", kind) for kind in tiny.KINDS}
+
+
+@pytest.fixture(scope="session")
+def architecture(tmp_path_factory):
+    """A function from one of `architectures.NAMES` to the path of a tiny model."""
+    folder = tmp_path_factory.mktemp("architectures")
+    return cache(lambda name: architectures.write(folder / f"{name}.gguf", name))
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,7 @@ def write(path, kind="dense", *, template=CHATML, metadata=None, composes=False,
     for key, value in (common | own | (metadata or {})).items():
         (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-5)
-    _add_tokenizer(writer)
+    add_tokenizer(writer)
     writer.add_bool("tokenizer.ggml.normalizer.nfc", composes)
     if temperature is not None:
         writer.add_sampling_temp(temperature)
@@ -117,7 +117,7 @@ def finish(writer):
     writer.close()
 
 
-def _add_tokenizer(writer):
+def add_tokenizer(writer):
     kinds = gguf.TokenType
     types = [kinds.UNKNOWN, *[kinds.CONTROL] * len(CONTROLS), kinds.USER_DEFINED, *[kinds.BYTE] * 256]
     writer.add_tokenizer_model("llama")

@@ -1,5 +1,6 @@
 """A fake `ModelExecutor` with llama.cpp's KV cache rules. It raises where that would abort, refuse or go wrong."""
 
+import math
 import pickle
 import zlib
 from dataclasses import dataclass, field
@@ -112,6 +113,7 @@ class FakeExecutor:
         assert all(cell.position < start for cell in self.full.cells if target in cell.owners), (
             "seq_cp clears nothing"
         )
+        end = math.inf if end == -1 else end
         self.full.share(source, target, start, end)
         self.window.share(source, target, start, end)
         if self.config.recurrent:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from corral.engine.sampling.logprobs import score
+from corral.engine.sampling.logprobs import compute_logprob
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
@@ -165,6 +165,8 @@ def test_random_traffic_never_moves_a_cell_of_another(scarce, start, vocab):
         traffic, executor = start("dense", scarce, SHIFTING, **features(seed))
         for choice, prompt, _, tokens in replies(traffic.play(seed)):
             for length, entry in scored(choice, prompt):
-                assert entry == score(logits_after(tokens[:length], vocab.size), tokens[length], 2, vocab)
+                assert entry == compute_logprob(
+                    logits_after(tokens[:length], vocab.size), tokens[length], 2, vocab
+                )
         shifts += executor.shifts
     assert shifts

@@ -8,7 +8,7 @@ import pytest
 from corral.core.errors import ModelError
 from corral.core.events import Done, Failed
 from corral.engine import model_runner
-from corral.engine.sampling.logprobs import score
+from corral.engine.sampling.logprobs import compute_logprob
 from corral.engine.tokens import as_tokens, cut_before, position, shared_length
 from corral.llama.context import Context
 from corral.llama.model import Model
@@ -74,7 +74,9 @@ def test_replies_match_a_cold_run_on_the_fake(kind, layout, start, vocab):
         )
         for choice, prompt, _, tokens in replies(traffic.play(seed, actions=30)):
             for length, entry in scored(choice, prompt):
-                assert entry == score(logits_after(tokens[:length], vocab.size), tokens[length], 2, vocab)
+                assert entry == compute_logprob(
+                    logits_after(tokens[:length], vocab.size), tokens[length], 2, vocab
+                )
         assert traffic.fake_images.encoded
 
 

@@ -1,16 +1,18 @@
 """Whatever is shared, evicted, preempted, offloaded, loaded or drafted, each reply is what a cold run gives."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from corral.engine.sampling import Sampler
-from corral.engine.sampling.logprobs import score
+from corral.engine.sampling.logprobs import compute_logprob
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
+from corral.llama.model import Model
 from corral.llama.params import ContextSize
-from tests import tiny
+from tests import architectures, tiny
 from tests.engine.fake_executor import FakeExecutor, logits_after
 from tests.engine.traffic import CONTEXT, Traffic, scarce_resources, tight_config
 
@@ -49,20 +51,22 @@ def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
         sampler = Sampler(options, options.seed, choice.index, vocab.ends)
         for length, entry in scored(choice, prompt):
             logits = logits_after(tokens[:length], vocab.size)
-            assert entry == score(logits, tokens[length], 2, vocab)
+            assert entry == compute_logprob(logits, tokens[length], 2, vocab)
             if length >= len(prompt):
                 assert entry.token == sampler.sample_draft(logits, as_tokens(tokens[:length]), len(prompt))
     return traffic
 
 
 def play_on_library(model, kind, scarce, seed, executor_class=Context):
-    config = tight_config(kind, scarce)
+    config = tight_config(kind, scarce, model.sliding_window)
+    slots = 1 if model.needs_single_sequence else config.slots
+    config = replace(config, slots=slots, can_offload=model.can_offload)
     shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
     with (
         closing(executor_class(model, shape)) as context,
         closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,
     ):
-        traffic = Traffic(context, config, model.vocab, **features(seed))
+        traffic = Traffic(context, config, model.vocab, **features(seed if config.can_offload else seed % 2))
         for choice, prompt, _, tokens in replies(traffic.play(seed)):
             cold.truncate_kv(0, 0)
             cold.add(0, 0, tokens, outputs=len(tokens))
@@ -90,6 +94,22 @@ def test_on_the_fake(kind, scarce, vocab):
 @pytest.mark.parametrize(("kind", "scarce"), CASES)
 def test_through_the_library(kind, scarce, loaded):
     assert_exercised([play_on_library(loaded[kind], kind, scarce, seed) for seed in SEEDS], scarce)
+
+
+@pytest.mark.parametrize("name", architectures.NAMES)
+def test_on_each_architecture(name, architecture):
+    model = Model(architecture(name))
+    kind = "hybrid" if model.is_recurrent else "window" if model.sliding_window else "dense"
+    runs = [play_on_library(model, kind, scarce, seed) for scarce, seed in (("outputs", 1), ("cells", 3))]
+    assert_exercised(runs, scarce=None)
+
+
+def test_qwen4exp_does_restore_its_state_wrongly(architecture):
+    """Once this fails, llama.cpp is mended and the architecture may offload."""
+    model = Model(architecture("qwen4exp"))
+    model.can_offload = True
+    with pytest.raises(AssertionError, match="comparison failed"):
+        play_on_library(model, "hybrid", "cells", seed=3)
 
 
 def forgetful(executor_class):

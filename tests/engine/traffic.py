@@ -32,9 +32,9 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 26), k=length)
 
 
-def tight_config(kind, scarce):
+def tight_config(kind, scarce, window=tiny.WINDOW):
     """Return a `SchedulerConfig` with plenty of everything except `scarce`."""
-    window = tiny.WINDOW if "window" in kind else 0
+    window = window if "window" in kind else 0
     cells = CONTEXT + 8 if scarce == "cells" else 1024
     slots = 2 if scarce == "slots" else 8
     token_budget = 20

@@ -36,6 +36,8 @@ class SchedulerConfig:
 
     A `checkpointed` model cannot do this.
     """
+    can_offload: bool = True
+    """Whether the backend can save a prefix's KV and restore it exactly."""
     cache_replies: bool = True
     """Whether an evicted slot's reply is offloaded along with its prompt."""
 
@@ -58,4 +60,4 @@ class SchedulerConfig:
 
         Full attention needs a spare one beyond the slots, through which blocks are saved and restored.
         """
-        return self.slots if self.checkpointed else self.slots + 1
+        return self.slots + 1 if self.can_offload and not self.checkpointed else self.slots

@@ -73,6 +73,11 @@ class ModelBase:
         self.sliding_window: int = llama_cpp.llama_model_n_swa(handle)
         is_hybrid: bool = llama_cpp.llama_model_is_hybrid(handle)
         self.is_recurrent: bool = llama_cpp.llama_model_is_recurrent(handle) or is_hybrid
+        self.needs_single_sequence = self.architecture == "minimax-m3"
+        """Whether the model's sparse attention is right only while one sequence has the KV cache to itself."""
+        # A saved state of qwen4exp lacks the M-RoPE positions from which its indexer's keys are pooled again.
+        self.can_offload = not self.needs_single_sequence and self.architecture != "qwen4exp"
+        """Whether a prefix's KV can be saved and restored exactly."""
         self.is_causal = self.metadata(f"{self.architecture}.attention.causal") != "false"
         file_pooling = max(int(self.metadata(f"{self.architecture}.pooling_type") or 0), 0)
         self.is_reranker: bool = settings.reranking or file_pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK

@@ -37,7 +37,7 @@ class KVBlock:
 
 @dataclass(frozen=True)
 class CopyKV:
-    """Share the cells of the slot `source`, up to `end`, with the empty slot `target`."""
+    """Share the cells of the slot `source`, up to `end`, with the empty slot `target`. An `end` of -1 means all."""
 
     source: int
     target: int

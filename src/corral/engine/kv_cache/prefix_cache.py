@@ -177,9 +177,14 @@ class PrefixCache:
         slot.tokens, slot.cells = source.tokens[:length], source.cells[:length]
         slot.checkpoints = {at: kept for at, kept in source.checkpoints.items() if at <= length}
         self._cells.share(slot.cells)
-        self._kv_ops.append(CopyKV(source.id, slot.id, position(source.tokens, length)))
+        end = position(source.tokens, length)
         if self._config.checkpointed:
+            # Some of llama.cpp's hybrid memories abort on the copy of a range, so this copies all and then rewinds.
+            self._kv_ops.append(CopyKV(source.id, slot.id, end=-1))
             self._restore_checkpoint(slot, length)
+            self._kv_ops.append(TruncateKV(slot.id, end))
+        else:
+            self._kv_ops.append(CopyKV(source.id, slot.id, end))
 
     def _shift(self, slot: Slot, span: ShiftSpan, length: int) -> None:
         """Remove a span from a slot and shift the later cells down, leaving `length` tokens.
