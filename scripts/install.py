@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -21,9 +22,10 @@ import tomllib  # Only now, since it is new in 3.11.
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-PIP = [str(VENV / "bin/python"), "-m", "pip"]
+BIN = Path(sysconfig.get_path("scripts", "venv", {"base": str(VENV)}))
+PIP = [str(BIN / "python"), "-m", "pip"]
 LOG = VENV / "install.log"
-PROJECT = (ROOT / "pyproject.toml").read_text()
+PROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 BINDING = re.findall(r'"(llama-cpp-python==[^"]+)"', PROJECT)[0]
 EXTRAS = tomllib.loads(PROJECT)["project"]["optional-dependencies"]
 SKIP_COMMON = ROOT / "scripts/skip-common.cmake"
@@ -85,7 +87,9 @@ def binding_wheel(cmake_args: str) -> Path:
     )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "corral-build" / key
     if not any(folder.glob("*.whl")):
-        compilers = [os.environ["CXX"].split()[0]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+        compilers = (
+            [os.environ["CXX"].split()[0]] if os.environ.get("CXX") else ["c++", "g++", "clang++", "cl"]
+        )
         if not any(map(shutil.which, compilers)):
             sys.exit(
                 "llama.cpp needs a C++ compiler: install one (`apt install build-essential`, "
@@ -120,7 +124,7 @@ def once(name: str, state: str, doing: str, arguments: list[str]) -> None:
 
 
 def main() -> None:
-    if not (VENV / "bin/pip").exists():
+    if not any(BIN.glob("pip*")):
         made = subprocess.run([sys.executable, "-m", "venv", str(VENV)], capture_output=True)
         if made.returncode:
             sys.exit(

@@ -14,6 +14,7 @@ from corral.cluster import require_ray
 from corral.cluster.config import HOSTING, ClusterConfig, Layout
 from corral.config.model import Settings
 from corral.config.server import AuthConfig, Hosting, ListenConfig, LogConfig, RequestLimits
+from corral.core import system
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def _serve(config: ClusterConfig, address: str | None, place: ListenConfig) -> N
     from corral.server.observability.logging import logging_to_stderr
 
     # A closed terminal must not leave the application deployed.
-    interrupt_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    interrupt_on(signal.SIGINT, signal.SIGTERM, system.HANGUP)
     ingress = Ingress(config, place.host)
     # The port opens before the replicas start, and closes before they stop.
     with (

@@ -4,7 +4,6 @@ The file holds only the keys' hashes. Writers take a lock and replace it atomica
 """
 
 import hashlib
-import os
 import re
 import secrets
 import time
@@ -15,6 +14,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from corral.core import system
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.files import atomic_write
 
@@ -96,6 +96,5 @@ class KeyFile:
 def _write(path: Path, content: bytes) -> None:
     with atomic_write(path, mode=0o600, durable=True, under_lock=True) as file:
         file.write(content)
-        if os.geteuid() == 0:  # Under sudo, the service's own user must still be able to read it.
-            owner = (path if path.exists() else path.parent).stat()
-            os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
+        # The service's own user must still be able to read the file.
+        system.keep_owner(file.fileno(), like=path if path.exists() else path.parent)

@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corral.core.types import Floats, KVState, Positions
-from corral.llama import library, lora
+from corral.llama import library, lora, thread_pool
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 
@@ -35,6 +35,7 @@ class Context:
 
     def __init__(self, model: Model, size: ContextSize) -> None:
         handle = model.new_context(size)
+        thread_pool.attach(handle, max(size.threads, model.settings.batch_threads or 0))
         self.size = size
         self._model = model
         self.handle = handle

@@ -11,7 +11,7 @@ from corral.llama import library
 log = logging.getLogger(__name__)
 
 # Values of ggml_backend_dev_type, from ggml-backend.h.
-_GPU, _INTEGRATED_GPU = 1, 2
+_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 # The backends whose name in ggml differs from their name in the accelerator setting.
 _KINDS = {"mtl": "metal", "hip": "rocm"}
 
@@ -36,6 +36,18 @@ def find_all() -> list[Device]:
     library.start()
     get = library.bind("ggml_backend_dev_get", c_void_p, c_size_t)
     return [_describe(get(index)) for index in range(library.bind("ggml_backend_dev_count", c_size_t)())]
+
+
+def cpu_handle() -> int:
+    """Return the `ggml_backend_dev_t` of the CPU."""
+    return int(library.bind("ggml_backend_dev_by_type", c_void_p, c_int)(_CPU))
+
+
+def backend_function(handle: int, name: str) -> int:
+    """Return the address of a function that a device's backend offers, or 0 if it has none of that name."""
+    registry = library.bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(handle)
+    find = library.bind("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    return find(registry, name.encode()) or 0
 
 
 def _describe(handle: int) -> Device:

@@ -1,10 +1,13 @@
-"""Initializes libllama and collects its log.
+"""Initializes libllama, binds what the binding leaves out, and passes on what libllama has to say.
 
-The log is libllama's only account of why a call failed and of how much memory it allocated.
+The log is libllama's only account of why a call failed, and its only warning that a model's output is degraded.
 """
 
 import ctypes
 import logging
+import os
+import re
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +15,28 @@ from functools import cache
 from typing import Any
 
 import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
+
+from corral.core import system
 
 # Log levels from ggml.h. The binding's own table of levels is out of date.
-_LOG_DEBUG, _LOG_ERROR = 1, 4
+_LOG_DEBUG, _LOG_WARNING, _LOG_ERROR = 1, 3, 4
+# Of libllama's warnings, these say that replies will be worse. Most others come with every sound model.
+_DEGRADED_OUTPUT = re.compile(
+    "degraded|suboptimal|output is not valid|missing pre-tokenizer|reconvert|bad special token|out of vocab range",
+    re.IGNORECASE,
+)
+
+log = logging.getLogger("corral")
+
+_FOLDER = llama_cpp.llama_cpp._base_path
+_LIBRARIES = [
+    llama_cpp.llama_cpp._lib,
+    *(load_shared_library(name, _FOLDER) for name in system.IMPORTED_LIBRARIES),
+]
 
 _errors: deque[str] = deque(maxlen=8)
+_warned: set[str] = set()
 _captures: list[list[str]] = []
 _echo_buffer: str | None = None
 """The unfinished line that is yet to be echoed, or None if the log is not echoed."""
@@ -31,19 +51,37 @@ def log_callback(level: int, data: bytes, _: ctypes.c_void_p) -> None:
     text = data.decode(errors="replace")
     if level == _LOG_ERROR:
         _errors.append(text.strip())
+    elif level == _LOG_WARNING and _DEGRADED_OUTPUT.search(text) and text not in _warned:
+        _warned.add(text)
+        log.warning("llama.cpp warns: %s", " ".join(text.partition(": ")[2].split()))
     for capture in _captures:
         capture.append(text)
     if _echo_buffer is not None:
         *lines, _echo_buffer = (_echo_buffer + text).split("\n")
         for line in filter(None, lines):
             # The level is warning, since Python shows nothing lower until logging is configured.
-            logging.getLogger("corral").warning("llama.cpp: %s", line)
+            log.warning("llama.cpp: %s", line)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # type: ignore[untyped-decorator]
+def _on_abort(message: bytes) -> None:
+    """Make a failed assertion the last line of stderr, where the parent looks for it, in place of a backtrace."""
+    # A GPU's backend logs the driver's error, and then aborts with no more than "CUDA error".
+    cause = f" ({take_error()})" if _errors else ""
+    assertion = re.sub(r"^.*?([^/\\]+:\d+: )", r"\1", message.decode(errors="replace"))
+    print(*assertion.split(), end=f"{cause}\n", file=sys.stderr, flush=True)
 
 
 @cache
 def start() -> None:
     """Initialize libllama, once for the process."""
     llama_cpp.llama_log_set(log_callback, ctypes.c_void_p())
+    bind("ggml_set_abort_callback", ctypes.c_void_p, type(_on_abort))(_on_abort)
+    if not bind("ggml_backend_reg_count", ctypes.c_size_t)():
+        # This build loads its backends at run time. Left to itself, it would also look in the current folder.
+        bind("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(_FOLDER))
+    elif backend := os.environ.get("GGML_BACKEND_PATH"):
+        bind("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(backend))
     llama_cpp.llama_backend_init()
 
 
@@ -69,9 +107,15 @@ def capture_log() -> Iterator[list[str]]:
         _captures.pop()
 
 
+def exports(name: str) -> bool:
+    """Tell whether libllama, or a library that it links, has this symbol."""
+    return any(hasattr(library, name) for library in _LIBRARIES)
+
+
 def bind(name: str, result: Any, *arguments: Any) -> Any:
-    """Return a ggml function that libllama links and the binding leaves out, given its C types."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+    """Return a function of libllama or ggml that the binding leaves out, given its C types."""
+    library = next((library for library in _LIBRARIES if hasattr(library, name)), _LIBRARIES[0])
+    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
 
 
 def version() -> str:

@@ -3,8 +3,6 @@
 On many wrong values libllama aborts instead of returning an error. This module is both the caller and the child.
 """
 
-import re
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -21,9 +19,8 @@ def check(path: Path, settings: Settings) -> None:
     command = [sys.executable, "-P", "-m", __name__, str(path)]
     overrides_json = settings.model_dump_json(include={"overrides", "ngqa", "rms_norm_eps"})
     result = subprocess.run(command, input=overrides_json, capture_output=True, text=True, errors="replace")
-    if result.returncode < 0:
-        assertion = re.search(r"GGML_ASSERT.*", result.stderr)
-        reason = assertion[0] if assertion else signal.strsignal(-result.returncode)
+    if result.returncode:
+        reason = result.stderr.strip().rpartition("\n")[2] or "it crashed"
         raise ModelError(
             f"llama.cpp cannot run {path} with these settings ({reason}). {CHECK_OVERRIDES_ADVICE}"
         )

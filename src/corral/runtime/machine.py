@@ -1,9 +1,7 @@
 """The cores and memory that this process may really use, which in a container is less than the machine has."""
 
 import math
-import os
 import re
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,22 +9,17 @@ from pathlib import Path
 
 import psutil
 
+from corral.core import system
+
 _CGROUPS = Path("/sys/fs/cgroup")
-_CPUS = Path("/sys/devices/system/cpu")
 
 
 def usable_cores() -> int:
-    """Count the physical cores that this process may use.
-
-    Hyperthreads do not count, since two threads on one core slow each other at every barrier.
-    """
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    with suppress(AttributeError, OSError):  # Only Linux has these.
-        allowed = os.sched_getaffinity(0)
-        cores = min(cores, len(allowed))
-        cores = len({(_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in allowed})
+    """Count the performance cores that this process may use, within its cgroup's quota."""
     quotas = [*_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
-    return max(1, min([cores, *(math.floor(quota / period) for _, (quota, period) in quotas)]))
+    return max(
+        1, min([system.performance_cores(), *(math.floor(quota / period) for _, (quota, period) in quotas)])
+    )
 
 
 def free_bytes(held_bytes: int = 0) -> int:
@@ -87,9 +80,3 @@ def _limits(*names: str) -> Iterator[tuple[Path, list[int]]]:
             numbers = [int(word) for name in names for word in (_CGROUPS / group / name).read_text().split()]
             if numbers and numbers[0] > 0:
                 yield (_CGROUPS / group / names[0]).parent, numbers
-
-
-def end_group(pid: int) -> None:
-    """Kill all that is left of the process group that a worker leads."""
-    with suppress(OSError, AttributeError):  # Nothing is left, or the system has no groups.
-        os.killpg(pid, signal.SIGKILL)

@@ -22,6 +22,7 @@ from typing import IO, Any, NoReturn
 from corral.backends.base import Backend
 from corral.backends.registry import loader_for
 from corral.chat.images import load as image_sources
+from corral.core import system
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Delta, Done, Event, Failed, Started
 from corral.runtime import ipc, machine
@@ -48,8 +49,6 @@ _COALESCE_SECONDS = 0.05
 _OPENING_DELTAS = 8
 _HEARTBEAT_SECONDS = 1
 
-# llguidance recurses along a grammar's rules, and a stack overflow would end the process. Untouched pages are free.
-_PREPARER_STACK_BYTES = 2**28
 # Each tenant may have this many requests in preparation at once, and this many that wait for a download.
 _PREPARED_REQUESTS, _FETCHING_REQUESTS = 2, 8
 # A step gives up the interpreter's lock many times, and waits this long for it while a template is rendered.
@@ -74,7 +73,8 @@ class Worker:
 
     def listen(self, messages: Iterator[Message]) -> None:
         """Dispatch the parent's messages. This is the listener thread."""
-        threading.stack_size(_PREPARER_STACK_BYTES)
+        # llguidance recurses along a grammar's rules, and an overflow would end the process. Untouched pages are free.
+        threading.stack_size(system.LARGEST_STACK_BYTES)
         try:
             for message in messages:
                 match message:
@@ -235,7 +235,7 @@ def _exit_with(parent: int) -> None:
 
 def _exit_as_orphan() -> NoReturn:
     """Exit at once, with an external backend's process. The main thread may be deep in native code."""
-    machine.end_group(os.getpid())
+    system.end_group(os.getpid())
     os._exit(0)
 
 

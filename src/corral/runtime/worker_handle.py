@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -21,14 +20,14 @@ from queue import SimpleQueue
 import psutil
 
 from corral.config.load_spec import LoadSpec
-from corral.core import errors
+from corral.core import errors, system
 from corral.core.errors import WorkerError
 from corral.core.events import Failed
 from corral.core.hang_detector import HangDetector, ResourceUsage
 from corral.core.model_info import Estimate, Forecast, ModelFacts
 from corral.core.stats import EngineStats, ModelCounters
 from corral.core.units import format_bytes
-from corral.runtime import ipc, machine
+from corral.runtime import ipc
 from corral.runtime.ipc import (
     GetStats,
     GrantMemory,
@@ -208,8 +207,8 @@ class WorkerProcess:
         `on_message` gets each message other than a log line. `on_exit` is called last, with how the process ended.
         """
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "corral.runtime.worker"],
+        self.process = system.start_python(
+            ["-P", "-m", "corral.runtime.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
@@ -217,8 +216,6 @@ class WorkerProcess:
             bufsize=-1,
             # Put the KV cache and the weights on huge pages, and keep idle BLAS threads off the model's cores.
             env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C is for the parent to interpret.
-            start_new_session=True,
         )
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
         threading.Thread(target=self._write, name="corral-write", daemon=True).start()
@@ -260,7 +257,7 @@ class WorkerProcess:
         """Wait for the process, end whatever it started, and describe how it ended."""
         self._outgoing.put(None)
         status = self.wait()
-        machine.end_group(self.process.pid)
+        system.end_group(self.process.pid)
         with self._stderr as stderr:
             stderr.seek(max(stderr.seek(0, os.SEEK_END) - _STDERR_TAIL_BYTES, 0))
             cause = _cause_of_exit(stderr.read().decode(errors="replace"), status)
@@ -312,8 +309,7 @@ class Watchdog:
         with suppress(psutil.Error, AttributeError, RuntimeError, ValueError):  # Not every system counts I/O.
             process = psutil.Process(self._pid)
             cpu_seconds = sum(process.cpu_times()[:2])
-            counters = process.io_counters()
-            disk_bytes = counters.read_bytes + counters.write_bytes
+            disk_bytes = system.disk_bytes(process)
         self._usage = ResourceUsage(cpu_seconds, disk_bytes)
         return self._usage
 
@@ -349,10 +345,10 @@ def estimating(spec: LoadSpec, ceiling_bytes: int) -> Iterator[Future[Forecast]]
 def _cause_of_exit(stderr: str, status: int) -> str:
     """Return the line of a worker's stderr that says why it ended, after a colon, or else nothing.
 
-    After an error exit that is the last line. After a signal, only a failed assertion is sure to be the cause.
+    After an error exit or an abort that is the last line. Any other signal came with no message.
     """
-    lines = [line for line in stderr.strip().splitlines() if status > 0 or "GGML_ASSERT" in line]
-    return f": {lines[-1]}" if lines else ""
+    lines = stderr.strip().splitlines()
+    return f": {lines[-1].strip()}" if lines and (status > 0 or status == -signal.SIGABRT) else ""
 
 
 def _shared_future() -> Future[None]:

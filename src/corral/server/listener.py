@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -48,7 +49,8 @@ def serve_until_interrupted(state: AppState, url: str) -> None:
     """Mark the server as ready, say where it is, and block."""
     state.ready = True
     log.info("Serving %s: the web page, and OpenAI's API under /v1. Ctrl-C stops.", url)
-    threading.Event().wait()
+    while True:
+        time.sleep(3600)  # Ctrl-C interrupts a sleep on every system, but not a wait for a lock on Windows.
 
 
 def _bind(host: str, port: int) -> socket.socket:
