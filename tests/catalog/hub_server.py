@@ -40,6 +40,7 @@ class Hub(ThreadingHTTPServer):
         self.has_xet = False
         self.xet_files = {}  # By their hashes.
         self.xet_starts = []  # The first byte of each reconstruction that was asked for.
+        self.xet_sent_bytes = 0
         self.xet_breaks_at = None  # Xet refuses a file from this byte on.
 
 
@@ -106,6 +107,8 @@ class _Handler(BaseHTTPRequestHandler):
             start, stop = self._range(len(xorb := _xorb(data)))
             if hub.xet_breaks_at is not None and stop > hub.xet_breaks_at:
                 return self._reply(404)
+            hub.go_on.wait(30)
+            hub.xet_sent_bytes += stop - start
             return self._reply(206, xorb[start:stop])
         start, stop = self._range(len(data))
         if start >= len(data):
@@ -132,7 +135,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _reply(self, status, body=b"", headers=None):
         self._start(status, len(body), headers or {})
         if self.command == "GET":
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body)
 
     def _start(self, status, length, headers):
         self.send_response(status)

@@ -248,17 +248,18 @@ def test_a_killed_download_through_xet_resumes(xet, catalog, hub, served, home, 
     assert catalog.list() == []
     assert catalog.resolve("acme/model").path.read_bytes() == served.read_bytes()
     assert (hub.downloads, hub.xet_starts[-1] > served.stat().st_size / 4) == ([], True)
-    assert hub.xet_starts[-1] < steps[0].done_bytes < steps[-1].done_bytes == steps[-1].total_bytes
+    assert hub.xet_starts[-1] <= steps[0].done_bytes < steps[-1].done_bytes == steps[-1].total_bytes
 
 
-def test_a_download_through_xet_stops_when_its_caller_does(xet, catalog, hub, served):
+def test_a_stalled_download_through_xet_stops_when_its_caller_does(xet, catalog, hub, served):
+    hub.go_on.clear()
+
     def stop(step):
         raise RuntimeError("Enough")
 
     with pytest.raises(RuntimeError, match="Enough"):
         catalog.resolve("acme/model", stop)
-    assert (catalog.list(), hub.downloads) == ([], [])
-    assert 0 < catalog.remove("acme/model") < served.stat().st_size
+    assert (catalog.list(), hub.downloads, hub.xet_sent_bytes) == ([], [], 0)
 
 
 @pytest.mark.parametrize("breaks_at", [0, 600_000])

@@ -12,6 +12,7 @@ import logging
 import re
 import time
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 # The hub refuses to send more than 50 GB in one response.
 _RANGE_BYTES = 8 << 30
 _SECONDS_BEFORE_RETRIES = (0.5, 2.0)
+_SECONDS_BETWEEN_REPORTS = 0.5
 _SHA256 = re.compile("[0-9a-f]{64}")
 # Xet's own retries take minutes, while plain HTTP is there to fall back on.
 _XET_CONFIG = {"telemetry.enabled": False, "client.retry_max_attempts": 1}
@@ -128,17 +130,31 @@ class Transfer:
 
 
 def _xet_chunks(xet: XetFileData, start: int, size_bytes: int) -> _Chunks:
-    """Yield a file's bytes from `start` on, in order, while Xet fetches ahead on many connections."""
+    """Yield a file's bytes from `start` on, in order, while Xet fetches ahead on many connections.
+
+    A read of Xet's stream ignores Ctrl-C and may take minutes, so it runs on another thread. While it lasts,
+    this yields empty chunks, at which the caller can stop.
+    """
     import hf_xet  # huggingface_hub installs it only where it has wheels.
 
-    try:
-        session = hf_xet.XetSession(hf_xet.XetConfig().with_config(_XET_CONFIG))
-        with session.new_download_stream_group(
-            token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers()
-        ) as group:
-            yield from group.download_stream(hf_xet.XetFileInfo(xet.file_hash, size_bytes), start=start)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise _XetError(error) from error
+    session = hf_xet.XetSession(hf_xet.XetConfig().with_config(_XET_CONFIG))
+    with ThreadPoolExecutor(1, "corral-xet") as reader:
+        try:
+            group = session.new_download_stream_group(
+                token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers()
+            )
+            stream = group.download_stream(hf_xet.XetFileInfo(xet.file_hash, size_bytes), start=start)
+            while True:
+                read = reader.submit(next, stream, None)
+                while not wait([read], _SECONDS_BETWEEN_REPORTS).done:
+                    yield b""
+                if (chunk := read.result()) is None:
+                    return
+                yield chunk
+        except (OSError, RuntimeError, ValueError) as error:
+            raise _XetError(error) from error
+        finally:
+            session.sigint_abort()  # Nothing less ends a read that waits for the network.
 
 
 def _http_chunks(url: str, start: int, end: int) -> _Chunks:
