@@ -55,6 +55,7 @@ def publish(request, hub, models, tmp_path):
     ("layout", "tag", "files"),
     [
         (GGML_ORG, "", "X-Q4_0 mtp-X-Q4_0"),
+        (GGML_ORG, ":X-Q4_0", "X-Q4_0 mtp-X-Q4_0"),
         (GGML_ORG, ":q8_0", "X-Q8_0 mtp-X-Q8_0"),
         ("X-Q4_K_M mtp-X-BF16 mtp-X-Q8_0", "", "X-Q4_K_M mtp-X-Q8_0"),
         ("X-Q8_0 eagle3-X-Q4_K_M dflash-X-Q4_0 dspark-X-Q8_0 X-eagle3-Q8_0 X-imatrix", "", "X-Q8_0"),
@@ -114,6 +115,16 @@ def test_a_model_with_its_mtp_layers_built_in_is_a_model(catalog, models, hub):
     assert [(info.name, info.problem) for info in catalog.list()] == [("x-mtp-q4_0", None), ("x-q4_0", None)]
     assert files_of(catalog.resolve("acme/X:x-mtp-q4_0")) == "x-mtp-q4_0"
     assert files_of(catalog.resolve("acme/X:Q4_0")) == "x-q4_0"
+
+
+def test_a_folder_in_a_models_folder_lends_its_name_to_its_model(catalog, models):
+    write_layout(models / "gemma", GGML_ORG)
+    write_layout(models / "mixed", "a-Q4_0 b-Q8_0")
+    assert files_of(catalog.find("gemma")) == "X-Q4_0 mtp-X-Q4_0"
+    with pytest.raises(ModelNotFoundError):
+        catalog.find("mixed")
+    other = write_gguf(models / "other/deep/gemma.gguf")
+    assert catalog.find("gemma").path == other
 
 
 def test_an_unusable_draft_head_is_a_warning(catalog, models):

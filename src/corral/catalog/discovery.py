@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from corral.catalog import folders
-from corral.catalog.filenames import children
+from corral.catalog.filenames import children, model_stem
 from corral.catalog.hub.source import RemoteSource
-from corral.catalog.labels import default_label, label_models, short_tags
+from corral.catalog.labels import default_label, label_models, matching_labels, short_tags
 from corral.catalog.model import Candidate
 from corral.catalog.modelfiles import kobold, localai, ollama
 from corral.catalog.modelfiles.documents import read_text
@@ -67,6 +67,7 @@ def _scan_folder(
     root: Path, models_dirs: Sequence[Path], external: Collection[str], found: ScanResult
 ) -> None:
     files: list[tuple[int, Path]] = []
+    folder_names: dict[Path, str] = {}
     for folder, depth, names in _walk(root, found.in_other_stores):
         if depth == 0:  # Deeper down, a YAML file is more likely part of a repository.
             found.model_files += localai.candidates(
@@ -75,12 +76,16 @@ def _scan_folder(
         found.model_files += (
             kobold.candidate(file, models_dirs) for file in _with_suffix(folder, names, kobold.SUFFIXES)
         )
-        files += (
-            (max(depth, 1), path) for path in folders.gguf_models(_with_suffix(folder, names, (".gguf",)))
-        )
+        models = folders.gguf_models(_with_suffix(folder, names, (".gguf",)))
+        files += ((max(depth, 1), path) for path in models)
+        if depth == 1 and (default := folders.default_model(models)):
+            folder_names[default] = folder.name
         if depth == 1 and _with_suffix(folder, names, (".safetensors",)) and not folders.gguf_files(folder):
             found.unconverted.append(folders.unconverted_candidate(folder, RemoteSource(str(folder))))
-    found.gguf_files += (folders.file_candidate(path, root) for _, path in sorted(files))
+    found.gguf_files += (
+        replace(folders.file_candidate(path, root), folder_name=folder_names.get(path))
+        for _, path in sorted(files)
+    )
 
 
 def _with_suffix(folder: Path, names: list[str], suffixes: tuple[str, ...]) -> list[Path]:
@@ -136,7 +141,10 @@ def _hf_cache_models(folder: Path) -> Iterator[Candidate]:
     }
     labels = label_models(files)
     for label, file in labels.items():
-        names = [f"{repository}:{tag}" for tag in (label, *short_tags(label, labels))]
+        tags = [label, *short_tags(label, labels)]
+        if matching_labels(labels, stem := model_stem(file)) == [label]:
+            tags.append(stem)
+        names = [f"{repository}:{tag}" for tag in tags]
         if label == default_label(labels):
             names.insert(0, repository)
         model = folders.file_candidate(files[file])

@@ -55,9 +55,7 @@ def locate(path: Path, quant: str | None) -> Candidate | RemoteSource:
         raise ModelNotFoundError(
             f"{path} holds no GGUF or safetensors files; use a GGUF version of the model."
         )
-    # A folder may hold different models, and then none of them is a default.
-    default = default_label(models) if are_one_model(models.values()) else None
-    label = choose_model(str(path), models, quant, default)
+    label = choose_model(str(path), models, quant, _default_label(models))
     return Candidate(
         path.name if only_label(models) else f"{path.name}:{label}",
         path / models[label],
@@ -171,6 +169,12 @@ def gguf_models(paths: Iterable[Path]) -> list[Path]:
     return [path for path in gguf_first_parts(paths) if not looks_like_side_file(path) or _holds_model(path)]
 
 
+def default_model(models: Iterable[Path]) -> Path | None:
+    """Return the one of a folder's GGUF models that the folder's name means, if there is one."""
+    labels = label_models(models)
+    return labels.get(_default_label(labels) or "")
+
+
 def has_safetensors(folder: Path) -> bool:
     return any(path.suffix == ".safetensors" for path in children(folder))
 
@@ -184,6 +188,11 @@ def fingerprint(folder: Path) -> str:
                 file = path.stat()
                 digest.update(os.fsencode(f"{path.relative_to(folder)} {file.st_size} {file.st_mtime_ns}\n"))
     return digest.hexdigest()
+
+
+def _default_label(models: dict[str, Path]) -> str | None:
+    """Return the label of a folder's default quant. A folder that holds different models has none."""
+    return default_label(models) if are_one_model(models.values()) else None
 
 
 def _holds_model(path: Path) -> bool:

@@ -142,6 +142,8 @@ class Candidate:
     reference: Reference | None = None
     """What an external backend is to load. Corral never opens those weights."""
     aliases: tuple[str, ...] = field(default=(), compare=False)
+    folder_name: str | None = field(default=None, compare=False)
+    """The name of the folder that the model has to itself, which means the model if it means nothing else."""
     ignores_case: bool = False
     configure: Callable[[ConfigBuilder], None] = field(default=lambda _: None, compare=False)
     """Reads the model's settings. It is called late, so that finding one model among many stays quick."""

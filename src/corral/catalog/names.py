@@ -49,13 +49,14 @@ def deduplicate(candidates: Iterable[Candidate]) -> list[Candidate]:
 def lookup(name: str, candidates: Sequence[Candidate]) -> Candidate | None:
     """Return the candidate called `name`, preferring a model's listed name to another model's alias.
 
-    Ollama's spellings are tried next, since its clients add `:latest` to any name.
+    Ollama's spellings are tried next, since its clients add `:latest` to any name. Last comes the name of a
+    model's folder, by which llama-server lists it.
     """
     for wanted in dict.fromkeys([name, untagged(name), on_hub(name)]):
         matches = [candidate for candidate in candidates if candidate.has_name(wanted)]
         if matches:
             return min(matches, key=lambda candidate: candidate.name != wanted)
-    return None
+    return next((candidate for candidate in candidates if candidate.folder_name == untagged(name)), None)
 
 
 def not_found_error(name: str, opening: str, candidates: Iterable[Candidate]) -> ModelNotFoundError:
