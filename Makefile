@@ -4,7 +4,7 @@ BIN = .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS = tests/extras tests/webui
 
-.PHONY: serve test test-extras test-all lint bench compare-templates install
+.PHONY: serve test test-extras test-all lint bench compare-templates install native
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -38,5 +38,10 @@ compare-templates: .peer/bin/llama-server
 
 install:
 	@$(PYTHON) scripts/install.py
+
+# Rebuilds only what changed in native/, with the system's CMake. `install` rebuilds it too, but through pip.
+native:
+	@cmake -S native -B build -DCMAKE_BUILD_TYPE=Release --log-level=WARNING
+	@MAKEFLAGS=--silent cmake --build build --config Release
 
 export MODEL

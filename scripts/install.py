@@ -137,7 +137,8 @@ def main() -> None:
     wheel = str(binding_wheel(cmake_args))
     flags.write_text(cmake_args)
     once("binding", wheel, "Installing llama.cpp", ["--force-reinstall", "--no-deps", wheel])
-    once("corral", digest(PROJECT), "Installing Corral", ["--editable", "."])
+    native = [path.read_bytes().hex() for path in sorted(ROOT.glob("native/**/*.*"))]
+    once("corral", digest(PROJECT, *native), "Installing Corral", ["--editable", "."])
     for group in sys.argv[1:]:
         arguments = ["--editable", f".[{','.join(EXTRAS)}]"] if group == "extras" else ["--group", group]
         once(group, digest(PROJECT), f"Installing the {group} packages", arguments)

@@ -1,0 +1,8 @@
+#pragma once
+
+// Marks a function that Python may bind.
+#ifdef _WIN32
+#define EXPORT extern "C" __declspec(dllexport)
+#else
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#endif

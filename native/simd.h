@@ -1,0 +1,37 @@
+// A vector of floats, as wide as the instruction set for which this form of the library is compiled.
+//
+// simd/portable.h says what each primitive does. A new one goes in all four headers there; what can be built from
+// the primitives goes here.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef _MSC_VER
+#define INLINE __forceinline
+#else
+#define INLINE inline __attribute__((always_inline))
+#endif
+
+#include SIMD_HEADER
+
+namespace simd {
+
+constexpr float LOG2_E = 1.44269504f;
+
+// Returns 2 to the power of x, for x up to 127, with a relative error below 3e-7. It is exactly 0 from -127 down.
+INLINE Floats exp2(Floats x) {
+    x = max(x, splat(-127));
+    const Floats whole = round(x), part = x - whole;
+    Floats y = splat(1.32647272e-3f);
+    y = fma(y, part, splat(9.67151299e-3f));
+    y = fma(y, part, splat(5.55073358e-2f));
+    y = fma(y, part, splat(0.240222424f));
+    y = fma(y, part, splat(0.693147004f));
+    return fma(y, part, splat(1)) * power_of_two(whole);
+}
+
+INLINE Floats exp(Floats x) { return exp2(x * splat(LOG2_E)); }
+
+}  // namespace simd
