@@ -4,7 +4,7 @@ BIN = .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS = tests/extras tests/webui
 
-.PHONY: serve test test-extras test-all lint bench compare-templates install native
+.PHONY: serve test test-gpu test-extras test-all lint bench compare-templates install native
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -12,6 +12,11 @@ serve: install
 test:
 	@$(PYTHON) scripts/install.py test
 	$(PYTEST) $(NEED_EXTRAS:%=--ignore %) $(FLAGS)
+
+test-gpu:
+	@$(PYTHON) scripts/install.py test
+	$(BIN)/corral doctor
+	$(BIN)/pytest tests/engine/test_reuse_is_exact.py tests/loading/test_placement.py -k "not fake" $(FLAGS)
 
 test-extras:
 	@$(PYTHON) scripts/install.py test-all extras

@@ -1,5 +1,6 @@
 """Fixtures that all tests share: a private home, tiny and real models, and an engine."""
 
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -13,7 +14,12 @@ from filelock import FileLock
 
 import corral
 from corral.catalog import Catalog
-from tests import architectures, tiny
+from corral.config.model import Settings
+from corral.llama import devices
+from tests import architectures, simulated_gpu, tiny
+
+_MODEL_FILES = (".jinja", "-4.gguf", "qwen2.gguf")
+_BACKEND_HEADER = "ggml-backend-impl.h"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -92,13 +98,26 @@ def reranker(real_model):
 
 @pytest.fixture(scope="session")
 def upstream(tmp_path_factory):
-    """A folder of llama.cpp's chat templates and vocabularies, from the binding's source. It is kept between runs."""
+    """A folder of llama.cpp's chat templates, vocabularies and backend header. It is kept between runs."""
     binding = version("llama-cpp-python")
     kept = Path(platformdirs.user_cache_dir("corral-tests"), f"llama-cpp-{binding}")
     with FileLock(f"{kept}.lock"):
-        if not kept.exists():
+        if not (kept / _BACKEND_HEADER).exists():
+            shutil.rmtree(kept, ignore_errors=True)
             _fetch_source(binding, tmp_path_factory.mktemp("source"), kept)
     return kept
+
+
+@pytest.fixture(scope="session")
+def gpus():
+    """The machine's GPUs that a model would use, if it has any."""
+    return tuple(devices.choose(Settings()))
+
+
+@pytest.fixture(scope="session")
+def gpu_backend(tmp_path_factory, upstream):
+    """The path of the ggml backend that simulates GPUs."""
+    return simulated_gpu.build(tmp_path_factory.mktemp("gpu"), upstream)
 
 
 def _fetch_source(binding, scratch, kept):
@@ -108,8 +127,7 @@ def _fetch_source(binding, scratch, kept):
     unfinished.mkdir(exist_ok=True)
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         for member in archive:
-            if "/llama.cpp/models/" in member.name and member.name.endswith(
-                (".jinja", "-4.gguf", "qwen2.gguf")
-            ):
+            is_model_file = "/llama.cpp/models/" in member.name and member.name.endswith(_MODEL_FILES)
+            if is_model_file or member.name.endswith(f"/ggml/src/{_BACKEND_HEADER}"):
                 (unfinished / Path(member.name).name).write_bytes(archive.extractfile(member).read())
     unfinished.rename(kept)

@@ -5,15 +5,22 @@ from dataclasses import replace
 import pytest
 
 from corral.llama.model import Model
+from corral.llama.params import Placement
 from tests import tiny
 from tests.engine.fake_executor import FakeExecutor
 from tests.engine.traffic import Traffic, tight_config
 
 
 @pytest.fixture(scope="session")
-def loaded(tiny_models):
+def placement(gpus):
+    """Every layer on the machine's GPUs, if it has any."""
+    return Placement(gpus, gpu_layers=99 if gpus else 0)
+
+
+@pytest.fixture(scope="session")
+def loaded(tiny_models, placement):
     """The tiny models, loaded, by kind."""
-    return {kind: Model(path) for kind, path in tiny_models.items()}
+    return {kind: Model(path, placement=placement) for kind, path in tiny_models.items()}
 
 
 @pytest.fixture(scope="session")

@@ -97,8 +97,8 @@ def test_through_the_library(kind, scarce, loaded):
 
 
 @pytest.mark.parametrize("name", architectures.NAMES)
-def test_on_each_architecture(name, architecture):
-    model = Model(architecture(name))
+def test_on_each_architecture(name, architecture, placement):
+    model = Model(architecture(name), placement=placement)
     kind = "hybrid" if model.is_recurrent else "window" if model.sliding_window else "dense"
     runs = [play_on_library(model, kind, scarce, seed) for scarce, seed in (("outputs", 1), ("cells", 3))]
     assert_exercised(runs, scarce=None)

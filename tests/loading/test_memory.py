@@ -1,20 +1,20 @@
 """Tests of the memory estimate against what libllama then allocates, and of the sizes chosen under a budget."""
 
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from corral.backends.llamacpp.memory import MemoryPlanner
-from corral.config.load_spec import LoadSpec
+from corral.backends.llamacpp.kv_sizes import CacheRates
 from corral.config.model import Settings
 from corral.core.errors import ModelError
-from corral.llama import devices, library
+from corral.llama import devices, library, memory_breakdown
 from corral.llama.context import Context
 from corral.llama.devices import Device
-from corral.llama.log_parsing import Footprint
 from corral.llama.model import Model, UnallocatedModel
-from corral.llama.params import ContextSize
+from corral.llama.params import ContextSize, Placement
 from tests import tiny
 from tests.loading.steps import generate, usage
 
@@ -24,7 +24,7 @@ CARD = Device(1, "cuda", "card", is_gpu=True, uses_ram=False, free_bytes=0, tota
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_an_unallocated_model_finds_what_a_token_adds_to_a_saved_state(tiny_models, kind):
-    footprint = UnallocatedModel(tiny_models[kind], Settings()).footprint(ContextSize(8192, 64, 512, 64, 1))
+    rates = CacheRates.of(UnallocatedModel([tiny_models[kind]], Settings()))
     with closing(Context(Model(tiny_models[kind]), ContextSize(256, 1, 1, 1, 1))) as context:
         sizes = []
         for position in range(2):
@@ -32,8 +32,8 @@ def test_an_unallocated_model_finds_what_a_token_adds_to_a_saved_state(tiny_mode
             context.decode()
             sizes.append(context.state_bytes(0, partial_only=False))
     # A saved cell also holds its position and its owners.
-    assert footprint.cell + footprint.window_cell == pytest.approx(sizes[1] - sizes[0], abs=48)
-    assert (bool(footprint.window_cell), bool(footprint.recurrent)) == (
+    assert rates.cell + rates.window_cell == pytest.approx(sizes[1] - sizes[0], abs=48)
+    assert (bool(rates.window_cell), bool(rates.recurrent)) == (
         "window" in kind,
         kind not in ("dense", "window"),
     )
@@ -41,29 +41,38 @@ def test_an_unallocated_model_finds_what_a_token_adds_to_a_saved_state(tiny_mode
 
 @pytest.mark.parametrize("settings", [{"kv_tokens": 1024}, {"context": 1500, "cache_type_k": "q4_0"}])
 def test_the_estimate_is_what_a_real_model_then_allocates(loader, smol, settings):
-    ready = loader(smol, mmap=True, **settings)
-    with library.capture_log() as logged:
-        backend = ready.load(1, PLENTY)
-    estimate, cells = backend.facts.memory, backend.facts.kv_tokens
-    real = Footprint.from_log("".join(logged), sequences=65)
+    backend = loader(smol, mmap=True, accelerator="cpu", **settings).load(1, PLENTY)
+    estimate, real = backend.facts.memory, memory_breakdown.measure(backend._contexts[0].handle, Placement())
     assert estimate.weights == pytest.approx(smol.stat().st_size, rel=0.03)
-    assert estimate.cache == pytest.approx(real.cell * cells, rel=0.01)
-    assert estimate.compute == pytest.approx(real.host_compute + 128 * real.output, rel=0.15)
+    assert estimate.cache == real.cache[0]
+    assert estimate.compute == pytest.approx(real.compute[0] + 128 * 49152 * 4, rel=0.01)
 
 
-@pytest.mark.parametrize(
-    ("line", "part"),
-    [
-        ("llama_kv_cache: size", "KV cache"),
-        ("compute buffer size", "compute buffer"),
-        ("output buffer size", "output buffer"),
-    ],
-)
-def test_a_size_that_is_missing_from_the_log_is_an_error(dense, line, part):
-    with library.capture_log() as logged:
-        UnallocatedModel(dense, Settings()).footprint(ContextSize(256, 1, 64, 1, 1))
-    with pytest.raises(ModelError, match=f"did not log the size of the {part}"):
-        Footprint.from_log("".join(logged).replace(line, "reworded"), sequences=1)
+def test_a_build_that_does_not_tell_its_sizes_is_an_error(loader, monkeypatch):
+    monkeypatch.setattr(library, "exports", lambda _: False)
+    with pytest.raises(ModelError, match="does not tell its memory use"):
+        loader()
+
+
+def test_a_causal_embedder_is_not_charged_for_logits(loader, smol):
+    memory = loader(smol, overrides="llama.pooling_type=int:3", context=4096).wanted.memory
+    assert memory.compute < 4096 * 49152 * 4 / 4
+
+
+def test_an_allocation_that_fails_in_ram_shrinks_the_kv_cache(smol, tmp_path):
+    script = f"""
+import resource, psutil, pathlib
+from corral.backends.llamacpp.loader import Loader, LoadSpec, Settings
+settings = Settings(cache_type_k="f32", cache_type_v="f32", cache_disk=0, accelerator="cpu")
+loader = Loader(LoadSpec([pathlib.Path({str(smol)!r})], "chat", None, pathlib.Path(), settings), 2**35)
+limit = psutil.Process().memory_info().vms + loader.wanted.memory.weights + loader.wanted.memory.cache
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+print(loader.wanted.kv_tokens, loader.load(1, 2**35).facts.kv_tokens)
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
+    assert "Trying again with a KV cache of" in ended.stderr
+    wanted, loaded = map(int, ended.stdout.split())
+    assert 2048 <= loaded < wanted
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
@@ -103,22 +112,6 @@ def test_progress_rises_to_one(loader, dense):
     assert progress[-1] == 1
 
 
-def test_gpu_layers_and_the_kv_cache_follow_the_gpus_memory(smol, tmp_path):
-    def plan(free_bytes, **settings):
-        spec = LoadSpec([smol], "chat", None, tmp_path, Settings(**settings))
-        card = replace(CARD, free_bytes=2**29 + free_bytes)
-        return MemoryPlanner(spec, UnallocatedModel(smol, spec.settings), None, [card], 0).best(
-            PLENTY, PLENTY
-        )
-
-    none, some, tight, roomy = plan(0), plan(2 * 10**8), plan(4 * 10**8), plan(10**10)
-    assert none.gpu_layers == 0 < some.gpu_layers < tight.gpu_layers == roomy.gpu_layers == 31
-    assert some.estimate.gpu <= 2 * 10**8
-    assert 8192 <= tight.config.cells < roomy.config.cells
-    assert plan(2 * 10**8, low_vram=True).gpu_layers == 31
-    assert plan(10**10, gpu_layers=5).gpu_layers == 5
-
-
 def test_gpus_are_chosen_by_kind_and_number():
     built_in = replace(CARD, handle=4, kind="vulkan", uses_ram=True)
     found = [*(one for one in devices.find_all() if not one.is_gpu), built_in, CARD, replace(CARD, handle=2)]
@@ -129,8 +122,10 @@ def test_gpus_are_chosen_by_kind_and_number():
     assert found[0].kind == "cpu"
     assert chosen() == [1, 2]
     assert chosen(accelerator="Vulkan") == [4]
+    found.append(replace(CARD, handle=5, kind="vulkan"))
+    assert (chosen(accelerator="vulkan"), chosen(accelerator="vulkan", gpus="0,1")) == ([5], [4, 5])
     assert chosen(gpus=1) == chosen(split_mode="none", main_gpu=1) == [2]
-    assert chosen(accelerator="cpu") == chosen(gpu_layers=0) == []
+    assert chosen(accelerator="cpu") == chosen(gpu_layers=0, op_offload=False) == []
     for bad in ({"gpus": 2}, {"main_gpu": 2}, {"tensor_split": "1,1,1"}):
         with pytest.raises(ModelError, match=next(iter(bad))):
             chosen(**bad)

@@ -8,10 +8,10 @@ from functools import partial
 
 import pytest
 
+from corral.core.model_info import MemoryNeed
 from corral.runtime.model_scheduler import (
     AdmitRequest,
     Grant,
-    MemoryNeed,
     ModelScheduler,
     ModelSpec,
     PendingRequest,
@@ -215,3 +215,17 @@ def test_restarts_back_off_and_are_forgiven():
         world.ask("a")
         delays.append(round(world.run().starts[-1][1] - crashed_at))
     assert delays == [0, 1, 2, 4, 8, 16, 30, 30, 0]
+
+
+def test_models_load_on_a_gpu_one_at_a_time_and_a_busy_one_is_not_evicted_for_a_wish():
+    scheduler, ram, gpu = ModelScheduler(math.inf), MemoryNeed(1, 1, 100), {"GPU0": MemoryNeed(0, 8, 10)}
+    first, second = PendingRequest(ModelSpec("a")), PendingRequest(ModelSpec("b"))
+    for request in (first, second):
+        scheduler.add(request, 0)
+    scheduler.schedule(0)
+    for key in "ab":
+        scheduler.measured(key, ram, gpu)
+    assert scheduler.schedule(1) == [Grant("a", 100)]
+    assert scheduler.schedule(2) == []
+    scheduler.loaded("a", 1, 1.0, 3, {"GPU0": 8})
+    assert scheduler.schedule(3) == [Grant("b", 99), AdmitRequest(first)]

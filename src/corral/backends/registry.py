@@ -1,6 +1,6 @@
 """Chooses the backend for a model. Only that backend is imported, since each loads heavy libraries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from corral.backends.base import Backend
@@ -8,7 +8,7 @@ from corral.config import backends
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
 from corral.core.extras import require
-from corral.core.model_info import Forecast
+from corral.core.model_info import Forecast, MemoryNeed
 
 
 class Loader(Protocol):
@@ -21,15 +21,18 @@ class Loader(Protocol):
     """The least RAM with which the whole worker process can run the model."""
     wanted: Forecast
     """What the load would choose if no other model were loaded."""
+    gpu_needs: dict[str, MemoryNeed]
+    """What the model needs of each GPU, by its id. Only llama.cpp's models say."""
 
     def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]:
         """Load the model within `budget_bytes` of RAM. `progress` is given the fraction that is done."""
 
 
-def loader_for(spec: LoadSpec, ceiling_bytes: int) -> Loader:
+def loader_for(spec: LoadSpec, ceiling_bytes: int, held_gpu_bytes: Mapping[str, int] = {}) -> Loader:
     """Return the loader of the backend that the settings name, or else of the one that the file needs.
 
-    `ceiling_bytes` is the RAM that the model could have if no other were loaded.
+    `ceiling_bytes` is the RAM that the model could have if no other were loaded. `held_gpu_bytes` is what
+    the other models hold of each GPU.
     """
     settings, path = spec.settings, spec.parts[0]
     name = (settings.backend or "").strip()
@@ -55,4 +58,4 @@ def loader_for(spec: LoadSpec, ceiling_bytes: int) -> Loader:
         return transformers.Loader(spec, ceiling_bytes)
     from corral.backends import llamacpp
 
-    return llamacpp.Loader(spec, ceiling_bytes)
+    return llamacpp.Loader(spec, ceiling_bytes, held_gpu_bytes)

@@ -13,7 +13,8 @@ from corral.cli.terminal import escape_controls, print_columns, tell
 from corral.config.model import Settings
 from corral.config.model_compat import ExternalSettings
 from corral.config.server import Sources
-from corral.core.errors import ModelError
+from corral.core.errors import CorralError, ModelError
+from corral.core.model_info import describe_layers, describe_memory
 from corral.core.units import format_bytes
 
 
@@ -49,7 +50,7 @@ def list_models(sources: dict[str, Any], settings: dict[str, Any]) -> None:
 @flags_for("settings", ExternalSettings, "external_grpc_backends")
 @flags_for("sources", Sources)
 def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Describe a model without loading it."""
+    """Describe a model, and where its memory would lie on this machine, without loading it."""
     info = _catalog(sources, **settings).describe(model)
     if info.problem:
         raise ModelError(info.problem)
@@ -74,7 +75,26 @@ def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> Non
         for name, value in {**info.settings, **info.defaults}.items()
         if name not in details
     ]
+    if not info.reference and info.path.suffix == ".gguf":
+        rows += _forecast_rows(model, sources)
     print_columns(rows + [("warning", warning) for warning in info.warnings])
+
+
+def _forecast_rows(model: str, sources: dict[str, Any]) -> list[tuple[str, str]]:
+    """Say what a load with no flags would choose now, or why it would fail."""
+    from corral.client.engine import Engine
+
+    try:
+        with Engine(**sources) as engine:
+            forecast = engine.estimate(model)
+    except CorralError as error:
+        return [("warning", str(error))]
+    return [
+        ("context here", f"{forecast.context} (KV cache of {forecast.kv_tokens} tokens)"),
+        ("layers", describe_layers(forecast)),
+        *((gpu.id, f"{describe_memory(gpu)} on {gpu.name}") for gpu in forecast.gpu_memory),
+        ("RAM", describe_memory(forecast.memory)),
+    ]
 
 
 def _catalog(sources: dict[str, Any], **settings: Any) -> Catalog:

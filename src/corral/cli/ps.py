@@ -11,6 +11,7 @@ import typer
 from corral.cli.terminal import escape_controls, print_columns, tell
 from corral.config.server import AuthConfig, ListenConfig
 from corral.core.errors import CorralError, InvalidRequestError
+from corral.core.model_info import ModelFacts, describe_layers
 from corral.core.stats import ModelStatus
 from corral.core.units import format_bytes
 
@@ -44,7 +45,18 @@ class _Unloaded(msgspec.Struct):
 def ps(host: Host = _DEFAULTS.host, port: Port = _DEFAULTS.port, key: Key = None) -> None:
     """List the models that the server has loaded or is loading."""
     if models := _call_server(host, port, key, "models", _Listing).models:
-        header = ("NAME", "STATE", "MEMORY", "CONTEXT", "THREADS", "RUNNING", "WAITING", "UNLOADS")
+        header = (
+            "NAME",
+            "STATE",
+            "RAM IN USE",
+            "RAM ALLOWED",
+            "GPU",
+            "CONTEXT",
+            "THREADS",
+            "RUNNING",
+            "WAITING",
+            "UNLOADS",
+        )
         print_columns([header, *map(_row, models)])
     else:
         tell("No model is loaded.")
@@ -80,13 +92,19 @@ def _row(model: ModelStatus) -> tuple[str, ...]:
     return (
         ", ".join([model.name, *model.other_names]),
         f"loading {model.progress:.0%}" if model.state == "loading" else model.state,
+        format_bytes(model.resident_bytes) if model.resident_bytes else "-",
         format_bytes(model.memory_bytes) if model.memory_bytes else "-",
+        _gpu_use(model.facts) if model.facts and model.facts.gpu_memory else "-",
         str(model.facts.context if model.facts else "-"),
         str(model.threads or "-"),
         str(model.running),
         str(model.waiting),
         _time_until(model.expires_at) if model.expires_at else "-",
     )
+
+
+def _gpu_use(facts: ModelFacts) -> str:
+    return f"{format_bytes(facts.memory.gpu)}: {describe_layers(facts)}"
 
 
 def _time_until(moment: float) -> str:

@@ -223,6 +223,7 @@ class ClusterStats:
             running=running,
             progress=1,
             memory_bytes=sum(one.memory_bytes for one in living),
+            resident_bytes=sum(one.resident_bytes for one in living),
             threads=sum(one.threads or 0 for one in living),
             facts=replace(self.facts, kv_tokens=kv_tokens),
             pulse=EngineStats(*map(sum, zip(*(astuple(one.pulse) for one in living), strict=True))),

@@ -6,6 +6,7 @@ other backends, or obsolete.
 """
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -40,10 +41,10 @@ class CommonSettings(ConfigModel):
     """The size of the KV cache that all requests to a model share, in tokens. Default: chosen from free memory."""
 
     threads: int | None = also("threads", "num_thread", ge=1, le=512)
-    """The number of compute threads. Default: the physical cores that this process may use."""
+    """The number of compute threads. Default: the physical performance cores that this process may use."""
 
     gpu_layers: int | None = also("gpu_layers", "gpulayers", "n_gpu_layers", "num_gpu", ge=0, lt=2**31)
-    """The number of layers to offload to the GPU. Default: as many as fit."""
+    """The number of layers to offload to the GPU. Default: as many as fit, once their experts are in RAM."""
 
     parallel: int | None = also("parallel", "n_parallel", ge=1)
     """The most requests that a model runs at once, while the others wait. 1 turns continuous batching off."""
@@ -269,8 +270,11 @@ class DeviceSettings(ConfigModel):
     gpus: _Indexes = ()
     """Which of the accelerator's devices to use, counted from 0. Default: all."""
 
-    split_mode: Literal["layer", "row", "none"] | None = None
-    """How the model is split among several GPUs. With none, main_gpu holds all of it. Default: layer."""
+    split_mode: Literal["layer", "row", "tensor", "none"] | None = None
+    """How the model is split among several GPUs. With none, main_gpu holds all of it. Default: layer.
+
+    tensor is llama.cpp's experimental tensor parallelism. row falls back to layer where a backend lacks it.
+    """
 
     tensor_split: _Shares = ()
     """Each GPU's share of the model, such as 3,1. Default: in proportion to their free memory."""
@@ -280,6 +284,42 @@ class DeviceSettings(ConfigModel):
 
     low_vram: bool = also("low_vram", "lowvram", "no_kv_offloading", default=False)
     """Keep the KV cache, and the attention that reads it, off the GPU."""
+
+    cpu_moe: bool = False
+    """Keep all the experts of a mixture of experts in RAM."""
+
+    n_cpu_moe: int | None = also("n_cpu_moe", "moecpu", ge=0, lt=2**31)
+    """Keep the experts of this many layers in RAM, counted from the first. Default: as few as the GPU allows."""
+
+    override_tensor: Strings = also("override_tensor", "overridetensors", default=())
+    """Put the tensors whose names match a pattern on a device, as in ffn_down_exps=CPU. Commas separate entries."""
+
+    moe_cache_mib: int = Field(default=0, ge=0, le=2**24)
+    """The size, in MiB, of llama.cpp's experimental GPU cache for the experts that are in RAM."""
+
+    fit_target: int = Field(default=1024, ge=0, le=2**24)
+    """How much of each GPU's memory stays free, in MiB, for the driver's own buffers and for other programs."""
+
+    op_offload: bool = True
+    """Let the GPU compute a prefill with the weights that are in RAM, even when gpu_layers is 0."""
+
+    mmproj_offload: bool = True
+    """Put the multimodal projector on the GPU, if any layer is there."""
+
+    @model_validator(mode="after")
+    def _check_tensor_overrides(self) -> Self:
+        if not all(pattern and device for pattern, device in self.tensor_overrides):
+            raise ValueError("each entry of override_tensor must be PATTERN=DEVICE, as in ffn_down_exps=CPU")
+        return self
+
+    @property
+    def tensor_overrides(self) -> list[tuple[str, str]]:
+        """The pattern and the device of each entry of `override_tensor`."""
+        # A comma inside a pattern, as in {1,2}, is followed by no device.
+        entries = [
+            entry for text in self.override_tensor for entry in re.findall(r"[^,][^=]*(?:=[^,]*)?", text)
+        ]
+        return [(entry.partition("=")[0].strip(), entry.partition("=")[2].strip()) for entry in entries]
 
 
 class PositionSettings(ConfigModel):
@@ -376,7 +416,9 @@ class Settings(
 
     def for_draft_model(self) -> "Settings":
         """Return the settings that the draft model shares: those about the machine, and not about the weights."""
-        return Settings(**self.given(ComputeSettings), **self.given(DeviceSettings))
+        shared = self.given(ComputeSettings) | self.given(DeviceSettings)
+        shared.pop("override_tensor", None)
+        return Settings(**shared)
 
     def unused(self) -> list[str]:
         """Return a warning for each setting that asks for something which llama.cpp does not do."""

@@ -3,7 +3,8 @@
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import astuple
+
+from corral.core.units import format_bytes
 
 Kind = Literal["chat", "completion", "embedding", "rerank", "speech", "transcription"]
 
@@ -22,15 +23,41 @@ class Estimate(Struct, frozen=True):
     process: int = 0
     """The RAM for Python, the libraries and the vocabulary."""
     gpu: int = 0
-    """The memory on GPUs. It is not part of `total`."""
-
-    def __add__(self, other: "Estimate") -> "Estimate":
-        return Estimate(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+    """The memory on GPUs. It is not part of `total`, unless a GPU shares the RAM and so counts in the parts above."""
 
     @property
     def total(self) -> int:
         """The RAM for all of these together, without `gpu`."""
         return self.weights + self.cache + self.compute + self.prefixes + self.process
+
+
+class GpuMemory(Struct, frozen=True):
+    """The memory that a model uses on one GPU, in bytes."""
+
+    id: str
+    """llama.cpp's name for the device, such as CUDA0."""
+    name: str
+    """The name of the card."""
+    weights: int
+    """The memory for weights, including LoRA adapters, the multimodal projector and the draft model."""
+    cache: int
+    """The memory for the KV cache, including the state of sliding-window and recurrent layers."""
+    compute: int
+    """The memory for the buffers in which a step is computed."""
+
+    @property
+    def total(self) -> int:
+        """The memory for all of these together."""
+        return self.weights + self.cache + self.compute
+
+
+class MemoryNeed(Struct, frozen=True):
+    """A worker's estimate of how much of the RAM, or of one GPU's memory, its model needs and would like to have."""
+
+    least_bytes: int
+    wanted_bytes: int
+    ceiling_bytes: int
+    """The memory that all models together may take."""
 
 
 class Forecast(Struct, frozen=True):
@@ -46,6 +73,12 @@ class Forecast(Struct, frozen=True):
     """The memory that the model would use."""
     available_bytes: int
     """The RAM that the model could have. A model that needs more is paged or refused."""
+    layers: int = 0
+    """The number of the model's layers, counted as `gpu_layers` is. It is 0 unless llama.cpp runs the model."""
+    cpu_expert_layers: int = 0
+    """The number of the GPUs' layers whose experts would stay in RAM."""
+    gpu_memory: tuple[GpuMemory, ...] = ()
+    """The memory that the model would use on each GPU."""
 
 
 class AdapterFacts(Struct, frozen=True):
@@ -88,3 +121,28 @@ class ModelFacts(Struct, frozen=True):
     """The source of the Jinja chat template in use."""
     parallel: int = 1
     """The most replies that the model generates at once."""
+    layers: int = 0
+    """The number of the model's layers, counted as `gpu_layers` is. It is 0 unless llama.cpp runs the model."""
+    cpu_expert_layers: int = 0
+    """The number of the GPUs' layers whose experts are in RAM."""
+    gpu_memory: tuple[GpuMemory, ...] = ()
+    """The estimate of the model's memory on each GPU."""
+
+
+def describe_layers(model: ModelFacts | Forecast) -> str:
+    """Say which of a model's layers lie on GPUs."""
+    if not model.gpu_memory:
+        return "all on the CPU"
+    gpus = " and ".join(gpu.id for gpu in model.gpu_memory)
+    experts = f", with the experts of {model.cpu_expert_layers} in RAM" if model.cpu_expert_layers else ""
+    return f"{model.gpu_layers} of {model.layers} layers on {gpus}{experts}"
+
+
+def describe_memory(memory: Estimate | GpuMemory) -> str:
+    """Say how much of one device's memory a model takes, and for what."""
+    later = memory.prefixes if isinstance(memory, Estimate) else 0
+    parts = {"of weights": memory.weights, "of KV cache": memory.cache}
+    parts["to run"] = memory.total - later - sum(parts.values())
+    listed = ", ".join(f"{format_bytes(size)} {part}" for part, size in parts.items() if size)
+    prefixes = f", and up to {format_bytes(later)} for cached prefixes" if later else ""
+    return f"{format_bytes(memory.total - later)} ({listed}){prefixes}"

@@ -53,6 +53,8 @@ class ModelStatus(Struct, frozen=True):
     """The names of other models that share this worker process, since they have the same files and settings."""
     pulse: EngineStats = EngineStats()
     """The worker's most recent statistics. Only a server collects them, so they are zero in a plain `Engine`."""
+    resident_bytes: int = 0
+    """The RAM that the model's worker process uses now. It grows towards `memory_bytes` as the caches fill."""
 
 
 @dataclass

@@ -16,6 +16,7 @@ that part (`LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`), which is what a checkpoint hol
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import llama_cpp
 import numpy as np
@@ -26,6 +27,8 @@ from corral.llama import library, lora, thread_pool
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 
+_FAILED_ALLOCATION = -2
+
 
 class Context:
     """A `llama_context`, with arguments checked before they can abort the process.
@@ -35,6 +38,8 @@ class Context:
 
     def __init__(self, model: Model, size: ContextSize) -> None:
         handle = model.new_context(size)
+        self._resources = model.resources.enter_context(ExitStack())
+        self._resources.callback(llama_cpp.llama_free, handle)
         thread_pool.attach(handle, max(size.threads, model.settings.batch_threads or 0))
         self.size = size
         self._model = model
@@ -46,7 +51,7 @@ class Context:
         self._logits_key = (b"", 0)
 
     def close(self) -> None:
-        llama_cpp.llama_free(self.handle)
+        self._resources.close()
 
     @property
     def can_shift(self) -> bool:
@@ -77,6 +82,8 @@ class Context:
         """Call `llama_decode` on the batch, and return its number of outputs."""
         outputs, self._outputs = self._outputs, 0
         if status := llama_cpp.llama_decode(self.handle, self._batch.take(embeddings, positions)):
+            if status == _FAILED_ALLOCATION:
+                raise library.AllocationError(library.take_error(), in_ram=not self._model.placement.gpus)
             raise RuntimeError(f"llama_decode returned {status}: {library.take_error()}")
         return outputs
 

@@ -1,6 +1,7 @@
 """Lists the devices that this build of llama.cpp finds, and chooses the GPUs that the settings ask for."""
 
 import logging
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from corral.llama import library
 log = logging.getLogger(__name__)
 
 # Values of ggml_backend_dev_type, from ggml-backend.h.
-_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
+_CPU, _GPU, _INTEGRATED_GPU, _META = 0, 1, 2, 4
 # The backends whose name in ggml differs from their name in the accelerator setting.
 _KINDS = {"mtl": "metal", "hip": "rocm"}
 
@@ -29,13 +30,15 @@ class Device:
     """Whether the device's memory is the system's RAM, as with Metal and integrated GPUs."""
     free_bytes: int
     total_bytes: int
+    id: str = ""
+    """The name by which ggml tells the device from others, such as CUDA0."""
 
 
 def find_all() -> list[Device]:
     """List every device that ggml finds, the CPU included."""
     library.start()
     get = library.bind("ggml_backend_dev_get", c_void_p, c_size_t)
-    return [_describe(get(index)) for index in range(library.bind("ggml_backend_dev_count", c_size_t)())]
+    return [describe(get(index)) for index in range(library.bind("ggml_backend_dev_count", c_size_t)())]
 
 
 def cpu_handle() -> int:
@@ -50,7 +53,30 @@ def backend_function(handle: int, name: str) -> int:
     return find(registry, name.encode()) or 0
 
 
-def _describe(handle: int) -> Device:
+def spans_gpus(handle: int) -> bool:
+    """Tell whether a device stands for several GPUs, among which each tensor is split."""
+    return bool(library.bind("ggml_backend_dev_type", c_int, c_void_p)(handle) == _META)
+
+
+def buffer_type(name: str, gpus: Sequence[Device]) -> int:
+    """Return the `ggml_backend_buffer_type_t` of the CPU, or of the GPU with this id."""
+    handles = {"CPU": cpu_handle()} | {gpu.id.upper(): gpu.handle for gpu in gpus}
+    if name.upper() not in handles:
+        known = ", ".join(["CPU", *(gpu.id for gpu in gpus)])
+        raise ModelError(f"override_tensor names the device {name}, but those in use are {known}.")
+    return int(library.bind("ggml_backend_dev_buffer_type", c_void_p, c_void_p)(handles[name.upper()]))
+
+
+def split_mode(settings: Settings, gpus: Sequence[Device]) -> str:
+    """Return how a model is split among these GPUs. Few backends can split by rows, and the others use layers."""
+    can_split_rows = all(backend_function(gpu.handle, "ggml_backend_split_buffer_type") for gpu in gpus)
+    if settings.split_mode == "tensor" or (settings.split_mode == "row" and can_split_rows):
+        return settings.split_mode
+    return "layer"
+
+
+def describe(handle: int) -> Device:
+    """Describe a device, with the memory that it has free now."""
     bind, free, total = library.bind, c_size_t(), c_size_t()
     memory = bind("ggml_backend_dev_memory", None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
     memory(handle, byref(free), byref(total))
@@ -67,6 +93,7 @@ def _describe(handle: int) -> Device:
         uses_ram=uses_ram,
         free_bytes=free.value,
         total_bytes=total.value,
+        id=bind("ggml_backend_dev_name", c_char_p, c_void_p)(handle).decode(),
     )
 
 
@@ -74,13 +101,18 @@ def _kind(name: str) -> str:
     return _KINDS.get(name.lower(), name.lower())
 
 
-def choose(settings: Settings, devices: list[Device]) -> list[Device]:
-    """Return the GPUs to use. They are all of one kind, since two backends may drive the same card."""
+def choose(settings: Settings, devices: list[Device] | None = None) -> list[Device]:
+    """Return the GPUs to use of those found. They are of one kind, since two backends may drive the same card."""
+    if (settings.accelerator or "").strip().lower() == "cpu":
+        return []  # Merely asking a GPU for its free memory makes its driver take some.
+    devices = devices or find_all()
     gpus = _first_available(settings.accelerator or "auto", [device for device in devices if device.is_gpu])
-    if not gpus or settings.gpu_layers == 0:
+    if not gpus or (settings.gpu_layers == 0 and not settings.op_offload):
         return []
     if settings.gpus:
         gpus = [_nth(gpus, index, "gpus") for index in dict.fromkeys(settings.gpus)]
+    else:  # An integrated GPU would only slow a discrete one down.
+        gpus = [gpu for gpu in gpus if not gpu.uses_ram] or gpus
     main = _nth(gpus, settings.main_gpu or 0, "main_gpu")
     if any(settings.tensor_split[len(gpus) :]):
         raise ModelError(

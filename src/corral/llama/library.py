@@ -18,6 +18,7 @@ import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
 from corral.core import system
+from corral.core.errors import ModelError
 
 # Log levels from ggml.h. The binding's own table of levels is out of date.
 _LOG_DEBUG, _LOG_WARNING, _LOG_ERROR = 1, 3, 4
@@ -25,6 +26,10 @@ _LOG_DEBUG, _LOG_WARNING, _LOG_ERROR = 1, 3, 4
 _DEGRADED_OUTPUT = re.compile(
     "degraded|suboptimal|output is not valid|missing pre-tokenizer|reconvert|bad special token|out of vocab range",
     re.IGNORECASE,
+)
+
+_FAILED_ALLOCATION = re.compile(
+    "(failed|unable) to allocate|out of memory|insufficient memory", re.IGNORECASE
 )
 
 log = logging.getLogger("corral")
@@ -40,6 +45,14 @@ _warned: set[str] = set()
 _captures: list[list[str]] = []
 _echo_buffer: str | None = None
 """The unfinished line that is yet to be echoed, or None if the log is not echoed."""
+
+
+class AllocationError(Exception):
+    """A device had less memory than libllama asked for, so a smaller plan may succeed."""
+
+    def __init__(self, reason: str, *, in_ram: bool) -> None:
+        super().__init__(reason)
+        self.in_ram = in_ram
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -133,11 +146,21 @@ def build_id() -> str:
     return f"{version()} {features().encode()!r}"
 
 
-def take_error() -> str:
-    """Return the first error logged since the last call, and forget them all.
+def error(problem: str, remedy: str) -> ModelError | AllocationError:
+    """Make the error for a call that has just failed. libllama has no error codes, so its log tells the kind."""
+    failed_allocations = " ".join(filter(_FAILED_ALLOCATION.search, _errors))
+    if failed_allocations:
+        return AllocationError(take_error(), in_ram=bool(re.search("CPU|_cpu_|_Host", failed_allocations)))
+    return ModelError(f"{problem} ({take_error()}). {remedy}")
 
-    The later errors only repeat that something failed.
-    """
-    first = _errors[0] if _errors else "llama.cpp gave no reason"
+
+def first_error() -> str:
+    """Return the first error logged since `take_error`. The later ones only repeat that something failed."""
+    return " ".join(_errors[0].split()) if _errors else "llama.cpp gave no reason"
+
+
+def take_error() -> str:
+    """Return `first_error`, and forget all errors."""
+    first = first_error()
     _errors.clear()
-    return " ".join(first.split())
+    return first

@@ -9,7 +9,6 @@ from pathlib import Path
 import llama_cpp
 
 from corral.config.model import Settings
-from corral.core.errors import ModelError
 from corral.llama import library
 
 
@@ -32,9 +31,8 @@ def _open(model: llama_cpp.llama_model_p, path: Path) -> llama_cpp.llama_adapter
         model, os.fsencode(path)
     )
     if not handle:
-        raise ModelError(
-            f"The adapter {path} cannot be applied ({library.take_error()}). "
-            "It must be a GGUF LoRA that was made for this model."
+        raise library.error(
+            f"The adapter {path} cannot be applied", "It must be a GGUF LoRA that was made for this model."
         )
     return handle
 

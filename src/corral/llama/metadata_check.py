@@ -29,8 +29,8 @@ def check(path: Path, settings: Settings) -> None:
 def _main() -> None:
     """Open the model named on the command line, with the settings on stdin, and lay out a tiny context."""
     with suppress(CorralError):  # The caller will meet the same error when it loads the model.
-        model = UnallocatedModel(Path(sys.argv[1]), Settings.model_validate_json(sys.stdin.read()))
-        model.footprint(ContextSize(cells=16, sequences=1, batch_tokens=16, outputs=16, threads=1))
+        model = UnallocatedModel([Path(sys.argv[1])], Settings.model_validate_json(sys.stdin.read()))
+        model.memory_use(ContextSize(cells=16, sequences=1, batch_tokens=16, outputs=16, threads=1))
 
 
 if __name__ == "__main__":

@@ -5,22 +5,28 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
 
 from corral.config.model import DEFAULT_TOKEN_BUDGET, Settings
 from corral.config.values import Value
 from corral.core.errors import ModelError
-from corral.llama import header, library, lora, params
-from corral.llama.devices import Device
-from corral.llama.log_parsing import Footprint
+from corral.llama import header, library, lora, memory_breakdown, params
+from corral.llama.memory_breakdown import MemoryUse
 from corral.llama.params import ContextSize, Placement, Progress
 from corral.llama.vocab import LlamaVocab
 
 log = logging.getLogger(__name__)
 
 CHECK_OVERRIDES_ADVICE = "Check that overrides, ngqa and rms_norm_eps suit this file."
+
+# Laying out a KV cache takes memory too, so a larger one than this is extrapolated.
+_MAX_MEASURED_CELLS = 131072
+_FLOAT_BYTES = 4
 
 _POOLING_TYPES = {
     "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
@@ -40,6 +46,7 @@ class ModelBase:
         self,
         path: Path,
         settings: Settings,
+        placement: Placement,
         overrides: dict[str, Value],
         model_params: llama_cpp.llama_model_params,
     ) -> None:
@@ -51,7 +58,11 @@ class ModelBase:
         if wrong := _WRONG_OVERRIDE_TYPE.search(self._load_log):
             raise ModelError(f"The override of {wrong[1]} has the wrong type. Write it as {wrong[2]}.")
         if not handle:
-            raise header.load_error(path, CHECK_OVERRIDES_ADVICE if settings.changes_metadata else None)
+            raise header.load_error(path, _load_advice(settings, placement))
+        self.resources = ExitStack()
+        """All that `close` frees, last first. What is made from the model adds itself."""
+        self.resources.callback(llama_cpp.llama_model_free, handle)
+        self.placement = placement
         self.path, self.settings, self.handle = path, settings, handle
         self.overrides = overrides
         self._model_params = model_params  # libllama keeps pointers into it.
@@ -94,6 +105,10 @@ class ModelBase:
         """The RoPE parameters that the settings change, by their names in `llama_context_params`."""
         self.token_budget = settings.batch_tokens or DEFAULT_TOKEN_BUDGET
         """The most tokens in one step."""
+
+    def close(self) -> None:
+        """Free the model, with its contexts and its projector."""
+        self.resources.close()
 
     def _unsupported_kind(self) -> str | None:
         """Describe the kind of model, if it is one that Corral cannot run."""
@@ -138,6 +153,8 @@ class ModelBase:
         context_params.pooling_type = (
             self._pooling_type if context_params.embeddings else llama_cpp.LLAMA_POOLING_TYPE_NONE
         )
+        if self.placement.cpu_expert_layers:
+            context_params.moe_cache_size = self.settings.moe_cache_mib * 2**20
         for name, value in self.rope.items():
             setattr(context_params, name, value)
         library.take_error()
@@ -145,46 +162,52 @@ class ModelBase:
             self.handle, context_params
         )
         if not handle:
-            reason = library.take_error()
+            reason = library.first_error()
             # libllama has no error codes, so its log chooses the advice.
             remedy = (
                 "Choose other cache types, or leave them out."
                 if "cache type" in reason or "flash_attn" in reason
-                else "Lower --kv-tokens and --context, or choose a smaller model."
+                else "Check the settings that were given for it."
             )
-            raise ModelError(
-                f"{self.path} cannot have a KV cache of {size.cells} tokens ({reason}). {remedy}"
-            )
+            raise library.error(f"{self.path} cannot have a KV cache of {size.cells} tokens", remedy)
         return handle
 
 
 class Model(ModelBase):
-    """A model with its weights, its vocabulary and its LoRA adapters.
-
-    It is never freed: it lives until its worker process ends.
-    """
+    """A model with its weights, its vocabulary and its LoRA adapters."""
 
     def __init__(
         self,
         path: Path,
         settings: Settings | None = None,
         placement: Placement | None = None,
+        *,
+        mapped: bool = True,
+        threads: int = 1,
         progress: Progress | None = None,
+        mtp_layers: int = 0,
     ) -> None:
+        """Read or map the weights. `mtp_layers` is the header's, and matters only with a GPU."""
         settings, placement = settings or Settings(), placement or Placement()
         metadata = params.resolve_overrides(path, settings)
-        super().__init__(
-            path, settings, metadata, params.model_params(settings, placement, metadata, progress)
+        model_params = params.model_params(
+            settings, placement, metadata, mapped=mapped, mtp_layers=mtp_layers
         )
+        if progress:
+            callback = llama_cpp.llama_progress_callback(lambda done, _: progress(done) or True)
+            model_params.progress_callback = callback
+        super().__init__(path, settings, placement, metadata, model_params)
         self._warn_of_ignored_settings()
         vocab = llama_cpp.llama_model_get_vocab(self.handle)
         if not vocab or llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{path} has no tokenizer, so it is no language model. Choose another file.")
         self.vocab = LlamaVocab(vocab, composes=self.metadata("tokenizer.ggml.normalizer.nfc") == "true")
-        self.adapters = lora.load(self.handle, settings)
-        self.threads, self.gpus = placement.threads, placement.gpus
-        self.device = placement.gpus[0].handle if placement.gpus else None
-        """The handle of the first GPU, on which the vision projector runs."""
+        self.threads = threads
+        try:
+            self.adapters = lora.load(self.handle, settings)
+        except library.AllocationError:
+            self.close()
+            raise
 
     def _warn_of_ignored_settings(self) -> None:
         """Warn of the overrides that libllama never read, and of an `mlock` that failed."""
@@ -207,25 +230,66 @@ class Model(ModelBase):
 class UnallocatedModel(ModelBase):
     """A model opened without its weights, which tells in a few milliseconds how much memory it would take."""
 
-    def __init__(self, path: Path, settings: Settings, gpus: Sequence[Device] = ()) -> None:
-        file = header.read(path)
-        self.vocab_size = file.vocab_size
+    def __init__(
+        self,
+        parts: Sequence[Path],
+        settings: Settings,
+        placement: Placement | None = None,
+        headers: Sequence[header.GGUFHeader] = (),
+    ) -> None:
+        """`parts` are the model's files. Their `headers` are read unless they are given."""
+        self._parts, self._headers = parts, headers or [header.read(part) for part in parts]
+        path, file, placement = parts[0], self._headers[0], placement or Placement()
+        self.vocab_size, self.mtp_layers = file.vocab_size, file.mtp_layers
+        self.expert_layers = sorted({layer for part in self._headers for layer in part.expert_layers})
+        self._measured: dict[ContextSize, MemoryUse] = {}
         metadata = params.resolve_overrides(path, settings)
         # Building the tokenizer would take most of the time, and only its size matters here.
         no_tokenizer: dict[str, Value] = {
             "tokenizer.ggml.model": "none",
             f"{file.architecture}.vocab_size": file.vocab_size,
         }
-        placement = Placement(mapped=False, gpus=gpus, gpu_layers=-1)
         all_overrides = metadata | no_tokenizer if file.vocab_size else metadata
-        model_params = params.model_params(settings, placement, all_overrides)
+        model_params = params.model_params(
+            settings, placement, all_overrides, mapped=False, mtp_layers=file.mtp_layers
+        )
         model_params.no_alloc = True
-        super().__init__(path, settings, metadata, model_params)
+        super().__init__(path, settings, placement, metadata, model_params)
 
-    def footprint(self, size: ContextSize) -> Footprint:
-        """Lay out a context without allocating it, and return its memory use. Every layer is on the GPUs, if any."""
-        with library.capture_log() as logged:
-            context = self.new_context(size)
-            has_cache = bool(llama_cpp.llama_get_memory(context))
-            llama_cpp.llama_free(context)
-        return Footprint.from_log("".join(logged), size.sequences, has_cache=has_cache)
+    def placed(self, placement: Placement) -> "UnallocatedModel":
+        """Return this model with another placement."""
+        if placement == self.placement:
+            return self
+        return UnallocatedModel(self._parts, self.settings, placement, self._headers)
+
+    def memory_use(self, size: ContextSize) -> MemoryUse:
+        """Return the memory that the weights and a context of this size would take."""
+        if size.cells > _MAX_MEASURED_CELLS >= 2 * size.batch_tokens:
+            step = _MAX_MEASURED_CELLS // 2
+            small, large = (self.memory_use(replace(size, cells=cells)) for cells in (step, 2 * step))
+            return large + (large + small * -1) * (size.cells / step - 2)
+        if size not in self._measured:
+            self._measured[size] = self._measure(size)
+        return self._measured[size]
+
+    def _measure(self, size: ContextSize) -> MemoryUse:
+        context = self.new_context(size)
+        use = memory_breakdown.measure(context, self.placement)
+        llama_cpp.llama_free(context)
+        # A context that pools makes no logits.
+        outputs = np.zeros_like(use.compute)
+        outputs[0] = (
+            size.outputs * (self.embedding_size if size.embeddings else self.vocab_size) * _FLOAT_BYTES
+        )
+        return replace(use, compute=use.compute + outputs)
+
+
+def _load_advice(settings: Settings, placement: Placement) -> str | None:
+    """Name the settings that may be why a model did not load, if there are any."""
+    if settings.changes_metadata:
+        return CHECK_OVERRIDES_ADVICE
+    if placement.gpus and settings.override_tensor:
+        return "Check the patterns of override_tensor."
+    if len(placement.gpus) > 1 and settings.split_mode in ("row", "tensor"):
+        return "Leave out split_mode."
+    return None

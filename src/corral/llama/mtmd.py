@@ -29,22 +29,25 @@ class Slices:
 
 
 class Projector:
-    """A model's image encoder (`mtmd_context`). It is never freed: it lives until its process ends."""
+    """A model's image encoder (`mtmd_context`). It lives as long as its model."""
 
     def __init__(self, path: Path, model: Model) -> None:
         mtmd.mtmd_helper_log_set(library.log_callback, ctypes.c_void_p())
         params = mtmd.mtmd_context_params_default()
         params.n_threads = model.threads
-        params.use_gpu, params.device = model.device is not None, model.device
+        gpu = model.placement.projector_gpu(model.settings)
+        params.use_gpu, params.device = gpu is not None, gpu.handle if gpu else None
         # A warm-up would allocate the memory for a large image, which may never be sent.
         params.print_timings = params.warmup = False
+        library.take_error()
         handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
-        if not handle or not mtmd.mtmd_support_vision(handle):
-            reason = "it has no vision encoder" if handle else library.take_error()
-            raise ModelError(
-                f"{path} is no projector for {model.path} ({reason}). "
-                "Set mmproj to the file that was published with the model."
-            )
+        problem = f"{path} is no projector for {model.path}"
+        remedy = "Set mmproj to the file that was published with the model."
+        if not handle:
+            raise library.error(problem, remedy)
+        model.resources.callback(mtmd.mtmd_free, handle)
+        if not mtmd.mtmd_support_vision(handle):
+            raise ModelError(f"{problem} (it has no vision encoder). {remedy}")
         self._handle, self._model = handle, model
 
     def preprocess(self, pixels: NDArray[np.uint8]) -> Slices:

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,16 @@ import llama_cpp
 from corral.config.model import Settings
 from corral.config.values import Value, parse_override
 from corral.core.errors import ModelError
-from corral.llama import header
+from corral.llama import devices, header
 from corral.llama.devices import Device
 
 Progress = Callable[[float], object]
 """A callback that is given the fraction of a load that is done, from 0 to 1."""
 RopeMetadata = Callable[[str], str | None]
 """A function that reads the model's metadata keys under `<architecture>.rope.`."""
+
+PADDING_CELLS = 256
+"""libllama rounds the size of each KV cache up to a multiple of this."""
 
 # Values of ggml_type, from ggml.h.
 _CACHE_TYPES = {
@@ -37,6 +40,11 @@ _LOAD_MODES = {
     (True, False): llama_cpp.LLAMA_LOAD_MODE_MMAP,
     (False, True): llama_cpp.LLAMA_LOAD_MODE_MLOCK,
     (True, True): llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
+}
+_SPLIT_MODES = {
+    "layer": llama_cpp.LLAMA_SPLIT_MODE_LAYER,
+    "row": llama_cpp.LLAMA_SPLIT_MODE_ROW,
+    "tensor": llama_cpp.LLAMA_SPLIT_MODE_TENSOR,
 }
 # For each type of override, its tag and its member of the union in llama_model_kv_override.
 _OVERRIDE_TYPES = {
@@ -83,37 +91,74 @@ class ContextSize:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a model's weights are loaded, and how many CPU threads compute with them."""
+    """Where a model's weights lie. The default is all in RAM, with no GPU in use."""
 
-    mapped: bool = True
-    """Whether the weights are mapped with mmap, instead of read."""
-    gpus: Sequence[Device] = ()
+    gpus: tuple[Device, ...] = ()
     gpu_layers: int = 0
-    threads: int = 1
+    """How many of the last layers are on the GPUs. The output layer counts as one."""
+    cpu_expert_layers: tuple[int, ...] = ()
+    """Those of the GPUs' layers whose experts stay in RAM."""
+    shares: tuple[float, ...] = ()
+    """Each GPU's share of the layers, in any unit. Without them the shares are equal."""
+
+    @property
+    def fractions(self) -> list[float]:
+        """Each GPU's fraction of the layers."""
+        shares = self.shares or [1] * len(self.gpus)
+        return [share / sum(shares) for share in shares]
+
+    def projector_gpu(self, settings: Settings) -> Device | None:
+        """Return the GPU that holds the vision projector, if one does."""
+        return self.gpus[0] if self.gpu_layers and settings.mmproj_offload else None
 
 
 def model_params(
-    settings: Settings, placement: Placement, metadata: dict[str, Value], progress: Progress | None = None
+    settings: Settings,
+    placement: Placement,
+    metadata: dict[str, Value],
+    *,
+    mapped: bool,
+    mtp_layers: int,
 ) -> llama_cpp.llama_model_params:
     """Build `llama_model_params`. The result owns the arrays that it points to, so it must outlive the model."""
     params: llama_cpp.llama_model_params = llama_cpp.llama_model_default_params()
-    params.load_mode = _LOAD_MODES[placement.mapped, settings.mlock]
-    if placement.mapped and not settings.mlock and settings.mmap is None:
+    params.load_mode = _LOAD_MODES[mapped, settings.mlock]
+    if mapped and not settings.mlock and settings.mmap is None:
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_AUTO  # Some GPUs are slow with mapped weights.
-    handles = [gpu.handle for gpu in placement.gpus]
-    devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
-    vars(params)["kept"] = devices  # The binding's field is a bare address, which keeps nothing alive.
-    params.devices = ctypes.addressof(devices)  # type: ignore[assignment]
-    params.n_gpu_layers = placement.gpu_layers
-    if len(handles) > 1:
-        if settings.split_mode == "row":
-            params.split_mode, params.main_gpu = llama_cpp.LLAMA_SPLIT_MODE_ROW, settings.main_gpu or 0
-        shares = settings.tensor_split[: len(handles)]
-        params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*shares)
+    handles = (ctypes.c_void_p * (len(placement.gpus) + 1))(*(gpu.handle for gpu in placement.gpus))
+    tensor_overrides = _tensor_overrides(settings, placement)
+    vars(params)["kept"] = (
+        handles,
+        tensor_overrides,
+    )  # These fields are bare addresses, which keep nothing alive.
+    params.devices = ctypes.addressof(handles)  # type: ignore[assignment]
+    params.tensor_buft_overrides = ctypes.addressof(tensor_overrides)  # type: ignore[assignment]
+    # libllama counts the layers for multi-token prediction, although it does not load them.
+    params.n_gpu_layers = placement.gpu_layers + mtp_layers if placement.gpu_layers else 0
+    if len(placement.gpus) > 1:
+        params.split_mode = _SPLIT_MODES[devices.split_mode(settings, placement.gpus)]
+        params.main_gpu = settings.main_gpu or 0
+        params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*placement.fractions)
     params.kv_overrides = _overrides_array(metadata)
-    if progress:
-        params.progress_callback = llama_cpp.llama_progress_callback(lambda done, _: progress(done) or True)
     return params
+
+
+class _TensorOverride(ctypes.Structure):
+    """libllama's `llama_model_tensor_buft_override`."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _tensor_overrides(settings: Settings, placement: Placement) -> "ctypes.Array[_TensorOverride]":
+    """Build the array that says which tensors lie apart from their layers. The first match decides."""
+    overrides = settings.tensor_overrides if placement.gpus else []
+    if layers := "|".join(map(str, placement.cpu_expert_layers)):
+        overrides.append((rf"blk\.({layers})\.{header.EXPERTS}", "CPU"))
+    entries = (
+        _TensorOverride(pattern.encode(), devices.buffer_type(name, placement.gpus))
+        for pattern, name in overrides
+    )
+    return (_TensorOverride * (len(overrides) + 1))(*entries)
 
 
 def context_params(settings: Settings, size: ContextSize) -> llama_cpp.llama_context_params:
@@ -132,6 +177,7 @@ def context_params(settings: Settings, size: ContextSize) -> llama_cpp.llama_con
     params.swa_full = False
     params.no_perf = True
     params.offload_kqv = not settings.low_vram
+    params.op_offload = settings.op_offload
     params.type_k, params.type_v = (_CACHE_TYPES[name] for name in settings.cache_types)
     if settings.flash_attention is not None:
         params.flash_attn_type = int(settings.flash_attention)

@@ -16,7 +16,7 @@ from corral.config.base import ConfigModel
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
-from corral.core.model_info import Forecast, ModelFacts
+from corral.core.model_info import Forecast, MemoryNeed, ModelFacts
 from corral.core.requests import Request
 from corral.core.stats import EngineStats
 
@@ -31,10 +31,12 @@ class LoadModel(_Message, frozen=True):
     spec: LoadSpec
     ceiling_bytes: int
     """The RAM that the model could have if every other model left."""
+    held_gpu_bytes: dict[str, int] = {}
+    """What the other models hold of each GPU, by its id."""
 
 
 class GrantMemory(_Message, frozen=True):
-    """The answer to `MemoryEstimate`: load the model within this much RAM."""
+    """The answer to `MemoryEstimate`: load the model within this much RAM, and what is free of the GPUs."""
 
     free_bytes: int
 
@@ -74,6 +76,7 @@ class MemoryEstimate(_Message, frozen=True):
 
     least_bytes: int
     wanted: Forecast
+    gpu_needs: dict[str, MemoryNeed] = {}
 
 
 class LoadProgress(_Message, frozen=True):

@@ -49,6 +49,14 @@ def held_bytes(pid: int) -> int:
     return memory.rss - getattr(memory, "shared", 0)
 
 
+def resident_bytes(pid: int) -> int:
+    """Return the RAM that a process uses now, with the mapped weights that it has read."""
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0
+
+
 def share_cores(cores: int, models: int) -> list[int]:
     """Divide the cores among busy models. Threads meet at every operation, so one too many slows them all."""
     return [max(1, (cores + index) // models) for index in range(models)]

@@ -2,6 +2,7 @@
 
 Invariants:
 - At most `max_loaded` models have a worker, and memory is granted only from what no other model holds.
+- Models load on a GPU one at a time, since each plans by the memory that it finds free there.
 - A model is never stopped while it runs a request.
 - No model starves. Room goes to the model that has waited longest. If no loaded model is idle, one of them stops
   admitting requests until it is.
@@ -11,9 +12,11 @@ Invariants:
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
+
+from corral.core.model_info import MemoryNeed
 
 # A time slice lasts this many times as long as the load did, and at least this many seconds.
 _SLICE_LOADS, _SHORTEST_SLICE_SECONDS = 4, 2.0
@@ -33,16 +36,6 @@ class ModelSpec:
 
     key: str
     keep_alive: float = math.inf
-
-
-@dataclass(frozen=True)
-class MemoryNeed:
-    """A worker's estimate of the RAM that its model needs at least, and would like to have."""
-
-    least_bytes: int
-    wanted_bytes: int
-    ceiling_bytes: int
-    """The RAM that all models together may take."""
 
 
 @dataclass(eq=False)
@@ -68,9 +61,12 @@ class LoadedModel(Generic[R]):
     started: float
     keep_alive: float
     phase: Phase = "starting"
-    need: MemoryNeed = MemoryNeed(0, 0, 0)
+    need: MemoryNeed = field(default_factory=lambda: MemoryNeed(0, 0, 0))
     bytes: int = 0
     """The RAM that counts against the budget: first the grant, and then what the load took."""
+    gpu_needs: Mapping[str, MemoryNeed] = field(default_factory=dict)
+    gpu_bytes: Mapping[str, int] = field(default_factory=dict)
+    """The memory that it holds of each GPU, by the GPU's id. It is empty until the model is loaded."""
     running: set[R] = field(default_factory=set)
     used: float = 0.0
     """When its last request ended."""
@@ -141,17 +137,20 @@ class ModelScheduler(Generic[R]):
             if not self.waiting[key]:
                 del self.waiting[key]
 
-    def measured(self, key: str, need: MemoryNeed) -> None:
-        """Record a worker's estimate of its memory."""
+    def measured(self, key: str, need: MemoryNeed, gpu_needs: Mapping[str, MemoryNeed] = {}) -> None:
+        """Record a worker's estimate of its RAM, and of its memory on each GPU."""
         loaded = self.models[key]
         if loaded.phase == "starting":
-            loaded.phase, loaded.need = "measured", need
+            loaded.phase, loaded.need, loaded.gpu_needs = "measured", need, gpu_needs
 
-    def loaded(self, key: str, taken_bytes: int, load_seconds: float, now: float) -> None:
+    def loaded(
+        self, key: str, taken_bytes: int, load_seconds: float, now: float, gpu_bytes: Mapping[str, int] = {}
+    ) -> None:
         """Record that a model has loaded, and start its time slice."""
         loaded = self.models[key]
         if loaded.phase == "loading":
             loaded.phase, loaded.bytes, loaded.used = "ready", taken_bytes, now
+            loaded.gpu_bytes = gpu_bytes
             loaded.slice_ends = now + max(_SLICE_LOADS * load_seconds, _SHORTEST_SLICE_SECONDS)
 
     def retire(self, key: str, now: float) -> None:
@@ -174,25 +173,31 @@ class ModelScheduler(Generic[R]):
         """Return the actions that are due now."""
         self.due = math.inf
         actions: list[Action[R]] = []
-        short_since = self._grant_room(actions, now)
-        leaving = any(loaded.phase == "leaving" for loaded in self.models.values())
-        crowded = short_since < math.inf and not leaving
-        ready = [loaded for loaded in self.models.values() if loaded.phase == "ready"]
+        short_since, in_the_way = self._grant_room(actions, now)
+        if any(loaded.phase == "leaving" for loaded in in_the_way):
+            in_the_way = []
+        in_the_way = [loaded for loaded in in_the_way if loaded.phase == "ready"]
         yielding = None
-        if crowded and not any(map(self._is_idle, ready)):
-            yielding = min(ready, key=lambda loaded: loaded.slice_ends, default=None)
-        for loaded in ready:
-            cutoff = max(loaded.slice_ends, short_since) if loaded is yielding else math.inf
-            actions += self._admit(loaded, min(cutoff, loaded.retired_at))
+        if not any(map(self._is_idle, in_the_way)):
+            yielding = min(in_the_way, key=lambda loaded: loaded.slice_ends, default=None)
+        for loaded in self.models.values():
+            if loaded.phase == "ready":
+                cutoff = max(loaded.slice_ends, short_since) if loaded is yielding else math.inf
+                actions += self._admit(loaded, min(cutoff, loaded.retired_at))
         expired = [*self._expire(now)]
-        return actions + (expired or ([*self._evict(ready, now)] if crowded else []))
+        return actions + (expired or [*self._evict(in_the_way, now)])
 
-    def _grant_room(self, actions: list[Action[R]], now: float) -> float:
-        """Start workers and grant memory. Return since when the first model with no room has waited, or infinity."""
+    def _grant_room(self, actions: list[Action[R]], now: float) -> tuple[float, list[LoadedModel[R]]]:
+        """Start workers and grant memory.
+
+        Return since when the first model with no room has waited, or infinity, and the models that are in its way.
+        """
         for key, loaded in self.models.items():
             if loaded.phase == "measured" and key in self.waiting:
-                if (room := self._room_for(loaded)) is None:
-                    return loaded.started
+                if in_the_way := self._in_the_way_of(loaded):
+                    return loaded.started, in_the_way
+                room = loaded.need.ceiling_bytes - sum(other.bytes for other in self.models.values())
+                room = max(room, loaded.need.least_bytes)  # A model that is alone may be left to paging.
                 loaded.phase, loaded.bytes = "loading", min(loaded.need.wanted_bytes, room)
                 actions.append(Grant(key, room))
         firsts = [next(iter(requests)) for key, requests in self.waiting.items() if key not in self.models]
@@ -200,24 +205,32 @@ class ModelScheduler(Generic[R]):
             model = request.model
             if self._is_due(self._back_off_ends(model.key), now):
                 if len(self.models) >= self._max_loaded:
-                    return request.arrived
+                    return request.arrived, [*self.models.values()]
                 self.models[model.key] = LoadedModel(model, now, model.keep_alive)
                 actions.append(StartWorker(request))
-        return math.inf
+        return math.inf, []
 
-    def _room_for(self, loaded: LoadedModel[R]) -> int | None:
-        """Return the RAM that a model can have now, or None if it should wait.
+    def _in_the_way_of(self, loaded: LoadedModel[R]) -> list[LoadedModel[R]]:
+        """Return the models that hold memory which this one should wait for. The GPUs come first, and then RAM."""
+        others = self.models.values()
+        for gpu, need in loaded.gpu_needs.items():
+            if loading := [other for other in others if other.phase == "loading" and gpu in other.gpu_needs]:
+                return loading
+            if holders := self._holding_too_much(
+                need, {other: other.gpu_bytes.get(gpu, 0) for other in others}
+            ):
+                return holders
+        return self._holding_too_much(loaded.need, {other: other.bytes for other in others})
 
-        Idle models make way for all that it wants, and busy ones only for the least that it needs.
+    def _holding_too_much(self, need: MemoryNeed, held: dict[LoadedModel[R], int]) -> list[LoadedModel[R]]:
+        """Return the models that hold a device's memory, unless they leave enough of it.
+
+        Idle models make way for all that a model wants, and busy ones only for the least that it needs.
         """
-        holders = [other for other in self.models.values() if other.bytes]
-        room = loaded.need.ceiling_bytes - sum(other.bytes for other in holders)
-        if not holders:
-            return max(room, loaded.need.least_bytes)
+        holders = [other for other, held_bytes in held.items() if held_bytes]
         more_to_come = any(other.phase == "leaving" or self._is_idle(other) for other in holders)
-        return (
-            room if room >= (loaded.need.wanted_bytes if more_to_come else loaded.need.least_bytes) else None
-        )
+        room = max(need.ceiling_bytes - sum(held.values()), 0)
+        return [] if room >= (need.wanted_bytes if more_to_come else need.least_bytes) else holders
 
     def _back_off_ends(self, key: str) -> float:
         count, last = self._crashes.get(key, (0, 0))

@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -18,7 +18,7 @@ from corral.catalog.names import untagged
 from corral.config.server import Hosting
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
-from corral.core.model_info import Forecast
+from corral.core.model_info import Forecast, MemoryNeed
 from corral.core.stats import EngineStats, ModelCounters, ModelStatus, State
 from corral.runtime import machine, worker_handle
 from corral.runtime.ipc import (
@@ -26,6 +26,7 @@ from corral.runtime.ipc import (
     Events,
     Loaded,
     LoadFailed,
+    LoadModel,
     LoadProgress,
     MemoryEstimate,
     Message,
@@ -35,7 +36,6 @@ from corral.runtime.model_scheduler import (
     AdmitRequest,
     Grant,
     LoadedModel,
-    MemoryNeed,
     ModelScheduler,
     StartWorker,
     StopWorker,
@@ -129,7 +129,7 @@ class Supervisor:
 
     def estimate(self, resolved: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         with self._lock:
-            return estimating(resolved.spec, self._ceiling_bytes())
+            return estimating(self._load_message(resolved))
 
     def close(self) -> None:
         with self._lock:
@@ -248,7 +248,7 @@ class Supervisor:
             self._fail_waiting(key, Failed.of(WorkerError(message)))
             self._timer.tick_by(0)
         else:
-            worker.begin(self._ceiling_bytes(), self._hosting.hang_timeout, self._cores)
+            worker.begin(self._load_message(resolved), self._hosting.hang_timeout, self._cores)
 
     def _on_message(self, worker: WorkerHandle, message: Message) -> None:
         """Handle a message from a worker, on that worker's reader thread."""
@@ -275,17 +275,18 @@ class Supervisor:
             ):
                 # The model can never fit, so nothing is evicted for it. The worker then refuses in its own words.
                 worker.grant_memory(min(self._most_bytes(), machine.total_bytes()))
-            case MemoryEstimate(least_bytes, wanted):
+            case MemoryEstimate(least_bytes, wanted, gpu_needs):
                 worker.measured()
                 need = MemoryNeed(least_bytes, wanted.memory.total, self._ceiling_bytes())
-                self._scheduler.measured(worker.key, need)
+                self._scheduler.measured(worker.key, need, gpu_needs)
             case LoadProgress(fraction):
                 worker.progressed(fraction)
                 self._report(worker)
             case Loaded(facts):
                 worker.loaded(facts)
                 self._report(worker)
-                self._scheduler.loaded(worker.key, facts.memory.total, worker.load_seconds, now)
+                gpu_bytes = {gpu.id: gpu.total for gpu in facts.gpu_memory}
+                self._scheduler.loaded(worker.key, facts.memory.total, worker.load_seconds, now, gpu_bytes)
                 self._retire_if_unused(worker.key, now)
             case LoadFailed(failure):
                 worker.refusal = failure
@@ -316,6 +317,12 @@ class Supervisor:
     def _retire_if_unused(self, key: str, now: float) -> None:
         if key not in self._keys.values():
             self._scheduler.retire(key, now)
+
+    def _load_message(self, resolved: ResolvedModel) -> LoadModel:
+        held_gpu_bytes: Counter[str] = Counter()
+        for loaded in self._scheduler.models.values():
+            held_gpu_bytes.update(loaded.gpu_bytes)
+        return LoadModel(resolved.spec, self._ceiling_bytes(), dict(held_gpu_bytes))
 
     def _ceiling_bytes(self) -> int:
         """Return the RAM that one model could have if every other left."""
@@ -384,6 +391,7 @@ def _statuses(
             running=len(loaded.running),
             progress=worker.load_progress,
             memory_bytes=loaded.bytes,
+            resident_bytes=machine.resident_bytes(worker.child.process.pid),
             threads=worker.threads or None,
             expires_at=_expires_at(loaded),
             pid=worker.child.process.pid,

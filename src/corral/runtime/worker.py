@@ -117,8 +117,8 @@ class Worker:
         spec = message.spec
         threads = spec.settings.threads or machine.usable_cores()
         try:
-            loader = loader_for(spec, message.ceiling_bytes)
-            self._output.send(MemoryEstimate(loader.least_bytes, loader.wanted))
+            loader = loader_for(spec, message.ceiling_bytes, message.held_gpu_bytes)
+            self._output.send(MemoryEstimate(loader.least_bytes, loader.wanted, loader.gpu_needs))
             self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
         except CorralError as error:
             self._output.send(LoadFailed(Failed.of(error)))

@@ -19,14 +19,12 @@ from queue import SimpleQueue
 
 import psutil
 
-from corral.config.load_spec import LoadSpec
 from corral.core import errors, system
 from corral.core.errors import WorkerError
 from corral.core.events import Failed
 from corral.core.hang_detector import HangDetector, ResourceUsage
-from corral.core.model_info import Estimate, Forecast, ModelFacts
+from corral.core.model_info import Estimate, Forecast, ModelFacts, describe_layers, describe_memory
 from corral.core.stats import EngineStats, ModelCounters
-from corral.core.units import format_bytes
 from corral.runtime import ipc
 from corral.runtime.ipc import (
     GetStats,
@@ -95,11 +93,11 @@ class WorkerHandle:
         self._logged_at = self._load_resumed_at = time.monotonic()
         self.child = WorkerProcess(partial(on_message, self), partial(on_exit, self))
 
-    def begin(self, ceiling_bytes: int, hang_seconds: float, cores: int) -> None:
+    def begin(self, load: LoadModel, hang_seconds: float, cores: int) -> None:
         """Start the watchdog, and ask the worker to estimate the model's memory."""
         threads = self.resolved.spec.settings.threads or cores
         self.watchdog = Watchdog(self.child.process.pid, hang_seconds, threads)
-        self.child.send(LoadModel(self.resolved.spec, ceiling_bytes))
+        self.child.send(load)
         log.info("Loading %s.", self.name)
         for warning in self.resolved.warnings:
             log.warning("%s", warning)
@@ -130,15 +128,17 @@ class WorkerHandle:
         self.facts, self.threads, self.load_progress = facts, facts.threads, 1.0
         self.load_seconds += time.monotonic() - self._load_resumed_at
         self._counters.loaded(self.load_seconds)
-        memory, prefixes = facts.memory.total - facts.memory.prefixes, facts.memory.prefixes
-        later = f", and up to {format_bytes(prefixes)} for cached prefixes" if prefixes else ""
-        gpu = f", {facts.gpu_layers} layers on the GPU" if facts.gpu_layers else ""
         sizes = f"context {facts.context}, KV cache {facts.kv_tokens} tokens, " if facts.context else ""
+        layers = f", {describe_layers(facts)}" if facts.gpu_memory else ""
+        gpus = "".join(f" {gpu.id}: about {describe_memory(gpu)}." for gpu in facts.gpu_memory)
         log.info(
             "%s",
-            f"Loaded {self.name}: {facts.kind} model, {sizes}"
-            f"{facts.threads} threads{gpu}, about {format_bytes(memory)}{later}.",
+            f"Loaded {self.name}: {facts.kind} model, {sizes}{facts.threads} threads{layers}."
+            f"{gpus} RAM: about {describe_memory(facts.memory)}.",
         )
+        is_divided = facts.cpu_expert_layers or 0 < facts.gpu_layers < facts.layers
+        if is_divided and not self.resolved.spec.settings.context:
+            log.info("A shorter --context would leave more of the GPU to the weights, which is faster.")
 
     def use_threads(self, threads: int) -> None:
         """Change the worker's number of threads, up to the number that the model was loaded with."""
@@ -315,7 +315,7 @@ class Watchdog:
 
 
 @contextmanager
-def estimating(spec: LoadSpec, ceiling_bytes: int) -> Iterator[Future[Forecast]]:
+def estimating(load: LoadModel) -> Iterator[Future[Forecast]]:
     """Estimate a load in a temporary worker, which is killed on leaving the block and reads no weights.
 
     The model scheduler does not know of this worker, so no model is unloaded for it.
@@ -336,7 +336,7 @@ def estimating(spec: LoadSpec, ceiling_bytes: int) -> Iterator[Future[Forecast]]
 
     worker = WorkerProcess(on_message, on_exit)
     try:
-        worker.send(LoadModel(spec, ceiling_bytes))
+        worker.send(load)
         yield answer
     finally:
         worker.process.kill()

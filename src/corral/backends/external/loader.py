@@ -15,7 +15,7 @@ from corral.backends.external.convert import PromptConverter
 from corral.config import backends
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import CorralError, ModelError
-from corral.core.model_info import Estimate, Forecast, ModelFacts
+from corral.core.model_info import Estimate, Forecast, MemoryNeed, ModelFacts
 
 
 class Loader:
@@ -33,6 +33,7 @@ class Loader:
         weights = 0 if is_address else sum(part.stat().st_size for part in spec.parts if part.is_file())
         memory = Estimate(weights=weights, process=psutil.Process().memory_info().rss)
         context = spec.settings.context or 0
+        self.gpu_needs: dict[str, MemoryNeed] = {}
         self.least_bytes = memory.total
         self.wanted = Forecast(
             context=context, kv_tokens=context, gpu_layers=0, memory=memory, available_bytes=ceiling_bytes

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from corral.backends.llamacpp import memory
+from corral.backends.llamacpp.kv_sizes import choose_context_length, context_size_of
 from corral.backends.llamacpp.memory import MemoryPlan
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
@@ -45,7 +45,7 @@ def build_engine_core(
         _check_same_vocabulary(model, draft)
         draft_runner, context = _build_runner(draft, plan.draft_config)
         contexts.append(context)
-        context_length = memory.choose_context_length(draft, limit=runner.config.cells)
+        context_length = choose_context_length(draft, limit=runner.config.cells)
         draft_model = DraftModel(draft_runner, context_length, draft.vocab.size, model.vocab.size)
     proposer = Proposer(runner.config, runner.costs, draft_model, model.settings.n_draft)
     return EngineCore(runner, proposer), contexts
@@ -53,9 +53,9 @@ def build_engine_core(
 
 def _build_runner(model: Model, config: SchedulerConfig) -> tuple[ModelRunner, Context]:
     """Allocate a context and its model runner. Context shift is turned on if it is set and the model allows it."""
-    context = Context(model, memory.context_size_of(config, model.threads))
+    context = Context(model, context_size_of(config, model.threads))
     if model.settings.context_shift:
-        if config.checkpointed or not context.can_shift:
+        if config.checkpointed or model.needs_single_sequence or not context.can_shift:
             log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
         else:
             config = replace(config, context_shift=True)
@@ -79,7 +79,7 @@ def _warm_up(model: Model, context: Context) -> float:
 
 def _open_disk_cache(model: Model, spec: LoadSpec) -> DiskCache | None:
     settings = model.settings
-    if not settings.cache_disk:
+    if not (settings.cache_disk and model.can_offload):
         return None
     folder = Path(settings.prompt_cache_path or spec.cache_folder)
     if settings.prompt_cache_path and os.path.isfile(folder):  # noqa: PTH113 (never raises)

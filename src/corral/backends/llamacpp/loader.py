@@ -4,7 +4,10 @@ A setting that does not suit the model or this machine is refused or reported, a
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +16,16 @@ import psutil
 from corral.backends.base import Backend
 from corral.backends.llamacpp.backend import GeneratingBackend, PoolingBackend
 from corral.backends.llamacpp.build import draft_model_error
-from corral.backends.llamacpp.memory import MemoryPlan, MemoryPlanner
+from corral.backends.llamacpp.memory import Budget, MemoryPlan, MemoryPlanner
+from corral.backends.llamacpp.placement import for_draft
 from corral.config.load_spec import LoadSpec
 from corral.config.model import PositionSettings, Settings
 from corral.core.errors import ModelError
-from corral.core.model_info import Estimate, Forecast
+from corral.core.model_info import Estimate, Forecast, MemoryNeed
 from corral.core.units import format_bytes
 from corral.llama import devices, header, library, metadata_check
 from corral.llama.devices import Device
+from corral.llama.library import AllocationError
 from corral.llama.model import Model, ModelBase, UnallocatedModel
 from corral.llama.params import Placement, Progress
 
@@ -29,8 +34,19 @@ log = logging.getLogger(__name__)
 # Weights up to this share of the memory are read instead of mapped. They can then lie on huge pages, which is
 # faster, but they cannot be paged out or shared.
 _READ_WEIGHTS_SHARE = 0.125
+# After a GPU has refused an allocation, the next plan takes this share of what the last one did.
+_RETRY_GPU_SHARE = 0.8
 
-_GPU_SETTINGS = ("gpu_layers", "gpus", "main_gpu", "tensor_split", "split_mode", "low_vram")
+_GPU_SETTINGS = (
+    "gpu_layers",
+    "gpus",
+    "main_gpu",
+    "tensor_split",
+    "split_mode",
+    "low_vram",
+    "override_tensor",
+)
+_EXPERT_SETTINGS = ("cpu_moe", "n_cpu_moe", "moe_cache_mib")
 _ROPE_SETTINGS = tuple(PositionSettings.model_fields.keys() - {"auto_rope"})
 _YARN_SETTINGS = ("yarn_beta_fast", "yarn_beta_slow")
 _GENERATION_SETTINGS = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_path", "context_shift")
@@ -39,74 +55,139 @@ _GENERATION_SETTINGS = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_
 class Loader:
     """The llama.cpp backend's `registry.Loader`. No weights are read until `load`."""
 
-    def __init__(self, spec: LoadSpec, ceiling_bytes: int) -> None:
+    def __init__(self, spec: LoadSpec, ceiling_bytes: int, held_gpu_bytes: Mapping[str, int] = {}) -> None:
         self._spec, self._ceiling_bytes = spec, ceiling_bytes
         _check_settings(spec)
         settings = spec.settings
         if spec.kind == "rerank":
             settings = settings.model_copy(update={"reranking": True})
-        self._gpus = devices.choose(settings, devices.find_all())
-        self._model = UnallocatedModel(spec.parts[0], settings, self._gpus)
+        self._gpus = devices.choose(settings)
+        self._model = UnallocatedModel(spec.parts, settings)
         self._draft = None
         if spec.draft_model and not self._model.is_pooling:
-            self._draft = UnallocatedModel(spec.draft_model, settings.for_draft_model(), self._gpus)
+            self._draft = UnallocatedModel([spec.draft_model], settings.for_draft_model())
             if self._draft.is_pooling:
                 raise draft_model_error(self._draft.path, self._model.path)
         process_bytes = psutil.Process().memory_info().rss
-        self._planner = MemoryPlanner(spec, self._model, self._draft, self._gpus, process_bytes)
-        self.least_bytes = self._planner.least().estimate.total
-        plan = self.plan(ceiling_bytes)
+        self._planner = MemoryPlanner(
+            spec, self._model, self._draft, self._gpus, ceiling_bytes, process_bytes
+        )
+        gpu_ceilings = self._gpu_budgets(held_gpu_bytes)
+        self.least_bytes = self._planner.plan(Budget(0, gpu_ceilings)).estimate.total
+        self.gpu_needs = self._gpu_needs(gpu_ceilings)
+        plan = self._planner.plan(Budget(ceiling_bytes, gpu_ceilings))
         self.wanted = Forecast(
             context=plan.context_length,
             kv_tokens=plan.cells,
-            gpu_layers=plan.gpu_layers,
+            gpu_layers=plan.placement.gpu_layers,
             memory=plan.estimate,
             available_bytes=ceiling_bytes,
+            layers=self._model.layers + 1,
+            cpu_expert_layers=len(plan.placement.cpu_expert_layers),
+            gpu_memory=plan.gpu_memory,
         )
 
+    def _gpu_budgets(self, held_bytes: Mapping[str, int] = {}) -> tuple[int, ...]:
+        """Return what the model may take of each GPU now, or once other models have given up their `held_bytes`."""
+        reserve_bytes = self._model.settings.fit_target * 2**20
+        gpus = (devices.describe(gpu.handle) for gpu in self._gpus)
+        free = (min(gpu.free_bytes + held_bytes.get(gpu.id, 0), gpu.total_bytes) for gpu in gpus)
+        return tuple(max(one - reserve_bytes, 0) for one in free)
+
+    def _gpu_needs(self, ceilings: tuple[int, ...]) -> dict[str, MemoryNeed]:
+        if not self._gpus:
+            return {}
+        least, wanted = (
+            defaultdict(int, {gpu.id: gpu.total for gpu in plan.gpu_memory})
+            for plan in self._planner.gpu_extremes(ceilings)
+        )
+        return {
+            gpu.id: MemoryNeed(least[gpu.id], wanted[gpu.id], ceiling)
+            for gpu, ceiling in zip(self._gpus, ceilings, strict=True)
+        }
+
     def plan(self, budget_bytes: int) -> MemoryPlan:
-        """Return the best memory plan within the budget, or the least one if none fits."""
-        return self._planner.best(self._ceiling_bytes, budget_bytes)
+        """Return the best plan within this much RAM and what is free of the GPUs, or the least one if none fits."""
+        return self._planner.plan(Budget(budget_bytes, self._gpu_budgets()))
 
     def load(self, threads: int, budget_bytes: int, progress: Progress = lambda _: None) -> Backend[Any]:
-        plan, settings = self.plan(budget_bytes), self._model.settings
-        if plan.estimate.total > budget_bytes:
-            raise _too_large_error(self._model.path, plan.estimate, budget_bytes, settings)
+        """Load by the best plan, and by ever smaller ones for as long as an allocation fails."""
+        path, settings = self._model.path, self._model.settings
+        budget = Budget(budget_bytes, self._gpu_budgets())
+        plan = self._planner.plan(budget)
+        self._check_ram(plan, budget_bytes)
         for line in (
             *_unused_setting_warnings(self._model, self._gpus),
             *_context_length_warnings(self._model),
+            *_architecture_warnings(self._model),
         ):
             log.warning("%s", line)
         if plan.estimate.total > self._ceiling_bytes:
-            log.warning("%s", _paging_warning(self._model.path, plan.estimate, self._ceiling_bytes))
+            log.warning("%s", _paging_warning(path, plan.estimate, self._ceiling_bytes))
         library.echo_log(settings.debug)
         if settings.numa:
             library.spread_over_numa_nodes()
-        combined = _CombinedProgress(
-            progress, plan.estimate.weights + plan.estimate.cache + plan.estimate.gpu
-        )
-        model = self._load_weights(self._model, plan, threads, combined)
-        backend: Backend[Any]
-        if model.is_pooling:
-            backend = PoolingBackend(model, self._spec, plan)
-        else:
-            draft = self._load_weights(self._draft, plan, threads, combined) if self._draft else None
-            backend = GeneratingBackend(model, draft, self._spec, plan)
+        while True:
+            try:
+                return self._load_by(plan, threads, progress)
+            except AllocationError as error:
+                failed, budget = plan, _shrunk(budget, plan, in_ram=error.in_ram)
+                if (plan := self._planner.plan(budget)).estimate == failed.estimate:
+                    raise _allocation_error(path, error, settings) from None
+                self._check_ram(plan, budget_bytes)
+                log.warning("%s", _retry_warning(path, error, plan))
+
+    def _check_ram(self, plan: MemoryPlan, budget_bytes: int) -> None:
+        """Refuse a plan that exceeds the RAM. A model that is left to paging anyway may page a little more."""
+        is_paged = budget_bytes >= self.least_bytes > self._ceiling_bytes
+        if plan.estimate.total > budget_bytes and not is_paged:
+            raise _too_large_error(self._model.path, plan.estimate, budget_bytes, self._model.settings)
+
+    def _load_by(self, plan: MemoryPlan, threads: int, progress: Progress) -> Backend[Any]:
+        """Load the weights and allocate the contexts. If that fails, free them all again."""
+        weights_bytes = sum(one.weights_bytes for one in (self._model, self._draft) if one)
+        cache_bytes = plan.estimate.cache + sum(gpu.cache for gpu in plan.gpu_memory)
+        combined = _CombinedProgress(progress, weights_bytes + cache_bytes)
+        with ExitStack() as on_failure:
+
+            def load_weights(unallocated: UnallocatedModel, placement: Placement) -> Model:
+                mapped = unallocated.settings.mmap
+                if mapped is None:
+                    mapped = unallocated.weights_bytes > self._ceiling_bytes * _READ_WEIGHTS_SHARE
+                model = Model(
+                    unallocated.path,
+                    unallocated.settings,
+                    placement,
+                    mapped=mapped,
+                    threads=threads,
+                    progress=combined.part(unallocated.weights_bytes),
+                    mtp_layers=unallocated.mtp_layers,
+                )
+                return on_failure.enter_context(closing(model))
+
+            model = load_weights(self._model, plan.placement)
+            backend: Backend[Any]
+            if model.is_pooling:
+                backend = PoolingBackend(model, self._spec, plan)
+            else:
+                draft = None
+                if self._draft:
+                    draft = load_weights(self._draft, for_draft(plan.placement, self._model, self._draft))
+                backend = GeneratingBackend(model, draft, self._spec, plan)
+            on_failure.pop_all()
         progress(1.0)
         return backend
 
-    def _load_weights(
-        self, unallocated: UnallocatedModel, plan: MemoryPlan, threads: int, combined: "_CombinedProgress"
-    ) -> Model:
-        mapped = unallocated.settings.mmap
-        if mapped is None:
-            mapped = unallocated.weights_bytes > self._ceiling_bytes * _READ_WEIGHTS_SHARE
-        # A draft model has the same share of its layers on the GPU.
-        gpu_layers = plan.gpu_layers * (unallocated.layers + 1) // (self._model.layers + 1)
-        placement = Placement(mapped, self._gpus if gpu_layers else (), gpu_layers, threads)
-        return Model(
-            unallocated.path, unallocated.settings, placement, combined.part(unallocated.weights_bytes)
+
+def _shrunk(budget: Budget, failed: MemoryPlan, *, in_ram: bool) -> Budget:
+    """Return a budget well below what a plan failed to allocate."""
+    if in_ram or not failed.gpu_memory:
+        memory = failed.estimate
+        # The room for prefixes goes first, and was not yet allocated.
+        return replace(
+            budget, ram_bytes=memory.total - memory.prefixes - (memory.cache + memory.compute) // 2
         )
+    return replace(budget, gpu_bytes=tuple(int(gpu.total * _RETRY_GPU_SHARE) for gpu in failed.gpu_memory))
 
 
 class _CombinedProgress:
@@ -137,14 +218,19 @@ def _check_settings(spec: LoadSpec) -> None:
         metadata_check.check(path, settings)
 
 
-def _unused_setting_warnings(model: ModelBase, gpus: Sequence[Device]) -> Iterator[str]:
+def _unused_setting_warnings(model: UnallocatedModel, gpus: Sequence[Device]) -> Iterator[str]:
     """Yield a warning for each setting that has no effect on this model or this machine."""
     settings, name = model.settings, model.path.name
     yield from settings.unused()
     if not gpus:
-        yield from _unused(settings, _GPU_SETTINGS, "no GPU is in use; `corral doctor` lists the devices")
-    elif len(gpus) > 1 and settings.split_mode != "row":
+        no_gpu = "no GPU is in use; `corral doctor` lists the devices"
+        yield from _unused(settings, _GPU_SETTINGS + _EXPERT_SETTINGS, no_gpu)
+    elif not model.expert_layers:
+        yield from _unused(settings, _EXPERT_SETTINGS, f"{name} has no experts")
+    if len(gpus) > 1 and devices.split_mode(settings, gpus) == "layer":
         yield from _unused(settings, ["main_gpu"], "the model is split by layers; set split_mode to none")
+        if settings.split_mode == "row":
+            yield f"split_mode is layer and not row, which {gpus[0].kind} does not offer. tensor is the nearest."
     rope_scaling = settings.rope_scaling or model.rope_metadata("scaling.type")
     if not model.has_rope:
         yield from _unused(settings, _ROPE_SETTINGS, f"{name} has no RoPE")
@@ -172,6 +258,41 @@ def _context_length_warnings(model: ModelBase) -> Iterator[str]:
             f"The context of {context} is longer than the {native} tokens that {model.path.name} is fit for, and its "
             "replies may turn to nonsense beyond those. Lower it, or set rope_freq_scale or auto_rope."
         )
+
+
+def _architecture_warnings(model: ModelBase) -> Iterator[str]:
+    """Yield a warning if llama.cpp's memory for this architecture rules out some reuse."""
+    if model.needs_single_sequence:
+        yield (
+            f"{model.path.name} runs one request at a time and keeps only the last prompt, since llama.cpp's sparse "
+            f"attention for {model.architecture} is wrong in a shared KV cache."
+        )
+    elif not model.can_offload:
+        yield (
+            f"The prefixes of {model.path.name} are not offloaded to RAM or disk, since llama.cpp restores those of "
+            f"{model.architecture} wrongly."
+        )
+
+
+def _retry_warning(path: Path, error: AllocationError, plan: MemoryPlan) -> str:
+    placement = plan.placement
+    layers = f", {placement.gpu_layers} layers on the GPU" if placement.gpus else ""
+    experts = f", and the experts of {count} in RAM" if (count := len(placement.cpu_expert_layers)) else ""
+    return (
+        f"{path.name} could not have the memory that seemed free ({error}). "
+        f"Trying again with a KV cache of {plan.cells} tokens{layers}{experts}."
+    )
+
+
+def _allocation_error(path: Path, error: AllocationError, settings: Settings) -> ModelError:
+    """Make the error for a failed allocation that no smaller plan can avoid, with the settings that forbid one."""
+    names = ("context", "kv_tokens", *(() if error.in_ram else ("gpu_layers", "n_cpu_moe", "tensor_split")))
+    fixed = [name for name in names if getattr(settings, name) not in (None, ())]
+    leave_out = f", leave out {' or '.join(fixed)}," if fixed else ""
+    return ModelError(
+        f"{path} does not fit in {'RAM' if error.in_ram else 'the GPU'} ({error}). "
+        f"Free some memory{leave_out} or choose a smaller model or quantisation."
+    )
 
 
 def _too_large_error(path: Path, estimate: Estimate, budget_bytes: int, settings: Settings) -> ModelError:

@@ -1,39 +1,36 @@
 """Fits a model, with its draft model, adapters and projector, into the RAM and GPU memory that it may have.
 
-`MemoryPlanner` tries sizes from the wanted ones down to the least, and returns the first `MemoryPlan` that fits.
-For a model that generates, `KVSizer` says what those sizes are, and `MemoryProbe` asks libllama what they cost.
+`MemoryPlanner.plan` decides in this order, and libllama measures each candidate without allocating it:
+
+1. The floor: the context that the model would have with no GPU, up to 32,768 tokens.
+2. The placement: the first of `placement.candidates` at which the GPUs hold the floor.
+3. The sizes: each cache grows into a share of what is left on the devices that hold it, as far as the budget allows.
 """
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
+
+from corral.backends.llamacpp import placement as placements
+from corral.backends.llamacpp.kv_sizes import KVSizer, KVSizes, choose_context_length, context_size_of
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
-from corral.core.model_info import Estimate
+from corral.core.model_info import Estimate, GpuMemory
 from corral.core.types import KEPT_EMBEDDINGS_BYTES
 from corral.engine.config import SchedulerConfig
 from corral.llama.devices import Device
-from corral.llama.log_parsing import Footprint
-from corral.llama.model import ModelBase, UnallocatedModel
-from corral.llama.params import ContextSize
+from corral.llama.memory_breakdown import MemoryUse, PerDevice
+from corral.llama.model import UnallocatedModel
+from corral.llama.params import ContextSize, Placement
 
-# The default size of the KV cache, in cells. Up to the useful size it is worth any share of the memory.
-_MIN_CELLS, _USEFUL_CELLS, _MAX_CELLS = 2048, 8192, 131072
-# libllama rounds each KV cache up to a multiple of this.
-_PADDING_CELLS = 256
-# Each output is a row of logits, which is 0.6 MB with a large vocabulary.
-_MAX_OUTPUTS = 128
-_SLOTS = 64
-# A checkpointed model gets fewer slots, since each one's running state is allocated up front.
-_MIN_CHECKPOINTED_SLOTS, _MAX_CHECKPOINTED_SLOTS = 2, 16
-# A tool loop needs checkpoints at the last user message, at the previous turn, and twice in this turn.
-_MIN_CHECKPOINTS = 4
-_MAX_CHECKPOINTS_PER_SLOT = 16
-# These are shares of the memory that is free once the weights are loaded.
-_KV_CACHE_SHARE, _RUNNING_STATE_SHARE, _CHECKPOINT_SHARE, _OFFLOAD_SHARE = 0.25, 0.1, 0.1, 0.1
-_MAX_OFFLOAD_BYTES = 2**30
-# The planner tries this many sizes between the wanted and the least.
+_FLOOR_CONTEXT = 32768
+# The shares of a device's spare memory for the KV cache and for the slots' running states. RAM is needed for much else.
+_RAM_CELL_SHARE, _GPU_CELL_SHARE, _SLOT_SHARE = 0.25, 0.75, 0.1
+# The planner chooses among this many sizes between the least and the wanted.
 _SEARCH_STEPS = 256
 
 # A text to embed or rerank is computed in one step, whose memory grows with the text's length.
@@ -42,17 +39,24 @@ _POOLING_SEQUENCES = 32
 
 # Measured, for each token of the vocabulary: libllama's tables and ours, and llguidance's if the model generates.
 _TOKEN_BYTES, _GRAMMAR_TOKEN_BYTES = 300, 550
-_FLOAT_BYTES = 4
-# This much of each GPU's memory is left for the driver's own buffers.
-_GPU_RESERVE_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory that a model may take."""
+
+    ram_bytes: int
+    gpu_bytes: tuple[int, ...] = ()
+    """The bytes on each of the planner's GPUs."""
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """One way to load a model: the sizes of its contexts, and the memory that it would then take."""
+    """One way to load a model: where its weights lie, the sizes of its contexts, and the memory that all this takes."""
 
+    placement: Placement
     estimate: Estimate
-    gpu_layers: int
+    gpu_memory: tuple[GpuMemory, ...]
     context_length: int
     """The most tokens of one request."""
     cells: int
@@ -66,50 +70,15 @@ class MemoryPlan:
     pooling: ContextSize | None = None
     """The size of the context for pooling, if the model embeds or reranks."""
 
+    def fits_gpus(self, budget: Budget) -> bool:
+        return all(gpu.total <= most for gpu, most in zip(self.gpu_memory, budget.gpu_bytes, strict=False))
 
-@dataclass(frozen=True)
-class KVSizes:
-    """The sizes that can be traded for memory in a model that generates."""
-
-    cells: int
-    slots: int
-    checkpoints: int
-    offload_bytes: int
-
-    def toward(self, larger: "KVSizes", share: float) -> "KVSizes":
-        """Return the sizes that lie `share` of the way to `larger`.
-
-        The RAM for offloading grows over the second half of the way, and all the rest over the first.
-        """
-        cache_share, offload_share = min(2 * share, 1), max(2 * share - 1, 0)
-        cells = _between(self.cells, larger.cells, cache_share)
-        return KVSizes(
-            cells=cells if cells == larger.cells else max(cells - cells % _PADDING_CELLS, self.cells),
-            slots=_between(self.slots, larger.slots, cache_share),
-            checkpoints=_between(self.checkpoints, larger.checkpoints, cache_share),
-            offload_bytes=_between(self.offload_bytes, larger.offload_bytes, offload_share),
-        )
-
-
-@dataclass(frozen=True)
-class MemoryUse:
-    """The memory that one context takes, in bytes, if every layer is on the GPUs."""
-
-    cache: float
-    host_compute: float
-    gpu_compute: float
-
-    def placed(self, gpu_share: float, *, cache_on_gpu: bool) -> Estimate:
-        """Divide the memory between RAM and GPUs, given the share of the layers that are on GPUs."""
-        gpu_cache = self.cache * gpu_share if cache_on_gpu else 0
-        # Layers that stay on the CPU need a buffer like the GPU's.
-        compute = self.host_compute + (self.gpu_compute if gpu_share < 1 else 0)
-        gpu = gpu_cache + (self.gpu_compute if gpu_share > 0 else 0)
-        return Estimate(cache=int(self.cache - gpu_cache), compute=int(compute), gpu=int(gpu))
+    def fits(self, budget: Budget) -> bool:
+        return self.estimate.total <= budget.ram_bytes and self.fits_gpus(budget)
 
 
 class MemoryPlanner:
-    """Chooses the GPU layers and the sizes of a model's contexts, without loading its weights."""
+    """Chooses where a model's weights lie and the sizes of its contexts, without loading the weights."""
 
     def __init__(
         self,
@@ -117,36 +86,52 @@ class MemoryPlanner:
         model: UnallocatedModel,
         draft: UnallocatedModel | None,
         gpus: Sequence[Device],
+        ceiling_bytes: int,
         process_bytes: int,
     ) -> None:
-        """`process_bytes` is the RAM that the worker holds already."""
-        self._model, self._draft, self._gpus = model, draft, gpus
-        self._settings = model.settings
+        """`ceiling_bytes` is the RAM with no other model loaded, and `process_bytes` what the worker holds already."""
+        self._spec, self._model, self._draft, self._gpus = spec, model, draft, tuple(gpus)
+        self._settings, self._ceiling_bytes, self._process_bytes = (
+            model.settings,
+            ceiling_bytes,
+            process_bytes,
+        )
         self._sizer = None if model.is_pooling else KVSizer(model)
         self._draft_sizer = KVSizer(draft, self._sizer.cell_range) if draft and self._sizer else None
-        self._pooling_uses = {size: _pooling_memory_use(model, size) for size in self._pooling_sizes()}
-        self._least_pooling = next(reversed(self._pooling_uses), None)
-        self._fixed = Estimate(process=process_bytes) + _adapters_and_projector(spec)
-        self._gpu_bytes = sum(max(gpu.free_bytes - _GPU_RESERVE_BYTES, 0) for gpu in gpus)
-        self._gpu_layers = self._choose_gpu_layers()
+        self._placed = cache(UnallocatedModel.placed)
+        self._pooling_sizes: list[ContextSize | None] = [*self._list_pooling_sizes()] or [None]
+        self._floor: KVSizes | None = None
+        self._floor_pooling = self._pooling_sizes[0]
+        if gpus:
+            without_gpus = self._grow(Placement(), Budget(ceiling_bytes))
+            if self._sizer:
+                self._floor = self._sizer.useful(min(without_gpus.context_length, _FLOOR_CONTEXT))
+            self._floor_pooling = without_gpus.pooling
 
-    def least(self) -> MemoryPlan:
-        """Return the smallest plan that the settings allow."""
-        return self._plan(self._sizer.least if self._sizer else None, self._least_pooling, self._gpu_layers)
+    def plan(self, budget: Budget) -> MemoryPlan:
+        """Return the best plan that fits the budget. If the RAM is too little for any, return the least."""
+        candidates = placements.candidates(self._model, self._gpus, budget.gpu_bytes)
 
-    def best(self, ceiling_bytes: int, budget_bytes: int) -> MemoryPlan:
-        """Return the largest plan that fits the budget and the GPUs, or else the least.
+        def holds_floor(placement: Placement) -> bool:
+            return self._measure(placement, self._floor, self._floor_pooling).fits_gpus(budget)
 
-        The ceiling, which is the RAM with no other model loaded, decides which sizes are worth having.
-        """
-        fitting = (
-            plan
-            for plan in self._candidates(ceiling_bytes)
-            if plan.estimate.total <= budget_bytes and plan.estimate.gpu <= self._gpu_bytes
+        if len(candidates) == 1 or holds_floor(candidates[0]):
+            return self._grow(candidates[0], budget)
+        return self._grow(
+            candidates[bisect_left(candidates, True, 1, len(candidates) - 1, key=holds_floor)], budget
         )
-        return next(fitting, None) or self.least()
 
-    def _pooling_sizes(self) -> Iterator[ContextSize]:
+    def gpu_extremes(self, gpu_bytes: tuple[int, ...]) -> tuple[MemoryPlan, MemoryPlan]:
+        """Return the plan that takes the least of the GPUs, and the one that has all on them but is no larger."""
+        candidates = placements.candidates(self._model, self._gpus, gpu_bytes)
+        return (
+            self._measure(
+                candidates[-1], self._sizer.least if self._sizer else None, self._pooling_sizes[-1]
+            ),
+            self._measure(candidates[0], self._floor, self._floor_pooling),
+        )
+
+    def _list_pooling_sizes(self) -> Iterator[ContextSize]:
         """Yield the sizes that the pooling context may have, largest first; none if the model needs none."""
         model, settings = self._model, self._settings
         if model.is_pooling:
@@ -159,7 +144,8 @@ class MemoryPlanner:
         tokens = min(model.trained_context or 512, wanted)
         while True:
             # libllama splits a recurrent model's batch if it has several texts, and pools only the last part.
-            sequences = 1 if model.is_recurrent else min(_POOLING_SEQUENCES, tokens)
+            alone = model.is_recurrent or model.needs_single_sequence
+            sequences = 1 if alone else min(_POOLING_SEQUENCES, tokens)
             yield ContextSize(
                 tokens, sequences, batch_tokens=tokens, outputs=tokens, threads=1, embeddings=True
             )
@@ -167,60 +153,88 @@ class MemoryPlanner:
             if settings.context or not model.is_pooling or tokens < _MIN_POOLING_CONTEXT:
                 return
 
-    def _choose_gpu_layers(self) -> int:
-        """Return the setting, or else as many layers as leave room for a KV cache of useful size.
+    def _grow(self, placement: Placement, budget: Budget) -> MemoryPlan:
+        """Return the plan with the largest sizes that are worth having and that fit, or else with the least."""
+        if not self._sizer:
+            plans = (self._measure(placement, None, pooling) for pooling in self._pooling_sizes)
+            fitting = next((plan for plan in plans if plan.fits(budget)), None)
+            return fitting or self._measure(placement, None, self._pooling_sizes[-1])
+        measure = partial(self._measure, placement, pooling=self._pooling_sizes[0])
+        least = self._sizer.least
+        floor = (
+            self._floor
+            if self._floor and placement.gpus
+            else replace(self._sizer.useful(), slots=least.slots)
+        )
+        wanted = self._wanted(floor, measure(floor), budget)
+        if measure(floor).fits_gpus(budget):
+            on_gpus = _largest(floor, wanted, lambda sizes: measure(sizes).fits_gpus(budget))
+        else:  # The settings leave no placement that holds the floor.
+            floor = on_gpus = _largest(least, floor, lambda sizes: measure(sizes).fits_gpus(budget))
+        if not self._use(placement, floor).cache[0] and not any(gpu.uses_ram for gpu in placement.gpus):
+            least = floor  # A smaller KV cache would save no RAM.
+        wanted = replace(wanted, cells=on_gpus.cells, slots=on_gpus.slots)
+        return measure(_largest(least, wanted, lambda sizes: measure(sizes).fits(budget)))
 
-        A layer on the GPU is worth more than a larger KV cache.
-        """
-        most = self._model.layers + 1 if self._gpus else 0  # The output layer counts as one.
-        if self._settings.gpu_layers is not None or not most:
-            return min(self._settings.gpu_layers or 0, most)
-        sizes = self._sizer.wanted(0) if self._sizer else None
-        for layers in range(most, 0, -1):
-            if self._plan(sizes, self._least_pooling, layers).estimate.gpu <= self._gpu_bytes:
-                return layers
-        return 0
+    def _wanted(self, floor: KVSizes, plan: MemoryPlan, budget: Budget) -> KVSizes:
+        """Return the sizes that the spare memory affords. The device with the least to spare for its part decides."""
+        assert self._sizer
+        placement = plan.placement
+        ram_bytes = max(self._ceiling_bytes - plan.estimate.weights, 0)
+        spare, cell_shares = [float(ram_bytes)], [_RAM_CELL_SHARE]
+        for gpu, memory, most in zip(placement.gpus, plan.gpu_memory, budget.gpu_bytes, strict=False):
+            gpu_bytes = most - memory.weights - memory.compute
+            spare.append(min(gpu_bytes, ram_bytes) if gpu.uses_ram else gpu_bytes)
+            cell_shares.append(_RAM_CELL_SHARE if gpu.uses_ram else _GPU_CELL_SHARE)
+        held = self._use(placement, floor).cache
+        whole_cache = np.array(spare)[held > 0] * held.sum() / held[held > 0]
+        return self._sizer.wanted(
+            floor,
+            cell_bytes=min(whole_cache * np.array(cell_shares)[held > 0], default=0),
+            slot_bytes=min(whole_cache, default=0) * _SLOT_SHARE,
+            ram_bytes=ram_bytes,
+        )
 
-    def _candidates(self, ceiling_bytes: int) -> Iterator[MemoryPlan]:
-        """Yield plans in order of preference, from the wanted sizes down to the least."""
-        for pooling in self._pooling_uses or [None]:
-            if not self._sizer:
-                yield self._plan(None, pooling, self._gpu_layers)
-                continue
-            wanted = self._sizer.wanted(max(ceiling_bytes - self.least().estimate.weights, 0))
-            for step in range(_SEARCH_STEPS, 0, -1):
-                sizes = self._sizer.least.toward(wanted, step / _SEARCH_STEPS)
-                if self._gpus:  # It may be the GPU's memory that is short, and offloading takes none of that.
-                    full_offload = replace(sizes, offload_bytes=wanted.offload_bytes)
-                    yield self._plan(full_offload, pooling, self._gpu_layers)
-                yield self._plan(sizes, pooling, self._gpu_layers)
+    def _use(self, placement: Placement, sizes: KVSizes) -> MemoryUse:
+        """Measure the model's weights and the context in which it generates."""
+        assert self._sizer
+        size = context_size_of(self._sizer.config(sizes), threads=1)
+        return self._placed(self._model, placement).memory_use(size)
 
-    def _plan(self, sizes: KVSizes | None, pooling: ContextSize | None, gpu_layers: int) -> MemoryPlan:
-        """Add up the memory that these sizes take. `sizes` is None if the model does not generate."""
-        gpu_share = gpu_layers / (self._model.layers + 1)
-        total = self._fixed + _weights_and_vocab(self._model, gpu_share)
-        uses = [self._pooling_uses[pooling]] if pooling else []
-        config = draft_config = None
+    def _measure(
+        self, placement: Placement, sizes: KVSizes | None, pooling: ContextSize | None
+    ) -> MemoryPlan:
+        """Add up the memory that these choices take. `sizes` is None if the model does not generate."""
+        use, config, draft_config = self._adapters_and_projector(placement), None, None
+        prefixes = KEPT_EMBEDDINGS_BYTES if self._spec.mmproj else 0
+        process = self._process_bytes + _vocab_bytes(self._model)
+        if pooling:
+            pooling_use = self._placed(self._model, placement).memory_use(pooling)
+            # A model that also generates has its weights only once.
+            use += replace(pooling_use, weights=np.zeros_like(use.weights)) if sizes else pooling_use
+            cells = context_length = pooling.cells
         if sizes and self._sizer:
             config = self._sizer.config(sizes)
             cells, context_length = config.cells, choose_context_length(self._model, limit=config.cells)
-            uses.append(self._sizer.probe.memory_use(config))
-            total += self._sizer.prefixes(sizes)
-        else:
-            assert pooling
-            cells = context_length = pooling.cells
+            use += self._use(placement, sizes)
+            prefixes += self._sizer.prefix_bytes(sizes)
         if sizes and self._draft and self._draft_sizer:
             draft_sizes = self._draft_sizer.for_draft(sizes)
             draft_config = self._draft_sizer.config(draft_sizes)
-            uses.append(self._draft_sizer.probe.memory_use(draft_config))
-            total += self._draft_sizer.prefixes(draft_sizes) + _weights_and_vocab(self._draft, gpu_share)
-        for use in uses:
-            total += use.placed(gpu_share, cache_on_gpu=not self._settings.low_vram)
-        if any(gpu.uses_ram for gpu in self._gpus):
-            total += Estimate(weights=total.gpu)
+            draft = self._placed(self._draft, placements.for_draft(placement, self._model, self._draft))
+            use += draft.memory_use(context_size_of(draft_config, threads=1))
+            prefixes += self._draft_sizer.prefix_bytes(draft_sizes)
+            process += _vocab_bytes(self._draft)
+        gpu_memory = tuple(
+            GpuMemory(gpu.id, gpu.name, int(use.weights[row]), int(use.cache[row]), int(use.compute[row]))
+            for row, gpu in enumerate(placement.gpus, 1)
+        )
+        in_ram = np.array([True, *(gpu.uses_ram for gpu in placement.gpus)])
+        weights, cache, compute = (int(part[in_ram].sum()) for part in (use.weights, use.cache, use.compute))
         return MemoryPlan(
-            total,
-            gpu_layers,
+            placement,
+            Estimate(weights, cache, compute, prefixes, process, gpu=sum(gpu.total for gpu in gpu_memory)),
+            gpu_memory,
             context_length=context_length,
             cells=cells,
             config=config,
@@ -229,164 +243,31 @@ class MemoryPlanner:
             pooling=pooling,
         )
 
-
-class KVSizer:
-    """Gives the least and the wanted `KVSizes` of a model that generates, and the scheduler's limits for each."""
-
-    def __init__(self, model: UnallocatedModel, cell_range: tuple[int, int] | None = None) -> None:
-        """A draft model is given the `cell_range` of the model that it drafts for."""
-        self._model, self._settings = model, model.settings
-        self.cell_range = cell_range or self._default_cell_range()
-        """The smallest and the largest KV cache that may be chosen."""
-        self._sliding_window = model.sliding_window
-        self.probe = self._make_probe()
-        footprint = self.probe.footprint
-        if not footprint.window_cell:  # The file names a sliding window, but libllama keeps no cache for one.
-            self._sliding_window = 0
-        self._running_state_bytes = footprint.recurrent + self._sliding_window * footprint.window_cell
-
-    def _default_cell_range(self) -> tuple[int, int]:
-        settings = self._settings
-        if settings.kv_tokens:
-            return settings.kv_tokens, settings.kv_tokens
-        context_length = settings.context or self._model.native_context or _MAX_CELLS
-        largest = max(min(2 * context_length, _MAX_CELLS), _USEFUL_CELLS, settings.context or 0)
-        return settings.context or _MIN_CELLS, largest
-
-    def _make_probe(self) -> "MemoryProbe":
-        slots = _MAX_CHECKPOINTED_SLOTS if self._checkpointed else _SLOTS
-        # Laying out a KV cache takes memory too, so a vast one is extrapolated from two smaller ones.
-        probed = self.cell_range if self.cell_range[1] <= _MAX_CELLS else (_MAX_CELLS // 2, _MAX_CELLS)
-        configs = (self.config(KVSizes(cells, slots, checkpoints=1, offload_bytes=0)) for cells in probed)
-        small, large = (context_size_of(config, threads=1) for config in configs)
-        return MemoryProbe(self._model, small, large)
-
-    @property
-    def _checkpointed(self) -> bool:
-        """Whether the model needs checkpoints, as `SchedulerConfig.checkpointed` will say of its configs."""
-        return self._model.is_recurrent or self._sliding_window > 0
-
-    @property
-    def least(self) -> KVSizes:
-        """The smallest sizes that the settings allow."""
-        slots, checkpoints = (
-            (_MIN_CHECKPOINTED_SLOTS, _MIN_CHECKPOINTS) if self._checkpointed else (_SLOTS, 1)
-        )
-        return KVSizes(self.cell_range[0], slots, checkpoints, offload_bytes=self._settings.cache_ram or 0)
-
-    def wanted(self, free_bytes: int) -> KVSizes:
-        """Return the sizes that are worth having, if the weights leave this much RAM free."""
-        affordable = free_bytes * _KV_CACHE_SHARE / max(self.probe.footprint.cell, 1)
-        useful = min(self._settings.context or self._model.native_context or _USEFUL_CELLS, _USEFUL_CELLS)
-        sizes = replace(self.least, cells=_clamp(max(affordable, useful, _MIN_CELLS), *self.cell_range))
-        if self._settings.cache_ram is None:
-            sizes = replace(sizes, offload_bytes=_clamp(free_bytes * _OFFLOAD_SHARE, 0, _MAX_OFFLOAD_BYTES))
-        if not self._checkpointed:
-            return sizes
-        states = free_bytes / max(self._running_state_bytes, 1)
-        slots = _clamp(states * _RUNNING_STATE_SHARE, _MIN_CHECKPOINTED_SLOTS, _MAX_CHECKPOINTED_SLOTS)
-        checkpoints = _clamp(states * _CHECKPOINT_SHARE, _MIN_CHECKPOINTS, _MAX_CHECKPOINTS_PER_SLOT * slots)
-        return replace(sizes, slots=slots, checkpoints=checkpoints)
-
-    def for_draft(self, target: KVSizes) -> KVSizes:
-        """Return the sizes of this model as a draft model, whose KV cache must hold what the target's does."""
-        most_slots = self.wanted(free_bytes=2**40).slots
-        return replace(self.least, cells=target.cells, slots=min(target.slots, most_slots))
-
-    def config(self, sizes: KVSizes) -> SchedulerConfig:
-        """Return the scheduler's limits at these sizes."""
-        token_budget = min(self._model.token_budget, sizes.cells)
-        slots = min(sizes.slots, token_budget - 1)
-        return SchedulerConfig(
-            cells=sizes.cells,
-            slots=slots,
-            token_budget=token_budget,
-            max_outputs=min(_MAX_OUTPUTS, token_budget),
-            sliding_window=self._sliding_window,
-            # This is how llama_kv_cache_iswa sizes it, before padding.
-            sliding_window_cells=min(sizes.cells, self._sliding_window * slots + token_budget),
-            recurrent=self._model.is_recurrent,
-            checkpoints=sizes.checkpoints,
-            parallel=self._settings.parallel,
-            cache_replies=self._settings.prompt_cache_all,
-        )
-
-    def prefixes(self, sizes: KVSizes) -> Estimate:
-        """Return the RAM that offloaded prefixes and checkpoints may grow to."""
-        return Estimate(prefixes=int(sizes.offload_bytes + sizes.checkpoints * self._running_state_bytes))
-
-
-class MemoryProbe:
-    """Estimates a context's memory for any size of KV cache, from libllama's own layout at two sizes."""
-
-    def __init__(self, model: UnallocatedModel, small: ContextSize, large: ContextSize) -> None:
-        self._cells = small.cells, large.cells
-        self.footprint = model.footprint(large)
-        self._small = self.footprint if small == large else model.footprint(small)
-
-    def memory_use(self, config: SchedulerConfig) -> MemoryUse:
-        """Estimate the context for these limits. The compute buffers are taken as linear in the cells."""
-        least, most = self._cells
-        along = (config.cells - least) / max(most - least, 1)
-        small, large = self._small, self.footprint
-        host_compute = small.host_compute + along * (large.host_compute - small.host_compute)
-        return MemoryUse(
-            cache=_cache_bytes(large, config.cells, config.sliding_window_cells, config.sequence_ids),
-            host_compute=host_compute + large.output * config.max_outputs,
-            gpu_compute=small.gpu_compute + along * (large.gpu_compute - small.gpu_compute),
-        )
-
-
-def context_size_of(config: SchedulerConfig, threads: int) -> ContextSize:
-    """Return the size of the libllama context that a scheduler with these limits needs."""
-    return ContextSize(
-        cells=config.cells,
-        sequences=config.sequence_ids,
-        batch_tokens=config.token_budget,
-        outputs=config.max_outputs,
-        threads=threads,
-    )
-
-
-def choose_context_length(model: ModelBase, limit: int) -> int:
-    """Return the context length of one request: the setting, or else the model's own up to `limit`."""
-    native = model.native_context or limit
-    context_length = model.settings.context or min(native, limit)
-    return min(context_length, native) if model.has_position_table else context_length
-
-
-def _pooling_memory_use(model: UnallocatedModel, size: ContextSize) -> MemoryUse:
-    footprint = model.footprint(size)
-    cache = _cache_bytes(footprint, size.cells, size.cells, size.sequences)
-    # An encoder has no logits, though libllama's first output buffer leaves room for them.
-    output = footprint.output if model.is_causal else model.embedding_size * _FLOAT_BYTES
-    return MemoryUse(cache, footprint.host_compute + output * size.outputs, footprint.gpu_compute)
-
-
-def _cache_bytes(footprint: Footprint, cells: int, sliding_window_cells: int, sequences: int) -> float:
-    """Return the size of the KV cache, the sliding-window cache and the recurrent state together."""
-    cells, sliding_window_cells = (count + -count % _PADDING_CELLS for count in (cells, sliding_window_cells))
-    return (
-        cells * footprint.cell
-        + sliding_window_cells * footprint.window_cell
-        + sequences * footprint.recurrent
-    )
-
-
-def _weights_and_vocab(model: UnallocatedModel, gpu_share: float) -> Estimate:
-    token_bytes = _TOKEN_BYTES if model.is_pooling else _TOKEN_BYTES + _GRAMMAR_TOKEN_BYTES
-    on_gpu = int(model.weights_bytes * gpu_share)
-    return Estimate(weights=model.weights_bytes - on_gpu, process=model.vocab_size * token_bytes, gpu=on_gpu)
-
-
-def _adapters_and_projector(spec: LoadSpec) -> Estimate:
-    """Estimate the LoRA adapters and the vision projector from the sizes of their files."""
-    estimate = Estimate(weights=sum(_file_size(path, "adapter") for path, _ in spec.settings.adapters))
-    if spec.mmproj:
-        size = _file_size(spec.mmproj, "projector")
+    def _adapters_and_projector(self, placement: Placement) -> MemoryUse:
+        """Estimate the LoRA adapters and the vision projector from the sizes of their files."""
+        devices: PerDevice = np.eye(1 + len(placement.gpus))
+        # An adapter lies with the layers that it changes.
+        on_gpus = placement.gpu_layers / (self._model.layers + 1)
+        with_layers = np.array([1 - on_gpus, *(on_gpus * share for share in placement.fractions)])
+        adapters = with_layers * sum(_file_size(path, "adapter") for path, _ in self._settings.adapters)
+        projector = devices[1 if placement.projector_gpu(self._settings) else 0]
+        projector = projector * (_file_size(self._spec.mmproj, "projector") if self._spec.mmproj else 0)
         # mtmd tells the size of its compute buffer only to C++, so half the weights stands in for it.
-        estimate += Estimate(weights=size, compute=size // 2, prefixes=KEPT_EMBEDDINGS_BYTES)
-    return estimate
+        return MemoryUse(adapters + projector, cache=np.zeros_like(projector), compute=projector / 2)
+
+
+def _largest(least: KVSizes, most: KVSizes, fits: Callable[[KVSizes], bool]) -> KVSizes:
+    """Return the largest sizes on the way from `least` to `most` that fit, or else `least`."""
+    if fits(most):
+        return most
+    if not fits(least):
+        return least
+    between = [least.toward(most, step / _SEARCH_STEPS) for step in range(_SEARCH_STEPS)]
+    return between[bisect_left(between, True, 1, key=lambda sizes: not fits(sizes)) - 1]
+
+
+def _vocab_bytes(model: UnallocatedModel) -> int:
+    return model.vocab_size * (_TOKEN_BYTES if model.is_pooling else _TOKEN_BYTES + _GRAMMAR_TOKEN_BYTES)
 
 
 def _file_size(path: Path, role: str) -> int:
@@ -394,11 +275,3 @@ def _file_size(path: Path, role: str) -> int:
         return path.stat().st_size
     except OSError as error:
         raise ModelError(f"The {role} {path} cannot be read: {error.strerror}.") from None
-
-
-def _between(least: int, most: int, share: float) -> int:
-    return least + int((most - least) * share)
-
-
-def _clamp(value: float, least: int, most: int) -> int:
-    return max(least, min(int(value), most))

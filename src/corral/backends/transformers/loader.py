@@ -15,7 +15,7 @@ from corral.backends.transformers.backend import CHECKPOINTS_PER_SLOT, Transform
 from corral.config.load_spec import LoadSpec
 from corral.config.model import PositionSettings, PromptSettings
 from corral.core.errors import ModelError
-from corral.core.model_info import Estimate, Forecast
+from corral.core.model_info import Estimate, Forecast, MemoryNeed
 from corral.core.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,7 @@ class Loader:
         self._config = self._reader.config.get_text_config()
         self._context_length = self._choose_context_length()
         self._process_bytes = psutil.Process().memory_info().rss
+        self.gpu_needs: dict[str, MemoryNeed] = {}
         self.least_bytes = self._plan(0).memory.total
         self.wanted = self._plan(ceiling_bytes)
 

@@ -21,7 +21,7 @@ _Keys = dict[str, ConfigEntry]
 _DEFAULT_PORT = 5001
 _SMALLEST_BATCH = 8
 # A value below these minimums means that KoboldCpp should choose.
-_UNSET_BELOW = {"threads": 1, "blasthreads": 1, "gpulayers": 0, "maingpu": 0, "contextsize": 1}
+_UNSET_BELOW = {"threads": 1, "blasthreads": 1, "gpulayers": 0, "maingpu": 0, "moecpu": 1, "contextsize": 1}
 # The KV cache types that the numbers of `quantkv` stand for.
 _CACHE_TYPES = {0: "f16", 1: "q8_0", 2: "q4_0", 3: "bf16"}
 # Maps each word that `usecuda` may hold to a setting and its value.
@@ -45,7 +45,7 @@ _UNUSED_REASONS = {
     "failsafe": "the instruction sets are chosen when llama.cpp is built",
     r"autofit\w* smartcache nofastforward useswa noswa swapadding enableguidance": "Corral decides this by itself",
     (
-        "device overridetensors overridenativecontext moecpu mmprojcpu visionmaxres genlimit gendefaultsoverwrite "
+        "device overridenativecontext visionmaxres genlimit gendefaultsoverwrite "
         r"draftgpu\w+ (no)?pipelineparallel usemtp"
     ): "Corral has no such setting",
 }
@@ -195,13 +195,15 @@ def _read_accelerator(keys: _Keys, config: ConfigBuilder) -> None:
 
 
 def _read_memory(keys: _Keys, config: ConfigBuilder) -> None:
-    """Read the keys for mmap, flash attention and the KV cache's type.
+    """Read the keys for mmap, the projector's device, flash attention and the KV cache's type.
 
     KoboldCpp has inverted some of its flags over time. A file holds both forms, and only the newer one is
     right.
     """
     if (unmapped := _pop_if_on(keys, "nommap")) and "usemmap" not in keys:
         config.set("mmap", unmapped.with_value(False))
+    if entry := _pop_if_on(keys, "mmprojcpu"):
+        config.set("mmproj_offload", entry.with_value(False))
     flash = keys.pop("flashattention", None)
     if "noflashattention" in keys:
         off = _pop_if_on(keys, "noflashattention")

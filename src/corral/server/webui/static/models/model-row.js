@@ -71,6 +71,7 @@ function usage({ facts, memory_bytes, threads, expires_at }) {
     `KV cache ${count(facts.kv_tokens)}`,
     pluralize(threads ?? facts.threads, "thread"),
     facts.gpu_layers && `${facts.gpu_layers} layers on the GPU`,
+    facts.cpu_expert_layers && `experts of ${facts.cpu_expert_layers} in RAM`,
     facts.sees && "sees images",
     expires_at && `unloads in ${duration(Math.max(Math.round(expires_at - Date.now() / 1000), 1))}`,
   );

@@ -1,0 +1,193 @@
+"""The sizes of a generating model's caches: the least that work, and those worth having in a given amount of memory."""
+
+from dataclasses import dataclass, replace
+
+from corral.engine.config import SchedulerConfig
+from corral.llama.model import ModelBase, UnallocatedModel
+from corral.llama.params import PADDING_CELLS, ContextSize
+
+# The default size of the KV cache, in cells. Up to the useful size it is worth any share of the memory.
+_MIN_CELLS, _USEFUL_CELLS, _MAX_CELLS = 2048, 8192, 131072
+# Each output is a row of logits, which is 0.6 MB with a large vocabulary.
+_MAX_OUTPUTS = 128
+_SLOTS = 64
+# A checkpointed model gets fewer slots, since each one's running state is allocated up front.
+_MIN_CHECKPOINTED_SLOTS, _USEFUL_CHECKPOINTED_SLOTS, _MAX_CHECKPOINTED_SLOTS = 2, 4, 16
+# A tool loop needs checkpoints at the last user message, at the previous turn, and twice in this turn.
+_MIN_CHECKPOINTS = 4
+_MAX_CHECKPOINTS_PER_SLOT = 16
+# These are shares of the RAM that is free once the weights are loaded.
+_CHECKPOINT_SHARE, _OFFLOAD_SHARE = 0.1, 0.1
+_MAX_OFFLOAD_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class KVSizes:
+    """The sizes that can be traded for memory in a model that generates."""
+
+    cells: int
+    slots: int
+    checkpoints: int
+    offload_bytes: int
+
+    def toward(self, larger: "KVSizes", share: float) -> "KVSizes":
+        """Return the sizes that lie `share` of the way to `larger`.
+
+        The RAM for offloading grows over the second half of the way, and all the rest over the first.
+        """
+        cache_share, offload_share = min(2 * share, 1), max(2 * share - 1, 0)
+        cells = _between(self.cells, larger.cells, cache_share)
+        return KVSizes(
+            cells=cells if cells == larger.cells else max(cells - cells % PADDING_CELLS, self.cells),
+            slots=_between(self.slots, larger.slots, cache_share),
+            checkpoints=_between(self.checkpoints, larger.checkpoints, cache_share),
+            offload_bytes=_between(self.offload_bytes, larger.offload_bytes, offload_share),
+        )
+
+
+@dataclass(frozen=True)
+class CacheRates:
+    """What a model's caches grow by, in bytes."""
+
+    cell: float
+    """The KV cache of one token in the full-attention layers."""
+    window_cell: float
+    """The KV cache of one token in the sliding-window layers."""
+    recurrent: float
+    """The state of one sequence in the recurrent layers."""
+
+    @classmethod
+    def of(cls, model: UnallocatedModel) -> "CacheRates":
+        """Measure each rate as the difference between two small contexts."""
+        window = model.sliding_window
+        base = ContextSize(2 * window + 2 * PADDING_CELLS, sequences=1, batch_tokens=2, outputs=2, threads=1)
+
+        def growth(**changes: int) -> float:
+            sizes = replace(base, **changes), base  # type: ignore[arg-type]
+            after, before = (model.memory_use(size).cache.sum() for size in sizes)
+            return float(after - before)
+
+        # The sliding-window cache holds a window for each sequence, and one batch.
+        window_cell = growth(batch_tokens=2 + PADDING_CELLS) / PADDING_CELLS if window else 0
+        second_window = (_padded(2 * window + 2) - _padded(window + 2)) * window_cell
+        return cls(
+            cell=growth(cells=base.cells + PADDING_CELLS) / PADDING_CELLS,
+            window_cell=window_cell,
+            recurrent=growth(sequences=2) - second_window if model.is_recurrent else 0,
+        )
+
+
+class KVSizer:
+    """Gives the least and the wanted `KVSizes` of a model that generates, and the scheduler's limits for each."""
+
+    def __init__(self, model: UnallocatedModel, cell_range: tuple[int, int] | None = None) -> None:
+        """A draft model is given the `cell_range` of the model that it drafts for."""
+        self._model, self._settings = model, model.settings
+        self.cell_range = cell_range or self._default_cell_range()
+        """The smallest and the largest KV cache that may be chosen."""
+        self._rates = rates = CacheRates.of(model)
+        # A file may name a sliding window for which libllama keeps no cache.
+        self._sliding_window = model.sliding_window if rates.window_cell else 0
+        self._running_state_bytes = rates.recurrent + self._sliding_window * rates.window_cell
+        self._checkpointed = model.is_recurrent or self._sliding_window > 0
+
+    def _default_cell_range(self) -> tuple[int, int]:
+        settings = self._settings
+        if settings.kv_tokens:
+            return settings.kv_tokens, settings.kv_tokens
+        context_length = settings.context or self._model.native_context or _MAX_CELLS
+        largest = max(min(2 * context_length, _MAX_CELLS), _USEFUL_CELLS, settings.context or 0)
+        return settings.context or _MIN_CELLS, largest
+
+    @property
+    def least(self) -> KVSizes:
+        """The smallest sizes that the settings allow."""
+        slots, checkpoints = (
+            (_MIN_CHECKPOINTED_SLOTS, _MIN_CHECKPOINTS) if self._checkpointed else (_SLOTS, 1)
+        )
+        offload_bytes = self._settings.cache_ram if self._model.can_offload else 0
+        return KVSizes(self.cell_range[0], slots, checkpoints, offload_bytes or 0)
+
+    def useful(self, context_length: int = 0) -> KVSizes:
+        """Return the sizes that are worth any share of the memory, with room for at least this context length."""
+        own = min(self._settings.context or self._model.native_context or _USEFUL_CELLS, _USEFUL_CELLS)
+        cells = _clamp(max(own, context_length, _MIN_CELLS), *self.cell_range)
+        return replace(self.least, cells=cells, slots=max(self.least.slots, _USEFUL_CHECKPOINTED_SLOTS))
+
+    def wanted(self, floor: KVSizes, *, cell_bytes: float, slot_bytes: float, ram_bytes: float) -> KVSizes:
+        """Return the sizes that are worth having, which are at least `floor`.
+
+        The KV cache may take `cell_bytes` and the slots' running states `slot_bytes`, on the devices that hold them.
+        `ram_bytes` is the RAM that the weights leave free.
+        """
+        cells = _clamp(cell_bytes / max(self._rates.cell, 1), floor.cells, self.cell_range[1])
+        sizes = replace(floor, cells=cells)
+        if self._settings.cache_ram is None and self._model.can_offload:
+            sizes = replace(sizes, offload_bytes=_clamp(ram_bytes * _OFFLOAD_SHARE, 0, _MAX_OFFLOAD_BYTES))
+        if not self._checkpointed:
+            return sizes
+        state_bytes = max(self._running_state_bytes, 1)
+        slots = _clamp(slot_bytes / state_bytes, floor.slots, _MAX_CHECKPOINTED_SLOTS)
+        checkpoints = ram_bytes * _CHECKPOINT_SHARE / state_bytes
+        most_checkpoints = _MAX_CHECKPOINTS_PER_SLOT * slots
+        return replace(
+            sizes, slots=slots, checkpoints=_clamp(checkpoints, _MIN_CHECKPOINTS, most_checkpoints)
+        )
+
+    def for_draft(self, target: KVSizes) -> KVSizes:
+        """Return the sizes of this model as a draft model, whose KV cache must hold what the target's does."""
+        most_slots = _MAX_CHECKPOINTED_SLOTS if self._checkpointed else _SLOTS
+        return replace(self.least, cells=target.cells, slots=min(target.slots, most_slots))
+
+    def config(self, sizes: KVSizes) -> SchedulerConfig:
+        """Return the scheduler's limits at these sizes."""
+        token_budget = min(self._model.token_budget, sizes.cells)
+        slots = 1 if self._model.needs_single_sequence else min(sizes.slots, token_budget - 1)
+        return SchedulerConfig(
+            cells=sizes.cells,
+            slots=slots,
+            token_budget=token_budget,
+            max_outputs=min(_MAX_OUTPUTS, token_budget),
+            sliding_window=self._sliding_window,
+            # This is how llama_kv_cache_iswa sizes it, before padding.
+            sliding_window_cells=min(sizes.cells, self._sliding_window * slots + token_budget),
+            recurrent=self._model.is_recurrent,
+            checkpoints=sizes.checkpoints,
+            parallel=self._settings.parallel,
+            can_offload=self._model.can_offload,
+            cache_replies=self._settings.prompt_cache_all,
+        )
+
+    def prefix_bytes(self, sizes: KVSizes) -> int:
+        """Return the RAM that offloaded prefixes and checkpoints may grow to."""
+        return int(sizes.offload_bytes + sizes.checkpoints * self._running_state_bytes)
+
+
+def context_size_of(config: SchedulerConfig, threads: int) -> ContextSize:
+    """Return the size of the libllama context that a scheduler with these limits needs."""
+    return ContextSize(
+        cells=config.cells,
+        sequences=config.sequence_ids,
+        batch_tokens=config.token_budget,
+        outputs=config.max_outputs,
+        threads=threads,
+    )
+
+
+def choose_context_length(model: ModelBase, limit: int) -> int:
+    """Return the context length of one request: the setting, or else the model's own up to `limit`."""
+    native = model.native_context or limit
+    context_length = model.settings.context or min(native, limit)
+    return min(context_length, native) if model.has_position_table else context_length
+
+
+def _padded(cells: int) -> int:
+    return cells + -cells % PADDING_CELLS
+
+
+def _between(least: int, most: int, share: float) -> int:
+    return least + int((most - least) * share)
+
+
+def _clamp(value: float, least: int, most: int) -> int:
+    return max(least, min(int(value), most))
