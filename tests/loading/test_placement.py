@@ -160,6 +160,11 @@ def test_each_of_several_gpus_is_filled(engine, hollow, simulate):
         assert 0.8 < gpu.total / ((mib - RESERVE_MIB) * MIB) <= 1
 
 
+def test_a_nearly_full_gpu_does_not_hold_a_free_one_back(engine, hollow, simulate):
+    plan = engine.estimate(hollow["dense"], **simulate(1100, 12288))
+    assert (plan.gpu_layers, [gpu.id for gpu in plan.gpu_memory]) == (49, ["SIM1"])
+
+
 @pytest.mark.parametrize("mode", ["row", "tensor"])
 def test_every_split_mode_loads(engine, architecture, simulate, caplog, mode):
     facts = engine.load(architecture("qwen3"), split_mode=mode, context=256, **simulate(2048, 2048))
@@ -203,5 +208,5 @@ def test_show_says_what_would_lie_where(hollow, simulate):
     command = [sys.executable, "-m", "corral", "show", hollow["moe-30b"]]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     rows = dict(line.split("  ", 1) for line in shown.splitlines())
-    assert "49 of 49 layers on " in rows["layers"] and "with the experts of" in rows["layers"]
+    assert "49 of 49 layers on " in rows["placement"] and "with the experts of" in rows["placement"]
     assert "of weights" in rows["RAM"] and "KV cache" not in rows["RAM"]

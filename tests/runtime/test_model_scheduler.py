@@ -217,15 +217,18 @@ def test_restarts_back_off_and_are_forgiven():
     assert delays == [0, 1, 2, 4, 8, 16, 30, 30, 0]
 
 
-def test_models_load_on_a_gpu_one_at_a_time_and_a_busy_one_is_not_evicted_for_a_wish():
-    scheduler, ram, gpu = ModelScheduler(math.inf), MemoryNeed(1, 1, 100), {"GPU0": MemoryNeed(0, 8, 10)}
+@pytest.mark.parametrize(("wanted", "ram_bytes", "waits"), [(80, 1000, True), (9, 1000, False), (9, 5, True)])
+def test_a_model_waits_for_a_full_gpu_unless_it_is_small_and_fits_in_ram(wanted, ram_bytes, waits):
+    scheduler = ModelScheduler(math.inf)
     first, second = PendingRequest(ModelSpec("a")), PendingRequest(ModelSpec("b"))
     for request in (first, second):
         scheduler.add(request, 0)
     scheduler.schedule(0)
-    for key in "ab":
-        scheduler.measured(key, ram, gpu)
-    assert scheduler.schedule(1) == [Grant("a", 100)]
-    assert scheduler.schedule(2) == []
-    scheduler.loaded("a", 1, 1.0, 3, {"GPU0": 8})
-    assert scheduler.schedule(3) == [Grant("b", 99), AdmitRequest(first)]
+    for key, gpu_bytes in (("a", 150), ("b", wanted)):
+        scheduler.measured(key, MemoryNeed(1, 1, ram_bytes), {"GPU0": MemoryNeed(0, gpu_bytes, 100)})
+    assert scheduler.schedule(1) == [Grant("a", ram_bytes)]
+    assert scheduler.schedule(2) == []  # They load one at a time.
+    scheduler.loaded("a", 1, 1.0, 3, {"GPU0": 98})
+    assert scheduler.schedule(3) == [*([] if waits else [Grant("b", ram_bytes - 1)]), AdmitRequest(first)]
+    scheduler.remove(first, 4)
+    assert scheduler.schedule(5) == ([StopWorker("a", "evicted")] if waits else [])

@@ -1,6 +1,6 @@
 """The protocol code of each HTTP API, shared by the server, batch files and `corral.compat`.
 
-Nothing here knows a web framework. An API is a package of three modules:
+Nothing here knows a web framework. An API is a package with at least these three modules:
 
 - `protocol.py` has its request types.
 - `convert.py` turns each into a `PreparedRequest`: one of `corral.core.requests`, and how to write the reply.

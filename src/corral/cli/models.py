@@ -91,7 +91,7 @@ def _forecast_rows(model: str, sources: dict[str, Any]) -> list[tuple[str, str]]
         return [("warning", str(error))]
     return [
         ("context here", f"{forecast.context} (KV cache of {forecast.kv_tokens} tokens)"),
-        ("layers", describe_layers(forecast)),
+        ("placement", describe_layers(forecast)),
         *((gpu.id, f"{describe_memory(gpu)} on {gpu.name}") for gpu in forecast.gpu_memory),
         ("RAM", describe_memory(forecast.memory)),
     ]

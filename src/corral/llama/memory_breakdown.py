@@ -25,7 +25,7 @@ _MSVC_NAME = (
     "U?$less@PEAUggml_backend_buffer_type@@@std@@V?$allocator@U?$pair@QEAUggml_backend_buffer_type@@"
     "Ullama_memory_breakdown_data@@@std@@@4@@std@@PEBUllama_context@@@Z"
 )
-_ONLY_IN_LIBSTDCXX = "_ZSt18_Rb_tree_incrementPKSt18_Rb_tree_node_base"
+_LOWEST_ADDRESS = 4096
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,10 @@ def _entries(context: llama_cpp.llama_context_p) -> list[list[int]]:
     words = library.bind(name, _Map, c_void_p)(context).words
     if name == _MSVC_NAME:
         return [*_walk(_node(words[0])[1], children=(0, 2), leaf=words[0])]
-    if library.exports(_ONLY_IN_LIBSTDCXX):
+    # The map is never empty. Its third word is its root in libstdc++, and its size in libc++.
+    if words[2] >= _LOWEST_ADDRESS:
         return [*_walk(words[2], children=(2, 3))]
-    return [*_walk(words[1], children=(0, 1))]  # This is libc++.
+    return [*_walk(words[1], children=(0, 1))]
 
 
 def _walk(address: int, children: tuple[int, int], leaf: int = 0) -> Iterator[list[int]]:

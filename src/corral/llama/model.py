@@ -153,7 +153,7 @@ class ModelBase:
         context_params.pooling_type = (
             self._pooling_type if context_params.embeddings else llama_cpp.LLAMA_POOLING_TYPE_NONE
         )
-        if self.placement.cpu_expert_layers:
+        if self.placement.cpu_expert_layers or (self.placement.gpus and self.settings.override_tensor):
             context_params.moe_cache_size = self.settings.moe_cache_mib * 2**20
         for name, value in self.rope.items():
             setattr(context_params, name, value)

@@ -108,8 +108,10 @@ class Placement:
         return [share / sum(shares) for share in shares]
 
     def projector_gpu(self, settings: Settings) -> Device | None:
-        """Return the GPU that holds the vision projector, if one does."""
-        return self.gpus[0] if self.gpu_layers and settings.mmproj_offload else None
+        """Return the GPU that holds the vision projector, if one does. It is the one with the largest share."""
+        if not (self.gpu_layers and settings.mmproj_offload):
+            return None
+        return self.gpus[self.fractions.index(max(self.fractions))]
 
 
 def model_params(

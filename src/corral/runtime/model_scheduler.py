@@ -22,6 +22,8 @@ from corral.core.model_info import MemoryNeed
 _SLICE_LOADS, _SHORTEST_SLICE_SECONDS = 4, 2.0
 # A model is not evicted until it has been idle this long, which outlasts the gap between one client's requests.
 _IDLE_GRACE_SECONDS = 0.5
+# A model that wants less than this share of what others hold of a GPU does not evict them from it.
+_SMALL_MODEL_SHARE = 0.125
 # A model that keeps crashing is restarted with a growing delay, until it has gone this long without a crash.
 _LONGEST_BACK_OFF_SECONDS, _FORGIVEN_SECONDS = 30, 120
 
@@ -211,26 +213,35 @@ class ModelScheduler(Generic[R]):
         return math.inf, []
 
     def _in_the_way_of(self, loaded: LoadedModel[R]) -> list[LoadedModel[R]]:
-        """Return the models that hold memory which this one should wait for. The GPUs come first, and then RAM."""
-        others = self.models.values()
-        for gpu, need in loaded.gpu_needs.items():
-            if loading := [other for other in others if other.phase == "loading" and gpu in other.gpu_needs]:
-                return loading
-            if holders := self._holding_too_much(
-                need, {other: other.gpu_bytes.get(gpu, 0) for other in others}
-            ):
-                return holders
-        return self._holding_too_much(loaded.need, {other: other.bytes for other in others})
+        """Return the models that hold memory which this one should wait for. The GPUs come first, and then RAM.
 
-    def _holding_too_much(self, need: MemoryNeed, held: dict[LoadedModel[R], int]) -> list[LoadedModel[R]]:
-        """Return the models that hold a device's memory, unless they leave enough of it.
-
-        Idle models make way for all that a model wants, and busy ones only for the least that it needs.
+        In RAM, idle models make way for all that a model wants, and busy ones only for the least that it needs.
         """
-        holders = [other for other, held_bytes in held.items() if held_bytes]
+        holders = [other for other in self.models.values() if other.bytes]
+        room = loaded.need.ceiling_bytes - sum(other.bytes for other in holders)
+        for gpu, need in loaded.gpu_needs.items():
+            could_be_in_ram = room >= loaded.need.wanted_bytes + need.wanted_bytes
+            if in_the_way := self._in_the_way_on(gpu, need, could_be_in_ram=could_be_in_ram):
+                return in_the_way
         more_to_come = any(other.phase == "leaving" or self._is_idle(other) for other in holders)
-        room = max(need.ceiling_bytes - sum(held.values()), 0)
-        return [] if room >= (need.wanted_bytes if more_to_come else need.least_bytes) else holders
+        return (
+            [] if room >= (loaded.need.wanted_bytes if more_to_come else loaded.need.least_bytes) else holders
+        )
+
+    def _in_the_way_on(self, gpu: str, need: MemoryNeed, *, could_be_in_ram: bool) -> list[LoadedModel[R]]:
+        """Return the models that hold memory of a GPU which a model should wait for.
+
+        Busy models make way too, since a model that was placed beside them would stay slow after they had left. But
+        a small one, such as an embedder, takes what is free instead of unloading a large one at every request.
+        """
+        others = self.models.values()
+        if loading := [other for other in others if other.phase == "loading" and gpu in other.gpu_needs]:
+            return loading
+        holders = [other for other in others if other.gpu_bytes.get(gpu)]
+        held_bytes = sum(other.gpu_bytes[gpu] for other in holders)
+        is_small = could_be_in_ram and need.wanted_bytes < held_bytes * _SMALL_MODEL_SHARE
+        room = max(need.ceiling_bytes - held_bytes, 0)
+        return [] if room >= (need.least_bytes if is_small else need.wanted_bytes) else holders
 
     def _back_off_ends(self, key: str) -> float:
         count, last = self._crashes.get(key, (0, 0))

@@ -138,7 +138,10 @@ class WorkerHandle:
         )
         is_divided = facts.cpu_expert_layers or 0 < facts.gpu_layers < facts.layers
         if is_divided and not self.resolved.spec.settings.context:
-            log.info("A shorter --context would leave more of the GPU to the weights, which is faster.")
+            log.warning(
+                "%s is not all on the GPU. A shorter --context would fit more of it, and be faster.",
+                self.name,
+            )
 
     def use_threads(self, threads: int) -> None:
         """Change the worker's number of threads, up to the number that the model was loaded with."""

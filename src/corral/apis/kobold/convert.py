@@ -13,6 +13,7 @@ from corral.apis.kobold.protocol import CountRequest, DetokenizeRequest, Generat
 from corral.apis.kobold.stream import KoboldWriter
 from corral.client import inputs
 from corral.client.results import collect_text, collect_tokens
+from corral.config.chat import ChatOptions
 from corral.config.options import KOBOLD_ORDER, Options
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
@@ -41,9 +42,13 @@ _DEFAULTS = Options.from_keywords(
 _PLACEHOLDER = re.compile(r"\{\{\[(SYSTEM|INPUT|OUTPUT)(_END)?\]\}\}")
 
 _TURN_TEXT, _SYSTEM_TEXT = "Quokka7", "Wombat3"
+# Some templates turn reasoning on in the system turn, and its thoughts would then land in a story.
+_NO_REASONING = ChatOptions(reasoning_effort="none")
 _PROBES = (
-    Chat([{"role": role, "content": _TURN_TEXT} for role in ("user", "assistant", "user")]),
-    Chat([{"role": "system", "content": _SYSTEM_TEXT}, {"role": "user", "content": _TURN_TEXT}]),
+    Chat([{"role": role, "content": _TURN_TEXT} for role in ("user", "assistant", "user")], _NO_REASONING),
+    Chat(
+        [{"role": "system", "content": _SYSTEM_TEXT}, {"role": "user", "content": _TURN_TEXT}], _NO_REASONING
+    ),
 )
 """Chats that reveal a template's turn markers. Some templates move the system message, so it is probed apart."""
 

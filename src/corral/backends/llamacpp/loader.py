@@ -87,24 +87,21 @@ class Loader:
             gpu_memory=plan.gpu_memory,
         )
 
-    def _gpu_budgets(self, held_bytes: Mapping[str, int] = {}) -> tuple[int, ...]:
+    def _gpu_budgets(self, held_bytes: Mapping[str, int] = {}) -> dict[str, int]:
         """Return what the model may take of each GPU now, or once other models have given up their `held_bytes`."""
         reserve_bytes = self._model.settings.fit_target * 2**20
         gpus = (devices.describe(gpu.handle) for gpu in self._gpus)
-        free = (min(gpu.free_bytes + held_bytes.get(gpu.id, 0), gpu.total_bytes) for gpu in gpus)
-        return tuple(max(one - reserve_bytes, 0) for one in free)
+        free = {gpu.id: min(gpu.free_bytes + held_bytes.get(gpu.id, 0), gpu.total_bytes) for gpu in gpus}
+        return {gpu: max(free_bytes - reserve_bytes, 0) for gpu, free_bytes in free.items()}
 
-    def _gpu_needs(self, ceilings: tuple[int, ...]) -> dict[str, MemoryNeed]:
+    def _gpu_needs(self, ceilings: Mapping[str, int]) -> dict[str, MemoryNeed]:
         if not self._gpus:
             return {}
         least, wanted = (
             defaultdict(int, {gpu.id: gpu.total for gpu in plan.gpu_memory})
             for plan in self._planner.gpu_extremes(ceilings)
         )
-        return {
-            gpu.id: MemoryNeed(least[gpu.id], wanted[gpu.id], ceiling)
-            for gpu, ceiling in zip(self._gpus, ceilings, strict=True)
-        }
+        return {gpu: MemoryNeed(least[gpu], wanted[gpu], ceiling) for gpu, ceiling in ceilings.items()}
 
     def plan(self, budget_bytes: int) -> MemoryPlan:
         """Return the best plan within this much RAM and what is free of the GPUs, or the least one if none fits."""
@@ -187,7 +184,8 @@ def _shrunk(budget: Budget, failed: MemoryPlan, *, in_ram: bool) -> Budget:
         return replace(
             budget, ram_bytes=memory.total - memory.prefixes - (memory.cache + memory.compute) // 2
         )
-    return replace(budget, gpu_bytes=tuple(int(gpu.total * _RETRY_GPU_SHARE) for gpu in failed.gpu_memory))
+    smaller = {gpu.id: int(gpu.total * _RETRY_GPU_SHARE) for gpu in failed.gpu_memory}
+    return replace(budget, gpu_bytes={**budget.gpu_bytes, **smaller})
 
 
 class _CombinedProgress:

@@ -5,10 +5,13 @@
 1. The floor: the context that the model would have with no GPU, up to 32,768 tokens.
 2. The placement: the first of `placement.candidates` at which the GPUs hold the floor.
 3. The sizes: each cache grows into a share of what is left on the devices that hold it, as far as the budget allows.
+
+The *least* sizes are the smallest that the settings allow, and the *wanted* ones those that the spare memory affords.
+The *ceiling* is the RAM that the model could have with no other model loaded, and the *budget* what it may take now.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -46,8 +49,8 @@ class Budget:
     """The memory that a model may take."""
 
     ram_bytes: int
-    gpu_bytes: tuple[int, ...] = ()
-    """The bytes on each of the planner's GPUs."""
+    gpu_bytes: Mapping[str, int]
+    """The bytes on each GPU, by its id."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class MemoryPlan:
     """The size of the context for pooling, if the model embeds or reranks."""
 
     def fits_gpus(self, budget: Budget) -> bool:
-        return all(gpu.total <= most for gpu, most in zip(self.gpu_memory, budget.gpu_bytes, strict=False))
+        return all(gpu.total <= budget.gpu_bytes[gpu.id] for gpu in self.gpu_memory)
 
     def fits(self, budget: Budget) -> bool:
         return self.estimate.total <= budget.ram_bytes and self.fits_gpus(budget)
@@ -103,25 +106,33 @@ class MemoryPlanner:
         self._floor: KVSizes | None = None
         self._floor_pooling = self._pooling_sizes[0]
         if gpus:
-            without_gpus = self._grow(Placement(), Budget(ceiling_bytes))
+            without_gpus = self._grow(Placement(), Budget(ceiling_bytes, {}))
             if self._sizer:
                 self._floor = self._sizer.useful(min(without_gpus.context_length, _FLOOR_CONTEXT))
             self._floor_pooling = without_gpus.pooling
 
     def plan(self, budget: Budget) -> MemoryPlan:
         """Return the best plan that fits the budget. If the RAM is too little for any, return the least."""
-        candidates = placements.candidates(self._model, self._gpus, budget.gpu_bytes)
-
-        def holds_floor(placement: Placement) -> bool:
-            return self._measure(placement, self._floor, self._floor_pooling).fits_gpus(budget)
-
-        if len(candidates) == 1 or holds_floor(candidates[0]):
-            return self._grow(candidates[0], budget)
+        options = placements.gpu_sets(self._gpus, budget.gpu_bytes, self._settings)
+        fitted = [self._place(gpus, budget) for gpus in options]
         return self._grow(
-            candidates[bisect_left(candidates, True, 1, len(candidates) - 1, key=holds_floor)], budget
+            max(fitted, key=lambda one: (self._holds_floor(one, budget), placements.rank(one))), budget
         )
 
-    def gpu_extremes(self, gpu_bytes: tuple[int, ...]) -> tuple[MemoryPlan, MemoryPlan]:
+    def _place(self, gpus: tuple[Device, ...], budget: Budget) -> Placement:
+        """Return the best placement on these GPUs that holds the floor, or else the one that takes least of them."""
+        candidates = placements.candidates(self._model, gpus, budget.gpu_bytes)
+        holds_floor = partial(self._holds_floor, budget=budget)
+        if len(candidates) == 1 or holds_floor(candidates[0]):
+            return candidates[0]
+        return candidates[bisect_left(candidates, True, 1, len(candidates) - 1, key=holds_floor)]
+
+    def _holds_floor(self, placement: Placement, budget: Budget) -> bool:
+        return not placement.gpus or self._measure(placement, self._floor, self._floor_pooling).fits_gpus(
+            budget
+        )
+
+    def gpu_extremes(self, gpu_bytes: Mapping[str, int]) -> tuple[MemoryPlan, MemoryPlan]:
         """Return the plan that takes the least of the GPUs, and the one that has all on them but is no larger."""
         candidates = placements.candidates(self._model, self._gpus, gpu_bytes)
         return (
@@ -167,6 +178,7 @@ class MemoryPlanner:
             else replace(self._sizer.useful(), slots=least.slots)
         )
         wanted = self._wanted(floor, measure(floor), budget)
+        # First the GPUs limit the cells and slots. Then the RAM limits those again, and the room for prefixes.
         if measure(floor).fits_gpus(budget):
             on_gpus = _largest(floor, wanted, lambda sizes: measure(sizes).fits_gpus(budget))
         else:  # The settings leave no placement that holds the floor.
@@ -182,8 +194,8 @@ class MemoryPlanner:
         placement = plan.placement
         ram_bytes = max(self._ceiling_bytes - plan.estimate.weights, 0)
         spare, cell_shares = [float(ram_bytes)], [_RAM_CELL_SHARE]
-        for gpu, memory, most in zip(placement.gpus, plan.gpu_memory, budget.gpu_bytes, strict=False):
-            gpu_bytes = most - memory.weights - memory.compute
+        for gpu, memory in zip(placement.gpus, plan.gpu_memory, strict=True):
+            gpu_bytes = budget.gpu_bytes[gpu.id] - memory.weights - memory.compute
             spare.append(min(gpu_bytes, ram_bytes) if gpu.uses_ram else gpu_bytes)
             cell_shares.append(_RAM_CELL_SHARE if gpu.uses_ram else _GPU_CELL_SHARE)
         held = self._use(placement, floor).cache
@@ -250,7 +262,7 @@ class MemoryPlanner:
         on_gpus = placement.gpu_layers / (self._model.layers + 1)
         with_layers = np.array([1 - on_gpus, *(on_gpus * share for share in placement.fractions)])
         adapters = with_layers * sum(_file_size(path, "adapter") for path, _ in self._settings.adapters)
-        projector = devices[1 if placement.projector_gpu(self._settings) else 0]
+        projector = devices[[None, *placement.gpus].index(placement.projector_gpu(self._settings))]
         projector = projector * (_file_size(self._spec.mmproj, "projector") if self._spec.mmproj else 0)
         # mtmd tells the size of its compute buffer only to C++, so half the weights stands in for it.
         return MemoryUse(adapters + projector, cache=np.zeros_like(projector), compute=projector / 2)

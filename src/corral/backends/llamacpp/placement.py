@@ -4,23 +4,44 @@ A token reads only a few of a layer's experts, but all of its attention weights 
 mixture go to RAM first, a layer at a time, and whole layers follow only when no expert is left on a GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
+from corral.config.model import Settings
 from corral.llama.devices import Device
 from corral.llama.model import UnallocatedModel
 from corral.llama.params import Placement
 
 
+def gpu_sets(
+    gpus: tuple[Device, ...], gpu_bytes: Mapping[str, int], settings: Settings
+) -> list[tuple[Device, ...]]:
+    """Return the sets of GPUs to try: all of them, and then without those that have the least memory.
+
+    Each GPU in use needs a compute buffer of its own, so a nearly full one can hold all the others back.
+    """
+    if len(gpus) < 2 or settings.tensor_split or settings.override_tensor or settings.split_mode == "row":
+        return [gpus]
+    roomiest = sorted(gpus, key=lambda gpu: -gpu_bytes[gpu.id])
+    return [tuple(gpu for gpu in gpus if gpu in roomiest[:count]) for count in range(len(gpus), 0, -1)]
+
+
+def rank(placement: Placement) -> tuple[int, ...]:
+    """Return a value that is greater for a faster placement."""
+    return placement.gpu_layers, -len(placement.cpu_expert_layers), len(placement.gpus)
+
+
 def candidates(
-    model: UnallocatedModel, gpus: tuple[Device, ...], gpu_bytes: Sequence[int]
+    model: UnallocatedModel, gpus: tuple[Device, ...], gpu_bytes: Mapping[str, int]
 ) -> list[Placement]:
     """Return the placements that the settings allow, given the memory that the model may take of each GPU."""
     if not gpus:
         return [Placement()]
     settings, most = model.settings, model.layers + 1  # The output layer counts as one.
     layer_counts = range(most, -1, -1) if settings.gpu_layers is None else [min(settings.gpu_layers, most)]
-    shares = settings.tensor_split if any(settings.tensor_split) else [max(one, 1) for one in gpu_bytes]
+    shares = (
+        settings.tensor_split if any(settings.tensor_split) else [max(gpu_bytes[gpu.id], 1) for gpu in gpus]
+    )
     first = Placement(gpus, layer_counts[0], shares=(*shares, *[0] * len(gpus))[: len(gpus)])
     spilling = [
         replace(first, cpu_expert_layers=layers) for layers in _expert_spills(model, first.gpu_layers)
