@@ -17,15 +17,17 @@ LATENT = ("deepseek2", "glm-dsa", "kimi-linear", "glm5-next")
 EXPERTS = (*LATENT, "qwen3moe", "qwen35moe", "qwen3next", "gpt-oss", "glm4moe", "llama4", "nemotron_h_moe", "minimax-m3", "qwen4exp")  # fmt: skip
 NAMES = (*EXPERTS, "qwen3", "qwen35", "qwen35+mtp", "gemma4", "mistral3", "granitehybrid")
 """With `+mtp`, the model has a block for multi-token prediction."""
+WITH_MTP_BLOCK = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h_moe", "glm4moe", "deepseek2", "glm-dsa")
+"""The architectures whose `+mtp` can draft. The head of `gemma4` is a file of its own, `gemma4-assistant`."""
 
 
-def write(path, name):
-    """Write a model of one of `NAMES`, and return its path."""
+def write(path, name, changes=None, keep=lambda tensor: True):
+    """Write a model of one of `NAMES`, with `changes` to its metadata and the tensors to `keep`. Return its path."""
     arch, _, mtp = name.partition("+")
-    keys, rng, tensors = _metadata(arch, bool(mtp)), np.random.default_rng(0), {}
+    keys, rng, tensors = _metadata(arch, bool(mtp)) | (changes or {}), np.random.default_rng(0), {}
     tiny.finish(start(path, arch, keys))
-    for tensor, shape in _shapes(path).items():
-        if re.search(r"\.(scale|input_scale)$|^cls", tensor) or ("rope_f" in tensor and arch != "gemma4"):
+    for tensor, shape in (_assistant_shapes() if arch == "gemma4-assistant" else _shapes(path)).items():
+        if re.search(r"\.(scale|input_scale)$|^cls", tensor) or ("rope_f" in tensor and "gemma4" not in arch):
             continue
         values = rng.normal(0, shape[-1] ** -0.5, shape)
         if len(shape) == 1 or "norm" in tensor:
@@ -33,9 +35,24 @@ def write(path, name):
         tensors[tensor] = -np.abs(values) / 10 if "ssm_a" in tensor and "alpha" not in tensor else values
     writer = start(path, arch, keys)
     for tensor, values in tensors.items():
-        writer.add_tensor(tensor, values.astype(np.float32))
+        if keep(tensor):
+            writer.add_tensor(tensor, values.astype(np.float32))
     tiny.finish(writer)
     return path
+
+
+def write_with_side_head(folder, arch):
+    """Write a model without its MTP head, and the head beside it as llama.cpp's converter does. Return both paths."""
+    model, head = folder / f"{arch}.gguf", folder / f"mtp-{arch}.gguf"
+    if arch == "gemma4":
+        return write(model, arch), write(head, "gemma4-assistant")
+    block = f"blk.{_metadata(arch, mtp=False)['block_count']}."
+    return (
+        write(model, f"{arch}+mtp", keep=lambda tensor: not tensor.startswith(block)),
+        write(
+            head, f"{arch}+mtp", keep=lambda tensor: tensor.startswith(block) or not tensor.startswith("blk.")
+        ),
+    )
 
 
 def start(path, arch, keys):
@@ -55,9 +72,14 @@ def start(path, arch, keys):
 
 
 def _metadata(arch, mtp):
+    if arch == "gemma4-assistant":
+        return _metadata("gemma4", mtp=False) | {
+            "block_count": 2, "nextn_predict_layers": 2, "embedding_length": 128, "embedding_length_out": 256,
+            "attention.sliding_window_pattern": [1, 0], "attention.shared_kv_layers": 2,
+        }  # fmt: skip
     width, inner = 128 if arch in LATENT else 256, 128
     heads = {"gemma4": 4, "glm5-next": 16}.get(arch, 1 if arch in LATENT else 2)
-    layers = {"gemma4": 10, "llama4": 4, "nemotron_h_moe": 3}.get(arch, 2 + mtp)
+    layers = {"gemma4": 10, "llama4": 4, "nemotron_h_moe": 3}.get(arch, 2) + mtp
     head = width // heads
     keys = {
         "vocab_size": len(tiny.TOKENS), "context_length": 4096, "embedding_length": width, "block_count": layers,
@@ -77,10 +99,10 @@ def _metadata(arch, mtp):
         keys |= {
             "attention.sliding_window": 32, "attention.sliding_window_pattern": [int((i + 1) % 5 != 0) for i in range(layers)],
             "embedding_length_per_layer_input": width // 2, "attention.shared_kv_layers": 5, "rope.freq_base_swa": 1e4,
-            "attention.key_length_swa": head, "attention.value_length_swa": head,
+            "attention.key_length_swa": head, "attention.value_length_swa": head, "attention.key_length": head, "attention.value_length": head,
         }  # fmt: skip
     if arch == "nemotron_h_moe":
-        keys["feed_forward_length"] = [0, 0, inner]
+        keys["feed_forward_length"] = [0, 0, *[inner] * (layers - 2)]
     if arch in ("nemotron_h_moe", "granitehybrid", "kimi-linear"):
         keys["attention.head_count"] = keys["attention.head_count_kv"] = [
             heads * (i != 1) for i in range(layers)
@@ -105,6 +127,22 @@ def _metadata(arch, mtp):
             "expert_used_count": 2, "expert_shared_count": 1, "expert_gating_func": 2, "interleave_moe_layer_step": 2,
         }  # fmt: skip
     return keys | ({"nextn_predict_layers": 1} if mtp else {})
+
+
+def _assistant_shapes():
+    """Return the tensors of Gemma's assistant. libllama aborts when asked, on two optional ones that have no shape."""
+    norms = ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+    layer = dict.fromkeys(norms, (128,)) | dict.fromkeys(("ffn_gate", "ffn_up", "ffn_down"), (128, 128))
+    layer |= {
+        "attn_q": (256, 128),
+        "attn_output": (128, 256),
+        "attn_q_norm": (64,),
+        "layer_output_scale": (1,),
+    }
+    shapes = {"token_embd": (len(tiny.TOKENS), 128), "output_norm": (128,), "rope_freqs": (32,)}
+    shapes |= {"nextn.pre_projection": (128, 512), "nextn.post_projection": (256, 128)}
+    shapes |= {f"blk.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
 class _InitParams(Structure):

@@ -19,12 +19,15 @@ from corral.engine.prompt import TokenizedPrompt
 from corral.engine.request import RequestState
 from corral.engine.sched.cost_model import StepCostModel
 from corral.engine.sched.output import SchedulerOutput
+from corral.engine.spec_decode.mtp import MTPDrafter
 from corral.engine.spec_decode.proposer import Proposer
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import cut_before
+from corral.llama.mtp_context import MTPContext
 from tests import tiny
 
 CONTEXT = 120
+_HEAD_SECONDS = 0.001
 
 
 def text(length, seed=0):
@@ -106,6 +109,10 @@ class Traffic:
         self.runner = runner = steady_runner(executor, config)
         if ram_bytes is not None:
             runner.offload_cache = OffloadCache(config, runner.costs, ram_bytes, disk, InlineExecutor())
+        if isinstance(executor, MTPContext):
+            costs = StepCostModel(_HEAD_SECONDS, config.max_invariant_batch)
+            draft_model = MTPDrafter(executor, costs, lambda: self.core.apply_kv_ops())
+            draft_model.clock = itertools.count(step=_HEAD_SECONDS).__next__
         self.core = EngineCore(runner, Proposer(config, runner.costs, draft_model) if drafts else None)
         self.config, self.vocab = config, vocab
         self.requests, self.events = {}, defaultdict(list)

@@ -31,3 +31,5 @@ class LoadSpec:
     reference: Reference | None = None
     trusts_code: bool = False
     """Whether the model file lets transformers run the code that came with the checkpoint."""
+    mtp_head: tuple[Path, ...] = ()
+    """The file of the head for multi-token prediction that lies beside the model, or the parts of a split one."""

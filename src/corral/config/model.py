@@ -142,8 +142,11 @@ class DraftSettings(ConfigModel):
     draft_model: Name | None = also("draft_model", "draftmodel")
     """A smaller model with the same vocabulary, as a further source of draft tokens for speculative decoding."""
 
+    mtp: bool = True
+    """Draft with the model's head for multi-token prediction, if it has one in its file or beside it."""
+
     n_draft: int | None = also("n_draft", "draftamount", ge=1, le=62)
-    """The most draft tokens for one reply in one step. Default: 8 from a draft model, 62 from repeated text."""
+    """The most draft tokens for one reply in one step. Default: 8 from a draft model or head, 62 from repeated text."""
 
     @model_validator(mode="after")
     def _check_draft_model(self) -> Self:
@@ -419,6 +422,10 @@ class Settings(
         shared = self.given(ComputeSettings) | self.given(DeviceSettings)
         shared.pop("override_tensor", None)
         return Settings(**shared)
+
+    def for_mtp_head(self) -> "Settings":
+        """Return the settings of an MTP head that has a file of its own. It must rotate positions as its model does."""
+        return self.for_draft_model().model_copy(update=self.given(PositionSettings))
 
     def unused(self) -> list[str]:
         """Return a warning for each setting that asks for something which llama.cpp does not do."""

@@ -91,6 +91,13 @@ class EngineCore:
             return []
         return self._update(sequences, logits)
 
+    def apply_kv_ops(self) -> None:
+        """Apply the queued KV operations ahead of the step, for a drafter that reads the running sequences' slots."""
+        if kv_ops := self.scheduler.cache.take_kv_ops():
+            self._runner.execute(
+                SchedulerOutput(kv_ops, chunks=[], adapters=self.scheduler.running[0].adapters)
+            )
+
     def _schedule(self) -> tuple[SchedulerOutput, list[Sequence]]:
         drafts = self._propose_drafts()
         token_budget = self._prefill_policy.plan_step(self.scheduler.running)

@@ -36,14 +36,15 @@ class Context:
     Use it from one thread. A `ValueError` or `RuntimeError` is the caller's bug, and leaves the KV cache unusable.
     """
 
-    def __init__(self, model: Model, size: ContextSize) -> None:
-        handle = model.new_context(size)
+    def __init__(self, model: Model, size: ContextSize, *, head_of: "Context | None" = None) -> None:
+        """With `head_of`, this is the context of the MTP head that drafts for that one."""
+        handle = model.new_context(size, head_of.handle if head_of else None)
         self._resources = model.resources.enter_context(ExitStack())
         self._resources.callback(llama_cpp.llama_free, handle)
         thread_pool.attach(handle, max(size.threads, model.settings.batch_threads or 0))
         self.size = size
         self._model = model
-        self.handle = handle
+        self.handle: llama_cpp.llama_context_p = handle
         self._memory = llama_cpp.llama_get_memory(handle)
         self._batch = _Batch(size.batch_tokens, size.sequences)
         self._outputs = 0
@@ -100,7 +101,7 @@ class Context:
         # Reuse the view, since the buffer seldom moves and a new view costs 1% of a small model's step.
         if (key := (bytes(pointer), outputs)) != self._logits_key:
             self._logits_key = key
-            self._logits = _view(pointer, outputs * self._model.vocab.size).reshape(outputs, -1)
+            self._logits = view(pointer, outputs * self._model.vocab.size).reshape(outputs, -1)
         return self._logits
 
     def decode_image(self, sequence: int, embeddings: Floats, positions: Positions, *, causal: bool) -> None:
@@ -131,7 +132,7 @@ class Context:
         else:
             size = llama_cpp.llama_model_n_embd_out(model)
         pooled = [
-            _view(llama_cpp.llama_get_embeddings_seq(self.handle, self._checked(sequence)), size).copy()
+            view(llama_cpp.llama_get_embeddings_seq(self.handle, self._checked(sequence)), size).copy()
             for sequence in range(sequences)
         ]
         if self._memory:
@@ -263,7 +264,7 @@ def _pointer(state: KVState) -> "ctypes.Array[ctypes.c_uint8]":
     return (ctypes.c_uint8 * state.size).from_address(state.ctypes.data)
 
 
-def _view(pointer: "ctypes._Pointer[ctypes.c_float] | ctypes.Array[ctypes.c_float]", size: int) -> Floats:
+def view(pointer: "ctypes._Pointer[ctypes.c_float] | ctypes.Array[ctypes.c_float]", size: int) -> Floats:
     """Wrap one of libllama's output buffers as an array, without copying it."""
     address = ctypes.cast(pointer, ctypes.c_void_p).value
     if not address:

@@ -42,6 +42,8 @@ class GGUFHeader:
     """The number of layers for multi-token prediction, which follow the others."""
     expert_layers: frozenset[int]
     """The layers that have experts in this file, which may be one part of a model."""
+    tensors: frozenset[bytes]
+    """The names of the tensors in this file."""
 
 
 def load_error(path: Path, remedy: str | None = None) -> Exception:
@@ -68,6 +70,7 @@ def read(path: Path) -> GGUFHeader:
         has_classifier=not tensors.isdisjoint((b"cls.weight", b"cls.output.weight")),
         mtp_layers=_value(file, f"{architecture}.nextn_predict_layers", _UINT32) or 0,
         expert_layers=frozenset(int(found[1]) for name in tensors if (found := _EXPERT_TENSOR.match(name))),
+        tensors=frozenset(tensors),
     )
     library.bind("gguf_free", None, c_void_p)(file)
     return header

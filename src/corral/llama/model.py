@@ -146,14 +146,21 @@ class ModelBase:
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
 
-    def new_context(self, size: ContextSize) -> llama_cpp.llama_context_p:
-        """Make a `llama_context` that follows this model's settings. The caller frees it."""
+    def new_context(
+        self, size: ContextSize, head_of: llama_cpp.llama_context_p | None = None
+    ) -> llama_cpp.llama_context_p:
+        """Make a `llama_context` that follows this model's settings. The caller frees it.
+
+        With `head_of`, it runs only this file's MTP head, which drafts for that context.
+        """
         context_params = params.context_params(self.settings, size)
         context_params.embeddings = self.is_pooling or size.embeddings
         context_params.pooling_type = (
             self._pooling_type if context_params.embeddings else llama_cpp.LLAMA_POOLING_TYPE_NONE
         )
-        if self.placement.cpu_expert_layers or (self.placement.gpus and self.settings.override_tensor):
+        if head_of:
+            context_params.ctx_type, context_params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, head_of
+        elif self.placement.cpu_expert_layers or (self.placement.gpus and self.settings.override_tensor):
             context_params.moe_cache_size = self.settings.moe_cache_mib * 2**20
         for name, value in self.rope.items():
             setattr(context_params, name, value)
@@ -186,13 +193,18 @@ class Model(ModelBase):
         threads: int = 1,
         progress: Progress | None = None,
         mtp_layers: int = 0,
+        load_mtp: bool = False,
     ) -> None:
-        """Read or map the weights. `mtp_layers` is the header's, and matters only with a GPU."""
+        """Read or map the weights, and with `load_mtp` those of the file's MTP head too.
+
+        `mtp_layers` is the header's, and matters only with a GPU.
+        """
         settings, placement = settings or Settings(), placement or Placement()
         metadata = params.resolve_overrides(path, settings)
         model_params = params.model_params(
             settings, placement, metadata, mapped=mapped, mtp_layers=mtp_layers
         )
+        model_params.load_mtp = load_mtp
         if progress:
             callback = llama_cpp.llama_progress_callback(lambda done, _: progress(done) or True)
             model_params.progress_callback = callback
@@ -217,8 +229,10 @@ class Model(ModelBase):
         if "failed to mlock" in self._load_log:
             log.warning("The weights of %s cannot be locked in memory. Raise `ulimit -l`.", self.path.name)
 
-    def new_context(self, size: ContextSize) -> llama_cpp.llama_context_p:
-        handle = super().new_context(size)
+    def new_context(
+        self, size: ContextSize, head_of: llama_cpp.llama_context_p | None = None
+    ) -> llama_cpp.llama_context_p:
+        handle = super().new_context(size, head_of)
         lora.apply(handle, self.adapters)
         return handle
 
@@ -236,13 +250,15 @@ class UnallocatedModel(ModelBase):
         settings: Settings,
         placement: Placement | None = None,
         headers: Sequence[header.GGUFHeader] = (),
+        *,
+        load_mtp: bool = False,
     ) -> None:
         """`parts` are the model's files. Their `headers` are read unless they are given."""
         self._parts, self._headers = parts, headers or [header.read(part) for part in parts]
         path, file, placement = parts[0], self._headers[0], placement or Placement()
         self.vocab_size, self.mtp_layers = file.vocab_size, file.mtp_layers
         self.expert_layers = sorted({layer for part in self._headers for layer in part.expert_layers})
-        self._measured: dict[ContextSize, MemoryUse] = {}
+        self._measured: dict[tuple[ContextSize, UnallocatedModel | None], MemoryUse] = {}
         metadata = params.resolve_overrides(path, settings)
         # Building the tokenizer would take most of the time, and only its size matters here.
         no_tokenizer: dict[str, Value] = {
@@ -253,29 +269,45 @@ class UnallocatedModel(ModelBase):
         model_params = params.model_params(
             settings, placement, all_overrides, mapped=False, mtp_layers=file.mtp_layers
         )
-        model_params.no_alloc = True
+        model_params.no_alloc, model_params.load_mtp = True, load_mtp
         super().__init__(path, settings, placement, metadata, model_params)
 
     def placed(self, placement: Placement) -> "UnallocatedModel":
         """Return this model with another placement."""
         if placement == self.placement:
             return self
-        return UnallocatedModel(self._parts, self.settings, placement, self._headers)
+        load_mtp = self._model_params.load_mtp
+        return UnallocatedModel(self._parts, self.settings, placement, self._headers, load_mtp=load_mtp)
 
-    def memory_use(self, size: ContextSize) -> MemoryUse:
-        """Return the memory that the weights and a context of this size would take."""
+    def with_mtp_layers(self) -> "UnallocatedModel":
+        """Return this model with the layers of its MTP head, which are otherwise skipped."""
+        return UnallocatedModel(self._parts, self.settings, self.placement, self._headers, load_mtp=True)
+
+    def has_tensor(self, name: str) -> bool:
+        return any(name.encode() in part.tensors for part in self._headers)
+
+    def memory_use(self, size: ContextSize, head_of: "UnallocatedModel | None" = None) -> MemoryUse:
+        """Return the memory that the weights and a context of this size would take.
+
+        With `head_of`, the context is that of this file's MTP head, as it drafts for that model.
+        """
         if size.cells > _MAX_MEASURED_CELLS >= 2 * size.batch_tokens:
             step = _MAX_MEASURED_CELLS // 2
-            small, large = (self.memory_use(replace(size, cells=cells)) for cells in (step, 2 * step))
+            small, large = (
+                self.memory_use(replace(size, cells=cells), head_of) for cells in (step, 2 * step)
+            )
             return large + (large + small * -1) * (size.cells / step - 2)
-        if size not in self._measured:
-            self._measured[size] = self._measure(size)
-        return self._measured[size]
+        if (size, head_of) not in self._measured:
+            self._measured[size, head_of] = self._measure(size, head_of)
+        return self._measured[size, head_of]
 
-    def _measure(self, size: ContextSize) -> MemoryUse:
-        context = self.new_context(size)
-        use = memory_breakdown.measure(context, self.placement)
-        llama_cpp.llama_free(context)
+    def _measure(self, size: ContextSize, head_of: "UnallocatedModel | None") -> MemoryUse:
+        with ExitStack() as contexts:
+            target = None
+            if head_of:
+                contexts.callback(llama_cpp.llama_free, target := head_of.new_context(size))
+            contexts.callback(llama_cpp.llama_free, context := self.new_context(size, target))
+            use = memory_breakdown.measure(context, self.placement)
         # A context that pools makes no logits.
         outputs = np.zeros_like(use.compute)
         outputs[0] = (

@@ -220,6 +220,7 @@ class ModelResolver:
             mmproj,
             file.reference,
             file.trusts_code,
+            tuple(model_parts(file.mtp_head)) if file.mtp_head else (),
         )
         # Settings that cannot be packed must fail here, and not on whichever thread starts the worker.
         ipc.pack_input(ipc.LoadModel(spec, 0))

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from corral.backends.llamacpp import mtp
 from corral.backends.llamacpp.kv_sizes import choose_context_length, context_size_of
 from corral.backends.llamacpp.memory import MemoryPlan
 from corral.config.load_spec import LoadSpec
@@ -18,10 +19,12 @@ from corral.engine.kv_cache.offload import OffloadCache
 from corral.engine.model_runner import ModelRunner
 from corral.engine.sched.cost_model import StepCostModel
 from corral.engine.spec_decode.draft_model import DraftModel
+from corral.engine.spec_decode.mtp import MTPDrafter
 from corral.engine.spec_decode.proposer import Proposer
 from corral.llama import library
 from corral.llama.context import Context
 from corral.llama.model import Model
+from corral.llama.mtp_context import MTPContext
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +35,37 @@ _VOCAB_TOLERANCE_TOKENS = 256
 def build_engine_core(
     model: Model, draft: Model | None, spec: LoadSpec, plan: MemoryPlan
 ) -> tuple[EngineCore, list[Context]]:
-    """Return the engine core, and the libllama contexts that it uses: the model's, then any draft model's."""
+    """Return the engine core, and the libllama contexts that it uses: the model's, then any draft model's.
+
+    If the plan has an MTP head, `draft` is the model that holds it, which may be `model` itself.
+    """
     assert plan.config
-    runner, context = _build_runner(model, plan.config)
-    contexts, disk = [context], _open_disk_cache(model, spec)
+    runner, context = _build_runner(model, plan.config, head=draft if plan.has_mtp_head else None)
+    contexts, disk = [context], _open_disk_cache(model, spec, plan)
     if disk or plan.offload_bytes:
         runner.offload_cache = OffloadCache(runner.config, runner.costs, plan.offload_bytes, disk)
     if not model.settings.drafts:
         return EngineCore(runner), contexts
-    draft_model = None
-    if draft and plan.draft_config:
+    draft_model: DraftModel | MTPDrafter | None = None
+    if isinstance(context, MTPContext):
+        draft_model = mtp.build_drafter(context, runner.config, lambda: core.apply_kv_ops())
+    elif draft and plan.draft_config:
         _check_same_vocabulary(model, draft)
         draft_runner, context = _build_runner(draft, plan.draft_config)
         contexts.append(context)
         context_length = choose_context_length(draft, limit=runner.config.cells)
         draft_model = DraftModel(draft_runner, context_length, draft.vocab.size, model.vocab.size)
     proposer = Proposer(runner.config, runner.costs, draft_model, model.settings.n_draft)
-    return EngineCore(runner, proposer), contexts
+    core = EngineCore(runner, proposer)
+    return core, contexts
 
 
-def _build_runner(model: Model, config: SchedulerConfig) -> tuple[ModelRunner, Context]:
+def _build_runner(
+    model: Model, config: SchedulerConfig, head: Model | None = None
+) -> tuple[ModelRunner, Context]:
     """Allocate a context and its model runner. Context shift is turned on if it is set and the model allows it."""
-    context = Context(model, context_size_of(config, model.threads))
+    size = context_size_of(config, model.threads)
+    context = MTPContext(model, size, head) if head else Context(model, size)
     if model.settings.context_shift:
         if config.checkpointed or model.needs_single_sequence or not context.can_shift:
             log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
@@ -77,7 +89,7 @@ def _warm_up(model: Model, context: Context) -> float:
     return seconds
 
 
-def _open_disk_cache(model: Model, spec: LoadSpec) -> DiskCache | None:
+def _open_disk_cache(model: Model, spec: LoadSpec, plan: MemoryPlan) -> DiskCache | None:
     settings = model.settings
     if not (settings.cache_disk and model.can_offload):
         return None
@@ -87,11 +99,11 @@ def _open_disk_cache(model: Model, spec: LoadSpec) -> DiskCache | None:
         log.warning(
             "%s is another program's file, so the cache is kept in %s.", settings.prompt_cache_path, folder
         )
-    identity = _cache_identity(model, spec)
+    identity = _cache_identity(model, spec, plan)
     return DiskCache(folder, settings.cache_disk, model.path, identity, read_only=settings.prompt_cache_ro)
 
 
-def _cache_identity(model: Model, spec: LoadSpec) -> str:
+def _cache_identity(model: Model, spec: LoadSpec, plan: MemoryPlan) -> str:
     """Describe all that a saved KV state depends on, so that the disk cache reuses only states that match.
 
     libllama checks little of this itself, so any new setting that changes the KV cache must be added here.
@@ -100,6 +112,7 @@ def _cache_identity(model: Model, spec: LoadSpec) -> str:
     changes = {
         "adapters": [(persistent_stamp(adapter.path), adapter.scale) for adapter in model.adapters],
         "projector": persistent_stamp(spec.mmproj) if spec.mmproj else None,
+        "MTP head": plan.has_mtp_head and [persistent_stamp(path) for path in spec.mtp_head or spec.parts],
         "overrides": sorted(model.overrides.items()),
         "rope": model.rope,
         "cache types": None if settings.cache_types == ("f16", "f16") else settings.cache_types,

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from corral.backends.base import Backend
+from corral.backends.llamacpp import mtp
 from corral.backends.llamacpp.backend import GeneratingBackend, PoolingBackend
 from corral.backends.llamacpp.build import draft_model_error
 from corral.backends.llamacpp.memory import Budget, MemoryPlan, MemoryPlanner
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 _READ_WEIGHTS_SHARE = 0.125
 # After a GPU has refused an allocation, the next plan takes this share of what the last one did.
 _RETRY_GPU_SHARE = 0.8
+_NO_ROOM_FOR_HEAD = "No memory is left for it. To make room, lower context or gpu_layers, or raise n_cpu_moe."
 
 _GPU_SETTINGS = (
     "gpu_layers",
@@ -68,6 +70,11 @@ class Loader:
             self._draft = UnallocatedModel([spec.draft_model], settings.for_draft_model())
             if self._draft.is_pooling:
                 raise draft_model_error(self._draft.path, self._model.path)
+        self._head, self._head_error = None, None
+        try:
+            self._head = mtp.open_head(spec, self._model)
+        except ModelError as error:
+            self._head_error = error
         process_bytes = psutil.Process().memory_info().rss
         self._planner = MemoryPlanner(
             spec, self._model, self._draft, self._gpus, ceiling_bytes, process_bytes
@@ -75,7 +82,7 @@ class Loader:
         gpu_ceilings = self._gpu_budgets(held_gpu_bytes)
         self.least_bytes = self._planner.plan(Budget(0, gpu_ceilings)).estimate.total
         self.gpu_needs = self._gpu_needs(gpu_ceilings)
-        plan = self._planner.plan(Budget(ceiling_bytes, gpu_ceilings))
+        plan = self._planner.plan(Budget(ceiling_bytes, gpu_ceilings), self._head)
         self.wanted = Forecast(
             context=plan.context_length,
             kv_tokens=plan.cells,
@@ -105,13 +112,13 @@ class Loader:
 
     def plan(self, budget_bytes: int) -> MemoryPlan:
         """Return the best plan within this much RAM and what is free of the GPUs, or the least one if none fits."""
-        return self._planner.plan(Budget(budget_bytes, self._gpu_budgets()))
+        return self._planner.plan(Budget(budget_bytes, self._gpu_budgets()), self._head)
 
     def load(self, threads: int, budget_bytes: int, progress: Progress = lambda _: None) -> Backend[Any]:
         """Load by the best plan, and by ever smaller ones for as long as an allocation fails."""
         path, settings = self._model.path, self._model.settings
         budget = Budget(budget_bytes, self._gpu_budgets())
-        plan = self._planner.plan(budget)
+        plan = self._planner.plan(budget, self._head)
         self._check_ram(plan, budget_bytes)
         for line in (
             *_unused_setting_warnings(self._model, self._gpus),
@@ -124,6 +131,14 @@ class Loader:
         library.echo_log(settings.debug)
         if settings.numa:
             library.spread_over_numa_nodes()
+        if plan.has_mtp_head:
+            try:
+                return self._load_by(plan, threads, progress)
+            except (AllocationError, ModelError) as error:
+                mtp.report_left_out(path, f"The load failed with it: {error}")
+                plan = self._planner.plan(budget)
+        elif self._head or self._head_error:
+            mtp.report_left_out(path, self._head_error or _NO_ROOM_FOR_HEAD)
         while True:
             try:
                 return self._load_by(plan, threads, progress)
@@ -142,7 +157,9 @@ class Loader:
 
     def _load_by(self, plan: MemoryPlan, threads: int, progress: Progress) -> Backend[Any]:
         """Load the weights and allocate the contexts. If that fails, free them all again."""
-        weights_bytes = sum(one.weights_bytes for one in (self._model, self._draft) if one)
+        head = self._head if plan.has_mtp_head else None
+        second = head.file if head and not head.is_built_in else self._draft
+        weights_bytes = sum(one.weights_bytes for one in (self._model, second) if one)
         cache_bytes = plan.estimate.cache + sum(gpu.cache for gpu in plan.gpu_memory)
         combined = _CombinedProgress(progress, weights_bytes + cache_bytes)
         with ExitStack() as on_failure:
@@ -159,17 +176,21 @@ class Loader:
                     threads=threads,
                     progress=combined.part(unallocated.weights_bytes),
                     mtp_layers=unallocated.mtp_layers,
+                    load_mtp=head is not None and unallocated is head.file,
                 )
                 return on_failure.enter_context(closing(model))
 
-            model = load_weights(self._model, plan.placement)
+            draft = None
+            if head:
+                draft = load_weights(head.file, head.placement(plan.placement))
+            elif self._draft:
+                draft = load_weights(self._draft, for_draft(plan.placement, self._model, self._draft))
+            is_one_file = head and head.is_built_in
+            model = draft if draft and is_one_file else load_weights(self._model, plan.placement)
             backend: Backend[Any]
             if model.is_pooling:
                 backend = PoolingBackend(model, self._spec, plan)
             else:
-                draft = None
-                if self._draft:
-                    draft = load_weights(self._draft, for_draft(plan.placement, self._model, self._draft))
                 backend = GeneratingBackend(model, draft, self._spec, plan)
             on_failure.pop_all()
         progress(1.0)

@@ -5,6 +5,7 @@
 1. The floor: the context that the model would have with no GPU, up to 32,768 tokens.
 2. The placement: the first of `placement.candidates` at which the GPUs hold the floor.
 3. The sizes: each cache grows into a share of what is left on the devices that hold it, as far as the budget allows.
+4. The MTP head: it may take from what the caches grew by, but it displaces no weights and never cuts into the floor.
 
 The *least* sizes are the smallest that the settings allow, and the *wanted* ones those that the spare memory affords.
 The *ceiling* is the RAM that the model could have with no other model loaded, and the *budget* what it may take now.
@@ -28,6 +29,7 @@ from corral.engine.config import SchedulerConfig
 from corral.llama.devices import Device
 from corral.llama.memory_breakdown import MemoryUse, PerDevice
 from corral.llama.model import UnallocatedModel
+from corral.llama.mtp_head import UnallocatedHead
 from corral.llama.params import ContextSize, Placement
 
 _FLOOR_CONTEXT = 32768
@@ -72,6 +74,9 @@ class MemoryPlan:
     """The RAM for KV offloading."""
     pooling: ContextSize | None = None
     """The size of the context for pooling, if the model embeds or reranks."""
+    sizes: KVSizes | None = None
+    """The sizes of the caches, if the model generates."""
+    has_mtp_head: bool = False
 
     def fits_gpus(self, budget: Budget) -> bool:
         return all(gpu.total <= budget.gpu_bytes[gpu.id] for gpu in self.gpu_memory)
@@ -111,13 +116,26 @@ class MemoryPlanner:
                 self._floor = self._sizer.useful(min(without_gpus.context_length, _FLOOR_CONTEXT))
             self._floor_pooling = without_gpus.pooling
 
-    def plan(self, budget: Budget) -> MemoryPlan:
-        """Return the best plan that fits the budget. If the RAM is too little for any, return the least."""
+    def plan(self, budget: Budget, head: UnallocatedHead | None = None) -> MemoryPlan:
+        """Return the best plan that fits the budget. If the RAM is too little for any, return the least.
+
+        The plan has the MTP head if that fits too.
+        """
         options = placements.gpu_sets(self._gpus, budget.gpu_bytes, self._settings)
         fitted = [self._place(gpus, budget) for gpus in options]
-        return self._grow(
+        plan = self._grow(
             max(fitted, key=lambda one: (self._holds_floor(one, budget), placements.rank(one))), budget
         )
+        return self._add_head(plan, head, budget) if head else plan
+
+    def _add_head(self, plan: MemoryPlan, head: UnallocatedHead, budget: Budget) -> MemoryPlan:
+        """Add an MTP head to a plan, with smaller caches if need be. Return the plan as it is if that cannot fit."""
+        assert self._sizer and plan.sizes
+        measure = partial(self._measure, plan.placement, pooling=plan.pooling, head=head)
+        floor = self._sizer.useful(min(plan.context_length, _FLOOR_CONTEXT))
+        floor = replace(floor, cells=min(floor.cells, plan.cells), slots=min(floor.slots, plan.sizes.slots))
+        with_head = measure(_largest(floor, plan.sizes, lambda sizes: measure(sizes).fits(budget)))
+        return with_head if with_head.fits(budget) else plan
 
     def _place(self, gpus: tuple[Device, ...], budget: Budget) -> Placement:
         """Return the best placement on these GPUs that holds the floor, or else the one that takes least of them."""
@@ -214,7 +232,11 @@ class MemoryPlanner:
         return self._placed(self._model, placement).memory_use(size)
 
     def _measure(
-        self, placement: Placement, sizes: KVSizes | None, pooling: ContextSize | None
+        self,
+        placement: Placement,
+        sizes: KVSizes | None,
+        pooling: ContextSize | None,
+        head: UnallocatedHead | None = None,
     ) -> MemoryPlan:
         """Add up the memory that these choices take. `sizes` is None if the model does not generate."""
         use, config, draft_config = self._adapters_and_projector(placement), None, None
@@ -230,6 +252,9 @@ class MemoryPlanner:
             cells, context_length = config.cells, choose_context_length(self._model, limit=config.cells)
             use += self._use(placement, sizes)
             prefixes += self._sizer.prefix_bytes(sizes)
+        if config and head:
+            use += head.memory_use(self._placed(self._model, placement), context_size_of(config, threads=1))
+            process += 0 if head.is_built_in else head.file.vocab_size * _TOKEN_BYTES
         if sizes and self._draft and self._draft_sizer:
             draft_sizes = self._draft_sizer.for_draft(sizes)
             draft_config = self._draft_sizer.config(draft_sizes)
@@ -253,6 +278,8 @@ class MemoryPlanner:
             draft_config=draft_config,
             offload_bytes=sizes.offload_bytes if sizes else 0,
             pooling=pooling,
+            sizes=sizes,
+            has_mtp_head=head is not None,
         )
 
     def _adapters_and_projector(self, placement: Placement) -> MemoryUse:

@@ -13,6 +13,7 @@ from corral.engine.config import SchedulerConfig
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.sequence import Sequence
 from corral.engine.spec_decode.draft_model import DraftModel
+from corral.engine.spec_decode.mtp import MTPDrafter
 from corral.engine.spec_decode.ngram import MAX_MATCH_TOKENS, RecentOutputs, find_continuation
 from corral.engine.tokens import Tokens, as_tokens
 
@@ -46,7 +47,7 @@ class DraftSource(IntEnum):
     PREDICTION = auto()
     """An n-gram match in the predicted output that the request supplied."""
     MODEL = auto()
-    """The draft model."""
+    """The draft model, or the model's own head for multi-token prediction."""
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Proposer:
         self,
         config: SchedulerConfig,
         costs: StepCostModel,
-        model: DraftModel | None = None,
+        model: DraftModel | MTPDrafter | None = None,
         max_draft_tokens: int | None = None,
     ) -> None:
         """`max_draft_tokens` replaces the default limits on the length of a draft."""
@@ -216,7 +217,7 @@ class Proposer:
                 best, best_rate = dict(lengths), rate
         return best
 
-    def _run_draft_model(self, model: DraftModel, lengths: dict[CompletionState, int]) -> None:
+    def _run_draft_model(self, model: DraftModel | MTPDrafter, lengths: dict[CompletionState, int]) -> None:
         """Fill in the tokens of the chosen drafts that come from the draft model. A model that fails is dropped."""
         wanted = {
             one: length for one, length in lengths.items() if self._drafts[one].source is DraftSource.MODEL
