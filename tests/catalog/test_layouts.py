@@ -20,7 +20,7 @@ def write_layout(folder, names):
         path = folder / f"{name}.gguf"
         if "mmproj" in name:
             write_gguf(path, "clip")
-        elif path.name.startswith("mtp-"):
+        elif name.startswith(("mtp-", "MTP/")):
             write_gguf(path, tensors=["blk.2.nextn.eh_proj.weight"], **MTP_LAYERS)
         elif any(word in name for word in ("eagle3", "dflash", "dspark")):
             write_gguf(path, "eagle3" if "eagle3" in name else "dflash")
@@ -69,9 +69,12 @@ def publish(request, hub, models, tmp_path):
         ("X-Q4_K_M X-f16 mmproj-X-Q8_0 mmproj-X-f16", "", "X-Q4_K_M mmproj-X-Q8_0"),
         ("X-Q4_K_M X-f16 mmproj-X-Q8_0 mmproj-X-f16", ":F16", "X-f16 mmproj-X-f16"),
         ("X.i1-Q4_K_M X-IQ4_XS-4.2bpw mmproj-F16", "", "X.i1-Q4_K_M mmproj-F16"),
+        ("X-Q4_K_M X-bf16/X-bf16 mmproj-X-f16", ":bf16", "X-bf16 mmproj-X-f16"),
+        ("X-Q8_0 X-Q4_0 MTP/X-Q8_0-MTP MTP/X-F16-MTP", ":Q8_0", "X-Q8_0 X-Q8_0-MTP"),
         # These are whole models, whatever their names suggest.
         ("X-IQ2_XXS-imatrix X-Q8_0", ":IQ2_XXS", "X-IQ2_XXS-imatrix"),
         ("X-MTP-Q4_K_M X-Q8_0", ":Q4_K_M", "X-MTP-Q4_K_M"),
+        ("X-Q4_K_M-MTP X-Q8_0", ":Q4_K_M", "X-Q4_K_M-MTP"),
         ("x-mtp-q4_k_m x-mtp-q8_0", "", "x-mtp-q4_k_m"),
     ],
 )

@@ -18,8 +18,9 @@ from corral.core.errors import WorkerError
 from corral.core.events import Delta, Done, Started
 from corral.core.requests import Generate
 from corral.server.abort import KEPT_GENERATIONS, AbortRegistry
-from tests import multimodal
+from tests import multimodal, tiny
 from tests.server.raw import TAVERN, events, force
+from tests.serving import serving
 
 GENERATE, STREAM = "/api/v1/generate", "/api/extra/generate/stream"
 LITE_EVENT = re.compile(r"event: message\ndata: (.*)\n\n")
@@ -177,6 +178,13 @@ def test_markers_of_each_style(turns, with_system, prompt, stops):
     markers = TurnMarkers.from_probes(*samples)
     assert "".join(markers.replace_in_prompt("{{[SYSTEM]}}S", "{{[INPUT]}}U{{[OUTPUT]}}")) == prompt
     assert markers.replace_in_stops(["{{[INPUT]}}", "{{[OUTPUT]}}"]) == stops
+
+
+def test_placeholders_do_not_turn_reasoning_on(tmp_path):
+    template = "{% if enable_thinking %}<|think|>{% endif %}" + tiny.CHATML
+    with serving(tiny.write(tmp_path / "thinker.gguf", template=template), "--threads", 1) as server:
+        prompt = prompt_of(server.http, prompt="{{[SYSTEM]}}S{{[INPUT]}}U{{[OUTPUT]}}")
+    assert prompt.startswith("<|im_start|>system\nS")
 
 
 def test_a_placeholder_that_stands_for_nothing_is_no_stop():

@@ -23,6 +23,7 @@ from corral.catalog.side_files import (
     are_one_model,
     is_projector,
     looks_like_side_file,
+    may_be_mtp_head,
     pair_side_files,
     side_file_error,
 )
@@ -166,7 +167,11 @@ def gguf_files(folder: Path) -> list[Path]:
 
 def gguf_models(paths: Iterable[Path]) -> list[Path]:
     """Return the first part of each GGUF model among local files. Only those named like side files are opened."""
-    return [path for path in gguf_first_parts(paths) if not looks_like_side_file(path) or _holds_model(path)]
+    return [
+        path
+        for path in gguf_first_parts(paths)
+        if not (looks_like_side_file(path) or may_be_mtp_head(path)) or _holds_model(path)
+    ]
 
 
 def default_model(models: Iterable[Path]) -> Path | None:
@@ -243,7 +248,9 @@ def _side_files_of(weights: Path) -> SideFiles[Path]:
         folders = (snapshot, *filter(os.path.isdir, children(snapshot)))
     else:
         # Each quant may have a folder of its own, with the side files above them.
-        folders = (folder, folder.parent) if is_quant(folder.name) else (folder,)
+        is_for_one_quant = is_quant(folder.name) or folder.name == model_stem(weights)
+        folders = (folder, folder.parent) if is_for_one_quant else (folder,)
+        folders += tuple(filter(os.path.isdir, [folders[-1] / "MTP"]))
     return _side_files_in(folders, in_repository, tuple(map(cache_key, folders))).get(weights, SideFiles())
 
 

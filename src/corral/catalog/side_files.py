@@ -41,7 +41,16 @@ def looks_like_side_file(path: PurePath) -> bool:
     # `X-IQ4_XS-imatrix.gguf` is a model that was quantized with an importance matrix, and not the matrix.
     is_quantized = 0 < quant_bits(quant_of(path)) < _UNQUANTIZED_BITS
     is_imatrix = name.lower().startswith("imatrix") or ("imatrix" in name.lower() and not is_quantized)
-    return is_imatrix or is_projector(path) or bool(_DRAFT_HEAD.search(name))
+    return is_imatrix or is_projector(path) or _is_draft_head(path)
+
+
+def may_be_mtp_head(path: PurePath) -> bool:
+    """Return whether a file is named as an MTP head may be. Outside a folder MTP, `X-MTP.gguf` may also be a model."""
+    return path.name.startswith(_MTP_PREFIX) or path.stem.endswith("-MTP")
+
+
+def _is_draft_head(path: PurePath) -> bool:
+    return bool(_DRAFT_HEAD.search(path.name)) or (path.parent.name == "MTP" and may_be_mtp_head(path))
 
 
 def repository_models(paths: Iterable[P]) -> list[P]:
@@ -62,7 +71,7 @@ def is_surely_side_file(path: PurePath) -> bool:
 
 def side_file_error(source: str, file: PurePath) -> ModelNotFoundError:
     """Return the error for a repository or folder in which only a side file answers to the name."""
-    kind = "a draft head" if _DRAFT_HEAD.search(file.name) else "an importance matrix"
+    kind = "a draft head" if _is_draft_head(file) else "an importance matrix"
     return ModelNotFoundError(
         f"{source}/{file.as_posix()} is {'a projector' if is_projector(file) else kind}, not a model; "
         "name the model that it belongs to."
@@ -84,7 +93,7 @@ def pair_side_files(
     """
     others = sorted(set(gguf_first_parts(paths)).difference(models))
     projectors = _pair(models, list(filter(is_projector, others)), in_repository)
-    heads = _pair(models, [path for path in others if path.name.startswith(_MTP_PREFIX)], in_repository)
+    heads = _pair(models, list(filter(may_be_mtp_head, others)), in_repository)
     return {model: SideFiles(projectors.get(model), heads.get(model)) for model in models}
 
 
@@ -131,5 +140,5 @@ def _family(path: PurePath) -> str:
     """Return the part of a file's name that all quants of a model share with its side files."""
     name = model_stem(path).removeprefix(_MTP_PREFIX).upper()
     # These words say how the file was made, and not which model it holds.
-    name = re.sub(r"(?<![A-Z0-9])(I1|IMAT|IMATRIX|[\d.]+BPW)(?![A-Z0-9])", "", QUANT.sub("", name))
+    name = re.sub(r"(?<![A-Z0-9])(I1|MTP$|IMAT|IMATRIX|[\d.]+BPW)(?![A-Z0-9])", "", QUANT.sub("", name))
     return re.sub(r"MMPROJ|GGML|MODEL|[\W_]", "", name)
