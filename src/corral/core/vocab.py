@@ -67,6 +67,10 @@ class Vocab(ABC):
     def piece(self, token: int) -> bytes:
         """Return a token's bytes, which are often part of a character. A control token gives its name."""
 
+    def pieces(self) -> Iterator[bytes]:
+        """Yield the bytes of every token, in order."""
+        return map(self.piece, range(self.size))
+
     @abstractmethod
     def name(self, token: int | None) -> str:
         """Return the text that stands for a special token, or "" for a token that the model lacks."""
@@ -77,10 +81,13 @@ class Vocab(ABC):
 
     @cached_property
     def for_grammars(self) -> "LLTokenizer":
-        """The tokenizer for llguidance. Its special tokens are exactly those whose text is left out of a reply."""
+        """The tokenizer for llguidance. Its special tokens are exactly those whose text is left out of a reply.
+
+        It takes longer to build than a small model does to load, so the first request with a constraint builds it.
+        """
         special = self.controls | self.ends
         return self.build_grammar_tokenizer(
-            [(_SPECIAL_PREFIX if token in special else b"") + self.piece(token) for token in range(self.size)]
+            [_SPECIAL_PREFIX + piece if token in special else piece for token, piece in enumerate(self.pieces())]
         )
 
     def check(self, tokens: Iterable[int]) -> None:
@@ -125,8 +132,8 @@ class Vocab(ABC):
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
-        ordinary = (token for token in range(self.size) if token not in self.controls)
-        return {piece[0]: token for token in ordinary if len(piece := self.piece(token)) == 1}
+        pieces = enumerate(self.pieces())
+        return {piece[0]: token for token, piece in pieces if len(piece) == 1 and token not in self.controls}
 
     def decode(self, tokens: list[int]) -> str:
         """Return the text of a whole sequence of tokens, control tokens included."""
@@ -157,7 +164,7 @@ def tokens_containing(vocab: Vocab, text: str, *, any_case: bool = False) -> NDA
 @lru_cache(maxsize=2)
 def _joined_texts(vocab: Vocab, any_case: bool) -> tuple[str, NDArray[np.intp]]:
     """Return the texts of all tokens as one string, and the offset at which each ends."""
-    texts = [vocab.piece(token).decode(errors="replace") for token in range(vocab.size)]
+    texts = [piece.decode(errors="replace") for piece in vocab.pieces()]
     if any_case:
         texts = [text.casefold() for text in texts]
     return _SEPARATOR.join(texts), np.cumsum([len(text) + 1 for text in texts])

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterator
 
 import llama_cpp
+import numpy as np
 from llguidance import LLTokenizer
 
 from corral.core.vocab import InfillTokens, Vocab, one_of
@@ -12,6 +13,7 @@ from corral.core.vocab import InfillTokens, Vocab, one_of
 # A text of _LONG_CHARACTERS or more is tokenized in pieces, which are cut after at least _PIECE_CHARACTERS.
 _LONG_CHARACTERS = 32_768
 _PIECE_CHARACTERS = 4096
+_USUAL_TOKEN_BYTES = 64
 
 
 class LlamaVocab(Vocab):
@@ -33,7 +35,7 @@ class LlamaVocab(Vocab):
         self.adds_eos = llama_cpp.llama_vocab_get_add_eos(handle)
         self.adds_sep = llama_cpp.llama_vocab_get_add_sep(handle)
         self.is_wordpiece = llama_cpp.llama_vocab_type(handle) == llama_cpp.LLAMA_VOCAB_TYPE_WPM
-        self._attributes = [llama_cpp.llama_vocab_get_attr(handle, token) for token in range(self.size)]
+        self._attributes = np.array([llama_cpp.llama_vocab_get_attr(handle, token) for token in range(self.size)], np.int32)
         self.controls = self._tokens_with(
             llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
         )
@@ -48,7 +50,7 @@ class LlamaVocab(Vocab):
         self.suppressed = frozenset(suppressed[index] for index in range(count.value))
 
     def _tokens_with(self, attribute: int) -> frozenset[int]:
-        return frozenset(token for token, attributes in enumerate(self._attributes) if attributes & attribute)
+        return frozenset(np.flatnonzero(self._attributes & attribute).tolist())
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         text = unicodedata.normalize("NFC", text) if self._composes else text
@@ -96,6 +98,12 @@ class LlamaVocab(Vocab):
             llama_cpp.llama_token_to_piece(self._handle, token, buffer, size, 0, True)
             self._pieces[token] = buffer.raw
         return self._pieces[token]
+
+    def pieces(self) -> Iterator[bytes]:
+        buffer = ctypes.create_string_buffer(_USUAL_TOKEN_BYTES)
+        for token in range(self.size):
+            size = llama_cpp.llama_token_to_piece(self._handle, token, buffer, _USUAL_TOKEN_BYTES, 0, True)
+            yield buffer.raw[:size] if size >= 0 else self.piece(token)
 
     def name(self, token: int | None) -> str:
         if token is None:

@@ -73,8 +73,6 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         # An EngineCore alone is never given a PoolingRequest, since `prepare` then makes none.
         self.loop = CombinedCore(core, self._embedder.pooling_core) if self._embedder else core  # type: ignore[assignment]
         self._core, self._session = core, SessionState()
-        # Build the grammar tokenizer now, or the first request with a constraint would stall all the others.
-        _ = model.vocab.for_grammars
         config = self._config = core.scheduler.config
         kind: Kind = "chat" if self._input_processor.supports_chat else "completion"
         self._set_facts(kind, plan, config.max_running)
