@@ -156,6 +156,9 @@ class FakeExecutor:
         assert min(tokens) >= 0, "an image's cell is no token"
         self.queued.append((sequence, position, list(tokens), outputs))
 
+    def launch(self):
+        pass
+
     def decode(self):
         queued, self.queued = self.queued, []
         self.steps.append([len(tokens) for _, _, tokens, _ in queued])

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Generic, Protocol, TypeVar
 
 from corral.config.model import Settings
@@ -31,6 +31,9 @@ class Backend(ABC, Generic[Job]):
         """Return the events that the client gets as soon as the job is queued."""
         return []
 
+    def send_text_to(self, send: Callable[[list[tuple[int, Event]]], None]) -> None:
+        """Let the loop pass deltas to `send` in the middle of a step, while the device computes."""
+
     def stats(self) -> EngineStats:
         """Return the engine's current stats. The worker calls this between steps."""
         return EngineStats()
@@ -58,10 +61,6 @@ class StepLoop(Protocol[Job_contra]):
     @property
     def busy(self) -> bool:
         """Whether any job is waiting or running."""
-
-    @property
-    def decode_only(self) -> bool:
-        """Whether the next step only decodes, with no prefill."""
 
     def start(self, request_id: int, job: Job_contra, /) -> None:
         """Queue a job."""

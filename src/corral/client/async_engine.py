@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Self, TypeVar, Unpack
+from weakref import WeakKeyDictionary
 
 from corral.catalog import ModelFile, Progress, Step
 from corral.client import inputs
@@ -316,11 +318,36 @@ class AsyncEngine(BaseEngine):
 
 
 def from_any_thread(function: Callable[[T], object]) -> Callable[[T], None]:
-    """Wrap a function so that a call from any thread runs it on the current event loop."""
+    """Wrap a function so that a call from any thread runs it on the current event loop.
+
+    Calls that come together, as those for one message of a worker do, wake the loop only once.
+    """
     loop = asyncio.get_running_loop()
+    mailbox = _mailboxes.setdefault(loop, _Mailbox())
 
     def call(value: T) -> None:
-        with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
-            loop.call_soon_threadsafe(function, value)
+        if loop.is_closed():
+            return
+        mailbox.calls.append(partial(function, value))
+        if not mailbox.has_woken_loop:
+            mailbox.has_woken_loop = True
+            with suppress(RuntimeError):  # The loop has just closed, and nobody is left to tell.
+                loop.call_soon_threadsafe(mailbox.deliver)
 
     return call
+
+
+class _Mailbox:
+    """The calls that other threads have made for one event loop."""
+
+    def __init__(self) -> None:
+        self.calls: deque[Callable[[], object]] = deque()
+        self.has_woken_loop = False
+
+    def deliver(self) -> None:
+        self.has_woken_loop = False  # This comes first, so that a call that is added meanwhile is not missed.
+        while self.calls:
+            asyncio.get_running_loop().call_soon(self.calls.popleft())
+
+
+_mailboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox] = WeakKeyDictionary()

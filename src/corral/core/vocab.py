@@ -87,7 +87,10 @@ class Vocab(ABC):
         """
         special = self.controls | self.ends
         return self.build_grammar_tokenizer(
-            [_SPECIAL_PREFIX + piece if token in special else piece for token, piece in enumerate(self.pieces())]
+            [
+                _SPECIAL_PREFIX + piece if token in special else piece
+                for token, piece in enumerate(self.pieces())
+            ]
         )
 
     def check(self, tokens: Iterable[int]) -> None:

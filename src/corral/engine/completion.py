@@ -57,6 +57,8 @@ class CompletionState:
         self.finish_reason: FinishReason | None = None
         self.rewound = False
         """Whether a banned string has shortened the sequences, and the scheduler has yet to be told."""
+        self._failure: Exception | None = None
+        """An error from the middle of a step, when no request can be dropped."""
         # A token needs logits to be scored, and a ban must be able to resample it. The mask then forces each one.
         self._jumps_forward = self.options.logprobs is None and not self.banned_strings
         for one in self.sequences:
@@ -80,6 +82,11 @@ class CompletionState:
         return self.max_tokens - self.generated
 
     @property
+    def is_midway(self) -> bool:
+        """Whether the reply has begun and goes on, so that neither its caller nor a follower waits for a delta."""
+        return self.generated > 1 and not (self.finish_reason or self.followers)
+
+    @property
     def num_prefilled_tokens(self) -> int:
         """The number of prompt tokens that were computed so far, and not taken from the prefix cache."""
         sequence, reached = self.sequence, self.prompt_length
@@ -87,11 +94,13 @@ class CompletionState:
             reached = min(sequence.num_computed_tokens, reached)
         return max(reached - (sequence.num_cached_tokens or 0), 0)
 
-    def process_logits(self, sequence: Sequence, rows: Floats) -> list[Delta]:
-        """Process the logits of the last tokens that one of the sequences computed, and return the new deltas.
+    def process_logits(self, sequence: Sequence, rows: Floats) -> None:
+        """Process the logits of the last tokens that one of the sequences computed.
 
         Several rows come from a prompt that is being scored, or from draft tokens that are being verified.
         """
+        if self._failure:
+            raise self._failure
         tokens = sequence.tokens
         assert sequence.slot
         for index, logits in enumerate(rows, sequence.num_computed_tokens - len(rows)):
@@ -111,6 +120,9 @@ class CompletionState:
                 elif pair := self.guidance.pair(sequence, logits):
                     self._generate(*pair)
                     self.guidance.follow(self.sequence.tokens[self.prompt_length :])
+
+    def take_deltas(self) -> list[Delta]:
+        """Return the deltas since the last call."""
         if not self.sequence.prefill_done:
             return []
         for follower in self.followers:
@@ -120,6 +132,14 @@ class CompletionState:
             return self.detokenizer.take()
         warning = " ".join(filter(None, [self.prompt_warning, self._reply_warning()]))
         return self.detokenizer.take(self.finish_reason, warning or None, self._filled_context)
+
+    def take_late_deltas(self) -> list[Delta]:
+        """Return the deltas of an earlier step. The next `process_logits` raises any error."""
+        try:
+            return self.take_deltas()
+        except Exception as error:
+            self._failure = error
+            return []
 
     def _generate(self, model_logits: Floats, logits: Floats) -> None:
         """Sample a token from `logits`, and append it and the forced tokens that follow it.

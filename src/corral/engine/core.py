@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Done, Event, Failed
@@ -23,6 +23,8 @@ from corral.engine.tokens import Tokens
 log = logging.getLogger(__name__)
 
 _DISK_POLL_SECONDS = 0.001
+# A token's text may wait for the next step's launch if that takes no longer than this, as on a GPU.
+_QUICK_LAUNCH_SECONDS = 0.01
 
 RequestEvent = tuple[int, Event]
 """An event, with the id of the request that it belongs to."""
@@ -45,6 +47,11 @@ class EngineCore:
         """The request id and the completion of each sequence that the scheduler holds."""
         self._rewound: list[CompletionState] = []
         """The completions that took tokens back in this step."""
+        self.send_text: Callable[[list[RequestEvent]], None] | None = None
+        """If set, the text in the middle of a reply is made during the next step, and goes here."""
+        self._unsent: dict[CompletionState, int] = {}
+        """The completions whose text is still to go to `send_text`, with their request ids."""
+        self._launches_quickly = False
         self._step_started_at = 0.0
         self._past_prompt_tokens = self._past_reply_tokens = 0
         """The tokens computed for completions that have finished or were cancelled."""
@@ -54,7 +61,7 @@ class EngineCore:
         return bool(self._requests)
 
     @property
-    def decode_only(self) -> bool:
+    def _decode_only(self) -> bool:
         """Whether the next step has no prefill to do."""
         return not self.scheduler.waiting and all(sequence.is_decoding for sequence in self.scheduler.running)
 
@@ -65,6 +72,7 @@ class EngineCore:
 
     def cancel(self, request_id: int) -> Done | None:
         """Drop a request and return its usage so far, or None if it has already ended."""
+        self.send_unsent()
         request = self._requests.pop(request_id, None)
         if not request:
             return None
@@ -75,6 +83,8 @@ class EngineCore:
     def step(self) -> list[RequestEvent]:
         """Compute one batch, and return the events that it produced."""
         self._step_started_at = time.perf_counter()
+        if not self._decode_only:
+            self.send_unsent()
         self.scheduler.admit()
         if not self.scheduler.running:
             # Every queued sequence is waiting for its prefix to be read from disk.
@@ -82,7 +92,7 @@ class EngineCore:
             return []
         try:
             batch, sequences = self._schedule()
-            logits = self._runner.execute(batch)
+            logits = self._runner.execute(batch, meanwhile=self._overlap)
         except ImageEncodeError as error:
             request_id, _ = self._owners[error.sequence]
             return [self._fail(request_id, error)]
@@ -96,6 +106,19 @@ class EngineCore:
         if kv_ops := self.scheduler.cache.take_kv_ops():
             self._runner.execute(
                 SchedulerOutput(kv_ops, chunks=[], adapters=self.scheduler.running[0].adapters)
+            )
+
+    def _overlap(self) -> None:
+        """Do the host's work that needs no logits, while the device computes them."""
+        self._launches_quickly = time.perf_counter() - self._step_started_at < _QUICK_LAUNCH_SECONDS
+        self.send_unsent()
+
+    def send_unsent(self) -> None:
+        """Make and send the text that the last step left for later."""
+        unsent, self._unsent = self._unsent, {}
+        if unsent and self.send_text:
+            self.send_text(
+                [(owner, delta) for one, owner in unsent.items() for delta in one.take_late_deltas()]
             )
 
     def _schedule(self) -> tuple[SchedulerOutput, list[Sequence]]:
@@ -131,7 +154,11 @@ class EngineCore:
     ) -> Iterator[RequestEvent]:
         """Sample from one sequence's logits, verify its draft, and finish the completion if it has ended."""
         try:
-            deltas = completion.process_logits(sequence, rows)
+            completion.process_logits(sequence, rows)
+            if self.send_text and self._launches_quickly and completion.is_midway:
+                self._unsent[completion], deltas = request_id, []
+            else:
+                deltas = completion.take_deltas()
         except CorralError as error:
             yield self._fail(request_id, error)
             return
@@ -236,10 +263,6 @@ class CombinedCore:
     def busy(self) -> bool:
         return self._core.busy or self._pooling_core.busy
 
-    @property
-    def decode_only(self) -> bool:
-        return self._core.decode_only and not self._pooling_core.busy
-
     def start(self, request_id: int, request: RequestState | PoolingRequest) -> None:
         if isinstance(request, PoolingRequest):
             self._pooling_core.start(request_id, request)
@@ -252,7 +275,10 @@ class CombinedCore:
 
     def step(self) -> list[RequestEvent]:
         self._pooled_last = self._pooling_core.busy and not (self._pooled_last and self._core.busy)
-        return self._pooling_core.step() if self._pooled_last else self._core.step()
+        if not self._pooled_last:
+            return self._core.step()
+        self._core.send_unsent()
+        return self._pooling_core.step()
 
     def close(self) -> None:
         self._core.close()

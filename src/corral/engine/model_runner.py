@@ -1,7 +1,7 @@
 """Executes a scheduled step on a backend: first its KV cache operations, then the forward pass."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 from typing import Protocol
@@ -40,8 +40,11 @@ class ModelExecutor(Protocol):
     def add(self, seq_id: int, position: int, tokens: Sequence[int], /, outputs: int) -> None:
         """Add tokens to the next batch. The last `outputs` of them get logits."""
 
+    def launch(self) -> None:
+        """Start the forward pass on the batch, if the device can compute while the host does other work."""
+
     def decode(self) -> Floats:
-        """Run the forward pass on the batch, and return its rows of logits in the order they were added."""
+        """Finish the forward pass, and return the batch's rows of logits in the order they were added."""
 
     def decode_image(self, seq_id: int, embeddings: Floats, positions: Positions, /, *, causal: bool) -> None:
         """Run a separate forward pass on cells of an image."""
@@ -89,8 +92,11 @@ class ModelRunner:
         """The sequence id beyond the slots. Only a model that is not `checkpointed` has one."""
         self._adapters: tuple[float, ...] = ()
 
-    def execute(self, batch: SchedulerOutput) -> list[Floats]:
-        """Run one step and return the logits of each chunk, which are valid until the next step."""
+    def execute(self, batch: SchedulerOutput, meanwhile: Callable[[], None] = lambda: None) -> list[Floats]:
+        """Run one step and return the logits of each chunk, which are valid until the next step.
+
+        If the step has text to compute, `meanwhile` is called between its launch and the wait for the device.
+        """
         executor = self._executor
         if batch.adapters != self._adapters:
             self._adapters = batch.adapters
@@ -115,6 +121,8 @@ class ModelRunner:
             return [_NO_LOGITS] * len(batch.chunks)
         for chunk in text_chunks:
             executor.add(chunk.slot, chunk.position, chunk.tokens, chunk.outputs)
+        executor.launch()
+        meanwhile()
         rows = executor.decode()
         self.costs.observe(BatchShape.of(text_chunks), self.clock() - started)
         logits = []

@@ -55,8 +55,6 @@ class PoolingCore:
     budget gets a batch to itself.
     """
 
-    decode_only = False
-
     def __init__(
         self, pool: Callable[[list[PoolingInput]], Iterable[Floats]], token_budget: int, max_inputs: int
     ) -> None:

@@ -2,7 +2,8 @@
 
 `Context` is the engine's `ModelExecutor` for GGUF models. Its methods are these calls of libllama:
 
-    add, decode     llama_batch, llama_decode
+    add, launch     llama_batch, llama_decode
+    decode          llama_get_logits, which waits for the device
     copy_kv         llama_memory_seq_cp
     truncate_kv     llama_memory_seq_rm
     shift_kv        llama_memory_seq_add, with seq_cp and seq_rm around it
@@ -48,6 +49,7 @@ class Context:
         self._memory = llama_cpp.llama_get_memory(handle)
         self._batch = _Batch(size.batch_tokens, size.sequences)
         self._outputs = 0
+        self._launched_outputs: int | None = None
         self._logits: Floats
         self._logits_key = (b"", 0)
 
@@ -88,12 +90,18 @@ class Context:
             raise RuntimeError(f"llama_decode returned {status}: {library.take_error()}")
         return outputs
 
+    def launch(self) -> None:
+        """Start the forward pass on the batch. This returns once the CPU's part is done and a GPU's is queued."""
+        self._launched_outputs = self._run()
+
     def decode(self) -> Floats:
-        """Run the forward pass on the batch, and return a row of logits for each output.
+        """Finish the forward pass, launching it if need be, and return a row of logits for each output.
 
         The rows are a writable view of libllama's buffer, valid until the next call.
         """
-        outputs = self._run()
+        if self._launched_outputs is None:
+            self.launch()
+        outputs, self._launched_outputs = self._launched_outputs, None
         if not outputs:
             llama_cpp.llama_synchronize(self.handle)
             return np.empty((0, self._model.vocab.size), np.float32)

@@ -35,7 +35,9 @@ class LlamaVocab(Vocab):
         self.adds_eos = llama_cpp.llama_vocab_get_add_eos(handle)
         self.adds_sep = llama_cpp.llama_vocab_get_add_sep(handle)
         self.is_wordpiece = llama_cpp.llama_vocab_type(handle) == llama_cpp.LLAMA_VOCAB_TYPE_WPM
-        self._attributes = np.array([llama_cpp.llama_vocab_get_attr(handle, token) for token in range(self.size)], np.int32)
+        self._attributes = np.array(
+            [llama_cpp.llama_vocab_get_attr(handle, token) for token in range(self.size)], np.int32
+        )
         self.controls = self._tokens_with(
             llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
         )

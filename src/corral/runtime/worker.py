@@ -1,7 +1,7 @@
 """The worker process, which runs one model.
 
-A listener thread reads the parent's messages, other threads prepare requests (templates, tokens, grammars), and the
-main thread steps the backend's loop. Only the main thread touches that loop.
+A listener thread reads the parent's messages, other threads prepare requests (templates, tokens, grammars), one
+sends coalesced events, and the main thread steps the backend's loop. Only the main thread touches that loop.
 """
 
 import gc
@@ -103,15 +103,15 @@ class Worker:
     def run(self) -> None:
         """Load the model, and then alternate between the input queue and steps. This is the main thread."""
         self._input_queue.get()()
+        threading.Thread(target=self._output.send_when_due, daemon=True).start()
+        self._backend.send_text_to(self._output.put)
         loop = self._backend.loop
         while True:
             while not (loop.busy and self._input_queue.empty()):
-                if self._input_queue.empty():
-                    self._output.send_held()
-                    if self._is_draining and not self._preparing:
-                        self._unload()
+                if self._is_draining and self._input_queue.empty() and not self._preparing:
+                    self._unload()
                 self._input_queue.get()()
-            self._output.put(loop.step(), decode_only=loop.decode_only)
+            self._output.put(loop.step())
 
     def _load(self, message: LoadModel) -> None:
         spec = message.spec
@@ -142,7 +142,6 @@ class Worker:
     def _cancel(self, request_id: int) -> None:
         done = self._backend.loop.cancel(request_id) or Done(cancelled=True)
         # If the request has just ended by itself, its own last event goes first, and the parent ignores this one.
-        self._output.send_held()
         self._output.put([(request_id, done)])
 
     def _prepare(self, message: Submit, *, may_wait: bool = False) -> None:
@@ -175,48 +174,62 @@ class Worker:
 
 
 class OutputBuffer(logging.Handler):
-    """Sends a worker's events and log entries to the parent. `put` and `send_held` belong to the main thread."""
+    """Sends a worker's events and log entries to the parent, from any thread.
+
+    Deltas that closely follow others are held, and `send_when_due` sends them in one message, usually while the main
+    thread waits for the model. A request's first and last events go at once, and take no other request's along.
+    """
 
     def __init__(self, pipe: IO[bytes]) -> None:
         super().__init__()
         self._pipe = pipe
-        self._writing = threading.Lock()
+        self._guard = threading.RLock()
+        self._has_held = threading.Condition(self._guard)
         self._held: dict[int, list[Event]] = {}
         self._opening: dict[int, int] = {}
         """For each reply that is just starting, the number of further deltas that go out at once."""
-        self._sent_at = self._put_at = 0.0
+        self._sent_at = 0.0
+        """When all that was held last went out."""
 
-    def put(self, events: Iterable[tuple[int, Event]], *, decode_only: bool = False) -> None:
-        """Send a step's events, or hold them for the next step if that is `decode_only` and so about as short."""
-        now = time.monotonic()
-        next_chance = now + (now - self._put_at)
-        may_wait = decode_only and next_chance - self._sent_at < _COALESCE_SECONDS
-        self._put_at = now
-        for request_id, event in events:
-            self._held.setdefault(request_id, []).append(event)
-            opening = self._opening.pop(request_id, 0)
-            may_wait &= isinstance(event, Delta) and not opening
-            if isinstance(event, Started):
-                self._opening[request_id] = _OPENING_DELTAS
-            elif isinstance(event, Delta) and opening > 1:
-                self._opening[request_id] = opening - 1
-        if not self._held and now - self._sent_at > _HEARTBEAT_SECONDS:
-            self._sent_at = now
-            self.send(Events({}))
-        elif not may_wait:
-            self.send_held()
+    def put(self, events: Iterable[tuple[int, Event]]) -> None:
+        """Send or hold a step's events. Steps without events still give the parent a heartbeat."""
+        with self._guard:
+            was_empty, urgent = not self._held, set()
+            for request_id, event in events:
+                self._held.setdefault(request_id, []).append(event)
+                opening = self._opening.pop(request_id, 0)
+                if opening or not isinstance(event, Delta):
+                    urgent.add(request_id)
+                if isinstance(event, Started):
+                    self._opening[request_id] = _OPENING_DELTAS
+                elif isinstance(event, Delta) and opening > 1:
+                    self._opening[request_id] = opening - 1
+            if time.monotonic() - self._sent_at > (_COALESCE_SECONDS if self._held else _HEARTBEAT_SECONDS):
+                self._send_held()
+            elif urgent:
+                self.send(Events({request_id: self._held.pop(request_id) for request_id in urgent}))
+            if was_empty and self._held:
+                self._has_held.notify()
 
-    def send_held(self) -> None:
-        if self._held:
-            held, self._held = self._held, {}
-            self._sent_at = time.monotonic()
-            self.send(Events(held))
+    def send_when_due(self) -> NoReturn:
+        """Send what is held once it has waited long enough, however long the current step is. This is a thread."""
+        with self._guard:
+            while True:
+                self._has_held.wait_for(lambda: self._held)
+                if (seconds := self._sent_at + _COALESCE_SECONDS - time.monotonic()) > 0:
+                    self._has_held.wait(seconds)
+                else:
+                    self._send_held()
+
+    def _send_held(self) -> None:
+        held, self._held, self._sent_at = self._held, {}, time.monotonic()
+        self.send(Events(held))
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(Log(record.levelno, record.getMessage().encode(errors="replace").decode()))
 
     def send(self, message: Message) -> None:
-        with self._writing:
+        with self._guard:
             self._pipe.write(ipc.encode(message))
             self._pipe.flush()
 

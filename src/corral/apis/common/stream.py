@@ -16,6 +16,7 @@ from corral.core.events import Done, Event, Logprob
 from corral.core.requests import Request
 
 _HEARTBEAT_SECONDS = 15
+_JOINED_FRAMES = 256
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +47,43 @@ class ResponseWriter(ABC):
         return b":\n\n"
 
     async def frames(self, started: Event, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
-        """Yield the encoded stream, with heartbeats until the first token. An error ends it with `failure`."""
+        """Yield the encoded stream, with heartbeats until the first token. An error ends it with `failure`.
+
+        The frames of events that arrive together are joined, so that they take one write.
+        """
+        # None ends the stream. The queue is bounded, so that a client that does not read stops the encoding too.
+        ready: asyncio.Queue[bytes | None] = asyncio.Queue(_JOINED_FRAMES)
+
+        async def encode() -> Exception | None:
+            failure = None
+            try:
+                async for event in events:
+                    await ready.put(self.frame(event))
+            except Exception as error:
+                failure = error
+            await ready.put(None)
+            return failure
+
+        opening = self.frame(started)
         # Only the wait for the first token is timed, so that the later ones pay nothing for it.
-        first = asyncio.ensure_future(anext(events))
+        encoder, first = asyncio.create_task(encode()), asyncio.create_task(ready.get())
         try:
-            yield self.frame(started)
+            yield opening
             while not (await asyncio.wait([first], timeout=_HEARTBEAT_SECONDS))[0]:
-                yield self.heartbeat()
-            yield self.frame(first.result())
-            async for event in events:
-                yield self.frame(event)
+                if ready.empty():  # Some APIs number their events, so none may overtake another.
+                    yield self.heartbeat()
+            frame = first.result()
+            while frame is not None:
+                frames = [frame, *(ready.get_nowait() for _ in range(ready.qsize()))]
+                yield b"".join(filter(None, frames))
+                frame = None if frames[-1] is None else await ready.get()
+            if failure := await encoder:
+                raise failure
         except CorralError as error:
             yield self.failure(HttpError.of(error))
         finally:
             first.cancel()
+            encoder.cancel()
 
 
 @dataclass(frozen=True)

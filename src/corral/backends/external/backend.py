@@ -204,8 +204,6 @@ class RpcLoop:
     fairly among tenants, and passes on the events that have arrived.
     """
 
-    decode_only = False
-
     def __init__(self, connection: Connection, parallel: int) -> None:
         self._connection, self._parallel = connection, parallel
         self._threads = ThreadPoolExecutor(parallel)

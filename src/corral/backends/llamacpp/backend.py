@@ -1,6 +1,6 @@
 """The llama.cpp backends: one for models that generate text, and one for models that embed or rerank."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from corral.core.model_info import AdapterFacts, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
 from corral.core.stats import EngineStats
 from corral.core.types import Floats
-from corral.engine.core import CombinedCore
+from corral.engine.core import CombinedCore, RequestEvent
 from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
 from corral.engine.request import RequestState, SessionState
 from corral.llama.context import Context
@@ -101,6 +101,9 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
             session=self._session,
             adapters=scales,
         )
+
+    def send_text_to(self, send: Callable[[list[RequestEvent]], None]) -> None:
+        self._core.send_text = send
 
     def stats(self) -> EngineStats:
         return self._core.stats()

@@ -99,8 +99,6 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             checkpoints=CHECKPOINTS_PER_SLOT * slots,
             parallel=self._settings.parallel,
         )
-        # Build the grammar tokenizer now, or the first request with a constraint would stall all the others.
-        _ = self._vocab.for_grammars
         return EngineCore(ModelRunner(executor, config, StepCostModel(seconds, config.max_invariant_batch)))
 
     def stats(self) -> EngineStats:

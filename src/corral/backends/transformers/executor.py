@@ -71,6 +71,9 @@ class TransformersExecutor:
         assert slot.length == position
         self._chunks.append((slot, tokens, outputs))
 
+    def launch(self) -> None:
+        """Do nothing, since each chunk is a forward pass of its own, which `decode` runs."""
+
     def decode(self) -> Floats:
         chunks, self._chunks = self._chunks, []
         return np.concatenate([self._run(*chunk) for chunk in chunks])

@@ -13,7 +13,10 @@ from corral.engine.output.postprocess import PostProcessor
 
 
 class Detokenizer:
-    """Collects one reply's output between steps. `add` takes each token, and `take` returns the new deltas."""
+    """Collects one reply's output between steps. `add` takes each token, and `take` returns the new deltas.
+
+    Unless a token's text can stop the reply or change its constraint, that text is made only when it is taken.
+    """
 
     def __init__(self, index: int, request: Generate, parser: OutputParser, echo: str) -> None:
         options = request.options
@@ -27,6 +30,8 @@ class Detokenizer:
         self._logprobs: list[Logprob] = []
         self._return_token_ids = request.return_token_ids
         self._tokens: list[int] = []
+        self._unparsed: list[bytes] = []
+        self._parses_at_once = bool(options.stop) or parser.steers
 
     @property
     def stop(self) -> str | None:
@@ -42,10 +47,18 @@ class Detokenizer:
         if self._return_token_ids and token is not None:
             self._tokens.append(token)
         if piece:
+            self._unparsed.append(piece)
+            if self._parses_at_once:
+                self._parse()
+
+    def _parse(self) -> None:
+        pieces, self._unparsed = self._unparsed, []
+        for piece in pieces:
             self.add_parts(self.parser.push(self._decoder.decode(piece)))
 
     def close(self) -> None:
         """End the reply, and release all text that was held back."""
+        self._parse()
         self.add_parts(self.parser.flush())
         self._parts.append(self._postprocessor.push(self._stop_checker.flush(), last=True))
 
@@ -68,6 +81,7 @@ class Detokenizer:
 
         `filled` says that the reply ended because it filled the context.
         """
+        self._parse()
         deltas = [self._delta(part) for part in merge_parts(self._parts)]
         self._parts = []
         if self._logprobs or self.prompt_logprobs:
