@@ -8,7 +8,10 @@ import struct
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from typing import get_args
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from huggingface_hub.hf_api import ExpandModelProperty_T
 
 from tests.catalog.ggufs import contents
 
@@ -27,6 +30,11 @@ class Hub(ThreadingHTTPServer):
         self.refusal = None  # (status, error code), for a request without `token`
         self.token = None
         self.extra_files = []
+        self.cards = {}  # What the hub says of each repository that its search finds. See `add`.
+        self.sizes = {}  # The sizes that a listing claims, by (repository, file).
+        self.splits_words = (
+            True  # Otherwise a search is one piece of text, which is all that the hub's docs promise.
+        )
         self.cut_at = None  # Files break off at this byte,
         self.go_on = threading.Event()  # but only once this is set.
         self.go_on.set()
@@ -43,6 +51,17 @@ class Hub(ThreadingHTTPServer):
         self.xet_sent_bytes = 0
         self.xet_breaks_at = None  # Xet refuses a file from this byte on.
 
+    def add(self, repository, sizes, content=b"GGUF", *, tags=("conversational",), **card):
+        """Publish a repository whose files all hold `content`, but are listed with the given sizes in GB.
+
+        `card` has the fields of huggingface_hub's `ModelInfo`, such as `downloads`, `gguf` and `pipeline_tag`.
+        """
+        for name, gigabytes in sizes.items():
+            (path := self.root / repository / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            self.sizes[repository, name] = round(gigabytes * 1e9)
+        self.cards[repository] = {"downloads": 0, "gated": False, "tags": ["gguf", *tags], **card}
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -54,6 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._serve_xet(path)
         if hub.refusal and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._reply(hub.refusal[0], headers={"X-Error-Code": hub.refusal[1]})
+        query = parse_qs(urlsplit(self.path).query)
+        if path == "/api/models":
+            return self._search(query)
         listing = re.fullmatch("/api/models/([^/]+/[^/]+)", path)
         file = re.fullmatch("/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
         if not (listing or file):
@@ -69,9 +91,29 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_file(file[2], files[file[2]])
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         siblings = [{"rfilename": name} for name in [*files, *hub.extra_files]]
-        return self._reply(200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode())
+        for sibling in siblings if "blobs" in query else ():
+            name = sibling["rfilename"]
+            sibling["size"] = hub.sizes.get((repository, name), len(files.get(name, b"")))
+        info = {"id": repository, "sha": commit, "siblings": siblings} | hub.cards.get(repository, {})
+        return self._reply(200, json.dumps(info).encode())
 
     do_HEAD = do_GET
+
+    def _search(self, query):
+        """Answer `HfApi.list_models`. Only the fields that `expand` names are sent, and an unknown one is refused."""
+        hub, text, fields = self.server, query["search"][0].lower(), query.get("expand", [])
+        if not set(fields) <= set(get_args(ExpandModelProperty_T)):
+            return self._reply(400)
+        found = [
+            (name, card)
+            for name, card in hub.cards.items()
+            if all(word in name.lower() for word in (text.split() if hub.splits_words else [text]))
+            and set(query.get("filter", [])) <= set(card["tags"])
+        ]
+        if query.get("sort") == ["downloads"]:
+            found.sort(key=lambda pair: -pair[1]["downloads"])
+        hits = [{"id": name} | {key: card[key] for key in fields if key in card} for name, card in found]
+        return self._reply(200, json.dumps(hits[: int(query["limit"][0])]).encode())
 
     def _send_file(self, name, data):
         hub = self.server

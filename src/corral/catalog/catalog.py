@@ -3,13 +3,14 @@
 import builtins
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from corral.catalog import folders, names
 from corral.catalog.discovery import is_model_file, read_model_file, scan
+from corral.catalog.fit import Capacity
 from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.hub.store import ModelStore
 from corral.catalog.labels import choose_label, only_label
@@ -40,6 +41,7 @@ class Catalog:
         models_dirs: Sequence[Path] = (),
         progress: Progress | None = None,
         settings: Settings | None = None,
+        capacity: Callable[[], Capacity] | None = None,
     ) -> None:
         """Open the catalog, which writes nothing yet.
 
@@ -47,6 +49,7 @@ class Catalog:
         else to the platform's data folder. Each of `models_dirs` is a folder of models or one model file, and
         is only ever read. `progress` is called with a `Step` during downloads and conversions; without it,
         progress goes to stderr. Of `settings`, only `backend` and `external_grpc_backends` matter here.
+        `capacity` measures the machine, so that a download with no quant takes the best that fits.
         """
         settings = settings or Settings()
         self._external = backends.parse_external(settings.external_grpc_backends)
@@ -58,7 +61,7 @@ class Catalog:
         self._user_models = UserModels(self.home / "created", self._external)
         self._header_cache = HeaderCache(self.home / "headers.cache")
         self._models_dirs = [*dict.fromkeys(map(folders.absolute, models_dirs))]
-        self._progress = progress
+        self._progress, self._capacity = progress, capacity
         for place in self._models_dirs:
             if not os.access(place, os.R_OK) or not (place.is_dir() or is_model_file(place)):
                 raise InvalidRequestError(
@@ -196,7 +199,7 @@ class Catalog:
         from corral.catalog.progress import progress_on_stderr
 
         with contextlib.nullcontext(progress) if progress else progress_on_stderr() as report:
-            return pull(self._store, origin, report)
+            return pull(self._store, origin, report, self._capacity)
 
     def _locate(self, model: str) -> Candidate | RemoteSource:
         """Interpret `model` as a path first, then as a listed name, then as a repository."""

@@ -7,9 +7,6 @@ import os
 import platform
 import re
 import shutil
-import signal
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,11 +15,11 @@ from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import psutil
 import typer
 
 from corral.catalog import Catalog, ModelInfo
+from corral.catalog.fit import largest_file
 from corral.cli.flags import flags_for
 from corral.cli.terminal import escape_controls
 from corral.config.backends import TRANSFORMERS
@@ -32,8 +29,8 @@ from corral.core.errors import CorralError, ModelError
 from corral.core.files import cache_folder
 from corral.core.units import format_bytes
 from corral.runtime import machine
+from corral.runtime.survey import SurveyedDevice, take_survey
 
-_SURVEY_TIMEOUT_SECONDS = 60
 _REBUILD = (
     "Compile it on this machine: `make install` in a clone, or "
     "`pip install --force-reinstall --no-cache-dir --no-binary llama-cpp-python {binding}`."
@@ -58,9 +55,6 @@ _FEATURES = {
 }
 # A driver's tool, which shows that the machine has such a GPU, and the flag that builds for it.
 _DRIVERS = {"nvidia-smi": "-DGGML_CUDA=ON", "rocminfo": "-DGGML_HIP=ON"}
-# A rough measure of what a worker needs beside its weights: the process, the smallest KV cache and the compute
-# buffers. Loading a model works this out exactly.
-_PROCESS_BYTES, _OVERHEAD_FACTOR = 250 * 10**6, 1.15
 _BYTES_PER_PARAMETER = {"Q4_K_M": 0.61, "Q8_0": 1.06}
 _LOW_DISK_BYTES = 2 * 10**9
 _MAX_NAMES_SHOWN = 5
@@ -75,22 +69,6 @@ class Finding:
     remedy: str | None = None
     fatal: bool = False
     """Whether Corral cannot work until the remedy is applied. If not, the remedy is only advice."""
-
-
-class _Device(msgspec.Struct, eq=False):
-    kind: str
-    name: str
-    is_gpu: bool
-    free_bytes: int
-    total_bytes: int
-
-
-class _Survey(msgspec.Struct):
-    """The child process's report on the llama.cpp build and its devices."""
-
-    version: str
-    features: str
-    devices: list[_Device]
 
 
 @flags_for("sources", Sources)
@@ -126,7 +104,7 @@ def _findings(models_dirs: list[Path]) -> Iterator[Finding]:
 
 def _check_build() -> Iterator[Finding]:
     """Check that llama.cpp starts, is the pinned version, and suits this CPU and its GPUs."""
-    survey = _survey()
+    survey = take_survey()
     if isinstance(survey, str):
         yield Finding("Build", f"llama.cpp does not start: {survey}", _rebuild_remedy(), fatal=True)
         yield _describe_cpu(_cpu_features())
@@ -140,23 +118,6 @@ def _check_build() -> Iterator[Finding]:
     yield _describe_cpu(features := _cpu_features())
     yield check_instruction_sets(survey.features, features)
     yield from _check_gpus([device for device in survey.devices if device.is_gpu])
-
-
-def _survey() -> _Survey | str:
-    """Load llama.cpp in a child process, and return its report or the reason why it gave none."""
-    command = [sys.executable, "-P", "-m", "corral.llama.build_info"]
-    try:
-        ended = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_SURVEY_TIMEOUT_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return f"it did not answer in {_SURVEY_TIMEOUT_SECONDS} seconds"
-    if ended.returncode < 0:
-        return f"it crashed ({signal.strsignal(-ended.returncode)})"
-    try:
-        return msgspec.json.decode(ended.stdout.strip().rpartition("\n")[2], type=_Survey)
-    except msgspec.DecodeError:
-        return ended.stderr.strip().rpartition("\n")[2] or f"exit status {ended.returncode}"
 
 
 def _binding_requirement() -> str:
@@ -199,7 +160,7 @@ def check_instruction_sets(system_info: str, features: list[str] | None) -> Find
     return Finding("Built for", text)
 
 
-def _check_gpus(gpus: list[_Device]) -> Iterator[Finding]:
+def _check_gpus(gpus: list[SurveyedDevice]) -> Iterator[Finding]:
     for gpu in gpus:
         index = [other for other in gpus if other.kind == gpu.kind].index(gpu)
         memory = f"{format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
@@ -235,9 +196,9 @@ def check_folder(subject: str, path: Path) -> Finding:
 
 def _check_models(catalog: Catalog) -> Iterator[Finding]:
     """Report the size of model that fits in free RAM, and which listed models would not load."""
-    room = max(machine.free_bytes() - _PROCESS_BYTES, 0) / _OVERHEAD_FACTOR
+    room = max(largest_file(machine.free_bytes()), 0)
     counts = [f"{room / each / 1e9:.1f}B parameters at {name}" for name, each in _BYTES_PER_PARAMETER.items()]
-    yield Finding("Fits in RAM", f"files up to about {format_bytes(int(room))}: {', or '.join(counts)}")
+    yield Finding("Fits in RAM", f"files up to about {format_bytes(room)}: {', or '.join(counts)}")
     infos = catalog.list()
     broken = [info for info in infos if info.problem]
     usable = [info for info in infos if not info.problem]

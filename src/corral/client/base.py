@@ -20,6 +20,7 @@ from corral.core.events import Event, Failed
 from corral.core.stats import ModelStatus
 from corral.runtime.resolver import ModelResolver, ResolvedModel
 from corral.runtime.supervisor import Supervisor
+from corral.runtime.survey import capacity
 from corral.runtime.transport import RequestHandle, Transport, error_of
 
 ModelName = str | os.PathLike[str]
@@ -66,7 +67,7 @@ class BaseEngine:
         self._hosting = Hosting.from_keywords(settings, Settings)
         shared = _settings(settings, Hosting)
         sources = Sources.from_keywords({"models_dir": models_dir, "config_file": config_file})
-        self.catalog = Catalog(home, sources.paths, settings=shared)
+        self.catalog = Catalog(home, sources.paths, settings=shared, capacity=capacity)
         """The models on this machine, with methods to list and download them."""
         # The callback must not refer to the engine, which closes when it is collected.
         self.transport = transport or Supervisor(self._hosting, on_admit=lambda model: resolver.serve(model))

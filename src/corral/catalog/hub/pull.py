@@ -16,8 +16,8 @@ from corral.catalog.filenames import (
     gguf_first_parts,
     model_stem,
     safetensors_among,
-    split_parts,
 )
+from corral.catalog.fit import Capacity, best_label
 from corral.catalog.hub.repository import Repository
 from corral.catalog.hub.source import RemoteSource
 from corral.catalog.hub.store import Manifest, ModelStore
@@ -31,7 +31,7 @@ from corral.catalog.labels import (
 )
 from corral.catalog.model import Candidate
 from corral.catalog.progress import Progress, Step
-from corral.catalog.side_files import is_surely_side_file, pair_side_files, repository_models, side_file_error
+from corral.catalog.side_files import is_surely_side_file, repository_models, side_file_error
 from corral.catalog.weights import checkpoints
 from corral.catalog.weights.header import read_model_headers
 from corral.catalog.weights.summary import summarize
@@ -42,11 +42,13 @@ from corral.core.errors import ModelError
 _SUPPORT_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
-def pull(store: ModelStore, origin: RemoteSource, progress: Progress) -> Candidate:
+def pull(
+    store: ModelStore, origin: RemoteSource, progress: Progress, capacity: Callable[[], Capacity] | None
+) -> Candidate:
     """Return the stored model for `origin`, after fetching it under the source's lock. An interrupted pull resumes."""
     with store.workspace(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
         # The lock's previous holder may have pulled the same model.
-        return store.lookup(origin) or _Pull(store, origin, progress, workspace).run()
+        return store.lookup(origin) or _Pull(store, origin, progress, capacity, workspace).run()
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class _Pull:
     store: ModelStore
     origin: RemoteSource
     progress: Progress
+    capacity: Callable[[], Capacity] | None
     workspace: Path
 
     def run(self) -> Candidate:
@@ -89,6 +92,8 @@ class _Pull:
     def _download_gguf(self, repository: Repository, models: dict[str, PurePosixPath]) -> Candidate:
         """Download the parts of the chosen model, with its projector and its MTP head if it has them."""
         default = default_label(models)
+        if self.capacity and len(models) > 1:
+            default = best_label(repository.download_sizes(models), self.capacity())
         label = choose_model(repository.name, models, self.origin.quant, default)
         weights = models[label]
 
@@ -97,12 +102,10 @@ class _Pull:
 
         if stored := self.store.adopt(self.origin, is_stored):
             return stored
-        side = pair_side_files(models.values(), repository.files, in_repository=True)[weights]
-        names = [
-            part for file in (weights, side.projector, side.mtp_head) if file for part in split_parts(file)
-        ]
         folder = self._download_folder(repository)
-        files = repository.download(names, folder, self._reporter("downloading"))
+        files = repository.download(
+            repository.downloads_of(models)[label], folder, self._reporter("downloading")
+        )
         try:
             read_model_headers(files[0])
         except ModelError as error:

@@ -1,12 +1,13 @@
-"""A repository on Hugging Face: its file list, its downloads, and what to tell the user when the hub refuses."""
+"""Hugging Face: its search, a repository's files and their downloads, and what to tell the user when it refuses."""
 
 import errno
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import msgspec
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
@@ -21,12 +22,36 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     validate_repo_id,
 )
 
+from corral.catalog.filenames import split_parts
 from corral.catalog.hub.transfer import Transfer
+from corral.catalog.side_files import pair_side_files
 from corral.core.errors import CorralError, DownloadError, ModelNotFoundError
+
+_MAX_HITS = 100
+
+
+class Hit(msgspec.Struct):
+    """A repository as the hub's search describes it."""
+
+    id: str
+    downloads: int = 0
+    gated: bool | str | None = False
+    pipeline_tag: str | None = None
+    tags: list[str] = []
+
+
+class HubHeader(msgspec.Struct, frozen=True):
+    """What the hub has read from the header of one of a repository's GGUF files."""
+
+    total: int | None = None
+    """The number of parameters."""
+    context_length: int | None = None
+    chat_template: str | None = None
 
 
 class _File(msgspec.Struct):
     rfilename: str
+    size: int | None = None
 
 
 class _Listing(msgspec.Struct):
@@ -34,6 +59,27 @@ class _Listing(msgspec.Struct):
 
     sha: str
     siblings: list[_File] = []
+    gguf: Any = None
+
+
+def search_hub(text: str) -> list[Hit]:
+    """Return the most downloaded GGUF repositories whose names hold `text`."""
+    fields = [name for name in Hit.__struct_fields__ if name != "id"]
+    try:
+        found = _get("models", search=text, filter="gguf", sort="downloads", limit=_MAX_HITS, expand=fields)
+        return msgspec.json.decode(found, type=list[Hit])
+    except OfflineModeIsEnabled as error:
+        raise DownloadError("HF_HUB_OFFLINE is set; unset it to search Hugging Face.") from error
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        remedy = "check HF_TOKEN and HF_ENDPOINT" if status in (401, 403, 404) else "try again later"
+        raise DownloadError(f"{_endpoint()} refused the search with HTTP {status}; {remedy}.") from error
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise DownloadError(
+            f"Cannot search {_endpoint()} ({str(error) or type(error).__name__}); check the network."
+        ) from error
+    except msgspec.DecodeError as error:
+        raise _not_a_hub_error() from error
 
 
 class Repository:
@@ -41,12 +87,42 @@ class Repository:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        self._endpoint = _endpoint()
         with self._translating_errors():
-            listing = self._list()
+            validate_repo_id(name)
+            listing = msgspec.json.decode(_get(f"models/{name}", blobs=True), type=_Listing)
         self.commit = listing.sha
-        paths = (PurePosixPath(file.rfilename) for file in listing.siblings)
-        self.files = [path for path in paths if _stays_inside(path)]
+        self._gguf = listing.gguf
+        self._sizes = {PurePosixPath(file.rfilename): file.size or 0 for file in listing.siblings}
+        self.files = [path for path in self._sizes if _stays_inside(path)]
+
+    @property
+    def header(self) -> HubHeader:
+        """What the hub knows of the models. Anyone may upload a strange header, which then tells nothing."""
+        try:
+            return msgspec.convert(self._gguf, HubHeader)
+        except msgspec.ValidationError:
+            return HubHeader()
+
+    def downloads_of(self, models: Mapping[str, PurePosixPath]) -> dict[str, list[PurePosixPath]]:
+        """Return the files of each labelled GGUF model: its parts, its projector and its MTP head."""
+        side = pair_side_files(models.values(), self.files, in_repository=True)
+        return {
+            label: [
+                part
+                for file in (weights, side[weights].projector, side[weights].mtp_head)
+                if file
+                for part in split_parts(file)
+            ]
+            for label, weights in models.items()
+        }
+
+    def download_sizes(self, models: Mapping[str, PurePosixPath]) -> dict[str, int]:
+        """Return the bytes that each labelled GGUF model takes to download."""
+        return {
+            label: sum(self._sizes.get(file, 0) for file in files)
+            for label, files in self.downloads_of(models).items()
+        }
 
     def download(
         self, names: Sequence[PurePosixPath], folder: Path, report: Callable[[int, int], None]
@@ -70,24 +146,11 @@ class Repository:
                 done_bytes += transfer.size_bytes
         return [transfer.path for transfer in transfers]
 
-    def _list(self) -> _Listing:
-        """Ask for the file list. `HfApi.model_info` makes the same request, but does not wait out a busy hub."""
-        validate_repo_id(self.name)
-        response = http_backoff(
-            "GET",
-            f"{self._endpoint}/api/models/{self.name}",
-            headers=build_hf_headers(),
-            timeout=constants.HF_HUB_ETAG_TIMEOUT,
-            retry_on_exceptions=(),  # Without a network, the error should come at once.
-        )
-        hf_raise_for_status(response)
-        return msgspec.json.decode(response.content, type=_Listing)
-
     def _prepare(self, name: PurePosixPath, folder: Path) -> Transfer:
         url = hf_hub_url(self.name, str(name), revision=self.commit, endpoint=self._endpoint)
         file = get_hf_file_metadata(url, endpoint=self._endpoint, retry_on_errors=True)
         if file.size is None:
-            raise self._not_a_hub_error()
+            raise _not_a_hub_error()
         return Transfer(
             name=f"{self.name}/{name}",
             url=url,
@@ -118,7 +181,7 @@ class Repository:
                 "check the network and try again: the download resumes."
             ) from error
         except msgspec.DecodeError as error:
-            raise self._not_a_hub_error() from error
+            raise _not_a_hub_error() from error
 
     def _http_error(self, error: HfHubHTTPError) -> CorralError:
         status = error.response.status_code
@@ -139,10 +202,27 @@ class Repository:
         )
         return DownloadError(f"{self._endpoint} refused {self.name} with HTTP {status}; {remedy}.")
 
-    def _not_a_hub_error(self) -> DownloadError:
-        return DownloadError(
-            f"{self._endpoint} does not answer as a model hub; check HF_ENDPOINT and any proxy."
-        )
+
+def _endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+
+
+def _get(route: str, **query: object) -> bytes:
+    """Ask the hub's API. `HfApi` makes the same requests, but does not wait out a busy hub."""
+    response = http_backoff(
+        "GET",
+        f"{_endpoint()}/api/{route}",
+        params=query,
+        headers=build_hf_headers(),
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        retry_on_exceptions=(),  # Without a network, the error should come at once.
+    )
+    hf_raise_for_status(response)
+    return response.content
+
+
+def _not_a_hub_error() -> DownloadError:
+    return DownloadError(f"{_endpoint()} does not answer as a model hub; check HF_ENDPOINT and any proxy.")
 
 
 def _stays_inside(path: PurePosixPath) -> bool:

@@ -178,7 +178,7 @@ def _summarize_gguf(path: Path) -> Summary:
         trained_context=first.integer(f"{architecture}.context_length"),
         width=first.integer(f"{architecture}.embedding_length"),
         kind=_kind(first),
-        abilities=_abilities(template),
+        abilities=template_abilities(template),
         ollama_only=_ollama_only_evidence(first),
         lacks_llama3_splitting=_lacks_llama3_pre_tokenizer(first),
         sampling=from_metadata(first.metadata, path),
@@ -201,7 +201,7 @@ def _summarize_checkpoint(path: Path) -> Summary:
         trained_context=_first_integer(config, "max_position_embeddings", "n_positions", "context_length"),
         width=_first_integer(config, "hidden_size", "n_embd"),
         kind="chat" if kind == "completion" and template else kind,
-        abilities=_abilities(template),
+        abilities=template_abilities(template),
         precision=str(precision) if precision else None,
     )
 
@@ -223,7 +223,8 @@ def _kind(header: Header) -> Kind:
     return "chat" if "tokenizer.chat_template" in header.metadata else "completion"
 
 
-def _abilities(template: str) -> frozenset[str]:
+def template_abilities(template: str) -> frozenset[str]:
+    """Return which of "tools" and "thinking" a chat template mentions."""
     return frozenset(
         ability for ability, word in (("tools", "tools"), ("thinking", "think")) if word in template
     )
