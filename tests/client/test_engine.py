@@ -121,8 +121,6 @@ def test_tokens_come_back_as_the_same_text(engine, smol):
         (lambda e, m: e.chat(m, ["a"]), r"messages\[0\] must be"),
         (lambda e, m: e.chat(m, [{"role": "boss", "content": "a"}]), r"messages\[0\].role"),
         (lambda e, m: e.chat(m, [{"role": "user", "content": "a", "name": object()}]), "cannot be sent"),
-        (lambda e, m: e.chat(m, "\ud83e"), "not valid Unicode"),
-        (lambda e, m: e.chat(m, "a", stop="\ud83e"), "Unicode|unicode"),
         (lambda e, m: e.chat(m, "a", seed=10**5000), "cannot be sent"),
         (lambda e, m: e.chat(m, "a", frequency_penalty=-1e300), "frequency_penalty"),
         (lambda e, m: e.chat(None, "a"), "name or a path"),

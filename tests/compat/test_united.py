@@ -73,7 +73,13 @@ def test_a_folder_offers_its_models_and_the_settings(plugin, tmp_path):
     form = {field["id"]: field for field in fields}
     assert [child["text"] for child in form["model_file"]["children"]] == ["a-00001-of-00002.gguf", "b.gguf"]
     assert form["context"]["tooltip"] == Settings.model_fields["context"].description
-    assert [child["value"] for child in form["split_mode"]["children"]] == ["auto", "layer", "row", "none"]
+    assert [child["value"] for child in form["split_mode"]["children"]] == [
+        "auto",
+        "layer",
+        "row",
+        "tensor",
+        "none",
+    ]
     assert (form["mlock"]["uitype"], form["mlock"]["unit"]) == ("toggle", "bool")
     assert all(field["default"] != "" for field in fields)
     assert FormValues.read({name: field["default"] for name, field in form.items()}).settings == {
@@ -176,6 +182,24 @@ def test_a_reply_streams_until_it_is_aborted(random, state):
     state.actions, state.use_default_badwordsids = SimpleNamespace(stream_tokens=stream_tokens), True
     assert random.raw_generate("red", 2000, do_streaming=True).decoded == shown
     assert (len(shown), state.abort) == (1, False)
+
+
+def test_options_that_are_generated_one_by_one_stream_into_their_own_places(lister, state):
+    options, length = ["", ""], 40
+
+    def stream_tokens(texts):
+        options[(state.generated_tkns - 1) // length] += texts[0]
+
+    state.actions, state.alt_multi_gen, state.generated_tkns = (
+        SimpleNamespace(stream_tokens=stream_tokens),
+        True,
+        0,
+    )
+    replies = [lister.raw_generate("1.", length, do_streaming=True, is_core=True).decoded[0] for _ in options]
+    assert all(replies)
+    assert (options, state.generated_tkns) == (replies, 2 * length)
+    lister.raw_generate("1.", length)
+    assert state.generated_tkns == 2 * length
 
 
 def test_a_story_longer_than_the_context_is_truncated_with_a_warning(lister, caplog):

@@ -1,6 +1,7 @@
 """A stand-in for the parts of KoboldAI United that a backend uses, written from a reading of its source."""
 
 import logging
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +20,8 @@ class InferenceModel:
     def load(self):
         self._load(save_model=False, initial_load=False)
 
-    def raw_generate(self, prompt, max_new, do_streaming=False, samplers=None, **keywords):
+    def raw_generate(self, prompt, max_new, do_streaming=False, samplers=None, is_core=False, **keywords):
+        sys.modules["utils"].koboldai_vars.inference_config = SimpleNamespace(do_core=is_core)
         self.gen_state["do_streaming"] = do_streaming
         return self._raw_generate(
             prompt_tokens=np.array(self.tokenizer.encode(prompt)),

@@ -12,6 +12,12 @@ AudioTranscription Embedding Health LoadModel Predict PredictStream Rerank Statu
 """
 
 
+def test_localais_backends_find_its_names_of_the_embedding_layouts():
+    messages = import_module("corral.backends.external.protocol").messages
+    assert messages.EmbeddingResult(layout=messages.EMBEDDING_LAYOUT_FINAL).layout == 1
+    assert messages.EMBEDDING_LAYOUT_PER_TOKEN == messages.EmbeddingResult.PER_TOKEN == 2
+
+
 def test_a_backend_finds_the_names_that_were_released():
     # A string, so that a tool which rewrites imports cannot move the path along with the code.
     protocol = import_module("corral.backends.external.protocol")

@@ -48,7 +48,6 @@ def test_a_name_from_the_network_is_never_a_path_or_a_download(client, tiny_mode
         ("chat/completions", HELLO | {"keep_alive": "soon"}, "keep_alive"),
         ("chat/completions", HELLO | {"audio": {"voice": "a"}}, "audio is not supported"),
         ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image"),
-        ("chat/completions", {"messages": [{"role": "user", "content": "\ud83e"}]}, "not valid Unicode"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0].content"),
         ("chat/completions", HELLO | {"model": "embedder"}, "only embeds"),
         ("completions", {"prompt": []}, "prompt must be"),

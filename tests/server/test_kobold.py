@@ -354,3 +354,15 @@ def test_lite_can_read_a_heartbeat_and_a_failure():
 def test_errors_are_where_sillytavern_shows_them(http, path, body, status, words):
     response = http.post(path, json=body)
     assert (response.status_code, words in response.json()["detail"]["msg"]) == (status, True), response.text
+
+
+def test_a_stop_that_closes_its_stream_and_then_aborts_spares_another_users_reply(http):
+    with http.stream("POST", STREAM, json=ENDLESS) as other:
+        others_lines = other.iter_lines()
+        next(others_lines)
+        with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as mine:
+            next(mine.iter_lines())
+        until(lambda: http.get("/api/extra/perf").json()["queue"] == 0)
+        assert http.post("/api/extra/abort").json()["success"] == "true"
+        length = len(so_far(http))
+        until(lambda: len(so_far(http)) > length + 100)

@@ -293,3 +293,9 @@ def test_errors_have_their_status_in_the_body(http, path, body, status, words):
     response = http.post(path, json=body)
     error = response.json()["error"]
     assert (response.status_code, error["code"], words in error["message"]) == (status, status, True), error
+
+
+@pytest.mark.parametrize("bias", [[["red", 100]], {"red": 100}, {str(tiny.TOKENS.index("red")): 100}])
+def test_logit_bias_takes_texts(http, bias):
+    reply = http.post("/completion", json={"prompt": "a", "n_predict": 2, "logit_bias": bias})
+    assert reply.json()["content"] == "redred"

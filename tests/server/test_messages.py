@@ -222,12 +222,12 @@ def test_a_long_prompt_is_refused_in_anthropics_words_and_a_large_max_tokens_is_
     [
         ({"model": "nothing"}, 404, "nothing"),
         ({"messages": []}, 400, "messages: "),
-        ({"messages": [user({"type": "video"})]}, 400, "messages.0.content.0: Input tag 'video'"),
+        ({"messages": [user({"text": "Hi"})]}, 400, "messages.0.content.0: Unable to extract tag"),
         ({"messages": [user({"type": "tool_use", "id": "a", "name": "f"})]}, 400, "of the role user"),
         (
-            {"messages": [user({"type": "document", "source": {"type": "base64"}})]},
+            {"messages": [user({"type": "document", "source": {"type": "url", "url": "a.pdf"}})]},
             400,
-            "a PDF is not supported",
+            "type 'PDF', which is not supported",
         ),
         ({"tool_choice": {"type": "tool"}}, 400, "needs a name"),
         ({"tools": [{"input_schema": {}}]}, 400, "tools.0.name"),

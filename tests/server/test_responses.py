@@ -220,7 +220,7 @@ def test_a_response_larger_than_the_store_evicts_nothing_and_tenants_are_apart()
     [
         ({"input": []}, "input is empty"),
         ({"input": 3}, "input: Input should be a valid list"),
-        ({"input": [{"type": "computer_call"}]}, "input.0: Input tag 'computer_call'"),
+        ({"input": [{"type": "function_call"}]}, "input.0.function_call.call_id"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0.function_call.call_id"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"input": [{"id": "msg_a_0"}] * 2}, "the same item twice"),

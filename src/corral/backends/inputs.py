@@ -43,7 +43,7 @@ def prepare_embed(
     """Tokenize the texts to embed. `size` is the length of the model's embeddings."""
     check_dimensions(request, size)
     builders = [partial(input_processor.tokenize_passage, text) for text in request.texts]
-    pooling = _pooling_request(builders, context_length, request.truncate, request.tenant)
+    pooling = _pooling_request(builders, context_length, bool(request.truncate), request.tenant)
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
     return pooling
 
@@ -51,7 +51,7 @@ def prepare_embed(
 def prepare_rerank(request: Rerank, input_processor: InputProcessor, context_length: int) -> PoolingRequest:
     """Tokenize the query together with each document."""
     pairs = [partial(input_processor.tokenize_pair, request.query, text) for text in request.documents]
-    return _pooling_request(pairs, context_length, request.truncate, request.tenant)
+    return _pooling_request(pairs, context_length, bool(request.truncate), request.tenant)
 
 
 def check_dimensions(request: Embed, size: int) -> None:

@@ -3,6 +3,7 @@
 A prompt comes with a factory for the parser of its replies, so its grammars are compiled before it is queued.
 """
 
+import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from corral.chat.history import replace_unreadable
 from corral.chat.images.processor import ImageProcessor
 from corral.chat.output_grammar import build_output_spec, tool_call_tag_tokens
 from corral.chat.output_parser import ChatOutputParser, OutputSpec
@@ -71,7 +73,8 @@ class InputProcessor:
         if isinstance(normalized, Chat):
             # Truncation renders a chat many times, and must not fetch or hash its images each time.
             context = _ChatContext(options, tenant, cache(tokenize_image))
-            return self._chat_tokenizer.tokenize(normalized, context)
+            chat, warning = replace_unreadable(normalized, context.tokenize_image)
+            return dataclasses.replace(self._chat_tokenizer.tokenize(chat, context), warning=warning)
         if isinstance(normalized, list):
             self._vocab.check(normalized)
             return TokenizedPrompt(normalized, plain_parsers(options, self._vocab, tenant))
@@ -83,7 +86,7 @@ class InputProcessor:
 
     def render_text(self, chat: Chat) -> str:
         """Render a chat as text. The BOS token is left out, since a raw prompt gets one anyway."""
-        rendered = self._chat_tokenizer.render(chat)
+        rendered = self._chat_tokenizer.render(replace_unreadable(chat, self._check_sees)[0])
         if rendered.images:
             raise InvalidRequestError("A conversation with images cannot be written as text; leave them out.")
         text = (rendered.prompt + rendered.reply_prefix).replace(rendered.escape_char, "")
@@ -120,6 +123,10 @@ class InputProcessor:
             middle = [*closing, vocab.sep] if vocab.adds_sep else closing
         first = [token for token in (*opening, *vocab.encode(query), *middle) if token is not None]
         return PoolingInput([*first, *body, *(token for token in closing if token is not None)], len(first))
+
+    def _check_sees(self, _source: str | bytes) -> None:
+        if not self.supports_images:
+            raise InvalidRequestError("This model cannot see images.")
 
     def _normalize(self, prompt: Prompt) -> Chat | MultimodalPrompt | list[int]:
         """Reduce a prompt to a chat, raw parts or token ids, applying the completion template if there is one."""
@@ -209,6 +216,8 @@ class _ChatTokenizer:
             length = shared_length(as_tokens(history), as_tokens(tokens))
             return length if length < len(tokens) else 0  # Some templates always add the generation prompt.
 
+        turn_starts = _turn_starts(chat)
+        last_turn = max(turn_starts, default=0)
         return TokenizedPrompt(
             tokens,
             self._parser_factory(chat, rendered, context),
@@ -217,7 +226,11 @@ class _ChatTokenizer:
             last_user_boundary=boundary_after(rendered.num_messages_to_last_user),
             shorter=[
                 *(partial(self._from_token, chat, at, context) for at in self._message_ends(chat.earlier)),
-                *(partial(self._from_message, chat, at, context) for at in _turn_starts(chat)[1:]),
+                *(partial(self._from_message, chat, at, context) for at in turn_starts[1:]),
+                *(
+                    partial(self._from_round, chat, last_turn, at, context)
+                    for at in _round_starts(chat, last_turn)
+                ),
             ],
         )
 
@@ -239,6 +252,15 @@ class _ChatTokenizer:
         """Tokenize the chat from the message at `start` on. Of what comes before, only system messages stay."""
         system = [message for message in chat.messages[:start] if message["role"] == "system"]
         return self.tokenize(replace(chat, messages=system + chat.messages[start:], earlier=[]), context)
+
+    def _from_round(self, chat: Chat, turn: int, start: int, context: _ChatContext) -> TokenizedPrompt:
+        """Tokenize the turn at `turn` without the tool rounds before `start`. What the user said in it stays."""
+        kept = [
+            message
+            for at, message in enumerate(chat.messages)
+            if at >= start or message["role"] == "system" or (at >= turn and message["role"] == "user")
+        ]
+        return self.tokenize(replace(chat, messages=kept, earlier=[]), context)
 
     def _message_ends(self, tokens: list[int]) -> list[int]:
         """Return the position after each token that ends a message, and after the last token."""
@@ -285,6 +307,11 @@ def _turn_starts(chat: Chat) -> list[int]:
     return [
         at for at, (before, role) in enumerate(roles) if role == "user" and before not in ("user", "tool")
     ]
+
+
+def _round_starts(chat: Chat, turn: int) -> list[int]:
+    """Return the index of each round of tool calls after the first, in the turn that starts at `turn`."""
+    return [at for at, message in enumerate(chat.messages) if at > turn and message.get("tool_calls")][1:]
 
 
 def _infill_tokens(infill: Infill, vocab: Vocab) -> list[int]:

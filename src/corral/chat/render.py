@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from corral.chat.message_transforms import normalize_tool_history
@@ -10,7 +10,7 @@ from corral.chat.reasoning import ReasoningFormat, ReasoningPhase, format_for_pr
 from corral.chat.template_caps import TemplateCaps
 from corral.config.chat import Tool
 from corral.core.errors import InvalidRequestError
-from corral.core.requests import Chat, Message
+from corral.core.requests import Chat, Message, map_strings
 from corral.core.vocab import Vocab, one_of
 
 # These are Unicode's noncharacters, which are set aside for this kind of internal use.
@@ -147,13 +147,13 @@ class SpecialTokenEscaper:
     def choose_escape_char(self, data: Any) -> str:
         """Return an escape character that no string in `data` holds, or an empty string if all are taken."""
         strings: list[str] = []
-        _map_strings(data, strings.append)
+        map_strings(data, strings.append)
         return next((char for char in _ESCAPE_CHARS if not any(char in string for string in strings)), "")
 
     def escape(self, data: Any, escape_char: str, names: Iterable[str] = ()) -> Any:
         """Return a copy of `data` with `names`, by default those of the special tokens, escaped in every string."""
         pattern = one_of(names) if names else self._special_names
-        return _map_strings(data, lambda string: self._escape_string(string, escape_char, pattern))
+        return map_strings(data, lambda string: self._escape_string(string, escape_char, pattern))
 
     def encode(self, rendered: str, escape_char: str) -> list[int]:
         """Tokenize rendered text. Only the names that are not escaped become special tokens."""
@@ -196,17 +196,6 @@ class SpecialTokenEscaper:
         first, *rest = (piece.replace(escape_char, "") for piece in text.split(2 * escape_char))
         tokens = self._vocab.encode(first) if is_start else self._vocab.encode_continuation(first)
         return tokens + [token for piece in rest for token in self._vocab.encode_continuation(piece)]
-
-
-def _map_strings(data: Any, function: Callable[[str], Any]) -> Any:
-    """Return a copy of JSON-like data with `function` applied to every string, keys included."""
-    if isinstance(data, str):
-        return function(data)
-    if isinstance(data, dict):
-        return {_map_strings(key, function): _map_strings(value, function) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [_map_strings(item, function) for item in data]
-    return data
 
 
 def _tool_for_template(tool: Tool) -> dict[str, Any]:

@@ -184,7 +184,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
         """Compute a vector for each text, like `Engine.embed`."""
-        request = inputs.embed(texts, dimensions, truncate, normalize)
+        request = inputs.embed(texts, dimensions, truncate or None, normalize)
         events = await self.run(model, request, keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
 
@@ -198,7 +198,7 @@ class AsyncEngine(BaseEngine):
         keep_alive: KeepAlive = None,
     ) -> Ranking:
         """Score each document's relevance to the query, like `Engine.rerank`."""
-        request = inputs.rerank(query, documents, truncate)
+        request = inputs.rerank(query, documents, truncate or None)
         return Ranking.collect(await self.run(model, request, keep_alive=keep_alive))
 
     async def speak(

@@ -227,11 +227,12 @@ class Engine(BaseEngine):
         """Compute a vector for one text or for each of several, and return them as `Embeddings`.
 
         `dimensions` keeps only that many leading values of each vector, and `normalize` then scales it to unit length.
-        A text longer than the context length raises `ContextOverflowError`, unless `truncate` allows cutting it.
+        A text longer than the context length raises `ContextOverflowError`, unless `truncate`, here or in the model
+        file, allows cutting it.
 
             engine.embed("sentence-transformers/all-MiniLM-L6-v2", ["a cat", "a dog"]).vectors
         """
-        request = inputs.embed(texts, dimensions, truncate, normalize)
+        request = inputs.embed(texts, dimensions, truncate or None, normalize)
         return Embeddings.collect(self.run(model, request, keep_alive=keep_alive))
 
     def rerank(
@@ -250,7 +251,7 @@ class Engine(BaseEngine):
 
             engine.rerank("cross-encoder/ms-marco-MiniLM-L6-v2", "pets", ["Tax law", "A cat"]).results[0].index
         """
-        request = inputs.rerank(query, documents, truncate)
+        request = inputs.rerank(query, documents, truncate or None)
         return Ranking.collect(self.run(model, request, keep_alive=keep_alive))
 
     def speak(

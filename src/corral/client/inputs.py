@@ -48,6 +48,7 @@ TRANSCRIBE_OPTIONS = tuple(name for name in Transcribe.__struct_fields__ if name
 _ROLES = {"developer": "system", "function": "tool"} | {
     role: role for role in ("system", "user", "assistant", "tool")
 }
+_MAX_TYPE_CHARACTERS = 64
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 # Keywords that callers mistake for options, and the advice for each. `lora` is both a setting and an option.
@@ -67,10 +68,10 @@ def options_of(keywords: Mapping[str, Any], *beside: type[ConfigModel]) -> Optio
     return Options.from_keywords(keywords, *beside)
 
 
-def chat(messages: Messages, keywords: Mapping[str, Any]) -> Generate:
-    """Make a chat request. `keywords` are the fields of `Options` and of `ChatOptions`."""
+def chat(messages: Messages, keywords: Mapping[str, Any], fallback: ChatOptions | None = None) -> Generate:
+    """Make a chat request. `keywords` are the fields of `Options` and of `ChatOptions`, and `fallback` an API's own."""
     options, chat_options = options_of(keywords, ChatOptions), ChatOptions.from_keywords(keywords, Options)
-    return Generate([Chat(conversation(messages), chat_options)], options)
+    return Generate([Chat(conversation(messages), chat_options, fallback=fallback)], options)
 
 
 def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any]) -> Generate:
@@ -103,14 +104,23 @@ def complete(prompts: Prompts, options: Options, suffix: str | None = None) -> G
 
 
 def embed(
-    texts: str | Iterable[str], dimensions: int | None, truncate: bool, normalize: bool = True
+    texts: str | Iterable[str],
+    dimensions: int | None,
+    truncate: bool | None,
+    normalize: bool = True,
+    *,
+    truncate_fallback: bool = False,
 ) -> Embed:
     dimensions = _checked(dimensions, int | None, "dimensions must be a whole number")
-    return Embed(_texts(texts, "input"), dimensions, bool(truncate), bool(normalize))
+    return Embed(
+        _texts(texts, "input"), dimensions, _optional_bool(truncate), bool(normalize), truncate_fallback
+    )
 
 
-def rerank(query: str, documents: Iterable[str], truncate: bool) -> Rerank:
-    return Rerank(_checked(query, str, "query must be text"), _texts(documents, "documents"), bool(truncate))
+def rerank(query: str, documents: Iterable[str], truncate: bool | None) -> Rerank:
+    return Rerank(
+        _checked(query, str, "query must be text"), _texts(documents, "documents"), _optional_bool(truncate)
+    )
 
 
 def speak(text: str, voice: str, language: str, instructions: str) -> Speak:
@@ -142,6 +152,10 @@ def tokenize(text: Messages, add_special: bool, keywords: Mapping[str, Any]) -> 
 
 def detokenize(tokens: Sequence[int]) -> Detokenize:
     return Detokenize(_checked(tokens, list[int], "tokens must be a list of token ids"))
+
+
+def _optional_bool(value: object) -> bool | None:
+    return None if value is None else bool(value)
 
 
 def _checked(value: object, kind: Any, complaint: str) -> Any:
@@ -194,7 +208,7 @@ def _message(given: object, where: str) -> Message:
 
 
 def _content(given: object, where: str) -> str | list[Any]:
-    """Normalize a message's content. A list of parts stays a list only if it holds an image."""
+    """Normalize a message's content. A list of parts stays a list only if it holds more than text."""
     if isinstance(given, str):
         return given
     if not isinstance(given, list | tuple):
@@ -205,7 +219,7 @@ def _content(given: object, where: str) -> str | list[Any]:
 
 
 def _part(given: object, where: str) -> str | dict[str, str | bytes]:
-    """Normalize one part of a message's content to text or to `{"image": bytes or a URL}`."""
+    """Normalize one part of a message's content to text, an image or an unsupported part."""
     match given:
         case (
             str(text)
@@ -217,6 +231,10 @@ def _part(given: object, where: str) -> str | dict[str, str | bytes]:
             return {"image": source}
         case {"image": image}:
             return _part(image, where)
+        case {"unsupported": str(kind), "summary": str(summary)}:
+            return {"unsupported": kind[:_MAX_TYPE_CHARACTERS], "summary": summary}
+        case {"unsupported": str(kind)} | {"type": str(kind)} if kind not in ("text", "image_url"):
+            return {"unsupported": kind[:_MAX_TYPE_CHARACTERS]}
         # Only a Python caller can give the types below, so no request from the network reaches a file.
         case bytes():
             return {"image": given}
@@ -227,10 +245,8 @@ def _part(given: object, where: str) -> str | dict[str, str | bytes]:
                 raise InvalidRequestError(f"The image {given} cannot be read: {error.strerror}.") from None
     if hasattr(given, "getpixel") and hasattr(given, "save"):  # Pillow's image.
         return {"image": _as_png(given)}
-    kind = given.get("type") if isinstance(given, Mapping) else type(given).__name__
-    raise InvalidRequestError(
-        f"{where} has a part of type {kind!r}; only parts with text or an image are supported."
-    )
+    found = given.get("type") if isinstance(given, Mapping) else type(given).__name__
+    raise InvalidRequestError(f"{where} has a part of type {found!r} that holds neither text nor an image.")
 
 
 def _as_png(image: Any) -> bytes:
@@ -245,6 +261,9 @@ def _as_png(image: Any) -> bytes:
 
 
 def _tool_call(given: Any, where: str) -> dict[str, Any]:
+    match given:
+        case {"custom": {"name": name, "input": text}}:  # A call of one of OpenAI's custom tools.
+            given = {**given, "function": {"name": name, "arguments": {"input": text}}}
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise InvalidRequestError(f"{where} needs a function with a name.")

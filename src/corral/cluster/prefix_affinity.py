@@ -119,6 +119,6 @@ def _leaves(value: object) -> Iterator[bytes]:
             for part in value:
                 yield from _leaves(part)
         case str():
-            yield value.encode() or b"\0"
+            yield value.encode(errors="surrogatepass") or b"\0"
         case _:
             yield ipc.pack(value)

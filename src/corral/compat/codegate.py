@@ -189,7 +189,9 @@ class LlamaCppInferenceEngine:
         if content == []:
             return []
         models, path = self._embedding_models, os.fspath(model_path)
-        request = inputs.embed(content, dimensions=None, truncate=True, normalize=False)
+        request = inputs.embed(
+            content, dimensions=None, truncate=None, normalize=False, truncate_fallback=True
+        )
 
         def answer(closed: Closed) -> Embeddings:
             return Embeddings.collect(

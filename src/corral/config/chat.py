@@ -12,6 +12,7 @@ from corral.config.base import ConfigModel
 from corral.config.values import Accepts
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_REASONING_SWITCHES = ("enable_thinking", "thinking")
 
 
 def is_template_name(text: str) -> bool:
@@ -27,9 +28,12 @@ class Tool(ConfigModel):
     description: str = ""
     """What the tool does, for the model to read. For a Python function, this is its docstring."""
     parameters: dict[str, Any] = Field(
-        default_factory=dict, validation_alias=AliasChoices("parameters", "input_schema")
+        default_factory=dict,
+        validation_alias=AliasChoices(
+            "parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema"
+        ),
     )
-    """The JSON schema of the tool's arguments."""
+    """The JSON schema of the tool's arguments. Anthropic's, MCP's and Gemini's names for it work too."""
 
     @model_validator(mode="before")
     @classmethod
@@ -97,11 +101,7 @@ class ReasoningOptions(ConfigModel):
     def wants_reasoning(self) -> bool | None:
         """Whether the options turn reasoning on or off, or None if they do not say. Any that says off wins."""
         variables = self.chat_template_kwargs
-        votes = [
-            bool(variables[name])
-            for name in ("enable_thinking", "thinking")
-            if variables.get(name) is not None
-        ]
+        votes = [bool(variables[name]) for name in _REASONING_SWITCHES if variables.get(name) is not None]
         if self.reasoning_effort:
             votes.append(self.reasoning_effort != "none")
         if self.reasoning_budget is not None:
@@ -151,6 +151,24 @@ class ChatOptions(ReasoningOptions):
         if unknown := [name for name in chosen if name not in names]:
             raise ValueError(f"tool_choice names {unknown[0]!r}, which is not among the tools")
         return self
+
+    def with_defaults(self, defaults: "ChatOptions") -> "ChatOptions":
+        """Return these options, with a model's `defaults` for those that are not set here.
+
+        Template variables add up. If these options turn reasoning on, no default turns it off again.
+        """
+        under, variables = defaults.given(ChatOptions), defaults.chat_template_kwargs
+        if self.wants_reasoning:
+            variables = {name: value for name, value in variables.items() if name not in _REASONING_SWITCHES}
+            under["reasoning_effort"] = (
+                None if defaults.reasoning_effort == "none" else defaults.reasoning_effort
+            )
+            under["reasoning_budget"] = defaults.reasoning_budget or None
+        if "tools" in self.model_fields_set and defaults.tool_choice != "none":
+            under.pop("tool_choice", None)  # It is a choice among the tools that these replace.
+        return ChatOptions.from_keywords(
+            under | self.given(ChatOptions) | {"chat_template_kwargs": variables | self.chat_template_kwargs}
+        )
 
     @property
     def callable_tools(self) -> list[Tool]:

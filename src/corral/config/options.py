@@ -5,8 +5,10 @@ users see, and its row in docs/reference.md.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from numbers import Integral
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
@@ -21,6 +23,8 @@ FORBIDDING_BIAS = -1e30
 # The length limit of a banned string or a DRY breaker. Each is compared with the reply after every token.
 _MAX_TEXT_CHARACTERS = 1000
 _CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+# JSON's keys are texts, so one that spells a number is an id.
+_TokenOrText = Annotated[int | str, Field(union_mode="left_to_right")]
 
 Stage = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "top_a", "tfs", "typical_p", "top_p", "min_p", "xtc", "temperature"
@@ -155,10 +159,13 @@ class PenaltyOptions(ConfigModel):
     )
     """The texts at which a repeat ends for DRY. The default is line break, colon, quotation mark and asterisk."""
 
-    logit_bias: Annotated[dict[int, float], Accepts(Mapping[Any, float] | Sequence[Sequence[Any]])] = Field(
-        default_factory=dict
-    )
-    """Token ids and the numbers to add to their logits, as a map or a list of pairs. `false` forbids the token."""
+    logit_bias: Annotated[
+        dict[_TokenOrText, float], Accepts(Mapping[Any, float] | Sequence[Sequence[Any]])
+    ] = Field(default_factory=dict)
+    """Token ids and the numbers to add to their logits, as a map or a list of pairs. `false` forbids the token.
+
+    A text in place of an id stands for each of its tokens.
+    """
 
     custom_token_bans: Annotated[tuple[int, ...], Accepts(str | Iterable[int])] = ()
     """The ids of tokens that are never sampled, as a list or as text with commas."""
@@ -189,6 +196,8 @@ class PenaltyOptions(ConfigModel):
         if isinstance(value, list | tuple):
             if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
                 raise ValueError("give a map of token ids to numbers, or a list of [id, number]")
+            if not all(isinstance(token, Integral | str) for token, _ in value):
+                raise ValueError("a pair must start with a token id or a text")
             value = {str(token): bias for token, bias in value}
         if isinstance(value, dict):
             return {token: FORBIDDING_BIAS if bias is False else bias for token, bias in value.items()}
@@ -495,6 +504,14 @@ class Options(TruncationOptions, PenaltyOptions, SamplingOptions, OutputOptions)
     def _constraints(self) -> list[str]:
         given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
         return [name for name in given if name != "grammar" or self.grammar]
+
+    def with_token_ids(self, encode: Callable[[str], list[int]]) -> Self:
+        """Return these options, with each text in `logit_bias` replaced by the tokens that `encode` gives for it."""
+        bias: defaultdict[int, float] = defaultdict(float)
+        for key, value in self.logit_bias.items():
+            for token in set(encode(key)) if isinstance(key, str) else [key]:
+                bias[token] += value
+        return self.model_copy(update={"logit_bias": dict(bias)}) if self.logit_bias else self
 
     def over(self, defaults: "Options") -> "Options":
         """Return these options, with a model's `defaults` for those that are not set here.

@@ -3,6 +3,7 @@
 A request holds its text as text, since only a worker process tokenizes.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -12,6 +13,9 @@ from corral.config.options import Options
 
 Message = dict[str, Any]
 """A chat message: a `role` and its `content`, which is text or a list of texts and of `{"image": bytes or a URL}`.
+
+A part that no model takes is `{"unsupported": its type}`. If it records something that happened, such as a web search,
+it also has a `summary` for the model to read.
 
 An assistant's message may have `reasoning_content` and `tool_calls`, and a tool's its `tool_call_id`, as OpenAI writes
 them. Any other key goes to the chat template as it is.
@@ -39,6 +43,8 @@ class Chat(_Data, frozen=True):
     """A Jinja template in place of the model's own. It is code, so no API passes on a client's own Jinja."""
     earlier: list[int] = []
     """The token ids of earlier turns, which go before the messages."""
+    fallback: ChatOptions | None = None
+    """An API's own default options, as in `Generate`."""
 
 
 class MultimodalPrompt(_Data, frozen=True):
@@ -98,10 +104,12 @@ class Embed(_Request, frozen=True):
     texts: list[str]
     dimensions: int | None = None
     """The number of leading dimensions to keep."""
-    truncate: bool = False
-    """Whether a text longer than the context length is cut instead of refused."""
+    truncate: bool | None = None
+    """Whether a text longer than the context length is cut instead of refused. None leaves that to the model file."""
     normalize: bool = True
     """Whether each vector is scaled to unit length."""
+    truncate_fallback: bool = False
+    """An API's own default for `truncate`, which the model file overrides."""
 
 
 class Rerank(_Request, frozen=True):
@@ -109,7 +117,7 @@ class Rerank(_Request, frozen=True):
 
     query: str
     documents: list[str]
-    truncate: bool = False
+    truncate: bool | None = None
 
 
 class Tokenize(_Request, frozen=True):
@@ -167,3 +175,14 @@ def images_in(prompt: Prompt) -> list[Any]:
         contents = (message.get("content") for message in prompt.messages)
         parts = [part for content in contents if isinstance(content, list) for part in content]
     return [part["image"] for part in parts if isinstance(part, dict) and "image" in part]
+
+
+def map_strings(data: Any, function: Callable[[str], Any]) -> Any:
+    """Return a copy of JSON-like data with `function` applied to every string, keys included."""
+    if isinstance(data, str):
+        return function(data)
+    if isinstance(data, dict):
+        return {map_strings(key, function): map_strings(value, function) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [map_strings(item, function) for item in data]
+    return data

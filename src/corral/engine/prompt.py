@@ -31,8 +31,10 @@ class TokenizedPrompt:
     shorter: Sequence[Callable[[], "TokenizedPrompt"]] = ()
     """Functions that render the conversation without its oldest turn, without its two oldest, and so on.
 
-    System messages always stay.
+    Once only the last turn is left, its oldest rounds of tool calls go. System messages always stay.
     """
+    warning: str | None = None
+    """The warning that parts of the conversation were replaced by notes."""
 
 
 def concatenate(runs: Iterable[TokensWithImages]) -> TokensWithImages:

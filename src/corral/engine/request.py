@@ -68,12 +68,12 @@ class RequestState:
         session: SessionState | None = None,
         adapters: tuple[float, ...] = (),
     ) -> None:
-        options = self._options = request.options
+        options = self._options = request.options.with_token_ids(vocab.encode)
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
         self._session, self._adapters = session or SessionState(), adapters
         self._cache_salt = _cache_salt(request, adapters)
         self._context_length = min(context_length, options.max_context_length or context_length)
-        vocab.check([*options.logit_bias, *options.custom_token_bans, *options.stop_token_ids])
+        vocab.check([*map(int, options.logit_bias), *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._prediction = vocab.encode_continuation(options.prediction) if options.prediction else []
         self._breakers = (
@@ -90,6 +90,7 @@ class RequestState:
         for given, tokenized in zip(request.prompts, prompts, strict=True):
             self._check(given, tokenized)
             prompt, warning = self._truncate(given, tokenized)
+            warning = " ".join(filter(None, [tokenized.warning, warning])) or None
             echo = self._echo_text(given, prompt)
             group = [self._add_choice(prompt, index, echo, warning) for index in range(options.n)]
             if options.prompt_logprobs is None:

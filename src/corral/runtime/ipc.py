@@ -17,7 +17,7 @@ from corral.config.load_spec import LoadSpec
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.model_info import Forecast, MemoryNeed, ModelFacts
-from corral.core.requests import Request
+from corral.core.requests import Request, map_strings
 from corral.core.stats import EngineStats
 
 
@@ -157,7 +157,13 @@ def pack_input(value: LoadModel | Request) -> bytes:
     try:
         return pack(value)
     except UnicodeEncodeError:
-        raise InvalidRequestError("The text is not valid Unicode: it holds half a surrogate pair.") from None
+        if isinstance(value, LoadModel):
+            raise InvalidRequestError("A path or a setting is not valid Unicode.") from None
+        # A JavaScript client that cuts a text inside an emoji leaves half a surrogate pair, which becomes U+FFFD.
+        data = msgspec.to_builtins(value, enc_hook=_flatten, builtin_types=[bytes])
+        return pack(
+            map_strings(data, lambda text: text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        )
     except (msgspec.EncodeError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"The request holds a value that cannot be sent: {error}") from None
 

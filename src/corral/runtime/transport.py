@@ -19,7 +19,7 @@ from corral.core import errors
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Event, Failed
 from corral.core.model_info import Forecast, ModelFacts
-from corral.core.requests import Chat, Generate, Prompt, Render, Request, Tokenize
+from corral.core.requests import Chat, Embed, Generate, Prompt, Render, Request, Rerank, Tokenize
 from corral.core.stats import ModelCounters, ModelStatus
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import PendingRequest
@@ -160,7 +160,7 @@ def _in_context(request: Request, context: RequestContext) -> Request:
 def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
     """Fill in what the request leaves out: first from its model's defaults, then from its API's."""
     match request:
-        case Generate(prompts, options, fallback=fallback) if defaults or fallback:
+        case Generate(prompts, options, fallback=fallback):
             under = Options.from_keywords(_fields_of(Options, defaults))
             return replace(
                 request,
@@ -168,16 +168,21 @@ def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
                 options=options.over(under.over(fallback) if fallback else under),
                 fallback=None,
             )
-        case Tokenize(prompt) | Render(prompt) if defaults:
+        case Tokenize(prompt) | Render(prompt):
             return replace(request, prompt=_with_chat_defaults(prompt, defaults))
+        case Embed(truncate=None):
+            return replace(request, truncate=defaults.get("truncate", request.truncate_fallback))
+        case Rerank(truncate=None):
+            return replace(request, truncate=defaults.get("truncate"))
     return request
 
 
 def _with_chat_defaults(prompt: Prompt, defaults: Mapping[str, Any]) -> Prompt:
-    if isinstance(prompt, Chat) and (under := _fields_of(ChatOptions, defaults)):
-        options = ChatOptions.from_keywords(under | prompt.options.given(ChatOptions))
-        return replace(prompt, options=options)
-    return prompt
+    if not (isinstance(prompt, Chat) and (defaults or prompt.fallback)):
+        return prompt
+    under = ChatOptions.from_keywords(_fields_of(ChatOptions, defaults))
+    options = prompt.options.with_defaults(under.with_defaults(prompt.fallback) if prompt.fallback else under)
+    return replace(prompt, options=options, fallback=None)
 
 
 def _fields_of(kind: type[ConfigModel], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Ends generations early with a reply that is still whole, for KoboldCpp's abort and llama-server's limits."""
 
 import time
+from asyncio import CancelledError
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
@@ -15,6 +16,8 @@ from corral.core.requests import Generate
 
 # KoboldAI Lite reads the text of an aborted reply, and the log-probabilities of any reply, once it is over.
 KEPT_GENERATIONS = 16
+# SillyTavern's Stop closes the stream, and then posts an abort without a key. That follows within this time.
+_ABORT_DELAY_SECONDS = 5
 
 Start = Callable[[Generate, Future[None]], AsyncGenerator[Event]]
 """Runs a request and yields its events. Cancelling the future aborts it, and its `Done` then follows."""
@@ -34,6 +37,8 @@ class _OpenChoices:
             self._started = event
         elif isinstance(event, Delta) and event.finish_reason:
             self.indices.discard(event.index)
+        elif isinstance(event, Delta):
+            self.indices.add(event.index)  # A model file may ask for more choices than the request did.
 
     def as_last(self, delta: Delta, warning: str | None = None) -> Delta:
         """Make a delta its choice's last, with the warning of a truncated prompt that the engine would have added."""
@@ -75,6 +80,8 @@ class AbortRegistry:
         self.running: list[Generation] = []
         self.finished: deque[Generation] = deque(maxlen=KEPT_GENERATIONS)
         self.total = 0
+        self._abandoned_at: deque[float] = deque(maxlen=KEPT_GENERATIONS)
+        """The times at which clients without a key left their generations, for as long as no abort has followed."""
 
     def find(self, genkey: str) -> Generation | None:
         """Find the latest generation with this key. Several that run at once without a key cannot be told apart."""
@@ -84,9 +91,14 @@ class AbortRegistry:
         return next((one for one in reversed([*self.finished, *running]) if one.genkey == genkey), None)
 
     def abort(self, genkey: str) -> bool:
-        """Abort the generations with this key. Without a key, only one that runs alone is known to be the caller's."""
+        """Abort the generations with this key.
+
+        An abort without a key is meant for a generation that its client has just left, or else for one that runs alone.
+        """
         if genkey:
             meant = [one for one in self.running if one.genkey == genkey]
+        elif self._abandoned_at and time.monotonic() - self._abandoned_at.pop() < _ABORT_DELAY_SECONDS:
+            return True
         else:
             meant = self.running if len(self.running) == 1 else []
         for generation in meant:
@@ -109,6 +121,10 @@ class AbortRegistry:
                         yield missing
                 generation.add(event)
                 yield event
+        except (CancelledError, GeneratorExit):
+            if not (genkey or generation.done):
+                self._abandoned_at.append(time.monotonic())
+            raise
         finally:
             self.running.remove(generation)
             if generation.last:

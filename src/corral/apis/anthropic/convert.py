@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 
 from corral.apis.anthropic.protocol import (
     Block,
+    Compaction,
     DefinedTool,
     MessagesRequest,
+    ServerTool,
     Thinking,
     ToolChange,
     ToolResult,
@@ -22,6 +23,10 @@ from corral.apis.common.stream import PreparedRequest, built_in_tool_warnings
 from corral.client import inputs
 from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
+from corral.core.requests import Chat, Tokenize
+
+_DEFAULTS = ChatOptions(reasoning_effort="none")
+"""In this API, reasoning is off unless the request or the model file asks for it."""
 
 # Claude Code's first system block starts so. It differs between requests, and would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -33,15 +38,17 @@ def translate(model: str, body: MessagesRequest) -> PreparedRequest:
     schema = output_format.schema_ if output_format else None
     options = body.options_with_schema("output_config.format", schema) | _chat_options(body)
     writer = MessageWriter(model, body, _warnings(body))
-    return writer.prepare(inputs.chat(_conversation(body), options), stream=body.stream)
+    return writer.prepare(inputs.chat(_conversation(body), options, _DEFAULTS), stream=body.stream)
 
 
 def count(_: str, body: MessagesRequest) -> PreparedRequest:
     """Convert a request to count the tokens of a message's prompt."""
-    return PreparedRequest(
-        inputs.tokenize(_conversation(body), False, _chat_options(body)),
-        lambda events: {"input_tokens": len(collect_tokens(events))},
+    chat = Chat(
+        inputs.conversation(_conversation(body)),
+        ChatOptions.from_keywords(_chat_options(body)),
+        fallback=_DEFAULTS,
     )
+    return PreparedRequest(Tokenize(chat), lambda events: {"input_tokens": len(collect_tokens(events))})
 
 
 def _conversation(body: MessagesRequest) -> list[Json]:
@@ -58,12 +65,13 @@ def _conversation(body: MessagesRequest) -> list[Json]:
 def chat_messages(turns: Sequence[Turn]) -> Iterator[Json]:
     """Convert Anthropic's messages to Corral's.
 
-    Consecutive messages of one role become one, as in Anthropic's service. Each tool result is a message of its own.
+    Each tool result is a message of its own.
     """
+    compacted = (at for at, turn in enumerate(turns) if any(map(_is_summary, turn.content)))
+    turns = turns[max(compacted, default=0) :]
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     visible = (turn for index, turn in enumerate(turns) if turn.clear_at == "never" or index >= last_user)
-    for role, run in groupby(visible, lambda turn: turn.role):
-        blocks = [block for turn in run for block in turn.content]
+    for role, blocks in _merge_roles(visible):
         if role == "assistant":
             yield _assistant_message(blocks)
             continue
@@ -71,6 +79,26 @@ def chat_messages(turns: Sequence[Turn]) -> Iterator[Json]:
         yield from results
         if (parts := content_parts(blocks)) or (role == "user" and not results):
             yield {"role": role, "content": parts}
+
+
+def _is_summary(block: Block) -> bool:
+    return isinstance(block, Compaction) and bool(block.content)
+
+
+def _merge_roles(turns: Iterable[Turn]) -> list[tuple[str, list[Block]]]:
+    """Join the blocks of consecutive messages of one role, as Anthropic's service does.
+
+    Nothing joins a user's attachment. If that was refused, it must not be part of the newest message once more.
+    """
+    merged: list[tuple[str, list[Block]]] = []
+    open_role = None
+    for turn in turns:
+        if turn.role != open_role:
+            merged.append((turn.role, []))
+        merged[-1][1].extend(turn.content)
+        has_attachment = not all(isinstance(part, str) for part in content_parts(turn.content))
+        open_role = None if turn.role == "user" and has_attachment else turn.role
+    return merged
 
 
 def _assistant_message(blocks: list[Block]) -> Json:
@@ -97,22 +125,19 @@ def _tool_message(result: ToolResult) -> Json:
 
 
 def _chat_options(body: MessagesRequest) -> Json:
-    choice = body.tool_choice
-    choices = {"any": "required", "tool": {"names": [choice.name]}}
-    tools = current_tools(body.tools, body.messages)
-    return {
-        "tools": [_as_function(tool) for tool in tools if not _is_built_in(tool)],
-        "tool_choice": choices.get(choice.type, choice.type),
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
-    } | _reasoning_options(body)
-
-
-def _reasoning_options(body: MessagesRequest) -> Json:
-    """Return the chat options for reasoning, which in this API is off unless the request asks for it."""
-    options = body.reasoning_options
-    if not ChatOptions(**options).wants_reasoning:
-        return options | {"reasoning_effort": "none"}
-    return options | {"reasoning_effort": options["reasoning_effort"] or _effort(body)}
+    """Return the chat options that the request sets. The others are left to the model file."""
+    options, choice = body.reasoning_options, body.tool_choice
+    if ChatOptions(**options).wants_reasoning:
+        options["reasoning_effort"] = options["reasoning_effort"] or _effort(body)
+    if tools := current_tools(body.tools, body.messages):
+        options["tools"] = [_as_function(tool) for tool in tools if not _is_built_in(tool)]
+    if "type" in choice.model_fields_set:
+        options["tool_choice"] = {"any": "required", "tool": {"names": [choice.name]}}.get(
+            choice.type, choice.type
+        )
+    if "disable_parallel_tool_use" in choice.model_fields_set:
+        options["parallel_tool_calls"] = not choice.disable_parallel_tool_use
+    return options
 
 
 def _effort(body: MessagesRequest) -> str | None:
@@ -127,7 +152,11 @@ def current_tools(declared: Iterable[Json], turns: Iterable[Turn]) -> list[Json]
     defined = {
         change.tool.name: change.tool.definition for change in changes if isinstance(change.tool, DefinedTool)
     }
-    removed = {change.tool.name: change.type == "tool_removal" for change in changes}
+    removed = {
+        change.tool.name: change.type == "tool_removal"
+        for change in changes
+        if not isinstance(change.tool, ServerTool)
+    }
     known = [*(tool for tool in declared if str(tool.get("name")) not in defined), *defined.values()]
     return [tool for tool in known if not removed.get(str(tool.get("name")))]
 

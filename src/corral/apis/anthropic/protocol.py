@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from corral.apis.common.encoding import Json
+from corral.apis.common.history import Foreign, foreign_unless
 from corral.apis.common.protocol import BlocksRequest, Unsupported, wrap_text_part
 from corral.config.base import ConfigModel
 from corral.config.chat import Effort
 
 Part = str | Json
-"""One part of the content of Corral's chat message: text, or an image."""
+"""One part of the content of Corral's chat message: text, an image, or a part that no model takes."""
 
 
 class Text(ConfigModel):
@@ -25,7 +26,7 @@ class Text(ConfigModel):
 
 
 class Base64(ConfigModel):
-    """The source of an image that is sent inline."""
+    """The source of an image or a PDF that is sent inline."""
 
     type: Literal["base64"]
     media_type: str
@@ -37,20 +38,28 @@ class Base64(ConfigModel):
 
 
 class Url(ConfigModel):
-    """The source of an image that is given by its URL."""
+    """The source of an image or a PDF that is given by its URL."""
 
     type: Literal["url"]
     url: str
+
+
+class StoredFile(ConfigModel):
+    """The source of an image or a document that was uploaded to Anthropic."""
+
+    type: Literal["file"]
 
 
 class Image(ConfigModel):
     """A block that holds an image."""
 
     type: Literal["image"]
-    source: Base64 | Url = Field(discriminator="type")
+    source: Base64 | Url | StoredFile = Field(discriminator="type")
 
     def parts(self) -> list[Part]:
-        return [{"image": self.source.url}]
+        return [
+            {"unsupported": "file"} if isinstance(self.source, StoredFile) else {"image": self.source.url}
+        ]
 
 
 class PlainText(ConfigModel):
@@ -73,22 +82,19 @@ class Document(ConfigModel):
     """A block that holds a document. The model sees its title, its context and its content."""
 
     type: Literal["document"]
-    source: PlainText | Blocks = Field(discriminator="type")
+    source: PlainText | Blocks | Base64 | Url | StoredFile = Field(discriminator="type")
     title: str = ""
     context: str = ""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_pdf(cls, given: Any) -> Any:
-        match given:
-            case {"source": {"type": "base64" | "url" | "file"}}:
-                raise ValueError("a PDF is not supported; send its text, or its pages as images")
-        return given
-
     def parts(self) -> list[Part]:
-        body = (
-            [self.source.data] if isinstance(self.source, PlainText) else content_parts(self.source.content)
-        )
+        body: list[Part]
+        match self.source:
+            case PlainText(data=text):
+                body = [text]
+            case Blocks(content=blocks):
+                body = content_parts(blocks)
+            case _:
+                body = [{"unsupported": "file" if isinstance(self.source, StoredFile) else "PDF"}]
         return [*filter(None, (self.title, self.context)), *body]
 
 
@@ -114,7 +120,18 @@ class ToolReference(ConfigModel):
         return [f"The tool {self.tool_name} is available."]
 
 
-ContentBlock = Text | Image | Document | SearchResult | ToolReference
+class Compaction(ConfigModel):
+    """A block that holds a summary of the conversation so far. It replaces the messages before its own."""
+
+    type: Literal["compaction"]
+    content: str = ""
+    """The summary, which is empty if the compaction failed."""
+
+    def parts(self) -> list[Part]:
+        return [self.content] if self.content else []
+
+
+ContentBlock = Text | Image | Document | SearchResult | ToolReference | Compaction | Foreign
 """The blocks that become part of a message's content."""
 
 
@@ -142,7 +159,13 @@ class ToolResult(ConfigModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        tuple[Annotated[ContentBlock, Field(discriminator="type")], ...], BeforeValidator(wrap_text_part)
+        tuple[
+            Annotated[
+                ContentBlock, Field(discriminator="type"), BeforeValidator(foreign_unless(ContentBlock))
+            ],
+            ...,
+        ],
+        BeforeValidator(wrap_text_part),
     ] = ()
     is_error: bool = False
 
@@ -165,14 +188,21 @@ class DefinedTool(ConfigModel):
         return str(self.definition.get("name"))
 
 
+class ServerTool(ConfigModel):
+    """The tool of a `ToolChange` that one of Anthropic's MCP connections has. Corral never offers it."""
+
+    type: Literal["mcp_tool_reference", "mcp_toolset_reference"]
+
+
 class ToolChange(ConfigModel):
     """A block that adds a tool to the request's tools, or removes one."""
 
     type: Literal["tool_addition", "tool_removal"]
-    tool: NamedTool | DefinedTool = Field(discriminator="type")
+    tool: NamedTool | DefinedTool | ServerTool = Field(discriminator="type")
 
 
-Block = Annotated[ContentBlock | Thinking | ToolUse | ToolResult | ToolChange, Field(discriminator="type")]
+_AnyBlock = ContentBlock | Thinking | ToolUse | ToolResult | ToolChange
+Block = Annotated[_AnyBlock, Field(discriminator="type"), BeforeValidator(foreign_unless(_AnyBlock))]
 
 
 class EffortConfig(ConfigModel):

@@ -6,6 +6,7 @@ A field that Corral knows is either honoured or refused by name. An unknown fiel
 from typing import Any, ClassVar
 
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from corral.apis.common.reasoning import ReasoningFields
 from corral.config.base import ConfigModel
@@ -17,11 +18,13 @@ Unsupported = dict[str, tuple[object, ...]]
 """Fields that Corral cannot honour, each with its no-op values. Any other value but null is refused."""
 
 _VLLM_UNSUPPORTED: Unsupported = {
-    **dict.fromkeys(("structured_outputs", "truncate_prompt_tokens", "prompt_embeds"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "prompt_embeds"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
     "use_beam_search": (False,),
     "chat_template": ("",),
 }
+# The options that the keys of vLLM's `structured_outputs` stand for.
+_STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 _LLAMA_SERVER_UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("post_sampling_probs", "grammar_lazy"), (False,)),
     **dict.fromkeys(("grammar_triggers", "preserved_tokens", "image_data"), ([],)),
@@ -68,6 +71,27 @@ class GenerationRequest(ApiRequest, Options):
                 return body | {"trim_stop": False}
         return body
 
+    @model_validator(mode="before")
+    @classmethod
+    def _convert_structured_outputs(cls, body: Any) -> Any:
+        """Read vLLM's `structured_outputs` as the options that it stands for."""
+        if not isinstance(body, dict) or (given := body.get("structured_outputs")) is None:
+            return body
+        if not isinstance(given, dict):
+            raise ValueError("structured_outputs must be an object.")
+        asked = {key: value for key, value in given.items() if value not in (None, False)}
+        if asked.pop("json_object", None):
+            asked.setdefault("json", {"type": "object"})
+        if isinstance(asked.get("json"), str):
+            asked["json"] = from_json(asked["json"])
+        for key in ("structural_tag", "whitespace_pattern"):
+            if key in asked:
+                raise ValueError(f"structured_outputs.{key} is not supported; send the request without it.")
+        options = {name: asked[key] for key, name in _STRUCTURED_OUTPUTS.items() if key in asked}
+        if twice := [name for name in options if body.get(name)]:
+            raise ValueError(f"structured_outputs and {twice[0]} cannot be enforced together; give one.")
+        return body | options
+
     def options_with_schema(self, field: str, schema: dict[str, Any] | None) -> dict[str, Any]:
         """Return the options that the request sets, plus the JSON schema that its API carries in `field`."""
         if schema is None:
@@ -75,6 +99,18 @@ class GenerationRequest(ApiRequest, Options):
         if self.json_schema is not None:
             raise InvalidRequestError(f"{field} and json_schema cannot be enforced together; give one.")
         return self.given(Options) | {"json_schema": schema}
+
+
+class PoolingRequest(ApiRequest):
+    """A request to embed or rerank texts."""
+
+    truncate: bool = False
+    """Truncate an input that exceeds the context length, and say so in `warning`, instead of refusing it."""
+
+    @property
+    def given_truncate(self) -> bool | None:
+        """The request's own `truncate`. Without one, the model file's comes before the field's default."""
+        return self.truncate if "truncate" in self.model_fields_set else None
 
 
 class GenkeyRequest(ConfigModel):
@@ -109,6 +145,9 @@ class BlocksRequest(GenerationRequest, ReasoningFields):
         if n > 1:
             raise ValueError("more than one reply is not supported here; use /v1/chat/completions")
         return n
+
+    def options_with_schema(self, field: str, schema: dict[str, Any] | None) -> dict[str, Any]:
+        return super().options_with_schema(field, schema) | {"n": 1}  # A model file may ask for more.
 
 
 def wrap_text_part(given: Any) -> Any:

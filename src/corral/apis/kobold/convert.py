@@ -89,7 +89,7 @@ def translate(model: str, body: GenerateRequest, *, stream: bool) -> PreparedReq
     """Convert a request to generate. In this API the route, not the body, decides whether to stream."""
     if stream and body.n > 1:
         raise InvalidRequestError("A stream holds one reply. Send n to /api/v1/generate.")
-    options = body.given(Options) | {"n": body.n}
+    options = body.given(Options) | ({"n": 1} if stream else {})
     if body.singleline:
         options["stop"] = (*body.stop, "\n")
     request = Generate(

@@ -8,7 +8,6 @@ from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import image_part
 from corral.apis.common.stream import PreparedRequest, warned
 from corral.apis.llamaserver.protocol import (
-    DEFAULTS,
     CompletionRequest,
     DetokenizeRequest,
     EmbeddingRequest,
@@ -36,10 +35,10 @@ _INT16_SCALE = 32760
 
 
 def generate(model: str, body: CompletionRequest | InfillRequest, *, defaults: Options) -> PreparedRequest:
-    """Convert a request to /completion or /infill. The reply reports its options over the model's `defaults`."""
-    options = body.options
-    request = Generate(_prompts(body), options, fallback=DEFAULTS, return_token_ids=True)
-    return LlamaServerWriter(model, body, options.over(defaults)).prepare(request, stream=body.stream)
+    """Convert a request to /completion or /infill. `defaults` apply here already, since the reply reports them."""
+    options = body.options.over(defaults)
+    request = Generate(_prompts(body), options, return_token_ids=True)
+    return LlamaServerWriter(model, body, options).prepare(request, stream=body.stream)
 
 
 def _prompts(body: CompletionRequest | InfillRequest) -> list[Prompt]:
@@ -104,7 +103,9 @@ def apply_template(_: str, body: ChatCompletionRequest) -> PreparedRequest:
 
 def embed(_: str, body: EmbeddingRequest) -> PreparedRequest:
     """Convert a request to /embedding."""
-    request = inputs.embed(body.input, body.dimensions, body.truncate, normalize=body.embd_normalize == 2)
+    request = inputs.embed(
+        body.input, body.dimensions, body.given_truncate, normalize=body.embd_normalize == 2
+    )
     return PreparedRequest(request, partial(_embedding_reply, body.embd_normalize))
 
 

@@ -69,7 +69,7 @@ class NativeRequest(GenerationRequest, LenientOptions):
     @property
     def options(self) -> Options:
         """Corral's options, from the request's fields."""
-        options = self.given(Options) | {"n": self.n, "logprobs": self.logprobs or None}
+        options = self.given(Options) | {"logprobs": self.logprobs or None}
         if self.seed == _RANDOM_SEED:
             del options["seed"]
         return Options.from_keywords(options)

@@ -77,7 +77,7 @@ class LlamaServerWriter(ResponseWriter):
             "index": index,
             "id_slot": _NO_SLOT,
             "tokens_predicted": len(self._tokens[index]),
-            "tokens_evaluated": len(self._started.prompts[index // self._body.n]),
+            "tokens_evaluated": len(self._started.prompts[index // self._options.n]),
         }
 
     def _results(self, done: Done, *, streamed: bool) -> list[Json]:
@@ -93,7 +93,7 @@ class LlamaServerWriter(ResponseWriter):
             "stop": True,
             "model": self._model,
             "generation_settings": settings(self._options) | {"stream": streamed},
-            "prompt": self._started.texts[index // body.n],
+            "prompt": self._started.texts[index // self._options.n],
             "has_new_line": "\n" in choice.text,
             "truncated": last.filled or index in self._started.cuts,
             "stop_type": "word" if choice.stop else "eos" if choice.finish_reason == "stop" else "limit",

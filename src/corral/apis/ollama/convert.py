@@ -66,7 +66,8 @@ def embed(model: str, body: EmbedRequest) -> PreparedRequest:
             "prompt_eval_count": result.usage.prompt_tokens,
         } | warned(result.warning, body.options.warning)
 
-    return PreparedRequest(inputs.embed(body.input, body.dimensions or None, body.truncate), whole)
+    request = inputs.embed(body.input, body.dimensions or None, body.given_truncate, truncate_fallback=True)
+    return PreparedRequest(request, whole)
 
 
 def embed_unnormalized(_: str, body: EmbeddingsRequest) -> PreparedRequest:
@@ -76,7 +77,8 @@ def embed_unnormalized(_: str, body: EmbeddingsRequest) -> PreparedRequest:
         result = Embeddings.collect(events)
         return {"embedding": result.vectors[0]} | warned(result.warning, body.options.warning)
 
-    return PreparedRequest(inputs.embed(body.prompt, None, truncate=True, normalize=False), whole)
+    request = inputs.embed(body.prompt, None, None, normalize=False, truncate_fallback=True)
+    return PreparedRequest(request, whole)
 
 
 def _prepare(prompt: Prompt, body: ReplyRequest, writer: OllamaWriter) -> PreparedRequest:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import ApiRequest, LenientOptions, Unsupported
+from corral.apis.common.protocol import ApiRequest, LenientOptions, PoolingRequest, Unsupported
 from corral.config.base import ConfigModel
 from corral.config.chat import Effort
 from corral.config.options import Options
@@ -117,7 +117,7 @@ class ReplyRequest(ModelRequest):
     def all_options(self) -> Options:
         """Corral's options, from both `options` and the top-level fields."""
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        own = {"json_schema": self.format, "logprobs": logprobs, "truncate": self.truncate}
+        own = {"n": 1, "json_schema": self.format, "logprobs": logprobs, "truncate": self.truncate}
         given = {name: value for name, value in own.items() if value is not None}
         return Options.from_keywords(self.options.given(Options) | given)
 
@@ -162,7 +162,7 @@ class GenerateRequest(ReplyRequest):
         return self
 
 
-class EmbedRequest(ModelRequest):
+class EmbedRequest(ModelRequest, PoolingRequest):
     """A request to /api/embed."""
 
     input: str | list[str] = ""

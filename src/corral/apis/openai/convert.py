@@ -16,19 +16,21 @@ from corral.apis.openai.protocol import (
 )
 from corral.apis.openai.stream import ChatWriter, CompletionWriter
 from corral.client import inputs
-from corral.client.results import Embeddings, Ranking
+from corral.client.results import Embeddings, Ranking, collect_tokens
 from corral.core.events import Event, Usage
-from corral.core.requests import Generate
+from corral.core.requests import Generate, Tokenize
 
 
 def translate(model: str, body: ApiRequest) -> PreparedRequest:
     """Convert a chat, completion, embedding or rerank request."""
     match body:
         case EmbeddingRequest():
-            embed = inputs.embed(body.input, body.dimensions, body.truncate)
+            embed = inputs.embed(
+                body.input, body.dimensions, body.given_truncate, truncate_fallback=body.truncate
+            )
             return PreparedRequest(embed, partial(_embeddings_reply, model, body))
         case RerankRequest():
-            rerank = inputs.rerank(body.query, body.texts, body.truncate)
+            rerank = inputs.rerank(body.query, body.texts, body.given_truncate)
             return PreparedRequest(rerank, partial(_rerank_reply, model, body))
         case ChatCompletionRequest():
             return ChatWriter(model, body).prepare(Generate([body.chat], body.options()), stream=body.stream)
@@ -36,6 +38,15 @@ def translate(model: str, body: ApiRequest) -> PreparedRequest:
             complete = inputs.complete(body.prompt, body.options(), body.suffix)
             return CompletionWriter(model, body).prepare(complete, stream=body.stream)
     raise TypeError(body)
+
+
+def count(_: str, body: ChatCompletionRequest) -> PreparedRequest:
+    """Convert a request to count the tokens of a chat's prompt."""
+    return PreparedRequest(Tokenize(body.chat), input_tokens_reply)
+
+
+def input_tokens_reply(events: Sequence[Event]) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": len(collect_tokens(events))}
 
 
 def _embeddings_reply(model: str, body: EmbeddingRequest, events: Sequence[Event]) -> Json:

@@ -5,7 +5,12 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import ApiRequest, GenerationRequest, GenkeyRequest, Unsupported
+from corral.apis.common.protocol import (
+    GenerationRequest,
+    GenkeyRequest,
+    PoolingRequest,
+    Unsupported,
+)
 from corral.apis.common.reasoning import ReasoningFields
 from corral.client.inputs import conversation
 from corral.config.base import ConfigModel
@@ -177,12 +182,7 @@ class CompletionRequest(ChoicesRequest):
         return super().options(**overrides)
 
 
-class _PoolingRequest(ApiRequest):
-    truncate: bool = False
-    """Truncate an input that exceeds the context length, and say so in `warning`, instead of refusing it."""
-
-
-class EmbeddingRequest(_PoolingRequest):
+class EmbeddingRequest(PoolingRequest):
     """A request to /v1/embeddings."""
 
     input: str | list[Any]
@@ -206,7 +206,7 @@ class Document(ConfigModel):
     text: str
 
 
-class RerankRequest(_PoolingRequest):
+class RerankRequest(PoolingRequest):
     """A request to /v1/rerank."""
 
     query: str

@@ -1,13 +1,14 @@
 """Converts a request of the Responses API, with the stored items that it names, to Corral's request."""
 
-from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
 
 from pydantic import TypeAdapter
 
 from corral.apis.common.encoding import Json
+from corral.apis.common.history import Foreign
 from corral.apis.common.stream import PreparedRequest
+from corral.apis.openai.convert import input_tokens_reply
 from corral.apis.responses.protocol import (
     AdditionalTools,
     CallItem,
@@ -17,20 +18,19 @@ from corral.apis.responses.protocol import (
     Item,
     ItemReference,
     Message,
-    Part,
     ReasoningItem,
     ResponsesRequest,
-    Text,
 )
 from corral.apis.responses.store import TenantStore
 from corral.apis.responses.stream import ResponsesWriter
 from corral.apis.responses.tools import ToolSet, convert_tool_choice, flat_name
 from corral.client import inputs
-from corral.client.results import collect_tokens
 from corral.config.chat import ChatOptions
 from corral.core.errors import InvalidRequestError
+from corral.core.requests import Chat, Tokenize
 
 _ITEMS = TypeAdapter(list[Item])
+_DEFAULTS = ChatOptions(continue_final_message=False)
 
 
 def translate(model: str, body: ResponsesRequest, stored: TenantStore) -> PreparedRequest:
@@ -45,15 +45,16 @@ def translate(model: str, body: ResponsesRequest, stored: TenantStore) -> Prepar
         options["truncate"] = True
     store = partial(stored.keep, history=_ITEMS.dump_python(items)) if body.store else None
     writer = ResponsesWriter(model, body, tools, store)
-    return writer.prepare(inputs.chat(_messages(body, items), options), stream=body.stream)
+    return writer.prepare(inputs.chat(_messages(body, items), options, _DEFAULTS), stream=body.stream)
 
 
 def count(_: str, body: ResponsesRequest, stored: TenantStore) -> PreparedRequest:
     """Convert a request to count the tokens of a response's prompt."""
     items = _resolve_items(body, stored)
+    options = ChatOptions.from_keywords(_chat_options(body, _tool_set(body, items)))
     return PreparedRequest(
-        inputs.tokenize(_messages(body, items), False, _chat_options(body, _tool_set(body, items))),
-        lambda events: {"object": "response.input_tokens", "input_tokens": len(collect_tokens(events))},
+        Tokenize(Chat(inputs.conversation(_messages(body, items)), options, fallback=_DEFAULTS)),
+        input_tokens_reply,
     )
 
 
@@ -68,18 +69,17 @@ def _resolve_items(body: ResponsesRequest, store: TenantStore) -> list[Item]:
 
 
 def _tool_set(body: ResponsesRequest, items: list[Item]) -> ToolSet:
-    added = (tool for item in items if isinstance(item, AdditionalTools) for tool in item.tools)
-    return ToolSet([*body.tools, *added])
+    return ToolSet(
+        body.tools, (tool for item in items if isinstance(item, AdditionalTools) for tool in item.tools)
+    )
 
 
 def _chat_options(body: ResponsesRequest, tools: ToolSet) -> Json:
-    return {
-        **body.given(ChatOptions),
-        **body.reasoning_options,
-        "tools": tools.functions,
-        "tool_choice": convert_tool_choice(body.tool_choice),
-        "continue_final_message": body.continue_final_message,
-    }
+    """Return the chat options that the request sets. The others are left to the model file."""
+    options = body.given(ChatOptions) | body.reasoning_options | {"tools": tools.functions or None}
+    if "tool_choice" in options:
+        options["tool_choice"] = convert_tool_choice(body.tool_choice)
+    return options
 
 
 def _messages(body: ResponsesRequest, items: list[Item]) -> list[Json]:
@@ -101,6 +101,8 @@ def _messages(body: ResponsesRequest, items: list[Item]) -> list[Json]:
 def _is_from_assistant(item: Item) -> bool:
     if isinstance(item, Message):
         return item.role == "assistant"
+    if isinstance(item, Foreign):
+        return item.original_type.endswith("_call")
     return isinstance(item, ReasoningItem | CallItem)
 
 
@@ -108,7 +110,7 @@ def _assistant_message(items: list[Item]) -> Json:
     reasoning = (item.text for item in items if isinstance(item, ReasoningItem))
     return {
         "role": "assistant",
-        "content": [part for item in items if isinstance(item, Message) for part in _parts(item.content)],
+        "content": [part for item in items if isinstance(item, Message | Foreign) for part in item.parts()],
         "reasoning_content": "\n".join(filter(None, reasoning)),
         "tool_calls": [
             {"id": item.call_id, "name": flat_name(item.name, item.namespace), "arguments": item.arguments}
@@ -122,11 +124,13 @@ def _other_message(item: Item) -> Json | None:
     """Convert an item that is not the assistant's. An item that only adds tools gives no message."""
     match item:
         case Message():
-            return {"role": item.role, "content": _parts(item.content)}
+            return {"role": item.role, "content": item.parts()}
+        case Foreign():
+            return {"role": "user", "content": item.parts()}
         case CallOutput():
-            return {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)}
+            return {
+                "role": "tool",
+                "tool_call_id": item.call_id,
+                "content": [one for part in item.output for one in part.parts()],
+            }
     return None
-
-
-def _parts(content: Iterable[Part]) -> list[Json | str]:
-    return [part.text if isinstance(part, Text) else part.model_dump() for part in content]

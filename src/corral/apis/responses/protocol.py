@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from corral.apis.common.encoding import Json
+from corral.apis.common.history import Foreign, foreign_unless
 from corral.apis.common.protocol import BlocksRequest, Unsupported, wrap_text_part
 from corral.apis.common.reasoning import decode_reasoning
 from corral.apis.openai.protocol import ResponseFormat
@@ -20,6 +22,9 @@ class Text(ConfigModel):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
+    def parts(self) -> list[str | Json]:
+        return [self.text]
+
 
 class Refusal(ConfigModel):
     """A content part in which the assistant declined to answer."""
@@ -27,15 +32,32 @@ class Refusal(ConfigModel):
     type: Literal["refusal"]
     refusal: str
 
+    def parts(self) -> list[str | Json]:
+        return [self.refusal]
+
 
 class Image(ConfigModel):
     """A content part that holds an image's URL."""
 
     type: Literal["input_image"]
-    image_url: str
+    image_url: str | None = None
+    """An image that was uploaded to OpenAI has none."""
+
+    def parts(self) -> list[str | Json]:
+        return [{"image": self.image_url} if self.image_url else {"unsupported": "file"}]
 
 
-Part = Annotated[Text | Refusal | Image, Field(discriminator="type")]
+class Attachment(ConfigModel):
+    """A content part that holds a file, a sound or a video."""
+
+    type: Literal["input_file", "input_audio", "input_video"]
+
+    def parts(self) -> list[str | Json]:
+        return [{"unsupported": self.type}]
+
+
+_AnyPart = Text | Refusal | Image | Attachment | Foreign
+Part = Annotated[_AnyPart, Field(discriminator="type"), BeforeValidator(foreign_unless(_AnyPart))]
 Content = Annotated[list[Part], BeforeValidator(wrap_text_part, json_schema_input_type=str | list[Part])]
 
 
@@ -45,6 +67,9 @@ class Message(ConfigModel):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: Content
+
+    def parts(self) -> list[str | Json]:
+        return [one for part in self.content for one in part.parts()]
 
 
 class ReasoningItem(ConfigModel):
@@ -94,14 +119,14 @@ class CallOutput(ConfigModel):
     """An item that holds the result of a tool call."""
 
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
     output: Content
 
 
 class AdditionalTools(ConfigModel):
     """An item that offers the model more tools."""
 
-    type: Literal["additional_tools"]
+    type: Literal["additional_tools", "tool_search_output"]
     tools: list[dict[str, Any]]
 
 
@@ -119,9 +144,20 @@ def _infer_type(given: Any) -> Any:
     return given
 
 
+_AnyItem = (
+    Message
+    | ReasoningItem
+    | FunctionCall
+    | CustomCall
+    | CallOutput
+    | AdditionalTools
+    | ItemReference
+    | Foreign
+)
 Item = Annotated[
-    Message | ReasoningItem | FunctionCall | CustomCall | CallOutput | AdditionalTools | ItemReference,
+    _AnyItem,
     Field(discriminator="type"),
+    BeforeValidator(foreign_unless(_AnyItem)),
     BeforeValidator(_infer_type),
 ]
 

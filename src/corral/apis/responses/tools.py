@@ -8,6 +8,7 @@ from typing import Any
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.stream import built_in_tool_warnings
+from corral.config.chat import Tool
 from corral.core.errors import InvalidRequestError
 
 CUSTOM_TOOL_ARGUMENT = "input"
@@ -30,11 +31,21 @@ class ToolOrigin:
 class ToolSet:
     """A request's tools as plain functions. Built-in tools are left out, with a warning."""
 
-    def __init__(self, tools: Iterable[Json]) -> None:
+    def __init__(self, tools: Iterable[Json], added: Iterable[Json] = ()) -> None:
+        """`added` are the tools that the history brings. One that is declared too is offered once."""
         self.functions: list[Json] = []
         self.origins: dict[str, ToolOrigin] = {}
         """The origin of each function, by the name that the model sees."""
         self.warnings: list[str] = []
+        built_in = self._add_all(tools)
+        num_declared, declared = len(self.functions), set(self.origins)
+        built_in += self._add_all(added)
+        later = {function["name"]: function for function in self.functions[num_declared:]}
+        self.functions[num_declared:] = [function for name, function in later.items() if name not in declared]
+        self.warnings += built_in_tool_warnings(built_in)
+
+    def _add_all(self, tools: Iterable[Json]) -> list[str]:
+        """Add the functions, and return the types of the built-in tools."""
         built_in = []
         for tool in tools:
             match tool:
@@ -45,12 +56,12 @@ class ToolSet:
                     built_in.append(kind)
                 case _:
                     self._add(tool)
-        self.warnings += built_in_tool_warnings(built_in)
+        return built_in
 
     def _add(self, tool: Any, namespace: str | None = None, preface: object = None) -> None:
         match tool:
             case {"type": "function", "name": str(name)}:
-                parameters = tool.get("parameters")
+                parameters = next(filter(None, map(tool.get, Tool.spellings()["parameters"])), None)
             case {"type": "custom", "name": str(name)}:
                 parameters = self._custom_tool_schema(name, tool.get("format"))
             case _:
@@ -60,7 +71,7 @@ class ToolSet:
         flat = flat_name(name, namespace)
         description = "\n\n".join(str(text) for text in (preface, tool.get("description")) if text)
         self.functions.append({"name": flat, "description": description, "parameters": parameters})
-        self.origins[flat] = ToolOrigin(name, namespace, custom=tool["type"] == "custom")
+        self.origins.setdefault(flat, ToolOrigin(name, namespace, custom=tool["type"] == "custom"))
 
     def _custom_tool_schema(self, name: str, input_format: object) -> Json:
         """Return the parameters of the function that stands for a custom tool."""

@@ -278,9 +278,11 @@ class Prediction:
         """`common_fields` is a `PredictOptions` with the fields that every request carries."""
         self._request, options = request, request.options
         self._echoes = options.echo
+        converted = [converter.convert(prompt) for prompt in request.prompts]
+        self._prompt_warnings = [warning for _, warning in converted]
         self._messages = [
             _merged(common_fields, prompt, convert.sampling_options(options, choice))
-            for prompt in map(converter.convert, request.prompts)
+            for prompt, _ in converted
             for choice in range(options.n)
         ]
         if self._echoes and any(message.UseTokenizerTemplate for message in self._messages):
@@ -327,7 +329,8 @@ class Prediction:
         detokenizer.close()
         reason = self._finish_reason(self._tokens[index], bool(detokenizer.stop), called)
         warnings = self._warnings(index, bool(detokenizer.stop), called)
-        yield from detokenizer.take(reason, " ".join(warnings) or None)
+        prompt_warning = self._prompt_warnings[index // self._request.options.n]
+        yield from detokenizer.take(reason, " ".join(filter(None, [prompt_warning, *warnings])) or None)
 
     def _replies(self, message: Any, client: RequestClient) -> Generator[Any]:
         """Yield the backend's replies, streamed if it can stream."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from corral.backends.external.protocol import messages
+from corral.chat.history import replace_unreadable
 from corral.chat.images import load
 from corral.chat.reasoning_controls import ReasoningControls
 from corral.chat.template import ChatTemplate, load_template_source
@@ -81,8 +82,14 @@ class PromptConverter:
             for source in (settings.chat_template, settings.completion_template)
         )
 
-    def convert(self, prompt: Prompt) -> Any:
-        """Return a `PredictOptions` that holds only the prompt's fields."""
+    def convert(self, prompt: Prompt) -> tuple[Any, str | None]:
+        """Return a `PredictOptions` that holds only the prompt's fields, and a warning if it left anything out."""
+        warning = None
+        if isinstance(prompt, Chat):
+            prompt, warning = replace_unreadable(prompt, partial(load.read, settings=self._settings))
+        return self._convert(prompt), warning
+
+    def _convert(self, prompt: Prompt) -> Any:
         match prompt:
             case Chat():
                 return self._convert_chat(prompt)
@@ -192,6 +199,8 @@ def sampling_options(options: Options, choice: int) -> Any:
     """Build a `PredictOptions` with the sampling options for one of a request's `n` choices."""
     if refused := _unsupported_options(options):
         _refuse(", ".join(refused))
+    if any(isinstance(key, str) for key in options.logit_bias):
+        _refuse("a text in logit_bias")
     fields = {
         field: min(value, _INT32 - 1) if type(value) is int else value
         for field, value in _as_fields(options, _OPTIONS).items()

@@ -13,13 +13,13 @@ import numpy as np
 
 from corral.catalog import Step
 from corral.catalog.filenames import model_stem
-from corral.client import inputs
 from corral.client.engine import Engine
 from corral.compat.united import form
 from corral.compat.united.tokenizer import Tokenizer
 from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Delta
+from corral.core.requests import Generate
 
 utils: Any = import_module("utils")
 modeling: Any = import_module("modeling.inference_model")
@@ -105,11 +105,17 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
         request_options = {"max_tokens": max_new, "n": batch_count, "seed": seed, "truncate": True}
         sampling = _sampling_options(gen_settings, state) | _stop_options(state, single_line)
         texts = [""] * batch_count
+        lengths, tokens_before = [0] * batch_count, getattr(state, "generated_tkns", 0)
         for delta in self._deltas(
             self._engine, prompt, Options.from_keywords(self._options | request_options | sampling)
         ):
             texts[delta.index] += delta.text
+            lengths[delta.index] += len(delta.tokens)
+            _set_generated_tokens(tokens_before + max(1, *lengths))
             self._show(delta, batch_count)
+        if getattr(state, "alt_multi_gen", False):
+            # United tells the options apart by this count, as though each took all its tokens.
+            _set_generated_tokens(tokens_before + max_new)
         rows = self._token_rows(texts, max_new)
         return modeling.GenerationResult(
             model=self,
@@ -122,7 +128,9 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
     def _deltas(self, engine: Engine, prompt: str, options: Options) -> Iterator[Delta]:
         """Yield the reply's deltas until it ends or the user aborts it."""
         state = utils.koboldai_vars
-        with closing(engine.events(self._model, inputs.complete(prompt, options))) as events:
+        with closing(
+            engine.events(self._model, Generate([prompt], options, return_token_ids=True))
+        ) as events:
             for event in events:
                 if getattr(self, "abort", False) or getattr(state, "abort", False):
                     self.abort = state.abort = False
@@ -144,6 +152,12 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
             # United then asks for one reply at a time, and joins them with `torch.cat`.
             return import_module("torch").tensor(self.tokenizer(texts, max_new).input_ids)
         return np.array(self.tokenizer(texts).input_ids)
+
+
+def _set_generated_tokens(count: int) -> None:
+    """Move United's count of a story's new tokens. A generation beside the story, such as a summary, leaves it be."""
+    if utils.koboldai_vars.inference_config.do_core:
+        utils.koboldai_vars.generated_tkns = count
 
 
 def _show_progress(step: Step) -> None:

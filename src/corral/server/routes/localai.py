@@ -1,4 +1,4 @@
-"""LocalAI's own routes, and its other paths for OpenAI's."""
+"""LocalAI's own routes, and the other paths at which it and other servers have OpenAI's."""
 
 from fastapi import APIRouter, Response
 
@@ -11,9 +11,11 @@ from corral.server.serving import Ready
 router = APIRouter()
 
 router.post("/chat/completions")(openai.chat)
+router.post("/chat/completions/input_tokens")(openai.count_tokens)
 router.post("/responses")(responses.respond)
 router.get("/models")(openai.list_models)
 router.post("/v1/tokenize")(llamaserver.tokenize)
+router.post("/v2/rerank")(openai.rerank)  # Cohere's path.
 
 
 @router.post("/v1/engines/{model:path}/completions")

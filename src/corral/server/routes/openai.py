@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Response
 
 from corral.apis.common.encoding import Json
-from corral.apis.openai.convert import translate
+from corral.apis.openai.convert import count, translate
 from corral.apis.openai.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -25,6 +25,11 @@ async def chat(body: ChatCompletionRequest, serving: Ready) -> Response:
     return await serving.answer(
         body, translate, serving.generations.watch(body.genkey) if body.genkey else None
     )
+
+
+@router.post("/chat/completions/input_tokens")
+async def count_tokens(body: ChatCompletionRequest, serving: Ready) -> Response:
+    return await serving.answer(body, count)
 
 
 @router.post("/completions")

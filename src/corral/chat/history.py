@@ -1,0 +1,63 @@
+"""Replaces what a model cannot take in a conversation by short notes, so that no history ends an agent's session.
+
+An attachment in the newest message is what the caller is asking about, so there it is an error.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from corral.core.errors import InvalidRequestError
+from corral.core.requests import Chat, Message
+
+_MAX_NAMED_KINDS = 8
+
+
+def replace_unreadable(chat: Chat, read_image: Callable[[str | bytes], object]) -> tuple[Chat, str | None]:
+    """Return the chat with only text and readable images in its messages, and a warning if anything was replaced.
+
+    `read_image` raises `InvalidRequestError` for an image that the model cannot take.
+    """
+    kinds: dict[str, None] = {}
+    newest = max(
+        (at for at, message in enumerate(chat.messages) if message["role"] in ("user", "tool")), default=0
+    )
+
+    def readable(part: str | dict[str, Any], *, is_newest: bool) -> str | dict[str, Any]:
+        match part:
+            case {"image": source} if not is_newest and not _can_read(source, read_image):
+                kind, note = "image", "[An image was here, which you cannot see.]"
+            case {"unsupported": kind, "summary": summary}:
+                note = f"[{kind}: {summary}]" if summary else f"[{kind}]"
+            case {"unsupported": kind} if is_newest:
+                raise InvalidRequestError(
+                    f"The newest message has a part of type {kind!r}, which is not supported. "
+                    "Send its text, or images of it."
+                )
+            case {"unsupported": kind}:
+                note = f"[An attachment ({kind}) was here, which you cannot read.]"
+            case _:
+                return part
+        kinds[kind] = None
+        return note
+
+    def rewritten(message: Message, *, is_newest: bool) -> Message:
+        if isinstance(content := message["content"], str):
+            return message
+        return message | {"content": [readable(part, is_newest=is_newest) for part in content]}
+
+    messages = [rewritten(message, is_newest=at == newest) for at, message in enumerate(chat.messages)]
+    if not kinds:
+        return chat, None
+    named = ", ".join(map(repr, list(kinds)[:_MAX_NAMED_KINDS]))
+    warning = f"The model cannot take the history's parts of type {named}, so it saw a short note for each."
+    return replace(chat, messages=messages), warning
+
+
+def _can_read(source: str | bytes, read_image: Callable[[str | bytes], object]) -> bool:
+    try:
+        read_image(source)
+    except InvalidRequestError:
+        return False
+    return True
