@@ -71,11 +71,6 @@ def test_a_grammar_goes_on_where_it_was_cut(engine, dense):
     assert engine.complete(dense, "x", **asked).text == "1234"
 
 
-def test_stop_strings_are_few_enough_not_to_hold_up_other_requests(engine, dense):
-    with pytest.raises(InvalidRequestError, match=r"stop: .* at most 1024"):
-        engine.complete(dense, "x", stop=[f"{number}." for number in range(1025)])
-
-
 def test_patterns_cannot_hold_up_other_requests_for_long(monkeypatch):
     monkeypatch.setattr(postprocess, "_CUTSTRINGS_SECONDS", -1)
     with pytest.raises(InvalidRequestError, match="cutstrings takes too long"):

@@ -25,6 +25,8 @@ def assert_splitting_changes_nothing(vocab, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("corral.llama.vocab._LONG_CHARACTERS", 0)
         patch.setattr("corral.llama.vocab._PIECE_CHARACTERS", 1)
+        patch.setattr("corral.llama.vocab._PART_CHARACTERS", 1)
+        assert vocab._breaks_after_words
         assert [vocab.encode(text, **how) for text, how in cases] == whole
         assert len([*vocab._splitter(True).pieces(cases[0][0])]) > 20
 

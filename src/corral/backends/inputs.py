@@ -42,6 +42,8 @@ def prepare_embed(
 ) -> PoolingRequest:
     """Tokenize the texts to embed. `size` is the length of the model's embeddings."""
     check_dimensions(request, size)
+    if not request.truncate:
+        input_processor.refuse_far_too_long(request.texts, context_length)
     builders = [partial(input_processor.tokenize_passage, text) for text in request.texts]
     pooling = _pooling_request(builders, context_length, bool(request.truncate), request.tenant)
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
@@ -50,6 +52,8 @@ def prepare_embed(
 
 def prepare_rerank(request: Rerank, input_processor: InputProcessor, context_length: int) -> PoolingRequest:
     """Tokenize the query together with each document."""
+    whole = [request.query] if request.truncate else [request.query, *request.documents]
+    input_processor.refuse_far_too_long(whole, context_length)
     pairs = [partial(input_processor.tokenize_pair, request.query, text) for text in request.documents]
     return _pooling_request(pairs, context_length, bool(request.truncate), request.tenant)
 

@@ -5,7 +5,7 @@ A prompt comes with a factory for the parser of its replies, so its grammars are
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import pairwise
@@ -24,7 +24,7 @@ from corral.chat.template_caps import TemplateCaps
 from corral.chat.tools import formats
 from corral.config.model import Settings
 from corral.config.options import Options
-from corral.core.errors import InvalidRequestError
+from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.requests import Chat, Edit, Infill, MultimodalPrompt, Prompt
 from corral.core.vocab import Vocab, one_of
 from corral.engine.output.parser import OutputParser, plain_parsers
@@ -33,6 +33,9 @@ from corral.engine.prompt import TokenizedPrompt, TokensWithImages, concatenate,
 from corral.engine.tokens import as_tokens, shared_length
 
 _RERANK_FIELDS = re.compile(r"\{(query|document)\}")
+# Text has about four characters for each token. One with more than this for each token of the context is suspect.
+_SUSPECT_CHARACTERS_PER_TOKEN = 8
+_SLICE_CHARACTERS = 2**16
 
 
 class ChatModel(Protocol):
@@ -65,20 +68,30 @@ class InputProcessor:
         """Whether the model takes images."""
 
     def tokenize_prompt(
-        self, prompt: Prompt, options: Options, tenant: str, cache_salt: str
+        self,
+        prompt: Prompt,
+        options: Options,
+        tenant: str,
+        cache_salt: str,
+        context_length: int | None = None,
     ) -> TokenizedPrompt:
-        """Tokenize a prompt for generation. `tenant` keys the grammar cache, and `cache_salt` the image cache."""
+        """Tokenize a prompt for generation. `tenant` keys the grammar cache, and `cache_salt` the image cache.
+
+        A prompt far past `context_length` is refused before it is tokenized whole, unless the options truncate it.
+        """
+        limit = None if options.trims else context_length
         tokenize_image = partial(self._image_processor.tokenize, cache_salt=cache_salt)
         normalized = self._normalize(prompt)
         if isinstance(normalized, Chat):
             # Truncation renders a chat many times, and must not fetch or hash its images each time.
-            context = _ChatContext(options, tenant, cache(tokenize_image))
+            context = _ChatContext(options, tenant, cache(tokenize_image), limit)
             chat, warning = replace_unreadable(normalized, context.tokenize_image)
             return dataclasses.replace(self._chat_tokenizer.tokenize(chat, context), warning=warning)
         if isinstance(normalized, list):
             self._vocab.check(normalized)
             return TokenizedPrompt(normalized, plain_parsers(options, self._vocab, tenant))
         parts = normalized.parts
+        _refuse_if_far_too_long("".join(part for part in parts if isinstance(part, str)), self._vocab, limit)
         tokens, images = concatenate([self._tokenize_part(part, tokenize_image) for part in parts])
         if not (parts and isinstance(parts[0], int)):  # A prompt that starts with a token id gets no BOS.
             tokens, images = with_bos((tokens, images), self._vocab)
@@ -91,6 +104,11 @@ class InputProcessor:
             raise InvalidRequestError("A conversation with images cannot be written as text; leave them out.")
         text = (rendered.prompt + rendered.reply_prefix).replace(rendered.escape_char, "")
         return text.removeprefix(self._vocab.name(self._vocab.bos)) if self._vocab.adds_bos else text
+
+    def refuse_far_too_long(self, texts: Iterable[str], context_length: int) -> None:
+        """Refuse any text to embed or rerank that is far past the context, before it is tokenized whole."""
+        for text in texts:
+            _refuse_if_far_too_long(text, self._vocab, context_length)
 
     def tokenize_passage(self, text: str, drop_tokens: int = 0) -> PoolingInput:
         """Tokenize a text to embed. It loses its last `drop_tokens` tokens, but keeps the special ones around it."""
@@ -165,6 +183,8 @@ class _ChatContext:
     """Keys the cache of compiled grammars."""
     tokenize_image: Callable[[str | bytes], TokensWithImages]
     """Has the request's cache salt bound, which keys the image cache."""
+    most_tokens: int | None
+    """The context length, if a chat that exceeds it is refused."""
 
 
 class _ChatTokenizer:
@@ -201,6 +221,7 @@ class _ChatTokenizer:
         """Tokenize a chat. The result also offers ever shorter versions, for a prompt that exceeds the context."""
         self._vocab.check(chat.earlier)
         rendered = self.render(chat)
+        _refuse_if_far_too_long(rendered.prompt, self._vocab, context.most_tokens)
         image_runs = {key: context.tokenize_image(source) for key, source in rendered.images.items()}
         encode = partial(
             self._encode, escape_char=rendered.escape_char, image_runs=image_runs, earlier=chat.earlier
@@ -299,6 +320,25 @@ class _ChatTokenizer:
             tenant=context.tenant,
         )
         return partial(ChatOutputParser, spec)
+
+
+def _refuse_if_far_too_long(text: str, vocab: Vocab, context_length: int | None) -> None:
+    """Raise if the start of a long text alone exceeds the context. The error's number of tokens is an estimate."""
+    if not context_length or len(text) <= max(
+        _SUSPECT_CHARACTERS_PER_TOKEN * context_length, 2 * _SLICE_CHARACTERS
+    ):
+        return
+    tokens = 0
+    for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+        tokens += len(vocab.encode(text[end - _SLICE_CHARACTERS : end], parse_special=True))
+        if tokens > 1.25 * context_length:  # The margin is for the tokens that the cuts add.
+            estimate = tokens * len(text) // end
+            raise ContextOverflowError(
+                f"This model's maximum context length is {context_length} tokens. However, the input has about "
+                f"{estimate} tokens. Shorten it, set truncate, or raise --context.",
+                estimate,
+                context_length,
+            )
 
 
 def _turn_starts(chat: Chat) -> list[int]:

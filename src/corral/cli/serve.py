@@ -1,6 +1,5 @@
 """The `corral serve` command."""
 
-import asyncio
 import logging
 import signal
 from contextlib import closing, suppress
@@ -13,6 +12,7 @@ from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.localai import with_localai_flags
 from corral.cli.terminal import interrupt_on
 from corral.client.async_engine import AsyncEngine
+from corral.client.base import load_blocking
 from corral.config.model import Settings
 from corral.config.server import AuthConfig, Hosting, ListenConfig, LogConfig, RequestLimits, Sources
 from corral.core.errors import InvalidRequestError
@@ -77,12 +77,10 @@ def serve(
 
 def _load(engine: AsyncEngine, model: str) -> None:
     """Load a model that was named on the command line, so that Ctrl-C can interrupt it."""
-    # This runs here and not on the engine's thread, so that Ctrl-C stops a download.
-    file = engine.catalog.resolve(model)
+    resolved = engine.resolver.look_up(model, trusted=True)
+    file = resolved.file
     if twin := next((other for other in engine.loaded if other.name == file.name and other != file), None):
         raise InvalidRequestError(
             f"{twin.path} and {file.path} are both named {file.name}. Rename one of them."
         )
-    # asyncio.run would wait for the load to end before it let Ctrl-C through.
-    with closing(asyncio.new_event_loop()) as loop:
-        loop.run_until_complete(engine.load(model))
+    load_blocking(engine, resolved)

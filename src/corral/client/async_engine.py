@@ -306,6 +306,11 @@ class AsyncEngine(BaseEngine):
         """The resolutions in progress, by event loop, name and trust."""
         return {}
 
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        for name in ("_threads", "_resolving"):
+            vars(self).pop(name, None)
+
     async def aclose(self) -> None:
         """Unload every model, like `close`, without blocking the event loop. Leaving `async with` does this."""
         await asyncio.to_thread(self.close)

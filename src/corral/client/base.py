@@ -6,22 +6,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Unpack
 
-from corral.catalog import Catalog, ModelFile, Progress
+from corral.catalog import Catalog, ModelFile, Progress, Step
 from corral.client.streams import Closed
 from corral.config.base import ConfigModel
 from corral.config.keywords import EngineKeywords
 from corral.config.model import Settings
 from corral.config.server import Hosting, Sources
-from corral.core import units
+from corral.core import system, units
 from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Event, Failed
+from corral.core.model_info import ModelFacts
 from corral.core.stats import ModelStatus
 from corral.runtime.resolver import ModelResolver, ResolvedModel
 from corral.runtime.supervisor import Supervisor
 from corral.runtime.survey import capacity
-from corral.runtime.transport import RequestHandle, Transport, error_of
+from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle, Transport, error_of
 
 ModelName = str | os.PathLike[str]
 """A GGUF file, a folder, `owner/repo[:quant]` on Hugging Face, or a name that `corral list` shows."""
@@ -77,6 +79,7 @@ class BaseEngine:
         )
         """The resolver of a model's name to its files and settings. It too is for the server and the cluster."""
         self._close = weakref.finalize(self, self.transport.close)
+        _engines.add(self)
 
     @property
     def loaded(self) -> list[ModelFile]:
@@ -107,6 +110,11 @@ class BaseEngine:
         Leaving a `with` block does this, and so does garbage collection.
         """
         self._close()
+
+    def _after_fork(self) -> None:
+        """Start afresh in the child of a fork, where this engine's threads are gone and its workers are another's."""
+        if isinstance(self.transport, Supervisor) and self._close.alive:
+            self.transport.after_fork()
 
     def _name_of(self, model: Model) -> str:
         return name_of(self.default_model if model is None and self._hosting.default_model else model)
@@ -164,6 +172,38 @@ class BaseEngine:
             self.resolver.forget_overrides(resolved)
         self.resolver.recheck()  # A deleted file's name resolved only while its model was loaded.
         return self.transport.unload(name, resolved.identity if resolved else None)
+
+
+_engines: weakref.WeakSet[BaseEngine] = weakref.WeakSet()
+
+
+def _start_engines_afresh() -> None:
+    for engine in _engines:
+        engine._after_fork()
+
+
+system.after_fork(_start_engines_afresh)
+
+
+def load_blocking(
+    engine: BaseEngine,
+    resolved: ResolvedModel,
+    keep_alive: float | None = None,
+    progress: Progress | None = None,
+    context: RequestContext = DEFAULT_CONTEXT,
+) -> ModelFacts:
+    """Load a model in an engine of either kind, and wait for that without an event loop."""
+    inbox: SimpleQueue[list[Event] | Step] = SimpleQueue()
+    handle = RequestHandle(
+        resolved, None, inbox.put, keep_alive=keep_alive, progress=inbox.put, context=context
+    )
+    with engine._loading(handle):
+        while isinstance(update := inbox.get(), Step):
+            if progress:
+                progress(update)
+        raise_if_failed(update[-1])
+    assert handle.facts
+    return handle.facts
 
 
 def name_of(model: Model) -> str:

@@ -6,9 +6,16 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Self, Unpack
 
-from corral.catalog import Progress, Step
+from corral.catalog import Progress
 from corral.client import inputs
-from corral.client.base import BaseEngine, KeepAlive, Model, keep_alive_seconds, raise_if_failed
+from corral.client.base import (
+    BaseEngine,
+    KeepAlive,
+    Model,
+    keep_alive_seconds,
+    load_blocking,
+    raise_if_failed,
+)
 from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
     Embeddings,
@@ -34,6 +41,7 @@ from corral.config.keywords import (
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
+from corral.runtime.threads import on_new_thread
 from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle
 
 
@@ -77,17 +85,7 @@ class Engine(BaseEngine):
         """
         seconds = keep_alive_seconds(keep_alive)
         resolved = self._resolve_with(self._name_of(model), trusted, progress, settings)
-        inbox: SimpleQueue[list[Event] | Step] = SimpleQueue()
-        handle = RequestHandle(
-            resolved, None, inbox.put, keep_alive=seconds, progress=inbox.put, context=request_context
-        )
-        with self._loading(handle):
-            while isinstance(update := inbox.get(), Step):
-                if progress:
-                    progress(update)
-            raise_if_failed(update[-1])
-        assert handle.facts
-        return handle.facts
+        return load_blocking(self, resolved, seconds, progress, request_context)
 
     def estimate(
         self, model: Model, *, trusted: bool = True, **settings: Unpack[EstimateKeywords]
@@ -108,7 +106,7 @@ class Engine(BaseEngine):
         The settings that were given to `load` are forgotten.
         """
         exits = self._unload(model)
-        wait(exits)
+        on_new_thread(partial(wait, exits))  # Ctrl-C in a wait can leave the lock of a shared future held.
         return bool(exits)
 
     def chat(

@@ -5,7 +5,16 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, Self
 
-from pydantic import AliasChoices, BaseModel, ByteSize, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 
 from corral.core.errors import InvalidRequestError
 from corral.core.units import format_bytes
@@ -18,6 +27,13 @@ class ConfigModel(BaseModel):
     model_config = ConfigDict(
         defer_build=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        """Stop at the first wrong item of each collection. A million errors would take seconds and gigabytes."""
+        schema = handler(source)
+        _fail_fast(handler.resolve_ref_schema(schema))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -58,6 +74,15 @@ class ConfigModel(BaseModel):
             return cls.model_validate(dict(values))
         except ValidationError as error:
             raise InvalidRequestError(explain(error.errors())) from None
+
+
+def _fail_fast(schema: object) -> None:
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "tuple", "set", "frozenset", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _fail_fast(part)
 
 
 @cache

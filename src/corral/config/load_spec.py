@@ -1,5 +1,6 @@
 """The description of a model that a worker process needs in order to load it."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,3 +34,13 @@ class LoadSpec:
     """Whether the model file lets transformers run the code that came with the checkpoint."""
     mtp_head: tuple[Path, ...] = ()
     """The file of the head for multi-token prediction that lies beside the model, or the parts of a split one."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that shapes the model's replies: its weights, adapters, projector, draft model and templates."""
+        settings = self.settings
+        templates = filter(
+            os.path.isfile, filter(None, (settings.chat_template, settings.completion_template))
+        )
+        others = (self.draft_model, self.mmproj, *settings.lora, *templates)
+        return [*self.parts, *self.mtp_head, *(Path(path) for path in others if path)]

@@ -397,17 +397,17 @@ class Settings(
     def anchored(self, folder: Path) -> Self:
         """Return a copy whose relative paths are resolved against `folder`.
 
-        `draft_model` may be a model's name and `chat_template` a template's text, so each counts as a path only if such
-        a file exists.
+        `draft_model` may be a model's name and a template may be given as its text, so each counts as a path only if
+        such a file exists.
         """
 
         def absolute(path: str) -> str:
             return str(folder.absolute() / os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
         paths: dict[str, Any] = {"lora": tuple(map(absolute, self.lora))} if self.lora else {}
-        for name in ("mmproj", "prompt_cache_path", "draft_model", "chat_template"):
+        for name in ("mmproj", "prompt_cache_path", "draft_model", "chat_template", "completion_template"):
             if path := getattr(self, name):
-                may_be_other = name in ("draft_model", "chat_template")
+                may_be_other = name not in ("mmproj", "prompt_cache_path")
                 if not may_be_other or os.path.exists(absolute(path)):  # noqa: PTH110 (never raises)
                     paths[name] = absolute(path)
         if targets := backends.parse_external(self.external_grpc_backends):

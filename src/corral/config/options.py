@@ -237,7 +237,6 @@ class OutputOptions(ConfigModel):
 
     stop: Texts = Field(
         default=(),
-        max_length=1024,  # Each is searched for after every token, while other requests wait.
         validation_alias=AliasChoices(
             "stop", "stop_sequence", "stop_sequences", "stopping_strings", "stopwords"
         ),

@@ -173,7 +173,7 @@ class RequestLimits(ConfigModel):
     """The most prompts times `n`, texts to embed, or documents to rerank in a request."""
 
     max_stops: int = Field(default=1024, ge=0)
-    """The most stop strings in a request."""
+    """The most stop strings in a request. Each is searched for after every token, while other requests wait."""
 
     max_stop_length: int = Field(default=4096, ge=1)
     """The most characters in a stop string."""

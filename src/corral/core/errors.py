@@ -36,6 +36,10 @@ class ModelError(CorralError):
     """The model is damaged, is of a kind that Corral cannot run, or does not fit in memory."""
 
 
+class ModelTooLargeError(ModelError):
+    """The model does not fit in memory with the settings that it was given."""
+
+
 class DownloadError(CorralError):
     """A model could not be downloaded or stored."""
 
@@ -46,5 +50,5 @@ class WorkerError(CorralError):
 
 def by_name(name: str) -> type[CorralError]:
     """Return the class of an error that a worker process sent by name. Any other error is a `WorkerError`."""
-    kinds = (InvalidRequestError, ContextOverflowError, ModelError)
+    kinds = (InvalidRequestError, ContextOverflowError, ModelError, ModelTooLargeError)
     return next((kind for kind in kinds if kind.__name__ == name), WorkerError)

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,31 @@ def start_python(arguments: Sequence[str], env: dict[str, str], **options: Any) 
         )
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
     return subprocess.Popen([executable, *arguments], env=env, start_new_session=True, **options)
+
+
+def after_fork(callback: Callable[[], None]) -> None:
+    """Have `callback` called in the child of each fork. Windows has no fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=callback)
+
+
+def raise_descriptor_limit() -> int:
+    """Raise the limit on open files and sockets as far as is allowed, and return it. Windows has no such limit."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    else:  # noqa: RET505 (as above)
+        import resource
+
+        soft, hard = (
+            limit % 2**64 for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+        )  # No limit is -1.
+        # macOS reports no hard limit, but refuses more than its OPEN_MAX.
+        wanted = min(hard, 10_240 if sys.platform == "darwin" else 2**16)
+        if soft < wanted:
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            )
+        return max(soft, wanted)
 
 
 def end_group(pid: int) -> None:

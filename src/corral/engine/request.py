@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import defaultdict
 
+from corral.core.cancellation import check_cancelled
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import CacheDivergence, Done, Started, Timings, Usage
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
@@ -21,7 +22,7 @@ from corral.engine.sampling.logits_processors import SequenceBreakers
 from corral.engine.sampling.sampler import ReplyMasks, Sampler
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
-from corral.engine.tokens import as_tokens
+from corral.engine.tokens import Tokens, as_tokens
 from corral.engine.truncation import SmartContext, Truncator, bos_length
 
 # Each checkpoint ends a step, so a long conversation gets one only at message ends that are this far apart.
@@ -30,6 +31,8 @@ _CHECKPOINT_SPACING_TOKENS = 256
 _RAW_PROMPTS = (str, list, MultimodalPrompt)
 # This many of the prompt's last tokens go before a prediction, so that the reply's very start finds a match in it.
 _PREDICTION_LEAD_TOKENS = 4
+# Each choice holds its own copy of its prompt and of the negative prompt. This allows 128 choices of 256K tokens.
+_MOST_COPIED_TOKENS = 2**25
 
 
 class SessionState:
@@ -75,7 +78,8 @@ class RequestState:
         self._context_length = min(context_length, options.max_context_length or context_length)
         vocab.check([*map(int, options.logit_bias), *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._prediction = vocab.encode_continuation(options.prediction) if options.prediction else []
+        self._prediction = _prediction_tokens(options.prediction, prompts, vocab)
+        self._copied_tokens = 0
         self._breakers = (
             SequenceBreakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
         )
@@ -175,11 +179,13 @@ class RequestState:
         self, prompt: TokenizedPrompt, index: int, echo: str, warning: str | None
     ) -> CompletionState:
         """Build the `index`-th of a prompt's `n` choices, and append it to `completions`."""
+        check_cancelled()
         options, vocab = self._options, self._vocab
         negative = self._negative
         if self._negative_repeats_prompt:
             negative = negative + prompt.tokens[bos_length(prompt.tokens, vocab) :]
         room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
+        self._count_copy(len(negative) + (len(prompt.tokens) if index else 0))
         parser = self._new_parser(prompt)
         # A constraint decides for itself where the reply may end.
         bans_eos = options.ignore_eos and not parser.constraint
@@ -193,7 +199,6 @@ class RequestState:
             masks=ReplyMasks(parser, vocab.ends, banned_strings),
         )
         boundaries = _checkpoint_boundaries(prompt, vocab) if self._checkpointed else set()
-        prediction = prompt.tokens[-_PREDICTION_LEAD_TOKENS:] + self._prediction if self._prediction else []
         guidance = (
             Guidance(self._new_sequence(TokenizedPrompt(negative), set()), options) if negative else None
         )
@@ -204,13 +209,21 @@ class RequestState:
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
             sampler=sampler,
             detokenizer=Detokenizer(len(self.completions), self._request, parser, echo),
-            prediction=as_tokens(prediction),
+            prediction=self._prediction,
             guidance=guidance,
             banned_strings=banned_strings,
             prompt_warning=warning,
         )
         self.completions.append(choice)
         return choice
+
+    def _count_copy(self, tokens: int) -> None:
+        self._copied_tokens += tokens
+        if self._copied_tokens > _MOST_COPIED_TOKENS:
+            raise InvalidRequestError(
+                f"The request's choices would repeat more than {_MOST_COPIED_TOKENS:,} tokens of its prompts. "
+                "Lower n, or send fewer prompts at once."
+            )
 
     def _new_sequence(self, prompt: TokenizedPrompt, chunk_boundaries: set[int]) -> Sequence:
         return Sequence(
@@ -310,6 +323,13 @@ class RequestTimer:
             prompt_seconds=prefilled_at - started_at,
             reply_seconds=now - prefilled_at,
         )
+
+
+def _prediction_tokens(text: str | None, prompts: list[TokenizedPrompt], vocab: Vocab) -> Tokens:
+    """Tokenize a prediction, once for all the choices of a request."""
+    if not text:
+        return as_tokens()
+    return as_tokens(prompts[0].tokens[-_PREDICTION_LEAD_TOKENS:] + vocab.encode_continuation(text))
 
 
 def _cache_salt(request: Generate, adapters: tuple[float, ...]) -> str:

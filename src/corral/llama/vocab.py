@@ -1,19 +1,24 @@
 """The tokenizer of a GGUF model."""
 
 import ctypes
+import re
 import unicodedata
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 import llama_cpp
 import numpy as np
 from llguidance import LLTokenizer
 
+from corral.core.cancellation import check_cancelled
 from corral.core.vocab import InfillTokens, Vocab, one_of
 
 # A text of _LONG_CHARACTERS or more is tokenized in pieces, which are cut after at least _PIECE_CHARACTERS.
 _LONG_CHARACTERS = 32_768
 _PIECE_CHARACTERS = 4096
 _USUAL_TOKEN_BYTES = 64
+_PART_CHARACTERS = 2**18
+_WORD_END = re.compile("[a-z] ")
 
 
 class LlamaVocab(Vocab):
@@ -60,10 +65,29 @@ class LlamaVocab(Vocab):
             return self._tokenize(text, add_special, parse_special)
         tokens: list[int] = []
         for piece in self._splitter(parse_special).pieces(text):
-            tokens += self._tokenize(piece, False, parse_special)
+            for lead, part in self._parts(piece):
+                skipped = len(self._tokenize(lead, False, False)) if lead else 0
+                tokens += self._tokenize(lead + part, False, parse_special)[skipped:]
         added = self._tokenize("", add_special, False)  # BOS and EOS, as far as the model adds them.
         leading = 1 if self.adds_bos or self.is_wordpiece else 0
         return added[:leading] + tokens + added[leading:]
+
+    def _parts(self, text: str) -> Iterator[tuple[str, str]]:
+        """Cut a huge text at the ends of words, since libllama's tokenizer takes 100 bytes for each of its input.
+
+        Each part comes with the letter before it, so that the tokenizer does not take it for the start of a text.
+        """
+        lead, start = "", 0
+        while (end := _WORD_END.search(text, start + _PART_CHARACTERS)) and self._breaks_after_words:
+            yield lead, text[start : end.start() + 1]
+            lead, start = end[0][0], end.start() + 1
+        yield lead, text[start:]
+
+    @cached_property
+    def _breaks_after_words(self) -> bool:
+        """Whether no token reaches across the end of a word, which is so for all but a few vocabularies."""
+        texts = (self.piece(token).decode(errors="replace") for token in range(self.size))
+        return not any(map(_WORD_END.search, texts))
 
     def _splitter(self, parse_special: bool) -> "TextSplitter":
         """Return the splitter for long texts, which is built on first use."""
@@ -81,6 +105,7 @@ class LlamaVocab(Vocab):
         return self._splitters[parse_special]
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        check_cancelled()
         data = text.encode()
         capacity = len(data) + 8
         while True:

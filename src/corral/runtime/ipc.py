@@ -54,7 +54,7 @@ class Submit(_Message, frozen=True):
     request: bytes
     """The request, packed on its own, so that one which cannot be unpacked fails alone."""
     tenant: str = ""
-    """The request's tenant, on whose threads it is unpacked and prepared."""
+    """The request's tenant, on whose share of the threads it is unpacked and prepared."""
 
 
 class Cancel(_Message, frozen=True):
@@ -97,6 +97,14 @@ class LoadFailed(_Message, frozen=True):
     failure: Failed
 
 
+class FilesChanged(_Message, frozen=True):
+    """A file was replaced during the load, so the worker cannot say which version it read. It exits."""
+
+
+class Terminating(_Message, frozen=True):
+    """The worker has got SIGTERM. It serves what it is sent, and waits for `Unload`."""
+
+
 class Events(_Message, frozen=True):
     """A batch of events, by request id."""
 
@@ -123,6 +131,8 @@ Message = (
     | LoadProgress
     | Loaded
     | LoadFailed
+    | FilesChanged
+    | Terminating
     | Events
     | EngineStats
     | Log

@@ -44,7 +44,7 @@ def held_bytes(pid: int) -> int:
     """Return the RAM that a process holds, without mapped files, which the system counts as free."""
     try:
         memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return 0
     return memory.rss - getattr(memory, "shared", 0)
 
@@ -53,7 +53,7 @@ def resident_bytes(pid: int) -> int:
     """Return the RAM that a process uses now, with the mapped weights that it has read."""
     try:
         return int(psutil.Process(pid).memory_info().rss)
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return 0
 
 

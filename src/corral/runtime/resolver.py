@@ -17,8 +17,8 @@ from corral.catalog.names import untagged
 from corral.config.load_spec import LoadSpec
 from corral.config.model import Settings
 from corral.config.server import Hosting
-from corral.core.errors import CorralError, ModelNotFoundError
-from corral.core.files import cache_folder
+from corral.core.errors import CorralError, ModelError, ModelNotFoundError
+from corral.core.files import Stamp, cache_folder, stamp
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import ModelSpec
 
@@ -48,12 +48,17 @@ class ResolvedModel:
     """The settings that were given to `load`."""
     size_bytes: int
     warnings: tuple[str, ...]
+    stamps: Mapping[Path, Stamp]
+    """The stamp of each file that a worker reads, whichever flag, keyword or model file names it."""
     orphaned: bool = False
     """Whether the model's files are gone or broken, so that this holds only while it stays loaded."""
 
     @property
     def identity(self) -> Identity:
         return _identity(self.file)
+
+    def files_are_unchanged(self) -> bool:
+        return all(stamp(path) == seen for path, seen in self.stamps.items())
 
 
 class ModelResolver:
@@ -129,7 +134,7 @@ class ModelResolver:
         """Tell whether an earlier result is still good, as far as the model's own files and settings go."""
         return (
             resolved.overrides == self._overrides.get(resolved.identity, {})
-            and (not resolved.orphaned or self._is_loaded(resolved))
+            and (self._is_loaded(resolved) if resolved.orphaned else resolved.files_are_unchanged())
             and _renewed(resolved.file).is_current()
         )
 
@@ -139,8 +144,12 @@ class ModelResolver:
         old = self._resolved.get(key)
         try:
             resolved = self._build(self._file(name, bool(folder), progress), key)
+            if old and old.overrides == resolved.overrides and old.file == resolved.file:
+                _check_none_is_gone(old.stamps)
         except CorralError as error:
             if not (old and self._is_loaded(old)):
+                # The catalog skips what it cannot open. If no file can be opened, this raises the true cause.
+                os.close(os.open(os.devnull, os.O_RDONLY))
                 self._resolved.pop(key, None)
                 if isinstance(error, ModelNotFoundError):
                     self._served.pop(key, None)
@@ -152,7 +161,7 @@ class ModelResolver:
         return resolved
 
     def _find_again(self, key: _Key) -> None:
-        with suppress(CorralError):  # The next request gets the error.
+        with suppress(Exception):  # The next request looks again, and gets the error.
             self._find(key)
 
     def override(self, resolved: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
@@ -225,9 +234,10 @@ class ModelResolver:
         # Settings that cannot be packed must fail here, and not on whichever thread starts the worker.
         ipc.pack_input(ipc.LoadModel(spec, 0))
         keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
-        model = ModelSpec(repr((spec, file.revision)), keep_alive)
+        stamps = {path: stamp(path) for path in spec.files}
+        model = ModelSpec(repr((spec, file.revision, [*stamps.values()])), keep_alive)
         warnings = (*file.warnings, *self._overruled(file, own, overrides))
-        return ResolvedModel(file, spec, model, key, overrides, sum(map(_size, spec.parts)), warnings)
+        return ResolvedModel(file, spec, model, key, overrides, sum(map(_size, spec.parts)), warnings, stamps)
 
     def _overruled(
         self, file: ModelFile, own: Mapping[str, Any], overrides: Mapping[str, Any]
@@ -243,6 +253,12 @@ class ModelResolver:
 
 def _renewed(file: ModelFile) -> ModelFile:
     return replace(file, found_at=time.monotonic())
+
+
+def _check_none_is_gone(stamps: Mapping[Path, Stamp]) -> None:
+    for path, seen in stamps.items():
+        if seen and not stamp(path):
+            raise ModelError(f"{path} is gone. Put it back, or load the model without it.")
 
 
 def _orphan(resolved: ResolvedModel, error: CorralError) -> ResolvedModel:

@@ -3,6 +3,7 @@
 The `ModelScheduler` makes the decisions, and the supervisor carries them out.
 """
 
+import logging
 import math
 import sys
 import threading
@@ -10,9 +11,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
-from queue import Empty, SimpleQueue
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, wraps
+from itertools import chain
+from typing import Concatenate, ParamSpec, TypeVar
 
 from corral.catalog.names import untagged
 from corral.config.server import Hosting
@@ -24,6 +26,7 @@ from corral.runtime import machine, worker_handle
 from corral.runtime.ipc import (
     Cancel,
     Events,
+    FilesChanged,
     Loaded,
     LoadFailed,
     LoadModel,
@@ -31,8 +34,10 @@ from corral.runtime.ipc import (
     MemoryEstimate,
     Message,
     Submit,
+    Terminating,
 )
 from corral.runtime.model_scheduler import (
+    Action,
     AdmitRequest,
     Grant,
     LoadedModel,
@@ -41,26 +46,49 @@ from corral.runtime.model_scheduler import (
     StopWorker,
 )
 from corral.runtime.resolver import Identity, ResolvedModel
+from corral.runtime.threads import TimerThread
 from corral.runtime.transport import RequestHandle
 from corral.runtime.worker_handle import WorkerHandle, estimating
 
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_FORKED = "This request belongs to the process that made it, and cannot be read after a fork."
 _CLOSED = "This engine is closed. Make a new one."
 # An aborted request waits this long for its worker to count its usage. A step of a large model can take far longer.
 _ABORT_SECONDS = 1.0
+_MOST_INTERRUPTED_LOADS = 3
+
+
+def _atomic(method: Callable[Concatenate["Supervisor", P], T]) -> Callable[Concatenate["Supervisor", P], T]:
+    """Keep Ctrl-C from stopping a method halfway, which would leave the lock held or the state torn."""
+
+    @wraps(method)
+    def call(self: "Supervisor", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self._timer.call(partial(method, self, *arguments, **keywords))
+
+    return call
 
 
 class Supervisor:
     """A `Transport` to worker processes on this machine.
 
     It is safe from any thread. Only `close` blocks, and no waiting request holds a thread. One lock guards all state;
-    of a request's events, only the last takes it.
+    of a request's events, only the last takes it. A decision that cannot be carried out costs one worker.
     """
 
     def __init__(self, hosting: Hosting, on_admit: Callable[[ResolvedModel], None]) -> None:
         """`on_admit` is told of each model that takes a request, which shows that its load has succeeded."""
         self._hosting = hosting
         self._on_admit = on_admit
-        self._scheduler: ModelScheduler[RequestHandle] = ModelScheduler(hosting.max_loaded or math.inf)
+        self._cores = machine.usable_cores()
+        self._closed = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._scheduler: ModelScheduler[RequestHandle] = ModelScheduler(self._hosting.max_loaded or math.inf)
         self._workers: dict[str, WorkerHandle] = {}
         self._running: dict[int, RequestHandle] = {}
         self._abort_deadlines: dict[RequestHandle, float] = {}
@@ -70,12 +98,19 @@ class Supervisor:
         """
         self._counters: defaultdict[str, ModelCounters] = defaultdict(ModelCounters)
         """Each model's counters, by its name."""
-        self._cores = machine.usable_cores()
         self._lock = threading.RLock()  # The garbage collector may close the engine at any point.
         self._timer = TimerThread(self._tick)
         self._watch_at = 0.0
-        self._closed = False
 
+    def after_fork(self) -> None:
+        """Leave the workers and the requests to the parent. Call this in the child of a fork, which has no threads."""
+        inherited = [*self._running.values(), *chain.from_iterable(self._scheduler.waiting.values())]
+        self._start_afresh()
+        for handle in inherited:
+            handle.over = True
+            handle.deliver([Failed.of(InvalidRequestError(_FORKED))])
+
+    @_atomic
     def submit(self, handle: RequestHandle) -> None:
         key = handle.model.key
         with self._transaction() as now:
@@ -84,8 +119,11 @@ class Supervisor:
             old_key, self._keys[handle.resolved.identity] = self._keys.get(handle.resolved.identity, key), key
             if old_key != key:
                 self._retire_if_unused(old_key, now)
-            if (worker := self._workers.get(key)) and worker.child.process.poll() is not None:
-                self._scheduler.dying(key)
+            if worker := self._workers.get(key):
+                if worker.child.process.poll() is not None:
+                    self._scheduler.dying(key)
+                elif worker.read_other_files and handle.resolved.files_are_unchanged():
+                    self._scheduler.retire(key, -math.inf)  # The files that this request means are back.
             self._scheduler.add(handle, now)
         if handle.progress:
             self._report_arrival(handle)
@@ -102,6 +140,7 @@ class Supervisor:
     def is_loaded(self, resolved: ResolvedModel) -> bool:
         return resolved.model.key in self._workers
 
+    @_atomic
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
         """Retire the workers of a model. Without an `identity`, that is every model of this name."""
         with self._transaction() as now:
@@ -116,6 +155,7 @@ class Supervisor:
                 self._scheduler.retire(worker.key, now)
             return [worker.gone for worker in leaving]
 
+    @_atomic
     def statuses(self) -> list[ModelStatus]:
         with self._lock:
             return [*_statuses(self._scheduler, self._workers, self._keys)]
@@ -123,15 +163,25 @@ class Supervisor:
     def counters(self) -> dict[str, ModelCounters]:
         return dict(self._counters)
 
+    @_atomic
     def request_stats(self) -> list[Future[None]]:
         with self._lock:
             return [one.request_stats() for one in self._workers.values() if one.facts and not one.stopped]
 
+    @_atomic
     def estimate(self, resolved: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         with self._lock:
             return estimating(self._load_message(resolved))
 
     def close(self) -> None:
+        try:
+            # An engine that was never used has no thread, and none can be started while Python exits.
+            for worker in self._timer.call(self._stop_workers) if self._workers else self._stop_workers():
+                worker.child.wait()
+        finally:
+            self._timer.stop()
+
+    def _stop_workers(self) -> list[WorkerHandle]:
         with self._lock:
             self._closed = True
             for key in list(self._scheduler.waiting):
@@ -140,9 +190,7 @@ class Supervisor:
             for worker in workers:
                 self._scheduler.dying(worker.key)
                 worker.stop()
-        for worker in workers:
-            worker.child.wait()
-        self._timer.stop()
+            return workers
 
     @contextmanager
     def _transaction(self) -> Iterator[float]:
@@ -156,6 +204,12 @@ class Supervisor:
         actions = self._scheduler.schedule(now)
         self._share_cores()
         for action in actions:
+            self._carry_out(action)
+        watch_at = self._watch_at if self._workers else math.inf
+        self._timer.tick_by(min(self._scheduler.due, watch_at, *self._abort_deadlines.values()))
+
+    def _carry_out(self, action: Action[RequestHandle]) -> None:
+        try:
             match action:
                 case AdmitRequest(handle):
                     self._admit(handle)
@@ -165,8 +219,12 @@ class Supervisor:
                     self._workers[key].grant_memory(min(room, self._most_bytes()))
                 case StopWorker(key, reason):
                     self._workers[key].stop(reason)
-        watch_at = self._watch_at if self._workers else math.inf
-        self._timer.tick_by(min(self._scheduler.due, watch_at, *self._abort_deadlines.values()))
+        except (
+            Exception
+        ):  # The scheduler takes the action for done, so only the worker's end puts that right.
+            log.exception("The supervisor could not carry out %s.", type(action).__name__)
+            key = action.key if isinstance(action, Grant | StopWorker) else action.request.model.key
+            self._workers[key].child.process.kill()
 
     def _tick(self) -> None:
         """Schedule again, end the aborts that are overdue, and look for workers that hang."""
@@ -239,16 +297,18 @@ class Supervisor:
     def _start(self, resolved: ResolvedModel) -> None:
         key = resolved.model.key
         try:
+            load = self._load_message(resolved)
             self._workers[key] = worker = WorkerHandle(
                 resolved, self._counters[resolved.file.name], self._on_message, self._ended
             )
-        except OSError as error:
+        except Exception as error:  # Usually the system is out of descriptors, threads or memory.
             self._scheduler.ended(key, time.monotonic(), crashed=True)
-            message = f"No process could be started for {resolved.file.name} ({error.strerror}). Try again."
+            cause = getattr(error, "strerror", error)
+            message = f"No process could be started for {resolved.file.name} ({cause}). Try again."
             self._fail_waiting(key, Failed.of(WorkerError(message)))
             self._timer.tick_by(0)
         else:
-            worker.begin(self._load_message(resolved), self._hosting.hang_timeout, self._cores)
+            worker.begin(load, self._hosting.hang_timeout, self._cores)
 
     def _on_message(self, worker: WorkerHandle, message: Message) -> None:
         """Handle a message from a worker, on that worker's reader thread."""
@@ -290,6 +350,10 @@ class Supervisor:
                 self._retire_if_unused(worker.key, now)
             case LoadFailed(failure):
                 worker.refusal = failure
+            case FilesChanged():
+                worker.files_changed = True
+            case Terminating():
+                self._scheduler.retire(worker.key, now)
 
     def _report_arrival(self, handle: RequestHandle) -> None:
         key = handle.model.key
@@ -310,9 +374,18 @@ class Supervisor:
             loaded = self._scheduler.ended(worker.key, now, crashed=worker.crashed)
             del self._workers[worker.key]
             self._fail(loaded.running, failure)
-            if not (worker.facts or worker.stopped):
+            if worker.was_interrupted:
+                self._count_interrupted_load(worker.key, failure)
+            elif not (worker.facts or worker.stopped):
                 self._fail_waiting(worker.key, failure)
         worker.gone.set_result(None)
+
+    def _count_interrupted_load(self, key: str, failure: Failed) -> None:
+        """Let a model's requests wait for a new load, unless they have done so too often."""
+        for handle in [*self._scheduler.waiting.get(key, ())]:
+            handle.interrupted_loads += 1
+            if handle.interrupted_loads >= _MOST_INTERRUPTED_LOADS:
+                self._fail([handle], failure)
 
     def _retire_if_unused(self, key: str, now: float) -> None:
         if key not in self._keys.values():
@@ -332,46 +405,6 @@ class Supervisor:
     def _most_bytes(self) -> int:
         """Return the limit above which a model is refused. One that only exceeds the free RAM is left to paging."""
         return min(int(self._hosting.memory or sys.maxsize), machine.memory_limit() or sys.maxsize)
-
-
-class TimerThread:
-    """A thread for timers, and for the tasks of callers that may not take a lock."""
-
-    def __init__(self, tick: Callable[[], None]) -> None:
-        self._tick = tick
-        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._next_tick = math.inf
-        self._thread: threading.Thread | None = None
-
-    def post(self, task: Callable[[], None]) -> None:
-        """Run a task on the thread. This is safe even from the garbage collector."""
-        self._tasks.put(task)
-
-    def tick_by(self, moment: float) -> None:
-        """Ask for a tick no later than `moment`. Call this from one thread at a time.
-
-        Only the earliest moment is kept, so each tick must ask for the next.
-        """
-        if moment < self._next_tick:
-            self._next_tick = moment
-            self.post(lambda: None)
-            if not self._thread:
-                self._thread = threading.Thread(target=self._run, name="corral-timer", daemon=True)
-                self._thread.start()
-
-    def stop(self) -> None:
-        self._tasks.put(None)
-
-    def _run(self) -> None:
-        while True:
-            if (seconds := self._next_tick - time.monotonic()) <= 0:
-                self._next_tick = math.inf
-                self._tick()
-                continue
-            with suppress(Empty):
-                if not (task := self._tasks.get(timeout=min(seconds, threading.TIMEOUT_MAX))):
-                    return
-                task()
 
 
 def _statuses(

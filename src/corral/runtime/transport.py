@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -24,6 +25,8 @@ from corral.core.stats import ModelCounters, ModelStatus
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import PendingRequest
 from corral.runtime.resolver import Identity, ResolvedModel
+
+log = logging.getLogger(__name__)
 
 Deliver = Callable[[list[Event]], object]
 """Receives a request's events in batches, on any thread, and must not block. The last event is `Done` or `Failed`."""
@@ -82,6 +85,8 @@ class RequestHandle(PendingRequest):
             )
         self.progress = progress
         self.over = False
+        self.interrupted_loads = 0
+        """How many of the loads that this request waited for had to be started again."""
         self.facts: ModelFacts | None = None
         """What the worker says about the model. A transport sets this when a load is done."""
         self._deliver = deliver
@@ -89,7 +94,10 @@ class RequestHandle(PendingRequest):
     def deliver(self, events: list[Event]) -> None:
         """Pass events to the caller."""
         if self.context.on_events:
-            self.context.on_events(events)
+            try:
+                self.context.on_events(events)
+            except Exception:  # It runs on a thread that other requests need.
+                log.exception("A request's on_events failed.")
         self._deliver(events)
 
     def report(self, action: Literal["queued", "loading"], fraction: float = 0.0) -> None:

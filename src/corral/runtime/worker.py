@@ -12,9 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
@@ -22,13 +21,18 @@ from typing import IO, Any, NoReturn
 from corral.backends.base import Backend
 from corral.backends.registry import loader_for
 from corral.chat.images import load as image_sources
+from corral.config.load_spec import LoadSpec
 from corral.core import system
+from corral.core.cancellation import Cancelled, cancelled_when
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Delta, Done, Event, Failed, Started
+from corral.core.files import persistent_stamp
+from corral.core.requests import Chat, Generate, Render, Request, Tokenize
 from corral.runtime import ipc, machine
 from corral.runtime.ipc import (
     Cancel,
     Events,
+    FilesChanged,
     GetStats,
     GrantMemory,
     Loaded,
@@ -39,9 +43,11 @@ from corral.runtime.ipc import (
     MemoryEstimate,
     Message,
     Submit,
+    Terminating,
     Unload,
     UseThreads,
 )
+from corral.runtime.threads import TenantPool, on_large_stack
 
 # Each message wakes the parent and its client, which then take a core from the model. So the deltas in the middle of
 # a fast stream are coalesced, though still sent more often than the eye can tell.
@@ -49,8 +55,9 @@ _COALESCE_SECONDS = 0.05
 _OPENING_DELTAS = 8
 _HEARTBEAT_SECONDS = 1
 
-# Each tenant may have this many requests in preparation at once, and this many that wait for a download.
-_PREPARED_REQUESTS, _FETCHING_REQUESTS = 2, 8
+# A stack takes address space even while it is untouched, so only this many threads at once have the largest.
+_LARGE_STACKS = 4
+_STACK_BYTES = 2**24
 # A step gives up the interpreter's lock many times, and waits this long for it while a template is rendered.
 _SWITCH_SECONDS = 0.0002
 
@@ -65,39 +72,33 @@ class Worker:
         """The tasks that other threads want done between two steps."""
         self._granted_bytes: SimpleQueue[int] = SimpleQueue()
         self._preparing: set[int] = set()
-        self._preparers = _by_tenant(_PREPARED_REQUESTS)
-        self._fetchers = _by_tenant(_FETCHING_REQUESTS)
+        self._preparers = TenantPool(threads=12, threads_per_tenant=2)
+        self._fetchers = TenantPool(threads=24, threads_per_tenant=8)
         """The threads for requests whose images come from another server, so that those hold up no others."""
-        self._is_draining = False
+        self._large_stacks = threading.Semaphore(_LARGE_STACKS)
         self._backend: Backend[Any]
 
     def listen(self, messages: Iterator[Message]) -> None:
         """Dispatch the parent's messages. This is the listener thread."""
-        # llguidance recurses along a grammar's rules, and an overflow would end the process. Untouched pages are free.
-        threading.stack_size(system.LARGEST_STACK_BYTES)
-        try:
-            for message in messages:
-                match message:
-                    case LoadModel():
-                        self._input_queue.put(partial(self._load, message))
-                    case GrantMemory(free_bytes):
-                        self._granted_bytes.put(free_bytes)
-                    case UseThreads(threads):
-                        self._input_queue.put(partial(self._backend.set_threads, threads))
-                    case Submit(request_id):
-                        self._preparing.add(request_id)
-                        self._preparers[message.tenant].submit(self._prepare, message)
-                    case Cancel(request_id):
-                        self._preparing.discard(request_id)
-                        self._input_queue.put(partial(self._cancel, request_id))
-                    case GetStats():
-                        self._input_queue.put(lambda: self._output.send(self._backend.stats()))
-                    case Unload():
-                        self._input_queue.put(self._unload)
-                        return
-        except Exception:
-            traceback.print_exc()
-            os._exit(1)
+        for message in messages:
+            match message:
+                case LoadModel():
+                    self._input_queue.put(partial(self._load, message))
+                case GrantMemory(free_bytes):
+                    self._granted_bytes.put(free_bytes)
+                case UseThreads(threads):
+                    self._input_queue.put(partial(self._backend.set_threads, threads))
+                case Submit(request_id):
+                    self._preparing.add(request_id)
+                    self._preparers.submit(message.tenant, partial(self._prepare, message))
+                case Cancel(request_id):
+                    self._preparing.discard(request_id)
+                    self._input_queue.put(partial(self._cancel, request_id))
+                case GetStats():
+                    self._input_queue.put(lambda: self._output.send(self._backend.stats()))
+                case Unload():
+                    self._input_queue.put(self._unload)
+                    return
         _exit_as_orphan()
 
     def run(self) -> None:
@@ -108,32 +109,32 @@ class Worker:
         loop = self._backend.loop
         while True:
             while not (loop.busy and self._input_queue.empty()):
-                if self._is_draining and self._input_queue.empty() and not self._preparing:
-                    self._unload()
                 self._input_queue.get()()
             self._output.put(loop.step())
 
     def _load(self, message: LoadModel) -> None:
         spec = message.spec
         threads = spec.settings.threads or machine.usable_cores()
+        stamps, refusal = _stamps(spec), None
         try:
             loader = loader_for(spec, message.ceiling_bytes, message.held_gpu_bytes)
             self._output.send(MemoryEstimate(loader.least_bytes, loader.wanted, loader.gpu_needs))
             self._backend = loader.load(threads, self._granted_bytes.get(), self._report)
         except CorralError as error:
-            self._output.send(LoadFailed(Failed.of(error)))
+            refusal = LoadFailed(Failed.of(error))
+        # Each file is opened several times, and the disk cache is keyed by its stamp. All must mean one version.
+        if last_message := FilesChanged() if _stamps(spec) != stamps else refusal:
+            self._output.send(last_message)
             os._exit(1)
         # A service manager sends this to the parent and its workers alike. The parent says when time is up.
-        signal.signal(signal.SIGTERM, lambda *_: self._input_queue.put(self._drain))
+        signal.signal(
+            signal.SIGTERM, lambda *_: self._input_queue.put(partial(self._output.send, Terminating()))
+        )
         gc.freeze()  # Otherwise a full collection would walk every module between two tokens.
         self._output.send(Loaded(self._backend.facts))
 
     def _report(self, fraction: float) -> None:
         self._output.send(LoadProgress(fraction))
-
-    def _drain(self) -> None:
-        """Exit as soon as no request is left."""
-        self._is_draining = True
 
     def _unload(self) -> None:
         self._backend.loop.close()
@@ -151,16 +152,28 @@ class Worker:
         try:
             request = ipc.unpack_request(message.request)
             if not may_wait and image_sources.has_remote_images(request):
-                self._fetchers[message.tenant].submit(self._prepare, message, may_wait=True)
+                self._fetchers.submit(message.tenant, partial(self._prepare, message, may_wait=True))
                 return
-            job = self._backend.prepare(request)
+            prepare = partial(self._prepare_while_wanted, message.request_id, request)
+            if _has_grammar(request):
+                # llguidance recurses along a grammar's rules, and an overflow would end the process.
+                with nullcontext() if may_wait else self._large_stacks:
+                    job = on_large_stack(prepare, system.LARGEST_STACK_BYTES)
+            else:
+                job = prepare()
+        except Cancelled:
+            return
         except CorralError as error:
             job = [Failed.of(error)]
         except RecursionError:
             job = [Failed.of(InvalidRequestError("The request is nested too deeply."))]
-        except Exception as error:  # A bug, but one that only this request need suffer.
+        except BaseException as error:  # A bug or a panic in Rust, which only this request need suffer.
             job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
         self._input_queue.put(partial(self._start, message.request_id, job))
+
+    def _prepare_while_wanted(self, request_id: int, request: Request) -> Any:
+        with cancelled_when(lambda: request_id not in self._preparing):
+            return self._backend.prepare(request)
 
     def _start(self, request_id: int, job: Any) -> None:
         if request_id not in self._preparing:
@@ -234,9 +247,26 @@ class OutputBuffer(logging.Handler):
             self._pipe.flush()
 
 
-def _by_tenant(threads: int) -> defaultdict[str, ThreadPoolExecutor]:
-    """Make thread pools by tenant, started as they are needed, so that one's costly requests hold up no other's."""
-    return defaultdict(lambda: ThreadPoolExecutor(threads))
+def _stamps(spec: LoadSpec) -> list[object]:
+    """Identify the present version of each of a model's files. The loader reports one that is missing."""
+    stamps: list[object] = []
+    for path in spec.files:
+        with suppress(OSError):
+            stamps.append(persistent_stamp(path))
+    return stamps
+
+
+def _has_grammar(request: Request) -> bool:
+    """Tell whether preparing a request compiles a grammar that its caller wrote."""
+    match request:
+        case Generate(prompts, options):
+            if options.json_schema or options.grammar or options.regex or options.choices:
+                return True
+        case Tokenize(prompt) | Render(prompt):
+            prompts = [prompt]
+        case _:
+            return False
+    return any(isinstance(prompt, Chat) and prompt.options.tools for prompt in prompts)
 
 
 def _exit_with(parent: int) -> None:
@@ -252,18 +282,27 @@ def _exit_as_orphan() -> NoReturn:
     os._exit(0)
 
 
+def _exit_on(error: BaseException | None) -> NoReturn:
+    """End the process, since one of its threads has died. The parent then fails its requests and starts another."""
+    try:
+        traceback.print_exception(error)
+    finally:
+        os._exit(1)
+
+
 def main() -> None:
     # Standard output becomes the log, so that nothing a library prints can land among the messages.
     worker = Worker(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)
+    threading.excepthook = lambda death: _exit_on(death.exc_value)
     threading.Thread(target=worker.listen, args=[ipc.read(sys.stdin.buffer)], daemon=True).start()
     threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
     try:
         worker.run()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    except BaseException as error:
+        _exit_on(error)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from corral.core.model_info import Estimate, Forecast, ModelFacts, describe_laye
 from corral.core.stats import EngineStats, ModelCounters
 from corral.runtime import ipc
 from corral.runtime.ipc import (
+    FilesChanged,
     GetStats,
     GrantMemory,
     LoadFailed,
@@ -84,6 +85,10 @@ class WorkerHandle:
         """How long the load took, without the wait for a memory grant."""
         self.refusal: Failed | None = None
         """Why the worker would not load the model."""
+        self.files_changed = False
+        """Whether the worker gave up its load, because a file was replaced during it."""
+        self.read_other_files = False
+        """Whether the files were replaced before the load, so that the model is not the one that `key` describes."""
         self.stopped = False
         """Whether the parent has asked the worker to end."""
         self._hang: str | None = None
@@ -126,6 +131,7 @@ class WorkerHandle:
     def loaded(self, facts: ModelFacts) -> None:
         """Record and log that the model is loaded."""
         self.facts, self.threads, self.load_progress = facts, facts.threads, 1.0
+        self.read_other_files = not self.resolved.files_are_unchanged()
         self.load_seconds += time.monotonic() - self._load_resumed_at
         self._counters.loaded(self.load_seconds)
         sizes = f"context {facts.context}, KV cache {facts.kv_tokens} tokens, " if facts.context else ""
@@ -180,9 +186,14 @@ class WorkerHandle:
             self.child.process.kill()
 
     @property
+    def was_interrupted(self) -> bool:
+        """Whether the load ended through no fault of the model, so that another try is likely to succeed."""
+        return self.files_changed or (not self.facts and self.child.process.returncode == -signal.SIGTERM)
+
+    @property
     def crashed(self) -> bool:
-        """Whether the worker ended without being stopped or refusing the load. Ask only once it has ended."""
-        return not (self.stopped or self.refusal)
+        """Whether the worker ended for no reason that is known. Ask only once it has ended."""
+        return not (self.stopped or self.refusal or self.was_interrupted)
 
     def ended(self, how: str) -> Failed:
         """Log the end of the process, and return the failure that its unfinished requests get."""
@@ -191,6 +202,10 @@ class WorkerHandle:
             return self.refusal
         if self.stopped:
             return Failed.of(WorkerError(f"{self.name} was unloaded before the reply was complete."))
+        if self.was_interrupted:
+            cause = "its files changed" if self.files_changed else "its process got SIGTERM"
+            log.info("The load of %s was given up, since %s.", self.name, cause)
+            return Failed.of(WorkerError(f"{self.name} was not loaded, since {cause} each time. Try again."))
         outcome = f"hung ({self._hang}; see hang_timeout) and was ended" if self._hang else f"ended ({how})"
         message = f"The process that ran {self.name} {outcome}. A new request starts it again."
         log.warning("%s", message)
@@ -221,10 +236,15 @@ class WorkerProcess:
             env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
         )
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
-        threading.Thread(target=self._write, name="corral-write", daemon=True).start()
-        threading.Thread(
-            target=self._read, args=[on_message, on_exit], name="corral-read", daemon=True
-        ).start()
+        try:
+            threading.Thread(target=self._write, name="corral-write", daemon=True).start()
+            threading.Thread(
+                target=self._read, args=[on_message, on_exit], name="corral-read", daemon=True
+            ).start()
+        except RuntimeError:  # The system has no thread to spare.
+            self.process.kill()
+            self._reap()
+            raise
 
     def send(self, message: Message) -> None:
         self._outgoing.put(ipc.encode(message))
@@ -253,7 +273,13 @@ class WorkerProcess:
                         logging.getLogger("corral").log(message.level, "%s", message.text)
                     else:
                         on_message(message)
-        finally:
+        except Exception as error:  # With a message lost, the worker's state is unknown.
+            if not isinstance(error, OSError):
+                log.exception("A worker's message could not be handled.")
+            self.process.kill()
+            self._reap()
+            on_exit(f"its parent failed with {error!r}")
+        else:
             on_exit(self._reap())
 
     def _reap(self) -> str:
@@ -309,7 +335,8 @@ class Watchdog:
     def _measure(self) -> ResourceUsage:
         """Update `_usage` and return it. A figure that cannot be read keeps its last value."""
         cpu_seconds, disk_bytes = self._usage
-        with suppress(psutil.Error, AttributeError, RuntimeError, ValueError):  # Not every system counts I/O.
+        # Not every system counts I/O.
+        with suppress(psutil.Error, OSError, AttributeError, RuntimeError, ValueError):
             process = psutil.Process(self._pid)
             cpu_seconds = sum(process.cpu_times()[:2])
             disk_bytes = system.disk_bytes(process)
@@ -330,6 +357,10 @@ def estimating(load: LoadModel) -> Iterator[Future[Forecast]]:
         match message:
             case MemoryEstimate(_, forecast):
                 answer.set_result(forecast)
+            case FilesChanged():
+                answer.set_exception(
+                    WorkerError("The model's files changed while it was measured. Try again.")
+                )
             case LoadFailed(failure):
                 answer.set_exception(errors.by_name(failure.error)(failure.message))
 

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from corral.apis.anthropic import stream as anthropic_stream
@@ -17,6 +18,7 @@ from corral.apis.ollama import stream as ollama_stream
 from corral.apis.openai import stream as openai_stream
 from corral.core.errors import CorralError
 from corral.server.errors import as_http_error
+from corral.server.large_bodies import parse_large_bodies_aside
 from corral.server.middleware.auth import AuthMiddleware
 from corral.server.middleware.disconnect import BodyIsJson, CancelOnDisconnect
 from corral.server.observability.requests import RequestLogMiddleware
@@ -83,6 +85,9 @@ def create_app(state: AppState) -> FastAPI:
     app.add_middleware(RequestLogMiddleware, monitor=state.monitor, refuse=_refuse)
     # FastAPI's include_router would build each route a second time, and match each request twice.
     app.router.routes += [route for router in _ROUTERS for route in router.routes]
+    for route in app.router.routes:
+        if isinstance(route, APIRoute):
+            parse_large_bodies_aside(route)
     for kind in (CorralError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     return app

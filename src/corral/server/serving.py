@@ -27,12 +27,14 @@ from corral.runtime.transport import RequestContext, RetryableError
 from corral.server.abort import AbortRegistry, Interceptor
 from corral.server.caller import Caller
 from corral.server.errors import OverLimitError
+from corral.server.large_bodies import LARGE_BYTES
 from corral.server.middleware.limits import check_request_size
 from corral.server.observability.trace import Span, Trace
 from corral.server.sse import event_stream, json_response
 from corral.server.state import AppState
 
 Body = TypeVar("Body", bound=ApiRequest)
+T = TypeVar("T")
 
 
 class Serving:
@@ -65,7 +67,7 @@ class Serving:
         self, body: Body, convert: Callable[[str, Body], PreparedRequest], interceptor: Interceptor | None
     ) -> Response:
         model = self.model_name(body.model)
-        prepared = convert(model, body)
+        prepared = await self._aside_if_large(partial(convert, model, body))
         request, start = prepared.request, partial(self.events, model, keep_alive=body.keep_alive)
         if isinstance(request, Generate):
             request = await self._with_server_options(model, request, body)
@@ -76,6 +78,11 @@ class Serving:
             return json_response(prepared.whole([event async for event in events]))
         started = await anext(events)  # A bad request raises here, while it can still get its status.
         return event_stream(prepared.writer.frames(started, events), prepared.writer.media_type)
+
+    async def _aside_if_large(self, work: Callable[[], T]) -> T:
+        """Do work whose time grows with the body, and keep it off the event loop if the body is large."""
+        is_large = self._trace.body_bytes >= LARGE_BYTES
+        return await self.state.aside(self.caller.tenant, work) if is_large else work()
 
     async def _with_server_options(self, model: str, request: Generate, body: ApiRequest) -> Generate:
         """Apply `cache_prompt`, which every API takes, and the LoRA scales that an admin has set for the model."""
@@ -97,7 +104,7 @@ class Serving:
     ) -> AsyncGenerator[Event]:
         """Run a request, and yield its events. Cancelling `abort` ends it early with a `Done`."""
         self._trace.requests.append(request)
-        check_request_size(request, self.state.limits)
+        await self._aside_if_large(partial(check_request_size, request, self.state.limits))
         with self._admitted(await self.find(model), keep_alive, abort) as context:
             events = self.state.engine.events(model, request, keep_alive=keep_alive, request_context=context)
             async with aclosing(events):
@@ -212,6 +219,8 @@ async def _serving(request: fastapi.Request) -> Serving:
 
 async def _serving_when_ready(request: fastapi.Request) -> Serving:
     serving = await _serving(request)
+    if failure := serving.state.failure:
+        raise HttpError(503, failure)
     if not serving.state.ready:
         raise HttpError(503, "The models are still loading. Try again shortly.", headers=RETRY_SHORTLY)
     return serving

@@ -1,7 +1,10 @@
 """The state that a server keeps between requests."""
 
+import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import TypeVar
 
 from corral.apis.responses.store import ResponseStore
 from corral.client.async_engine import AsyncEngine
@@ -10,6 +13,8 @@ from corral.config.server import AuthConfig, LogConfig, RequestLimits
 from corral.server.abort import AbortRegistry
 from corral.server.middleware.auth import AccessPolicy
 from corral.server.observability.requests import Monitor
+
+T = TypeVar("T")
 
 
 class AppState:
@@ -27,6 +32,8 @@ class AppState:
         self.started = time.time()
         self.ready = False
         """Whether the models named on the command line are loaded."""
+        self.failure: str | None = None
+        """Why the server cannot go on, once one of its threads has died."""
         self.why_models_are_fixed: str | None = None
         """Set in a cluster, where no client, not even an admin, may change what is loaded."""
         self.adapters: dict[str, tuple[AdapterScale, ...]] = {}
@@ -36,3 +43,9 @@ class AppState:
         """The generations that can be polled and aborted, by tenant."""
         self.in_flight: Counter[str] = Counter()
         """The number of requests that are running or waiting, by tenant."""
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def aside(self, tenant: str, work: Callable[[], T]) -> T:
+        """Do long work on a thread. Threads share one core, so each tenant gets one at a time."""
+        async with self._turns[tenant]:
+            return await asyncio.to_thread(work)

@@ -2,7 +2,13 @@
 
 from collections.abc import Mapping
 
-from corral.core.errors import ContextOverflowError, CorralError, InvalidRequestError, ModelNotFoundError
+from corral.core.errors import (
+    ContextOverflowError,
+    CorralError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    ModelTooLargeError,
+)
 
 RETRY_SHORTLY = {"Retry-After": "1"}
 
@@ -31,6 +37,8 @@ class HttpError(CorralError):
                 return refusal
             case InvalidRequestError():
                 return cls(400, str(error))
+            case ModelTooLargeError():  # It would fail again, and clients repeat a request that gets a 500.
+                return cls(400, str(error), "model_too_large")
             case ModelNotFoundError():
                 return cls(404, str(error), "model_not_found")
         return cls(500, str(error))

@@ -14,7 +14,7 @@ from corral.backends.external.client import Connection
 from corral.backends.external.convert import PromptConverter
 from corral.config import backends
 from corral.config.load_spec import LoadSpec
-from corral.core.errors import CorralError, ModelError
+from corral.core.errors import CorralError, ModelError, ModelTooLargeError
 from corral.core.model_info import Estimate, Forecast, MemoryNeed, ModelFacts
 
 
@@ -42,7 +42,7 @@ class Loader:
     def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]:
         spec, wanted = self._spec, self.wanted
         if self.least_bytes > budget_bytes:
-            raise ModelError(f"{spec.parts[0]} does not fit in memory. Free some, or raise --memory.")
+            raise ModelTooLargeError(f"{spec.parts[0]} does not fit in memory. Free some, or raise --memory.")
         report_unused_settings(spec.settings, convert.SUPPORTED_SETTINGS, "an external backend")
         connection = Connection(self._name, self._target, spec.settings)
         try:

@@ -88,7 +88,9 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         if not isinstance(request, Generate):
             return super().prepare(request)
         prompts = [
-            self._input_processor.tokenize_prompt(prompt, request.options, request.tenant, request.cache_salt)
+            self._input_processor.tokenize_prompt(
+                prompt, request.options, request.tenant, request.cache_salt, self.facts.context
+            )
             for prompt in request.prompts
         ]
         scales = inputs.adapter_scales(request.options, [adapter.scale for adapter in self._model.adapters])

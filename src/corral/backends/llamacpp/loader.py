@@ -21,7 +21,7 @@ from corral.backends.llamacpp.memory import Budget, MemoryPlan, MemoryPlanner
 from corral.backends.llamacpp.placement import for_draft
 from corral.config.load_spec import LoadSpec
 from corral.config.model import PositionSettings, Settings
-from corral.core.errors import ModelError
+from corral.core.errors import ModelError, ModelTooLargeError
 from corral.core.model_info import Estimate, Forecast, MemoryNeed
 from corral.core.units import format_bytes
 from corral.llama import devices, header, library, metadata_check
@@ -308,7 +308,7 @@ def _allocation_error(path: Path, error: AllocationError, settings: Settings) ->
     names = ("context", "kv_tokens", *(() if error.in_ram else ("gpu_layers", "n_cpu_moe", "tensor_split")))
     fixed = [name for name in names if getattr(settings, name) not in (None, ())]
     leave_out = f", leave out {' or '.join(fixed)}," if fixed else ""
-    return ModelError(
+    return ModelTooLargeError(
         f"{path} does not fit in {'RAM' if error.in_ram else 'the GPU'} ({error}). "
         f"Free some memory{leave_out} or choose a smaller model or quantisation."
     )
@@ -322,7 +322,7 @@ def _too_large_error(path: Path, estimate: Estimate, budget_bytes: int, settings
         remedies.insert(0, "lower cache_ram")
     if estimate.weights + estimate.process < budget_bytes:  # The compute buffer shrinks with the KV cache.
         remedies.insert(0, f"lower {'kv_tokens' if settings.kv_tokens else 'the context'}")
-    return ModelError(
+    return ModelTooLargeError(
         f"{path} needs {format_bytes(estimate.total)} of memory ({format_bytes(estimate.weights)} of weights, "
         f"{format_bytes(estimate.cache)} of cache and {format_bytes(rest)} to run), "
         f"but only {format_bytes(budget_bytes)} is available. "

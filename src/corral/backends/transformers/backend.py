@@ -113,7 +113,9 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             case Generate() if self._generates:
                 inputs.adapter_scales(request.options, [])  # This refuses any adapter, since there are none.
                 prompts = [
-                    input_processor.tokenize_prompt(one, request.options, request.tenant, request.cache_salt)
+                    input_processor.tokenize_prompt(
+                        one, request.options, request.tenant, request.cache_salt, context
+                    )
                     for one in request.prompts
                 ]
                 return RequestState(

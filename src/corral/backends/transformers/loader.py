@@ -14,7 +14,7 @@ from corral.backends.base import Backend, report_unused_settings
 from corral.backends.transformers.backend import CHECKPOINTS_PER_SLOT, TransformersBackend
 from corral.config.load_spec import LoadSpec
 from corral.config.model import PositionSettings, PromptSettings
-from corral.core.errors import ModelError
+from corral.core.errors import ModelError, ModelTooLargeError
 from corral.core.model_info import Estimate, Forecast, MemoryNeed
 from corral.core.units import format_bytes
 
@@ -100,7 +100,7 @@ class Loader:
     def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]:
         plan = self._plan(budget_bytes)
         if plan.memory.total > budget_bytes:
-            raise ModelError(
+            raise ModelTooLargeError(
                 f"{self._reader.folder} needs {format_bytes(plan.memory.total)} of memory, but only "
                 f"{format_bytes(budget_bytes)} is available. Lower the context, free some memory or raise --memory."
             )

@@ -7,6 +7,7 @@ from typing import Any
 from llguidance import LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 
+from corral.core.cancellation import check_cancelled
 from corral.core.vocab import InfillTokens, Vocab
 
 # The usual names of each of the InfillTokens, in the order of its fields.
@@ -65,6 +66,7 @@ class TransformersVocab(Vocab):
         self.adds_sep = self.sep is not None and around_pair > _WORDPIECE_PAIR_TOKENS
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        check_cancelled()
         with self._lock:
             tokens: list[int] = self._tokenizer.encode(
                 text, add_special_tokens=add_special, split_special_tokens=not parse_special, verbose=False

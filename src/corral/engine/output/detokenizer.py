@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -106,6 +107,11 @@ class Detokenizer:
         return Delta(self._index, reasoning=part.text)
 
 
+@lru_cache(maxsize=4)  # The choices of a request share these.
+def _stops_and_matcher(stops: tuple[str, ...]) -> tuple[list[str], HoldbackMatcher]:
+    return [stop for stop in stops if stop], HoldbackMatcher(stops)
+
+
 class StopChecker:
     """Ends a text at its first stop string, and holds back any end of it that may begin one.
 
@@ -115,8 +121,7 @@ class StopChecker:
     def __init__(self, stops: Iterable[str], *, keep_stop: bool = False) -> None:
         self.stop: str | None = None
         """The stop string that was found."""
-        self._stops = [stop for stop in stops if stop]
-        self._holdback = HoldbackMatcher(self._stops)
+        self._stops, self._holdback = _stops_and_matcher(tuple(stops))
         self._keep_stop = keep_stop
         self._held = ""
 

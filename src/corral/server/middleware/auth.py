@@ -135,7 +135,7 @@ class AuthMiddleware:
             return
         limiter = BodyLimiter(receive, self._policy.limits, self._held_bytes, caller.tenant)
         try:
-            await limiter.read(int(headers.get(b"content-length", 0)))
+            scope["trace"].body_bytes = await limiter.read(int(headers.get(b"content-length", 0)))
         except HttpError as error:
             await self._reject(error, scope, receive, send)
         except ClientDisconnect:
@@ -173,16 +173,19 @@ class Keyring:
         self._stamp = cache_key(path) if path else None
         self._callers = self._given | self._named()
         self._locked = bool(self._given or self._stamp)
+        self._problem = ""
 
     def is_locked(self) -> bool:
         """Tell whether requests need a key, after taking up any change to the key file."""
-        if self._file and (stamp := cache_key(self._file.path)) != self._stamp:
+        # A file that could not be read is tried again, since the cause may not lie in the file.
+        if self._file and ((stamp := cache_key(self._file.path)) != self._stamp or self._problem):
             self._stamp, self._locked = stamp, True
             try:
-                self._callers = self._given | self._named()
+                self._callers, self._problem = self._given | self._named(), ""
             except CorralError as error:
-                self._callers = self._given
-                log.error("%s Until then, no named key works.", error)
+                if str(error) != self._problem:
+                    log.error("%s Until then, no named key works.", error)
+                self._callers, self._problem = self._given, str(error)
         return self._locked
 
     def holder(self, key: bytes) -> Caller | None:

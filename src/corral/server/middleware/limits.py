@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from starlette.requests import ClientDisconnect
@@ -30,6 +30,14 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 _Measure = tuple[str, int, str]
 """The name of a limit, a count, and what was counted."""
+
+# The lists of each API's body, with the limit on each and what it counts. They are counted before validation.
+_LISTS = {
+    "messages": ("max_messages", "messages"),
+    "images": ("max_images", "images"),
+    **dict.fromkeys(("tools", "functions"), ("max_tools", "tools")),
+    **dict.fromkeys(("documents", "texts"), ("max_prompts", "texts")),
+}
 
 # The bytes with which a JSON array or object can start, in any encoding.
 _JSON_STARTS = b"[{\xef\xfe\xff\0"
@@ -76,7 +84,8 @@ class BodyLimiter:
         self._bytes = 0
         self._scanner: JsonScanner | None = None
 
-    async def read(self, announced_bytes: int) -> None:
+    async def read(self, announced_bytes: int) -> int:
+        """Read the whole body, and return its size."""
         self._check_size(announced_bytes)
         while not self._messages or self._messages[-1].get("more_body"):
             message = await self._receive()
@@ -85,6 +94,7 @@ class BodyLimiter:
             self._messages.append(message)
             if chunk := message.get("body"):
                 self._take(chunk)
+        return self._bytes
 
     async def replay(self) -> Message:
         """Stand in for the ASGI `receive`, and give the route the messages that were read."""
@@ -120,11 +130,31 @@ class BodyLimiter:
             raise OverLimitError(413, "The body has too many JSON values", "max_values", most)
 
 
+def check_list_lengths(body: object, limits: RequestLimits) -> None:
+    """Refuse a parsed body with a list that is too long, before any item of it is validated."""
+    _check(_list_lengths(body) if isinstance(body, dict) else (), limits)
+
+
 def check_request_size(request: Request, limits: RequestLimits) -> None:
     """Check a converted request against the limits, so that they hold alike in every API."""
-    for limit, count, what in _measures(request):
+    _check(_measures(request), limits)
+
+
+def _check(measures: Iterable[_Measure], limits: RequestLimits) -> None:
+    for limit, count, what in measures:
         if count > (most := getattr(limits, limit)):
             raise OverLimitError(400, f"The request has {count:,} {what}", limit, most)
+
+
+def _list_lengths(body: dict[str, object]) -> Iterator[_Measure]:
+    for name, value in body.items():
+        if not (isinstance(value, list) and value):
+            continue
+        if name in _LISTS:
+            yield _LISTS[name][0], len(value), _LISTS[name][1]
+        elif name == "input" and isinstance(value[0], dict) and "role" in value[0]:
+            # The Responses API has several items for one message, such as each call of a tool.
+            yield "max_messages", sum(isinstance(item, dict) and "role" in item for item in value), "messages"
 
 
 def _measures(request: Request) -> Iterator[_Measure]:

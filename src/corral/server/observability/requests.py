@@ -1,12 +1,13 @@
 """Gives each HTTP request an id and a trace, and records it when it ends, however it ends."""
 
+import errno
 import logging
 from collections.abc import Awaitable
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.apis.common.errors import HttpError
+from corral.apis.common.errors import RETRY_SHORTLY, HttpError
 from corral.config.server import LogConfig
 from corral.core.requests import Embed, Generate, Rerank
 from corral.runtime.transport import Transport
@@ -42,6 +43,8 @@ class Monitor:
     def record(self, trace: Trace, scope: Scope) -> None:
         # Metrics are labelled with the route's pattern, since a client can make up any number of paths.
         route = getattr(scope.get("route"), "path", "other")
+        if trace.status == 503 and route in _POLLED:  # Asking whether the server is ready is no failure.
+            return
         record = RequestRecord.of(trace, route, scope.get("caller"))
         self.metrics.count(record, trace)
         computes = any(isinstance(request, Generate | Embed | Rerank) for request in trace.requests)
@@ -69,13 +72,20 @@ class RequestLogMiddleware:
 
         try:
             await self._app(scope, receive, send_with_id)
-        except Exception:
-            log.exception("Request %s met a bug in Corral.", trace.id)
-            trace.error = HttpError(
-                500, f"This is a bug in Corral. Its log has the details, under {trace.id}."
-            )
+        except Exception as error:
+            trace.error = _unexpected(error, trace)
             if trace.status is None:
                 response = await self._refuse(Request(scope), trace.error)
                 await response(scope, receive, send_with_id)
         finally:
             self._monitor.record(trace, scope)
+
+
+def _unexpected(error: Exception, trace: Trace) -> HttpError:
+    """Make the answer to an exception that no route expected, and log it if it is a bug."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return HttpError(
+            503, "The server has too many open files. Try again shortly.", "open_files", RETRY_SHORTLY
+        )
+    log.error("Request %s met a bug in Corral.", trace.id, exc_info=error)
+    return HttpError(500, f"This is a bug in Corral. Its log has the details, under {trace.id}.")

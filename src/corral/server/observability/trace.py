@@ -38,6 +38,7 @@ class Trace:
 
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(10)}")
     arrived_at: float = field(default_factory=time.perf_counter)
+    body_bytes: int = 0
     status: int | None = None
     """The response's status, or None while no response has begun."""
     error: HttpError | None = None

@@ -1,0 +1,202 @@
+"""An engine or a server either goes on working whole, or ends."""
+
+import asyncio
+import multiprocessing
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import count
+
+import httpx
+import psutil
+import pytest
+
+import corral
+from corral.client.base import load_blocking
+from corral.core.requests import Tokenize
+from corral.runtime.threads import TenantPool, TimerThread
+from corral.runtime.transport import RequestContext
+from tests.processes import eventually, workers_of
+from tests.serving import CORRAL, serving
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="These tests set limits as Linux does.")
+
+SHORT = {"prompt": "a", "max_tokens": 1}
+ENDLESS = {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "n": 64, "stream": True}
+_forked = {}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, dense):
+    """A models folder with a, b and c."""
+    folder = tmp_path_factory.mktemp("models")
+    for name in "abc":
+        shutil.copy(dense, folder / f"{name}.gguf")
+    return folder
+
+
+def starting_with(code, tmp_path):
+    """Return an environment in which each Python process first runs `code`."""
+    (tmp_path / "sitecustomize.py").write_text(code)
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+
+
+def limited_server(limit, *arguments, tmp_path):
+    """Serve under a limit that the server's first lines set, as `ulimit` would."""
+    env = starting_with(f"from resource import *\nsetrlimit({limit})", tmp_path)
+    return serving(*arguments, "--threads", 1, env=env)
+
+
+def running(server):
+    return sum(model["running"] for model in server.http.get("/corral/models").json()["models"])
+
+
+def test_a_server_outlives_idle_connections_and_the_last_descriptor(folder, tmp_path):
+    flags = [folder / "a.gguf", "--models-dir", folder]
+    with limited_server("RLIMIT_NOFILE, (64, 256)", *flags, tmp_path=tmp_path) as server:
+        process = psutil.Process(server.process.pid)
+        assert process.rlimit(resource.RLIMIT_NOFILE) == (256, 256)
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as reply, ExitStack() as flood:
+            for _ in range(300):
+                flood.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
+            assert server.http.post("/v1/completions", json=SHORT | {"model": "b"}).is_success
+            process.rlimit(resource.RLIMIT_NOFILE, (3, 256))
+            assert server.http.post("/v1/completions", json=SHORT | {"model": "c"}).status_code == 503
+            assert server.http.post("/v1/completions", json=SHORT | {"model": "b"}).is_success
+            process.rlimit(resource.RLIMIT_NOFILE, (256, 256))
+            assert next(reply.iter_lines())
+        assert eventually(lambda: not running(server))
+        assert server.http.post("/v1/completions", json=SHORT | {"model": "c"}).is_success
+
+
+def test_a_load_without_descriptors_fails_alone(engine, folder):
+    engine.load(folder / "a.gguf")
+    engine.unload(folder / "a.gguf")
+    resolved = engine.resolver.look_up(str(folder / "a.gguf"), trusted=True)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(corral.WorkerError, match="Too many open files"):
+            load_blocking(engine, resolved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert engine.tokenize(folder / "a.gguf", "a")
+
+
+def test_the_timer_outlives_a_task_and_a_tick_that_raise(caplog):
+    timer = TimerThread(tick=lambda: 1 / 0)
+    timer.tick_by(0)
+    timer.post(lambda: [][0])
+    assert timer.call(lambda: "alive") == "alive"
+    timer.stop()
+    assert {record.exc_info[0] for record in caplog.records} == {ZeroDivisionError, IndexError}
+
+
+def test_a_callback_that_raises_costs_nothing(engine, dense):
+    context = RequestContext(on_events=lambda _: 1 / 0)
+    assert [*engine.events(dense, Tokenize("a"), request_context=context)]
+
+
+def test_a_server_whose_thread_dies_exits_with_an_error(tmp_path):
+    env = starting_with("import uvicorn\nuvicorn.Server.main_loop = None", tmp_path)
+    done = subprocess.run(
+        [*CORRAL, "serve", "--port", "0"], env=env, capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, "its thread corral-http died" in done.stderr) == (1, True)
+
+
+def _tokenize_in_child(model):
+    return _forked["engine"].tokenize(model, "a"), asyncio.run(_forked["async"].tokenize(model, "a"))
+
+
+def test_an_engine_starts_afresh_in_a_forked_child(engine, dense):
+    tokens = engine.tokenize(dense, "a")
+    _forked.update({"engine": engine, "async": corral.AsyncEngine(threads=1, context=512)})
+    asyncio.run(_forked["async"].find(dense))
+    worker = {status.name: status.pid for status in engine.status()}["dense"]
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(_tokenize_in_child, [dense]).get(60) == (tokens, tokens)
+    assert engine.tokenize(dense, "a") == tokens
+    assert worker in [status.pid for status in engine.status()]
+    _forked.clear()
+
+
+def test_after_ctrl_c_at_any_line_of_a_call_the_next_call_works(engine, dense):
+    def interrupt_at(wanted):
+        lines = count()
+
+        def trace(frame, event, _):
+            if event in ("line", "return") and next(lines) == wanted:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    tokens = engine.tokenize(dense, "a")
+    with ThreadPoolExecutor(1) as other:
+        for line in count():
+            sys.settrace(interrupt_at(line))
+            try:
+                engine.tokenize(dense, "a")
+                engine.status()
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            assert other.submit(engine.tokenize, dense, "a").result(30) == tokens
+    assert line > 100
+    assert eventually(lambda: not any(status.running for status in engine.status()))
+
+
+def test_a_request_is_answered_although_its_worker_has_just_got_sigterm(engine, folder):
+    def worker():
+        assert eventually(lambda: any(status.name == "b" and status.pid for status in engine.status()))
+        return next(psutil.Process(status.pid) for status in engine.status() if status.name == "b")
+
+    with ThreadPoolExecutor() as threads:
+        during_load = threads.submit(engine.tokenize, folder / "b.gguf", "a")
+        worker().terminate()
+        assert during_load.result()
+    (loaded := worker()).terminate()
+    assert engine.complete(folder / "b.gguf", "a", max_tokens=1).usage.prompt_tokens
+    assert eventually(lambda: not loaded.is_running())
+
+
+def test_during_a_load_probes_are_no_failures_and_sigterm_is_quiet(dense):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*CORRAL, "serve", dense, "--port", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert eventually(lambda: workers_of(process.pid))
+        workers_of(process.pid)[0].suspend()
+        assert httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 503
+        process.terminate()
+        assert (process.stderr.read(), process.wait()) == ("Loading dense.\n", 0)
+
+
+def test_many_tenants_fit_in_a_small_address_space_and_a_huge_cache_is_a_400(dense, tmp_path):
+    keys = [str(number) for number in range(12)]
+    flags = [dense, "--context", 512, *(f"--api-key={key}" for key in keys)]
+    with limited_server("RLIMIT_AS, (4 * 10**9,) * 2", *flags, tmp_path=tmp_path) as server:
+
+        def post(key, path="/v1/completions", body=SHORT | {"regex": "a"}):
+            return server.http.post(path, json=body, headers={"x-api-key": key}).status_code
+
+        with ThreadPoolExecutor(36) as threads:
+            assert {*threads.map(post, keys * 3)} == {200}
+        assert post("0", "/corral/load", {"settings": {"kv_tokens": 2**28}}) == 400
+
+
+def test_one_tenant_cannot_occupy_every_thread():
+    pool, released, done = TenantPool(threads=3, threads_per_tenant=2), threading.Event(), []
+    for _ in range(5):
+        pool.submit("ann", lambda: done.append(released.wait()))
+    pool.submit("bob", released.set)
+    assert eventually(lambda: len(done) == 5)
