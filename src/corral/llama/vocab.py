@@ -86,7 +86,7 @@ class LlamaVocab(Vocab):
     @cached_property
     def _breaks_after_words(self) -> bool:
         """Whether no token reaches across the end of a word, which is so for all but a few vocabularies."""
-        texts = (self.piece(token).decode(errors="replace") for token in range(self.size))
+        texts = (piece.decode(errors="replace") for piece in self.pieces())
         return not any(map(_WORD_END.search, texts))
 
     def _splitter(self, parse_special: bool) -> "TextSplitter":
