@@ -6,12 +6,14 @@ project(corral CXX)
 set(OUTPUT "${PROJECT_SOURCE_DIR}/../src/corral/llama/kernels" CACHE PATH "The folder that gets the library")
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-file(GLOB SOURCES CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS *.cpp)
 
 function(add_form name)
   add_library(${name} MODULE ${SOURCES})
   target_compile_definitions(${name} PRIVATE SIMD_HEADER="simd/${name}.h")
-  target_compile_options(${name} PRIVATE ${ARGN} $<$<NOT:$<BOOL:${MSVC}>>:-Wall -Wextra>)
+  target_include_directories(${name} PRIVATE .)
+  # Only `fma` may fuse, or two copies of one loop could round differently.
+  target_compile_options(${name} PRIVATE ${ARGN} $<$<NOT:$<BOOL:${MSVC}>>:-ffp-contract=off -Wall -Wextra>)
   # One suffix on every system. The generator expression keeps Visual Studio from adding a folder.
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX .so LIBRARY_OUTPUT_DIRECTORY $<1:${OUTPUT}>)
 endfunction()

@@ -9,9 +9,17 @@
 #include <cstring>
 
 #ifdef _MSC_VER
+#include <intrin.h>
 #define INLINE __forceinline
 #else
 #define INLINE inline __attribute__((always_inline))
+#endif
+
+// Arrays of vectors stay in registers only if the loops over them are unrolled.
+#ifdef __GNUC__
+#define UNROLL _Pragma("GCC unroll 16")
+#else
+#define UNROLL
 #endif
 
 #include SIMD_HEADER
@@ -22,7 +30,7 @@ constexpr float LOG2_E = 1.44269504f;
 
 // Returns 2 to the power of x, for x up to 127, with a relative error below 3e-7. It is exactly 0 from -127 down.
 INLINE Floats exp2(Floats x) {
-    x = max(x, splat(-127));
+    x = max(splat(-127), x);
     const Floats whole = round(x), part = x - whole;
     Floats y = splat(1.32647272e-3f);
     y = fma(y, part, splat(9.67151299e-3f));
@@ -33,5 +41,14 @@ INLINE Floats exp2(Floats x) {
 }
 
 INLINE Floats exp(Floats x) { return exp2(x * splat(LOG2_E)); }
+
+// Starts to read a cache line into the second-level cache.
+INLINE void prefetch(const char* address) {
+#ifdef __GNUC__
+    __builtin_prefetch(address, 0, 2);
+#elif defined(_M_X64)
+    _mm_prefetch(address, _MM_HINT_T1);
+#endif
+}
 
 }  // namespace simd

@@ -55,4 +55,23 @@ INLINE float largest(Floats x) {
     return _mm_cvtss_f32(_mm_max_ss(y, _mm_movehdup_ps(y)));
 }
 
+INLINE Floats add_bits(Floats a, Floats b) {
+    return {_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a.lanes), _mm256_castps_si256(b.lanes)))};
+}
+
+INLINE Floats splat_quad(const float* from) { return {_mm256_broadcast_ps((const __m128*)from)}; }
+
+INLINE void transpose_quads(Floats (&x)[2]) {
+    const __m256 a = x[0].lanes, b = x[1].lanes;
+    x[0] = {_mm256_permute2f128_ps(a, b, 0x20)};
+    x[1] = {_mm256_permute2f128_ps(a, b, 0x31)};
+}
+
+INLINE Floats sum_quads(const Floats (&x)[4]) {
+    const auto sum_pairs = [](Floats a, Floats b) {
+        return Floats{_mm256_shuffle_ps(a.lanes, b.lanes, 0x88)} + Floats{_mm256_shuffle_ps(a.lanes, b.lanes, 0xDD)};
+    };
+    return sum_pairs(sum_pairs(x[0], x[1]), sum_pairs(x[2], x[3]));
+}
+
 }  // namespace simd

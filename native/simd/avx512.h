@@ -51,4 +51,28 @@ INLINE unsigned greater(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.lanes,
 INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x.lanes); }
 INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x.lanes); }
 
+INLINE Floats add_bits(Floats a, Floats b) {
+    return {_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a.lanes), _mm512_castps_si512(b.lanes)))};
+}
+
+INLINE Floats splat_quad(const float* from) { return {_mm512_broadcast_f32x4(_mm_loadu_ps(from))}; }
+
+INLINE void transpose_quads(Floats (&x)[4]) {
+    const __m512 a = _mm512_shuffle_f32x4(x[0].lanes, x[1].lanes, 0x44);
+    const __m512 b = _mm512_shuffle_f32x4(x[0].lanes, x[1].lanes, 0xEE);
+    const __m512 c = _mm512_shuffle_f32x4(x[2].lanes, x[3].lanes, 0x44);
+    const __m512 d = _mm512_shuffle_f32x4(x[2].lanes, x[3].lanes, 0xEE);
+    x[0] = {_mm512_shuffle_f32x4(a, c, 0x88)};
+    x[1] = {_mm512_shuffle_f32x4(a, c, 0xDD)};
+    x[2] = {_mm512_shuffle_f32x4(b, d, 0x88)};
+    x[3] = {_mm512_shuffle_f32x4(b, d, 0xDD)};
+}
+
+INLINE Floats sum_quads(const Floats (&x)[4]) {
+    const auto sum_pairs = [](Floats a, Floats b) {
+        return Floats{_mm512_shuffle_ps(a.lanes, b.lanes, 0x88)} + Floats{_mm512_shuffle_ps(a.lanes, b.lanes, 0xDD)};
+    };
+    return sum_pairs(sum_pairs(x[0], x[1]), sum_pairs(x[2], x[3]));
+}
+
 }  // namespace simd

@@ -53,4 +53,14 @@ INLINE unsigned greater(Floats a, Floats b) {
 INLINE float sum(Floats x) { return vaddvq_f32(x.lanes); }
 INLINE float largest(Floats x) { return vmaxvq_f32(x.lanes); }
 
+INLINE Floats add_bits(Floats a, Floats b) {
+    return {vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(a.lanes), vreinterpretq_u32_f32(b.lanes)))};
+}
+
+INLINE Floats splat_quad(const float* from) { return load(from); }
+INLINE void transpose_quads(Floats (&)[1]) {}
+INLINE Floats sum_quads(const Floats (&x)[4]) {
+    return {vpaddq_f32(vpaddq_f32(x[0].lanes, x[1].lanes), vpaddq_f32(x[2].lanes, x[3].lanes))};
+}
+
 }  // namespace simd

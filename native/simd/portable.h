@@ -46,7 +46,7 @@ INLINE Floats operator*(Floats a, Floats b) { return each([&](int i) { return a.
 INLINE Floats operator/(Floats a, Floats b) { return each([&](int i) { return a.lanes[i] / b.lanes[i]; }); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// Which operand `max` returns for a NaN differs between instruction sets.
+// If b is NaN, so is the result. If only a is, the result differs between instruction sets.
 INLINE Floats max(Floats a, Floats b) {
     return each([&](int i) { return a.lanes[i] > b.lanes[i] ? a.lanes[i] : b.lanes[i]; });
 }
@@ -68,5 +68,24 @@ INLINE unsigned greater(Floats a, Floats b) {
 
 INLINE float sum(Floats x) { return (x.lanes[0] + x.lanes[1]) + (x.lanes[2] + x.lanes[3]); }
 INLINE float largest(Floats x) { return std::fmax(std::fmax(x.lanes[0], x.lanes[1]), std::fmax(x.lanes[2], x.lanes[3])); }
+
+// Adds the lanes' bits as integers, which wrap around.
+INLINE Floats add_bits(Floats a, Floats b) {
+    uint32_t x[LANES], y[LANES];
+    std::memcpy(x, a.lanes, sizeof x);
+    std::memcpy(y, b.lanes, sizeof y);
+    return each([&](int i) { return from_bits(x[i] + y[i]); });
+}
+
+// A quad is four neighboring lanes, within which every instruction set shuffles cheaply.
+
+// Loads four floats into every quad.
+INLINE Floats splat_quad(const float* from) { return load(from); }
+
+// Swaps quad j of vector i with quad i of vector j.
+INLINE void transpose_quads(Floats (&)[LANES / 4]) {}
+
+// Returns, in lane i of each quad, the sum of that quad of vector i. All lanes add in the same order.
+INLINE Floats sum_quads(const Floats (&x)[4]) { return each([&](int i) { return sum(x[i]); }); }
 
 }  // namespace simd

@@ -29,7 +29,7 @@ from corral.core.errors import CorralError, ModelError
 from corral.core.files import cache_folder
 from corral.core.units import format_bytes
 from corral.runtime import machine
-from corral.runtime.survey import SurveyedDevice, take_survey
+from corral.runtime.survey import Survey, SurveyedDevice, take_survey
 
 _REBUILD = (
     "Compile it on this machine: `make install` in a clone, or "
@@ -117,6 +117,7 @@ def _check_build() -> Iterator[Finding]:
         yield Finding("Build", f"{text}, but Corral needs {pinned}", _rebuild_remedy(), fatal=True)
     yield _describe_cpu(features := _cpu_features())
     yield check_instruction_sets(survey.features, features)
+    yield _check_attention(survey)
     yield from _check_gpus([device for device in survey.devices if device.is_gpu])
 
 
@@ -158,6 +159,14 @@ def check_instruction_sets(system_info: str, features: list[str] | None) -> Find
     if unused := [name for name in features if name not in compiled]:
         return Finding("Built for", f"{text}; it leaves {' '.join(unused)} unused", _rebuild_remedy())
     return Finding("Built for", text)
+
+
+def _check_attention(survey: Survey) -> Finding:
+    """Say whose attention kernel runs on the CPU, unless a model's settings choose ggml's."""
+    if not survey.why_no_attention:
+        return Finding("Attention", f"Corral's kernel on the CPU, with {survey.instruction_sets[0].upper()}")
+    remedy = None if survey.instruction_sets else "Install a C++ compiler, and then install Corral again."
+    return Finding("Attention", f"ggml's kernel on the CPU: {survey.why_no_attention}", remedy)
 
 
 def _check_gpus(gpus: list[SurveyedDevice]) -> Iterator[Finding]:

@@ -225,8 +225,11 @@ class ComputeSettings(ConfigModel):
     )
     """Use flash attention. Default: on wherever the device supports it."""
 
+    attention_kernel: Literal["corral", "ggml"] = "corral"
+    """Whose flash attention runs on the CPU. ggml's is slower, and runs anyway where Corral's cannot."""
+
     cache_type_k: CacheType | None = None
-    """The type of the KV cache's keys. q8_0 halves their memory, but slows prefill on a CPU. Default: f16."""
+    """The type of the KV cache's keys. q8_0 halves their memory. Default: f16."""
 
     cache_type_v: CacheType | None = None
     """The type of the KV cache's values. A quantized type needs flash attention. Default: f16."""

@@ -1,4 +1,4 @@
-"""A program that prints llama.cpp's version, CPU features and devices as JSON, for `corral doctor`.
+"""A program that prints llama.cpp's version, CPU features and devices, and our kernels, as JSON, for `corral doctor`.
 
 It runs in a process of its own, because a build that does not suit the machine crashes.
 """
@@ -6,12 +6,14 @@ It runs in a process of its own, because a build that does not suit the machine 
 import json
 from dataclasses import asdict
 
-from corral.llama import devices, library
+from corral.llama import attention, devices, library, native
 
 
 def main() -> None:
     found = [asdict(device) for device in devices.find_all()]
-    print(json.dumps({"version": library.version(), "features": library.features(), "devices": found}))
+    build = {"version": library.version(), "features": library.features(), "devices": found}
+    kernels = {"instruction_sets": native.instruction_sets(), "why_no_attention": attention.why_unavailable()}
+    print(json.dumps(build | kernels))
 
 
 if __name__ == "__main__":

@@ -17,14 +17,14 @@ that part (`LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`), which is what a checkpoint hol
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
 from corral.core.types import Floats, KVState, Positions
-from corral.llama import library, lora, thread_pool
+from corral.llama import attention, library, lora, thread_pool
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 
@@ -39,8 +39,11 @@ class Context:
 
     def __init__(self, model: Model, size: ContextSize, *, head_of: "Context | None" = None) -> None:
         """With `head_of`, this is the context of the MTP head that drafts for that one."""
-        handle = model.new_context(size, head_of.handle if head_of else None)
         self._resources = model.resources.enter_context(ExitStack())
+        self.attention = (
+            self._resources.enter_context(closing(attention.Hook())) if model.uses_own_attention else None
+        )
+        handle = model.new_context(size, head_of.handle if head_of else None, self.attention)
         self._resources.callback(llama_cpp.llama_free, handle)
         thread_pool.attach(handle, max(size.threads, model.settings.batch_threads or 0))
         self.size = size

@@ -15,7 +15,7 @@ import numpy as np
 from corral.config.model import DEFAULT_TOKEN_BUDGET, Settings
 from corral.config.values import Value
 from corral.core.errors import ModelError
-from corral.llama import header, library, lora, memory_breakdown, params
+from corral.llama import attention, header, library, lora, memory_breakdown, params
 from corral.llama.memory_breakdown import MemoryUse
 from corral.llama.params import ContextSize, Placement, Progress
 from corral.llama.vocab import LlamaVocab
@@ -131,6 +131,17 @@ class ModelBase:
             return self.trained_context
         return params.scaled_context(self.settings, self.trained_context, self.rope_metadata)
 
+    @property
+    def uses_own_attention(self) -> bool:
+        """Whether Corral's kernel computes the attention of some layers, if it is of a kind that the kernel has.
+
+        Its hook makes ggml wait for a GPU after each of its parts of the graph, so it is not set without need.
+        """
+        settings = self.settings
+        is_wanted = settings.attention_kernel == "corral" and settings.flash_attention is not False
+        is_on_cpu = self.placement.gpu_layers <= self.layers or settings.low_vram
+        return is_wanted and is_on_cpu and not attention.why_unavailable()
+
     def rope_metadata(self, key: str) -> str | None:
         """Return the metadata value `<architecture>.rope.<key>`."""
         return self.metadata(f"{self.architecture}.rope.{key}")
@@ -147,13 +158,18 @@ class ModelBase:
         return buffer.value.decode(errors="replace")
 
     def new_context(
-        self, size: ContextSize, head_of: llama_cpp.llama_context_p | None = None
+        self,
+        size: ContextSize,
+        head_of: llama_cpp.llama_context_p | None = None,
+        hook: attention.Hook | None = None,
     ) -> llama_cpp.llama_context_p:
         """Make a `llama_context` that follows this model's settings. The caller frees it.
 
         With `head_of`, it runs only this file's MTP head, which drafts for that context.
         """
         context_params = params.context_params(self.settings, size)
+        if hook:
+            context_params.cb_eval, context_params.cb_eval_user_data = hook.callback, hook.state
         context_params.embeddings = self.is_pooling or size.embeddings
         context_params.pooling_type = (
             self._pooling_type if context_params.embeddings else llama_cpp.LLAMA_POOLING_TYPE_NONE
@@ -230,9 +246,12 @@ class Model(ModelBase):
             log.warning("The weights of %s cannot be locked in memory. Raise `ulimit -l`.", self.path.name)
 
     def new_context(
-        self, size: ContextSize, head_of: llama_cpp.llama_context_p | None = None
+        self,
+        size: ContextSize,
+        head_of: llama_cpp.llama_context_p | None = None,
+        hook: attention.Hook | None = None,
     ) -> llama_cpp.llama_context_p:
-        handle = super().new_context(size, head_of)
+        handle = super().new_context(size, head_of, hook)
         lora.apply(handle, self.adapters)
         return handle
 

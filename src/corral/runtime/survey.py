@@ -34,6 +34,10 @@ class Survey(msgspec.Struct):
     version: str
     features: str
     devices: list[SurveyedDevice]
+    instruction_sets: list[str]
+    """The forms of Corral's native library that this CPU runs, fastest first."""
+    why_no_attention: str | None
+    """Why ggml's attention kernel runs on the CPU instead of Corral's, if it does."""
 
 
 def take_survey() -> Survey | str:

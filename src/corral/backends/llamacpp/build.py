@@ -21,7 +21,7 @@ from corral.engine.sched.cost_model import StepCostModel
 from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.mtp import MTPDrafter
 from corral.engine.spec_decode.proposer import Proposer
-from corral.llama import library
+from corral.llama import library, native
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.mtp_context import MTPContext
@@ -118,6 +118,8 @@ def _cache_identity(model: Model, spec: LoadSpec, plan: MemoryPlan) -> str:
         "cache types": None if settings.cache_types == ("f16", "f16") else settings.cache_types,
         # Without flash attention, the V cache is stored transposed.
         "no flash attention": settings.flash_attention is False,
+        # Each kernel rounds in its own way, and a restored prefix must equal a computed one.
+        "attention kernel": native.build_id() if model.uses_own_attention else None,
     }
     weights = [persistent_stamp(path) for path in spec.parts]
     return repr((weights, library.build_id(), *((name, value) for name, value in changes.items() if value)))

@@ -1,0 +1,171 @@
+"""Corral's attention kernel, in every form that this processor runs, through real ggml and libllama."""
+
+import os
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+from corral.config.model import Settings
+from corral.llama import attention, ggml, native
+from corral.llama.context import Context
+from corral.llama.model import Model
+from corral.llama.params import ContextSize
+from tests import tiny
+from tests.attention import F16, Q4_0, Q8_0, Attention
+
+EXAMPLES = int(os.environ.get("FUZZ", 24))
+# The size of a key and of a value. In the last, which is latent attention's, the values are part of the keys.
+HEAD_SIZES = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256), (576, 512)]
+
+
+@pytest.fixture(scope="module", params=native.instruction_sets() or ["missing"])
+def hook(request):
+    yield (hook := attention.Hook(request.param))
+    hook.close()
+
+
+def random_attention(seed):
+    """Make sequences that share some of a prefix, scatter their cells, and choose a mask and a kind of model."""
+    rng = np.random.default_rng(seed)
+
+    def choice(*options):
+        return options[rng.integers(len(options))]
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
+
+    key_size, value_size = choice(*HEAD_SIZES)
+    kv_heads, group = (1, choice(4, 16)) if key_size == 576 else (choice(1, 2, 3), choice(1, 2, 3, 4, 7))
+    slices, tokens = choice((1, 1), (1, 2), (1, 5), (1, 17), (1, 70), (3, 1), (8, 1), (2, 6))
+    shared = choice(0, 3, 256, rng.integers(700))
+    own = rng.integers(tokens, tokens + choice(1, 40, 300), size=slices)
+    owners = np.concatenate([np.full(shared, -1), rng.permutation(np.repeat(np.arange(slices), own))])
+    cells = np.full((slices, shared + own.max() + choice(0, 9)), -1)
+    mask = np.full((slices, tokens, cells.shape[1]), -np.inf, np.float32)
+    kind, window = choice("causal", "causal", "window", "ring", "sparse", "biased"), choice(5, 128, 300)
+    for index in range(slices):
+        seen = np.flatnonzero((owners == -1) | (owners == index))
+        positions = np.roll(np.arange(len(seen)), rng.integers(len(seen)) if kind == "ring" else 0)
+        distance = np.arange(len(seen) - tokens, len(seen))[:, None] - positions
+        visible = (distance >= 0) & (distance < (window if kind in ("window", "ring") else np.inf))
+        if kind == "sparse":
+            visible &= rng.random(visible.shape) < choice(0.01, 0.5, 0.97)
+        cells[index, : len(seen)] = rng.permutation(seen) if kind == "biased" else seen
+        mask[index, :, : len(seen)] = np.where(
+            visible, normal(*visible.shape) if kind == "biased" else 0, -np.inf
+        )
+    types = [F16, Q8_0, Q4_0] if key_size % 32 == 0 else [F16]
+    case = Attention(
+        queries=normal(slices, tokens, kv_heads * group, key_size) * choice(1, 1, 8),
+        keys=normal(len(owners), kv_heads, key_size),
+        values=value_size if key_size == 576 else normal(len(owners), kv_heads, value_size),
+        mask=mask,
+        cells=cells,
+        sinks=choice(None, None, normal(kv_heads * group) * 4),
+        key_type=choice(*types),
+        value_type=choice(*types),
+        soft_cap=choice(0, 0, 5, 50),
+    )
+    if slices == 1 and choice(True, False, False):  # An encoder has no list of cells, and may have no mask.
+        case = replace(case, cells=None, mask=choice(None, mask[..., : len(owners)]))
+    return case
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES))
+def test_the_kernel_agrees_with_float64(hook, seed):
+    case, calls = random_attention(seed), hook.calls
+    np.testing.assert_allclose(case.compute(hook, threads=1 + seed % 5), case.in_float64(), atol=5e-5, rtol=0)
+    assert hook.calls == calls + 1
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES // 2))
+def test_a_tokens_result_depends_only_on_the_keys_that_it_sees(hook, seed):
+    case = random_attention(1000 + seed)
+    together = case.compute(hook, threads=2 + seed % 3)
+    assert np.array_equal(together, case.compute(hook, threads=1))
+    index, token = (np.random.default_rng(seed).integers(size) for size in case.queries.shape[:2])
+    cells = np.arange(len(case.keys)) if case.cells is None else case.cells[index]
+    biases = np.zeros(len(cells)) if case.mask is None else case.mask[index, token]
+    seen = (
+        np.append(np.flatnonzero(biases > -np.inf), biases.argmin())
+        if biases.min() == -np.inf
+        else slice(None)
+    )
+    alone = replace(
+        case,
+        queries=case.queries[index, token][None, None],
+        cells=cells[seen][None],
+        mask=biases[seen][None, None],
+    )
+    assert np.array_equal(alone.compute(hook, threads=3)[0, 0], together[index, token])
+
+
+def test_the_reference_is_what_ggml_computes():
+    for seed in range(8):
+        case = replace(random_attention(seed), key_type=F16, value_type=F16)
+        np.testing.assert_allclose(case.compute(), case.in_float64(), atol=0.03)
+
+
+def test_a_hidden_cell_is_never_read_and_a_visible_nan_shows(hook):
+    ones = np.ones((20, 1, 64), np.float32)
+    keys = ones.copy()
+    keys[7] = np.nan
+    mask = np.where(np.arange(20) == 7, -np.inf, 0)[None, None]
+    case = Attention(ones[None, :1], keys, keys, mask)
+    assert np.array_equal(case.compute(hook), ones[None, :1])
+    assert np.isnan(replace(case, values=ones, mask=None).compute(hook)).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "changes"),
+    [(72, {}), (64, {"max_bias": 8}), (64, {"key_type": gguf.GGMLQuantizationType.Q5_1})],
+    ids=["head size", "ALiBi", "cache type"],
+)
+def test_other_kinds_of_attention_are_left_to_ggml(hook, size, changes):
+    cache = np.random.default_rng(0).standard_normal((9, 2, size), np.float32)
+    case, calls = Attention(cache[None, :3], cache, cache, -np.ones((1, 3, 9)), **changes), hook.calls
+    assert np.array_equal(case.compute(hook), case.compute())
+    assert hook.calls == calls
+
+
+def test_another_layout_of_tensors_is_refused(monkeypatch):
+    data_address = ggml.data_address
+    monkeypatch.setattr(ggml, "data_address", lambda tensor: data_address(tensor) + 8)
+    with pytest.raises(attention.UnavailableError, match="not laid out"):
+        attention.Hook()
+
+
+def logits_of(path, chunks, **settings):
+    """Decode 150 tokens in chunks of these sizes. Return every token's logits, and how often our kernel ran."""
+    model = Model(path, Settings(**settings))
+    context = Context(model, ContextSize(cells=512, sequences=1, batch_tokens=256, outputs=256, threads=1))
+    tokens, rows = np.random.default_rng(0).integers(model.vocab.size, size=150).tolist(), []
+    for size in chunks:
+        context.add(0, len(rows), tokens[len(rows) : len(rows) + size], outputs=size)
+        rows += list(context.decode().copy())
+    calls = context.attention.calls if context.attention else 0
+    model.close()
+    return np.array(rows), calls
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_a_model_gives_ggmls_logits(tiny_models, kind):
+    ours, calls = logits_of(tiny_models[kind], [100, 1, 1, 48])
+    theirs, no_calls = logits_of(tiny_models[kind], [100, 1, 1, 48], attention_kernel="ggml")
+    assert (calls > 0, no_calls) == (kind != "recurrent", 0)
+    assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
+
+
+def test_a_real_models_logits_do_not_depend_on_the_batch_size(smol):
+    assert np.array_equal(logits_of(smol, [150])[0], logits_of(smol, [70, 1, 1, 2, 13, 63])[0])
+
+
+def test_without_the_library_ggml_computes(dense, monkeypatch):
+    monkeypatch.setattr(native, "instruction_sets", tuple)
+    monkeypatch.setattr(attention, "why_unavailable", attention.why_unavailable.__wrapped__)
+    assert "without its native library" in attention.why_unavailable()
+    logits, calls = logits_of(dense, [150])
+    assert calls == 0
+    assert np.array_equal(logits, logits_of(dense, [150], attention_kernel="ggml")[0])
