@@ -15,6 +15,7 @@ from llama_cpp import mtmd_cpp as mtmd
 from PIL import Image
 
 import corral
+from corral.backends.llamacpp.kv_sizes import context_size_of
 from corral.chat.images import load
 from corral.chat.images.encoder import decode_image
 from corral.chat.images.processor import ImageProcessor
@@ -88,7 +89,7 @@ def test_logits_are_those_of_mtmds_own_helper(kind, mrope, projector, projectors
     path = multimodal.write_mrope_model(tmp_path / "mrope.gguf", kind) if mrope else tiny_models[kind]
     model, limits = Model(path), tight_config(kind, None)
     processor, before, after = image_processor(model, projectors[projector]), text(7), text(2, seed=1)
-    size = ContextSize(limits.cells, limits.sequence_ids, limits.token_budget, limits.max_outputs, threads=1)
+    size = context_size_of(limits, threads=1)
     results = []
     with closing(Context(model, size)) as context:
         traffic = Traffic(context, limits, model.vocab)

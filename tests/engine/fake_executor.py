@@ -96,6 +96,11 @@ class FakeExecutor:
         self.advances = {}
         """How far each cell of an image advances the position."""
         self.recurrent = {}
+        self.snapshots = {}
+        """The earlier recurrent states to which each sequence of the last pass can be rolled back."""
+        self.rolled_back = {}
+        """The state before its rollback of each sequence that has not been computed since. seq_cp shares that one."""
+        self.rollbacks = self.passes = 0
         self.queued = []
         self.shifts = 0
         self.steps = []
@@ -117,11 +122,17 @@ class FakeExecutor:
         self.full.share(source, target, start, end)
         self.window.share(source, target, start, end)
         if self.config.recurrent:
-            self.recurrent[target] = self.recurrent[source]  # Whatever the range.
+            # It shares the latest state whatever the range, and a shared state cannot be rolled back.
+            self.recurrent[target] = self.rolled_back.get(source, self.recurrent[source])
+            self.snapshots.pop(source, None)
 
     def truncate_kv(self, sequence, end):
         if end == 0:
             self.recurrent.pop(sequence, None)
+            self.rolled_back.pop(sequence, None)
+        if earlier := self.snapshots.pop(sequence, {}).get(end):
+            self.rolled_back[sequence], self.recurrent[sequence] = self.recurrent[sequence], earlier
+            self.rollbacks += 1
         assert self.position_after(self.recurrent.get(sequence, ())) <= end, (
             "a recurrent state cannot be truncated"
         )
@@ -149,6 +160,8 @@ class FakeExecutor:
         self.window.put(sequence, window)
         if self.config.recurrent:
             self.recurrent[sequence] = recurrent
+            self.rolled_back.pop(sequence, None)
+            self.snapshots.pop(sequence, None)
 
     def add(self, sequence, position, tokens, outputs):
         assert 0 <= sequence < self.config.slots
@@ -165,9 +178,14 @@ class FakeExecutor:
         assert 0 < sum(len(tokens) for _, _, tokens, _ in queued) <= self.config.token_budget
         assert sum(outputs for *_, outputs in queued) <= self.config.max_outputs
         self.window.reclaim()
-        rows = []
+        rows, lengths, self.snapshots = [], set(self.steps[-1]), {}
+        self.passes += len(lengths) if self.config.recurrent else 1
         for sequence, position, tokens, outputs in queued:
             histories = self._compute(sequence, position, tokens)
+            if len(tokens) == max(lengths) <= self.config.rollback_tokens + 1:
+                self.snapshots[sequence] = {
+                    self.position_after(history): history for history in histories[:-1]
+                }
             rows += [logits_after(history, self.vocab_size) for history in histories[len(tokens) - outputs :]]
         return np.array(rows, np.float32).reshape(-1, self.vocab_size)
 
@@ -191,6 +209,7 @@ class FakeExecutor:
             self.window.put(sequence, histories)
         if self.config.recurrent:
             self.recurrent[sequence] = histories[-1]
+            self.rolled_back.pop(sequence, None)
         return histories
 
     def _past(self, sequence, position):

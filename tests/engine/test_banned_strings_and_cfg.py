@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from corral import ContextOverflowError, InvalidRequestError, Options
+from corral.backends.llamacpp.kv_sizes import context_size_of
 from corral.core.events import Delta, Done, Failed
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.banned_strings import BannedPhrases, BannedStrings, SampledToken
@@ -82,7 +83,7 @@ def test_guidance_and_bans_through_the_library(loaded, kind, formulas):
     model, config = loaded[kind], tight_config(kind, None)
     vocab, shape = (
         model.vocab,
-        ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, 1),
+        context_size_of(config, threads=1),
     )
     options = SAMPLED | {"banned_strings": BANNED, "formulas": formulas, "repeat_penalty": 1.05}
     with (

@@ -33,7 +33,7 @@ def shape(tokens, depth):
 
 
 def trained(machine):
-    rng, costs = random.Random(0), StepCostModel(machine(shape(1, 0)), 63)
+    rng, costs = random.Random(0), StepCostModel(machine(shape(1, 0)), CONFIG.device)
     for _ in range(1500):
         step = shape(rng.choice([1, 1, 1, 2, 8, 16, 32, 64, 128, 256, 512]), rng.randrange(2000))
         costs.observe(step, machine(step) * rng.uniform(0.9, 1.1))

@@ -67,6 +67,7 @@ def start(with_head):
     def start(arch, scarce=None, **changes):
         model, head = with_head(arch)
         config = replace(tight_config(kind_of(model), scarce, model.sliding_window), **changes)
+        config = config if model.can_roll_back else replace(config, rollback_tokens=0)
         context = RecordingContext(model, context_size_of(config, threads=1), head)
         context.traffic = Traffic(context, config, model.vocab, drafts=True, ram_bytes=2**28)
         return context.traffic, context

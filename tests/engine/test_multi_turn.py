@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from corral.backends.llamacpp.kv_sizes import context_size_of
 from corral.engine.sampling.logprobs import compute_logprob
 from corral.llama.context import Context
 from corral.llama.model import Model
-from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine import traffic as traffic_module
 from tests.engine.fake_executor import logits_after
@@ -27,9 +27,7 @@ def open_traffic(monkeypatch):
 
     def open_traffic(model, kind, changes, **features):
         config = replace(tight_config(kind, None), cells=4096, checkpoint_interval=2048, **changes)
-        shape = ContextSize(
-            config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1
-        )
+        shape = context_size_of(config, threads=1)
         contexts.append(Context(model, shape))
         return Traffic(contexts[-1], config, model.vocab, **features)
 

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from corral.backends.llamacpp.kv_sizes import context_size_of
 from corral.core.errors import ModelError
 from corral.core.events import Done, Failed
 from corral.engine import model_runner
@@ -85,9 +86,7 @@ def test_replies_match_a_cold_run_through_the_library(kind, layout, loaded, mrop
     model = (mrope_models if layout == "stacked" else loaded)[kind]
     for seed, scarce in enumerate(scarce_resources(kind)):
         config, fake_images = tight_config(kind, scarce), FakeImages(layout, random_embeddings)
-        shape = ContextSize(
-            config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1
-        )
+        shape = context_size_of(config, threads=1)
         with (
             closing(Context(model, shape)) as context,
             closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from corral.backends.llamacpp.kv_sizes import context_size_of
+from corral.engine.device_profile import CPU
 from corral.engine.kv_cache.disk import DiskCache, clear
 from corral.engine.sched.cost_model import StepCostModel
 from corral.llama.context import Context
-from corral.llama.params import ContextSize
 from tests import tiny
 from tests.engine.traffic import Traffic, text, tight_config
 
@@ -105,7 +106,7 @@ def test_nothing_is_restored_where_computing_is_cheaper(restart):
     first.core.close()
     second = restart()
     offload_cache = second.runner.offload_cache
-    offload_cache._costs, offload_cache._read_bytes_per_second = StepCostModel(1e-6, 63), 1000
+    offload_cache._costs, offload_cache._read_bytes_per_second = StepCostModel(1e-6, CPU), 1000
     assert second.ask(PROMPT).usage.cached_tokens == 0
 
 
@@ -191,7 +192,7 @@ def test_what_was_deleted_behind_a_running_engine_is_stored_again(restart, cache
 
 def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog):
     config = tight_config("dense", None)
-    shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
+    shape = context_size_of(config, threads=1)
 
     def restart():
         disk = DiskCache(cache, 10**7, cache / "model", "weights")

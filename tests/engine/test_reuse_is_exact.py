@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from corral.backends.llamacpp.kv_sizes import context_size_of
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.logprobs import compute_logprob
 from corral.engine.tokens import as_tokens
@@ -60,8 +61,9 @@ def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
 def play_on_library(model, kind, scarce, seed, executor_class=Context):
     config = tight_config(kind, scarce, model.sliding_window)
     slots = 1 if model.needs_single_sequence else config.slots
-    config = replace(config, slots=slots, can_offload=model.can_offload)
-    shape = ContextSize(config.cells, config.sequence_ids, config.token_budget, config.max_outputs, threads=1)
+    rollback_tokens = config.rollback_tokens if model.can_roll_back else 0
+    config = replace(config, slots=slots, can_offload=model.can_offload, rollback_tokens=rollback_tokens)
+    shape = context_size_of(config, threads=1)
     with (
         closing(executor_class(model, shape)) as context,
         closing(Context(model, ContextSize(256, 1, 128, 128, 1))) as cold,

@@ -3,7 +3,7 @@
 import pytest
 
 from corral.engine.spec_decode.draft_model import DraftModel
-from corral.engine.spec_decode.ngram import find_continuation
+from corral.engine.spec_decode.ngram import NgramIndex
 from corral.engine.tokens import as_tokens
 from tests import tiny
 from tests.engine.fake_executor import FakeExecutor
@@ -27,7 +27,7 @@ SAMPLED = LONG | {"temperature": 1.5, "seed": 3}
     ],
 )
 def test_the_longest_and_then_the_latest_match_continues(corpus, tail, expected):
-    assert find_continuation(as_tokens(corpus), as_tokens(tail), 3) == expected
+    assert NgramIndex(as_tokens(corpus)).find_continuation(as_tokens(tail), 3) == expected
 
 
 @pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])

@@ -50,6 +50,7 @@ def tight_config(kind, scarce, window=tiny.WINDOW):
         sliding_window=window,
         sliding_window_cells=window_cells,
         recurrent=kind not in ("dense", "window"),
+        rollback_tokens=3 if kind.startswith("hybrid") and scarce != "slots" else 0,
         checkpoints=1 if scarce == "checkpoints" else 40,
         checkpoint_interval=32,
         block_tokens=16,
@@ -77,7 +78,7 @@ class InlineExecutor(Executor):
 
 def steady_runner(executor, config, step_seconds=1):
     """Return a model runner on whose clock all steps take as long, so drafts always pay and runs are repeatable."""
-    runner = ModelRunner(executor, config, StepCostModel(step_seconds, config.max_invariant_batch))
+    runner = ModelRunner(executor, config, StepCostModel(step_seconds, config.device))
     runner.clock = itertools.count(step=step_seconds).__next__
     return runner
 
@@ -110,10 +111,12 @@ class Traffic:
         if ram_bytes is not None:
             runner.offload_cache = OffloadCache(config, runner.costs, ram_bytes, disk, InlineExecutor())
         if isinstance(executor, MTPContext):
-            costs = StepCostModel(_HEAD_SECONDS, config.max_invariant_batch)
+            costs = StepCostModel(_HEAD_SECONDS, config.device)
             draft_model = MTPDrafter(executor, costs, lambda: self.core.apply_kv_ops())
             draft_model.clock = itertools.count(step=_HEAD_SECONDS).__next__
-        self.core = EngineCore(runner, Proposer(config, runner.costs, draft_model) if drafts else None)
+        self.proposer = Proposer(config, runner.costs, draft_model)
+        self.proposer.clock = lambda: 0
+        self.core = EngineCore(runner, self.proposer if drafts else None)
         self.config, self.vocab = config, vocab
         self.requests, self.events = {}, defaultdict(list)
         self.answered = []

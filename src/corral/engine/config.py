@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from corral.engine.device_profile import CPU, DeviceProfile
+
 
 @dataclass(frozen=True)
 class SchedulerConfig:
@@ -15,14 +17,15 @@ class SchedulerConfig:
     """The most tokens that one step computes."""
     max_outputs: int
     """The most rows of logits that one step returns."""
-    max_invariant_batch: int = 63
-    """The largest batch that gives the same logits as smaller ones. From 64 on, the CPU's attention is tiled."""
+    device: DeviceProfile = CPU
     sliding_window: int = 0
     """How many tokens the sliding-window layers look back, or 0 if the model has no such layers."""
     sliding_window_cells: int = 0
     """The size of the separate, smaller KV cache of the sliding-window layers."""
     recurrent: bool = False
     """Whether the model has recurrent layers, whose state cannot be truncated."""
+    rollback_tokens: int = 0
+    """The longest draft that a recurrent model can take back without a checkpoint (libllama's `n_rs_seq`)."""
     checkpoints: int = 1
     """The most checkpoints that are kept: their budget in bytes, divided by the size of the largest."""
     checkpoint_interval: int = 2048

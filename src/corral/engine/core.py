@@ -122,17 +122,16 @@ class EngineCore:
             )
 
     def _schedule(self) -> tuple[SchedulerOutput, list[Sequence]]:
-        drafts = self._propose_drafts()
         token_budget = self._prefill_policy.plan_step(self.scheduler.running)
-        return self.scheduler.schedule(token_budget, drafts)
+        return self.scheduler.schedule(token_budget, self._propose_drafts(token_budget))
 
-    def _propose_drafts(self) -> dict[Sequence, Tokens]:
-        """Return draft tokens for a step that only decodes. A completion with a negative prompt gets none."""
-        running = self.scheduler.running
-        if not (self._proposer and all(sequence.is_decoding for sequence in running)):
+    def _propose_drafts(self, token_budget: int) -> dict[Sequence, Tokens]:
+        """Return draft tokens for the completions that decode. One with a negative prompt gets none."""
+        if not self._proposer:
             return {}
-        completions = (self._owners[sequence][1] for sequence in running)
-        return self._proposer.propose([completion for completion in completions if not completion.guidance])
+        running = self.scheduler.running
+        completions = (self._owners[sequence][1] for sequence in running if sequence.prefill_done)
+        return self._proposer.propose([one for one in completions if not one.guidance], running, token_budget)
 
     def _update(self, sequences: list[Sequence], logits: list[Floats]) -> list[RequestEvent]:
         """Give each scheduled sequence's logits to its completion, and collect the events."""

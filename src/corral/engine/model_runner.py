@@ -124,7 +124,9 @@ class ModelRunner:
         executor.launch()
         meanwhile()
         rows = executor.decode()
-        self.costs.observe(BatchShape.of(text_chunks), self.clock() - started)
+        self.costs.observe(
+            BatchShape.of(text_chunks, recurrent=self.config.recurrent), self.clock() - started
+        )
         logits = []
         for chunk in batch.chunks:
             logits.append(rows[: chunk.outputs])

@@ -158,7 +158,12 @@ class Context:
         llama_cpp.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), start, end)
 
     def truncate_kv(self, sequence: int, end: int) -> None:
-        """Remove the sequence's cells from position `end` on (`seq_rm`)."""
+        """Remove the sequence's cells from position `end` on (`seq_rm`).
+
+        A recurrent state can be cut only within `rollback_tokens`, once, and into a chunk of the last pass that had
+        at most one token more than that. libllama does not check that it was the last pass, and the state is then
+        another sequence's. Until the sequence is next decoded, `copy_kv` would share its uncut state.
+        """
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import llama_cpp
@@ -141,6 +142,16 @@ class ModelBase:
         is_wanted = settings.attention_kernel == "corral" and settings.flash_attention is not False
         is_on_cpu = self.placement.gpu_layers <= self.layers or settings.low_vram
         return is_wanted and is_on_cpu and not attention.why_unavailable()
+
+    @cached_property
+    def can_roll_back(self) -> bool:
+        """Whether the model's recurrent state can be cut back by a context's `rollback_tokens`."""
+        if not self.is_recurrent:
+            return False
+        context = self.new_context(ContextSize(params.PADDING_CELLS, 1, 4, 1, threads=1, rollback_tokens=1))
+        granted: int = llama_cpp.llama_n_rs_seq(context)
+        llama_cpp.llama_free(context)
+        return granted > 0
 
     def rope_metadata(self, key: str) -> str | None:
         """Return the metadata value `<architecture>.rope.<key>`."""

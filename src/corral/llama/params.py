@@ -87,6 +87,8 @@ class ContextSize:
     threads: int
     embeddings: bool = False
     """Whether the context gives pooled embeddings, even if its model generates."""
+    rollback_tokens: int = 0
+    """How many tokens a recurrent state can be cut back by. Each takes another state for each sequence (`n_rs_seq`)."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,8 @@ def _tensor_overrides(settings: Settings, placement: Placement) -> "ctypes.Array
 
 def context_params(settings: Settings, size: ContextSize) -> llama_cpp.llama_context_params:
     """Build `llama_context_params` for one unified KV cache. The model adds pooling and RoPE."""
-    if not size.sequences <= size.outputs <= size.batch_tokens <= size.cells:
+    is_ordered = size.sequences <= size.outputs <= size.batch_tokens <= size.cells
+    if not is_ordered or (size.rollback_tokens and size.rollback_tokens + 1 >= size.batch_tokens):
         raise ValueError(f"libllama aborts on {size}")
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     params.n_ctx = size.cells
@@ -174,6 +177,7 @@ def context_params(settings: Settings, size: ContextSize) -> llama_cpp.llama_con
     # sliding-window cells of an earlier one.
     params.n_batch = params.n_ubatch = size.batch_tokens
     params.n_outputs_max = size.outputs
+    params.n_rs_seq = size.rollback_tokens
     params.n_threads, params.n_threads_batch = size.threads, settings.batch_threads or size.threads
     params.kv_unified = True
     params.swa_full = False

@@ -71,7 +71,7 @@ def _build_runner(
             log.warning("context_shift does nothing: the memory of %s cannot be shifted.", model.path.name)
         else:
             config = replace(config, context_shift=True)
-    costs = StepCostModel(_warm_up(model, context), config.max_invariant_batch)
+    costs = StepCostModel(_warm_up(model, context), config.device)
     return ModelRunner(context, config, costs), context
 
 

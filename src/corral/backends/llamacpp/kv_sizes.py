@@ -3,16 +3,21 @@
 from dataclasses import dataclass, replace
 
 from corral.engine.config import SchedulerConfig
+from corral.engine.device_profile import CPU, LARGE_GPU, LARGE_GPU_BYTES, SMALL_GPU, DeviceProfile
 from corral.llama.model import ModelBase, UnallocatedModel
-from corral.llama.params import PADDING_CELLS, ContextSize
+from corral.llama.params import PADDING_CELLS, ContextSize, Placement
 
 # The default size of the KV cache, in cells. Up to the useful size it is worth any share of the memory.
 _MIN_CELLS, _USEFUL_CELLS, _MAX_CELLS = 2048, 8192, 131072
-# Each output is a row of logits, which is 0.6 MB with a large vocabulary.
-_MAX_OUTPUTS = 128
-_SLOTS = 64
-# A checkpointed model gets fewer slots, since each one's running state is allocated up front.
-_MIN_CHECKPOINTED_SLOTS, _USEFUL_CHECKPOINTED_SLOTS, _MAX_CHECKPOINTED_SLOTS = 2, 4, 16
+# This is libllama's LLAMA_MAX_SEQ.
+_MAX_SEQUENCE_IDS = 256
+# A step has an output for each sequence id, and this many more for drafts. Each is 0.6 MB with a large vocabulary.
+_DRAFT_OUTPUTS = 64
+# Each slot of a checkpointed model has a running state, which is allocated up front. Other slots cost nothing.
+_MIN_CHECKPOINTED_SLOTS, _USEFUL_CHECKPOINTED_SLOTS, _CHECKPOINTED_DRAFT_SLOTS = 2, 4, 16
+# Each token of rollback takes another recurrent state for every slot. With only n-grams to draft from, that is worth
+# it where this many slots remain.
+_DEFAULT_ROLLBACK_TOKENS, _MAX_ROLLBACK_TOKENS, _SLOTS_BEFORE_ROLLBACK = 3, 8, 48
 # A tool loop needs checkpoints at the last user message, at the previous turn, and twice in this turn.
 _MIN_CHECKPOINTS = 4
 _MAX_CHECKPOINTS_PER_SLOT = 16
@@ -29,6 +34,8 @@ class KVSizes:
     slots: int
     checkpoints: int
     offload_bytes: int
+    token_budget: int
+    rollback_tokens: int = 0
 
     def toward(self, larger: "KVSizes", share: float) -> "KVSizes":
         """Return the sizes that lie `share` of the way to `larger`.
@@ -42,6 +49,8 @@ class KVSizes:
             slots=_between(self.slots, larger.slots, cache_share),
             checkpoints=_between(self.checkpoints, larger.checkpoints, cache_share),
             offload_bytes=_between(self.offload_bytes, larger.offload_bytes, offload_share),
+            token_budget=_between(self.token_budget, larger.token_budget, cache_share),
+            rollback_tokens=_between(self.rollback_tokens, larger.rollback_tokens, cache_share),
         )
 
 
@@ -103,10 +112,10 @@ class KVSizer:
     def least(self) -> KVSizes:
         """The smallest sizes that the settings allow."""
         slots, checkpoints = (
-            (_MIN_CHECKPOINTED_SLOTS, _MIN_CHECKPOINTS) if self._checkpointed else (_SLOTS, 1)
+            (_MIN_CHECKPOINTED_SLOTS, _MIN_CHECKPOINTS) if self._checkpointed else (CPU.slots, 1)
         )
         offload_bytes = self._settings.cache_ram if self._model.can_offload else 0
-        return KVSizes(self.cell_range[0], slots, checkpoints, offload_bytes or 0)
+        return KVSizes(self.cell_range[0], slots, checkpoints, offload_bytes or 0, self._model.token_budget)
 
     def useful(self, context_length: int = 0) -> KVSizes:
         """Return the sizes that are worth any share of the memory, with room for at least this context length."""
@@ -114,44 +123,80 @@ class KVSizer:
         cells = _clamp(max(own, context_length, _MIN_CELLS), *self.cell_range)
         return replace(self.least, cells=cells, slots=max(self.least.slots, _USEFUL_CHECKPOINTED_SLOTS))
 
-    def wanted(self, floor: KVSizes, *, cell_bytes: float, slot_bytes: float, ram_bytes: float) -> KVSizes:
+    def wanted(
+        self, floor: KVSizes, placement: Placement, *, cell_bytes: float, slot_bytes: float, ram_bytes: float
+    ) -> KVSizes:
         """Return the sizes that are worth having, which are at least `floor`.
 
         The KV cache may take `cell_bytes` and the slots' running states `slot_bytes`, on the devices that hold them.
         `ram_bytes` is the RAM that the weights leave free.
         """
         cells = _clamp(cell_bytes / max(self._rates.cell, 1), floor.cells, self.cell_range[1])
-        sizes = replace(floor, cells=cells)
+        device = self._device(placement)
+        most_slots = max(device.slots, self._settings.parallel or 0, floor.slots)
+        token_budget = self._settings.batch_tokens or device.token_budget
+        sizes = replace(floor, cells=cells, slots=most_slots, token_budget=token_budget)
         if self._settings.cache_ram is None and self._model.can_offload:
             sizes = replace(sizes, offload_bytes=_clamp(ram_bytes * _OFFLOAD_SHARE, 0, _MAX_OFFLOAD_BYTES))
         if not self._checkpointed:
             return sizes
         state_bytes = max(self._running_state_bytes, 1)
-        slots = _clamp(slot_bytes / state_bytes, floor.slots, _MAX_CHECKPOINTED_SLOTS)
+        rollback_tokens = self._rollback_tokens(slot_bytes)
+        slots = _clamp(slot_bytes / self._slot_bytes(rollback_tokens), floor.slots, most_slots)
         checkpoints = ram_bytes * _CHECKPOINT_SHARE / state_bytes
         most_checkpoints = _MAX_CHECKPOINTS_PER_SLOT * slots
         return replace(
-            sizes, slots=slots, checkpoints=_clamp(checkpoints, _MIN_CHECKPOINTS, most_checkpoints)
+            sizes,
+            slots=slots,
+            checkpoints=_clamp(checkpoints, _MIN_CHECKPOINTS, most_checkpoints),
+            rollback_tokens=rollback_tokens,
         )
+
+    def _slot_bytes(self, rollback_tokens: int) -> float:
+        return max(self._running_state_bytes + rollback_tokens * self._rates.recurrent, 1)
+
+    def _rollback_tokens(self, slot_bytes: float) -> int:
+        """Return the rollback that is worth its part of the memory for the slots' running states."""
+        settings = self._settings
+        if not (settings.drafts and self._model.can_roll_back):
+            return 0
+        tokens = min(settings.n_draft or _DEFAULT_ROLLBACK_TOKENS, _MAX_ROLLBACK_TOKENS)
+        drafts_every_step = settings.draft_model or self._model.mtp_layers
+        slots = _USEFUL_CHECKPOINTED_SLOTS if drafts_every_step else _SLOTS_BEFORE_ROLLBACK
+        return tokens if slot_bytes >= self._slot_bytes(tokens) * (settings.parallel or slots) else 0
+
+    def _device(self, placement: Placement) -> DeviceProfile:
+        """Choose the profile of the device on which the model's steps take most of their time."""
+        if (
+            placement.gpu_layers <= self._model.layers
+            or placement.cpu_expert_layers
+            or self._settings.low_vram
+        ):
+            return CPU
+        is_large = all(gpu.total_bytes >= LARGE_GPU_BYTES and not gpu.uses_ram for gpu in placement.gpus)
+        return LARGE_GPU if is_large else SMALL_GPU
 
     def for_draft(self, target: KVSizes) -> KVSizes:
         """Return the sizes of this model as a draft model, whose KV cache must hold what the target's does."""
-        most_slots = _MAX_CHECKPOINTED_SLOTS if self._checkpointed else _SLOTS
+        most_slots = _CHECKPOINTED_DRAFT_SLOTS if self._checkpointed else CPU.slots
         return replace(self.least, cells=target.cells, slots=min(target.slots, most_slots))
 
-    def config(self, sizes: KVSizes) -> SchedulerConfig:
+    def config(self, sizes: KVSizes, placement: Placement) -> SchedulerConfig:
         """Return the scheduler's limits at these sizes."""
-        token_budget = min(self._model.token_budget, sizes.cells)
-        slots = 1 if self._model.needs_single_sequence else min(sizes.slots, token_budget - 1)
+        token_budget = min(sizes.token_budget, sizes.cells)
+        most_ids = min(token_budget, _MAX_SEQUENCE_IDS)
+        slots = 1 if self._model.needs_single_sequence else min(sizes.slots, most_ids - 1)
         return SchedulerConfig(
             cells=sizes.cells,
             slots=slots,
             token_budget=token_budget,
-            max_outputs=min(_MAX_OUTPUTS, token_budget),
+            max_outputs=min(slots + _DRAFT_OUTPUTS, token_budget),
+            device=self._device(placement),
             sliding_window=self._sliding_window,
             # This is how llama_kv_cache_iswa sizes it, before padding.
             sliding_window_cells=min(sizes.cells, self._sliding_window * slots + token_budget),
             recurrent=self._model.is_recurrent,
+            rollback_tokens=min(sizes.rollback_tokens, token_budget - 2),
             checkpoints=sizes.checkpoints,
             parallel=self._settings.parallel,
             can_offload=self._model.can_offload,
@@ -171,6 +216,7 @@ def context_size_of(config: SchedulerConfig, threads: int) -> ContextSize:
         batch_tokens=config.token_budget,
         outputs=config.max_outputs,
         threads=threads,
+        rollback_tokens=config.rollback_tokens,
     )
 
 

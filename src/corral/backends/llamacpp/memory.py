@@ -203,7 +203,7 @@ class MemoryPlanner:
             floor = on_gpus = _largest(least, floor, lambda sizes: measure(sizes).fits_gpus(budget))
         if not self._use(placement, floor).cache[0] and not any(gpu.uses_ram for gpu in placement.gpus):
             least = floor  # A smaller KV cache would save no RAM.
-        wanted = replace(wanted, cells=on_gpus.cells, slots=on_gpus.slots)
+        wanted = replace(on_gpus, checkpoints=wanted.checkpoints, offload_bytes=wanted.offload_bytes)
         return measure(_largest(least, wanted, lambda sizes: measure(sizes).fits(budget)))
 
     def _wanted(self, floor: KVSizes, plan: MemoryPlan, budget: Budget) -> KVSizes:
@@ -220,6 +220,7 @@ class MemoryPlanner:
         whole_cache = np.array(spare)[held > 0] * held.sum() / held[held > 0]
         return self._sizer.wanted(
             floor,
+            placement,
             cell_bytes=min(whole_cache * np.array(cell_shares)[held > 0], default=0),
             slot_bytes=min(whole_cache, default=0) * _SLOT_SHARE,
             ram_bytes=ram_bytes,
@@ -228,7 +229,7 @@ class MemoryPlanner:
     def _use(self, placement: Placement, sizes: KVSizes) -> MemoryUse:
         """Measure the model's weights and the context in which it generates."""
         assert self._sizer
-        size = context_size_of(self._sizer.config(sizes), threads=1)
+        size = context_size_of(self._sizer.config(sizes, placement), threads=1)
         return self._placed(self._model, placement).memory_use(size)
 
     def _measure(
@@ -248,7 +249,7 @@ class MemoryPlanner:
             use += replace(pooling_use, weights=np.zeros_like(use.weights)) if sizes else pooling_use
             cells = context_length = pooling.cells
         if sizes and self._sizer:
-            config = self._sizer.config(sizes)
+            config = self._sizer.config(sizes, placement)
             cells, context_length = config.cells, choose_context_length(self._model, limit=config.cells)
             use += self._use(placement, sizes)
             prefixes += self._sizer.prefix_bytes(sizes)
@@ -257,7 +258,7 @@ class MemoryPlanner:
             process += 0 if head.is_built_in else head.file.vocab_size * _TOKEN_BYTES
         if sizes and self._draft and self._draft_sizer:
             draft_sizes = self._draft_sizer.for_draft(sizes)
-            draft_config = self._draft_sizer.config(draft_sizes)
+            draft_config = self._draft_sizer.config(draft_sizes, placement)
             draft = self._placed(self._draft, placements.for_draft(placement, self._model, self._draft))
             use += draft.memory_use(context_size_of(draft_config, threads=1))
             prefixes += self._draft_sizer.prefix_bytes(draft_sizes)

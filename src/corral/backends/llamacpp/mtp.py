@@ -53,4 +53,4 @@ def build_drafter(
         if not drafted:
             raise library.error("llama.cpp cannot run it", "")
     context.truncate_kv(0, 0)
-    return MTPDrafter(context, StepCostModel(seconds, config.max_invariant_batch), apply_kv_ops)
+    return MTPDrafter(context, StepCostModel(seconds, config.device), apply_kv_ops)

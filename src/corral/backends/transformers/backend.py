@@ -99,7 +99,7 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             checkpoints=CHECKPOINTS_PER_SLOT * slots,
             parallel=self._settings.parallel,
         )
-        return EngineCore(ModelRunner(executor, config, StepCostModel(seconds, config.max_invariant_batch)))
+        return EngineCore(ModelRunner(executor, config, StepCostModel(seconds, config.device)))
 
     def stats(self) -> EngineStats:
         return self._core.stats() if self._core else EngineStats()

@@ -226,22 +226,24 @@ class PrefixCache:
 
     def extend(self, slot: Slot, tokens: Tokens) -> None:
         """Record `tokens` as computed at the end of a slot. `make_room` must have freed their cells."""
+        slot.rolled_back = False
         slot.tokens += tokens
         slot.cells += self._cells.allocate(len(tokens))
 
-    def rewind(self, slot: Slot, length: int, *, within_step: bool = False) -> None:
+    def rewind(self, slot: Slot, length: int, *, truncatable: bool = False) -> None:
         """Cut a slot to `length`, or to the nearest point before that from which it can resume.
 
-        `within_step` says that the last step computed all that is dropped. The sliding window before those
-        tokens is then still whole, and needs no checkpoint.
+        `truncatable` says that no checkpoint is needed: the last step computed all that is dropped, so the sliding
+        window before it is still whole, and any recurrent state can be rolled back that far.
         """
-        truncatable = not (self._config.recurrent if within_step else self._config.checkpointed)
+        truncatable = truncatable or not self._config.checkpointed
         length = length if truncatable else self._resume_point(slot, length)
         if length == slot.length:
             return
         if length and not truncatable:
             self._restore_checkpoint(slot, length)  # First, since a recurrent state refuses to be truncated.
         self._kv_ops.append(TruncateKV(slot.id, position(slot.tokens, length)))
+        slot.rolled_back = truncatable and self._config.recurrent
         self._cells.release(slot.cells[length:])
         del slot.tokens[length:], slot.cells[length:]
         self.drop_checkpoints(slot, after=length)

@@ -28,6 +28,8 @@ class Slot:
     """The length of the cached prefix from which the last sequence in this slot resumed."""
     exact_length: int = sys.maxsize
     """Where a context shift removed text. Later cells have attended to it, so they are never shared or offloaded."""
+    rolled_back: bool = False
+    """Whether its recurrent state was cut back since it was last extended. Such a state cannot be shared."""
     tokens: Tokens = field(default_factory=as_tokens)
     """The tokens whose KV it holds."""
     cells: list[int] = field(default_factory=list)

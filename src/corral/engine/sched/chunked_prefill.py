@@ -8,9 +8,7 @@ from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.sequence import Sequence
 
 # The budgets that are considered besides the full one.
-_CHUNK_SIZES = (16, 24, 32, 64, 128, 256)
-# An inter-token latency that nobody notices.
-_UNNOTICED_LATENCY_SECONDS = 0.1
+_CHUNK_SIZES = (16, 24, 32, 64, 128, 256, 512, 1024)
 # The fraction by which a prefill may be slowed, to lower the inter-token latency of the decodes beside it.
 _MAX_PREFILL_SLOWDOWN = 0.5
 # The fraction of its own duration for which a prefill may be postponed instead. It is more, as no work is wasted.
@@ -47,7 +45,7 @@ class ChunkedPrefillPolicy:
 
     def _prefill_only_budget(self, prefills: list[Sequence]) -> int:
         """Return the full budget, or less if the last chunk would then be too small for the faster tiled kernel."""
-        budget, tile = self._config.token_budget, self._config.max_invariant_batch + 1
+        budget, tile = self._config.token_budget, self._config.device.attention_tile
         last_chunk = sum(prefill.num_uncomputed_tokens - 1 for prefill in prefills) - budget
         return budget - tile if 0 < last_chunk < tile < budget // 2 else budget
 
@@ -63,12 +61,13 @@ class ChunkedPrefillPolicy:
         One latency target holds for the whole of the longest prompt. Tokens cost more the deeper they lie, so
         its chunks start large and shrink.
         """
-        full = self._config.token_budget
+        full, passes = self._config.token_budget, 2 if self._config.recurrent else 1
         decode_tokens = sum(decode.num_uncomputed_tokens for decode in decodes)
         sizes = [*(size for size in _CHUNK_SIZES if 2 * decode_tokens <= size < full), full]
 
         def step_seconds_at(depth: float) -> dict[int, float]:
-            return {size: self._costs.seconds(BatchShape(size, len(decodes), size * depth)) for size in sizes}
+            shapes = (BatchShape(size, len(decodes), size * depth, passes) for size in sizes)
+            return {shape.tokens: self._costs.seconds(shape) for shape in shapes}
 
         def best_size(latency: float, step_seconds: dict[int, float]) -> int:
             allowed = [size for size in sizes if step_seconds[size] <= latency] or sizes[:1]
@@ -82,9 +81,8 @@ class ChunkedPrefillPolicy:
         def prefill_cost(latency: float) -> float:
             return sum(sample[size := best_size(latency, sample)] / size for sample in samples)
 
-        latencies = sorted(
-            {max(seconds, _UNNOTICED_LATENCY_SECONDS) for sample in samples for seconds in sample.values()}
-        )
+        unnoticed = self._config.device.unnoticed_latency_seconds
+        latencies = sorted({max(seconds, unnoticed) for sample in samples for seconds in sample.values()})
         # Where prefills outnumber decodes, their time counts for more.
         slowdown = _MAX_PREFILL_SLOWDOWN * min(len(decodes) / len(prefills), 1)
         max_cost = prefill_cost(latencies[-1]) * (1 + slowdown)

@@ -1,6 +1,6 @@
 """Predicts how long a step takes on this machine and model, by learning from the steps that run.
 
-    seconds = base(tokens) + per_output * outputs + per_cell * cells attended to
+    seconds = base(tokens) + base(1) * further passes + per_output * outputs + per_cell * cells attended to
 
 `base` is far from linear, since the kernels change with the batch size, so it is an interpolated table. A Kalman
 filter estimates all these weights. It expects similar sizes to cost about the same, and heat or a busy neighbor to
@@ -13,13 +13,17 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec import Struct
 
+from corral.engine.device_profile import DeviceProfile
 from corral.engine.sched.output import ScheduledChunk
 
 # The batch sizes in the table of `base`. Their weights come first, and the three other weights follow.
-_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 2048)
 _PER_OUTPUT, _PER_CELL, _PER_TILED_CELL = range(len(_SIZES), len(_SIZES) + 3)
-# In units of a one-token step. They are optimistic, so that a size is tried before it is ruled out.
-_INITIAL_WEIGHTS = (*(size**0.75 for size in _SIZES), 1 / 30, 1 / 3000, 1 / 8000)
+# These three at first, as shares of what a second token costs. They are optimistic, so that a size is tried before
+# it is ruled out.
+_INITIAL_RATES = (1 / 20, 1 / 2000, 1 / 5500)
+# Without a tile, attention is still cheaper for each token of a prefill than of a decode. This size divides the two.
+_LARGE_BATCH = 128
 # The relative error of one timing.
 _NOISE = 0.15
 # The relative drift in one step of all the weights together, and of each weight alone.
@@ -36,26 +40,30 @@ class BatchShape(Struct, frozen=True):
     """The number of rows of logits."""
     cells: float
     """The number of KV cells attended to, summed over the tokens."""
+    passes: int = 1
+    """The number of passes over the weights. A recurrent model takes one for each different length of chunk."""
 
     @classmethod
-    def of(cls, chunks: Iterable[ScheduledChunk]) -> "BatchShape":
+    def of(cls, chunks: Iterable[ScheduledChunk], *, recurrent: bool) -> "BatchShape":
         tokens = outputs = cells = 0
+        lengths = set()
         for chunk in chunks:
-            count = len(chunk.tokens)
+            lengths.add(count := len(chunk.tokens))
             tokens += count
             outputs += chunk.outputs
             cells += count * (chunk.position + count // 2)
-        return cls(tokens, outputs, cells)
+        return cls(tokens, outputs, cells, len(lengths) if recurrent else 1)
 
 
 class StepCostModel:
     """An online estimate of the duration of a step, given the shape of its batch."""
 
-    def __init__(self, one_token_seconds: float, max_invariant_batch: int) -> None:
-        self._max_invariant_batch = max_invariant_batch
-        self._weights = one_token_seconds * np.array(_INITIAL_WEIGHTS)
+    def __init__(self, one_token_seconds: float, device: DeviceProfile) -> None:
+        self._attention_tile = device.attention_tile
+        base = np.array(_SIZES) ** device.batch_exponent
+        self._weights = one_token_seconds * np.append(base, (base[1] - base[0]) * np.array(_INITIAL_RATES))
         self._min_weights = self._weights / 1000
-        correlation = np.eye(len(_INITIAL_WEIGHTS))
+        correlation = np.eye(len(self._weights))
         correlation[: len(_SIZES), : len(_SIZES)] = np.sqrt(
             np.minimum.outer(_SIZES, _SIZES) / np.maximum.outer(_SIZES, _SIZES)
         )
@@ -97,5 +105,7 @@ class StepCostModel:
         """Return the coefficient of each weight that the batch's cost involves, by the weight's index."""
         high = min(bisect_right(_SIZES, shape.tokens), len(_SIZES) - 1)
         fraction = (shape.tokens - _SIZES[high - 1]) / (_SIZES[high] - _SIZES[high - 1])
-        per_cell = _PER_TILED_CELL if shape.tokens > self._max_invariant_batch else _PER_CELL
-        return {high - 1: 1 - fraction, high: fraction, _PER_OUTPUT: shape.outputs, per_cell: shape.cells}
+        per_cell = _PER_TILED_CELL if shape.tokens >= (self._attention_tile or _LARGE_BATCH) else _PER_CELL
+        terms = {high - 1: 1 - fraction, high: fraction, _PER_OUTPUT: shape.outputs, per_cell: shape.cells}
+        terms[0] = terms.get(0, 0) + shape.passes - 1
+        return terms

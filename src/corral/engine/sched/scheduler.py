@@ -11,6 +11,7 @@ Invariants:
 - The oldest running sequence is never preempted, so every sequence that fits in the KV cache alone finishes.
 """
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -54,6 +55,8 @@ class Scheduler:
         """The offloaded blocks that are being fetched for each waiting sequence."""
         self._awaited_lengths: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
         """The length of the prefix that each sequence last waited for another to compute."""
+        self._drafts_are_truncatable = True
+        """Whether the last step's drafts can be taken back without a checkpoint."""
         self._draft_checkpoints: dict[Sequence, int] = {}
         """The length at which a sequence was checkpointed only so that its draft can be rolled back."""
 
@@ -92,18 +95,21 @@ class Scheduler:
     ) -> tuple[SchedulerOutput, list[Sequence]]:
         """Build the next step, and return it with the sequence of each of its chunks.
 
-        The scheduled tokens count as computed from here on, so the step must be executed. `drafts` are cut to
-        what the budget leaves. Raises `ImageEncodeError`, before anything is scheduled.
+        The scheduled tokens count as computed from here on, so the step must be executed. `drafts` come on top
+        of the budget, and are cut only if they do not fit. Raises `ImageEncodeError`, before anything is scheduled.
         """
         pending_images = [
             encoding for one in self.running if one.images and (encoding := self._images.poll(one))
         ]
-        if drafts:
-            for sequence, draft in drafts.items():
-                sequence.draft = draft
-        counts = self._allocate(token_budget)
-        for sequence in self.running:
+        drafts = drafts or {}
+        for sequence, draft in drafts.items():
+            sequence.draft = draft
+        counts = self._allocate(token_budget, sum(map(len, drafts.values())))
+        for sequence in drafts:
             del sequence.draft[max(counts.get(sequence, 0) - sequence.num_uncomputed_tokens, 0) :]
+        if self.config.recurrent:
+            counts = dict(sorted(counts.items(), key=_pass_order))
+            self._drafts_are_truncatable = self._can_roll_back(counts)
         chunks = [self._schedule_chunk(sequence, count) for sequence, count in counts.items()]
         adapters = self.running[0].adapters if self.running else ()
         return SchedulerOutput(self.cache.take_kv_ops(), chunks, pending_images, adapters), list(counts)
@@ -118,7 +124,7 @@ class Scheduler:
         sequence.drafted += len(draft)
         sequence.accepted += accepted
         sequence.draft = as_tokens()
-        self.cache.rewind(slot, start + accepted, within_step=True)
+        self.cache.rewind(slot, start + accepted, truncatable=self._drafts_are_truncatable)
         if sequence in self._draft_checkpoints:
             self.cache.drop_checkpoints(slot, after=self._draft_checkpoints.pop(sequence) - 1)
 
@@ -224,8 +230,8 @@ class Scheduler:
                 self.cache.load(slot, block, reusable)
         if is_first_start:
             sequence.num_cached_tokens = slot.length - (len(match.shift.replacement) if match.shift else 0)
-        if sequence.num_uncomputed_tokens > self.config.max_invariant_batch:
-            # A repeat of this request will compute only its last token. Do the same now, for identical logits.
+        if not self.running and 0 < self.config.device.attention_tile <= sequence.num_uncomputed_tokens:
+            # A repeat of this request will compute only its last token. If idle, do so now for the same logits.
             sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
         if match.shared - slot.length >= _MIN_SHARED_TOKENS:  # Prompts fork here, and no checkpoint served.
             self._request_checkpoint(sequence, match.shared)
@@ -237,26 +243,28 @@ class Scheduler:
 
     # The token budget.
 
-    def _allocate(self, token_budget: int) -> dict[Sequence, int]:
+    def _allocate(self, token_budget: int, draft_tokens: int) -> dict[Sequence, int]:
         """Decide how many tokens each sequence computes, and free the KV cells for them.
 
         Room is made first by evicting idle slots, then by a shorter step, and last by preemption.
         """
+        limit = min(token_budget + draft_tokens, self.config.token_budget)
+        budget = max(limit - draft_tokens, min(token_budget, len(self.running)))
         while True:
-            counts = self._split_budget(token_budget)
+            counts = self._split_budget(budget, limit)
             if self.cache.make_room(sum(counts.values())):
                 return counts
-            if self.cache.available_cells >= len(self.running):
-                counts = self._split_budget(self.cache.available_cells)
+            if (available := self.cache.available_cells) >= len(self.running):
+                counts = self._split_budget(min(budget, available), available)
                 if sum(counts.values()) <= self.cache.available_cells:
                     return counts
             victim, _ = self._choose_victim()
             self._preempt(victim)
 
-    def _split_budget(self, budget: int) -> dict[Sequence, int]:
+    def _split_budget(self, budget: int, limit: int) -> dict[Sequence, int]:
         """Split a token budget among the running sequences, those with fewest uncomputed tokens first.
 
-        So decodes come before prefills, and a short prefill overtakes a long one. Draft tokens get what is left.
+        So decodes come before prefills, and a short prefill overtakes a long one. Drafts fill up to `limit`.
         """
         decode_tokens = sum(one.num_uncomputed_tokens for one in self.running if one.is_decoding)
         # Half of what the decodes leave is reserved for the oldest prefill, so that overtaking cannot starve it.
@@ -277,13 +285,42 @@ class Scheduler:
                 counts[sequence] = max_chunk if indivisible else count
                 budget -= count
                 outputs -= max(count - without_logits, 0)
+        if self.config.recurrent:
+            self._merge_passes(counts)
+        room = limit - sum(counts.values())
         for sequence, count in counts.items():
             if sequence.draft and count == sequence.num_uncomputed_tokens:
-                drafted = min(len(sequence.draft), budget, outputs)
+                drafted = max(min(len(sequence.draft), room, outputs), 0)
                 counts[sequence] += drafted
-                budget -= drafted
+                room -= drafted
                 outputs -= drafted
         return counts
+
+    def _merge_passes(self, counts: dict[Sequence, int]) -> None:
+        """Shorten the chunks that would each take a pass over a recurrent model's weights for only a few tokens.
+
+        libllama computes as many tokens of every chunk as the shortest has, and passes again for what is left.
+        """
+        text = [one for one in counts if not (one.images and one.current_image)]
+        lengths = sorted(counts[one] for one in text)
+        if not lengths or lengths[0] == lengths[-1]:
+            return
+        kept, extra_tokens = lengths[:1], {}
+        for index, length in enumerate(lengths):
+            if length not in extra_tokens:
+                extra_tokens[length] = (length - kept[-1]) * (len(lengths) - index)
+                if extra_tokens[length] >= self.config.device.min_pass_tokens:
+                    kept.append(length)
+        if kept == [1]:  # A short prefill does not creep along with the decodes.
+            kept.append(max(extra_tokens, key=extra_tokens.__getitem__))
+        for sequence in text:
+            counts[sequence] = kept[bisect_right(kept, counts[sequence]) - 1]
+
+    def _can_roll_back(self, counts: dict[Sequence, int]) -> bool:
+        """Whether a recurrent model can take back this step's drafts: they are short, and all in its last pass."""
+        longest = max(counts.values(), default=0)
+        is_short = longest <= self.config.rollback_tokens + 1
+        return is_short and all(count == longest for one, count in counts.items() if one.draft)
 
     def _max_chunk(self, sequence: Sequence) -> int:
         """Return the most tokens that a sequence can compute in one step.
@@ -303,7 +340,7 @@ class Scheduler:
         assert slot
         start, end = slot.length, slot.length + count
         tokens = sequence.tokens[start:end] + sequence.draft
-        if sequence.draft and self.config.recurrent and start not in slot.checkpoints:
+        if sequence.draft and not self._drafts_are_truncatable and start not in slot.checkpoints:
             self.cache.checkpoint(slot)
             self._draft_checkpoints[sequence] = start
         first_position, image = start, None
@@ -357,6 +394,13 @@ class Scheduler:
             overdue = overdue and not is_inside_image(sequence.tokens, slot.length)
             if overdue or slot.length in sequence.chunk_boundaries:
                 self.cache.checkpoint(slot)
+
+
+def _pass_order(scheduled: tuple[Sequence, int]) -> tuple[int, int]:
+    """Sort a recurrent model's chunks by length. One without attention joins only consecutive slots in a pass."""
+    sequence, count = scheduled
+    assert sequence.slot
+    return count, sequence.slot.id
 
 
 def _can_share_batch(sequence: Sequence, other: Sequence) -> bool:

@@ -1,10 +1,10 @@
 """Chooses the draft tokens of each step: those that give the most tokens per second, which is often none."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum, auto
 from weakref import WeakKeyDictionary
 
 from corral.core.errors import ModelError
@@ -12,9 +12,10 @@ from corral.engine.completion import CompletionState
 from corral.engine.config import SchedulerConfig
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
 from corral.engine.sequence import Sequence
+from corral.engine.spec_decode.acceptance import AcceptanceStats, DraftSource
 from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.mtp import MTPDrafter
-from corral.engine.spec_decode.ngram import MAX_MATCH_TOKENS, RecentOutputs, find_continuation
+from corral.engine.spec_decode.ngram import NgramIndex, RecentOutputs
 from corral.engine.tokens import Tokens, as_tokens
 
 log = logging.getLogger(__name__)
@@ -26,28 +27,18 @@ _MIN_ACCEPTANCE = 0.1
 _MIN_SPEEDUP = 1.05
 # This much of its prompt is kept before each recent reply, so that a similar prompt matches the reply's start.
 _PROMPT_TAIL_TOKENS = 16
-# The bucket of each match length. Matches of about equal length share an acceptance rate.
-_BUCKETS = [
-    max(start for start in (0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if start <= length)
-    for length in range(MAX_MATCH_TOKENS + 1)
-]
-# The number of observations that a prior acceptance rate counts for.
-_PRIOR_WEIGHT = 6
-# The factor by which each observation discounts the earlier ones.
-_DECAY = 0.99
+# Looking for drafts may take this share of the steps' time, besides all the time that accepted drafts save.
+_SEARCH_SHARE = 0.02
+# A completion keeps the savings of at most this many steps, so it soon stops when its drafts no longer pay.
+_MAX_CREDIT_STEPS = 4
+# Each total of draft tokens whose cost is estimated is at least this many times the one before.
+_OFFER_GROWTH = 1.2
 
 
-class DraftSource(IntEnum):
-    """Where draft tokens come from."""
-
-    OWN = auto()
-    """An n-gram match in the request's prompt and its reply so far."""
-    RECENT = auto()
-    """An n-gram match in recent replies with the same cache salt."""
-    PREDICTION = auto()
-    """An n-gram match in the predicted output that the request supplied."""
-    MODEL = auto()
-    """The draft model, or the model's own head for multi-token prediction."""
+_Chances = dict[CompletionState, list[float]]
+"""The chance that each token of each completion's candidate is accepted."""
+_Offer = tuple[dict[CompletionState, int], float]
+"""A length of draft for some completions, and the number of tokens that this is expected to gain."""
 
 
 @dataclass
@@ -63,6 +54,8 @@ class _Draft:
     """The draft tokens. The draft model fills these in only once the draft has been found worth its cost."""
     forced_offsets: frozenset[int] = frozenset()
     """The offsets of the tokens that the constraint forces. A negative offset lies before the draft."""
+    scheduled: int = 0
+    """How many of its tokens the step computes."""
 
     def matched_at(self, offset: int) -> int:
         """Return the length of the match that the token at `offset` extends.
@@ -74,10 +67,21 @@ class _Draft:
         return min([self.matched + offset, *(offset - at + 1 for at in self.forced_offsets if at < offset)])
 
 
+class _Account:
+    """What the proposer keeps of one completion."""
+
+    def __init__(self, completion: CompletionState, prior: AcceptanceStats) -> None:
+        self.stats = AcceptanceStats(prior)
+        self.own, self.prediction = NgramIndex(completion.sequence.tokens), NgramIndex(completion.prediction)
+        self.credit_seconds = 0.0
+        """The host time that it may spend on looking for drafts. While this is negative, it does not look."""
+
+
 class Proposer:
     """Proposes draft tokens, weighing their learned acceptance rates against the cost of a larger batch.
 
-    Each step that only decodes calls `propose`. After any step, `observe` is called for each of its completions.
+    Each step calls `propose`, and afterwards `observe` for each of its completions. Looking for a draft takes host
+    time, under some grammars more than a step, so each completion pays for that out of what its drafts save.
     """
 
     def __init__(
@@ -94,14 +98,25 @@ class Proposer:
         self._recent = RecentOutputs()
         self._priors: defaultdict[tuple[bool, bool], AcceptanceStats] = defaultdict(AcceptanceStats)
         """The engine's rates, by whether a reply is greedy and is constrained. Those repeat very differently."""
-        self._stats: WeakKeyDictionary[CompletionState, AcceptanceStats] = WeakKeyDictionary()
+        self._accounts: WeakKeyDictionary[CompletionState, _Account] = WeakKeyDictionary()
         self._drafts: dict[CompletionState, _Draft] = {}
         """The current step's best candidate for each completion."""
+        self._token_seconds = self._draft_token_seconds = 0.0
+        """What a plain token and a draft token of one completion cost in the current step."""
+        self.clock = time.perf_counter
 
-    def propose(self, completions: list[CompletionState]) -> dict[Sequence, Tokens]:
-        """Return the draft tokens for a step that decodes these completions and has no prefill."""
-        self._drafts = {one: draft for one in completions if (draft := self._best_candidate(one))}
-        lengths = self._choose_lengths(completions)
+    def propose(
+        self, completions: list[CompletionState], running: list[Sequence], token_budget: int
+    ) -> dict[Sequence, Tokens]:
+        """Return draft tokens for `completions`, in a step that spends `token_budget` on the `running` sequences."""
+        self._drafts = {}
+        if not completions:
+            return {}
+        plain = _plain_shape(running, token_budget)
+        if (room := self._room(plain, len(running))) <= 0:
+            return {}
+        self._search(completions, self._costs.seconds(plain), len(running))
+        lengths = self._choose_lengths(plain, len(running), room)
         if self._model:
             self._run_draft_model(self._model, lengths)
         return {one.sequence: as_tokens(self._drafts[one].tokens[:length]) for one, length in lengths.items()}
@@ -113,32 +128,60 @@ class Proposer:
         """
         tokens = completion.sequence.tokens
         if draft := self._drafts.pop(completion, None):
-            stats = self._stats[completion]
+            account = self._accounts[completion]
+            saved_seconds = -draft.scheduled * self._draft_token_seconds
             for offset, (drafted, sampled) in enumerate(
                 zip(draft.tokens, tokens[draft.start :], strict=False)
             ):
                 if offset not in draft.forced_offsets:
-                    stats.record(draft.source, draft.matched_at(offset), accepted=drafted == sampled)
+                    account.stats.record(draft.source, draft.matched_at(offset), accepted=drafted == sampled)
                 if drafted != sampled:
                     break
+                if offset < draft.scheduled and offset not in draft.forced_offsets:
+                    saved_seconds += self._token_seconds
+            account.credit_seconds += max(saved_seconds, 0)  # The acceptance rates see to drafts that lose.
         if completion.finish_reason:
             start = max(completion.prompt_length - _PROMPT_TAIL_TOKENS, 0)
             self._recent.add(completion.sequence.cache_salt, tokens[start:])
 
-    def _best_candidate(self, completion: CompletionState) -> _Draft | None:
+    def _room(self, plain: BatchShape, sequences: int) -> int:
+        """Return the most draft tokens that a step can take. A prefill gives up at most half of its tokens."""
+        config, tile = self._config, self._config.device.attention_tile
+        prefill_tokens = plain.tokens - plain.outputs
+        if (
+            config.recurrent and prefill_tokens > sequences
+        ):  # Drafts would take a pass and checkpoints of their own.
+            return 0
+        # A request that runs alone gets the same logits as it would without drafts.
+        most_tokens = tile - 1 if tile and sequences == 1 else config.token_budget + prefill_tokens // 2
+        return min(most_tokens - plain.tokens, config.max_outputs - plain.outputs)
+
+    def _search(self, completions: list[CompletionState], step_seconds: float, sequences: int) -> None:
+        """Find the best candidate of each completion that can afford to look."""
+        self._token_seconds = step_seconds / sequences
+        income, most = _SEARCH_SHARE * self._token_seconds, _MAX_CREDIT_STEPS * self._token_seconds
+        for index, completion in enumerate(completions):
+            if not (account := self._accounts.get(completion)):
+                prior = self._priors[completion.options.temperature == 0, bool(completion.constraint)]
+                account = self._accounts[completion] = _Account(completion, prior)
+                account.credit_seconds = -index * income  # Those that start together look in different steps.
+            account.credit_seconds += income
+            if account.credit_seconds >= 0:
+                started = self.clock()
+                if draft := self._best_candidate(completion, account):
+                    self._drafts[completion] = draft
+                account.credit_seconds = min(account.credit_seconds, most) - (self.clock() - started)
+
+    def _best_candidate(self, completion: CompletionState, account: _Account) -> _Draft | None:
         """Return the candidate whose first token is likeliest to be accepted, if the completion can take a draft."""
         sequence, constraint = completion.sequence, completion.constraint
-        if sequence.exclusive or completion.remaining_tokens < 2:
+        if sequence.exclusive or completion.remaining_tokens < 2 or not sequence.is_decoding:
             return None
         # After a rejected draft, a recurrent model must recompute all that follows its last checkpoint.
         if self._config.recurrent and sequence.num_uncomputed_tokens > 1:
             return None
-        if completion not in self._stats:
-            prior = self._priors[completion.options.temperature == 0, bool(constraint)]
-            self._stats[completion] = AcceptanceStats(prior)
-        stats = self._stats[completion]
-        candidates = self._candidates(completion)
-        draft = max(candidates, key=lambda one: stats.rate(one.source, one.matched), default=None)
+        candidates = self._candidates(completion, account)
+        draft = max(candidates, key=lambda one: account.stats.rate(one.source, one.matched), default=None)
         if draft and constraint:
             forced = [
                 offset for offset, certain in enumerate(constraint.forced_flags(draft.tokens)) if certain
@@ -148,18 +191,18 @@ class Proposer:
             draft.forced_offsets = frozenset(forced)
         return draft
 
-    def _candidates(self, completion: CompletionState) -> Iterator[_Draft]:
+    def _candidates(self, completion: CompletionState, account: _Account) -> Iterator[_Draft]:
         """Yield a candidate from each source that has one."""
         sequence, tokens = completion.sequence, completion.sequence.tokens
-        corpora = {
-            DraftSource.PREDICTION: completion.prediction,
-            DraftSource.OWN: tokens,
+        indexes = {
+            DraftSource.PREDICTION: account.prediction,
+            DraftSource.OWN: account.own,
             DraftSource.RECENT: self._recent.get(sequence.cache_salt),
         }
         max_tokens = min(self._max_ngram_tokens, completion.remaining_tokens - 1)
-        for source, corpus in corpora.items():
-            if corpus:
-                matched, following = find_continuation(corpus, tokens, max_tokens)
+        for source, index in indexes.items():
+            if index and index.corpus:
+                matched, following = index.find_continuation(tokens, max_tokens)
                 if allowed := _allowed_prefix(completion, following):
                     yield _Draft(source, len(tokens), matched, allowed)
         # The draft model has no image encoder.
@@ -168,7 +211,7 @@ class Proposer:
 
     def _acceptance_chances(self, completion: CompletionState, draft: _Draft) -> Iterator[float]:
         """Yield the chance that each draft token is accepted, which needs all those before it to be."""
-        stats, chance = self._stats[completion], 1.0
+        stats, chance = self._accounts[completion].stats, 1.0
         length = len(draft.tokens)
         if draft.source is DraftSource.MODEL:
             length = min(self._max_model_tokens, completion.remaining_tokens - 1)
@@ -179,43 +222,45 @@ class Proposer:
                 return
             yield chance
 
-    def _choose_lengths(self, completions: list[CompletionState]) -> dict[CompletionState, int]:
-        """Choose how many draft tokens each completion computes.
+    def _choose_lengths(self, plain: BatchShape, sequences: int, room: int) -> dict[CompletionState, int]:
+        """Choose how many draft tokens each completion computes, so that the sequences advance fastest.
 
-        Tokens are added likeliest first, up to the point where the step's expected tokens per second are highest.
+        Each sequence's plain part of the step counts as much as one accepted token, whether it decodes or prefills.
         """
-        offers = [
-            (chance, completion)
-            for completion, draft in self._drafts.items()
-            for chance in self._acceptance_chances(completion, draft)
-        ]
-        if not offers:
+        chances = {one: [*self._acceptance_chances(one, draft)] for one, draft in self._drafts.items()}
+        if not any(chances.values()):
             return {}
-        offers.sort(key=lambda offer: -offer[0])
-        sequences = [completion.sequence for completion in completions]
-        tokens, outputs = sum(sequence.num_uncomputed_tokens for sequence in sequences), len(sequences)
-        cells = sum(sequence.num_uncomputed_tokens * sequence.num_computed_tokens for sequence in sequences)
-        # A batch that stays this small gives the same logits as it would without drafts.
-        room = min(self._config.max_invariant_batch - tokens, self._config.max_outputs - outputs)
-        model_step_seconds = self._model.step_seconds(completions) if self._model else 0
-        best, best_rate = {}, _MIN_SPEEDUP * tokens / self._costs.seconds(BatchShape(tokens, outputs, cells))
-        lengths: dict[CompletionState, int] = {}
-        expected_gains: dict[CompletionState, float] = {}
-        model_steps = 0
-        for added, (chance, completion) in enumerate(offers[: max(room, 0)], 1):
-            length = lengths[completion] = lengths.get(completion, 0) + 1
-            if self._config.recurrent:  # Such a model gains from a draft only if all of it is accepted.
-                expected_gains[completion] = length * chance
-            else:
-                expected_gains[completion] = expected_gains.get(completion, 0) + chance
-            cells += completion.sequence.num_computed_tokens
-            if self._drafts[completion].source is DraftSource.MODEL:
-                model_steps = max(model_steps, length)
-            seconds = self._costs.seconds(BatchShape(tokens + added, outputs + added, cells))
-            rate = (tokens + sum(expected_gains.values())) / (seconds + model_steps * model_step_seconds)
-            if rate > best_rate:
+        from_model = [one for one, draft in self._drafts.items() if draft.source is DraftSource.MODEL]
+        model_step_seconds = self._model.step_seconds(from_model) if self._model and from_model else 0
+        depths = {one: one.sequence.num_computed_tokens for one in chances}
+        plain_seconds = self._costs.seconds(plain)
+        best, best_rate = {}, _MIN_SPEEDUP * sequences / plain_seconds
+        for lengths, gain in (
+            self._equal_drafts(chances, room) if self._config.recurrent else _likeliest(chances, room)
+        ):
+            added = sum(lengths.values())
+            cells = plain.cells + sum(length * depths[one] for one, length in lengths.items())
+            passes = 2 if self._config.recurrent and len(lengths) < sequences else 1
+            seconds = self._costs.seconds(
+                BatchShape(plain.tokens + added, plain.outputs + added, cells, passes)
+            )
+            seconds += model_step_seconds * max((lengths.get(one, 0) for one in from_model), default=0)
+            if (rate := (sequences + gain) / seconds) > best_rate:
                 best, best_rate = dict(lengths), rate
+                self._draft_token_seconds = max(seconds - plain_seconds, 0) / added
+        for completion, length in best.items():
+            self._drafts[completion].scheduled = length
         return best
+
+    def _equal_drafts(self, chances: _Chances, room: int) -> Iterator[_Offer]:
+        """Offer drafts of one length for all that have so many tokens, which a recurrent model computes in one pass."""
+        for length in range(1, min(max(map(len, chances.values())), room) + 1):
+            able = [one for one in chances if len(chances[one]) >= length][: room // length]
+            if length <= self._config.rollback_tokens:
+                gain = sum(sum(chances[one][:length]) for one in able)
+            else:  # The state goes back to a checkpoint unless the whole draft is accepted.
+                gain = sum(length * chances[one][length - 1] for one in able)
+            yield dict.fromkeys(able, length), gain
 
     def _run_draft_model(self, model: DraftModel | MTPDrafter, lengths: dict[CompletionState, int]) -> None:
         """Fill in the tokens of the chosen drafts that come from the draft model. A model that fails is dropped."""
@@ -236,43 +281,35 @@ class Proposer:
             self._drafts[completion].tokens = _allowed_prefix(completion, tokens)
 
 
+def _plain_shape(running: list[Sequence], token_budget: int) -> BatchShape:
+    """Estimate the batch of a step that has no drafts."""
+    tokens = outputs = cells = deepest_prefill = prefill_tokens = 0
+    for sequence in running:
+        computed = sequence.num_computed_tokens
+        count = len(sequence.tokens) - computed
+        if count == 1 or sequence.is_decoding:
+            tokens, outputs, cells = tokens + count, outputs + 1, cells + count * computed
+        else:
+            prefill_tokens, deepest_prefill = prefill_tokens + count, max(deepest_prefill, computed)
+    prefill_tokens = max(min(prefill_tokens, token_budget - tokens), 0)
+    return BatchShape(max(tokens + prefill_tokens, 1), outputs, cells + prefill_tokens * deepest_prefill)
+
+
+def _likeliest(chances: _Chances, room: int) -> Iterator[_Offer]:
+    """Offer ever more draft tokens, likeliest first. Each offer is valid until the next."""
+    tokens = [(chance, one) for one, own in chances.items() for chance in own]
+    tokens.sort(key=lambda token: -token[0])
+    del tokens[room:]
+    lengths: dict[CompletionState, int] = {}
+    gain, offered = 0.0, 0
+    for added, (chance, completion) in enumerate(tokens, 1):
+        lengths[completion] = lengths.get(completion, 0) + 1
+        gain += chance
+        if added >= offered * _OFFER_GROWTH or added == len(tokens):
+            offered = added
+            yield lengths, gain
+
+
 def _allowed_prefix(completion: CompletionState, tokens: list[int]) -> list[int]:
     """Cut draft tokens before the first that the completion's constraint forbids."""
     return completion.constraint.allowed_prefix(tokens) if completion.constraint else tokens
-
-
-class AcceptanceStats:
-    """The acceptance rate of draft tokens, by their source and the length of the match that they extend.
-
-    A completion's stats start from the engine's, which are their `prior` and learn from them too.
-    """
-
-    def __init__(self, prior: "AcceptanceStats | None" = None) -> None:
-        self._prior = prior
-        self._accepted: defaultdict[tuple[DraftSource, int], float] = defaultdict(float)
-        self._drafted: defaultdict[tuple[DraftSource, int], float] = defaultdict(float)
-
-    def rate(self, source: DraftSource, matched: int) -> float:
-        """Estimate the chance that a draft token is accepted, given that those before it were."""
-        key = source, _BUCKETS[min(matched, MAX_MATCH_TOKENS)]
-        prior = self._prior.rate(source, matched) if self._prior else _initial_rate(*key)
-        return (self._accepted[key] + _PRIOR_WEIGHT * prior) / (self._drafted[key] + _PRIOR_WEIGHT)
-
-    def record(self, source: DraftSource, matched: int, *, accepted: bool) -> None:
-        key = source, _BUCKETS[min(matched, MAX_MATCH_TOKENS)]
-        self._accepted[key] = self._accepted[key] * _DECAY + (1 if accepted else 0)
-        self._drafted[key] = self._drafted[key] * _DECAY + 1
-        if self._prior:
-            self._prior.record(source, matched, accepted=accepted)
-
-    def decay(self, source: DraftSource) -> None:
-        """Discount the evidence about a source that is not being used, so that it is eventually tried again."""
-        self._accepted[source, 0] *= _DECAY
-        self._drafted[source, 0] *= _DECAY
-
-
-def _initial_rate(source: DraftSource, matched: int) -> float:
-    """Return the acceptance rate that is assumed before any draft has been observed."""
-    if source is DraftSource.MODEL:
-        return 0.8
-    return matched / (matched + (0.5 if source is DraftSource.PREDICTION else 1.5 + 1 / max(matched, 1)))
