@@ -11,8 +11,10 @@
 #ifdef _MSC_VER
 #include <intrin.h>
 #define INLINE __forceinline
+#define NOINLINE __declspec(noinline)
 #else
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #endif
 
 // Arrays of vectors stay in registers only if the loops over them are unrolled.
