@@ -209,6 +209,8 @@ class Done(_Event, frozen=True):
 
     `usage` counts the whole prompt and the reply so far, or nothing if the worker could not tell.
     """
+    scores: tuple[float, ...] = ()
+    """With `score_endings`, the log-probability of each prompt's ending, given the start that they all share."""
 
 
 class Failed(_Event, frozen=True):

@@ -91,6 +91,8 @@ class Generate(_Request, frozen=True):
     """An API's own default options. The model's defaults override them, and `options` override both."""
     return_token_ids: bool = False
     """Whether to fill in `Started.prompts`, `Started.texts` and `Delta.tokens`."""
+    score_endings: bool = False
+    """Whether to generate nothing, and to compare the prompts from where they differ, in `Done.scores`."""
 
     @property
     def cache_salt(self) -> str:

@@ -18,6 +18,7 @@ from corral.engine.sampling.banned_strings import BannedStrings, SampledToken
 from corral.engine.sampling.cfg import Guidance
 from corral.engine.sampling.logprobs import compute_logprob
 from corral.engine.sampling.sampler import Sampler
+from corral.engine.scoring import EndingScorer
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import Tokens
@@ -40,6 +41,7 @@ class CompletionState:
     banned_strings: BannedStrings | None
     prompt_warning: str | None
     """The warning that the prompt was truncated."""
+    scorer: EndingScorer | None = None
 
     def __post_init__(self) -> None:
         sequence = self.sequence
@@ -107,7 +109,9 @@ class CompletionState:
             # After a rejected draft token or a rewind, the remaining rows belong to another text.
             if self.finish_reason or index >= len(tokens) or sequence.slot.tokens[index] != tokens[index]:
                 break
-            if sequence.score_from is not None and index + 1 < self.prompt_length:
+            if self.scorer:
+                self.scorer.read(tokens, index, logits)
+            if self.options.prompt_logprobs is not None and index + 1 < self.prompt_length:
                 logprob = compute_logprob(
                     logits, tokens[index + 1], self.options.prompt_logprobs or 0, self.vocab
                 )

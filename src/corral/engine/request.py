@@ -7,6 +7,9 @@ import secrets
 import time
 from collections import defaultdict
 
+from msgspec.structs import replace
+
+from corral.config.options import Options
 from corral.core.cancellation import check_cancelled
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import CacheDivergence, Done, Started, Timings, Usage
@@ -20,6 +23,7 @@ from corral.engine.sampling.banned_strings import BannedPhrases, BannedStrings
 from corral.engine.sampling.cfg import Guidance, tokenize_negative_prompt
 from corral.engine.sampling.logits_processors import SequenceBreakers
 from corral.engine.sampling.sampler import ReplyMasks, Sampler
+from corral.engine.scoring import EndingScorer
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import Tokens, as_tokens
@@ -71,6 +75,10 @@ class RequestState:
         session: SessionState | None = None,
         adapters: tuple[float, ...] = (),
     ) -> None:
+        self._scorer = EndingScorer(prompts) if request.score_endings else None
+        if self._scorer:
+            prompts = self._scorer.branches
+            request = replace(request, prompts=request.prompts[: len(prompts)], options=Options(max_tokens=0))
         options = self._options = request.options.with_token_ids(vocab.encode)
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
         self._session, self._adapters = session or SessionState(), adapters
@@ -102,6 +110,8 @@ class RequestState:
             else:
                 self.leaders.append(group[0])
                 group[0].followers = group[1:]
+        if self._scorer:
+            self._score_branches(self._scorer)
         self.unfinished = set(self.completions)
         self.timer = RequestTimer()
 
@@ -120,11 +130,21 @@ class RequestState:
         if grammar and (constraint := first.constraint) and not first.parser.steers:
             unfinished = first.finish_reason == "length" or not constraint.satisfied
             self._session.save_grammar(self._request.tenant, grammar, constraint if unfinished else None)
-        return self._summary(cancelled=False)
+        return replace(self._summary(cancelled=False), scores=self._scorer.scores() if self._scorer else ())
 
     def cancelled(self) -> Done:
         """Make the last event of a request that was cancelled, with its usage so far."""
         return self._summary(cancelled=True)
+
+    def _score_branches(self, scorer: EndingScorer) -> None:
+        """Send each choice's logits to the scorer. The first choice computes the stem, and the others fork from it."""
+        for choice in self.completions:
+            choice.scorer, choice.sequence.score_from = scorer, scorer.stem_length
+            choice.sequence.chunk_boundaries.clear()  # No conversation will come back to these messages.
+        first = self.completions[0].sequence
+        first.score_from = scorer.stem_length - 1
+        if self._checkpointed and len(self.completions) > 1:
+            first.chunk_boundaries.add(scorer.stem_length)
 
     def _check(self, given: Prompt, prompt: TokenizedPrompt) -> None:
         options = self._options

@@ -174,7 +174,7 @@ class Scheduler:
     def _await_shared_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Wait for a running sequence that is about to compute more of this prefix. Return whether there is one."""
         # The whole prompt, or the rest of a prefix that the sequence has begun to wait for, is worth any wait.
-        always_worth = (len(sequence.tokens) - 1, self._awaited_lengths.get(sequence, 0))
+        always_worth = (sequence.logits_start, self._awaited_lengths.get(sequence, 0))
         for other in self.running:
             if not other.slot or other.cache_salt != sequence.cache_salt or other.num_uncomputed_tokens <= 1:
                 continue
