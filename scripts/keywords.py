@@ -118,6 +118,8 @@ def typed_dict(head: str, docstring: str, keywords: Mapping[str, str]) -> str:
 def source() -> str:
     options, settings = keywords_of(Options), keywords_of(Settings)
     not_for_extract = {name: options.pop(name) for name in sorted(NOT_FOR_EXTRACT)}
+    chat_options = keywords_of(ChatOptions)
+    tools = {"tools": chat_options.pop("tools")}  # This is a parameter of `act`.
     # `load` has a parameter of this name, and `**keywords` may not repeat one.
     keep_alive = {"keep_alive": settings.pop("keep_alive")}
     hints = get_type_hints(Transcribe)
@@ -129,10 +131,11 @@ def source() -> str:
             "The keywords of `complete` and `stream_complete`, which are the fields of `corral.Options`.",
             not_for_extract,
         ),
+        ("_ChatKeywords(TypedDict)", "The fields of `corral.ChatOptions` but `tools`.", chat_options),
         (
-            "TokenizeKeywords(TypedDict)",
+            "TokenizeKeywords(_ChatKeywords)",
             "The keywords of `tokenize`, which are the fields of `corral.ChatOptions`.",
-            keywords_of(ChatOptions),
+            tools,
         ),
         (
             "ChatKeywords(CompleteKeywords, TokenizeKeywords)",
@@ -143,6 +146,11 @@ def source() -> str:
             "ExtractKeywords(_CommonKeywords, TokenizeKeywords)",
             "The keywords of `extract`, which are those of `chat` without `json_schema` and `n`.",
             {},
+        ),
+        (
+            "ActKeywords(_CommonKeywords, _ChatKeywords)",
+            "The keywords of `act`, which are those of `chat` without `tools` and `n`.",
+            {"json_schema": not_for_extract["json_schema"]},
         ),
         ("TranscribeKeywords(TypedDict)", "The keywords of `transcribe`.", transcribe),
         (

@@ -19,6 +19,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 RESULTS = {
     "Generated text": [corral.Reply, corral.Choice, corral.ToolCall, corral.Logprob, corral.Usage],
+    "Labels and tool loops": [corral.Classification, corral.Transcript],
     "Streams": [corral.Delta, corral.CallDelta],
     "Embeddings and reranking": [corral.Embeddings, corral.Ranking, corral.Ranked],
     "Speech": [corral.Transcription],

@@ -15,10 +15,20 @@ from typing import TYPE_CHECKING, Any
 from corral.catalog import Step
 from corral.client.async_engine import AsyncEngine
 from corral.client.engine import Engine
-from corral.client.results import Choice, Embeddings, Ranked, Ranking, Reply, ToolCall
+from corral.client.results import (
+    Choice,
+    Classification,
+    Embeddings,
+    Ranked,
+    Ranking,
+    Reply,
+    ToolCall,
+    Transcript,
+)
 from corral.client.streams import AsyncStream, Stream
 from corral.config.chat import ChatOptions, Tool
 from corral.config.keywords import (
+    ActKeywords,
     ChatKeywords,
     CompleteKeywords,
     EngineKeywords,
@@ -49,6 +59,7 @@ if TYPE_CHECKING:
     from corral.batch import BatchResult, run_batch
 
 __all__ = [
+    "ActKeywords",
     "AsyncEngine",
     "AsyncStream",
     "BatchResult",
@@ -56,6 +67,7 @@ __all__ = [
     "ChatKeywords",
     "ChatOptions",
     "Choice",
+    "Classification",
     "CompleteKeywords",
     "ContextOverflowError",
     "CorralError",
@@ -87,6 +99,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "TranscribeKeywords",
+    "Transcript",
     "Transcription",
     "Usage",
     "WorkerError",

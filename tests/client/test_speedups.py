@@ -50,8 +50,8 @@ def test_a_reply_that_is_no_instance_is_an_error_that_keeps_the_text(engine, den
     assert refusal.value.text == '{"kind": "cat"}'
     with pytest.raises(corral.ExtractionError, match="ran out of tokens"):
         engine.extract(dense, "a", Owner, max_tokens=3)
-    with pytest.raises(corral.InvalidRequestError, match="pydantic class"):
-        engine.extract(dense, "a", dict)
+    with pytest.raises(corral.InvalidRequestError, match="needs a type"):
+        engine.extract(dense, "a", {"type": "object"})
 
 
 def cached_in_a_new_engine(model, home, **settings):

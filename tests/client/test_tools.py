@@ -1,3 +1,5 @@
+import asyncio
+import datetime
 from typing import Annotated, Literal
 
 import pytest
@@ -145,3 +147,49 @@ def test_the_cache_holds_through_a_loop_and_the_rewrite_after_it(upstream, tmp_p
             messages += [reply.message | {"reasoning_content": "Hm."}, reply.tool_calls[0].result("Clear.")]
         messages += [{"role": "assistant", "content": "Clear."}, {"role": "user", "content": "Thanks"}]
         assert opening <= engine.chat(model, messages, **options).usage.cached_tokens < opening + 20
+
+
+def test_act_runs_the_tools_until_the_model_answers(engine, model):
+    reply, messages = engine.act(model, "Look", [weather], tool_choice="required")
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"]
+    assert messages[2]["content"] == '{"city":"Oslo","sky":"clear"}'
+    assert (reply.text, reply.warning) == ("It is sunny.", None)
+
+
+def test_act_shows_an_exception_to_the_model(engine, model):
+    async def weather(city: Literal["Oslo"]):
+        raise LookupError(f"no station in {city}")
+
+    async def main():
+        async with corral.AsyncEngine(context=2048, threads=1) as engine:
+            return await engine.act(model, "Look", [weather])
+
+    assert (
+        asyncio.run(main()).messages[2]["content"] == "The tool failed with LookupError: no station in Oslo"
+    )
+    with pytest.raises(corral.InvalidRequestError, match="needs AsyncEngine"):
+        engine.act(model, "Look", [weather])
+
+
+def test_act_stops_a_model_that_would_call_for_ever(engine, tmp_path):
+    model = scripted.write(tmp_path / "eager.gguf", {"": ["Again.", "<tool_call>"]})
+    reply, messages = engine.act(model, "a", [weather], max_rounds=2)
+    assert [message["role"] for message in messages].count("tool") == 2
+    assert not reply.tool_calls and "max_rounds is 2" in reply.warning
+
+
+def test_a_call_gives_its_validated_arguments():
+    class Span(BaseModel):
+        start: datetime.date
+
+    def book(span: Span, nights: Annotated[int, Field(gt=0)] = 1):
+        raise AssertionError("Validation must not run the tool.")
+
+    def call(arguments):
+        return corral.ToolCall("1", "book", arguments)
+
+    span = Span(start=datetime.date(2020, 5, 17))
+    assert call('{"span": {"start": "2020-05-17"}}').arguments_for(book) == {"span": span, "nights": 1}
+    assert call('{"start": "2020-05-17"}').arguments_for(Span) == {"start": span.start}
+    with pytest.raises(corral.ExtractionError, match=r"span: Missing.*; nights: .* greater than 0"):
+        call('{"nights": 0}').arguments_for(book)

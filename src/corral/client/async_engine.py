@@ -7,27 +7,32 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, overload
 from weakref import WeakKeyDictionary
 
+from typing_extensions import TypeForm
+
 from corral.catalog import ModelFile, Progress, Step
-from corral.client import inputs
+from corral.client import bulk, inputs, tasks
 from corral.client.base import BaseEngine, KeepAlive, Model, keep_alive_seconds, raise_if_failed
 from corral.client.engine import Engine
 from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
+    Classification,
     Embeddings,
     Instance,
     Ranking,
     Reply,
-    collect_instance,
+    Transcript,
     collect_speech,
     collect_text,
     collect_tokens,
     collect_transcription,
 )
 from corral.client.streams import AsyncStream, Closed, EventQueue
+from corral.client.tool_loop import ToolLoop
 from corral.config.keywords import (
+    ActKeywords,
     ChatKeywords,
     CompleteKeywords,
     EstimateKeywords,
@@ -36,6 +41,7 @@ from corral.config.keywords import (
     TokenizeKeywords,
     TranscribeKeywords,
 )
+from corral.core.errors import CorralError
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
@@ -138,14 +144,87 @@ class AsyncEngine(BaseEngine):
         self,
         model: Model,
         messages: Messages,
-        kind: type[Instance],
+        kind: TypeForm[Instance],
         *,
         keep_alive: KeepAlive = None,
         **options: Unpack[ExtractKeywords],
     ) -> Instance:
-        """Chat, and return the reply as an instance of a pydantic class, like `Engine.extract`."""
-        request = inputs.extract(messages, kind, options)
-        return collect_instance(await self.run(model, request, keep_alive=keep_alive), kind)
+        """Chat, and return the reply as an instance of a type, like `Engine.extract`."""
+        task: tasks.Task[Instance] = tasks.extract(kind, options)
+        return task.result(await self.run(model, task.request(messages), keep_alive=keep_alive))
+
+    @overload
+    async def map(
+        self,
+        model: Model,
+        prompts: Iterable[Messages],
+        kind: None = None,
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ChatKeywords],
+    ) -> list[Reply | CorralError]: ...
+
+    @overload
+    async def map(
+        self,
+        model: Model,
+        prompts: Iterable[Messages],
+        kind: TypeForm[Instance],
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ExtractKeywords],
+    ) -> list[Instance | CorralError]: ...
+
+    async def map(
+        self,
+        model: Model,
+        prompts: Iterable[Messages],
+        kind: Any = None,
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+        **options: Any,
+    ) -> list[Any]:
+        """Reply to many prompts together, like `Engine.map`."""
+        task = tasks.chat(options) if kind is None else tasks.extract(kind, options)
+        rows = bulk.rows_of(prompts, "prompts")
+        await self.load(model, trusted=self._trust_names)  # A wrong name is one error, not one for each row.
+        return await bulk.run_async(self, model, task, rows, keep_alive, progress)
+
+    async def classify(
+        self,
+        model: Model,
+        texts: Iterable[str],
+        labels: Iterable[str],
+        instruction: str | None = None,
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+    ) -> list[Classification | CorralError]:
+        """Give each text its likeliest label, like `Engine.classify`."""
+        task, rows = tasks.classify(labels, instruction), bulk.rows_of(texts, "texts")
+        await self.load(model, trusted=self._trust_names)
+        return await bulk.run_async(self, model, task, rows, keep_alive, progress)
+
+    async def act(
+        self,
+        model: Model,
+        messages: Messages,
+        tools: Iterable[Callable[..., Any]],
+        *,
+        max_rounds: int = 10,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ActKeywords],
+    ) -> Transcript:
+        """Run the tool loop, like `Engine.act`. A coroutine function is awaited, and any other runs on a thread."""
+        loop = ToolLoop(messages, tools, max_rounds, options)
+        while True:
+            reply = Reply.collect(await self.run(model, loop.request(), keep_alive=keep_alive))
+            if transcript := loop.add(reply):
+                return transcript
+            loop.messages += [await loop.run_async(call) for call in reply.tool_calls]
 
     async def complete(
         self,

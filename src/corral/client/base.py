@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 from corral.catalog import Catalog, ModelFile, Progress, Step
 from corral.client.streams import Closed
-from corral.config.base import ConfigModel
+from corral.config.base import ConfigModel, plain
 from corral.config.keywords import EngineKeywords
 from corral.config.model import Settings
 from corral.config.server import Hosting, Sources
@@ -210,13 +210,13 @@ def name_of(model: Model) -> str:
     """Return a model's name or path as a string, or raise `InvalidRequestError`."""
     if not isinstance(model, str | os.PathLike):
         raise InvalidRequestError(f"The model must be a name or a path, not {type(model).__name__}.")
-    return os.fspath(model)
+    return str(os.fspath(model))  # NumPy's strings are of a subclass.
 
 
 def keep_alive_seconds(keep_alive: KeepAlive) -> float | None:
     """Parse a `keep_alive` argument, or raise `InvalidRequestError`."""
     try:
-        return None if keep_alive is None else units.parse_duration(keep_alive)
+        return None if keep_alive is None else units.parse_duration(plain(keep_alive))
     except ValueError as error:
         raise InvalidRequestError(f"keep_alive {error}.") from None
 

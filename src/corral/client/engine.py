@@ -1,13 +1,16 @@
 """`Engine`, the blocking Python API."""
 
-from collections.abc import Generator, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import wait
 from functools import partial
 from queue import SimpleQueue
-from typing import Self, Unpack
+from typing import Any, Self, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from corral.catalog import Progress
-from corral.client import inputs
+from corral.client import bulk, inputs, tasks
 from corral.client.base import (
     BaseEngine,
     KeepAlive,
@@ -18,18 +21,21 @@ from corral.client.base import (
 )
 from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
+    Classification,
     Embeddings,
     Instance,
     Ranking,
     Reply,
-    collect_instance,
+    Transcript,
     collect_speech,
     collect_text,
     collect_tokens,
     collect_transcription,
 )
 from corral.client.streams import Closed, Stream
+from corral.client.tool_loop import ToolLoop
 from corral.config.keywords import (
+    ActKeywords,
     ChatKeywords,
     CompleteKeywords,
     EstimateKeywords,
@@ -38,6 +44,7 @@ from corral.config.keywords import (
     TokenizeKeywords,
     TranscribeKeywords,
 )
+from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
@@ -156,20 +163,119 @@ class Engine(BaseEngine):
         self,
         model: Model,
         messages: Messages,
-        kind: type[Instance],
+        kind: TypeForm[Instance],
         *,
         keep_alive: KeepAlive = None,
         **options: Unpack[ExtractKeywords],
     ) -> Instance:
-        """Chat with the reply constrained to the schema of the pydantic class `kind`, and return an instance of it.
+        """Chat with the reply constrained to the schema of `kind`, and return an instance of it.
+
+        `kind` is any type that pydantic can validate, such as a pydantic class, a dataclass, a `Literal` or a list of
+        them. The model is shown the descriptions of its fields.
 
         `messages` and `options` are those of `chat`, without `json_schema` and `n`. This raises `ExtractionError` if
         the reply runs out of tokens or the class's own validators refuse it.
 
             engine.extract(model, "Ada is 36. Answer in JSON.", Person).age
         """
-        request = inputs.extract(messages, kind, options)
-        return collect_instance(self.run(model, request, keep_alive=keep_alive), kind)
+        task: tasks.Task[Instance] = tasks.extract(kind, options)
+        return task.result(self.run(model, task.request(messages), keep_alive=keep_alive))
+
+    @overload
+    def map(
+        self,
+        model: Model,
+        prompts: Iterable[Messages],
+        kind: None = None,
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ChatKeywords],
+    ) -> list[Reply | CorralError]: ...
+
+    @overload
+    def map(
+        self,
+        model: Model,
+        prompts: Iterable[Messages],
+        kind: TypeForm[Instance],
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ExtractKeywords],
+    ) -> list[Instance | CorralError]: ...
+
+    def map(
+        self,
+        model: Model,
+        prompts: Iterable[Messages],
+        kind: Any = None,
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+        **options: Any,
+    ) -> list[Any]:
+        """Reply to many prompts together, and return a `Reply` for each, in order, or with `kind` an instance of it.
+
+        `prompts` is a list, an array or a Series, whose items are what `chat` takes as `messages`. `kind` is as for
+        `extract`, and `options` as for `chat`. `progress` shows a bar in a terminal or a notebook.
+
+        A row that fails has its `CorralError` in place of its result, and one warning says how many did.
+
+            engine.map(model, ["Ada is 36.", "Bob is 7."], Person, temperature=0)
+        """
+        task = tasks.chat(options) if kind is None else tasks.extract(kind, options)
+        rows = bulk.rows_of(prompts, "prompts")
+        self.load(model, trusted=self._trust_names)  # A wrong name is one error, not one for each row.
+        return bulk.run(self, model, task, rows, keep_alive, progress)
+
+    def classify(
+        self,
+        model: Model,
+        texts: Iterable[str],
+        labels: Iterable[str],
+        instruction: str | None = None,
+        *,
+        progress: bool = True,
+        keep_alive: KeepAlive = None,
+    ) -> list[Classification | CorralError]:
+        """Return a `Classification` for each text, in order: its likeliest `label`, and all labels' `probabilities`.
+
+        The model is told `instruction` and the labels, and each label is scored whole as its answer. A text is computed
+        once, and nothing is sampled. `texts`, `progress` and rows that fail are as for `map`.
+
+            engine.classify(model, ["I love it", "It broke"], ["positive", "negative"])
+        """
+        task, rows = tasks.classify(labels, instruction), bulk.rows_of(texts, "texts")
+        self.load(model, trusted=self._trust_names)
+        return bulk.run(self, model, task, rows, keep_alive, progress)
+
+    def act(
+        self,
+        model: Model,
+        messages: Messages,
+        tools: Iterable[Callable[..., Any]],
+        *,
+        max_rounds: int = 10,
+        keep_alive: KeepAlive = None,
+        **options: Unpack[ActKeywords],
+    ) -> Transcript:
+        """Chat, and run the Python functions that the model calls, until it answers. Return a `Transcript`.
+
+        Arguments are validated against each function's annotations. A wrong one, or an exception that a tool raises, is
+        shown to the model as the tool's result. After `max_rounds` rounds of calls, the model must answer without more.
+        `options` are those of `chat`, and a `tool_choice` holds for the first round only.
+
+            reply, messages = engine.act(model, "What is the weather in Oslo?", [weather])
+        """
+        loop = ToolLoop(messages, tools, max_rounds, options)
+        if any(map(inspect.iscoroutinefunction, loop.functions.values())):
+            raise InvalidRequestError("A tool that is a coroutine function needs AsyncEngine.")
+        while True:
+            reply = Reply.collect(self.run(model, loop.request(), keep_alive=keep_alive))
+            if transcript := loop.add(reply):
+                return transcript
+            loop.messages += [loop.run(call) for call in reply.tool_calls]
 
     def complete(
         self,

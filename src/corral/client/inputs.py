@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from pydantic import BaseModel, PydanticUserError
+from pydantic import BaseModel
 
-from corral.config.base import ConfigModel
+from corral.config.base import ConfigModel, plain
 from corral.config.chat import ChatOptions
 from corral.config.model import Settings
 from corral.config.options import Options
@@ -74,31 +74,18 @@ def chat(messages: Messages, keywords: Mapping[str, Any], fallback: ChatOptions 
     return Generate([Chat(conversation(messages), chat_options, fallback=fallback)], options)
 
 
-def extract(messages: Messages, kind: type[BaseModel], options: Mapping[str, Any]) -> Generate:
-    """Make a chat request whose reply must obey the JSON schema of a pydantic class."""
-    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
-        raise InvalidRequestError("extract needs a pydantic class. For a schema, use chat with json_schema.")
-    if refused := NOT_FOR_EXTRACT & options.keys():
-        raise InvalidRequestError(f"extract gives one instance of its class, so it takes no {min(refused)}.")
-    try:
-        schema = kind.model_json_schema()
-    except PydanticUserError as error:
-        raise InvalidRequestError(f"{kind.__name__} has no JSON schema: {error.message}") from None
-    return chat(messages, {**options, "json_schema": schema})
-
-
 def complete(prompts: Prompts, options: Options, suffix: str | None = None) -> Generate:
     """Make a completion request. With a `suffix`, each prompt becomes a fill-in-the-middle prompt."""
     expected = "text, a list of token ids, or a list of either"
-    given = _checked(prompts, str | list[int | str | list[int]], f"prompt must be {expected}")
+    given = checked(prompts, str | list[int | str | list[int]], f"prompt must be {expected}")
     if isinstance(given, str) or (given and all(isinstance(item, int) for item in given)):
         given = [given]
     if not given or any(isinstance(item, int) for item in given):
         raise InvalidRequestError(f"prompt must be {expected}.")
     several: list[Prompt] = given
-    if _checked(suffix, str | None, "suffix must be text") and suffix:
+    if checked(suffix, str | None, "suffix must be text") and suffix:
         several = [
-            Infill(_checked(one, str, "with a suffix, the prompt must be text"), suffix) for one in given
+            Infill(checked(one, str, "with a suffix, the prompt must be text"), suffix) for one in given
         ]
     return Generate(several, options)
 
@@ -111,22 +98,20 @@ def embed(
     *,
     truncate_fallback: bool = False,
 ) -> Embed:
-    dimensions = _checked(dimensions, int | None, "dimensions must be a whole number")
+    dimensions = checked(dimensions, int | None, "dimensions must be a whole number")
     return Embed(
-        _texts(texts, "input"), dimensions, _optional_bool(truncate), bool(normalize), truncate_fallback
+        texts_of(texts, "input"), dimensions, _optional_bool(truncate), bool(normalize), truncate_fallback
     )
 
 
 def rerank(query: str, documents: Iterable[str], truncate: bool | None) -> Rerank:
     return Rerank(
-        _checked(query, str, "query must be text"), _texts(documents, "documents"), _optional_bool(truncate)
+        checked(query, str, "query must be text"), texts_of(documents, "documents"), _optional_bool(truncate)
     )
 
 
 def speak(text: str, voice: str, language: str, instructions: str) -> Speak:
-    texts = _checked(
-        [text, voice, language, instructions], list[str], "The text and its options must be text"
-    )
+    texts = checked([text, voice, language, instructions], list[str], "The text and its options must be text")
     if not text.strip():
         raise InvalidRequestError("The text is empty; give something to say.")
     return Speak(*texts)
@@ -138,48 +123,52 @@ def transcribe(audio: bytes, options: Mapping[str, Any]) -> Transcribe:
         raise InvalidRequestError(f"There is no option {min(unknown)!r}.")
     if not (audio and isinstance(audio, bytes)):
         raise InvalidRequestError("The audio must be the bytes of a file that is not empty.")
-    request: Transcribe = _checked({**options, "audio": audio}, Transcribe, "An option is wrong")
+    request: Transcribe = checked({**options, "audio": audio}, Transcribe, "An option is wrong")
     return request
 
 
 def tokenize(text: Messages, add_special: bool, keywords: Mapping[str, Any]) -> Tokenize:
     """Make a request to tokenize raw text or a conversation. `keywords` are the fields of `ChatOptions`."""
-    chat_options = ChatOptions.from_keywords(keywords)
+    chat_options, text = ChatOptions.from_keywords(keywords), plain(text)
     return Tokenize(
         text if isinstance(text, str) else Chat(conversation(text), chat_options), bool(add_special)
     )
 
 
 def detokenize(tokens: Sequence[int]) -> Detokenize:
-    return Detokenize(_checked(tokens, list[int], "tokens must be a list of token ids"))
+    return Detokenize(checked(tokens, list[int], "tokens must be a list of token ids"))
 
 
 def _optional_bool(value: object) -> bool | None:
     return None if value is None else bool(value)
 
 
-def _checked(value: object, kind: Any, complaint: str) -> Any:
-    """Convert a value, which may be a NumPy array, to the type `kind`, or raise with `complaint`."""
+def checked(value: object, kind: Any, complaint: str) -> Any:
+    """Convert a value, which may hold NumPy's, to the type `kind`, or raise with `complaint`."""
     try:
-        return msgspec.convert(value.tolist() if hasattr(value, "tolist") else value, kind)
+        return msgspec.convert(plain(value), kind)
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"{complaint} ({error}).") from None
 
 
-def _texts(texts: str | Iterable[str], name: str) -> list[str]:
+def texts_of(texts: str | Iterable[str], name: str) -> list[str]:
+    """Return one text or several as a list that is not empty. `name` is the argument's, for errors."""
     given = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
-    checked: list[str] = _checked(given, list[str], f"{name} must be text or a list of texts")
-    if not checked:
+    valid: list[str] = checked(given, list[str], f"{name} must be text or a list of texts")
+    if not valid:
         raise InvalidRequestError(f"{name} is an empty list; give at least one text.")
-    return checked
+    return valid
 
 
 def conversation(messages: Messages) -> list[Message]:
     """Validate messages in the forms that agents send, and normalize them to `corral.core.requests.Message`."""
+    messages = plain(messages)
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple):
-        raise InvalidRequestError("messages must be a list of objects with role and content.")
+        raise InvalidRequestError(
+            f"messages must be text, or a list of objects with role and content, not {type(messages).__name__}."
+        )
     if not messages:
         raise InvalidRequestError("messages is empty; give at least one.")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]

@@ -4,17 +4,19 @@ docs/results.md is generated from the docstrings of these classes and their fiel
 """
 
 import json
+import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from corral.config.base import explain
-from corral.core.errors import ExtractionError
+from corral.config.base import explain, plain
+from corral.core.errors import ExtractionError, InvalidRequestError
 from corral.core.events import (
     CallDelta,
     Delta,
@@ -32,7 +34,7 @@ from corral.core.events import (
 from corral.core.requests import Message
 
 _EventType = TypeVar("_EventType")
-Instance = TypeVar("Instance", bound=BaseModel)
+Instance = TypeVar("Instance")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,26 @@ class ToolCall:
             message = f"The call of {self.name} was cut short. Raise max_tokens or the context."
             raise ExtractionError(message, self.arguments_json) from None
 
+    def arguments_for(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """Return the arguments, validated against a function's annotations and converted to their types.
+
+        A date arrives as a `date`, and a pydantic class as an instance. Wrong arguments raise `ExtractionError`.
+        """
+
+        @wraps(function, updated=())
+        def keep(**arguments: Any) -> dict[str, Any]:
+            return arguments
+
+        text = json.dumps(self.arguments)
+        try:
+            if isinstance(function, type):
+                return dict(vars(TypeAdapter(function).validate_json(text)))
+            adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(keep)  # type: ignore[arg-type]
+            return adapter.validate_json(text)
+        except ValidationError as error:
+            message = f"The arguments of {self.name} are wrong: {explain(error.errors())}."
+            raise ExtractionError(message, self.arguments_json) from None
+
     @property
     def as_openai(self) -> dict[str, Any]:
         """The call as an entry of `tool_calls` in OpenAI's format."""
@@ -69,7 +91,7 @@ class ToolCall:
 
         messages += [reply.message, call.result(weather(**call.arguments))]
         """
-        content = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        content = value if isinstance(value, str) else to_json(plain(value), fallback=str).decode()
         return {"role": "tool", "tool_call_id": self.id, "content": content}
 
 
@@ -234,16 +256,42 @@ class Ranking:
         return cls(sorted(results, key=lambda result: -result.score), done.usage, done.warning)
 
 
-def collect_instance(events: Sequence[Event], kind: type[Instance]) -> Instance:
-    """Parse a generation's text as an instance of the pydantic class, or raise `ExtractionError`."""
-    reply = Reply.collect(events)
-    try:
-        return kind.model_validate_json(reply.text)
-    except ValidationError as error:
-        cause = explain(error.errors())
-        if reply.finish_reason == "length":
-            cause = "it ran out of tokens. Raise max_tokens or the context, or bound its strings and lists"
-        raise ExtractionError(f"The reply is no {kind.__name__}: {cause}.", reply.text) from None
+@dataclass(frozen=True)
+class Classification:
+    """The result of `classify` for one text."""
+
+    label: str
+    """The likeliest label."""
+    probabilities: dict[str, float]
+    """The probability of each label, in the order in which they were given. They sum to 1."""
+    usage: Usage
+    """The token counts. `prompt_tokens` less `cached_tokens` is how many were computed."""
+
+    @property
+    def probability(self) -> float:
+        """The probability of `label`."""
+        return self.probabilities[self.label]
+
+    @classmethod
+    def collect(cls, events: Sequence[Event], labels: Sequence[str]) -> "Classification":
+        """Make the result from all the events of a request that scored each label as a prompt's ending."""
+        done = _only(Done, events)
+        if not done.scores:
+            raise InvalidRequestError("This model's backend cannot score labels. Use chat with choices.")
+        highest = max(done.scores)
+        weights = [math.exp(score - highest) for score in done.scores]
+        total = sum(weights)
+        probabilities = {label: weight / total for label, weight in zip(labels, weights, strict=True)}
+        return cls(labels[done.scores.index(highest)], probabilities, done.usage)
+
+
+class Transcript(NamedTuple):
+    """The result of `act`, which unpacks as `reply, messages`."""
+
+    reply: Reply
+    """The model's last reply. Its `warning` says if `max_rounds` ended the loop."""
+    messages: list[Message]
+    """The whole conversation: the given messages, each reply and each tool's result. It can be sent again."""
 
 
 def collect_tokens(events: Sequence[Event]) -> list[int]:

@@ -71,7 +71,7 @@ class ConfigModel(BaseModel):
                 )
                 raise InvalidRequestError(f"There is no option {name!r}.{hint}")
         try:
-            return cls.model_validate(dict(values))
+            return cls.model_validate(plain(dict(values)))
         except ValidationError as error:
             raise InvalidRequestError(explain(error.errors())) from None
 
@@ -88,6 +88,19 @@ def _fail_fast(schema: object) -> None:
 @cache
 def _keywords_of(*kinds: type[ConfigModel]) -> frozenset[str]:
     return frozenset(spelling for kind in kinds for names in kind.spellings().values() for spelling in names)
+
+
+def plain(value: Any, depth: int = 16) -> Any:
+    """Return a value with Python's own scalars and lists in place of NumPy's and pandas', down to `depth` levels."""
+    if type(value) in (str, int, float) or not depth:
+        return value
+    if hasattr(value, "tolist") and not callable(value):
+        value = value.tolist()
+    if type(value) is dict:
+        return {plain(key): plain(item, depth - 1) for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)([plain(item, depth - 1) for item in value])
+    return value
 
 
 def format_default(default: object) -> str:

@@ -129,8 +129,8 @@ class CompleteKeywords(_CommonKeywords, total=False):
     n: int | None
 
 
-class TokenizeKeywords(TypedDict, total=False):
-    """The keywords of `tokenize`, which are the fields of `corral.ChatOptions`."""
+class _ChatKeywords(TypedDict, total=False):
+    """The fields of `corral.ChatOptions` but `tools`."""
 
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | str | None
     reasoning_budget: int | None
@@ -138,10 +138,15 @@ class TokenizeKeywords(TypedDict, total=False):
     thinking_budget_tokens: int | None
     thinking_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
-    tools: Iterable[Tool | Mapping[str, Any] | Callable[..., Any]] | None
     tool_choice: Literal["auto", "none", "required"] | str | SomeTools | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     continue_final_message: bool | None
+
+
+class TokenizeKeywords(_ChatKeywords, total=False):
+    """The keywords of `tokenize`, which are the fields of `corral.ChatOptions`."""
+
+    tools: Iterable[Tool | Mapping[str, Any] | Callable[..., Any]] | None
 
 
 class ChatKeywords(CompleteKeywords, TokenizeKeywords, total=False):
@@ -150,6 +155,12 @@ class ChatKeywords(CompleteKeywords, TokenizeKeywords, total=False):
 
 class ExtractKeywords(_CommonKeywords, TokenizeKeywords, total=False):
     """The keywords of `extract`, which are those of `chat` without `json_schema` and `n`."""
+
+
+class ActKeywords(_CommonKeywords, _ChatKeywords, total=False):
+    """The keywords of `act`, which are those of `chat` without `tools` and `n`."""
+
+    json_schema: Mapping[str, Any] | None
 
 
 class TranscribeKeywords(TypedDict, total=False):
@@ -169,9 +180,11 @@ class LoadKeywords(TypedDict, total=False):
     context_size: int | None
     contextsize: int | None
     num_ctx: int | None
+    n_ctx: int | None
     kv_tokens: int | None
     threads: int | None
     num_thread: int | None
+    n_threads: int | None
     gpu_layers: int | None
     gpulayers: int | None
     n_gpu_layers: int | None
@@ -216,6 +229,7 @@ class LoadKeywords(TypedDict, total=False):
     batchsize: int | None
     blasbatchsize: int | None
     n_ubatch: int | None
+    n_batch: int | None
     num_batch: int | None
     batch_threads: int | None
     blasthreads: int | None
@@ -234,13 +248,22 @@ class LoadKeywords(TypedDict, total=False):
     numa: bool | None
     accelerator: str | None
     gpus: int | str | Sequence[int | str] | None
-    split_mode: Literal["layer", "row", "none"] | str | None
+    split_mode: Literal["layer", "row", "tensor", "none"] | str | None
     tensor_split: float | str | Sequence[float | str] | None
     main_gpu: int | None
     maingpu: int | None
     low_vram: bool | None
     lowvram: bool | None
     no_kv_offloading: bool | None
+    cpu_moe: bool | None
+    n_cpu_moe: int | None
+    moecpu: int | None
+    override_tensor: str | Sequence[str] | None
+    overridetensors: str | Sequence[str] | None
+    moe_cache_mib: int | None
+    fit_target: int | None
+    op_offload: bool | None
+    mmproj_offload: bool | None
     rope_scaling: Literal["none", "linear", "yarn"] | str | None
     rope_freq_base: float | None
     rope_freq_scale: float | None

@@ -16,7 +16,7 @@ from pydantic import ByteSize, Field, field_validator, model_validator
 from corral.config import backends
 from corral.config.base import ConfigModel
 from corral.config.model_compat import ExternalSettings, ForwardedSettings, ObsoleteSettings
-from corral.config.values import SPLIT_NUMBERS, Accepts, Name, Names, Strings, also, parse_override
+from corral.config.values import SPLIT_NUMBERS, Accepts, Name, Names, Strings, absent_if, also, parse_override
 from corral.core.units import Duration
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
@@ -34,17 +34,21 @@ _Scales = Annotated[tuple[Annotated[float, Field(ge=-100, le=100)], ...], SPLIT_
 class CommonSettings(ConfigModel):
     """The settings that are changed most often."""
 
-    context: int | None = also("context", "context_size", "contextsize", "num_ctx", ge=16, le=2**24)
+    context: Annotated[int | None, absent_if(0)] = also(
+        "context", "context_size", "contextsize", "num_ctx", "n_ctx", ge=16, le=2**24
+    )
     """The context length: the most tokens in a request's prompt and reply. Default: the model's own, if it fits."""
 
     kv_tokens: int | None = Field(default=None, ge=16, le=2**24)
     """The size of the KV cache that all requests to a model share, in tokens. Default: chosen from free memory."""
 
-    threads: int | None = also("threads", "num_thread", ge=1, le=512)
+    threads: int | None = also("threads", "num_thread", "n_threads", ge=1, le=512)
     """The number of compute threads. Default: the physical performance cores that this process may use."""
 
-    gpu_layers: int | None = also("gpu_layers", "gpulayers", "n_gpu_layers", "num_gpu", ge=0, lt=2**31)
-    """The number of layers to offload to the GPU. Default: as many as fit, once their experts are in RAM."""
+    gpu_layers: Annotated[int | None, absent_if(-1)] = also(
+        "gpu_layers", "gpulayers", "n_gpu_layers", "num_gpu", ge=0, lt=2**31
+    )
+    """The number of layers to offload to the GPU. Default, or -1: as many as fit, once their experts are in RAM."""
 
     parallel: int | None = also("parallel", "n_parallel", ge=1)
     """The most requests that a model runs at once, while the others wait. 1 turns continuous batching off."""
@@ -213,7 +217,15 @@ class ComputeSettings(ConfigModel):
     """The batch size, the attention kernel, the KV cache's types and how the weights are held in memory."""
 
     batch_tokens: int | None = also(
-        "batch_tokens", "batch", "batchsize", "blasbatchsize", "n_ubatch", "num_batch", ge=8, le=2**14
+        "batch_tokens",
+        "batch",
+        "batchsize",
+        "blasbatchsize",
+        "n_ubatch",
+        "n_batch",
+        "num_batch",
+        ge=8,
+        le=2**14,
     )
     """The token budget of one step, which is also the largest chunk of a prefill. Default: 512."""
 

@@ -1,8 +1,9 @@
-"""Shows progress on standard error: a bar in a terminal, and an occasional line anywhere else.
+"""Shows progress on standard error: a bar in a terminal, a count in a notebook, and an occasional line anywhere else.
 
 Rich is slow to import, so `import corral` must not reach this module.
 """
 
+import sys
 import time
 from typing import Literal, Self
 
@@ -10,6 +11,7 @@ from rich import progress
 from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_REDRAWS = 0.5
 
 
 class ProgressBar:
@@ -20,7 +22,7 @@ class ProgressBar:
 
     def __init__(self, unit: Literal["bytes", "rows"]) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._is_terminal = self._console.is_terminal
+        self._is_terminal = self._console.is_terminal and not self._console.is_jupyter
         self._bars = progress.Progress(
             *_columns(unit),
             console=self._console,
@@ -40,6 +42,8 @@ class ProgressBar:
     def __exit__(self, *_: object) -> None:
         if self._is_terminal:
             self._bars.stop()
+        elif self._console.is_jupyter:
+            print(file=sys.stderr)
 
     def update(
         self, task: str, done: int, total: int | None, *, label: str, line: str | None, final: bool = False
@@ -55,7 +59,11 @@ class ProgressBar:
             self._bars.update(self._task_ids[task], completed=done, description=label)
             return
         now = time.monotonic()
-        if line and (final or now >= self._next_line_at.get(task, now)):
+        if self._console.is_jupyter:  # Rich would need ipywidgets to draw there.
+            if final or done == total or now >= self._next_line_at.get(task, now):
+                self._next_line_at[task] = now + _SECONDS_BETWEEN_REDRAWS
+                print(f"\r{done}/{total or '?'} {label}", end="", file=sys.stderr, flush=True)
+        elif line and (final or now >= self._next_line_at.get(task, now)):
             self._next_line_at[task] = now + _SECONDS_BETWEEN_LINES
             self._console.print(line)
 

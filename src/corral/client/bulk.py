@@ -1,0 +1,164 @@
+"""Runs one task over many inputs together, for `map`, `classify` and batches.
+
+Only a window of rows is in flight, so memory stays flat. A row that fails has its error in place of its result.
+"""
+
+import asyncio
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
+
+from corral.client.base import KeepAlive, Model
+from corral.client.streams import Closed
+from corral.client.tasks import Result, Task
+from corral.core.errors import CorralError, InvalidRequestError
+
+if TYPE_CHECKING:
+    from corral.client.async_engine import AsyncEngine
+    from corral.client.engine import Engine
+
+Row = TypeVar("Row")
+
+# Enough to fill a step, and few enough to leave slots for cached prefixes and for the engine's other callers.
+_ROWS_IN_FLIGHT = 48
+
+
+def rows_of(given: Iterable[Any], name: str) -> list[Any]:
+    """Return the items of a list, an array or a Series. A single text is one row."""
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given, Mapping) or not isinstance(given, Iterable) or hasattr(given, "columns"):
+        raise InvalidRequestError(
+            f"{name} must be a list, an array or one column, not a {type(given).__name__}."
+        )
+    return list(given)
+
+
+def together(answer: Callable[[Row, Closed], Result], rows: Iterable[Row]) -> Generator[tuple[Row, Result]]:
+    """Call `answer` for many rows at once, on threads, and yield each row with its result as it finishes.
+
+    Closing the generator cancels the `Closed` of each row in flight, and does not wait.
+    """
+    threads = ThreadPoolExecutor(_ROWS_IN_FLIGHT, "corral-row")
+    in_flight: dict[Future[Result], tuple[Row, Closed]] = {}
+    finished: SimpleQueue[Future[Result]] = SimpleQueue()
+
+    def take() -> tuple[Row, Result]:
+        future = finished.get()
+        return in_flight.pop(future)[0], future.result()
+
+    closed = Closed()
+    try:
+        for row in rows:
+            closed = Closed()
+            future = threads.submit(answer, row, closed)
+            in_flight[future] = row, closed
+            future.add_done_callback(finished.put)
+            if len(in_flight) == _ROWS_IN_FLIGHT:
+                yield take()
+        while in_flight:
+            yield take()
+    finally:
+        closed.cancel()  # Ctrl-C may have come before the last row was recorded.
+        for _, closed in in_flight.values():
+            closed.cancel()
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def answer_row(
+    engine: "Engine", model: Model, task: Task[Result], row: Any, closed: Closed, keep_alive: KeepAlive = None
+) -> Result | CorralError:
+    """Return one row's result, or its error."""
+    try:
+        request = replace(task.request(row), offloadable=False)
+        return task.result(list(engine.events(model, request, closed, keep_alive=keep_alive)))
+    except CorralError as error:
+        return error.with_traceback(None)
+
+
+def run(
+    engine: "Engine", model: Model, task: Task[Result], rows: list[Any], keep_alive: KeepAlive, progress: bool
+) -> list[Result | CorralError]:
+    """Return the result of each row, in order."""
+    answer = partial(answer_row, engine, model, task, keep_alive=keep_alive)
+    answers = together(lambda index, closed: answer(rows[index], closed), range(len(rows)))
+    results = {}
+    with showing_progress(len(rows), visible=progress) as advance, closing(answers):
+        for index, result in answers:
+            results[index] = result
+            advance(isinstance(result, CorralError))
+    return _in_order(results)
+
+
+async def run_async(
+    engine: "AsyncEngine",
+    model: Model,
+    task: Task[Result],
+    rows: list[Any],
+    keep_alive: KeepAlive,
+    progress: bool,
+) -> list[Result | CorralError]:
+    """Return the result of each row, in order, without blocking the event loop."""
+    waiting = enumerate(rows)
+    results: dict[int, Result | CorralError] = {}
+
+    async def answer_rows() -> None:
+        for index, row in waiting:
+            try:
+                request = replace(task.request(row), offloadable=False)
+                results[index] = task.result(await engine.run(model, request, keep_alive=keep_alive))
+            except CorralError as error:
+                results[index] = error.with_traceback(None)
+            advance(isinstance(results[index], CorralError))
+
+    with showing_progress(len(rows), visible=progress) as advance:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_ROWS_IN_FLIGHT):
+                group.create_task(answer_rows())
+    return _in_order(results)
+
+
+def _in_order(by_index: Mapping[int, Result | CorralError]) -> list[Result | CorralError]:
+    """List the results, and warn if any is an error."""
+    results = [by_index[index] for index in range(len(by_index))]
+    if failed := [index for index, result in enumerate(results) if isinstance(result, CorralError)]:
+        warnings.warn(
+            f"{len(failed)} of {len(results)} rows failed, and each has its error in place of its result. "
+            f"Row {failed[0]}: {results[failed[0]]}",
+            stacklevel=4,
+        )
+    return results
+
+
+@contextmanager
+def showing_progress(
+    total: int, done: int = 0, *, visible: bool, logged: bool = False
+) -> Iterator[Callable[[bool], None]]:
+    """Yield a function to call after each row, with whether the row failed.
+
+    A terminal or a notebook shows a bar. With `logged`, anything else gets a line now and then.
+    """
+    if not visible:
+        yield lambda _: None
+        return
+    from corral.core.progress_bar import ProgressBar
+
+    failed = 0
+
+    def advance(has_failed: bool) -> None:
+        nonlocal done, failed
+        done += 1
+        if has_failed:
+            failed += 1
+        label = f"rows, {failed} failed"
+        bar.update("rows", done, total, label=label, line=f"{done}/{total} {label}" if logged else None)
+
+    with ProgressBar("rows") as bar:
+        bar.update("rows", done, total, label="rows, 0 failed", line=None)
+        yield advance
