@@ -7,9 +7,11 @@ set(OUTPUT "${PROJECT_SOURCE_DIR}/../src/corral/llama/kernels" CACHE PATH "The f
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS *.cpp)
+find_package(Threads REQUIRED)
 
 function(add_form name)
   add_library(${name} MODULE ${SOURCES})
+  target_link_libraries(${name} PRIVATE Threads::Threads)
   target_compile_definitions(${name} PRIVATE SIMD_HEADER="simd/${name}.h")
   target_include_directories(${name} PRIVATE .)
   # Only `fma` may fuse, or two copies of one loop could round differently.

@@ -53,4 +53,15 @@ INLINE void prefetch(const char* address) {
 #endif
 }
 
+// Returns the index of the lowest bit that is set, as in a result of `greater`. One must be.
+INLINE int lowest_bit(uint32_t bits) {
+#ifdef _MSC_VER
+    unsigned long index;
+    _BitScanForward(&index, bits);
+    return int(index);
+#else
+    return __builtin_ctz(bits);
+#endif
+}
+
 }  // namespace simd

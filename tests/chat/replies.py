@@ -15,6 +15,8 @@ from corral.config.chat import ChatOptions
 from corral.config.options import Options
 from corral.core.events import CallDelta
 from corral.engine.output.parser import Reasoning, merge_parts
+from corral.engine.sampling.sampler import ReplyMasks, Sampler
+from corral.engine.tokens import as_tokens
 
 TAGS = [
     *(
@@ -82,8 +84,8 @@ def parse(parser, pieces, *, checked=False, vocab=None):
     """Return the reasoning, the answer and the tool calls. With `checked`, the constraints must allow each piece."""
     parts = []
     for piece in pieces:
-        if vocab:  # Some of llguidance's limits show only in a mask.
-            parser.mask(np.zeros(vocab.size, np.float32))
+        if vocab and parser.constraint:  # Some of llguidance's limits show only in a mask.
+            parser.constraint.allowed_bits()
         if checked and parser.constraint:
             assert parser.constraint.follow(piece), f"{piece!r} is forbidden after {merge_parts(parts)}"
         parts += parser.push(piece)
@@ -129,8 +131,8 @@ def random_reply(parser, vocab, seed):
             planned = list(vocab.spell(string_end))
         if planned:
             logits[planned.pop(0)] += 100
-        parser.mask(logits)
-        if (token := int(logits.argmax())) in vocab.ends:
+        sampler = Sampler(Options(temperature=0), 0, 0, (), masks=ReplyMasks(parser, (), None))
+        if (token := sampler.sample(logits, as_tokens(), 0)) in vocab.ends:
             break
         if parser.constraint:
             parser.constraint.accept(token)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from corral import InvalidRequestError, ModelError, Options
 from corral.config.options import USUAL_ORDER
 from corral.engine.output.parser import OutputParser
-from corral.engine.sampling import Sampler, filters
+from corral.engine.sampling import Sampler
 from corral.engine.sampling.banned_strings import BannedPhrases, BannedStrings
 from corral.engine.sampling.filters import Candidates, likeliest
 from corral.engine.sampling.logits_processors import SequenceBreakers
@@ -113,13 +113,13 @@ def test_truncation_keeps_what_llama_cpp_keeps(options):
 def test_likeliest_equals_a_full_sort(size):
     logits = np.random.default_rng(size).normal(size=size).astype(np.float32)
     logits[-1] = 9
-    assert likeliest(logits, 40).tolist() == np.argsort(-logits)[:40].tolist()
+    assert likeliest(logits, 40).tolist() == sorted(np.argsort(-logits)[:40])
 
 
 def test_a_forbidden_token_is_never_a_candidate():
     logits = np.full(50000, -np.inf, np.float32)
     logits[[7, 49999]] = 0, 1
-    assert likeliest(logits, 40).tolist() == [49999, 7]
+    assert likeliest(logits, 40).tolist() == [7, 49999]
 
 
 def test_a_draw_depends_only_on_the_seed_and_the_position():
@@ -182,14 +182,12 @@ def test_logits_that_are_not_numbers_are_an_error(temperature):
         pick([0.0, np.nan], temperature=temperature)
 
 
-@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 0.999])
-@pytest.mark.parametrize("spread", [0.01, 1, 5])
-def test_top_p_keeps_as_many_of_a_whole_row_as_of_sorted_candidates(top_p, spread):
+@pytest.mark.parametrize("name", ["top_p", "typical_p"])
+@pytest.mark.parametrize("share", [1e-9, 0.3, 0.9, 0.99])
+@pytest.mark.parametrize("spread", [0.3, 5])
+def test_a_cut_of_many_candidates_keeps_what_llama_cpp_keeps(left, name, share, spread):
     logits = np.random.default_rng(0).normal(0, spread, 2000).astype(np.float32)
-    logits[::7] = -np.inf
-    options, candidates = Options(top_p=top_p), Candidates(logits, len(logits), b"")
-    filters.top_p(candidates, options)
-    assert filters.top_p_count(logits, options) == len(candidates)
+    assert set(left(logits, **{name: share})) == kept_by_llama_cpp(logits, **{name: share})
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pytest
 from llguidance.gbnf_to_lark import GrammarParser
 
@@ -16,9 +15,7 @@ from tests.engine.traffic import text
 def accepts(vocab, reply, **options):
     constraint = Constraint.compile(Options(**options), vocab, tenant="")
     for token in [*vocab.encode(reply.replace(" ", "▁")), tiny.IM_END]:
-        logits = np.zeros(vocab.size, np.float32)
-        constraint.mask(logits)
-        if logits[token] != 0:
+        if not constraint.allowed_bits()[token // 8] >> token % 8 & 1:
             return False
         constraint.accept(token)
     return True

@@ -8,8 +8,6 @@ import secrets
 from dataclasses import dataclass
 from itertools import count
 
-import numpy as np
-
 from corral.chat.cursor import Cursor, Resumable
 from corral.chat.reasoning import ReasoningFormat, ReasoningPhase
 from corral.chat.tools.formats import required_words
@@ -17,7 +15,6 @@ from corral.chat.tools.grammar import ToolCallGrammar
 from corral.chat.tools.parser import ToolArgsParser
 from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta
-from corral.core.types import Floats
 from corral.engine.output.parser import OutputParser, Part, Reasoning
 from corral.engine.structured_output.constraint import Constraint
 
@@ -60,6 +57,8 @@ class ChatOutputParser(OutputParser):
         super().__init__()
         self._spec = spec
         self.markers = spec.marker_tokens
+        # A reply that owes a constrained answer may not end inside its reasoning.
+        self.forbidden_tokens = spec.banned_tokens + (spec.end_tokens if spec.answer_constraint else ())
         self.steers = bool(spec.tool_calls or spec.answer_constraint or spec.reasoning_end_constraint)
         self._cursor = Cursor(spec.reply_prefix)
         self._parts: list[Part] = []
@@ -80,15 +79,6 @@ class ChatOutputParser(OutputParser):
         self._parts = [part for part in self._parts if isinstance(part, CallDelta)]
         self._held_prefix_chars = len(self._held_text)
         self._enforce_reasoning_budget()
-
-    def mask(self, logits: Floats) -> None:
-        if self.constraint:
-            self.constraint.mask(logits)
-            return
-        spec = self._spec
-        # A reply that owes a constrained answer may not end inside its reasoning.
-        for token in spec.banned_tokens + (spec.end_tokens if spec.answer_constraint else ()):
-            logits[token] = -np.inf
 
     def push(self, text: str) -> list[Part]:
         if self._part_type is Reasoning:

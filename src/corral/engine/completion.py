@@ -7,16 +7,18 @@ Invariants between steps:
 - Of a `Sequence`, this module writes only `tokens`, `prefill_done`, `score_from` and `max_length`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from corral.config.options import Options
 from corral.core.events import Delta, FinishReason, Logprob
+from corral.core.sampling import Pick, RowParams
 from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.output.detokenizer import Detokenizer
 from corral.engine.sampling.banned_strings import BannedStrings, SampledToken
 from corral.engine.sampling.cfg import Guidance
-from corral.engine.sampling.logprobs import compute_logprob
+from corral.engine.sampling.logprobs import as_logprob, compute_logprob
 from corral.engine.sampling.sampler import Sampler
 from corral.engine.scoring import EndingScorer
 from corral.engine.sequence import Sequence
@@ -61,6 +63,9 @@ class CompletionState:
         """Whether a banned string has shortened the sequences, and the scheduler has yet to be told."""
         self._failure: Exception | None = None
         """An error from the middle of a step, when no request can be dropped."""
+        self._prepared: RowParams | None = None
+        self._picked: Pick | None = None
+        """How far the next token has got within a step: `prepare` sets the first, and `sample_together` the second."""
         # A token needs logits to be scored, and a ban must be able to resample it. The mask then forces each one.
         self._jumps_forward = self.options.logprobs is None and not self.banned_strings
         for one in self.sequences:
@@ -95,6 +100,35 @@ class CompletionState:
         if not sequence.prefill_done:
             reached = min(sequence.num_computed_tokens, reached)
         return max(reached - (sequence.num_cached_tokens or 0), 0)
+
+    def prepare(self) -> None:
+        """Begin to sample the next token, if the step that is being computed gives its logits.
+
+        The next `process_logits` raises any error.
+        """
+        tokens = self.sequence.tokens
+        is_due = self.sequence.num_computed_tokens >= len(tokens) == self.prompt_length + self.generated
+        if is_due and self.remaining_tokens and not self.guidance:
+            try:
+                self._prepared = self.sampler.prepare(tokens, self.prompt_length)
+            except Exception as error:
+                self._failure = error
+
+    @staticmethod
+    def sample_together(batch: Iterable[tuple["CompletionState", Floats]]) -> None:
+        """Pick the prepared completions' next tokens from their rows of a step's logits, in one call of the kernel.
+
+        What is left out here, such as the token after an accepted draft token, `process_logits` samples by itself.
+        """
+        kernel, completions, params, logits = None, [], [], []
+        for completion, rows in batch:
+            if completion._prepared and completion.sampler.kernel:
+                kernel, sequence = completion.sampler.kernel, completion.sequence
+                completions.append(completion)
+                params.append(completion._prepared)
+                logits.append(rows[len(sequence.tokens) - sequence.num_computed_tokens - 1])
+        for completion, pick in zip(completions, kernel(params, logits) if kernel else (), strict=True):
+            completion._picked = pick
 
     def process_logits(self, sequence: Sequence, rows: Floats) -> None:
         """Process the logits of the last tokens that one of the sequences computed.
@@ -157,13 +191,18 @@ class CompletionState:
         if not self.remaining_tokens:
             self._finish("length")
             return
-        unedited = None if self.options.logprobs is None else model_logits.copy()
-        token, logprob = self.sampler.sample(logits, tokens, self.prompt_length), None
+        params, pick = self._prepared or self.sampler.prepare(tokens, self.prompt_length), self._picked
+        self._prepared = self._picked = None
+        pick = pick or self.sampler.pick(params, logits, tokens, self.prompt_length)
+        token, logprob = self.sampler.token_of(pick), None
         # Token healing could bring back the token that a ban has just taken away.
         if (constraint := self.constraint) and not self.banned_strings:
             token = constraint.heal_token(token)
-        if unedited is not None and not self._ends_reply(token):
-            logprob = compute_logprob(unedited, token, self.options.logprobs or 0, self.vocab)
+        if self.options.logprobs is not None and not self._ends_reply(token):
+            if pick.scores and token == pick.token and logits is model_logits:
+                logprob = as_logprob(token, pick.scores, self.vocab)
+            else:
+                logprob = compute_logprob(model_logits, token, self.options.logprobs, self.vocab)
         tokens.append(token)
         self._process_token(token, logprob)
         # Forced text may lead the parser on to another constraint, which forces more.

@@ -92,7 +92,7 @@ class EngineCore:
             return []
         try:
             batch, sequences = self._schedule()
-            logits = self._runner.execute(batch, meanwhile=self._overlap)
+            logits = self._runner.execute(batch, meanwhile=lambda: self._overlap(sequences))
         except ImageEncodeError as error:
             request_id, _ = self._owners[error.sequence]
             return [self._fail(request_id, error)]
@@ -108,10 +108,12 @@ class EngineCore:
                 SchedulerOutput(kv_ops, chunks=[], adapters=self.scheduler.running[0].adapters)
             )
 
-    def _overlap(self) -> None:
+    def _overlap(self, sequences: list[Sequence]) -> None:
         """Do the host's work that needs no logits, while the device computes them."""
         self._launches_quickly = time.perf_counter() - self._step_started_at < _QUICK_LAUNCH_SECONDS
         self.send_unsent()
+        for sequence in sequences:
+            self._owners[sequence][1].prepare()
 
     def send_unsent(self) -> None:
         """Make and send the text that the last step left for later."""
@@ -134,9 +136,11 @@ class EngineCore:
         return self._proposer.propose([one for one in completions if not one.guidance], running, token_budget)
 
     def _update(self, sequences: list[Sequence], logits: list[Floats]) -> list[RequestEvent]:
-        """Give each scheduled sequence's logits to its completion, and collect the events."""
+        """Sample the step's tokens, give each scheduled sequence's logits to its completion, and collect the events."""
         if not sequences:
             self._break_cfg_deadlock()
+        completions = (self._owners[sequence][1] for sequence in sequences)
+        CompletionState.sample_together(zip(completions, logits, strict=True))
         events: list[RequestEvent] = []
         for sequence, rows in zip(sequences, logits, strict=True):
             # A sequence has no owner if its completion finished, or its request failed, earlier in this loop.

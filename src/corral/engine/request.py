@@ -14,6 +14,7 @@ from corral.core.cancellation import check_cancelled
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import CacheDivergence, Done, Started, Timings, Usage
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
+from corral.core.sampling import SamplingKernel
 from corral.core.vocab import Vocab
 from corral.engine.completion import CompletionState
 from corral.engine.output.detokenizer import Detokenizer
@@ -74,6 +75,7 @@ class RequestState:
         checkpointed: bool,
         session: SessionState | None = None,
         adapters: tuple[float, ...] = (),
+        kernel: SamplingKernel | None = None,
     ) -> None:
         self._scorer = EndingScorer(prompts) if request.score_endings else None
         if self._scorer:
@@ -82,6 +84,7 @@ class RequestState:
         options = self._options = request.options.with_token_ids(vocab.encode)
         self._request, self._vocab, self._checkpointed = request, vocab, checkpointed
         self._session, self._adapters = session or SessionState(), adapters
+        self._kernel = kernel
         self._cache_salt = _cache_salt(request, adapters)
         self._context_length = min(context_length, options.max_context_length or context_length)
         vocab.check([*map(int, options.logit_bias), *options.custom_token_bans, *options.stop_token_ids])
@@ -217,6 +220,7 @@ class RequestState:
             banned=vocab.suppressed | vocab.ends if bans_eos else vocab.suppressed,
             breakers=self._breakers,
             masks=ReplyMasks(parser, vocab.ends, banned_strings),
+            kernel=self._kernel,
         )
         boundaries = _checkpoint_boundaries(prompt, vocab) if self._checkpointed else set()
         guidance = (

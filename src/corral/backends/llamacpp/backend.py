@@ -22,6 +22,7 @@ from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
 from corral.engine.request import RequestState, SessionState
 from corral.llama.context import Context
 from corral.llama.model import Model
+from corral.llama.sampling import NativeSampling
 from corral.llama.token_types import SegmentEmbeddings
 
 
@@ -73,12 +74,15 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
         # An EngineCore alone is never given a PoolingRequest, since `prepare` then makes none.
         self.loop = CombinedCore(core, self._embedder.pooling_core) if self._embedder else core  # type: ignore[assignment]
         self._core, self._session = core, SessionState()
+        self._sampling = NativeSampling.if_built(model.threads)
         config = self._config = core.scheduler.config
         kind: Kind = "chat" if self._input_processor.supports_chat else "completion"
         self._set_facts(kind, plan, config.max_running)
 
     def set_threads(self, threads: int) -> None:
         super().set_threads(threads)
+        if self._sampling:
+            self._sampling.threads = threads
         if self._embedder:
             self._embedder.set_threads(threads)
 
@@ -102,6 +106,7 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
             checkpointed=self._config.checkpointed,
             session=self._session,
             adapters=scales,
+            kernel=self._sampling,
         )
 
     def send_text_to(self, send: Callable[[list[RequestEvent]], None]) -> None:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from corral.config.options import Options
 from corral.core.events import CallDelta
-from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint
 
@@ -47,6 +46,8 @@ class OutputParser:
 
     markers: frozenset[int] = frozenset()
     """The special tokens that delimit a reply's parts. Other control tokens are left out of the parser's text."""
+    forbidden_tokens: tuple[int, ...] = ()
+    """The tokens that may not come next while there is no `constraint`."""
     steers = False
     """Whether the parser changes `constraint` as it reads. If so, it needs each token as soon as that is sampled."""
     called = False
@@ -57,11 +58,6 @@ class OutputParser:
 
     def __init__(self, constraint: Constraint | None = None) -> None:
         self.constraint = constraint
-
-    def mask(self, logits: Floats) -> None:
-        """Forbid, in place, every token that may not come next."""
-        if self.constraint:
-            self.constraint.mask(logits)
 
     def push(self, text: str) -> list[Part]:
         """Parse the text of one token, which `constraint` has already accepted, and return the new parts."""

@@ -1,6 +1,6 @@
 """Sampling: picks the next token from a row of logits. Start at `sampler.build_chain`.
 
-No code here loops over the vocabulary in Python, and a sampler that is off is never called.
+No code here sorts the vocabulary or loops over it in Python, and a sampler that is off is never called.
 """
 
 from corral.engine.sampling.sampler import Sampler

@@ -6,16 +6,16 @@ the first of them, and samples again with that token forbidden at that position.
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from corral.core.errors import InvalidRequestError
 from corral.core.events import Logprob
+from corral.core.sampling import Edits
 from corral.core.vocab import Vocab, tokens_containing
 from corral.engine.output.holdback import HoldbackMatcher
-from corral.engine.sampling.logits_processors import Logits, LogitsProcessor
+from corral.engine.sampling.logits_processors import SparseProcessor, make_edits
 from corral.engine.tokens import Tokens
 
 # As in KoboldCpp, a phrase of one token that is shorter than this bans every token that contains it.
@@ -62,7 +62,7 @@ class BannedPhrases:
         return text[self._holdback.partial_start(text) :]
 
 
-class BannedStrings(LogitsProcessor):
+class BannedStrings(SparseProcessor):
     """Holds back one reply's last tokens while they may begin a phrase, and forbids those that began one."""
 
     applies_to_drafts = False
@@ -71,7 +71,7 @@ class BannedStrings(LogitsProcessor):
         self._phrases = phrases
         self._exempt = frozenset(token for token in markers if not phrases.is_phrase(token))
         """The parser's markers are not words of the reply: a ban on "think" is no ban on "</think>"."""
-        self._forbidden = np.setdiff1d(phrases.tokens, np.array([*self._exempt], np.intp))
+        self._forbidden = make_edits(np.setdiff1d(phrases.tokens, np.array([*self._exempt], np.intp)))
         self._held: list[SampledToken] = []
         self._released_count = 0
         self._released_tail = ""
@@ -79,13 +79,10 @@ class BannedStrings(LogitsProcessor):
         self._tried: dict[int, list[int]] = {}
         """The tokens that began a phrase, by their position in the reply."""
 
-    def apply(self, logits: Logits, tokens: Tokens, prompt_length: int) -> None:
-        logits[self._forbidden] = -np.inf
-        logits[self._tried.get(self._released_count + len(self._held), [])] = -np.inf
-        if logits.max() == -np.inf:
-            raise InvalidRequestError(
-                "banned_strings forbids every token that may come next. Ban less, or loosen the constraint."
-            )
+    def edits(self, tokens: Tokens, prompt_length: int) -> Iterator[Edits]:
+        yield self._forbidden
+        if tried := self._tried.get(self._released_count + len(self._held)):
+            yield make_edits(tried)
 
     def hold(self, sampled: SampledToken) -> int:
         """Add a token to those held back, and return how many tokens the reply must rewind.

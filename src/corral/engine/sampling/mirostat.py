@@ -45,17 +45,18 @@ class Mirostat(StatefulSampler):
     def _draw(self, candidates: Candidates, state: float, vocab_size: int) -> tuple[int, float]:
         options, max_nats = self._options, state * math.log(2)
         if options.mirostat == 1:
-            candidates.keep_first(_zipf_count(candidates, max_nats, vocab_size))
+            candidates.keep_likeliest(_zipf_count(candidates, max_nats, vocab_size))
         else:
-            candidates.keep_first(np.count_nonzero(candidates.logprobs() >= -max_nats))
+            candidates.keep(candidates.logprobs() >= -max_nats)
         index = candidates.draw(candidates.scores)
         surprise = -float(candidates.logprobs()[index]) / math.log(2)
         return index, state - options.mirostat_eta * (surprise - options.mirostat_tau)
 
 
 def _zipf_count(candidates: Candidates, max_nats: float, vocab_size: int) -> int:
-    """Return the top-k that gives this surprise, if all tokens follow Zipf's law as the first candidates do."""
-    drops = -np.diff(candidates.scores[:_ZIPF_SAMPLE_TOKENS])
+    """Return the top-k that gives this surprise, if all tokens follow Zipf's law as the likeliest do."""
+    count = min(len(candidates), _ZIPF_SAMPLE_TOKENS)
+    drops = np.diff(np.sort(np.partition(-candidates.scores, count - 1)[:count]))
     if not drops.any():
         return len(candidates)
     spacings = np.diff(np.log(np.arange(1, len(drops) + 2)))

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
-from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.gbnf import lark_literal, to_lark
 from corral.engine.structured_output.schemas import Schema, narrow
@@ -92,12 +90,11 @@ class Constraint:
             certain += [True] * forced if forced else [False]
         return certain[: len(tokens)]
 
-    def mask(self, logits: Floats) -> None:
-        """Forbid, in place, every token that may not come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def allowed_bits(self) -> bytes:
+        """Return a bit for each token, lowest first, which is set if the token may come next."""
+        bits = self._matcher.compute_bitmask()
         self._check()
-        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
-        np.putmask(logits, forbidden, -np.inf)
+        return bits
 
     def heal_token(self, token: int) -> int:
         """Merge a sampled opening bracket with the quotation mark after it, if only a string can follow the bracket.
@@ -151,7 +148,7 @@ def _compiled(grammar: str, vocab: Vocab, is_json: bool, _tenant: str) -> Constr
     # A warning means that some part of the grammar would be ignored.
     if warnings := matcher.get_grammar_warnings():
         raise _unenforceable(warnings[0])
-    constraint.mask(np.zeros(vocab.size, np.float32))  # Some faults show only in the first mask.
+    constraint.allowed_bits()  # Some faults show only in the first mask.
     return constraint
 
 
