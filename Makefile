@@ -4,7 +4,7 @@ BIN = .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS = tests/extras tests/webui
 
-.PHONY: serve test test-gpu test-extras test-all lint bench compare-templates install native
+.PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates install native
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -34,6 +34,9 @@ lint:
 bench: .peer/bin/llama-server
 	@$(PYTHON) scripts/install.py bench
 	$(BIN)/python -m bench.race $(FLAGS)
+
+bench-large: .peer/bin/llama-server
+	$(BIN)/python -m bench.race_large $(FLAGS)
 
 compare-templates: .peer/bin/llama-server
 	$(BIN)/python -m bench.templates $(FLAGS)
