@@ -16,9 +16,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from corral.llama import attention, ggml, native
+from corral.llama import ggml, hooks, native
 from corral.runtime.machine import usable_cores
-from tests.attention import Attention, graph
+from tests.kernels import Attention, graph
 
 ROOT = Path(__file__).resolve().parent.parent
 # A model's layers together have far more KV than the processor's caches hold, and so must a measurement.
@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--skip-ggml", action="store_true")
     args = parser.parse_args()
 
-    limits, hook = Limits(args.threads), attention.Hook()
+    limits, hook = Limits(args.threads), hooks.Hook()
     bandwidth, rate = limits.bytes_per_second(), limits.multiply_adds_per_second()
     print(
         f"{args.threads} threads read {bandwidth / 1e9:.1f} GB and do {rate / 1e9:.1f} G multiply-adds a second.\n"

@@ -43,11 +43,17 @@ def measure(command: str, model: Path, workload: str, seed: int) -> float:
 
 
 def race(servers: dict[str, str], model: Path, workload: str, seeds: range) -> dict[str, float]:
-    """Return each server's median figure. The servers alternate, so that drift affects them alike."""
-    rounds = [
-        {name: measure(command, model, workload, seed) for name, command in servers.items()} for seed in seeds
-    ]
-    return {name: statistics.median(figures[name] for figures in rounds) for name in servers}
+    """Return each server's median figure. The servers alternate, so that drift affects them alike.
+
+    After the first round, llama-server goes on only with its defaults and with the flags that did best.
+    """
+    figures = {name: [measure(command, model, workload, seeds[0])] for name, command in servers.items()}
+    best = min((name for name in servers if name != "Corral"), key=lambda name: figures[name])
+    figures = {name: figures[name] for name in ("Corral", "defaults", best)}
+    for seed in seeds[1:]:
+        for name, earlier in figures.items():
+            earlier.append(measure(servers[name], model, workload, seed))
+    return {name: statistics.median(rounds) for name, rounds in figures.items()}
 
 
 def main() -> None:

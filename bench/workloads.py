@@ -42,6 +42,11 @@ def solo(server: Server, rng: random.Random) -> float:
     return 1000 * reply.seconds_per_token
 
 
+def deep(server: Server, rng: random.Random) -> float:
+    """ms per token, after a 1,800-word prompt"""
+    return 1000 * server.chat([user(prose(rng, 1800))], max_tokens=64, seed=1, **SAMPLED).seconds_per_token
+
+
 def cold(server: Server, rng: random.Random) -> float:
     """s to the first token of a new 1,000-word prompt"""
     return server.chat([user(prose(rng, 1000))], max_tokens=4, **SAMPLED).first_token_seconds
@@ -163,6 +168,6 @@ def memory(server: Server, rng: random.Random) -> float:
     return server.resident_bytes() / 1e6
 
 
-CHAT = (solo, cold, crowd, team, agents, extract, edit, stall, beside, restart, memory)
+CHAT = (solo, deep, cold, crowd, team, agents, extract, edit, stall, beside, restart, memory)
 EMBEDDING = (embed, queries)
 WORKLOADS = {workload.__name__: workload for workload in (*CHAT, *EMBEDDING)}

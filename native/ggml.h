@@ -30,7 +30,7 @@ struct CustomParams {
     int tasks;
     void* user_data;
 };
-constexpr int ALL_THREADS = -1;
+constexpr int ALL_THREADS = -1, MAX_THREADS = 512;
 
 // The `op_params` and the `src` of `GGML_OP_FLASH_ATTN_EXT`.
 struct AttentionParams {

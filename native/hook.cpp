@@ -1,7 +1,7 @@
-// Puts our attention in the place of ggml's, without patching llama.cpp.
+// Puts our kernels in the place of ggml's, without patching llama.cpp.
 //
-// ggml's scheduler shows each node to a context's `cb_eval` just before it runs. `corral_hook_visit` turns an attention
-// node into a custom operation, which ggml then runs on its own threads. Any node that is not our kind stays as it is.
+// ggml's scheduler shows each node to a context's `cb_eval` just before it runs. `corral_hook_visit` turns a node of
+// our kind into a custom operation, which ggml then runs on its own threads. Any other node stays as it is.
 
 #include <cstring>
 #include <optional>
@@ -9,16 +9,18 @@
 #include "attention/kernel.h"
 #include "export.h"
 #include "ggml.h"
+#include "matmul.h"
 
 namespace {
 
 using namespace ggml;
 
 struct Hook {
-    int32_t attention_op, custom_op;
+    int32_t attention_op, matmul_op, custom_op;
     bool (*is_host)(void* buffer);
     uint64_t calls = 0;
     attention::Kernel kernel{};
+    Buffer matmul_scratches[MAX_THREADS]{};
 };
 
 // The `op_params` of a node that has been taken over.
@@ -45,7 +47,7 @@ std::optional<attention::Cache> cache_of(const Tensor& tensor) {
 }
 
 // Describes an attention node, unless it needs something that the kernel lacks, such as ALiBi or a mask for each head.
-std::optional<attention::Problem> problem_of(const Tensor& node, AttentionParams params) {
+std::optional<attention::Problem> attention_of(const Tensor& node, AttentionParams params) {
     const Tensor &q = *node.src[QUERIES], &k = *node.src[KEYS], &v = *node.src[VALUES];
     const Tensor *mask = node.src[MASK], *sinks = node.src[SINKS], *cells = node.src[CELLS];
     const auto keys = cache_of(k), values = cache_of(v);
@@ -80,7 +82,23 @@ std::optional<attention::Problem> problem_of(const Tensor& node, AttentionParams
 void compute_attention(Tensor* node, int thread, int threads, void* user_data) {
     Hook& hook = *(Hook*)user_data;
     if (thread == 0) hook.calls++;
-    hook.kernel.run(*problem_of(*node, params_of<HookedParams>(*node).attention), thread, threads);
+    hook.kernel.run(*attention_of(*node, params_of<HookedParams>(*node).attention), thread, threads);
+}
+
+// Describes a product of one Q8_0 matrix with floats. Their outer axes must be one evenly spaced run of tokens.
+std::optional<matmul::Problem> matmul_of(const Tensor& node) {
+    const Tensor &weights = *node.src[0], &inputs = *node.src[1];
+    if (weights.type != Q8_0 || weights.ne[2] != 1 || weights.ne[3] != 1 || weights.nb[0] > weights.nb[1]) return {};
+    if (inputs.type != F32 || inputs.nb[0] != sizeof(float) || inputs.ne[3] != 1) return {};
+    if (inputs.ne[2] != 1 && inputs.nb[2] != inputs.ne[1] * inputs.nb[1]) return {};
+    return {{(const char*)weights.data, (const char*)inputs.data, (float*)node.data, weights.nb[1], inputs.nb[1],
+             int(weights.ne[1]), int(weights.ne[0]), int(inputs.ne[1] * inputs.ne[2])}};
+}
+
+void compute_matmul(Tensor* node, int thread, int threads, void* user_data) {
+    Hook& hook = *(Hook*)user_data;
+    if (thread == 0) hook.calls++;
+    if constexpr (matmul::IS_AVAILABLE) matmul::run(*matmul_of(*node), thread, threads, hook.matmul_scratches[thread]);
 }
 
 bool is_in_host_memory(const Hook& hook, const Tensor& node) {
@@ -102,7 +120,8 @@ struct Sample {
 //
 // `samples` are the sources of an attention node, in order, and then that node, whose parameters are 1, 2 and 3.
 // `custom` is a custom operation whose function is at address 1, and whose user data is at address 2.
-EXPORT void* corral_hook_new(const Sample* samples, const Tensor* custom, bool (*is_host)(void*)) {
+// `product` is a matrix product, or null if those are to be left alone.
+EXPORT void* corral_hook_new(const Sample* samples, const Tensor* custom, const Tensor* product, bool (*is_host)(void*)) {
     const Tensor& node = *samples[ATTENTION_SOURCES].tensor;
     for (int i = 0; i <= ATTENTION_SOURCES; i++) {
         const Sample& sample = samples[i];
@@ -117,22 +136,25 @@ EXPORT void* corral_hook_new(const Sample* samples, const Tensor* custom, bool (
     if (params.scale != 1 || params.max_bias != 2 || params.soft_cap != 3 || uintptr_t(custom_params.function) != 1 ||
         custom_params.tasks != ALL_THREADS || uintptr_t(custom_params.user_data) != 2 || node.op == custom->op)
         return nullptr;
-    return new Hook{node.op, custom->op, is_host};
+    return new Hook{node.op, product && matmul::IS_AVAILABLE ? product->op : -1, custom->op, is_host};
 }
 
 EXPORT void corral_hook_free(void* hook) { delete (Hook*)hook; }
 
-// Returns how many times our kernel has run.
+// Returns how many times our kernels have run.
 EXPORT uint64_t corral_hook_calls(const void* hook) { return ((const Hook*)hook)->calls; }
 
 // The `cb_eval` of a context. It asks to see no node's result, so that the graph still runs in one piece.
 EXPORT bool corral_hook_visit(Tensor* node, bool, void* user_data) {
     Hook& hook = *(Hook*)user_data;
     hook.kernel.forget_masks();  // A graph that is run again has new inputs at the same addresses.
-    if (node->op != hook.attention_op || !is_in_host_memory(hook, *node)) return false;
-    const HookedParams params{{compute_attention, ALL_THREADS, &hook}, params_of<AttentionParams>(*node)};
-    if (!problem_of(*node, params.attention)) return false;
-    std::memcpy(node->op_params, &params, sizeof params);
-    node->op = hook.custom_op;
+    HookedParams params{{nullptr, ALL_THREADS, &hook}, params_of<AttentionParams>(*node)};
+    if (node->op == hook.attention_op && attention_of(*node, params.attention))
+        params.custom.function = compute_attention;
+    if (node->op == hook.matmul_op && matmul_of(*node)) params.custom.function = compute_matmul;
+    if (params.custom.function && is_in_host_memory(hook, *node)) {
+        std::memcpy(node->op_params, &params, sizeof params);
+        node->op = hook.custom_op;
+    }
     return false;
 }

@@ -1,10 +1,10 @@
 // Computes the attention of one block's tokens to its keys: two small matrix products, with a softmax between them.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "attention/plan.h"
+#include "buffer.h"
 
 namespace attention {
 
@@ -28,23 +28,6 @@ struct Partials {
     float* at(size_t token, int head) const {
         return data + token * token_floats() + (head - heads.first) * (head_size + EXTRA_FLOATS);
     }
-};
-
-// Memory that is aligned to a cache line, and only grows.
-class Buffer {
-public:
-    // Returns room for this many floats. What the buffer held may be lost.
-    float* reserve(size_t floats) {
-        if (floats > capacity) lines.reset(new Line[(floats + 15) / 16]), capacity = floats;
-        return (float*)lines.get();
-    }
-
-private:
-    struct alignas(64) Line {
-        float floats[16];
-    };
-    std::unique_ptr<Line[]> lines;
-    size_t capacity = 0;
 };
 
 // One query head of one token.

@@ -97,7 +97,7 @@ Partials Kernel::stored_partials(const Problem& problem, const Block& block) con
 void Kernel::compute_tile(const Problem& problem, const Tile& tile, Heads heads, Scratch& scratch) {
     const int size = problem.values.head_size, end_head = heads.first + heads.count;
     const auto output = [&](size_t token, int head) { return problem.output + (token * problem.heads + head) * size; };
-    Total* totals = (Total*)scratch.totals.reserve(2 * tile.tokens * heads.count);
+    Total* totals = scratch.totals.reserve<Total>(tile.tokens * heads.count);
     const auto total_of = [&](int token, int head) -> Total& {
         return totals[(token - tile.first_token) * heads.count + head - heads.first];
     };

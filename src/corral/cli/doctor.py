@@ -117,7 +117,7 @@ def _check_build() -> Iterator[Finding]:
         yield Finding("Build", f"{text}, but Corral needs {pinned}", _rebuild_remedy(), fatal=True)
     yield _describe_cpu(features := _cpu_features())
     yield check_instruction_sets(survey.features, features)
-    yield _check_attention(survey)
+    yield _check_kernels(survey)
     yield from _check_gpus([device for device in survey.devices if device.is_gpu])
 
 
@@ -161,12 +161,12 @@ def check_instruction_sets(system_info: str, features: list[str] | None) -> Find
     return Finding("Built for", text)
 
 
-def _check_attention(survey: Survey) -> Finding:
-    """Say whose attention kernel runs on the CPU, unless a model's settings choose ggml's."""
-    if not survey.why_no_attention:
-        return Finding("Attention", f"Corral's kernel on the CPU, with {survey.instruction_sets[0].upper()}")
+def _check_kernels(survey: Survey) -> Finding:
+    """Say whose attention and matrix products run on the CPU, unless a model's settings choose ggml's."""
+    if not survey.why_no_kernels:
+        return Finding("CPU kernels", f"Corral's, with {survey.instruction_sets[0].upper()}")
     remedy = None if survey.instruction_sets else "Install a C++ compiler, and then install Corral again."
-    return Finding("Attention", f"ggml's kernel on the CPU: {survey.why_no_attention}", remedy)
+    return Finding("CPU kernels", f"ggml's, which are slower: {survey.why_no_kernels}", remedy)
 
 
 def _check_gpus(gpus: list[SurveyedDevice]) -> Iterator[Finding]:

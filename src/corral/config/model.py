@@ -149,8 +149,8 @@ class DraftSettings(ConfigModel):
     mtp: bool = True
     """Draft with the model's head for multi-token prediction, if it has one in its file or beside it."""
 
-    n_draft: int | None = also("n_draft", "draftamount", ge=1, le=62)
-    """The most draft tokens for one reply in one step. Default: 8 from a draft model or head, 62 from repeated text."""
+    n_draft: int | None = also("n_draft", "draftamount", ge=1, le=127)
+    """The most draft tokens of a reply in one step. Default: 8 from a draft model or head, 127 from repeated text."""
 
     @model_validator(mode="after")
     def _check_draft_model(self) -> Self:
@@ -237,8 +237,8 @@ class ComputeSettings(ConfigModel):
     )
     """Use flash attention. Default: on wherever the device supports it."""
 
-    attention_kernel: Literal["corral", "ggml"] = "corral"
-    """Whose flash attention runs on the CPU. ggml's is slower, and runs anyway where Corral's cannot."""
+    cpu_kernels: Literal["corral", "ggml"] = "corral"
+    """Whose attention and Q8_0 matrix products run on the CPU. ggml's are slower, but run where Corral's cannot."""
 
     cache_type_k: CacheType | None = None
     """The type of the KV cache's keys. q8_0 halves their memory. Default: f16."""

@@ -11,8 +11,11 @@ class DeviceProfile:
     """The token budget of a step, if memory allows and `batch_tokens` is not set."""
     slots: int
     """The number of slots, if memory allows and `parallel` asks for no more."""
-    attention_tile: int
-    """The batch size from which attention takes another kernel, with other costs and other rounding, or 0."""
+    lone_last_token_from: int
+    """The prefill length from which a prompt's last token gets a step of its own, or 0 for none.
+
+    Most of ggml's matrix products round differently in a batch. After this many tokens one more step costs little.
+    """
     batch_exponent: float
     """Until steps have been timed, one of n tokens is taken to cost n to this power times one of a single token."""
     unnoticed_latency_seconds: float
@@ -26,7 +29,7 @@ class DeviceProfile:
 CPU = DeviceProfile(
     token_budget=512,
     slots=64,
-    attention_tile=64,
+    lone_last_token_from=64,
     batch_exponent=0.75,
     unnoticed_latency_seconds=0.1,
     min_pass_tokens=4,
@@ -37,7 +40,7 @@ CPU = DeviceProfile(
 SMALL_GPU = DeviceProfile(
     token_budget=512,
     slots=64,
-    attention_tile=0,
+    lone_last_token_from=0,
     batch_exponent=0.4,
     unnoticed_latency_seconds=0.05,
     min_pass_tokens=16,

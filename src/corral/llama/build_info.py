@@ -6,13 +6,13 @@ It runs in a process of its own, because a build that does not suit the machine 
 import json
 from dataclasses import asdict
 
-from corral.llama import attention, devices, library, native
+from corral.llama import devices, hooks, library, native
 
 
 def main() -> None:
     found = [asdict(device) for device in devices.find_all()]
     build = {"version": library.version(), "features": library.features(), "devices": found}
-    kernels = {"instruction_sets": native.instruction_sets(), "why_no_attention": attention.why_unavailable()}
+    kernels = {"instruction_sets": native.instruction_sets(), "why_no_kernels": hooks.why_unavailable()}
     print(json.dumps(build | kernels))
 
 

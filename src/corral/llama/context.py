@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corral.core.types import Floats, KVState, Positions
-from corral.llama import attention, library, lora, thread_pool
+from corral.llama import hooks, library, lora, thread_pool
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 
@@ -40,10 +40,8 @@ class Context:
     def __init__(self, model: Model, size: ContextSize, *, head_of: "Context | None" = None) -> None:
         """With `head_of`, this is the context of the MTP head that drafts for that one."""
         self._resources = model.resources.enter_context(ExitStack())
-        self.attention = (
-            self._resources.enter_context(closing(attention.Hook())) if model.uses_own_attention else None
-        )
-        handle = model.new_context(size, head_of.handle if head_of else None, self.attention)
+        self.hook = self._resources.enter_context(closing(hooks.Hook())) if model.uses_own_kernels else None
+        handle = model.new_context(size, head_of.handle if head_of else None, self.hook)
         self._resources.callback(llama_cpp.llama_free, handle)
         thread_pool.attach(handle, max(size.threads, model.settings.batch_threads or 0))
         self.size = size

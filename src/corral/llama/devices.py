@@ -12,7 +12,7 @@ from corral.llama import library
 log = logging.getLogger(__name__)
 
 # Values of ggml_backend_dev_type, from ggml-backend.h.
-_CPU, _GPU, _INTEGRATED_GPU, _META = 0, 1, 2, 4
+_CPU, _GPU, _INTEGRATED_GPU, _ACCELERATOR, _META = range(5)
 # The backends whose name in ggml differs from their name in the accelerator setting.
 _KINDS = {"mtl": "metal", "hip": "rocm"}
 
@@ -44,6 +44,12 @@ def find_all() -> list[Device]:
 def cpu_handle() -> int:
     """Return the `ggml_backend_dev_t` of the CPU."""
     return int(library.bind("ggml_backend_dev_by_type", c_void_p, c_int)(_CPU))
+
+
+def has_accelerator() -> bool:
+    """Tell whether ggml has a backend that takes some operations over from the CPU's, such as BLAS."""
+    library.start()
+    return bool(library.bind("ggml_backend_dev_by_type", c_void_p, c_int)(_ACCELERATOR))
 
 
 def backend_function(handle: int, name: str) -> int:

@@ -48,6 +48,10 @@ class Tensors:
         bind("ggml_flash_attn_ext_add_sinks", None, c_void_p, c_void_p)(node, sinks)
         return int(node)
 
+    def product(self, weights: int, inputs: int) -> int:
+        """Describe a matrix product."""
+        return int(bind("ggml_mul_mat", *[c_void_p] * 4)(self.handle, weights, inputs))
+
     def custom(self, function: int, user_data: int) -> int:
         """Describe a custom operation that has no sources, and runs on all threads."""
         types = (c_void_p, c_int, *[c_int64] * 4, c_void_p, c_int, c_void_p, c_int, c_void_p)

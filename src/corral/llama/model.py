@@ -16,7 +16,7 @@ import numpy as np
 from corral.config.model import DEFAULT_TOKEN_BUDGET, Settings
 from corral.config.values import Value
 from corral.core.errors import ModelError
-from corral.llama import attention, header, library, lora, memory_breakdown, params
+from corral.llama import header, hooks, library, lora, memory_breakdown, params
 from corral.llama.memory_breakdown import MemoryUse
 from corral.llama.params import ContextSize, Placement, Progress
 from corral.llama.vocab import LlamaVocab
@@ -133,15 +133,13 @@ class ModelBase:
         return params.scaled_context(self.settings, self.trained_context, self.rope_metadata)
 
     @property
-    def uses_own_attention(self) -> bool:
-        """Whether Corral's kernel computes the attention of some layers, if it is of a kind that the kernel has.
+    def uses_own_kernels(self) -> bool:
+        """Whether Corral's kernels compute what they can of the layers on the CPU.
 
-        Its hook makes ggml wait for a GPU after each of its parts of the graph, so it is not set without need.
+        Their hook makes ggml wait for a GPU after each of its parts of the graph, so it is not set without need.
         """
-        settings = self.settings
-        is_wanted = settings.attention_kernel == "corral" and settings.flash_attention is not False
-        is_on_cpu = self.placement.gpu_layers <= self.layers or settings.low_vram
-        return is_wanted and is_on_cpu and not attention.why_unavailable()
+        is_on_cpu = self.placement.gpu_layers <= self.layers or self.settings.low_vram
+        return self.settings.cpu_kernels == "corral" and is_on_cpu and not hooks.why_unavailable()
 
     @cached_property
     def can_roll_back(self) -> bool:
@@ -172,7 +170,7 @@ class ModelBase:
         self,
         size: ContextSize,
         head_of: llama_cpp.llama_context_p | None = None,
-        hook: attention.Hook | None = None,
+        hook: hooks.Hook | None = None,
     ) -> llama_cpp.llama_context_p:
         """Make a `llama_context` that follows this model's settings. The caller frees it.
 
@@ -260,7 +258,7 @@ class Model(ModelBase):
         self,
         size: ContextSize,
         head_of: llama_cpp.llama_context_p | None = None,
-        hook: attention.Hook | None = None,
+        hook: hooks.Hook | None = None,
     ) -> llama_cpp.llama_context_p:
         handle = super().new_context(size, head_of, hook)
         lora.apply(handle, self.adapters)

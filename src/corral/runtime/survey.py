@@ -36,8 +36,8 @@ class Survey(msgspec.Struct):
     devices: list[SurveyedDevice]
     instruction_sets: list[str]
     """The forms of Corral's native library that this CPU runs, fastest first."""
-    why_no_attention: str | None
-    """Why ggml's attention kernel runs on the CPU instead of Corral's, if it does."""
+    why_no_kernels: str | None
+    """Why ggml's kernels run on the CPU instead of Corral's, if they do."""
 
 
 def take_survey() -> Survey | str:

@@ -119,7 +119,7 @@ def _cache_identity(model: Model, spec: LoadSpec, plan: MemoryPlan) -> str:
         # Without flash attention, the V cache is stored transposed.
         "no flash attention": settings.flash_attention is False,
         # Each kernel rounds in its own way, and a restored prefix must equal a computed one.
-        "attention kernel": native.build_id() if model.uses_own_attention else None,
+        "CPU kernels": native.build_id() if model.uses_own_kernels else None,
     }
     weights = [persistent_stamp(path) for path in spec.parts]
     return repr((weights, library.build_id(), *((name, value) for name, value in changes.items() if value)))

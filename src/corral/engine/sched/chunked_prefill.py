@@ -28,11 +28,9 @@ class ChunkedPrefillPolicy:
     def plan_step(self, running: list[Sequence]) -> int:
         """Return the next step's token budget. Call this once per step, since it counts the delay of prefills."""
         prefills = [one for one in running if not one.is_decoding and one.num_uncomputed_tokens]
-        if not prefills:
-            return self._config.token_budget
         decodes = [one for one in running if one.is_decoding and one.num_uncomputed_tokens]
-        if not decodes:
-            return self._prefill_only_budget(prefills)
+        if not (prefills and decodes):
+            return self._config.token_budget
         attended_cells = sum(decode.num_computed_tokens for decode in decodes)
         step_seconds = self._costs.seconds(BatchShape(len(decodes), len(decodes), attended_cells))
         remaining_steps = max(decode.max_length - len(decode.tokens) for decode in decodes)
@@ -42,12 +40,6 @@ class ChunkedPrefillPolicy:
         for prefill in prefills:
             self._delay_seconds[prefill] = self._delay_seconds.get(prefill, 0) + step_seconds
         return sum(decode.num_uncomputed_tokens for decode in decodes)
-
-    def _prefill_only_budget(self, prefills: list[Sequence]) -> int:
-        """Return the full budget, or less if the last chunk would then be too small for the faster tiled kernel."""
-        budget, tile = self._config.token_budget, self._config.device.attention_tile
-        last_chunk = sum(prefill.num_uncomputed_tokens - 1 for prefill in prefills) - budget
-        return budget - tile if 0 < last_chunk < tile < budget // 2 else budget
 
     def _can_wait(self, prefill: Sequence, seconds: float) -> bool:
         duration = self._costs.prefill_seconds(

@@ -18,11 +18,11 @@ from corral.engine.sched.output import ScheduledChunk
 
 # The batch sizes in the table of `base`. Their weights come first, and the three other weights follow.
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 2048)
-_PER_OUTPUT, _PER_CELL, _PER_TILED_CELL = range(len(_SIZES), len(_SIZES) + 3)
+_PER_OUTPUT, _PER_CELL, _PER_PREFILL_CELL = range(len(_SIZES), len(_SIZES) + 3)
 # These three at first, as shares of what a second token costs. They are optimistic, so that a size is tried before
 # it is ruled out.
 _INITIAL_RATES = (1 / 20, 1 / 2000, 1 / 5500)
-# Without a tile, attention is still cheaper for each token of a prefill than of a decode. This size divides the two.
+# Attention is cheaper for each token of a prefill than of a decode. This size divides the two.
 _LARGE_BATCH = 128
 # The relative error of one timing.
 _NOISE = 0.15
@@ -59,7 +59,6 @@ class StepCostModel:
     """An online estimate of the duration of a step, given the shape of its batch."""
 
     def __init__(self, one_token_seconds: float, device: DeviceProfile) -> None:
-        self._attention_tile = device.attention_tile
         base = np.array(_SIZES) ** device.batch_exponent
         self._weights = one_token_seconds * np.append(base, (base[1] - base[0]) * np.array(_INITIAL_RATES))
         self._min_weights = self._weights / 1000
@@ -105,7 +104,7 @@ class StepCostModel:
         """Return the coefficient of each weight that the batch's cost involves, by the weight's index."""
         high = min(bisect_right(_SIZES, shape.tokens), len(_SIZES) - 1)
         fraction = (shape.tokens - _SIZES[high - 1]) / (_SIZES[high] - _SIZES[high - 1])
-        per_cell = _PER_TILED_CELL if shape.tokens >= (self._attention_tile or _LARGE_BATCH) else _PER_CELL
+        per_cell = _PER_PREFILL_CELL if shape.tokens >= _LARGE_BATCH else _PER_CELL
         terms = {high - 1: 1 - fraction, high: fraction, _PER_OUTPUT: shape.outputs, per_cell: shape.cells}
         terms[0] = terms.get(0, 0) + shape.passes - 1
         return terms

@@ -230,7 +230,7 @@ class Scheduler:
                 self.cache.load(slot, block, reusable)
         if is_first_start:
             sequence.num_cached_tokens = slot.length - (len(match.shift.replacement) if match.shift else 0)
-        if not self.running and 0 < self.config.device.attention_tile <= sequence.num_uncomputed_tokens:
+        if not self.running and 0 < self.config.device.lone_last_token_from <= sequence.num_uncomputed_tokens:
             # A repeat of this request will compute only its last token. If idle, do so now for the same logits.
             sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
         if match.shared - slot.length >= _MIN_SHARED_TOKENS:  # Prompts fork here, and no checkpoint served.

@@ -20,7 +20,7 @@ from corral.engine.tokens import Tokens, as_tokens
 
 log = logging.getLogger(__name__)
 
-_MAX_NGRAM_DRAFT_TOKENS, _MAX_MODEL_DRAFT_TOKENS = 62, 8
+_MAX_NGRAM_DRAFT_TOKENS, _MAX_MODEL_DRAFT_TOKENS = 127, 8
 # A draft token that is less likely than this to be accepted pays on no machine.
 _MIN_ACCEPTANCE = 0.1
 # Costs and acceptance rates are estimates, so drafting must promise this speedup over not drafting.
@@ -146,14 +146,13 @@ class Proposer:
 
     def _room(self, plain: BatchShape, sequences: int) -> int:
         """Return the most draft tokens that a step can take. A prefill gives up at most half of its tokens."""
-        config, tile = self._config, self._config.device.attention_tile
+        config = self._config
         prefill_tokens = plain.tokens - plain.outputs
         if (
             config.recurrent and prefill_tokens > sequences
         ):  # Drafts would take a pass and checkpoints of their own.
             return 0
-        # A request that runs alone gets the same logits as it would without drafts.
-        most_tokens = tile - 1 if tile and sequences == 1 else config.token_budget + prefill_tokens // 2
+        most_tokens = config.token_budget + prefill_tokens // 2
         return min(most_tokens - plain.tokens, config.max_outputs - plain.outputs)
 
     def _search(self, completions: list[CompletionState], step_seconds: float, sequences: int) -> None:

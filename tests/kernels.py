@@ -1,4 +1,4 @@
-"""Runs one attention node through ggml, with Corral's kernel or with ggml's own, and computes it in float64."""
+"""Runs attention and matrix products through ggml, with Corral's kernels or with ggml's own."""
 
 import ctypes
 from contextlib import contextmanager
@@ -76,10 +76,6 @@ class Attention:
 @contextmanager
 def graph(layers, hook=None, threads=1):
     """Yield a function that computes these nodes and returns their results. They all use the first one's mask."""
-    library.start()
-    backend = bind("ggml_backend_dev_init", c_void_p, c_void_p, c_void_p)(devices.cpu_handle(), None)
-    set_threads = devices.backend_function(devices.cpu_handle(), "ggml_backend_set_n_threads")
-    ctypes.CFUNCTYPE(None, c_void_p, c_int)(set_threads)(backend, threads)
     with ggml.Tensors() as tensors:
         first = layers[0]
         mask = (
@@ -87,19 +83,38 @@ def graph(layers, hook=None, threads=1):
         )
         cells = None if first.cells is None else _filled(tensors, first.cells.astype(np.int32), ggml.I32)
         nodes = [_node(tensors, layer, mask, cells) for layer in layers]
-        tensors.allocate()
-        handle = bind("ggml_new_graph", c_void_p, c_void_p)(tensors.handle)
-        for node in nodes:
-            bind("ggml_build_forward_expand", None, c_void_p, c_void_p)(handle, node)
-        results = [_bytes_of(node).view(np.float32).reshape(*first.queries.shape[:3], -1) for node in nodes]
+        with _runner(tensors, nodes, hook, threads) as run:
+            yield lambda: [result.reshape(*first.queries.shape[:3], -1) for result in run()]
 
-        def run():
-            for node in nodes if hook else ():
-                hook.callback(node, True, hook.state)
-            assert bind("ggml_backend_graph_compute", c_int, c_void_p, c_void_p)(backend, handle) == 0
-            return results
 
-        yield run
+def multiply(weights, inputs, hook=None, threads=1):
+    """Return `inputs @ weights.T`, with the weights in Q8_0."""
+    with ggml.Tensors() as tensors:
+        node = tensors.product(_filled(tensors, weights, Q8_0), _filled(tensors, inputs, ggml.F32))
+        with _runner(tensors, [node], hook, threads) as run:
+            return run()[0].reshape(*inputs.shape[:-1], -1).copy()
+
+
+@contextmanager
+def _runner(tensors, nodes, hook, threads):
+    library.start()
+    backend = bind("ggml_backend_dev_init", c_void_p, c_void_p, c_void_p)(devices.cpu_handle(), None)
+    set_threads = devices.backend_function(devices.cpu_handle(), "ggml_backend_set_n_threads")
+    ctypes.CFUNCTYPE(None, c_void_p, c_int)(set_threads)(backend, threads)
+    tensors.allocate()
+    handle = bind("ggml_new_graph", c_void_p, c_void_p)(tensors.handle)
+    for node in nodes:
+        bind("ggml_build_forward_expand", None, c_void_p, c_void_p)(handle, node)
+    results = [_bytes_of(node).view(np.float32) for node in nodes]
+    compute = bind("ggml_backend_graph_compute", c_int, c_void_p, c_void_p)
+
+    def run():
+        for node in nodes if hook else ():
+            hook.callback(node, True, hook.state)
+        assert compute(backend, handle) == 0
+        return results
+
+    yield run
     bind("ggml_backend_free", None, c_void_p)(backend)
 
 

@@ -1,4 +1,4 @@
-"""Puts Corral's own attention kernel (native/attention) in the place of ggml's, for the layers that run on the CPU."""
+"""Puts Corral's own attention and matrix product in the place of ggml's, for the layers that run on the CPU."""
 
 import ctypes
 from ctypes import c_bool, c_int64, c_uint64, c_void_p
@@ -6,7 +6,7 @@ from functools import cache
 
 import llama_cpp
 
-from corral.llama import ggml, library, native
+from corral.llama import devices, ggml, library, native
 
 # The type and shape of each source of a small attention node, and then of that node.
 _SAMPLES = (
@@ -34,16 +34,16 @@ class _Sample(ctypes.Structure):
 
 
 class UnavailableError(Exception):
-    """Says why our kernel cannot run here."""
+    """Says why our kernels cannot run here."""
 
 
 class Hook:
-    """The callback with which one context uses our kernel, and the kernel's working memory."""
+    """The callback with which one context uses our kernels, and their working memory."""
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        """Check that ggml's tensors are laid out as the kernel assumes, before it can compute with any."""
+        """Check that ggml's tensors are laid out as the kernels assume, before they can compute with any."""
         self._instruction_set = instruction_set
-        new = native.bind("corral_hook_new", *[c_void_p] * 4, instruction_set=instruction_set)
+        new = native.bind("corral_hook_new", *[c_void_p] * 5, instruction_set=instruction_set)
         if not new:
             raise UnavailableError("Corral was built without its native library")
         with ggml.Tensors() as tensors:
@@ -57,17 +57,18 @@ class Hook:
                 for tensor, (kind, shape) in zip([*sources, node], _SAMPLES, strict=True)
             ]
             is_host = library.bind("ggml_backend_buffer_is_host", c_bool, c_void_p)
-            self.state = new(
-                (_Sample * len(samples))(*samples), tensors.custom(function=1, user_data=2), is_host
-            )
+            custom = tensors.custom(function=1, user_data=2)
+            # An accelerator such as BLAS computes products in host memory too, and would abort on a custom operation.
+            product = None if devices.has_accelerator() else tensors.product(sources[1], sources[0])
+            self.state = new((_Sample * len(samples))(*samples), custom, product, is_host)
         if not self.state:
-            raise UnavailableError("this llama.cpp's tensors are not laid out as Corral's kernel expects")
+            raise UnavailableError("this llama.cpp's tensors are not laid out as Corral's kernels expect")
         visit = native.bind("corral_hook_visit", c_bool, instruction_set=instruction_set)
         self.callback = ctypes.cast(visit, llama_cpp.ggml_backend_sched_eval_callback)
 
     @property
     def calls(self) -> int:
-        """How many times the kernel has run."""
+        """How many times one of the kernels has run."""
         count = native.bind("corral_hook_calls", c_uint64, c_void_p, instruction_set=self._instruction_set)
         return int(count(self.state))
 
@@ -78,9 +79,9 @@ class Hook:
 
 @cache
 def why_unavailable() -> str | None:
-    """Return the reason why ggml's attention runs on this machine instead of ours, or None if ours does."""
+    """Return the reason why ggml's kernels run on this machine instead of ours, or None if ours do."""
     if native.instruction_sets() == ("portable",):
-        return "Corral's kernel needs AVX2 or NEON to be faster"
+        return "Corral's kernels need AVX2 or NEON"
     try:
         Hook().close()
     except UnavailableError as error:

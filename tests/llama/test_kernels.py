@@ -1,6 +1,7 @@
-"""Corral's attention kernel, in every form that this processor runs, through real ggml and libllama."""
+"""Corral's attention and matrix product, in every form that this processor runs, through real ggml and libllama."""
 
 import os
+from contextlib import closing
 from dataclasses import replace
 
 import gguf
@@ -8,12 +9,12 @@ import numpy as np
 import pytest
 
 from corral.config.model import Settings
-from corral.llama import attention, ggml, native
+from corral.llama import devices, ggml, hooks, native
 from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 from tests import tiny
-from tests.attention import F16, Q4_0, Q8_0, Attention
+from tests.kernels import F16, Q4_0, Q8_0, Attention, multiply
 
 EXAMPLES = int(os.environ.get("FUZZ", 24))
 # The size of a key and of a value. In the last, which is latent attention's, the values are part of the keys.
@@ -22,7 +23,7 @@ HEAD_SIZES = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256), 
 
 @pytest.fixture(scope="module", params=native.instruction_sets() or ["missing"])
 def hook(request):
-    yield (hook := attention.Hook(request.param))
+    yield (hook := hooks.Hook(request.param))
     hook.close()
 
 
@@ -74,7 +75,7 @@ def random_attention(seed):
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
-def test_the_kernel_agrees_with_float64(hook, seed):
+def test_attention_agrees_with_float64(hook, seed):
     case, calls = random_attention(seed), hook.calls
     np.testing.assert_allclose(case.compute(hook, threads=1 + seed % 5), case.in_float64(), atol=5e-5, rtol=0)
     assert hook.calls == calls + 1
@@ -130,22 +131,42 @@ def test_other_kinds_of_attention_are_left_to_ggml(hook, size, changes):
     assert hook.calls == calls
 
 
+@pytest.mark.parametrize("seed", range(EXAMPLES // 2))
+def test_a_matrix_product_is_no_further_from_float64_than_ggmls_in_any_batch(hook, seed):
+    rng = np.random.default_rng(seed)
+    rows, columns = rng.choice([1, 16, 47, 200]), 32 * rng.integers(1, 20)
+    weights = rng.standard_normal((rows, columns), np.float32)
+    inputs = rng.standard_normal((rng.integers(1, 3), rng.choice([1, 2, 7, 64, 133]), columns), np.float32)
+    weights[0], inputs[0, 0], inputs[-1, -1, :32] = -1, 1, 0  # The largest sums, and a block with no scale.
+    exact = inputs.astype(np.float64) @ gguf.dequantize(gguf.quantize(weights, Q8_0), Q8_0).T
+    ours = multiply(weights, inputs, hook, threads=1 + seed % 5)
+    assert np.abs(ours - exact).max() <= np.abs(multiply(weights, inputs) - exact).max() + 1e-3
+    assert np.array_equal(multiply(weights, inputs[-1, -1:], hook)[0], ours[-1, -1])
+
+
+def test_products_are_left_to_ggml_beside_an_accelerator(monkeypatch):
+    monkeypatch.setattr(devices, "has_accelerator", lambda: True)
+    with closing(hooks.Hook()) as hook:
+        multiply(np.ones((16, 32), np.float32), np.ones((2, 32), np.float32), hook)
+        assert hook.calls == 0
+
+
 def test_another_layout_of_tensors_is_refused(monkeypatch):
     data_address = ggml.data_address
     monkeypatch.setattr(ggml, "data_address", lambda tensor: data_address(tensor) + 8)
-    with pytest.raises(attention.UnavailableError, match="not laid out"):
-        attention.Hook()
+    with pytest.raises(hooks.UnavailableError, match="not laid out"):
+        hooks.Hook()
 
 
 def logits_of(path, chunks, **settings):
-    """Decode 150 tokens in chunks of these sizes. Return every token's logits, and how often our kernel ran."""
+    """Decode 150 tokens in chunks of these sizes. Return every token's logits, and how often our kernels ran."""
     model = Model(path, Settings(**settings))
     context = Context(model, ContextSize(cells=512, sequences=1, batch_tokens=256, outputs=256, threads=1))
     tokens, rows = np.random.default_rng(0).integers(model.vocab.size, size=150).tolist(), []
     for size in chunks:
         context.add(0, len(rows), tokens[len(rows) : len(rows) + size], outputs=size)
         rows += list(context.decode().copy())
-    calls = context.attention.calls if context.attention else 0
+    calls = context.hook.calls if context.hook else 0
     model.close()
     return np.array(rows), calls
 
@@ -153,19 +174,22 @@ def logits_of(path, chunks, **settings):
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_a_model_gives_ggmls_logits(tiny_models, kind):
     ours, calls = logits_of(tiny_models[kind], [100, 1, 1, 48])
-    theirs, no_calls = logits_of(tiny_models[kind], [100, 1, 1, 48], attention_kernel="ggml")
+    theirs, no_calls = logits_of(tiny_models[kind], [100, 1, 1, 48], cpu_kernels="ggml")
     assert (calls > 0, no_calls) == (kind != "recurrent", 0)
     assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
 
 
+@pytest.mark.skipif(
+    "avx2" not in native.instruction_sets(), reason="Elsewhere the matrix products are ggml's."
+)
 def test_a_real_models_logits_do_not_depend_on_the_batch_size(smol):
     assert np.array_equal(logits_of(smol, [150])[0], logits_of(smol, [70, 1, 1, 2, 13, 63])[0])
 
 
 def test_without_the_library_ggml_computes(dense, monkeypatch):
     monkeypatch.setattr(native, "instruction_sets", tuple)
-    monkeypatch.setattr(attention, "why_unavailable", attention.why_unavailable.__wrapped__)
-    assert "without its native library" in attention.why_unavailable()
+    monkeypatch.setattr(hooks, "why_unavailable", hooks.why_unavailable.__wrapped__)
+    assert "without its native library" in hooks.why_unavailable()
     logits, calls = logits_of(dense, [150])
     assert calls == 0
-    assert np.array_equal(logits, logits_of(dense, [150], attention_kernel="ggml")[0])
+    assert np.array_equal(logits, logits_of(dense, [150], cpu_kernels="ggml")[0])
