@@ -1,0 +1,115 @@
+"""Corral on two Ray nodes, of which one is lost. test_cluster.py runs this where there is only loopback.
+
+The head node is in this network namespace and the second in another, and a virtual cable joins only those two.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.extras.cluster_command import chat, ending, metric, status, user
+from tests.loopback import is_confined
+from tests.processes import eventually
+from tests.serving import serving
+
+RAY_START = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
+RAY_START += ["--object-store-memory=100000000", '--resources={"TPU": 0}']
+HEAD, SECOND = "10.0.0.1", "10.0.0.2"
+KV_TOKENS = 32768
+LONG = {"max_tokens": 3000, "ignore_eos": True, "temperature": 1}
+
+
+def ip(words):
+    subprocess.run(["ip", *words.split()], check=True)
+
+
+@contextmanager
+def node(command, env, *namespaces):
+    """Run a node in its own namespace of process ids, so that killing it ends all of its processes."""
+    unshare = ["unshare", "--pid", "--mount-proc", "--kill-child", *namespaces]
+    with subprocess.Popen([*unshare, *command], env=env, stdin=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def second_node(env):
+    setup = (
+        f'read go; ip link set lo up && ip address add {SECOND}/24 dev far && ip link set far up && exec "$@"'
+    )
+    start = [*RAY_START, f"--address={HEAD}:6379", f"--node-ip-address={SECOND}"]
+    with node(["sh", "-c", setup, "sh", *start], env, "--net") as process:
+        own, its = Path("/proc/self/ns/net"), Path(f"/proc/{process.pid}/ns/net")
+        assert eventually(lambda: its.readlink() != own.readlink())
+        ip(f"link add name near master switch type veth peer name far netns {process.pid}")
+        ip("link set near up")
+        process.stdin.close()
+        yield process
+
+
+def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense):
+    assert is_confined()
+    ip("link add switch type bridge")
+    ip(f"address add {HEAD}/24 dev switch")
+    ip("link set switch up")
+    with ExitStack() as stack:
+        home = stack.enter_context(
+            tempfile.TemporaryDirectory()
+        )  # pytest's folders are too long for Ray's sockets.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud it is in.
+        env = os.environ | {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": "test",
+        }
+        flags = ["--head", f"--node-ip-address={HEAD}", f"--temp-dir={home}", "--include-dashboard=false"]
+        stack.enter_context(node([*RAY_START, *flags], env))
+        assert eventually(Path(home, "ray_current_cluster").exists, 120)
+        second = stack.enter_context(second_node(env))
+        flags = ["--address", f"{HEAD}:6379", "--replicas", 2, "--context", 8192, "--kv-tokens", KV_TOKENS]
+        cluster = stack.enter_context(serving(dense, *flags, "--threads", 1, verb="cluster", env=env))
+        assert eventually(lambda: metric(cluster, "pool_tokens") == 2 * KV_TOKENS, 60)
+
+        talks = [[user(f"{number} " * 100)] for number in range(3)]
+        lengths = [chat(cluster, talk).json()["usage"]["prompt_tokens"] for talk in talks]
+        for talk, length in zip(talks, lengths, strict=True):
+            assert chat(cluster, talk).json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= length - 1
+
+        with ThreadPoolExecutor(8) as pool:
+
+            def one_to_each(topic, **options):
+                running = status(cluster)["running"]
+                replies = [pool.submit(chat, cluster, [user(f"{topic} {n}")], **options) for n in range(2)]
+                assert eventually(lambda: status(cluster)["running"] == running + 2)
+                return replies
+
+            whole, begun = one_to_each("whole", **LONG), one_to_each("begun", stream=True, **LONG)
+            tokens = metric(cluster, "live_reply_tokens")
+            assert eventually(lambda: metric(cluster, "live_reply_tokens") > tokens + 500, 60)
+            # As in a power cut, the node says nothing: the cable goes first.
+            ip("link delete near")
+            second.kill()
+            lost_at = time.monotonic()
+            later = [pool.submit(chat, cluster, talk) for talk in talks]
+            assert cluster.http.get("/health").is_success
+        print(f"Every request had ended {time.monotonic() - lost_at:.0f} s after the loss.")
+        assert [one.result().json()["usage"]["completion_tokens"] for one in whole] == [
+            LONG["max_tokens"]
+        ] * 2
+        assert [one.result().status_code for one in later] == [200] * 3
+        error, done = sorted((ending(one.result()) for one in begun), key=len, reverse=True)
+        assert (done, "died in the middle of the reply" in error) == ("[DONE]", True)
+        assert eventually(lambda: metric(cluster, "pool_tokens") == KV_TOKENS, 60)
+
+        with second_node(env):
+            assert eventually(lambda: metric(cluster, "pool_tokens") == 2 * KV_TOKENS, 120)
+            cluster.process.terminate()
+            assert cluster.process.wait(120) == 0
