@@ -22,7 +22,7 @@ from typing import NamedTuple
 import httpx
 import psutil
 
-from bench.growth import Body, image_request, prose, status_bytes
+from bench.growth import Body, image_request, prose, schema, status_bytes
 from bench.server import user
 from tests import multimodal, tiny
 from tests.serving import Server, serving
@@ -32,6 +32,7 @@ MOST_STALL_SECONDS = 1.0
 MOST_TIMES_ITS_SIZE, FIXED_BYTES = 10, 600 * 10**6
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MANY = {"model": "tiny", "prompt": ["a"] * 128, "n": 128}
+BIASES = dict.fromkeys(range(40_000), 1)
 ON_TINY = {"model": "tiny", "messages": [user("a")]}
 
 
@@ -54,21 +55,26 @@ ROWS = {
     "wrong messages": Row(CHAT, lambda: {"messages": [1] * 1_900_000}),
     "wrong stop strings": Row(CHAT, lambda: ON_TINY | {"stop": [1] * 1_900_000}),
     "wrong items": Row("/v1/responses", lambda: {"input": [1] * 1_900_000}),
-    "wrong biases": Row(CHAT, lambda: ON_TINY | {"logit_bias": dict.fromkeys(range(1_900_000), "x")}),
-    "too many messages": Row("/v1/messages", lambda: {"messages": [user("a")] * 600_000}),
+    "wrong biases": Row(CHAT, lambda: ON_TINY | {"logit_bias": dict.fromkeys(range(490_000), "x")}),
+    "too many messages": Row("/v1/messages", lambda: {"messages": [user("a")] * 240_000}),
     "too many texts": Row("/v1/embeddings", lambda: {"input": ["a"] * 1_900_000}),
     "too many prompts": Row("/completions", lambda: {"prompt": ["a"] * 1_900_000}),
     "empty lists": Row(CHAT, lambda: ON_TINY | {"unknown": [[]] * 990_000}),
-    "blocks in one message": Row("/v1/messages", lambda: blocks(600_000)),
+    "blocks in one message": Row("/v1/messages", lambda: blocks(240_000)),
     "token ids": Row(COMPLETIONS, lambda: {"prompt": [1000] * 1_900_000}),
     "a long prompt": Row(COMPLETIONS, lambda: {"prompt": text(30)}),
     "a long chat": Row(CHAT, lambda: {"messages": [user(text(30))]}),
     "one long word": Row(COMPLETIONS, lambda: {"prompt": "a" * 30 * 10**6}),
     "a long prompt to truncate": Row(COMPLETIONS, lambda: {"prompt": text(30), "truncate": True}, 4),
+    "one long word to truncate": Row(COMPLETIONS, lambda: {"prompt": "a" * 30 * 10**6, "truncate": True}, 4),
     "a long text to tokenize": Row("/tokenize", lambda: {"content": text(8)}),
     "a prediction": Row(COMPLETIONS, lambda: MANY | {"prompt": ["a"] * 16, "prediction": text(1)}, 3),
     "choices with stop strings": Row(COMPLETIONS, lambda: MANY | {"stop": [*map(str, range(1024))]}, 3),
     "choices of long prompts": Row(COMPLETIONS, lambda: MANY | {"prompt": ["q" * 4000] * 128}, 3),
+    "choices with biases": Row(
+        COMPLETIONS, lambda: {"prompt": ["a"] * 128, "n": 128, "logit_bias": BIASES}, 3
+    ),
+    "choices with a schema": Row(COMPLETIONS, lambda: MANY | {"json_schema": schema(1000)}, 3),
     "images": Row(CHAT, lambda: {"model": "seeing"} | image_request(10)),
 }
 

@@ -26,8 +26,8 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, env=None, verb="serve"):
-    command = [*CORRAL, verb, "--port", "0", *map(str, arguments)]
+def serving(*arguments, env=None, verb="serve", command_prefix=()):
+    command = [*command_prefix, *CORRAL, verb, "--port", "0", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         log = []
         reader = threading.Thread(target=_copy, args=[process.stderr, log])

@@ -1,7 +1,7 @@
 """The soak test's client, which can tell its own reply from another client's.
 
 Each request forces a random mark into its reply with a regex, so a reply that went to the wrong client lacks it. A
-reply that was computed on another request's KV cache has other logprobs than a cold run.
+reply that was computed on another request's KV cache, or by replaced weights, has other logprobs than a cold run.
 """
 
 import asyncio
@@ -10,36 +10,17 @@ import re
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import httpx
 
 from bench.soaking.apis import APIS, Api, Json
+from bench.soaking.faults import FaultSchedule
 
 LOST_SECONDS = 240
 # Batches of different sizes round differently.
 LOGPROB_TOLERANCE = 0.02
 PREFIXES = [f"{word} " * 20 for word in ("red", "green", "blue", "grey")]
 SCORED = [f"{prefix}{word * 8} is" for prefix in PREFIXES for word in ("one", "two", "six")]
-
-
-@dataclass
-class FaultSchedule:
-    """The phases of the run, and the workers killed so far. Swaps and kills stop at `steady_from`."""
-
-    models: list[str]
-    steady_from: float
-    end: float
-    kills: list[tuple[str, float]] = field(default_factory=list)
-
-    def model(self, rng: random.Random) -> str:
-        """Choose a model for a request. The last one cannot be loaded beside the others, so it forces a swap."""
-        swaps = time.monotonic() < self.steady_from and rng.random() < 0.002
-        return self.models[-1] if swaps else rng.choice(self.models[:-1])
-
-    def excuses(self, model: str, sent_at: float, reply: str) -> bool:
-        """Say whether a kill explains a failure. A request may be sent after a kill, before the server knows."""
-        return "ended (Killed" in reply and any(name == model and at > sent_at - 5 for name, at in self.kills)
 
 
 def _scoring(model: str, prompt: str) -> Json:
@@ -62,7 +43,11 @@ class Client:
     """Sends random requests, one at a time, and counts their outcomes and faults."""
 
     def __init__(
-        self, url: str, rng: random.Random, schedule: FaultSchedule, logprobs: dict[str, dict[str, float]]
+        self,
+        url: str,
+        rng: random.Random,
+        schedule: FaultSchedule,
+        logprobs: dict[tuple[str, int], dict[str, float]],
     ) -> None:
         self._http = httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=False)
         self._rng, self._schedule, self._logprobs = rng, schedule, logprobs
@@ -79,11 +64,15 @@ class Client:
                 model = self._schedule.model(self._rng)
                 try:
                     outcome = await asyncio.wait_for(act(model), LOST_SECONDS)
-                except (TimeoutError, httpx.HTTPError) as error:
-                    outcome = self._fault(f"A request was lost: {error!r}")
+                except TimeoutError:
+                    outcome = self._fault("A request was never answered.")
+                except httpx.HTTPError as error:
+                    outcome = self._schedule.excuse(model, sent_at, None) or self._fault(
+                        f"A request was lost: {error!r}"
+                    )
                 except _NoAnswerError as error:
-                    is_excused = self._schedule.excuses(model, sent_at, str(error))
-                    outcome = "killed" if is_excused else self._fault(f"No answer: {str(error)[-300:]}")
+                    excuse = self._schedule.excuse(model, sent_at, str(error))
+                    outcome = excuse or self._fault(f"No answer: {str(error)[-300:]}")
                 self.outcomes[outcome] += 1
                 self.longest_seconds = max(self.longest_seconds, time.monotonic() - sent_at)
                 await asyncio.sleep(self._rng.random())
@@ -113,12 +102,16 @@ class Client:
         return self._fault(f"{api.path} gave {text[:60]!r} for {pattern}.")
 
     async def _score(self, model: str) -> str:
-        """Check a prompt's top logprob against the cold run's."""
-        prompt = self._rng.choice(SCORED)
+        """Check a prompt's top logprob against a cold run of the weights that are in place."""
+        prompt, sent_at = self._rng.choice(SCORED), time.monotonic()
         reply = await self._http.post("/v1/completions", json=_scoring(model, prompt) | {"ignore_eos": True})
         if reply.is_error:
             raise _NoAnswerError(reply.text)
-        if abs(_top_logprob(reply) - self._logprobs[model][prompt]) < LOGPROB_TOLERANCE:
+        cold = (
+            self._logprobs[model, version][prompt]
+            for version in self._schedule.versions_since(model, sent_at)
+        )
+        if any(abs(_top_logprob(reply) - one) < LOGPROB_TOLERANCE for one in cold):
             return "answered"
         return self._fault(f"{model} scored a prompt otherwise than when it was cold.")
 

@@ -69,6 +69,8 @@ def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": "test",
+            # A busy machine must not fail the start of Serve's proxies, which Corral does not use.
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
         }
         flags = ["--head", f"--node-ip-address={HEAD}", f"--temp-dir={home}", "--include-dashboard=false"]
         stack.enter_context(node([*RAY_START, *flags], env))

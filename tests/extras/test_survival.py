@@ -41,25 +41,17 @@ def folder(tmp_path_factory, dense):
     return folder
 
 
-def starting_with(code, tmp_path):
-    """Return an environment in which each Python process first runs `code`."""
-    (tmp_path / "sitecustomize.py").write_text(code)
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-
-
-def limited_server(limit, *arguments, tmp_path):
-    """Serve under a limit that the server's first lines set, as `ulimit` would."""
-    env = starting_with(f"from resource import *\nsetrlimit({limit})", tmp_path)
-    return serving(*arguments, "--threads", 1, env=env)
+def limited_server(limit, *arguments):
+    return serving(*arguments, "--threads", 1, command_prefix=["prlimit", limit])
 
 
 def running(server):
     return sum(model["running"] for model in server.http.get("/corral/models").json()["models"])
 
 
-def test_a_server_outlives_idle_connections_and_the_last_descriptor(folder, tmp_path):
+def test_a_server_outlives_idle_connections_and_the_last_descriptor(folder):
     flags = [folder / "a.gguf", "--models-dir", folder]
-    with limited_server("RLIMIT_NOFILE, (64, 256)", *flags, tmp_path=tmp_path) as server:
+    with limited_server("--nofile=64:256", *flags) as server:
         process = psutil.Process(server.process.pid)
         assert process.rlimit(resource.RLIMIT_NOFILE) == (256, 256)
         with server.http.stream("POST", "/v1/completions", json=ENDLESS) as reply, ExitStack() as flood:
@@ -104,7 +96,8 @@ def test_a_callback_that_raises_costs_nothing(engine, dense):
 
 
 def test_a_server_whose_thread_dies_exits_with_an_error(tmp_path):
-    env = starting_with("import uvicorn\nuvicorn.Server.main_loop = None", tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import uvicorn\nuvicorn.Server.main_loop = None")
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     done = subprocess.run(
         [*CORRAL, "serve", "--port", "0"], env=env, capture_output=True, text=True, timeout=60
     )
@@ -181,10 +174,10 @@ def test_during_a_load_probes_are_no_failures_and_sigterm_is_quiet(dense):
         assert (process.stderr.read(), process.wait()) == ("Loading dense.\n", 0)
 
 
-def test_many_tenants_fit_in_a_small_address_space_and_a_huge_cache_is_a_400(dense, tmp_path):
+def test_many_tenants_fit_in_a_small_address_space_and_a_huge_cache_is_a_400(dense):
     keys = [str(number) for number in range(12)]
     flags = [dense, "--context", 512, *(f"--api-key={key}" for key in keys)]
-    with limited_server("RLIMIT_AS, (4 * 10**9,) * 2", *flags, tmp_path=tmp_path) as server:
+    with limited_server("--as=4000000000", *flags) as server:
 
         def post(key, path="/v1/completions", body=SHORT | {"regex": "a"}):
             return server.http.post(path, json=body, headers={"x-api-key": key}).status_code

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from corral.llama.model import Model
+from tests.chat.conftest import load_vocab
 
 
 def random_text(vocab, seed):
@@ -32,8 +33,17 @@ def assert_splitting_changes_nothing(vocab, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma-4"])
-def test_with_byte_pairs(real_vocab, name, monkeypatch):
-    assert_splitting_changes_nothing(real_vocab(name), monkeypatch)
+def test_with_byte_pairs(upstream, name, monkeypatch):
+    assert_splitting_changes_nothing(load_vocab(upstream / f"ggml-vocab-{name}.gguf"), monkeypatch)
+
+
+def test_a_run_without_words_is_cut_anywhere_and_loses_nothing(dense, upstream, monkeypatch):
+    monkeypatch.setattr("corral.llama.vocab._LONG_CHARACTERS", 0)
+    monkeypatch.setattr("corral.llama.vocab._PART_CHARACTERS", 2)
+    monkeypatch.setattr("corral.llama.vocab._LONGEST_PART_CHARACTERS", 5)
+    model, text = Model(dense), "".join(random.Random(0).choices("a/1 \n\t.語", k=2000))
+    for vocab in (model.vocab, load_vocab(upstream / "ggml-vocab-qwen2.gguf")):
+        assert vocab.decode(vocab.encode(text)) == text
 
 
 def test_with_sentence_and_word_pieces(dense, embedder, monkeypatch):

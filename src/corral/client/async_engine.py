@@ -328,12 +328,16 @@ class AsyncEngine(BaseEngine):
         """Send an internal request and yield its events, like `Engine.events`."""
         resolved = await self._resolve(self._name_of(model), self._trust_names)
         inbox = EventQueue(request_context.max_unread, cancel=lambda: self.transport.cancel(handle))
-        handle: RequestHandle = RequestHandle(
+        make_handle = partial(
+            RequestHandle,
             resolved,
             request,
             from_any_thread(inbox.put),
             keep_alive=keep_alive_seconds(keep_alive),
             context=request_context,
+        )
+        handle: RequestHandle = (
+            await asyncio.to_thread(make_handle) if request_context.is_large else make_handle()
         )
         with self._submitted(handle, closed):
             while events := await inbox.get():

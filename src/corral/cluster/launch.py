@@ -119,6 +119,7 @@ def _init(address: str, **options: Any) -> None:
 
 def _deploy(application: Any, name: str) -> Any:
     from ray import serve
+    from ray.exceptions import RayError
 
     from corral.cluster import ray_patches
 
@@ -127,6 +128,10 @@ def _deploy(application: Any, name: str) -> Any:
     except KeyboardInterrupt:
         ray_patches.delete_without_draining(name)
         raise
+    except (RayError, TimeoutError) as error:
+        raise CorralError(
+            f"Ray Serve did not start ({_first_line(error)}). See `ray status`, and try again."
+        ) from None
     except RuntimeError as error:
         # Ray gives a replica's error only as the text of its traceback.
         failed = serve.status().applications.get(name)

@@ -155,7 +155,7 @@ class RequestLimits(ConfigModel):
     """The most levels of nested arrays and objects in a body."""
 
     max_values: int = Field(default=2_000_000, ge=1)
-    """The most JSON values in a body."""
+    """The most JSON values in a body. Its objects may have a quarter as many keys."""
 
     max_text: ByteSize = Field(default=ByteSize(32 * 10**6), gt=0)
     """The largest size of a request, not counting its images and audio."""

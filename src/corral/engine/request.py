@@ -36,7 +36,7 @@ _CHECKPOINT_SPACING_TOKENS = 256
 _RAW_PROMPTS = (str, list, MultimodalPrompt)
 # This many of the prompt's last tokens go before a prediction, so that the reply's very start finds a match in it.
 _PREDICTION_LEAD_TOKENS = 4
-# Each choice holds its own copy of its prompt and of the negative prompt. This allows 128 choices of 256K tokens.
+# Each choice holds its own copy of its prompt and of some options. This allows 128 choices of 256K tokens.
 _MOST_COPIED_TOKENS = 2**25
 
 
@@ -90,7 +90,7 @@ class RequestState:
         vocab.check([*map(int, options.logit_bias), *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._prediction = _prediction_tokens(options.prediction, prompts, vocab)
-        self._copied_tokens = 0
+        self._copied_tokens, self._option_tokens = 0, _size_in_tokens(options)
         self._breakers = (
             SequenceBreakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
         )
@@ -208,7 +208,7 @@ class RequestState:
         if self._negative_repeats_prompt:
             negative = negative + prompt.tokens[bos_length(prompt.tokens, vocab) :]
         room = min(self._room_after(prompt.tokens, "prompt"), self._room_after(negative, "negative prompt"))
-        self._count_copy(len(negative) + (len(prompt.tokens) if index else 0))
+        self._count_copy(self._option_tokens + len(negative) + (len(prompt.tokens) if index else 0))
         parser = self._new_parser(prompt)
         # A constraint decides for itself where the reply may end.
         bans_eos = options.ignore_eos and not parser.constraint
@@ -245,8 +245,8 @@ class RequestState:
         self._copied_tokens += tokens
         if self._copied_tokens > _MOST_COPIED_TOKENS:
             raise InvalidRequestError(
-                f"The request's choices would repeat more than {_MOST_COPIED_TOKENS:,} tokens of its prompts. "
-                "Lower n, or send fewer prompts at once."
+                "The request is too large for so many choices, each of which needs its own copy of the prompt, "
+                "the biases and the constraint. Lower n, or send fewer prompts at once."
             )
 
     def _new_sequence(self, prompt: TokenizedPrompt, chunk_boundaries: set[int]) -> Sequence:
@@ -347,6 +347,12 @@ class RequestTimer:
             prompt_seconds=prefilled_at - started_at,
             reply_seconds=now - prefilled_at,
         )
+
+
+def _size_in_tokens(options: Options) -> int:
+    """Return how many tokens take about as much memory as one choice's copy of the biases and the constraint."""
+    constraint = options.json_schema or options.grammar or options.regex or options.choices or ""
+    return 3 * (len(options.logit_bias) + len(options.custom_token_bans)) + len(str(constraint)) // 4
 
 
 def _prediction_tokens(text: str | None, prompts: list[TokenizedPrompt], vocab: Vocab) -> Tokens:

@@ -17,7 +17,7 @@ from corral.core.vocab import InfillTokens, Vocab, one_of
 _LONG_CHARACTERS = 32_768
 _PIECE_CHARACTERS = 4096
 _USUAL_TOKEN_BYTES = 64
-_PART_CHARACTERS = 2**18
+_PART_CHARACTERS, _LONGEST_PART_CHARACTERS = 2**18, 2**20
 _WORD_END = re.compile("[a-z] ")
 
 
@@ -73,14 +73,22 @@ class LlamaVocab(Vocab):
         return added[:leading] + tokens + added[leading:]
 
     def _parts(self, text: str) -> Iterator[tuple[str, str]]:
-        """Cut a huge text at the ends of words, since libllama's tokenizer takes 100 bytes for each of its input.
+        """Cut a huge text at the ends of words, since libllama's tokenizer takes many times its input in memory.
 
-        Each part comes with the letter before it, so that the tokenizer does not take it for the start of a text.
+        That changes no token. Only a run of a million characters without such a place is cut anywhere, which may.
+        Each part comes with a lead, so that the tokenizer does not take the part for the start of a text.
         """
         lead, start = "", 0
-        while (end := _WORD_END.search(text, start + _PART_CHARACTERS)) and self._breaks_after_words:
-            yield lead, text[start : end.start() + 1]
-            lead, start = end[0][0], end.start() + 1
+        while len(text) - start > _PART_CHARACTERS:
+            latest = start + _LONGEST_PART_CHARACTERS
+            if self._breaks_after_words and (
+                word := _WORD_END.search(text, start + _PART_CHARACTERS, latest)
+            ):
+                end = word.start() + 1
+            elif (end := latest) >= len(text):
+                break
+            yield lead, text[start:end]
+            lead, start = "a" if text[end].isspace() else "\n", end
         yield lead, text[start:]
 
     @cached_property

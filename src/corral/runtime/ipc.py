@@ -51,7 +51,7 @@ class Submit(_Message, frozen=True):
     """Start a request."""
 
     request_id: int
-    request: bytes
+    request: memoryview
     """The request, packed on its own, so that one which cannot be unpacked fails alone."""
     tenant: str = ""
     """The request's tenant, on whose share of the threads it is unpacked and prepared."""
@@ -178,13 +178,15 @@ def pack_input(value: LoadModel | Request) -> bytes:
         raise InvalidRequestError(f"The request holds a value that cannot be sent: {error}") from None
 
 
-def unpack_request(packed: bytes) -> Request:
+def unpack_request(packed: bytes | memoryview) -> Request:
     return _REQUESTS.decode(packed)
 
 
-def encode(message: Message) -> bytes:
+def write(pipe: IO[bytes], message: Message) -> None:
     body = pack(message)
-    return len(body).to_bytes(_LENGTH_BYTES) + body
+    pipe.write(len(body).to_bytes(_LENGTH_BYTES))
+    pipe.write(body)
+    pipe.flush()
 
 
 def read(pipe: IO[bytes]) -> Iterator[Message]:

@@ -250,7 +250,7 @@ class Supervisor:
         self._on_admit(handle.resolved)
         if handle.packed:
             self._running[handle.id] = handle
-            worker.child.send(Submit(handle.id, handle.packed, handle.tenant))
+            worker.child.send(Submit(handle.id, memoryview(handle.packed), handle.tenant))
         else:
             handle.facts = worker.facts
             self._timer.post(partial(self._finish, handle, [Done()]))

@@ -48,6 +48,8 @@ class RequestContext:
     """How many events may lie unread in an `AsyncEngine` before the request is stopped with an error."""
     may_retry: bool = True
     """Whether a transport with several replicas may send the request again after one of them has died."""
+    is_large: bool = False
+    """Whether an `AsyncEngine` should pack the request on a thread, since that would hold up its event loop."""
     abort: Future[None] | None = None
     """Cancelling this future ends the request early, with a `Done` event that has its usage so far."""
     on_events: Deliver | None = None

@@ -243,8 +243,7 @@ class OutputBuffer(logging.Handler):
 
     def send(self, message: Message) -> None:
         with self._guard:
-            self._pipe.write(ipc.encode(message))
-            self._pipe.flush()
+            ipc.write(self._pipe, message)
 
 
 def _stamps(spec: LoadSpec) -> list[object]:

@@ -235,7 +235,7 @@ class WorkerProcess:
             # Put the KV cache and the weights on huge pages, and keep idle BLAS threads off the model's cores.
             env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
         )
-        self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
+        self._outgoing: SimpleQueue[Message | None] = SimpleQueue()
         try:
             threading.Thread(target=self._write, name="corral-write", daemon=True).start()
             threading.Thread(
@@ -247,7 +247,7 @@ class WorkerProcess:
             raise
 
     def send(self, message: Message) -> None:
-        self._outgoing.put(ipc.encode(message))
+        self._outgoing.put(message)
 
     def wait(self) -> int:
         """Wait for the process to end, kill it if that takes too long, and return its exit status."""
@@ -260,9 +260,8 @@ class WorkerProcess:
     def _write(self) -> None:
         assert self.process.stdin
         with suppress(OSError), self.process.stdin as pipe:  # The reading thread reports a dead worker.
-            while data := self._outgoing.get():
-                pipe.write(data)
-                pipe.flush()
+            while message := self._outgoing.get():
+                ipc.write(pipe, message)
 
     def _read(self, on_message: Callable[[Message], None], on_exit: Callable[[str], None]) -> None:
         assert self.process.stdout

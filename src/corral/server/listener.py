@@ -1,6 +1,7 @@
 """Runs the application on a port, under uvicorn, on a thread of its own."""
 
 import asyncio
+import gc
 import logging
 import socket
 import threading
@@ -57,6 +58,7 @@ def listening(state: AppState, place: ListenConfig) -> Iterator[str]:
 
 def serve_until_interrupted(state: AppState, url: str) -> None:
     """Mark the server as ready, say where it is, and block. Raise if one of its threads dies."""
+    gc.freeze()  # A full collection holds up every request, and need not walk the modules.
     state.ready = True
     log.info("Serving %s: the web page, and OpenAI's API under /v1. Ctrl-C stops.", url)
     while not state.failure:

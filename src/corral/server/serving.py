@@ -36,6 +36,8 @@ from corral.server.state import AppState
 Body = TypeVar("Body", bound=ApiRequest)
 T = TypeVar("T")
 
+_MANY_EVENTS = 4096
+
 
 class Serving:
     """What a route works with: the server's state, bound to the caller and the trace of one HTTP request."""
@@ -44,6 +46,7 @@ class Serving:
         self.state, self.caller = state, caller
         self._trace = trace
         self._may_retry = True
+        self._is_large = trace.body_bytes >= LARGE_BYTES
 
     async def answer(
         self,
@@ -75,14 +78,15 @@ class Serving:
             interceptor(start, request) if interceptor and isinstance(request, Generate) else start(request)
         )
         if not prepared.writer:
-            return json_response(prepared.whole([event async for event in events]))
+            every = [event async for event in events]
+            self._is_large |= len(every) >= _MANY_EVENTS
+            return await self._aside_if_large(lambda: json_response(prepared.whole(every)))
         started = await anext(events)  # A bad request raises here, while it can still get its status.
         return event_stream(prepared.writer.frames(started, events), prepared.writer.media_type)
 
     async def _aside_if_large(self, work: Callable[[], T]) -> T:
-        """Do work whose time grows with the body, and keep it off the event loop if the body is large."""
-        is_large = self._trace.body_bytes >= LARGE_BYTES
-        return await self.state.aside(self.caller.tenant, work) if is_large else work()
+        """Do work whose time grows with the body or the reply, and keep it off the event loop if that is large."""
+        return await self.state.aside(self.caller.tenant, work) if self._is_large else work()
 
     async def _with_server_options(self, model: str, request: Generate, body: ApiRequest) -> Generate:
         """Apply `cache_prompt`, which every API takes, and the LoRA scales that an admin has set for the model."""
@@ -172,6 +176,7 @@ class Serving:
                 admin=self.caller.admin,
                 max_unread=state.limits.max_unread,
                 may_retry=self._may_retry,
+                is_large=self._is_large,
                 abort=abort,
                 on_events=span.observe,
             )

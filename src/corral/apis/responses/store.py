@@ -1,6 +1,7 @@
 """The in-memory store of responses that a later request can fetch or continue."""
 
 import json
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,10 @@ class StoredResponse:
         return len(self.response) + len(self.history) + sum(map(len, self.output.values()))
 
 
+_lock = threading.Lock()
+"""Guards the caches, since a large request is converted and answered on a thread."""
+
+
 class ResponseStore:
     """An LRU cache of responses for each tenant, under one limit for all tenants together."""
 
@@ -43,7 +48,8 @@ class ResponseStore:
 
     def for_tenant(self, tenant: str = "") -> "TenantStore":
         """Return a tenant's part of the store."""
-        return TenantStore(self._by_tenant[tenant], self._evict)
+        with _lock:
+            return TenantStore(self._by_tenant[tenant], self._evict)
 
     def _evict(self) -> None:
         """Evict responses until the store is within its limit.
@@ -66,10 +72,11 @@ class TenantStore:
         """Store a response with the items that came before it. Return False if they exceed the tenant's share."""
         output = {item["id"]: encoding.encode(item) for item in response["output"]}
         entry = StoredResponse(encoding.encode(response), encoding.encode(history), output)
-        if entry.size_bytes <= self._entries.maxsize:
-            self._entries[response["id"]] = entry
-            self._evict()
-        return response["id"] in self._entries
+        with _lock:
+            if entry.size_bytes <= self._entries.maxsize:
+                self._entries[response["id"]] = entry
+                self._evict()
+            return response["id"] in self._entries
 
     def response(self, response_id: str) -> Json:
         """Return a stored response."""
@@ -82,18 +89,21 @@ class TenantStore:
 
     def item(self, item_id: str) -> Json:
         """Return one output item of a stored response."""
-        entry = self._entries.get(_response_id(item_id))
+        with _lock:
+            entry = self._entries.get(_response_id(item_id))
         if not entry or item_id not in entry.output:
             raise _not_stored("item", item_id, 404)
         return dict(json.loads(entry.output[item_id]))
 
     def delete(self, response_id: str) -> None:
         self._entry(response_id)
-        del self._entries[response_id]
+        with _lock:
+            self._entries.pop(response_id, None)
 
     def _entry(self, response_id: str, *, status: int = 404, code: str | None = None) -> StoredResponse:
-        if entry := self._entries.get(response_id):
-            return entry
+        with _lock:
+            if entry := self._entries.get(response_id):
+                return entry
         raise _not_stored("response", response_id, status, code)
 
 

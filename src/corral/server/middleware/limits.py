@@ -28,6 +28,8 @@ from corral.server.errors import OverLimitError
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
+_VALUES_PER_KEY = 4
+
 _Measure = tuple[str, int, str]
 """The name of a limit, a count, and what was counted."""
 
@@ -53,6 +55,7 @@ class JsonScanner:
         self.nesting = 0
         self.values = 1
         """The number of values so far. An empty array or object counts as two."""
+        self.keys = 0
         self._depth = 0
         self._in_string = self._escaping = self._is_wide = False
 
@@ -61,6 +64,7 @@ class JsonScanner:
         self._is_wide = self._is_wide or b"\0" in chunk
         structure = chunk if self._is_wide else self._outside_strings(chunk)
         self.values += sum(map(structure.count, (b",", b"[", b"{")))
+        self.keys += structure.count(b":")
         steps = memoryview(structure.translate(_STEPS, _NOT_BRACKETS)).cast("b")
         depths = list(accumulate(steps, initial=self._depth))
         self._depth, self.nesting = depths[-1], max(self.nesting, max(depths))
@@ -128,6 +132,9 @@ class BodyLimiter:
             raise OverLimitError(400, "The body is nested too deeply", "max_nesting", most)
         if scanner.values > (most := self._limits.max_values):
             raise OverLimitError(413, "The body has too many JSON values", "max_values", most)
+        if scanner.keys * _VALUES_PER_KEY > most:
+            what = f"The body has too many keys, each of which costs as much as {_VALUES_PER_KEY} JSON values"
+            raise OverLimitError(413, what, "max_values", most)
 
 
 def check_list_lengths(body: object, limits: RequestLimits) -> None:

@@ -2,10 +2,10 @@
 
 from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ValidationError
+from pydantic import FailFast, ValidationError
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest
@@ -134,7 +134,9 @@ async def list_adapters(serving: Ready, model: str | None = None) -> list[Json]:
 
 
 @router.post("/lora-adapters", dependencies=[Admin])
-async def scale_adapters(body: list[AdapterScale], serving: Ready, model: str | None = None) -> Json:
+async def scale_adapters(
+    body: Annotated[list[AdapterScale], FailFast()], serving: Ready, model: str | None = None
+) -> Json:
     """Set the LoRA scales for every later request to the model that gives no `lora`. An adapter left out gets 0."""
     name, scales = serving.model_name(model), {adapter.id: adapter.scale for adapter in body}
     count = len((await serving.facts(name)).adapters)
