@@ -1,5 +1,7 @@
 """Go's template language. Where Go has the functions, the expected texts are what its `text/template` writes."""
 
+from datetime import date, timedelta
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,6 +82,29 @@ def run(text):
 @pytest.mark.parametrize(("template", "expected"), BUILT_IN + SPRIG)
 def test_a_template_writes_what_go_does(template, expected):
     assert run(template) == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"type": "integer"}, "number"),
+        ({"type": ["array", "object", "other"]}, "any[] | Record<string, any> | any"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}], "type": "boolean"}, "string | null"),
+        ({}, "any"),
+        ("text", "any"),
+    ],
+)
+def test_ollamas_typescript_types(schema, expected):
+    template = GoTemplate("<{{ . | toTypeScriptType }};{{ .ToTypeScriptType }}>", "t.tmpl")
+    assert (
+        render(MACROS + go.macro("main", template, ()) + "{{ main(data) }}", data=schema)
+        == f"<{expected};{expected}>"
+    )
+
+
+def test_ollamas_dates():
+    today, yesterday = map(date.fromisoformat, run('{{ currentDate "2006" }} {{ yesterdayDate }}').split())
+    assert (today, today - yesterday) == (date.today(), timedelta(1))
 
 
 @settings(max_examples=50, deadline=None, database=None)

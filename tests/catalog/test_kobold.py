@@ -67,6 +67,22 @@ def test_flags_become_settings(keys, settings, saved):
     assert model.warnings == ()
 
 
+@pytest.mark.parametrize(
+    "written",
+    ['"temperature": 0.3', '{"temperature": 0.3}', r"{\"temperature\": 0.3}", {"temperature": 0.3}],
+    ids=str,
+)
+def test_gendefaults_in_each_form_that_koboldcpp_reads(saved, written):
+    model = saved(gendefaults=written)
+    assert (model.defaults["temperature"], model.warnings) == (0.3, ())
+
+
+@pytest.mark.parametrize("key", ["gendefaults", "jinja_kwargs"])
+def test_an_unreadable_object_is_a_warning(saved, key):
+    [warning] = saved(**{key: "temperature=0.3"}).warnings
+    assert f"`{key}` left unused: it does not hold a JSON object" in warning
+
+
 def test_request_defaults_follow_koboldcpps_rules(saved):
     model = saved(
         smartcontext=True, defaultgenamt=99, gendefaults='{"rep_pen": 1.1}', jinja_kwargs='{"a": true}'

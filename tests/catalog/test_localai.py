@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import corral
 from corral.catalog import Catalog
 from corral.core.errors import ModelError, ModelNotFoundError
 from tests.catalog.ggufs import contents, write_gguf
@@ -152,8 +153,6 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in
         ("cutstrings: ['(']", "line 2: `cutstrings` is wrong"),
         ("mmproj: gone.gguf", "line 2: `mmproj` names 'gone.gguf', which does not exist"),
         ("draft_model: acme/draft", "line 2: `draft_model` names 'acme/draft', which does not exist"),
-        ("template: {chat: chatml}", "line 2: `chat` names 'chatml.tmpl'"),
-        ("template:\n  chat: |\n    a\n    {{ now }}", "line 5: the Go template uses `now`"),
         ("template:\n  chat: {{.Input}}", "line 3: .*put it in quotes"),
         ("template: chatml", "line 2: `template` must hold keys"),
         ("version: 2", "line 2: `version` is 2, .*upgrade"),
@@ -289,7 +288,26 @@ def test_a_template_named_after_the_weights_needs_no_yaml(catalog, models):
     (models / "old.gguf.tmpl").write_text("Q: {{.Input}}\nA:")
     assert prompt(catalog.find("old.gguf"), "user: Why?") == "Q: Why?\nA:"
     (models / "old.gguf.tmpl").write_text("")
-    assert "old.gguf.tmpl is empty" in catalog.describe("old").problem
+    assert "old.gguf.tmpl is empty" in catalog.find("old.gguf").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("slip", "cause"),
+    [("'{{-.Input}}'", "line 3: the Go template cannot be read"), ("chatml", "names 'chatml.tmpl'")],
+)
+@pytest.mark.parametrize(("broken", "working"), [("completion", "chat"), ("chat", "completion")])
+def test_a_slip_in_a_template_fails_only_the_requests_that_use_it(
+    dense, models, home, broken, working, slip, cause
+):
+    (models / "m.yaml").write_text(
+        f"model: {dense}\ntemplate:\n  {broken}: {slip}\n  {working}: 'Q: {{{{.Input}}}}'"
+    )
+    with corral.Engine(home=home, models_dir=models, context=256, threads=1) as engine:
+        ask = {"chat": engine.chat, "completion": engine.complete}
+        assert ask[working]("m", "Hi", max_tokens=0, echo=True).text == "Q: Hi"
+        with pytest.raises(corral.InvalidRequestError, match=cause):
+            ask[broken]("m", "Hi")
+        assert cause in engine.catalog.find("m").warnings[0]
 
 
 def test_the_files_of_a_models_endpoints_make_one_model(catalog, models):

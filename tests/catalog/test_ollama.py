@@ -87,7 +87,8 @@ def test_a_template_sees_messages_tools_and_reasoning(stored):
         ({"own": "plain", "template": WHOLE, "config": {"renderer": "qwen"}}, False, ""),
         ({"own": "{{ tools }}", "template": WHOLE}, True, ""),
         ({"own": "{{ tools }}", "template": BY_TURN}, False, "only that supports tools"),
-        ({"own": "plain", "template": "{{ yesterdayDate }}"}, False, "`yesterdayDate`"),
+        ({"own": "plain", "template": "{{ tomorrow }}"}, False, "`tomorrow`"),
+        ({"template": "{{ tomorrow }}"}, True, "Only raw prompts work"),
         ({"template": "{{ .Prompt }}", "config": {"renderer": "qwen"}}, False, "built into Ollama"),
     ],
 )

@@ -164,6 +164,32 @@ def test_only_what_cannot_be_enforced_is_left_out(plain_tag_vocab):
     assert parser.warning == "The schema of f was enforced only in part, without pattern."
 
 
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        {"$ref": "#/$defs/missing"},
+        {"type": "text"},
+        {"enum": [2**60]},
+        {"type": "object", "properties": {"a": {"required": True}}},
+        {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+    ],
+    ids=str,
+)
+def test_a_broken_argument_costs_no_other(plain_tag_vocab, tool_format, broken):
+    properties = {"odd": broken, "unit": {"$ref": "#/$defs/unit"}, "n": {"type": "integer", "maximum": 5}}
+    tools = [{"name": "f", "parameters": {"properties": properties, "$defs": {"unit": {"enum": ["c"]}}}}]
+
+    def call(**arguments):
+        parser = make_parser(plain_tag_vocab, tool_format, tools)
+        return parse(parser, FORMATS[tool_format].write([("f", arguments)]), checked=True)[2]
+
+    assert call(unit="c", n=5) == [("f", {"unit": "c", "n": 5})]
+    for wrong in ({"unit": "k"}, {"n": 9}):
+        with pytest.raises(AssertionError, match="is forbidden"):
+            call(**wrong)
+
+
 def test_a_call_streams_though_its_name_starts_another(plain_tag_vocab):
     assert make_parser(plain_tag_vocab, "glm", TOOLS[:2], tool_choice="required").push(
         "<tool_call>get</tool_call>"

@@ -3,11 +3,10 @@
 import re
 
 import pytest
-from llguidance.gbnf_to_lark import GrammarParser
 
-from corral import InvalidRequestError, Options
+from corral import ExtractionError, InvalidRequestError, Options
+from corral.engine.output.parser import plain_parsers
 from corral.engine.structured_output.constraint import Constraint
-from corral.engine.structured_output.gbnf import to_lark
 from tests import tiny
 from tests.engine.traffic import text
 
@@ -29,6 +28,12 @@ def accepts(vocab, reply, **options):
         (r'root ::= "\u00e9\x41\U0001F9A9\n\"\\\[\]"', ['éA🦩\n"\\[]'], ["é"]),
         (r'root ::= [^"\\\x00-\x1F]{2,3}', ["é/", "abc"], ["a", 'a"', "a\n", "abcd"]),
         (r"root ::= [-+&&~/[\]^]+ [a-]", ["-+&~/[]^a", "+-"], [",a"]),
+        (r'root ::= [a\-z]{2} "\-"', ["a--", "za-"], ["ab-"]),
+        (
+            'root ::= (\n  "a" # first\n  | "é"\n){ 1 , 2 }? "b"+* |\n  "c" |',
+            ["", "aébb", "c"],
+            ["aaa", "cb"],
+        ),
         ("root ::= . . ", ["a\n"], ["a"]),
         ('root ::= "(" root ")" | ""', ["", "(())"], ["(()"]),
         (
@@ -47,10 +52,13 @@ def test_gbnf(vocab, grammar, good, bad):
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [
-        ("root ::= (", r"Expected '\)'"),
+        ("root ::= (", r"has no '\)'"),
         ('start ::= "a"', "no rule 'root'"),
         ("root ::= other", "no rule 'other'"),
-        ('root ::= "a', "end of input"),
+        ('root ::= "a', "line 1 cannot be read"),
+        ("root ::= <nothing>", "not one token"),
+        ("root ::= <[999999]>", "cannot be enforced"),
+        (r'root ::= "\q"', "not an escape"),
         ("root ::= root", "no text can satisfy it"),
         (r'root ::= "\UFFFFFFFF"', "not valid GBNF"),
         (r'root ::= "\ud800"', "not valid GBNF"),
@@ -65,15 +73,18 @@ def test_a_bad_grammar_is_refused_with_its_cause(vocab, grammar, cause):
         Constraint.compile(Options(grammar=grammar), vocab, tenant="")
 
 
-def test_the_override_of_llguidances_parse_char_keeps_escapes_whole():
-    """This fails if llguidance renames the private method, which silently turns the override off."""
-    assert '"éa🦩b"' in to_lark(r'root ::= "\u00e9a\U0001F9A9b"')
-    assert r"/[\x{e9}\x{61}]/" in to_lark(r"root ::= [\u00e9a]")
+def test_gbnf_names_tokens_by_id_or_by_text(vocab):
+    a, red = tiny.TOKENS.index("a"), tiny.TOKENS.index("red")
 
+    def allowed(grammar):
+        bits = Constraint.compile(Options(grammar=grammar), vocab, tenant="").allowed_bits()
+        return {token for token in range(vocab.size) if bits[token // 8] >> token % 8 & 1}
 
-def test_llguidance_still_strips_the_zeros_of_an_escape():
-    """When this fails, the cause is gone upstream, and the override in gbnf.py can go."""
-    assert r"\ue9a" in str(GrammarParser().parse(r'root ::= "\u00e9a"')["root"].alternatives)
+    assert allowed(f'root ::= <[{red}]> "!"') == {red}
+    assert allowed(f"root ::= word+\nword ::= <[{a}-{a + 2},{red}]>") == {a, a + 1, a + 2, red}
+    assert allowed('root ::= <|im_start|> "!"') == {tiny.TOKENS.index("<|im_start|>")}
+    assert allowed(f'root ::= !<[{red}]> "!"') & {a, red} == {a}
+    assert accepts(vocab, "abred!", grammar=f'root ::= !<[{red}]>* <[{red}]> "!"')
 
 
 UUID4 = "0b9f3c1e-2d7a-4c55-9e10-6f1a2b3c4d5e"
@@ -106,6 +117,38 @@ PERSON = {"type": "object", "properties": {"b": {"type": "integer"}}, "required"
         ),
         ({"json_schema": PERSON | {"x-guidance": {"whitespace_pattern": "z"}}}, ['{"b": 1}'], ['{z"b": 1}']),
         ({"json_schema": TAGGED}, ['{"k": "a"}', '{"k": "b"}'], ["{}", '{"k": "a", "x": 1}']),
+        ({"choices": [f"item {n}" for n in range(2000)]}, ["item 1", "item 1999"], ["item 2000"]),
+        ({"json_schema": {"anyOf": [{"not": {}}, {"type": "boolean"}]}}, ["true"], ["null"]),
+        (
+            {"json_schema": {"type": "string", "format": "date"}},
+            ['"2024-02-29"', '"2000-02-29"', '"2023-12-31"'],
+            ['"2023-02-29"', '"1900-02-29"', '"2023-04-31"', '"0000-01-01"'],
+        ),
+        ({"json_schema": {"format": "date-time"}}, ['"2024-02-29T23:59:59Z"'], ['"2023-02-29T00:00:00Z"']),
+        (
+            {"json_schema": {"format": "url"}},
+            ['"https://example.com/a?b=c#d"'],
+            ['"example"', '"http://a b"'],
+        ),
+        ({"json_schema": {"format": "base64"}}, ['"SGk="', '"SGV5"'], ['"SGk"', '"S"']),
+        ({"json_schema": {"type": "string", "format": "postcode"}}, ['"any"'], ["1"]),
+        (
+            {"json_schema": {"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z.]+$"}},
+            ['"a.b@c.de"'],
+            ['".a@c.de"', '"a..b@c.de"', '"A@c.de"'],
+        ),
+        ({"json_schema": {"pattern": r"^(?=.*\d)(?=.*[A-Z]).{3,}$"}}, ['"a1B"'], ['"abC"', '"a12"', '"1B"']),
+        (
+            {
+                "json_schema": {
+                    "propertyNames": {"enum": ["red", "blue"]},
+                    "additionalProperties": {"const": 1},
+                }
+            },
+            ['{"red": 1}', '{"red": 1, "blue": 1}'],
+            ['{"pink": 1}', '{"red": 2}'],
+        ),
+        ({"json_schema": {"propertyNames": {"maxLength": 2}}}, ['{"ab": 1}'], ['{"abc": 1}']),
         ({"json_schema": {}}, ["1", '"a"'], ["a"]),
         ({"json_schema": PERSON}, ['{"b": 1}'], ["{}", '{"b": 1.5}', '{"b": 1, "c": 2}']),
         ({"json_schema": PERSON | {"additionalProperties": True}}, ['{"b": 1, "c": 2}'], ["{}"]),
@@ -125,23 +168,52 @@ def test_schemas_patterns_and_choices(vocab, options, good, bad):
     ("options", "cause"),
     [
         ({"json_schema": {"enum": [1234567890123456789]}}, "too large"),
-        ({"json_schema": {"type": "integer", "minimum": 2**53 + 1}}, "too large"),
-        ({"json_schema": {"oneOf": [PERSON, {"type": "object", "properties": {"c": {}}}]}}, "may overlap"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "a(?=b)"}, "look-around"),
-        ({"json_schema": {"type": "string", "pattern": "^([a-z$"}}, "unclosed"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json_schema": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "not"),
-        ({"json_schema": {"type": "string", "format": "postcode"}}, "postcode"),
+        ({"json_schema": {"type": "string", "pattern": "^([a-z$"}}, "regex"),
+        ({"json_schema": {"$ref": "file:///no/such/schema.json"}}, "schema.json"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
-        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
     ],
     ids=str,
 )
 def test_what_cannot_be_enforced_is_refused(vocab, options, cause):
     with pytest.raises(InvalidRequestError, match=f"cannot be enforced.*{cause}"):
         Constraint.compile(Options(**options), vocab, tenant="")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[1, 2]", "[1, 1]"),
+        ({"type": "array", "contains": {"const": 1}}, "[2, 1]", "[2]"),
+        ({"not": {"const": 1}, "x-guidance": {"lenient": True}}, "2", "1"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "1.5", "1"),
+        ({"type": "string", "pattern": "^(?!x)[a-z]+$"}, '"ax"', '"xa"'),
+        ({"type": "string", "pattern": r"^(.)\1$"}, '"aa"', '"ab"'),
+        ({"properties": {"a": {}, "b": {}}, "minProperties": 1}, '{"a": 1}', "{}"),
+        (
+            PERSON | {"if": {"properties": {"b": {"const": 1}}}, "then": {"required": ["c"]}},
+            '{"b": 2}',
+            '{"b": 1}',
+        ),
+        (
+            {"$schema": "https://json-schema.org/draft-04/schema", "id": "x", "uniqueItems": True},
+            "[]",
+            "[1, 1]",
+        ),
+    ],
+    ids=str,
+)
+def test_what_a_grammar_cannot_enforce_is_checked_at_the_end(vocab, schema, good, bad):
+    def finish(reply):
+        parser = plain_parsers(Options(json_schema=schema), vocab, tenant="")()
+        assert parser.constraint.follow(reply)
+        return parser.push(reply) + parser.flush()
+
+    assert finish(good) == [good]
+    with pytest.raises(ExtractionError, match="breaks a part of its schema"):
+        finish(bad)
 
 
 def test_forced_tokens_take_no_steps_of_their_own(start, kind):

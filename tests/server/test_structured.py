@@ -78,7 +78,7 @@ def test_forced_control_text_stays_text(client):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"response_format": schema_format({"type": "string", "pattern": "^([a-z$"})}, "unclosed"),
+        ({"response_format": schema_format({"type": "string", "pattern": "^([a-z$"})}, "regex"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "together"),
@@ -88,6 +88,25 @@ def test_forced_control_text_stays_text(client):
 def test_a_constraint_that_cannot_be_enforced_is_a_400(client, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         client.chat.completions.create(**ASK, stream=True, extra_body=fields)
+
+
+TWINS = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+
+
+@pytest.mark.parametrize("model", ["dense", "scripted"], ids=["plain", "with reasoning"])
+def test_a_reply_that_breaks_its_schema_is_an_error(client, model):
+    ask = ASK | {"model": model, "response_format": schema_format(TWINS)}
+    with pytest.raises(openai.UnprocessableEntityError, match="non-unique"):
+        client.chat.completions.create(**ask)
+    with pytest.raises(openai.APIError, match="non-unique"):
+        list(client.chat.completions.create(**ask, stream=True))
+    assert client.chat.completions.create(**ask, max_tokens=2).choices[0].finish_reason == "length"
+
+
+def test_in_python_the_error_holds_the_reply(engine, dense):
+    with pytest.raises(corral.ExtractionError) as raised:
+        engine.chat(dense, "Hi", json_schema=TWINS)
+    assert json.loads(raised.value.text) == [1, 1]
 
 
 def test_a_prediction_is_drafted_and_changes_nothing(smol):

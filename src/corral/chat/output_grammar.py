@@ -10,7 +10,8 @@ from corral.chat.tools.grammar import ToolCallGrammar
 from corral.config.chat import ChatOptions
 from corral.config.options import Options
 from corral.core.vocab import Vocab
-from corral.engine.structured_output.constraint import Constraint, grammar_of
+from corral.engine.structured_output.constraint import Constraint
+from corral.engine.structured_output.grammars import check_of, grammar_of
 
 
 def build_output_spec(
@@ -52,8 +53,9 @@ def build_output_spec(
         closing = lark.finish(lark.literal(reasoning.closing))
         spec = replace(spec, reasoning_end_constraint=Constraint.from_lark(closing, vocab, tenant))
     grammars = {}
-    if not chat_options.must_call and (grammar := grammar_of(options)):
+    if not chat_options.must_call and (grammar := grammar_of(options, vocab, tenant)):
         grammars["answer"] = grammar
+        spec = replace(spec, answer_check=check_of(options, tenant))
     if tool_calls and (grammars or chat_options.must_call):
         grammars["calls"] = tool_calls.name_grammar(tool_format.opening)
     if not grammars:

@@ -17,6 +17,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import CallDelta
 from corral.engine.output.parser import OutputParser, Part, Reasoning
 from corral.engine.structured_output.constraint import Constraint
+from corral.engine.structured_output.grammars import ReplyCheck
 
 _PartType = type[str | Reasoning | CallDelta]
 
@@ -38,6 +39,8 @@ class OutputSpec:
     """Holds at the start of the reply. It allows the answer, or else the opening tag of the reasoning."""
     answer_constraint: Constraint | None = None
     """Holds after the reasoning, if the request asks for structured output or requires a tool call."""
+    answer_check: ReplyCheck | None = None
+    """Checks the finished answer against what `answer_constraint` leaves out."""
     tool_calls: ToolCallGrammar | None = None
     """The grammars of the tools that may be called."""
     marker_tokens: frozenset[int] = frozenset()
@@ -63,6 +66,8 @@ class ChatOutputParser(OutputParser):
         self._cursor = Cursor(spec.reply_prefix)
         self._parts: list[Part] = []
         """The output that the next `push` or `flush` returns."""
+        self._answer: list[str] = []
+        """The answer so far, with the caller's prefix, if it is to be checked."""
         self._part_type: _PartType = str
         self._held_space: list[str] = []
         """Trailing white space, which is dropped if a marker follows it."""
@@ -92,6 +97,8 @@ class ChatOutputParser(OutputParser):
     def flush(self) -> list[Part]:
         if self._part_type is not CallDelta:
             self._emit(self._held_text)
+        if self._spec.answer_check:
+            self._spec.answer_check("".join(self._answer))
         return self._parts
 
     def _parse_reply(self) -> Resumable[None]:
@@ -238,6 +245,8 @@ class ChatOutputParser(OutputParser):
 
     def _emit(self, text: str) -> None:
         """Output text as reasoning or as answer, except for what the caller wrote."""
+        if self._spec.answer_check and self._part_type is str:
+            self._answer.append(text)
         skipped = self._held_prefix_chars
         text, self._held_prefix_chars = text[skipped:], max(skipped - len(text), 0)
         if text:

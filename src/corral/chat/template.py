@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -53,7 +53,7 @@ class ChatTemplate:
             bos_token=bos_token,
             eos_token=eos_token,
             raise_exception=_raise_exception,
-            strftime_now=lambda form: datetime.now().strftime(form),
+            strftime_now=lambda form, days_ago=0: (datetime.now() - timedelta(days_ago)).strftime(form),
         )
         try:
             self._template = environment.compile_with_limits(self.source)

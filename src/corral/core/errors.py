@@ -20,7 +20,7 @@ class ContextOverflowError(InvalidRequestError):
 class ExtractionError(CorralError):
     """A reply or a tool call could not be parsed. `text` holds what the model wrote.
 
-    Either it was cut short, or it obeyed the schema of its pydantic class but not the class's own validators.
+    It was cut short, or it broke a rule that no grammar can enforce, such as `uniqueItems` or a pydantic validator.
     """
 
     def __init__(self, message: str, text: str = "") -> None:
@@ -50,5 +50,5 @@ class WorkerError(CorralError):
 
 def by_name(name: str) -> type[CorralError]:
     """Return the class of an error that a worker process sent by name. Any other error is a `WorkerError`."""
-    kinds = (InvalidRequestError, ContextOverflowError, ModelError, ModelTooLargeError)
+    kinds = (InvalidRequestError, ContextOverflowError, ExtractionError, ModelError, ModelTooLargeError)
     return next((kind for kind in kinds if kind.__name__ == name), WorkerError)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from corral.core.errors import ContextOverflowError
+from corral.core.errors import ContextOverflowError, ExtractionError
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -221,11 +221,15 @@ class Failed(_Event, frozen=True):
     message: str
     sizes: tuple[int, ...] = ()
     """The `tokens` and `context` of a `ContextOverflowError`."""
+    text: str = ""
+    """The `text` of an `ExtractionError`."""
 
     @classmethod
     def of(cls, error: Exception) -> "Failed":
         sizes = (error.tokens, error.context) if isinstance(error, ContextOverflowError) else ()
-        return cls(type(error).__name__, str(error), sizes)
+        return cls(
+            type(error).__name__, str(error), sizes, error.text if isinstance(error, ExtractionError) else ""
+        )
 
 
 Event = (

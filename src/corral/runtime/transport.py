@@ -156,7 +156,7 @@ class RetryableError(WorkerError):
 def error_of(failure: Failed) -> CorralError:
     """Turn a `Failed` event back into the exception that it stands for."""
     kind = RetryableError if failure.error == RetryableError.__name__ else errors.by_name(failure.error)
-    return kind(failure.message, *failure.sizes)
+    return kind(failure.message, *([failure.text] if failure.text else failure.sizes))
 
 
 def _in_context(request: Request, context: RequestContext) -> Request:

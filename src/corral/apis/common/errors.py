@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from corral.core.errors import (
     ContextOverflowError,
     CorralError,
+    ExtractionError,
     InvalidRequestError,
     ModelNotFoundError,
     ModelTooLargeError,
@@ -39,6 +40,8 @@ class HttpError(CorralError):
                 return cls(400, str(error))
             case ModelTooLargeError():  # It would fail again, and clients repeat a request that gets a 500.
                 return cls(400, str(error), "model_too_large")
+            case ExtractionError():
+                return cls(422, str(error), "json_validate_failed")
             case ModelNotFoundError():
                 return cls(404, str(error), "model_not_found")
         return cls(500, str(error))

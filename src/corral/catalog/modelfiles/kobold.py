@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -137,10 +138,27 @@ def _read_keys(document: ConfigEntry, config: ConfigBuilder) -> None:
     ):
         step(keys, config)
     config.set("context_shift", document.with_value(not _pop_if_on(keys, "noshift")))
-    generation = json_inside(keys.pop("gendefaults")).as_dict() if "gendefaults" in keys else {}
+    generation = _loose_object(keys.pop("gendefaults"), config).as_dict() if "gendefaults" in keys else {}
     for entry in (*generation.values(), *keys.values()):
         _take(entry, config)
     config.set("formulas", document.with_value("koboldcpp"))
+
+
+def _loose_object(entry: ConfigEntry, config: ConfigBuilder) -> ConfigEntry:
+    """Read a JSON object as KoboldCpp does: it may lack its braces, or have its quotation marks escaped.
+
+    Anything else is left out with a warning, since KoboldCpp carries on without it too.
+    """
+    readings = [entry]
+    if isinstance(text := entry.content, str):
+        texts = (text, text.replace('\\"', '"'))
+        readings = [entry.with_value(form) for one in texts for form in (one, f"{{{one}}}")]
+    for reading in readings:
+        with suppress(ModelError):
+            if isinstance((parsed := json_inside(reading)).content, dict):
+                return parsed
+    config.skip(entry, "it does not hold a JSON object")
+    return entry.with_value({})
 
 
 def _take(entry: ConfigEntry, config: ConfigBuilder) -> None:
@@ -260,7 +278,7 @@ def _read_chat(keys: _Keys, config: ConfigBuilder) -> None:
     if entry := keys.pop("jinjatemplate", None):
         config.set("chat_template", entry)
     if entry := keys.pop("jinja_kwargs", None):
-        config.set("chat_template_kwargs", json_inside(entry))
+        config.set("chat_template_kwargs", _loose_object(entry, config))
     uses_jinja = any([_pop_if_on(keys, "jinja"), _pop_if_on(keys, "jinja_tools")])
     entry = keys.pop("chatcompletionsadapter", None)
     if (

@@ -12,7 +12,7 @@ from pathlib import Path
 from corral.catalog.modelfiles.builder import ConfigBuilder, find_local, missing_file_error
 from corral.catalog.modelfiles.documents import ConfigEntry
 from corral.catalog.templates import go
-from corral.catalog.templates.go import MACROS, GoTemplate, declare_effort, literal
+from corral.catalog.templates.go import MACROS, GoTemplate, literal
 from corral.core.errors import ModelError
 
 # The fields that a LocalAI template may use.
@@ -45,7 +45,7 @@ _CHAT_JINJA = """\
 {% endfor %}
 {{ (function if tools and function is defined else chat)({
     "input": state.pieces | join(separator), "systemPrompt": system, "suppressSystemPrompt": state.suppress,
-    "functions": (tools or []) | map(attribute="function") | list, "reasoningEffort": effort}) }}"""
+    "functions": (tools or []) | map(attribute="function") | list, "reasoningEffort": reasoning_effort or ""}) }}"""
 
 _COMPLETION_JINJA = """\
 {{ (edit if instruction is defined else completion)({
@@ -80,7 +80,7 @@ def read_prompts(entries: Sequence[ConfigEntry], config: ConfigBuilder) -> None:
     chat = None if uses_own else given.get("chat") or given.get("chat_message") or roles
     for key, entry in given.items():
         if key in _COMPLETION_KEYS or (chat and key in _CHAT_KEYS):
-            prompts.templates[key] = _read_template(entry, config)
+            prompts.read(key, entry, config)
         elif key in _CHAT_KEYS:
             config.skip(entry, "the GGUF's own chat template is used")
         elif key == "multimodal":
@@ -104,16 +104,27 @@ class _PromptTemplates:
 
     templates: dict[str, GoTemplate] = field(default_factory=dict)
     """The Go templates, by their keys under `template`."""
+    mistakes: dict[str, ModelError] = field(default_factory=dict)
+    """The error of each template that cannot be used, by the same keys."""
     roles: dict[str, str] = field(default_factory=dict)
     """The text that goes before a message of each role."""
     separator: str = "\n"
     system: str = ""
 
+    def read(self, key: str, entry: ConfigEntry, config: ConfigBuilder) -> None:
+        """Add a template. As in LocalAI, a mistake in it fails only the requests that use it."""
+        try:
+            _macro(key, template := _read_template(entry, config))
+        except ModelError as error:
+            self.mistakes[key] = error
+            config.warnings.append(f"{error} A request that needs `{key}` will fail.")
+        else:
+            self.templates[key] = template
+
     def chat(self) -> str:
         """Return the Jinja template for chat requests."""
         given = self._pick("chat_message", "chat", "function")
         constants = f"{{% set roles, separator = {literal(self.roles)}, {literal(self.separator)} %}}\n"
-        constants += declare_effort(any(template.mentions("ReasoningEffort") for template in given.values()))
         return self._macros({"chat": _IDENTITY_TEMPLATE} | given) + constants + _CHAT_JINJA
 
     def completion(self) -> str:
@@ -131,7 +142,11 @@ class _PromptTemplates:
         return {key: self.templates[key] for key in keys if key in self.templates}
 
     def _macros(self, templates: Mapping[str, GoTemplate]) -> str:
-        macros = (_macro(name, template) for name, template in templates.items())
+        macros = [_macro(name, template) for name, template in templates.items() if name not in self.mistakes]
+        macros += (
+            f"{{% macro {name}(root) %}}{go.failing(error)}{{% endmacro %}}\n"
+            for name, error in self.mistakes.items()
+        )
         return MACROS + "".join(macros) + f"{{% set system = {literal(self.system)} %}}\n"
 
 
@@ -163,6 +178,9 @@ def _read_template(entry: ConfigEntry, config: ConfigBuilder) -> GoTemplate:
     file = entry.with_value(f"{text.strip().removesuffix('.tmpl')}.tmpl")
     path = find_local(file, config.models_dirs)
     if path is None:
+        config.consulted[entry.file.parent / file.text()] = (
+            None  # The model is read again once the file is there.
+        )
         raise missing_file_error(file)
     text = config.read_text(path)
     if not text.strip():

@@ -12,7 +12,7 @@ from corral.catalog.model import Candidate, broken_candidate
 from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.modelfiles.documents import ConfigEntry, read_json
 from corral.catalog.templates import ollama as templates
-from corral.catalog.templates.go import GoTemplate
+from corral.catalog.templates.go import GoTemplate, failing
 from corral.catalog.weights.header import read_header
 from corral.core.errors import ModelError
 
@@ -158,7 +158,8 @@ def _choose_template(layer: ConfigEntry, layers: dict[str, ConfigEntry], config:
         jinja = templates.chat(template)
     except ModelError as error:
         if not has_own:
-            raise
+            config.warnings.append(f"{error} Only raw prompts work.")
+            return failing(error)
         config.warnings.append(f"{error} The GGUF's own template is used instead.")
         return None
     abilities = {"tools": template.mentions("Tools"), "thinking": "think" in template.text.lower()}

@@ -44,6 +44,15 @@ MACROS = r"""
 {%- else %}{{ json(value) }}
 {%- endif %}
 {% endmacro %}
+{% macro typescript(property) %}
+{% set names = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean", "null": "null",
+                "array": "any[]", "object": "Record<string, any>"} %}
+{% if property is not mapping or not (property.anyOf or property.type) %}any
+{%- elif property.anyOf %}{% for one in property.anyOf %}{{ typescript(one) }}{{ " | " if not loop.last }}{% endfor %}
+{% else %}{% for type in ([property.type] if property.type is string else property.type) %}
+{{ names.get(type, "any") }}{{ " | " if not loop.last }}{% endfor %}
+{% endif %}
+{% endmacro %}
 """.lstrip()
 
 # The functions of Go, and those of Sprig and Ollama that prompts use, as Jinja expressions. The functions that
@@ -58,7 +67,7 @@ _FIXED_ARITY = {
     "len": "({0}.encode() if {0} is string else {0} or []) | length",
     "json": "json({0})",
     "toJson": "json({0}, true)",
-    "currentDate": "strftime_now('%Y-%m-%d')",
+    "toTypeScriptType": "typescript({0})",
     "add1": "{0} + 1",
     "sub": "{0} - {1}",
     "mod": "{0} % {1}",
@@ -75,6 +84,10 @@ _FIXED_ARITY = {
     "trimSuffix": "{1}.removesuffix({0})",
     "replace": "{2}.replace({0}, {1})",
 }
+
+_FEWEST_ARGUMENTS = {"eq": 2, "currentDate": 0, "yesterdayDate": 0}
+# The methods of Ollama's types, which a template calls as it would read a field.
+_METHODS = {"ToTypeScriptType": "typescript({0})", "String": "text({0})", "ToMap": "{0}", "All": "{0}"}
 
 _CONSTANTS = {"true": "true", "false": "false", "nil": "none"}
 # A function's Jinja may repeat its arguments, so an expression can grow exponentially with its depth.
@@ -127,12 +140,9 @@ def literal(text: str | dict[str, str] | list[dict[str, str]]) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def declare_effort(is_used: bool) -> str:
-    """Return the Jinja that sets the variable `effort`.
-
-    It names `reasoning_effort` only if `is_used`, since a worker trusts a template that names it to honor it.
-    """
-    return '{% set effort = reasoning_effort or "" %}\n' if is_used else '{% set effort = "" %}\n'
+def failing(error: ModelError) -> str:
+    """Return the Jinja that stands for a template with a mistake. Only a request that runs it fails."""
+    return f"{{{{ raise_exception({literal(str(error))}) }}}}"
 
 
 @dataclass(frozen=True)
@@ -378,6 +388,9 @@ class _Pipeline:
     def _chain(self, value: str, token: str) -> str:
         """Translate the field accesses in `token`. Fields get JSON's spelling, so a request's data needs no copy."""
         for name in token.split(".")[1:]:
+            if name in _METHODS:
+                value = _METHODS[name].format(value)
+                continue
             if name[0].isupper() and name not in self._mentioned_fields:
                 raise ValueError(f"uses the field `.{name}`, which is not supported")
             key = name.lower() if name.isupper() else name[0].lower() + name[1:]
@@ -392,7 +405,7 @@ def _is_function(name: str) -> bool:
 def _call(name: str, arguments: list[str]) -> str:
     """Return the Jinja for a call of a Go function. Raises `ValueError` if the arguments do not suit it."""
     if name in _VARIADIC:
-        if len(arguments) < (2 if name == "eq" else 1):
+        if len(arguments) < _FEWEST_ARGUMENTS.get(name, 1):
             raise ValueError(f"gives `{name}` too few arguments")
         return f"({_VARIADIC[name](*arguments)})"
     needed = len(set(re.findall(r"\{\d\}", _FIXED_ARITY[name])))
@@ -455,4 +468,7 @@ _VARIADIC: dict[str, Callable[..., str]] = {
     "print": _print,
     "println": lambda *values: " ~ ' ' ~ ".join(f"text({value})" for value in values) + " ~ '\\n'",
     "printf": _printf,
+    # Ollama takes a format for these, and ignores it.
+    "currentDate": lambda *_: "strftime_now('%Y-%m-%d')",
+    "yesterdayDate": lambda *_: "strftime_now('%Y-%m-%d', days_ago=1)",
 }

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from corral.catalog.templates import go
-from corral.catalog.templates.go import MACROS, GoTemplate, declare_effort, literal
+from corral.catalog.templates.go import MACROS, GoTemplate, literal
 
 # The fields that an Ollama template may use.
 _GO_FIELDS = frozenset({
@@ -30,7 +30,7 @@ _COLLATE_JINJA = """\
     "toolCallID": m.get("tool_call_id") or ""}] %}
 {% endif %}
 {% endfor %}
-{% set thinking = {"think": enable_thinking is not false, "isThinkSet": true, "thinkLevel": effort} %}
+{% set thinking = {"think": enable_thinking is not false, "isThinkSet": true, "thinkLevel": reasoning_effort or ""} %}
 """
 
 _WHOLE_JINJA = """\
@@ -58,15 +58,14 @@ def chat(template: GoTemplate) -> str:
     A template that uses `.Messages` is run once on the whole conversation. An older one is run for each turn,
     and in the last turn its output ends at `.Response`.
     """
-    opening = MACROS + declare_effort(template.mentions("ThinkLevel"))
     if template.mentions("Messages"):
-        return opening + go.macro("whole", template, _GO_FIELDS) + _COLLATE_JINJA + _WHOLE_JINJA
+        return MACROS + go.macro("whole", template, _GO_FIELDS) + _COLLATE_JINJA + _WHOLE_JINJA
     if not template.mentions("Response"):
         template = replace(template, text=template.text + "{{ .Response }}")
     macros = go.macro("turn", template, _GO_FIELDS) + go.macro(
         "last_turn", template, _GO_FIELDS, until="Response"
     )
-    return opening + macros + _COLLATE_JINJA + _BY_TURN_JINJA
+    return MACROS + macros + _COLLATE_JINJA + _BY_TURN_JINJA
 
 
 def opened_with(opening: Sequence[tuple[str, str]], jinja: str) -> str:

@@ -6,7 +6,7 @@ over. So a request with many tools costs no more for each token, and a tool is c
 
 import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -129,9 +129,18 @@ def _compile_tool(
     vocab: Vocab, tool_format: ToolCallFormat, parameters_json: str, *, tenant: str, parallel: bool
 ) -> ToolGrammar:
     """Compile a tool's grammar from the strictest version of its schema that works. Tenants share no cache entries."""
-    for parameters, dropped in relaxed_schemas(json.loads(parameters_json)):
+    build = partial(ToolGrammar, vocab, tool_format, tenant=tenant, parallel=parallel)
+
+    def works(parameters: Schema) -> bool:
         try:
-            grammar = ToolGrammar(vocab, tool_format, parameters, tenant=tenant, parallel=parallel)
+            build(parameters)
+        except SCHEMA_ERRORS:
+            return False
+        return True
+
+    for parameters, dropped in relaxed_schemas(json.loads(parameters_json), works):
+        try:
+            grammar = build(parameters)
         except SCHEMA_ERRORS as error:
             last_error = error
         else:
@@ -306,8 +315,9 @@ class _ArgumentGrammar:
         conditions = []
         if lengths:
             conditions.append(f"/(?s:.{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}})/")
-        if "pattern" in variant:
-            conditions.append(f"/{regex_to_lark(_as_full_match(variant['pattern']), 'dw')}/")
+        for part in (variant, *variant.get("allOf", ())):
+            if "pattern" in part:
+                conditions.append(f"/{regex_to_lark(_as_full_match(part['pattern']), 'dw')}/")
         return conditions
 
     def _json(self, schema: Any) -> str:

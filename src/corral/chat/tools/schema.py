@@ -1,17 +1,21 @@
 """Takes a tool's JSON schema apart, for the grammars that llguidance cannot derive from it, and relaxes it if needed.
 
-A *variant* is a schema of exactly one type, with no `$ref`, `anyOf`, `oneOf` or `allOf` at its top level.
+A *variant* is a schema of exactly one type, with no `$ref`, `anyOf`, `oneOf` or `allOf` at its top level. Only a
+string with several patterns keeps an `allOf`, of all but one of them.
 """
 
-import json
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
-from urllib.parse import unquote
 
-from llguidance import LLMatcher
-
-from corral.engine.structured_output.schemas import Schema, narrow, subschemas
+from corral.engine.structured_output.relaxation import (
+    ASSERTIONS,
+    ASSERTIONS_BY_TYPE,
+    GENERAL_ASSERTIONS,
+    without,
+    without_unsupported,
+)
+from corral.engine.structured_output.schemas import Schema, narrow, resolve, subschemas
 
 SCHEMA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 """The exceptions that come of a schema that is invalid, or that cannot be taken apart exactly."""
@@ -19,19 +23,8 @@ SCHEMA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionEr
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 _ALL_TYPES = ["string", "number", "boolean", "null", "object", "array"]
 _MAX_VARIANTS = 256
-# Assertions are the keywords that restrict a value beyond its structure.
-_GENERAL_ASSERTIONS = "not if then else"
-_NUMERIC_ASSERTIONS = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
-_ASSERTIONS_BY_TYPE = {
-    "string": "pattern minLength maxLength",
-    "number": _NUMERIC_ASSERTIONS,
-    "integer": _NUMERIC_ASSERTIONS,
-    "array": "minItems maxItems prefixItems additionalItems unevaluatedItems uniqueItems "
-    "contains minContains maxContains",
-    "object": "minProperties maxProperties patternProperties unevaluatedProperties propertyNames "
-    "dependencies dependentRequired dependentSchemas",
-}
-_ASSERTIONS = frozenset(" ".join([_GENERAL_ASSERTIONS, *_ASSERTIONS_BY_TYPE.values()]).split())
+_ONE_OF = frozenset({"oneOf"})
+_ALL_ASSERTIONS = ASSERTIONS | _ONE_OF | {"format"}
 
 
 class SchemaWalker:
@@ -60,25 +53,11 @@ class SchemaWalker:
 
     def standalone(self, schema: Any) -> Schema:
         """Return a part of the schema as a schema of its own, which includes all that it refers to."""
-        standalone: Schema = {"anyOf": [deepcopy(schema)]}
-        if any("$ref" in part for part in subschemas(schema)):
-            standalone["$defs"] = {
-                "root": {key: deepcopy(value) for key, value in self._root.items() if key != "$id"}
-            }
-            for part in subschemas(standalone):
-                if "$ref" in part:
-                    part["$ref"] = str(part["$ref"]).replace("#", "#/$defs/root", 1)
-        return standalone
+        return _standalone(schema, self._root)
 
     def resolve(self, reference: str) -> Any:
-        """Return the target of a `$ref`, which must be a JSON pointer into this schema."""
-        target: Any = self._root
-        document, *steps = reference.split("/")
-        for step in (unquote(step).replace("~1", "/").replace("~0", "~") for step in steps):
-            target = target[int(step)] if isinstance(target, list) else target.get(step)
-            if target is None:
-                break
-        if document != "#" or target is None:
+        """Return the target of a `$ref`. Raises ValueError unless that is a JSON pointer into this schema."""
+        if (target := resolve(self._root, reference)) is None:
             raise ValueError(f"{reference} is not in it")
         return target
 
@@ -119,21 +98,29 @@ def allows_other_keys(variant: Schema) -> bool:
 
 def assertions_of(variant: Schema) -> set[str]:
     """Return the assertion keywords that a variant has and that apply to its type."""
-    return variant.keys() & f"{_GENERAL_ASSERTIONS} {_ASSERTIONS_BY_TYPE.get(variant['type'], '')}".split()
+    return variant.keys() & f"{GENERAL_ASSERTIONS} {ASSERTIONS_BY_TYPE.get(variant['type'], '')}".split()
 
 
-def relaxed_schemas(schema: Schema) -> Iterator[tuple[Schema, set[str]]]:
+def relaxed_schemas(schema: Schema, works: Callable[[Schema], bool]) -> Iterator[tuple[Schema, set[str]]]:
     """Yield the schema and then ever looser versions of it, down to any object, each with what it leaves out.
 
     Agents send schemas that no grammar can enforce, and must not be refused over a tool that they may never call.
+    `works` says whether a schema compiles, so that an argument loses nothing through the fault of another.
     """
     yield schema, set()
-    yield _drop_keywords(schema, _is_unsupported)
-    yield _drop_keywords(schema, lambda key, value: True)
+    schema, dropped = without_unsupported(schema)
+    yield schema, dropped
     if isinstance(named := schema.get("properties"), dict):
+        arguments = {key: _strictest_argument(value, schema, works) for key, value in named.items()}
+        dropped = dropped.union(*(keywords for _, keywords in arguments.values()))
+        schema = schema | {"properties": {key: version for key, (version, _) in arguments.items()}}
+        yield schema, dropped
         required = schema["required"] if isinstance(schema.get("required"), list) else []
-        properties = {key: _type_only(value) for key, value in named.items()}
-        yield {"properties": properties, "required": required}, {"all but its arguments' names and types"}
+        kept = {key: schema[key] for key in schema.keys() & {"properties", "$defs", "definitions"}}
+        yield kept | {"required": required}, dropped | {"the rules across its arguments"}
+    for keywords in (_ONE_OF, _ALL_ASSERTIONS):
+        looser, more = without(schema, keywords)
+        yield looser, dropped | more
     yield {"type": "object"}, {"all of it"}
 
 
@@ -170,33 +157,42 @@ def _intersect(left: Schema, right: Schema) -> Schema:
                 for name in left[key].keys() & right[key].keys()
             }
             merged[key] = left[key] | right[key] | shared
+        elif key == "pattern" and left[key] != right[key]:
+            merged["allOf"] = [*left.get("allOf", []), {key: left[key]}]
         elif key == "type":
             merged[key] = [name for name in _type_list(left[key]) if name in _type_list(right[key])]
-        elif left[key] != right[key] and key in {*_ASSERTIONS, "items", "enum", "const"}:
+        elif left[key] != right[key] and key in {*ASSERTIONS, "items", "enum", "const"}:
             raise ValueError(f"it gives one value's {key} twice")
     return merged
 
 
-def _drop_keywords(schema: Schema, should_drop: Callable[[str, Any], bool]) -> tuple[Schema, set[str]]:
-    """Return a copy without the assertions, `format` and `oneOf` that `should_drop` picks, and the dropped keywords.
-
-    A dropped `oneOf` becomes an `anyOf`.
-    """
-    relaxed, dropped = deepcopy(schema), set()
-    droppable = {*_ASSERTIONS, "format", "oneOf"}
-    for part in subschemas(relaxed):
-        for key in [key for key in part if key in droppable and should_drop(key, part[key])]:
-            value = part.pop(key)
-            dropped.add(key)
-            if key == "oneOf":
-                part.setdefault("anyOf", value)
-    return relaxed, dropped
+def _strictest_argument(argument: Any, root: Schema, works: Callable[[Schema], bool]) -> tuple[Any, set[str]]:
+    """Return the strictest version of one argument's schema that works by itself, and what that leaves out."""
+    versions: list[tuple[Any, set[str]]] = [(argument, set())]
+    if isinstance(argument, dict):
+        versions += [without(argument, _ONE_OF), without(argument, _ALL_ASSERTIONS)]
+    for version, dropped in versions:
+        alone = _standalone(version, root)
+        if works({"properties": {"value": {"anyOf": alone.pop("anyOf")}}, "required": ["value"]} | alone):
+            return version, dropped
+    return _type_only(argument), {"all but an argument's type"}
 
 
-def _is_unsupported(key: str, value: Any) -> bool:
-    """Whether llguidance refuses a schema that has only this keyword."""
-    grammar = LLMatcher.grammar_from_json_schema(json.dumps(narrow({key: value})))
-    return bool(LLMatcher.validate_grammar(grammar))
+def _standalone(schema: Any, root: Schema) -> Schema:
+    """Return a part of `root` as a schema of its own, which includes all that it refers to."""
+    names: dict[str, str] = {}
+    copies = [deepcopy(schema)]
+    for copy in copies:  # The loop goes on to the targets that it appends.
+        for part in subschemas(copy):
+            part.pop("$id", None)
+            if "$ref" in part:
+                reference = str(part["$ref"])
+                if reference not in names:
+                    names[reference] = str(len(names))
+                    copies.append(deepcopy(resolve(root, reference)))
+                part["$ref"] = f"#/$defs/{names[reference]}"
+    definitions = dict(zip(names.values(), copies[1:], strict=True))
+    return {"anyOf": copies[:1]} | ({"$defs": definitions} if definitions else {})
 
 
 def _type_only(schema: object) -> Schema:

@@ -9,6 +9,7 @@ from corral.config.options import Options
 from corral.core.events import CallDelta
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint
+from corral.engine.structured_output.grammars import ReplyCheck, check_of
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,26 @@ class OutputParser:
         return []
 
 
+class CheckedParser(OutputParser):
+    """Parses a reply as plain text, and at its end checks what the constraint could not enforce."""
+
+    def __init__(self, constraint: Constraint, check: ReplyCheck) -> None:
+        super().__init__(constraint)
+        self._check = check
+        self._texts: list[str] = []
+
+    def push(self, text: str) -> list[Part]:
+        self._texts.append(text)
+        return [text]
+
+    def flush(self) -> list[Part]:
+        self._check("".join(self._texts))
+        return []
+
+
 def plain_parsers(options: Options, vocab: Vocab, tenant: str) -> Callable[[], OutputParser]:
     """Compile the request's constraint once, and return a factory of plain parsers that each get a copy."""
     constraint = Constraint.compile(options, vocab, tenant)
+    if constraint and (check := check_of(options, tenant)):
+        return lambda: CheckedParser(constraint.copy(), check)
     return lambda: OutputParser(constraint.copy() if constraint else None)

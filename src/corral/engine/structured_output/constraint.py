@@ -3,28 +3,13 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits
 
 from corral.config.options import Options
-from corral.core.errors import InvalidRequestError
 from corral.core.vocab import Vocab
-from corral.engine.structured_output.gbnf import lark_literal, to_lark
-from corral.engine.structured_output.schemas import Schema, narrow
+from corral.engine.structured_output.grammars import grammar_of, unenforceable
 
-if TYPE_CHECKING:
-    from llguidance._lib import JsonCompileOptions
-
-# White space is fixed, so that all the text between two values is forced tokens.
-_FIXED_WHITESPACE: "JsonCompileOptions" = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-# Where the model decides the shape, little is forced anyway, and the model writes better with its own line breaks.
-_FLEXIBLE_WHITESPACE: "JsonCompileOptions" = {"whitespace_pattern": r"[ ]|\n[ \t]{0,16}"}
-_ONE_OF_HINT = "the branches of a oneOf may overlap; use anyOf, or give each a required const"
 _CLOSERS = {b"[": b"]", b"{": b"}"}
 # The bytes that can begin a JSON value other than a string.
 _OTHER_VALUE_STARTS = b"0123456789-[{tfn"
@@ -43,7 +28,7 @@ class Constraint:
     @staticmethod
     def compile(options: Options, vocab: Vocab, tenant: str) -> "Constraint | None":
         """Return the constraint that the options ask for, if they ask for one."""
-        grammar = grammar_of(options)
+        grammar = grammar_of(options, vocab, tenant)
         if grammar is None:
             return None
         return _compiled(grammar, vocab, options.json_schema is not None, tenant).copy()
@@ -134,7 +119,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise _unenforceable(self._matcher.get_error())
+            raise unenforceable(self._matcher.get_error())
 
 
 @lru_cache(maxsize=16)
@@ -147,34 +132,6 @@ def _compiled(grammar: str, vocab: Vocab, is_json: bool, _tenant: str) -> Constr
     constraint = Constraint(matcher, vocab, is_json)
     # A warning means that some part of the grammar would be ignored.
     if warnings := matcher.get_grammar_warnings():
-        raise _unenforceable(warnings[0])
+        raise unenforceable(warnings[0])
     constraint.allowed_bits()  # Some faults show only in the first mask.
     return constraint
-
-
-def grammar_of(options: Options) -> str | None:
-    """Return the options' constraint as an llguidance grammar, or None if they have no constraint."""
-    if options.json_schema is not None:
-        try:
-            return LLMatcher.grammar_from_json_schema(
-                json.dumps(narrow(options.json_schema)),
-                defaults=_FLEXIBLE_WHITESPACE if _is_open_ended(options.json_schema) else _FIXED_WHITESPACE,
-            )
-        except ValueError as error:
-            raise _unenforceable(str(error)) from None
-    if options.regex is not None:
-        return LLMatcher.grammar_from_regex(regex_to_lark(options.regex, "dw"))
-    if options.choices is not None:
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(lark_literal, options.choices)))
-    return LLMatcher.grammar_from_lark(to_lark(options.grammar)) if options.grammar else None
-
-
-def _is_open_ended(schema: Schema) -> bool:
-    """Return whether the schema is an array or an object that names no properties."""
-    return schema.get("type") in ("array", "object") and not schema.get("properties")
-
-
-def _unenforceable(reason: str) -> InvalidRequestError:
-    reason = _ONE_OF_HINT if "coerce_one_of" in reason else reason
-    reason = "no text can satisfy it" if reason.startswith("NoExtension") else reason
-    return InvalidRequestError(f"The constraint cannot be enforced: {' '.join(reason.split())[:400]}")

@@ -1,46 +1,49 @@
-"""Translates a GBNF grammar to llguidance's Lark syntax.
+"""Translates a GBNF grammar, as llama.cpp reads it, to llguidance's Lark syntax.
 
-llguidance parses the GBNF, but this module writes the Lark. llguidance's own writer (1.9) garbles escapes and rule
-names, lets `.` miss a newline, and leaves the root to a greedy lexer, under which `[a-z]+ "s"` can never end.
+llguidance 1.9 has a translator too. That one knows no tokens, garbles escapes and rule names, lets `.` miss a newline,
+and leaves the root to a greedy lexer, under which `[a-z]+ "s"` can never end.
 """
 
 import json
 import re
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
-
-from llguidance import gbnf_to_lark as gbnf
+from typing import NamedTuple
 
 from corral.core.errors import InvalidRequestError
+from corral.core.vocab import Vocab
 
-# One character of a GBNF literal or class, which may be an escape.
+_SPACE = r"(?:\s|\#[^\r\n]*)*+"
+_LEXEME = re.compile(
+    rf"""{_SPACE}(?:
+        (?P<head>[\w-]+){_SPACE}::= | (?P<name>[\w-]+)
+        | "(?P<literal>(?:\\.|[^"\\])*+)" | \[(?P<characters>(?:\\.|[^\]\\])*+)\] | (?P<token>!?<[^>]*>)
+        | (?P<repeat>[*+?]|\{{\s*\d+\s*(?:,\s*\d*\s*)?\}}) | (?P<mark>[()|.]) | (?P<end>\Z) | (?P<stray>.{{1,20}})
+    )""",
+    re.VERBOSE | re.DOTALL | re.ASCII,
+)
+_TOKEN_IDS = re.compile(r"<\[(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)\]>")
+# One character of a literal or a class, which may be an escape.
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {character: character for character in '\\"[]-'}
 # A longer chain of rules overflows llguidance's stack.
 _MAX_RULES = 10_000
-_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
-class _Parser(gbnf.GrammarParser):
-    r"""llguidance's GBNF parser, changed to keep each escape as it was written.
-
-    In llguidance 1.9, `GrammarParser._parse_char` strips the leading zeros of `\u` and `\U` escapes. So `\u00e9a`
-    becomes `\ue9a`, in which the escape's end can no longer be found. There is no public hook, so this overrides the
-    private method. tests/engine/test_structured_output.py fails if the override is no longer called or needed.
-    """
-
-    def _parse_char(self, pos: gbnf.Position) -> tuple[str, gbnf.Position]:
-        _, after = super()._parse_char(pos)
-        return pos.text[pos.pos : after.pos], after
+class _Lexeme(NamedTuple):
+    kind: str
+    text: str
 
 
-def to_lark(grammar: str) -> str:
+def to_lark(grammar: str, vocab: Vocab) -> str:
     """Translate a GBNF grammar to Lark. Raise `InvalidRequestError` if it is not valid."""
     try:
-        rules = {name: rule.alternatives for name, rule in _Parser().parse(grammar).items()}
-        if len(rules) > _MAX_RULES:
-            raise ValueError(f"it has {len(rules)} rules, and at most {_MAX_RULES} are allowed")
-        return _Writer(rules).write().encode().decode()  # An escape may spell half a surrogate pair.
-    except (gbnf.GbnfToLarkError, ValueError, IndexError, OverflowError, RecursionError) as error:
+        return (
+            _Translator(_split_rules(grammar), vocab).write().encode().decode()
+        )  # No lone surrogate passes.
+    except (ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"The grammar is not valid GBNF: {error}") from None
 
 
@@ -49,66 +52,131 @@ def lark_literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-class _Writer:
-    """Writes parsed GBNF rules as Lark. Rules are renamed by number, and an upper-case name makes a terminal."""
+def _split_rules(grammar: str) -> dict[str, list[_Lexeme]]:
+    """Return the lexemes of each rule's body, which runs up to the next `name ::=`."""
+    rules: dict[str, list[_Lexeme]] = {}
+    body: list[_Lexeme] | None = None
+    for match in _LEXEME.finditer(grammar):
+        kind = str(match.lastgroup)
+        if kind == "head":
+            body = rules[match[kind]] = []
+        elif kind == "end":
+            break
+        elif kind == "stray" or body is None:
+            line = grammar.count("\n", 0, match.start(kind)) + 1
+            raise ValueError(f"line {line} cannot be read at {match[kind][:20]!r}")
+        else:
+            body.append(_Lexeme(kind, match[kind]))
+    if len(rules) > _MAX_RULES:
+        raise ValueError(f"it has {len(rules)} rules, and at most {_MAX_RULES} are allowed")
+    return rules
 
-    def __init__(self, rules: dict[str, gbnf.ASTNode]) -> None:
-        self._rules = rules
-        # A rule without recursion is a regular expression, which llguidance matches far faster as a terminal.
-        regular: set[str] = set()
-        order = TopologicalSorter({name: _references(body) for name, body in rules.items()})
-        with suppress(CycleError):  # The sorter still yields every rule that depends on no cycle.
-            order.prepare()
-        while ready := order.get_ready():
-            regular.update(ready)
-            order.done(*ready)
+
+def _regular_rules(rules: dict[str, list[_Lexeme]]) -> Iterator[str]:
+    """Yield the rules that lead to no recursion and no token. Each is a regular expression over characters."""
+    # A rule with a token is made to depend on itself, so that it is left out together with the recursive ones.
+    order = TopologicalSorter(
+        {
+            name: {text if kind == "name" else name for kind, text in body if kind in ("name", "token")}
+            for name, body in rules.items()
+        }
+    )
+    with suppress(CycleError):  # The sorter still yields every rule that depends on no cycle.
+        order.prepare()
+    while ready := order.get_ready():
+        yield from ready
+        order.done(*ready)
+
+
+class _Translator:
+    """Writes GBNF's rules as Lark, renamed by number.
+
+    A regular rule gets an upper-case name, which makes it a terminal. llguidance matches those far faster.
+    """
+
+    def __init__(self, rules: dict[str, list[_Lexeme]], vocab: Vocab) -> None:
+        self._rules, self._vocab = rules, vocab
+        regular = set(_regular_rules(rules))
         self._names = {name: f"{'RULE' if name in regular else 'rule'}_{i}" for i, name in enumerate(rules)}
 
     def write(self) -> str:
-        lines = [f"{self._names[name]}: {self._expression(body)}" for name, body in self._rules.items()]
-        return "\n".join([f"start: {self._expression(gbnf.RuleRefNode('root'))}", *lines])
+        lines = [f"start: {self._reference('root')}"]
+        for name, body in self._rules.items():
+            lines.append(f"{self._names[name]}: {self._alternatives(rest := deque(body))}")
+            if rest:
+                raise ValueError(f"the rule {name!r} has a ')' too many")
+        return "\n".join(lines)
 
-    def _expression(self, node: gbnf.ASTNode) -> str:
-        match node:
-            case gbnf.LiteralNode(value):
-                return lark_literal("".join(map(_unescape, _CHARACTER.findall(value))))
-            case gbnf.RegexNode("."):
+    def _alternatives(self, rest: deque[_Lexeme]) -> str:
+        """Translate and remove the lexemes up to the end of a rule or a group."""
+        sequences: list[list[str]] = [[]]
+        while rest and rest[0] != ("mark", ")"):
+            lexeme, items = rest.popleft(), sequences[-1]
+            if lexeme == ("mark", "|"):
+                sequences.append([])
+            elif lexeme.kind != "repeat":
+                items.append(self._item(lexeme, rest))
+            elif items:
+                items[-1] = _repeated(items[-1], lexeme.text)
+            else:
+                raise ValueError(f"{lexeme.text} has nothing before it to repeat")
+        return " | ".join(" ".join(items) or '""' for items in sequences)
+
+    def _item(self, lexeme: _Lexeme, rest: deque[_Lexeme]) -> str:
+        match lexeme:
+            case "name", name:
+                return self._reference(name)
+            case "literal", text:
+                return lark_literal("".join(map(_unescape, _CHARACTER.findall(text))))
+            case "characters", text:
+                return _character_class(text)
+            case "token", text:
+                return f"<[{'^' if text.startswith('!') else ''}{self._token_ids(text.removeprefix('!'))}]>"
+            case "mark", ".":
                 return "/(?s:.)/"
-            case gbnf.RegexNode(characters):
-                return _character_class(characters)
-            case gbnf.RuleRefNode(name):
-                if name not in self._names:
-                    raise ValueError(f"there is no rule {name!r}")
-                return self._names[name]
-            case gbnf.RepetitionNode(_, _, 0) | gbnf.SequenceNode([]):
-                return '""'
-            case gbnf.RepetitionNode(inner, minimum, maximum):
-                return f"({self._expression(inner)}){{{minimum},{'' if maximum is None else maximum}}}"
-            case _:
-                separator = " | " if isinstance(node, gbnf.AlternativeNode) else " "
-                return f"({separator.join(map(self._expression, node.children()))})"
+        group = self._alternatives(rest)
+        if not rest:
+            raise ValueError("a '(' has no ')'")
+        rest.popleft()
+        return f"({group})"
+
+    def _reference(self, name: str) -> str:
+        if name not in self._names:
+            raise ValueError(f"there is no rule {name!r}")
+        return self._names[name]
+
+    def _token_ids(self, token: str) -> str:
+        """Return the ids and ranges of ids that `<[1,5-9]>` or a token's name such as `<think>` stands for."""
+        if ids := _TOKEN_IDS.fullmatch(token):
+            return ids[1]
+        tokens = self._vocab.encode(token, parse_special=True)
+        if len(tokens) != 1:
+            raise ValueError(f"{token:.40} is not one token of this model")
+        return str(tokens[0])
 
 
-def _references(node: gbnf.ASTNode) -> set[str]:
-    """Return the names of the rules that a node refers to."""
-    if isinstance(node, gbnf.RuleRefNode):
-        return {node.name}
-    return set().union(*map(_references, node.children()))
+def _repeated(item: str, repeat: str) -> str:
+    bounds = "".join(repeat.split())
+    return '""' if re.fullmatch(r"\{0+(,0+)?\}", bounds) else f"({item}){bounds}"
 
 
 def _unescape(character: str) -> str:
     if len(character) > 2:
         return chr(int(character[2:], 16))
-    return _ESCAPES.get(character[1], character[1]) if len(character) == 2 else character
+    if len(character) == 2 and character[1] not in _ESCAPES:
+        raise ValueError(f"{character} is not an escape")
+    return _ESCAPES[character[1]] if len(character) == 2 else character
 
 
 def _character_class(source: str) -> str:
-    """Translate a GBNF character class to a Lark regular expression, with every character as a hex escape."""
-    opening = "[^" if source.startswith("[^") else "["
-    characters = _CHARACTER.findall(source[len(opening) : -1])
+    """Translate the inside of a GBNF character class to a Lark regular expression of hex escapes."""
+    characters = deque(_CHARACTER.findall(source.removeprefix("^")))
     items = []
     while characters:
-        ranged = len(characters) > 2 and characters[1] == "-"
-        item, characters = characters[: 3 if ranged else 1], characters[3 if ranged else 1 :]
-        items.append("-".join(f"\\x{{{ord(_unescape(end)):x}}}" for end in item[::2]))
-    return f"/{opening}{''.join(items)}]/"
+        ends = [characters.popleft()]
+        if len(characters) > 1 and characters[0] == "-":
+            characters.popleft()
+            ends.append(characters.popleft())
+        items.append("-".join(f"\\x{{{ord(_unescape(end)):x}}}" for end in ends))
+    # llama.cpp takes a class without characters to match the empty text.
+    return f"/[{'^' if source.startswith('^') else ''}{''.join(items)}]/" if items else '""'
