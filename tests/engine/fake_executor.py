@@ -100,7 +100,10 @@ class FakeExecutor:
         """The earlier recurrent states to which each sequence of the last pass can be rolled back."""
         self.rolled_back = {}
         """The state before its rollback of each sequence that has not been computed since. seq_cp shares that one."""
-        self.rollbacks = self.passes = 0
+        self.passes = 0
+        self.copied_tokens = []
+        """For each forward pass, how many tokens' cells were saved or restored since the one before."""
+        self._copied = 0
         self.queued = []
         self.shifts = 0
         self.steps = []
@@ -132,7 +135,6 @@ class FakeExecutor:
             self.rolled_back.pop(sequence, None)
         if earlier := self.snapshots.pop(sequence, {}).get(end):
             self.rolled_back[sequence], self.recurrent[sequence] = self.recurrent[sequence], earlier
-            self.rollbacks += 1
         assert self.position_after(self.recurrent.get(sequence, ())) <= end, (
             "a recurrent state cannot be truncated"
         )
@@ -147,11 +149,13 @@ class FakeExecutor:
     def save_state(self, sequence, *, partial_only):
         window = self.window.of(sequence)[-self.config.sliding_window :]
         state = (None if partial_only else self.full.of(sequence), window, self.recurrent.get(sequence))
+        self._copied += len(state[0] or ())
         return np.frombuffer(pickle.dumps(state), np.uint8)
 
     def restore_state(self, sequence, state, *, partial_only):
         full, window, recurrent = pickle.loads(state)
         assert (full is None) == partial_only
+        self._copied += len(full or ())
         if not partial_only:
             self.full.truncate(sequence, 0)
             self.full.put(sequence, full)
@@ -179,6 +183,8 @@ class FakeExecutor:
         assert sum(outputs for *_, outputs in queued) <= self.config.max_outputs
         self.window.reclaim()
         rows, lengths, self.snapshots = [], set(self.steps[-1]), {}
+        self.copied_tokens.append(self._copied)
+        self._copied = 0
         self.passes += len(lengths) if self.config.recurrent else 1
         for sequence, position, tokens, outputs in queued:
             histories = self._compute(sequence, position, tokens)

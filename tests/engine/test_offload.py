@@ -58,6 +58,31 @@ def test_an_evicted_conversation_comes_back_from_ram(start, kind):
     assert executor.num_computed_tokens - before == 5
 
 
+def test_a_long_prefix_leaves_and_returns_a_little_in_each_step(start):
+    changes = {"cells": 200, "token_budget": 8, "max_outputs": 8, "block_tokens": 8, "slots": 4}
+    traffic, executor = start(changes=changes, ram_bytes=10**7)
+    traffic.ask(text(112))
+    traffic.submit(text(2, seed=1), max_tokens=60, ignore_eos=True)
+    request = traffic.submit(text(115, seed=2), max_tokens=1)
+    while not traffic.events[request]:
+        traffic.step()
+    request = traffic.submit(text(112), max_tokens=1)
+    traffic.drain()
+    assert traffic.reply(request).usage.cached_tokens == 111
+    assert max(executor.copied_tokens) < 72 < sum(executor.copied_tokens)
+
+
+def test_a_slot_is_freed_for_a_request_without_offloading_a_long_prefix_at_once(start):
+    changes = {"cells": 160, "token_budget": 8, "max_outputs": 8, "block_tokens": 8, "slots": 4}
+    traffic, executor = start(changes=changes, ram_bytes=10**7)
+    traffic.ask(text(112))
+    for seed in range(1, 5):
+        traffic.submit(text(2, seed), max_tokens=12, ignore_eos=True)
+    traffic.drain()
+    assert 0 < max(executor.copied_tokens) <= 2 * 160 / 4
+    assert traffic.ask(text(112)).usage.cached_tokens == 111
+
+
 def test_a_preempted_request_is_restored_instead_of_computed_again(start, kind):
     traffic, executor = start(kind, "cells", ram_bytes=10**6)
     for seed in range(2):

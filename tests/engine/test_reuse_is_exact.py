@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from corral.backends.llamacpp.kv_sizes import context_size_of
+from corral.engine.device_profile import CPU, SMALL_GPU
+from corral.engine.kv_cache.ops import CopyKV, SaveCheckpoint
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.logprobs import compute_logprob
 from corral.engine.tokens import as_tokens
@@ -45,9 +47,14 @@ def features(seed):
     return {"drafts": seed % 2 == 1, "ram_bytes": 2**20 if seed % 4 >= 2 else None}
 
 
+def device(seed):
+    """Return a GPU's profile, scaled to the short prompts, for some seeds of each combination of `features`."""
+    return replace(SMALL_GPU, min_pass_tokens=6, min_checkpoint_gap=8) if seed % 8 in (3, 4, 5, 6) else CPU
+
+
 def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
-    config = tight_config(kind, scarce)
-    traffic = Traffic(executor_class(config, vocab.size), config, vocab, **features(seed))
+    config = replace(tight_config(kind, scarce), device=device(seed))
+    traffic = Traffic(executor := executor_class(config, vocab.size), config, vocab, **features(seed))
     for choice, prompt, options, tokens in replies(traffic.play(seed)):
         sampler = Sampler(options, options.seed, choice.index, vocab.ends)
         for length, entry in scored(choice, prompt):
@@ -55,11 +62,13 @@ def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
             assert entry == compute_logprob(logits, tokens[length], 2, vocab)
             if length >= len(prompt):
                 assert entry.token == sampler.sample_draft(logits, as_tokens(tokens[:length]), len(prompt))
+    traffic.apply_kv_ops()
+    assert traffic.core.scheduler.cache.used_cells == len(executor.full.cells)
     return traffic
 
 
 def play_on_library(model, kind, scarce, seed, executor_class=Context):
-    config = tight_config(kind, scarce, model.sliding_window)
+    config = replace(tight_config(kind, scarce, model.sliding_window), device=device(seed))
     slots = 1 if model.needs_single_sequence else config.slots
     rollback_tokens = config.rollback_tokens if model.can_roll_back else 0
     config = replace(config, slots=slots, can_offload=model.can_offload, rollback_tokens=rollback_tokens)
@@ -84,6 +93,13 @@ def assert_exercised(runs, scarce):
     usages = [done.reply.usage for traffic in runs for done in traffic.answered]
     assert sum(usage.cached_tokens for usage in usages) > 0
     assert 0 < sum(usage.accepted_tokens for usage in usages) < sum(usage.drafted_tokens for usage in usages)
+    config, kv_ops = runs[0].config, [op for traffic in runs for op in traffic.kv_ops]
+    if config.rollback_tokens:
+        assert sum(traffic.rollbacks for traffic in runs) > 0
+    if config.device_checkpoints:
+        assert any(isinstance(op, CopyKV) and op.source >= config.slots for op in kv_ops)
+    if config.device_checkpoints and config.checkpoints > config.device_checkpoints:
+        assert any(isinstance(op, SaveCheckpoint) and op.slot >= config.slots for op in kv_ops)
     if scarce in ("cells", "window"):
         assert sum(traffic.core.scheduler.num_preemptions for traffic in runs) > 0
 

@@ -1,15 +1,20 @@
 """Prefix reuse, continuous batching and preemption in the scheduler, measured in tokens computed."""
 
 import random
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from corral.engine.device_profile import SMALL_GPU
+from corral.engine.kv_cache.ops import RestoreCheckpoint, SaveCheckpoint
 from corral.engine.sched.chunked_prefill import ChunkedPrefillPolicy
+from corral.engine.sched.scheduler import Scheduler
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import as_tokens
 from tests import tiny
 from tests.engine.fake_executor import logits_after
-from tests.engine.traffic import text
+from tests.engine.traffic import text, tight_config
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -111,10 +116,95 @@ def test_a_deterministic_request_runs_alone_and_reuses_nothing(start):
     traffic, executor = start()
     traffic.submit(text(30), max_tokens=2, **GREEDY)
     request = traffic.submit(text(30), max_tokens=2, deterministic=True, **GREEDY)
-    traffic.submit(text(4, seed=1), max_tokens=1, **GREEDY)
     traffic.drain()
-    assert executor.steps == [[20], [10], [1], [20], [10], [1], [4]]
+    assert executor.steps == [[20], [10], [1], [20], [10], [1]]
     assert traffic.reply(request).usage.cached_tokens == 0
+
+
+@pytest.mark.parametrize("apart", [{"exclusive": True}, {"adapters": (0.5,)}], ids=str)
+def test_a_sequence_that_cannot_share_a_batch_holds_up_no_later_one_and_then_has_its_turn(apart):
+    scheduler = Scheduler(tight_config("dense", None))
+    first, later = Sequence(as_tokens(text(4))), Sequence(as_tokens(text(4, 1)))
+    waiters = [Sequence(as_tokens(text(4, seed)), **apart) for seed in (2, 3, 4)]
+    for sequence in (first, *waiters, later):
+        scheduler.add(sequence)
+    scheduler.admit()
+    assert scheduler.running == [first, later]
+    scheduler.remove(waiters.pop(0))
+    scheduler.admit()
+    scheduler.remove(first)
+    turns = []
+    while len(turns) < 5:
+        scheduler.admit()
+        turns.append(scheduler.running[:])
+        for sequence in turns[-1]:
+            scheduler.remove(sequence)
+    assert [one for turn in turns for one in turn if one is not later] == waiters
+    assert max(map(len, turns)) == (1 if "exclusive" in apart else 2)
+
+
+def test_a_deterministic_request_waits_only_for_earlier_ones(start):
+    traffic, _ = start()
+    lengths = {"earlier": 20, "deterministic": 5, "brief": 2, "long": 60}
+    for seed, (name, max_tokens) in enumerate(lengths.items()):
+        traffic.submit(
+            text(4, seed), name, max_tokens=max_tokens, deterministic=name == "deterministic", **GREEDY
+        )
+        traffic.step()
+    traffic.drain()
+    assert [done.request.tenant for done in traffic.answered] == ["brief", "earlier", "deterministic", "long"]
+
+
+def test_a_prompt_that_waits_is_not_matched_again_in_every_step(start):
+    traffic, _ = start("dense", "cells")
+    for length, seed in (
+        (60, 0),
+        (61, 0),
+        (90, 1),
+    ):  # One waits for the first one's prefix, and one for room.
+        traffic.submit(text(length, seed), max_tokens=30, **GREEDY)
+    cache = traffic.core.scheduler.cache
+    cache.match_prefix = Mock(wraps=cache.match_prefix)
+    traffic.drain()
+    assert cache.match_prefix.call_count <= 8
+
+
+def test_removing_a_queued_sequence_compares_it_with_no_other():
+    class Counted(Sequence):
+        __eq__, __hash__ = Mock(return_value=False), Sequence.__hash__
+
+    scheduler, sequences = (
+        Scheduler(tight_config("dense", None)),
+        [Counted(as_tokens([1])) for _ in range(100)],
+    )
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for sequence in reversed(sequences):
+        scheduler.remove(sequence)
+    assert not (scheduler.waiting or Counted.__eq__.called)
+
+
+def test_prompts_of_nearly_one_length_share_the_passes_of_a_recurrent_model(start):
+    def passes(min_pass_tokens):
+        device = replace(SMALL_GPU, min_pass_tokens=min_pass_tokens)
+        traffic, executor = start("hybrid", changes={"device": device, "token_budget": 200})
+        for seed in range(6):
+            traffic.submit(text(20 + seed, seed), max_tokens=10, **GREEDY)
+        traffic.drain()
+        return executor.passes
+
+    assert passes(SMALL_GPU.min_pass_tokens) < passes(1)
+
+
+def test_on_a_gpu_only_a_long_prompt_is_checkpointed_and_that_on_the_device(start):
+    traffic, _ = start("hybrid", changes={"device": SMALL_GPU, "checkpoint_interval": 1000})
+    cached = [
+        traffic.ask([*text(length), tiny.IM_END, *text(20, seed)]).usage.cached_tokens
+        for length in (20, 80)
+        for seed in (1, 2)
+    ]
+    assert cached == [0, 0, 0, 81]
+    assert not any(isinstance(op, SaveCheckpoint | RestoreCheckpoint) for op in traffic.kv_ops)
 
 
 def test_choices_share_the_scoring_of_their_prompt(start, kind):

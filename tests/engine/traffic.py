@@ -46,12 +46,13 @@ def tight_config(kind, scarce, window=tiny.WINDOW):
         cells=cells,
         slots=slots,
         token_budget=token_budget,
-        max_outputs=9 if scarce == "outputs" else token_budget,
+        max_outputs=10 if scarce == "outputs" else token_budget,
         sliding_window=window,
         sliding_window_cells=window_cells,
         recurrent=kind not in ("dense", "window"),
         rollback_tokens=3 if kind.startswith("hybrid") and scarce != "slots" else 0,
         checkpoints=1 if scarce == "checkpoints" else 40,
+        device_checkpoints=2 if kind in ("recurrent", "hybrid") and scarce != "slots" else 0,
         checkpoint_interval=32,
         block_tokens=16,
     )
@@ -120,6 +121,15 @@ class Traffic:
         self.config, self.vocab = config, vocab
         self.requests, self.events = {}, defaultdict(list)
         self.answered = []
+        self.kv_ops, self.rollbacks = [], 0
+        """All the KV operations so far, and how often a step has left a recurrent state rolled back."""
+        execute = runner.execute
+
+        def record(batch, **keywords):
+            self.kv_ops += batch.kv_ops
+            return execute(batch, **keywords)
+
+        runner.execute = record
 
     def submit(
         self,
@@ -153,12 +163,15 @@ class Traffic:
             if isinstance(event, Done):
                 self.answered.append(Answered(self.requests[request_id], self.reply(request_id)))
         self.core.scheduler.cache.check()
+        self.rollbacks += any(slot.rolled_back for slot in self.core.scheduler.cache.slots)
 
     def evict(self):
         """Evict and offload every idle slot now, and not as part of the next step."""
-        cache = self.core.scheduler.cache
-        cache.evict_all()
-        self.runner.execute(SchedulerOutput(cache.take_kv_ops(), chunks=[]))
+        self.core.scheduler.cache.evict_all()
+        self.apply_kv_ops()
+
+    def apply_kv_ops(self):
+        self.runner.execute(SchedulerOutput(self.core.scheduler.cache.take_kv_ops(), chunks=[]))
 
     def drain(self):
         """Step until every request has finished."""

@@ -28,6 +28,8 @@ class SchedulerConfig:
     """The longest draft that a recurrent model can take back without a checkpoint (libllama's `n_rs_seq`)."""
     checkpoints: int = 1
     """The most checkpoints that are kept: their budget in bytes, divided by the size of the largest."""
+    device_checkpoints: int = 0
+    """How many of the checkpoints stay on the device, each under a sequence id. Not with a sliding window."""
     checkpoint_interval: int = 2048
     """The number of tokens after its last checkpoint at which a running sequence gets another."""
     block_tokens: int = 256
@@ -63,4 +65,4 @@ class SchedulerConfig:
 
         Full attention needs a spare one beyond the slots, through which blocks are saved and restored.
         """
-        return self.slots + 1 if self.can_offload and not self.checkpointed else self.slots
+        return self.slots + (1 if self.can_offload and not self.checkpointed else self.device_checkpoints)

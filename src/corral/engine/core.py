@@ -99,7 +99,9 @@ class EngineCore:
         except UnusableStateError as error:
             self._reset_kv_cache(error)
             return []
-        return self._update(sequences, logits)
+        events = self._update(sequences, logits)
+        self._runner.finish_step()
+        return events
 
     def apply_kv_ops(self) -> None:
         """Apply the queued KV operations ahead of the step, for a drafter that reads the running sequences' slots."""

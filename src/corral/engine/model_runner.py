@@ -91,6 +91,8 @@ class ModelRunner:
         self._spare_id = config.slots
         """The sequence id beyond the slots. Only a model that is not `checkpointed` has one."""
         self._adapters: tuple[float, ...] = ()
+        self._timed: tuple[BatchShape, float] | None = None
+        """The batch of the step that is being timed, and when the step started."""
 
     def execute(self, batch: SchedulerOutput, meanwhile: Callable[[], None] = lambda: None) -> list[Floats]:
         """Run one step and return the logits of each chunk, which are valid until the next step.
@@ -124,14 +126,18 @@ class ModelRunner:
         executor.launch()
         meanwhile()
         rows = executor.decode()
-        self.costs.observe(
-            BatchShape.of(text_chunks, recurrent=self.config.recurrent), self.clock() - started
-        )
+        self._timed = BatchShape.of(text_chunks, recurrent=self.config.recurrent), started
         logits = []
         for chunk in batch.chunks:
             logits.append(rows[: chunk.outputs])
             rows = rows[chunk.outputs :]
         return logits
+
+    def finish_step(self) -> None:
+        """Tell the cost model how long the step took, now that the host has also sampled from its logits."""
+        if self._timed:
+            (shape, started), self._timed = self._timed, None
+            self.costs.observe(shape, self.clock() - started)
 
     def _apply(self, op: KVOp) -> None:
         executor = self._executor

@@ -8,7 +8,7 @@ import sys
 from dataclasses import KW_ONLY, dataclass, field
 
 from corral.core.types import Image
-from corral.engine.kv_cache.prefix_cache import PrefixDivergence
+from corral.engine.kv_cache.divergence import PrefixDivergence
 from corral.engine.kv_cache.slot import Slot
 from corral.engine.tokens import Tokens, as_tokens, cut_before
 
@@ -85,11 +85,11 @@ class Sequence:
 
     @property
     def num_computed_tokens(self) -> int:
-        return self.slot.length if self.slot else 0
+        return len(self.slot.tokens) if self.slot else 0
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        return len(self.tokens) - self.num_computed_tokens
+        return len(self.tokens) - len(self.slot.tokens) if self.slot else len(self.tokens)
 
     @property
     def is_decoding(self) -> bool:

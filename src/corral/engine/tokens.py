@@ -20,6 +20,10 @@ _STACKED = _IMAGE | 2
 """The flag of a cell that does not advance the position, as most of an image's cells do not with M-RoPE."""
 
 
+# Two arrays are compared in pieces, the first of this length and each next one longer, so a short match is quick.
+_FIRST_COMPARED_TOKENS = 4096
+
+
 def as_tokens(tokens: Iterable[int] = ()) -> Tokens:
     return array("i", tokens)
 
@@ -56,13 +60,22 @@ def cut_after(tokens: Tokens, length: int) -> int:
 
 def position(tokens: Tokens, length: int) -> int:
     """Return the model's position after `length` tokens, which must not split an image."""
-    return length - int(np.count_nonzero(np.frombuffer(tokens, np.int32, length) & _STACKED == _STACKED))
+    return length - count_stacked(tokens[:length])
 
 
-def shared_length(a: Tokens, b: Tokens) -> int:
-    """Return the length of the common prefix of two arrays. It never ends inside an image."""
-    length = min(len(a), len(b))
-    if not length or a[0] != b[0]:
-        return 0
-    differs = np.frombuffer(a, np.int32, length) != np.frombuffer(b, np.int32, length)
-    return cut_before(a, cut_before(b, int(differs.argmax()) or length))
+def count_stacked(tokens: Tokens) -> int:
+    """Count the cells of images that do not advance the position."""
+    return int(np.count_nonzero(np.frombuffer(tokens, np.int32) & _STACKED == _STACKED))
+
+
+def shared_length(a: Tokens, b: Tokens, known: int = 0) -> int:
+    """Return the length of the common prefix of two arrays, which never ends inside an image.
+
+    Their first `known` tokens are taken to be equal.
+    """
+    length, size = min(len(a), len(b)), _FIRST_COMPARED_TOKENS
+    while known < length and a[known] == b[known]:
+        count, offset = min(size, length - known), known * a.itemsize
+        differs = np.frombuffer(a, np.int32, count, offset) != np.frombuffer(b, np.int32, count, offset)
+        known, size = known + (int(differs.argmax()) or count), 8 * size
+    return cut_before(a, cut_before(b, known))

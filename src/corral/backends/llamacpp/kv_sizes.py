@@ -12,7 +12,7 @@ _MIN_CELLS, _USEFUL_CELLS, _MAX_CELLS = 2048, 8192, 131072
 # This is libllama's LLAMA_MAX_SEQ.
 _MAX_SEQUENCE_IDS = 256
 # A step has an output for each sequence id, and this many more for drafts. Each is 0.6 MB with a large vocabulary.
-_DRAFT_OUTPUTS = 64
+_DRAFT_OUTPUTS, _MIN_OUTPUTS = 64, 128
 # Each slot of a checkpointed model has a running state, which is allocated up front. Other slots cost nothing.
 _MIN_CHECKPOINTED_SLOTS, _USEFUL_CHECKPOINTED_SLOTS, _CHECKPOINTED_DRAFT_SLOTS = 2, 4, 16
 # Each token of rollback takes another recurrent state for every slot. With only n-grams to draft from, that is worth
@@ -32,6 +32,7 @@ class KVSizes:
 
     cells: int
     slots: int
+    """The slots, and those sequence ids that hold checkpoints on the device."""
     checkpoints: int
     offload_bytes: int
     token_budget: int
@@ -133,7 +134,8 @@ class KVSizer:
         """
         cells = _clamp(cell_bytes / max(self._rates.cell, 1), floor.cells, self.cell_range[1])
         device = self._device(placement)
-        most_slots = max(device.slots, self._settings.parallel or 0, floor.slots)
+        most_slots = device.running_states if self._checkpointed else device.slots
+        most_slots = max(most_slots, self._settings.parallel or 0, floor.slots)
         token_budget = self._settings.batch_tokens or device.token_budget
         sizes = replace(floor, cells=cells, slots=most_slots, token_budget=token_budget)
         if self._settings.cache_ram is None and self._model.can_offload:
@@ -141,7 +143,9 @@ class KVSizer:
         if not self._checkpointed:
             return sizes
         state_bytes = max(self._running_state_bytes, 1)
-        rollback_tokens = self._rollback_tokens(slot_bytes)
+        if device is not CPU:  # Nothing else has a use for what the KV cache leaves of its share of a GPU.
+            slot_bytes += max(cell_bytes - cells * self._rates.cell, 0) / 2
+        rollback_tokens = self._rollback_tokens(slot_bytes, most_slots)
         slots = _clamp(slot_bytes / self._slot_bytes(rollback_tokens), floor.slots, most_slots)
         checkpoints = ram_bytes * _CHECKPOINT_SHARE / state_bytes
         most_checkpoints = _MAX_CHECKPOINTS_PER_SLOT * slots
@@ -155,14 +159,14 @@ class KVSizer:
     def _slot_bytes(self, rollback_tokens: int) -> float:
         return max(self._running_state_bytes + rollback_tokens * self._rates.recurrent, 1)
 
-    def _rollback_tokens(self, slot_bytes: float) -> int:
+    def _rollback_tokens(self, slot_bytes: float, most_slots: int) -> int:
         """Return the rollback that is worth its part of the memory for the slots' running states."""
         settings = self._settings
         if not (settings.drafts and self._model.can_roll_back):
             return 0
         tokens = min(settings.n_draft or _DEFAULT_ROLLBACK_TOKENS, _MAX_ROLLBACK_TOKENS)
         drafts_every_step = settings.draft_model or self._model.mtp_layers
-        slots = _USEFUL_CHECKPOINTED_SLOTS if drafts_every_step else _SLOTS_BEFORE_ROLLBACK
+        slots = _USEFUL_CHECKPOINTED_SLOTS if drafts_every_step else min(_SLOTS_BEFORE_ROLLBACK, most_slots)
         return tokens if slot_bytes >= self._slot_bytes(tokens) * (settings.parallel or slots) else 0
 
     def _device(self, placement: Placement) -> DeviceProfile:
@@ -186,18 +190,23 @@ class KVSizer:
         token_budget = min(sizes.token_budget, sizes.cells)
         most_ids = min(token_budget, _MAX_SEQUENCE_IDS)
         slots = 1 if self._model.needs_single_sequence else min(sizes.slots, most_ids - 1)
+        device, device_checkpoints = self._device(placement), 0
+        if self._model.is_recurrent and not self._sliding_window:
+            spare = slots - max(self._settings.parallel or 0, _USEFUL_CHECKPOINTED_SLOTS)
+            device_checkpoints = _clamp(slots * device.device_checkpoint_share, 0, spare)
         return SchedulerConfig(
             cells=sizes.cells,
-            slots=slots,
+            slots=slots - device_checkpoints,
             token_budget=token_budget,
-            max_outputs=min(slots + _DRAFT_OUTPUTS, token_budget),
-            device=self._device(placement),
+            max_outputs=min(max(slots + _DRAFT_OUTPUTS, _MIN_OUTPUTS), token_budget),
+            device=device,
             sliding_window=self._sliding_window,
             # This is how llama_kv_cache_iswa sizes it, before padding.
             sliding_window_cells=min(sizes.cells, self._sliding_window * slots + token_budget),
             recurrent=self._model.is_recurrent,
             rollback_tokens=min(sizes.rollback_tokens, token_budget - 2),
             checkpoints=sizes.checkpoints,
+            device_checkpoints=device_checkpoints,
             parallel=self._settings.parallel,
             can_offload=self._model.can_offload,
             cache_replies=self._settings.prompt_cache_all,

@@ -27,7 +27,7 @@ class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def id(self) -> bytes:
-        return hashlib.sha256(self.parent + self.packed_tokens).digest()
+        return block_id(self.parent, self.packed_tokens)
 
     @property
     def tokens(self) -> Tokens:
@@ -38,6 +38,10 @@ class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
     @property
     def size(self) -> int:
         return sum(self.sizes)
+
+
+def block_id(parent: bytes, packed_tokens: bytes) -> bytes:
+    return hashlib.sha256(parent + packed_tokens).digest()
 
 
 def root_id(cache_salt: str) -> bytes:
@@ -59,8 +63,14 @@ class BlockIndex:
         self._blocks[block.id] = block
         insort(self._children.setdefault(block.parent, []), block, key=_sort_key)
 
-    def discard(self, block_id: bytes) -> None:
-        if block := self._blocks.pop(block_id, None):
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    def get(self, wanted_id: bytes) -> IndexedBlock | None:
+        return self._blocks.get(wanted_id)
+
+    def discard(self, lost_id: bytes) -> None:
+        if block := self._blocks.pop(lost_id, None):
             siblings = self._children[block.parent]
             del siblings[bisect_left(siblings, block.packed_tokens, key=_sort_key)]
             if not siblings:

@@ -3,6 +3,7 @@
 Invariants:
 - Only the step loop's thread touches the index and the blocks in RAM. Files are read and written on other threads.
 - The index may name a block that is gone. Whatever goes wrong with a block is a cache miss.
+- The start of a chain may be missing while the KV cache holds those tokens, since slots are evicted from their end.
 - A chain is marked as used from its end to its start, so that a block outlives those that depend on it.
 """
 
@@ -15,9 +16,11 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from corral.core.types import KVState
 from corral.engine.config import SchedulerConfig
-from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, root_id
+from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, block_id, root_id
 from corral.engine.kv_cache.disk import DiskCache
 from corral.engine.kv_cache.ops import KVBlock, OffloadKV, resume_point
 from corral.engine.tokens import Tokens, cut_after
@@ -80,6 +83,8 @@ class OffloadCache:
         """The fetched blocks that are still in use, so that concurrent requests for a block read it once."""
         self._reader, self._writer = threads or ThreadPoolExecutor(1), threads or ThreadPoolExecutor(1)
         self._read_bytes_per_second = 5e8
+        self._token_bytes = 0.0
+        """The size of the last block that was saved, for each of its tokens."""
         self._closing = False
         self._index = BlockIndex()
         for block in disk.blocks() if disk else ():
@@ -100,19 +105,21 @@ class OffloadCache:
         Return None if there are no such blocks, or if computing their tokens would be faster.
         """
         self._collect_io_results()
-        chain, end = self._match_chain(cache_salt, tokens, limit)
+        if not self._index or limit <= start:
+            return None
+        chain, end = self._match_chain(cache_salt, tokens, start, limit)
         if end <= start:
             return None
         needed = [link for link in chain if link.start + len(link.block.tokens) > start]
-        in_memory = {write.block: write.states for write in self._writes} | self._ram
-        known_states = [in_memory.get(link.block) for link in needed]
+        being_written = {write.block: write.states for write in self._writes}
+        known_states = [self._ram.get(link.block) or being_written.get(link.block) for link in needed]
         load_seconds = sum(
             link.block.size / (_COPY_BYTES_PER_SECOND if states else self._read_bytes_per_second)
             for link, states in zip(needed, known_states, strict=True)
         )
         compute_seconds = self._costs.prefill_seconds(start, end, self._config.token_budget)
         # A range with an image is always loaded, since encoding the image costs far more than its cells.
-        if load_seconds > compute_seconds + _LOAD_PREFERENCE_SECONDS and min(tokens[start:end]) >= 0:
+        if load_seconds > compute_seconds + _LOAD_PREFERENCE_SECONDS and np.min(tokens[start:end]) >= 0:
             return None
         self._mark_used([link.block for link in chain])
         if all(known_states):
@@ -121,11 +128,19 @@ class OffloadCache:
             return done
         return self._reader.submit(self._gather, needed, known_states)
 
-    def _match_chain(self, cache_salt: str, tokens: Tokens, limit: int) -> tuple[list[_Link], int]:
-        """Return the chain of blocks that covers the longest prefix of `tokens`, and that prefix's length."""
+    def _match_chain(self, cache_salt: str, tokens: Tokens, held: int, limit: int) -> tuple[list[_Link], int]:
+        """Return the chain of blocks that covers the longest prefix of `tokens`, and that prefix's length.
+
+        The first `held` tokens need no blocks.
+        """
         chain: list[_Link] = []
         parent, length = root_id(cache_salt), 0
         for start, end in self._block_ranges(tokens[:limit]):
+            if end <= held:
+                parent, length = block_id(parent, tokens[start:end].tobytes()), end
+                if block := self._index.get(parent):
+                    chain.append(_Link(start, block))
+                continue
             if length < start:  # Only a block that matched whole leads on to another.
                 break
             nearest = self._index.nearest(parent, tokens[start:end])
@@ -185,6 +200,11 @@ class OffloadCache:
         parent = root_id(op.cache_salt)
         for start, end in self._block_ranges(op.tokens):
             tokens = op.tokens[start:end]
+            if start and end * self._token_bytes > room:
+                break  # More would push out the chain's own start, without which the rest is useless.
+            if end <= op.start:
+                parent = block_id(parent, tokens.tobytes())
+                continue
             nearest = list(self._index.nearest(parent, tokens))
             covering = (old for old, shared in nearest if self._usable_length(old, shared) == len(tokens))
             block = next(filter(self._exists, covering), None)
@@ -197,10 +217,7 @@ class OffloadCache:
                     self._discard(superseded)
                 self._add(block, states)
             chain.append(block)
-            parent, room = block.id, room - block.size
-            if room < block.size:
-                # More would push out the chain's own start, without which the rest is useless.
-                break
+            parent, self._token_bytes = block.id, block.size / len(block.tokens)
         self._mark_used(chain)
 
     def _exists(self, block: IndexedBlock) -> bool:
@@ -242,10 +259,13 @@ class OffloadCache:
     # Discarding and closing.
 
     def discard_prefix(self, cache_salt: str, tokens: Tokens) -> None:
-        """Drop the chain of blocks that matches `tokens`, after the backend has refused part of it."""
-        chain, _ = self._match_chain(cache_salt, tokens, len(tokens))
-        for link in chain:
-            self._discard(link.block)
+        """Drop the blocks that match `tokens`, after the backend has refused one of them."""
+        parent = root_id(cache_salt)
+        for start, end in self._block_ranges(tokens):
+            for block, shared in list(self._index.nearest(parent, tokens[start:end])):
+                if shared:
+                    self._discard(block)
+            parent = block_id(parent, tokens[start:end].tobytes())
 
     def _discard(self, block: IndexedBlock) -> None:
         self._index.discard(block.id)
@@ -258,8 +278,8 @@ class OffloadCache:
         """Remove from the index the blocks that the reader and writer threads have found to be gone."""
         while self._writes and self._writes[0].lost_ids.done():
             if lost_ids := set(self._writes.popleft().lost_ids.result()):
-                for block_id in lost_ids.difference(block.id for block in self._ram):
-                    self._index.discard(block_id)
+                for lost_id in lost_ids.difference(block.id for block in self._ram):
+                    self._index.discard(lost_id)
         while self._unreadable:
             if (block := self._unreadable.popleft()) not in self._ram:
                 self._index.discard(block.id)

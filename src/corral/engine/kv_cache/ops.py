@@ -15,7 +15,7 @@ class Checkpoint:
     """A copy of a slot's sliding-window and recurrent state, which is valid at one length only."""
 
     state: KVState | None = None
-    """The saved state, or None until the model runner has applied its `SaveCheckpoint`."""
+    """The saved state, or None until the model runner has applied a `SaveCheckpoint` of it."""
 
 
 def resume_point(checkpoints: Iterable[int], length: int, limit: int) -> int:
@@ -64,7 +64,7 @@ class ShiftKV:
 
 @dataclass(frozen=True)
 class SaveCheckpoint:
-    """Fill a checkpoint with a slot's current state."""
+    """Fill a checkpoint with the current state of a slot, or of the sequence id that holds it on the device."""
 
     slot: int
     checkpoint: Checkpoint
@@ -80,12 +80,14 @@ class RestoreCheckpoint:
 
 @dataclass(frozen=True)
 class OffloadKV:
-    """Offer a slot's KV to the offload cache, before the slot is emptied."""
+    """Offer a slot's KV to the offload cache, before the slot is emptied or cut to `start`."""
 
     slot: int
     cache_salt: str
     tokens: Tokens
     checkpoints: Mapping[int, Checkpoint]
+    start: int = 0
+    """The index of the first token to offload. The earlier ones stay in the KV cache for now."""
 
 
 @dataclass(frozen=True)

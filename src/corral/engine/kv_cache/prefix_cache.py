@@ -10,19 +10,17 @@ Invariants:
   A fork always restores a checkpoint instead, and so a slot needs at most one sliding window of those cells.
 - No slot resumes inside an image. Only a busy slot may end inside one.
 - Slots share cells only from their start, and never past `Slot.exact_length`.
+- With full attention a long slot is evicted from its end, a step's token budget at a time, which bounds what one
+  step copies to RAM.
 """
 
 import sys
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from corral.core.events import CacheDivergence
-from corral.core.vocab import Vocab
 from corral.engine.config import SchedulerConfig
-from corral.engine.kv_cache.checkpoints import CheckpointLRU
+from corral.engine.kv_cache.cells import CellCounter
+from corral.engine.kv_cache.checkpoints import CheckpointStore
 from corral.engine.kv_cache.context_shift import ShiftSpan, find_shift_span
 from corral.engine.kv_cache.ops import (
     Checkpoint,
@@ -31,27 +29,26 @@ from corral.engine.kv_cache.ops import (
     KVOp,
     LoadKV,
     OffloadKV,
-    RestoreCheckpoint,
-    SaveCheckpoint,
     ShiftKV,
     TruncateKV,
     resume_point,
 )
 from corral.engine.kv_cache.slot import Slot
-from corral.engine.tokens import Tokens, is_inside_image, position, shared_length
+from corral.engine.tokens import Tokens, count_stacked, cut_before, shared_length
 
 # An idle slot is overwritten, instead of forked, if that loses no more tokens than this.
 _MAX_OVERWRITTEN_TOKENS = 16
 # An evicted slot is offloaded only if it holds this many tokens that no other slot shares.
 _MIN_OFFLOADED_TOKENS = 32
-# The number of tokens that are quoted on each side of a divergence.
-_QUOTED_TOKENS = 16
+# A checkpointed model's slot is offloaded whole, so this share of it must be its own too.
+_MIN_OFFLOADED_SHARE = 1 / 32
 
 
 @dataclass(frozen=True)
 class PrefixMatch:
     """The best cached prefix of a prompt. It is valid until the prefix cache next changes."""
 
+    prompt_length: int
     slot: Slot | None = None
     """The slot that can supply most of the prompt, if any can."""
     length: int = 0
@@ -63,26 +60,20 @@ class PrefixMatch:
     shift: ShiftSpan | None = None
     """For a context shift, the span to remove from `slot`, which is then taken over and not forked."""
 
-    @property
-    def cells(self) -> list[int]:
-        """The existing cells that the match reuses."""
-        cells = self.slot.cells if self.slot else []
-        if span := self.shift:
-            return (cells[: span.start] + cells[span.end :])[: self.length - len(span.replacement)]
-        return cells[: self.length]
-
 
 class PrefixCache:
     """The slots of one KV cache. A sequence matches a prefix, claims a slot, extends it, and releases it."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
-        self._cells = CellAllocator(config.cells)
+        self._cells = CellCounter(config.cells, config.slots)
         self._free_ids = list(reversed(range(config.slots)))
         self._busy: list[Slot] = []
         self._idle: list[Slot] = []
         """The idle slots, least recently used first."""
-        self._checkpoints = CheckpointLRU(config.checkpoints, lambda: self.slots)
+        self._checkpoints = CheckpointStore(config, lambda: self.slots, lambda op: self._kv_ops.append(op))
+        self.num_offloading_tokens = 0
+        """The tokens that the queued KV operations offload."""
         # Every sequence id is emptied first, so that a new prefix cache can take over a KV cache in any state.
         self._kv_ops: list[KVOp] = [TruncateKV(seq_id, 0) for seq_id in range(config.sequence_ids)]
 
@@ -92,7 +83,7 @@ class PrefixCache:
 
     def take_kv_ops(self) -> list[KVOp]:
         """Return the queued KV operations and clear the queue. The caller must have them applied, in order."""
-        kv_ops, self._kv_ops = self._kv_ops, []
+        kv_ops, self._kv_ops, self.num_offloading_tokens = self._kv_ops, [], 0
         return kv_ops
 
     # Matching a prefix.
@@ -101,28 +92,44 @@ class PrefixCache:
         """Find the longest prefix of `tokens`, up to `limit`, from which a slot can resume. This changes nothing."""
         best, best_length = None, 0
         nearest, longest = None, 0
-        for slot in self.slots:
-            if slot.cache_salt != cache_salt:
-                continue
-            shared = min(shared_length(slot.tokens, tokens), limit, slot.exact_length)
+        for slot, common in self._compare(cache_salt, tokens):
+            shared = min(common, limit, slot.exact_length)
             # Among equals, the nearest is a slot that the tokens only extend, or else the one used last.
             if shared > longest or (shared == longest and not (nearest and nearest.length == shared)):
                 nearest, longest = slot, shared
             length = self._resume_point(slot, shared)
             if length > best_length or (best and length == best_length and slot.length < best.length):
                 best, best_length = slot, length
-        match = PrefixMatch(best, best_length, shared=longest, nearest=nearest)
+        match = PrefixMatch(len(tokens), best, best_length, shared=longest, nearest=nearest)
         if self._config.context_shift:
             return self._match_with_shift(match, cache_salt, tokens[:limit])
         return match
+
+    def _compare(self, cache_salt: str, tokens: Tokens) -> Iterator[tuple[Slot, int]]:
+        """Yield each slot with the length that it has in common with `tokens`. Shared cells are compared once."""
+        longest, shared_with_longest = 0, [0] * self._config.slots
+        for slot in self.slots:
+            if slot.cache_salt == cache_salt:
+                common = shared_length(slot.tokens, tokens, known=min(longest, shared_with_longest[slot.id]))
+                if common > longest:
+                    longest, shared_with_longest = common, self._cells.shared_with_each(slot.id)
+                yield slot, common
+
+    def _sharing_shifted_cells(self, slot: Slot, span: ShiftSpan, others: list[Slot]) -> list[Slot]:
+        """Return those of `others` that share a cell of `slot` after the span.
+
+        A cell has only one position, so the shift would move it for them too.
+        """
+        shared = self._cells.shared_with_each(slot.id)
+        return [other for other in others if shared[other.id] > span.end > span.start]
 
     def _match_with_shift(self, match: PrefixMatch, cache_salt: str, tokens: Tokens) -> PrefixMatch:
         """Return a longer match that uses an idle slot's shifted cells, which are not exact, or else `match`."""
         for slot in self._idle:
             if slot.cache_salt == cache_salt:
                 span, length = find_shift_span(slot.tokens, tokens)
-                if length > match.length and not _sharing_shifted_cells(slot, span, self._busy):
-                    match = PrefixMatch(slot, length, shared=length, shift=span)
+                if length > match.length and not self._sharing_shifted_cells(slot, span, self._busy):
+                    match = PrefixMatch(match.prompt_length, slot, length, shared=length, shift=span)
         return match
 
     def _resume_point(self, slot: Slot, limit: int) -> int:
@@ -130,12 +137,27 @@ class PrefixCache:
 
     # The life of a busy slot.
 
+    def prepare_claim(self, match: PrefixMatch) -> bool:
+        """Return whether a claim would offload little. If not, offload a part of the slot that it would evict."""
+        if self._free_ids or self._takes_over(match):
+            return True
+        victim = self._victim_for_id(keep=match.slot)
+        return not (victim and self._is_long(victim) and self._evict_end(victim))
+
+    def _takes_over(self, match: PrefixMatch) -> bool:
+        """Whether the matched slot is idle, and little of it would be lost."""
+        source = match.slot
+        if source not in self._idle:
+            return False
+        # A repeated prompt takes its slot back. Attention sums in the order of the cells, so its logits are identical.
+        is_repeat = source.prompt_length == match.prompt_length == match.length + 1
+        return bool(match.shift) or is_repeat or source.length - match.length <= _MAX_OVERWRITTEN_TOKENS
+
     def claim(
         self,
         match: PrefixMatch,
         *,
         cache_salt: str,
-        prompt_length: int,
         reply_start: int,
         last_user_boundary: int,
         offloadable: bool,
@@ -146,14 +168,8 @@ class PrefixCache:
         for a fork. The caller must have checked that the busy slots leave room for the match.
         """
         source = match.slot
-        # A repeated prompt takes its slot back. Attention sums in the order of the cells, so its logits are identical.
-        take_over = source in self._idle and (
-            match.shift
-            or source.length - match.length <= _MAX_OVERWRITTEN_TOKENS
-            or source.prompt_length == prompt_length == match.length + 1
-        )
         window_cells = self._window_cells(match.length)
-        if not take_over and self._evict_for(ids=1, window_cells=window_cells, keep=source):
+        if not self._takes_over(match) and self._evict_for(ids=1, window_cells=window_cells, keep=source):
             slot = Slot(self._free_ids.pop(), cache_salt)
             if source:
                 self._fork(source, slot, match.length)
@@ -164,41 +180,43 @@ class PrefixCache:
             if match.shift and match.shift.end > match.shift.start:
                 self._shift(slot, match.shift, match.length)
             self.rewind(slot, match.length)
-        slot.prompt_length, slot.resumed_at = prompt_length, match.length
+        slot.prompt_length, slot.resumed_at = match.prompt_length, match.length
         slot.reply_start, slot.last_user_boundary = reply_start, last_user_boundary
         slot.offloadable |= offloadable
         self._busy.append(slot)
+        self._cells.set_busy(slot.id, busy=True)
         return slot
 
     def _fork(self, source: Slot, slot: Slot, length: int) -> None:
         """Make an empty slot share the first `length` cells of `source`."""
         if length == source.length:
             self.checkpoint(source)
-        slot.tokens, slot.cells = source.tokens[:length], source.cells[:length]
+        end = source.position(length)
+        slot.tokens, slot.stacked = source.tokens[:length], length - end
         slot.checkpoints = {at: kept for at, kept in source.checkpoints.items() if at <= length}
-        self._cells.share(slot.cells)
-        end = position(source.tokens, length)
-        if self._config.checkpointed:
-            # Some of llama.cpp's hybrid memories abort on the copy of a range, so this copies all and then rewinds.
-            self._kv_ops.append(CopyKV(source.id, slot.id, end=-1))
-            self._restore_checkpoint(slot, length)
-            self._kv_ops.append(TruncateKV(slot.id, end))
-        else:
+        self._cells.fork(source.id, slot.id, length)
+        if not self._config.checkpointed:
             self._kv_ops.append(CopyKV(source.id, slot.id, end))
+        elif length == source.length and not (self._config.sliding_window or source.rolled_back):
+            self._kv_ops.append(CopyKV(source.id, slot.id, end=-1))  # This shares the recurrent state too.
+        else:
+            self._checkpoints.restore(slot, length, source)
+            self._kv_ops.append(TruncateKV(slot.id, end))
 
     def _shift(self, slot: Slot, span: ShiftSpan, length: int) -> None:
         """Remove a span from a slot and shift the later cells down, leaving `length` tokens.
 
         Every eviction is queued before the shift, so that no slot is offloaded with cells that have moved.
         """
-        for other in _sharing_shifted_cells(slot, span, self._idle):
+        for other in self._sharing_shifted_cells(slot, span, self._idle):
             self._evict(other)
         self.rewind(slot, span.end + length - span.start - len(span.replacement))
-        removed = slice(span.start, span.end)
-        self._cells.release(slot.cells[removed])
+        self._cells.truncate(slot.id, span.start)
+        self._cells.extend(slot.id, slot.length - span.end, busy=False)
         self._evict_for(cells=len(span.replacement))
-        slot.tokens[removed] = span.replacement
-        slot.cells[removed] = self._cells.allocate(len(span.replacement))
+        self._cells.extend(slot.id, len(span.replacement), busy=False)
+        slot.tokens[span.start : span.end] = span.replacement
+        slot.stacked = count_stacked(slot.tokens)
         slot.exact_length = min(slot.exact_length, span.start)
         self._kv_ops.append(ShiftKV(slot.id, span.start, span.end, span.replacement))
 
@@ -206,19 +224,22 @@ class PrefixCache:
         """Extend a slot with an offloaded block, if that takes it further into `wanted` and there is room."""
         # A checkpointed model's block cannot be cut, so it replaces all that the slot holds.
         replaces = self._config.checkpointed
-        end = block.start + shared_length(block.tokens, wanted[block.start :])
+        end = block.start + shared_length(
+            block.tokens, wanted[block.start : block.start + len(block.tokens) + 1]
+        )
         if replaces:
             end = resume_point(block.checkpoints, len(block.tokens), end)
         if not block.start <= slot.length < end:
             return
-        cells = len(block.tokens) - (self._cells.count_unshared(slot.cells) if replaces else 0)
+        cells = len(block.tokens) - (self._count_unshared(slot) if replaces else 0)
         window_cells = self._window_cells(len(block.tokens)) - self._window_cells(slot.length)
         if not self._evict_for(cells=cells, window_cells=window_cells):
             return
         if replaces:
             self.rewind(slot, 0)
-        self._kv_ops.append(LoadKV(slot.id, block, position(wanted, slot.length), position(wanted, end)))
+        start = slot.position(slot.length)
         self.extend(slot, block.tokens if replaces else wanted[slot.length : end])
+        self._kv_ops.append(LoadKV(slot.id, block, start, slot.position(end)))
         for at, state in block.checkpoints.items():
             if at <= end:
                 self._checkpoints.add(slot, at, Checkpoint(state))
@@ -228,7 +249,9 @@ class PrefixCache:
         """Record `tokens` as computed at the end of a slot. `make_room` must have freed their cells."""
         slot.rolled_back = False
         slot.tokens += tokens
-        slot.cells += self._cells.allocate(len(tokens))
+        if min(tokens) < 0:
+            slot.stacked += count_stacked(tokens)
+        self._cells.extend(slot.id, len(tokens))
 
     def rewind(self, slot: Slot, length: int, *, truncatable: bool = False) -> None:
         """Cut a slot to `length`, or to the nearest point before that from which it can resume.
@@ -241,11 +264,12 @@ class PrefixCache:
         if length == slot.length:
             return
         if length and not truncatable:
-            self._restore_checkpoint(slot, length)  # First, since a recurrent state refuses to be truncated.
-        self._kv_ops.append(TruncateKV(slot.id, position(slot.tokens, length)))
+            self._checkpoints.restore(slot, length)  # First, since a recurrent state refuses to be truncated.
+        self._kv_ops.append(TruncateKV(slot.id, end := slot.position(length)))
         slot.rolled_back = truncatable and self._config.recurrent
-        self._cells.release(slot.cells[length:])
-        del slot.tokens[length:], slot.cells[length:]
+        self._cells.truncate(slot.id, length)
+        del slot.tokens[length:]
+        slot.stacked = length - end
         self.drop_checkpoints(slot, after=length)
         if length <= slot.exact_length:
             slot.exact_length = sys.maxsize
@@ -253,6 +277,7 @@ class PrefixCache:
     def release(self, slot: Slot) -> None:
         """Make a busy slot idle. Its tokens stay cached until it is evicted."""
         self._busy.remove(slot)
+        self._cells.set_busy(slot.id, busy=False)
         self._idle.append(slot)
         if not slot.length:
             self._evict(slot)
@@ -261,19 +286,12 @@ class PrefixCache:
 
     def checkpoint(self, slot: Slot) -> None:
         """Take a checkpoint at a slot's current length, if the model needs them. That may evict another."""
-        if not self._config.checkpointed or not slot.length or slot.length in slot.checkpoints:
-            return
-        self._checkpoints.add(slot, slot.length, checkpoint := Checkpoint())
-        self._kv_ops.append(SaveCheckpoint(slot.id, checkpoint))
+        if self._config.checkpointed and slot.length and slot.length not in slot.checkpoints:
+            self._checkpoints.take(slot)
 
     def drop_checkpoints(self, slot: Slot, after: int) -> None:
         """Remove a slot's checkpoints beyond the length `after`."""
         self._checkpoints.drop(slot, after)
-
-    def _restore_checkpoint(self, slot: Slot, length: int) -> None:
-        checkpoint = slot.checkpoints[length]
-        self._checkpoints.touch(checkpoint)
-        self._kv_ops.append(RestoreCheckpoint(slot.id, checkpoint))
 
     # Capacity and eviction.
 
@@ -288,9 +306,12 @@ class PrefixCache:
 
     def count_pinned_cells(self, match: PrefixMatch | None = None) -> int:
         """Count the cells that no eviction could free: those of the busy slots, and of a match to be claimed."""
-        return self._cells.count_distinct(
-            [match.cells if match else [], *(slot.cells for slot in self._busy)]
-        )
+        if not (match and match.slot):
+            return self._cells.num_pinned
+        reused, pinned = match.length, self._cells.count_pinned(match.slot.id)
+        if (span := match.shift) and span.end > span.start:
+            reused, pinned = reused - len(span.replacement), min(pinned, span.start)
+        return self._cells.num_pinned + max(reused - pinned, 0)
 
     def make_room(self, tokens: int) -> bool:
         """Evict idle slots until a step of `tokens` fits, and return whether it does. If not, all were evicted."""
@@ -298,7 +319,8 @@ class PrefixCache:
 
     def evict_all(self) -> None:
         """Evict every idle slot."""
-        self._evict_for(ids=self._config.slots)
+        while self._idle:
+            self._evict(self._idle[0])
 
     def _window_cells(self, length: int) -> int:
         """Return the number of sliding-window cells that a slot of this length needs."""
@@ -322,118 +344,70 @@ class PrefixCache:
             oldest = next((slot for slot in self._idle if slot is not keep), None)
             if oldest is None:
                 return False
-            self._evict(oldest)
+            if len(self._free_ids) < ids:
+                self._evict(self._victim_for_id(keep) or oldest)
+            elif not self._evict_end(oldest):
+                self._evict(oldest)
+        return True
+
+    def _victim_for_id(self, keep: Slot | None) -> Slot | None:
+        """Choose the idle slot that gives up its id: the oldest that is not long, or else the oldest."""
+        idle = [slot for slot in self._idle if slot is not keep]
+        return next((slot for slot in idle if not self._is_long(slot)), idle[0] if idle else None)
+
+    def _is_long(self, slot: Slot) -> bool:
+        """Whether a slot has more than twice its even share of the cells to itself, which most slots cannot."""
+        return self._count_unshared(slot) * self._config.slots > 2 * self._config.cells
+
+    def _count_unshared(self, slot: Slot) -> int:
+        return slot.length - self._cells.count_shared(slot.id)
+
+    def _evict_end(self, slot: Slot) -> bool:
+        """Evict only the end of an idle slot, if it can be cut and has much of its own. Return whether it was."""
+        length = cut_before(slot.tokens, max(slot.length - self._config.token_budget, 0))
+        if self._config.checkpointed or length - self._cells.count_shared(slot.id) < _MIN_OFFLOADED_TOKENS:
+            return False
+        if slot.offloadable and self._cut_to_offloadable(slot, at_least=length) > length:
+            self._offload(slot, start=length)
+        self.rewind(slot, length)
         return True
 
     def _evict(self, slot: Slot) -> None:
         self._idle.remove(slot)
         if slot.offloadable:
-            self._offload(slot)
+            self._cut_to_offloadable(slot)
+            least = _MIN_OFFLOADED_TOKENS
+            if self._config.checkpointed:
+                least = max(
+                    least, 2 * self._config.device.min_checkpoint_gap, int(slot.length * _MIN_OFFLOADED_SHARE)
+                )
+            if (unshared := self._count_unshared(slot)) >= least:
+                # What it shares is offloaded with the last slot that holds it.
+                self._offload(slot, start=0 if self._config.checkpointed else slot.length - unshared)
         self.rewind(slot, 0)
         self._free_ids.append(slot.id)
 
-    def _offload(self, slot: Slot) -> None:
-        """Cut an evicted slot to the part that may be offloaded, and queue the offload if enough is left."""
-        self.rewind(slot, min(slot.length, slot.exact_length))
-        if not self._config.cache_replies:
-            self.rewind(slot, min(slot.length, slot.reply_start))
-        if self._cells.count_unshared(slot.cells) >= _MIN_OFFLOADED_TOKENS:
-            checkpoints = {at: slot.checkpoints[at] for at in sorted(slot.preferred_checkpoints)}
-            self._kv_ops.append(OffloadKV(slot.id, slot.cache_salt, slot.tokens[:], checkpoints))
+    def _cut_to_offloadable(self, slot: Slot, at_least: int = 0) -> int:
+        """Cut a slot to the part that may be offloaded, but not below `at_least`, and return its length."""
+        reply_start = slot.length if self._config.cache_replies else slot.reply_start
+        self.rewind(slot, max(min(slot.length, slot.exact_length, reply_start), at_least))
+        return slot.length
+
+    def _offload(self, slot: Slot, start: int) -> None:
+        checkpoints = {at: slot.checkpoints[at] for at in sorted(slot.preferred_checkpoints)}
+        for checkpoint in checkpoints.values():
+            self._checkpoints.copy_to_ram(checkpoint)
+        self._kv_ops.append(OffloadKV(slot.id, slot.cache_salt, slot.tokens[:], checkpoints, start))
+        self.num_offloading_tokens += slot.length - start
 
     def check(self) -> None:
         """Assert that the bookkeeping is consistent. This is too slow for anything but tests."""
         slots = self.slots
         assert sorted([slot.id for slot in slots] + self._free_ids) == list(range(self._config.slots))
-        assert all(len(slot.cells) == slot.length >= max(slot.checkpoints, default=0) for slot in slots)
-        owners = Counter(cell for slot in slots for cell in slot.cells)
-        assert owners == {cell: count for cell, count in enumerate(self._cells.ref_counts.tolist()) if count}
-        assert len(owners) + self._cells.num_free == self._config.cells
+        for slot in slots:
+            assert slot.length >= max(slot.checkpoints, default=0)
+            assert slot.stacked == count_stacked(slot.tokens)
+            assert self._cells.count_shared(slot.id) <= slot.exact_length
+        self._cells.check({slot.id: slot.length for slot in slots})
         assert self._free_window_cells >= 0
-        assert all(owners[cell] == 1 for slot in slots for cell in slot.cells[slot.exact_length :])
         self._checkpoints.check()
-
-
-def _sharing_shifted_cells(slot: Slot, span: ShiftSpan, others: list[Slot]) -> list[Slot]:
-    """Return those of `others` that share a cell of `slot` after the span.
-
-    A cell has only one position, so the shift would move it for them too.
-    """
-    first = slot.cells[span.end : span.end + 1] if span.end > span.start else None
-    return [other for other in others if other.cells[span.end : span.end + 1] == first]
-
-
-class CellAllocator:
-    """Reference-counts the KV cache's cells, since llama.cpp does not say how many are free.
-
-    The cell numbers exist only here. They are not llama.cpp's.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.ref_counts = np.zeros(capacity, np.int16)
-        self._free = list(range(capacity))
-
-    @property
-    def num_free(self) -> int:
-        return len(self._free)
-
-    def allocate(self, count: int) -> list[int]:
-        cells = [self._free.pop() for _ in range(count)]
-        for cell in cells:
-            self.ref_counts[cell] = 1
-        return cells
-
-    def share(self, cells: list[int]) -> None:
-        """Add a reference to each cell."""
-        self.ref_counts[cells] += 1
-
-    def release(self, cells: list[int]) -> None:
-        """Drop a reference to each cell, and free those that have none left."""
-        released = np.array(cells, np.intp)
-        self.ref_counts[released] -= 1
-        self._free += released[self.ref_counts[released] == 0].tolist()
-
-    def count_unshared(self, cells: list[int]) -> int:
-        return int(np.count_nonzero(self.ref_counts[cells] == 1))
-
-    def count_distinct(self, groups: Iterable[list[int]]) -> int:
-        seen = np.zeros(len(self.ref_counts), np.bool_)
-        for cells in groups:
-            seen[cells] = True
-        return int(np.count_nonzero(seen))
-
-
-@dataclass(frozen=True)
-class PrefixDivergence:
-    """The point at which a prompt differs from the nearest cached prefix. It explains a cache miss to the user."""
-
-    shared: int
-    """The number of tokens that the two have in common."""
-    cached: Tokens
-    """The tokens with which the cached prefix goes on."""
-
-    @classmethod
-    def of(cls, prefix: Tokens, prompt: Tokens, shared: int) -> "PrefixDivergence | None":
-        """Return the divergence after `shared` tokens, or None if reuse ends there for another reason.
-
-        The other reasons are that the prefix or the prompt ends, or that logits are wanted from there on.
-        """
-        cached, sent = prefix[shared : shared + _QUOTED_TOKENS], prompt[shared : shared + _QUOTED_TOKENS]
-        return cls(shared, cached) if cached and sent and not shared_length(cached, sent) else None
-
-    def describe(self, prompt: Tokens, vocab: Vocab) -> CacheDivergence:
-        """Quote the text before the divergence, and how the cached prefix and the prompt each go on."""
-        at = self.shared
-        before, sent = prompt[max(at - _QUOTED_TOKENS, 0) : at], prompt[at : at + _QUOTED_TOKENS]
-        return CacheDivergence(at, _quote(before, vocab), _quote(self.cached, vocab), _quote(sent, vocab))
-
-
-def _quote(tokens: Tokens, vocab: Vocab) -> str:
-    """Decode tokens, with one placeholder for each image or part of an image."""
-    pieces = []
-    for index, token in enumerate(tokens):
-        if token >= 0:
-            pieces.append(vocab.piece(token))
-        elif index == 0 or not is_inside_image(tokens, index):
-            pieces.append(b"[image]")
-    return b"".join(pieces).decode(errors="replace")

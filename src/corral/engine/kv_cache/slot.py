@@ -1,17 +1,17 @@
-"""A slot: one sequence id of the KV cache, with the tokens, cells and checkpoints that it holds."""
+"""A slot: one sequence id of the KV cache, with the tokens and checkpoints that it holds."""
 
 import sys
 from dataclasses import dataclass, field
 
 from corral.engine.kv_cache.ops import Checkpoint
-from corral.engine.tokens import Tokens, as_tokens
+from corral.engine.tokens import Tokens, as_tokens, count_stacked
 
 
 @dataclass(eq=False)
 class Slot:
     """What the KV cache holds under one sequence id. It outlives its sequence, as an idle prefix to reuse.
 
-    Only the `PrefixCache` and its `CheckpointLRU` write to it.
+    Only the `PrefixCache` and its `CheckpointStore` write to it.
     """
 
     id: int
@@ -32,14 +32,18 @@ class Slot:
     """Whether its recurrent state was cut back since it was last extended. Such a state cannot be shared."""
     tokens: Tokens = field(default_factory=as_tokens)
     """The tokens whose KV it holds."""
-    cells: list[int] = field(default_factory=list)
-    """The cell of each token, as the `CellAllocator` numbers them."""
+    stacked: int = 0
+    """How many of its tokens are cells of an image that do not advance the position."""
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     """Its checkpoints, by the number of tokens that each follows."""
 
     @property
     def length(self) -> int:
         return len(self.tokens)
+
+    def position(self, length: int) -> int:
+        """Return the model's position after the first `length` tokens."""
+        return length - self.stacked + count_stacked(self.tokens[length:]) if self.stacked else length
 
     @property
     def preferred_checkpoints(self) -> set[int]:

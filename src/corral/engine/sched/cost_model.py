@@ -1,5 +1,7 @@
 """Predicts how long a step takes on this machine and model, by learning from the steps that run.
 
+A step's time is the device's and then the host's, which samples from each output and makes its text.
+
     seconds = base(tokens) + base(1) * further passes + per_output * outputs + per_cell * cells attended to
 
 `base` is far from linear, since the kernels change with the batch size, so it is an interpolated table. A Kalman

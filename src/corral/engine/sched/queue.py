@@ -1,7 +1,7 @@
 """The queue of sequences that wait to run: first come, first served within a tenant, and fair between tenants."""
 
 import itertools
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 
 from corral.engine.sequence import Sequence
@@ -27,8 +27,8 @@ class SequenceQueue:
     """The waiting sequences, in a queue for each tenant."""
 
     def __init__(self) -> None:
-        self._queues: dict[str, deque[Sequence]] = {}
-        """The queues by tenant. No queue is empty."""
+        self._queues: dict[str, OrderedDict[Sequence, None]] = {}
+        """The queues by tenant, as ordered sets, from which removal is quick. No queue is empty."""
         self._fair_share = FairShare()
 
     def __len__(self) -> int:
@@ -37,16 +37,23 @@ class SequenceQueue:
     def __iter__(self) -> Iterator[Sequence]:
         return itertools.chain.from_iterable(self._queues.values())
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._queues.get(sequence.tenant, ())
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
     def append(self, sequence: Sequence) -> None:
-        self._queues.setdefault(sequence.tenant, deque()).append(sequence)
+        self._queues.setdefault(sequence.tenant, OrderedDict())[sequence] = None
 
     def prepend(self, sequences: list[Sequence]) -> None:
         """Put sequences at the front of their tenants' queues, keeping their order."""
         for sequence in reversed(sequences):
-            self._queues.setdefault(sequence.tenant, deque()).appendleft(sequence)
+            self.append(sequence)
+            self._queues[sequence.tenant].move_to_end(sequence, last=False)
 
     def remove(self, sequence: Sequence) -> None:
-        self._queues[sequence.tenant].remove(sequence)
+        del self._queues[sequence.tenant][sequence]
         if not self._queues[sequence.tenant]:
             del self._queues[sequence.tenant]
 
@@ -55,7 +62,7 @@ class SequenceQueue:
         tenant, *rivals = self._queues
         if rivals:
             tenant = self._fair_share.choose(self._queues, _count_by_tenant(admitted))
-        return self._queues[tenant][0]
+        return next(iter(self._queues[tenant]))
 
     def record_served(self, tenant: str) -> None:
         """Record that one of the tenant's sequences has started to run."""

@@ -5,28 +5,31 @@ Invariants:
   computing or that is being read from disk.
 - The next sequence to start belongs to the tenant that runs fewest. A tenant that runs far more is preempted to
   make room for it.
-- A running sequence is left out of a step if it has no uncomputed token or its image is being encoded. So a step
-  may have no chunks.
-- All running sequences have the same LoRA scales, since llama.cpp applies one set to a whole batch.
-- The oldest running sequence is never preempted, so every sequence that fits in the KV cache alone finishes.
+- A running sequence is left out of a step if it has no uncomputed token, its image is being encoded, or its
+  offloaded prefix is being loaded. So a step may have no chunks.
+- All running sequences can share a batch: they have the same LoRA scales, since llama.cpp applies one set to a whole
+  batch, and an exclusive one runs alone. A sequence that cannot join them is set aside, and later ones pass it. Its
+  turn comes when those that it waited for have ended, and it then preempts the later ones.
+- Nothing else preempts the oldest running sequence, so every sequence that fits in the KV cache alone finishes.
+- A step's work here grows with neither the queue nor the length of the running sequences.
 """
 
-from bisect import bisect_right
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from itertools import chain
-from weakref import WeakKeyDictionary
 
 from corral.engine.config import SchedulerConfig
+from corral.engine.kv_cache.divergence import PrefixDivergence
 from corral.engine.kv_cache.offload import OffloadCache
 from corral.engine.kv_cache.ops import KVBlock
-from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixDivergence, PrefixMatch
+from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixMatch
 from corral.engine.multimodal import ImageEncodings
 from corral.engine.sched.output import ScheduledChunk, SchedulerOutput
 from corral.engine.sched.queue import SequenceQueue
+from corral.engine.sched.token_budget import Counts, add_drafts, can_roll_back, in_pass_order, split_budget
 from corral.engine.sequence import Sequence
-from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, position, shared_length
+from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, shared_length
 
 # Sharing fewer tokens than this is not worth waiting a step, or taking a checkpoint.
 _MIN_SHARED_TOKENS = 16
@@ -34,6 +37,10 @@ _MIN_SHARED_TOKENS = 16
 _HEADROOM_TOKENS = 16
 # How many more sequences a tenant may run than one that waits. So it always keeps the two that CFG needs.
 _MAX_TENANT_LEAD = 2
+# One step's admission looks at prompts of about this many tokens in all, and counts each as at least the second.
+_MAX_ADMITTED_TOKENS, _MIN_COUNTED_TOKENS = 2**18, 2**10
+# While others run, a step loads or offloads about this many token budgets of KV for the sequences that it admits.
+_COPIED_BUDGETS = 4
 
 
 class Scheduler:
@@ -49,12 +56,23 @@ class Scheduler:
         self.running: list[Sequence] = []
         """The sequences that hold a slot, oldest first."""
         self.num_preemptions = 0
+        self._max_copied_tokens = _COPIED_BUDGETS * config.token_budget
+        gap = config.device.min_checkpoint_gap if config.checkpointed else 0
+        self._min_shared_tokens = max(_MIN_SHARED_TOKENS, gap)
         self._offload_cache = offload_cache
         self._images = ImageEncodings()
         self._fetches: dict[Sequence, Future[list[KVBlock]]] = {}
         """The offloaded blocks that are being fetched for each waiting sequence."""
-        self._awaited_lengths: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
-        """The length of the prefix that each sequence last waited for another to compute."""
+        self._loads: dict[Sequence, deque[KVBlock]] = {}
+        """The fetched blocks that are still to be loaded into the slot of each running sequence."""
+        self._awaited: dict[Sequence, tuple[Sequence, int]] = {}
+        """The sequence that each waiting one last waited for, and the length of their common prefix."""
+        self._blocked: Sequence | None = None
+        """The next sequence to start, if it did not fit and nothing has been freed since."""
+        self._set_aside = SequenceQueue()
+        """The sequences that could not share a batch with those that ran when they were next."""
+        self._next_turn: tuple[Sequence, set[Sequence]] | None = None
+        """The next of those to run, and the sequences that it waits for."""
         self._drafts_are_truncatable = True
         """Whether the last step's drafts can be taken back without a checkpoint."""
         self._draft_checkpoints: dict[Sequence, int] = {}
@@ -66,6 +84,9 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Remove a running or waiting sequence. What it computed stays cached, in an idle slot."""
+        self._blocked = None
+        for table in (self._fetches, self._loads, self._awaited):
+            table.pop(sequence, None)
         if sequence.slot:
             self.verify_draft(sequence)
             self.running.remove(sequence)
@@ -75,20 +96,35 @@ class Scheduler:
             self.cache.release(sequence.slot)
             sequence.slot = None
         else:
-            self.waiting.remove(sequence)
-            self._fetches.pop(sequence, None)
+            (self._set_aside if sequence in self._set_aside else self.waiting).remove(sequence)
+        if self._next_turn:
+            self._next_turn[1].discard(sequence)
+            if self._next_turn[0] is sequence:
+                self._next_turn = None
 
     def admit(self) -> None:
         """Start the waiting sequences that there is room for."""
         self._take_checkpoints()  # First, so that new sequences can resume from them.
         deferred: list[Sequence] = []
-        while self.waiting:
+        self._take_turn(deferred)
+        allowance = _MAX_ADMITTED_TOKENS
+        while self.waiting and allowance > 0 and not (self.running and self.running[0].exclusive):
             sequence = self.waiting.peek(chain(self.running, deferred))
-            if self.running and not _can_share_batch(sequence, self.running[0]):
+            if self._is_still_deferred(sequence):
+                self.waiting.remove(sequence)
+                deferred.append(sequence)
+                continue
+            allowance -= max(len(sequence.tokens), _MIN_COUNTED_TOKENS)
+            if not self._can_join(sequence) or (sequence.exclusive and self._set_aside):
+                self.waiting.remove(sequence)
+                self._set_aside.append(sequence)
+            elif not (self._try_admit(sequence, deferred) or self._preempt_for_fairness(sequence, deferred)):
                 break
-            if not (self._try_admit(sequence, deferred) or self._preempt_for_fairness(sequence, deferred)):
-                break
+        if self._set_aside and not self._next_turn:
+            self._next_turn = self._set_aside.peek(self.running), set(self.running)
+            self._take_turn(deferred)
         self.waiting.prepend(deferred)
+        self._load_blocks()
 
     def schedule(
         self, token_budget: int, drafts: Mapping[Sequence, Tokens] | None = None
@@ -104,12 +140,12 @@ class Scheduler:
         drafts = drafts or {}
         for sequence, draft in drafts.items():
             sequence.draft = draft
-        counts = self._allocate(token_budget, sum(map(len, drafts.values())))
+        counts = self._allocate(token_budget, list(drafts))
         for sequence in drafts:
             del sequence.draft[max(counts.get(sequence, 0) - sequence.num_uncomputed_tokens, 0) :]
         if self.config.recurrent:
-            counts = dict(sorted(counts.items(), key=_pass_order))
-            self._drafts_are_truncatable = self._can_roll_back(counts)
+            counts = in_pass_order(counts)
+            self._drafts_are_truncatable = can_roll_back(counts, self.config.rollback_tokens)
         chunks = [self._schedule_chunk(sequence, count) for sequence, count in counts.items()]
         adapters = self.running[0].adapters if self.running else ()
         return SchedulerOutput(self.cache.take_kv_ops(), chunks, pending_images, adapters), list(counts)
@@ -148,22 +184,59 @@ class Scheduler:
                 sequence.num_cached_tokens = None
         self.running, self.cache = [], PrefixCache(self.config)
         self._draft_checkpoints.clear()
+        self._loads.clear()
+        self._blocked = self._next_turn = None
 
     # Admission.
+
+    def _can_join(self, sequence: Sequence) -> bool:
+        """Whether a sequence can share a batch with the running ones."""
+        if not self.running:
+            return True
+        other = self.running[0]
+        return not (sequence.exclusive or other.exclusive) and sequence.adapters == other.adapters
+
+    def _take_turn(self, deferred: list[Sequence]) -> None:
+        """Admit the next sequence that was set aside, if those that it waited for have ended."""
+        if not self._next_turn or self._next_turn[1]:
+            return
+        (sequence, _), self._next_turn = self._next_turn, None
+        while not self._can_join(sequence):
+            self._preempt(self.running[-1])
+        alike = (one for one in self._set_aside if one.adapters == sequence.adapters and not one.exclusive)
+        group = [sequence] if sequence.exclusive else list(alike)
+        for one in group:
+            self._set_aside.remove(one)
+        self._set_aside.record_served(sequence.tenant)
+        self.waiting.prepend(group)
+        self._try_admit(sequence, deferred)
+
+    def _is_still_deferred(self, sequence: Sequence) -> bool:
+        """Whether the prefix that a sequence began to wait for in an earlier step is still on its way."""
+        leader, length = self._awaited.get(sequence, (None, 0))
+        if leader and leader.slot and leader.num_computed_tokens < length <= len(leader.tokens):
+            return True
+        return sequence in self._fetches and not self._fetches[sequence].done()
 
     def _try_admit(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
         """Take a sequence out of the queue if there is room for it, and return whether there was.
 
         It starts at once, unless more of its prefix is on the way. Then it joins `deferred`, which keeps its place.
         """
-        if len(self.running) + len(deferred) >= self.config.max_running:
+        if len(self.running) + len(deferred) >= self.config.max_running or sequence is self._blocked:
             return False
         if sequence.exclusive:
             self.cache.evict_all()
         match = self.cache.match_prefix(sequence.cache_salt, sequence.tokens, sequence.logits_start)
         follows_another = self._await_shared_prefix(sequence, match)
-        if not (follows_another or self._has_room_for(sequence, match)):
-            return False
+        if not follows_another and self.running:
+            if not self._has_room_for(sequence, match):
+                self._blocked = sequence
+                return False
+            if self.cache.num_offloading_tokens >= self._max_copied_tokens or not self.cache.prepare_claim(
+                match
+            ):
+                return False
         self.waiting.remove(sequence)
         if follows_another or self._await_offloaded_prefix(sequence, match):
             deferred.append(sequence)
@@ -174,15 +247,20 @@ class Scheduler:
     def _await_shared_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Wait for a running sequence that is about to compute more of this prefix. Return whether there is one."""
         # The whole prompt, or the rest of a prefix that the sequence has begun to wait for, is worth any wait.
-        always_worth = (sequence.logits_start, self._awaited_lengths.get(sequence, 0))
+        always_worth = (sequence.logits_start, self._awaited.get(sequence, (None, 0))[1])
         for other in self.running:
             if not other.slot or other.cache_salt != sequence.cache_salt or other.num_uncomputed_tokens <= 1:
                 continue
-            limit = min(sequence.logits_start, other.slot.exact_length)
+            limit, reached = (
+                min(sequence.logits_start, other.slot.exact_length),
+                max(other.slot.length, match.length),
+            )
+            if reached >= min(limit, len(other.tokens)) or other.tokens[reached] != sequence.tokens[reached]:
+                continue
             shared = min(shared_length(other.tokens, sequence.tokens), limit)
-            min_gain = 1 if shared in always_worth else _MIN_SHARED_TOKENS
+            min_gain = 1 if shared in always_worth else self._min_shared_tokens
             if other.num_computed_tokens < shared and shared - match.length >= min_gain:
-                self._awaited_lengths[sequence] = shared
+                self._awaited[sequence] = other, shared
                 self._request_checkpoint(other, shared)
                 return True
         return False
@@ -201,8 +279,6 @@ class Scheduler:
 
     def _has_room_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Whether the KV cache can hold all known tokens of this sequence and the running ones, with headroom."""
-        if not self.running:
-            return True
         everyone = [*self.running, sequence]
         headroom = _HEADROOM_TOKENS * len(everyone)
         uncomputed = sum(one.num_uncomputed_tokens for one in everyone) - match.length
@@ -219,21 +295,24 @@ class Scheduler:
         slot = sequence.slot = self.cache.claim(
             match,
             cache_salt=sequence.cache_salt,
-            prompt_length=len(sequence.tokens),
             reply_start=sequence.reply_start,
             last_user_boundary=sequence.last_user_boundary,
             offloadable=sequence.offloadable,
         )
+        self._awaited.pop(sequence, None)
         if fetch := self._fetches.pop(sequence, None):
-            reusable = sequence.tokens[: sequence.logits_start]
-            for block in fetch.result():
-                self.cache.load(slot, block, reusable)
+            self._loads[sequence] = deque(fetch.result())
         if is_first_start:
             sequence.num_cached_tokens = slot.length - (len(match.shift.replacement) if match.shift else 0)
+            if self.config.checkpointed:
+                sequence.chunk_boundaries = self._worthwhile_checkpoints(
+                    sequence.chunk_boundaries, slot.length
+                )
         if not self.running and 0 < self.config.device.lone_last_token_from <= sequence.num_uncomputed_tokens:
             # A repeat of this request will compute only its last token. If idle, do so now for the same logits.
             sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
-        if match.shared - slot.length >= _MIN_SHARED_TOKENS:  # Prompts fork here, and no checkpoint served.
+        if match.shared - slot.length >= self._min_shared_tokens:
+            # Prompts fork here, and no checkpoint served.
             self._request_checkpoint(sequence, match.shared)
         if sequence.images:  # Another question about the same image will resume after it.
             last = max(sequence.images)
@@ -241,111 +320,73 @@ class Scheduler:
         self.running.append(sequence)
         self.waiting.record_served(sequence.tenant)
 
+    def _load_blocks(self) -> None:
+        """Load fetched blocks into their slots: all of them, or only some if that would hold up other sequences."""
+        allowance = self._max_copied_tokens if len(self.running) > len(self._loads) else self.config.cells
+        for sequence, blocks in list(self._loads.items()):
+            assert sequence.slot
+            reusable, before = sequence.tokens[: sequence.logits_start], sequence.slot.length
+            while blocks and allowance > 0:
+                allowance -= len(blocks[0].tokens)
+                self.cache.load(sequence.slot, blocks.popleft(), reusable)
+            if sequence.num_cached_tokens == before and not sequence.prefill_done:
+                sequence.num_cached_tokens = sequence.slot.length
+            if not blocks:
+                del self._loads[sequence]
+
     # The token budget.
 
-    def _allocate(self, token_budget: int, draft_tokens: int) -> dict[Sequence, int]:
+    def _allocate(self, token_budget: int, drafting: list[Sequence]) -> Counts:
         """Decide how many tokens each sequence computes, and free the KV cells for them.
 
         Room is made first by evicting idle slots, then by a shorter step, and last by preemption.
         """
+        draft_tokens = sum(len(sequence.draft) for sequence in drafting)
         limit = min(token_budget + draft_tokens, self.config.token_budget)
         budget = max(limit - draft_tokens, min(token_budget, len(self.running)))
+
+        def split(most_tokens: int) -> Counts:
+            counts = split_budget(self.running, self._max_chunk, min(budget, most_tokens), self.config)
+            add_drafts(counts, drafting, most_tokens, self.config.max_outputs)
+            return counts
+
         while True:
-            counts = self._split_budget(budget, limit)
-            if self.cache.make_room(sum(counts.values())):
+            if self.cache.make_room(sum((counts := split(limit)).values())):
                 return counts
-            if (available := self.cache.available_cells) >= len(self.running):
-                counts = self._split_budget(min(budget, available), available)
-                if sum(counts.values()) <= self.cache.available_cells:
-                    return counts
+            available = self.cache.available_cells
+            if available >= len(self.running) and sum((counts := split(available)).values()) <= available:
+                return counts
             victim, _ = self._choose_victim()
             self._preempt(victim)
-
-    def _split_budget(self, budget: int, limit: int) -> dict[Sequence, int]:
-        """Split a token budget among the running sequences, those with fewest uncomputed tokens first.
-
-        So decodes come before prefills, and a short prefill overtakes a long one. Drafts fill up to `limit`.
-        """
-        decode_tokens = sum(one.num_uncomputed_tokens for one in self.running if one.is_decoding)
-        # Half of what the decodes leave is reserved for the oldest prefill, so that overtaking cannot starve it.
-        oldest = next((one for one in self.running if not one.is_decoding and self._max_chunk(one)), None)
-        reserved = min(oldest.num_uncomputed_tokens, max(budget - decode_tokens, 0) // 2) if oldest else 0
-        outputs = self.config.max_outputs
-        counts = {}
-        for sequence in sorted(self.running, key=lambda one: one.num_uncomputed_tokens):
-            if sequence is oldest:
-                reserved = 0
-            max_chunk = self._max_chunk(sequence)
-            without_logits = max(sequence.logits_start - sequence.num_computed_tokens, 0)
-            count = min(max_chunk, budget - reserved, without_logits + outputs)
-            if count > 0:
-                # A non-causal image cannot be chunked, so it may exceed the token budget. It is decoded in a
-                # separate call, so the excess takes no batch space from the other sequences.
-                indivisible = sequence.images and (image := sequence.current_image) and not image.grid.causal
-                counts[sequence] = max_chunk if indivisible else count
-                budget -= count
-                outputs -= max(count - without_logits, 0)
-        if self.config.recurrent:
-            self._merge_passes(counts)
-        room = limit - sum(counts.values())
-        for sequence, count in counts.items():
-            if sequence.draft and count == sequence.num_uncomputed_tokens:
-                drafted = max(min(len(sequence.draft), room, outputs), 0)
-                counts[sequence] += drafted
-                room -= drafted
-                outputs -= drafted
-        return counts
-
-    def _merge_passes(self, counts: dict[Sequence, int]) -> None:
-        """Shorten the chunks that would each take a pass over a recurrent model's weights for only a few tokens.
-
-        libllama computes as many tokens of every chunk as the shortest has, and passes again for what is left.
-        """
-        text = [one for one in counts if not (one.images and one.current_image)]
-        lengths = sorted(counts[one] for one in text)
-        if not lengths or lengths[0] == lengths[-1]:
-            return
-        kept, extra_tokens = lengths[:1], {}
-        for index, length in enumerate(lengths):
-            if length not in extra_tokens:
-                extra_tokens[length] = (length - kept[-1]) * (len(lengths) - index)
-                if extra_tokens[length] >= self.config.device.min_pass_tokens:
-                    kept.append(length)
-        if kept == [1]:  # A short prefill does not creep along with the decodes.
-            kept.append(max(extra_tokens, key=extra_tokens.__getitem__))
-        for sequence in text:
-            counts[sequence] = kept[bisect_right(kept, counts[sequence]) - 1]
-
-    def _can_roll_back(self, counts: dict[Sequence, int]) -> bool:
-        """Whether a recurrent model can take back this step's drafts: they are short, and all in its last pass."""
-        longest = max(counts.values(), default=0)
-        is_short = longest <= self.config.rollback_tokens + 1
-        return is_short and all(count == longest for one, count in counts.items() if one.draft)
 
     def _max_chunk(self, sequence: Sequence) -> int:
         """Return the most tokens that a sequence can compute in one step.
 
         A chunk ends at the next chunk boundary, and holds either text or cells of one image.
         """
+        if sequence in self._loads:
+            return 0
         start, length, ends = sequence.num_computed_tokens, len(sequence.tokens), sequence.chunk_boundaries
         if images := sequence.images:
             if self._images.is_pending(sequence):
                 return 0
             ends = ends.union(images, (at + image.grid.cells for at, image in images.items()))
+        if length - start <= 1:
+            return length - start
         return min((end for end in ends if start < end <= length), default=length) - start
 
     def _schedule_chunk(self, sequence: Sequence, count: int) -> ScheduledChunk:
         """Record a sequence's next `count` tokens, draft included, as computed, and return their chunk."""
         slot = sequence.slot
         assert slot
-        start, end = slot.length, slot.length + count
+        end = (start := slot.length) + count
         tokens = sequence.tokens[start:end] + sequence.draft
         if sequence.draft and not self._drafts_are_truncatable and start not in slot.checkpoints:
             self.cache.checkpoint(slot)
             self._draft_checkpoints[sequence] = start
         first_position, image = start, None
         if sequence.images:
-            first_position, image = position(sequence.tokens, start), self._images.take_cells(sequence, count)
+            first_position, image = slot.position(start), self._images.take_cells(sequence, count)
         self.cache.extend(slot, tokens)
         outputs = max(end - max(start, sequence.logits_start), 0)
         return ScheduledChunk(slot.id, first_position, tokens, outputs, image)
@@ -383,6 +424,14 @@ class Scheduler:
         if self.config.checkpointed:
             sequence.chunk_boundaries.add(length)
 
+    def _worthwhile_checkpoints(self, lengths: set[int], start: int) -> set[int]:
+        """Keep those of a prompt's places for checkpoints that lie far enough after the one before to save time."""
+        kept = [start]
+        for length in sorted(lengths):
+            if length - kept[-1] >= self.config.device.min_checkpoint_gap:
+                kept.append(length)
+        return set(kept[1:]) | (lengths & {start})
+
     def _take_checkpoints(self) -> None:
         """Checkpoint each running sequence that is at a chunk boundary, or far past its last checkpoint."""
         if not self.config.checkpointed:
@@ -394,14 +443,3 @@ class Scheduler:
             overdue = overdue and not is_inside_image(sequence.tokens, slot.length)
             if overdue or slot.length in sequence.chunk_boundaries:
                 self.cache.checkpoint(slot)
-
-
-def _pass_order(scheduled: tuple[Sequence, int]) -> tuple[int, int]:
-    """Sort a recurrent model's chunks by length. One without attention joins only consecutive slots in a pass."""
-    sequence, count = scheduled
-    assert sequence.slot
-    return count, sequence.slot.id
-
-
-def _can_share_batch(sequence: Sequence, other: Sequence) -> bool:
-    return not (sequence.exclusive or other.exclusive) and sequence.adapters == other.adapters

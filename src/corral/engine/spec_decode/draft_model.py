@@ -1,5 +1,7 @@
 """A smaller model as a source of draft tokens."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from corral.core.types import Floats
@@ -23,11 +25,14 @@ class DraftModel:
         self._context_length, self._own_vocab_size = context, own_vocab_size
         self._logits = np.empty(vocab_size, np.float32)
         self._runner = runner
-        self._scheduler = Scheduler(runner.config)
+        # Each draft resumes at a checkpoint that lies only a few tokens after the one before.
+        device = replace(runner.config.device, min_checkpoint_gap=1)
+        self._scheduler = Scheduler(replace(runner.config, device=device))
 
     def can_extend(self, tokens: Tokens, count: int) -> bool:
         """Whether this model knows all of `tokens`, and its context has room for `count` more."""
-        return len(tokens) + count < self._context_length and int(np.max(tokens)) < self._own_vocab_size
+        knows_all = self._own_vocab_size >= len(self._logits) or int(np.max(tokens)) < self._own_vocab_size
+        return knows_all and len(tokens) + count < self._context_length
 
     def step_seconds(self, completions: list[CompletionState]) -> float:
         """Predict the time to draft one token for each of the completions."""
@@ -53,6 +58,7 @@ class DraftModel:
                 if len(drafts[completion]) == counts[completion]:
                     del unfinished[sequence]
                     self._scheduler.remove(sequence)
+            self._runner.finish_step()
             if not unfinished:
                 break
         for sequence in unfinished:

@@ -148,9 +148,8 @@ class Proposer:
         """Return the most draft tokens that a step can take. A prefill gives up at most half of its tokens."""
         config = self._config
         prefill_tokens = plain.tokens - plain.outputs
-        if (
-            config.recurrent and prefill_tokens > sequences
-        ):  # Drafts would take a pass and checkpoints of their own.
+        # A recurrent model would take another pass for them, and checkpoints.
+        if config.recurrent and prefill_tokens > sequences:
             return 0
         most_tokens = config.token_budget + prefill_tokens // 2
         return min(most_tokens - plain.tokens, config.max_outputs - plain.outputs)
