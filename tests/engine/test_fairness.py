@@ -74,6 +74,16 @@ def test_every_kind_of_request_gets_through_an_endless_flood(start, scarce, thei
     assert steps_until_answered(traffic, request, flood) < 300
 
 
+def test_deterministic_requests_that_were_set_aside_take_turns_with_the_queue(start):
+    traffic, _ = start()
+    traffic.submit(text(4), "a", max_tokens=2, **GREEDY)
+    for seed in range(50):
+        traffic.submit(text(4, seed), "a", max_tokens=2, deterministic=True, **GREEDY)
+    for _ in range(5):
+        traffic.step()
+    assert steps_until_answered(traffic, traffic.submit(text(4), "b", max_tokens=2, **GREEDY)) <= 4
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_under_random_floods_no_tenant_waits_while_another_is_far_ahead(start, seed):
     traffic, _ = start()

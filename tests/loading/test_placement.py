@@ -143,6 +143,19 @@ def test_the_projector_counts_where_it_lies(engine, dense, card, tmp_path):
     assert in_ram.memory.weights - on_gpu.memory.weights == projector.stat().st_size
 
 
+def test_the_sizes_follow_the_device(engine, architecture, simulate, tmp_path):
+    def loaded_on(mib):
+        facts = engine.load(architecture("qwen35"), context=256, **simulate(mib))
+        held = simulated_gpu.held_bytes(tmp_path / "held", engine.status()[0].pid)
+        assert held == pytest.approx(facts.memory.gpu, rel=0.001)
+        engine.unload(architecture("qwen35"))
+        return facts.gpu_memory[0]
+
+    small, large = loaded_on(8192), loaded_on(81920)
+    assert large.cache > 1.5 * small.cache  # It has twice the recurrent states.
+    assert large.compute > 2 * small.compute  # Its batch is four times as large.
+
+
 def test_a_divided_model_answers_as_it_does_on_the_cpu(engine, architecture, card):
     def logprobs(**settings):
         engine.load(model, context=256, **settings)

@@ -51,7 +51,10 @@ class CommonSettings(ConfigModel):
     """The number of layers to offload to the GPU. Default, or -1: as many as fit, once their experts are in RAM."""
 
     parallel: int | None = also("parallel", "n_parallel", ge=1)
-    """The most requests that a model runs at once, while the others wait. 1 turns continuous batching off."""
+    """The most requests that a model runs at once, while the others wait. 1 turns continuous batching off.
+
+    Default: as many as the device has slots. More, up to 255, gives it more slots if memory allows.
+    """
 
     keep_alive: Duration | None = None
     """How long an idle model stays loaded, such as 5m. 0 unloads it at once. Default: until its room is needed."""
@@ -227,7 +230,7 @@ class ComputeSettings(ConfigModel):
         ge=8,
         le=2**14,
     )
-    """The token budget of one step, which is also the largest chunk of a prefill. Default: 512."""
+    """The token budget of one step, which is also the largest chunk of a prefill. Default: 512, or 2,048 on a large GPU."""
 
     batch_threads: int | None = also("batch_threads", "blasthreads", ge=1, le=512)
     """The number of threads for steps of more than one token. Default: the same as threads."""

@@ -19,7 +19,7 @@ class Estimate(Struct, frozen=True):
     compute: int = 0
     """The RAM for the buffers in which a step is computed."""
     prefixes: int = 0
-    """The most RAM for offloaded prefixes, checkpoints and image embeddings, all of which start empty."""
+    """The most RAM for offloaded prefixes, checkpoints, n-grams and image embeddings, all of which start empty."""
     process: int = 0
     """The RAM for Python, the libraries and the vocabulary."""
     gpu: int = 0

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from corral.engine.config import SchedulerConfig
 from corral.engine.device_profile import CPU, LARGE_GPU, LARGE_GPU_BYTES, SMALL_GPU, DeviceProfile
+from corral.engine.spec_decode import ngram
 from corral.llama.model import ModelBase, UnallocatedModel
 from corral.llama.params import PADDING_CELLS, ContextSize, Placement
 
@@ -213,8 +214,9 @@ class KVSizer:
         )
 
     def prefix_bytes(self, sizes: KVSizes) -> int:
-        """Return the RAM that offloaded prefixes and checkpoints may grow to."""
-        return int(sizes.offload_bytes + sizes.checkpoints * self._running_state_bytes)
+        """Return the RAM that offloaded prefixes, checkpoints and the indexes of n-grams may grow to."""
+        ngram_bytes = sizes.slots * ngram.table_bytes(sizes.cells) if self._settings.drafts else 0
+        return int(ngram_bytes + sizes.offload_bytes + sizes.checkpoints * self._running_state_bytes)
 
 
 def context_size_of(config: SchedulerConfig, threads: int) -> ContextSize:

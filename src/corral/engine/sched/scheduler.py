@@ -1,8 +1,8 @@
 """The scheduler, which decides what each step computes. It never calls a backend, so it is tested against a fake.
 
 Invariants:
-- A tenant's sequences start in order of arrival, except that one may wait for a prefix that another sequence is
-  computing or that is being read from disk.
+- A tenant's sequences start in order of arrival, except that one may be set aside, or wait for a prefix that
+  another sequence is computing or that is being read from disk.
 - The next sequence to start belongs to the tenant that runs fewest. A tenant that runs far more is preempted to
   make room for it.
 - A running sequence is left out of a step if it has no uncomputed token, its image is being encoded, or its
@@ -108,7 +108,7 @@ class Scheduler:
         deferred: list[Sequence] = []
         self._take_turn(deferred)
         allowance = _MAX_ADMITTED_TOKENS
-        while self.waiting and allowance > 0 and not (self.running and self.running[0].exclusive):
+        while self.waiting and allowance > 0 and not self._runs_alone:
             sequence = self.waiting.peek(chain(self.running, deferred))
             if self._is_still_deferred(sequence):
                 self.waiting.remove(sequence)
@@ -120,7 +120,8 @@ class Scheduler:
                 self._set_aside.append(sequence)
             elif not (self._try_admit(sequence, deferred) or self._preempt_for_fairness(sequence, deferred)):
                 break
-        if self._set_aside and not self._next_turn:
+        # After an exclusive sequence, the queue goes before the next one.
+        if self._set_aside and not (self._next_turn or self._runs_alone):
             self._next_turn = self._set_aside.peek(self.running), set(self.running)
             self._take_turn(deferred)
         self.waiting.prepend(deferred)
@@ -189,12 +190,15 @@ class Scheduler:
 
     # Admission.
 
+    @property
+    def _runs_alone(self) -> bool:
+        return bool(self.running) and self.running[0].exclusive
+
     def _can_join(self, sequence: Sequence) -> bool:
         """Whether a sequence can share a batch with the running ones."""
         if not self.running:
             return True
-        other = self.running[0]
-        return not (sequence.exclusive or other.exclusive) and sequence.adapters == other.adapters
+        return not (sequence.exclusive or self._runs_alone) and sequence.adapters == self.running[0].adapters
 
     def _take_turn(self, deferred: list[Sequence]) -> None:
         """Admit the next sequence that was set aside, if those that it waited for have ended."""

@@ -15,10 +15,21 @@ _RECENT_TOKENS, _MAX_RECENT_SALTS = 32768, 64
 _SEARCHED_TOKENS = 2048
 # The table has the n-grams of these lengths, each twice the one before.
 _ORDERS = (2, 4, 8, 16)
+# In a table of at most this many entries, a very long corpus loses some of its oldest n-grams.
+_MAX_TABLE_BITS = 18
 # One look-up adds at most this many tokens to the table, so that a long prompt holds up no step.
 _MAX_INDEXED_TOKENS = 8192
 # The base of the polynomial hash. Since it is 2**32 over the golden ratio, it also spreads hashes over the table.
 _BASE, _MODULUS = 0x9E3779B1, 2**32
+
+
+def table_bytes(corpus_tokens: int) -> int:
+    """Return the memory that an `NgramIndex` takes for a corpus of this length."""
+    return np.int32().itemsize << _table_bits(corpus_tokens) if corpus_tokens > _SEARCHED_TOKENS else 0
+
+
+def _table_bits(corpus_tokens: int) -> int:
+    return min((len(_ORDERS) * corpus_tokens).bit_length(), _MAX_TABLE_BITS)
 
 
 class NgramIndex:
@@ -88,8 +99,7 @@ class NgramIndex:
     def _extend_table(self) -> None:
         """Add tokens to the table, if some are in neither it nor the part that is searched."""
         length = len(self.corpus)
-        if len(self._ends) < len(_ORDERS) * length:
-            bits = (len(_ORDERS) * length).bit_length()
+        if len(self._ends) < 2 ** (bits := _table_bits(length)):
             self._ends, self._shift, self._indexed = np.zeros(2**bits, np.int32), 32 - bits, 0
         if length - self._indexed < _SEARCHED_TOKENS - _ORDERS[-1]:
             return
