@@ -230,7 +230,7 @@ class ComputeSettings(ConfigModel):
         ge=8,
         le=2**14,
     )
-    """The token budget of one step, which is also the largest chunk of a prefill. Default: 512, or 2,048 on a large GPU."""
+    """The token budget of one step, and so the largest chunk of a prefill. Default: 512, or 2,048 on a large GPU."""
 
     batch_threads: int | None = also("batch_threads", "blasthreads", ge=1, le=512)
     """The number of threads for steps of more than one token. Default: the same as threads."""

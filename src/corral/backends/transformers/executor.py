@@ -48,8 +48,8 @@ class TransformersExecutor:
         """Whether a cache can be cut at any position. If not, the scheduler resumes only from checkpoints."""
 
     def copy_kv(self, source: int, target: int, start: int, end: int) -> None:
-        if self.can_truncate:  # Otherwise `restore_state` follows, and replaces the whole cache.
-            self._slots[target] = copy.deepcopy(self._slots[source])
+        self._slots[target] = copy.deepcopy(self._slots[source])
+        if end >= 0:
             self.truncate_kv(target, end)
 
     def truncate_kv(self, sequence: int, end: int) -> None:
