@@ -31,6 +31,8 @@ _PROMPT_TAIL_TOKENS = 16
 _SEARCH_SHARE = 0.02
 # A completion keeps the savings of at most this many steps, so it soon stops when its drafts no longer pay.
 _MAX_CREDIT_STEPS = 4
+# New completions share this much credit, with which a fast model finds its first drafts.
+_FIRST_CREDIT_SECONDS = 0.002
 # Each total of draft tokens whose cost is estimated is at least this many times the one before.
 _OFFER_GROWTH = 1.2
 
@@ -103,7 +105,7 @@ class Proposer:
         """The current step's best candidate for each completion."""
         self._token_seconds = self._draft_token_seconds = 0.0
         """What a plain token and a draft token of one completion cost in the current step."""
-        self.clock = time.perf_counter
+        self.clock = time.thread_time  # A wait for the GIL or for a core is no cost of a search.
 
     def propose(
         self, completions: list[CompletionState], running: list[Sequence], token_budget: int
@@ -157,27 +159,36 @@ class Proposer:
     def _search(self, completions: list[CompletionState], step_seconds: float, sequences: int) -> None:
         """Find the best candidate of each completion that can afford to look."""
         self._token_seconds = step_seconds / sequences
-        income, most = _SEARCH_SHARE * self._token_seconds, _MAX_CREDIT_STEPS * self._token_seconds
+        income, first = _SEARCH_SHARE * self._token_seconds, _FIRST_CREDIT_SECONDS / sequences
+        most = first + _MAX_CREDIT_STEPS * self._token_seconds
         for index, completion in enumerate(completions):
             if not (account := self._accounts.get(completion)):
                 prior = self._priors[completion.options.temperature == 0, bool(completion.constraint)]
                 account = self._accounts[completion] = _Account(completion, prior)
-                account.credit_seconds = -index * income  # Those that start together look in different steps.
+                account.credit_seconds = first - index * income  # Those that start together look in turn.
             account.credit_seconds += income
             if account.credit_seconds >= 0:
                 started = self.clock()
-                if draft := self._best_candidate(completion, account):
-                    self._drafts[completion] = draft
+                draft = self._best_candidate(completion, account) if self._can_draft(completion) else None
                 account.credit_seconds = min(account.credit_seconds, most) - (self.clock() - started)
+            elif self._model and not completion.constraint and self._can_draft(completion):
+                # This takes no search, and no grammar must check it.
+                draft = self._model_candidate(completion)
+            else:
+                continue
+            if draft:
+                self._drafts[completion] = draft
+
+    def _can_draft(self, completion: CompletionState) -> bool:
+        sequence = completion.sequence
+        if sequence.exclusive or completion.remaining_tokens < 2:
+            return False
+        # After a rejected draft, a recurrent model may have to recompute all that follows its last checkpoint.
+        return sequence.num_uncomputed_tokens == 1 if self._config.recurrent else sequence.is_decoding
 
     def _best_candidate(self, completion: CompletionState, account: _Account) -> _Draft | None:
-        """Return the candidate whose first token is likeliest to be accepted, if the completion can take a draft."""
-        sequence, constraint = completion.sequence, completion.constraint
-        if sequence.exclusive or completion.remaining_tokens < 2 or not sequence.is_decoding:
-            return None
-        # After a rejected draft, a recurrent model must recompute all that follows its last checkpoint.
-        if self._config.recurrent and sequence.num_uncomputed_tokens > 1:
-            return None
+        """Return the candidate whose first token is likeliest to be accepted."""
+        constraint = completion.constraint
         candidates = self._candidates(completion, account)
         draft = max(candidates, key=lambda one: account.stats.rate(one.source, one.matched), default=None)
         if draft and constraint:
@@ -203,9 +214,15 @@ class Proposer:
                 matched, following = index.find_continuation(tokens, max_tokens)
                 if allowed := _allowed_prefix(completion, following):
                     yield _Draft(source, len(tokens), matched, allowed)
+        if draft := self._model_candidate(completion):
+            yield draft
+
+    def _model_candidate(self, completion: CompletionState) -> _Draft | None:
+        model, sequence = self._model, completion.sequence
         # The draft model has no image encoder.
-        if self._model and not sequence.images and self._model.can_extend(tokens, self._max_model_tokens):
-            yield _Draft(DraftSource.MODEL, len(tokens))
+        if model and not sequence.images and model.can_extend(sequence.tokens, self._max_model_tokens):
+            return _Draft(DraftSource.MODEL, len(sequence.tokens))
+        return None
 
     def _acceptance_chances(self, completion: CompletionState, draft: _Draft) -> Iterator[float]:
         """Yield the chance that each draft token is accepted, which needs all those before it to be."""
@@ -276,7 +293,9 @@ class Proposer:
             self._model = None
             return
         for completion, tokens in drafts.items():
+            started = self.clock()
             self._drafts[completion].tokens = _allowed_prefix(completion, tokens)
+            self._accounts[completion].credit_seconds -= self.clock() - started
 
 
 def _plain_shape(running: list[Sequence], token_budget: int) -> BatchShape:
