@@ -56,7 +56,7 @@ from corral.core.model_info import Forecast, ModelFacts
 from corral.core.stats import ModelStatus
 
 if TYPE_CHECKING:
-    from corral.batch import BatchResult, run_batch
+    from corral.batch import BatchResult, run_batch, run_table
 
 __all__ = [
     "ActKeywords",
@@ -104,11 +104,12 @@ __all__ = [
     "Usage",
     "WorkerError",
     "run_batch",
+    "run_table",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # These are imported at first use, since they bring in OpenAI's protocol, which is slow to import.
-    if name in ("BatchResult", "run_batch"):
+    if name in ("BatchResult", "run_batch", "run_table"):
         return getattr(import_module("corral.batch"), name)
     raise AttributeError(f"module 'corral' has no attribute {name!r}")

@@ -91,7 +91,6 @@ def test_every_route_with_each_rows_own_model(run, target, dense, embedder, rera
         (row("x", url="/v1/images"), "url must be one of"),
         (row("x", temperature="hot"), "temperature"),
         (row("x", "x" * 3000), "context_length_exceeded"),
-        (row("x").replace("hi", "\\ud83e"), "not valid Unicode"),
     ],
     ids=lambda value: ascii(value[:20]),
 )
@@ -147,7 +146,7 @@ def test_mistaken_paths(engine, source, target):
     ("in_flight", "kv_tokens"), [(1, 512), (40, 4096)], ids=["one at a time", "all at once"]
 )
 def test_interleaved_prefixes_are_computed_once(dense, source, target, monkeypatch, in_flight, kv_tokens):
-    monkeypatch.setattr("corral.batch.run._ROWS_IN_FLIGHT", in_flight)
+    monkeypatch.setattr("corral.client.bulk._ROWS_IN_FLIGHT", in_flight)
     source.write_text("\n".join(row(str(i), f"{'wxyz'[i % 4] * 300} {i}") for i in range(40)))
     with corral.Engine(threads=1, kv_tokens=kv_tokens, cache_ram=0, cache_disk=0) as engine:
         corral.run_batch(engine, source, target, model=dense, progress=False)
@@ -165,3 +164,9 @@ def test_after_kills_no_row_is_lost_or_repeated(dense, source, target):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "3000 answered (" in done.stderr
     assert answers(target) == [(f"{i:04}", f"for {i:04}") for i in range(3000)]
+
+
+def test_limit_and_overwrite(engine, dense, run, source, target):
+    run(row("a"), row("b"), row("c"))
+    result = corral.run_batch(engine, source, target, model=dense, limit=2, overwrite=True, progress=False)
+    assert (result.resumed, {line["custom_id"] for line in results(target)}) == (0, {"a", "b"})

@@ -1,4 +1,4 @@
-"""A batch's input and output files, which are JSONL in OpenAI's batch format.
+"""A batch's input and output files in OpenAI's batch format, and the lock on any batch's output.
 
 `InputRows` checks the input and keeps it in a temporary SQLite database, so memory stays flat however long the
 file is. It gives the rows in an order that puts prompts with a shared prefix together, for the prefix cache.
@@ -68,7 +68,7 @@ class InputRows:
         try:
             row = _parse_line(text)
             if type(row.get("custom_id")) not in (str, int):
-                raise ValueError("it needs a custom_id")
+                raise ValueError("it needs a custom_id, or if the file is a table, give --prompt")
             custom_id = json.dumps(row["custom_id"])
             url, body = _url_and_body(row)
             if duplicate := self._db.execute(
@@ -100,6 +100,15 @@ class InputRows:
         marked = self._db.execute("UPDATE rows SET done = 1 WHERE id = ? AND NOT done", [row_id]).rowcount
         self.done += marked
         return marked == 1
+
+    def keep_first(self, limit: int) -> None:
+        """Leave out the rows after the first `limit`."""
+        self._db.execute(
+            "DELETE FROM rows WHERE line NOT IN (SELECT line FROM rows ORDER BY line LIMIT ?)", [limit]
+        )
+        self.count, self.done = self._db.execute(
+            "SELECT count(*), count(nullif(done, 0)) FROM rows"
+        ).fetchone()
 
     def pending(self) -> Iterator[Row]:
         """Yield the rows that are not yet answered, with prompts that share a prefix next to each other."""
@@ -141,10 +150,12 @@ def _url_and_body(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _sort_key(body: dict[str, Any]) -> bytes:
-    """Return a checksum for each chunk of the prompt, so prompts that share a prefix get keys that share one."""
-    prompt = json.dumps(
-        [body.get(name) for name in ("model", "messages", "prompt", "instructions", "input")], sort_keys=True
-    ).encode()
+    parts = [body.get(name) for name in ("model", "messages", "prompt", "instructions", "input")]
+    return prefix_key(json.dumps(parts, sort_keys=True).encode())
+
+
+def prefix_key(prompt: bytes) -> bytes:
+    """Return a checksum for each chunk of a prompt, so prompts that share a prefix get keys that share one."""
     size = _FIRST_CHUNK_BYTES
     checksums, start = [], 0
     while start < len(prompt):
@@ -162,13 +173,11 @@ def output_line(row: Row, outcome: dict[str, Any]) -> bytes:
 
 
 @contextmanager
-def open_output(path: Path, mark_done: Callable[[str], bool]) -> Iterator[BinaryIO]:
-    """Lock the output file and open it for appending.
-
-    Each row that an earlier run answered is passed to `mark_done`. Rows that failed are dropped from the file, so
-    that they are tried again. A file with anything else in it is refused, and left as it is.
-    """
+def locked_output(path: Path, source: Path) -> Iterator[Path]:
+    """Check that a file can be the output for `source`, keep other batches from it, and yield its real path."""
     path = path.resolve()
+    if path.exists() and source.samefile(path):
+        raise InvalidRequestError(f"{path} is the input too. Name another output file.")
     if path.exists() and not path.is_file():
         raise InvalidRequestError(f"{path} is not an ordinary file, which the output must be to be resumed.")
     if not path.parent.is_dir():
@@ -181,14 +190,24 @@ def open_output(path: Path, mark_done: Callable[[str], bool]) -> Iterator[Binary
             f"Another batch is writing to {path}. Wait for it, or name another file."
         ) from None
     try:
-        if path.exists():
-            _drop_failed_rows(path, mark_done)
-        with path.open("ab") as file:
-            yield file
-            os.fsync(file.fileno())
+        yield path
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
+
+
+@contextmanager
+def open_output(path: Path, mark_done: Callable[[str], bool]) -> Iterator[BinaryIO]:
+    """Open a locked output file for appending.
+
+    Each row that an earlier run answered is passed to `mark_done`. Rows that failed are dropped from the file, so
+    that they are tried again. A file with anything else in it is refused, and left as it is.
+    """
+    if path.exists():
+        _drop_failed_rows(path, mark_done)
+    with path.open("ab") as file:
+        yield file
+        os.fsync(file.fileno())
 
 
 def _drop_failed_rows(path: Path, mark_done: Callable[[str], bool]) -> None:
@@ -201,7 +220,8 @@ def _drop_failed_rows(path: Path, mark_done: Callable[[str], bool]) -> None:
                     raise ValueError("answers a request that is not in the input, or was for another model")
             except ValueError as error:
                 raise InvalidRequestError(
-                    f"Line {number} of {path} {error}, so the batch cannot resume. Name another output file."
+                    f"Line {number} of {path} {error}, so the batch cannot resume. "
+                    "Name another output file, or give --overwrite."
                 ) from None
             if row_id:
                 kept.write(line.strip().encode(errors="surrogateescape") + b"\n")

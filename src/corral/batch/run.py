@@ -3,14 +3,11 @@
 import json
 import os
 import sqlite3
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import msgspec
@@ -31,17 +28,15 @@ from corral.apis.openai.stream import error_body
 from corral.apis.responses import convert as responses
 from corral.apis.responses.protocol import ResponsesRequest
 from corral.apis.responses.store import ResponseStore
-from corral.batch.files import InputRows, Row, open_output, output_line
+from corral.batch.files import InputRows, Row, locked_output, open_output, output_line
+from corral.client import bulk
 from corral.client.base import ModelName, name_of
 from corral.client.engine import Engine
+from corral.client.streams import Closed
 from corral.config.base import explain
 from corral.core.errors import CorralError, DownloadError, InvalidRequestError, ModelNotFoundError
 from corral.core.files import lines_of
-from corral.core.progress_bar import ProgressBar
 from corral.core.requests import Generate
-
-# Enough to fill a step, and few enough to leave slots for cached prefixes and for the engine's other callers.
-_ROWS_IN_FLIGHT = 48
 
 _ROUTES: dict[str, tuple[type[ApiRequest], Callable[[str, Any], PreparedRequest]]] = {
     "/v1/chat/completions": (ChatCompletionRequest, convert.translate),
@@ -58,18 +53,22 @@ _ROUTES: dict[str, tuple[type[ApiRequest], Callable[[str, Any], PreparedRequest]
 
 @dataclass(frozen=True)
 class BatchResult:
-    """The row counts of a finished `run_batch`. The replies themselves are in the output file.
+    """The row counts of a finished `run_table` or `run_batch`. The replies themselves are in the output file.
 
     `answered + failed` is the number of rows in the input. `resumed` says how many of the answered rows an
     earlier run had already written.
     """
 
     answered: int
-    """Rows whose response has status 200, including the `resumed` ones."""
+    """Rows that were answered, including the `resumed` ones."""
     failed: int
     """Rows that were invalid or got an error. The next run tries them again."""
     resumed: int
     """Rows that an earlier run answered."""
+    cut: int = 0
+    """A table's answered rows whose reply `max_tokens` cut short."""
+    columns: tuple[str, ...] = ()
+    """The names of the columns that were added to a table."""
 
 
 def run_batch(
@@ -78,6 +77,8 @@ def run_batch(
     output_file: str | os.PathLike[str],
     *,
     model: ModelName | None = None,
+    limit: int | None = None,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> BatchResult:
     """Answer a JSONL file of requests in OpenAI's batch format, and write one line of output for each.
@@ -90,7 +91,8 @@ def run_batch(
         {"custom_id": "q1", "url": "/v1/completions", "body": {"prompt": "Once upon a time", "max_tokens": 20}}
 
     The URLs are /v1/chat/completions, /v1/responses, /v1/completions, /v1/embeddings and /v1/rerank. `model`
-    replaces the model that each body names. `progress` shows a bar on standard error.
+    replaces the model that each body names. `limit` takes only the first rows, and `overwrite` starts again.
+    `progress` shows a bar on standard error.
 
     Rows run concurrently, grouped by shared prefix, so match the output to the input by `custom_id` and not by
     position. A reply is under `response.body`. A row that fails does not stop the others: it gets an error status
@@ -99,80 +101,68 @@ def run_batch(
     Call again with the same files to resume after an interruption and to retry the rows that failed.
     `InvalidRequestError` is raised if a file cannot be used, or if the output belongs to another batch.
     """
-    source, target = Path(input_file), Path(output_file)
-    try:
-        if target.exists() and source.samefile(target):
-            raise InvalidRequestError(f"{target} is the input too. Name another output file.")
+    source = Path(input_file)
+    check_limit(limit)
+    with explaining_file_errors(), locked_output(Path(output_file), source) as target:
         with source.open("rb") as file:
             rows = InputRows(lines_of(file), None if model is None else name_of(model))
+        if overwrite:
+            if model is not None:
+                engine.load(model)  # A wrong name must not cost the earlier results.
+            target.unlink(missing_ok=True)
         with closing(rows), open_output(target, rows.mark_done) as out:
+            if limit:
+                rows.keep_first(limit)
             resumed, failed = rows.done, 0
             if model is not None and resumed < rows.count:
                 engine.load(model)  # A wrong name is one error, not one for each row.
+            outcomes = bulk.together(_RowRunner(engine).answer, rows.pending())
             with (
-                _showing_progress(rows.count, resumed) if progress else nullcontext() as advance,
-                closing(_RowRunner(engine)) as runner,
+                bulk.showing_progress(rows.count, resumed, visible=progress, logged=True) as advance,
+                closing(outcomes),
             ):
-                for row, outcome in runner.answer_all(rows.pending()):
+                for row, outcome in outcomes:
                     out.write(output_line(row, outcome))
                     out.flush()
-                    if outcome.get("response", {}).get("status_code") != 200:
+                    if has_failed := outcome.get("response", {}).get("status_code") != 200:
                         failed += 1
-                    if advance:
-                        advance(failed)
-    except (OSError, sqlite3.OperationalError) as error:
-        raise InvalidRequestError(f"The batch stopped: {error}. Put that right, and run it again.") from None
+                    advance(has_failed)
     return BatchResult(rows.count - failed, failed, resumed)
 
 
+def check_limit(limit: int | None) -> None:
+    if limit is not None and limit < 1:
+        raise InvalidRequestError("limit must be at least 1.")
+
+
 @contextmanager
-def _showing_progress(total: int, done: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call after each row, with the number of rows that have failed so far."""
-
-    def advance(failed: int) -> None:
-        nonlocal done
-        done += 1
-        label = f"rows, {failed} failed"
-        bar.update("batch", done, total, label=label, line=f"{done}/{total} {label}")
-
-    with ProgressBar("rows") as bar:
-        bar.update("batch", done, total, label="rows, 0 failed", line=None)
-        yield advance
+def explaining_file_errors() -> Iterator[None]:
+    """Turn a full disk, a missing file and their like into an error that says how to go on."""
+    try:
+        yield
+    except (OSError, sqlite3.DatabaseError) as error:
+        raise InvalidRequestError(f"The batch stopped: {error}. Put that right, and run it again.") from None
 
 
 class _RowRunner:
-    """Answers rows concurrently, with one thread for each row in flight."""
+    """Answers rows of OpenAI's batch format, from many threads at once."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._threads = ThreadPoolExecutor(_ROWS_IN_FLIGHT)
-        self._stopping = threading.Event()
         self._unavailable_models: dict[str, CorralError] = {}
 
-    def answer_all(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Json]]:
-        """Yield each row with its `response` or `error`, in the order in which they finish."""
-        finished: SimpleQueue[Future[tuple[Row, Json]]] = SimpleQueue()
-        in_flight = 0
-        for row in rows:
-            self._threads.submit(self._answer, row).add_done_callback(finished.put)
-            in_flight += 1
-            if in_flight == _ROWS_IN_FLIGHT:
-                in_flight -= 1
-                yield finished.get().result()
-        for _ in range(in_flight):
-            yield finished.get().result()
-
-    def _answer(self, row: Row) -> tuple[Row, Json]:
+    def answer(self, row: Row, closed: Closed) -> Json:
+        """Return a row's `response` or `error`."""
         if row.error:
-            return row, {"error": {"code": "invalid_line", "message": row.error}}
+            return {"error": {"code": "invalid_line", "message": row.error}}
         try:
-            status, body = 200, self._response_body(row)
+            status, body = 200, self._response_body(row, closed)
         except CorralError as cause:
             error = HttpError.of(cause)
             status, body = error.status, error_body(error)
-        return row, {"response": {"status_code": status, "request_id": row.id, "body": body}}
+        return {"response": {"status_code": status, "request_id": row.id, "body": body}}
 
-    def _response_body(self, row: Row) -> Json:
+    def _response_body(self, row: Row, closed: Closed) -> Json:
         if row.url not in _ROUTES:
             raise InvalidRequestError(f"url must be one of {', '.join(_ROUTES)}.")
         body_type, translate = _ROUTES[row.url]
@@ -188,18 +178,9 @@ class _RowRunner:
         request = prepared.request
         if isinstance(request, Generate):
             request = msgspec.structs.replace(request, offloadable=False)
-        events = []
         try:
-            for event in self._engine.events(body.model, request, keep_alive=body.keep_alive):
-                if self._stopping.is_set():
-                    return {}
-                events.append(event)
+            events = list(self._engine.events(body.model, request, closed, keep_alive=body.keep_alive))
         except (ModelNotFoundError, DownloadError) as error:
             self._unavailable_models[body.model] = error  # Otherwise every row would ask the hub again.
             raise
         return dict(prepared.whole(events))
-
-    def close(self) -> None:
-        """Stop without waiting. Each row in flight is cancelled at its next event."""
-        self._stopping.set()
-        self._threads.shutdown(wait=False, cancel_futures=True)
