@@ -88,6 +88,7 @@ def test_files_as_spreadsheets_save_them(run, output, content, arguments):
         ("text,text\na,b\n", "several columns named 'text'"),
         ("id,text\n1,a\n2,b,c\n3,d\n", "Line: 3.*Expected Number of Columns: 2 Found: 3"),
         (CSV.encode("cp1252"), "not UTF-8.*--encoding"),
+        ("id,text\r\n1,a\n2,b\r\n", "mixes kinds of line ending"),
         ("", "is empty"),
     ],
 )
@@ -117,11 +118,15 @@ def test_labels_give_what_classify_gives(engine, dense, run, output):
 
 
 def test_a_schema_gives_a_column_for_each_field_and_failed_rows_are_retried(run, output):
-    fields = {"age": {"type": "integer", "minimum": -7, "maximum": -7}, "pets": {"const": ["cat"]}, "note": {"const": "@x"}}
+    fields = {
+        "age": {"type": "integer", "minimum": -7, "maximum": -7},
+        "pets": {"const": ["cat"]},
+        "note": {"const": "@x"},
+    }
     schema = {"type": "object", "properties": fields, "required": [*fields]}
-    assert run("text\na\n", json_schema=schema, max_tokens=2).failed == 1
+    assert run("text\na\n", json_schema=schema, reasoning_budget=0, max_tokens=2).failed == 1
     assert output()[1][:4] == ["a", "", "", ""] and "ran out of tokens" in output()[1][4]
-    run(None, json_schema=schema)
+    run(None, json_schema=schema, reasoning_budget=0)
     assert output() == [["text", "age", "pets", "note", "error"], ["a", "-7", '["cat"]', "'@x", ""]]
 
 

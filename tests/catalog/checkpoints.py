@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
@@ -86,11 +87,32 @@ def wordpiece_tokenizer(**settings):
     return transformers.BertTokenizer({text: id for id, text in enumerate(texts)}, **settings)
 
 
+def white_space_map():
+    """SentencePiece's compiled map of characters: a double-array trie that turns tabs and line ends into a space."""
+    units = np.zeros(1024, "<u4")
+    units[0] = 256 << 10
+    for byte in b"\t\n\r":
+        units[256 + byte], units[512 + byte] = byte | 1 << 8 | 768 << 10, 1 << 31
+    return units.nbytes.to_bytes(4, "little") + units.tobytes() + b" \0"
+
+
+def unigram_tokenizer():
+    """A tokenizer like XLM-R's."""
+    words = [f"▁{word}" for word in " ".join(AWKWARD_TEXTS).replace("世", "").split()]
+    pieces = {word[at : at + size] for word in words for size in (1, 2) for at in range(len(word))}
+    scores = np.random.default_rng(0).uniform(-5, -2, len(pieces)).tolist()
+    specials = [(text, 0.0) for text in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
+    vocabulary = [*specials, *zip(sorted(pieces), scores, strict=True)]
+    return transformers.XLMRobertaTokenizer(vocabulary, _spm_precompiled_charsmap=white_space_map())
+
+
 def save_checkpoint(
     folder, kind="LlamaForCausalLM", tokenizer=None, dtype=torch.float32, shard="1GB", **settings
 ):
     model_class = getattr(transformers, kind)
-    if not kind.startswith(("Bert", "GPT2")):
+    if kind.startswith("XLMRoberta"):
+        tokenizer, settings = unigram_tokenizer(), {"type_vocab_size": 1, **settings}
+    elif not kind.startswith(("Bert", "GPT2")):
         settings = {"num_key_value_heads": 2, **settings}
     if kind.startswith("Bert"):
         tokenizer = tokenizer or wordpiece_tokenizer()

@@ -17,6 +17,7 @@ from tests.catalog.checkpoints import (
     llama2_tokenizer,
     prepending_tokenizer,
     save_checkpoint,
+    unigram_tokenizer,
     wordpiece_tokenizer,
 )
 
@@ -115,8 +116,9 @@ def test_an_output_layer_that_is_wrongly_called_tied_is_kept(catalog, checkpoint
         ("BertModel", wordpiece_tokenizer),
         ("BertModel", lambda: wordpiece_tokenizer(do_lower_case=False)),
         ("BertModel", lambda: wordpiece_tokenizer(strip_accents=False)),
+        ("BertModel", unigram_tokenizer),
     ],
-    ids="qwen2 qwen3 llama3 llama3-merging tinyllama no-prefix llama2 uncased cased accented".split(),  # noqa: SIM905
+    ids="qwen2 qwen3 llama3 llama3-merging tinyllama no-prefix llama2 uncased cased accented unigram".split(),  # noqa: SIM905
 )
 def test_tiny_tokenizers_give_the_same_ids(kind, make_tokenizer, catalog, tmp_path):
     folder = save_checkpoint(tmp_path / "tiny", kind, make_tokenizer())
@@ -159,8 +161,9 @@ def test_every_declared_end_token_ends_generation(catalog, checkpoint):
         ("BertModel", None, lambda states: states.mean(0)),
         ("BertModel", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda s: s[0]),
         ("Qwen3ForCausalLM", {"pooling_mode": "lasttoken"}, lambda states: states[-1]),
+        ("XLMRobertaModel", None, lambda states: states.mean(0)),
     ],
-    ids=["mean", "cls", "last"],
+    ids=["mean", "cls", "last", "xlm-r"],
 )
 def test_embedders_pool_as_their_files_say(kind, pooling, pool, catalog, tmp_path):
     folder = save_checkpoint(tmp_path / "tiny", kind)
@@ -170,6 +173,25 @@ def test_embedders_pool_as_their_files_say(kind, pooling, pool, catalog, tmp_pat
     theirs = pool(reference_output(transformers.AutoModel, folder, SENTENCE))
     assert abs(ours - theirs).max() < 0.03 * theirs.std()
     assert catalog.describe(f"{folder}:F16").kind == "embedding"
+
+
+def test_an_xlm_roberta_reranker_scores_a_pair(engine, tmp_path):
+    folder = save_checkpoint(tmp_path / "tiny", "XLMRobertaForSequenceClassification", num_labels=1)
+    pair = transformers.AutoTokenizer.from_pretrained(folder)("Hello world", SENTENCE, return_tensors="pt")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**pair).logits.item()
+    ours = engine.rerank(folder, "Hello world", [SENTENCE])
+    assert (ours.usage.prompt_tokens, ours.results[0].score) == (
+        pair.input_ids.numel(),
+        pytest.approx(theirs, abs=0.01),
+    )
+
+
+def test_input_type_applies_the_prompts_of_the_checkpoint(engine, tmp_path):
+    folder = save_checkpoint(tmp_path / "tiny", "BertModel")
+    edit_json(folder / "config_sentence_transformers.json", prompts={"query": "ask: ", "passage": "text: "})
+    assert engine.catalog.resolve(f"{folder}:safetensors").settings["query_prompt"] == "ask: "
+    by_hand = [engine.embed(folder, text).vectors for text in ("ask: a", "text: a")]
+    assert [engine.embed(folder, "a", input_type=kind).vectors for kind in ("query", "document")] == by_hand
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])

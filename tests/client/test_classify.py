@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
 import corral
 from corral.client import tasks
+from corral.core.requests import Render
 from tests import tiny
 from tests.catalog.checkpoints import byte_level_tokenizer, save_checkpoint
 
@@ -95,3 +97,19 @@ def test_a_bad_text_does_not_lose_the_others(dense):
 def test_wrong_labels_are_refused(engine, dense, labels):
     with pytest.raises(corral.InvalidRequestError, match="label"):
         engine.classify(dense, ["a"], labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "before_label"),
+    [
+        ("Qwen3.5-4B", "</think>"),
+        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "</think>"),
+        ("openai-gpt-oss-120b", "final<|message|>"),
+        ("google-gemma-2-2b-it", "<start_of_turn>model"),
+    ],
+)
+def test_a_label_is_scored_as_the_answer_and_not_as_reasoning(engine, dense, upstream, name, before_label):
+    chat = tasks.classify(LABELS, None).request("a").prompts[0]
+    chat = replace(chat, template=(upstream / f"{name}.jinja").read_text(encoding="utf-8"))
+    text = engine.run(dense, Render(chat))[0].text
+    assert "fox den" in text and text.removesuffix("fox").rstrip().endswith(before_label)

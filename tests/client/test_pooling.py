@@ -79,3 +79,10 @@ def test_a_reranker_whose_file_names_no_pooling_still_reranks(engine, reranker, 
     unnamed = tmp_path / "unnamed.gguf"
     unnamed.write_bytes(reranker.read_bytes().replace(b"bert.pooling_type", b"bert.pooling_typo", 1))
     assert engine.rerank(unnamed, QUERY, TEXTS[:2]) == engine.rerank(reranker, QUERY, TEXTS[:2])
+
+
+def test_input_type_warns_unless_the_model_has_prompts(engine, embedder):
+    assert "name no prompts" in engine.embed(embedder, "a", input_type="query").warning
+    with corral.Engine(query_prompt="query: ", threads=1) as engine:
+        query, document = (engine.embed(embedder, "a", input_type=kind) for kind in ("query", "document"))
+        assert (query, document) == (engine.embed(embedder, "query: a"), engine.embed(embedder, "a"))

@@ -1,7 +1,10 @@
 """The preparation of requests that the backends share: tokenizing, embedding, reranking and LoRA scales."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+
+from msgspec.structs import replace
 
 from corral.chat.input_processor import InputProcessor
 from corral.config.options import Options
@@ -12,6 +15,8 @@ from corral.core.requests import Detokenize, Embed, Render, Request, Rerank, Spe
 from corral.core.vocab import Vocab
 from corral.engine.pooling import PoolingInput, PoolingRequest
 
+# The spellings of Voyage, Cohere and NVIDIA.
+_QUERY_TYPES, _DOCUMENT_TYPES = ("query", "search_query"), ("document", "search_document", "passage")
 _WHAT_A_MODEL_DOES = {"embedding": "embeds text", "rerank": "reranks documents"}
 _MODEL_NEEDED = {
     Embed: "an embedding model",
@@ -19,6 +24,28 @@ _MODEL_NEEDED = {
     Speak: "a speech model on an external backend",
     Transcribe: "a transcription model on an external backend",
 }
+
+
+@dataclass(frozen=True)
+class EmbeddingPrompts:
+    """What a model was trained to find before a query and before a document. Many models have only the first."""
+
+    query: str | None
+    document: str | None
+
+    def apply(self, request: Embed) -> tuple[Embed, str | None]:
+        """Put the prompt for a request's `input_type` before its texts. Return a warning too, if there is none."""
+        if not request.input_type:
+            return request, None
+        if request.input_type not in (*_QUERY_TYPES, *_DOCUMENT_TYPES):
+            return request, "input_type had no effect, since it is neither query nor document."
+        if not (self.query or self.document):
+            return request, (
+                "input_type had no effect, since this model's files name no prompts. "
+                "If it needs them, load it with query_prompt and document_prompt."
+            )
+        prompt = (self.query if request.input_type in _QUERY_TYPES else self.document) or ""
+        return replace(request, texts=[prompt + text for text in request.texts]), None
 
 
 def answer_without_model(
@@ -38,15 +65,17 @@ def answer_without_model(
 
 
 def prepare_embed(
-    request: Embed, input_processor: InputProcessor, context_length: int, size: int
+    request: Embed, input_processor: InputProcessor, context_length: int, size: int, prompts: EmbeddingPrompts
 ) -> PoolingRequest:
     """Tokenize the texts to embed. `size` is the length of the model's embeddings."""
     check_dimensions(request, size)
+    request, warning = prompts.apply(request)
     if not request.truncate:
         input_processor.refuse_far_too_long(request.texts, context_length)
     builders = [partial(input_processor.tokenize_passage, text) for text in request.texts]
     pooling = _pooling_request(builders, context_length, bool(request.truncate), request.tenant)
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
+    pooling.warning = " ".join(filter(None, [warning, pooling.warning])) or None
     return pooling
 
 

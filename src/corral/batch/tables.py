@@ -201,6 +201,10 @@ class Table:
             cause = ". ".join(filter(None, lines))
             if "Invalid unicode" in cause:
                 cause = f"{lines[0]}. It is not UTF-8 text. Save it as that, or give its --encoding, such as cp1252"
+            elif "reached an invalid state" in cause:
+                cause = (
+                    "it mixes kinds of line ending, or has a stray quote. Save it again from a spreadsheet"
+                )
             raise InvalidRequestError(f"{failure}: {cause}.") from None
 
     def close(self) -> None:

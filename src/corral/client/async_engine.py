@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 from weakref import WeakKeyDictionary
 
 from typing_extensions import TypeForm
@@ -257,13 +257,14 @@ class AsyncEngine(BaseEngine):
         model: Model,
         texts: str | Iterable[str],
         *,
+        input_type: Literal["query", "document"] | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
         normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
         """Compute a vector for each text, like `Engine.embed`."""
-        request = inputs.embed(texts, dimensions, truncate or None, normalize)
+        request = inputs.embed(texts, dimensions, truncate or None, normalize, input_type=input_type)
         events = await self.run(model, request, keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import wait
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from typing_extensions import TypeForm
 
@@ -323,6 +323,7 @@ class Engine(BaseEngine):
         model: Model,
         texts: str | Iterable[str],
         *,
+        input_type: Literal["query", "document"] | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
         normalize: bool = True,
@@ -330,13 +331,14 @@ class Engine(BaseEngine):
     ) -> Embeddings:
         """Compute a vector for one text or for each of several, and return them as `Embeddings`.
 
+        `input_type` puts the model's own prompt for a query or a document before each text, or else gives a `warning`.
         `dimensions` keeps only that many leading values of each vector, and `normalize` then scales it to unit length.
         A text longer than the context length raises `ContextOverflowError`, unless `truncate`, here or in the model
         file, allows cutting it.
 
             engine.embed("sentence-transformers/all-MiniLM-L6-v2", ["a cat", "a dog"]).vectors
         """
-        request = inputs.embed(texts, dimensions, truncate or None, normalize)
+        request = inputs.embed(texts, dimensions, truncate or None, normalize, input_type=input_type)
         return Embeddings.collect(self.run(model, request, keep_alive=keep_alive))
 
     def rerank(

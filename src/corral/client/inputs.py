@@ -97,10 +97,17 @@ def embed(
     normalize: bool = True,
     *,
     truncate_fallback: bool = False,
+    input_type: str | None = None,
 ) -> Embed:
+    input_type = checked(input_type, str | None, "input_type must be text")
     dimensions = checked(dimensions, int | None, "dimensions must be a whole number")
     return Embed(
-        texts_of(texts, "input"), dimensions, _optional_bool(truncate), bool(normalize), truncate_fallback
+        texts_of(texts, "input"),
+        dimensions,
+        _optional_bool(truncate),
+        bool(normalize),
+        truncate_fallback,
+        input_type,
     )
 
 

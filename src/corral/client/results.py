@@ -214,7 +214,7 @@ class Embeddings:
     usage: Usage
     """The token counts, of which `prompt_tokens` is the length of all texts together."""
     warning: str | None = None
-    """A note that says how many texts were truncated, if any were."""
+    """A note that texts were truncated, or that the model has no prompt for the `input_type`."""
 
     @classmethod
     def collect(cls, events: Sequence[Event]) -> "Embeddings":

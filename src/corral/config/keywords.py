@@ -196,6 +196,8 @@ class LoadKeywords(TypedDict, total=False):
     chat_template: str | PathLike[str] | None
     completion_template: str | None
     system_prompt: str | None
+    query_prompt: str | None
+    document_prompt: str | None
     tool_format: str | None
     mmproj: str | PathLike[str] | None
     image_bytes: float | str | None
@@ -210,6 +212,7 @@ class LoadKeywords(TypedDict, total=False):
     drafts: bool | None
     draft_model: str | PathLike[str] | None
     draftmodel: str | PathLike[str] | None
+    mtp: bool | None
     n_draft: int | None
     draftamount: int | None
     lora: str | PathLike[str] | Sequence[str | PathLike[str]] | None
@@ -235,6 +238,7 @@ class LoadKeywords(TypedDict, total=False):
     blasthreads: int | None
     flash_attention: bool | Literal["auto"] | str | None
     flashattention: bool | Literal["auto"] | str | None
+    attention_kernel: Literal["corral", "ggml"] | str | None
     cache_type_k: Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"] | str | None
     cache_type_v: Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"] | str | None
     f16: bool | None

@@ -87,6 +87,12 @@ class PromptSettings(ConfigModel):
     system_prompt: str | None = None
     """The system message for a conversation that has none."""
 
+    query_prompt: str | None = None
+    """What goes before each text to embed whose `input_type` is `query`. Default: the model's own."""
+
+    document_prompt: str | None = None
+    """What goes before each text to embed whose `input_type` is `document`. Default: the model's own."""
+
     tool_format: str | None = None
     """The format in which the model writes tool calls. Default: detected from its chat template."""
 

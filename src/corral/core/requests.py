@@ -112,6 +112,8 @@ class Embed(_Request, frozen=True):
     """Whether each vector is scaled to unit length."""
     truncate_fallback: bool = False
     """An API's own default for `truncate`, which the model file overrides."""
+    input_type: str | None = None
+    """Whether the texts are queries or documents, which says which of the model's prompts goes before them."""
 
 
 class Rerank(_Request, frozen=True):

@@ -104,7 +104,11 @@ def apply_template(_: str, body: ChatCompletionRequest) -> PreparedRequest:
 def embed(_: str, body: EmbeddingRequest) -> PreparedRequest:
     """Convert a request to /embedding."""
     request = inputs.embed(
-        body.input, body.dimensions, body.given_truncate, normalize=body.embd_normalize == 2
+        body.input,
+        body.dimensions,
+        body.given_truncate,
+        normalize=body.embd_normalize == 2,
+        input_type=body.input_type,
     )
     return PreparedRequest(request, partial(_embedding_reply, body.embd_normalize))
 

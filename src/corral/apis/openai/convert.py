@@ -26,7 +26,11 @@ def translate(model: str, body: ApiRequest) -> PreparedRequest:
     match body:
         case EmbeddingRequest():
             embed = inputs.embed(
-                body.input, body.dimensions, body.given_truncate, truncate_fallback=body.truncate
+                body.input,
+                body.dimensions,
+                body.given_truncate,
+                truncate_fallback=body.truncate,
+                input_type=body.input_type,
             )
             return PreparedRequest(embed, partial(_embeddings_reply, model, body))
         case RerankRequest():

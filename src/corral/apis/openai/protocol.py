@@ -188,6 +188,7 @@ class EmbeddingRequest(PoolingRequest):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    input_type: str | None = None
 
     @field_validator("input")
     @classmethod

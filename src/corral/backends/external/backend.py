@@ -123,6 +123,8 @@ class ExternalBackend(Backend[Job]):
         yield Done()
 
     def _embed(self, request: Embed, client: RequestClient) -> Iterator[Event]:
+        prompts = inputs.EmbeddingPrompts(self._settings.query_prompt, self._settings.document_prompt)
+        request, warning = prompts.apply(request)
         pooling, tokens = PoolingRequest([], request.dimensions, request.normalize), 0
         for index, text in enumerate(request.texts):
             message = messages.PredictOptions(Embeddings=text)
@@ -138,7 +140,7 @@ class ExternalBackend(Backend[Job]):
             inputs.check_dimensions(request, len(values))
             tokens += result.prompt_tokens
             yield pooling.result(index, values)
-        yield Done(Usage(prompt_tokens=tokens))
+        yield Done(Usage(prompt_tokens=tokens), warning)
 
     def _rerank(self, request: Rerank, client: RequestClient) -> Iterator[Event]:
         message = messages.RerankRequest(

@@ -65,6 +65,7 @@ _ACCEPTED_OPTIONS = {
 _INT32 = 2**31
 
 SUPPORTED_SETTINGS = {
+    "query_prompt", "document_prompt",
     *_SENT_AT_LOAD, *_SENT_WITH_REQUESTS, "threads", "parallel", "accelerator", "f16", "main_gpu",
     "tensor_split", "lora", "lora_scale", "lora_base", "no_mulmatq", "flash_attention", "voice",
     "chat_template", "completion_template", "system_prompt", "image_bytes", "fetch_images",

@@ -128,12 +128,18 @@ class PoolingBackend(_LlamaBackend[PoolingRequest]):
         self._contexts = [Context(model, replace(plan.pooling, threads=model.threads))]
         self._segments, size = SegmentEmbeddings.if_needed(model), plan.pooling
         self.loop = self.pooling_core = PoolingCore(self._pool, size.batch_tokens, size.sequences)
+        self._prompts = inputs.EmbeddingPrompts(
+            spec.settings.query_prompt or model.metadata("corral.query_prompt"),
+            spec.settings.document_prompt or model.metadata("corral.document_prompt"),
+        )
         self._set_facts("rerank" if model.is_reranker else "embedding", plan)
 
     def prepare(self, request: Request) -> PoolingRequest | list[Event]:
         model, context = self._model, self.facts.context
         if isinstance(request, Embed) and not model.is_reranker:
-            return inputs.prepare_embed(request, self._input_processor, context, model.embedding_size)
+            return inputs.prepare_embed(
+                request, self._input_processor, context, model.embedding_size, self._prompts
+            )
         if isinstance(request, Rerank) and model.is_reranker:
             return inputs.prepare_rerank(request, self._input_processor, context)
         return super().prepare(request)

@@ -128,7 +128,10 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
                 )
             case Embed() if self._embeds:
                 size = self._model.config.get_text_config().hidden_size
-                return inputs.prepare_embed(request, input_processor, context, size)
+                prompts_by_type = inputs.EmbeddingPrompts(
+                    self._settings.query_prompt, self._settings.document_prompt
+                )
+                return inputs.prepare_embed(request, input_processor, context, size, prompts_by_type)
             case Rerank() if self._kind == "rerank":
                 return inputs.prepare_rerank(request, input_processor, context)
         return inputs.answer_without_model(request, self._kind, self._vocab, input_processor)

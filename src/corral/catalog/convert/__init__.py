@@ -4,6 +4,7 @@ Start at `Conversion`, in conversion.py. To support another architecture, add it
 """
 
 from corral.catalog.convert.checkpoint import Checkpoint, is_settings_file
+from corral.catalog.convert.config import read_embedding_prompts
 from corral.catalog.convert.conversion import Conversion
 
-__all__ = ["Checkpoint", "Conversion", "is_settings_file"]
+__all__ = ["Checkpoint", "Conversion", "is_settings_file", "read_embedding_prompts"]

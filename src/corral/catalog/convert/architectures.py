@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-Layout = Literal["same", "transposed", "rotary"]
-"""How a tensor is rearranged for llama.cpp: not at all, transposed, or with its rows permuted for RoPE."""
+Layout = Literal["same", "transposed", "rotary", "unpadded"]
+"""How a tensor is rearranged for llama.cpp: not at all, transposed, permuted for RoPE, or without `PADDING_ROWS`."""
+
+PADDING_ROWS = 2
+"""The first rows of RoBERTa's position embedding, which no token uses. Its positions start after the padding id."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,35 @@ BERT_RERANKER = replace(
     ignored=("embeddings.position_ids",),
 )
 
+XLM_ROBERTA_EMBEDDER = replace(
+    BERT_EMBEDDER,
+    prefix="roberta.",
+    weights=tuple(
+        replace(weight, layout="unpadded") if weight.target == "position_embd" else weight
+        for weight in BERT_EMBEDDER.weights
+    ),
+    ignored=(
+        *BERT_EMBEDDER.ignored,
+        "lm_head.bias",
+        *(
+            f"lm_head.{name}.{part}"
+            for name in ("dense", "layer_norm", "decoder")
+            for part in ("weight", "bias")
+        ),
+    ),
+    accepted={**BERT_EMBEDDER.accepted, "pad_token_id": (PADDING_ROWS - 1,)},
+)
+
+XLM_ROBERTA_RERANKER = replace(
+    XLM_ROBERTA_EMBEDDER,
+    task="rerank",
+    weights=(
+        *XLM_ROBERTA_EMBEDDER.weights,
+        Weight("classifier.dense", "cls", "width width", bias=True, precision="F32"),
+        Weight("classifier.out_proj", "cls.output", "scores width", bias=True, precision="F32"),
+    ),
+)
+
 ARCHITECTURES = {
     "LlamaForCausalLM": LLAMA,
     "Qwen2ForCausalLM": QWEN2,
@@ -204,5 +236,8 @@ ARCHITECTURES = {
     "GPT2LMHeadModel": GPT2,
     "BertModel": BERT_EMBEDDER,
     "BertForSequenceClassification": BERT_RERANKER,
+    "XLMRobertaModel": XLM_ROBERTA_EMBEDDER,
+    "XLMRobertaForMaskedLM": XLM_ROBERTA_EMBEDDER,
+    "XLMRobertaForSequenceClassification": XLM_ROBERTA_RERANKER,
 }
 """The supported architectures, by the class name in config.json."""

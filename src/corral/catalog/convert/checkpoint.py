@@ -16,7 +16,7 @@ from corral.core.errors import ModelError
 
 T = TypeVar("T")
 
-Metadata = dict[str, bool | int | float | str | list[int] | list[float] | list[str]]
+Metadata = dict[str, bool | int | float | str | bytes | list[int] | list[float] | list[str]]
 """GGUF keys and their values. In a key, `{arch}` stands for the architecture's name."""
 
 # Maps safetensors' float types to NumPy's. NumPy has no bfloat16, so its bits are carried until `to_float32`.
@@ -32,6 +32,7 @@ _SETTINGS_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     "modules.json",
+    "config_sentence_transformers.json",
     "sentence_bert_config.json",
     "*Pooling*/config.json",
     _SHARD_INDEX,

@@ -8,7 +8,7 @@ import numpy as np
 from gguf import PoolingType
 from numpy.typing import NDArray
 
-from corral.catalog.convert.architectures import ARCHITECTURES, Architecture
+from corral.catalog.convert.architectures import ARCHITECTURES, PADDING_ROWS, Architecture
 from corral.catalog.convert.checkpoint import Checkpoint, Metadata, UnconvertibleError
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -95,7 +95,10 @@ def read_config(checkpoint: Checkpoint) -> tuple[Architecture, Config]:
             raise UnconvertibleError(f"llama.cpp cannot follow {key}={values[key]!r} in config.json")
 
     renamed = {architecture.aliases.get(key, key): value for key, value in values.items()}
-    return architecture, checkpoint.parse("config.json", {**architecture.defaults, **renamed}, Config)
+    config = checkpoint.parse("config.json", {**architecture.defaults, **renamed}, Config)
+    if any(weight.layout == "unpadded" for weight in architecture.weights):
+        config.max_position_embeddings -= PADDING_ROWS
+    return architecture, config
 
 
 class UnknownPoolingError(UnconvertibleError):
@@ -133,6 +136,23 @@ def read_pooling(checkpoint: Checkpoint, task: str) -> PoolingType | None:
     if mode not in _POOLING_MODES:
         raise UnknownPoolingError(mode)
     return _POOLING_MODES[mode]
+
+
+class _Prompts(msgspec.Struct):
+    """The part of config_sentence_transformers.json that names what goes before each kind of text."""
+
+    prompts: dict[str, str | None] = {}
+
+
+def read_embedding_prompts(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the settings `query_prompt` and `document_prompt`, where the sentence-transformers files give them."""
+    file = "config_sentence_transformers.json"
+    named = checkpoint.parse(file, checkpoint.settings(file), _Prompts).prompts
+    if checkpoint.settings("1_Pooling/config.json").get("include_prompt") is False:
+        return {}  # llama.cpp cannot leave a prompt's tokens out of the pooling.
+    document = named.get("document") or named.get("passage") or named.get("corpus")
+    prompts = {"query_prompt": named.get("query"), "document_prompt": document}
+    return {setting: prompt for setting, prompt in prompts.items() if prompt}
 
 
 class _RopeSettings(msgspec.Struct):

@@ -22,7 +22,7 @@ from gguf import (
 from gguf.utility import LocalTensor
 from numpy.typing import NDArray
 
-from corral.catalog.convert.architectures import Architecture, Layout, Weight
+from corral.catalog.convert.architectures import PADDING_ROWS, Architecture, Layout, Weight
 from corral.catalog.convert.checkpoint import (
     FLOAT_TYPES,
     Checkpoint,
@@ -31,8 +31,8 @@ from corral.catalog.convert.checkpoint import (
     map_tensor,
     to_float32,
 )
-from corral.catalog.convert.config import Config, read_config, read_pooling, read_rope
-from corral.catalog.convert.tokenizer import vocabulary_metadata
+from corral.catalog.convert.config import Config, read_config, read_embedding_prompts, read_pooling, read_rope
+from corral.catalog.convert.tokenizer import UNIGRAM, vocabulary_metadata
 from corral.catalog.labels import choose_label
 from corral.catalog.weights import sampling
 from corral.core.errors import ModelError
@@ -86,6 +86,14 @@ class Conversion:
             self._rope = read_rope(checkpoint, self._architecture, self._config)
             self._pooling = read_pooling(checkpoint, self._architecture.task)
             self._vocabulary = vocabulary_metadata(checkpoint, self._config.vocab_size)
+            if self._vocabulary["tokenizer.ggml.model"] == UNIGRAM:
+                self._check_unigram_suits_model()
+
+    def _check_unigram_suits_model(self) -> None:
+        if not self._pooling:
+            raise UnconvertibleError("llama.cpp cannot generate text with its Unigram tokenizer")
+        if self._architecture.task == "rerank" and self._config.type_vocab_size > 1:
+            raise UnconvertibleError("it is a reranker with token types and a Unigram tokenizer")
 
     def write(self, path: Path, report: Callable[[int, int], None]) -> None:
         """Write the GGUF file, calling `report` with the bytes of weights written so far and their total."""
@@ -119,6 +127,7 @@ class Conversion:
             **{key: getattr(self._config, field) for key, field in self._architecture.keys.items()},
             **({"{arch}.pooling_type": int(self._pooling)} if self._pooling else {}),
             **sampling.to_metadata(self._checkpoint.settings(sampling.GENERATION_CONFIG)),
+            **{f"corral.{name}": text for name, text in read_embedding_prompts(self._checkpoint).items()},
             **self._rope.metadata,
             **self._vocabulary,
         }
@@ -128,6 +137,8 @@ class Conversion:
             # gguf would write an int as signed, and llama.cpp refuses a signed count or id.
             is_unsigned = type(value) is int and not key.startswith(sampling.GGUF_PREFIX)
             kind = GGUFValueType.UINT32 if is_unsigned else GGUFValueType.get_type(value)
+            if isinstance(value, bytes):
+                kind = GGUFValueType.ARRAY
             writer.add_key_value(key.replace("{arch}", self._architecture.name), value, kind)
         for tensor in tensors:
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.size_bytes, tensor.type)
@@ -172,6 +183,8 @@ def _plan_tensors(
             parts["bias"] = shape[:1]
         for part, part_shape in parts.items():
             stored_shape = part_shape[::-1] if weight.layout == "transposed" else part_shape
+            if weight.layout == "unpadded":
+                stored_shape = (shape[0] + PADDING_ROWS, *shape[1:])
             tensor = _claim(unclaimed, f"{source}.{part}", stored_shape)
             load = partial(_arrange, tensor, weight.layout, config.head_dim)
             planned.append(
@@ -220,6 +233,8 @@ def _arrange(tensor: LocalTensor, layout: Layout, head_size: int) -> NDArray[Any
     values = map_tensor(tensor)
     if layout == "transposed":
         return values.T
+    if layout == "unpadded":
+        return values[PADDING_ROWS:]
     if layout == "rotary":
         # transformers rotates row i of a head with row i + half; llama.cpp's Llama rotates neighbors.
         return values[np.arange(len(values)).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()]

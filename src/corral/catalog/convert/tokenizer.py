@@ -4,6 +4,7 @@ The input is tokenizer.json and the files beside it that name special tokens. A 
 one of llama.cpp's splits text in the same way; there is no nearest match.
 """
 
+import base64
 import json
 import re
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from corral.catalog.convert.checkpoint import Checkpoint, Metadata, Unconvertibl
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
 Stage = dict[str, Any]
 """One normalizer, pre-tokenizer, model or post-processor, as tokenizer.json writes it."""
+
+UNIGRAM = "t5"
+"""llama.cpp's name for the Unigram algorithm."""
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -43,6 +47,8 @@ _SPARE_END_ROLES = ("eot", "eom")
 _KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "</s>")
 # Some models leave their turn markers unflagged, and a user's text must not be able to forge those.
 _MARKER = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
+# llama.cpp matches even the tokens that only pad a Unigram vocabulary, unless any other split scores better.
+_UNUSED_SCORE = -1e9
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -98,6 +104,12 @@ class _TokenizerModel(msgspec.Struct):
     end_of_word_suffix: str | None = None
 
 
+class _UnigramModel(msgspec.Struct):
+    vocab: list[tuple[str, float]]
+    unk_id: TokenId | None = None
+    byte_fallback: bool = False
+
+
 class _TokenizerFile(msgspec.Struct):
     model: Stage
     added_tokens: list[_AddedToken] = []
@@ -117,6 +129,8 @@ class _Tokenizer:
     post_processors: list[Stage]
     settings: dict[str, Any]
     """The keys of tokenizer_config.json, over those of special_tokens_map.json."""
+    unigram: _UnigramModel | None
+    """The scored tokens of a Unigram tokenizer, whose `model` has only their ids."""
 
     def merges(self) -> list[tuple[str, str]]:
         """Return the BPE merges as pairs. Older files write each one as a string with a space in it."""
@@ -137,7 +151,11 @@ class _Tokenizer:
             match stage:
                 case {"type": "ByteLevel"}:
                     pass
-                case {"type": "BertProcessing", "cls": [_, int(cls)], "sep": [_, int(sep)]}:
+                case {
+                    "type": "BertProcessing" | "RobertaProcessing",
+                    "cls": [_, int(cls)],
+                    "sep": [_, int(sep)],
+                }:
                     before, after = [cls, *before], [*after, sep]
                 case {"type": "TemplateProcessing", "single": pieces, "special_tokens": tokens}:
                     first, last = _template_tokens(pieces, tokens)
@@ -152,19 +170,26 @@ class _Tokenizer:
 def _read_tokenizer(checkpoint: Checkpoint) -> _Tokenizer:
     file = checkpoint.read("tokenizer.json", _TokenizerFile)
     # The oldest files do not name their model.
-    if (kind := file.model.get("type")) not in ("BPE", "WordPiece", None):
-        raise UnconvertibleError(f"its tokenizer is {kind}, not BPE or WordPiece")
+    if (kind := file.model.get("type")) not in ("BPE", "WordPiece", "Unigram", None):
+        raise UnconvertibleError(f"its tokenizer is {kind}, not BPE, WordPiece or Unigram")
+    unigram = None
+    if isinstance(file.model.get("vocab"), list):
+        unigram = checkpoint.parse("tokenizer.json", file.model, _UnigramModel)
+        model = _TokenizerModel({text: id for id, (text, _) in enumerate(unigram.vocab)})
+    else:
+        model = checkpoint.parse("tokenizer.json", file.model, _TokenizerModel)
     settings = checkpoint.settings("special_tokens_map.json") | checkpoint.settings("tokenizer_config.json")
     declared = checkpoint.parse(
         "tokenizer_config.json", settings.get("added_tokens_decoder", {}), dict[TokenId, _AddedToken]
     )
     return _Tokenizer(
-        model=checkpoint.parse("tokenizer.json", file.model, _TokenizerModel),
+        model=model,
         added={token.id: token for token in file.added_tokens} | declared,
         normalizers=_flatten_stages(file.normalizer, "normalizers"),
         pre_tokenizers=_flatten_stages(file.pre_tokenizer, "pretokenizers"),
         post_processors=_flatten_stages(file.post_processor, "processors"),
         settings=settings,
+        unigram=unigram,
     )
 
 
@@ -191,11 +216,13 @@ def _flatten_stages(stage: Stage | None, list_key: str) -> list[Stage]:
 
 
 def _is_wordpiece(tokenizer: _Tokenizer) -> bool:
-    return tokenizer.model.merges is None
+    return tokenizer.model.merges is None and not tokenizer.unigram
 
 
 def _algorithm_metadata(tokenizer: _Tokenizer, size: int) -> Metadata:
     """Return the keys that select the llama.cpp tokenizer which splits text as tokenizer.json does."""
+    if tokenizer.unigram:
+        return _unigram_metadata(tokenizer, tokenizer.unigram, size)
     if _is_wordpiece(tokenizer):
         return _wordpiece_metadata(tokenizer)
     if tokenizer.model.continuing_subword_prefix or tokenizer.model.end_of_word_suffix:
@@ -226,6 +253,51 @@ def _wordpiece_metadata(tokenizer: _Tokenizer) -> Metadata:
         "tokenizer.ggml.model": "bert",
         "tokenizer.ggml.normalizer.lowercase": lowercase,
         "tokenizer.ggml.normalizer.strip_accents": lowercase if strip is None else bool(strip),
+    }
+
+
+def _unigram_metadata(tokenizer: _Tokenizer, unigram: _UnigramModel, size: int) -> Metadata:
+    """Return the keys of a tokenizer like XLM-R's, which maps characters, merges spaces and marks each word's start."""
+    if unigram.byte_fallback or unigram.unk_id is None or None in tokenizer.wrapping_tokens():
+        raise UnconvertibleError("its Unigram tokenizer does not use <s>, </s> and <unk> as XLM-R's does")
+    *splits, marks = tokenizer.pre_tokenizers or [{}]
+    marks_words = marks.get("replacement") == _SPACE and marks.get("add_prefix_space", True)
+    if (
+        not marks_words
+        or marks.get("prepend_scheme") == "never"
+        or splits not in ([], [{"type": "WhitespaceSplit"}])
+    ):
+        raise _unknown_stage_error("pre-tokenizer", tokenizer.pre_tokenizers)
+    character_map, merges_spaces = b"", bool(splits)
+    for stage in tokenizer.normalizers:
+        match stage:
+            case {"type": "Precompiled", "precompiled_charsmap": str(encoded)}:
+                try:
+                    character_map = base64.b64decode(encoded, validate=True)
+                except ValueError:
+                    raise UnconvertibleError(
+                        "the Precompiled stage in its tokenizer.json is damaged"
+                    ) from None
+            case {
+                "type": "Replace",
+                "pattern": {"Regex": " {2,}"},
+                "content": " " | "\N{LOWER ONE EIGHTH BLOCK}",
+            }:
+                merges_spaces = True
+            case {"type": "Strip"}:
+                pass
+            case _:
+                raise _unknown_stage_error("normalizer", [stage])
+    if not (character_map and merges_spaces):  # Only the map makes llama.cpp take a newline for a space.
+        raise UnconvertibleError("its Unigram tokenizer does not normalize white space as XLM-R's does")
+    scores = [score for _, score in unigram.vocab]
+    return {
+        "tokenizer.ggml.model": UNIGRAM,
+        "tokenizer.ggml.scores": scores + [_UNUSED_SCORE] * (size - len(scores)),
+        "tokenizer.ggml.add_space_prefix": True,
+        "tokenizer.ggml.remove_extra_whitespaces": True,
+        "tokenizer.ggml.add_sep_token": True,  # A pair has two end tokens between its texts.
+        "tokenizer.ggml.precompiled_charsmap": character_map,
     }
 
 
@@ -327,6 +399,9 @@ def _special_token_ids(checkpoint: Checkpoint, tokenizer: _Tokenizer) -> dict[st
     first, last = tokenizer.wrapping_tokens()
     if first is not None:
         roles["bos"] = first
+    if tokenizer.unigram:
+        assert tokenizer.unigram.unk_id is not None and last is not None
+        return {**roles, "unk": tokenizer.unigram.unk_id, "sep": last, "eos": last}
     if _is_wordpiece(tokenizer):
         unknown = tokenizer.model.vocab.get(tokenizer.model.unk_token or "")
         if unknown is None or last is None:
