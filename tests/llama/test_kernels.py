@@ -14,64 +14,15 @@ from corral.llama.context import Context
 from corral.llama.model import Model
 from corral.llama.params import ContextSize
 from tests import tiny
-from tests.kernels import F16, Q4_0, Q8_0, Attention, multiply
+from tests.kernels import F16, Q8_0, Attention, multiply, random_attention
 
 EXAMPLES = int(os.environ.get("FUZZ", 24))
-# The size of a key and of a value. In the last, which is latent attention's, the values are part of the keys.
-HEAD_SIZES = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256), (576, 512)]
 
 
 @pytest.fixture(scope="module", params=native.instruction_sets() or ["missing"])
 def hook(request):
     yield (hook := hooks.Hook(request.param))
     hook.close()
-
-
-def random_attention(seed):
-    """Make sequences that share some of a prefix, scatter their cells, and choose a mask and a kind of model."""
-    rng = np.random.default_rng(seed)
-
-    def choice(*options):
-        return options[rng.integers(len(options))]
-
-    def normal(*shape):
-        return rng.standard_normal(shape, np.float32)
-
-    key_size, value_size = choice(*HEAD_SIZES)
-    kv_heads, group = (1, choice(4, 16)) if key_size == 576 else (choice(1, 2, 3), choice(1, 2, 3, 4, 7))
-    slices, tokens = choice((1, 1), (1, 2), (1, 5), (1, 17), (1, 70), (3, 1), (8, 1), (2, 6))
-    shared = choice(0, 3, 256, rng.integers(700))
-    own = rng.integers(tokens, tokens + choice(1, 40, 300), size=slices)
-    owners = np.concatenate([np.full(shared, -1), rng.permutation(np.repeat(np.arange(slices), own))])
-    cells = np.full((slices, shared + own.max() + choice(0, 9)), -1)
-    mask = np.full((slices, tokens, cells.shape[1]), -np.inf, np.float32)
-    kind, window = choice("causal", "causal", "window", "ring", "sparse", "biased"), choice(5, 128, 300)
-    for index in range(slices):
-        seen = np.flatnonzero((owners == -1) | (owners == index))
-        positions = np.roll(np.arange(len(seen)), rng.integers(len(seen)) if kind == "ring" else 0)
-        distance = np.arange(len(seen) - tokens, len(seen))[:, None] - positions
-        visible = (distance >= 0) & (distance < (window if kind in ("window", "ring") else np.inf))
-        if kind == "sparse":
-            visible &= rng.random(visible.shape) < choice(0.01, 0.5, 0.97)
-        cells[index, : len(seen)] = rng.permutation(seen) if kind == "biased" else seen
-        mask[index, :, : len(seen)] = np.where(
-            visible, normal(*visible.shape) if kind == "biased" else 0, -np.inf
-        )
-    types = [F16, Q8_0, Q4_0] if key_size % 32 == 0 else [F16]
-    case = Attention(
-        queries=normal(slices, tokens, kv_heads * group, key_size) * choice(1, 1, 8),
-        keys=normal(len(owners), kv_heads, key_size),
-        values=value_size if key_size == 576 else normal(len(owners), kv_heads, value_size),
-        mask=mask,
-        cells=cells,
-        sinks=choice(None, None, normal(kv_heads * group) * 4),
-        key_type=choice(*types),
-        value_type=choice(*types),
-        soft_cap=choice(0, 0, 5, 50),
-    )
-    if slices == 1 and choice(True, False, False):  # An encoder has no list of cells, and may have no mask.
-        case = replace(case, cells=None, mask=choice(None, mask[..., : len(owners)]))
-    return case
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
