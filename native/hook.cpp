@@ -9,7 +9,7 @@
 #include "attention/kernel.h"
 #include "export.h"
 #include "ggml.h"
-#include "matmul.h"
+#include "matmul/matmul.h"
 
 namespace {
 
@@ -85,10 +85,11 @@ void compute_attention(Tensor* node, int thread, int threads, void* user_data) {
     hook.kernel.run(*attention_of(*node, params_of<HookedParams>(*node).attention), thread, threads);
 }
 
-// Describes a product of one Q8_0 matrix with floats. Their outer axes must be one evenly spaced run of tokens.
+// Describes a product of one matrix of weights with floats. Their outer axes must be one evenly spaced run of tokens.
 std::optional<matmul::Problem> matmul_of(const Tensor& node) {
     const Tensor &weights = *node.src[0], &inputs = *node.src[1];
-    if (weights.type != Q8_0 || weights.ne[2] != 1 || weights.ne[3] != 1 || weights.nb[0] > weights.nb[1]) return {};
+    if ((weights.type != Q8_0 && weights.type != F16) || weights.ne[0] % matmul::COLUMNS_MULTIPLE) return {};
+    if (!weights.ne[0] || weights.ne[2] != 1 || weights.ne[3] != 1 || weights.nb[0] > weights.nb[1]) return {};
     if (inputs.type != F32 || inputs.nb[0] != sizeof(float) || inputs.ne[3] != 1) return {};
     if (inputs.ne[2] != 1 && inputs.nb[2] != inputs.ne[1] * inputs.nb[1]) return {};
     return {{(const char*)weights.data, (const char*)inputs.data, (float*)node.data, weights.nb[1], inputs.nb[1],
@@ -98,7 +99,11 @@ std::optional<matmul::Problem> matmul_of(const Tensor& node) {
 void compute_matmul(Tensor* node, int thread, int threads, void* user_data) {
     Hook& hook = *(Hook*)user_data;
     if (thread == 0) hook.calls++;
-    if constexpr (matmul::IS_AVAILABLE) matmul::run(*matmul_of(*node), thread, threads, hook.matmul_scratches[thread]);
+    if constexpr (matmul::IS_AVAILABLE) {
+        const matmul::Problem problem = *matmul_of(*node);
+        if (node->src[0]->type == F16) return matmul::multiply_f16(problem, thread, threads);
+        matmul::multiply_q8_0(problem, thread, threads, hook.matmul_scratches[thread]);
+    }
 }
 
 bool is_in_host_memory(const Hook& hook, const Tensor& node) {

@@ -8,8 +8,12 @@ from dataclasses import dataclass, replace
 import gguf
 import numpy as np
 
+from corral.config.model import Settings
 from corral.llama import devices, ggml, library
+from corral.llama.context import Context
 from corral.llama.library import bind
+from corral.llama.model import Model
+from corral.llama.params import ContextSize
 
 F16, Q8_0, Q4_0 = (gguf.GGMLQuantizationType[name] for name in ("F16", "Q8_0", "Q4_0"))
 # The size of a key and of a value. In the last, which is latent attention's, the values are part of the keys.
@@ -136,12 +140,28 @@ def graph(layers, hook=None, threads=1):
             yield lambda: [result.reshape(*first.queries.shape[:3], -1) for result in run()]
 
 
-def multiply(weights, inputs, hook=None, threads=1):
-    """Return `inputs @ weights.T`, with the weights in Q8_0."""
+def multiply(weights, inputs, hook=None, threads=1, kind=Q8_0):
+    """Return `inputs @ weights.T`, with the weights stored in this type."""
     with ggml.Tensors() as tensors:
-        node = tensors.product(_filled(tensors, weights, Q8_0), _filled(tensors, inputs, ggml.F32))
+        node = tensors.product(_filled(tensors, weights, kind), _filled(tensors, inputs, ggml.F32))
         with _runner(tensors, [node], hook, threads) as run:
             return run()[0].reshape(*inputs.shape[:-1], -1).copy()
+
+
+def logits_of(path, chunks, tokens=None, **settings):
+    """Decode tokens in chunks of these sizes. Return every token's logits, and how often our kernels ran."""
+    model = Model(path, Settings(**settings))
+    context = Context(model, ContextSize(cells=512, sequences=1, batch_tokens=256, outputs=256, threads=1))
+    tokens, rows = (
+        tokens or np.random.default_rng(0).integers(model.vocab.size, size=sum(chunks)).tolist(),
+        [],
+    )
+    for size in chunks:
+        context.add(0, len(rows), tokens[len(rows) : len(rows) + size], outputs=size)
+        rows += list(context.decode().copy())
+    calls = context.hook.calls if context.hook else 0
+    model.close()
+    return np.array(rows), calls
 
 
 @contextmanager

@@ -9,7 +9,7 @@
 
 #include "attention/formats.h"
 #include "attention/kernel.h"
-#include "matmul.h"
+#include "matmul/matmul.h"
 
 namespace {
 
@@ -40,7 +40,7 @@ attention::Cache cache_of(const std::vector<char>& data, int format, int head_si
     return cache;
 }
 
-// Multiplies the queries by Q8_0 keys as if those were weights. Only the sanitizers judge this.
+// Multiplies the queries by the keys as if those were weights. Only the sanitizers judge this.
 void multiply(const attention::Problem& p, size_t key_bytes, int threads) {
     const int rows = int(key_bytes / p.keys.head_stride), tokens = p.mask.tokens() * p.heads;
     std::vector<float> output(size_t(rows) * tokens);
@@ -48,7 +48,9 @@ void multiply(const attention::Problem& p, size_t key_bytes, int threads) {
                                   p.queries.head_stride, rows, p.keys.head_size, tokens};
     on_threads(threads, [&](int thread) {
         Buffer scratch;
-        if constexpr (matmul::IS_AVAILABLE) matmul::run(problem, thread, threads, scratch);
+        if (p.keys.format == attention::Format::F16) matmul::multiply_f16(problem, thread, threads);
+        if constexpr (matmul::IS_AVAILABLE)
+            if (p.keys.format == attention::Format::Q8_0) matmul::multiply_q8_0(problem, thread, threads, scratch);
     });
 }
 
@@ -79,7 +81,7 @@ int main() {
         kernel.forget_masks();
         for (int layer = 0; layer < 2; layer++)  // The second reuses the plan of the first.
             on_threads(s.threads, [&](int thread) { kernel.run(problem, thread, s.threads); });
-        if (problem.keys.format == attention::Format::Q8_0) multiply(problem, keys.size(), s.threads);
+        multiply(problem, keys.size(), s.threads);
         std::fwrite(output.data(), sizeof(float), output.size(), stdout);
     }
 }

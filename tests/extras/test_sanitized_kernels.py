@@ -13,11 +13,7 @@ from corral.llama import native
 from tests.kernels import F16, Q4_0, Q8_0, random_attention
 
 NATIVE = Path(__file__).parents[2] / "native"
-SOURCES = [
-    Path(__file__).with_name("run_kernels.cpp"),
-    NATIVE / "matmul.cpp",
-    *NATIVE.glob("attention/*.cpp"),
-]
+SOURCES = [Path(__file__).with_name("run_kernels.cpp"), *NATIVE.glob("*/*.cpp")]
 EXAMPLES = int(os.environ.get("FUZZ", 40))
 
 

@@ -8,13 +8,9 @@ import gguf
 import numpy as np
 import pytest
 
-from corral.config.model import Settings
 from corral.llama import devices, ggml, hooks, native
-from corral.llama.context import Context
-from corral.llama.model import Model
-from corral.llama.params import ContextSize
 from tests import tiny
-from tests.kernels import F16, Q8_0, Attention, multiply, random_attention
+from tests.kernels import F16, Q8_0, Attention, logits_of, multiply, random_attention
 
 EXAMPLES = int(os.environ.get("FUZZ", 24))
 
@@ -85,14 +81,16 @@ def test_other_kinds_of_attention_are_left_to_ggml(hook, size, changes):
 @pytest.mark.parametrize("seed", range(EXAMPLES // 2))
 def test_a_matrix_product_is_no_further_from_float64_than_ggmls_in_any_batch(hook, seed):
     rng = np.random.default_rng(seed)
-    rows, columns = rng.choice([1, 16, 47, 200]), 32 * rng.integers(1, 20)
+    kind, rows, columns = (Q8_0, F16)[seed % 2], rng.choice([1, 16, 47, 200]), 32 * rng.integers(1, 20)
     weights = rng.standard_normal((rows, columns), np.float32)
     inputs = rng.standard_normal((rng.integers(1, 3), rng.choice([1, 2, 7, 64, 133]), columns), np.float32)
     weights[0], inputs[0, 0], inputs[-1, -1, :32] = -1, 1, 0  # The largest sums, and a block with no scale.
-    exact = inputs.astype(np.float64) @ gguf.dequantize(gguf.quantize(weights, Q8_0), Q8_0).T
-    ours = multiply(weights, inputs, hook, threads=1 + seed % 5)
-    assert np.abs(ours - exact).max() <= np.abs(multiply(weights, inputs) - exact).max() + 1e-3
-    assert np.array_equal(multiply(weights, inputs[-1, -1:], hook)[0], ours[-1, -1])
+    exact = inputs.astype(np.float64) @ gguf.dequantize(gguf.quantize(weights, kind), kind).T
+    calls = hook.calls
+    ours = multiply(weights, inputs, hook, threads=1 + seed % 5, kind=kind)
+    assert np.abs(ours - exact).max() <= np.abs(multiply(weights, inputs, kind=kind) - exact).max() + 1e-3
+    if hook.calls > calls:  # Only the forms for x86 have products.
+        assert np.array_equal(multiply(weights, inputs[-1, -1:], hook, kind=kind)[0], ours[-1, -1])
 
 
 def test_products_are_left_to_ggml_beside_an_accelerator(monkeypatch):
@@ -107,19 +105,6 @@ def test_another_layout_of_tensors_is_refused(monkeypatch):
     monkeypatch.setattr(ggml, "data_address", lambda tensor: data_address(tensor) + 8)
     with pytest.raises(hooks.UnavailableError, match="not laid out"):
         hooks.Hook()
-
-
-def logits_of(path, chunks, **settings):
-    """Decode 150 tokens in chunks of these sizes. Return every token's logits, and how often our kernels ran."""
-    model = Model(path, Settings(**settings))
-    context = Context(model, ContextSize(cells=512, sequences=1, batch_tokens=256, outputs=256, threads=1))
-    tokens, rows = np.random.default_rng(0).integers(model.vocab.size, size=150).tolist(), []
-    for size in chunks:
-        context.add(0, len(rows), tokens[len(rows) : len(rows) + size], outputs=size)
-        rows += list(context.decode().copy())
-    calls = context.hook.calls if context.hook else 0
-    model.close()
-    return np.array(rows), calls
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

@@ -247,7 +247,7 @@ class ComputeSettings(ConfigModel):
     """Use flash attention. Default: on wherever the device supports it."""
 
     cpu_kernels: Literal["corral", "ggml"] = "corral"
-    """Whose attention and Q8_0 matrix products run on the CPU. ggml's are slower, but run where Corral's cannot."""
+    """Whose attention and matrix products run on the CPU. ggml's are slower, but run where Corral's cannot."""
 
     cache_type_k: CacheType | None = None
     """The type of the KV cache's keys. q8_0 halves their memory. Default: f16."""

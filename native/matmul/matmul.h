@@ -1,6 +1,5 @@
-// Multiplies Q8_0 weights by a batch of activations.
+// Multiplies Q8_0 or F16 weights by a batch of activations, on x86. On Arm ggml has instructions that these lack.
 //
-// On x86 ggml has no blocked kernel for this type, so two tokens cost it twice as much as one. Arm has one, and keeps it.
 // A token's result is the same to the last bit in any batch, and on any number of threads.
 #pragma once
 
@@ -16,6 +15,8 @@ constexpr bool IS_AVAILABLE = true;
 constexpr bool IS_AVAILABLE = false;
 #endif
 
+constexpr int COLUMNS_MULTIPLE = 32;
+
 // Strides are in bytes.
 struct Problem {
     const char* weights;  // `rows` rows of `columns` numbers.
@@ -25,7 +26,8 @@ struct Problem {
     int rows, columns, tokens;
 };
 
-// Computes one thread's share, with that thread's own memory. The threads need not wait for each other.
-void run(const Problem& problem, int thread, int threads, Buffer& scratch);
+// Each computes one thread's share. The threads need not wait for each other, and `scratch` is the thread's own.
+void multiply_q8_0(const Problem& problem, int thread, int threads, Buffer& scratch);
+void multiply_f16(const Problem& problem, int thread, int threads);
 
 }  // namespace matmul

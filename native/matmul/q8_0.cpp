@@ -1,7 +1,7 @@
 // Each block of weights is transposed so that a lane holds one row. A token's block then sums to an integer in that
 // lane, and is scaled once. ggml scales eight partial sums for every row instead.
 
-#include "matmul.h"
+#include "matmul/matmul.h"
 
 #ifdef __AVX2__
 
@@ -114,7 +114,7 @@ void multiply_group(const Problem& problem, int first_row, int first_token, int 
 
 }  // namespace
 
-void run(const Problem& problem, int thread, int threads, Buffer& scratch) {
+void multiply_q8_0(const Problem& problem, int thread, int threads, Buffer& scratch) {
     const int blocks = problem.columns / BLOCK;
     const int64_t groups = (problem.rows + GROUP_ROWS - 1) / GROUP_ROWS;
     const int64_t chunks = (problem.tokens + CHUNK_TOKENS - 1) / CHUNK_TOKENS;
