@@ -3,8 +3,7 @@
     python -m bench.hybrid
 
 A tiny model runs on a simulated 80 GB GPU, with the sizes that Corral plans for it. The passes are libllama's
-micro-batches, from its own log. Copies are counted in states: the bytes of one sequence's recurrent state, which are
-53 MB for Qwen3.5-9B.
+micro-batches, from its own log. Copies are counted in states: the bytes of one sequence's recurrent state.
 """
 
 import argparse
