@@ -60,11 +60,6 @@ class EngineCore:
     def busy(self) -> bool:
         return bool(self._requests)
 
-    @property
-    def _decode_only(self) -> bool:
-        """Whether the next step has no prefill to do."""
-        return not self.scheduler.waiting and all(sequence.is_decoding for sequence in self.scheduler.running)
-
     def start(self, request_id: int, request: RequestState) -> None:
         """Queue a request. Later steps return its events."""
         self._requests[request_id] = request
@@ -83,8 +78,6 @@ class EngineCore:
     def step(self) -> list[RequestEvent]:
         """Compute one batch, and return the events that it produced."""
         self._step_started_at = time.perf_counter()
-        if not self._decode_only:
-            self.send_unsent()
         self.scheduler.admit()
         if not self.scheduler.running:
             # Every queued sequence is waiting for its prefix to be read from disk.
