@@ -7,12 +7,13 @@ Invariants between steps:
 - Of a `Sequence`, this module writes only `tokens`, `prefill_done`, `score_from` and `max_length`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from corral.config.options import Options
 from corral.core.events import Delta, FinishReason, Logprob
-from corral.core.sampling import Pick, RowParams
+from corral.core.sampling import Pick, RowParams, SamplingKernel
 from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.output.detokenizer import Detokenizer
@@ -24,6 +25,9 @@ from corral.engine.scoring import EndingScorer
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import Tokens
+
+Sampling = Generator[tuple[SamplingKernel, RowParams, Floats], Pick, None]
+"""Work that pauses for each token that it wants from the kernel, so that many completions' rows share one call."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,11 +65,9 @@ class CompletionState:
         self.finish_reason: FinishReason | None = None
         self.rewound = False
         """Whether a banned string has shortened the sequences, and the scheduler has yet to be told."""
-        self._failure: Exception | None = None
-        """An error from the middle of a step, when no request can be dropped."""
+        self.failure: Exception | None = None
+        """An error from the middle of a step, when no request can be dropped. It fails the request after the step."""
         self._prepared: RowParams | None = None
-        self._picked: Pick | None = None
-        """How far the next token has got within a step: `prepare` sets the first, and `sample_together` the second."""
         # A token needs logits to be scored, and a ban must be able to resample it. The mask then forces each one.
         self._jumps_forward = self.options.logprobs is None and not self.banned_strings
         for one in self.sequences:
@@ -102,41 +104,20 @@ class CompletionState:
         return max(reached - (sequence.num_cached_tokens or 0), 0)
 
     def prepare(self) -> None:
-        """Begin to sample the next token, if the step that is being computed gives its logits.
-
-        The next `process_logits` raises any error.
-        """
+        """Begin to sample the next token, if the step that is being computed gives its logits."""
         tokens = self.sequence.tokens
         is_due = self.sequence.num_computed_tokens >= len(tokens) == self.prompt_length + self.generated
         if is_due and self.remaining_tokens and not self.guidance:
             try:
                 self._prepared = self.sampler.prepare(tokens, self.prompt_length)
             except Exception as error:
-                self._failure = error
+                self.failure = error
 
-    @staticmethod
-    def sample_together(batch: Iterable[tuple["CompletionState", Floats]]) -> None:
-        """Pick the prepared completions' next tokens from their rows of a step's logits, in one call of the kernel.
-
-        What is left out here, such as the token after an accepted draft token, `process_logits` samples by itself.
-        """
-        kernel, completions, params, logits = None, [], [], []
-        for completion, rows in batch:
-            if completion._prepared and completion.sampler.kernel:
-                kernel, sequence = completion.sampler.kernel, completion.sequence
-                completions.append(completion)
-                params.append(completion._prepared)
-                logits.append(rows[len(sequence.tokens) - sequence.num_computed_tokens - 1])
-        for completion, pick in zip(completions, kernel(params, logits) if kernel else (), strict=True):
-            completion._picked = pick
-
-    def process_logits(self, sequence: Sequence, rows: Floats) -> None:
-        """Process the logits of the last tokens that one of the sequences computed.
+    def process_logits(self, sequence: Sequence, rows: Floats) -> Sampling:
+        """Process the logits of the last tokens that one of the sequences computed. `process_step` runs this.
 
         Several rows come from a prompt that is being scored, or from draft tokens that are being verified.
         """
-        if self._failure:
-            raise self._failure
         tokens = sequence.tokens
         assert sequence.slot
         for index, logits in enumerate(rows, sequence.num_computed_tokens - len(rows)):
@@ -154,9 +135,9 @@ class CompletionState:
             elif index + 1 == len(tokens):
                 sequence.score_from, sequence.prefill_done = None, True
                 if not self.guidance:
-                    self._generate(logits, logits)
+                    yield from self._generate(logits, logits)
                 elif pair := self.guidance.pair(sequence, logits):
-                    self._generate(*pair)
+                    yield from self._generate(*pair)
                     self.guidance.follow(self.sequence.tokens[self.prompt_length :])
 
     def take_deltas(self) -> list[Delta]:
@@ -172,14 +153,14 @@ class CompletionState:
         return self.detokenizer.take(self.finish_reason, warning or None, self._filled_context)
 
     def take_late_deltas(self) -> list[Delta]:
-        """Return the deltas of an earlier step. The next `process_logits` raises any error."""
+        """Return the deltas of an earlier step. An error becomes the `failure`."""
         try:
             return self.take_deltas()
         except Exception as error:
-            self._failure = error
+            self.failure = error
             return []
 
-    def _generate(self, model_logits: Floats, logits: Floats) -> None:
+    def _generate(self, model_logits: Floats, logits: Floats) -> Sampling:
         """Sample a token from `logits`, and append it and the forced tokens that follow it.
 
         Logprobs come from `model_logits`, which differ from `logits` only under guidance.
@@ -191,9 +172,12 @@ class CompletionState:
         if not self.remaining_tokens:
             self._finish("length")
             return
-        params, pick = self._prepared or self.sampler.prepare(tokens, self.prompt_length), self._picked
-        self._prepared = self._picked = None
-        pick = pick or self.sampler.pick(params, logits, tokens, self.prompt_length)
+        params, self._prepared = self._prepared or self.sampler.prepare(tokens, self.prompt_length), None
+        # With guidance there is no pause, in which the other sequence's logits would find the reply a token behind.
+        if self.sampler.kernel and not self.guidance:
+            pick = yield self.sampler.kernel, params, logits
+        else:
+            pick = self.sampler.pick(params, logits, tokens, self.prompt_length)
         token, logprob = self.sampler.token_of(pick), None
         # Token healing could bring back the token that a ban has just taken away.
         if (constraint := self.constraint) and not self.banned_strings:
@@ -292,3 +276,26 @@ class CompletionState:
         if self.detokenizer.stop and self.constraint and not self.constraint.satisfied:
             return "The reply was cut: a stop string came before its constraint was satisfied."
         return self.parser.warning
+
+
+def process_step(batch: Iterable[tuple[CompletionState, Sequence, Floats]]) -> None:
+    """Process each sequence's rows of a step's logits. An error becomes its completion's `failure`.
+
+    One call of the kernel picks every completion's first token, the next call those after an accepted draft token,
+    and so on. No row after a rejected draft token is sampled.
+    """
+    paused = [(one, one.process_logits(sequence, rows)) for one, sequence, rows in batch if not one.failure]
+    picks: list[Any] = [None] * len(paused)
+    while paused:
+        resumed, paused, wanted = zip(paused, picks, strict=True), [], []
+        for (completion, work), pick in resumed:
+            try:
+                wanted.append(work.send(pick))
+                paused.append((completion, work))
+            except StopIteration:
+                pass
+            except Exception as error:
+                completion.failure = error
+        if wanted:
+            kernels, params, logits = zip(*wanted, strict=True)
+            picks = kernels[0](params, logits)

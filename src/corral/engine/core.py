@@ -8,7 +8,7 @@ from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.stats import EngineStats
 from corral.core.types import Floats
-from corral.engine.completion import CompletionState
+from corral.engine.completion import CompletionState, process_step
 from corral.engine.model_runner import ModelRunner, UnusableStateError
 from corral.engine.multimodal import ImageEncodeError
 from corral.engine.pooling import PoolingCore, PoolingRequest
@@ -131,16 +131,16 @@ class EngineCore:
         return self._proposer.propose([one for one in completions if not one.guidance], running, token_budget)
 
     def _update(self, sequences: list[Sequence], logits: list[Floats]) -> list[RequestEvent]:
-        """Sample the step's tokens, give each scheduled sequence's logits to its completion, and collect the events."""
+        """Give each scheduled sequence's logits to its completion, and collect the events."""
         if not sequences:
             self._break_cfg_deadlock()
         completions = (self._owners[sequence][1] for sequence in sequences)
-        CompletionState.sample_together(zip(completions, logits, strict=True))
+        process_step(zip(completions, sequences, logits, strict=True))
         events: list[RequestEvent] = []
-        for sequence, rows in zip(sequences, logits, strict=True):
+        for sequence in sequences:
             # A sequence has no owner if its completion finished, or its request failed, earlier in this loop.
             if owner := self._owners.get(sequence):
-                events += self._update_completion(*owner, sequence, rows)
+                events += self._update_completion(*owner, sequence)
         # Rewinds come last, because a completion locates its rows of logits by the length of its slots.
         while self._rewound:
             for sequence in self._rewound.pop().sequences:
@@ -148,11 +148,12 @@ class EngineCore:
         return events
 
     def _update_completion(
-        self, request_id: int, completion: CompletionState, sequence: Sequence, rows: Floats
+        self, request_id: int, completion: CompletionState, sequence: Sequence
     ) -> Iterator[RequestEvent]:
-        """Sample from one sequence's logits, verify its draft, and finish the completion if it has ended."""
+        """Collect a completion's deltas, verify its sequence's draft, and finish it if it has ended."""
         try:
-            completion.process_logits(sequence, rows)
+            if completion.failure:
+                raise completion.failure
             if self.send_text and self._launches_quickly and completion.is_midway:
                 self._unsent[completion], deltas = request_id, []
             else:
