@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfloat>
+#include <cstddef>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -19,6 +20,7 @@ namespace {
 constexpr int32_t ALL_FORBIDDEN = -1, NOT_NUMBERS = -2;
 // Starting a thread pays once it has this many logits to read.
 constexpr int64_t LOGITS_PER_THREAD = 1 << 20;
+constexpr int GROUP_TOKENS = 512;
 
 struct Edit {
     double token, factor, bias;
@@ -59,12 +61,11 @@ struct Logits {
     Candidate operator[](int index) const { return {values[index], tokens ? tokens[index] : index}; }
 };
 
-// Visits, in order, each token whose logit is at least `floor` or is NaN. A visit may raise the floor.
+// Visits, in order from `start` on, each token whose logit is at least `floor` or is NaN. A visit may raise the floor.
 template <class Visit>
-INLINE void scan(Logits logits, const float& floor, Visit visit) {
+INLINE void scan(Logits logits, const float& floor, Visit visit, int start = 0) {
     using namespace simd;
     constexpr int BLOCK = 32;
-    int start = 0;
     for (; start + BLOCK <= logits.size; start += BLOCK) {
         const Floats floors = splat(floor);
         uint32_t below = 0;
@@ -78,6 +79,24 @@ INLINE void scan(Logits logits, const float& floor, Visit visit) {
 
 // Returns a floor that minus infinity, the logit of a forbidden token, does not reach.
 float as_floor(double logit) { return float(std::clamp<double>(logit, -FLT_MAX, FLT_MAX)); }
+
+// Returns the highest logit of each whole group of them, or infinity for a group that has a NaN.
+std::vector<float> group_maxima(Logits logits) {
+    using namespace simd;
+    std::vector<float> maxima(logits.size / GROUP_TOKENS);
+    const float* at = logits.values;
+    for (float& maximum : maxima) {
+        // `max` may lose a NaN, but a sum keeps it. The sum is scaled so that it cannot overflow.
+        Floats highest = splat(-INFINITY), checksum = splat(0), scale = splat(0.5f / GROUP_TOKENS);
+        for (const float* end = at + GROUP_TOKENS; at < end; at += 4 * LANES) {
+            const Floats a = load(at), b = load(at + LANES), c = load(at + 2 * LANES), d = load(at + 3 * LANES);
+            highest = max(highest, max(max(a, b), max(c, d)));
+            checksum = checksum + fma(a, scale, fma(b, scale, fma(c, scale, d * scale)));
+        }
+        maximum = std::isnan(sum(checksum)) ? INFINITY : largest(highest);
+    }
+    return maxima;
+}
 
 // Returns the sum of exp(logit - highest).
 double total_weight(Logits logits, float highest) {
@@ -169,10 +188,23 @@ class RowSampler {
             kept.resize(count);
             floor = logits.tokens ? kept.back().logit : std::nextafter(kept.back().logit, INFINITY);
         };
-        scan(logits, floor, [&](Candidate candidate) {
+        const auto keep = [&](Candidate candidate) {
             if (check(candidate)) kept.push_back(candidate);
             if (kept.size() == 2 * count) trim();
-        });
+        };
+        int start = 0;
+        if (count > 1 && count < size_t(logits.size / GROUP_TOKENS)) {
+            // At least `count` logits reach the count-th highest of the groups' maxima, and few groups need a look.
+            const std::vector<float> maxima = group_maxima(logits);
+            std::vector<float> ranked = maxima;
+            std::nth_element(ranked.begin(), ranked.end() - count, ranked.end());
+            floor = as_floor(ranked.end()[-ptrdiff_t(count)]);
+            for (const float maximum : maxima) {
+                if (maximum >= floor) scan({logits.values, start + GROUP_TOKENS, logits.tokens}, floor, keep, start);
+                start += GROUP_TOKENS;
+            }
+        }
+        scan(logits, floor, keep, start);
         if (kept.size() > count) trim();
         return kept;
     }

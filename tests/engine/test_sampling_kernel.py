@@ -1,16 +1,20 @@
 """The native sampling kernel picks what the NumPy sampler picks, and both keep the released sampler's seeded draws."""
 
+import math
+
 import numpy as np
 import pytest
 
 from corral import InvalidRequestError, ModelError, Options
 from corral.core.sampling import Cuts, Noise, RowParams
+from corral.engine import core
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.logprobs import as_logprob, compute_logprob
 from corral.engine.tokens import as_tokens
 from corral.llama import native
 from corral.llama.sampling import NativeSampling
 from tests.engine.test_sampling import OFF
+from tests.engine.traffic import text
 
 
 @pytest.fixture(scope="module", params=native.instruction_sets())
@@ -80,15 +84,15 @@ def test_logprobs_are_the_models_own_and_leave_the_row_alone(kernel, vocab, alte
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 0}, {"top_k": 4}, {"top_p": 0.5}, {"logprobs": 1}], ids=str
 )
-@pytest.mark.parametrize("at", [0, 500, 999])
+@pytest.mark.parametrize("at", [0, 500, 4999])
 def test_a_row_without_a_usable_token_is_an_error(kernel, options, at):
-    sampler, logits = Sampler(Options(**OFF | options), 0, 0, (), kernel=kernel), np.zeros(1000, np.float32)
+    sampler, logits = Sampler(Options(**OFF | options), 0, 0, (), kernel=kernel), np.zeros(5000, np.float32)
     for broken in (np.nan, np.inf):
         logits[at] = broken
         with pytest.raises(ModelError, match="not numbers"):
             sampler.sample(logits, as_tokens(), 0)
     with pytest.raises(InvalidRequestError, match="forbidden"):
-        sampler.sample(np.full(1000, -np.inf, np.float32), as_tokens(), 0)
+        sampler.sample(np.full(5000, -np.inf, np.float32), as_tokens(), 0)
 
 
 @pytest.mark.parametrize("row", [np.zeros(8), np.zeros(8, np.float32)[::2]], ids=["float64", "strided"])
@@ -97,31 +101,60 @@ def test_a_row_that_the_kernel_would_misread_is_refused(kernel, row):
         kernel([RowParams(Cuts(), Noise(0, 1), None, [], None)], [row])
 
 
-# The draws of the first release, whose sampler sorted its candidates.
+# The sum of the first 100 tokens that the first release drew. Its sampler sorted the candidates.
 RELEASED_DRAWS = [
-    ({}, [7350, 11155, 16308, 13119, 12869, 3118]),
-    ({"top_k": 40, "top_p": 0.9, "min_p": 0.05}, [7350, 3118, 16308, 19462, 12869, 3118]),
-    ({"top_p": 0.6, "temperature": 2}, [7350, 3118, 16308, 13119, 12869, 6080]),
-    ({"min_p": 0.02, "repeat_penalty": 1.5}, [7350, 11155, 16308, 13119, 12869, 3118]),
-    ({"typical_p": 0.5}, [7350, 11155, 16308, 13119, 19321, 8513]),
-    ({"tfs": 0.99}, [7350, 11155, 16308, 13119, 12869, 3118]),
-    ({"top_a": 0.2}, [7350, 11155, 16308, 13119, 12869, 3118]),
-    ({"mirostat": 1}, [7350, 3118, 16308, 19462, 12869, 3118]),
-    ({"mirostat": 2}, [7350, 11155, 16308, 13119, 12869, 3118]),
-    ({"adaptive_target": 0.01}, [2695, 16563, 16696, 9234, 16926, 9197]),
-    ({"xtc_probability": 1, "xtc_threshold": 0.02}, [7350, 11155, 16308, 13119, 12869, 9197]),
-    ({"dynatemp_range": 0.5}, [7350, 11155, 16308, 13119, 12869, 9197]),
-    ({"smoothing_factor": 0.05}, [6290, 11155, 19948, 12660, 43, 9197]),
-    ({"top_n_sigma": 1}, [7350, 3118, 16308, 19462, 12869, 3118]),
+    ({}, 298786),
+    ({"top_k": 40, "top_p": 0.9, "min_p": 0.05}, 317395),
+    ({"top_p": 0.6, "temperature": 2}, 321531),
+    ({"min_p": 0.02, "repeat_penalty": 1.5}, 265810),
+    ({"typical_p": 0.5}, 308451),
+    ({"tfs": 0.99}, 318612),
+    ({"top_a": 0.2}, 317395),
+    ({"mirostat": 1}, 308930),
+    ({"mirostat": 2}, 308625),
+    ({"adaptive_target": 0.01}, 248138),
+    ({"xtc_probability": 1, "xtc_threshold": 0.02}, 300249),
+    ({"dynatemp_range": 0.5}, 297207),
+    ({"smoothing_factor": 0.05}, 253039),
+    ({"top_n_sigma": 1}, 317395),
 ]
 
 
 @pytest.mark.parametrize("has_kernel", [False, True])
 def test_a_seed_draws_what_it_always_has(has_kernel):
-    logits = np.random.RandomState(0).normal(0, 3, 20000).astype(np.float32)
+    logits = np.random.RandomState(0).normal(0, 3, 5000).astype(np.float32)
     kernel = NativeSampling.if_built(threads=1) if has_kernel else None
     for options, expected in RELEASED_DRAWS:
         sampler, tokens = Sampler(Options(**OFF | options), 7, 0, (), kernel=kernel), as_tokens()
-        for _ in expected:
+        for _ in range(100):
             tokens.append(sampler.sample(logits.copy(), tokens, 0))
-        assert tokens.tolist() == expected, options
+        assert sum(tokens) == expected, options
+
+
+def test_a_steps_rows_share_a_call_and_late_text_changes_no_reply(start, monkeypatch):
+    monkeypatch.setattr(core, "_QUICK_LAUNCH_SECONDS", math.inf)
+    kernel, batch_sizes, late, replies = NativeSampling.if_built(threads=1), [], [], []
+
+    def counting_kernel(params, rows):
+        batch_sizes.append(len(rows))
+        return kernel(params, rows)
+
+    def send_text(events):
+        late.extend(events)
+        for request_id, event in events:
+            traffic.events[request_id].append(event)
+
+    for is_fast in (False, True):
+        traffic, _ = start(drafts=is_fast)
+        if is_fast:
+            traffic.kernel, traffic.core.send_text = counting_kernel, send_text
+        predictions = [reply.text for reply in replies] or [None] * 3
+        asked = [
+            traffic.submit(text(4 + seed), seed=seed, max_tokens=12, regex="[a-z]{99}", prediction=prediction)
+            for seed, prediction in enumerate(predictions)
+        ]
+        traffic.drain()
+        replies += map(traffic.reply, asked)
+    assert [reply.text for reply in replies[3:]] == [reply.text for reply in replies[:3]]
+    assert (max(batch_sizes), sum(batch_sizes)) == (3, 36)
+    assert late

@@ -130,6 +130,7 @@ class Traffic:
             return execute(batch, **keywords)
 
         runner.execute = record
+        self.kernel = None
 
     def submit(
         self,
@@ -149,7 +150,12 @@ class Traffic:
         images = self.fake_images.among(prompt) if self.fake_images else images or {}
         prompts = [TokenizedPrompt(list(prompt), new_parser, images, history_length, last_user_boundary)]
         state = RequestState(
-            request, prompts, self.vocab, context_length=CONTEXT, checkpointed=self.config.checkpointed
+            request,
+            prompts,
+            self.vocab,
+            context_length=CONTEXT,
+            checkpointed=self.config.checkpointed,
+            kernel=self.kernel,
         )
         self.core.start(request_id, state)
         return request_id
