@@ -27,6 +27,7 @@ def _own_home(tmp_path_factory):
     """Set a temporary home, so that no test reads or writes the user's own models."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORRAL_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("CORRAL_LOCAL", "1")  # `corral run` must not reach the user's own server.
         # Test processes share the cores, and threads that spin at a barrier would then starve each other.
         patch.setenv("OMP_WAIT_POLICY", "passive")
         yield

@@ -1,8 +1,6 @@
 """The `corral` commands, run as real processes."""
 
 import os
-import pty
-import select
 import signal
 import socket
 import subprocess
@@ -10,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.cli.driving import chatting
 from tests.processes import eventually, has_ended, workers_of
 from tests.serving import CORRAL, serving
 
@@ -27,7 +26,15 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "serve" in done.stdout
-    assert not imported & {"numpy", "llama_cpp", "fastapi", "huggingface_hub", "jinja2", "rich"}
+    assert not imported & {
+        "numpy",
+        "llama_cpp",
+        "fastapi",
+        "huggingface_hub",
+        "jinja2",
+        "rich",
+        "prompt_toolkit",
+    }
 
 
 @pytest.mark.parametrize(
@@ -49,35 +56,16 @@ def test_run_continues_text_with_a_model_that_cannot_chat(real_model):
     assert (status, out.split()[0]) == (0, "America")
 
 
-class Terminal:
-    def __init__(self, *arguments):
-        self.pid, self.fd = pty.fork()
-        if self.pid == 0:
-            os.execv(sys.executable, [*CORRAL, *map(str, arguments)])
-
-    def ask(self, keys, until=">>> "):
-        os.write(self.fd, keys.encode())
-        screen = b""
-        while until.encode() not in screen:
-            assert select.select([self.fd], [], [], 60)[0], screen
-            screen += os.read(self.fd, 4096)
-        return screen.decode(errors="replace")
-
-
 def test_a_chat_has_history_and_ctrl_c_stops_only_the_reply(smol):
-    terminal = Terminal("run", smol, "--temperature", "0")
-    try:
+    with chatting(smol, "--temperature", "0") as terminal:
         terminal.ask("")
         terminal.ask("My name is Zephyrine. Say hello.\n")
         assert "Zephyrine" in terminal.ask("What is my name?\n")
         terminal.ask("/clear\n")
         terminal.ask("Write a very long story about a dog.\n", until=" the ")
         assert "Traceback" not in terminal.ask("\x03")
+        terminal.ask("/set max_tokens 30\n")  # The model may go on with its story.
         assert "Zephyrine" not in terminal.ask("What is my name?\n")
-        os.write(terminal.fd, b"\x04")
-        assert os.waitpid(terminal.pid, 0)[1] == 0
-    finally:
-        os.close(terminal.fd)
 
 
 def test_list_show_and_rm_on_files_of_ones_own(dense, tmp_path):

@@ -20,7 +20,7 @@ from corral.catalog.user_models import UserModels
 from corral.catalog.weights.summary import HeaderCache
 from corral.config import backends
 from corral.config.model import Settings
-from corral.core.errors import InvalidRequestError, ModelNotFoundError
+from corral.core.errors import CorralError, InvalidRequestError, ModelNotFoundError
 from corral.core.files import home_folder
 
 
@@ -123,7 +123,38 @@ class Catalog:
         source = f"{place.source}:{place.quant}" if place.quant else place.source
         raise ModelNotFoundError(f"{model} is not stored here yet; run `corral pull {source}`.")
 
-    def create(self, name: str, base: str | ModelInfo, /, **values: Any) -> ModelFile:
+    def names(self) -> builtins.list[str]:
+        """Return the names and short names of the listed models, without reading their files."""
+        return sorted({name for model in self._candidates() for name in (model.name, *model.short_names)})
+
+    def names_containing(self, part: str) -> set[str]:
+        """Return the listed name of each model whose name or short name holds `part`, in any case."""
+        return {
+            model.name
+            for model in self._candidates()
+            if any(part.casefold() in name.casefold() for name in (model.name, *model.short_names))
+        }
+
+    def can_locate(self, model: str) -> bool:
+        """Return whether `model` is a path, a listed name or a repository's name, be it usable or not."""
+        try:
+            self._locate(model)
+        except CorralError as error:
+            return not isinstance(error, names.UnknownNameError)
+        return True
+
+    def not_found(self, name: str) -> ModelNotFoundError:
+        """Return the error for an unknown name, which suggests the nearest one."""
+        return self._not_found(name, "No file, folder or model is named")
+
+    def pull_as(self, short_name: str, repository: str) -> None:
+        """Download `owner/repo[:quant]` if it is not stored, and let `short_name` mean it until it is removed."""
+        origin = repository_source(repository)
+        if not origin:
+            raise self.not_found(repository)
+        self._store.add_short_name(self._fetch(origin, None), names.identity(short_name))
+
+    def create(self, name: str, base: str | ModelInfo | ModelFile, /, **values: Any) -> ModelFile:
         """Save a new model called `name`: the listed model `base`, with `values` over its settings and defaults.
 
         The weights are not copied. An earlier created model of that name is replaced. Some settings name
@@ -132,7 +163,8 @@ class Catalog:
             catalog.create("poet", "qwen3", system_prompt="Answer in verse.", temperature=1.1)
         """
         other = names.lookup(name, self._candidates())
-        if other and names.identity(other.name) == names.identity(name) and not other.is_user_model:
+        taken = map(names.identity, (other.name, *other.short_names)) if other else ()
+        if other and names.identity(name) in taken and not other.is_user_model:
             raise InvalidRequestError(f"{other.location} already has the name {name}; choose another.")
         self._user_models.write(name, self.find(base) if isinstance(base, str) else base, values)
         return self.find(name)
@@ -221,9 +253,9 @@ class Catalog:
             if quant == backends.SAFETENSORS:
                 return folders.checkpoint_candidate(folder, model)
             return replace(origin, quant=quant or None)
-        if place := listed or repository_source(model):
+        if place := listed or repository_source(names.on_hub(model)):
             return place
-        raise self._not_found(model, "No file, folder or model is named")
+        raise self.not_found(model)
 
     def _locate_path(self, path: Path, label: str | None) -> Candidate | RemoteSource:
         """Return the model at `path`. `label` chooses among the models in a folder or in a model file."""

@@ -119,6 +119,8 @@ class ModelInfo:
     """How an external backend finds the weights, or None for a built-in backend."""
     mtp_head: Path | None = None
     """The model's multi-token prediction head, as in `ModelFile.mtp_head`."""
+    short_names: tuple[str, ...] = ()
+    """The names in Ollama's style, such as `qwen3:8b`, that the model was pulled by and answers to."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,8 @@ class Candidate:
     reference: Reference | None = None
     """What an external backend is to load. Corral never opens those weights."""
     aliases: tuple[str, ...] = field(default=(), compare=False)
+    short_names: tuple[str, ...] = field(default=(), compare=False)
+    """The aliases that the user chose, which listings show."""
     folder_name: str | None = field(default=None, compare=False)
     """The name of the folder that the model has to itself, which means the model if it means nothing else."""
     ignores_case: bool = False
@@ -166,7 +170,7 @@ class Candidate:
         A stored model also goes by its name with the quant spelled out. Its repository and its quant match in
         any case, but the name of a source folder must match exactly.
         """
-        names = (self.name, *self.aliases)
+        names = (self.name, *self.aliases, *self.short_names)
         if self.origin:
             if self.origin.folder and not name.startswith(self.origin.folder.name):
                 return False
@@ -207,6 +211,7 @@ class Candidate:
             size_bytes=size_bytes,
             modified=modified,
             stored=self.stored,
+            short_names=self.short_names,
             source=self.source,
         )
         try:

@@ -12,6 +12,10 @@ _DEFAULT_TAG = ":latest"
 _HUB_PREFIX = re.compile(r"^(?:https://)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 
 
+class UnknownNameError(ModelNotFoundError):
+    """A name means nothing at all, unlike that of a folder with no model in it."""
+
+
 def untagged(name: str) -> str:
     """Return `name` without Ollama's default tag, `:latest`."""
     return name.removesuffix(_DEFAULT_TAG)
@@ -66,6 +70,6 @@ def not_found_error(name: str, opening: str, candidates: Iterable[Candidate]) ->
     containing = [known for known in names if name and name.casefold() in known.casefold()]
     nearest = difflib.get_close_matches(name, names, n=1) or containing
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-    return ModelNotFoundError(
-        f"{opening} {name!r}{hint}; see `corral list`, or fetch one with `corral pull owner/repo`."
+    return UnknownNameError(
+        f"{opening} {name!r}{hint}; see `corral list`, or find one with `corral search WORDS` and `corral pull`."
     )

@@ -10,21 +10,43 @@ from typing import Annotated
 
 import typer
 
-from corral.cli import batch, cache, cluster, doctor, keys, models, pipe, ps, run, serve
+from corral.cli import (
+    batch,
+    cache,
+    cluster,
+    completion,
+    doctor,
+    keys,
+    launch,
+    models,
+    pipe,
+    ps,
+    run,
+    search,
+    serve,
+)
 from corral.cli.terminal import complain
 from corral.core.errors import CorralError
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["--help", "-h"]},
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
 )
 app.command()(serve.serve)
 app.command()(cluster.cluster)
 app.command()(run.run)
+app.command()(launch.launch)
 app.command()(batch.batch)
 app.command()(pipe.pipe)
+app.command()(search.search)
 app.command()(models.pull)
 app.command("list")(models.list_models)
+app.command("ls", hidden=True)(models.list_models)
 app.command()(models.show)
+app.command()(models.create)
+app.command()(models.cp)
 app.command()(models.rm)
 app.command()(ps.ps)
 app.command()(ps.stop)
@@ -44,7 +66,8 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _corral(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option("--version", "-v", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Run local language models."""
@@ -54,6 +77,9 @@ def main() -> None:
     """Run the command line. The exit status is 1 for an error, 2 for wrong usage and 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if completion.is_bash_asking():
+        completion.answer_bash(app)
+        return
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="corral", standalone_mode=False))
     except CorralError as error:

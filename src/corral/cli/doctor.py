@@ -20,8 +20,8 @@ import typer
 
 from corral.catalog import Catalog, ModelInfo
 from corral.catalog.fit import largest_file
-from corral.cli.flags import flags_for
-from corral.cli.terminal import escape_controls
+from corral.cli.flags import AsJson, flags_for
+from corral.cli.terminal import escape_controls, print_json
 from corral.config.backends import TRANSFORMERS
 from corral.config.server import Sources
 from corral.core import extras
@@ -72,18 +72,21 @@ class Finding:
 
 
 @flags_for("sources", Sources)
-def doctor(sources: dict[str, Any]) -> None:
+def doctor(sources: dict[str, Any], as_json: AsJson = False) -> None:
     """Check the build, the devices, memory and folders.
 
     Each problem is shown with its remedy. The exit status is 1 if something stops Corral from working.
     """
-    fatal = False
+    findings = []
     for finding in _findings(Sources.from_keywords(sources).paths):
-        print(escape_controls(f"{finding.subject:<13}{finding.text}"), flush=True)
-        if finding.remedy:
-            print(escape_controls(f"{'  Fix' if finding.fatal else '  Advice':<13}{finding.remedy}"))
-        fatal |= finding.fatal
-    raise typer.Exit(1 if fatal else 0)
+        findings.append(finding)
+        if not as_json:
+            print(escape_controls(f"{finding.subject:<13}{finding.text}"), flush=True)
+            if finding.remedy:
+                print(escape_controls(f"{'  Fix' if finding.fatal else '  Advice':<13}{finding.remedy}"))
+    if as_json:
+        print_json(findings)
+    raise typer.Exit(1 if any(finding.fatal for finding in findings) else 0)
 
 
 def _findings(models_dirs: list[Path]) -> Iterator[Finding]:

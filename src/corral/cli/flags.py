@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from corral.cli.completion import complete_model
 from corral.config.base import ConfigModel, format_default
 from corral.config.model import CommonSettings, Settings
 from corral.config.model_compat import ObsoleteSettings
@@ -17,8 +18,9 @@ from corral.config.server import RequestLimits
 
 Command = Callable[..., None]
 
-MODEL_HELP = "A GGUF file, a folder, owner/repo[:quant] on Hugging Face, or a name from `corral list`."
-Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")]
+MODEL_HELP = "A name from `corral list`, a GGUF file, a folder, or owner/repo[:quant] on Hugging Face."
+Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL", autocompletion=complete_model)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # The settings that --help shows beside the common ones.
 _OFTEN_USED = ("mmproj", "lora", "draft_model", "cache_ram", "cache_disk")
@@ -37,28 +39,38 @@ _HELP_ALL = typer.Option(
     "--help-all",
     callback=_show_all_flags,
     is_eager=True,
-    help="Show all flags, including the rarely used settings and limits.",
+    help="Show all flags, including the rarely used ones.",
 )
 
 
 def flags_for(
-    parameter: str, declared: type[ConfigModel], *only: str, **own_defaults: float
+    parameter: str,
+    declared: type[ConfigModel],
+    *only: str,
+    rare: bool = False,
+    own_defaults: Mapping[str, float] = {},
 ) -> Callable[[Command], Command]:
     """Return a decorator that gives a command a flag and a `CORRAL_*` variable for each field of `declared`.
 
     If `only` names fields, the others get none. The values that the user set reach the command as a dict, in its
-    argument named `parameter`.
+    argument named `parameter`, which several decorators may fill. Flags that are `rare` show only in --help-all, and
+    have no variables, since a name such as CORRAL_MEMORY means something else to a server.
 
-    `own_defaults` change only the help. The command itself sends them as the request's `fallback`, so that the
-    defaults in a model's file win over them.
+    `own_defaults` change only the help. The command itself applies them, below the defaults in a model's file.
     """
     fields = list(only or declared.model_fields)
-    hidden = set(fields) if declared is RequestLimits else set()
+    hidden = set(fields) if rare or declared is RequestLimits else set()
     if declared is Settings:
         fields = [name for name in fields if name not in ObsoleteSettings.model_fields]
         hidden = set(fields) - {*CommonSettings.model_fields, *_OFTEN_USED}
     flags = [
-        _flag(name, declared.model_fields[name], own_defaults.get(name), hidden=name in hidden)
+        _flag(
+            name,
+            declared.model_fields[name],
+            own_defaults.get(name),
+            hidden=name in hidden,
+            has_variable=not rare,
+        )
         for name in fields
     ]
     if declared is Settings and hidden:
@@ -69,7 +81,7 @@ def flags_for(
         def gather(**arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
             arguments.pop("help_all", None)
-            command(**arguments, **{parameter: given})
+            command(**arguments | {parameter: arguments.get(parameter, {}) | given})
 
         others = [
             other for other in inspect.signature(command).parameters.values() if other.name != parameter
@@ -81,14 +93,19 @@ def flags_for(
     return decorate
 
 
-def _flag(name: str, field: FieldInfo, own_default: float | None, *, hidden: bool) -> inspect.Parameter:
+def _flag(
+    name: str, field: FieldInfo, own_default: float | None, *, hidden: bool, has_variable: bool
+) -> inspect.Parameter:
     text = " ".join((field.description or "").split())
     default = field.default if own_default is None else own_default
     if default is not False and format_default(default):
         text += f" Default: {'on' if default is True else format_default(default)}."
     kind = _parsed_type(Annotated[field.annotation, None, *field.metadata])
     option = typer.Option(
-        envvar=f"CORRAL_{name.upper()}", metavar=_METAVARS.get(kind), help=text, hidden=hidden
+        envvar=f"CORRAL_{name.upper()}" if has_variable else None,
+        metavar=_METAVARS.get(kind),
+        help=text,
+        hidden=hidden,
     )
     return _parameter(name, Annotated[kind | None, option], default=None)
 

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.terminal import print_columns, tell
+from corral.cli.flags import AsJson
+from corral.cli.terminal import print_columns, print_json, tell
 from corral.config.server import AuthConfig
 from corral.core.files import home_folder
 from corral.core.keys import FILE_NAME, KeyFile
@@ -40,12 +41,19 @@ def add(
     tell(f"Only its hash is kept, in {file.path}, so it cannot be shown again.")
 
 
+@app.command("ls", hidden=True)
 @app.command("list")
-def list_keys(keys_file: File = None) -> None:
+def list_keys(keys_file: File = None, as_json: AsJson = False) -> None:
     """List the named API keys, without their secrets."""
+    keys = _key_file(keys_file).read()
+    if as_json:
+        print_json(
+            [{name: getattr(key, name) for name in ("name", "tenant", "admin", "created")} for key in keys]
+        )
+        return
     rows = [
         (key.name, key.tenant, "yes" if key.admin else "no", time.strftime("%F", time.localtime(key.created)))
-        for key in _key_file(keys_file).read()
+        for key in keys
     ]
     if rows:
         print_columns([("NAME", "TENANT", "ADMIN", "CREATED"), *rows])

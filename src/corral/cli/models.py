@@ -1,61 +1,77 @@
-"""The commands that manage the catalog: `corral pull`, `list`, `show` and `rm`."""
+"""The commands that manage the catalog: `corral pull`, `list`, `show`, `create`, `cp` and `rm`."""
 
 from datetime import datetime
+from pathlib import Path
 from textwrap import shorten
 from typing import Annotated, Any
 
 import typer
 
-from corral.catalog import Catalog, ModelInfo
+from corral.catalog import ModelInfo
 from corral.catalog.model import metadata_of
-from corral.cli.flags import MODEL_HELP, Model, flags_for
-from corral.cli.terminal import escape_controls, print_columns, tell
-from corral.config.model import Settings
+from corral.cli.completion import complete_model
+from corral.cli.flags import MODEL_HELP, AsJson, Model, flags_for
+from corral.cli.naming import Yes, expand, obtain, open_catalog
+from corral.cli.terminal import can_ask, complain, confirm, escape_controls, print_columns, print_json, tell
 from corral.config.model_compat import ExternalSettings
 from corral.config.server import Sources
-from corral.core.errors import CorralError, ModelError
+from corral.core.errors import CorralError, ModelError, ModelNotFoundError
 from corral.core.model_info import describe_layers, describe_memory
 from corral.core.units import format_bytes
+
+NewName = Annotated[str, typer.Argument(metavar="NAME", help="The name of the new model.")]
 
 
 @flags_for("sources", Sources)
 def pull(
     models: Annotated[list[str], typer.Argument(help=MODEL_HELP, metavar="MODEL")],
     sources: dict[str, Any],
+    yes: Yes = False,
 ) -> None:
-    """Download models, and convert them to GGUF where needed."""
+    """Download models, and convert them to GGUF where needed.
+
+    A name in Ollama's style, such as qwen3:8b, leads to the best match on Hugging Face.
+    """
+    catalog = open_catalog(sources)
     for model in models:
-        file = _catalog(sources).resolve(model)
+        file = catalog.resolve(obtain(catalog, model, yes=yes))
         print(escape_controls(f"{file.name} is ready: {file.path}"))
 
 
 @flags_for("settings", ExternalSettings, "external_grpc_backends")
 @flags_for("sources", Sources)
-def list_models(sources: dict[str, Any], settings: dict[str, Any]) -> None:
+def list_models(sources: dict[str, Any], settings: dict[str, Any], as_json: AsJson = False) -> None:
     """List the stored models and those in the models folders."""
-    infos = _catalog(sources, **settings).list()
+    infos = open_catalog(sources, **settings).list()
+    if as_json:
+        print_json(infos)
+        return
     if not infos:
-        tell("There are no models yet. Get one with `corral pull HuggingFaceTB/SmolLM2-360M-Instruct`.")
+        tell("There are no models yet. Find one with `corral search WORDS`, and get it with `corral pull`.")
         return
     rows = [("NAME", "KIND", "QUANT", "SIZE", "MODIFIED", "")]
     for info in infos:
         modified = f"{datetime.fromtimestamp(info.modified):%Y-%m-%d}"
         kind, quantization = info.kind or "-", info.quantization or "-"
-        rows.append(
-            (info.name, kind, quantization, format_bytes(info.size_bytes), modified, info.problem or "")
-        )
+        note = info.problem or " ".join(f"also {name}" for name in info.short_names)
+        rows.append((info.name, kind, quantization, format_bytes(info.size_bytes), modified, note))
     print_columns(rows)
 
 
 @flags_for("settings", ExternalSettings, "external_grpc_backends")
 @flags_for("sources", Sources)
-def show(model: Model, sources: dict[str, Any], settings: dict[str, Any]) -> None:
+def show(model: Model, sources: dict[str, Any], settings: dict[str, Any], as_json: AsJson = False) -> None:
     """Describe a model, and where its memory would lie on this machine, without loading it."""
-    info = _catalog(sources, **settings).describe(model)
+    catalog = open_catalog(sources, **settings)
+    info = catalog.describe(model := expand(catalog, model))
     if info.problem:
         raise ModelError(info.problem)
+    if as_json:
+        print_json(info)
+        return
     details = {
         "name": info.name,
+        "short name": ", ".join(info.short_names),
         "kind": info.kind,
         "backend": info.backend,
         "architecture": info.architecture,
@@ -97,12 +113,6 @@ def _forecast_rows(model: str, sources: dict[str, Any]) -> list[tuple[str, str]]
     ]
 
 
-def _catalog(sources: dict[str, Any], **settings: Any) -> Catalog:
-    return Catalog(
-        models_dirs=Sources.from_keywords(sources).paths, settings=Settings.from_keywords(settings)
-    )
-
-
 def _tool_format(info: ModelInfo) -> str | None:
     """Return the name of the tool call format that the model's chat template uses."""
     from corral.chat.template import ChatTemplate, load_template_source
@@ -120,13 +130,53 @@ def _tool_format(info: ModelInfo) -> str | None:
 
 
 @flags_for("sources", Sources)
+def create(
+    name: NewName,
+    sources: dict[str, Any],
+    file: Annotated[Path, typer.Option("--file", "-f", help="The Modelfile, in Ollama's format.")] = Path(
+        "Modelfile"
+    ),
+    yes: Yes = False,
+) -> None:
+    """Create a model from a Modelfile. The weights are not copied."""
+    from corral.catalog.modelfiles.modelfile import Modelfile
+
+    catalog, modelfile = open_catalog(sources), Modelfile(file.absolute())
+    base = catalog.resolve(obtain(catalog, modelfile.base, yes=yes))
+    values, warnings = modelfile.values_over(base)
+    for warning in warnings:
+        complain(warning)
+    print(escape_controls(f"Created {catalog.create(name, base, **values).name} from {base.name}."))
+
+
+@flags_for("sources", Sources)
+def cp(model: Model, name: NewName, sources: dict[str, Any]) -> None:
+    """Give a model a second name. The weights are not copied."""
+    catalog = open_catalog(sources)
+    if (base := catalog.describe(expand(catalog, model))).problem:
+        raise ModelError(base.problem)
+    print(escape_controls(f"Copied {base.name} to {catalog.create(name, base).name}."))
+
+
+@flags_for("sources", Sources)
 def rm(
     models: Annotated[
-        list[str], typer.Argument(help="The models to delete, as `corral list` names them.", metavar="MODEL")
+        list[str],
+        typer.Argument(
+            help="The models to delete, as `corral list` names them.",
+            metavar="MODEL",
+            autocompletion=complete_model,
+        ),
     ],
     sources: dict[str, Any],
 ) -> None:
     """Delete models that Corral stored. Your own files are never deleted."""
-    for model in models:
-        freed = _catalog(sources).remove(model)
+    catalog = open_catalog(sources)
+    for typed in models:
+        model = expand(catalog, typed)
+        if model != typed and not (can_ask() and confirm("Delete it?", default=False)):
+            raise ModelNotFoundError(
+                f"Nothing was deleted for {typed}. To be sure, type `corral rm {model}`."
+            )
+        freed = catalog.remove(model)
         print(escape_controls(f"Deleted {model}, which freed {format_bytes(freed)}."))

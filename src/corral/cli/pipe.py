@@ -24,7 +24,7 @@ _THREADS_HELP = Settings.model_fields["threads"].description
 
 
 @flags_for("settings", Settings, *(name for name in Settings.model_fields if name != "threads"))
-@flags_for("options", Options, *_SAMPLING, "repeat_last_n", "seed", "truncate", **_SAMPLING)
+@flags_for("options", Options, *_SAMPLING, "repeat_last_n", "seed", "truncate", own_defaults=_SAMPLING)
 @flags_for("sources", Sources)
 def pipe(
     model: Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)],

@@ -1,41 +1,41 @@
-"""The `corral run` command, which answers one prompt or chats in the terminal, with no server."""
+"""The `corral run` command, which answers one prompt or chats in the terminal."""
 
-import re
-import signal
 import sys
 import threading
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from msgspec.structs import replace
 
-from corral.catalog.progress import progress_on_stderr
+from corral.cli.chat.conversation import DEFAULTS, Conversation, read_image
+from corral.cli.chat.options import parse_options
+from corral.cli.connection import Connector
 from corral.cli.flags import Model, flags_for
-from corral.cli.terminal import complain, escape_controls, interrupt_on, print_reasoning, tell
-from corral.client import inputs
-from corral.client.engine import Engine
-from corral.client.streams import Stream
+from corral.cli.naming import Yes
+from corral.cli.remote import DEFAULT_PLACE, Host, Key, Port, Server
+from corral.cli.terminal import tell
 from corral.config.chat import ChatOptions
 from corral.config.model import Settings
 from corral.config.options import Options
 from corral.config.server import Sources
-from corral.core.errors import ContextOverflowError, InvalidRequestError, WorkerError
+from corral.core.errors import InvalidRequestError
 from corral.core.files import lines_of
-from corral.core.model_info import ModelFacts
-from corral.core.requests import Message
 
-_COMMANDS = "Ctrl-C stops a reply, /clear forgets the conversation, and /bye or Ctrl-D leaves."
-# The temperature is lower than the API's, because a question at the terminal wants the likeliest answer.
-_DEFAULTS = {"temperature": 0.1}
+_COMMON_OPTIONS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
+_COMMON_CHAT_OPTIONS = ("reasoning_effort", "reasoning_budget")
+
+
+def _rare(declared: type[Options | ChatOptions]) -> list[str]:
+    common = (*_COMMON_OPTIONS, *_COMMON_CHAT_OPTIONS, "json_schema")
+    return [name for name in declared.model_fields if name not in common]
 
 
 @flags_for("settings", Settings)
-@flags_for(
-    "options", Options, "max_tokens", *_DEFAULTS, "top_k", "top_p", "min_p", "seed", "stop", **_DEFAULTS
-)
-@flags_for("chat_options", ChatOptions, "reasoning_effort", "reasoning_budget")
+@flags_for("options", Options, *_COMMON_OPTIONS, own_defaults=DEFAULTS)
+@flags_for("options", ChatOptions, *_COMMON_CHAT_OPTIONS)
+@flags_for("options", Options, *_rare(Options), rare=True)
+@flags_for("options", ChatOptions, *_rare(ChatOptions), rare=True)
 @flags_for("sources", Sources)
 def run(
     model: Model,
@@ -45,28 +45,71 @@ def run(
     system: Annotated[
         str | None, typer.Option(help="Start the conversation with this system message.")
     ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Show the model this image. May be repeated.")
+    ] = None,
+    json_schema: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Make the reply obey the JSON schema in this file.")
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show the speeds after each reply.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the whole reply as an object in OpenAI's format.")
+    ] = False,
+    markdown: Annotated[
+        bool, typer.Option(envvar="CORRAL_MARKDOWN", help="Render Markdown in a terminal.")
+    ] = True,
+    history: Annotated[
+        bool, typer.Option(envvar="CORRAL_HISTORY", help="Keep what you type in a chat, for Up and Ctrl-R.")
+    ] = True,
+    local: Annotated[
+        bool,
+        typer.Option(
+            "--local", envvar="CORRAL_LOCAL", help="Load the model here, even if a server is running."
+        ),
+    ] = False,
+    host: Host = DEFAULT_PLACE.host,
+    port: Port = DEFAULT_PLACE.port,
+    key: Key = None,
+    yes: Yes = False,
     *,
     sources: dict[str, Any],
     options: dict[str, Any],
-    chat_options: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Answer one prompt, or chat in the terminal.
 
-    Piped input is put before PROMPT. With neither, an interactive chat starts.
+    Piped input is put before PROMPT. With neither, an interactive chat starts. A running server is used if it has
+    the model and no setting is given. Every request option is a flag; --help-all lists them.
     """
-    Options.from_keywords(options)  # A wrong flag should not cost a download.
-    ChatOptions.from_keywords(chat_options)
+    # A wrong flag should not cost a download.
+    options = parse_options(options | ({"json_schema": json_schema} if json_schema is not None else {}))
+    images = [read_image(path) for path in image or ()]
     piped = not (sys.stdin and sys.stdin.isatty())
     text = "\n\n".join(filter(None, [_read_piped() if piped and sys.stdin else "", " ".join(prompt or ())]))
     if not text and (piped or prompt):
         raise InvalidRequestError("There is no prompt. Give one after the model's name, or pipe one in.")
-    with Engine(**sources, **settings) as engine:
-        conversation = _Conversation(engine, model, system, options, chat_options)
+    connector = Connector(None if local else Server(host, port, key), sources, settings, yes)
+    with ExitStack() as connection:
+        conversation = Conversation(
+            connection.enter_context(connector.connect(*connector.locate(model))),
+            options,
+            system,
+            keep_alive=settings.get("keep_alive"),
+            truncates=not text,
+            verbose=verbose,
+            markdown=markdown,
+            as_json=as_json,
+        )
+        conversation.attach(images)
         if text:
             conversation.answer(text)
-        else:
-            _chat_loop(conversation)
+            return
+        from corral.cli.chat.commands import Commands
+        from corral.cli.chat.prompt import chat_loop  # It imports prompt_toolkit, which is slow.
+
+        chat_loop(conversation, Commands(conversation, connector, connection), keeps_history=history)
 
 
 def _read_piped() -> str:
@@ -79,90 +122,3 @@ def _read_piped() -> str:
         raise InvalidRequestError("The piped input is not text in UTF-8 or UTF-16. Convert it.") from None
     finally:
         reminder.cancel()
-
-
-def _load(engine: Engine, model: str) -> ModelFacts:
-    """Load the model, with a progress bar if standard error is a terminal."""
-    if not sys.stderr.isatty():
-        return engine.load(model)
-    with progress_on_stderr() as progress:
-        return engine.load(model, progress=progress)
-
-
-class _Conversation:
-    """A chat with one model, and its history. A model with no chat template completes each text on its own."""
-
-    def __init__(
-        self,
-        engine: Engine,
-        model: str,
-        system: str | None,
-        options: dict[str, Any],
-        chat_options: dict[str, Any],
-    ) -> None:
-        self._chat_options = chat_options
-        self._engine, self._model, self._options = engine, model, options
-        self._system_messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        self.history: list[Message] = []
-        kind = _load(engine, model).kind
-        if kind not in ("chat", "completion"):
-            raise InvalidRequestError(
-                f"{model} is for {kind} and writes no text. Use it through `corral serve`."
-            )
-        self._is_chat = kind == "chat" or bool(system)
-
-    def answer(self, text: str) -> None:
-        """Stream the reply to `text` to the terminal, and add both to the history."""
-        question = {"role": "user", "content": text}
-        if self._is_chat:
-            messages = [*self._system_messages, *self.history, question]
-            request = inputs.chat(messages, self._options | self._chat_options)
-        else:
-            request = inputs.complete(text, Options.from_keywords(self._options))
-        request = replace(request, fallback=Options.from_keywords(_DEFAULTS))
-        stream = Stream(partial(self._engine.events, self._model, request))
-        reply_text, was_reasoning = "", False
-        try:
-            for delta in stream:
-                reply_text += delta.text
-                if delta.reasoning:
-                    print_reasoning(delta.reasoning)
-                elif was_reasoning and delta.text:
-                    print_reasoning("\n\n")
-                was_reasoning = bool(delta.reasoning)
-                print(escape_controls(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
-        finally:
-            # The text that came before Ctrl-C is part of the conversation too.
-            if reply_text:
-                self.history += [question, {"role": "assistant", "content": reply_text}]
-                print(flush=True)
-        if stream.reply.warning:
-            complain(stream.reply.warning)
-
-
-def _chat_loop(conversation: _Conversation) -> None:
-    """Read and answer lines until the user leaves."""
-    with suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` line editing and the arrow keys' history)
-    interrupt_on(signal.SIGINT)
-    tell(_COMMANDS)
-    while True:
-        try:
-            match line := input(">>> ").strip():
-                case "/bye" | "/exit" | "/quit":
-                    return
-                case "/clear":
-                    conversation.history.clear()
-                case _ if re.fullmatch(r"/[\w?]*", line):
-                    tell(_COMMANDS)
-                case _ if line:
-                    conversation.answer(line)
-        except KeyboardInterrupt:
-            print()
-        except EOFError:
-            print()
-            return
-        except ContextOverflowError as error:
-            complain(f"{error} /clear forgets the conversation.")
-        except (InvalidRequestError, WorkerError) as error:
-            complain(str(error))

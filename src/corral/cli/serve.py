@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from corral.catalog.modelfiles.kobold import ServerKeys, read_server_keys
+from corral.cli.completion import complete_model
 from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.localai import with_localai_flags
+from corral.cli.naming import Yes, expand, obtain
 from corral.cli.terminal import interrupt_on
 from corral.client.async_engine import AsyncEngine
 from corral.client.base import load_blocking
@@ -29,7 +31,10 @@ log = logging.getLogger(__name__)
 @flags_for("sources", Sources)
 @flags_for("where", ListenConfig)
 def serve(
-    models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, metavar="MODEL")] = None,
+    models: Annotated[
+        list[str] | None, typer.Argument(help=MODEL_HELP, metavar="MODEL", autocompletion=complete_model)
+    ] = None,
+    yes: Yes = False,
     *,
     where: dict[str, Any],
     sources: dict[str, Any],
@@ -65,7 +70,7 @@ def serve(
         suppress(KeyboardInterrupt),
     ):
         for model in models or ():
-            _load(engine, model)
+            _load(engine, obtain(engine.catalog, expand(engine.catalog, model), yes=yes))
         if (default := engine.default_model) and all(file.name != default for file in engine.loaded):
             _load(engine, default)
         if not engine.loaded:

@@ -1,9 +1,22 @@
 """Terminal output and signals for the commands. Results go to standard output, and all else to standard error."""
 
+import json
 import re
 import signal
 import sys
 from collections.abc import Sequence
+
+import msgspec
+from pydantic_core import to_jsonable_python
+
+from corral.catalog.fit import Fit
+
+FIT_WORDS: dict[Fit, str] = {
+    "gpu": "fits on the GPU",
+    "partly gpu": "fits partly on the GPU",
+    "cpu": "fits in RAM",
+    "too large": "too large for this machine",
+}
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,10 +36,25 @@ def complain(message: str) -> None:
     tell(f"corral: {message}")
 
 
-def print_reasoning(text: str) -> None:
-    """Print a model's reasoning, dimmed, to standard error if that is a terminal. A pipe gets only the answer."""
-    if sys.stderr.isatty():
-        print(f"\x1b[2m{escape_controls(text)}\x1b[0m", end="", file=sys.stderr, flush=True)
+def can_ask() -> bool:
+    """Return whether there is a user to see a question and to answer it."""
+    return bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def confirm(question: str, *, default: bool) -> bool:
+    """Ask a question in the terminal. Enter gives the default, and Ctrl-D means no."""
+    print(escape_controls(question), "[Y/n]" if default else "[y/N]", end=" ", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    return default if answer.isspace() else answer.strip().lower() in ("y", "yes")
+
+
+def print_json(value: object) -> None:
+    """Print a value as JSON. It is all ASCII, so that no text in it can drive the terminal."""
+    print(json.dumps(msgspec.to_builtins(value, enc_hook=_as_plain_data), indent=2), flush=True)
+
+
+def _as_plain_data(value: object) -> object:
+    return to_jsonable_python(value, fallback=str)
 
 
 def interrupt_on(*signals: signal.Signals) -> None:

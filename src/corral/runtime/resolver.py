@@ -94,6 +94,11 @@ class ModelResolver:
         """The file of every model that has been loaded, in the order of their first loads."""
         return list({_identity(file): file for file in list(self._served.values())}.values())
 
+    @property
+    def shared_settings(self) -> Mapping[str, Any]:
+        """The engine's settings, which apply where a model's own files say nothing."""
+        return self._settings
+
     def known(self, name: str, *, trusted: bool) -> ResolvedModel | None:
         """Return what a name resolved to a moment ago, or None if it needs `look_up`. This touches no file."""
         if self._pinned:

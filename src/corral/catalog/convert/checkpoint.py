@@ -12,7 +12,9 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from corral.config.backends import CONFIG
 from corral.core.errors import ModelError
+from corral.core.model_info import Kind
 
 T = TypeVar("T")
 
@@ -99,6 +101,22 @@ class Checkpoint:
         """Return the keys of an optional JSON file, without those that are null."""
         values = self.read(name, dict[str, Any]) if self.has(name) else {}
         return {key: value for key, value in values.items() if value is not None}
+
+    def kind(self) -> Kind | None:
+        """Return what the model does, judged by its class in config.json, or None if no backend runs its kind."""
+        config = self.settings(CONFIG)
+        names = config.get("architectures")
+        name = str(names[0]) if isinstance(names, list) and names else ""
+        if config.get("is_encoder_decoder"):
+            return None
+        if name.endswith("ForSequenceClassification"):
+            labels = config.get("id2label")
+            count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
+            return "rerank" if count == 1 else None
+        if name.endswith(("ForCausalLM", "LMHeadModel")):
+            return "embedding" if self.has("modules.json") else "completion"
+        reads_text = "vocab_size" in config and name.endswith(("Model", "ForMaskedLM"))
+        return "embedding" if reads_text else None
 
     def chat_templates(self) -> dict[str, str]:
         """Return the chat templates by their names. The usual one is called "default"."""

@@ -152,9 +152,10 @@ class Conversion:
             yield
         except UnconvertibleError as error:
             source = self._checkpoint.source
-            raise ModelError(
-                f"{source} cannot be converted: {error}; use a GGUF version of it, or try {source}:safetensors."
-            ) from error
+            remedy = f"use a GGUF version of it, or try {source}:safetensors"
+            if not self._checkpoint.kind():
+                remedy = "it is no decoder, text encoder or reranker, so choose another with `corral search`"
+            raise ModelError(f"{source} cannot be converted: {error}; {remedy}.") from error
 
 
 def _plan_tensors(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _REPOSITORY = re.compile(r"(?P<source>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[^:]+))?", re.ASCII)
+_SHORT_NAME = re.compile(r"[A-Za-z][\w.-]+(:[\w.-]+)?", re.ASCII)
 _MODEL_SUFFIXES = (".gguf", ".bin", ".safetensors", ".yaml", ".yml", ".kcpps", ".kcppt")
 
 
@@ -34,6 +35,11 @@ class RemoteSource:
         """The name that the model is listed under: the repository's or the folder's, and any `:quant`."""
         base = self.folder.name if self.folder else self.source
         return f"{base}:{self.quant}" if self.quant else base
+
+
+def is_short_name(name: str) -> bool:
+    """Return whether a name has the form of those in Ollama's library, such as `llama3.2` or `qwen3:8b`."""
+    return bool(_SHORT_NAME.fullmatch(name)) and not name.partition(":")[0].lower().endswith(_MODEL_SUFFIXES)
 
 
 def repository_source(name: str) -> RemoteSource | None:

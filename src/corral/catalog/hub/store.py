@@ -56,6 +56,8 @@ class Manifest(_Versioned, kw_only=True):
     """The repository's commit, or the source folder's fingerprint."""
     tags: tuple[str, ...] = ()
     """The other tags that meant this model in its repository, such as `Q4_K_M` for the quant `UD-Q4_K_M`."""
+    short_names: tuple[str, ...] = ()
+    """The names in Ollama's style that the user has pulled this model by, such as `qwen3:8b`."""
 
     @property
     def origin(self) -> RemoteSource:
@@ -97,6 +99,7 @@ class _Entry:
             problem=stale if self.manifest.is_stale() else None,
             origin=RemoteSource(origin.source, self.manifest.quant),
             aliases=tuple(RemoteSource(origin.source, tag).name for tag in self.manifest.tags),
+            short_names=self.manifest.short_names,
             configure=partial(_configure, origin),
         )
 
@@ -136,6 +139,14 @@ class ModelStore:
                 change = {"tags": (*manifest.tags, origin.quant)} if origin.quant else {"default": True}
                 return _write_entry(entry.folder, msgspec.structs.replace(manifest, **change)).candidate()
         return None
+
+    def add_short_name(self, model: Candidate, name: str) -> None:
+        """Let `name` mean a stored model from now on."""
+        assert model.origin
+        with self.workspace(model.origin):
+            if (entry := _read_entry(model.path.parent)) and (manifest := entry.manifest):
+                names = tuple(dict.fromkeys([*manifest.short_names, name]))
+                _write_entry(entry.folder, msgspec.structs.replace(manifest, short_names=names))
 
     @contextlib.contextmanager
     def workspace(self, origin: RemoteSource, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:

@@ -103,7 +103,8 @@ def _configure(name: str, layers: _Layers, config: ConfigBuilder) -> None:
     if "system" in last:
         config.set("system_prompt", last["system"].with_value(config.read_text(Path(last["system"].text()))))
     if "params" in last:
-        _read_parameters(_read_json_layer(last["params"]), config)
+        for entry in _read_json_layer(last["params"]).as_dict().values():
+            read_parameter(entry, config)
     if config.kind in ("chat", "completion"):
         _read_prompt(last, config)
 
@@ -119,18 +120,21 @@ def _read_projector(layer: ConfigEntry, config: ConfigBuilder) -> None:
         config.skip(layer, f"only Ollama's patched llama.cpp reads it. For images, {_REMEDY}")
 
 
-def _read_parameters(parameters: ConfigEntry, config: ConfigBuilder) -> None:
-    for key, entry in parameters.as_dict().items():
-        if key in _OBSOLETE:
-            config.skip(entry, _OBSOLETE[key])
-        elif entry.unquoted != _UNSET_VALUES.get(key, ""):
-            config.take(entry)
+def read_parameter(entry: ConfigEntry, config: ConfigBuilder) -> None:
+    """Apply one of Ollama's parameters, which the entry's key names."""
+    if entry.key in _OBSOLETE:
+        config.skip(entry, _OBSOLETE[entry.key])
+    elif entry.unquoted != _UNSET_VALUES.get(entry.key, ""):
+        config.take(entry)
 
 
 def _read_prompt(layers: dict[str, ConfigEntry], config: ConfigBuilder) -> None:
     """Set the chat template from the template layer, with the `messages` layer opening every conversation."""
-    layer = layers.get("template") or layers.get("prompt")
-    jinja = _choose_template(layer, layers, config) if layer else None
+    jinja = None
+    if layer := layers.get("template") or layers.get("prompt"):
+        template = GoTemplate(config.read_text(Path(layer.text())), layer.text())
+        keys = _read_json_layer(layers["config"]).as_dict() if "config" in layers else {}
+        jinja = choose_template(layer, template, config, built_in="renderer" in keys or "parser" in keys)
     if "messages" in layers:
         listed = (message.as_dict() for message in _read_json_layer(layers["messages"]).as_list())
         opening = [(m["role"].text(), m["content"].text()) for m in listed if {"role", "content"} <= m.keys()]
@@ -141,13 +145,13 @@ def _read_prompt(layers: dict[str, ConfigEntry], config: ConfigBuilder) -> None:
         config.set("chat_template", layers["model"].with_value(jinja))
 
 
-def _choose_template(layer: ConfigEntry, layers: dict[str, ConfigEntry], config: ConfigBuilder) -> str | None:
-    """Return the template layer as Jinja, or None where the GGUF's own is better. Ollama chooses the same way."""
-    template = GoTemplate(config.read_text(Path(layer.text())), layer.text())
-    built_in = "config" in layers and _read_json_layer(layers["config"]).as_dict().keys() & {
-        "renderer",
-        "parser",
-    }
+def choose_template(
+    layer: ConfigEntry, template: GoTemplate, config: ConfigBuilder, *, built_in: bool
+) -> str | None:
+    """Return a template as Jinja, or None where the GGUF's own is better. Ollama chooses the same way.
+
+    `built_in` says that the model names a renderer or a parser, which are part of Ollama.
+    """
     has_own = config.kind == "chat"
     if has_own and (built_in or re.fullmatch(r"\s*\{\{\s*\.Prompt\s*\}\}\s*", template.text)):
         return None

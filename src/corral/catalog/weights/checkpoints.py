@@ -26,7 +26,7 @@ def needs_transformers(checkpoint: Checkpoint) -> bool:
     try:
         read_config(checkpoint)
     except UnconvertibleError:
-        return _kind(checkpoint) is not None
+        return checkpoint.kind() is not None
     except ModelError:  # The conversion will report this error.
         return False
     return checkpoint.has(AUTOGPTQ_CONFIG)
@@ -34,7 +34,7 @@ def needs_transformers(checkpoint: Checkpoint) -> bool:
 
 def kind_of(checkpoint: Checkpoint) -> Kind:
     """Return what a checkpoint does, judged by its class in config.json. Raises `ModelError` if unsupported."""
-    if kind := _kind(checkpoint):
+    if kind := checkpoint.kind():
         return kind
     raise ModelError(f"{checkpoint.source} is no decoder, text encoder or reranker; choose another model.")
 
@@ -71,22 +71,6 @@ def count_weights(path: Path) -> int:
     if not files:
         raise ModelError(f"{path.parent} has no safetensors files; save the model with save_pretrained.")
     return sum(map(_count_in_file, files))
-
-
-def _kind(checkpoint: Checkpoint) -> Kind | None:
-    config = checkpoint.settings(CONFIG)
-    names = config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else ""
-    if config.get("is_encoder_decoder"):
-        return None
-    if name.endswith("ForSequenceClassification"):
-        labels = config.get("id2label")
-        count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
-        return "rerank" if count == 1 else None
-    if name.endswith(("ForCausalLM", "LMHeadModel")):
-        return "embedding" if checkpoint.has("modules.json") else "completion"
-    reads_text = "vocab_size" in config and name.endswith(("Model", "ForMaskedLM"))
-    return "embedding" if reads_text else None
 
 
 def _count_in_file(path: Path) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from corral.apis.common import encoding
 from corral.apis.common.errors import HttpError
@@ -34,7 +35,7 @@ OPEN_SETTINGS = {
 _one_estimate = asyncio.Lock()
 
 
-class UnloadRequest(ConfigModel):
+class NameRequest(ConfigModel):
     model: str
 
 
@@ -75,6 +76,14 @@ async def list_loaded(serving: ReadyOrNot) -> Response:
     return json_response({"models": serving.engine.status()})
 
 
+@router.post("/find")
+async def find(body: NameRequest, serving: Ready) -> Response:
+    """Say which model a name means, and give its default options. Nothing is loaded."""
+    file = await serving.find(body.model)
+    found = {"name": file.name, "path": file.path, "source": file.source, "defaults": file.defaults}
+    return json_response(to_jsonable_python(found))
+
+
 @router.post("/estimate", dependencies=[Admin])
 async def estimate(body: SettingsRequest, serving: Ready) -> Response:
     """Say what a load with these settings would choose and take. Nothing is loaded or unloaded."""
@@ -97,7 +106,7 @@ async def load(body: LoadRequest, serving: Ready) -> Response:
 
 
 @router.post("/unload")
-async def unload(body: UnloadRequest, serving: Ready) -> Response:
+async def unload(body: NameRequest, serving: Ready) -> Response:
     """Unload a model. The answer comes when the model's requests have finished and its memory is free."""
     return json_response({"model": body.model, "unloaded": await serving.unload(body.model)})
 

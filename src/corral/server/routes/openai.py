@@ -12,7 +12,7 @@ from corral.apis.openai.protocol import (
     EmbeddingRequest,
     RerankRequest,
 )
-from corral.catalog import names
+from corral.catalog import ModelFile, ModelInfo, names
 from corral.core.errors import ModelNotFoundError
 from corral.server.serving import Ready, Serving
 from corral.server.sse import json_response
@@ -64,11 +64,20 @@ async def get_model(name: str, serving: Ready) -> Response:
 
 async def _models(serving: Serving) -> dict[str, Json]:
     engine = serving.engine
-    created = dict.fromkeys((file.name for file in engine.loaded), serving.state.started)
-    for info in await asyncio.to_thread(engine.catalog.list):
-        if not info.problem:
-            created.setdefault(info.name, info.modified)
-    return {
-        name: {"id": name, "object": "model", "created": int(seconds), "owned_by": "corral"}
-        for name, seconds in created.items()
-    }
+    listed = {info.name: info for info in await asyncio.to_thread(engine.catalog.list) if not info.problem}
+    models: dict[str, Json] = {}
+    described: list[ModelFile | ModelInfo] = [*engine.loaded, *listed.values()]
+    for model in described:
+        info, facts = listed.get(model.name), serving.loaded_facts(model.name)
+        # Until a model is loaded, its context is the one that it will ask for.
+        wanted = model.settings.get("context") or engine.resolver.shared_settings.get("context")
+        entry = {
+            "id": model.name,
+            "object": "model",
+            "created": int(info.modified if info and model is info else serving.state.started),
+            "owned_by": "corral",
+            "kind": facts.kind if facts else model.kind,
+            "context": facts.context if facts else wanted or (info.trained_context if info else None),
+        }
+        models.setdefault(model.name, entry)
+    return models
