@@ -48,7 +48,7 @@ from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.runtime.threads import on_new_thread
+from corral.runtime.threads import Call
 from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle
 
 
@@ -113,7 +113,7 @@ class Engine(BaseEngine):
         The settings that were given to `load` are forgotten.
         """
         exits = self._unload(model)
-        on_new_thread(partial(wait, exits))  # Ctrl-C in a wait can leave the lock of a shared future held.
+        Call(partial(wait, exits)).start().result()  # Ctrl-C in `wait` could leave a shared future locked.
         return bool(exits)
 
     def chat(

@@ -3,12 +3,13 @@
 import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from queue import Empty
 from typing import Any
 
 from corral.catalog import Catalog, ModelFile, Progress
@@ -21,6 +22,7 @@ from corral.core.errors import CorralError, ModelError, ModelNotFoundError
 from corral.core.files import Stamp, cache_folder, stamp
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import ModelSpec
+from corral.runtime.threads import Call
 
 log = logging.getLogger(__name__)
 
@@ -125,9 +127,10 @@ class ModelResolver:
             return resolved
         # Its own files are unchanged, but a new one may claim the name. In a large catalog that takes a while to learn.
         self._resolved[key] = replace(resolved, file=_renewed(resolved.file))
-        search = threading.Thread(target=self._find_again, args=[key], name="corral-find", daemon=True)
-        search.start()
-        search.join(_PATIENCE_SECONDS)
+        with suppress(
+            Empty, CorralError, OSError
+        ):  # A name that no longer resolves is looked up again below.
+            Call(partial(self._find, key)).start().result(_PATIENCE_SECONDS)
         return self._resolved.get(key) or self._find(key, progress)
 
     def pin(self, resolved: ResolvedModel, catalog: Catalog) -> None:
@@ -164,10 +167,6 @@ class ModelResolver:
             self._checked.clear()  # Otherwise the model's other names would bring the old one back.
         self._resolved[key], self._checked[key] = resolved, time.monotonic()
         return resolved
-
-    def _find_again(self, key: _Key) -> None:
-        with suppress(Exception):  # The next request looks again, and gets the error.
-            self._find(key)
 
     def override(self, resolved: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
         """Give a model settings that come before all others, under each of its names."""

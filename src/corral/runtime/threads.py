@@ -1,5 +1,6 @@
 """The helper threads of a parent and of a worker. An error in one job never ends a thread that other jobs need."""
 
+import _thread
 import logging
 import math
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 log = logging.getLogger(__name__)
 
@@ -36,29 +37,34 @@ class Call(Generic[T]):
         except BaseException as error:
             self._outcome.put(error)
 
-    def result(self) -> T:
-        if isinstance(outcome := self._outcome.get(), BaseException):
+    def start(self) -> Self:
+        """Run the function on a new thread. Unlike `Thread.start`, this cannot be interrupted halfway."""
+        _thread.start_new_thread(self.run, ())
+        return self
+
+    def result(self, timeout: float | None = None) -> T:
+        """Return what the function returned, or raise what it raised. After `timeout` seconds, raise `Empty`."""
+        if isinstance(outcome := self._outcome.get(timeout=timeout), BaseException):
             raise outcome
         return outcome[0]
 
 
-def on_new_thread(function: Callable[[], T]) -> T:
-    """Call a function on a thread of its own. Ctrl-C then interrupts only the wait for it."""
-    call = Call(function)
-    threading.Thread(target=call.run, daemon=True).start()
-    return call.result()
+class LargeStackPool:
+    """A few threads with very large stacks, which take address space even while they are untouched."""
 
+    def __init__(self, threads: int, stack_bytes: int) -> None:
+        self._executor, self._stack_bytes = ThreadPoolExecutor(threads), stack_bytes
 
-def on_large_stack(function: Callable[[], T], stack_bytes: int) -> T:
-    """Call a function on a new thread with a stack of this size, which is given back afterwards."""
-    call = Call(function)
-    with _stack_size_lock:
-        usual_bytes = threading.stack_size(stack_bytes)
-        try:
-            threading.Thread(target=call.run, daemon=True).start()
-        finally:
-            threading.stack_size(usual_bytes)
-    return call.result()
+    def call(self, function: Callable[[], T]) -> T:
+        with (
+            _stack_size_lock
+        ):  # The size is the whole process's, and holds for any thread that `submit` starts.
+            usual_bytes = threading.stack_size(self._stack_bytes)
+            try:
+                future = self._executor.submit(function)
+            finally:
+                threading.stack_size(usual_bytes)
+        return future.result()
 
 
 class TimerThread:
@@ -146,9 +152,13 @@ class TenantPool:
         with self._lock:
             if self._started[tenant] < self._threads_per_tenant:
                 self._started[tenant] += 1
-                self._executor.submit(self._run, tenant, job)
+                self._start(tenant, job)
             else:
                 self._waiting.setdefault(tenant, deque()).append(job)
+
+    def _start(self, tenant: str, job: Task) -> None:
+        with _stack_size_lock:  # Or a new thread could get the stack of a `LargeStackPool`.
+            self._executor.submit(self._run, tenant, job)
 
     def _run(self, tenant: str, job: Task) -> None:
         try:
@@ -156,6 +166,6 @@ class TenantPool:
         finally:
             with self._lock:
                 if waiting := self._waiting.get(tenant):
-                    self._executor.submit(self._run, tenant, waiting.popleft())
+                    self._start(tenant, waiting.popleft())
                 else:
                     self._started[tenant] -= 1

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
@@ -47,7 +47,7 @@ from corral.runtime.ipc import (
     Unload,
     UseThreads,
 )
-from corral.runtime.threads import TenantPool, on_large_stack
+from corral.runtime.threads import LargeStackPool, TenantPool
 
 # Each message wakes the parent and its client, which then take a core from the model. So the deltas in the middle of
 # a fast stream are coalesced, though still sent more often than the eye can tell.
@@ -55,8 +55,6 @@ _COALESCE_SECONDS = 0.05
 _OPENING_DELTAS = 8
 _HEARTBEAT_SECONDS = 1
 
-# A stack takes address space even while it is untouched, so only this many threads at once have the largest.
-_LARGE_STACKS = 4
 _STACK_BYTES = 2**24
 # A step gives up the interpreter's lock many times, and waits this long for it while a template is rendered.
 _SWITCH_SECONDS = 0.0002
@@ -75,7 +73,9 @@ class Worker:
         self._preparers = TenantPool(threads=12, threads_per_tenant=2)
         self._fetchers = TenantPool(threads=24, threads_per_tenant=8)
         """The threads for requests whose images come from another server, so that those hold up no others."""
-        self._large_stacks = threading.Semaphore(_LARGE_STACKS)
+        self._compilers = LargeStackPool(4, system.LARGEST_STACK_BYTES)
+        """The threads for requests with grammars. llguidance recurses along their rules, and an overflow is fatal."""
+        self._fetching_compilers = LargeStackPool(4, system.LARGEST_STACK_BYTES)
         self._backend: Backend[Any]
 
     def listen(self, messages: Iterator[Message]) -> None:
@@ -155,12 +155,8 @@ class Worker:
                 self._fetchers.submit(message.tenant, partial(self._prepare, message, may_wait=True))
                 return
             prepare = partial(self._prepare_while_wanted, message.request_id, request)
-            if _has_grammar(request):
-                # llguidance recurses along a grammar's rules, and an overflow would end the process.
-                with nullcontext() if may_wait else self._large_stacks:
-                    job = on_large_stack(prepare, system.LARGEST_STACK_BYTES)
-            else:
-                job = prepare()
+            compilers = self._fetching_compilers if may_wait else self._compilers
+            job = compilers.call(prepare) if _has_grammar(request) else prepare()
         except Cancelled:
             return
         except CorralError as error:

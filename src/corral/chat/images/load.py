@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import httpx
 
 _FETCH_TIMEOUT_SECONDS = 10
+_BASE64_CHARACTERS = 2**18
 _MAX_REDIRECTS = 3
 
 
@@ -64,7 +65,13 @@ def _decode_data_url(url: str) -> bytes:
         if not header.lower().endswith(";base64"):
             raise ValueError
         data = "".join(data.split())
-        return base64.b64decode(data + "=" * (-len(data) % 4), altchars=b"-_", validate=True)
+        # In one call, a large image would keep the interpreter's lock from the step loop.
+        parts = (
+            data[start : start + _BASE64_CHARACTERS] for start in range(0, len(data), _BASE64_CHARACTERS)
+        )
+        return b"".join(
+            base64.b64decode(part + "=" * (-len(part) % 4), b"-_", validate=True) for part in parts
+        )
     except ValueError:
         raise InvalidRequestError(
             "An image's data: URL is not base64. Write data:image/png;base64,..."
