@@ -8,7 +8,7 @@ import pytest
 
 import corral
 from corral.llama import devices
-from tests import multimodal, simulated_gpu, tiny
+from tests import architectures, multimodal, simulated_gpu, tiny
 
 MIB = 2**20
 RESERVE_MIB = 1024
@@ -131,6 +131,28 @@ def test_a_prediction_block_keeps_no_layer_off_the_gpu(engine, architecture, car
     plan = engine.estimate(architecture("qwen35+mtp"), gpu_layers=999, **card(4096))
     input_embeddings = 256 * 4 * len(tiny.TOKENS)
     assert (plan.memory.cache, plan.memory.weights) == (0, input_embeddings)
+
+
+@pytest.mark.parametrize("arch", ["qwen35moe", "gemma4"])
+def test_the_estimate_with_a_prediction_head_is_what_is_allocated(engine, simulate, tmp_path, arch):
+    model, head = architectures.write_with_side_head(tmp_path, arch)
+    settings = simulate(2048) | {"context": 2048}
+    without, facts = engine.estimate(model, mtp=False, **settings), engine.load(model, **settings)
+    assert facts.gpu_memory[0].weights - without.gpu_memory[0].weights > 0.8 * head.stat().st_size
+    engine.complete(model, [*range(270, 320)] * 12, max_tokens=4)
+    held_bytes = simulated_gpu.held_bytes(tmp_path / "held", engine.status()[0].pid)
+    assert held_bytes == pytest.approx(facts.memory.gpu, rel=0.001)
+
+
+def test_a_prediction_head_displaces_no_layer(engine, architecture, simulate):
+    model, settings = architecture("qwen35+mtp"), {"kv_tokens": 32768, "context": 32768}
+    without = engine.estimate(model, mtp=False, **settings, **simulate(2048))
+    plan = engine.estimate(model, **settings, **simulate(RESERVE_MIB + without.memory.gpu // MIB + 1))
+    assert (plan.gpu_layers, plan.context, plan.gpu_memory[0].weights) == (
+        3,
+        32768,
+        without.gpu_memory[0].weights,
+    )
 
 
 def test_the_projector_counts_where_it_lies(engine, dense, card, tmp_path):

@@ -317,7 +317,7 @@ class UnallocatedModel(ModelBase):
     def memory_use(self, size: ContextSize, head_of: "UnallocatedModel | None" = None) -> MemoryUse:
         """Return the memory that the weights and a context of this size would take.
 
-        With `head_of`, the context is that of this file's MTP head, as it drafts for that model.
+        With `head_of`, the context is that of this file's MTP head, as it drafts for that model's context of this size.
         """
         if size.cells > _MAX_MEASURED_CELLS >= 2 * size.batch_tokens:
             step = _MAX_MEASURED_CELLS // 2
@@ -334,6 +334,7 @@ class UnallocatedModel(ModelBase):
             target = None
             if head_of:
                 contexts.callback(llama_cpp.llama_free, target := head_of.new_context(size))
+                size = size.for_mtp_head()
             contexts.callback(llama_cpp.llama_free, context := self.new_context(size, target))
             use = memory_breakdown.measure(context, self.placement)
         # A context that pools makes no logits.

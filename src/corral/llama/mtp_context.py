@@ -22,7 +22,7 @@ import numpy as np
 from corral.core.types import Floats, KVState, Positions
 from corral.llama.context import Context, view
 from corral.llama.model import Model
-from corral.llama.mtp_head import MAX_BACKLOG_TOKENS, head_size, shares_kv
+from corral.llama.mtp_head import MAX_BACKLOG_TOKENS, shares_kv
 from corral.llama.params import ContextSize
 
 
@@ -52,7 +52,7 @@ class _HeadContext(Context):
     """The head's own libllama context."""
 
     def __init__(self, head: Model, target: Context) -> None:
-        super().__init__(head, head_size(target.size), head_of=target)
+        super().__init__(head, target.size.for_mtp_head(), head_of=target)
         llama_cpp.llama_set_embeddings_nextn(self.handle, True, True)
 
     def end(self, sequence: int) -> int:

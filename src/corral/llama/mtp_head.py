@@ -30,8 +30,6 @@ _BLOCK_TENSORS = {
 # Gemma's assistant attends to the model's own KV cache, so these must be the same in both.
 _SHARED_KV_KEYS = ("key_length", "value_length", "key_length_swa", "value_length_swa")
 _FLOAT_BYTES = 4
-# A head's compute buffer grows with its batch, and is as large as its model's would be.
-_MAX_BATCH_TOKENS = 256
 
 MAX_BACKLOG_TOKENS = 64
 """The head computes the model's tokens once this many have gathered, or when it is to draft."""
@@ -66,19 +64,13 @@ class UnallocatedHead:
 
     def memory_use(self, model: UnallocatedModel, size: ContextSize) -> MemoryUse:
         """Return the memory that the head adds to a placed model with a context of this size."""
-        use = self._placed(self.placement(model.placement)).memory_use(head_size(size), head_of=model)
+        use = self._placed(self.placement(model.placement)).memory_use(size, head_of=model)
         if self.is_built_in:
             use = replace(use, weights=use.weights - model.memory_use(size).weights)
         # RAM holds a batch of hidden states in the model's output buffer, in the backlog, and as the head's input.
         hidden_states = np.zeros_like(use.compute)
         hidden_states[0] = 3 * (size.batch_tokens + MAX_BACKLOG_TOKENS) * model.embedding_size * _FLOAT_BYTES
         return replace(use, compute=use.compute + hidden_states)
-
-
-def head_size(size: ContextSize) -> ContextSize:
-    """Return the size of a head's context, given its model's. It drafts one token at a time for each sequence."""
-    batch_tokens = max(min(size.batch_tokens, _MAX_BATCH_TOKENS), size.sequences)
-    return ContextSize(size.cells, size.sequences, batch_tokens, size.sequences, size.threads)
 
 
 def _belongs_to(head: UnallocatedModel, model: UnallocatedModel) -> bool:
@@ -98,9 +90,7 @@ def _check_block(head: UnallocatedModel) -> None:
     if architecture not in _BLOCK_TENSORS:
         raise ModelError(f"Corral cannot run the heads of {architecture}.")
     if (blocks := head.metadata(f"{architecture}.nextn_predict_layers")) != "1":
-        raise ModelError(
-            f"It has {blocks or 0} blocks, and llama.cpp runs only a single one for {architecture}."
-        )
+        raise ModelError(f"It has {blocks or 0} blocks, and Corral runs only heads of one.")
     if float(head.metadata(f"{architecture}.attention.temperature_scale") or 0):
         raise ModelError("llama.cpp cannot run it with a scaled attention temperature.")
     for name in ("nextn.eh_proj", *_BLOCK_TENSORS[architecture]):

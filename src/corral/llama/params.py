@@ -70,6 +70,8 @@ _ROPE_SETTINGS = (
 # `auto_rope` leaves alone a model with any other RoPE base, and a context length up to this one.
 _USUAL_ROPE_BASES = (10_000, 500_000)
 _AUTO_ROPE_ABOVE_TOKENS = 2048
+# An MTP head's compute buffer grows with its batch, and is as large as its model's would be.
+_MAX_HEAD_BATCH_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,11 @@ class ContextSize:
     """Whether the context gives pooled embeddings, even if its model generates."""
     rollback_tokens: int = 0
     """How many tokens a recurrent state can be cut back by. Each takes another state for each sequence (`n_rs_seq`)."""
+
+    def for_mtp_head(self) -> "ContextSize":
+        """Return the size of the context of an MTP head, which drafts one token at a time for each sequence."""
+        batch_tokens = max(min(self.batch_tokens, _MAX_HEAD_BATCH_TOKENS), self.sequences)
+        return ContextSize(self.cells, self.sequences, batch_tokens, self.sequences, self.threads)
 
 
 @dataclass(frozen=True)
