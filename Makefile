@@ -4,7 +4,7 @@ BIN = .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS = tests/extras tests/webui
 
-.PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates install native
+.PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates compare-mtp install native
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -40,6 +40,9 @@ bench-large: .peer/bin/llama-server
 
 compare-templates: .peer/bin/llama-server
 	$(BIN)/python -m bench.templates $(FLAGS)
+
+compare-mtp: .peer/bin/llama-server
+	$(BIN)/python -m bench.mtp $(FLAGS)
 
 .peer/bin/llama-server: | install
 	bench/build-peer .peer

@@ -52,7 +52,8 @@ class ReferenceHead:
             return x / np.sqrt((x**2).mean(-1, keepdims=True) + EPSILON) * self._weights[name]
 
         def linear(name, x):
-            return x @ self._weights[name].T
+            # BLAS would start threads, which is slow while other tests run.
+            return np.einsum("...i,oi->...o", x, self._weights[name])
 
         embeddings = self._weights["nextn.embed_tokens"][tokens]
         x = linear("nextn.eh_proj", np.hstack((norm("nextn.enorm", embeddings), norm("nextn.hnorm", states))))

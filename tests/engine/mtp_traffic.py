@@ -56,6 +56,7 @@ def kind_of(model):
 def start(model, head, scarce=None, fake_images=None, **changes):
     """Return a `Traffic` with drafts and offloading, and its context. `changes` override the `SchedulerConfig`."""
     config = replace(tight_config(kind_of(model), scarce, model.sliding_window), **changes)
+    config = config if model.can_roll_back else replace(config, rollback_tokens=0)
     context = RecordingContext(model, context_size_of(config, threads=1), head)
     context.traffic = Traffic(
         context, config, model.vocab, drafts=True, ram_bytes=2**28, fake_images=fake_images

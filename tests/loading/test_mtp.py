@@ -91,6 +91,11 @@ def test_a_file_beside_the_model_that_does_not_suit_it_is_left_out(
         assert LEFT_OUT in caplog.text and reason in caplog.text
 
 
+def test_a_model_that_is_split_by_tensors_has_no_head(loader, drafts, beside, caplog):
+    assert not drafts(loader(*beside, split_mode="tensor"))
+    assert LEFT_OUT in caplog.text
+
+
 def test_a_head_that_fails_at_the_load_is_left_out(loader, drafts, beside, monkeypatch, caplog):
     monkeypatch.setattr(mtp_context._HeadContext, "run", lambda *_: False)
     assert not drafts(loader(*beside))

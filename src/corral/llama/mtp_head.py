@@ -45,12 +45,16 @@ class UnallocatedHead:
 
     def __init__(self, model: UnallocatedModel, side_parts: Sequence[Path] = ()) -> None:
         """Raise `ModelError` with the reason, if the head cannot be used."""
+        # In ggml's meta backend, the passes of Gemma's head corrupt those of its model, with which it shares tensors.
+        # A head in the model's file shares tensors too.
+        if model.settings.split_mode == "tensor":
+            raise ModelError("llama.cpp can give wrong replies with one when split_mode is tensor.")
         self.is_built_in = not side_parts
         if side_parts:
             self.file = UnallocatedModel(side_parts, model.settings.for_mtp_head(), load_mtp=True)
         else:
             self.file = model.with_mtp_layers()
-        if not self.is_built_in and not _belongs_to(self.file, model):
+        if side_parts and not _belongs_to(self.file, model):
             raise ModelError("It was made for another model.")
         if not shares_kv(self.file):
             _check_block(self.file)

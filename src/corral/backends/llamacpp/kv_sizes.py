@@ -91,9 +91,15 @@ class CacheRates:
 class KVSizer:
     """Gives the least and the wanted `KVSizes` of a model that generates, and the scheduler's limits for each."""
 
-    def __init__(self, model: UnallocatedModel, cell_range: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self,
+        model: UnallocatedModel,
+        cell_range: tuple[int, int] | None = None,
+        *,
+        has_mtp_head: bool = False,
+    ) -> None:
         """A draft model is given the `cell_range` of the model that it drafts for."""
-        self._model, self._settings = model, model.settings
+        self._model, self._settings, self._has_mtp_head = model, model.settings, has_mtp_head
         self.cell_range = cell_range or self._default_cell_range()
         """The smallest and the largest KV cache that may be chosen."""
         self._rates = rates = CacheRates.of(model)
@@ -166,7 +172,7 @@ class KVSizer:
         if not (settings.drafts and self._model.can_roll_back):
             return 0
         tokens = min(settings.n_draft or _DEFAULT_ROLLBACK_TOKENS, _MAX_ROLLBACK_TOKENS)
-        drafts_every_step = settings.draft_model or self._model.mtp_layers
+        drafts_every_step = settings.draft_model or self._has_mtp_head
         slots = _USEFUL_CHECKPOINTED_SLOTS if drafts_every_step else min(_SLOTS_BEFORE_ROLLBACK, most_slots)
         return tokens if slot_bytes >= self._slot_bytes(tokens) * (settings.parallel or slots) else 0
 

@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 _READ_WEIGHTS_SHARE = 0.125
 # After a GPU has refused an allocation, the next plan takes this share of what the last one did.
 _RETRY_GPU_SHARE = 0.8
-_NO_ROOM_FOR_HEAD = "No memory is left for it. To make room, lower context or gpu_layers, or raise n_cpu_moe."
 
 _GPU_SETTINGS = (
     "gpu_layers",
@@ -77,12 +76,12 @@ class Loader:
             self._head_error = error
         process_bytes = psutil.Process().memory_info().rss
         self._planner = MemoryPlanner(
-            spec, self._model, self._draft, self._gpus, ceiling_bytes, process_bytes
+            spec, self._model, self._draft, self._head, self._gpus, ceiling_bytes, process_bytes
         )
         gpu_ceilings = self._gpu_budgets(held_gpu_bytes)
         self.least_bytes = self._planner.plan(Budget(0, gpu_ceilings)).estimate.total
         self.gpu_needs = self._gpu_needs(gpu_ceilings)
-        plan = self._planner.plan(Budget(ceiling_bytes, gpu_ceilings), self._head)
+        plan = self._planner.plan(Budget(ceiling_bytes, gpu_ceilings))
         self.wanted = Forecast(
             context=plan.context_length,
             kv_tokens=plan.cells,
@@ -112,13 +111,13 @@ class Loader:
 
     def plan(self, budget_bytes: int) -> MemoryPlan:
         """Return the best plan within this much RAM and what is free of the GPUs, or the least one if none fits."""
-        return self._planner.plan(Budget(budget_bytes, self._gpu_budgets()), self._head)
+        return self._planner.plan(Budget(budget_bytes, self._gpu_budgets()))
 
     def load(self, threads: int, budget_bytes: int, progress: Progress = lambda _: None) -> Backend[Any]:
-        """Load by the best plan, and by ever smaller ones for as long as an allocation fails."""
+        """Load by the best plan. While an allocation fails, go on without any MTP head, and then by smaller plans."""
         path, settings = self._model.path, self._model.settings
         budget = Budget(budget_bytes, self._gpu_budgets())
-        plan = self._planner.plan(budget, self._head)
+        plan = self._planner.plan(budget)
         self._check_ram(plan, budget_bytes)
         for line in (
             *_unused_setting_warnings(self._model, self._gpus),
@@ -136,15 +135,15 @@ class Loader:
                 return self._load_by(plan, threads, progress)
             except (AllocationError, ModelError) as error:
                 mtp.report_left_out(path, f"The load failed with it: {error}")
-                plan = self._planner.plan(budget)
-        elif self._head or self._head_error:
-            mtp.report_left_out(path, self._head_error or _NO_ROOM_FOR_HEAD)
+                plan = self._planner.plan(budget, with_head=False)
+        elif reason := self._head_error or plan.why_no_mtp_head:
+            mtp.report_left_out(path, reason)
         while True:
             try:
                 return self._load_by(plan, threads, progress)
             except AllocationError as error:
                 failed, budget = plan, _shrunk(budget, plan, in_ram=error.in_ram)
-                if (plan := self._planner.plan(budget)).estimate == failed.estimate:
+                if (plan := self._planner.plan(budget, with_head=False)).estimate == failed.estimate:
                     raise _allocation_error(path, error, settings) from None
                 self._check_ram(plan, budget_bytes)
                 log.warning("%s", _retry_warning(path, error, plan))
@@ -158,6 +157,7 @@ class Loader:
     def _load_by(self, plan: MemoryPlan, threads: int, progress: Progress) -> Backend[Any]:
         """Load the weights and allocate the contexts. If that fails, free them all again."""
         head = self._head if plan.has_mtp_head else None
+        # A head in the model's own file is loaded as a part of the model.
         second = head.file if head and not head.is_built_in else self._draft
         weights_bytes = sum(one.weights_bytes for one in (self._model, second) if one)
         cache_bytes = plan.estimate.cache + sum(gpu.cache for gpu in plan.gpu_memory)
@@ -180,13 +180,10 @@ class Loader:
                 )
                 return on_failure.enter_context(closing(model))
 
-            draft = None
-            if head:
-                draft = load_weights(head.file, head.placement(plan.placement))
-            elif self._draft:
+            draft = load_weights(head.file, head.placement(plan.placement)) if head else None
+            model = draft if draft and not second else load_weights(self._model, plan.placement)
+            if self._draft:
                 draft = load_weights(self._draft, for_draft(plan.placement, self._model, self._draft))
-            is_one_file = head and head.is_built_in
-            model = draft if draft and is_one_file else load_weights(self._model, plan.placement)
             backend: Backend[Any]
             if model.is_pooling:
                 backend = PoolingBackend(model, self._spec, plan)

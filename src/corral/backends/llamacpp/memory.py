@@ -37,6 +37,7 @@ _FLOOR_CONTEXT = 32768
 _RAM_CELL_SHARE, _GPU_CELL_SHARE, _SLOT_SHARE = 0.25, 0.75, 0.1
 # The planner chooses among this many sizes between the least and the wanted.
 _SEARCH_STEPS = 256
+_NO_ROOM_FOR_HEAD = "No memory is left for it. To make room, lower context or gpu_layers, or raise n_cpu_moe."
 
 # A text to embed or rerank is computed in one step, whose memory grows with the text's length.
 _MIN_POOLING_CONTEXT, _MAX_DEFAULT_POOLING_CONTEXT = 512, 8192
@@ -77,6 +78,8 @@ class MemoryPlan:
     sizes: KVSizes | None = None
     """The sizes of the caches, if the model generates."""
     has_mtp_head: bool = False
+    why_no_mtp_head: str | None = None
+    """The reason, if the planner had to leave the model's MTP head out."""
 
     def fits_gpus(self, budget: Budget) -> bool:
         return all(gpu.total <= budget.gpu_bytes[gpu.id] for gpu in self.gpu_memory)
@@ -93,6 +96,7 @@ class MemoryPlanner:
         spec: LoadSpec,
         model: UnallocatedModel,
         draft: UnallocatedModel | None,
+        head: UnallocatedHead | None,
         gpus: Sequence[Device],
         ceiling_bytes: int,
         process_bytes: int,
@@ -104,7 +108,8 @@ class MemoryPlanner:
             ceiling_bytes,
             process_bytes,
         )
-        self._sizer = None if model.is_pooling else KVSizer(model)
+        self._head = head
+        self._sizer = None if model.is_pooling else KVSizer(model, has_mtp_head=head is not None)
         self._draft_sizer = KVSizer(draft, self._sizer.cell_range) if draft and self._sizer else None
         self._placed = cache(UnallocatedModel.placed)
         self._pooling_sizes: list[ContextSize | None] = [*self._list_pooling_sizes()] or [None]
@@ -116,26 +121,29 @@ class MemoryPlanner:
                 self._floor = self._sizer.useful(min(without_gpus.context_length, _FLOOR_CONTEXT))
             self._floor_pooling = without_gpus.pooling
 
-    def plan(self, budget: Budget, head: UnallocatedHead | None = None) -> MemoryPlan:
+    def plan(self, budget: Budget, *, with_head: bool = True) -> MemoryPlan:
         """Return the best plan that fits the budget. If the RAM is too little for any, return the least.
 
-        The plan has the MTP head if that fits too.
+        Unless `with_head` is off, the plan has the model's MTP head if that fits too.
         """
         options = placements.gpu_sets(self._gpus, budget.gpu_bytes, self._settings)
         fitted = [self._place(gpus, budget) for gpus in options]
         plan = self._grow(
             max(fitted, key=lambda one: (self._holds_floor(one, budget), placements.rank(one))), budget
         )
-        return self._add_head(plan, head, budget) if head else plan
+        return self._add_head(plan, self._head, budget) if self._head and with_head else plan
 
     def _add_head(self, plan: MemoryPlan, head: UnallocatedHead, budget: Budget) -> MemoryPlan:
-        """Add an MTP head to a plan, with smaller caches if need be. Return the plan as it is if that cannot fit."""
+        """Add an MTP head to a plan, with smaller caches if need be. If that fails, add the reason instead."""
         assert self._sizer and plan.sizes
         measure = partial(self._measure, plan.placement, pooling=plan.pooling, head=head)
         floor = self._sizer.useful(min(plan.context_length, _FLOOR_CONTEXT))
         floor = replace(floor, cells=min(floor.cells, plan.cells), slots=min(floor.slots, plan.sizes.slots))
-        with_head = measure(_largest(floor, plan.sizes, lambda sizes: measure(sizes).fits(budget)))
-        return with_head if with_head.fits(budget) else plan
+        try:
+            with_head = measure(_largest(floor, plan.sizes, lambda sizes: measure(sizes).fits(budget)))
+        except ModelError as error:
+            return replace(plan, why_no_mtp_head=str(error))
+        return with_head if with_head.fits(budget) else replace(plan, why_no_mtp_head=_NO_ROOM_FOR_HEAD)
 
     def _place(self, gpus: tuple[Device, ...], budget: Budget) -> Placement:
         """Return the best placement on these GPUs that holds the floor, or else the one that takes least of them."""

@@ -44,10 +44,12 @@ _UNUSED_REASONS = {
         "Corral does not have KoboldCpp's launcher"
     ),
     "failsafe": "the instruction sets are chosen when llama.cpp is built",
-    r"autofit\w* smartcache nofastforward useswa noswa swapadding enableguidance": "Corral decides this by itself",
+    r"autofit\w* smartcache nofastforward useswa noswa swapadding enableguidance usemtp": (
+        "Corral decides this by itself"
+    ),
     (
         "device overridenativecontext visionmaxres genlimit gendefaultsoverwrite "
-        r"draftgpu\w+ (no)?pipelineparallel usemtp"
+        r"draftgpu\w+ (no)?pipelineparallel"
     ): "Corral has no such setting",
 }
 

@@ -29,10 +29,11 @@ class DraftModel:
         device = replace(runner.config.device, min_checkpoint_gap=1)
         self._scheduler = Scheduler(replace(runner.config, device=device))
 
-    def can_extend(self, tokens: Tokens, count: int) -> bool:
-        """Whether this model knows all of `tokens`, and its context has room for `count` more."""
+    def can_extend(self, sequence: Sequence, count: int) -> bool:
+        """Whether this model knows all of a sequence's tokens, so no image, and has room for `count` more."""
+        tokens = sequence.tokens
         knows_all = self._own_vocab_size >= len(self._logits) or int(np.max(tokens)) < self._own_vocab_size
-        return knows_all and len(tokens) + count < self._context_length
+        return knows_all and not sequence.images and len(tokens) + count < self._context_length
 
     def step_seconds(self, completions: list[CompletionState]) -> float:
         """Predict the time to draft one token for each of the completions."""

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from corral.core.types import Floats
 from corral.engine.completion import CompletionState
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
-from corral.engine.tokens import Tokens
+from corral.engine.sequence import Sequence
 
 # A head that has not drafted for this many steps stops following the model, until it is asked to draft again.
 _IDLE_STEPS = 512
@@ -52,7 +52,7 @@ class MTPDrafter:
         self._guesses: WeakKeyDictionary[CompletionState, tuple[int, list[int]]] = WeakKeyDictionary()
         """The index at which each completion's last draft starts, and its first token if it has one."""
 
-    def can_extend(self, tokens: Tokens, count: int) -> bool:
+    def can_extend(self, sequence: Sequence, count: int) -> bool:
         """Whether the head offers to draft. Each step that may draft asks this, so an idle head is noticed here."""
         head = self._head
         if head.is_following and head.steps > self._drafted_at + _IDLE_STEPS:
@@ -90,7 +90,7 @@ class MTPDrafter:
             """Sample with the request's own sampler, under whose noise the head and the model agree most often."""
             completion = ready[seq_id]
             tokens, draft = completion.sequence.tokens, drafts[completion]
-            tokens.extend(draft)
+            tokens.extend(draft)  # Only for this call, since a copy would take longer as the prompt grows.
             try:
                 token = completion.sampler.sample_draft(logits, tokens, completion.prompt_length)
             finally:

@@ -219,8 +219,7 @@ class Proposer:
 
     def _model_candidate(self, completion: CompletionState) -> _Draft | None:
         model, sequence = self._model, completion.sequence
-        # The draft model has no image encoder.
-        if model and not sequence.images and model.can_extend(sequence.tokens, self._max_model_tokens):
+        if model and model.can_extend(sequence, self._max_model_tokens):
             return _Draft(DraftSource.MODEL, len(sequence.tokens))
         return None
 
