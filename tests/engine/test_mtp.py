@@ -68,6 +68,14 @@ def test_a_head_drafts_after_an_image(start, arch, layout):
     assert context.drafts and reply.usage.accepted_tokens > 0
 
 
+def test_a_broken_head_is_set_aside(start, monkeypatch, caplog):
+    traffic, context = start("glm4moe")
+    logits = context._head.logits
+    monkeypatch.setattr(context._head, "logits", lambda rows: logits(rows) * np.nan)
+    assert traffic.ask(text(10), max_tokens=8, **NOISY).usage.completion_tokens == 8
+    assert "set aside" in caplog.text and not context.is_following
+
+
 def test_a_head_that_is_never_right_rests_ever_longer(start, monkeypatch):
     monkeypatch.setattr(mtp, "_FIRST_REST_STEPS", 40)
     traffic, context = start("glm4moe")

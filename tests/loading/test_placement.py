@@ -145,7 +145,7 @@ def test_the_estimate_with_a_prediction_head_is_what_is_allocated(engine, simula
 
 
 def test_a_prediction_head_displaces_no_layer(engine, architecture, simulate):
-    model, settings = architecture("qwen35+mtp"), {"kv_tokens": 32768, "context": 32768}
+    model, settings = architecture("glm4moe+mtp"), {"context": 32768, "kv_tokens": 32768, "batch_tokens": 64}
     without = engine.estimate(model, mtp=False, **settings, **simulate(2048))
     plan = engine.estimate(model, **settings, **simulate(RESERVE_MIB + without.memory.gpu // MIB + 1))
     assert (plan.gpu_layers, plan.context, plan.gpu_memory[0].weights) == (

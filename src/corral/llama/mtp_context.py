@@ -101,10 +101,8 @@ class MTPContext(Context):
         stop. It is not called for a sequence whose last hidden state is unknown, nor if the head has no room.
         """
         self.catch_up(last_tokens)
-        head, backlogs = (
-            self._head,
-            {one: self._backlogs[one] for one in last_tokens if one in self._backlogs},
-        )
+        head = self._head
+        backlogs = {one: self._backlogs[one] for one in last_tokens if one in self._backlogs}
         inputs = {one: (last_tokens[one], backlog.states[-1]) for one, backlog in backlogs.items()}
         for depth in count():
             for sequence, (token, _) in inputs.items():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from corral.core.errors import ModelError
 from corral.core.types import Floats
 from corral.engine.completion import CompletionState
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
@@ -99,7 +100,11 @@ class MTPDrafter:
             return token if len(draft) < counts[completion] else None
 
         started = self.clock()
-        head.draft({seq_id: one.sequence.tokens[-1] for seq_id, one in ready.items()}, sample)
+        try:
+            head.draft({seq_id: one.sequence.tokens[-1] for seq_id, one in ready.items()}, sample)
+        except ModelError:  # Its logits are not numbers, so the proposer sets it aside for good.
+            head.follow(False)
+            raise
         if passes := max(map(len, drafts.values())):
             self._costs.observe(_shape([*ready.values()]), (self.clock() - started) / passes)
         self._guesses.update({one: (len(one.sequence.tokens), drafts[one][:1]) for one in ready.values()})
