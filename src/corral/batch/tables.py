@@ -1,7 +1,7 @@
 """Reads and writes tables as CSV, TSV, JSON Lines and Parquet, through DuckDB.
 
 Every value stays as it was written: a CSV's cells are text, and the values of JSON Lines are JSON. A table is
-streamed from its file, so memory does not grow with it. DuckDB is slow to import, and only this module does that.
+streamed from its file, and never held whole. DuckDB is slow to import, and only this module does that.
 """
 
 import csv
