@@ -154,6 +154,7 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in
         ("mmproj: gone.gguf", "line 2: `mmproj` names 'gone.gguf', which does not exist"),
         ("draft_model: acme/draft", "line 2: `draft_model` names 'acme/draft', which does not exist"),
         ("template:\n  chat: {{.Input}}", "line 3: .*put it in quotes"),
+        ("chat_template: empty.jinja", "line 2: `chat_template` names 'empty.jinja', which is empty"),
         ("template: chatml", "line 2: `template` must hold keys"),
         ("version: 2", "line 2: `version` is 2, .*upgrade"),
         ("backend: whisper", "line 2: `backend` is whisper"),
@@ -176,6 +177,7 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in
 def test_a_bad_file_is_named_with_line_and_cause_and_hides_nothing(text, fault, catalog, models):
     write_gguf(models / "weights.gguf")
     (models / "bad.yaml").write_text("model: weights.gguf\n" + text, errors="surrogateescape")
+    (models / "empty.jinja").touch()
     (models / "good.YML").write_text("model: weights.gguf")
     with pytest.raises(ModelError, match=rf"bad\.yaml.*{fault}") as raised:
         catalog.find("bad")

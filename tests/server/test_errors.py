@@ -44,7 +44,6 @@ def test_a_name_from_the_network_is_never_a_path_or_a_download(client, tiny_mode
         ("chat/completions", HELLO | {"tool_choice": "required"}, "there are no tools"),
         ("chat/completions", HELLO | {"function_call": {"name": "f"}}, "'f', which is not among"),
         ("chat/completions", HELLO | {"reasoning": {"effort": "much"}}, "reasoning.effort"),
-        ("chat/completions", HELLO | {"add_generation_prompt": False}, "only if the last message"),
         ("chat/completions", HELLO | {"keep_alive": "soon"}, "keep_alive"),
         ("chat/completions", HELLO | {"audio": {"voice": "a"}}, "audio is not supported"),
         ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image"),

@@ -44,3 +44,10 @@ def test_rerank(server):
     ]
     assert (best["index"], best["document"], second["index"]) == (1, documents[1], 2)
     assert best["relevance_score"] > second["relevance_score"]
+
+
+def test_llama_servers_objects_are_embedded_as_their_text(http):
+    parts = [{"type": "text", "text": "a "}, {"type": "text", "text": "cat"}]
+    body = {"model": "embedder", "input": ["a cat", {"content": parts}, {"prompt_string": "a cat"}]}
+    plain, *others = (item["embedding"] for item in http.post("/v1/embeddings", json=body).json()["data"])
+    assert others == [pytest.approx(plain, abs=1e-4)] * 2

@@ -44,3 +44,10 @@ def test_another_built_in_template_is_refused_by_name(http, model):
     reply = http.post("/v1/chat/completions", json={"model": model, "messages": HI})
     assert reply.status_code == 400
     assert "'mistral-v7' is no file, and of llama.cpp's built-in" in reply.json()["error"]["message"]
+
+
+def test_a_prompt_without_the_generation_prompt(http):
+    reply = http.post(
+        "/apply-template", json={"model": "sets-chatml", "messages": HI, "add_generation_prompt": False}
+    )
+    assert reply.json() == {"prompt": "<|im_start|>user\nHi<|im_end|>\n"}

@@ -47,7 +47,7 @@ class RenderedChat:
         user_counts = (count for count, message in enumerate(messages, 1) if message["role"] == "user")
         self.num_messages_to_last_user = max(user_counts, default=0)
         """How many messages there are up to and including the last user message."""
-        self.prompt = self._render(self._messages, add_generation_prompt=True)
+        self.prompt = self._render(self._messages, add_generation_prompt=chat.add_generation_prompt)
         """All that the template wrote, including the generation prompt."""
         self.reasoning_format = format_for_prompt(self.prompt, caps.reasoning_format)
         self.reply_prefix = self._reply_prefix(

@@ -45,6 +45,8 @@ class Chat(_Data, frozen=True):
     """The token ids of earlier turns, which go before the messages."""
     fallback: ChatOptions | None = None
     """An API's own default options, as in `Generate`."""
+    add_generation_prompt: bool = True
+    """Whether the template opens the assistant's turn after the messages."""
 
 
 class MultimodalPrompt(_Data, frozen=True):

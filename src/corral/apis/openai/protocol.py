@@ -103,7 +103,7 @@ class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
         default=0, ge=0, le=100, validation_alias=AliasChoices("top_logprobs", "n_probs")
     )
     add_generation_prompt: bool | None = None
-    """The opposite of `continue_final_message`."""
+    """The opposite of `continue_final_message`. If false after any other role's message, no reply is opened."""
     functions: list[dict[str, Any]] | None = None
     """The older form of `tools`. The reply then has one `function_call` at most."""
     function_call: str | dict[str, Any] | None = None
@@ -117,11 +117,6 @@ class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
         if continues is not None and continues == self.add_generation_prompt:
             raise ValueError(
                 "add_generation_prompt and continue_final_message are opposites; give one of them."
-            )
-        last_role = self.messages[-1].get("role") if self.messages else None
-        if self.add_generation_prompt is False and last_role != "assistant":
-            raise ValueError(
-                "add_generation_prompt can be false only if the last message is the assistant's."
             )
         return self
 
@@ -139,7 +134,10 @@ class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
             options["tool_choice"] = self.function_call
         if self.functions:
             options |= {"tools": self.functions, "parallel_tool_calls": False}
-        return Chat(conversation(self.messages), ChatOptions.from_keywords(options))
+        messages = conversation(self.messages)
+        # A message is continued by opening a turn, and writing the message into it.
+        opens_turn = self.add_generation_prompt is not False or messages[-1]["role"] == "assistant"
+        return Chat(messages, ChatOptions.from_keywords(options), add_generation_prompt=opens_turn)
 
 
 class CompletionRequest(ChoicesRequest):
@@ -190,6 +188,11 @@ class EmbeddingRequest(PoolingRequest):
     dimensions: int | None = None
     input_type: str | None = None
 
+    @field_validator("input", mode="before", json_schema_input_type=str | list[Any])
+    @classmethod
+    def _accept_objects(cls, given: Any) -> Any:
+        return [*map(_text_of_input, given)] if isinstance(given, list) else _text_of_input(given)
+
     @field_validator("input")
     @classmethod
     def _refuse_token_ids(cls, given: str | list[Any]) -> str | list[Any]:
@@ -218,6 +221,22 @@ class RerankRequest(PoolingRequest):
     @property
     def texts(self) -> list[str]:
         return [document if isinstance(document, str) else document.text for document in self.documents]
+
+
+def _text_of_input(given: Any) -> Any:
+    """Read an input to embed that is one of llama-server's objects. Any other value is left for validation."""
+    match given:
+        case {"prompt_string": str(text)} if not given.get("multimodal_data"):
+            return text
+        case {"content": [*parts]} if all(
+            isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+        ):
+            return "".join(part["text"] for part in parts)
+        case dict():
+            raise ValueError(
+                "an object must have content with only text parts, or prompt_string with no images"
+            )
+    return given
 
 
 def _unpack_localai_fields(body: Json) -> Json:

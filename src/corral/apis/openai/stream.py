@@ -5,6 +5,8 @@ import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib.metadata import version
 
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
@@ -32,6 +34,7 @@ class OpenAIWriter(ResponseWriter):
             "id": self.id_prefix + secrets.token_hex(12),
             "object": self.chunk_object,
             "created": int(time.time()),
+            "system_fingerprint": _system_fingerprint(),
             "model": model,
         }
         self._held_back: list[Json] = []
@@ -187,9 +190,18 @@ class CompletionWriter(OpenAIWriter):
 
 
 def error_body(error: HttpError) -> Json:
-    """Format an error as OpenAI does."""
+    """Format an error as OpenAI does, with llama-server's fields for the sizes of too long a prompt."""
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+    sizes = (
+        {"n_prompt_tokens": error.overflow.tokens, "n_ctx": error.overflow.context} if error.overflow else {}
+    )
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code, **sizes}}
+
+
+@cache
+def _system_fingerprint() -> str:
+    """Name the versions that a seed's reply depends on. Like llama-server's, it starts with `b` and the build."""
+    return f"b{version('llama-cpp-python')}-corral-{version('corral')}"
 
 
 def _tool_call_delta(call: CallDelta) -> Json:

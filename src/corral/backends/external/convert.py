@@ -136,6 +136,8 @@ class PromptConverter:
     def _check_chat(self, chat: Chat) -> None:
         """Refuse the chat options that cannot be carried out, here or by the backend."""
         options, is_rendered_here = chat.options, bool(chat.template or self._chat_template)
+        if not chat.add_generation_prompt:
+            _refuse("add_generation_prompt")
         if chat.earlier:
             _refuse("context")
         if options.continue_final_message and chat.messages[-1]["role"] == "assistant":

@@ -201,6 +201,8 @@ class ConfigBuilder:
         if (entry := given.get("chat_template")) and "{" not in entry.text():
             is_built_in = is_template_name(entry.text()) and not find_local(entry, self.models_dirs)
             source = entry.text() if is_built_in else self.read_text(self.require_file(entry))
+            if not source.strip():
+                raise entry.error(f"names {entry.text()!r}, which is empty; save it again")
             given["chat_template"] = entry.with_value(source)
         if entry := given.get("prompt_cache_path"):
             folder = entry.file.parent / os.path.expanduser(entry.text().replace("\\", "/"))  # noqa: PTH111
