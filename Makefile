@@ -4,7 +4,7 @@ BIN = .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS = tests/extras tests/webui
 
-.PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates compare-mtp install native
+.PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates llama-server-tests compare-mtp install native
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -43,6 +43,9 @@ compare-templates: .peer/bin/llama-server
 
 compare-mtp: .peer/bin/llama-server
 	$(BIN)/python -m bench.mtp $(FLAGS)
+llama-server-tests: .peer/bin/llama-server
+	@$(PYTHON) scripts/install.py test
+	$(BIN)/python -m bench.llama_server_tests $(FLAGS)
 
 .peer/bin/llama-server: | install
 	bench/build-peer .peer
