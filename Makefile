@@ -43,6 +43,7 @@ compare-templates: .peer/bin/llama-server
 
 compare-mtp: .peer/bin/llama-server
 	$(BIN)/python -m bench.mtp $(FLAGS)
+
 llama-server-tests: .peer/bin/llama-server
 	@$(PYTHON) scripts/install.py test
 	$(BIN)/python -m bench.llama_server_tests $(FLAGS)
