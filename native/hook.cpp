@@ -126,7 +126,8 @@ struct Sample {
 // `samples` are the sources of an attention node, in order, and then that node, whose parameters are 1, 2 and 3.
 // `custom` is a custom operation whose function is at address 1, and whose user data is at address 2.
 // `product` is a matrix product, or null if those are to be left alone.
-EXPORT void* corral_hook_new(const Sample* samples, const Tensor* custom, const Tensor* product, bool (*is_host)(void*)) {
+EXPORT void* corral_hook_new(const Sample* samples, const Tensor* custom, const Tensor* product,
+                             bool (*is_host)(void*)) {
     const Tensor& node = *samples[ATTENTION_SOURCES].tensor;
     for (int i = 0; i <= ATTENTION_SOURCES; i++) {
         const Sample& sample = samples[i];

@@ -1,4 +1,4 @@
-// Few rows read the keys and values where they are stored. Many rows first unpack a run of them to floats, once for all.
+// Few rows read the keys and values where they are stored. Many rows share a run that is unpacked to floats.
 //
 // A row's arithmetic must not depend on the rows beside it, nor on where its keys lie in the block. So on both paths
 // lane i of a quad sums every fourth product of a score, the values are added key by key, and the weights are summed
@@ -61,7 +61,8 @@ NOINLINE void score_stored(const Row* rows, StoredRun keys, Span span, Prefetche
             for (ptrdiff_t d = 0, offset = 0; d < span.head_size; d += Reader::SIZE, offset += Reader::BYTES) {
                 Reader readers[AT_ONCE][QUADS];
                 UNROLL for (int i = 0; i < AT_ONCE; i++)
-                    UNROLL for (int q = 0; q < QUADS; q++) readers[i][q] = Reader::at(keys[key + 4 * q + first + i] + offset);
+                    UNROLL for (int q = 0; q < QUADS; q++)
+                        readers[i][q] = Reader::at(keys[key + 4 * q + first + i] + offset);
                 UNROLL for (int at = 0; at < Reader::SIZE; at += LANES) {
                     Floats k[AT_ONCE][QUADS];
                     UNROLL for (int i = 0; i < AT_ONCE; i++) load_quads(readers[i], at, k[i]);
@@ -72,7 +73,8 @@ NOINLINE void score_stored(const Row* rows, StoredRun keys, Span span, Prefetche
                         }
                 }
             }
-            UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int i = 0; i < AT_ONCE; i++) done[r][first + i] = sums[r][i];
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int i = 0; i < AT_ONCE; i++) done[r][first + i] = sums[r][i];
         }
         UNROLL for (int r = 0; r < ROWS; r++) store(rows[r].scores + span.first_key + key, sum_quads(done[r]));
     }
@@ -192,7 +194,8 @@ NOINLINE void weigh(const Row* rows, Run values, Span span, Prefetcher& ahead) {
     constexpr int VECTORS = ROWS * 8 <= SUMS ? 8 : ROWS * 4 <= SUMS ? 4 : 2;
     constexpr int STEP = std::max(VECTORS * LANES, Reader::SIZE);
     int d = 0;
-    for (; d + STEP <= span.head_size; d += STEP) weigh_dimensions<Reader, ROWS, VECTORS, STEP>(rows, values, span, d, ahead);
+    for (; d + STEP <= span.head_size; d += STEP)
+        weigh_dimensions<Reader, ROWS, VECTORS, STEP>(rows, values, span, d, ahead);
     if constexpr (STEP > Reader::SIZE)
         for (; d < span.head_size; d += Reader::SIZE)
             weigh_dimensions<Reader, ROWS, Reader::SIZE / LANES, Reader::SIZE>(rows, values, span, d, ahead);

@@ -28,7 +28,9 @@ struct Q8_0 {
     static constexpr int SIZE = 32, BYTES = 34;
     Floats scale;
     const int8_t* bytes;
-    static INLINE Q8_0 at(const char* block) { return {splat(from_half(*(const uint16_t*)block)), (const int8_t*)block + 2}; }
+    static INLINE Q8_0 at(const char* block) {
+        return {splat(from_half(*(const uint16_t*)block)), (const int8_t*)block + 2};
+    }
     INLINE Floats load(int i) const { return load_bytes(bytes + i) * scale; }
 };
 

@@ -65,7 +65,8 @@ void Kernel::prepare(const Problem& problem, int threads) {
 
     const int blocks = int(plan->blocks.size()), tiles = int(plan->tiles.size()), wanted = TASKS_PER_THREAD * threads;
     share_heads = even_share(problem, TASK_ROWS / plan->most_block_tokens);
-    const size_t floats = plan->segments * Partials{nullptr, problem.values.head_size, {0, problem.heads}}.token_floats();
+    const Partials all_heads{nullptr, problem.values.head_size, {0, problem.heads}};
+    const size_t floats = plan->segments * all_heads.token_floats();
     splits_keys = threads > 1 && blocks > tiles && tiles * count_shares(problem, share_heads) < wanted &&
                   floats <= MAX_STORED_FLOATS;
     // Parting a group reads its keys twice, so that is done only if a thread would otherwise be idle.

@@ -37,7 +37,7 @@ private:
     std::vector<std::pair<Mask, Plan>> plans;
     const Plan* plan = nullptr;
     int share_heads = 0, shares = 0;  // A task takes one share of the query heads.
-    bool splits_keys = false;         // Whether a task is one block, whose partials are stored, instead of a whole tile.
+    bool splits_keys = false;         // Whether a task is one block, whose partials are stored, or a whole tile.
     Buffer partials_buffer;
     float* partials = nullptr;
     std::vector<Scratch> scratches;

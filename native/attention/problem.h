@@ -25,7 +25,7 @@ struct Mask {
     const int32_t* cells;  // Each slice's cell for each column, or -1 for none. If null, a column is its own cell.
     const char* biases;    // Each token's half-precision bias for each column; minus infinity hides it. May be null.
     size_t token_stride, slice_stride;
-    const void* sources[2];  // Whatever `cells` and `biases` belong to. Memory is reused, so they do not identify a mask.
+    const void* sources[2];  // The owners of `cells` and `biases`, whose memory another mask may reuse.
 
     auto identity() const { return std::tie(sources[0], sources[1], slices, slice_tokens, columns); }
     int tokens() const { return slices * slice_tokens; }

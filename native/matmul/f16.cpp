@@ -18,8 +18,7 @@ constexpr int CHUNK_FLOATS = 48 * 1024;
 template <int TOKENS>
 void multiply_rows(const Problem& problem, int first_row, int token, int end) {
     const uint16_t* weights[ROWS];
-    for (int r = 0; r < ROWS; r++)
-        weights[r] = (const uint16_t*)(problem.weights + std::min(first_row + r, problem.rows - 1) * problem.row_stride);
+    for (int r = 0; r < ROWS; r++) weights[r] = (const uint16_t*)problem.row(first_row + r);
     const uintptr_t next_rows = uintptr_t(weights[0]) + ROWS * problem.row_stride;
     const size_t output_bytes = std::min(ROWS, problem.rows - first_row) * sizeof(float);
     for (; token + TOKENS <= end; token += TOKENS) {
@@ -43,7 +42,8 @@ void multiply_rows(const Problem& problem, int first_row, int token, int end) {
             store(quads, sum_quads(sums[t]));
             UNROLL for (int lane = 0; lane < LANES; lane++) totals[lane % ROWS] += quads[lane];
             float* output = problem.output + size_t(token + t) * problem.rows + first_row;
-            output_bytes == sizeof totals ? std::memcpy(output, totals, sizeof totals) : std::memcpy(output, totals, output_bytes);
+            if (output_bytes == sizeof totals) std::memcpy(output, totals, sizeof totals);  // This is one store.
+            else std::memcpy(output, totals, output_bytes);
         }
     }
     if constexpr (TOKENS > 1)

@@ -24,6 +24,9 @@ struct Problem {
     float* output;        // `rows` floats for each token, with no gaps.
     size_t row_stride, token_stride;
     int rows, columns, tokens;
+
+    // A group that reaches past the last row repeats it.
+    const char* row(int index) const { return weights + (index < rows ? index : rows - 1) * row_stride; }
 };
 
 // Each computes one thread's share. The threads need not wait for each other, and `scratch` is the thread's own.

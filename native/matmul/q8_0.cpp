@@ -58,7 +58,8 @@ INLINE void unpack(const char* const (&rows)[GROUP_ROWS], size_t offset, Weights
         UNROLL for (int half = 0; half < 2; half++) {
             __m256i x[4];
             UNROLL for (int i = 0; i < 4; i++)
-                x[i] = _mm256_loadu2_m128i((const __m128i*)(block(i + 4) + 2) + half, (const __m128i*)(block(i) + 2) + half);
+                x[i] = _mm256_loadu2_m128i((const __m128i*)(block(i + 4) + 2) + half,
+                                           (const __m128i*)(block(i) + 2) + half);
             const __m256i a = _mm256_unpacklo_epi32(x[0], x[1]), b = _mm256_unpacklo_epi32(x[2], x[3]);
             const __m256i c = _mm256_unpackhi_epi32(x[0], x[1]), d = _mm256_unpackhi_epi32(x[2], x[3]);
             const __m256i fours[] = {_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b),
@@ -95,7 +96,7 @@ INLINE void accumulate(const Weights& weights, const Input* inputs, __m256 (*tot
 // Computes a group of rows for a chunk of tokens, whose inputs are ordered by block and then by token.
 void multiply_group(const Problem& problem, int first_row, int first_token, int tokens, const Input* inputs) {
     const char* rows[GROUP_ROWS];
-    for (int i = 0; i < GROUP_ROWS; i++) rows[i] = problem.weights + std::min(first_row + i, problem.rows - 1) * problem.row_stride;
+    for (int i = 0; i < GROUP_ROWS; i++) rows[i] = problem.row(first_row + i);
     __m256 totals[CHUNK_TOKENS][VECTORS];
     std::memset(totals, 0, tokens * sizeof totals[0]);
     uintptr_t ahead = uintptr_t(rows[0]) + GROUP_ROWS * problem.row_stride;
@@ -109,7 +110,8 @@ void multiply_group(const Problem& problem, int first_row, int first_token, int 
         if (tokens & 1) accumulate<1>(weights, inputs + t, totals + t);
     }
     const size_t bytes = std::min(GROUP_ROWS, problem.rows - first_row) * sizeof(float);
-    for (int t = 0; t < tokens; t++) std::memcpy(problem.output + size_t(first_token + t) * problem.rows + first_row, totals[t], bytes);
+    for (int t = 0; t < tokens; t++)
+        std::memcpy(problem.output + size_t(first_token + t) * problem.rows + first_row, totals[t], bytes);
 }
 
 }  // namespace
@@ -128,7 +130,8 @@ void multiply_q8_0(const Problem& problem, int thread, int threads, Buffer& scra
         if (task == first || task % groups == 0)
             for (int t = 0; t < tokens; t++) {
                 const float* input = (const float*)(problem.inputs + (first_token + t) * problem.token_stride);
-                for (int block = 0; block < blocks; block++) quantize(input + block * BLOCK, inputs[block * tokens + t]);
+                for (int block = 0; block < blocks; block++)
+                    quantize(input + block * BLOCK, inputs[block * tokens + t]);
             }
         multiply_group(problem, int(task % groups) * GROUP_ROWS, first_token, tokens, inputs);
     }

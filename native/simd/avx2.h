@@ -25,7 +25,8 @@ INLINE void store(float* to, Floats x) { _mm256_storeu_ps(to, x.lanes); }
 template <int SHIFT>
 INLINE Floats load_nibbles(const uint8_t* from) {
     const __m256i bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
-    return {_mm256_cvtepi32_ps(SHIFT ? _mm256_srli_epi32(bytes, SHIFT) : _mm256_and_si256(bytes, _mm256_set1_epi32(15)))};
+    return {_mm256_cvtepi32_ps(SHIFT ? _mm256_srli_epi32(bytes, SHIFT)
+                                     : _mm256_and_si256(bytes, _mm256_set1_epi32(15)))};
 }
 
 INLINE Floats operator+(Floats a, Floats b) { return {_mm256_add_ps(a.lanes, b.lanes)}; }

@@ -31,7 +31,8 @@ INLINE void store(float* to, Floats x) { _mm512_storeu_ps(to, x.lanes); }
 template <int SHIFT>
 INLINE Floats load_nibbles(const uint8_t* from) {
     const __m512i bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from));
-    return {_mm512_cvtepi32_ps(SHIFT ? _mm512_srli_epi32(bytes, SHIFT) : _mm512_and_si512(bytes, _mm512_set1_epi32(15)))};
+    return {_mm512_cvtepi32_ps(SHIFT ? _mm512_srli_epi32(bytes, SHIFT)
+                                     : _mm512_and_si512(bytes, _mm512_set1_epi32(15)))};
 }
 
 INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.lanes, b.lanes)}; }

@@ -12,7 +12,9 @@ struct Floats {
     float32x4_t lanes;
 };
 
-INLINE float from_half(uint16_t half) { return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(half))), 0); }
+INLINE float from_half(uint16_t half) {
+    return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(half))), 0);
+}
 
 INLINE uint8x8_t four_bytes(const void* from) {
     uint32_t word;

@@ -34,7 +34,7 @@ INLINE Floats load_halves(const uint16_t* from) { return each([&](int i) { retur
 INLINE Floats load_bytes(const int8_t* from) { return each([&](int i) { return float(from[i]); }); }
 INLINE void store(float* to, Floats x) { std::memcpy(to, x.lanes, sizeof x); }
 
-// Loads the four bits from bit `SHIFT` up of each byte, as a number from 0 to 15.
+// Loads the four bits from bit `SHIFT` up of each byte, where that is 0 or 4, as a number from 0 to 15.
 template <int SHIFT>
 INLINE Floats load_nibbles(const uint8_t* from) {
     return each([&](int i) { return float(from[i] >> SHIFT & 15); });
@@ -67,7 +67,9 @@ INLINE unsigned greater(Floats a, Floats b) {
 }
 
 INLINE float sum(Floats x) { return (x.lanes[0] + x.lanes[1]) + (x.lanes[2] + x.lanes[3]); }
-INLINE float largest(Floats x) { return std::fmax(std::fmax(x.lanes[0], x.lanes[1]), std::fmax(x.lanes[2], x.lanes[3])); }
+INLINE float largest(Floats x) {
+    return std::fmax(std::fmax(x.lanes[0], x.lanes[1]), std::fmax(x.lanes[2], x.lanes[3]));
+}
 
 // Adds the lanes' bits as integers, which wrap around.
 INLINE Floats add_bits(Floats a, Floats b) {

@@ -70,7 +70,8 @@ int main() {
         problem.keys = problem.values = cache_of(keys, s.key_format, s.key_size, s.kv_heads);
         problem.values.head_size = s.value_size;
         if (!values.empty()) problem.values = cache_of(values, s.value_format, s.value_size, s.kv_heads);
-        problem.mask = {s.slices, s.tokens, s.columns, (const int32_t*)cells.data(), biases.data(), row, row * s.tokens, {}};
+        problem.mask = {s.slices, s.tokens, s.columns,
+                        (const int32_t*)cells.data(), biases.data(), row, row * s.tokens, {}};
         problem.heads = s.heads;
         problem.kv_heads = s.kv_heads;
         problem.scale = 1 / std::sqrt(float(s.key_size));
