@@ -5,6 +5,8 @@
 
 #ifdef __AVX2__
 
+#include <immintrin.h>
+
 #include <algorithm>
 
 #include "simd.h"
