@@ -44,6 +44,18 @@ def test_a_newcomer_starts_at_once_beside_a_flood_of_long_replies(start, kind, s
     assert [traffic.reply(i).usage.completion_tokens for i in flood] == [40] * 12
 
 
+def test_a_newcomer_that_waits_only_for_an_offload_preempts_nobody(start, kind):
+    traffic, _ = start(kind, ram_bytes=2**20)
+    for seed in range(3):
+        traffic.ask(text(90, seed), max_tokens=1, **GREEDY)
+    for seed in range(5):
+        traffic.submit(text(4, 10 + seed), "a", max_tokens=20, **GREEDY)
+    traffic.step()
+    newcomers = [traffic.submit(text(4, 20 + seed), "b", max_tokens=2, **GREEDY) for seed in range(2)]
+    assert steps_until_answered(traffic, newcomers[-1]) <= 4
+    assert traffic.core.scheduler.num_preemptions == 0
+
+
 def test_tenants_alternate_when_one_request_runs_at_a_time(start):
     traffic, _ = start(changes={"parallel": 1})
     for seed, tenant in enumerate("aaaabbc"):

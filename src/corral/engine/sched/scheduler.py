@@ -222,12 +222,16 @@ class Scheduler:
             return True
         return sequence in self._fetches and not self._fetches[sequence].done()
 
+    def _lacks_room(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
+        """Whether a sequence is known to be unable to start until another leaves."""
+        return len(self.running) + len(deferred) >= self.config.max_running or sequence is self._blocked
+
     def _try_admit(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
         """Take a sequence out of the queue if there is room for it, and return whether there was.
 
         It starts at once, unless more of its prefix is on the way. Then it joins `deferred`, which keeps its place.
         """
-        if len(self.running) + len(deferred) >= self.config.max_running or sequence is self._blocked:
+        if self._lacks_room(sequence, deferred):
             return False
         if sequence.exclusive:
             self.cache.evict_all()
@@ -399,6 +403,8 @@ class Scheduler:
 
     def _preempt_for_fairness(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
         """Preempt a sequence of a tenant that runs far more than the waiting one. Return whether there was one."""
+        if not self._lacks_room(sequence, deferred):  # It waits only for an idle slot to be offloaded.
+            return False
         own_count = sum(1 for other in chain(self.running, deferred) if other.tenant == sequence.tenant)
         if own_count == len(self.running) + len(deferred) or not self.running:
             return False
