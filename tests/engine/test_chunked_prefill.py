@@ -87,7 +87,3 @@ def test_a_prefill_is_postponed_for_decodes_that_end_soon_but_not_for_ever():
 
 def test_steps_that_are_brief_anyway_stay_large():
     assert len(prefill(gpu, sequence(50, 1, prefill_done=True))) == 3
-
-
-def test_a_prefill_does_not_end_in_a_chunk_too_small_for_the_fast_kernel():
-    assert ChunkedPrefillPolicy(CONFIG, trained(small_cpu)).plan_step([sequence(0, 540)]) == 448

@@ -25,7 +25,7 @@ _PER_OUTPUT, _PER_CELL, _PER_PREFILL_CELL = range(len(_SIZES), len(_SIZES) + 3)
 # it is ruled out.
 _INITIAL_RATES = (1 / 20, 1 / 2000, 1 / 5500)
 # Attention is cheaper for each token of a prefill than of a decode. This size divides the two.
-_LARGE_BATCH = 128
+_LARGE_BATCH = 64
 # The relative error of one timing.
 _NOISE = 0.15
 # The relative drift in one step of all the weights together, and of each weight alone.
