@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from corral.backends.llamacpp.kv_sizes import CacheRates
+from corral.backends.llamacpp.kv_sizes import CacheRates, KVSizer
 from corral.config.model import Settings
 from corral.core.errors import ModelError
+from corral.engine.device_profile import CPU, LARGE_GPU, SMALL_GPU
 from corral.llama import devices, library, memory_breakdown
 from corral.llama.context import Context
 from corral.llama.devices import Device
@@ -129,3 +130,21 @@ def test_gpus_are_chosen_by_kind_and_number():
     for bad in ({"gpus": 2}, {"main_gpu": 2}, {"tensor_split": "1,1,1"}):
         with pytest.raises(ModelError, match=next(iter(bad))):
             chosen(**bad)
+
+
+@pytest.mark.parametrize(
+    ("gib", "gpu_layers", "settings", "profile"),
+    [
+        (8, 99, {}, SMALL_GPU),
+        (24, 99, {}, LARGE_GPU),
+        (24, 1, {}, CPU),
+        (24, 99, {"override_tensor": "ffn_up=cpu"}, CPU),
+        (24, 99, {"override_tensor": "ffn_up=CUDA0"}, LARGE_GPU),
+    ],
+)
+def test_a_model_has_a_gpus_profile_only_if_all_its_layers_lie_there(
+    dense, gib, gpu_layers, settings, profile
+):
+    sizer = KVSizer(UnallocatedModel([dense], Settings.from_keywords(settings)))
+    placement = Placement((replace(CARD, total_bytes=gib * 2**30),), gpu_layers=gpu_layers)
+    assert sizer.config(sizer.least, placement).device == profile

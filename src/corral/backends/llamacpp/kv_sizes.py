@@ -182,6 +182,7 @@ class KVSizer:
             placement.gpu_layers <= self._model.layers
             or placement.cpu_expert_layers
             or self._settings.low_vram
+            or any(device.upper() == "CPU" for _, device in self._settings.tensor_overrides)
         ):
             return CPU
         is_large = all(gpu.total_bytes >= LARGE_GPU_BYTES and not gpu.uses_ram for gpu in placement.gpus)
