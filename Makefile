@@ -4,7 +4,7 @@ BIN = .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS = tests/extras tests/webui
 
-.PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates llama-server-tests compare-mtp install native
+.PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates llama-server-tests compare-mtp install dist native
 
 serve: install
 	exec $(BIN)/corral serve "$$MODEL" $(FLAGS)
@@ -53,6 +53,9 @@ llama-server-tests: .peer/bin/llama-server
 
 install:
 	@$(PYTHON) scripts/install.py
+
+dist:
+	@$(PYTHON) scripts/dist.py
 
 # Rebuilds only what changed in native/, with the system's CMake. `install` rebuilds it too, but through pip.
 native:

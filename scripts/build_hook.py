@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import sys_tags
 
 KERNELS = "corral/llama/kernels"
 
@@ -23,7 +24,8 @@ class NativeBuildHook(BuildHookInterface):
         subprocess.run(["cmake", "--build", build, "--config", "Release", "--parallel"], check=True)
         if version != "editable":
             build_data["force_include"][str(output)] = KERNELS
-            build_data.update(pure_python=False, infer_tag=True)
+            # The kernels do not link Python, so the wheel suits every version of it.
+            build_data.update(pure_python=False, tag=f"py3-none-{next(sys_tags()).platform}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()

@@ -42,6 +42,10 @@ REMEDIES = {
 }
 
 
+class BuildError(Exception):
+    """A step failed. The message says why, in one sentence."""
+
+
 def run(doing: str, command: list[str], env: dict[str, str] | None = None) -> None:
     """Show that a slow command is working, and say in one sentence why it failed."""
     start, shown = time.monotonic(), -60.0
@@ -65,7 +69,7 @@ def run(doing: str, command: list[str], env: dict[str, str] | None = None) -> No
     if process.returncode:
         output = LOG.read_text(errors="replace")
         remedies = (remedy for sign, remedy in REMEDIES.items() if re.search(sign, output))
-        sys.exit(next(remedies, doing + " failed: the end of {log} says why.").format(log=LOG))
+        raise BuildError(next(remedies, doing + " failed: the end of {log} says why.").format(log=LOG))
     print(f"{doing}: done in {time.monotonic() - start:.0f} s", file=sys.stderr)
 
 
@@ -123,7 +127,55 @@ def once(name: str, state: str, doing: str, arguments: list[str]) -> None:
         stamp.write_text(state)
 
 
-def main() -> None:
+def output_of(*command: str) -> str:
+    """Return what a program prints, or nothing if it is missing or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def gpu_flags() -> str:
+    """Return the flags that build for this machine's card, if there is one and its toolkit is installed."""
+    cards = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    architectures = sorted({major + minor for major, minor in re.findall(r"(\d+)\.(\d)", cards)})
+    toolkit = os.environ.get("CUDA_PATH") or os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    cuda = f"-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES={';'.join(architectures)}"
+    if architectures and shutil.which("nvcc"):
+        return cuda
+    if architectures and (compiler := shutil.which("nvcc", path=Path(toolkit, "bin"))):
+        return f"{cuda} -DCMAKE_CUDA_COMPILER={compiler}"
+    # An integrated GPU shares the CPU's memory, and is often the slower of the two.
+    if shutil.which("glslc") and "DISCRETE_GPU" in output_of("vulkaninfo", "--summary"):
+        return "-DGGML_VULKAN=ON"
+    return ""
+
+
+def choose_binding() -> Path:
+    """Return the binding's wheel for the flags that are or were given, or else for the GPU that is found."""
+    # The flags are remembered, so that a plain `make serve` does not replace a build that was asked for.
+    flags, stay_on_cpu = VENV / "cmake-args", VENV / "stay-on-cpu"
+    cmake_args = os.environ.get("CMAKE_ARGS", flags.read_text() if flags.exists() else "")
+    if os.environ.get("CMAKE_ARGS") == "":
+        stay_on_cpu.touch()
+    if not (cmake_args or stay_on_cpu.exists()) and (found := gpu_flags()):
+        print(f"Building for this machine's GPU, with {found}", file=sys.stderr)
+        try:
+            binding_wheel(found)
+            cmake_args = found
+        except BuildError:
+            stay_on_cpu.touch()
+            print(
+                f"That failed, and {LOG.replace(VENV / 'gpu-build.log')} says why. Building for the CPU instead. "
+                f"To try again: CMAKE_ARGS='{found}' make install",
+                file=sys.stderr,
+            )
+    wheel = binding_wheel(cmake_args)
+    flags.write_text(cmake_args)
+    return wheel
+
+
+def make_venv() -> None:
     if not any(BIN.glob("pip*")):
         made = subprocess.run([sys.executable, "-m", "venv", str(VENV)], capture_output=True)
         if made.returncode:
@@ -131,11 +183,11 @@ def main() -> None:
                 "Python cannot make a virtual environment: `apt install python3-venv`, then run make again."
             )
     once("pip", "25.1", "Updating pip", ["pip>=25.1"])  # For dependency groups.
-    # Remembered, so that a plain `make serve` does not replace a GPU build.
-    flags = VENV / "cmake-args"
-    cmake_args = os.environ.get("CMAKE_ARGS", flags.read_text() if flags.exists() else "")
-    wheel = str(binding_wheel(cmake_args))
-    flags.write_text(cmake_args)
+
+
+def main() -> None:
+    make_venv()
+    wheel = str(choose_binding())
     once("binding", wheel, "Installing llama.cpp", ["--force-reinstall", "--no-deps", wheel])
     native = [path.read_bytes().hex() for path in sorted(ROOT.glob("native/**/*.*"))]
     once("corral", digest(PROJECT, *native), "Installing Corral", ["--editable", "."])
@@ -147,5 +199,7 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
+    except BuildError as error:
+        sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)

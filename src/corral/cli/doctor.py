@@ -20,6 +20,7 @@ import typer
 
 from corral.catalog import Catalog, ModelInfo
 from corral.catalog.fit import largest_file
+from corral.cli import unused_gpu
 from corral.cli.flags import AsJson, flags_for
 from corral.cli.terminal import escape_controls, print_json
 from corral.config.backends import TRANSFORMERS
@@ -54,7 +55,6 @@ _FEATURES = {
     "SVE": "sve",
 }
 # A driver's tool, which shows that the machine has such a GPU, and the flag that builds for it.
-_DRIVERS = {"nvidia-smi": "-DGGML_CUDA=ON", "rocminfo": "-DGGML_HIP=ON"}
 _BYTES_PER_PARAMETER = {"Q4_K_M": 0.61, "Q8_0": 1.06}
 _LOW_DISK_BYTES = 2 * 10**9
 _MAX_NAMES_SHOWN = 5
@@ -179,9 +179,8 @@ def _check_gpus(gpus: list[SurveyedDevice]) -> Iterator[Finding]:
         yield Finding("GPU", f"{gpu.kind} {index}: {gpu.name}, {memory}")
     if gpus:
         return
-    if tool := next(filter(shutil.which, _DRIVERS), None):
-        remedy = f"Check that `{tool}` lists it, then build with `CMAKE_ARGS={_DRIVERS[tool]} make install`."
-        yield Finding("GPU", "a driver is installed, but this build finds no GPU", remedy)
+    if advice := unused_gpu.advice():
+        yield Finding("GPU", *advice)
     else:
         yield Finding("GPU", "none; for one, build with CMAKE_ARGS=-DGGML_CUDA=ON or -DGGML_VULKAN=ON")
 

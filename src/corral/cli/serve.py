@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from corral.catalog.modelfiles.kobold import ServerKeys, read_server_keys
+from corral.cli import unused_gpu
 from corral.cli.completion import complete_model
 from corral.cli.flags import MODEL_HELP, flags_for
 from corral.cli.localai import with_localai_flags
@@ -18,6 +19,7 @@ from corral.client.base import load_blocking
 from corral.config.model import Settings
 from corral.config.server import AuthConfig, Hosting, ListenConfig, LogConfig, RequestLimits, Sources
 from corral.core.errors import InvalidRequestError
+from corral.runtime.survey import take_survey
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,8 @@ def serve(
         listening(state, place) as url,
         suppress(KeyboardInterrupt),
     ):
+        if not settings.get("accelerator"):
+            _warn_of_unused_gpu()
         for model in models or ():
             _load(engine, obtain(engine.catalog, expand(engine.catalog, model), yes=yes))
         if (default := engine.default_model) and all(file.name != default for file in engine.loaded):
@@ -78,6 +82,14 @@ def serve(
                 "No model is loaded. A request loads one that `corral list` shows; `corral pull` adds one."
             )
         serve_until_interrupted(state, url)
+
+
+def _warn_of_unused_gpu() -> None:
+    # The survey takes a process, so it comes second.
+    if not (advice := unused_gpu.advice()) or isinstance(survey := take_survey(), str):
+        return
+    if not any(device.is_gpu for device in survey.devices):
+        log.warning("%s. %s To stay on the CPU without this warning, give --accelerator cpu.", *advice)
 
 
 def _load(engine: AsyncEngine, model: str) -> None:

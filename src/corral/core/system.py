@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-_LINUX_DEVICES = Path("/sys/devices")
+_LINUX_DEVICES, _LINUX_PCI_DEVICES = Path("/sys/devices"), Path("/sys/bus/pci/devices")
 
 if sys.platform == "win32":
     HANGUP = signal.SIGBREAK
@@ -77,6 +77,15 @@ def _windows_performance_cores(records: bytes) -> int:
         classes.append(records[9])
         records = records[int.from_bytes(records[4:8], "little") :]
     return classes.count(max(classes))
+
+
+def gpu_vendors() -> set[int]:
+    """Return the PCI vendor ids of the machine's graphics cards, which only Linux tells without a driver."""
+    with suppress(OSError):
+        devices = _LINUX_PCI_DEVICES.iterdir()
+        cards = (device for device in devices if (device / "class").read_text().startswith("0x03"))
+        return {int((card / "vendor").read_text(), 16) for card in cards}
+    return set()
 
 
 def start_python(arguments: Sequence[str], env: dict[str, str], **options: Any) -> "subprocess.Popen[bytes]":

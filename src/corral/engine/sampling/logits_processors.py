@@ -111,7 +111,7 @@ class LogitBias(SparseProcessor):
             for token, value in options.logit_bias.items()
         }
         bias |= dict.fromkeys((*banned, *options.custom_token_bans), -math.inf)
-        self._edits = make_edits([*bias], [*bias.values()])
+        self._edits = make_edits(list(bias), np.array([*bias.values()]))
 
     def edits(self, tokens: Tokens, prompt_length: int) -> Iterator[Edits]:
         yield self._edits
