@@ -107,11 +107,11 @@ class LogitBias(SparseProcessor):
     def __init__(self, options: Options, banned: Collection[int]) -> None:
         # A large bias is capped, so that it cannot overflow float32.
         bias = {
-            token: -math.inf if value <= FORBIDDING_BIAS else min(value, -FORBIDDING_BIAS)
+            int(token): -math.inf if value <= FORBIDDING_BIAS else min(value, -FORBIDDING_BIAS)
             for token, value in options.logit_bias.items()
         }
         bias |= dict.fromkeys((*banned, *options.custom_token_bans), -math.inf)
-        self._edits = make_edits(list(bias), np.array([*bias.values()]))
+        self._edits = make_edits([*bias], [*bias.values()])
 
     def edits(self, tokens: Tokens, prompt_length: int) -> Iterator[Edits]:
         yield self._edits
