@@ -19,8 +19,8 @@ _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_BYTE}(\.{_BYTE}){{3}}"
 
 
-def _base64(digit: str) -> str:
-    return f"({digit}{{4}})*({digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?"
+def _base64(digit: str, padding: str = "") -> str:
+    return f"({digit}{{4}})*({digit}[AQgw](==){padding}|{digit}{{2}}[AEIMQUYcgkosw048]={padding})?"
 
 
 def _uuid(version: str) -> str:
@@ -40,7 +40,7 @@ _UNANCHORED = {
     "ipvanyaddress": rf"{_IPV4}|[0-9a-f]{{1,4}}(:[0-9a-f]{{1,4}}){{7}}",
     "json-pointer": "(/([^/~]|~[01])*)*",
     **dict.fromkeys(("base64", "byte"), _base64("[A-Za-z0-9+/]")),
-    "base64url": _base64("[A-Za-z0-9_-]"),
+    "base64url": _base64("[A-Za-z0-9_-]", padding="?"),
     **{f"uuid{version}": _uuid(version) for version in "1345678"},
 }
 

@@ -10,7 +10,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from corral.core.errors import ExtractionError
-from corral.engine.structured_output.schemas import Schema, narrow, resolve, subschemas
+from corral.engine.structured_output.schemas import Schema, drop_overruled_format, narrow, resolve, subschemas
 
 # Assertions are the keywords that restrict a value beyond its structure.
 GENERAL_ASSERTIONS = "not if then else"
@@ -109,7 +109,10 @@ def _validator(schema: Schema) -> Any:
     """Compile a schema, which fetches nothing. Many are in an older draft than they declare, or declare none."""
     import jsonschema_rs  # Few schemas need it.
 
-    options: dict[str, Any] = {"offline": True, "validate_formats": False}
+    schema = deepcopy(schema)
+    for part in subschemas(schema):
+        drop_overruled_format(part)
+    options: dict[str, Any] = {"offline": True, "validate_formats": True}
     try:
         return jsonschema_rs.validator_for(schema, **options)
     except (ValueError, jsonschema_rs.ReferencingError) as error:

@@ -3,11 +3,14 @@
 Every reply that obeys the narrowed schema obeys the given one.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 from urllib.parse import unquote
+
+from llguidance import LLMatcher
 
 from corral.engine.structured_output import formats
 
@@ -15,8 +18,6 @@ Schema = dict[str, Any]
 
 # llguidance holds numbers as doubles.
 _LARGEST_EXACT = 2**53 - 1
-# A pattern beside another format replaces it, as where zod allows a time without a zone. Beside these, both hold.
-_KEPT_BESIDE_PATTERNS = ("date", "email", "url")
 _DRAFT = re.compile(
     r"(http://json-schema\.org/draft-0[467]|https://json-schema\.org/draft/20(19-09|20-12))/schema#?"
 )
@@ -38,21 +39,19 @@ def narrow(given: Schema) -> Schema:
         _rewrite_format(part)
         _rewrite_property_names(part, given)
         _keep_numbers_exact(part)
-        if may_close and part.get("patternProperties"):
-            part.setdefault(
-                "additionalProperties", False
-            )  # This is how pydantic describes a dictionary's keys.
         named, required = part.get("properties"), part.get("required", [])
+        names_required = isinstance(required, list) and all(
+            isinstance(named, dict) and key in list(named) for key in required
+        )
+        # This is how pydantic describes a dictionary's keys.
+        if may_close and names_required and part.get("patternProperties"):
+            part.setdefault("additionalProperties", False)
         if not (isinstance(named, dict) and named and isinstance(required, list)):
             continue
         # Without its tag, a member of a tagged union could be any of them.
         part["required"] = required + [key for key in named if key in tags and key not in required]
         # Nobody wants a model to invent keys, and the text after each value could then never be forced.
-        if (
-            may_close
-            and all(key in list(named) for key in required)
-            and not part.keys() & _ASKING_FOR_MORE_KEYS
-        ):
+        if may_close and names_required and not part.keys() & _ASKING_FOR_MORE_KEYS:
             part["additionalProperties"] = False
     return schema
 
@@ -97,6 +96,7 @@ def _rewrite_format(part: Schema) -> None:
     """Replace a `format` that is not llguidance's by its pattern. An unknown one is only an annotation, and goes."""
     if part.get("contentEncoding") == "base64":
         part.setdefault("format", "base64")
+    drop_overruled_format(part)
     if "format" not in part or part["format"] in formats.BUILT_IN:
         return
     name = str(part.pop("format"))
@@ -104,8 +104,25 @@ def _rewrite_format(part: Schema) -> None:
         return
     if "pattern" not in part:
         part["pattern"] = formats.PATTERNS[name]
-    elif name in _KEPT_BESIDE_PATTERNS and isinstance(others := part.get("allOf", []), list):
+    elif isinstance(others := part.get("allOf", []), list):
         part["allOf"] = [*others, {"pattern": formats.PATTERNS[name]}]
+
+
+def drop_overruled_format(part: Schema) -> None:
+    """Remove a `format` whose pattern would forbid what the schema spells out beside it.
+
+    That is a list of values, or a `pattern` that shares no text with it, as where zod wants a time without a zone.
+    """
+    ours = formats.PATTERNS.get(str(part.get("format")))
+    if ours and (part.keys() & {"enum", "const"} or ("pattern" in part and _disjoint(ours, part["pattern"]))):
+        del part["format"]
+
+
+def _disjoint(*patterns: object) -> bool:
+    schema = {"type": "string", "allOf": [{"pattern": pattern} for pattern in patterns]}
+    return "Unsatisfiable" in LLMatcher.validate_grammar(
+        LLMatcher.grammar_from_json_schema(json.dumps(schema))
+    )
 
 
 def _rewrite_property_names(part: Schema, root: Schema) -> None:
