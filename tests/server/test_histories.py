@@ -44,6 +44,13 @@ def test_a_stored_response_keeps_a_vendors_own_item(http):
     )
 
 
+def test_a_tool_result_may_point_to_a_deferred_tool(http):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "search", "arguments": {}}}]}
+    result = {"role": "tool", "content": [{"type": "tool_reference", "name": "buy"}]}
+    prompt, _ = prompt_of(http, "/v1/chat/completions", messages=[*user("Hi"), call, result])
+    assert "The tool buy is available." in prompt
+
+
 def test_a_compaction_replaces_the_messages_before_it(http):
     summary = {"role": "assistant", "content": [{"type": "compaction", "content": "We met."}]}
     prompt, _ = prompt_of(http, "/v1/messages", messages=[*user("Ancient"), summary, *user("Go on")])

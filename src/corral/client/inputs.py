@@ -214,6 +214,11 @@ def _content(given: object, where: str) -> str | list[Any]:
     return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
+def tool_reference(name: str) -> str:
+    """Return the text for a part that points to a deferred tool, which the model has been offered all along."""
+    return f"The tool {name} is available."
+
+
 def _part(given: object, where: str) -> str | dict[str, str | bytes]:
     """Normalize one part of a message's content to text, an image or an unsupported part."""
     match given:
@@ -223,6 +228,8 @@ def _part(given: object, where: str) -> str | dict[str, str | bytes]:
             | {"refusal": str(text)}
         ):
             return text
+        case {"type": "tool_reference", "name": str(name)}:
+            return tool_reference(name)
         case {"image_url": {"url": str(source)} | str(source)} | {"image": str(source)}:
             return {"image": source}
         case {"image": image}:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from corral.apis.common.encoding import Json
 from corral.apis.common.history import Foreign, foreign_unless
 from corral.apis.common.protocol import BlocksRequest, Unsupported, wrap_text_part
+from corral.client.inputs import tool_reference
 from corral.config.base import ConfigModel
 from corral.config.chat import Effort
 
@@ -117,7 +118,7 @@ class ToolReference(ConfigModel):
     tool_name: str
 
     def parts(self) -> list[Part]:
-        return [f"The tool {self.tool_name} is available."]
+        return [tool_reference(self.tool_name)]
 
 
 class Compaction(ConfigModel):
