@@ -54,3 +54,19 @@ def test_ollamas_template_is_used_and_its_context_refused(post):
     reply = post("/api/generate", prompt="Hi", template="Q: {{ .Prompt }} A:", stream=False)
     assert sent(reply["response"])["Prompt"] == "Q: Hi A:"
     assert "cannot honour context" in post("/api/generate", prompt="Hi", context=[1], stream=False)["error"]
+
+
+def test_what_the_backend_cannot_take_in_a_history_becomes_a_note(post):
+    old = {"role": "user", "content": [{"type": "file"}, {"type": "image_url", "image_url": "data:,"}]}
+    reply = post("/v1/chat/completions", messages=[old, *MESSAGES], n=2)
+    for choice in reply["choices"]:
+        notes = sent(choice["message"]["content"])["Messages"][0]["content"]
+        assert ("An attachment (file)" in notes, "An image was here" in notes) == (True, True)
+    assert "'file', 'image'" in reply["warning"]
+    assert "newest message" in post("/v1/chat/completions", messages=[old])["error"]["message"]
+
+
+@pytest.mark.parametrize("asked", [{"add_generation_prompt": False}, {"logit_bias": {"Hello": -5}}], ids=str)
+def test_what_the_protocol_cannot_carry_is_refused(post, asked):
+    error = post("/v1/chat/completions", messages=MESSAGES, **asked)["error"]["message"]
+    assert ("cannot honour" in error, next(iter(asked)) in error) == (True, True)
