@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import numpy as np
 import pandas as pd
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 import corral
 from corral.client import tasks
@@ -38,11 +38,25 @@ def test_a_bad_row_has_its_error_in_place(engine, dense):
         assert first == last == Pet("cat") and isinstance(missing, corral.InvalidRequestError)
 
 
+def test_a_validator_that_raises_does_not_lose_the_other_rows(engine, dense):
+    names = ["Tom"]
+    kind = Annotated[Literal["cat"], AfterValidator(lambda _: names.pop())]
+    with pytest.warns(match="1 of 2 rows failed.*IndexError"):
+        assert "Tom" in engine.map(dense, ["a", "b"], kind)
+
+
+def test_a_series_that_a_tool_returns_keeps_its_index():
+    result = corral.ToolCall("1", "f", "{}").result(pd.Series({"Oslo": 3, "Rome": 9}))
+    assert result["content"] == '{"Oslo":3,"Rome":9}'
+
+
 def test_what_is_wrong_for_every_row_is_raised(engine, dense):
     with pytest.raises(corral.InvalidRequestError, match="one column, not a DataFrame"):
         engine.map(dense, pd.DataFrame({"text": ["a"]}))
     with pytest.raises(corral.InvalidRequestError, match="temprature"):
         engine.map(dense, ["a"], temprature=0)
+    with pytest.raises(corral.InvalidRequestError, match="keep_alive"):
+        engine.map(dense, ["a"], keep_alive="soon")
     with pytest.raises(corral.ModelNotFoundError):
         engine.map("absent.gguf", ["a"])
 

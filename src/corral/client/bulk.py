@@ -5,7 +5,7 @@ Only a window of rows is in flight, so memory stays flat. A row that fails has i
 
 import asyncio
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from corral.client.base import KeepAlive, Model
+from corral.client.base import KeepAlive, Model, keep_alive_seconds
+from corral.client.results import Reply
 from corral.client.streams import Closed
 from corral.client.tasks import Result, Task
-from corral.core.errors import CorralError, InvalidRequestError
+from corral.core.errors import CorralError, ExtractionError, InvalidRequestError
+from corral.core.events import Event
 
 if TYPE_CHECKING:
     from corral.client.async_engine import AsyncEngine
@@ -77,16 +79,27 @@ def answer_row(
     """Return one row's result, or its error."""
     try:
         request = replace(task.request(row), offloadable=False)
-        return task.result(list(engine.events(model, request, closed, keep_alive=keep_alive)))
+        return _result(task, list(engine.events(model, request, closed, keep_alive=keep_alive)))
     except CorralError as error:
         return error.with_traceback(None)
+
+
+def _result(task: Task[Result], events: Sequence[Event]) -> Result:
+    """Read a row's result. The user's validators may raise anything, and that must not lose the other rows."""
+    try:
+        return task.result(events)
+    except CorralError:
+        raise
+    except Exception as error:
+        message = f"Reading the reply failed with {type(error).__name__}: {error}"
+        raise ExtractionError(message, Reply.collect(events).text) from error
 
 
 def run(
     engine: "Engine", model: Model, task: Task[Result], rows: list[Any], keep_alive: KeepAlive, progress: bool
 ) -> list[Result | CorralError]:
     """Return the result of each row, in order."""
-    answer = partial(answer_row, engine, model, task, keep_alive=keep_alive)
+    answer = partial(answer_row, engine, model, task, keep_alive=keep_alive_seconds(keep_alive))
     answers = together(lambda index, closed: answer(rows[index], closed), range(len(rows)))
     results = {}
     with showing_progress(len(rows), visible=progress) as advance, closing(answers):
@@ -105,14 +118,14 @@ async def run_async(
     progress: bool,
 ) -> list[Result | CorralError]:
     """Return the result of each row, in order, without blocking the event loop."""
-    waiting = enumerate(rows)
+    waiting, keep_alive = enumerate(rows), keep_alive_seconds(keep_alive)
     results: dict[int, Result | CorralError] = {}
 
     async def answer_rows() -> None:
         for index, row in waiting:
             try:
                 request = replace(task.request(row), offloadable=False)
-                results[index] = task.result(await engine.run(model, request, keep_alive=keep_alive))
+                results[index] = _result(task, await engine.run(model, request, keep_alive=keep_alive))
             except CorralError as error:
                 results[index] = error.with_traceback(None)
             advance(isinstance(results[index], CorralError))

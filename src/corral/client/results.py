@@ -91,6 +91,10 @@ class ToolCall:
 
         messages += [reply.message, call.result(weather(**call.arguments))]
         """
+        if hasattr(
+            value, "iloc"
+        ):  # As a list, pandas' data would lose its index, and as text its middle rows.
+            value = value.to_dict()
         content = value if isinstance(value, str) else to_json(plain(value), fallback=str).decode()
         return {"role": "tool", "tool_call_id": self.id, "content": content}
 
