@@ -73,11 +73,45 @@ def test_json_values_keep_their_types(run, tmp_path):
         (CSV.encode("utf-16"), {}),
         (CSV.encode("cp1252"), {"encoding": "cp1252"}),
         (f"Reviews\n\n{CSV}\n", {"skip_rows": 1}),
+        (f'"Reviews\r\nof May",\n{CSV}', {"skip_rows": 2}),
     ],
 )
 def test_files_as_spreadsheets_save_them(run, output, content, arguments):
     run(content, **arguments)
     assert output() == REPLIED
+
+
+@pytest.mark.parametrize("title", ["", '"Prices\nin May";\r\n'])
+def test_a_name_in_the_header_may_span_lines(run, output, title):
+    run(f'{title}"Price\n(EUR)";text\r\n007;a\r\n', skip_rows=title.count("\n"))
+    assert [row[:2] for row in output()] == [["Price\n(EUR)", "text"], ["007", "a"]]
+
+
+def test_long_ids_and_lists_come_through_parquet(run, output):
+    rows = [{"text": "a", "id": 10**30 + 1, "tags": ["a, b", "c"]}]
+    run(json.dumps(rows[0]), "in.jsonl", "out.parquet")
+    run(None, "out.parquet")
+    assert output()[1][:3] == ["a", str(10**30 + 1), '["a, b","c"]']
+
+
+@pytest.mark.parametrize(("kind", "cell"), [({}, "1"), ({"type": ["null"]}, "")])
+def test_a_schema_with_fields_need_not_say_that_it_is_an_object(run, output, kind, cell):
+    run(
+        "text\na\n",
+        json_schema={"properties": {"n": {"const": 1}}, "required": ["n"], **kind},
+        reasoning_budget=0,
+    )
+    assert output()[1] == ["a", cell, ""]
+
+
+def test_the_answers_outlast_a_failure_to_put_the_output_in_place(run, monkeypatch):
+    def fail(_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(corral.InvalidRequestError, match="No space"):
+        patch.setattr("os.fsync", fail)
+        run(CSV)
+    assert run(None).resumed == 2
 
 
 @pytest.mark.parametrize(

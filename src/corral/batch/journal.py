@@ -21,7 +21,7 @@ _VERSION = 1
 _TABLES = f"""
     BEGIN;
     CREATE TABLE IF NOT EXISTS task (description TEXT);
-    CREATE TABLE IF NOT EXISTS outputs (sha256 TEXT);
+    CREATE TABLE IF NOT EXISTS outputs (sha256 TEXT, confirmed INTEGER);
     CREATE TABLE IF NOT EXISTS answers (
         prompt_sha256 BLOB, repeat INTEGER, cells TEXT, error TEXT, cut INTEGER, PRIMARY KEY (prompt_sha256, repeat)
     );
@@ -74,7 +74,8 @@ class Journal:
         if self._output.exists():
             if not self._value("SELECT 1 FROM outputs WHERE sha256 = ?", _checksum(self._output)):
                 raise self._refusal("has changed since a batch wrote it")
-        elif self._value("SELECT 1 FROM outputs"):  # Whoever deletes the output means to start again.
+        elif self._value("SELECT 1 FROM outputs WHERE confirmed"):
+            # Whoever deletes the output means to start again.
             self._db.executescript("BEGIN; DELETE FROM answers; DELETE FROM outputs; COMMIT")
         if self._value("SELECT 1 FROM answers WHERE error IS NULL"):
             earlier = json.loads(self._value("SELECT description FROM task"))
@@ -124,7 +125,11 @@ class Journal:
 
     def record_output(self, written: Path) -> None:
         """Note a file that is about to become the output."""
-        self._db.execute("INSERT INTO outputs VALUES (?)", [_checksum(written)])
+        self._db.execute("INSERT INTO outputs VALUES (?, false)", [_checksum(written)])
+
+    def confirm_output(self) -> None:
+        """Note that the output is in place. Until then, its absence does not mean that it was deleted."""
+        self._db.execute("UPDATE outputs SET confirmed = true")
 
     def close(self) -> None:
         self._db.close()

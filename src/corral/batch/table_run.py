@@ -95,13 +95,12 @@ def run_table(
             for name in (*question.columns, "error"):
                 added.append(tables.unused_name(name, [*table.columns, *added]))
             rows = ([*map(answer.cells.get, question.columns), answer.error] for answer in journal.answers())
-            if (
-                kind in ("csv", "tsv") and labels is None
-            ):  # Labels are the user's own text, and not the model's.
+            if kind in ("csv", "tsv") and labels is None:  # Labels are the user's own text.
                 rows = ([*map(tables.as_spreadsheet_text, row)] for row in rows)
             with atomic_write(target, durable=True, under_lock=True) as file:
                 table.write(Path(file.name), kind, added, rows)
                 journal.record_output(Path(file.name))
+            journal.confirm_output()
             failed, cut = journal.count_flaws()
     return BatchResult(total - failed, failed, resumed, cut, tuple(added))
 
@@ -128,8 +127,10 @@ class _Question:
             )
             self._task, self.columns = tasks.classify(names, system), ["label", "probability"]
         elif (schema := options.pop("json_schema", None)) is not None:
-            self._task = tasks.under_schema(schema, options)
             self._fields = _fields_of(schema)
+            if "properties" in schema:  # Without a type, it would allow a number or a string too.
+                schema = {"type": "object", **schema}
+            self._task = tasks.under_schema(schema, options)
             self.columns = self._fields or ["reply"]
             self.described.pop("max_tokens", None)  # It may be raised, to retry the rows that ran out.
         else:
@@ -154,7 +155,11 @@ class _Question:
             )
             return Answer({}, result.warning or advice)
         value = json.loads(result.text)
-        return Answer(value if self._fields else {"reply": value})
+        if not self._fields:
+            return Answer({"reply": value})
+        if not isinstance(value, dict | None):
+            return Answer({}, f"The reply is not an object: {result.text}")
+        return Answer(value or {})
 
 
 def _fields_of(schema: dict[str, Any]) -> list[str]:

@@ -29,7 +29,9 @@ _FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
 }
 _SETTINGS: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False}
+_AS_WRITTEN: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 _FETCHED_ROWS = 256
+_MOST_HEADER_LINES = 1000
 _BUFFER_BYTES = 2**23
 # The Parquet type of a column of JSON, by the structure that all its values share. Any other column stays JSON.
 _PARQUET_TYPES = {
@@ -37,6 +39,8 @@ _PARQUET_TYPES = {
     **{f'"{kind}"': kind for kind in ("BOOLEAN", "DOUBLE")},
     '["VARCHAR"]': "VARCHAR[]",
 }
+_QUOTED_CELL_START = re.compile(r'(^|[,;|\t])"')
+_NESTED_TYPE = re.compile(r"^(STRUCT|MAP)\(|\]$")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d+)?\s*")
 
@@ -102,20 +106,18 @@ class Table:
 
         From the whole file, it would pass over rows or merge columns to suit a damaged row.
         """
-        with self._copy.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-            lines = enumerate(islice(file, skip_rows, None), skip_rows)
-            skipped, line = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+        skipped, line = _take_header(self._copy, skip_rows)
         if not line:
             raise InvalidRequestError(f"{self._path} is empty. It needs a header, and a line for each row.")
         header = self._scratch / "header"
-        header.write_text(line, encoding="utf-8", errors="surrogateescape")
+        header.write_text(line, **_AS_WRITTEN)
         dialect = "quote = '\"', escape = '\"', comment = ''" + (", delim = '\t'" if kind == "tsv" else "")
         options = f"{_literal(header)}, {dialect}, header = false, all_varchar = true"
         delimiter = self._value(f"SELECT Delimiter FROM sniff_csv({options})")
         names = [name or "" for name in self._db.sql(f"FROM read_csv({options})").fetchall()[0]]
         columns = {f"c{index}": "VARCHAR" for index in range(len(names))}
         return names, (
-            f"read_csv({_literal(self._copy)}, auto_detect = false, header = true, skip = {skipped}, "
+            f"read_csv({_literal(self._copy)}, auto_detect = false, header = false, skip = {skipped}, "
             f"delim = {_literal(delimiter)}, quote = '\"', escape = '\"', columns = {columns}, "
             f"force_not_null = {list(columns)}, buffer_size = {_BUFFER_BYTES}, max_line_size = {_BUFFER_BYTES})"
         )
@@ -149,9 +151,9 @@ class Table:
 
     def _copy_out(self, source: str, names: list[str], path: Path, kind: Format) -> None:
         selected, aliases = [], list[str]()
-        for name, (column, is_json) in zip(names, self._columns_of(source), strict=True):
+        for name, (column, sql_type) in zip(names, self._columns_of(source), strict=True):
             aliases.append(unused_name(name or "column", aliases))
-            value = self._typed(source, column) if is_json and kind == "parquet" else column
+            value = self._typed(source, column) if sql_type == "JSON" and kind == "parquet" else column
             selected.append(f"{value} AS {_identifier(aliases[-1])}")
         options = "FORMAT parquet, ROW_GROUP_SIZE 8192" if kind == "parquet" else "FORMAT json"
         self._db.execute(
@@ -164,23 +166,21 @@ class Table:
         if structure in ('"VARCHAR"', '"NULL"', None):
             return f"({column} ->> '$')"
         kind = _PARQUET_TYPES.get(structure, "JSON")
-        fits = self._value(f"SELECT count(TRY_CAST({column} AS {kind})) = count({column}) FROM {source}")
+        # A double would round a long whole number, such as an id.
+        exact = rf"WHERE NOT regexp_full_match({column}, '-?\d{{16,}}')" if kind == "DOUBLE" else "WHERE true"
+        cast = f"count(TRY_CAST({column} AS {kind})) FILTER ({exact})"
+        fits = self._value(f"SELECT {cast} = count({column}) FROM {source}")
         return f"{column}::{kind}" if fits else column
 
     def _as_text(self, source: str) -> Iterator[tuple[str, ...]]:
-        texts = (
-            f"{name} ->> '$'" if is_json else f"{name}::VARCHAR" for name, is_json in self._columns_of(source)
-        )
-        cells = ", ".join(f"coalesce({text}, '')" for text in texts)
+        cells = ", ".join(f"coalesce({_text_of(*column)}, '')" for column in self._columns_of(source))
         self._db.execute(f"SELECT {cells} FROM {source}")
         while rows := self._db.fetchmany(_FETCHED_ROWS):
             yield from rows
 
-    def _columns_of(self, source: str) -> list[tuple[str, bool]]:
-        """Return the name of each column in SQL, and whether it holds JSON."""
-        return [
-            (name, kind == "JSON") for name, kind, *_ in self._db.sql(f"DESCRIBE FROM {source}").fetchall()
-        ]
+    def _columns_of(self, source: str) -> list[tuple[str, str]]:
+        """Return the name and the type of each column in SQL."""
+        return [(name, kind) for name, kind, *_ in self._db.sql(f"DESCRIBE FROM {source}").fetchall()]
 
     def _value(self, query: str) -> Any:
         return self._db.sql(query).fetchall()[0][0]
@@ -215,12 +215,38 @@ def _copy_as_utf8(path: Path, copy: Path, encoding: str | None) -> None:
     try:
         with (
             path.open(encoding=encoding) if encoding else lines_of(path.open("rb")) as text,
-            copy.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+            copy.open("w", **_AS_WRITTEN) as file,
         ):
             text.reconfigure(newline="")  # A line break inside a cell stays as it is.
             shutil.copyfileobj(text, file)
     except (LookupError, UnicodeError) as error:
         raise InvalidRequestError(f"{path} cannot be read with --encoding {encoding}: {error}.") from None
+
+
+def _take_header(path: Path, skip_rows: int) -> tuple[int, str]:
+    """Empty the lines above a CSV's rows, and return their number and the header, whose cells may span lines.
+
+    DuckDB would take a line break inside a title or a name for the file's line ending, and so pass over rows.
+    """
+    blanked = path.with_suffix(".blanked")
+    with path.open(**_AS_WRITTEN) as file, blanked.open("w", **_AS_WRITTEN) as out:
+        lines = enumerate(islice(file, skip_rows, None), skip_rows)
+        skipped, header = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+        for _ in range(_MOST_HEADER_LINES):
+            if header.count('"') % 2 and _QUOTED_CELL_START.search(header):
+                header += file.readline()
+        names = header.rstrip("\r\n")
+        out.write(header.removeprefix(names) * (skipped + 1))
+        shutil.copyfileobj(file, out)
+    blanked.replace(path)
+    return skipped + 1, names
+
+
+def _text_of(column: str, kind: str) -> str:
+    """Return the expression that gives a column of the type `kind` as text. A list or an object becomes JSON."""
+    if kind == "JSON":
+        return f"{column} ->> '$'"
+    return f"to_json({column})::VARCHAR" if _NESTED_TYPE.search(kind) else f"{column}::VARCHAR"
 
 
 def _jsonl_source(path: Path, keys: Iterable[str]) -> str:
