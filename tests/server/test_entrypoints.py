@@ -472,3 +472,9 @@ def test_an_embedders_input_is_truncated_or_refused_and_is_never_token_ids(http,
     assert (long.status_code, "512 tokens" in long.text) == (200 if truncates else 400, True)
     assert ids.status_code == 400
     assert ("context_length_exceeded" in long.text) == (path in ("/v1/embeddings", "/embeddings"))
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/embedding", "/api/embed"])
+def test_input_type_reaches_the_embedder(http, path):
+    reply = http.post(path, json={"model": "embedder", "input": "a", "input_type": "query"})
+    assert "input_type had no effect" in reply.text

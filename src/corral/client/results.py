@@ -91,9 +91,8 @@ class ToolCall:
 
         messages += [reply.message, call.result(weather(**call.arguments))]
         """
-        if hasattr(
-            value, "iloc"
-        ):  # As a list, pandas' data would lose its index, and as text its middle rows.
+        # As a list, pandas' data would lose its index, and as text its middle rows.
+        if hasattr(value, "iloc") and hasattr(value, "to_dict"):
             value = value.to_dict()
         content = value if isinstance(value, str) else to_json(plain(value), fallback=str).decode()
         return {"role": "tool", "tool_call_id": self.id, "content": content}

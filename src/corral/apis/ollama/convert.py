@@ -66,7 +66,13 @@ def embed(model: str, body: EmbedRequest) -> PreparedRequest:
             "prompt_eval_count": result.usage.prompt_tokens,
         } | warned(result.warning, body.options.warning)
 
-    request = inputs.embed(body.input, body.dimensions or None, body.given_truncate, truncate_fallback=True)
+    request = inputs.embed(
+        body.input,
+        body.dimensions or None,
+        body.given_truncate,
+        truncate_fallback=True,
+        input_type=body.input_type,
+    )
     return PreparedRequest(request, whole)
 
 

@@ -169,6 +169,7 @@ class EmbedRequest(ModelRequest, PoolingRequest):
     truncate: bool = True
     """Truncate an input that exceeds the context length, and say so in `warning`."""
     dimensions: int | None = None
+    input_type: str | None = None
 
 
 class EmbeddingsRequest(ModelRequest):
