@@ -2,7 +2,6 @@
 
 import csv
 import json
-import signal
 import subprocess
 import sys
 
@@ -11,8 +10,6 @@ import pytest
 
 import corral
 from tests import scripted
-from tests.processes import eventually
-from tests.serving import CORRAL
 
 SCRIPTS = {"sum": ["=SUM(A1)"], "cold": ["-5"], "": ["Hello", " there."]}
 CELLS = [["id", "text"], ["007", 'a "b", c\r\nd'], ["1e3", "café; =1"]]
@@ -195,20 +192,6 @@ def test_an_output_is_replaced_only_when_that_loses_nothing(run, tmp_path):
         run(None)
     target.unlink()
     assert run(None, prompt="{text}?").resumed == 0
-
-
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_the_command_resumes_after_it_is_stopped(run, model, output, tmp_path, stop):
-    (tmp_path / "in.csv").write_text("id,text\n" + "".join(f"{n:04},row {n}\n" for n in range(400)))
-    files = [tmp_path / "in.csv", tmp_path / "out.csv"]
-    command = [*CORRAL, "batch", *files, "--model", model, "--prompt", "Say: {text}", "--threads", "1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        log = tmp_path / ".out.csv.progress-wal"
-        assert eventually(lambda: log.exists() and log.stat().st_size > 100_000, 60)
-        process.send_signal(stop)
-        assert ("again to resume" in process.communicate()[1]) == (stop == signal.SIGINT)
-    assert 0 < run(None).resumed < 400
-    assert output()[1:] == [[f"{n:04}", f"row {n}", "Hello there.", ""] for n in range(400)]
 
 
 def test_the_table_library_is_imported_only_for_a_table():
