@@ -12,6 +12,7 @@ import argparse
 import inspect
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -30,19 +31,15 @@ import pytest
 
 from corral.catalog import Catalog
 
-EXPLAINED = ("basic", "embedding", "infill", "rerank", "template", "tokenize", "tool_call")
-"""The suites whose differences are all in `DIFFERENCES`. They are the ones that run by default."""
 SUITES = (
-    *EXPLAINED,
-    "chat_completion",
-    "compat_anthropic",
-    "compat_oai_responses",
-    "completion",
-    "ctx_shift",
-    "ignore_eos",
+    *("basic", "chat_completion", "compat_anthropic", "compat_oai_responses", "completion", "ctx_shift"),
+    *("embedding", "ignore_eos", "infill", "rerank", "template", "tokenize", "tool_call"),
 )
-# These tests of `SUITES` download an image, or listen on further addresses.
-LEFT_OUT = ("test_anthropic_vision_base64_with_multimodal_model", "test_server_multiple_addresses")
+LEFT_OUT = (
+    "test_anthropic_vision_base64_with_multimodal_model",  # It downloads an image.
+    "test_server_multiple_addresses",  # It listens on further addresses.
+    "test_pinned_request_on_busy_slot",  # It generates for minutes, to test the addressing of slots.
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAND_INS = {
@@ -72,20 +69,53 @@ DIFFERENCES: dict[str, tuple[str, ...]] = {
     "An input gets one pooled vector, and never one for each token.": ("test_embedding_pooling_none*",),
     "Too long an input is refused in OpenAI's words, which its clients look for.": (
         "test_embedding_error_prompt_too_long",
+        "test_context_size_exceeded*",
     ),
     "The test reads llama-server's log.": ("test_rerank_skips_prompt_cache*",),
     "/models lists every name that a request may use, without aliases, tags or events.": (
         "test_server_model*",
     ),
-    "Clients cannot address slots.": ("test_server_slots",),
+    "Clients cannot address slots.": ("test_server_slots", "test_cancel_request"),
     "A template gets the nearest effort that it takes, so it refuses none.": (
         "test_reasoning_effort_rejected_by_template",
     ),
     "A stream may have a chunk with empty content, as OpenAI's has.": (
         "test_completion_without_tool_call_fast*STREAMED*",
+        "test_chat_completion_with_timings_per_token",
+        "test_logprobs_stream",
     ),
     "Deferred tools are offered at once, so that the prompt's start never changes.": (
         "test_deferred_tool_reference",
+    ),
+    "A reply has no __verbose. /apply-template shows the prompt.": (
+        "test_chat_template_assistant_prefill*",
+        "test_chat_template_continue_final_message_vllm_compat",
+        "test_verbose_debug",
+    ),
+    "Of llama.cpp's built-in templates, there is only chatml.": (
+        "test_apply_chat_template",
+        "test_chat_template_continue_final_message_mutual_exclusion",
+    ),
+    "A history may end in two messages of the assistant.": ("test_invalid_chat_completion_req?messages7?",),
+    "There is no return_progress or post_sampling_probs.": (
+        "test_return_progress*",
+        "test_responses_stream_with_llama_telemetry",
+        "test_n_probs_post_*",
+    ),
+    "A seed draws other tokens than llama-server's. With this one, the stand-in ends its reply at once.": (
+        "test_completion_parallel_slots*",
+    ),
+    "ignore_eos is reported by its name, and not as a logit_bias.": ("test_ignore_eos_populates_logit_bias",),
+    "A constraint decides where its reply ends, so ignore_eos is no error beside it.": (
+        "test_ignore_eos_with_grammar_rejected*",
+    ),
+    "A new image for a text model is a 400. Clients would repeat a request that gets a 500.": (
+        "test_anthropic_tool_result_with_image",
+        "test_anthropic_vision_format_accepted",
+    ),
+    "An empty list of messages is refused.": ("test_anthropic_empty_messages",),
+    "Reasoning is off by default in Anthropic's API and on in OpenAI's, so their prompts differ.": (
+        "test_anthropic_tool_reference",
     ),
 }
 """Each reason for a difference, with the patterns of the tests that it explains."""
@@ -95,7 +125,7 @@ _PEER_VARIABLE = "LLAMA_SERVER_BIN_PATH"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=EXPLAINED, help=f"some of {', '.join(SUITES)}")
+    parser.add_argument("suites", nargs="*", default=SUITES, help=f"some of {', '.join(SUITES)}")
     parser.add_argument(
         "--source", type=Path, default=Path(".peer/source/vendor/llama.cpp"), help="llama.cpp's source"
     )
@@ -107,11 +137,7 @@ def main() -> None:
 
     ours = run(folder, [f"unit/test_{suite}.py" for suite in arguments.suites])
     failed = [test for test, (outcome, _) in ours.items() if outcome == "failed"]
-    theirs = (
-        run(folder, sorted({test.partition("[")[0] for test in failed}), arguments.peer.resolve())
-        if failed
-        else {}
-    )
+    theirs = run(folder, failed, arguments.peer.resolve()) if failed else {}
     differing = [test for test in failed if theirs[test][0] == "passed"]
     reasons = {
         test: next(
@@ -130,7 +156,7 @@ def main() -> None:
     for why in DIFFERENCES:
         print(f"{list(reasons.values()).count(why):4} {why}")
     problems = [f"Unexplained: {test}: {ours[test][1]}" for test, why in reasons.items() if not why]
-    if set(arguments.suites) >= set(EXPLAINED):
+    if set(arguments.suites) == set(SUITES):
         problems += [f"Explains nothing: {why}" for why in DIFFERENCES if why not in reasons.values()]
     if problems:
         sys.exit("\n".join(problems))
@@ -140,6 +166,7 @@ def run(folder: Path, tests: list[str], peer: Path | None = None) -> dict[str, t
     """Run tests against Corral or the `peer`, and return the outcome and the message of each."""
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     environment |= {"PYTHONDONTWRITEBYTECODE": "1", "SLOW_TESTS": "0", _PEER_VARIABLE: str(peer or "")}
+    environment["HF_HUB_OFFLINE"] = "1"
     paths = [Path(__file__).resolve().parents[1], folder, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     with tempfile.TemporaryDirectory() as scratch:
@@ -153,6 +180,7 @@ def run(folder: Path, tests: list[str], peer: Path | None = None) -> dict[str, t
             "-q",
             "--tb=no",
             "-rN",
+            "--timeout=60",  # The tests' own limit is ten minutes, and a stream has none.
         ]
         flags += [
             "-m",
@@ -183,6 +211,13 @@ def _outcome(case: ElementTree.Element) -> tuple[str, tuple[str, str]]:
 
 def pytest_configure() -> None:
     sys.modules["wget"] = types.ModuleType("wget")  # The tests' helpers import it, to download.
+    sys.addaudithook(_refuse_other_hosts)
+
+
+def _refuse_other_hosts(event: str, arguments: tuple[Any, ...]) -> None:
+    """Fail a test that looks up another host. Its clients look up even an address before they connect."""
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        raise RuntimeError(f"The test reaches for {arguments[0]}. Add it to LEFT_OUT.")
 
 
 @pytest.fixture(scope="session")
@@ -211,9 +246,8 @@ def _replace_start(
         overrides = INFILL_TOKENS if server.model_hf_repo.endswith("-infill") else []
         server.server_port = _corral.port
         if not os.environ[_PEER_VARIABLE]:
-            return _corral.start(
-                server, model, overrides, cold="cache" in inspect.getsource(request.function)
-            )
+            counts_cache = re.search("cache_n|cached_tokens", inspect.getsource(request.function))
+            return _corral.start(server, model, overrides, cold=bool(counts_cache))
         with monkeypatch.context() as patch:
             local = {"model_file": str(model), "model_hf_repo": None, "model_hf_file": None, "offline": True}
             for name, value in (local | {"override_kv": ",".join(overrides), "n_threads": 1}).items():
