@@ -68,7 +68,7 @@ def crowd(traffic):
     """Restore an offloaded prompt, fork it, and run more than the KV cache holds. Return each choice's tokens."""
     traffic.ask(text(40))
     traffic.evict()
-    options = NOISY | {"max_tokens": 30, "ignore_eos": True}
+    options = NOISY | {"max_tokens": 45, "ignore_eos": True}
     requests = [
         traffic.submit(text(45), n=2, **options),
         traffic.submit(text(25) + text(20, seed=1), **options),

@@ -123,7 +123,7 @@ def test_a_schema_with_a_reference_keeps_its_key_order(both_ways):
 @every_entrypoint
 @whole_and_streamed
 def test_a_constraint_that_cannot_be_enforced_is_refused(ask, stream):
-    with pytest.raises(REFUSALS, match="unclosed"):
+    with pytest.raises(REFUSALS, match=r"cannot be enforced: .*\[a-z.* is not a .*regex"):
         ask(stream=stream, json_schema={"type": "string", "pattern": "^([a-z$"})
     with pytest.raises(REFUSALS, match="not valid GBNF"):
         ask(stream=stream, grammar="root ::= (")

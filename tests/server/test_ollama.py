@@ -201,14 +201,14 @@ def test_images_a_suffix_and_a_model_without_a_template(tmp_path, monkeypatch):
     scripted.write(tmp_path / "seer.gguf")
     (tmp_path / "seer.yaml").write_text("name: eyes\nmodel: seer.gguf\nmmproj: lens.bin\n")
     multimodal.write_projector(tmp_path / "lens.bin")
-    add_tokenizer = tiny._add_tokenizer
+    add_tokenizer = tiny.add_tokenizer
 
     def with_marks(writer):
         add_tokenizer(writer)
         for token, name in enumerate(["pre", "suf", "mid"], 10):
             writer.add_uint32(f"tokenizer.ggml.fim_{name}_token_id", token)
 
-    monkeypatch.setattr(tiny, "_add_tokenizer", with_marks)
+    monkeypatch.setattr(tiny, "add_tokenizer", with_marks)
     tiny.write(tmp_path / "coder.gguf", template=None)
     picture = [multimodal.noise()]
     with (

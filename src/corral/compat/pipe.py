@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from corral.client import inputs
 from corral.client.engine import Engine
 from corral.config.options import Options
-from corral.core.errors import CorralError
+from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Delta
 
 # Bytes that are not UTF-8 are echoed as they came, so the client's count holds in any encoding.
@@ -43,6 +43,8 @@ class Pipe:
             try:
                 # The client would take a carriage return for the end of a line, and so not count it.
                 self._write_text(prompt.replace("\r", "\n"))
+                if any("\udc80" <= character <= "\udcff" for character in prompt):
+                    raise InvalidRequestError("The prompt is not valid Unicode. Send it as UTF-8.")
                 self._complete(prompt)
             except CorralError as error:
                 self.note(str(error))

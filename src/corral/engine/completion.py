@@ -126,7 +126,8 @@ class CompletionState:
                 break
             if self.scorer:
                 self.scorer.read(tokens, index, logits)
-            if self.options.prompt_logprobs is not None and index + 1 < self.prompt_length:
+            wants_logprobs = sequence.score_from is not None and self.options.prompt_logprobs is not None
+            if wants_logprobs and index + 1 < self.prompt_length:
                 logprob = compute_logprob(
                     logits, tokens[index + 1], self.options.prompt_logprobs or 0, self.vocab
                 )

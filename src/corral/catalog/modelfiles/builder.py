@@ -15,7 +15,6 @@ from urllib.parse import unquote
 
 from pydantic import ValidationError
 
-from corral.catalog.convert import Checkpoint, read_embedding_prompts
 from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.modelfiles.documents import ConfigEntry, read_text
 from corral.catalog.weights import sampling
@@ -158,6 +157,9 @@ class ConfigBuilder:
             and (mode := checkpoints.pooling_mode(self.weights.parent))
         ):
             self.set("pooling", ConfigEntry("pooling", mode, self.weights, 1))
+        # This import loads NumPy and gguf, which GGUF files do not need.
+        from corral.catalog.convert import Checkpoint, read_embedding_prompts
+
         for name, prompt in read_embedding_prompts(Checkpoint.at(self.weights.parent)).items():
             if not self.has(name):
                 self.set(name, ConfigEntry(name, prompt, self.weights, 1))
