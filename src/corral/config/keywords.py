@@ -238,7 +238,7 @@ class LoadKeywords(TypedDict, total=False):
     blasthreads: int | None
     flash_attention: bool | Literal["auto"] | str | None
     flashattention: bool | Literal["auto"] | str | None
-    attention_kernel: Literal["corral", "ggml"] | str | None
+    cpu_kernels: Literal["corral", "ggml"] | str | None
     cache_type_k: Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"] | str | None
     cache_type_v: Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"] | str | None
     f16: bool | None
