@@ -76,6 +76,8 @@ def crowd(traffic):
     ]
     traffic.drain()
     replies = [traffic.reply(request) for request in requests]
+    # The second of these resumes at the checkpoint before the prompt's end.
+    replies += [traffic.ask(text(12, seed=3), **options | {"max_tokens": 4}) for _ in range(2)]
     return [[entry.token for entry in choice.logprobs] for reply in replies for choice in reply.choices]
 
 
