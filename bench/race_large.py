@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from bench import standins
-from bench.server import SAMPLED, Server, system, user
-from bench.workloads import prose, wall_seconds
+from bench.server import SAMPLED, Server, user
+from bench.workloads import ask_about_document, prose, run_agents, wall_seconds
 from corral.config.model import Settings
 from corral.llama import devices
 from corral.runtime.machine import usable_cores
@@ -65,23 +65,13 @@ def plain16(server: Server, rng: random.Random) -> float:
 
 def team(server: Server, rng: random.Random) -> float:
     """s for 16 questions at once about one 4,000-word document"""
-    document = system(prose(rng, 4000))
-    asks = [[document, user(f"Explain: {prose(rng, 12)}")] for _ in range(16)]
-    return wall_seconds(lambda ask: server.chat(ask, max_tokens=48, seed=1, **SAMPLED), asks, 16)
+    return ask_about_document(server, rng, questions=16, document_words=4000, max_tokens=48)
 
 
 def agents(server: Server, rng: random.Random) -> float:
     """s for 8 agents of 4 turns, 4 at a time, under one 4,000-word system prompt"""
-    rules = system(prose(rng, 4000))
-
-    def converse(tool_results: list[str]) -> None:
-        history = [rules]
-        for result in tool_results:
-            history.append(user(result))
-            reply = server.chat(history, max_tokens=32, seed=1, **SAMPLED)
-            history.append({"role": "assistant", "content": reply.text})
-
-    return wall_seconds(converse, [[prose(rng, 200) for _ in range(4)] for _ in range(8)], 4)
+    rules, results = prose(rng, 4000), [[prose(rng, 200) for _ in range(4)] for _ in range(8)]
+    return run_agents(server, rules, results, at_once=4, max_tokens=32)
 
 
 WORKLOADS = {one.__name__: one for one in (solo, deep, cold, crowd4, crowd48, plain16, team, agents)}

@@ -58,25 +58,41 @@ def crowd(server: Server, rng: random.Random) -> float:
     return wall_seconds(lambda ask: server.chat(ask, max_tokens=64, seed=1, **SAMPLED), asks, 8)
 
 
+def ask_about_document(
+    server: Server, rng: random.Random, *, questions: int, document_words: int, max_tokens: int
+) -> float:
+    """Return the seconds that questions about one document take, all asked at once."""
+    document = system(prose(rng, document_words))
+    asks = [[document, user(f"Explain: {prose(rng, 12)}")] for _ in range(questions)]
+    return wall_seconds(
+        lambda ask: server.chat(ask, max_tokens=max_tokens, seed=1, **SAMPLED), asks, questions
+    )
+
+
+def run_agents(
+    server: Server, rules: str, tool_results: list[list[str]], *, at_once: int, max_tokens: int
+) -> float:
+    """Return the seconds that agents take under one system prompt. Each has a turn for each of its tool results."""
+
+    def converse(results: list[str]) -> None:
+        history = [system(rules)]
+        for result in results:
+            history.append(user(result))
+            reply = server.chat(history, max_tokens=max_tokens, seed=1, **SAMPLED)
+            history.append({"role": "assistant", "content": reply.text})
+
+    return wall_seconds(converse, tool_results, at_once)
+
+
 def team(server: Server, rng: random.Random) -> float:
     """s for 8 questions at once about one 1,000-word document"""
-    document = system(prose(rng, 1000))
-    asks = [[document, user(f"Explain: {prose(rng, 12)}")] for _ in range(8)]
-    return wall_seconds(lambda ask: server.chat(ask, max_tokens=24, seed=1, **SAMPLED), asks, 8)
+    return ask_about_document(server, rng, questions=8, document_words=1000, max_tokens=24)
 
 
 def agents(server: Server, rng: random.Random) -> float:
     """s for 6 agents of 3 turns, 3 at a time, under one 800-word system prompt"""
-    rules = system(prose(rng, 800))
-
-    def converse(tool_results: list[str]) -> None:
-        history = [rules]
-        for result in tool_results:
-            history.append(user(result))
-            reply = server.chat(history, max_tokens=16, seed=1, **SAMPLED)
-            history.append({"role": "assistant", "content": reply.text})
-
-    return wall_seconds(converse, [[prose(rng, 40) for _ in range(3)] for _ in range(6)], 3)
+    rules, results = prose(rng, 800), [[prose(rng, 40) for _ in range(3)] for _ in range(6)]
+    return run_agents(server, rules, results, at_once=3, max_tokens=16)
 
 
 def extract(server: Server, rng: random.Random) -> float:
