@@ -54,14 +54,13 @@ def has_accelerator() -> bool:
 
 def backend_function(handle: int, name: str) -> int:
     """Return the address of a function that a device's backend offers, or 0 if it has none of that name."""
-    registry = library.bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(handle)
     find = library.bind("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-    return find(registry, name.encode()) or 0
+    return find(_registry(handle), name.encode()) or 0
 
 
 def spans_gpus(handle: int) -> bool:
     """Tell whether a device stands for several GPUs, among which each tensor is split."""
-    return bool(library.bind("ggml_backend_dev_type", c_int, c_void_p)(handle) == _META)
+    return _type(handle) == _META
 
 
 def buffer_type(name: str, gpus: Sequence[Device]) -> int:
@@ -86,10 +85,9 @@ def describe(handle: int) -> Device:
     bind, free, total = library.bind, c_size_t(), c_size_t()
     memory = bind("ggml_backend_dev_memory", None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
     memory(handle, byref(free), byref(total))
-    registry = bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(handle)
-    kind = _kind(bind("ggml_backend_reg_name", c_char_p, c_void_p)(registry).decode())
+    kind = _kind(bind("ggml_backend_reg_name", c_char_p, c_void_p)(_registry(handle)).decode())
     name = bind("ggml_backend_dev_description", c_char_p, c_void_p)(handle).decode(errors="replace")
-    device_type = bind("ggml_backend_dev_type", c_int, c_void_p)(handle)
+    device_type = _type(handle)
     is_gpu, uses_ram = device_type in (_GPU, _INTEGRATED_GPU), device_type != _GPU or kind == "metal"
     return Device(
         handle,
@@ -101,6 +99,14 @@ def describe(handle: int) -> Device:
         total_bytes=total.value,
         id=bind("ggml_backend_dev_name", c_char_p, c_void_p)(handle).decode(),
     )
+
+
+def _registry(handle: int) -> int:
+    return int(library.bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(handle) or 0)
+
+
+def _type(handle: int) -> int:
+    return int(library.bind("ggml_backend_dev_type", c_int, c_void_p)(handle))
 
 
 def _kind(name: str) -> str:

@@ -198,8 +198,8 @@ class ModelScheduler(Generic[R]):
             if loaded.phase == "measured" and key in self.waiting:
                 if in_the_way := self._in_the_way_of(loaded):
                     return loaded.started, in_the_way
-                room = loaded.need.ceiling_bytes - sum(other.bytes for other in self.models.values())
-                room = max(room, loaded.need.least_bytes)  # A model that is alone may be left to paging.
+                # A model that is alone may be left to paging.
+                room = max(self._ram_room(loaded), loaded.need.least_bytes)
                 loaded.phase, loaded.bytes = "loading", min(loaded.need.wanted_bytes, room)
                 actions.append(Grant(key, room))
         firsts = [next(iter(requests)) for key, requests in self.waiting.items() if key not in self.models]
@@ -212,13 +212,17 @@ class ModelScheduler(Generic[R]):
                 actions.append(StartWorker(request))
         return math.inf, []
 
+    def _ram_room(self, loaded: LoadedModel[R]) -> int:
+        """Return the RAM that the other models leave for one that has yet to be granted any."""
+        return loaded.need.ceiling_bytes - sum(other.bytes for other in self.models.values())
+
     def _in_the_way_of(self, loaded: LoadedModel[R]) -> list[LoadedModel[R]]:
         """Return the models that hold memory which this one should wait for. The GPUs come first, and then RAM.
 
         In RAM, idle models make way for all that a model wants, and busy ones only for the least that it needs.
         """
         holders = [other for other in self.models.values() if other.bytes]
-        room = loaded.need.ceiling_bytes - sum(other.bytes for other in holders)
+        room = self._ram_room(loaded)
         for gpu, need in loaded.gpu_needs.items():
             could_be_in_ram = room >= loaded.need.wanted_bytes + need.wanted_bytes
             if in_the_way := self._in_the_way_on(gpu, need, could_be_in_ram=could_be_in_ram):
