@@ -8,7 +8,7 @@ from fastapi.encoders import jsonable_encoder
 from corral.apis.common import encoding
 from corral.catalog import ModelFile, ModelInfo
 from corral.server.routes.admin import OPEN_SETTINGS
-from corral.server.serving import Ready
+from corral.server.serving import Ready, Serving
 from corral.server.sse import json_response
 from corral.server.webui.forms import forms
 
@@ -29,17 +29,31 @@ async def get_catalog(serving: Ready) -> Response:
     engine = serving.engine
     infos = await asyncio.to_thread(engine.catalog.list)
     listed = {info.path: info for info in infos if not info.source}
-    served = {file.name: _entry(file, listed.get(file.path)) for file in engine.loaded}
+    served = {file.name: _entry(serving, file, listed.get(file.path)) for file in engine.loaded}
     # Of two with one name, the second has a `problem` that says so, and a request gets the first.
     owners: dict[str, ModelInfo] = {}
     for info in infos:
         owners.setdefault(info.name, info)
-    models = served | {name: _entry(info, info) for name, info in owners.items()}
+    models = served | {name: _entry(serving, info, info) for name, info in owners.items()}
     return json_response({"default": engine.default_model, "models": list(models.values())})
 
 
-def _entry(model: ModelFile | ModelInfo, info: ModelInfo | None) -> encoding.Json:
+def _entry(serving: Serving, model: ModelFile | ModelInfo, info: ModelInfo | None) -> encoding.Json:
     """Describe one model. One that was named on the command line may have no `info`."""
     facts = {name: getattr(info, name) for name in _FACTS} if info else {"kind": model.kind}
     settings = {name: value for name, value in model.settings.items() if name in OPEN_SETTINGS}
-    return {"name": model.name, **facts, "settings": settings, "defaults": jsonable_encoder(model.defaults)}
+    return {
+        "name": model.name,
+        **facts,
+        "vision": _sees(serving, model),
+        "settings": settings,
+        "defaults": jsonable_encoder(model.defaults),
+    }
+
+
+def _sees(serving: Serving, model: ModelFile | ModelInfo) -> bool:
+    """Tell whether a model takes images. Until it is loaded, that is whether it has a projector."""
+    if facts := serving.loaded_facts(model.name):
+        return facts.sees
+    projector = model.settings.get("mmproj", serving.engine.resolver.shared_settings.get("mmproj"))
+    return bool(projector) and model.kind in ("chat", "completion")
