@@ -8,7 +8,8 @@ def button(scope, name):
 
 
 def field(scope, name):
-    return scope.get_by_label(name, exact=True)
+    """Locate a control by its label, or by the name of the option or setting that it edits."""
+    return scope.get_by_label(name, exact=True).or_(scope.locator(f'[name="{name}"]'))
 
 
 def say(page, text):

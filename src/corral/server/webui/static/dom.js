@@ -24,6 +24,17 @@ export function iconButton(name, label, onclick) {
   return h("button.icon", { type: "button", title: label, ariaLabel: label, onclick }, icon(name));
 }
 
+/** Makes a button ignore the second click of a double click, which would hit the Stop that the first put there. */
+export function ignoreDoubleClick(element) {
+  const ignoreRepeat = (event) => {
+    if (event.detail < 2) return;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+  };
+  element.addEventListener("click", ignoreRepeat, { capture: true });
+  return element;
+}
+
 export function problem(message) {
   return h("p.problem", { role: "alert" }, withCode(message));
 }

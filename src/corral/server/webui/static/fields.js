@@ -1,6 +1,10 @@
-// Forms for the options and settings that the server declares. An empty field sends nothing.
+// Forms for the options and settings that the server declares.
+//
+// An empty field has no entry in the values. A mistyped one says what is wrong and makes its form invalid, and its
+// entry is the text as it was typed, so that it can be stored and mended later.
 
-import { h, withCode } from "./dom.js";
+import { fill, h, withCode } from "./dom.js";
+import { formatValue, readField } from "./field-values.js";
 
 /** Creates a group of fields that edit `values` in place. `defaults` are a model's own, and override declared ones. */
 export function fieldGroup({ title, fields }, values, defaults, open = false) {
@@ -23,20 +27,34 @@ export function fieldGroup({ title, fields }, values, defaults, open = false) {
 }
 
 function field(declared, values, defaultValue) {
-  const { name, type, choices, help } = declared;
+  const { name, label, type, choices, help } = declared;
   const control =
-    type === "boolean" || choices
-      ? menu(choices ?? [true, false], defaultValue)
-      : box(declared, defaultValue);
-  control.ariaLabel = name;
-  control.ariaDescription = help;
-  control.value = formatValue(values[name]);
+    type === "boolean" || choices ? menu(choices ?? [true, false], defaultValue) : box(type, defaultValue);
+  Object.assign(control, { name, ariaLabel: label, ariaDescription: help, value: formatValue(values[name]) });
+  const verdict = h("small.verdict", { ariaLive: "polite" });
+
+  /** Shows what is wrong with the text, or how a list that is not JSON was split, and returns the field's entry. */
+  function check() {
+    const { value, mistake } = readField(declared, control.value);
+    const wasSplit = Array.isArray(value) && !control.value.trim().startsWith("[");
+    control.setCustomValidity(mistake?.replaceAll("`", "") ?? "");
+    control.ariaInvalid = Boolean(mistake);
+    fill(verdict, mistake ? withCode(mistake) : wasSplit && ["Read as ", h("code", formatValue(value))]);
+    return mistake ? control.value : value;
+  }
+
   control.oninput = () => {
-    // The browser gives no value for a number that it cannot read, and the field is then marked as invalid.
-    if (control.value === "") delete values[name];
-    else values[name] = parsed(control.value, type);
+    values[name] = check();
+    if (values[name] === undefined) delete values[name];
   };
-  return h("label.field", h("span.name", name), control, h("small", withCode(help)));
+  check();
+  return h(
+    "label.field",
+    h("span", label),
+    control,
+    verdict,
+    h("small", withCode(help), " ", h("code.name", name)),
+  );
 }
 
 function menu(choices, defaultValue) {
@@ -53,32 +71,14 @@ function menu(choices, defaultValue) {
   );
 }
 
-function box({ type, min, max }, defaultValue) {
-  const placeholder = formatValue(defaultValue) || "default";
-  if (type === "integer" || type === "number") {
-    return h("input", {
-      type: "number",
-      placeholder,
-      min: min ?? "",
-      max: max ?? "",
-      step: type === "integer" ? 1 : "any",
-    });
-  }
-  return h("textarea", { rows: 1, placeholder, spellcheck: false });
-}
-
-function formatValue(value) {
-  if (value == null) return "";
-  return typeof value === "object" ? JSON.stringify(value) : String(value);
-}
-
-/** Parses a field. Other text than a list or object goes as is: the server takes it as one item, or reports it. */
-function parsed(text, type) {
-  if (type === "integer" || type === "number") return Number(text);
-  if (type === "boolean") return text === "true";
-  try {
-    return type !== "string" && /^\s*[[{]/.test(text) ? JSON.parse(text) : text;
-  } catch {
-    return text;
-  }
+/** Creates a box to type in. It is never a number input, which drops the keys that it dislikes: 0,2 becomes 2. */
+function box(type, defaultValue) {
+  const properties = {
+    placeholder: formatValue(defaultValue) || "default",
+    spellcheck: false,
+    autocomplete: "off",
+  };
+  return type === "integer" || type === "number"
+    ? h("input", properties)
+    : h("textarea", { ...properties, rows: 1 });
 }

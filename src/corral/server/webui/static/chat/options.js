@@ -25,7 +25,7 @@ export function drawOptions(element, modelName) {
   fill(
     element,
     h("label.field.wide", h("span", "System prompt"), system),
-    catalog.forms.options.map((group) => fieldGroup(group, values, defaults, group.title === "Sampling")),
+    catalog.forms.options.map((group) => fieldGroup(group, values, defaults, group.title === "Common")),
     button("Reset the options", reset),
   );
 }
