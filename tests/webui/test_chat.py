@@ -129,9 +129,9 @@ def test_settings_are_sent_only_once_set_and_refusals_are_shown(visit):
     page.reload()
     assert say(page, "Hi")["messages"][0] == {"role": "system", "content": "Be brief."}
     expect(text_of(last_reply(page))).to_have_text("Hello")
-    set_option(page, "Sampling", "top_p", "7")
+    set_option(page, "Constraints", "regex", "(")
     say(page, "Hi")
-    expect(last_reply(page).get_by_role("alert")).to_contain_text("top_p")
+    expect(last_reply(page).get_by_role("alert")).to_contain_text("regex")
 
 
 def test_an_image_reaches_a_model_that_sees(visit):
