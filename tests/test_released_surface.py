@@ -8,11 +8,17 @@ import pytest
 from tests import surface
 
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.txt"))
+# The default was False, and beat a model file's `truncate: true`. Without such a file, None does what False did.
+CORRECTED = {
+    f"python corral.{engine}.{method}(truncate)": {"= null", "by name"}
+    for engine in ("Engine", "AsyncEngine")
+    for method in ("embed", "rerank")
+}
 
 
 @pytest.mark.parametrize("file", RELEASES, ids=lambda file: file.stem)
 def test_nothing_that_was_released_is_gone(file, tmp_path):
-    released = surface.from_text(file.read_text())
+    released = surface.from_text(file.read_text()) | CORRECTED
     if sys.platform != "linux":  # Prometheus's client reads these from /proc.
         released = {name: one for name, one in released.items() if not name.startswith("metric process_")}
     if lines := surface.broken(released, surface.today(tmp_path, public=released)):

@@ -259,12 +259,12 @@ class AsyncEngine(BaseEngine):
         *,
         input_type: Literal["query", "document"] | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
         normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
         """Compute a vector for each text, like `Engine.embed`."""
-        request = inputs.embed(texts, dimensions, truncate or None, normalize, input_type=input_type)
+        request = inputs.embed(texts, dimensions, truncate, normalize, input_type=input_type)
         events = await self.run(model, request, keep_alive=keep_alive)
         return await asyncio.to_thread(Embeddings.collect, events)
 
@@ -274,11 +274,11 @@ class AsyncEngine(BaseEngine):
         query: str,
         documents: Iterable[str],
         *,
-        truncate: bool = False,
+        truncate: bool | None = None,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
         """Score each document's relevance to the query, like `Engine.rerank`."""
-        request = inputs.rerank(query, documents, truncate or None)
+        request = inputs.rerank(query, documents, truncate)
         return Ranking.collect(await self.run(model, request, keep_alive=keep_alive))
 
     async def speak(

@@ -325,7 +325,7 @@ class Engine(BaseEngine):
         *,
         input_type: Literal["query", "document"] | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
         normalize: bool = True,
         keep_alive: KeepAlive = None,
     ) -> Embeddings:
@@ -333,12 +333,12 @@ class Engine(BaseEngine):
 
         `input_type` puts the model's own prompt for a query or a document before each text, or else gives a `warning`.
         `dimensions` keeps only that many leading values of each vector, and `normalize` then scales it to unit length.
-        A text longer than the context length raises `ContextOverflowError`, unless `truncate`, here or in the model
-        file, allows cutting it.
+        A text longer than the context length raises `ContextOverflowError`, unless `truncate` allows cutting it. By
+        default the model file decides that.
 
             engine.embed("sentence-transformers/all-MiniLM-L6-v2", ["a cat", "a dog"]).vectors
         """
-        request = inputs.embed(texts, dimensions, truncate or None, normalize, input_type=input_type)
+        request = inputs.embed(texts, dimensions, truncate, normalize, input_type=input_type)
         return Embeddings.collect(self.run(model, request, keep_alive=keep_alive))
 
     def rerank(
@@ -347,17 +347,17 @@ class Engine(BaseEngine):
         query: str,
         documents: Iterable[str],
         *,
-        truncate: bool = False,
+        truncate: bool | None = None,
         keep_alive: KeepAlive = None,
     ) -> Ranking:
         """Score each document's relevance to the query with a reranker model, and return a `Ranking`, best first.
 
         A query and a document that together exceed the context length raise `ContextOverflowError`, unless `truncate`
-        allows cutting the document.
+        allows cutting the document. By default the model file decides that.
 
             engine.rerank("cross-encoder/ms-marco-MiniLM-L6-v2", "pets", ["Tax law", "A cat"]).results[0].index
         """
-        request = inputs.rerank(query, documents, truncate or None)
+        request = inputs.rerank(query, documents, truncate)
         return Ranking.collect(self.run(model, request, keep_alive=keep_alive))
 
     def speak(
