@@ -1,5 +1,7 @@
 """Embeddings and rerank scores, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -53,6 +55,22 @@ def test_too_long_an_input_is_refused_with_both_sizes(engine, embedder, reranker
         engine.embed(embedder, TEXTS)
     with pytest.raises(corral.ContextOverflowError, match="Shorten the query"):
         engine.rerank(reranker, TEXTS[-1], ["a"], truncate=True)
+
+
+def test_an_argument_overrides_the_model_files_truncate(engine, embedder, reranker, tmp_path):
+    for model, ask, more in ((embedder, "embed", []), (reranker, "rerank", [QUERY])):
+        (file := tmp_path / f"{ask}.yaml").write_text(json.dumps({"model": str(model), "truncate": True}))
+        assert "were cut" in getattr(engine, ask)(file, *more, TEXTS[-1:]).warning
+        with pytest.raises(corral.ContextOverflowError):
+            getattr(engine, ask)(file, *more, TEXTS[-1:], truncate=False)
+
+
+def test_a_text_far_past_the_context_is_cut_as_a_shorter_one(engine, embedder, reranker):
+    long, far = [TEXTS[-1]], [TEXTS[-1] * 5000]
+    assert engine.embed(embedder, far, truncate=True) == engine.embed(embedder, long, truncate=True)
+    assert engine.rerank(reranker, QUERY, far, truncate=True) == engine.rerank(
+        reranker, QUERY, long, truncate=True
+    )
 
 
 def test_dimensions_cuts_and_rescales(engine, embedder):

@@ -70,9 +70,8 @@ def prepare_embed(
     """Tokenize the texts to embed. `size` is the length of the model's embeddings."""
     check_dimensions(request, size)
     request, warning = prompts.apply(request)
-    if not request.truncate:
-        input_processor.refuse_far_too_long(request.texts, context_length)
-    builders = [partial(input_processor.tokenize_passage, text) for text in request.texts]
+    texts = input_processor.bound(request.texts, context_length, truncate=bool(request.truncate))
+    builders = [partial(input_processor.tokenize_passage, text) for text in texts]
     pooling = _pooling_request(builders, context_length, bool(request.truncate), request.tenant)
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
     pooling.warning = " ".join(filter(None, [warning, pooling.warning])) or None
@@ -81,9 +80,9 @@ def prepare_embed(
 
 def prepare_rerank(request: Rerank, input_processor: InputProcessor, context_length: int) -> PoolingRequest:
     """Tokenize the query together with each document."""
-    whole = [request.query] if request.truncate else [request.query, *request.documents]
-    input_processor.refuse_far_too_long(whole, context_length)
-    pairs = [partial(input_processor.tokenize_pair, request.query, text) for text in request.documents]
+    (query,) = input_processor.bound([request.query], context_length, truncate=False)
+    documents = input_processor.bound(request.documents, context_length, truncate=bool(request.truncate))
+    pairs = [partial(input_processor.tokenize_pair, query, text) for text in documents]
     return _pooling_request(pairs, context_length, bool(request.truncate), request.tenant)
 
 

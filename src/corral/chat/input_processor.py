@@ -5,14 +5,15 @@ A prompt comes with a factory for the parser of its replies, so its grammars are
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from itertools import pairwise
+from itertools import chain
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from corral.chat import shortening
 from corral.chat.history import replace_unreadable
 from corral.chat.images.processor import ImageProcessor
 from corral.chat.output_grammar import build_output_spec, tool_call_tag_tokens
@@ -24,18 +25,21 @@ from corral.chat.template_caps import TemplateCaps
 from corral.chat.tools import formats
 from corral.config.model import Settings
 from corral.config.options import Options
-from corral.core.errors import ContextOverflowError, InvalidRequestError
+from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Edit, Infill, MultimodalPrompt, Prompt
-from corral.core.vocab import Vocab, one_of
+from corral.core.vocab import Vocab
+from corral.engine import long_texts
 from corral.engine.output.parser import OutputParser, plain_parsers
 from corral.engine.pooling import PoolingInput
 from corral.engine.prompt import TokenizedPrompt, TokensWithImages, concatenate, with_bos
 from corral.engine.tokens import as_tokens, shared_length
 
 _RERANK_FIELDS = re.compile(r"\{(query|document)\}")
-# Text has about four characters for each token. One with more than this for each token of the context is suspect.
-_SUSPECT_CHARACTERS_PER_TOKEN = 8
-_SLICE_CHARACTERS = 2**16
+_TRUNCATE = "Shorten it, set truncate, or raise --context."
+_SHORTEN = "Shorten it, or raise --context."
+
+Part = str | int | dict[str, Any]
+"""A part of a raw prompt: text, a token id or an image."""
 
 
 class ChatModel(Protocol):
@@ -77,38 +81,44 @@ class InputProcessor:
     ) -> TokenizedPrompt:
         """Tokenize a prompt for generation. `tenant` keys the grammar cache, and `cache_salt` the image cache.
 
-        A prompt far past `context_length` is refused before it is tokenized whole, unless the options truncate it.
+        A prompt far past `context_length` is not tokenized whole. It is refused, or if the options truncate it, most of
+        what would be cut is left out at once.
         """
-        limit = None if options.trims else context_length
-        tokenize_image = partial(self._image_processor.tokenize, cache_salt=cache_salt)
+        # Truncation renders a chat many times, and must not fetch or hash its images each time.
+        tokenize_image = cache(partial(self._image_processor.tokenize, cache_salt=cache_salt))
+        context = _PromptContext(options, tenant, tokenize_image, context_length)
+        if isinstance(prompt, Infill):
+            texts = [prompt.prefix, prompt.suffix, *chain.from_iterable(prompt.files)]
+            context.refuse_if_far_too_long("".join(texts), self._vocab, can_be_cut=False)
         normalized = self._normalize(prompt)
         if isinstance(normalized, Chat):
-            # Truncation renders a chat many times, and must not fetch or hash its images each time.
-            context = _ChatContext(options, tenant, cache(tokenize_image), limit)
-            chat, warning = replace_unreadable(normalized, context.tokenize_image)
-            return dataclasses.replace(self._chat_tokenizer.tokenize(chat, context), warning=warning)
+            chat, warning = replace_unreadable(normalized, tokenize_image)
+            tokenized = self._chat_tokenizer.tokenize(chat, context)
+            warning = " ".join(filter(None, [warning, tokenized.warning])) or None
+            return dataclasses.replace(tokenized, warning=warning)
         if isinstance(normalized, list):
             self._vocab.check(normalized)
             return TokenizedPrompt(normalized, plain_parsers(options, self._vocab, tenant))
-        parts = normalized.parts
-        _refuse_if_far_too_long("".join(part for part in parts if isinstance(part, str)), self._vocab, limit)
-        tokens, images = concatenate([self._tokenize_part(part, tokenize_image) for part in parts])
-        if not (parts and isinstance(parts[0], int)):  # A prompt that starts with a token id gets no BOS.
-            tokens, images = with_bos((tokens, images), self._vocab)
-        return TokenizedPrompt(tokens, plain_parsers(options, self._vocab, tenant), images)
+        return self._tokenize_raw(normalized.parts, context, is_cut=not isinstance(prompt, Edit))
 
     def render_text(self, chat: Chat) -> str:
         """Render a chat as text. The BOS token is left out, since a raw prompt gets one anyway."""
         rendered = self._chat_tokenizer.render(replace_unreadable(chat, self._check_sees)[0])
         if rendered.images:
             raise InvalidRequestError("A conversation with images cannot be written as text; leave them out.")
-        text = (rendered.prompt + rendered.reply_prefix).replace(rendered.escape_char, "")
+        text = rendered.text.replace(rendered.escape_char, "")
         return text.removeprefix(self._vocab.name(self._vocab.bos)) if self._vocab.adds_bos else text
 
-    def refuse_far_too_long(self, texts: Iterable[str], context_length: int) -> None:
-        """Refuse any text to embed or rerank that is far past the context, before it is tokenized whole."""
+    def bound(self, texts: list[str], context_length: int, *, truncate: bool) -> list[str]:
+        """Keep texts to embed or rerank from being tokenized whole, if they are far past the context.
+
+        With `truncate` such a text loses most of what would be cut, and otherwise it is refused.
+        """
+        if truncate:
+            return [long_texts.head(text, self._vocab, context_length) for text in texts]
         for text in texts:
-            _refuse_if_far_too_long(text, self._vocab, context_length)
+            long_texts.refuse_if_far_too_long(text, self._vocab, context_length, _TRUNCATE)
+        return texts
 
     def tokenize_passage(self, text: str, drop_tokens: int = 0) -> PoolingInput:
         """Tokenize a text to embed. It loses its last `drop_tokens` tokens, but keeps the special ones around it."""
@@ -163,8 +173,23 @@ class InputProcessor:
             case _:
                 return prompt
 
+    def _tokenize_raw(self, parts: list[Part], context: "_PromptContext", *, is_cut: bool) -> TokenizedPrompt:
+        """Tokenize a raw prompt. `is_cut` says whether it is of a kind that can be truncated."""
+        vocab, options, length, warning = self._vocab, context.options, context.length, None
+        takes_bos = not (parts and isinstance(parts[0], int))  # One that starts with a token id gets none.
+        text = "".join(map(_as_text, parts))
+        if not (length and is_cut and options.trims and 0 <= options.n_keep < length):
+            context.refuse_if_far_too_long(text, vocab, can_be_cut=is_cut)
+        elif middle := long_texts.middle(text, vocab, length):
+            parts = [*_slice(parts, 0, middle.start), *_slice(parts, middle.stop, len(text))]
+            warning = f"{len(middle)} characters of the prompt were dropped before it was tokenized."
+        tokens, images = concatenate([self._tokenize_part(part, context.tokenize_image) for part in parts])
+        if takes_bos:
+            tokens, images = with_bos((tokens, images), vocab)
+        return TokenizedPrompt(tokens, plain_parsers(options, vocab, context.tenant), images, warning=warning)
+
     def _tokenize_part(
-        self, part: str | int | dict[str, Any], tokenize_image: Callable[[str | bytes], TokensWithImages]
+        self, part: Part, tokenize_image: Callable[[str | bytes], TokensWithImages]
     ) -> TokensWithImages:
         if isinstance(part, dict):
             return tokenize_image(part["image"])
@@ -175,16 +200,21 @@ class InputProcessor:
 
 
 @dataclass(frozen=True)
-class _ChatContext:
-    """The parts of a chat request that stay the same when its messages are truncated."""
+class _PromptContext:
+    """The parts of a request that stay the same when its prompt is truncated."""
 
     options: Options
     tenant: str
     """Keys the cache of compiled grammars."""
     tokenize_image: Callable[[str | bytes], TokensWithImages]
     """Has the request's cache salt bound, which keys the image cache."""
-    most_tokens: int | None
-    """The context length, if a chat that exceeds it is refused."""
+    length: int | None
+    """The context length, unless the prompt may have any length."""
+
+    def refuse_if_far_too_long(self, text: str, vocab: Vocab, *, can_be_cut: bool = True) -> None:
+        if self.length:
+            remedy = _TRUNCATE if can_be_cut and not self.options.trims else _SHORTEN
+            long_texts.refuse_if_far_too_long(text, vocab, self.length, remedy)
 
 
 class _ChatTokenizer:
@@ -217,16 +247,22 @@ class _ChatTokenizer:
         )
         return RenderedChat(chat, caps, self._escaper, include_tools=include_tools)
 
-    def tokenize(self, chat: Chat, context: _ChatContext) -> TokenizedPrompt:
+    def tokenize(self, chat: Chat, context: _PromptContext) -> TokenizedPrompt:
         """Tokenize a chat. The result also offers ever shorter versions, for a prompt that exceeds the context."""
         self._vocab.check(chat.earlier)
         rendered = self.render(chat)
-        _refuse_if_far_too_long(rendered.prompt, self._vocab, context.most_tokens)
+        shorter = shortening.shorter_versions(chat, self._vocab)
+        if not (context.options.trims and shorter):
+            context.refuse_if_far_too_long(rendered.text, self._vocab)
+        elif context.length and (
+            recent := shortening.recent_part(rendered, shorter, self.render, self._vocab, context.length)
+        ):
+            dropped = len(chat.messages) - len(recent.messages)
+            warning = f"{dropped} old messages were dropped before the prompt was tokenized."
+            return dataclasses.replace(self.tokenize(recent, context), warning=warning)
         image_runs = {key: context.tokenize_image(source) for key, source in rendered.images.items()}
-        encode = partial(
-            self._encode, escape_char=rendered.escape_char, image_runs=image_runs, earlier=chat.earlier
-        )
-        tokens, images = encode(rendered.prompt + rendered.reply_prefix)
+        encode = partial(self._encode, rendered=rendered, image_runs=image_runs, earlier=chat.earlier)
+        tokens, images = encode(rendered.text)
 
         @cache  # The last message is usually the user's, and then both boundaries are the same.
         def boundary_after(num_messages: int) -> int:
@@ -237,23 +273,17 @@ class _ChatTokenizer:
             length = shared_length(as_tokens(history), as_tokens(tokens))
             return length if length < len(tokens) else 0  # Some templates always add the generation prompt.
 
-        turn_starts = _turn_starts(chat)
-        last_turn = max(turn_starts, default=0)
         return TokenizedPrompt(
             tokens,
             self._parser_factory(chat, rendered, context),
             images,
             history_length=boundary_after(rendered.num_messages),
             last_user_boundary=boundary_after(rendered.num_messages_to_last_user),
-            shorter=[
-                *(partial(self._from_token, chat, at, context) for at in self._message_ends(chat.earlier)),
-                *(partial(self._from_message, chat, at, context) for at in turn_starts[1:]),
-                *(
-                    partial(self._from_round, chat, last_turn, at, context)
-                    for at in _round_starts(chat, last_turn)
-                ),
-            ],
+            shorter=[partial(self._tokenize_version, version, context) for version in shorter],
         )
+
+    def _tokenize_version(self, version: shortening.Version, context: _PromptContext) -> TokenizedPrompt:
+        return self.tokenize(version(), context)
 
     def _probe_template(self, source: str | None) -> TemplateCaps:
         if not source:
@@ -265,33 +295,17 @@ class _ChatTokenizer:
         template = ChatTemplate(source, vocab.name(vocab.bos), vocab.name(vocab.eos))
         return TemplateCaps(template, self._settings.tool_format)
 
-    def _from_token(self, chat: Chat, start: int, context: _ChatContext) -> TokenizedPrompt:
-        """Tokenize the chat without the first `start` tokens of its earlier turns."""
-        return self.tokenize(replace(chat, earlier=chat.earlier[start:]), context)
-
-    def _from_message(self, chat: Chat, start: int, context: _ChatContext) -> TokenizedPrompt:
-        """Tokenize the chat from the message at `start` on. Of what comes before, only system messages stay."""
-        system = [message for message in chat.messages[:start] if message["role"] == "system"]
-        return self.tokenize(replace(chat, messages=system + chat.messages[start:], earlier=[]), context)
-
-    def _from_round(self, chat: Chat, turn: int, start: int, context: _ChatContext) -> TokenizedPrompt:
-        """Tokenize the turn at `turn` without the tool rounds before `start`. What the user said in it stays."""
-        kept = [
-            message
-            for at, message in enumerate(chat.messages)
-            if at >= start or message["role"] == "system" or (at >= turn and message["role"] == "user")
-        ]
-        return self.tokenize(replace(chat, messages=kept, earlier=[]), context)
-
-    def _message_ends(self, tokens: list[int]) -> list[int]:
-        """Return the position after each token that ends a message, and after the last token."""
-        return [at for at, token in enumerate(tokens, 1) if token in self._vocab.ends or at == len(tokens)]
-
     def _encode(
-        self, text: str, *, escape_char: str, image_runs: dict[str, TokensWithImages], earlier: list[int]
+        self,
+        text: str,
+        *,
+        rendered: RenderedChat,
+        image_runs: dict[str, TokensWithImages],
+        earlier: list[int],
     ) -> TokensWithImages:
         """Tokenize rendered text after the `earlier` tokens, with each image's tokens in place of its placeholder."""
-        pieces = one_of(image_runs).split(text) if image_runs else [text]
+        pieces = rendered.placeholder.split(text) if image_runs else [text]
+        escape_char = rendered.escape_char
         runs = [image_runs.get(piece) or (self._escaper.encode(piece, escape_char), {}) for piece in pieces]
         first_tokens = runs[0][0]
         if earlier and self._vocab.adds_bos and first_tokens[:1] == [self._vocab.bos]:
@@ -299,7 +313,7 @@ class _ChatTokenizer:
         return with_bos(concatenate([(earlier, {}), *runs]), self._vocab)
 
     def _parser_factory(
-        self, chat: Chat, rendered: RenderedChat, context: _ChatContext
+        self, chat: Chat, rendered: RenderedChat, context: _PromptContext
     ) -> Callable[[], OutputParser]:
         """Compile the request's constraints, and return a function that makes the parser of one reply."""
         caps, reasoning_format = rendered.caps, rendered.reasoning_format
@@ -322,36 +336,19 @@ class _ChatTokenizer:
         return partial(ChatOutputParser, spec)
 
 
-def _refuse_if_far_too_long(text: str, vocab: Vocab, context_length: int | None) -> None:
-    """Raise if the start of a long text alone exceeds the context. The error's number of tokens is an estimate."""
-    if not context_length or len(text) <= max(
-        _SUSPECT_CHARACTERS_PER_TOKEN * context_length, 2 * _SLICE_CHARACTERS
-    ):
-        return
-    tokens = 0
-    for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
-        tokens += len(vocab.encode(text[end - _SLICE_CHARACTERS : end], parse_special=True))
-        if tokens > 1.25 * context_length:  # The margin is for the tokens that the cuts add.
-            estimate = tokens * len(text) // end
-            raise ContextOverflowError(
-                f"This model's maximum context length is {context_length} tokens. However, the input has about "
-                f"{estimate} tokens. Shorten it, set truncate, or raise --context.",
-                estimate,
-                context_length,
-            )
+def _as_text(part: Part) -> str:
+    """Return a part's text, or one character for a token id or an image."""
+    return part if isinstance(part, str) else " "
 
 
-def _turn_starts(chat: Chat) -> list[int]:
-    """Return the index of each user message that starts a turn: one that follows no user message or tool result."""
-    roles = pairwise(["", *(message["role"] for message in chat.messages)])
-    return [
-        at for at, (before, role) in enumerate(roles) if role == "user" and before not in ("user", "tool")
-    ]
-
-
-def _round_starts(chat: Chat, turn: int) -> list[int]:
-    """Return the index of each round of tool calls after the first, in the turn that starts at `turn`."""
-    return [at for at, message in enumerate(chat.messages) if at > turn and message.get("tool_calls")][1:]
+def _slice(parts: list[Part], start: int, stop: int) -> Iterator[Part]:
+    """Yield what lies between two offsets in the text of `parts`."""
+    offset = 0
+    for part in parts:
+        length = len(_as_text(part))
+        if start < offset + length and offset < stop:
+            yield part[max(start - offset, 0) : stop - offset] if isinstance(part, str) else part
+        offset += length
 
 
 def _infill_tokens(infill: Infill, vocab: Vocab) -> list[int]:

@@ -30,6 +30,7 @@ class RenderedChat:
         self.caps = caps
         self.images: dict[str, str | bytes] = {}
         """The bytes or URL of each image, by its placeholder."""
+        self._image_mark = secrets.token_hex(13)
         options = chat.options
         messages = [message | {"content": self._flatten(message["content"])} for message in chat.messages]
         last = messages[-1]
@@ -54,8 +55,15 @@ class RenderedChat:
             partial_reply.get("reasoning_content", ""), partial_reply.get("content", "")
         )
         """The start of the reply, where the caller's last message is one to continue. It follows `prompt`."""
-        if any(placeholder not in self.prompt for placeholder in self.images):
+        self.text = self.prompt + self.reply_prefix
+        """All that the model is given."""
+        if self.images and self.images.keys() - set(self.placeholder.findall(self.prompt)):
             raise InvalidRequestError("The prompt has no place for an image. Put it in a user's message.")
+
+    @property
+    def placeholder(self) -> re.Pattern[str]:
+        """A pattern that captures any image's placeholder. They all start alike, so a search takes one pass."""
+        return re.compile(f"({self._image_mark}.{{6}})")
 
     def history(self, num_messages: int) -> str:
         """Render the first messages without a generation prompt. The result is empty if the template refuses."""
@@ -78,7 +86,7 @@ class RenderedChat:
             if isinstance(part, str):
                 text += f"\n{part}" if isinstance(before, str) else part
             else:
-                placeholder = secrets.token_hex(16)
+                placeholder = f"{self._image_mark}{len(self.images):06x}"
                 self.images[placeholder] = part["image"]
                 text += placeholder
         return text

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from corral.config.options import Options
 from corral.core.vocab import Vocab
+from corral.engine import long_texts
 from corral.engine.prompt import TokenizedPrompt
 from corral.engine.tokens import Tokens, as_tokens, cut_after, shared_length
 
@@ -31,7 +32,9 @@ class Truncator:
     ) -> None:
         """With a `smart_context`, a raw prompt is cut where an earlier turn of the same text was cut."""
         self._options, self._vocab, self._smart_context = options, vocab, smart_context
-        memory = vocab.encode(options.memory, parse_special=True) if options.memory else []
+        # A memory that is too long loses its start.
+        text = options.memory[long_texts.tail_start(options.memory, vocab, context_length) :]
+        memory = vocab.encode(text, parse_special=True) if text else []
         self._memory = memory[bos_length(memory, vocab) :]
         if options.max_tokens is None:
             reply_tokens = context_length * _DEFAULT_REPLY_PERCENT // 100

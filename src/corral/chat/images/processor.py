@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from corral.chat.images import load
 from corral.config.load_spec import LoadSpec
+from corral.core.cancellation import check_cancelled
 from corral.core.errors import InvalidRequestError, ModelError
 from corral.core.types import Image, ImageGrid
 from corral.engine.prompt import TokensWithImages
@@ -30,6 +31,7 @@ class ImageProcessor:
 
     def tokenize(self, source: str | bytes, cache_salt: str = "") -> TokensWithImages:
         """Return the tokens for an image file's bytes or URL. The embeddings wait until the engine asks for them."""
+        check_cancelled()
         encoder = self._encoder
         if encoder is None:
             raise InvalidRequestError(
