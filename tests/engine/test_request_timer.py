@@ -4,7 +4,7 @@ import itertools
 import time
 
 from corral.core.events import Timings
-from corral.engine.request import RequestTimer
+from corral.engine.timer import RequestTimer
 
 
 def test_the_phase_that_a_request_is_in_lasts_until_now(monkeypatch):

@@ -1,5 +1,7 @@
 import itertools
 
+from corral.core.stats import ModelCounters
+from corral.server.observability.timeline import Throughput
 from tests.observability.asking import ENDLESS, activity, complete, row_of
 from tests.processes import eventually
 
@@ -61,3 +63,21 @@ def test_the_timeline_follows_a_reply_that_is_then_cancelled(server):
     assert 0 < last()["pool_cached_tokens"] <= last()["pool_tokens"]
     times = [sample["at"] for sample in activity(server)["samples"]]
     assert {later - earlier for earlier, later in itertools.pairwise(times)} == {1}
+
+
+def test_the_tokens_of_a_long_step_are_spread_over_its_seconds():
+    throughput = Throughput()
+    throughput.count({"slow": ModelCounters(prompt_tokens=256, busy_seconds=8)}, now=1008.5)
+    assert throughput.prompt_tokens == {1001: 16, **dict.fromkeys(range(1002, 1009), 32), 1009: 16}
+    throughput.count({"slow": ModelCounters(prompt_tokens=256, busy_seconds=8)}, now=1009)
+    throughput.count({"slow": ModelCounters(prompt_tokens=304, busy_seconds=9.5)}, now=1010)
+    assert (throughput.prompt_tokens[1009], throughput.prompt_tokens[1010]) == (32, 32)
+
+
+def test_replicas_that_step_at_once_add_their_speeds():
+    throughput = Throughput()
+    for second in (1, 2, 3):
+        throughput.count(
+            {"m": ModelCounters(reply_tokens=40 * second, busy_seconds=2 * second)}, 1000 + second
+        )
+    assert (throughput.reply_tokens[1002], throughput.reply_tokens[1003]) == (40, 40)

@@ -33,7 +33,7 @@ _CUT_OFF = "The replica that ran this request died in the middle of the reply."
 _CLOSED = "The cluster was stopped before the reply was complete."
 _BROADCAST_SECONDS = 5
 _EVENTS: msgspec.msgpack.Decoder[list[Event]] = msgspec.msgpack.Decoder(list[Event])
-_COUNTERS = ("loads", "load_seconds", "crashes", "restarts", "prompt_tokens", "reply_tokens")
+_COUNTERS = ("loads", "load_seconds", "crashes", "restarts", "prompt_tokens", "reply_tokens", "busy_seconds")
 
 
 @dataclass

@@ -21,6 +21,8 @@ class EngineStats(Struct, frozen=True, tag=True):
     """The cells of the KV cache that running requests hold."""
     cached_tokens: int = 0
     """The cells of the KV cache that only idle prefixes hold."""
+    busy_seconds: float = 0
+    """The time that the worker's steps have taken since the model was loaded."""
 
 
 State = Literal["queued", "loading", "idle", "busy", "unloading"]
@@ -70,6 +72,7 @@ class ModelCounters:
     reply_tokens: int = 0
     has_crashed: bool = False
     """Whether a worker has crashed since the model's last load."""
+    busy_seconds: float = 0
 
     def loaded(self, seconds: float) -> None:
         self.loads += 1
@@ -89,3 +92,4 @@ class ModelCounters:
         """
         self.prompt_tokens += max(now.prompt_tokens - before.prompt_tokens, 0)
         self.reply_tokens += max(now.reply_tokens - before.reply_tokens, 0)
+        self.busy_seconds += now.busy_seconds - before.busy_seconds

@@ -4,6 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.stats import EngineStats
@@ -269,8 +271,7 @@ class CombinedCore:
             self._core.start(request_id, request)
 
     def cancel(self, request_id: int) -> Done | None:
-        self._pooling_core.cancel(request_id)
-        return self._core.cancel(request_id)
+        return self._pooling_core.cancel(request_id) or self._core.cancel(request_id)
 
     def step(self) -> list[RequestEvent]:
         self._pooled_last = self._pooling_core.busy and not (self._pooled_last and self._core.busy)
@@ -278,6 +279,10 @@ class CombinedCore:
             return self._core.step()
         self._core.send_unsent()
         return self._pooling_core.step()
+
+    def stats(self) -> EngineStats:
+        stats = self._core.stats()
+        return replace(stats, prompt_tokens=stats.prompt_tokens + self._pooling_core.stats().prompt_tokens)
 
     def close(self) -> None:
         self._core.close()

@@ -1,13 +1,16 @@
 """The step loop of a model that embeds or reranks. It takes whole texts, and returns a vector or score for each."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from corral.core.events import Done, Event, PoolingOutput, Usage
+from corral.core.stats import EngineStats
 from corral.core.types import Floats
+from corral.engine.timer import RequestTimer
 
 # An encoder's attention spans the whole batch, masked, so packing more tokens than this costs more than it saves.
 _MAX_PACKED_TOKENS = 256
@@ -35,6 +38,8 @@ class PoolingRequest:
     num_scheduled: int = 0
     """The number of its inputs that have been put in a batch."""
     tenant: str = ""
+    timer: RequestTimer = field(init=False)
+    """It starts when the request is queued."""
 
     def result(self, index: int, values: Floats) -> PoolingOutput:
         """Make the event for one input from the model's pooled output."""
@@ -43,9 +48,10 @@ class PoolingRequest:
             values = values / (np.linalg.norm(values) or 1)
         return PoolingOutput(index, values.astype(np.float32).tobytes())
 
-    def done(self) -> Done:
-        """Make the request's last event."""
-        return Done(Usage(prompt_tokens=sum(len(passage.tokens) for passage in self.inputs)), self.warning)
+    def done(self, *, cancelled: bool = False) -> Done:
+        """Make the request's last event, which counts the inputs that were computed."""
+        tokens = sum(len(passage.tokens) for passage in self.inputs[: self.num_scheduled])
+        return Done(Usage(prompt_tokens=tokens), self.warning, self.timer.timings(), cancelled=cancelled)
 
 
 class PoolingCore:
@@ -62,27 +68,35 @@ class PoolingCore:
         self._token_budget, self._max_inputs = min(_MAX_PACKED_TOKENS, token_budget), max_inputs
         self._queues: dict[str, deque[tuple[int, PoolingRequest]]] = {}
         """Each tenant's requests, with the tenants in round-robin order. No queue is empty."""
+        self._computed_tokens = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._queues)
 
     def start(self, request_id: int, request: PoolingRequest) -> None:
+        request.timer = RequestTimer()
         self._queues.setdefault(request.tenant, deque()).append((request_id, request))
 
-    def cancel(self, request_id: int) -> None:
-        self._queues = {
-            tenant: rest
-            for tenant, queue in self._queues.items()
-            if (rest := deque(entry for entry in queue if entry[0] != request_id))
-        }
+    def cancel(self, request_id: int) -> Done | None:
+        """Drop a request and return its usage so far, or None if it has already ended."""
+        for tenant, queue in self._queues.items():
+            for index, (queued_id, request) in enumerate(queue):
+                if queued_id == request_id:
+                    del queue[index]
+                    if not queue:
+                        del self._queues[tenant]
+                    return request.done(cancelled=True)
+        return None
 
     def step(self) -> list[tuple[int, Event]]:
         """Compute one batch, and return its events with the ids of their requests."""
-        batch = self._schedule()
+        started_at, batch = time.perf_counter(), self._schedule()
         pooled = self._pool([request.inputs[index] for _, request, index in batch])
         events: list[tuple[int, Event]] = []
         for (request_id, request, index), values in zip(batch, pooled, strict=True):
+            request.timer.after_step(started_at, replying=False)
+            self._computed_tokens += len(request.inputs[index].tokens)
             events.append((request_id, request.result(index, values)))
             if index == len(request.inputs) - 1:
                 events.append((request_id, request.done()))
@@ -110,6 +124,10 @@ class PoolingCore:
             if queue:
                 self._queues[request.tenant] = queue
         return batch
+
+    def stats(self) -> EngineStats:
+        """Count the tokens computed so far."""
+        return EngineStats(prompt_tokens=self._computed_tokens)
 
     def close(self) -> None:
         """Do nothing, since pooling has no cache to save."""

@@ -4,7 +4,6 @@ The engine core steps the choices. The request's first and last events, with its
 """
 
 import secrets
-import time
 from collections import defaultdict
 
 from msgspec.structs import replace
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 from corral.config.options import Options
 from corral.core.cancellation import check_cancelled
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import CacheDivergence, Done, Started, Timings, Usage
+from corral.core.events import CacheDivergence, Done, Started, Usage
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
 from corral.core.sampling import SamplingKernel
 from corral.core.vocab import Vocab
@@ -27,6 +26,7 @@ from corral.engine.sampling.sampler import ReplyMasks, Sampler
 from corral.engine.scoring import EndingScorer
 from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
+from corral.engine.timer import RequestTimer
 from corral.engine.tokens import Tokens, as_tokens
 from corral.engine.truncation import SmartContext, Truncator, bos_length
 
@@ -320,33 +320,6 @@ class RequestState:
         if divergence and (first.sequence.num_cached_tokens or 0) <= divergence.shared < first.prompt_length:
             return divergence.describe(tokens[: first.prompt_length], self._vocab)
         return None
-
-
-class RequestTimer:
-    """Times one request's wait in the queue, its prefill and its decode."""
-
-    def __init__(self) -> None:
-        self.replying = False
-        """Whether the reply has begun. From then on, `after_step` is no longer called."""
-        self._queued_at = time.perf_counter()
-        self._started_at: float | None = None
-        self._prefilled_at = self._queued_at
-
-    def after_step(self, started_at: float, *, replying: bool) -> None:
-        """Record a step that has just computed some of the request's prompt."""
-        self._started_at = self._started_at or started_at
-        self._prefilled_at, self.replying = time.perf_counter(), replying
-
-    def timings(self) -> Timings:
-        """Return the times so far. The phase that a cancelled request was in lasts until now."""
-        now = time.perf_counter()
-        started_at = self._started_at or now
-        prefilled_at = self._prefilled_at if self.replying else now
-        return Timings(
-            queue_seconds=started_at - self._queued_at,
-            prompt_seconds=prefilled_at - started_at,
-            reply_seconds=now - prefilled_at,
-        )
 
 
 def _size_in_tokens(options: Options) -> int:

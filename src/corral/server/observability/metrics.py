@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 
 from corral.core.requests import Generate
 from corral.runtime.transport import Transport, refresh_stats
-from corral.server.observability.activity import STATS_SECONDS, LoadStats
 from corral.server.observability.records import RequestRecord
+from corral.server.observability.timeline import STATS_SECONDS, LoadStats
 from corral.server.observability.trace import Trace
 
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -70,12 +70,12 @@ class Metrics:
 
     def count(self, record: RequestRecord, trace: Trace) -> None:
         self._requests.labels(record.route, record.status or "none", record.outcome).inc()
-        if record.outcome == "ok" and record.usage.total_tokens:
+        if record.outcome == "ok" and record.work.usage.total_tokens:
             self._count_tokens(record)
             self._count_times(record, trace)
 
     def _count_tokens(self, record: RequestRecord) -> None:
-        usage = record.usage
+        usage = record.work.usage
         for kind, count in {
             "computed": usage.prompt_tokens - usage.cached_tokens,
             "reused": usage.cached_tokens,
@@ -91,7 +91,8 @@ class Metrics:
         if not (span and span.done):
             return
         replying = span.done.timings.reply_seconds
-        self._queue.labels(span.model).observe(record.load_seconds + record.timings.queue_seconds)
+        stages = record.work.seconds_by_stage
+        self._queue.labels(span.model).observe(stages["load_seconds"] + stages["queue_seconds"])
         self._first.labels(span.model).observe(max(span.heard_at - replying - trace.arrived_at, 0))
         request = next(request for request in reversed(trace.requests) if isinstance(request, Generate))
         gaps = span.done.usage.completion_tokens / (len(request.prompts) * request.options.n) - 1

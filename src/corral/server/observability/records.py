@@ -9,11 +9,11 @@ from msgspec.structs import asdict, astuple
 from starlette.types import Scope
 
 from corral.core.errors import WorkerError
-from corral.core.events import CacheDivergence, Failed, Timings, Usage
+from corral.core.events import CacheDivergence, Done, Failed, Timings, Usage
 from corral.core.requests import Chat, Generate, Request
 from corral.runtime.transport import RetryableError
 from corral.server.caller import Caller
-from corral.server.observability.trace import Trace
+from corral.server.observability.trace import Span, Trace
 
 Outcome = Literal["ok", "cancelled", "failed"]
 _Counts = TypeVar("_Counts", Usage, Timings)
@@ -23,6 +23,38 @@ _ERROR_CHARACTERS = 500
 log = logging.getLogger("corral.requests")
 
 _PATH_CHARACTERS = 200
+
+
+class Work(Struct, frozen=True):
+    """What the models did for a request, as far as they have said.
+
+    A worker reports on a request whose client has left only after its current step, so the figures may grow later.
+    Those of a request that failed stay zero.
+    """
+
+    spans: list[Span]
+    ended_at: float
+
+    @property
+    def usage(self) -> Usage:
+        return _sum(Usage, [one.usage for one in self._reports])
+
+    @property
+    def seconds_by_stage(self) -> dict[str, float]:
+        """The wait for the model, which includes any load, and then the fields of `Timings`."""
+        timings = _sum(Timings, [one.timings for one in self._reports])
+        return {
+            "load_seconds": sum(span.load_seconds(self.ended_at) for span in self.spans),
+            **asdict(timings),
+        }
+
+    @property
+    def departure(self) -> CacheDivergence | None:
+        return next((one.departure for one in reversed(self._reports) if one.departure), None)
+
+    @property
+    def _reports(self) -> list[Done]:
+        return [span.done for span in self.spans if span.done]
 
 
 class RequestRecord(Struct, frozen=True):
@@ -37,25 +69,20 @@ class RequestRecord(Struct, frozen=True):
     error: str | None
     caller: Caller | None
     model: str | None
-    usage: Usage
-    timings: Timings
-    """These and `usage` are zero if the request failed, or if its client left."""
-    load_seconds: float
-    """The time until the model had the request in its queue, which includes any load."""
     seconds: float
-    departure: CacheDivergence | None
+    work: Work
 
     @classmethod
     def of(cls, trace: Trace, route: str, caller: Caller | None) -> "RequestRecord":
         spans = trace.spans
-        done = [span.done for span in spans if span.done]
         failure = next((span.last.message for span in spans if isinstance(span.last, Failed)), None)
         error = str(trace.error) if trace.error else failure
         if error or (trace.status or 0) >= 400:
             outcome: Outcome = "failed"
         else:
-            finished = [one for one in done if not one.cancelled]
-            outcome = "ok" if trace.status and len(finished) == len(spans) else "cancelled"
+            is_finished = all(span.done and not span.done.cancelled for span in spans)
+            outcome = "ok" if trace.status and is_finished else "cancelled"
+        now = time.perf_counter()
         return cls(
             trace.id,
             time.time(),
@@ -65,11 +92,8 @@ class RequestRecord(Struct, frozen=True):
             error and error[:_ERROR_CHARACTERS],
             caller,
             spans[-1].model if spans else None,
-            _sum(Usage, [one.usage for one in done]),
-            _sum(Timings, [one.timings for one in done]),
-            sum(span.started_at - span.asked_at for span in spans),
-            time.perf_counter() - trace.arrived_at,
-            next((one.departure for one in reversed(done) if one.departure), None),
+            now - trace.arrived_at,
+            Work(spans, now),
         )
 
 
@@ -82,7 +106,8 @@ def log_request(record: RequestRecord, trace: Trace, scope: Scope, *, with_promp
 
     The line never has the query or a header, since keys travel there.
     """
-    times = {"load_seconds": record.load_seconds, **asdict(record.timings), "seconds": record.seconds}
+    work = record.work
+    times = {**work.seconds_by_stage, "seconds": record.seconds}
     fields: dict[str, Any] = {
         "id": record.id,
         "client": scope["client"][0] if scope.get("client") else None,
@@ -93,8 +118,8 @@ def log_request(record: RequestRecord, trace: Trace, scope: Scope, *, with_promp
         "outcome": record.outcome,
         "cause": _cause(trace),
         "model": record.model,
-        **asdict(record.usage),
-        "left_cache_at": record.departure and record.departure.token,
+        **asdict(work.usage),
+        "left_cache_at": work.departure and work.departure.token,
         **{name: round(seconds, 4) for name, seconds in times.items()},
     }
     if with_prompts:

@@ -13,9 +13,10 @@ from corral.core.requests import Embed, Generate, Rerank
 from corral.runtime.transport import Transport
 from corral.server.middleware.auth import HEALTH_PATHS, Refuse
 from corral.server.observability import records
-from corral.server.observability.activity import RecentRequests, Timeline
 from corral.server.observability.metrics import Metrics
+from corral.server.observability.recent import RecentRequests
 from corral.server.observability.records import RequestRecord
+from corral.server.observability.timeline import Timeline
 from corral.server.observability.trace import Trace
 
 # These routes are polled all day, or fetched by the dozen, and a line for each answer would bury the others.
@@ -24,6 +25,8 @@ _POLLED = {
     *("/metrics", "/corral/activity", "/corral/models", "/api/extra/generate/check", "/api/extra/perf"),
     "/page/{path:path}",
 }
+# These routes only ask about a model, as the page's load form does at each change. A refusal is their answer.
+_QUESTIONS = {"/corral/estimate", "/corral/find"}
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,7 @@ class Monitor:
         record = RequestRecord.of(trace, route, scope.get("caller"))
         self.metrics.count(record, trace)
         computes = any(isinstance(request, Generate | Embed | Rerank) for request in trace.requests)
-        if computes or (record.error and scope["method"] == "POST"):
+        if computes or (record.error and scope["method"] == "POST" and route not in _QUESTIONS):
             self.recent.add(record)
         if self._logs.log_requests and not (record.outcome == "ok" and route in _POLLED):
             records.log_request(record, trace, scope, with_prompts=self._logs.log_prompts)

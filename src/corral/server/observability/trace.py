@@ -4,6 +4,8 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
 from corral.apis.common.errors import HttpError
 from corral.core.events import Done, Event, Started
 from corral.core.requests import Request
@@ -16,20 +18,28 @@ class Span:
         self.model = model
         self.generates = False
         self.last: Event | None = None
-        self.asked_at = self.heard_at = self.started_at = time.perf_counter()
+        self.asked_at = self.heard_at = self._first_heard_at = time.perf_counter()
 
     def observe(self, events: list[Event]) -> None:
-        """Note a batch of events. The transport calls this on its own thread."""
+        """Note a batch of events. The transport calls this on its own thread, also after the client has left."""
         if events:
             self.heard_at = time.perf_counter()
-            if self.last is None and isinstance(events[0], Started):
-                self.generates, self.started_at = True, self.heard_at
+            if self.last is None:
+                self.generates, self._first_heard_at = isinstance(events[0], Started), self.heard_at
             self.last = events[-1]
 
     @property
     def done(self) -> Done | None:
-        """The call's last event, unless it failed or its client left."""
+        """The call's last event, unless it failed, or its worker has yet to hear that its client left."""
         return self.last if isinstance(self.last, Done) else None
+
+    def load_seconds(self, ended_at: float) -> float:
+        """Return the time until the model had the call in its queue, or until `ended_at` if it has not answered."""
+        if self.last is None:
+            return ended_at - self.asked_at
+        # Only a generation says when it is queued. For other calls, the worker's own times tell.
+        in_worker = sum(astuple(self.done.timings)) if self.done else 0
+        return max(min(self._first_heard_at, self.heard_at - in_worker) - self.asked_at, 0)
 
 
 @dataclass

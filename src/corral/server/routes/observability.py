@@ -26,8 +26,12 @@ async def metrics(serving: ReadyOrNot) -> Response:
 @router.get("/corral/activity")
 async def activity(serving: ReadyOrNot) -> Response:
     """Give the last five minutes of speed, queue and KV cache use, and the caller's last requests."""
-    samples, requests = (
-        serving.state.monitor.timeline.samples(),
-        serving.state.monitor.recent.rows(serving.caller),
+    monitor = serving.state.monitor
+    return json_response(
+        {
+            "now": time.time(),
+            "samples": monitor.timeline.samples(),
+            "uncounted_from": monitor.timeline.uncounted_from,
+            "requests": monitor.recent.rows(serving.caller),
+        }
     )
-    return json_response({"now": time.time(), "samples": samples, "requests": requests})

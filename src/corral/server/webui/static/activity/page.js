@@ -9,10 +9,12 @@ import { requestRow } from "./request-row.js";
 const CHARTS = [
   {
     title: "Reply speed",
+    countsTokens: true,
     series: [{ label: "tokens/s", color: "blue", of: (sample) => sample.reply_tokens_per_second }],
   },
   {
     title: "Prompt speed",
+    countsTokens: true,
     series: [{ label: "tokens/s", color: "orange", of: (sample) => sample.prompt_tokens_per_second }],
   },
   {
@@ -48,9 +50,9 @@ export function activityPage() {
 
   async function refresh() {
     try {
-      const { now, samples, requests } = await json("corral/activity", { quiet: true });
-      for (const one of charts) one.draw(samples, now);
-      drawRequests(requests);
+      const activity = await json("corral/activity", { quiet: true });
+      for (const one of charts) one.draw(activity);
+      drawRequests(activity.requests);
       fill(notice);
     } catch ({ message }) {
       if (notice.textContent !== message) fill(notice, problem(message));
@@ -59,13 +61,13 @@ export function activityPage() {
 
   /** Redraws the requests only when they change, so that their text can be selected. */
   function drawRequests(requests) {
-    const ids = requests.map(({ id }) => id).join();
-    if (ids === drawn) return;
-    drawn = ids;
+    const shown = JSON.stringify(requests);
+    if (shown === drawn) return;
+    drawn = shown;
     const advice = h("p", "Each one will show where its tokens came from and where its time went.");
     fill(list, requests.length ? requests.map(requestRow) : h("li", emptyState("No requests yet", advice)));
   }
 
-  for (const one of charts) one.draw([], 0);
+  for (const one of charts) one.draw({ samples: [], now: 0 });
   return { element, enter: polling(element, refresh) };
 }

@@ -1,27 +1,29 @@
 // The row of a finished request: its token counts, its timings, and where its prompt diverged from the KV cache.
 
 import { h, withCode } from "../dom.js";
-import { count, joinWithDots, duration } from "../format.js";
+import { compact, count, joinWithDots, duration } from "../format.js";
 import { stackedBar } from "../stacked-bar.js";
 
 export function requestRow(request) {
   const { id, at, model, route, caller, seconds, outcome, error, departure } = request;
   const heading = h("h3", h("span", model ?? route), outcome !== "ok" && h("span.state", outcome));
-  // The server knows too little about a request that was cut short to draw a bar.
-  const isCounted = outcome === "ok" && request.prompt_tokens > 0;
+  const details = joinWithDots(...stages(request), draftSummary(request));
   const element = h(
     "li",
     h("header", heading, h("strong", duration(seconds))),
     h("p.faint", joinWithDots(new Date(at * 1000).toLocaleTimeString(), caller, model && route, id)),
-    isCounted && [
-      stackedBar(tokenParts(request), count),
-      h("p.faint", joinWithDots(...stages(request), draftSummary(request))),
-    ],
+    isPromptComputed(request) && stackedBar(tokenParts(request), count),
+    details && h("p.faint", details),
     departure && divergenceView(departure),
     error && h("p.problem", withCode(error)),
   );
   element.dataset.state = outcome;
   return element;
+}
+
+/** Tells whether the whole prompt was computed. The counts of a request that ended sooner do not say how much was. */
+function isPromptComputed({ outcome, prompt_tokens, completion_tokens }) {
+  return prompt_tokens > 0 && (outcome === "ok" || completion_tokens > 0);
 }
 
 function tokenParts({ prompt_tokens, cached_tokens, completion_tokens, accepted_tokens, forced_tokens }) {
@@ -34,14 +36,20 @@ function tokenParts({ prompt_tokens, cached_tokens, completion_tokens, accepted_
   ];
 }
 
-function stages({ load_seconds, queue_seconds, prompt_seconds, reply_seconds }) {
-  const times = {
-    "wait for the model": load_seconds,
-    queue: queue_seconds,
-    prompt: prompt_seconds,
-    reply: reply_seconds,
-  };
-  return Object.entries(times).map(([stage, seconds]) => seconds >= 0.001 && `${stage} ${duration(seconds)}`);
+function stages(request) {
+  const computed = isPromptComputed(request) ? request.prompt_tokens - request.cached_tokens : 0;
+  return [
+    stage("wait for the model", request.load_seconds),
+    stage("queue", request.queue_seconds),
+    stage("prompt", request.prompt_seconds, computed),
+    stage("reply", request.reply_seconds, request.completion_tokens - 1), // The prefill gives the first token.
+  ];
+}
+
+/** Describes a stage, with its speed if it had several tokens. A wait of under a millisecond is left out. */
+function stage(name, seconds, tokens = 0) {
+  if (!seconds || (seconds < 0.001 && tokens <= 0)) return null;
+  return `${name} ${duration(seconds)}${tokens > 1 ? ` at ${compact(tokens / seconds)}\u00a0tokens/s` : ""}`;
 }
 
 function draftSummary({ drafted_tokens, accepted_tokens }) {
