@@ -111,10 +111,11 @@ class Loop:
 def timed(function):
     """Wrap a function so that each call adds its time to `sampling_seconds`."""
 
-    def wrapper(argument):
+    def wrapper(*arguments):
         started = time.perf_counter()
-        function(argument)
+        result = function(*arguments)
         sampling_seconds.append(time.perf_counter() - started)
+        return result
 
     return wrapper
 
@@ -127,11 +128,10 @@ def main():
     if not (kernel := NativeSampling.if_built(1)):
         raise SystemExit("The native library is missing: run `make native`.")
     CompletionState.prepare = timed(CompletionState.prepare)
-    CompletionState.sample_together = timed(CompletionState.sample_together)
     with tempfile.TemporaryDirectory() as folder:
         vocab = Model(tiny.write(Path(folder, "tiny.gguf"))).vocab
     for length in (1_000, 100_000):
-        loop = Loop(vocab, kernel, cells=length + 2**17)
+        loop = Loop(vocab, timed(kernel), cells=length + 2**17)
         report(f"{STREAMS} streams arrive on one prefix of {length:,} tokens", loop.start_streams(length))
         report("  They decode", loop.steps())
     loop.submit(loop.text(200_000))

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from corral import InvalidRequestError, ModelError, Options
 from corral.core.sampling import Cuts, Noise, RowParams
@@ -55,7 +56,7 @@ def test_a_batch_of_mixed_rows_gets_the_numpy_samplers_picks(kernel, size):
         allowed = rng.random(size + 7) < rng.choice([0.01, 0.5, 0.99])
         allowed[0] = True
         bits = np.packbits(allowed, bitorder="little").tobytes() if seed % 3 == 0 else None
-        params.append(reference.prepare(tokens, 4)._replace(allowed=bits))
+        params.append(replace(reference.prepare(tokens, 4), allowed=bits))
         rows.append(logits)
         expected.append(reference.pick(params[-1], logits.copy(), tokens, 4).token)
     assert [pick.token for pick in kernel(params, rows)] == expected

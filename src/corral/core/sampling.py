@@ -4,9 +4,10 @@ The engine may not import native code, so a backend hands it a `SamplingKernel`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from corral.core.types import Floats
@@ -22,7 +23,7 @@ A positive logit is divided by the factor, and a negative one is multiplied by i
 """
 
 
-class Noise(NamedTuple):
+class Noise(Struct, frozen=True):
     """The random numbers of one position: a token's is `NOISE[(start + token * stride) % len(NOISE)]`."""
 
     start: int
@@ -30,7 +31,7 @@ class Noise(NamedTuple):
     """This is odd, so that no two tokens share an entry."""
 
 
-class Cuts(NamedTuple):
+class Cuts(Struct, frozen=True):
     """The filters that the kernel knows, in the order in which they apply. The defaults leave the row as it is."""
 
     top_k: int = 0
@@ -39,7 +40,7 @@ class Cuts(NamedTuple):
     temperature: float = 1
 
 
-class RowParams(NamedTuple):
+class RowParams(Struct, frozen=True):
     """All that the kernel needs, apart from the logits, to pick one token."""
 
     cuts: Cuts
@@ -51,7 +52,7 @@ class RowParams(NamedTuple):
     """How many of the likeliest tokens get a logprob besides the picked one, or None for no logprobs."""
 
 
-class Scores(NamedTuple):
+class Scores(Struct, frozen=True):
     """A token's logprob and rank under the model's own logits, and the likeliest tokens with their logprobs."""
 
     logprob: float
@@ -59,7 +60,7 @@ class Scores(NamedTuple):
     top: list[tuple[int, float]]
 
 
-class Pick(NamedTuple):
+class Pick(Struct, frozen=True):
     """The outcome for one row of logits."""
 
     token: int

@@ -167,7 +167,8 @@ class CompletionState:
         Logprobs come from `model_logits`, which differ from `logits` only under guidance.
         """
         tokens = self.sequence.tokens
-        self._process_forced_tokens()
+        if len(tokens) > self.prompt_length + self.generated:
+            self._process_forced_tokens()
         if self.finish_reason:
             return
         if not self.remaining_tokens:

@@ -176,10 +176,11 @@ class EngineCore:
             self._rewound.append(completion)
         if self._proposer:
             self._proposer.observe(completion)
-        if deltas:
-            followers, completion.followers = completion.followers, []
-            self._enqueue(request_id, followers)
-            yield from ((request_id, delta) for delta in deltas)
+        if deltas and completion.followers:
+            self._enqueue(request_id, completion.followers)
+            completion.followers = []
+        for delta in deltas:
+            yield request_id, delta
         if completion.finish_reason:
             self._dequeue(completion)
             request.unfinished.remove(completion)

@@ -74,13 +74,22 @@ def _address(row: Floats) -> int:
 
 
 def _pack(params: RowParams, size: int) -> bytes:
-    cuts, allowed = params.cuts, params.allowed or b""
+    cuts, noise, allowed = params.cuts, params.noise, params.allowed or b""
     alternatives = -1 if params.alternatives is None else min(params.alternatives, size)
     header = _PARAMS.pack(
-        *(cuts.top_p, cuts.min_p, cuts.temperature, min(cuts.top_k, size), size, *params.noise),
-        *(sum(map(len, params.edits)), len(allowed), alternatives, 0),
+        cuts.top_p,
+        cuts.min_p,
+        cuts.temperature,
+        min(cuts.top_k, size),
+        size,
+        noise.start,
+        noise.stride,
+        sum(map(len, params.edits)),
+        len(allowed),
+        alternatives,
+        0,
     )
-    return b"".join([header, *(edits.tobytes() for edits in params.edits), allowed])
+    return b"".join([header, *map(np.ndarray.tobytes, params.edits), allowed])
 
 
 def _unpack(output: "ctypes.Array[ctypes.c_char]", first: int, params: RowParams, size: int) -> Pick:

@@ -127,6 +127,8 @@ class StopChecker:
 
     def push(self, piece: str) -> str:
         """Add a piece, and return the text that is now safe to send."""
+        if not self._stops:
+            return piece
         text = self._held + piece
         # The stop string that is complete first wins, as it would if the text came a character at a time.
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]

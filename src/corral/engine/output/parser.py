@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -25,14 +26,15 @@ Part = str | Reasoning | CallDelta
 
 def merge_parts(parts: Iterable[Part]) -> list[Part]:
     """Merge neighboring parts of the same kind, and drop empty answer text."""
-    result: list[Part] = []
-    for part in filter(None, parts):
-        match result[-1:], part:
-            case [str(last)], str():
+    rest = filter(None, parts)
+    result = list(islice(rest, 1))
+    for part in rest:
+        match result[-1], part:
+            case str(last), str():
                 result[-1] = last + part
-            case [Reasoning(last)], Reasoning(text):
+            case Reasoning(last), Reasoning(text):
                 result[-1] = Reasoning(last + text)
-            case [CallDelta() as call], CallDelta(call_index, more) if call_index == call.index:
+            case CallDelta() as call, CallDelta(call_index, more) if call_index == call.index:
                 result[-1] = replace(call, arguments=call.arguments + more)
             case _:
                 result.append(part)

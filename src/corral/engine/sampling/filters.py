@@ -80,10 +80,9 @@ class Candidates:
         """
         if len(scores) == 1:
             return 0
-        start, stride = noise_of(self._key)
-        return int(
-            (scores - scores.max() + NOISE.take((self.ids * stride + start) & len(NOISE) - 1)).argmax()
-        )
+        noise = noise_of(self._key)
+        entries = (self.ids * noise.stride + noise.start) & len(NOISE) - 1
+        return int((scores - scores.max() + NOISE.take(entries)).argmax())
 
     def flip_coin(self, probability: float) -> bool:
         """Return True with this probability, independently of the draw."""

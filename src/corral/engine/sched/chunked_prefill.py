@@ -28,8 +28,8 @@ class ChunkedPrefillPolicy:
     def plan_step(self, running: list[Sequence]) -> int:
         """Return the next step's token budget. Call this once per step, since it counts the delay of prefills."""
         prefills = [one for one in running if not one.is_decoding and one.num_uncomputed_tokens]
-        decodes = [one for one in running if one.is_decoding and one.num_uncomputed_tokens]
-        if not (prefills and decodes):
+        decodes = prefills and [one for one in running if one.is_decoding and one.num_uncomputed_tokens]
+        if not decodes:
             return self._config.token_budget
         attended_cells = sum(decode.num_computed_tokens for decode in decodes)
         step_seconds = self._costs.seconds(BatchShape(len(decodes), len(decodes), attended_cells))
