@@ -280,6 +280,7 @@ class _ChatTokenizer:
             history_length=boundary_after(rendered.num_messages),
             last_user_boundary=boundary_after(rendered.num_messages_to_last_user),
             shorter=[partial(self._tokenize_version, version, context) for version in shorter],
+            num_messages=len(chat.messages),
         )
 
     def _tokenize_version(self, version: shortening.Version, context: _PromptContext) -> TokenizedPrompt:

@@ -99,6 +99,15 @@ class CallDelta(Struct, frozen=True, array_like=True):
     """The tool's name. Only a call's first delta has it."""
 
 
+class Dropped(Struct, frozen=True, omit_defaults=True):
+    """The part of a prompt that truncation has dropped."""
+
+    messages: int = 0
+    """The number of messages that a conversation has lost. They are its oldest, apart from those that always stay."""
+    characters: tuple[int, int] | None = None
+    """Where the span that a text has lost starts and ends, in code points."""
+
+
 class _Event(Struct, frozen=True, tag=True, array_like=True):
     pass
 
@@ -116,6 +125,8 @@ class Started(_Event, frozen=True):
     """The same prompts, detokenized."""
     cuts: dict[int, str] = {}
     """The warning of each choice whose prompt was truncated, by its index. The choice's last delta has it too."""
+    dropped: dict[int, Dropped] = {}
+    """What each choice's text or conversation has lost to truncation, by the choice's index."""
 
 
 class Delta(_Event, frozen=True):

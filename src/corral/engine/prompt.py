@@ -33,6 +33,10 @@ class TokenizedPrompt:
 
     Once only the last turn is left, its oldest rounds of tool calls go. System messages always stay.
     """
+    num_messages: int = 0
+    """The number of messages that a conversation's tokens hold, apart from a model file's system prompt."""
+    kept_ends: tuple[list[int], list[int]] | None = None
+    """The tokens of a truncated raw prompt that stayed before and after the cut, without BOS token and memory."""
     warning: str | None = None
     """The warning that parts of the conversation were replaced by notes."""
 

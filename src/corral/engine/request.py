@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from corral.config.options import Options
 from corral.core.cancellation import check_cancelled
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import CacheDivergence, Done, Started, Usage
+from corral.core.events import CacheDivergence, Done, Dropped, Started, Usage
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
 from corral.core.sampling import SamplingKernel
 from corral.core.vocab import Vocab
@@ -28,7 +28,7 @@ from corral.engine.sequence import Sequence
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.timer import RequestTimer
 from corral.engine.tokens import Tokens, as_tokens
-from corral.engine.truncation import SmartContext, Truncator, bos_length
+from corral.engine.truncation import SmartContext, Truncator, bos_length, dropped_part
 
 # Each checkpoint ends a step, so a long conversation gets one only at message ends that are this far apart.
 _CHECKPOINT_SPACING_TOKENS = 256
@@ -102,10 +102,13 @@ class RequestState:
         self.completions: list[CompletionState] = []
         self.leaders: list[CompletionState] = []
         """The choices that can start at once. The others wait for a leader to compute their prompt's logprobs."""
+        self._dropped: dict[int, Dropped] = {}
         for given, tokenized in zip(request.prompts, prompts, strict=True):
             self._check(given, tokenized)
             prompt, warning = self._truncate(given, tokenized)
             warning = " ".join(filter(None, [tokenized.warning, warning])) or None
+            if dropped := dropped_part(given, prompt, vocab):
+                self._dropped |= {len(self.completions) + index: dropped for index in range(options.n)}
             echo = self._echo_text(given, prompt)
             group = [self._add_choice(prompt, index, echo, warning) for index in range(options.n)]
             if options.prompt_logprobs is None:
@@ -125,7 +128,7 @@ class RequestState:
         prompts = tuple(choice.sequence.tokens[: choice.prompt_length].tolist() for choice in reported)
         texts = tuple(self._vocab.decode([token for token in prompt if token >= 0]) for prompt in prompts)
         cuts = {index: cut for index, choice in enumerate(self.completions) if (cut := choice.prompt_warning)}
-        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts, cuts)
+        return Started(sum(choice.prompt_length for choice in firsts), prompts, texts, cuts, self._dropped)
 
     def done(self) -> Done:
         """Make the last event of a request that finished, and save its grammar's state for a later request."""

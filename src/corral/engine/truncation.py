@@ -10,6 +10,8 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from corral.config.options import Options
+from corral.core.events import Dropped
+from corral.core.requests import Chat, Prompt
 from corral.core.vocab import Vocab
 from corral.engine import long_texts
 from corral.engine.prompt import TokenizedPrompt
@@ -68,7 +70,8 @@ class Truncator:
         if len(tokens) > budget and bos + memory >= budget > bos:
             # The memory alone is too long. It loses its own start, and only the prompt's last token follows it.
             prompt = _replace_span(prompt, bos + memory, len(tokens) - 1, [])
-            return _replace_span(prompt, bos, bos + len(prompt.tokens) - budget, [])
+            prompt = _replace_span(prompt, bos, bos + len(prompt.tokens) - budget, [])
+            return replace(prompt, kept_ends=([], prompt.tokens[-1:]))
         start = cut_after(tokens, min(bos + max(memory, options.n_keep), len(tokens)))
         if start >= budget:
             return prompt
@@ -78,7 +81,22 @@ class Truncator:
             # An exact cut keeps the most text, but then only `context_shift` can keep the KV cache.
             exact = options.formula_rules.truncates_exactly and not (options.n_keep or options.smart_context)
             end = start + _round_up(len(tokens) - budget, 1 if exact else (budget - start) // 2)
-        return _replace_span(prompt, cut_after(tokens, start), cut_after(tokens, end), [])
+        start, end = cut_after(tokens, start), cut_after(tokens, end)
+        kept_ends = (prompt.tokens[bos + memory : start], prompt.tokens[end:]) if start < end else None
+        return replace(_replace_span(prompt, start, end, []), kept_ends=kept_ends)
+
+
+def dropped_part(given: Prompt, truncated: TokenizedPrompt, vocab: Vocab) -> Dropped | None:
+    """Say what a text or a conversation has lost to truncation, in the caller's own units, if it has lost anything."""
+    if isinstance(given, Chat) and truncated.num_messages < len(given.messages):
+        return Dropped(messages=len(given.messages) - truncated.num_messages)
+    if isinstance(given, str) and truncated.kept_ends:
+        head, tail = truncated.kept_ends
+        # A character that the cut has split counts as dropped.
+        end = len(given) - len(b"".join(map(vocab.piece, tail)).decode(errors="ignore"))
+        start = len(vocab.decode(head).rstrip("\ufffd"))
+        return Dropped(characters=(start, end)) if start < end else None
+    return None
 
 
 def bos_length(tokens: list[int], vocab: Vocab) -> int:

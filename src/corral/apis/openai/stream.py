@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.metadata import version
 
+import msgspec
+
 from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 from corral.apis.common.stream import ResponseWriter, format_logprobs, timings, warned
 from corral.apis.openai.protocol import ChatCompletionRequest, ChoicesRequest
 from corral.client.results import Choice, Reply
-from corral.core.events import CallDelta, Delta, Done, Event, Logprob, Usage
+from corral.core.events import CallDelta, Delta, Done, Dropped, Event, Logprob, Started, Usage
 
 _END = b"data: [DONE]\n\n"
 
@@ -39,6 +41,8 @@ class OpenAIWriter(ResponseWriter):
         }
         self._held_back: list[Json] = []
         """The chunk that ended a choice. It waits for the next event, since the last chunk gets the timings."""
+        self._dropped: dict[int, Dropped] = {}
+        """What each choice's prompt has lost to truncation, until that is reported."""
 
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json:
@@ -50,7 +54,8 @@ class OpenAIWriter(ResponseWriter):
 
     def whole(self, events: Sequence[Event]) -> Json:
         reply = Reply.collect(events)
-        choices = [self.whole_choice(choice) | self._prompt_logprobs(choice) for choice in reply.choices]
+        self._note_dropped(events[0])
+        choices = [self.whole_choice(choice) | self._prompt_fields(choice) for choice in reply.choices]
         body = {
             **self._common_fields,
             "object": self.whole_object,
@@ -65,12 +70,13 @@ class OpenAIWriter(ResponseWriter):
         """Return the chunks for a delta, before they are encoded."""
         choices = list(self.chunk_choices(delta))
         if choices:
-            choices[0] |= self._prompt_logprobs(delta)
+            choices[0] |= self._prompt_fields(delta)
         common = self._common_fields | warned(delta.warning) if delta.warning else self._common_fields
         return [{**common, "choices": [choice]} for choice in choices]
 
     def frame(self, event: Event) -> bytes:
         chunks, self._held_back = self._held_back, []
+        self._note_dropped(event)
         if isinstance(event, Delta):
             chunks += self.chunks(event)
             if event.finish_reason:
@@ -84,6 +90,15 @@ class OpenAIWriter(ResponseWriter):
 
     def failure(self, error: HttpError) -> bytes:
         return b"".join(map(encoding.event, [*self._held_back, error_body(error)])) + _END
+
+    def _note_dropped(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self._dropped = dict(event.dropped)
+
+    def _prompt_fields(self, part: Choice | Delta) -> Json:
+        """Return the fields about a choice's prompt. In a stream, they are in the choice's first chunk."""
+        dropped = self._dropped.pop(part.index, None)
+        return self._prompt_logprobs(part) | ({"dropped": msgspec.to_builtins(dropped)} if dropped else {})
 
     def _prompt_logprobs(self, part: Choice | Delta) -> Json:
         """Return the `prompt_logprobs` field in vLLM's format, since OpenAI has none."""
