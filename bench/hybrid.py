@@ -1,9 +1,10 @@
-"""Counts a hybrid model's passes over its weights, and the states that it copies to and from RAM.
+"""Counts the passes over the weights, and the bytes copied to and from RAM, of a dense, a hybrid and a window model.
 
     python -m bench.hybrid
 
-A tiny model runs on a simulated 80 GB GPU, with the sizes that Corral plans for it. The passes are libllama's
-micro-batches, from its own log. Copies are counted in states: the bytes of one sequence's recurrent state.
+Tiny models run on a simulated 80 GB GPU, with the sizes that Corral plans for it. Each has one layer of full
+attention and one of its own kind. The passes are libllama's micro-batches, from its own log. Nothing is drafted and
+every step counts as equally long, so the counts are the same on any machine.
 """
 
 import argparse
@@ -27,10 +28,15 @@ from corral.engine.output.parser import OutputParser
 from corral.engine.prompt import TokenizedPrompt
 from corral.engine.request import RequestState
 from corral.llama.context import Context
-from corral.llama.model import Model
 from tests import architectures, simulated_gpu, tiny
 
-RAM_BYTES, CONTEXT = 2**34, 4096
+RAM_BYTES, CONTEXT, STEP_SECONDS = 2**34, 16384, 0.01
+# The window is as large a part of the KV cache as Gemma 3's is by default.
+MODELS = {
+    "dense": ("qwen3", {}),
+    "hybrid": ("qwen35", {}),
+    "window": ("gpt-oss", {"attention.sliding_window": 256}),
+}
 OPENING = [tiny.MARKER] * 3
 rng, counts = random.Random(0), Counter()
 
@@ -38,11 +44,11 @@ rng, counts = random.Random(0), Counter()
 class CountingContext(Context):
     def save_state(self, sequence, *, partial_only):
         state = super().save_state(sequence, partial_only=partial_only)
-        counts["out"] += state.size
+        counts["bytes"] += state.size
         return state
 
     def restore_state(self, sequence, state, *, partial_only):
-        counts["in"] += state.size
+        counts["bytes"] += state.size
         super().restore_state(sequence, state, partial_only=partial_only)
 
 
@@ -73,9 +79,15 @@ def agents():
     return [[*itertools.accumulate(parts)][1:] for parts in turns], 4, 24
 
 
+def documents():
+    """Two questions about each of 5 long documents in turn, which are more than the KV cache holds."""
+    texts = [message(8000) for _ in range(5)]
+    return [[text + message(20)] for text in texts * 2], 2, 24
+
+
 def run(core, vocab, conversations, clients, reply_tokens):
-    """Play each conversation's prompts in turn, and return the tokens that were prefilled."""
-    playing, ids, prefilled = {}, itertools.count(), 0
+    """Play each conversation's prompts in turn, and add to the counts."""
+    playing, ids, checkpointed = {}, itertools.count(), core.scheduler.config.checkpointed
 
     def ask(prompts):
         history, tokens = prompts[0], prompts[0] + OPENING
@@ -83,50 +95,55 @@ def run(core, vocab, conversations, clients, reply_tokens):
             [tokens], Options(max_tokens=reply_tokens, ignore_eos=True, seed=(number := next(ids)))
         )
         prompt = TokenizedPrompt(tokens, lambda: OutputParser(None), {}, len(history), len(history))
-        core.start(number, RequestState(request, [prompt], vocab, context_length=CONTEXT, checkpointed=True))
+        core.start(number, RequestState(request, [prompt], vocab, context_length=CONTEXT, checkpointed=checkpointed))
         playing[number] = prompts[1:]
 
     while conversations or playing:
         while conversations and len(playing) < clients:
             ask(conversations.pop(0))
+        before = counts["bytes"]
         for number, event in core.step():
             if isinstance(event, Done):
-                prefilled += event.usage.prompt_tokens - event.usage.cached_tokens
+                counts["prefilled"] += event.usage.prompt_tokens - event.usage.cached_tokens
                 if rest := playing.pop(number):
                     ask(rest)
-    return prefilled
+        counts["worst"] = max(counts["worst"], counts["bytes"] - before)
+
+
+def measure(folder, kind):
+    """Load a kind of model, and print the counts of each workload."""
+    architecture, changes = MODELS[kind]
+    path = architectures.write(folder / f"{kind}.gguf", architecture, changes | {"context_length": CONTEXT})
+    settings = Settings(accelerator="simulated", cache_disk=0, drafts=False)
+    backend = Loader(LoadSpec([path], "chat", None, folder, settings), RAM_BYTES).load(1, RAM_BYTES)
+    core, vocab = backend.loop, backend._model.vocab
+    core._runner.clock = itertools.count(step=STEP_SECONDS).__next__
+    llama_cpp.llama_log_set(count_passes, None)
+    rng.seed(0)
+    # The second round finds the KV cache and the device's checkpoints taken, as on a server that has run for long.
+    for label, workload in itertools.product(("new", "used"), (crowd48, team, agents, documents)):
+        counts.clear()
+        run(core, vocab, *workload())
+        print(
+            f"{kind:8}{core.scheduler.config.slots:6}  {label:7}{workload.__name__:10}{counts['passes']:7}"
+            f"{counts['prefilled']:11,}{counts['bytes'] / 1e6:11.1f}{counts['worst'] / 1e6:12.1f}",
+            flush=True,
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architecture", nargs="?", default="qwen35", choices=architectures.NAMES)
+    parser.add_argument("--models", nargs="+", default=[*MODELS], choices=MODELS)
     parser.add_argument("--source", type=Path, default=Path(".peer/source/vendor/llama.cpp"))
     args = parser.parse_args()
+    build.Context, build._warm_up = CountingContext, lambda *_: STEP_SECONDS
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         backend = simulated_gpu.build(folder, args.source / "ggml/src")
         os.environ.update(simulated_gpu.environment(backend, folder, 80 * 1024), LLAMA_BATCH_DEBUG="1")
-        path = architectures.write(folder / "tiny.gguf", args.architecture)
-        settings = Settings(accelerator="simulated", cache_disk=0)
-        spec = LoadSpec([path], "chat", None, folder, settings)
-        plan = Loader(spec, RAM_BYTES).plan(RAM_BYTES)
-        model, build.Context = Model(path, settings, plan.placement), CountingContext
-        core, [context] = build.build_engine_core(model, None, spec, plan)
-        context.add(0, 0, [0], outputs=1)
-        context.decode()
-        state_bytes = context.state_bytes(0, partial_only=True)
-        context.truncate_kv(0, 0)
-        llama_cpp.llama_log_set(count_passes, None)
-        print(f"{plan.config.slots} slots, {state_bytes:,} bytes a state")
-        # The second round finds the slots and the device's checkpoints taken, as on a server that has run for long.
-        for workload in (crowd48, team, agents) * 2:
-            counts.clear()
-            prefilled = run(core, model.vocab, *workload())
-            passes = counts["passes"]
-            out, back = (counts[way] / state_bytes for way in ("out", "in"))
-            print(
-                f"{workload.__name__:8}{passes:5} passes{prefilled:7} prefilled{out:7.0f} states out{back:7.0f} in"
-            )
+        print("model    slots  cache  workload   passes  prefilled  MB copied  worst step")
+        for kind in args.models:
+            measure(folder, kind)
 
 
 if __name__ == "__main__":
