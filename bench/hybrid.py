@@ -2,7 +2,7 @@
 
     python -m bench.hybrid
 
-Tiny models run on a simulated 80 GB GPU, with the sizes that Corral plans for it. Each has one layer of full
+Tiny models run on a simulated GPU, with the sizes that Corral plans for it. Each has one layer of full
 attention and one of its own kind. The passes are libllama's micro-batches, from its own log. Nothing is drafted and
 every step counts as equally long, so the counts are the same on any machine.
 """
@@ -95,7 +95,9 @@ def run(core, vocab, conversations, clients, reply_tokens):
             [tokens], Options(max_tokens=reply_tokens, ignore_eos=True, seed=(number := next(ids)))
         )
         prompt = TokenizedPrompt(tokens, lambda: OutputParser(None), {}, len(history), len(history))
-        core.start(number, RequestState(request, [prompt], vocab, context_length=CONTEXT, checkpointed=checkpointed))
+        core.start(
+            number, RequestState(request, [prompt], vocab, context_length=CONTEXT, checkpointed=checkpointed)
+        )
         playing[number] = prompts[1:]
 
     while conversations or playing:
@@ -134,13 +136,14 @@ def measure(folder, kind):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=[*MODELS], choices=MODELS)
+    parser.add_argument("--gib", type=int, default=16, help="the size of the GPU")
     parser.add_argument("--source", type=Path, default=Path(".peer/source/vendor/llama.cpp"))
     args = parser.parse_args()
     build.Context, build._warm_up = CountingContext, lambda *_: STEP_SECONDS
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         backend = simulated_gpu.build(folder, args.source / "ggml/src")
-        os.environ.update(simulated_gpu.environment(backend, folder, 80 * 1024), LLAMA_BATCH_DEBUG="1")
+        os.environ.update(simulated_gpu.environment(backend, folder, args.gib * 1024), LLAMA_BATCH_DEBUG="1")
         print("model    slots  cache  workload   passes  prefilled  MB copied  worst step")
         for kind in args.models:
             measure(folder, kind)

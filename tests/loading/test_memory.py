@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from corral.backends.llamacpp.kv_sizes import CacheRates, KVSizer
+from corral.backends.llamacpp.memory import Budget
 from corral.config.model import Settings
 from corral.core.errors import ModelError
 from corral.engine.device_profile import CPU, LARGE_GPU, SMALL_GPU
@@ -78,9 +79,9 @@ print(loader.wanted.kv_tokens, loader.load(1, 2**35).facts.kv_tokens)
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_every_budget_from_the_least_up_is_kept_and_works(loader, tiny_models, kind):
-    ready = loader(tiny_models[kind], draft=tiny_models[kind])
+    ready = loader(tiny_models[kind], draft=tiny_models[kind], accelerator="cpu")
     budgets = [ready.least_bytes + extra for extra in (0, 10**6, 10**7, 10**8)] + [ready.wanted.memory.total]
-    plans = [ready.plan(budget) for budget in budgets]
+    plans = [ready.planner.plan(Budget(budget, {})) for budget in budgets]
     assert all(plan.estimate.total <= budget for plan, budget in zip(plans, budgets, strict=True))
     cells = [plan.config.cells for plan in plans]
     assert cells == sorted(cells)
@@ -99,7 +100,7 @@ def test_what_cannot_fit_is_refused_before_any_weight_is_read(loader):
 
 def test_draft_model_adapters_and_projector_count_as_weights(loader, dense, loras):
     def weights(**settings):
-        return loader(**settings).plan(PLENTY).estimate.weights
+        return loader(**settings).wanted.memory.weights
 
     assert weights(draft=dense) == 2 * weights()
     assert weights(lora=loras[0]) == weights(mmproj=loras[0]) == weights() + loras[0].stat().st_size

@@ -3,10 +3,13 @@
 import pytest
 
 from corral.backends.llamacpp import Loader
+from corral.backends.llamacpp.memory import Budget
 from corral.config.load_spec import LoadSpec
 from corral.config.model import Settings
+from corral.core.errors import ModelError
 from corral.engine.spec_decode.mtp import MTPDrafter
 from corral.llama import mtp_context
+from corral.llama.mtp_head import UnallocatedHead
 from tests import architectures
 from tests.loading.conftest import PLENTY
 from tests.loading.steps import generate, usage
@@ -16,11 +19,11 @@ LEFT_OUT = "runs without its MTP head"
 
 @pytest.fixture
 def loader(tmp_path):
-    def loader(model, *head, draft=None, **settings):
+    def loader(model, *head, draft=None, ceiling=PLENTY, **settings):
         settings = Settings.from_keywords(
             {"context": 256, "accelerator": "cpu", "batch_tokens": 32} | settings
         )
-        return Loader(LoadSpec([model], "chat", draft, tmp_path / "cache", settings, mtp_head=head), PLENTY)
+        return Loader(LoadSpec([model], "chat", draft, tmp_path / "cache", settings, mtp_head=head), ceiling)
 
     return loader
 
@@ -52,7 +55,7 @@ def test_a_head_drafts_unless_a_setting_says_otherwise(loader, drafts, architect
     model = architecture("qwen35+mtp")
     assert drafts(loader(model)) and drafts(loader(*beside))
     for off in (loader(model, mtp=False), loader(*beside, drafts=False), loader(model, draft=dense)):
-        assert not off.plan(PLENTY).has_mtp_head
+        assert not off.planner.plan(Budget(PLENTY, {})).has_mtp_head
     assert not drafts(loader(beside[0]))
     assert LEFT_OUT not in caplog.text
 
@@ -102,6 +105,20 @@ def test_a_head_that_fails_at_the_load_is_left_out(loader, drafts, beside, monke
     assert LEFT_OUT in caplog.text
 
 
+def test_a_plan_that_leaves_its_head_out_keeps_no_rollback_for_it(loader, beside, monkeypatch):
+    def refuse(*_):
+        raise ModelError("It cannot be laid out.")
+
+    # In this much RAM, only drafts in every step are worth the slots that rollback costs.
+    ready, headless = loader(*beside, ceiling=2**26), loader(beside[0], ceiling=2**26)
+    budget = Budget(PLENTY, {})
+    plain = headless.planner.plan(budget).sizes
+    assert ready.planner.plan(budget).sizes.rollback_tokens > plain.rollback_tokens
+    assert ready.planner.plan(budget, with_head=False).sizes == plain
+    monkeypatch.setattr(UnallocatedHead, "memory_use", refuse)
+    assert ready.planner.plan(budget).sizes == plain
+
+
 def test_a_head_takes_spare_memory_and_never_the_context(loader, drafts, beside, caplog):
     with_head, without = (
         loader(*beside, context=4096, cache_ram=0),
@@ -109,7 +126,7 @@ def test_a_head_takes_spare_memory_and_never_the_context(loader, drafts, beside,
     )
     wanted = with_head.wanted.memory
     assert wanted.weights - without.wanted.memory.weights == pytest.approx(beside[1].stat().st_size, rel=0.01)
-    squeezed = with_head.plan(wanted.total - 1)
+    squeezed = with_head.planner.plan(Budget(wanted.total - 1, {}))
     assert (
         squeezed.has_mtp_head and squeezed.estimate.total < wanted.total and squeezed.context_length == 4096
     )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+FLOAT_BYTES = np.dtype(np.float32).itemsize
 
 KVState = NDArray[np.uint8]
 """The serialized KV cache or recurrent state of a sequence."""

@@ -16,6 +16,7 @@ import numpy as np
 from corral.config.model import DEFAULT_TOKEN_BUDGET, Settings
 from corral.config.values import Value
 from corral.core.errors import ModelError
+from corral.core.types import FLOAT_BYTES
 from corral.llama import header, hooks, library, lora, memory_breakdown, params
 from corral.llama.memory_breakdown import MemoryUse
 from corral.llama.params import ContextSize, Placement, Progress
@@ -27,7 +28,6 @@ CHECK_OVERRIDES_ADVICE = "Check that overrides, ngqa and rms_norm_eps suit this 
 
 # Laying out a KV cache takes memory too, so a larger one than this is extrapolated.
 _MAX_MEASURED_CELLS = 131072
-_FLOAT_BYTES = 4
 
 _POOLING_TYPES = {
     "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
@@ -340,7 +340,7 @@ class UnallocatedModel(ModelBase):
         # A context that pools makes no logits.
         outputs = np.zeros_like(use.compute)
         outputs[0] = (
-            size.outputs * (self.embedding_size if size.embeddings else self.vocab_size) * _FLOAT_BYTES
+            size.outputs * (self.embedding_size if size.embeddings else self.vocab_size) * FLOAT_BYTES
         )
         return replace(use, compute=use.compute + outputs)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from corral.core.errors import ModelError
+from corral.core.types import FLOAT_BYTES
 from corral.llama.memory_breakdown import MemoryUse
 from corral.llama.model import ModelBase, UnallocatedModel
 from corral.llama.params import ContextSize, Placement
@@ -29,7 +30,6 @@ _BLOCK_TENSORS = {
 }
 # Gemma's assistant attends to the model's own KV cache, so these must be the same in both.
 _SHARED_KV_KEYS = ("key_length", "value_length", "key_length_swa", "value_length_swa")
-_FLOAT_BYTES = 4
 
 MAX_BACKLOG_TOKENS = 64
 """The head computes the model's tokens once this many have gathered, or when it is to draft."""
@@ -73,7 +73,7 @@ class UnallocatedHead:
             use = replace(use, weights=use.weights - model.memory_use(size).weights)
         # RAM holds a batch of hidden states in the model's output buffer, in the backlog, and as the head's input.
         hidden_states = np.zeros_like(use.compute)
-        hidden_states[0] = 3 * (size.batch_tokens + MAX_BACKLOG_TOKENS) * model.embedding_size * _FLOAT_BYTES
+        hidden_states[0] = 3 * (size.batch_tokens + MAX_BACKLOG_TOKENS) * model.embedding_size * FLOAT_BYTES
         return replace(use, compute=use.compute + hidden_states)
 
 

@@ -91,15 +91,9 @@ class CacheRates:
 class KVSizer:
     """Gives the least and the wanted `KVSizes` of a model that generates, and the scheduler's limits for each."""
 
-    def __init__(
-        self,
-        model: UnallocatedModel,
-        cell_range: tuple[int, int] | None = None,
-        *,
-        has_mtp_head: bool = False,
-    ) -> None:
+    def __init__(self, model: UnallocatedModel, cell_range: tuple[int, int] | None = None) -> None:
         """A draft model is given the `cell_range` of the model that it drafts for."""
-        self._model, self._settings, self._has_mtp_head = model, model.settings, has_mtp_head
+        self._model, self._settings = model, model.settings
         self.cell_range = cell_range or self._default_cell_range()
         """The smallest and the largest KV cache that may be chosen."""
         self._rates = rates = CacheRates.of(model)
@@ -132,12 +126,19 @@ class KVSizer:
         return replace(self.least, cells=cells, slots=max(self.least.slots, _USEFUL_CHECKPOINTED_SLOTS))
 
     def wanted(
-        self, floor: KVSizes, placement: Placement, *, cell_bytes: float, slot_bytes: float, ram_bytes: float
+        self,
+        floor: KVSizes,
+        placement: Placement,
+        *,
+        cell_bytes: float,
+        slot_bytes: float,
+        ram_bytes: float,
+        with_head: bool,
     ) -> KVSizes:
         """Return the sizes that are worth having, which are at least `floor`.
 
         The KV cache may take `cell_bytes` and the slots' running states `slot_bytes`, on the devices that hold them.
-        `ram_bytes` is the RAM that the weights leave free.
+        `ram_bytes` is the RAM that the weights leave free. `with_head` says that an MTP head is to draft.
         """
         cells = _clamp(cell_bytes / max(self._rates.cell, 1), floor.cells, self.cell_range[1])
         device = self._device(placement)
@@ -152,7 +153,7 @@ class KVSizer:
         state_bytes = max(self._running_state_bytes, 1)
         if device is not CPU:  # Nothing else has a use for what the KV cache leaves of its share of a GPU.
             slot_bytes += max(cell_bytes - cells * self._rates.cell, 0) / 2
-        rollback_tokens = self._rollback_tokens(slot_bytes, most_slots)
+        rollback_tokens = self._rollback_tokens(slot_bytes, most_slots, with_head=with_head)
         slots = _clamp(slot_bytes / self._slot_bytes(rollback_tokens), floor.slots, most_slots)
         checkpoints = ram_bytes * _CHECKPOINT_SHARE / state_bytes
         most_checkpoints = _MAX_CHECKPOINTS_PER_SLOT * slots
@@ -166,13 +167,13 @@ class KVSizer:
     def _slot_bytes(self, rollback_tokens: int) -> float:
         return max(self._running_state_bytes + rollback_tokens * self._rates.recurrent, 1)
 
-    def _rollback_tokens(self, slot_bytes: float, most_slots: int) -> int:
+    def _rollback_tokens(self, slot_bytes: float, most_slots: int, *, with_head: bool) -> int:
         """Return the rollback that is worth its part of the memory for the slots' running states."""
         settings = self._settings
         if not (settings.drafts and self._model.can_roll_back):
             return 0
         tokens = min(settings.n_draft or _DEFAULT_ROLLBACK_TOKENS, _MAX_ROLLBACK_TOKENS)
-        drafts_every_step = settings.draft_model or self._has_mtp_head
+        drafts_every_step = settings.draft_model or with_head
         slots = _USEFUL_CHECKPOINTED_SLOTS if drafts_every_step else min(_SLOTS_BEFORE_ROLLBACK, most_slots)
         return tokens if slot_bytes >= self._slot_bytes(tokens) * (settings.parallel or slots) else 0
 

@@ -75,13 +75,13 @@ class Loader:
         except ModelError as error:
             self._head_error = error
         process_bytes = psutil.Process().memory_info().rss
-        self._planner = MemoryPlanner(
+        self.planner = MemoryPlanner(
             spec, self._model, self._draft, self._head, self._gpus, ceiling_bytes, process_bytes
         )
         gpu_ceilings = self._gpu_budgets(held_gpu_bytes)
-        self.least_bytes = self._planner.plan(Budget(0, gpu_ceilings)).estimate.total
+        self.least_bytes = self.planner.plan(Budget(0, gpu_ceilings)).estimate.total
         self.gpu_needs = self._gpu_needs(gpu_ceilings)
-        plan = self._planner.plan(Budget(ceiling_bytes, gpu_ceilings))
+        plan = self.planner.plan(Budget(ceiling_bytes, gpu_ceilings))
         self.wanted = Forecast(
             context=plan.context_length,
             kv_tokens=plan.cells,
@@ -105,19 +105,15 @@ class Loader:
             return {}
         least, wanted = (
             defaultdict(int, {gpu.id: gpu.total for gpu in plan.gpu_memory})
-            for plan in self._planner.gpu_extremes(ceilings)
+            for plan in self.planner.gpu_extremes(ceilings)
         )
         return {gpu: MemoryNeed(least[gpu], wanted[gpu], ceiling) for gpu, ceiling in ceilings.items()}
-
-    def plan(self, budget_bytes: int) -> MemoryPlan:
-        """Return the best plan within this much RAM and what is free of the GPUs, or the least one if none fits."""
-        return self._planner.plan(Budget(budget_bytes, self._gpu_budgets()))
 
     def load(self, threads: int, budget_bytes: int, progress: Progress = lambda _: None) -> Backend[Any]:
         """Load by the best plan. While an allocation fails, go on without any MTP head, and then by smaller plans."""
         path, settings = self._model.path, self._model.settings
         budget = Budget(budget_bytes, self._gpu_budgets())
-        plan = self._planner.plan(budget)
+        plan = self.planner.plan(budget)
         self._check_ram(plan, budget_bytes)
         for line in (
             *_unused_setting_warnings(self._model, self._gpus),
@@ -135,7 +131,7 @@ class Loader:
                 return self._load_by(plan, threads, progress)
             except (AllocationError, ModelError) as error:
                 mtp.report_left_out(path, f"The load failed with it: {error}")
-                plan = self._planner.plan(budget, with_head=False)
+                plan = self.planner.plan(budget, with_head=False)
         elif reason := self._head_error or plan.why_no_mtp_head:
             mtp.report_left_out(path, reason)
         while True:
@@ -143,7 +139,7 @@ class Loader:
                 return self._load_by(plan, threads, progress)
             except AllocationError as error:
                 failed, budget = plan, _shrunk(budget, plan, in_ram=error.in_ram)
-                if (plan := self._planner.plan(budget, with_head=False)).estimate == failed.estimate:
+                if (plan := self.planner.plan(budget, with_head=False)).estimate == failed.estimate:
                     raise _allocation_error(path, error, settings) from None
                 self._check_ram(plan, budget_bytes)
                 log.warning("%s", _retry_warning(path, error, plan))

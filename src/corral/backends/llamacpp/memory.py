@@ -109,7 +109,7 @@ class MemoryPlanner:
             process_bytes,
         )
         self._head = head
-        self._sizer = None if model.is_pooling else KVSizer(model, has_mtp_head=head is not None)
+        self._sizer = None if model.is_pooling else KVSizer(model)
         self._draft_sizer = KVSizer(draft, self._sizer.cell_range) if draft and self._sizer else None
         self._placed = cache(UnallocatedModel.placed)
         self._pooling_sizes: list[ContextSize | None] = [*self._list_pooling_sizes()] or [None]
@@ -128,22 +128,24 @@ class MemoryPlanner:
         """
         options = placements.gpu_sets(self._gpus, budget.gpu_bytes, self._settings)
         fitted = [self._place(gpus, budget) for gpus in options]
-        plan = self._grow(
-            max(fitted, key=lambda one: (self._holds_floor(one, budget), placements.rank(one))), budget
-        )
-        return self._add_head(plan, self._head, budget) if self._head and with_head else plan
+        placement = max(fitted, key=lambda one: (self._holds_floor(one, budget), placements.rank(one)))
+        if not (self._head and with_head):
+            return self._grow(placement, budget)
+        try:
+            return self._add_head(self._grow(placement, budget, with_head=True), self._head, budget)
+        except ModelError as error:  # The slots then get the memory that was meant for the head's rollback.
+            return replace(self._grow(placement, budget), why_no_mtp_head=str(error))
 
     def _add_head(self, plan: MemoryPlan, head: UnallocatedHead, budget: Budget) -> MemoryPlan:
-        """Add an MTP head to a plan, with smaller caches if need be. If that fails, add the reason instead."""
+        """Add an MTP head to a plan, with smaller caches if need be. Raise `ModelError` if that fails."""
         assert self._sizer and plan.sizes
         measure = partial(self._measure, plan.placement, pooling=plan.pooling, head=head)
         floor = self._sizer.useful(min(plan.context_length, _FLOOR_CONTEXT))
         floor = replace(floor, cells=min(floor.cells, plan.cells), slots=min(floor.slots, plan.sizes.slots))
-        try:
-            with_head = measure(_largest(floor, plan.sizes, lambda sizes: measure(sizes).fits(budget)))
-        except ModelError as error:
-            return replace(plan, why_no_mtp_head=str(error))
-        return with_head if with_head.fits(budget) else replace(plan, why_no_mtp_head=_NO_ROOM_FOR_HEAD)
+        with_head = measure(_largest(floor, plan.sizes, lambda sizes: measure(sizes).fits(budget)))
+        if not with_head.fits(budget):
+            raise ModelError(_NO_ROOM_FOR_HEAD)
+        return with_head
 
     def _place(self, gpus: tuple[Device, ...], budget: Budget) -> Placement:
         """Return the best placement on these GPUs that holds the floor, or else the one that takes least of them."""
@@ -190,7 +192,7 @@ class MemoryPlanner:
             if settings.context or not model.is_pooling or tokens < _MIN_POOLING_CONTEXT:
                 return
 
-    def _grow(self, placement: Placement, budget: Budget) -> MemoryPlan:
+    def _grow(self, placement: Placement, budget: Budget, *, with_head: bool = False) -> MemoryPlan:
         """Return the plan with the largest sizes that are worth having and that fit, or else with the least."""
         if not self._sizer:
             plans = (self._measure(placement, None, pooling) for pooling in self._pooling_sizes)
@@ -203,7 +205,7 @@ class MemoryPlanner:
             if self._floor and placement.gpus
             else replace(self._sizer.useful(), slots=least.slots)
         )
-        wanted = self._wanted(floor, measure(floor), budget)
+        wanted = self._wanted(floor, measure(floor), budget, with_head=with_head)
         # First the GPUs limit the cells and slots. Then the RAM limits those again, and the room for prefixes.
         if measure(floor).fits_gpus(budget):
             on_gpus = _largest(floor, wanted, lambda sizes: measure(sizes).fits_gpus(budget))
@@ -214,7 +216,7 @@ class MemoryPlanner:
         wanted = replace(on_gpus, checkpoints=wanted.checkpoints, offload_bytes=wanted.offload_bytes)
         return measure(_largest(least, wanted, lambda sizes: measure(sizes).fits(budget)))
 
-    def _wanted(self, floor: KVSizes, plan: MemoryPlan, budget: Budget) -> KVSizes:
+    def _wanted(self, floor: KVSizes, plan: MemoryPlan, budget: Budget, *, with_head: bool) -> KVSizes:
         """Return the sizes that the spare memory affords. The device with the least to spare for its part decides."""
         assert self._sizer
         placement = plan.placement
@@ -232,6 +234,7 @@ class MemoryPlanner:
             cell_bytes=min(whole_cache * np.array(cell_shares)[held > 0], default=0),
             slot_bytes=min(whole_cache, default=0) * _SLOT_SHARE,
             ram_bytes=ram_bytes,
+            with_head=with_head,
         )
 
     def _use(self, placement: Placement, sizes: KVSizes) -> MemoryUse:
