@@ -192,7 +192,10 @@ class KVSizer:
     def for_draft(self, target: KVSizes) -> KVSizes:
         """Return the sizes of this model as a draft model, whose KV cache must hold what the target's does."""
         most_slots = _CHECKPOINTED_DRAFT_SLOTS if self._checkpointed else CPU.slots
-        return replace(self.least, cells=target.cells, slots=min(target.slots, most_slots))
+        slots, least = min(target.slots, most_slots), self.least
+        # Each slot goes back to a checkpoint of its own after a draft that is rejected.
+        checkpoints = least.checkpoints + (slots if self._checkpointed else 0)
+        return replace(least, cells=target.cells, slots=slots, checkpoints=checkpoints)
 
     def config(self, sizes: KVSizes, placement: Placement) -> SchedulerConfig:
         """Return the scheduler's limits at these sizes."""
