@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,7 @@ from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.ngram import NgramIndex
 from corral.engine.tokens import as_tokens
 from tests import tiny
-from tests.engine.fake_executor import FakeExecutor
+from tests.engine.fake_executor import FakeExecutor, logits_after
 from tests.engine.traffic import CONTEXT, steady_runner, text, tight_config
 
 LETTERS = dict.fromkeys(range(tiny.FIRST_WORD, tiny.FIRST_WORD + 4), 50)
@@ -67,13 +68,59 @@ def test_a_prediction_is_drafted_past_its_mistakes(start):
 
 @pytest.mark.parametrize("options", [LONG, SAMPLED], ids=["greedy", "sampled"])
 def test_a_draft_model_that_agrees_saves_most_steps(start, vocab, kind, options):
-    config = tight_config(kind, None)
-    runner = steady_runner(FakeExecutor(config, vocab.size), config, step_seconds=0.001)
-    traffic, executor = start(
-        kind, drafts=True, draft_model=DraftModel(runner, CONTEXT, vocab.size, vocab.size)
-    )
+    traffic, executor = start(kind, drafts=True, draft_model=draft_model_on_a_fake(kind, vocab)[0])
     assert traffic.ask(text(30), **options).text == start(kind)[0].ask(text(30), **options).text
     assert len(executor.steps) < 25
+
+
+def draft_model_on_a_fake(kind, vocab, own_vocab_size=None, **changes):
+    config = replace(tight_config(kind, None), **changes)
+    runner = steady_runner(executor := FakeExecutor(config, vocab.size), config, step_seconds=0.001)
+    return DraftModel(runner, CONTEXT, own_vocab_size or vocab.size, vocab.size), executor
+
+
+def test_a_draft_model_matches_and_computes_a_prompt_only_once(start, vocab, kind, monkeypatch):
+    model, executor = draft_model_on_a_fake(kind, vocab)
+    cache, matched = model._scheduler.cache, []
+    match = cache.match_prefix
+    monkeypatch.setattr(cache, "match_prefix", lambda *arguments: matched.append(1) or match(*arguments))
+    usage = start(kind, drafts=True, draft_model=model)[0].ask(text(30), **SAMPLED).usage
+    assert usage.accepted_tokens > 50
+    assert len(matched) == 1
+    assert executor.num_computed_tokens <= 30 + 80
+
+
+@pytest.mark.parametrize("kind", ["dense", "window", "hybrid"])
+def test_random_traffic_drafts_what_the_draft_model_would_from_a_cold_start(start, vocab, kind):
+    model, _ = draft_model_on_a_fake(kind, vocab, slots=3, cells=CONTEXT + 40)
+    draft, drafted = model.draft, []
+
+    def checked(counts):
+        drafts = draft(counts)
+        model._scheduler.cache.check()
+        for completion, tokens in drafts.items():
+            history = completion.sequence.tokens[:]
+            for token in tokens:
+                logits = logits_after(history, vocab.size)
+                assert token == completion.sampler.sample_draft(logits, history, completion.prompt_length)
+                history.append(token)
+            drafted.append(len(tokens))
+            if len(drafted) % 3 == 0:  # Some drafts are wrong, or are cut.
+                tokens[len(tokens) // 2 :] = [tiny.FIRST_WORD][: len(tokens)]
+        return drafts
+
+    model.draft = checked
+    start(kind, drafts=True, draft_model=model)[0].play(seed=2)
+    assert sum(drafted) > 50
+
+
+def test_a_draft_model_gets_no_token_beyond_its_vocabulary(start, vocab):
+    model, executor = draft_model_on_a_fake("dense", vocab, own_vocab_size=vocab.size - 1)
+    traffic, _ = start(drafts=True, draft_model=model)
+    traffic.ask([*text(5), vocab.size - 1, *text(5)], **LONG)
+    assert not executor.steps
+    traffic.ask(text(10), **LONG)
+    assert executor.steps
 
 
 def test_a_broken_draft_model_is_set_aside(start, vocab, caplog):
@@ -104,19 +151,20 @@ def test_drafting_stops_where_finding_a_draft_takes_longer_than_it_saves(start):
     assert next(ticks) == 2 * 40  # It looked once.
 
 
-@pytest.mark.parametrize(("kind", "pays"), [("dense", True), ("hybrid", False)])
-def test_drafts_go_beside_a_prefill_unless_they_would_take_another_pass(start, kind, pays):
-    traffic, executor = start(kind, drafts=True)
+@pytest.mark.parametrize(("kind", "pays"), [("dense", True), ("hybrid", True), ("recurrent", False)])
+def test_drafts_go_beside_a_prefill_if_they_take_no_pass_and_no_checkpoint(start, kind, pays):
+    traffic, executor = start(kind, drafts=True, changes={"checkpoint_interval": 1000})
     traffic.ask(text(10), **LONG)
     traffic.submit(text(10), temperature=0, ignore_eos=True, **LONG)
     traffic.step()
-    before = len(executor.steps)
+    [decode], passes = traffic.core.scheduler.running, executor.passes
     traffic.submit(text(100, seed=1), max_tokens=1)
+    checkpoints = set(decode.slot.checkpoints)
     for _ in range(3):
         traffic.step()
-    beside = executor.steps[before:]
-    assert {len(step) for step in beside} == {2}
-    assert any(min(step) > 1 for step in beside) == pays
+    assert (decode.accepted > 0) == pays
+    assert executor.passes - passes == (3 if kind == "dense" else 6)
+    assert set(decode.slot.checkpoints) == checkpoints
 
 
 def test_a_hybrid_model_keeps_the_accepted_start_of_a_short_draft(start):

@@ -22,7 +22,7 @@ from corral.engine.kv_cache.ops import (
     TruncateKV,
 )
 from corral.engine.sched.cost_model import BatchShape, StepCostModel
-from corral.engine.sched.output import SchedulerOutput
+from corral.engine.sched.output import ScheduledChunk, SchedulerOutput
 from corral.engine.tokens import position
 
 # How long an empty step waits for the image encoder, and so how late it may notice a new request or a cancel.
@@ -121,14 +121,25 @@ class ModelRunner:
                 text_chunks.append(chunk)
         if not text_chunks:
             return [_NO_LOGITS] * len(batch.chunks)
-        for chunk in text_chunks:
-            executor.add(chunk.slot, chunk.position, chunk.tokens, chunk.outputs)
-        executor.launch()
-        meanwhile()
-        rows = executor.decode()
+        early = batch.num_early_chunks
+        logits = [rows.copy() for rows in self._decode(batch.chunks[:early])] if early else []
+        logits += self._decode(batch.chunks[early:], meanwhile)
         self._timed = BatchShape.of(text_chunks, recurrent=self.config.recurrent), started
+        return logits
+
+    def _decode(
+        self, chunks: Sequence[ScheduledChunk], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Floats]:
+        """Compute the text among some chunks as one batch. Return each chunk's logits, valid until the next batch."""
+        executor, rows = self._executor, _NO_LOGITS
+        if text_chunks := [chunk for chunk in chunks if not chunk.image]:
+            for chunk in text_chunks:
+                executor.add(chunk.slot, chunk.position, chunk.tokens, chunk.outputs)
+            executor.launch()
+            meanwhile()
+            rows = executor.decode()
         logits = []
-        for chunk in batch.chunks:
+        for chunk in chunks:
             logits.append(rows[: chunk.outputs])
             rows = rows[chunk.outputs :]
         return logits

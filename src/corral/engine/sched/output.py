@@ -34,3 +34,5 @@ class SchedulerOutput(Struct, frozen=True):
     """The image encodings that running sequences are waiting for."""
     adapters: tuple[float, ...] = ()
     """The LoRA scales of the whole batch, or empty for the scales as loaded."""
+    num_early_chunks: int = 0
+    """How many of the first chunks are a batch of their own, so that a recurrent model's drafts are its last pass."""

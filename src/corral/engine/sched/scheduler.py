@@ -27,7 +27,14 @@ from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixMatch
 from corral.engine.multimodal import ImageEncodings
 from corral.engine.sched.output import ScheduledChunk, SchedulerOutput
 from corral.engine.sched.queue import SequenceQueue
-from corral.engine.sched.token_budget import Counts, add_drafts, can_roll_back, in_pass_order, split_budget
+from corral.engine.sched.token_budget import (
+    Counts,
+    add_drafts,
+    can_roll_back,
+    in_pass_order,
+    longer_than_drafts,
+    split_budget,
+)
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, shared_length
 
@@ -144,12 +151,18 @@ class Scheduler:
         counts = self._allocate(token_budget, list(drafts))
         for sequence in drafts:
             del sequence.draft[max(counts.get(sequence, 0) - sequence.num_uncomputed_tokens, 0) :]
+        early: Counts = {}
         if self.config.recurrent:
             counts = in_pass_order(counts)
             self._drafts_are_truncatable = can_roll_back(counts, self.config.rollback_tokens)
+            if self._drafts_are_truncatable:
+                early = longer_than_drafts(counts)
+                counts = early | counts
         chunks = [self._schedule_chunk(sequence, count) for sequence, count in counts.items()]
         adapters = self.running[0].adapters if self.running else ()
-        return SchedulerOutput(self.cache.take_kv_ops(), chunks, pending_images, adapters), list(counts)
+        return SchedulerOutput(self.cache.take_kv_ops(), chunks, pending_images, adapters, len(early)), list(
+            counts
+        )
 
     def verify_draft(self, sequence: Sequence) -> None:
         """Compare a sequence's draft with the tokens that were sampled, and roll back the KV of the rejected ones."""

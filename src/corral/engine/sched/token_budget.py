@@ -97,8 +97,15 @@ def in_pass_order(counts: Counts) -> Counts:
 
 
 def can_roll_back(counts: Counts, rollback_tokens: int) -> bool:
-    """Whether a recurrent model can take back a step's drafts: they are short, and all in its last pass."""
-    longest = max(counts.values(), default=0)
-    return longest <= rollback_tokens + 1 and all(
-        count == longest for one, count in counts.items() if one.draft
-    )
+    """Whether a recurrent model can take back a step's drafts: they are short, and so alike that one pass has all."""
+    lengths = {count for one, count in counts.items() if one.draft}
+    return len(lengths) == 1 and max(lengths) <= rollback_tokens + 1
+
+
+def longer_than_drafts(counts: Counts) -> Counts:
+    """Return the chunks that must be computed in a batch before the drafts', since only a last pass rolls back.
+
+    That takes no more passes than one batch would, in which libllama would finish the shorter chunks first.
+    """
+    length = max(count for one, count in counts.items() if one.draft)
+    return {one: count for one, count in counts.items() if count > length}

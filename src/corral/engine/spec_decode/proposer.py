@@ -114,8 +114,8 @@ class Proposer:
         self._drafts = {}
         if not completions:
             return {}
-        plain = _plain_shape(running, token_budget)
-        if (room := self._room(plain, len(running))) <= 0:
+        plain = _plain_shape(running, token_budget, recurrent=self._config.recurrent)
+        if (room := self._room(plain)) <= 0:
             return {}
         self._search(completions, self._costs.seconds(plain), len(running))
         lengths = self._choose_lengths(plain, len(running), room)
@@ -146,13 +146,10 @@ class Proposer:
             start = max(completion.prompt_length - _PROMPT_TAIL_TOKENS, 0)
             self._recent.add(completion.sequence.cache_salt, tokens[start:])
 
-    def _room(self, plain: BatchShape, sequences: int) -> int:
+    def _room(self, plain: BatchShape) -> int:
         """Return the most draft tokens that a step can take. A prefill gives up at most half of its tokens."""
         config = self._config
         prefill_tokens = plain.tokens - plain.outputs
-        # A recurrent model would take another pass for them, and checkpoints.
-        if config.recurrent and prefill_tokens > sequences:
-            return 0
         most_tokens = config.token_budget + prefill_tokens // 2
         return min(most_tokens - plain.tokens, config.max_outputs - plain.outputs)
 
@@ -250,11 +247,11 @@ class Proposer:
         plain_seconds = self._costs.seconds(plain)
         best, best_rate = {}, _MIN_SPEEDUP * sequences / plain_seconds
         for lengths, gain in (
-            self._equal_drafts(chances, room) if self._config.recurrent else _likeliest(chances, room)
+            self._equal_drafts(chances, room, plain) if self._config.recurrent else _likeliest(chances, room)
         ):
             added = sum(lengths.values())
             cells = plain.cells + sum(length * depths[one] for one, length in lengths.items())
-            passes = 2 if self._config.recurrent and len(lengths) < sequences else 1
+            passes = plain.passes + (1 if self._config.recurrent and len(lengths) < plain.outputs else 0)
             seconds = self._costs.seconds(
                 BatchShape(plain.tokens + added, plain.outputs + added, cells, passes)
             )
@@ -266,9 +263,16 @@ class Proposer:
             self._drafts[completion].scheduled = length
         return best
 
-    def _equal_drafts(self, chances: _Chances, room: int) -> Iterator[_Offer]:
-        """Offer drafts of one length for all that have so many tokens, which a recurrent model computes in one pass."""
-        for length in range(1, min(max(map(len, chances.values())), room) + 1):
+    def _equal_drafts(self, chances: _Chances, room: int, plain: BatchShape) -> Iterator[_Offer]:
+        """Offer drafts of one length for all that have so many tokens, which a recurrent model computes in one pass.
+
+        Beside a prefill they are no longer than can be rolled back. A longer one that is rejected is computed
+        again, and each such length would cut the prefill into one more pass.
+        """
+        longest = min(max(map(len, chances.values())), room)
+        if plain.passes > 1:
+            longest = min(longest, self._config.rollback_tokens)
+        for length in range(1, longest + 1):
             able = [one for one in chances if len(chances[one]) >= length][: room // length]
             if length <= self._config.rollback_tokens:
                 gain = sum(sum(chances[one][:length]) for one in able)
@@ -297,7 +301,7 @@ class Proposer:
             self._accounts[completion].credit_seconds -= self.clock() - started
 
 
-def _plain_shape(running: list[Sequence], token_budget: int) -> BatchShape:
+def _plain_shape(running: list[Sequence], token_budget: int, *, recurrent: bool) -> BatchShape:
     """Estimate the batch of a step that has no drafts."""
     tokens = outputs = cells = deepest_prefill = prefill_tokens = 0
     for sequence in running:
@@ -308,7 +312,10 @@ def _plain_shape(running: list[Sequence], token_budget: int) -> BatchShape:
         else:
             prefill_tokens, deepest_prefill = prefill_tokens + count, max(deepest_prefill, computed)
     prefill_tokens = max(min(prefill_tokens, token_budget - tokens), 0)
-    return BatchShape(max(tokens + prefill_tokens, 1), outputs, cells + prefill_tokens * deepest_prefill)
+    passes = 2 if recurrent and prefill_tokens else 1
+    return BatchShape(
+        max(tokens + prefill_tokens, 1), outputs, cells + prefill_tokens * deepest_prefill, passes
+    )
 
 
 def _likeliest(chances: _Chances, room: int) -> Iterator[_Offer]:
