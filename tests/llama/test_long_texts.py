@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from corral.core.vocab import NameFinder
 from corral.llama.model import Model
 from tests.chat.conftest import load_vocab
 
@@ -35,6 +36,14 @@ def assert_splitting_changes_nothing(vocab, monkeypatch):
 @pytest.mark.parametrize("name", ["qwen2", "gemma-4"])
 def test_with_byte_pairs(upstream, name, monkeypatch):
     assert_splitting_changes_nothing(load_vocab(upstream / f"ggml-vocab-{name}.gguf"), monkeypatch)
+
+
+def test_names_are_found_a_window_at_a_time_as_in_one_search(monkeypatch):
+    monkeypatch.setattr("corral.core.vocab._WINDOW_CHARACTERS", 3)
+    finder, rng = NameFinder(["ab", "aba", "babbab", "bb"]), random.Random(0)
+    for length in range(200):
+        text = "".join(rng.choices("abc", [4, 4, 1], k=length))
+        assert finder.split(text) == finder.pattern.split(text)
 
 
 def test_a_run_without_words_is_cut_anywhere_and_loses_nothing(dense, upstream, monkeypatch):

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from corral.chat.message_transforms import normalize_tool_history
@@ -11,7 +11,7 @@ from corral.chat.template_caps import TemplateCaps
 from corral.config.chat import Tool
 from corral.core.errors import InvalidRequestError
 from corral.core.requests import Chat, Message, map_strings
-from corral.core.vocab import Vocab, one_of
+from corral.core.vocab import NameFinder, Vocab
 
 # These are Unicode's noncharacters, which are set aside for this kind of internal use.
 _ESCAPE_CHARS = [chr(point) for point in range(0xFDD0, 0xFDF0)]
@@ -147,7 +147,7 @@ class SpecialTokenEscaper:
         self._special_tokens = {
             name: token for token in vocab.controls | disguised_controls if len(name := vocab.name(token)) > 1
         }
-        self._special_names = one_of(self._special_tokens)
+        self._special_names = NameFinder(self._special_tokens)
         # Some tokenizers put their leading space after every control token, and some only at the very start.
         after_special = vocab.encode(min(self._special_tokens, default="") + "a", parse_special=True)[1:]
         self._restarts_after_special = after_special == vocab.encode("a")
@@ -158,10 +158,10 @@ class SpecialTokenEscaper:
         map_strings(data, strings.append)
         return next((char for char in _ESCAPE_CHARS if not any(char in string for string in strings)), "")
 
-    def escape(self, data: Any, escape_char: str, names: Iterable[str] = ()) -> Any:
+    def escape(self, data: Any, escape_char: str, names: Collection[str] = ()) -> Any:
         """Return a copy of `data` with `names`, by default those of the special tokens, escaped in every string."""
-        pattern = one_of(names) if names else self._special_names
-        return map_strings(data, lambda string: self._escape_string(string, escape_char, pattern))
+        finder = NameFinder(names) if names else self._special_names
+        return map_strings(data, lambda string: self._escape_string(string, escape_char, finder))
 
     def encode(self, rendered: str, escape_char: str) -> list[int]:
         """Tokenize rendered text. Only the names that are not escaped become special tokens."""
@@ -180,23 +180,23 @@ class SpecialTokenEscaper:
                 tokens.append(after)
         return tokens
 
-    def _escape_string(self, text: str, escape_char: str, pattern: re.Pattern[str]) -> str:
+    def _escape_string(self, text: str, escape_char: str, finder: NameFinder) -> str:
         """Put the escape character after the first character of each name.
 
         A user-defined token gets two, since llama.cpp would match its name even in plain text. `_encode_plain` splits
         the text there.
         """
 
-        def escape_name(match: re.Match[str]) -> str:
-            name = match[0]
+        def escape_name(name: str) -> str:
             return name[0] + escape_char * (2 if name in self._user_defined else 1) + name[1:]
 
-        while pattern.search(text):  # One pass is not enough, since names may overlap.
+        while len(pieces := finder.split(text)) > 1:  # One pass is not enough, since names may overlap.
             if not escape_char:
                 raise InvalidRequestError(
                     "The text holds control tokens and all of U+FDD0 to U+FDEF. Remove either."
                 )
-            text = pattern.sub(escape_name, text)
+            pieces[1::2] = map(escape_name, pieces[1::2])
+            text = "".join(pieces)
         return text
 
     def _encode_plain(self, text: str, escape_char: str, *, is_start: bool) -> list[int]:

@@ -1,14 +1,17 @@
 """The interface to a model's tokenizer, which each backend implements, and searches of its vocabulary."""
 
 import re
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from corral.core.cancellation import check_cancelled
 from corral.core.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 _SPECIAL_PREFIX = b"\xff"
 # No decoded text holds a lone surrogate, so no match in the joined vocabulary spans two tokens.
 _SEPARATOR = "\ud800"
+_WINDOW_CHARACTERS = 4096
+_grammar_tokenizer_lock = threading.Lock()
 
 
 class InfillTokens(NamedTuple):
@@ -77,21 +82,30 @@ class Vocab(ABC):
 
     @abstractmethod
     def build_grammar_tokenizer(self, pieces: list[bytes]) -> "LLTokenizer":
-        """Build llguidance's tokenizer from the bytes of each token."""
+        """Build llguidance's tokenizer from the bytes of each token, with no slices."""
 
-    @cached_property
+    @property
     def for_grammars(self) -> "LLTokenizer":
         """The tokenizer for llguidance. Its special tokens are exactly those whose text is left out of a reply.
 
         It takes longer to build than a small model does to load, so the first request with a constraint builds it.
         """
+        with _grammar_tokenizer_lock:  # Requests that come together must not each build it.
+            return self._for_grammars
+
+    @cached_property
+    def _for_grammars(self) -> "LLTokenizer":
         special = self.controls | self.ends
-        return self.build_grammar_tokenizer(
-            [
-                _SPECIAL_PREFIX + piece if token in special else piece
-                for token, piece in enumerate(self.pieces())
-            ]
-        )
+        pieces = [
+            _SPECIAL_PREFIX + piece if token in special else piece
+            for token, piece in enumerate(self.pieces())
+        ]
+        # llguidance keeps the interpreter's lock while it builds. So that is done in two halves, between which the
+        # running replies go on.
+        started = time.thread_time()
+        plain = self.build_grammar_tokenizer(pieces)
+        time.sleep((time.thread_time() - started) / 2)
+        return plain.with_slices(plain.general_slices())
 
     def check(self, tokens: Iterable[int]) -> None:
         """Raise `InvalidRequestError` for an id that is not in the vocabulary."""
@@ -130,8 +144,8 @@ class Vocab(ABC):
         return {name: token for token in self.controls | self.ends if len(name := self.name(token)) > 1}
 
     @cached_property
-    def _any_special(self) -> re.Pattern[str]:
-        return one_of(self._specials)
+    def _any_special(self) -> "NameFinder":
+        return NameFinder(self._specials)
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
@@ -155,6 +169,36 @@ def one_of(names: Iterable[str]) -> re.Pattern[str]:
     """Compile a pattern that captures any of the names, longest first. With no names, it never matches."""
     longest_first = sorted(names, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+class NameFinder:
+    """Finds names in a text of any length, as the pattern of `one_of` does.
+
+    A search keeps the interpreter's lock, and with hundreds of names can take a third of a second for each megabyte.
+    So this searches a short window at a time.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.pattern, self.longest = one_of(names), max(map(len, names), default=0)
+
+    def matches(self, text: str, start: int = 0) -> Iterator[re.Match[str]]:
+        """Yield each match from `start` on."""
+        while start < len(text):
+            check_cancelled()
+            window_end = next_start = start + _WINDOW_CHARACTERS
+            for match in self.pattern.finditer(text, start, window_end + self.longest):
+                if match.start() < window_end:
+                    next_start = max(window_end, match.end())
+                    yield match
+            start = next_start
+
+    def split(self, text: str) -> list[str]:
+        """Split a text, with the names at the odd indexes."""
+        pieces, start = [], 0
+        for match in self.matches(text):
+            pieces += [text[start : match.start()], match[0]]
+            start = match.end()
+        return [*pieces, text[start:]]
 
 
 def tokens_containing(vocab: Vocab, text: str, *, any_case: bool = False) -> NDArray[np.intp]:

@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLTokenizer
 
 from corral.core.cancellation import check_cancelled
-from corral.core.vocab import InfillTokens, Vocab, one_of
+from corral.core.vocab import InfillTokens, NameFinder, Vocab
 
 # A text of _LONG_CHARACTERS or more is tokenized in pieces, which are cut after at least _PIECE_CHARACTERS.
 _LONG_CHARACTERS = 32_768
@@ -153,7 +153,7 @@ class LlamaVocab(Vocab):
             vocab_ptr=self._handle,
             tokenize_fptr=ctypes.cast(llama_cpp.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value,
             eos_token=sorted(self.ends) or self.eos,
-            slices=None,
+            slices=[],
         )
         return tokenizer
 
@@ -167,12 +167,11 @@ class TextSplitter:
 
     def __init__(self, names: Collection[str], unsafe: Collection[str]) -> None:
         """`names` are all that llama.cpp will look for. The text is never split before one of `unsafe`."""
-        self._any_name, self._unsafe = one_of(filter(None, names)), unsafe
-        self._longest = max(map(len, names), default=0)
+        self._any_name, self._unsafe = NameFinder([*filter(None, names)]), unsafe
 
     def pieces(self, text: str) -> Iterator[str]:
         start, at = 0, _PIECE_CHARACTERS
-        while name := self._any_name.search(text, at):
+        while name := next(self._any_name.matches(text, at), None):
             at = name.end()
             if name[0] not in self._unsafe and not any(self._is_spanned(text, edge) for edge in name.span()):
                 yield text[start : name.start()]
@@ -181,7 +180,8 @@ class TextSplitter:
 
     def _is_spanned(self, text: str, edge: int) -> bool:
         """Whether a name crosses `edge`. Where names overlap, the text around them decides which one wins."""
-        names = (self._any_name.match(text, start) for start in range(max(edge - self._longest, 0), edge))
+        starts = range(max(edge - self._any_name.longest, 0), edge)
+        names = (self._any_name.pattern.match(text, start) for start in starts)
         return any(name and name.end() > edge for name in names)
 
 

@@ -102,7 +102,9 @@ class TransformersVocab(Vocab):
 
     def build_grammar_tokenizer(self, pieces: list[bytes]) -> LLTokenizer:
         ends = sorted(self.ends) or [0]
-        return LLTokenizer(TokenizerWrapper(_GrammarTokenizer(self, pieces, ends[0])), eos_token=ends)
+        return LLTokenizer(
+            TokenizerWrapper(_GrammarTokenizer(self, pieces, ends[0])), eos_token=ends, slices=[]
+        )
 
 
 class _GrammarTokenizer:
