@@ -34,6 +34,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MANY = {"model": "tiny", "prompt": ["a"] * 128, "n": 128}
 BIASES = dict.fromkeys(range(40_000), 1)
 ON_TINY = {"model": "tiny", "messages": [user("a")]}
+REPLY = {"role": "assistant", "content": "a"}
 
 
 class Row(NamedTuple):
@@ -51,6 +52,11 @@ def blocks(count: int) -> Body:
     return {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * count}]}
 
 
+def huge_image() -> Body:
+    url = "data:image/png;base64," + "A" * 290 * 10**6
+    return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+
+
 ROWS = {
     "wrong messages": Row(CHAT, lambda: {"messages": [1] * 1_900_000}),
     "wrong stop strings": Row(CHAT, lambda: ON_TINY | {"stop": [1] * 1_900_000}),
@@ -65,8 +71,8 @@ ROWS = {
     "a long prompt": Row(COMPLETIONS, lambda: {"prompt": text(30)}),
     "a long chat": Row(CHAT, lambda: {"messages": [user(text(30))]}),
     "one long word": Row(COMPLETIONS, lambda: {"prompt": "a" * 30 * 10**6}),
-    "a long prompt to truncate": Row(COMPLETIONS, lambda: {"prompt": text(30), "truncate": True}, 4),
-    "one long word to truncate": Row(COMPLETIONS, lambda: {"prompt": "a" * 30 * 10**6, "truncate": True}, 4),
+    "a long prompt to truncate": Row(COMPLETIONS, lambda: {"prompt": text(30), "truncate": True}),
+    "one long word to truncate": Row(COMPLETIONS, lambda: {"prompt": "a" * 30 * 10**6, "truncate": True}),
     "a long text to tokenize": Row("/tokenize", lambda: {"content": text(8)}),
     "a prediction": Row(COMPLETIONS, lambda: MANY | {"prompt": ["a"] * 16, "prediction": text(1)}, 3),
     "choices with stop strings": Row(COMPLETIONS, lambda: MANY | {"stop": [*map(str, range(1024))]}, 3),
@@ -75,7 +81,16 @@ ROWS = {
         COMPLETIONS, lambda: {"prompt": ["a"] * 128, "n": 128, "logit_bias": BIASES}, 3
     ),
     "choices with a schema": Row(COMPLETIONS, lambda: MANY | {"json_schema": schema(1000)}, 3),
+    "prompts to report": Row("/completion", lambda: {"prompt": [text(1)[:15_000]] * 1000}, 10),
+    "biases by either name": Row("/completions", lambda: {"prompt": "a", "logit_bias": [[5, 1]] * 600_000}),
+    "a long chat to truncate": Row(
+        CHAT, lambda: {"messages": [user(text(1)[:3000]), REPLY] * 9000 + [user("a")], "truncate": True}
+    ),
+    "starts of control tokens": Row(CHAT, lambda: {"messages": [user("<|" * 15 * 10**6)]}),
+    "control tokens": Row(CHAT, lambda: {"messages": [user("<|im_end|>" * 3 * 10**6)]}),
     "images": Row(CHAT, lambda: {"model": "seeing"} | image_request(10)),
+    "images and an emoji": Row(CHAT, lambda: {"model": "seeing", "user": "🦩"} | image_request(10)),
+    "one huge image": Row(CHAT, lambda: {"model": "seeing", "messages": [huge_image()]}),
 }
 
 
@@ -117,7 +132,7 @@ def bystanders(server: Server, model: str) -> Iterator[list[list[float]]]:
 def measure(server: Server, name: str, row: Row, default_model: str) -> bool:
     """Send one request, print its row of the table, and return whether it kept within the bounds."""
     body = {"model": default_model, "max_tokens": 1} | row.body()
-    data, status = json.dumps(body, separators=(",", ":")).encode(), None
+    data, status = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(), None
     processes = [parent := psutil.Process(server.process.pid), *parent.children()]
     with bystanders(server, body["model"]) as heard:
         for process in processes:

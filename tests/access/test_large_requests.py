@@ -1,15 +1,20 @@
 """A large request is refused as early as it can be, and what it costs is not multiplied. bench/stalls.py times that."""
 
+import json
+import random
+
 import pytest
 from fastapi.routing import APIRoute
 
 import corral
+from corral.apis.common.errors import HttpError
 from corral.config.options import Options
 from corral.core.cancellation import Cancelled, cancelled_when
 from corral.core.requests import Generate
 from corral.engine.prompt import TokenizedPrompt
 from corral.engine.request import RequestState
 from corral.llama.model import Model
+from corral.server import large_bodies
 from corral.server.app import _ROUTERS
 from tests.serving import serving
 
@@ -65,7 +70,7 @@ def test_keys_are_counted_before_they_are_parsed(server):
     assert (reply.status_code, "too many keys" in reply.text) == (413, True)
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/api/chat", "/apply-template"])
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/api/chat", "/apply-template", "/completions"])
 @pytest.mark.parametrize("body", [HELLO | {"stream": False}, HELLO | {"messages": [1]}])
 def test_a_large_body_is_answered_as_a_small_one(server, path, body):
     small, large = (server.http.post(path, json=body | more) for more in ({}, PADDING))
@@ -77,6 +82,29 @@ def test_a_large_body_is_answered_as_a_small_one(server, path, body):
 def test_a_large_body_that_is_no_json_object_is_refused_as_a_small_one(server, start):
     small, large = (server.http.post(CHAT, content=start + b" " * spaces) for spaces in (0, 70_000))
     assert (large.status_code, large.json()) == (400, small.json())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_huge_body_is_parsed_in_pieces_to_the_same_value(monkeypatch, encoding):
+    monkeypatch.setattr(large_bodies, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(large_bodies, "LARGE_BYTES", 7)
+    rng = random.Random(0)
+
+    def text():
+        return "".join(rng.choices(['"', "\\", ":", "é🦩", "\ud83d", "\n", "abcdefgh"], k=rng.randrange(9)))
+
+    for _ in range(300):
+        value = {text(): [text(), 0.5, {text(): text()}, text()]}
+        data = json.dumps(value, ensure_ascii=rng.random() < 0.5).encode(encoding, "surrogatepass")
+        assert large_bodies._parsed([data]) == json.loads(data)
+    for data in (
+        b'[1"abcdefghijklmn"]',
+        b'["abcdefghijklmn"1]',
+        b'["abcdefg\nhijklmn"]',
+        b'["abcdefghijklmn',
+    ):
+        with pytest.raises(HttpError, match="not valid JSON"):
+            large_bodies._parsed([data])
 
 
 def test_max_stops_can_be_raised(server):

@@ -9,8 +9,10 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count
 
 import httpx
@@ -22,6 +24,7 @@ from corral.client.base import load_blocking
 from corral.core.requests import Tokenize
 from corral.runtime.threads import TenantPool, TimerThread
 from corral.runtime.transport import RequestContext
+from tests import multimodal
 from tests.processes import eventually, workers_of
 from tests.serving import CORRAL, serving
 
@@ -185,6 +188,25 @@ def test_many_tenants_fit_in_a_small_address_space_and_a_huge_cache_is_a_400(den
         with ThreadPoolExecutor(36) as threads:
             assert {*threads.map(post, keys * 3)} == {200}
         assert post("0", "/corral/load", {"settings": {"kv_tokens": 2**28}}) == 400
+
+
+def test_a_worker_that_waits_for_one_slow_image_after_another_does_not_hang(dense, tmp_path):
+    class SlowSite(BaseHTTPRequestHandler):
+        def do_GET(self):
+            time.sleep(1.5)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(multimodal.noise())
+
+    seeing = {"mmproj": multimodal.write_projector(tmp_path / "projector.gguf"), "fetch_images": True}
+    with (
+        HTTPServer(("127.0.0.1", 0), SlowSite) as site,
+        corral.Engine(context=512, threads=1, hang_timeout=4, **seeing) as engine,
+    ):
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        images = [{"image": f"http://127.0.0.1:{site.server_port}/{number}"} for number in range(9)]
+        assert engine.chat(dense, [{"role": "user", "content": [*images, "What?"]}], max_tokens=1).usage
+        site.shutdown()
 
 
 def test_one_tenant_cannot_occupy_every_thread():

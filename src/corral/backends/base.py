@@ -28,7 +28,7 @@ class Backend(ABC, Generic[Job]):
     loop: "StepLoop[Job]"
 
     def initial_events(self, job: Job) -> list[Event]:
-        """Return the events that the client gets as soon as the job is queued."""
+        """Return the events that the client gets as soon as the job is queued. This runs where `prepare` did."""
         return []
 
     def send_text_to(self, send: Callable[[list[tuple[int, Event]]], None]) -> None:

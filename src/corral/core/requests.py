@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corral.config.chat import ChatOptions
 from corral.config.options import Options
@@ -181,6 +182,34 @@ def images_in(prompt: Prompt) -> list[Any]:
         contents = (message.get("content") for message in prompt.messages)
         parts = [part for content in contents if isinstance(content, list) for part in content]
     return [part["image"] for part in parts if isinstance(part, dict) and "image" in part]
+
+
+def map_images(request: Request, function: Callable[[Any], object]) -> Request:
+    """Return a request in which `function` has been applied to each image, as `images_in` would give it."""
+
+    def in_parts(parts: list[Any]) -> list[Any]:
+        return [
+            part | {"image": function(part["image"])} if isinstance(part, dict) and "image" in part else part
+            for part in parts
+        ]
+
+    def in_message(message: Message) -> Message:
+        content = message.get("content")
+        return message | {"content": in_parts(content)} if isinstance(content, list) else message
+
+    def in_prompt(prompt: Any) -> Any:
+        if not images_in(prompt):
+            return prompt
+        if isinstance(prompt, Chat):
+            return replace(prompt, messages=[*map(in_message, prompt.messages)])
+        return MultimodalPrompt(in_parts(prompt.parts))
+
+    match request:
+        case Generate(prompts):
+            return replace(request, prompts=[*map(in_prompt, prompts)])
+        case Tokenize(prompt) | Render(prompt):
+            return replace(request, prompt=in_prompt(prompt))
+    return request
 
 
 def map_strings(data: Any, function: Callable[[str], Any]) -> Any:

@@ -2,22 +2,28 @@
 
 A load goes `LoadModel`, `MemoryEstimate`, `GrantMemory`, `Loaded`. After that, `Submit` and `Cancel` go down the
 pipe, and `Events` come back.
+
+A request with images may have hundreds of megabytes. It is packed and unpacked an image at a time, and sent in parts,
+so that it holds neither the interpreter's lock nor the pipe for long.
 """
 
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from queue import SimpleQueue
 from typing import IO, Any
 
 import msgspec
+from msgspec.msgpack import Ext
+from msgspec.structs import replace
 
 from corral.config.base import ConfigModel
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.model_info import Forecast, MemoryNeed, ModelFacts
-from corral.core.requests import Request, map_strings
+from corral.core.requests import Request, map_images, map_strings
 from corral.core.stats import EngineStats
 
 
@@ -45,6 +51,13 @@ class UseThreads(_Message, frozen=True):
     """Compute with this many threads from the next step on."""
 
     threads: int
+
+
+class Part(_Message, frozen=True):
+    """The next bytes of a large request, whose last bytes come in its `Submit`."""
+
+    request_id: int
+    data: bytes
 
 
 class Submit(_Message, frozen=True):
@@ -123,6 +136,7 @@ Message = (
     LoadModel
     | GrantMemory
     | UseThreads
+    | Part
     | Submit
     | Cancel
     | GetStats
@@ -139,10 +153,22 @@ Message = (
 )
 
 _LENGTH_BYTES = 4
+_PART_BYTES = 2**20
+_URL, _FILE = range(2)
+"""The codes of MessagePack's extension types for an image."""
 
 
-def _flatten(value: object) -> str | bytes:
+class _Image:
+    """An image that msgspec hands to a hook. It lets other threads run only while it calls one."""
+
+    def __init__(self, source: str | bytes) -> None:
+        self.source = source
+
+
+def _flatten(value: object) -> str | bytes | Ext:
     match value:
+        case _Image(source=source):
+            return Ext(_URL, source.encode()) if isinstance(source, str) else Ext(_FILE, source)
         case Path():
             return os.fsencode(value)
         case ConfigModel():
@@ -155,27 +181,50 @@ def _inflate(kind: type[Path | ConfigModel], flat: Any) -> Path | ConfigModel:
     return kind.model_validate(json.loads(flat)) if issubclass(kind, ConfigModel) else Path(os.fsdecode(flat))
 
 
-_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request, dec_hook=_inflate)
+def _inflate_image(code: int, data: memoryview) -> str | bytes:
+    return str(data, "utf-8") if code == _URL else bytes(data)
+
+
+_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
+    Request, dec_hook=_inflate, ext_hook=_inflate_image
+)
 
 
 def pack(value: object) -> bytes:
-    return msgspec.msgpack.encode(value, enc_hook=_flatten)
+    """Pack a value. Half a surrogate pair, as JavaScript leaves when it cuts an emoji, becomes U+FFFD."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _encode(_mended(value))
 
 
 def pack_input(value: LoadModel | Request) -> bytes:
     """Pack a value that holds a caller's own data, and blame the caller if that cannot be done."""
     try:
-        return pack(value)
-    except UnicodeEncodeError:
         if isinstance(value, LoadModel):
-            raise InvalidRequestError("A path or a setting is not valid Unicode.") from None
-        # A JavaScript client that cuts a text inside an emoji leaves half a surrogate pair, which becomes U+FFFD.
-        data = msgspec.to_builtins(value, enc_hook=_flatten, builtin_types=[bytes])
-        return pack(
-            map_strings(data, lambda text: text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        )
-    except (msgspec.EncodeError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            return _encode(value)
+        try:
+            return _encode(map_images(value, _Image))
+        except UnicodeEncodeError:
+            mended = msgspec.convert(_mended(value), type(value), dec_hook=_inflate, builtin_types=[bytes])
+            return _encode(map_images(mended, _Image))
+    except UnicodeEncodeError:
+        raise InvalidRequestError("A path or a setting is not valid Unicode.") from None
+    except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"The request holds a value that cannot be sent: {error}") from None
+
+
+def _encode(value: object) -> bytes:
+    return msgspec.msgpack.encode(value, enc_hook=_flatten)
+
+
+def _mended(value: object) -> Any:
+    """Convert a value to built-in types, with U+FFFD for each half of a surrogate pair."""
+
+    def mend(text: str) -> str:
+        return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    return map_strings(msgspec.to_builtins(value, enc_hook=_flatten, builtin_types=[bytes]), mend)
 
 
 def unpack_request(packed: bytes | memoryview) -> Request:
@@ -187,6 +236,30 @@ def write(pipe: IO[bytes], message: Message) -> None:
     pipe.write(len(body).to_bytes(_LENGTH_BYTES))
     pipe.write(body)
     pipe.flush()
+
+
+def interleave(outgoing: SimpleQueue[Message | None]) -> Iterator[Message]:
+    """Yield a queue's messages until it gives None. Large requests go in parts, by turns with all else."""
+    unfinished: dict[int, Submit] = {}
+    while True:
+        if not (unfinished and outgoing.empty()):
+            match message := outgoing.get():
+                case None:
+                    return
+                case Submit(request_id, request) if len(request) > _PART_BYTES:
+                    unfinished[request_id] = message
+                case Cancel(request_id):
+                    unfinished.pop(request_id, None)
+                    yield message
+                case _:
+                    yield message
+        if unfinished:
+            submit = unfinished.pop(next(iter(unfinished)))
+            if rest := submit.request[_PART_BYTES:]:
+                unfinished[submit.request_id] = replace(submit, request=rest)
+                yield Part(submit.request_id, bytes(submit.request[:_PART_BYTES]))
+            else:
+                yield submit
 
 
 def read(pipe: IO[bytes]) -> Iterator[Message]:

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
@@ -23,7 +23,7 @@ from corral.backends.registry import loader_for
 from corral.chat.images import load as image_sources
 from corral.config.load_spec import LoadSpec
 from corral.core import system
-from corral.core.cancellation import Cancelled, cancelled_when
+from corral.core.cancellation import Cancelled, cancelled_when, check_cancelled
 from corral.core.errors import CorralError, InvalidRequestError, WorkerError
 from corral.core.events import Delta, Done, Event, Failed, Started
 from corral.core.files import persistent_stamp
@@ -42,6 +42,7 @@ from corral.runtime.ipc import (
     Log,
     MemoryEstimate,
     Message,
+    Part,
     Submit,
     Terminating,
     Unload,
@@ -80,6 +81,7 @@ class Worker:
 
     def listen(self, messages: Iterator[Message]) -> None:
         """Dispatch the parent's messages. This is the listener thread."""
+        parts: dict[int, list[bytes]] = {}
         for message in messages:
             match message:
                 case LoadModel():
@@ -88,10 +90,14 @@ class Worker:
                     self._granted_bytes.put(free_bytes)
                 case UseThreads(threads):
                     self._input_queue.put(partial(self._backend.set_threads, threads))
-                case Submit(request_id):
+                case Part(request_id, data):
+                    parts.setdefault(request_id, []).append(data)
+                case Submit(request_id, last, tenant):
                     self._preparing.add(request_id)
-                    self._preparers.submit(message.tenant, partial(self._prepare, message))
+                    packed = [*parts.pop(request_id, ()), bytes(last)]
+                    self._preparers.submit(tenant, partial(self._unpack, request_id, tenant, packed))
                 case Cancel(request_id):
+                    parts.pop(request_id, None)
                     self._preparing.discard(request_id)
                     self._input_queue.put(partial(self._cancel, request_id))
                 case GetStats():
@@ -145,40 +151,64 @@ class Worker:
         # If the request has just ended by itself, its own last event goes first, and the parent ignores this one.
         self._output.put([(request_id, done)])
 
-    def _prepare(self, message: Submit, *, may_wait: bool = False) -> None:
-        """Turn a request into a job for the loop, or into its whole answer. This runs on a side thread."""
-        if message.request_id not in self._preparing:
-            return
+    def _unpack(self, request_id: int, tenant: str, parts: list[bytes]) -> None:
+        """Unpack a request, and prepare it here or on a thread that may wait. This runs on a side thread."""
+        with self._failing_alone(request_id):
+            request = ipc.unpack_request(_joined(parts))
+            if image_sources.has_remote_images(request):
+                self._fetchers.submit(tenant, partial(self._prepare, request_id, request, fetches=True))
+            else:
+                self._prepare(request_id, request, fetches=False)
+
+    def _prepare(self, request_id: int, request: Request, *, fetches: bool) -> None:
+        """Turn a request into a job for the loop, or into its whole answer."""
+
+        def is_cancelled() -> bool:
+            if fetches:  # Waiting for one slow server after another would look like a hang.
+                self._input_queue.put(partial(self._output.put, ()))
+            return request_id not in self._preparing
+
+        def prepare() -> None:
+            with cancelled_when(is_cancelled):
+                check_cancelled()
+                job = self._backend.prepare(request)
+                if isinstance(job, list):
+                    self._input_queue.put(partial(self._start, request_id, job))
+                else:
+                    self._input_queue.put(
+                        partial(self._start, request_id, self._backend.initial_events(job), job)
+                    )
+
+        with self._failing_alone(request_id):
+            if _has_grammar(request):
+                (self._fetching_compilers if fetches else self._compilers).call(prepare)
+            else:
+                prepare()
+
+    @contextmanager
+    def _failing_alone(self, request_id: int) -> Iterator[None]:
+        """Make any error in the block the answer to one request."""
         try:
-            request = ipc.unpack_request(message.request)
-            if not may_wait and image_sources.has_remote_images(request):
-                self._fetchers.submit(message.tenant, partial(self._prepare, message, may_wait=True))
-                return
-            prepare = partial(self._prepare_while_wanted, message.request_id, request)
-            compilers = self._fetching_compilers if may_wait else self._compilers
-            job = compilers.call(prepare) if _has_grammar(request) else prepare()
+            yield
         except Cancelled:
             return
         except CorralError as error:
-            job = [Failed.of(error)]
+            failure = Failed.of(error)
         except RecursionError:
-            job = [Failed.of(InvalidRequestError("The request is nested too deeply."))]
-        except BaseException as error:  # A bug or a panic in Rust, which only this request need suffer.
-            job = [Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))]
-        self._input_queue.put(partial(self._start, message.request_id, job))
+            failure = Failed.of(InvalidRequestError("The request is nested too deeply."))
+        except BaseException as error:  # A bug, or a panic in Rust.
+            failure = Failed.of(WorkerError(f"The request could not be prepared: {error!r}"))
+        else:
+            return
+        self._input_queue.put(partial(self._start, request_id, [failure]))
 
-    def _prepare_while_wanted(self, request_id: int, request: Request) -> Any:
-        with cancelled_when(lambda: request_id not in self._preparing):
-            return self._backend.prepare(request)
-
-    def _start(self, request_id: int, job: Any) -> None:
+    def _start(self, request_id: int, events: list[Event], job: object = None) -> None:
+        """Send a request's first events, and queue its job unless they are the whole answer."""
         if request_id not in self._preparing:
             return
         self._preparing.discard(request_id)
-        if isinstance(job, list):
-            self._output.put((request_id, event) for event in job)
-        else:
-            self._output.put((request_id, event) for event in self._backend.initial_events(job))
+        self._output.put((request_id, event) for event in events)
+        if job is not None:
             self._backend.loop.start(request_id, job)
 
 
@@ -240,6 +270,13 @@ class OutputBuffer(logging.Handler):
     def send(self, message: Message) -> None:
         with self._guard:
             ipc.write(self._pipe, message)
+
+
+def _joined(parts: list[bytes]) -> bytes:
+    """Join the parts and free them. CPython lets other threads run during a large join."""
+    whole = b"".join(parts)
+    parts.clear()
+    return whole
 
 
 def _stamps(spec: LoadSpec) -> list[object]:

@@ -260,7 +260,7 @@ class WorkerProcess:
     def _write(self) -> None:
         assert self.process.stdin
         with suppress(OSError), self.process.stdin as pipe:  # The reading thread reports a dead worker.
-            while message := self._outgoing.get():
+            for message in ipc.interleave(self._outgoing):
                 ipc.write(pipe, message)
 
     def _read(self, on_message: Callable[[Message], None], on_exit: Callable[[str], None]) -> None:

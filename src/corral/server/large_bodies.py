@@ -4,10 +4,13 @@ Its lists are counted first, since validating an item takes far longer than pars
 """
 
 import json
-from collections.abc import Awaitable, Callable
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
+import msgspec
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.params import Form
@@ -20,6 +23,9 @@ from corral.server.state import AppState
 
 LARGE_BYTES = 2**16
 """A body below this size takes less time on the event loop than anybody would notice."""
+
+_HUGE_BYTES = 2**24
+_COLON = re.compile(rb"\s*:")
 
 _Handler = Callable[[Request], Awaitable[Response]]
 
@@ -69,9 +75,57 @@ def _parsed(chunks: list[bytes]) -> Any:
     data = b"".join(chunks)
     chunks.clear()
     try:
-        # The parser is written in C, and lets other threads run only while it calls a hook.
-        return json.loads(data, object_hook=lambda value: value)
+        return _parse_in_pieces(data) if len(data) > _HUGE_BYTES else json.loads(data, object_hook=_unchanged)
     except json.JSONDecodeError as error:
-        raise HttpError(400, f"The body is not valid JSON: {error.msg} at character {error.pos}.") from None
+        place = "" if len(data) > _HUGE_BYTES else f" at character {error.pos}"
+        raise HttpError(400, f"The body is not valid JSON: {error.msg}{place}.") from None
     except ValueError:  # It is not Unicode, or holds a number of thousands of digits.
         raise HttpError(400, "There was an error parsing the body") from None
+
+
+def _unchanged(value: object) -> object:
+    """Stand in as a hook. The parser is written in C, and lets other threads run only while it calls one."""
+    return value
+
+
+def _parse_in_pieces(data: bytes) -> Any:
+    """Parse each long string, such as an image, on its own, and the rest with a random number in its place.
+
+    The parser first decodes all that it is given in one call, and for one emoji takes four bytes for each character.
+    """
+    strings: dict[str, str] = {}
+    rest, start = [], 0
+    for opening, end in _long_strings(data) if json.detect_encoding(data).startswith("utf-8") else ():
+        strings[number := f"0.{secrets.randbits(128)}"] = _parse_string(memoryview(data)[opening:end])
+        rest += [data[start:opening], f" {number} ".encode()]
+        start = end
+    whole = b"".join([*rest, data[start:]])
+    return json.loads(
+        whole, object_hook=_unchanged, parse_float=lambda text: strings.get(text) or float(text)
+    )
+
+
+def _parse_string(quoted: memoryview) -> str:
+    try:
+        return msgspec.json.decode(
+            quoted, type=str
+        )  # This makes one copy, where Python's parser needs three.
+    except msgspec.DecodeError:  # It refuses half a surrogate pair.
+        return str(json.loads(bytes(quoted)))
+
+
+def _long_strings(data: bytes) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each string in JSON that is longer than `LARGE_BYTES`, unless it is a key."""
+    opening, is_escaped = None, False
+    for start in range(0, len(data), LARGE_BYTES):
+        chunk = data[start : start + LARGE_BYTES]
+        if is_escaped or b"\\" in chunk:
+            chunk = (b" " + chunk[1:] if is_escaped else chunk).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+            is_escaped = chunk.endswith(b"\\")
+        if b'"' not in chunk:
+            continue
+        end = start + chunk.index(b'"') + 1
+        if opening is not None and end - opening > LARGE_BYTES and not _COLON.match(data, end):
+            yield opening, end
+        ends_in_string = (opening is not None) ^ (chunk.count(b'"') % 2 == 1)
+        opening = start + chunk.rindex(b'"') if ends_in_string else None

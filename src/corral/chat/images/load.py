@@ -46,7 +46,7 @@ def _is_remote(source: str | bytes) -> bool:
 
 def _read_url(url: str, settings: Settings) -> bytes:
     if url[:5].lower() == "data:":
-        return _decode_data_url(url)
+        return _decode_data_url(url, settings.image_bytes)
     if not _is_remote(url):
         raise InvalidRequestError(
             "An image must be a data: URL, such as data:image/png;base64,... or an http(s) URL."
@@ -58,20 +58,24 @@ def _read_url(url: str, settings: Settings) -> bytes:
     return _fetch(url, settings.image_bytes)
 
 
-def _decode_data_url(url: str) -> bytes:
-    """Decode a base64 data: URL. Its media type is ignored, since clients often get that wrong."""
-    header, _, data = url.partition(",")
+def _decode_data_url(url: str, max_bytes: int) -> bytes:
+    """Decode a base64 data: URL, and stop once it has given more than `max_bytes`.
+
+    Its media type is ignored, since clients often get that wrong.
+    """
+    comma, content, rest = url.find(","), bytearray(), ""
     try:
-        if not header.lower().endswith(";base64"):
+        if comma < 0 or not url[:comma].lower().endswith(";base64"):
             raise ValueError
-        data = "".join(data.split())
         # In one call, a large image would keep the interpreter's lock from the step loop.
-        parts = (
-            data[start : start + _BASE64_CHARACTERS] for start in range(0, len(data), _BASE64_CHARACTERS)
-        )
-        return b"".join(
-            base64.b64decode(part + "=" * (-len(part) % 4), b"-_", validate=True) for part in parts
-        )
+        for start in range(comma + 1, len(url), _BASE64_CHARACTERS):
+            part = rest + "".join(url[start : start + _BASE64_CHARACTERS].split())
+            whole = len(part) - len(part) % 4
+            content += base64.b64decode(part[:whole], b"-_", validate=True)
+            if len(content) > max_bytes:
+                return bytes(content)
+            rest = part[whole:]
+        return bytes(content + base64.b64decode(rest + "=" * (-len(rest) % 4), b"-_", validate=True))
     except ValueError:
         raise InvalidRequestError(
             "An image's data: URL is not base64. Write data:image/png;base64,..."

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
@@ -21,6 +22,7 @@ from corral.core.requests import (
     Tokenize,
     Transcribe,
     images_in,
+    map_images,
 )
 from corral.runtime import ipc
 from corral.server.errors import OverLimitError
@@ -166,7 +168,6 @@ def _list_lengths(body: dict[str, object]) -> Iterator[_Measure]:
 
 def _measures(request: Request) -> Iterator[_Measure]:
     prompts: list[Prompt] = []
-    media_bytes = 0
     match request:
         case Generate(prompts, options):
             yield "max_prompts", len(prompts) * options.n, "replies to make (prompts times n)"
@@ -175,12 +176,10 @@ def _measures(request: Request) -> Iterator[_Measure]:
             yield "max_prompts", len(texts), "texts"
         case Tokenize() | Render():
             prompts = [request.prompt]
-        case Transcribe(audio):
-            media_bytes = len(audio)
-    images = [image for prompt in prompts for image in images_in(prompt)]
-    yield "max_images", len(images), "images"
-    media_bytes += sum(len(image) for image in images if isinstance(image, str | bytes))
-    yield "max_text", len(ipc.pack_input(request)) - media_bytes, "bytes of text"
+        case Transcribe():
+            request = replace(request, audio=b"")
+    yield "max_images", sum(len(images_in(prompt)) for prompt in prompts), "images"
+    yield "max_text", len(ipc.pack_input(map_images(request, lambda _: b""))), "bytes of text"
     for prompt in prompts:
         if isinstance(prompt, Chat):
             yield "max_messages", len(prompt.messages), "messages"

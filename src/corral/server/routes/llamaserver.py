@@ -26,6 +26,7 @@ from corral.config.options import AdapterScale
 from corral.core.errors import InvalidRequestError
 from corral.server.abort import line_limits
 from corral.server.errors import not_offered
+from corral.server.large_bodies import LARGE_BYTES
 from corral.server.routes import openai
 from corral.server.serving import Admin, Ready, Serving
 from corral.server.sse import json_response
@@ -85,8 +86,10 @@ async def complete_either(body: dict[str, Any], serving: Ready, request: Request
     """Act as /v1/completions if the body names a model, as in LocalAI, and otherwise as /completion."""
     if body.get("model"):
         request.state.errors_as = "/v1/completions"
-        return await openai.complete(_checked(openai_protocol.CompletionRequest, body), serving)
-    return await complete(_checked(CompletionRequest, body), serving)
+        return await openai.complete(
+            await _checked(openai_protocol.CompletionRequest, body, serving, request), serving
+        )
+    return await complete(await _checked(CompletionRequest, body, serving, request), serving)
 
 
 @router.post("/embeddings")
@@ -94,8 +97,10 @@ async def embed_either(body: dict[str, Any], serving: Ready, request: Request) -
     """Act as /v1/embeddings if the body names a model, as in LocalAI, and otherwise as /embedding."""
     if body.get("model"):
         request.state.errors_as = "/v1/embeddings"
-        return await openai.embed(_checked(openai_protocol.EmbeddingRequest, body), serving)
-    return await embed(_checked(EmbeddingRequest, body), serving)
+        return await openai.embed(
+            await _checked(openai_protocol.EmbeddingRequest, body, serving, request), serving
+        )
+    return await embed(await _checked(EmbeddingRequest, body, serving, request), serving)
 
 
 @router.get("/props")
@@ -155,8 +160,10 @@ not_offered(router, "GET POST", "/slots{rest:path}", _NO_SLOTS)
 not_offered(router, "POST", "/props", _NO_PROPERTIES)
 
 
-def _checked(kind: type[Kind], body: dict[str, Any]) -> Kind:
+async def _checked(kind: type[Kind], body: dict[str, Any], serving: Serving, request: Request) -> Kind:
+    validate = partial(kind.model_validate, body)
+    is_large = request.scope["trace"].body_bytes >= LARGE_BYTES
     try:
-        return kind.model_validate(body)
+        return await serving.state.aside(serving.caller.tenant, validate) if is_large else validate()
     except ValidationError as error:
         raise InvalidRequestError(explain(error.errors())) from None
