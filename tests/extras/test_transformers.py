@@ -79,6 +79,16 @@ def gptj(folders, tmp_path):
     return shutil.copytree(folders["GPTJForCausalLM"], tmp_path / "gptj")
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json"])
+def test_a_checkpoint_whose_template_or_tokenizer_is_written_gets_a_new_worker(gptj, name):
+    with corral.Engine() as engine:
+        before = engine.resolver.look_up(str(gptj), trusted=True)
+        with (gptj / name).open("a") as file:
+            file.write("\n")
+        after = engine.resolver.look_up(str(gptj), trusted=True)
+    assert (before.spec, before.model.key == after.model.key) == (after.spec, False)
+
+
 def own_logprobs(folder, tokens):
     with torch.no_grad():
         logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0]

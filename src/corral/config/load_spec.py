@@ -4,8 +4,16 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from corral.config.backends import CONFIG
 from corral.config.model import Settings
 from corral.core.model_info import Kind
+
+# What transformers reads from a checkpoint's folder, besides its config and its weights.
+_CHECKPOINT_FILES = (
+    *("chat_template.jinja", "chat_template.json", "generation_config.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
+    *("vocab.json", "vocab.txt", "merges.txt"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,10 +45,15 @@ class LoadSpec:
 
     @property
     def files(self) -> list[Path]:
-        """Every file that shapes the model's replies: its weights, adapters, projector, draft model and templates."""
+        """Every file that shapes the model's replies: its weights, adapters, projector, draft model and templates.
+
+        A checkpoint's tokenizer has several possible files, and those that are missing are listed too.
+        """
         settings = self.settings
         templates = filter(
             os.path.isfile, filter(None, (settings.chat_template, settings.completion_template))
         )
         others = (self.draft_model, self.mmproj, *settings.lora, *templates)
-        return [*self.parts, *self.mtp_head, *(Path(path) for path in others if path)]
+        configs = (part for part in self.parts if part.name == CONFIG)
+        beside = (config.with_name(name) for config in configs for name in _CHECKPOINT_FILES)
+        return [*self.parts, *self.mtp_head, *beside, *(Path(path) for path in others if path)]
