@@ -21,6 +21,7 @@ import pytest
 
 import corral
 from corral.client.base import load_blocking
+from corral.compat import LlamaCppInferenceEngine
 from corral.core.requests import Tokenize
 from corral.runtime.threads import TenantPool, TimerThread
 from corral.runtime.transport import RequestContext
@@ -121,6 +122,17 @@ def test_an_engine_starts_afresh_in_a_forked_child(engine, dense):
     assert engine.tokenize(dense, "a") == tokens
     assert worker in [status.pid for status in engine.status()]
     _forked.clear()
+
+
+def _complete_through_codegate(model):
+    return asyncio.run(LlamaCppInferenceEngine().complete(str(model), prompt="a", max_tokens=1))["usage"]
+
+
+def test_codegates_engine_starts_afresh_in_a_forked_child(dense):
+    usage = _complete_through_codegate(dense)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(_complete_through_codegate, [dense]).get(60) == usage
+    LlamaCppInferenceEngine()._close_models()
 
 
 def test_after_ctrl_c_at_any_line_of_a_call_the_next_call_works(engine, dense):

@@ -13,7 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, islice
 from typing import Any, ClassVar, Self, TypedDict, TypeVar, Unpack
 
@@ -26,6 +26,7 @@ from corral.client.base import ModelName
 from corral.client.engine import Engine
 from corral.client.results import Embeddings
 from corral.client.streams import Closed
+from corral.core import system
 from corral.core.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from corral.core.events import Delta, Event
 from corral.core.requests import Request
@@ -37,9 +38,6 @@ T = TypeVar("T")
 _KEEP_ALIVE = "30m"
 _MIN_CONTEXT_LENGTH = 16
 _EMBEDDING_CONTEXT_LENGTH = 512
-# CodeGate reads a stream by blocking, so every call uses the blocking `Engine`. The event loop's default executor
-# has too few threads for that.
-_THREADS = ThreadPoolExecutor(64, "corral-codegate")
 
 _REPLY_FIELDS = ("id", "object", "created", "model", "choices")
 _USAGE_FIELDS = ("prompt_tokens", "completion_tokens", "total_tokens")
@@ -236,10 +234,22 @@ async def _run_in_thread(answer: Callable[[Closed], T]) -> T:
     """Run a blocking call off the event loop. Cancelling the task cancels the `Closed` that the call was given."""
     closed: Closed = Future()
     try:
-        return await asyncio.wrap_future(_THREADS.submit(answer, closed))
+        return await asyncio.wrap_future(_threads().submit(answer, closed))
     except asyncio.CancelledError:
         closed.cancel()
         raise
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    """Return the threads for calls, of which the event loop's default executor has too few.
+
+    CodeGate reads a stream by blocking, so every call uses the blocking `Engine`.
+    """
+    return ThreadPoolExecutor(64, "corral-codegate")
+
+
+system.after_fork(_threads.cache_clear)  # The child would wait for threads that it does not have.
 
 
 class _Models:
@@ -349,7 +359,7 @@ class Chunks:
 
     async def __anext__(self) -> Json:
         try:
-            chunk = await asyncio.wrap_future(_THREADS.submit(lambda: next(self, None)))
+            chunk = await asyncio.wrap_future(_threads().submit(lambda: next(self, None)))
         except asyncio.CancelledError:
             self.close()
             raise
