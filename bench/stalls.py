@@ -2,6 +2,8 @@
 
     python -m bench.stalls MODEL.gguf [ROW ...]
 
+`bench.standins` writes a suitable model, `bare`, with any of llama.cpp's vocabularies.
+
 Every request is within the default limits on a body. The server and its worker each run under a cap on their address
 space. The exit status is 1 if a request stalls the others for more than a second, takes more than ten times its size
 in memory beyond a fixed amount, or gets no proper answer. Linux only.
@@ -42,6 +44,8 @@ class Row(NamedTuple):
     body: Callable[[], Body]
     leaves_after: float = 120
     """The client hangs up after this many seconds. By default that is a failure."""
+    beside: Body = {"regex": "[a-z ]*"}  # noqa: RUF012
+    """The options of the other tenant's stream."""
 
 
 def text(megabytes: int) -> str:
@@ -58,6 +62,10 @@ def huge_image() -> Body:
 
 
 ROWS = {
+    # This comes first, since a worker builds its vocabulary for constraints only once.
+    "a first constraint": Row(
+        COMPLETIONS, lambda: {"prompt": "a", "regex": "b+"}, beside={"ignore_eos": True}
+    ),
     "wrong messages": Row(CHAT, lambda: {"messages": [1] * 1_900_000}),
     "wrong stop strings": Row(CHAT, lambda: ON_TINY | {"stop": [1] * 1_900_000}),
     "wrong items": Row("/v1/responses", lambda: {"input": [1] * 1_900_000}),
@@ -75,6 +83,9 @@ ROWS = {
     "one long word to truncate": Row(COMPLETIONS, lambda: {"prompt": "a" * 30 * 10**6, "truncate": True}),
     "a long text to tokenize": Row("/tokenize", lambda: {"content": text(8)}),
     "a prediction": Row(COMPLETIONS, lambda: MANY | {"prompt": ["a"] * 16, "prediction": text(1)}, 3),
+    "a long prediction": Row(COMPLETIONS, lambda: {"prompt": "a", "prediction": text(8), "max_tokens": 9}),
+    "a long memory": Row(COMPLETIONS, lambda: {"prompt": "a", "memory": text(30)}),
+    "tokens to detokenize": Row("/detokenize", lambda: {"tokens": [1000] * 1_900_000}),
     "choices with stop strings": Row(COMPLETIONS, lambda: MANY | {"stop": [*map(str, range(1024))]}, 3),
     "choices of long prompts": Row(COMPLETIONS, lambda: MANY | {"prompt": ["q" * 4000] * 128}, 3),
     "choices with biases": Row(
@@ -95,10 +106,10 @@ ROWS = {
 
 
 @contextmanager
-def bystanders(server: Server, model: str) -> Iterator[list[list[float]]]:
+def bystanders(server: Server, model: str, options: Body) -> Iterator[list[list[float]]]:
     """Poll /health and stream replies as another tenant, and give the times at which each was heard from."""
     polled, streamed, is_over = [time.monotonic()], [], threading.Event()
-    body = {"model": model, "prompt": "a", "max_tokens": 3000, "regex": "[a-z ]*", "min_tokens": 3000}
+    body = {"model": model, "prompt": "a", "max_tokens": 3000, "min_tokens": 3000} | options
 
     def poll() -> None:
         while not is_over.wait(0.05):
@@ -134,7 +145,7 @@ def measure(server: Server, name: str, row: Row, default_model: str) -> bool:
     body = {"model": default_model, "max_tokens": 1} | row.body()
     data, status = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(), None
     processes = [parent := psutil.Process(server.process.pid), *parent.children()]
-    with bystanders(server, body["model"]) as heard:
+    with bystanders(server, body["model"], row.beside) as heard:
         for process in processes:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
         held, started = sum(status_bytes(process, "VmRSS") for process in processes), time.monotonic()

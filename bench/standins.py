@@ -141,12 +141,14 @@ def add_vocabulary(writer: gguf.GGUFWriter, vocab: Path) -> list[str]:
     """Copy the tokenizer from a GGUF file, and return its tokens."""
     fields = gguf.GGUFReader(vocab).fields
     tokens: list[str] = fields["tokenizer.ggml.tokens"].contents()
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")
+    writer.add_tokenizer_model(fields["tokenizer.ggml.model"].contents())
+    if pre := fields.get("tokenizer.ggml.pre"):
+        writer.add_tokenizer_pre(pre.contents())
     writer.add_token_list(tokens)
     writer.add_token_types(fields["tokenizer.ggml.token_type"].contents())
     writer.add_token_merges(fields["tokenizer.ggml.merges"].contents())
-    writer.add_eos_token_id(tokens.index("<|im_end|>"))
+    own_end = fields["tokenizer.ggml.eos_token_id"].contents()
+    writer.add_eos_token_id(tokens.index("<|im_end|>") if "<|im_end|>" in tokens else own_end)
     writer.add_add_bos_token(False)
     writer.add_chat_template(CHATML)
     return tokens
@@ -179,7 +181,9 @@ def write(name: str, folder: Path, vocab: Path, depth: int | None = None) -> Pat
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
     tokens, width = add_vocabulary(writer, vocab), metadata["embedding_length"]
     output = random_blocks((len(tokens), width), 3).copy()
-    output[[not re.fullmatch("Ġ[a-z]+", token) for token in tokens]] = 0  # Only whole words get a high logit.
+    output[[not re.fullmatch("[Ġ▁][a-z]+", token) for token in tokens]] = (
+        0  # Only whole words get a high logit.
+    )
     writer.add_tensor("output.weight", output, raw_dtype=Q4)
     writer.add_tensor("token_embd.weight", random_blocks((len(tokens), width), 4 * width**0.5), raw_dtype=Q4)
     writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
