@@ -43,6 +43,9 @@ class Hub(ThreadingHTTPServer):
         self.corrupts = False
         self.is_portal = False
         self.failures = {}  # The statuses that come first, for a request for the "list", a file's "HEAD" or its "GET".
+        # A status of 0 lets that request pass.
+        self.awake = threading.Event()  # No request is answered until this is set.
+        self.awake.set()
         self.max_response_bytes = None  # A request for more is refused, as the real hub refuses over 50 GB.
         self.has_git_ids = False  # Whether an ETag is the file's id in a Git repository that uses SHA-256.
         self.has_xet = False
@@ -67,6 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
+        hub.awake.wait(30)
         if hub.is_portal:
             return self._reply(200, b"<html>Sign in to this network</html>")
         if path.startswith("/xet/"):
@@ -80,8 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
         file = re.fullmatch("/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
         if not (listing or file):
             return self._reply(404)
-        if failures := hub.failures.get("list" if listing else self.command):
-            status = failures.pop(0)
+        failures = hub.failures.get("list" if listing else self.command)
+        if failures and (status := failures.pop(0)):
             return self._reply(status, headers={"Retry-After": 7} if status == 429 else {})
         repository = (listing or file)[1]
         files = {name.as_posix(): data for name, data in sorted(contents(hub.root / repository).items())}
@@ -175,9 +179,9 @@ class _Handler(BaseHTTPRequestHandler):
         return int(first), min(int(last or size) + 1, size)
 
     def _reply(self, status, body=b"", headers=None):
-        self._start(status, len(body), headers or {})
-        if self.command == "GET":
-            with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError):
+            self._start(status, len(body), headers or {})
+            if self.command == "GET":
                 self.wfile.write(body)
 
     def _start(self, status, length, headers):

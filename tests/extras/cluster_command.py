@@ -119,6 +119,9 @@ def test_keys_and_errors_are_a_single_servers(cluster):
     [
         ("/corral/unload", {"model": "dense"}),
         ("/corral/load", {"settings": {"context": 512}}),
+        ("/corral/load", {"save": True}),
+        ("/corral/pull", {"model": "owner/repo"}),
+        ("/corral/remove", {"model": "dense"}),
         ("/api/pull", {"model": "owner/repo"}),
         ("/api/copy", {"source": "dense", "destination": "twin"}),
         ("/api/generate", {"model": "dense", "keep_alive": 0}),
@@ -129,6 +132,11 @@ def test_the_model_is_fixed(cluster, route, body):
     refusal = cluster.http.post(route, json=body)
     assert refusal.status_code == 409
     assert "model is fixed" in refusal.text
+
+
+def test_the_page_can_read_the_models_settings(cluster):
+    assert cluster.http.get("/corral/settings?model=dense").json()["may_change"] is False
+    assert cluster.http.get("/corral/pulls").json() == {"pulls": []}
 
 
 def test_ray_listens_only_on_loopback(cluster):

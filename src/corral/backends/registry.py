@@ -1,9 +1,11 @@
 """Chooses the backend for a model. Only that backend is imported, since each loads heavy libraries."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from corral.backends.base import Backend
+from corral.backends.load_report import ReportingLoader
 from corral.config import backends
 from corral.config.load_spec import LoadSpec
 from corral.core.errors import ModelError
@@ -34,6 +36,10 @@ def loader_for(spec: LoadSpec, ceiling_bytes: int, held_gpu_bytes: Mapping[str, 
     `ceiling_bytes` is the RAM that the model could have if no other were loaded. `held_gpu_bytes` is what
     the other models hold of each GPU.
     """
+    return ReportingLoader(partial(_own_loader, spec, ceiling_bytes, held_gpu_bytes), spec.settings)
+
+
+def _own_loader(spec: LoadSpec, ceiling_bytes: int, held_gpu_bytes: Mapping[str, int]) -> Loader:
     settings, path = spec.settings, spec.parts[0]
     name = (settings.backend or "").strip()
     if target := backends.parse_external(settings.external_grpc_backends).get(name):

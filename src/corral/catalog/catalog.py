@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ from corral.catalog.discovery import is_model_file, read_model_file, scan
 from corral.catalog.fit import Capacity
 from corral.catalog.hub.source import RemoteSource, repository_source
 from corral.catalog.hub.store import ModelStore
+from corral.catalog.hub.workspaces import OnWait
 from corral.catalog.labels import choose_label, only_label
 from corral.catalog.model import Candidate, ModelFile, ModelInfo
 from corral.catalog.progress import Progress
+from corral.catalog.saved_settings import SavedSettings
 from corral.catalog.user_models import UserModels
 from corral.catalog.weights.summary import HeaderCache
 from corral.config import backends
 from corral.config.model import Settings
 from corral.core.errors import CorralError, InvalidRequestError, ModelNotFoundError
-from corral.core.files import home_folder
+from corral.core.files import home_folder, stamp
 
 
 class Catalog:
@@ -58,7 +61,11 @@ class Catalog:
         self.home = folders.absolute(home_folder(home))
         """The absolute path of the folder that holds the model store, the created models and the header cache."""
         self._store = ModelStore(self.home / "store")
+        self.workspaces = self._store.workspaces
+        """The folders that hold unfinished downloads."""
         self._user_models = UserModels(self.home / "created", self._external)
+        self.saved_settings = SavedSettings(self.home / "settings")
+        """The load settings that the user saved for each model."""
         self._header_cache = HeaderCache(self.home / "headers.cache")
         self._models_dirs = [*dict.fromkeys(map(folders.absolute, models_dirs))]
         self._progress, self._capacity = progress, capacity
@@ -82,7 +89,7 @@ class Catalog:
         # With the transformers backend, a checkpoint is run unconverted.
         if not self._converts and (origin := place if isinstance(place, RemoteSource) else place.origin):
             place = self._locate(f"{origin.source}:{backends.SAFETENSORS}")
-        return self._fetch(place, progress).check()
+        return self._check(self._fetch(place, progress))
 
     def find(self, name: str, *, download: bool = False, progress: Progress | None = None) -> ModelFile:
         """Return the model that `list` shows under `name`, ready to load.
@@ -95,17 +102,15 @@ class Catalog:
         if place is None:
             raise self._not_found(name, "No model is named")
         if download or isinstance(place, RemoteSource):
-            return self._fetch(place, progress).check()
-        return self._without_fetching(place).check()
+            return self._check(self._fetch(place, progress))
+        return self._check(self._without_fetching(place))
 
     def list(self) -> builtins.list[ModelInfo]:
         """Describe every model in the models folders and in Corral's home, sorted by name.
 
         A model that cannot be loaded is listed too, with the reason in its `problem`.
         """
-        infos = [
-            self._without_fetching(candidate).describe(self._header_cache) for candidate in self._candidates()
-        ]
+        infos = [self._describe(candidate) for candidate in self._candidates()]
         self._header_cache.save()
         return sorted(infos, key=lambda info: info.name.casefold())
 
@@ -117,9 +122,9 @@ class Catalog:
         """
         place = self._locate(model)
         if isinstance(place, Candidate):
-            return self._without_fetching(place).describe(self._header_cache)
+            return self._describe(place)
         if stored := self._store.lookup(place):
-            return stored.describe(self._header_cache)
+            return self._describe(stored)
         source = f"{place.source}:{place.quant}" if place.quant else place.source
         raise ModelNotFoundError(f"{model} is not stored here yet; run `corral pull {source}`.")
 
@@ -142,6 +147,21 @@ class Catalog:
         except CorralError as error:
             return not isinstance(error, names.UnknownNameError)
         return True
+
+    def still_has(self, file: ModelFile) -> bool:
+        """Return whether a model that was found earlier still has its weights, and its place in any model file."""
+        if not (stamp(file.path) and stamp(file.source or file.path)):
+            return False
+        if (
+            not file.source
+            or stamp(file.source) == file.watched.get(file.source)
+            or not is_model_file(file.source)
+        ):
+            return True
+        return any(
+            model.name == file.name
+            for model in read_model_file(file.source, self._models_dirs, self._external)
+        )
 
     def not_found(self, name: str) -> ModelNotFoundError:
         """Return the error for an unknown name, which suggests the nearest one."""
@@ -167,6 +187,8 @@ class Catalog:
         if other and names.identity(name) in taken and not other.is_user_model:
             raise InvalidRequestError(f"{other.location} already has the name {name}; choose another.")
         self._user_models.write(name, self.find(base) if isinstance(base, str) else base, values)
+        if other and other.is_user_model:
+            self.saved_settings.delete(other)
         return self.find(name)
 
     def remove(self, name: str) -> int:
@@ -175,12 +197,17 @@ class Catalog:
         Raises `InvalidRequestError` for the user's own files, which are never deleted, and for weights that a
         created model still uses.
         """
+        return self.removal(name)(None)
+
+    def removal(self, name: str) -> Callable[[OnWait], int]:
+        """Make the checks of `remove`, and return a function that does the rest.
+
+        That function's argument is called for as long as a pull from the same repository holds it up.
+        """
         if (created := names.lookup(name, self._user_models.candidates())) and created.source:
-            size_bytes = created.source.stat().st_size
-            created.source.unlink(missing_ok=True)
-            return size_bytes
+            return partial(self._remove_created, created, created.source)
         if model := names.lookup(name, self._store.candidates()):
-            return self._remove_stored(model.origin or RemoteSource(model.name), model)
+            return self._removal_of_stored(model.origin or RemoteSource(model.name), model)
         place = self._locate(name)
         if isinstance(place, Candidate):
             raise InvalidRequestError(
@@ -188,14 +215,14 @@ class Catalog:
                 "stored, by their names in `corral list`."
             )
         model = self._store.lookup(place, stale=True)
-        if model or self._store.has_unfinished(place):
-            return self._remove_stored(place, model)
+        if model or self.workspaces.path_of(place).exists():
+            return self._removal_of_stored(place, model)
         if folder := place.folder or place.snapshot:
             raise InvalidRequestError(f"{folder} is your own folder; Corral deletes only what it stored.")
         raise self._not_found(name, "No stored model is named")
 
-    def _remove_stored(self, origin: RemoteSource, model: Candidate | None) -> int:
-        """Delete a model from the store, unless a created model uses its weights.
+    def _removal_of_stored(self, origin: RemoteSource, model: Candidate | None) -> Callable[[OnWait], int]:
+        """Refuse to delete a stored model whose weights a created model uses.
 
         A created model holds only the path of its weights, and a new pull would store them under another
         path.
@@ -204,7 +231,25 @@ class Catalog:
             raise InvalidRequestError(
                 f"{', '.join(users)} would lose the weights of {model.name}; delete that first."
             )
-        return self._store.remove(origin, model)
+        return partial(self._remove_stored, origin, model)
+
+    def _remove_stored(self, origin: RemoteSource, model: Candidate | None, on_wait: OnWait) -> int:
+        freed_bytes = self._store.remove(origin, model, on_wait)
+        if model:
+            self.saved_settings.delete(model)
+        return freed_bytes
+
+    def _remove_created(self, model: Candidate, file: Path, _: OnWait) -> int:
+        size_bytes = file.stat().st_size
+        file.unlink(missing_ok=True)
+        self.saved_settings.delete(model)
+        return size_bytes
+
+    def _check(self, model: Candidate) -> ModelFile:
+        return self.saved_settings.add_to_file(model.check())
+
+    def _describe(self, model: Candidate) -> ModelInfo:
+        return self.saved_settings.add_to_info(self._without_fetching(model).describe(self._header_cache))
 
     def _fetch(self, place: Candidate | RemoteSource, progress: Progress | None) -> Candidate:
         """Return a candidate whose weights are on disk, pulling them if the store lacks them."""

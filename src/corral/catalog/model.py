@@ -64,6 +64,8 @@ class ModelFile:
     """The `time.monotonic()` of the lookup."""
     mtp_head: Path | None = field(default=None, compare=False)
     """The multi-token prediction head that belongs to the model, if it has one as a file. It is not loaded."""
+    saved: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The load settings that the user saved for the model, which come before `settings`."""
 
     def is_current(self) -> bool:
         """Return whether the lookup is under five seconds old and none of the model's files has changed.
@@ -121,6 +123,8 @@ class ModelInfo:
     """The model's multi-token prediction head, as in `ModelFile.mtp_head`."""
     short_names: tuple[str, ...] = ()
     """The names in Ollama's style, such as `qwen3:8b`, that the model was pulled by and answers to."""
+    saved: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The load settings that the user saved for the model, which come before `settings`."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from corral.catalog import names
 from corral.catalog.filenames import children
 from corral.catalog.model import Candidate, ModelFile, ModelInfo
 from corral.catalog.modelfiles import localai
+from corral.catalog.saved_settings import as_json
 from corral.config.chat import ChatOptions
 from corral.config.model import Settings
 from corral.config.options import Options
@@ -49,7 +50,9 @@ class UserModels:
             )
         weights = base.reference.name if base.reference and base.path == base.source else str(base.path)
         keys = {"version": localai.VERSION, "name": name, "model": weights}
-        keys |= to_jsonable_python({**base.settings, **base.defaults, **_by_field(values)})
+        keys |= to_jsonable_python(
+            as_json({**base.settings, **base.saved, **base.defaults, **_by_field(values)})
+        )
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(self._file(name)) as file:

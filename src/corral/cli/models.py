@@ -89,8 +89,11 @@ def show(model: Model, sources: dict[str, Any], settings: dict[str, Any], as_jso
     rows += [
         (name, "its own" if name.endswith("_template") else shorten(str(value), 100))
         for name, value in {**info.settings, **info.defaults}.items()
-        if name not in details
+        if name not in details and name not in info.saved
     ]
+    if info.saved:
+        saved = ", ".join(f"{name} {value}" for name, value in sorted(info.saved.items()))
+        rows += [("saved settings", saved), ("saved in", str(catalog.saved_settings.path_of(info)))]
     if not info.reference and info.path.suffix == ".gguf":
         rows += _forecast_rows(model, sources)
     print_columns(rows + [("warning", warning) for warning in info.warnings])

@@ -14,7 +14,14 @@ from typing_extensions import TypeForm
 
 from corral.catalog import ModelFile, Progress, Step
 from corral.client import bulk, inputs, tasks
-from corral.client.base import BaseEngine, KeepAlive, Model, keep_alive_seconds, raise_if_failed
+from corral.client.base import (
+    BaseEngine,
+    KeepAlive,
+    Model,
+    keep_alive_seconds,
+    raise_if_failed,
+    with_keep_alive,
+)
 from corral.client.engine import Engine
 from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
@@ -78,6 +85,8 @@ class AsyncEngine(BaseEngine):
         *,
         keep_alive: KeepAlive = None,
         progress: Progress | None = None,
+        reset: bool = False,
+        save: bool = False,
         trusted: bool = True,
         request_context: RequestContext = DEFAULT_CONTEXT,
         **settings: Unpack[LoadKeywords],
@@ -86,27 +95,34 @@ class AsyncEngine(BaseEngine):
         name, seconds = self._name_of(model), keep_alive_seconds(keep_alive)
         inbox: asyncio.Queue[list[Event] | Step] = asyncio.Queue()
         deliver = from_any_thread(inbox.put_nowait)
-        if progress or settings:
+        given = with_keep_alive(settings, seconds) if reset or save else settings
+        if progress or given or reset:
             on_step = from_any_thread(progress) if progress else None
-            resolved = await self._in_thread(partial(self._resolve_with, name, trusted, on_step, settings))
+            resolved = await self._in_thread(
+                partial(self._resolve_with, name, trusted, on_step, given, reset)
+            )
         else:
             resolved = await self._resolve(name, trusted)
         handle = RequestHandle(
             resolved, None, deliver, keep_alive=seconds, progress=deliver, context=request_context
         )
-        with self._loading(handle):
+        with self._submitted(handle):
             while isinstance(update := await inbox.get(), Step):
                 if progress:
                     progress(update)
             raise_if_failed(update[-1])
+        if save:
+            await asyncio.to_thread(self._save, resolved)
         assert handle.facts
         return handle.facts
 
     async def estimate(
-        self, model: Model, *, trusted: bool = True, **settings: Unpack[EstimateKeywords]
+        self, model: Model, *, reset: bool = False, trusted: bool = True, **settings: Unpack[EstimateKeywords]
     ) -> Forecast:
         """Return the sizes that `load` would choose and their memory, like `Engine.estimate`."""
-        resolved = await self._in_thread(partial(self._preview, self._name_of(model), trusted, settings))
+        resolved = await self._in_thread(
+            partial(self._resolve_with, self._name_of(model), trusted, None, settings, reset)
+        )
         with self.transport.estimate(resolved) as forecast:
             return await asyncio.wrap_future(forecast)
 

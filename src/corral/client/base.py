@@ -16,7 +16,7 @@ from corral.config.keywords import EngineKeywords
 from corral.config.model import Settings
 from corral.config.server import Hosting, Sources
 from corral.core import system, units
-from corral.core.errors import CorralError, InvalidRequestError
+from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.model_info import ModelFacts
 from corral.core.stats import ModelStatus
@@ -71,8 +71,12 @@ class BaseEngine:
         sources = Sources.from_keywords({"models_dir": models_dir, "config_file": config_file})
         self.catalog = Catalog(home, sources.paths, settings=shared, capacity=capacity)
         """The models on this machine, with methods to list and download them."""
-        # The callback must not refer to the engine, which closes when it is collected.
-        self.transport = transport or Supervisor(self._hosting, on_admit=lambda model: resolver.serve(model))
+        # The callbacks must not refer to the engine, which closes when it is collected.
+        self.transport = transport or Supervisor(
+            self._hosting,
+            on_admit=lambda model: resolver.serve(model),
+            in_force=lambda model: resolver.in_force(model),
+        )
         """The transport that runs the models. Corral's server and cluster use it; a program has no need to."""
         self.resolver = resolver = ModelResolver(
             self.catalog, shared, self._hosting, home, self.transport.is_loaded
@@ -120,18 +124,18 @@ class BaseEngine:
         return name_of(self.default_model if model is None and self._hosting.default_model else model)
 
     def _resolve_with(
-        self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any]
+        self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any], reset: bool
     ) -> ResolvedModel:
-        """Resolve a name for `load`, and keep `settings` as the model's overrides for later requests."""
+        """Resolve a name for `load` or `estimate`. The model keeps `settings` only once it has loaded with them."""
         overrides = _settings(settings).given(Settings)
         resolved = self.resolver.look_up(name, trusted, progress)
-        return self.resolver.override(resolved, overrides) if overrides else resolved
+        return self.resolver.propose(resolved, overrides, reset=reset) if overrides or reset else resolved
 
-    def _preview(self, name: str, trusted: bool, settings: Mapping[str, Any]) -> ResolvedModel:
-        """Resolve a name for `estimate`, with `settings` applied but not kept."""
-        overrides = _settings(settings).given(Settings)
-        resolved = self.resolver.look_up(name, trusted)
-        return self.resolver.preview(resolved, overrides) if overrides else resolved
+    def _save(self, resolved: ResolvedModel) -> None:
+        """Save the settings that a model has loaded with. From now on it has them from their file."""
+        self.catalog.saved_settings.write(resolved.file, resolved.chosen)
+        self.resolver.forget_overrides(resolved)
+        self.resolver.recheck()
 
     @contextmanager
     def _submitted(self, handle: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
@@ -153,16 +157,6 @@ class BaseEngine:
             yield
         finally:
             self.transport.cancel(handle)
-
-    @contextmanager
-    def _loading(self, handle: RequestHandle) -> Iterator[None]:
-        """Submit a load. If it fails, forget its settings, so that they do not fail the model's later requests too."""
-        with self._submitted(handle):
-            try:
-                yield
-            except CorralError:
-                self.resolver.forget_overrides(handle.resolved)
-                raise
 
     def _unload(self, model: Model) -> list[Future[None]]:
         """Start to unload a model, and return a future for the exit of each of its worker processes."""
@@ -197,7 +191,7 @@ def load_blocking(
     handle = RequestHandle(
         resolved, None, inbox.put, keep_alive=keep_alive, progress=inbox.put, context=context
     )
-    with engine._loading(handle):
+    with engine._submitted(handle):
         while isinstance(update := inbox.get(), Step):
             if progress:
                 progress(update)
@@ -219,6 +213,11 @@ def keep_alive_seconds(keep_alive: KeepAlive) -> float | None:
         return None if keep_alive is None else units.parse_duration(plain(keep_alive))
     except ValueError as error:
         raise InvalidRequestError(f"keep_alive {error}.") from None
+
+
+def with_keep_alive(settings: Mapping[str, Any], seconds: float | None) -> Mapping[str, Any]:
+    """Add `load`'s own `keep_alive` to its settings, for a load that states all of them."""
+    return settings if seconds is None else {**settings, "keep_alive": seconds}
 
 
 def _settings(keywords: Mapping[str, Any], *beside: type[ConfigModel]) -> Settings:

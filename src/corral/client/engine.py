@@ -18,6 +18,7 @@ from corral.client.base import (
     keep_alive_seconds,
     load_blocking,
     raise_if_failed,
+    with_keep_alive,
 )
 from corral.client.inputs import Messages, Prompts
 from corral.client.results import (
@@ -76,26 +77,35 @@ class Engine(BaseEngine):
         *,
         keep_alive: KeepAlive = None,
         progress: Progress | None = None,
+        reset: bool = False,
+        save: bool = False,
         trusted: bool = True,
         request_context: RequestContext = DEFAULT_CONTEXT,
         **settings: Unpack[LoadKeywords],
     ) -> ModelFacts:
         """Download, convert and load a model now, instead of at its first request, and return its `ModelFacts`.
 
-        `settings` are the fields of `corral.Settings`. They override the model's and the engine's, and hold until
-        `unload` or a `load` with others. `progress` is called with each `Step` of the work. With `trusted` off, the
-        name is treated as one from other people, as under `trust_names=False`. `request_context` is for servers.
+        `settings` are the fields of `corral.Settings`. They override the saved ones, the model's and the engine's, and
+        hold until `unload` or a `load` with others. `reset` leaves out the saved ones and those of the last load.
+        `save` saves the result, for every later engine and server with the same home. `progress` is called with each
+        `Step` of the work. With `trusted` off, the name is treated as one from other people, as under
+        `trust_names=False`. `request_context` is for servers.
 
         This raises `ModelNotFoundError`, `DownloadError`, or `ModelError` if the model cannot run or does not fit.
+        The model then keeps the settings that it had, as it does when the load is interrupted.
 
             engine.load(model, context=8192, progress=print).memory.total
         """
         seconds = keep_alive_seconds(keep_alive)
-        resolved = self._resolve_with(self._name_of(model), trusted, progress, settings)
-        return load_blocking(self, resolved, seconds, progress, request_context)
+        given = with_keep_alive(settings, seconds) if reset or save else settings
+        resolved = self._resolve_with(self._name_of(model), trusted, progress, given, reset)
+        facts = load_blocking(self, resolved, seconds, progress, request_context)
+        if save:
+            self._save(resolved)
+        return facts
 
     def estimate(
-        self, model: Model, *, trusted: bool = True, **settings: Unpack[EstimateKeywords]
+        self, model: Model, *, reset: bool = False, trusted: bool = True, **settings: Unpack[EstimateKeywords]
     ) -> Forecast:
         """Return a `Forecast` of the sizes that `load` would choose with these settings, and of their memory.
 
@@ -104,13 +114,14 @@ class Engine(BaseEngine):
 
             engine.estimate(model, context=32768).memory.total
         """
-        with self.transport.estimate(self._preview(self._name_of(model), trusted, settings)) as forecast:
+        resolved = self._resolve_with(self._name_of(model), trusted, None, settings, reset)
+        with self.transport.estimate(resolved) as forecast:
             return forecast.result()
 
     def unload(self, model: Model) -> bool:
         """Wait for a model's requests to finish, and free its memory. Return False if it was not loaded.
 
-        The settings that were given to `load` are forgotten.
+        The settings that were given to `load` are forgotten, unless they were saved.
         """
         exits = self._unload(model)
         Call(partial(wait, exits)).start().result()  # Ctrl-C in `wait` could leave a shared future locked.

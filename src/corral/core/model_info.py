@@ -79,6 +79,8 @@ class Forecast(Struct, frozen=True):
     """The number of the GPUs' layers whose experts would stay in RAM."""
     gpu_memory: tuple[GpuMemory, ...] = ()
     """The memory that the model would use on each GPU."""
+    warnings: tuple[str, ...] = ()
+    """What is already known to be lowered or to have no effect. The load itself may find more."""
 
 
 class AdapterFacts(Struct, frozen=True):
@@ -127,6 +129,8 @@ class ModelFacts(Struct, frozen=True):
     """The number of the GPUs' layers whose experts are in RAM."""
     gpu_memory: tuple[GpuMemory, ...] = ()
     """The estimate of the model's memory on each GPU."""
+    warnings: tuple[str, ...] = ()
+    """The load's warnings, such as of a setting that was lowered or has no effect."""
 
 
 def describe_layers(model: ModelFacts | Forecast) -> str:

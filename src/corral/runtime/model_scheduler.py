@@ -4,6 +4,7 @@ Invariants:
 - At most `max_loaded` models have a worker, and memory is granted only from what no other model holds.
 - Models load on a GPU one at a time, since each plans by the memory that it finds free there.
 - A model is never stopped while it runs a request.
+- A model that is to be replaced stays until its successor is known to fit, and then makes way before any other does.
 - No model starves. Room goes to the model that has waited longest. If no loaded model is idle, one of them stops
   admitting requests until it is.
 - A model that has just loaded stays for a time slice of several load times, so swapping takes a bounded share of the
@@ -50,6 +51,8 @@ class PendingRequest:
     arrived: float = 0.0
     may_shorten_keep_alive: bool = True
     """If false, `keep_alive` applies only when it is longer than the model's."""
+    replaces: str | None = None
+    """The key of the model that this request's is to succeed."""
 
 
 R = TypeVar("R", bound=PendingRequest)
@@ -107,6 +110,17 @@ class StopWorker:
 
     key: str
     reason: Reason
+    room_for: str | None = field(default=None, compare=False)
+    """The key of the model for which it is evicted."""
+
+
+@dataclass(frozen=True)
+class _Shortage(Generic[R]):
+    """The first model that has no room."""
+
+    key: str | None = None
+    since: float = math.inf
+    in_the_way: list[LoadedModel[R]] = field(default_factory=list)
 
 
 Action = StartWorker[R] | Grant | AdmitRequest[R] | StopWorker
@@ -175,7 +189,8 @@ class ModelScheduler(Generic[R]):
         """Return the actions that are due now."""
         self.due = math.inf
         actions: list[Action[R]] = []
-        short_since, in_the_way = self._grant_room(actions, now)
+        shortage = self._grant_room(actions, now)
+        in_the_way = shortage.in_the_way
         if any(loaded.phase == "leaving" for loaded in in_the_way):
             in_the_way = []
         in_the_way = [loaded for loaded in in_the_way if loaded.phase == "ready"]
@@ -184,20 +199,20 @@ class ModelScheduler(Generic[R]):
             yielding = min(in_the_way, key=lambda loaded: loaded.slice_ends, default=None)
         for loaded in self.models.values():
             if loaded.phase == "ready":
-                cutoff = max(loaded.slice_ends, short_since) if loaded is yielding else math.inf
+                cutoff = max(loaded.slice_ends, shortage.since) if loaded is yielding else math.inf
                 actions += self._admit(loaded, min(cutoff, loaded.retired_at))
         expired = [*self._expire(now)]
-        return actions + (expired or [*self._evict(in_the_way, now)])
+        return actions + (expired or [*self._evict(in_the_way, shortage.key, now)])
 
-    def _grant_room(self, actions: list[Action[R]], now: float) -> tuple[float, list[LoadedModel[R]]]:
-        """Start workers and grant memory.
-
-        Return since when the first model with no room has waited, or infinity, and the models that are in its way.
-        """
+    def _grant_room(self, actions: list[Action[R]], now: float) -> _Shortage[R]:
+        """Start workers and grant memory, up to the first model for which there is no room."""
         for key, loaded in self.models.items():
             if loaded.phase == "measured" and key in self.waiting:
-                if in_the_way := self._in_the_way_of(loaded):
-                    return loaded.started, in_the_way
+                in_the_way, replaced = self._in_the_way_of(loaded), self._replaced_by(key)
+                if replaced and (in_the_way or not replaced.running):
+                    in_the_way = [replaced]
+                if in_the_way:
+                    return _Shortage(key, loaded.started, in_the_way)
                 # A model that is alone may be left to paging.
                 room = max(self._ram_room(loaded), loaded.need.least_bytes)
                 loaded.phase, loaded.bytes = "loading", min(loaded.need.wanted_bytes, room)
@@ -207,10 +222,18 @@ class ModelScheduler(Generic[R]):
             model = request.model
             if self._is_due(self._back_off_ends(model.key), now):
                 if len(self.models) >= self._max_loaded:
-                    return request.arrived, [*self.models.values()]
+                    replaced = self._replaced_by(model.key)
+                    return _Shortage(
+                        model.key, request.arrived, [replaced] if replaced else [*self.models.values()]
+                    )
                 self.models[model.key] = LoadedModel(model, now, model.keep_alive)
                 actions.append(StartWorker(request))
-        return math.inf, []
+        return _Shortage()
+
+    def _replaced_by(self, key: str) -> LoadedModel[R] | None:
+        """Return the loaded model that a waiting one is to succeed."""
+        replaced = self.models.get(next(iter(self.waiting[key])).replaces or "")
+        return replaced if replaced and replaced.phase in ("ready", "leaving") else None
 
     def _ram_room(self, loaded: LoadedModel[R]) -> int:
         """Return the RAM that the other models leave for one that has yet to be granted any."""
@@ -280,16 +303,16 @@ class ModelScheduler(Generic[R]):
             ):
                 yield self._stop(loaded, "dismissed")
 
-    def _evict(self, ready: list[LoadedModel[R]], now: float) -> Iterator[StopWorker]:
+    def _evict(self, ready: list[LoadedModel[R]], room_for: str | None, now: float) -> Iterator[StopWorker]:
         loaded = min(
             (loaded for loaded in ready if not loaded.running), key=lambda loaded: loaded.used, default=None
         )
         if loaded and self._is_due(min(loaded.used + _IDLE_GRACE_SECONDS, loaded.slice_ends), now):
-            yield self._stop(loaded, "evicted")
+            yield self._stop(loaded, "evicted", room_for)
 
-    def _stop(self, loaded: LoadedModel[R], reason: Reason) -> StopWorker:
+    def _stop(self, loaded: LoadedModel[R], reason: Reason, room_for: str | None = None) -> StopWorker:
         loaded.phase = "leaving"
-        return StopWorker(loaded.model.key, reason)
+        return StopWorker(loaded.model.key, reason, room_for)
 
     def _is_idle(self, loaded: LoadedModel[R]) -> bool:
         return loaded.phase == "ready" and not loaded.running and loaded.model.key not in self.waiting

@@ -18,7 +18,7 @@ from corral.catalog.names import untagged
 from corral.config.load_spec import LoadSpec
 from corral.config.model import Settings
 from corral.config.server import Hosting
-from corral.core.errors import CorralError, ModelError, ModelNotFoundError
+from corral.core.errors import CorralError, InvalidRequestError, ModelError, ModelNotFoundError
 from corral.core.files import Stamp, cache_folder, stamp
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import ModelSpec
@@ -47,13 +47,20 @@ class ResolvedModel:
     """The key for the model scheduler, which is equal for all names that one worker can serve."""
     asked_as: _Key
     overrides: Mapping[str, Any]
-    """The settings that were given to `load`."""
+    """The settings that were given to `load`. A value of None sets a saved one aside."""
     size_bytes: int
     warnings: tuple[str, ...]
     stamps: Mapping[Path, Stamp]
     """The stamp of each file that a worker reads, whichever flag, keyword or model file names it."""
     orphaned: bool = False
     """Whether the model's files are gone or broken, so that this holds only while it stays loaded."""
+    is_proposal: bool = False
+    """Whether `overrides` are new, and become the model's only once it has loaded with them."""
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The settings that the user chose for this model: the saved ones, and over them those given to `load`."""
+        return dict(sorted(_chosen(self.file, self.overrides).items()))
 
     @property
     def identity(self) -> Identity:
@@ -87,7 +94,8 @@ class ModelResolver:
         self._served: dict[_Key, ModelFile] = {}
         self._aliases: dict[str, str] = {}
         """The paths that a trusted caller has loaded, by the names under which anyone may now ask for them."""
-        self._overrides: dict[Identity, Mapping[str, Any]] = {}
+        self._adopted: dict[Identity, ResolvedModel] = {}
+        """The last proposal with which each model was loaded. Its overrides hold under each of the model's names."""
         self._pinned: ResolvedModel | None = None
         self._default = {name: anchored(name)} if (name := hosting.default_model) else {}
 
@@ -95,6 +103,11 @@ class ModelResolver:
     def files(self) -> list[ModelFile]:
         """The file of every model that has been loaded, in the order of their first loads."""
         return list({_identity(file): file for file in list(self._served.values())}.values())
+
+    @property
+    def present_files(self) -> list[ModelFile]:
+        """Those of `files` that have not been removed since. This reads files."""
+        return [file for file in self.files if self._pinned or self._catalog.still_has(file)]
 
     @property
     def shared_settings(self) -> Mapping[str, Any]:
@@ -141,7 +154,7 @@ class ModelResolver:
     def _holds(self, resolved: ResolvedModel) -> bool:
         """Tell whether an earlier result is still good, as far as the model's own files and settings go."""
         return (
-            resolved.overrides == self._overrides.get(resolved.identity, {})
+            resolved.overrides == self._overrides_of(resolved.file)
             and (self._is_loaded(resolved) if resolved.orphaned else resolved.files_are_unchanged())
             and _renewed(resolved.file).is_current()
         )
@@ -168,28 +181,46 @@ class ModelResolver:
         self._resolved[key], self._checked[key] = resolved, time.monotonic()
         return resolved
 
-    def override(self, resolved: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
-        """Give a model settings that come before all others, under each of its names."""
-        changed = self._resolved[resolved.asked_as] = self._build(resolved.file, resolved.asked_as, settings)
-        self._overrides[resolved.identity] = settings
-        self._checked.clear()
-        return changed
+    def propose(self, resolved: ResolvedModel, settings: Mapping[str, Any], *, reset: bool) -> ResolvedModel:
+        """Return a model with settings that come before all others. Nothing changes until `serve` is given it.
 
-    def preview(self, resolved: ResolvedModel, settings: Mapping[str, Any]) -> ResolvedModel:
-        """Return what `override` would, without making the change."""
-        return self._build(resolved.file, resolved.asked_as, settings)
+        They replace those of the last load, and with `reset` the saved ones too.
+        """
+        overrides = {**dict.fromkeys(resolved.file.saved if reset else ()), **settings}
+        return replace(self._build(resolved.file, resolved.asked_as, overrides), is_proposal=True)
+
+    def in_force(self, resolved: ResolvedModel) -> ResolvedModel:
+        """Give a model the settings of any proposal that has loaded since it was resolved. This touches no file."""
+        adopted = self._adopted.get(resolved.identity)
+        if adopted and adopted.overrides != resolved.overrides:
+            return replace(adopted, asked_as=resolved.asked_as)
+        return resolved
 
     def forget_overrides(self, resolved: ResolvedModel) -> None:
-        if self._overrides.pop(resolved.identity, None):
+        if self._adopted.pop(resolved.identity, None):
             self._checked.clear()
+
+    def forget(self, name: str) -> None:
+        """Stop serving a model that was removed, so that a request for it does not download it again."""
+        for key, file in list(self._served.items()):
+            if file.name == name:
+                del self._served[key]
+                self._aliases.pop(key[1], None)
+        self._aliases.pop(name, None)
+        self.recheck()
 
     def recheck(self) -> None:
         """Make the next request for each name look at the files again."""
         self._checked.clear()
 
     def serve(self, resolved: ResolvedModel) -> None:
-        """Record that a model has loaded."""
+        """Record that a model has loaded, and keep its settings if they were a proposal."""
         folder, name = key = resolved.asked_as
+        if resolved.is_proposal:
+            resolved = self._adopted[resolved.identity] = self._resolved[key] = replace(
+                resolved, is_proposal=False
+            )
+            self._checked.clear()
         is_new, self._served[key] = key not in self._served, resolved.file
         if folder and is_new:
             self._lend(resolved, anchored(name, folder))
@@ -215,12 +246,21 @@ class ModelResolver:
                     raise
         return self._catalog.resolve(alias or name, progress)
 
+    def _overrides_of(self, file: ModelFile) -> Mapping[str, Any]:
+        adopted = self._adopted.get(_identity(file))
+        return adopted.overrides if adopted else {}
+
     def _build(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> ResolvedModel:
         if overrides is None:
-            overrides = self._overrides.get(_identity(file), {})
+            overrides = self._overrides_of(file)
         own = dict(file.settings)
         beside = own.pop("mmproj") if file.paired else None
-        settings = Settings.from_keywords({**self._settings, **own, **overrides})
+        try:
+            settings = Settings.from_keywords({**self._settings, **own, **_chosen(file, overrides)})
+        except InvalidRequestError as error:
+            if saved := sorted(file.saved.keys() - overrides.keys()):
+                raise InvalidRequestError(f"{error}. {self._saved_in(file, saved)}.") from None
+            raise
         draft = self._catalog.resolve(settings.draft_model).path if settings.draft_model else None
         projector = beside if settings.mmproj is None else settings.mmproj
         mmproj = Path(projector) if projector else None
@@ -246,13 +286,28 @@ class ModelResolver:
     def _overruled(
         self, file: ModelFile, own: Mapping[str, Any], overrides: Mapping[str, Any]
     ) -> Iterator[str]:
-        """Warn of each of the engine's settings that the model's own file overrules."""
-        differing = (name for name, value in self._settings.items() if own.get(name, value) != value)
-        if names := sorted(name for name in differing if name not in overrides):
+        """Warn of each of the engine's settings that the model's own file, or its saved settings, overrule."""
+
+        def differing(values: Mapping[str, Any]) -> set[str]:
+            return {name for name, value in self._settings.items() if values.get(name, value) != value}
+
+        if names := sorted(differing(own) - _chosen(file, overrides).keys()):
             yield (
                 f"{file.source or file.path} has its own {', '.join(names)}, which comes before any flag or "
                 "keyword. To change that, edit the file."
             )
+        if names := sorted(differing(file.saved) - overrides.keys()):
+            yield (
+                f"{self._saved_in(file, names)}, and comes before any flag or keyword. To change that, delete "
+                "that file."
+            )
+
+    def _saved_in(self, file: ModelFile, names: list[str]) -> str:
+        return f"A setting of {file.name} ({', '.join(names)}) is saved in {self._catalog.saved_settings.path_of(file)}"
+
+
+def _chosen(file: ModelFile, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in {**file.saved, **overrides}.items() if value is not None}
 
 
 def _renewed(file: ModelFile) -> ModelFile:

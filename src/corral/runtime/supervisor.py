@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
@@ -21,8 +21,8 @@ from corral.config.server import Hosting
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.model_info import Forecast, MemoryNeed
-from corral.core.stats import EngineStats, ModelCounters, ModelStatus, State
-from corral.runtime import machine, worker_handle
+from corral.core.stats import EngineStats, ModelCounters, ModelStatus
+from corral.runtime import machine, statuses, worker_handle
 from corral.runtime.ipc import (
     Cancel,
     Events,
@@ -40,11 +40,12 @@ from corral.runtime.model_scheduler import (
     Action,
     AdmitRequest,
     Grant,
-    LoadedModel,
     ModelScheduler,
+    Reason,
     StartWorker,
     StopWorker,
 )
+from corral.runtime.pending_loads import PendingLoads
 from corral.runtime.resolver import Identity, ResolvedModel
 from corral.runtime.threads import TimerThread
 from corral.runtime.transport import RequestHandle
@@ -79,10 +80,18 @@ class Supervisor:
     of a request's events, only the last takes it. A decision that cannot be carried out costs one worker.
     """
 
-    def __init__(self, hosting: Hosting, on_admit: Callable[[ResolvedModel], None]) -> None:
-        """`on_admit` is told of each model that takes a request, which shows that its load has succeeded."""
+    def __init__(
+        self,
+        hosting: Hosting,
+        on_admit: Callable[[ResolvedModel], None],
+        in_force: Callable[[ResolvedModel], ResolvedModel],
+    ) -> None:
+        """`on_admit` is told of each model that takes a request, which shows that its load has succeeded.
+
+        `in_force` gives a model the settings of any load that has succeeded since it was resolved.
+        """
         self._hosting = hosting
-        self._on_admit = on_admit
+        self._on_admit, self._in_force = on_admit, in_force
         self._cores = machine.usable_cores()
         self._closed = False
         self._start_afresh()
@@ -90,6 +99,7 @@ class Supervisor:
     def _start_afresh(self) -> None:
         self._scheduler: ModelScheduler[RequestHandle] = ModelScheduler(self._hosting.max_loaded or math.inf)
         self._workers: dict[str, WorkerHandle] = {}
+        self._loads = PendingLoads()
         self._running: dict[int, RequestHandle] = {}
         self._abort_deadlines: dict[RequestHandle, float] = {}
         """When each aborted request ends without its usage, if its worker has not answered by then."""
@@ -104,7 +114,7 @@ class Supervisor:
 
     def after_fork(self) -> None:
         """Leave the workers and the requests to the parent. Call this in the child of a fork, which has no threads."""
-        inherited = [*self._running.values(), *chain.from_iterable(self._scheduler.waiting.values())]
+        inherited = [*chain(self._running.values(), self._loads.held, *self._scheduler.waiting.values())]
         self._start_afresh()
         for handle in inherited:
             handle.over = True
@@ -112,19 +122,10 @@ class Supervisor:
 
     @_atomic
     def submit(self, handle: RequestHandle) -> None:
-        key = handle.model.key
         with self._transaction() as now:
             if self._closed:
                 raise InvalidRequestError(_CLOSED)
-            old_key, self._keys[handle.resolved.identity] = self._keys.get(handle.resolved.identity, key), key
-            if old_key != key:
-                self._retire_if_unused(old_key, now)
-            if worker := self._workers.get(key):
-                if worker.child.process.poll() is not None:
-                    self._scheduler.dying(key)
-                elif worker.read_other_files and handle.resolved.files_are_unchanged():
-                    self._scheduler.retire(key, -math.inf)  # The files that this request means are back.
-            self._scheduler.add(handle, now)
+            self._enqueue(handle, now)
         if handle.progress:
             self._report_arrival(handle)
 
@@ -144,12 +145,9 @@ class Supervisor:
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
         """Retire the workers of a model. Without an `identity`, that is every model of this name."""
         with self._transaction() as now:
-            models = (
-                [identity]
-                if identity
-                else [model for model in self._keys if untagged(model[0]) == untagged(name)]
-            )
-            keys = {self._keys.get(model) for model in models}
+            known = [*self._keys, *self._loads.trials]
+            models = [identity] if identity else [one for one in known if untagged(one[0]) == untagged(name)]
+            keys = {key for model in models for key in (self._keys.get(model), self._loads.dismiss(model))}
             leaving = [worker for key, worker in self._workers.items() if key in keys]
             for worker in leaving:
                 self._scheduler.retire(worker.key, now)
@@ -158,7 +156,7 @@ class Supervisor:
     @_atomic
     def statuses(self) -> list[ModelStatus]:
         with self._lock:
-            return [*_statuses(self._scheduler, self._workers, self._keys)]
+            return [*statuses.describe(self._scheduler, self._workers, self._keys, self._loads)]
 
     def counters(self) -> dict[str, ModelCounters]:
         return dict(self._counters)
@@ -184,8 +182,8 @@ class Supervisor:
     def _stop_workers(self) -> list[WorkerHandle]:
         with self._lock:
             self._closed = True
-            for key in list(self._scheduler.waiting):
-                self._fail_waiting(key, Failed.of(InvalidRequestError(_CLOSED)))
+            waiting = [*chain(self._loads.held, *self._scheduler.waiting.values())]
+            self._fail(waiting, Failed.of(InvalidRequestError(_CLOSED)))
             workers = list(self._workers.values())
             for worker in workers:
                 self._scheduler.dying(worker.key)
@@ -217,8 +215,8 @@ class Supervisor:
                     self._start(handle.resolved)
                 case Grant(key, room):
                     self._workers[key].grant_memory(min(room, self._most_bytes()))
-                case StopWorker(key, reason):
-                    self._workers[key].stop(reason)
+                case StopWorker(key, reason, room_for):
+                    self._stop(key, reason, room_for)
         except (
             Exception
         ):  # The scheduler takes the action for done, so only the worker's end puts that right.
@@ -245,9 +243,37 @@ class Supervisor:
         for worker, threads in zip(sharing, machine.share_cores(cores, len(sharing)), strict=True):
             worker.use_threads(threads)
 
+    def _enqueue(self, handle: RequestHandle, now: float) -> None:
+        if not self._loads.arrive(handle):
+            return
+        if handle.resolved.is_proposal:
+            own_key = self._keys.get(handle.resolved.identity)
+            is_shared = [*self._keys.values()].count(own_key or "") > 1
+            handle.replaces = None if is_shared else own_key
+        else:
+            handle.redirect(self._in_force(handle.resolved))
+            self._make_current(handle.resolved, now)
+        if worker := self._workers.get(key := handle.model.key):
+            if worker.child.process.poll() is not None:
+                self._scheduler.dying(key)
+            elif worker.read_other_files and handle.resolved.files_are_unchanged():
+                self._scheduler.retire(key, -math.inf)  # The files that this request means are back.
+        self._scheduler.add(handle, now)
+
+    def _make_current(self, resolved: ResolvedModel, now: float) -> None:
+        """Record the files and settings that a model has from now on, and retire its worker if that has others."""
+        key = resolved.model.key
+        old_key, self._keys[resolved.identity] = self._keys.get(resolved.identity, key), key
+        if old_key != key:
+            self._retire_if_unused(old_key, now)
+
     def _admit(self, handle: RequestHandle) -> None:
         worker = self._workers[handle.model.key]
-        self._on_admit(handle.resolved)
+        if not handle.resolved.is_proposal:
+            self._on_admit(handle.resolved)
+        elif self._loads.is_on_trial(worker.key):
+            self._on_admit(handle.resolved)
+            self._make_current(handle.resolved, time.monotonic())
         if handle.packed:
             self._running[handle.id] = handle
             worker.child.send(Submit(handle.id, memoryview(handle.packed), handle.tenant))
@@ -284,6 +310,14 @@ class Supervisor:
         self._running.pop(handle.id, None)
         self._abort_deadlines.pop(handle, None)
         self._scheduler.remove(handle, now)
+        comebacks, held = self._loads.leave(handle)
+        if handle.resolved.is_proposal:
+            self._retire_if_unused(handle.model.key, now)
+        # A load without new settings goes on when its caller leaves.
+        if handle.facts or (handle.model.key in self._workers and not handle.resolved.is_proposal):
+            comebacks = []
+        for waiting in () if self._closed else (*comebacks, *held):
+            self._enqueue(waiting, now)
 
     def _fail_waiting(self, key: str, failure: Failed) -> None:
         self._fail([*self._scheduler.waiting.get(key, ())], failure)
@@ -309,6 +343,13 @@ class Supervisor:
             self._timer.tick_by(0)
         else:
             worker.begin(load, self._hosting.hang_timeout, self._cores)
+
+    def _stop(self, key: str, reason: Reason, room_for: str | None) -> None:
+        worker = self._workers[key]
+        if room_for and self._keys.get(worker.resolved.identity) == key:
+            keep_alive = self._scheduler.models[key].keep_alive
+            self._loads.evicted(worker.resolved, keep_alive, self._scheduler.waiting.get(room_for, ()))
+        worker.stop(reason)
 
     def _on_message(self, worker: WorkerHandle, message: Message) -> None:
         """Handle a message from a worker, on that worker's reader thread."""
@@ -360,7 +401,7 @@ class Supervisor:
         with self._lock:
             if (loaded := self._scheduler.models.get(key)) and loaded.phase in ("starting", "loading"):
                 handle.report("loading", self._workers[key].load_progress)
-            elif handle in self._scheduler.waiting.get(key, ()):
+            elif handle in self._scheduler.waiting.get(key, ()) or handle in self._loads.held:
                 handle.report("queued")
 
     def _report(self, worker: WorkerHandle) -> None:
@@ -388,7 +429,7 @@ class Supervisor:
                 self._fail([handle], failure)
 
     def _retire_if_unused(self, key: str, now: float) -> None:
-        if key not in self._keys.values():
+        if key not in self._keys.values() and not self._loads.is_on_trial(key):
             self._scheduler.retire(key, now)
 
     def _load_message(self, resolved: ResolvedModel) -> LoadModel:
@@ -405,51 +446,3 @@ class Supervisor:
     def _most_bytes(self) -> int:
         """Return the limit above which a model is refused. One that only exceeds the free RAM is left to paging."""
         return min(int(self._hosting.memory or sys.maxsize), machine.memory_limit() or sys.maxsize)
-
-
-def _statuses(
-    scheduler: ModelScheduler[RequestHandle],
-    workers: Mapping[str, WorkerHandle],
-    keys: Mapping[Identity, str],
-) -> Iterator[ModelStatus]:
-    """Describe each model that has a worker, and then each that waits for one."""
-    for key, loaded in scheduler.models.items():
-        worker, state = workers[key], _state(loaded)
-        names = [name for (name, _), own_key in keys.items() if own_key == key]
-        name = worker.name if worker.name in names or not names else names[0]
-        yield ModelStatus(
-            name,
-            state,
-            waiting=len(scheduler.waiting.get(key, ())),
-            running=len(loaded.running),
-            progress=worker.load_progress,
-            memory_bytes=loaded.bytes,
-            resident_bytes=machine.resident_bytes(worker.child.process.pid),
-            threads=worker.threads or None,
-            expires_at=_expires_at(loaded),
-            pid=worker.child.process.pid,
-            facts=worker.facts,
-            pulse=worker.stats,
-            other_names=tuple(other for other in names if other != name),
-        )
-    for key, handles in scheduler.waiting.items():
-        if key not in scheduler.models:
-            yield ModelStatus(next(iter(handles)).resolved.file.name, "queued", waiting=len(handles))
-
-
-def _state(loaded: LoadedModel[RequestHandle]) -> State:
-    match loaded.phase:
-        case "ready":
-            return "busy" if loaded.running else "idle"
-        case "measured":
-            return "queued"
-        case "leaving":
-            return "unloading"
-    return "loading"
-
-
-def _expires_at(loaded: LoadedModel[RequestHandle]) -> float | None:
-    if loaded.keep_alive == math.inf or loaded.phase != "ready":
-        return None
-    idle_seconds = 0 if loaded.running else time.monotonic() - loaded.used
-    return time.time() - idle_seconds + loaded.keep_alive

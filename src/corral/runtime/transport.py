@@ -102,6 +102,10 @@ class RequestHandle(PendingRequest):
                 log.exception("A request's on_events failed.")
         self._deliver(events)
 
+    def redirect(self, resolved: ResolvedModel) -> None:
+        """Send a request that is not yet queued to the same model under other settings."""
+        self.resolved, self.model = resolved, resolved.model
+
     def report(self, action: Literal["queued", "loading"], fraction: float = 0.0) -> None:
         """Tell the caller how far the model's load has come."""
         if self.progress:

@@ -33,6 +33,7 @@ from corral.server.routes import (
     ollama,
     openai,
     responses,
+    store,
 )
 from corral.server.sse import json_response
 from corral.server.state import AppState
@@ -49,6 +50,7 @@ _ROUTERS = [
     ollama.router,
     localai.router,
     admin.router,
+    store.router,
     observability.router,
     webui_routes.router,
     webui_files.router,

@@ -126,9 +126,11 @@ class Serving:
         *,
         keep_alive: float | None = None,
         progress: Progress | None = None,
+        reset: bool = False,
+        save: bool = False,
     ) -> ModelFacts:
-        """Load a model. Only an admin may give it settings."""
-        if settings:
+        """Load a model. Only an admin may give it settings, or reset or save them."""
+        if settings or reset or save:
             self.check_model_change("Loading a model with settings")
         engine = self.state.engine
         with self._admitted(await engine.find(model, progress=progress), keep_alive) as context:
@@ -136,14 +138,16 @@ class Serving:
                 model,
                 keep_alive=keep_alive,
                 progress=progress,
+                reset=reset,
+                save=save,
                 trusted=False,
                 request_context=context,
                 **(settings or {}),
             )
 
-    async def estimate(self, model: str, settings: Mapping[str, Any]) -> Forecast:
+    async def estimate(self, model: str, settings: Mapping[str, Any], *, reset: bool) -> Forecast:
         """Work out what a load with these settings would take."""
-        return await self.state.engine.estimate(model, trusted=False, **settings)
+        return await self.state.engine.estimate(model, reset=reset, trusted=False, **settings)
 
     async def unload(self, model: str) -> bool:
         """Unload a model, if the caller is an admin. Return whether it was loaded."""
@@ -210,7 +214,8 @@ class Serving:
 
     def loaded_facts(self, own_name: str) -> ModelFacts | None:
         """Describe the model that has this name of its own, if it is loaded."""
-        workers = (one for one in self.engine.status() if own_name in (one.name, *one.other_names))
+        newest_first = reversed(self.engine.status())  # An older worker may be finishing its requests.
+        workers = (one for one in newest_first if own_name in (one.name, *one.other_names))
         return next((one.facts for one in workers if one.facts), None)
 
     async def facts(self, model: str) -> ModelFacts:

@@ -13,6 +13,7 @@ from corral.config.server import AuthConfig, LogConfig, RequestLimits
 from corral.server.abort import AbortRegistry
 from corral.server.middleware.auth import AccessPolicy
 from corral.server.observability.requests import Monitor
+from corral.server.pulls import Pulls
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class AppState:
         """Set in a cluster, where no client, not even an admin, may change what is loaded."""
         self.adapters: dict[str, tuple[AdapterScale, ...]] = {}
         """The LoRA scales for a request that gives none, by the model's own name."""
+        self.pulls = Pulls(engine)
         self.responses = ResponseStore()
         self.generations: defaultdict[str, AbortRegistry] = defaultdict(AbortRegistry)
         """The generations that can be polled and aborted, by tenant."""

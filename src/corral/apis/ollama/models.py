@@ -68,7 +68,7 @@ def show(engine: BaseEngine, name: str) -> Json:
     system = info.settings.get("system_prompt", "")
     pairs = [
         (key, json.dumps(value, ensure_ascii=False, default=str))
-        for key, value in _parameters({**info.settings, **info.defaults})
+        for key, value in _parameters({**info.settings, **info.saved, **info.defaults})
     ]
     modelfile = [f"FROM {_with_tag(info.name)}", *(f"PARAMETER {key} {value}" for key, value in pairs)]
     if system:
@@ -109,8 +109,8 @@ def _with_tag(name: str) -> str:
 def _served_by_path(engine: BaseEngine, listed: list[ModelInfo]) -> Iterator[ModelInfo]:
     """Describe the served models that the catalog does not list."""
     places = {(info.name, info.source or info.path) for info in listed}
-    for file in engine.loaded:
-        if (file.name, file.source or file.path) in places or not (file.source or file.path).exists():
+    for file in engine.resolver.present_files:
+        if (file.name, file.source or file.path) in places:
             continue
         try:
             weights = engine.catalog.describe(str(file.path))
@@ -122,6 +122,7 @@ def _served_by_path(engine: BaseEngine, listed: list[ModelInfo]) -> Iterator[Mod
             kind=file.kind,
             source=file.source,
             settings=file.settings,
+            saved=file.saved,
             defaults=file.defaults,
             stored=False,
         )
@@ -185,6 +186,6 @@ def _capabilities(info: ModelInfo) -> list[str]:
         "thinking": mentions_reasoning(template_of(info)),
         "vision": info.settings.get("mmproj"),
         "insert": metadata_of(info).keys() & _INFILL_KEYS,
-        "embedding": info.settings.get("embeddings"),
+        "embedding": {**info.settings, **info.saved}.get("embeddings"),
     }
     return [name for name, able in has.items() if able]

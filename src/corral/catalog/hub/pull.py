@@ -46,7 +46,7 @@ def pull(
     store: ModelStore, origin: RemoteSource, progress: Progress, capacity: Callable[[], Capacity] | None
 ) -> Candidate:
     """Return the stored model for `origin`, after fetching it under the source's lock. An interrupted pull resumes."""
-    with store.workspace(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
+    with store.workspaces.pulling(origin, lambda: progress(Step(origin.name, "waiting"))) as workspace:
         # The lock's previous holder may have pulled the same model.
         return store.lookup(origin) or _Pull(store, origin, progress, capacity, workspace).run()
 

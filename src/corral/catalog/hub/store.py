@@ -4,18 +4,16 @@ These invariants always hold:
 
 - A folder under `models/` is complete: it arrives by one rename, and leaves by one. In between, only its manifest
   may be replaced, also by a rename. So reading takes no lock.
-- Only the holder of a source's lock touches its workspace under `partial/`, or adds or removes its models.
+- Only the holder of a source's lock adds or removes its models.
 - A folder without a manifest is not Corral's, and is never deleted.
 """
 
 import contextlib
-import hashlib
 import json
 import os
-import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,11 +24,11 @@ import msgspec
 from corral.catalog import folders
 from corral.catalog.filenames import MANIFEST, children
 from corral.catalog.hub.source import RemoteSource
+from corral.catalog.hub.workspaces import OnWait, Workspaces, clear, slug
 from corral.catalog.model import Candidate
 from corral.catalog.modelfiles.builder import ConfigBuilder
 from corral.catalog.weights.sampling import SamplingDefaults
 from corral.config.backends import CONFIG
-from corral.core.errors import DownloadError
 from corral.core.files import atomic_write
 
 FORMAT = 1
@@ -116,6 +114,7 @@ class ModelStore:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.workspaces = Workspaces(root)
 
     def candidates(self) -> list[Candidate]:
         return [entry.candidate() for entry in self._entries()]
@@ -143,39 +142,10 @@ class ModelStore:
     def add_short_name(self, model: Candidate, name: str) -> None:
         """Let `name` mean a stored model from now on."""
         assert model.origin
-        with self.workspace(model.origin):
+        with self.workspaces.locked(model.origin):
             if (entry := _read_entry(model.path.parent)) and (manifest := entry.manifest):
                 names = tuple(dict.fromkeys([*manifest.short_names, name]))
                 _write_entry(entry.folder, msgspec.structs.replace(manifest, short_names=names))
-
-    @contextlib.contextmanager
-    def workspace(self, origin: RemoteSource, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
-        """Take the source's lock and yield its workspace, which still holds what an earlier attempt left.
-
-        `on_wait` is called if another thread or process has the lock. An `OSError` becomes a `DownloadError`.
-        """
-        from filelock import FileLock, Timeout  # Slow to import, and not needed to read.
-
-        workspace = self._workspace_path(origin)
-        try:
-            workspace.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._root / "locks" / f"{workspace.name}.lock")
-            try:
-                held = lock.acquire(blocking=False)
-            except Timeout:
-                on_wait()
-                held = lock.acquire()
-            with held:
-                workspace.mkdir(exist_ok=True)
-                try:
-                    yield workspace
-                finally:
-                    _remove_empty_folders(workspace)
-        except OSError as error:
-            raise DownloadError(
-                f"Cannot write {origin.name} in {self._root} ({error.strerror or error}); "
-                "make room there and check its rights, or set CORRAL_HOME to another folder."
-            ) from error
 
     def publish(self, manifest: Manifest, files: Sequence[Path]) -> Candidate:
         """Move finished files from a workspace into the store, replacing any model of the same source and quant.
@@ -185,12 +155,12 @@ class ModelStore:
         origin = RemoteSource(manifest.source, manifest.quant)
         for entry in self._entries():
             if entry.manifest and entry.manifest.satisfies(origin) and entry.manifest.quant == manifest.quant:
-                shutil.rmtree(entry.folder.rename(self._workspace_path(origin) / entry.folder.name))
+                shutil.rmtree(entry.folder.rename(self.workspaces.path_of(origin) / entry.folder.name))
             elif entry.manifest and entry.manifest.satisfies(RemoteSource(origin.source)):
                 # A name keeps its meaning, even if the repository has since gained a better default.
                 manifest = msgspec.structs.replace(manifest, default=False)
 
-        staged = self._workspace_path(origin) / f"{_slug(origin.name)}-{uuid.uuid4().hex[:8]}"
+        staged = self.workspaces.path_of(origin) / f"{slug(origin.name)}-{uuid.uuid4().hex[:8]}"
         staged.mkdir()
         _write_entry(staged, manifest)
         for path in files:
@@ -202,26 +172,16 @@ class ModelStore:
         (self._root / "models").mkdir(exist_ok=True)
         return _Entry(staged.rename(self._root / "models" / staged.name), manifest).candidate()
 
-    def has_unfinished(self, origin: RemoteSource) -> bool:
-        """Return whether an interrupted or running pull has a workspace for this source."""
-        return self._workspace_path(origin).exists()
-
-    def remove(self, origin: RemoteSource, model: Candidate | None) -> int:
+    def remove(self, origin: RemoteSource, model: Candidate | None, on_wait: OnWait = None) -> int:
         """Delete a stored model and its source's unfinished downloads, and return the bytes freed."""
-        with self.workspace(origin) as workspace:
+        with self.workspaces.locked(origin, on_wait) as workspace:
             if model:
                 with contextlib.suppress(FileNotFoundError):  # Another process has already removed it.
                     model.path.parent.rename(workspace / model.path.parent.name)
-            freed_bytes = sum(path.lstat().st_size for path in workspace.rglob("*") if path.is_file())
-            shutil.rmtree(workspace)
-        return freed_bytes
+            return clear(workspace)
 
     def _entries(self) -> list[_Entry]:
         return [entry for folder in children(self._root / "models") if (entry := _read_entry(folder))]
-
-    def _workspace_path(self, origin: RemoteSource) -> Path:
-        digest = hashlib.sha256(os.fsencode(origin.identity)).hexdigest()[:16]
-        return self._root / "partial" / f"{_slug(origin.identity)}-{digest}"
 
 
 def _read_entry(folder: Path) -> _Entry | None:
@@ -246,17 +206,7 @@ def _write_entry(folder: Path, manifest: Manifest) -> _Entry:
     return _Entry(folder, manifest)
 
 
-def _slug(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_]+", "-", name)[-80:].strip("-") or "model"
-
-
 def _fsync(path: Path) -> None:
     """Flush a file to disk. Otherwise a power cut could keep the rename that follows and lose the data."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
-
-
-def _remove_empty_folders(root: Path) -> None:
-    for folder, _, _ in os.walk(root, topdown=False):
-        with contextlib.suppress(OSError):  # The folder is not empty.
-            Path(folder).rmdir()

@@ -1,7 +1,7 @@
 """Corral's own routes under /corral, which list, estimate, load and unload models."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from corral.apis.common import encoding
 from corral.apis.common.errors import HttpError
 from corral.apis.openai.stream import error_body
 from corral.catalog import Step
+from corral.catalog.saved_settings import as_json
 from corral.config.base import ConfigModel
 from corral.config.model import ComputeSettings, DeviceSettings, PositionSettings, Settings
 from corral.core.errors import CorralError
@@ -45,6 +46,8 @@ class SettingsRequest(ConfigModel):
     model: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     """The settings of a load hold until the model is unloaded by request, or loaded with others."""
+    reset: bool = False
+    """Use only these settings, even if there are none, and not the saved ones or those of the last load."""
 
     @model_validator(mode="before")
     @classmethod
@@ -66,6 +69,8 @@ class SettingsRequest(ConfigModel):
 
 class LoadRequest(SettingsRequest):
     keep_alive: Duration | None = None
+    save: bool = False
+    """Once the model has loaded, save its settings, so that they outlast a restart."""
     stream: bool = False
     """Report progress, as server-sent events."""
 
@@ -84,12 +89,29 @@ async def find(body: NameRequest, serving: Ready) -> Response:
     return json_response(to_jsonable_python(found))
 
 
+@router.get("/settings")
+async def get_settings(model: str, serving: Ready) -> Response:
+    """Give the settings that were chosen for a model, the saved ones, and the defaults from its file and the flags."""
+    resolver = serving.engine.resolver
+    resolved = await asyncio.to_thread(resolver.look_up, model, trusted=False)
+    layers = {
+        "settings": resolved.chosen,
+        "saved": resolved.file.saved,
+        "defaults": {**resolver.shared_settings, **resolved.file.settings},
+    }
+    shown = {key: as_json(only_open(settings)) for key, settings in layers.items()}
+    may_change = serving.caller.admin and not serving.state.why_models_are_fixed
+    return json_response(
+        {"model": resolved.file.name, **shown, "warnings": resolved.warnings, "may_change": may_change}
+    )
+
+
 @router.post("/estimate", dependencies=[Admin])
 async def estimate(body: SettingsRequest, serving: Ready) -> Response:
     """Say what a load with these settings would choose and take. Nothing is loaded or unloaded."""
     name = serving.model_name(body.model)
     async with _one_estimate:
-        return json_response(await serving.estimate(name, body.settings))
+        return json_response(await serving.estimate(name, body.settings, reset=body.reset))
 
 
 @router.post("/load")
@@ -98,7 +120,7 @@ async def load(body: LoadRequest, serving: Ready) -> Response:
     name = serving.model_name(body.model)
     settings = dict(body.settings)
     keep_alive = settings.pop("keep_alive", body.keep_alive)
-    start = partial(serving.load, name, settings, keep_alive=keep_alive)
+    start = partial(serving.load, name, settings, keep_alive=keep_alive, reset=body.reset, save=body.save)
     if not body.stream:
         return json_response(_loaded(name, await start()))
     frames = _frames(name, start)
@@ -109,6 +131,10 @@ async def load(body: LoadRequest, serving: Ready) -> Response:
 async def unload(body: NameRequest, serving: Ready) -> Response:
     """Unload a model. The answer comes when the model's requests have finished and its memory is free."""
     return json_response({"model": body.model, "unloaded": await serving.unload(body.model)})
+
+
+def only_open(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name in OPEN_SETTINGS}
 
 
 def _loaded(name: str, facts: ModelFacts) -> encoding.Json:

@@ -65,12 +65,13 @@ async def get_model(name: str, serving: Ready) -> Response:
 async def _models(serving: Serving) -> dict[str, Json]:
     engine = serving.engine
     listed = {info.name: info for info in await asyncio.to_thread(engine.catalog.list) if not info.problem}
+    served = await asyncio.to_thread(lambda: engine.resolver.present_files)
     models: dict[str, Json] = {}
-    described: list[ModelFile | ModelInfo] = [*engine.loaded, *listed.values()]
+    described: list[ModelFile | ModelInfo] = [*served, *listed.values()]
     for model in described:
         info, facts = listed.get(model.name), serving.loaded_facts(model.name)
         # Until a model is loaded, its context is the one that it will ask for.
-        wanted = model.settings.get("context") or engine.resolver.shared_settings.get("context")
+        wanted = {**engine.resolver.shared_settings, **model.settings, **model.saved}.get("context")
         entry = {
             "id": model.name,
             "object": "model",
