@@ -1,68 +1,75 @@
-// The dialog that loads a model.
+// The dialog that loads a model. It starts from the settings that the model has on the server.
 
-import { stream, isAbortError } from "../api.js";
-import { catalog, modelNamed } from "../catalog.js";
-import { button, fill, h, openDialog, problem } from "../dom.js";
+import { json, stream, isAbortError } from "../api.js";
+import { catalog } from "../catalog.js";
+import { button, fill, h, openDialog, problem, withCode } from "../dom.js";
 import { fieldGroup } from "../fields.js";
-import { getPreference, setPreference } from "../preferences.js";
+import { earlierSettingsOffer } from "./earlier-settings.js";
 import { estimateView } from "./estimate.js";
 import { progressView } from "./progress.js";
+import { listSettings } from "./settings-text.js";
 
-const SETTINGS_HINT =
-  "Settings hold until the model is unloaded. An empty form keeps those of its last load.";
+const HINT =
+  "An empty field has its default. Settings hold until the model is unloaded, unless you save them.";
 
-/** Opens the dialog. Closing it cancels a load that is under way. */
-export function openLoadDialog(name, onLoaded) {
-  const usable = catalog.models.filter((model) => !model.problem);
-  const choices = usable.map((model) =>
-    h("option", { value: model.name, selected: model.name === name }, model.name),
-  );
-  const picker = h("select", { onchange: drawFields, ariaLabel: "Model" }, choices);
-  const groups = h("div", { oninput: () => estimate.update(picker.value, settings) });
-  const inputs = h(
-    "fieldset",
-    h("label.field.wide", h("span", "Model"), picker, h("small", SETTINGS_HINT)),
-    groups,
-    smartContextGroup(),
-  );
-  const [estimate, state, running] = [estimateView(), h("div"), new AbortController()];
+/** Opens the dialog. Closing it cancels a load that is under way, and the model stays as it was. */
+export async function openLoadDialog(model, onLoaded) {
+  const { name } = model;
+  const present = await json(`corral/settings?${new URLSearchParams({ model: name })}`);
+  const settings = { ...present.settings };
+  const offer = earlierSettingsOffer(name, (earlier) => drawFields(Object.assign(settings, earlier)));
+  const groups = h("div", { oninput: onChange });
+  const inputs = h("fieldset", h("div.notes", h("p.faint", HINT), notes(present), offer?.element), groups);
+  const [estimate, state, running] = [estimateView(model), h("div"), new AbortController()];
+  const saveButton = button("Save and load", () => inputs.form.reportValidity() && submit(true));
   const loadButton = h("button.primary", "Load");
-  const buttons = h(
-    "footer",
-    button("Cancel", () => dialog.close()),
-    loadButton,
-  );
   const dialog = openDialog(
-    "Load a model",
-    submit,
+    `Load ${name}`,
+    () => submit(false),
     h("div.scroller", inputs),
-    estimate.element,
-    state,
-    buttons,
+    h("div.outcome", state, estimate.element),
+    h(
+      "footer",
+      button("Cancel", () => dialog.close()),
+      saveButton,
+      loadButton,
+    ),
   );
-  let settings;
 
   function drawFields() {
-    settings = getPreference(`settings.${picker.value}`, {});
-    const defaults = modelNamed(picker.value).settings;
+    const isOpen = ({ fields }, index) => index === 0 || fields.some((field) => field.name in settings);
     fill(
       groups,
-      catalog.forms.settings.map((group, index) => fieldGroup(group, settings, defaults, index === 0)),
+      catalog.forms.settings.map((group, index) =>
+        fieldGroup(group, settings, present.defaults, isOpen(group, index)),
+      ),
     );
-    estimate.update(picker.value, settings);
+    onChange();
   }
 
-  async function submit() {
-    inputs.disabled = loadButton.disabled = true;
+  function onChange() {
+    fill(state);
+    estimate.update(groups.querySelector(":invalid") ? null : settings);
+  }
+
+  async function submit(save) {
+    // Whoever may not change a model may still load it as it is.
+    const asItIs = !present.may_change && !save && listSettings(settings) === listSettings(present.settings);
+    setBusy(true);
     try {
-      await load({ model: picker.value, settings }, running.signal, (view) => fill(state, view));
-      setPreference(`settings.${picker.value}`, settings);
+      const body = asItIs ? { model: name } : { model: name, settings, reset: true, save };
+      await load(body, running.signal, (view) => fill(state, view));
+      offer?.onLoaded();
       dialog.close();
       onLoaded();
     } catch (error) {
       if (!isAbortError(error)) fill(state, problem(error.message));
     }
-    inputs.disabled = loadButton.disabled = false;
+    setBusy(false);
+  }
+
+  function setBusy(isBusy) {
+    inputs.disabled = saveButton.disabled = loadButton.disabled = isBusy;
   }
 
   dialog.classList.add("load");
@@ -73,14 +80,11 @@ export function openLoadDialog(name, onLoaded) {
   drawFields();
 }
 
-/** Shows the smart context switch. KoboldCpp sets it at load; here it is a request option, stored with Chat's. */
-function smartContextGroup() {
-  const fields = catalog.forms.options
-    .flatMap((group) => group.fields)
-    .filter(({ name }) => name === "smart_context");
-  const options = getPreference("options", {});
-  const group = fieldGroup({ title: "Smart context, for this browser's requests", fields }, options, {});
-  return h("div", { oninput: () => setPreference("options", options) }, group);
+function notes({ saved, warnings }) {
+  return [
+    Object.keys(saved).length > 0 && h("p.faint", `Saved: ${listSettings(saved)}.`),
+    warnings.map((warning) => h("p.warning", withCode(warning))),
+  ];
 }
 
 async function load(body, signal, show) {

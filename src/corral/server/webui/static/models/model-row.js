@@ -3,35 +3,49 @@
 import { json } from "../api.js";
 import { button, fill, h, problem, withCode } from "../dom.js";
 import { bytes, compact, count, joinWithDots, duration, percent, pluralize } from "../format.js";
+import { confirmDeletion } from "./confirm.js";
 import { openLoadDialog } from "./load-dialog.js";
 
 export function modelRow(model, refresh) {
   const state = h("span.state");
   const details = h("p.faint");
-  const notice = h("div", model.problem && h("p.warning", withCode(model.problem)));
-  const loadButton = button("Load…", () => openLoadDialog(model.name, refresh));
-  const unloadButton = button("Unload", unload);
+  const [warnings, notice] = [h("div.notes"), h("div")];
+  const loadButton = button("Load…", () => attempt(() => openLoadDialog(model, refresh)));
+  const unloadButton = button("Unload", () => attempt(unload));
   const about = h(
     "div.about",
     h("h3", h("span", model.name), state),
-    !model.problem && h("p.faint", description(model)),
+    model.problem ? h("div", h("p.warning", withCode(model.problem))) : h("p.faint", description(model)),
     details,
+    warnings,
     notice,
   );
-  const element = h(
-    "li",
-    { ariaLabel: model.name },
-    about,
-    !model.problem && h("div.line", unloadButton, loadButton),
-  );
+  const buttons = [
+    model.removable && button("Remove…", remove),
+    !model.problem && [unloadButton, loadButton],
+  ];
+  const element = h("li", { ariaLabel: model.name }, about, h("div.line", buttons));
+  let isWorking, shownWarnings;
+
+  /** Runs one action at a time, and shows its failure. */
+  async function attempt(action) {
+    if (isWorking) return;
+    isWorking = true;
+    fill(notice);
+    await action().catch((error) => fill(notice, problem(error.message)));
+    isWorking = false;
+  }
 
   async function unload() {
-    fill(notice);
     loadButton.focus();
-    await json("corral/unload", { body: { model: model.name } }).catch((error) =>
-      fill(notice, problem(error.message)),
+    await json("corral/unload", { body: { model: model.name } }).finally(refresh);
+  }
+
+  function remove() {
+    const consequence = "It is unloaded, and deleted from the server's disk with its saved settings.";
+    confirmDeletion(model.name, consequence, () =>
+      json("corral/remove", { body: { model: model.name } }).finally(refresh),
     );
-    refresh();
   }
 
   /** Updates the row. `status` is missing unless the model is loaded or loading. */
@@ -41,6 +55,13 @@ export function modelRow(model, refresh) {
     details.textContent = status?.facts ? usage(status) : "";
     loadButton.textContent = status ? "Reload…" : "Load…";
     unloadButton.hidden = !status;
+    const lines = status?.facts?.warnings ?? [];
+    if (lines.join() === shownWarnings) return;
+    shownWarnings = lines.join();
+    fill(
+      warnings,
+      lines.map((line) => h("p.warning", withCode(line))),
+    );
   }
 
   draw();
