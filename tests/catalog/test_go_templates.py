@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from corral.catalog.templates import go
 from corral.catalog.templates.go import MACROS, GoTemplate
-from corral.core.errors import ModelError
+from corral.core.errors import InvalidRequestError, ModelError
 from tests.catalog.rendering import render
 
 DATA = {
@@ -61,6 +61,34 @@ BUILT_IN = [
         "{% if x %}{# c #} {{ `{{ 7 * 7 }}` }} {% endraw %}\"'\\",
         "{% if x %}{# c #} {{ 7 * 7 }} {% endraw %}\"'\\",
     ),
+    (
+        "{{ with .Empty }}1{{ else with .None }}2{{ else with $x := .Text }}{{ . }}{{ $x }}{{ end }}!",
+        "héllohéllo!",
+    ),
+    ("{{ with .Empty }}1{{ else with .None }}2{{ else }}{{ .Text }}{{ end }}", "héllo"),
+    ("{{ if .Empty }}1{{ else if $n := len .None }}2{{ else if .On }}{{ $n }}{{ end }}", "0"),
+    (
+        '{{ define "item" }}<{{ . }}{{ $ }}>{{ end }}{{ range .List }}{{ template "item" . }}{{ end }}',
+        "<aa><bb><cc>",
+    ),
+    ('{{ template `late` .Map }} {{- define "late" -}} {{ .z }} {{- end }}', "1"),
+    ('{{ define "x" }}{{ if . }}some{{ else }}none{{ end }}{{ end }}{{ template "x" }}', "none"),
+    (
+        '{{ define "r" }}{{ $x := index . 0 }}{{ with slice . 1 }}{{ template "r" . }}{{ end }}{{ $x }}{{ end }}'
+        '{{ template "r" .List }}',
+        "cba",
+    ),
+    ('{{ if .On }}{{ block "b" .Text | len }}[{{ . }}]{{ end }}{{ end }}{{ template "b" 1 }}', "[6][1]"),
+    ('{{ block "b" . }} {{ end }}{{ define "b" }}1{{ end }}{{ define "b" }}{{/* c */}}{{ end }}', "1"),
+    ('{{ if .Empty }}{{ template "missing" }}{{ end }}a', "a"),
+    (
+        "{{ with $x := .Text }}{{ $x = 1 }}{{ . }}{{ end }}{{ range $x := .List }}{{ $x = 1 }}{{ . }}{{ end }}",
+        "hélloabc",
+    ),
+    ("{{ $i := 0 }}{{ $x := 0 }}{{ range $i, $x = .List }}{{ end }}{{ $i }}{{ $x }}", "2c"),
+    ("{{ $x := 0 }}{{ if .Empty }}{{ else if $x = .Text }}{{ end }}{{ $x }}", "héllo"),
+    ('{{ "\\101\\U0001F600\\xc3\\xa9\\\\x41" }}{{ `a\r\nb` }}', "A😀é\\x41a\nb"),
+    ('{{ printf "%02d|%-3s|%.2f|%t" 1 "a" 1.5 true }}', "01|a  |1.50|true"),
 ]
 SPRIG = [
     ("{{ toJson .Map }} {{ json .Map }}", r'{"Y":"\u003cy\u003e","z":1} {"z":1,"Y":"\u003cy\u003e"}'),
@@ -114,22 +142,27 @@ def test_ollamas_dates():
     )
 )
 def test_text_never_becomes_code(text):
-    assert run(f"<{{{{ `{text}` }}}}>") == f"<{text}>"
+    assert run(f"<{{{{ `{text}` }}}}>") == f"<{text}>".replace("\r", "")  # As in any raw string of Go.
     assert "{{" in text or run(text) == text
 
 
 @pytest.mark.parametrize(
     ("template", "fault"),
     [
-        ('{{ define "x" }}{{ end }}', "`define`, which is not supported"),
-        ('{{ template "x" . }}', "`template`, which is not supported"),
+        ('{{ define "x" }}', "no `end` for its `define`"),
+        ('{{ define "x" }}1{{ end }}{{ block "x" . }}2{{ end }}', "defines the template 'x' twice"),
+        ('{{ if .On }}{{ define "x" }}{{ end }}{{ end }}', "`define` inside its `if`"),
+        ('{{ $x := 1 }}{{ define "x" }}{{ $x }}{{ end }}', r"`\$x` before it is declared"),
+        ('{{ range .List }}{{ block "x" . }}{{ break }}{{ end }}{{ end }}', "stray `break`"),
+        ("{{ template .Text }}", "without quotation marks"),
+        ('{{ block "x" . }}' * 17, "more than 16 blocks"),
         ('{{ now | date "2006" }}', "`now`, which is not supported"),
         ('{{ "\\ud800" }}', "half of a surrogate pair"),
         ("{{ .Txet }}", "the field `.Txet`"),
         ("{{ .Text 1 }}", "not a function"),
         ("{{ if .On }}{{ $x := 1 }}{{ end }}{{ $x }}", r"`\$x` before it is declared"),
-        ("{{ with .On }}{{ else with .Text }}{{ end }}", "`else with`"),
-        ('{{ printf "%5.2f" 1 }}', "`%5` in `printf`"),
+        ("{{ if .On }}{{ else with .Text }}{{ end }}", "`else with` after `if`"),
+        ('{{ printf "%5x" 1 }}', "`%5x` in `printf`"),
         ("{{ not }}", "0 arguments instead of 1"),
         ("{{ if }}{{ end }}", "lacks a value"),
         ("{{ if .On }}", "no `end` for its `if`"),
@@ -145,3 +178,18 @@ def test_text_never_becomes_code(text):
 def test_what_cannot_be_compiled_is_named_with_its_line(template, fault):
     with pytest.raises(ModelError, match=rf"^t\.tmpl, line 4: .*{fault}"):
         run("one\n{{- /* two\n */ -}}\n" + template)
+
+
+@pytest.mark.parametrize(
+    ("template", "fault"),
+    [
+        (
+            '\n{{ template "x" . }}',
+            "line 2: the Go template calls the template 'x', which it does not define",
+        ),
+        ('{{ block "x" . }}{{ template "x" . }}{{ end }}', "recursion"),
+    ],
+)
+def test_a_call_that_cannot_end_well_fails_its_request(template, fault):
+    with pytest.raises(InvalidRequestError, match=fault):
+        run(template)

@@ -184,7 +184,7 @@ GO_WORDS += [
     "printf",
     "eq",
 ]
-GO_WORDS += ["not", "and", "json", "print", "lt", "/*", "*/", "-"]
+GO_WORDS += ["not", "and", "json", "print", "lt", "/*", "*/", "-", "define", "template", "block"]
 
 
 @fuzzing
