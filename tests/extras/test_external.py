@@ -13,7 +13,9 @@ import psutil
 import pytest
 
 import corral
-from corral.core.requests import Generate
+from corral.backends.external.convert import PromptConverter
+from corral.core.requests import Chat, Generate
+from tests.chat.test_images import FETCHING, site  # noqa: F401
 from tests.extras.model_files import PEER, write_model_file
 from tests.processes import eventually, has_ended
 
@@ -91,6 +93,12 @@ def test_without_a_template_the_backend_gets_the_messages(engine):
     seen = json.loads(engine.chat("mirror", [{"role": "user", "content": ["See ", {"image": b"png"}]}]).text)
     assert seen["predict"].items() >= {"UseTokenizerTemplate": True, "Images": ["cG5n"]}.items()
     assert seen["predict"]["Messages"] == [{"role": "user", "content": "See "}]
+
+
+def test_an_image_in_the_history_is_fetched_once(site):  # noqa: F811
+    old = {"role": "user", "content": [{"image": f"{site.url}/cat"}]}
+    converted, _ = PromptConverter(FETCHING).convert(Chat([old, {"role": "user", "content": "And?"}]))
+    assert (converted.Images, site.asked) == (["Y2F0"], ["/cat"])
 
 
 def test_the_backends_own_tool_calls_come_through(engine):

@@ -6,7 +6,8 @@ An option that the protocol has no field for is refused, and never dropped in si
 import base64
 import json
 import secrets
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -85,21 +86,17 @@ class PromptConverter:
 
     def convert(self, prompt: Prompt) -> tuple[Any, str | None]:
         """Return a `PredictOptions` that holds only the prompt's fields, and a warning if it left anything out."""
-        warning = None
-        if isinstance(prompt, Chat):
-            prompt, warning = replace_unreadable(prompt, partial(load.read, settings=self._settings))
-        return self._convert(prompt), warning
-
-    def _convert(self, prompt: Prompt) -> Any:
+        read_image = cache(partial(load.read, settings=self._settings))  # An image is fetched only once.
         match prompt:
             case Chat():
-                return self._convert_chat(prompt)
+                chat, warning = replace_unreadable(prompt, read_image)
+                return self._convert_chat(chat, read_image), warning
             case Edit(instruction, text) if (
                 self._completion_template and "instruction" in self._completion_template.source
             ):
                 text = self._completion_template.render([], {"input": text, "instruction": instruction})
             case Edit(instruction, text):
-                return self._convert_chat(Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}]))
+                return self.convert(Chat([{"role": "user", "content": f"{instruction}\n\n{text}"}]))
             case str(text):
                 text = (
                     self._completion_template.render([], {"input": text})
@@ -110,15 +107,18 @@ class PromptConverter:
                 text = "".join(map(str, parts))
             case _:
                 _refuse("suffix" if isinstance(prompt, Infill) else "a raw prompt with token ids or images")
-        return messages.PredictOptions(Prompt=text)
+        return messages.PredictOptions(Prompt=text), None
 
-    def _convert_chat(self, chat: Chat) -> Any:
+    def _convert_chat(self, chat: Chat, read_image: Callable[[str | bytes], bytes]) -> Any:
         options, turns = chat.options, chat.messages
         self._check_chat(chat)
         if self._settings.system_prompt and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": self._settings.system_prompt}, *turns]
         images = [
-            self._image(part) for turn in turns for part in _content_parts(turn) if isinstance(part, dict)
+            base64.b64encode(read_image(part["image"])).decode()
+            for turn in turns
+            for part in _content_parts(turn)
+            if isinstance(part, dict)
         ]
         turns = [turn | {"content": _text_content(turn)} for turn in turns]
         if template := ChatTemplate(chat.template) if chat.template else self._chat_template:
@@ -152,9 +152,6 @@ class PromptConverter:
             _refuse("reasoning_budget")
         if options.callable_tools and not options.parallel_tool_calls:
             _refuse("parallel_tool_calls")
-
-    def _image(self, part: dict[str, Any]) -> str:
-        return base64.b64encode(load.read(part["image"], self._settings)).decode()
 
 
 def reference_of(spec: LoadSpec) -> Reference:
