@@ -1,5 +1,7 @@
 """Whatever a model samples within the masks, a tool call obeys its tool's schema."""
 
+import re
+
 import jsonschema
 import pytest
 
@@ -162,6 +164,18 @@ def test_only_what_cannot_be_enforced_is_left_out(plain_tag_vocab):
     with pytest.raises(AssertionError, match="'9' is forbidden"):
         parse(parser, FORMATS["hermes"].write([("f", {"n": 9})]), checked=True)
     assert parser.warning == "The schema of f was enforced only in part, without pattern."
+
+
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
+def test_each_call_that_breaks_its_schema_is_reported_also_beside_a_broken_argument(
+    plain_tag_vocab, tool_format
+):
+    properties = {"odd": {"type": "text", "$ref": "#/missing"}, "set": {"type": "array", "uniqueItems": True}}
+    tools = [{"name": name, "parameters": {"properties": properties}} for name in "fgh"]
+    calls = [("f", {"set": [1, 1]}), ("g", {"set": [1, 2]}), ("h", {"set": [2, 2]})]
+    parser = make_parser(plain_tag_vocab, tool_format, tools)
+    assert parse(parser, FORMATS[tool_format].write(calls), checked=True)[2] == calls
+    assert re.findall(r"arguments of (.) break its schema, at /set", parser.warning) == ["f", "h"]
 
 
 @pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])

@@ -7,6 +7,7 @@ import pytest
 from corral import ExtractionError, InvalidRequestError, Options
 from corral.engine.output.parser import plain_parsers
 from corral.engine.structured_output.constraint import Constraint
+from corral.engine.structured_output.validation import Validator
 from tests import tiny
 from tests.engine.traffic import text
 
@@ -93,6 +94,15 @@ TAGGED = {
     "oneOf": [{"type": "object", "properties": {"k": {"const": tag}}} for tag in "ab"],
 }
 PERSON = {"type": "object", "properties": {"b": {"type": "integer"}}, "required": ["b"]}
+KEYS = {"anyOf": [{"const": "a"}, {"const": "bb"}]}
+TREE = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "child": {"$ref": "#", "properties": {"age": {"type": "integer"}}},
+    },
+    "required": ["name"],
+}
 
 
 @pytest.mark.parametrize(
@@ -159,6 +169,43 @@ PERSON = {"type": "object", "properties": {"b": {"type": "integer"}}, "required"
             ['{"pink": 1}', '{"red": 2}'],
         ),
         ({"json_schema": {"propertyNames": {"maxLength": 2}}}, ['{"ab": 1}'], ['{"abc": 1}']),
+        ({"json_schema": {"propertyNames": {"type": "number"}}}, ["{}"], ['{"1": 1}']),
+        ({"json_schema": {"propertyNames": {"format": "ipv4"}}}, ['{"1.2.3.4": 1}'], ['{"1.2.3": 1}']),
+        ({"json_schema": {"propertyNames": {"format": "uri"}}}, ['{"http://a.de": 1}'], ['{"a b": 1}']),
+        (
+            {"json_schema": {"propertyNames": {"$ref": "#/$defs/k", "maxLength": 1}, "$defs": {"k": KEYS}}},
+            ['{"a": 1}'],
+            ['{"bb": 1}', '{"c": 1}'],
+        ),
+        (
+            {"json_schema": {"properties": {"a": {}, "c": {}}, "propertyNames": KEYS}},
+            ['{"a": 1}'],
+            ['{"c": 1}'],
+        ),
+        (
+            {"json_schema": {"$ref": "#/definitions/Set<1>", "definitions": {"Set<1>": {"const": 1}}}},
+            ["1"],
+            ["2"],
+        ),
+        ({"json_schema": PERSON | {"$defs": {"unused": {"$ref": "other.json"}}}}, ['{"b": 1}'], ["{}"]),
+        ({"json_schema": {"pattern": r"^\${[a[]}]$"}}, ['"${a}]"', '"${[}]"'], ['"${b}]"']),
+        ({"json_schema": {"properties": {"a": {"required": True}}}}, ['{"a": 1}'], ["{}"]),
+        (
+            {"json_schema": {"items": [{"minimum": 1, "exclusiveMinimum": True}], "additionalItems": False}},
+            ["[2]"],
+            ["[1]", "[2, 2]"],
+        ),
+        (
+            {"json_schema": {"$dynamicAnchor": "list", "type": "array", "items": {"$dynamicRef": "#list"}}},
+            ["[[], [[]]]"],
+            ["[1]"],
+        ),
+        ({"json_schema": TREE}, ['{"name": "a", "child": {"name": "b", "age": 1}}'], ['{"name": 1}', "{}"]),
+        (
+            {"json_schema": PERSON | {"dependencies": {"b": ["c"]}}},
+            ['{"b": 1, "c": 2}'],
+            ['{"b": 1, "d": 2}'],
+        ),
         ({"json_schema": {}}, ["1", '"a"'], ["a"]),
         ({"json_schema": PERSON}, ['{"b": 1}'], ["{}", '{"b": 1.5}', '{"b": 1, "c": 2}']),
         ({"json_schema": PERSON | {"additionalProperties": True}}, ['{"b": 1, "c": 2}'], ["{}"]),
@@ -204,6 +251,13 @@ def test_what_cannot_be_enforced_is_refused(vocab, options, cause):
         ({"items": {"format": "time", "pattern": "^1$"}, "uniqueItems": True}, '["1"]', '["1", "1"]'),
         ({"type": "string", "pattern": "^(?!x)[a-z]+$"}, '"ax"', '"xa"'),
         ({"type": "string", "pattern": r"^(.)\1$"}, '"aa"', '"ab"'),
+        ({"propertyNames": {"pattern": "^a", "format": "email"}}, '{"a@b.de": 1}', '{"a": 1}'),
+        ({"$ref": "http://json-schema.org/draft-07/schema#"}, '{"type": "null"}', '{"type": 5}'),
+        (
+            {"$ref": "#/x/set", "x": {"set": {"$id": "urn:set", "uniqueItems": True, "description": 5}}},
+            "[1]",
+            "[1, 1]",
+        ),
         ({"properties": {"a": {}, "b": {}}, "minProperties": 1}, '{"a": 1}', "{}"),
         (
             PERSON | {"if": {"properties": {"b": {"const": 1}}}, "then": {"required": ["c"]}},
@@ -227,6 +281,13 @@ def test_what_a_grammar_cannot_enforce_is_checked_at_the_end(vocab, schema, good
     assert finish(good) == [good]
     with pytest.raises(ExtractionError, match="breaks a part of its schema"):
         finish(bad)
+
+
+def test_a_check_that_would_take_for_ever_is_given_up():
+    levels = {str(level): {"anyOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(60)}
+    validator = Validator({"$ref": "#/$defs/0", "$defs": levels | {"60": {"type": "integer"}}})
+    assert "too widely" in validator.violation('"a"')
+    assert validator.violation("1") is None
 
 
 def test_forced_tokens_take_no_steps_of_their_own(start, kind):

@@ -40,7 +40,7 @@ class OutputSpec:
     answer_constraint: Constraint | None = None
     """Holds after the reasoning, if the request asks for structured output or requires a tool call."""
     answer_check: ReplyCheck | None = None
-    """Checks the finished answer against what `answer_constraint` leaves out."""
+    """Checks the finished answer against its whole schema."""
     tool_calls: ToolCallGrammar | None = None
     """The grammars of the tools that may be called."""
     marker_tokens: frozenset[int] = frozenset()
@@ -203,11 +203,22 @@ class ChatOutputParser(OutputParser):
         self.called = True
         if tool.unenforced:
             keywords = ", ".join(sorted(tool.unenforced))
-            self.warning = f"The schema of {name} was enforced only in part, without {keywords}."
+            self._warn(f"The schema of {name} was enforced only in part, without {keywords}.")
         yield from cursor.skip_past(required_words(grammar.format.after_name))
-        yield from ToolArgsParser(
-            cursor, grammar.format, tool, lambda arguments: self._parts.append(CallDelta(index, arguments))
-        ).parse()
+        arguments: list[str] = []
+
+        def emit(piece: str) -> None:
+            arguments.append(piece)
+            self._parts.append(CallDelta(index, piece))
+
+        yield from ToolArgsParser(cursor, grammar.format, tool, emit).parse()
+        # An error would end an agent's session, whereas a tool that refuses its arguments lets the model try again.
+        if violation := tool.validator.violation("".join(arguments)):
+            self._warn(f"The arguments of {name} break its schema, {violation}.")
+
+    def _warn(self, warning: str) -> None:
+        if warning not in (self.warning or ""):
+            self.warning = f"{self.warning} {warning}" if self.warning else warning
 
     def _begin_part(self, part_type: _PartType) -> None:
         self._part_type = part_type

@@ -20,6 +20,7 @@ from corral.config.options import Options
 from corral.core.errors import ExtractionError, InvalidRequestError
 from corral.core.events import Event
 from corral.core.requests import Chat, Generate
+from corral.engine.structured_output.schemas import subschemas
 
 Result = TypeVar("Result")
 
@@ -71,10 +72,6 @@ def under_schema(schema: dict[str, Any], keywords: Mapping[str, Any]) -> Task[Re
 
 def _descriptions(schema: dict[str, Any]) -> str:
     """Write a line for each field of a schema that has a description, under the description of the whole."""
-    from corral.engine.structured_output.schemas import (
-        subschemas,  # It loads llguidance, which is slow to import.
-    )
-
     lines = [
         f"- {name}: {field['description']}"
         for part in subschemas(schema)

@@ -32,7 +32,9 @@ from corral.core.errors import InvalidRequestError
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.structured_output.gbnf import lark_literal
+from corral.engine.structured_output.normalization import normalize
 from corral.engine.structured_output.schemas import Schema, subschemas
+from corral.engine.structured_output.validation import Validator
 
 _ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r'/[^"<>\\\x00-\x1f]+/'
@@ -93,6 +95,9 @@ class ToolCallGrammar:
 class ToolGrammar:
     """The second stage of a call to one tool. The constructor raises one of `SCHEMA_ERRORS` for an unusable schema."""
 
+    validator: Validator
+    """Checks a finished call against the tool's whole schema, of which the grammar may hold only a part."""
+
     def __init__(
         self, vocab: Vocab, tool_format: ToolCallFormat, parameters: Schema, *, tenant: str, parallel: bool
     ) -> None:
@@ -138,13 +143,15 @@ def _compile_tool(
             return False
         return True
 
-    for parameters, dropped in relaxed_schemas(json.loads(parameters_json), works):
+    whole = normalize(json.loads(parameters_json))
+    for parameters, dropped in relaxed_schemas(whole, works):
         try:
             grammar = build(parameters)
         except SCHEMA_ERRORS as error:
             last_error = error
         else:
             grammar.unenforced |= dropped
+            grammar.validator = Validator(whole, lenient=True)
             return grammar
     raise InvalidRequestError(f"This model cannot write calls in its tool format. {last_error}")
 

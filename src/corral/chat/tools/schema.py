@@ -5,9 +5,9 @@ string with several patterns keeps an `allOf`, of all but one of them.
 """
 
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from typing import Any
 
+from corral.engine.structured_output.narrowing import narrow
 from corral.engine.structured_output.relaxation import (
     ASSERTIONS,
     ASSERTIONS_BY_TYPE,
@@ -15,7 +15,7 @@ from corral.engine.structured_output.relaxation import (
     without,
     without_unsupported,
 )
-from corral.engine.structured_output.schemas import Schema, narrow, resolve, subschemas
+from corral.engine.structured_output.schemas import Schema, resolve, standalone
 
 SCHEMA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 """The exceptions that come of a schema that is invalid, or that cannot be taken apart exactly."""
@@ -53,7 +53,7 @@ class SchemaWalker:
 
     def standalone(self, schema: Any) -> Schema:
         """Return a part of the schema as a schema of its own, which includes all that it refers to."""
-        return _standalone(schema, self._root)
+        return standalone(schema, self._root)
 
     def resolve(self, reference: str) -> Any:
         """Return the target of a `$ref`. Raises ValueError unless that is a JSON pointer into this schema."""
@@ -116,7 +116,7 @@ def relaxed_schemas(schema: Schema, works: Callable[[Schema], bool]) -> Iterator
         schema = schema | {"properties": {key: version for key, (version, _) in arguments.items()}}
         yield schema, dropped
         required = schema["required"] if isinstance(schema.get("required"), list) else []
-        kept = {key: schema[key] for key in schema.keys() & {"properties", "$defs", "definitions"}}
+        kept = {key: schema[key] for key in schema.keys() & {"properties", "$defs"}}
         yield kept | {"required": required}, dropped | {"the rules across its arguments"}
     for keywords in (_ONE_OF, _ALL_ASSERTIONS):
         looser, more = without(schema, keywords)
@@ -172,27 +172,10 @@ def _strictest_argument(argument: Any, root: Schema, works: Callable[[Schema], b
     if isinstance(argument, dict):
         versions += [without(argument, _ONE_OF), without(argument, _ALL_ASSERTIONS)]
     for version, dropped in versions:
-        alone = _standalone(version, root)
+        alone = standalone(version, root)
         if works({"properties": {"value": {"anyOf": alone.pop("anyOf")}}, "required": ["value"]} | alone):
             return version, dropped
     return _type_only(argument), {"all but an argument's type"}
-
-
-def _standalone(schema: Any, root: Schema) -> Schema:
-    """Return a part of `root` as a schema of its own, which includes all that it refers to."""
-    names: dict[str, str] = {}
-    copies = [deepcopy(schema)]
-    for copy in copies:  # The loop goes on to the targets that it appends.
-        for part in subschemas(copy):
-            part.pop("$id", None)
-            if "$ref" in part:
-                reference = str(part["$ref"])
-                if reference not in names:
-                    names[reference] = str(len(names))
-                    copies.append(deepcopy(resolve(root, reference)))
-                part["$ref"] = f"#/$defs/{names[reference]}"
-    definitions = dict(zip(names.values(), copies[1:], strict=True))
-    return {"anyOf": copies[:1]} | ({"$defs": definitions} if definitions else {})
 
 
 def _type_only(schema: object) -> Schema:

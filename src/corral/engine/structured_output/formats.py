@@ -17,6 +17,7 @@ _REFERENCE = rf"{_URL}|(/?[\w.~-]+(/{_PATH})?|/)?(#{_PATH})?"
 _EMAIL = rf"[\w+-]+(\.[\w+-]+)*@{_DOMAIN}"
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_BYTE}(\.{_BYTE}){{3}}"
+_IPV6 = "[0-9a-f]{1,4}(:[0-9a-f]{1,4}){7}"
 
 
 def _base64(digit: str, padding: str = "") -> str:
@@ -37,7 +38,7 @@ _UNANCHORED = {
     **dict.fromkeys(("email", "idn-email"), _EMAIL),
     "name-email": rf"[A-Za-z]+( [A-Za-z]+)* <{_EMAIL}>",
     "idn-hostname": _DOMAIN,
-    "ipvanyaddress": rf"{_IPV4}|[0-9a-f]{{1,4}}(:[0-9a-f]{{1,4}}){{7}}",
+    "ipvanyaddress": f"{_IPV4}|{_IPV6}",
     "json-pointer": "(/([^/~]|~[01])*)*",
     **dict.fromkeys(("base64", "byte"), _base64("[A-Za-z0-9+/]")),
     "base64url": _base64("[A-Za-z0-9_-]", padding="?"),
@@ -47,5 +48,17 @@ _UNANCHORED = {
 PATTERNS = {name: f"^({pattern})$" for name, pattern in _UNANCHORED.items()}
 """The pattern that stands for each format."""
 
-BUILT_IN = ("duration", "hostname", "ipv4", "ipv6", "uri", "uuid")
-"""The formats that are left to llguidance."""
+_BUILT_IN = {
+    "duration": r"P\d+D|P(\d+D)?T(\d+H(\d+M)?|\d+M(\d+S)?|\d+S)",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": _IPV4,
+    "ipv6": _IPV6,
+    "uri": _URL,
+    "uuid": _uuid("[1-8]"),
+}
+
+BUILT_IN = tuple(_BUILT_IN)
+"""The formats that are left to llguidance in a value."""
+
+KEY_PATTERNS = PATTERNS | {name: f"^({pattern})$" for name, pattern in _BUILT_IN.items()}
+"""The pattern for each format in a key, where llguidance knows no formats."""

@@ -2,23 +2,26 @@
 
 import json
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, regex_to_lark
 
 from corral.config.options import Options
-from corral.core.errors import InvalidRequestError
+from corral.core.errors import ExtractionError, InvalidRequestError
 from corral.core.vocab import Vocab
 from corral.engine.structured_output.gbnf import lark_literal, to_lark
-from corral.engine.structured_output.relaxation import enforceable_part, objection, reply_check
-from corral.engine.structured_output.schemas import Schema, narrow
+from corral.engine.structured_output.narrowing import narrow
+from corral.engine.structured_output.normalization import normalize
+from corral.engine.structured_output.relaxation import enforceable_part, objection
+from corral.engine.structured_output.schemas import Schema
+from corral.engine.structured_output.validation import Validator
 
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions
 
 ReplyCheck = Callable[[str], None]
-"""Raises `ExtractionError` if a finished answer breaks the part of its schema that the grammar left out."""
+"""Raises `ExtractionError` if a finished answer breaks its schema."""
 
 # White space is fixed, so that all the text between two values is forced tokens.
 _FIXED_WHITESPACE: "JsonCompileOptions" = {
@@ -33,7 +36,7 @@ _FLEXIBLE_WHITESPACE: "JsonCompileOptions" = {"whitespace_pattern": r"[ ]|\n[ \t
 def grammar_of(options: Options, vocab: Vocab, tenant: str) -> str | None:
     """Return the options' constraint as an llguidance grammar, or None if they have no constraint."""
     if options.json_schema is not None:
-        return _split_schema(json.dumps(options.json_schema), tenant)[0]
+        return _compile_schema(json.dumps(options.json_schema), tenant)[0]
     if options.regex is not None:
         return LLMatcher.grammar_from_regex(regex_to_lark(options.regex, "dw"))
     if options.choices is not None:
@@ -45,8 +48,10 @@ def grammar_of(options: Options, vocab: Vocab, tenant: str) -> str | None:
 
 
 def check_of(options: Options, tenant: str) -> ReplyCheck | None:
-    """Return the check of a finished answer, if the grammar does not enforce all of the options' constraint."""
-    return None if options.json_schema is None else _split_schema(json.dumps(options.json_schema), tenant)[1]
+    """Return the check of a finished answer, if the options have a schema."""
+    return (
+        None if options.json_schema is None else _compile_schema(json.dumps(options.json_schema), tenant)[1]
+    )
 
 
 def unenforceable(reason: str) -> InvalidRequestError:
@@ -56,16 +61,27 @@ def unenforceable(reason: str) -> InvalidRequestError:
 
 
 @lru_cache(maxsize=16)
-def _split_schema(schema_json: str, _tenant: str) -> tuple[str, ReplyCheck | None]:
-    """Split a schema into a grammar and a check of the rest. Tenants share no cache entries."""
-    schema, check = json.loads(schema_json), None
+def _compile_schema(schema_json: str, _tenant: str) -> tuple[str, ReplyCheck]:
+    """Compile a schema into a grammar and a check of the finished answer. Tenants share no cache entries."""
     try:
-        if objection(schema):
-            check, schema = reply_check(schema), enforceable_part(schema)
+        schema = normalize(json.loads(schema_json))
+        is_enforceable = not objection(schema)
+        # A keyword that only llguidance can read is still enforced, and is no reason to refuse the schema.
+        check = partial(_check_reply, Validator(schema, lenient=is_enforceable))
+        schema = schema if is_enforceable else enforceable_part(schema)
         whitespace = _FLEXIBLE_WHITESPACE if _is_open_ended(schema) else _FIXED_WHITESPACE
         return LLMatcher.grammar_from_json_schema(json.dumps(narrow(schema)), defaults=whitespace), check
     except ValueError as error:
         raise unenforceable(str(error)) from None
+
+
+def _check_reply(validator: Validator, reply: str) -> None:
+    if violation := validator.violation(reply):
+        raise ExtractionError(
+            f"The reply breaks a part of its schema that can only be checked afterwards, {violation}. "
+            "Ask again, or state that rule in the prompt.",
+            reply,
+        )
 
 
 def _is_open_ended(schema: Schema) -> bool:

@@ -1,16 +1,15 @@
-"""Loosens a JSON schema by what no grammar can enforce, and checks a finished reply against the whole of it."""
+"""Loosens a normalized JSON schema by what no grammar can enforce, which is then left to the validator."""
 
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 from llguidance import LLMatcher
 
-from corral.core.errors import ExtractionError
-from corral.engine.structured_output.schemas import Schema, drop_overruled_format, narrow, resolve, subschemas
+from corral.engine.structured_output.narrowing import narrow
+from corral.engine.structured_output.schemas import Schema, conjuncts, merge, resolve, subschemas
 
 # Assertions are the keywords that restrict a value beyond its structure.
 GENERAL_ASSERTIONS = "not if then else"
@@ -19,15 +18,16 @@ ASSERTIONS_BY_TYPE = {
     "string": "pattern minLength maxLength",
     "number": _NUMERIC_ASSERTIONS,
     "integer": _NUMERIC_ASSERTIONS,
-    "array": "minItems maxItems prefixItems additionalItems unevaluatedItems uniqueItems "
-    "contains minContains maxContains",
+    "array": "minItems maxItems prefixItems unevaluatedItems uniqueItems contains minContains maxContains",
     "object": "minProperties maxProperties patternProperties unevaluatedProperties propertyNames "
-    "dependencies dependentRequired dependentSchemas",
+    "dependentRequired dependentSchemas",
 }
 ASSERTIONS = frozenset(" ".join([GENERAL_ASSERTIONS, *ASSERTIONS_BY_TYPE.values()]).split())
 
 # Whether llguidance takes one of these depends on the keywords beside it.
 _COUNTS_OF_KEYS = ("minProperties", "maxProperties")
+_CONSEQUENCES = ("then", "else", "dependentRequired", "dependentSchemas")
+_INTERSECTING = {"$ref", "anyOf", "allOf"}
 # The pieces of a pattern: an escape, a character class, the opening of a look-around, or any other character.
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
@@ -51,6 +51,8 @@ def without_unsupported(schema: Schema) -> tuple[Schema, set[str]]:
         for key in [key for key in part if _is_unsupported(key, part, schema)]:
             dropped.add(key)
             value = part.pop(key)
+            if key in _CONSEQUENCES:
+                _allow_keys(part, _keys_named_by(key, value, schema))
             if key == "pattern" and isinstance(value, str):
                 _add_patterns(part, [one for one in _split_look_arounds(value) if not objection({key: one})])
     return relaxed, dropped
@@ -70,57 +72,84 @@ def without(schema: Schema, keywords: frozenset[str]) -> tuple[Schema, set[str]]
 
 def enforceable_part(schema: Schema) -> Schema:
     """Return the strictest looser version of a schema that llguidance enforces. Raise `ValueError` if there is none."""
-    relaxed, _ = without_unsupported(schema)
-    # These can fail in combination: branches or patterns that overlap, or conditions that are too large together.
-    for keywords in ((), ["oneOf"], ["patternProperties", *_COUNTS_OF_KEYS], ["pattern", "format"]):
-        relaxed, _ = without(relaxed, frozenset(keywords))
-        reason = objection(relaxed)
-        if not reason:
+    for relaxed in _ever_looser(schema):
+        if not (reason := objection(relaxed)):
             return relaxed
         if reason.startswith("Unsatisfiable"):
             break
     raise ValueError(reason)
 
 
-def reply_check(schema: Schema) -> Callable[[str], None]:
-    """Make the function that raises `ExtractionError` for a reply that breaks a schema.
-
-    A reply that is not JSON passes, since it was cut short and says so. This raises `ValueError` for an invalid schema.
-    """
-    validator = _validator(schema)
-
-    def check(reply: str) -> None:
-        try:
-            value = json.loads(reply)
-        except (ValueError, RecursionError):
-            return
-        if error := next(validator.iter_errors(value), None):
-            place = "/".join(map(str, error.instance_path))
-            raise ExtractionError(
-                f"The reply breaks a part of its schema that can only be checked afterwards, at /{place}: "
-                f"{error.message:.300}. Ask again, or state that rule in the prompt.",
-                reply,
-            )
-
-    return check
+def _ever_looser(schema: Schema) -> Iterator[Schema]:
+    relaxed, _ = without_unsupported(schema)
+    yield relaxed
+    relaxed, _ = without(relaxed, frozenset({"oneOf"}))
+    yield relaxed
+    if re.search("circular|stack level|too large", objection(relaxed)):
+        yield (relaxed := _without_intersections(relaxed))
+    # These can fail in combination: patterns that overlap, or conditions that are too large together.
+    for keywords in (["patternProperties", *_COUNTS_OF_KEYS], ["pattern", "format", "propertyNames"]):
+        relaxed, _ = without(relaxed, frozenset(keywords))
+        yield relaxed
+    yield _without_intersections(relaxed)
 
 
-def _validator(schema: Schema) -> Any:
-    """Compile a schema, which fetches nothing. Many are in an older draft than they declare, or declare none."""
-    import jsonschema_rs  # Few schemas need it.
+def _without_intersections(schema: Schema) -> Schema:
+    """Return a copy in which one subschema alone describes each value, as llguidance needs where they are recursive."""
+    root = deepcopy(schema)
+    definitions = root.pop("$defs", {})
+    # Each intersection becomes a definition, so that merging it never copies a recursive schema into itself.
+    for outer in [root, *definitions.values()]:
+        for part in reversed(list(subschemas(outer))[1:]):
+            if part.keys() & _INTERSECTING and part.keys() != {"$ref"}:
+                definitions[name := f"inner{len(definitions)}"] = dict(part)
+                part.clear()
+                part["$ref"] = f"#/$defs/{name}"
+    whole = root | {"$defs": definitions}
+    simple = {name: _one_description(part, whole) for name, part in definitions.items()}
+    return cast(Schema, json.loads(json.dumps(_one_description(root, whole) | {"$defs": simple})))
 
-    schema = deepcopy(schema)
-    for part in subschemas(schema):
-        drop_overruled_format(part)
-    options: dict[str, Any] = {"offline": True, "validate_formats": True}
-    try:
-        return jsonschema_rs.validator_for(schema, **options)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        undeclared = {key: value for key, value in schema.items() if key != "$schema"}
-        for draft in (jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator):
-            with suppress(ValueError, jsonschema_rs.ReferencingError):
-                return draft(undeclared, **options)
-        raise ValueError(str(error).partition("\n")[0]) from None
+
+def _one_description(part: Any, root: Schema) -> Any:
+    """Return a looser schema without intersections. An object keeps the keys of all that describes it."""
+    if not (isinstance(part, dict) and part.keys() & _INTERSECTING):
+        return part
+    if "$ref" in part and not part.keys() & {"properties", "allOf"}:
+        return {"$ref": part["$ref"]}
+    parts = list(conjuncts(part, root))
+    if not (objects := [one for one in parts if isinstance(one.get("properties"), dict)]):
+        telling = next((one for one in parts if "anyOf" in one), None)
+        return (
+            {"anyOf": telling["anyOf"]}
+            if telling
+            else {key: value for key, value in merge(parts).items() if key not in {*_INTERSECTING, "$defs"}}
+        )
+    return {
+        "type": merge(parts).get("type", "object"),
+        "properties": {key: value for one in reversed(objects) for key, value in one["properties"].items()},
+        "required": list(dict.fromkeys(key for one in parts for key in one.get("required", []))),
+        # The keys of an alternative, or of a pattern, are no longer named.
+        "additionalProperties": any(
+            one.keys() & {"anyOf", "patternProperties"} or one.get("additionalProperties") for one in parts
+        ),
+    }
+
+
+def _keys_named_by(keyword: str, rule: Any, root: Schema) -> list[Any]:
+    """Return the keys that the consequence of a condition describes or asks for."""
+    rules = list(rule.values()) if keyword.startswith("dependent") and isinstance(rule, dict) else [rule]
+    lists: list[Any] = [one for one in rules if isinstance(one, list)]
+    lists += [
+        part.get(key) for one in rules for part in conjuncts(one, root) for key in ("properties", "required")
+    ]
+    return [key for keys in lists if isinstance(keys, list | dict) for key in keys]
+
+
+def _allow_keys(part: Schema, keys: list[Any]) -> None:
+    """Name more keys in an object, which would else be narrowed to those that it names already."""
+    if isinstance(named := part.get("properties"), dict) and "patternProperties" not in part:
+        others = part.get("additionalProperties", True)
+        named |= {key: deepcopy(others) for key in keys if isinstance(key, str) and key not in named}
 
 
 def _is_unsupported(key: str, part: Schema, root: Schema) -> bool:
@@ -132,10 +161,9 @@ def _is_unsupported(key: str, part: Schema, root: Schema) -> bool:
         "properties": dict.fromkeys(named, True) if isinstance(named := part.get("properties"), dict) else {},
         "required": part.get("required", []),
     }
-    value = resolve(root, part[key].get("$ref")) or part[key] if isinstance(part[key], dict) else part[key]
-    if key in ("prefixItems", "patternProperties") or (key == "additionalItems" and "items" in part):
-        return False  # Their subschemas are looked at in turn.
-    return bool(objection({key: value} | (beside if key in (*_COUNTS_OF_KEYS, "propertyNames") else {})))
+    if key in ("prefixItems", "patternProperties", "propertyNames"):
+        return False  # Their subschemas are looked at in turn, or narrowed.
+    return bool(objection({key: part[key]} | (beside if key in _COUNTS_OF_KEYS else {})))
 
 
 def _split_look_arounds(pattern: str) -> list[str]:
