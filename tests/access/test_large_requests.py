@@ -1,7 +1,10 @@
 """A large request is refused as early as it can be, and what it costs is not multiplied. bench/stalls.py times that."""
 
+import asyncio
 import json
 import random
+import threading
+from contextlib import closing
 
 import pytest
 from fastapi.routing import APIRoute
@@ -9,6 +12,7 @@ from fastapi.routing import APIRoute
 import corral
 from corral.apis.common.errors import HttpError
 from corral.config.options import Options
+from corral.config.server import AuthConfig, LogConfig, RequestLimits
 from corral.core.cancellation import Cancelled, cancelled_when
 from corral.core.requests import Generate
 from corral.engine.prompt import TokenizedPrompt
@@ -16,6 +20,7 @@ from corral.engine.request import RequestState
 from corral.llama.model import Model
 from corral.server import large_bodies
 from corral.server.app import _ROUTERS
+from corral.server.state import AppState
 from tests.serving import serving
 
 CHAT = "/v1/chat/completions"
@@ -105,6 +110,25 @@ def test_a_huge_body_is_parsed_in_pieces_to_the_same_value(monkeypatch, encoding
     ):
         with pytest.raises(HttpError, match="not valid JSON"):
             large_bodies._parsed([data])
+
+
+def test_a_tenant_gets_no_second_thread_by_leaving():
+    async def leave_and_come_back():
+        state = AppState(
+            engine, host="127.0.0.1", auth=AuthConfig(), limits=RequestLimits(), logs=LogConfig()
+        )
+        released = threading.Event()
+        left = asyncio.create_task(state.aside("ann", released.wait))
+        await asyncio.sleep(0)
+        left.cancel()
+        again = asyncio.create_task(state.aside("ann", released.is_set))
+        for _ in range(3):
+            await state.aside("bob", lambda: None)
+        released.set()
+        return await again
+
+    with closing(corral.AsyncEngine()) as engine:
+        assert asyncio.run(leave_and_come_back())
 
 
 def test_max_stops_can_be_raised(server):

@@ -227,6 +227,19 @@ def test_props_and_health(http, dense):
     assert http.get("/v1/health").json() == {"status": "ok"}
 
 
+def test_props_leaves_an_unloaded_model_asleep_unless_its_settings_have_changed(http):
+    def described():
+        props = http.get("/props", params={"model": "scripted"}).json()
+        return props["n_ctx"], props["is_sleeping"]
+
+    post(http, "/corral/load", model="scripted", settings={"context": 256})
+    assert described() == (256, False)
+    post(http, "/corral/unload", model="scripted")
+    assert described() == (2048, False)
+    post(http, "/corral/unload", model="scripted")
+    assert described() == (2048, True)
+
+
 def test_embeddings_in_each_norm(http):
     def vector(norm):
         [item] = post(http, "/embedding", model="embedder", content="a cat", embd_normalize=norm)

@@ -10,6 +10,7 @@ from corral.apis.responses.store import ResponseStore
 from corral.client.async_engine import AsyncEngine
 from corral.config.options import AdapterScale
 from corral.config.server import AuthConfig, LogConfig, RequestLimits
+from corral.core.model_info import ModelFacts
 from corral.server.abort import AbortRegistry
 from corral.server.middleware.auth import AccessPolicy
 from corral.server.observability.requests import Monitor
@@ -40,6 +41,8 @@ class AppState:
         self.adapters: dict[str, tuple[AdapterScale, ...]] = {}
         """The LoRA scales for a request that gives none, by the model's own name."""
         self.pulls = Pulls(engine)
+        self.described: dict[str, tuple[str, ModelFacts]] = {}
+        """The facts that /props last gave of each model, with the key of the files and settings that they hold for."""
         self.responses = ResponseStore()
         self.generations: defaultdict[str, AbortRegistry] = defaultdict(AbortRegistry)
         """The generations that can be polled and aborted, by tenant."""
@@ -49,5 +52,14 @@ class AppState:
 
     async def aside(self, tenant: str, work: Callable[[], T]) -> T:
         """Do long work on a thread. Threads share one core, so each tenant gets one at a time."""
-        async with self._turns[tenant]:
-            return await asyncio.to_thread(work)
+        await (turn := self._turns[tenant]).acquire()
+
+        def end_turn(done: asyncio.Future[T]) -> None:
+            turn.release()
+            if not done.cancelled():
+                done.exception()  # If the client has left, nobody else takes it, and asyncio would log it.
+
+        # A thread cannot be stopped, so the turn lasts as long as the work, even if its client leaves.
+        result = asyncio.ensure_future(asyncio.to_thread(work))
+        result.add_done_callback(end_turn)
+        return await asyncio.shield(result)

@@ -1,5 +1,6 @@
 """llama-server's own routes. Those that it shares with OpenAI and Anthropic are in their modules."""
 
+import asyncio
 from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any, TypeVar
@@ -105,8 +106,15 @@ async def embed_either(body: dict[str, Any], serving: Ready, request: Request) -
 
 @router.get("/props")
 async def properties(serving: Ready, model: str | None = None) -> Response:
-    name = serving.model_name(model)
-    facts, file = await serving.facts(name), await serving.find(name)
+    """Describe a model. That loads it only the first time, since clients keep asking."""
+    name, engine = serving.model_name(model), serving.engine
+    file = await serving.find(name)
+    resolved = await asyncio.to_thread(engine.resolver.look_up, name, trusted=False)
+    key, facts = serving.state.described.get(file.name, ("", None))
+    is_sleeping = key == resolved.model.key and not engine.transport.is_loaded(resolved)
+    if not (facts and is_sleeping):
+        facts = await serving.facts(name)
+        serving.state.described[file.name] = resolved.model.key, facts
     return json_response(
         {
             "default_generation_settings": {"n_ctx": facts.context, "params": settings(defaults_of(file))},
@@ -122,7 +130,7 @@ async def properties(serving: Ready, model: str | None = None) -> Response:
             "build_info": f"corral-{version('corral')}",
             "endpoint_slots": False,
             "endpoint_props": False,
-            "is_sleeping": False,
+            "is_sleeping": is_sleeping,
         }
     )
 
