@@ -4,11 +4,12 @@ The tests are written for models that they download. Here small local models sta
 Corral is run against llama-server too, and counts only if it passes there. The run fails on a difference that
 `DIFFERENCES` does not explain, and on a reason that no longer explains any.
 
-The tests of `SUITES` talk only to the server under test. The other files download from the internet, probe other
-addresses, or are about what Corral does not offer, such as slots, routers, proxies and speech. They are never loaded.
+`llama_server_differences.py` lists the files that run, and the reason for each file and each test that does not.
 """
 
 import argparse
+import base64
+import importlib
 import inspect
 import json
 import os
@@ -19,41 +20,42 @@ import sys
 import tempfile
 import time
 import types
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+import gguf
 import httpx
+import numpy as np
 import platformdirs
 import pytest
 
+from bench.llama_server_differences import DIFFERENCES, LEFT_OUT, NOT_RUN, SUITES
 from corral.catalog import Catalog
-
-SUITES = (
-    *("basic", "chat_completion", "compat_anthropic", "compat_oai_responses", "completion", "ctx_shift"),
-    *("embedding", "ignore_eos", "infill", "rerank", "template", "tokenize", "tool_call"),
-)
-LEFT_OUT = (
-    "test_anthropic_vision_base64_with_multimodal_model",  # It downloads an image.
-    "test_server_multiple_addresses",  # It listens on further addresses.
-    "test_pinned_request_on_busy_slot",  # It generates for minutes, to test the addressing of slots.
-)
+from tests import multimodal, tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAND_INS = {
     "ggml-org-dev/test-model-stories260K": SMOL,
     "ggml-org-dev/test-model-stories260K-infill": SMOL,
+    "ggml-org-dev/stories15M_MOE": SMOL,
     "ggml-org-dev/bert-bge-small-GGUF": "sentence-transformers/all-MiniLM-L6-v2",
     "ggml-org-dev/jina-reranker-v1-tiny-en-GGUF": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
+SMOL_WIDTH = 576
+SEEING = "ggml-org-dev/tinygemma3-GGUF:Q8_0"
+"""A tiny Gemma 3 and its projector, both with random weights, stand in for this."""
 # Three of SmolLM2's control tokens serve to fill in the middle.
 INFILL_TOKENS = [
     f"tokenizer.ggml.fim_{mark}_token_id=int:{id}" for mark, id in (("pre", 3), ("suf", 4), ("mid", 5))
 ]
 # llama-server answers to any model's name, and the tests send these.
 OTHER_NAMES = (
+    "gpt-3.5-turbo",
     "gpt-3.5-turbo-instruct",
     "gpt-4.1",
     "davinci-002",
@@ -61,64 +63,6 @@ OTHER_NAMES = (
     "test",
     "llama-2",
 )
-
-DIFFERENCES: dict[str, tuple[str, ...]] = {
-    "Embeddings take no token ids, which OpenAI's clients make with another tokenizer.": (
-        "test_embedding_mixed_input*",
-    ),
-    "An input gets one pooled vector, and never one for each token.": ("test_embedding_pooling_none*",),
-    "Too long an input is refused in OpenAI's words, which its clients look for.": (
-        "test_embedding_error_prompt_too_long",
-        "test_context_size_exceeded*",
-    ),
-    "The test reads llama-server's log.": ("test_rerank_skips_prompt_cache*",),
-    "/models lists every name that a request may use, without aliases, tags or events.": (
-        "test_server_model*",
-    ),
-    "Clients cannot address slots.": ("test_server_slots", "test_cancel_request"),
-    "A template gets the nearest effort that it takes, so it refuses none.": (
-        "test_reasoning_effort_rejected_by_template",
-    ),
-    "A stream may have a chunk with empty content, as OpenAI's has.": (
-        "test_completion_without_tool_call_fast*STREAMED*",
-        "test_chat_completion_with_timings_per_token",
-        "test_logprobs_stream",
-    ),
-    "Deferred tools are offered at once, so that the prompt's start never changes.": (
-        "test_deferred_tool_reference",
-    ),
-    "A reply has no __verbose. /apply-template shows the prompt.": (
-        "test_chat_template_assistant_prefill*",
-        "test_chat_template_continue_final_message_vllm_compat",
-        "test_verbose_debug",
-    ),
-    "Of llama.cpp's built-in templates, there is only chatml.": (
-        "test_apply_chat_template",
-        "test_chat_template_continue_final_message_mutual_exclusion",
-    ),
-    "A history may end in two messages of the assistant.": ("test_invalid_chat_completion_req?messages7?",),
-    "There is no return_progress or post_sampling_probs.": (
-        "test_return_progress*",
-        "test_responses_stream_with_llama_telemetry",
-        "test_n_probs_post_*",
-    ),
-    "A seed draws other tokens than llama-server's. With this one, the stand-in ends its reply at once.": (
-        "test_completion_parallel_slots*",
-    ),
-    "ignore_eos is reported by its name, and not as a logit_bias.": ("test_ignore_eos_populates_logit_bias",),
-    "A constraint decides where its reply ends, so ignore_eos is no error beside it.": (
-        "test_ignore_eos_with_grammar_rejected*",
-    ),
-    "A new image for a text model is a 400. Clients would repeat a request that gets a 500.": (
-        "test_anthropic_tool_result_with_image",
-        "test_anthropic_vision_format_accepted",
-    ),
-    "An empty list of messages is refused.": ("test_anthropic_empty_messages",),
-    "Reasoning is off by default in Anthropic's API and on in OpenAI's, so their prompts differ.": (
-        "test_anthropic_tool_reference",
-    ),
-}
-"""Each reason for a difference, with the patterns of the tests that it explains."""
 
 _PEER_VARIABLE = "LLAMA_SERVER_BIN_PATH"
 
@@ -134,6 +78,9 @@ def main() -> None:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"{min(unknown)} is not among the suites that can run here")
     folder = arguments.source.resolve() / "tools/server/tests"
+    files = {file.stem.removeprefix("test_") for file in folder.glob("unit/test_*.py")}
+    if unlisted := files ^ {*SUITES, *NOT_RUN}:
+        sys.exit(f"The files of tests are not those in SUITES and NOT_RUN: {', '.join(sorted(unlisted))}")
 
     ours = run(folder, [f"unit/test_{suite}.py" for suite in arguments.suites])
     failed = [test for test, (outcome, _) in ours.items() if outcome == "failed"]
@@ -211,6 +158,8 @@ def _outcome(case: ElementTree.Element) -> tuple[str, tuple[str, str]]:
 
 def pytest_configure() -> None:
     sys.modules["wget"] = types.ModuleType("wget")  # The tests' helpers import it, to download.
+    utils: Any = importlib.import_module("utils")
+    utils.download_file = lambda url: url  # A start puts a local file in the place of each.
     sys.addaudithook(_refuse_other_hosts)
 
 
@@ -229,29 +178,95 @@ def _corral(tmp_path_factory: pytest.TempPathFactory) -> Any:
     server.stop()
 
 
-@pytest.fixture(autouse=True)
-def _replace_start(
-    _corral: "_Corral", monkeypatch: pytest.MonkeyPatch, request: pytest.FixtureRequest
-) -> Any:
-    utils: Any = sys.modules["utils"]
-    start_peer, catalog = (
-        utils.ServerProcess.start,
+class _Files(NamedTuple):
+    """The local files that stand in for those of a test."""
+
+    model: str
+    overrides: list[str]
+    projector: str | None
+    adapters: list[str]
+    draft: str | None
+
+
+@pytest.fixture(scope="session")
+def _stand_ins(tmp_path_factory: pytest.TempPathFactory) -> Callable[[Any], _Files]:
+    folder, catalog = (
+        tmp_path_factory.mktemp("files"),
         Catalog(Path(platformdirs.user_cache_dir("corral-tests"))),
     )
+    seeing, projector = (
+        tiny.write(folder / "seeing.gguf", "window"),
+        multimodal.write_projector(folder / "eye.gguf"),
+    )
+    adapter = _write_adapter(folder / "adapter.gguf")
 
-    def start(server: Any, timeout_seconds: int = 120) -> None:
+    def files_of(server: Any) -> _Files:
+        if server.model_hf_repo == SEEING:
+            server.n_ctx = 4096  # The stand-in has a token for each letter.
+            return _Files(str(seeing), [], None if server.no_mmproj else str(projector), [], None)
         if server.model_hf_repo not in STAND_INS or server.model_file:
             pytest.skip("No local model stands in for this test's.")
-        model = catalog.resolve(STAND_INS[server.model_hf_repo]).path
+        model = str(catalog.resolve(STAND_INS[server.model_hf_repo]).path)
         overrides = INFILL_TOKENS if server.model_hf_repo.endswith("-infill") else []
-        server.server_port = _corral.port
+        adapters = [str(adapter) for _ in server.lora_files or ()]
+        return _Files(model, overrides, None, adapters, server.model_draft and model)
+
+    return files_of
+
+
+def _write_adapter(path: Path) -> Path:
+    """Write a LoRA adapter for SmolLM2 with random weights, which are large enough to change its words."""
+    writer, rng = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    for layer, (half, shape) in product(range(8), {"a": (4, SMOL_WIDTH), "b": (SMOL_WIDTH, 4)}.items()):
+        weights = rng.normal(0, 0.3, shape).astype(np.float32)
+        writer.add_tensor(f"blk.{layer}.attn_output.weight.lora_{half}", weights)
+    tiny.finish(writer)
+    return path
+
+
+def _local_image(name: str) -> str:
+    """Stand in for the tests' `get_img_url`, so that neither they nor a server fetch anything."""
+    if name.startswith("http"):
+        pytest.skip("The test would have the server fetch from the internet.")
+    if not name.startswith("IMG_"):
+        return name
+    data = base64.b64encode(multimodal.noise(int(name[-1]))).decode()
+    return f"data:image/png;base64,{data}" if "_UR" in name else data
+
+
+@pytest.fixture(autouse=True)
+def _replace_start(
+    _corral: "_Corral",
+    _stand_ins: Callable[[Any], _Files],
+    monkeypatch: pytest.MonkeyPatch,
+    request: pytest.FixtureRequest,
+) -> Any:
+    utils: Any = sys.modules["utils"]
+    start_peer = utils.ServerProcess.start
+    monkeypatch.setattr(request.module, "get_img_url", _local_image, raising=False)
+
+    def start(server: Any, timeout_seconds: int = 120) -> None:
+        files, server.server_port = _stand_ins(server), _corral.port
         if not os.environ[_PEER_VARIABLE]:
             counts_cache = re.search("cache_n|cached_tokens", inspect.getsource(request.function))
-            return _corral.start(server, model, overrides, cold=bool(counts_cache))
+            return _corral.start(server, files, cold=bool(counts_cache))
+        local = {
+            "model_file": files.model,
+            "model_hf_repo": None,
+            "model_hf_file": None,
+            "offline": True,
+            "override_kv": ",".join(files.overrides),
+            "lora_files": files.adapters,
+            "model_draft": files.draft,
+            "n_threads": 1,
+        }
         with monkeypatch.context() as patch:
-            local = {"model_file": str(model), "model_hf_repo": None, "model_hf_file": None, "offline": True}
-            for name, value in (local | {"override_kv": ",".join(overrides), "n_threads": 1}).items():
+            for name, value in local.items():
                 patch.setattr(server, name, value)
+            if files.projector:
+                patch.setenv("LLAMA_ARG_MMPROJ", files.projector)
             return start_peer(server, timeout_seconds)
 
     monkeypatch.setattr(utils.ServerProcess, "start", start)
@@ -267,17 +282,24 @@ class _Corral:
         self.port, self._home = port, home
         self._http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
         self._process: subprocess.Popen[bytes] | None = None
-        self._name, self._entries = "", ""
+        self._flags: list[str] = []
+        self._entries = ""
 
-    def start(self, server: Any, model: Path, overrides: list[str], *, cold: bool) -> None:
-        """Serve `model` with the keys that stand for the flags of llama-server's `server`.
+    def start(self, server: Any, files: _Files, *, cold: bool) -> None:
+        """Serve `files` with the keys that stand for the flags of llama-server's `server`.
 
         With `cold`, the model is loaded afresh even if its keys are the last test's, so that nothing is cached.
         """
         template_file = server.chat_template_file and str(Path(server.chat_template_file).resolve())
         keys = {
-            "model": str(model),
-            "overrides": overrides,
+            "model": files.model,
+            "overrides": files.overrides,
+            "mmproj": files.projector,
+            "lora": files.adapters,
+            "draft_model": files.draft,
+            "n_draft": server.spec_draft_n_max,
+            "keep_alive": server.sleep_idle_seconds,
+            "embeddings": bool(files.projector and server.server_embeddings),
             "threads": 1,
             "cache_disk": 0,
             "context": server.n_ctx and server.n_ctx // (1 if server.kv_unified else server.n_slots or 1),
@@ -296,11 +318,14 @@ class _Corral:
         name = (server.model_alias or "model").split(",")[0]
         models = self._home / "models.yaml"
         entries = json.dumps([keys | {"name": one} for one in dict.fromkeys([name, *OTHER_NAMES])])
-        if entries == self._entries and not cold:
+        flags = ["--default-model", name, *_access_flags(server)]
+        # The scales that a test gives to adapters last as long as the server.
+        restarts = flags != self._flags or bool(files.adapters)
+        if entries == self._entries and not (cold or restarts):
             return
         models.write_text(entries)
         self._entries = ""
-        if name != self._name:
+        if restarts:
             self.stop()
             command = [
                 sys.executable,
@@ -309,17 +334,16 @@ class _Corral:
                 "serve",
                 "--port",
                 str(self.port),
-                "--default-model",
-                name,
+                "--config-file",
+                str(models),
             ]
             environment = os.environ | {"CORRAL_HOME": str(self._home)}
-            self._process, self._name = (
-                subprocess.Popen([*command, "--config-file", models], env=environment),
-                name,
-            )
+            self._process = subprocess.Popen([*command, *flags], env=environment)
+            self._flags = [] if files.adapters else flags
             self._wait_until_healthy()
-        for action in ("unload", "load"):
-            self._http.post(f"/corral/{action}", json={"model": name}).raise_for_status()
+        key = {"x-api-key": server.api_key or ""}
+        for action in ("load",) if restarts else ("unload", "load"):
+            self._http.post(f"/corral/{action}", json={"model": name}, headers=key).raise_for_status()
         self._entries = entries
 
     def _wait_until_healthy(self) -> None:
@@ -328,13 +352,22 @@ class _Corral:
                 if self._http.get("/health").is_success:
                     return
             time.sleep(0.1)
-        self._name = ""
+        self._flags = []
         raise RuntimeError("Corral did not start.")
 
     def stop(self) -> None:
         if self._process:
             self._process.terminate()
             self._process.wait()
+
+
+def _access_flags(server: Any) -> list[str]:
+    """Return the flags for llama-server's key and origins. By default it lets every origin in."""
+    flags = [f"--api-key={server.api_key}"] if server.api_key else []
+    for origin in (server.cors_origins or "*").replace(" ", "").split(","):
+        if origin != "localhost":
+            flags += [f"--allow-origin={origin}", f"--allow-host={origin.rpartition('/')[2]}"]
+    return flags
 
 
 if __name__ == "__main__":
