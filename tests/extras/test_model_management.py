@@ -183,6 +183,20 @@ def test_a_pull_that_hangs_can_be_stopped_and_then_resumes(http, hub):
     assert (first, all(later)) == (0, True)
 
 
+def test_a_pull_that_a_restart_interrupts_is_listed_and_resumes(hub, env, tmp_path):
+    name, env = "acme/slow:Q4_K_M", env | {"CORRAL_HOME": str(tmp_path)}
+    hub.go_on.clear()
+    hub.cut_at, hub.cut_once = 100_000, True
+    with serving(env=env) as first:
+        first.http.post("/corral/pull", json={"model": name})
+        assert eventually(lambda: pulls(first.http)[name]["done_bytes"])
+    hub.go_on.set()
+    with serving(env=env) as second:
+        left = pulls(second.http)[name]
+        assert (left["state"], pull(second.http, name)["state"]) == ("stopped", "done")
+    assert hub.downloads[-1] == ("m-Q4_K_M.gguf", left["done_bytes"])
+
+
 def test_a_failed_pull_is_listed_by_any_process_and_discarding_it_spares_the_model(http, hub, home):
     def unfinished():
         return [one.name for one in Catalog(home).workspaces.unfinished()]
@@ -191,6 +205,8 @@ def test_a_failed_pull_is_listed_by_any_process_and_discarding_it_spares_the_mod
     assert "not found" in pull(http, "acme/none")["error"]
     hub.cut_at, hub.cut_once, hub.failures = 100_000, True, {"GET": [0, 403]}
     assert "HTTP 403" in pull(http, name)["error"]
+    hub.failures = {"list": [403]}
+    assert pull(http, name)["done_bytes"] == 100_000
     assert pull(http, "acme/tiny")["state"] == "done"
     assert unfinished() == [name]
     for model, freed_bytes in [(name, 100_000), ("acme/none", 0)]:
@@ -210,7 +226,7 @@ def test_files_that_name_no_model_can_be_discarded_but_not_while_another_program
     assert http.post("/corral/pull/discard", json={"model": "old-1234"}).status_code == 404
 
 
-def test_a_search_answers_as_the_terminals_does(http, env):
+def test_a_search_answers_as_the_terminals_does(http, hub, env):
     found = subprocess.run([*CORRAL, "search", "tiny", "--json"], env=env, capture_output=True, check=True)
     assert (
         http.get("/corral/search", params={"words": "tiny"}).json()["results"]
@@ -218,6 +234,9 @@ def test_a_search_answers_as_the_terminals_does(http, env):
         != []
     )
     assert http.get("/corral/search", params={"words": "?"}).status_code == 400
+    hub.refusal = (403, "Forbidden")
+    assert http.get("/corral/search", params={"words": "tiny"}).status_code == 424
+    hub.refusal = None
 
 
 def test_changes_need_an_admin_key_and_the_servers_own_origin(http, home):

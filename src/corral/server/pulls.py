@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corral.apis.common.errors import HttpError
 from corral.catalog import Step, names
@@ -149,8 +150,12 @@ class Pulls:
         with self._lock:
             self._pulls = {key: pull for key, pull in self._pulls.items() if not pull.is_past}
             own = {key: pull.status for key, pull in self._pulls.items()}
-        others = (one for one in self._engine.catalog.workspaces.unfinished() if _key(one.name) not in own)
-        return [*own.values(), *map(_status_of, others)]
+        left = {_key(one.name): _status_of(one) for one in self._engine.catalog.workspaces.unfinished()}
+        for key, status in own.items():
+            # A pull that has failed at once still has the files of the one that it was to resume.
+            if (files := left.pop(key, None)) and status.state in ("stopped", "failed"):
+                own[key] = replace(status, done_bytes=files.done_bytes)
+        return [*own.values(), *left.values()]
 
 
 def refuse_to_wait(name: str) -> Callable[[], None]:

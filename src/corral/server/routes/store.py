@@ -7,9 +7,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from corral.apis.common.errors import HttpError
 from corral.catalog import Catalog
 from corral.config.base import ConfigModel
-from corral.core.errors import InvalidRequestError, ModelNotFoundError
+from corral.core.errors import DownloadError, InvalidRequestError, ModelNotFoundError
 from corral.server.pulls import refuse_to_wait
 from corral.server.serving import Admin, Ready
 from corral.server.sse import json_response
@@ -37,7 +38,10 @@ async def search(
 
         return search(words, limit)
 
-    return json_response({"results": await asyncio.wrap_future(_searches.submit(find))})
+    try:
+        return json_response({"results": await asyncio.wrap_future(_searches.submit(find))})
+    except DownloadError as error:  # The fault is the hub's, and clients repeat a request that gets a 500.
+        raise HttpError(424, str(error), "hub_failed") from error
 
 
 @router.get("/pulls")

@@ -42,7 +42,8 @@ export function modelRow(model, refresh) {
   }
 
   function remove() {
-    const consequence = "It is unloaded, and deleted from the server's disk with its saved settings.";
+    const consequence =
+      "It is unloaded and deleted, with its saved settings and any stopped download from its repository.";
     confirmDeletion(model.name, consequence, () =>
       json("corral/remove", { body: { model: model.name } }).finally(refresh),
     );
