@@ -17,6 +17,8 @@ from tests.webui.sample_data import HOSTILE_NAME, SCRIPTS
 
 _PATIENCE_MILLISECONDS = 30_000
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+# The browser alone maps this name to loopback. A page there is no secure context, like one on another machine.
+_LAN_HOST = "corral.internal"
 _WATCH_THE_POLICY = (
     "addEventListener('securitypolicyviolation', (event) => reportFault(event.violatedDirective))"
 )
@@ -44,6 +46,7 @@ def site(tmp_path_factory, hub):
     folder, home = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("page")
     model = scripted.write(folder / "scripted.gguf", SCRIPTS, context=2**16)
     shutil.copy(model, folder / f"{HOSTILE_NAME}.gguf")
+    scripted.write(folder / "short.gguf", SCRIPTS, context=512)
     (folder / "broken.gguf").write_text("<!DOCTYPE html>")
     tiny.write(home / "eyes.gguf")
     multimodal.write_projector(home / "mmproj.gguf")
@@ -65,28 +68,33 @@ def browser():
     path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     assert path, "These tests need `chromium-headless-shell` or `chromium` on the PATH."
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+        flags = [*_QUIET, f"--host-resolver-rules=MAP {_LAN_HOST} 127.0.0.1", "--no-proxy-server"]
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @pytest.fixture
 def visit(browser, site):
-    """Opens the page. Afterwards, nothing may have been thrown, broken the policy or left the server."""
-    faults, contexts, url = [], [], site.server.url
+    """Opens the page. Afterwards, nothing may have been thrown, broken the policy or left the server.
 
-    def check(request):
-        if not request.url.startswith(f"{url}/"):
-            faults.append(request.url)
+    A `script` runs before the page's own, in each tab.
+    """
+    faults, contexts = [], []
 
-    def visit(section="chat", key="admin", **device):
+    def visit(section="chat", key="admin", *, on_lan=False, script="", **device):
+        def check(request):
+            if not request.url.removeprefix("blob:").startswith(f"{url}/"):
+                faults.append(request.url)
+
+        url = site.server.url.replace("127.0.0.1", _LAN_HOST) if on_lan else site.server.url
         stored = [{"name": "corral.1.key", "value": json.dumps(site.keys[key])}] if key else []
         state = {"origins": [{"origin": url, "localStorage": stored}]}
         contexts.append(context := browser.new_context(storage_state=state, **device))
         context.set_default_timeout(_PATIENCE_MILLISECONDS)
         context.on("request", check)
         context.expose_function("reportFault", lambda fault: faults.append(fault))
-        context.add_init_script(_WATCH_THE_POLICY)
+        context.add_init_script(f"{_WATCH_THE_POLICY}; {script}")
+        context.on("weberror", lambda thrown: faults.append(thrown.error.stack or thrown.error.message))
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error.stack))
         page.goto(f"{url}/#{section}")
         return page
 

@@ -41,8 +41,11 @@ def test_a_key_is_asked_for_when_needed_and_kept(visit, site):
         page.keyboard.press("Enter")
 
     page = visit("models", key=None)
+    advice = "This server needs an API key. Whoever runs the server can give you one."
+    expect(page.get_by_role("dialog").locator("p")).to_have_text(advice)
     button(page, "Cancel").click()
     expect(page.get_by_role("heading", name="This server needs a key")).to_be_visible()
+    expect(page.locator("main p")).to_have_text(advice)
     button(page, "Try again").click()
     with page.expect_response(
         lambda response: response.request.headers.get("authorization") == "Bearer wrong"
@@ -66,8 +69,7 @@ def test_a_chat_needs_only_the_keyboard(visit):
         page.keyboard.press(key)
     expect(text_of(last_reply(page))).to_have_text("Hello there.")
     assert page.locator(".bubble").text_content() == "H\ni"
-    for key in ("Shift+Tab", "Shift+Tab"):
-        page.keyboard.press(key)
+    page.keyboard.press("Shift+Tab")
     expect(button(page, "Retry")).to_be_focused()
 
 
@@ -105,7 +107,7 @@ def test_a_lost_server_is_reported(visit):
     expect(field(page, "Message")).to_be_visible()
     page.context.set_offline(True)
     say(page, "Hi")
-    expect(last_reply(page).get_by_role("alert")).to_contain_text("cannot be reached")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     page.context.set_offline(False)
     button(page, "Retry").click()
     expect(text_of(last_reply(page))).to_have_text("Hello there.")

@@ -1,10 +1,20 @@
-import re
-
 from playwright.sync_api import expect
 
-from tests import multimodal
 from tests.processes import eventually
-from tests.webui.actions import button, field, last_reply, say, sent, set_option, text_of
+from tests.webui.actions import (
+    button,
+    converse,
+    delete,
+    field,
+    last_reply,
+    messages,
+    pace_replies,
+    release,
+    say,
+    sent,
+    set_option,
+    text_of,
+)
 from tests.webui.sample_data import HOSTILE_NAME, HOSTILE_REPLY
 
 
@@ -58,31 +68,14 @@ def test_hostile_replies_messages_and_names_stay_text(visit):
     expect(page.locator("main :is(img, script, style, b)")).to_have_count(0)
 
 
-def test_reasoning_is_folded_and_goes_back_with_the_history(visit):
-    page = visit()
-    say(page, "Think")
-    reply = last_reply(page)
-    expect(text_of(reply)).to_have_text("Hello there.")
-    expect(reply.get_by_text("Let me see.")).to_be_hidden()
-    reply.get_by_text("Reasoning").click()
-    expect(reply.get_by_text("Let me see.")).to_be_visible()
-    assert say(page, "Leave")["messages"][1] == {
-        "role": "assistant",
-        "content": "Hello there.",
-        "reasoning_content": "Let me see.",
-    }
-
-
 def test_edit_retry_keep_and_delete(visit):
     page = visit()
-    for text in ("One", "Two"):
-        say(page, text)
-        last_reply(page)
+    converse(page, "One", "Two")
     button(page, "Edit").first.click()
     field(page, "Edited message").fill("Leave")
     asked = sent(page, button(page, "Save and send").click)
     assert asked["messages"] == [{"role": "user", "content": "Leave"}]
-    expect(text_of(last_reply(page))).to_have_text("Goodbye.")
+    expect(messages(page)).to_have_text(["Leave", "Goodbye."])
     assert sent(page, button(page, "Retry").click) == asked
 
     button(last_reply(page), "Edit").click()
@@ -93,8 +86,7 @@ def test_edit_retry_keep_and_delete(visit):
     page.reload()
     expect(page.locator(".bubble, article > .prose")).to_have_text(["Leave", "Farewell."])
 
-    button(page, "Delete Leave").click()
-    button(page, "Delete").click()
+    delete(page, "Leave")
     expect(page.get_by_text("No conversations yet.")).to_be_visible()
     page.reload()
     expect(page.get_by_text("No conversations yet.")).to_be_visible()
@@ -105,7 +97,7 @@ def test_a_reply_streams_and_stopping_frees_the_model(visit, site):
         return sum(model["running"] for model in site.server.http.get("/corral/models").json()["models"])
 
     page = visit()
-    set_option(page, "Output", "ignore_eos", "on")
+    set_option(page, "ignore_eos", "on")
     say(page, "Hi")
     expect(page.locator("[aria-busy=true]")).to_contain_text("Hello there.")
     assert running() == 1
@@ -114,50 +106,12 @@ def test_a_reply_streams_and_stopping_frees_the_model(visit, site):
     expect(last_reply(page).locator("footer")).to_contain_text("Stopped")
     eventually(lambda: running() == 0)
 
-    button(page, "Retry").click()
-    expect(page.locator("[aria-busy=true]")).to_contain_text("Hello there.")
-    page.reload()
-    expect(last_reply(page).get_by_role("alert")).to_contain_text(re.compile("cut off|cannot be reached"))
 
-
-def test_settings_are_sent_only_once_set_and_refusals_are_shown(visit):
+def test_a_double_click_sends_and_does_not_stop(visit):
     page = visit()
-    assert say(page, "Hi").keys() == {"model", "messages", "stream", "stream_options"}
-    last_reply(page)
-    set_option(page, "Output", "stop", '[" there"]')
-    set_option(page, "", "System prompt", "Be brief.")
-    page.reload()
-    assert say(page, "Hi")["messages"][0] == {"role": "system", "content": "Be brief."}
-    expect(text_of(last_reply(page))).to_have_text("Hello")
-    set_option(page, "Constraints", "regex", "(")
-    say(page, "Hi")
-    expect(last_reply(page).get_by_role("alert")).to_contain_text("regex")
-
-
-def test_an_image_reaches_a_model_that_sees(visit):
-    page = visit()
-    field(page, "Model").select_option("eyes")
-    expect(field(page, "temperature")).to_have_attribute("placeholder", "0.25")
-    picture = {"name": "a.png", "mimeType": "image/png", "buffer": multimodal.noise()}
-    page.locator("input[type=file]").set_input_files(picture)
-    expect(button(page, "Remove the image")).to_be_visible()
-    image, _ = say(page, "What is it?")["messages"][0]["content"]
-    assert image["image_url"]["url"].startswith("data:image/png;base64,")
-    expect(last_reply(page).locator("footer")).to_contain_text("token")
-    expect(page.get_by_role("article").locator("img")).to_have_js_property("naturalWidth", 48)
-
-    button(page, "Edit").first.click()
-    page.get_by_label("Keep the images").uncheck()
-    assert sent(page, button(page, "Save and send").click)["messages"][0]["content"] == "What is it?"
-
-
-def test_a_story_is_continued_as_plain_text(visit):
-    page = visit()
-    button(page, "New story").click()
-    story = field(page, "Story")
-    story.fill("She said: Good")
-    assert sent(page, lambda: story.press("Control+Enter"))["prompt"] == "She said: Good"
-    expect(story).to_have_value("She said: Goodbye.")
-    assert sent(page, button(page, "Retry").click)["prompt"] == "She said: Good"
-    button(page, "Undo").click()
-    expect(story).to_have_value("She said: Good")
+    pace_replies(page)
+    field(page, "Message").fill("Hi")
+    button(page, "Send").dblclick()
+    release(page)
+    expect(messages(page)).to_have_text(["Hi", "Hello there."])
+    expect(last_reply(page).locator("footer")).to_contain_text("tokens")

@@ -7,10 +7,21 @@ let asking = null;
 
 export const currentKey = () => getPreference("key", "");
 
+/** Rewrites the server's advice on keys, which tells programmers what headers to send, for people. */
+export function inPlainWords(message) {
+  return message.replace(/Send one as `Authorization.*/, "Whoever runs the server can give you one.");
+}
+
 /** Resolves to whether a key was entered. Requests that are refused together share one dialog. */
 export function askForKey(reason) {
   asking ??= new Promise((resolve) => {
-    const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
+    const input = h("input", {
+      type: "password",
+      required: true,
+      pattern: "[ -~]+",
+      title: "A key has only English letters, digits and punctuation.",
+      autocomplete: "off",
+    });
     const keep = (key) => {
       setPreference("key", key);
       dialog.close(key && "entered");
@@ -22,7 +33,7 @@ export function askForKey(reason) {
     const dialog = openDialog(
       "Enter a key",
       () => keep(input.value.trim()),
-      h("p.faint", withCode(reason)),
+      h("p.faint", withCode(inPlainWords(reason))),
       h("label.field", h("span", "Key"), input),
       h(
         "footer",

@@ -74,7 +74,7 @@ function menu(choices, defaultValue) {
 /** Creates a box to type in. It is never a number input, which drops the keys that it dislikes: 0,2 becomes 2. */
 function box(type, defaultValue) {
   const properties = {
-    placeholder: formatValue(defaultValue) || "default",
+    placeholder: formatValue(defaultValue).replace(/^\[\]$/, "none") || "default",
     spellcheck: false,
     autocomplete: "off",
   };

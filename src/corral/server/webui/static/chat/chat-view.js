@@ -1,109 +1,161 @@
 // A chat: its messages, and the composer under them.
+//
+// A retry or an edit changes the stored chat only once the model has written something. So a request that fails
+// leaves all as it was, with the edit still in its editor.
 
-import { emptyState, fill, h } from "../dom.js";
+import { emptyState, fill, h, problem } from "../dom.js";
 import { composer } from "./composer.js";
+import { followEnd } from "./following.js";
 import { generate } from "./generate.js";
+import { historyOf } from "./history.js";
 import { messageView } from "./message.js";
-import { chosenOptions, systemPrompt } from "./options.js";
+import { modelOf } from "./model.js";
+import { Drafts, NEXT } from "./store/drafts.js";
+import { ROOT, adding, childrenOf, choosing, imagesOf, newNode, pathOf, storing } from "./store/versions.js";
 
-const NEAR_THE_END_PIXELS = 60;
-
-export function chatView(conversation, save) {
-  const { messages } = conversation;
-  const list = h("div.messages", { role: "log" });
+/** Creates the view. `requestFields` gives a request's model and options, or null if the user must mend them first. */
+export function chatView(chat, requestFields) {
+  const drafts = new Drafts(chat);
+  const welcome = emptyState("What shall we work on?", h("p", "Conversations are kept in this browser."));
+  const boundary = h(
+    "p.boundary",
+    "The model no longer sees the messages above: they do not fit its context.",
+  );
+  const list = h("div.messages", { role: "log" }, welcome);
   const scroller = h("div.scroller", list);
-  const input = composer(send, stop);
-  const element = h("div.chat-view", scroller, input.element);
+  const failure = h("div.failure");
+  const input = composer(drafts, { send, stop });
+  const element = h("div.chat-view", scroller, failure, input.element);
+  const goToEnd = followEnd(scroller, list);
+  const views = [];
+  /** The request under way: its `controller`, its `reply`, and until that begins the path that is `awaited`. */
   let running;
 
-  function stop() {
-    running?.abort();
+  function send({ text, images }) {
+    const fields = requestFields();
+    if (!fields) return;
+    const question = newNode(pathOf(chat).at(-1)?.id ?? ROOT, { role: "user", text, images });
+    chat.set({ ...adding(question), model: fields.model });
+    drafts.discard(NEXT);
+    answer(pathOf(chat), fields);
   }
 
-  function send(text, images) {
-    messages.push({ role: "user", text, images });
-    answer(messages.length);
+  function retry(message) {
+    const fields = !running && requestFields();
+    if (fields) answer(message.role === "user" ? pathOf(chat) : before(message), fields);
   }
 
-  function edit(message, changes) {
-    Object.assign(message, changes);
-    if (message.role === "user") return answer(messages.indexOf(message) + 1);
-    message.error = message.summary = undefined;
-    save();
-  }
-
-  /** Replaces everything after the first `kept` messages with a new reply. */
-  async function answer(kept) {
+  function save(message) {
     if (running) return;
-    running = new AbortController();
-    messages.length = kept;
-    const body = { ...chosenOptions(), model: conversation.model, messages: history(messages) };
-    const reply = { role: "assistant", model: conversation.model, text: "", reasoning: "" };
-    drawAll();
-    messages.push(reply);
-    const view = add(reply, true);
-    setBusy(true);
-    enter();
-    const draw = () => keepScrolledToEnd(() => view.draw(true));
-    await generate("v1/chat/completions", body, reply, running.signal, draw);
+    const { role, model, reasoning, unseen } = message;
+    const edited = newNode(message.parent, { role, model, reasoning, unseen, ...drafts.get(message.id) });
+    const keep = (changes) => {
+      chat.set({ ...adding(edited), ...changes });
+      drafts.discard(message.id);
+    };
+    if (role === "assistant") return keep(copying(pathOf(chat).slice(before(message).length + 1), edited));
+    const fields = requestFields();
+    if (fields) answer([...before(message), edited], fields, keep);
+  }
+
+  function before({ id }) {
+    const path = pathOf(chat);
+    return path.slice(
+      0,
+      path.findIndex((message) => message.id === id),
+    );
+  }
+
+  /** Returns the changes that put copies of `messages` after `parent`. */
+  function copying(messages, parent) {
+    const changes = {};
+    for (const message of messages) {
+      parent = newNode(parent.id, { ...message, images: imagesOf(chat, message) });
+      Object.assign(changes, adding(parent));
+    }
+    return changes;
+  }
+
+  /** Asks for a reply to a path of messages. `begin` stores the changes that add the reply. */
+  async function answer(path, fields, begin = (changes) => chat.set(changes)) {
+    const reply = newNode(path.at(-1).id, { role: "assistant", model: fields.model, text: "" });
+    const { turns, unseenSpan } = historyOf(chat, path);
+    running = { controller: new AbortController(), reply, awaited: [...path, reply] };
+    const keep = ({ dropped, ...written }) => {
+      const node = { ...reply, ...written, unseen: dropped && unseenSpan(dropped) };
+      if (!running.awaited) return chat.set(storing(node));
+      running.awaited = null;
+      begin(adding(node));
+    };
+    fill(failure);
+    draw();
+    goToEnd();
+    input.focus();
+    const error = await generate(
+      "v1/chat/completions",
+      { ...fields, messages: turns },
+      running.controller.signal,
+      keep,
+    );
     running = null;
-    keepScrolledToEnd(view.draw);
-    setBusy(false);
+    fill(failure, error && problem(error));
+    draw();
   }
 
-  function setBusy(busy) {
-    input.setBusy(busy);
-    element.classList.toggle("busy", busy);
-    save();
+  function stop() {
+    running?.controller.abort();
   }
 
-  function add(message, streaming) {
-    const view = messageView(message, {
-      edit(changes) {
-        if (running) return;
-        edit(message, changes);
-        view.draw();
-      },
-      retry: () => answer(messages.indexOf(message)),
-    });
-    view.draw(streaming);
-    list.append(view.element);
-    return view;
+  function choose(version) {
+    fill(failure);
+    chat.set(choosing(version));
   }
 
-  function drawAll() {
-    fill(list, !messages.length && welcome());
-    for (const message of messages) add(message, false);
+  function draw() {
+    const path = running?.awaited ?? pathOf(chat);
+    const [, firstSeen = 0] =
+      path.findLast(({ role, text, reasoning }) => role === "assistant" && (text || reasoning))?.unseen ?? [];
+    for (const { element } of views.splice(path.length)) element.remove();
+    for (const [index, message] of path.entries()) {
+      viewAt(index, message.role).draw({
+        message,
+        images: imagesOf(chat, message),
+        versions: childrenOf(chat, message.parent),
+        streaming: message.id === running?.reply.id,
+        unseen: index < firstSeen,
+        last: index === path.length - 1,
+      });
+    }
+    if (!firstSeen) boundary.remove();
+    else if (boundary.nextSibling !== views[firstSeen]?.element) views[firstSeen]?.element.before(boundary);
+    welcome.hidden = path.length > 0;
+    element.classList.toggle("busy", Boolean(running));
+    input.draw({ busy: Boolean(running), sees: Boolean(modelOf(chat)?.vision) });
   }
 
-  /** Applies a change and stays scrolled to the end, unless the user has scrolled away from it. */
-  function keepScrolledToEnd(change) {
-    const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END_PIXELS;
-    change();
-    if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+  function viewAt(index, role) {
+    const old = views[index];
+    if (old?.role === role) return old;
+    views[index] = messageView(role, drafts, { save, retry, choose });
+    if (old) old.element.replaceWith(views[index].element);
+    else list.append(views[index].element);
+    return views[index];
   }
 
   function enter() {
-    scroller.scrollTop = scroller.scrollHeight;
+    drafts.borrow();
+    draw();
+    goToEnd();
     input.focus();
   }
 
-  drawAll();
-  return { element, enter, stop };
+  chat.addEventListener("change", draw);
+  return {
+    element,
+    draw,
+    enter,
+    stop,
+    unsent: () => drafts.get(NEXT),
+    setUnsent: (draft) => drafts.set(NEXT, draft),
+  };
 }
-
-function welcome() {
-  return emptyState("What shall we work on?", h("p", "Conversations are kept in this browser."));
-}
-
-function history(messages) {
-  const system = systemPrompt().trim() ? [{ role: "system", content: systemPrompt() }] : [];
-  const turns = messages.map(({ role, text, images, reasoning }) => ({
-    role,
-    content: images?.length ? [...images.map(imagePart), { type: "text", text }] : text,
-    reasoning_content: reasoning || undefined,
-  }));
-  return [...system, ...turns];
-}
-
-const imagePart = (url) => ({ type: "image_url", image_url: { url } });

@@ -1,57 +1,78 @@
-// The input box for a message and its images.
+// The input box for the next message and its images. What it holds is a draft, stored at each keystroke.
 
-import { fill, h, iconButton, problem } from "../dom.js";
+import { fill, h, iconButton, ignoreDoubleClick, problem } from "../dom.js";
+import { attachmentsView, dataUrl } from "./attachments.js";
+import { NEXT } from "./store/drafts.js";
 
-/** Creates the input box. `send` gets the text and the images, as data URLs. */
-export function composer(send, stop) {
-  const images = [];
-  const attachments = h("div.attachments");
+const EMPTY = { text: "", images: [] };
+const CANNOT_SEE = "This model cannot see images.";
+
+/** Creates the input box. `send` gets the draft, and discards it if it is sent. */
+export function composer(drafts, { send, stop }) {
+  const draft = () => drafts.get(NEXT) ?? EMPTY;
+  const attachments = attachmentsView((images) => {
+    change({ images });
+    text.focus();
+  });
+  const notice = h("div");
   const text = h("textarea", { rows: 1, placeholder: "Write a message", ariaLabel: "Message" });
   const picker = h("input", { type: "file", accept: "image/*", multiple: true, hidden: true });
   const sendButton = iconButton("send", "Send", submit);
-  const stopButton = Object.assign(iconButton("stop", "Stop", stop), { hidden: true });
+  const stopButton = iconButton("stop", "Stop", stop);
   const attachButton = iconButton("image", "Attach an image", () => picker.click());
-  const element = h(
-    "div.composer",
-    attachments,
-    h("div.line", attachButton, picker, text, sendButton, stopButton),
-  );
-  for (const one of [sendButton, stopButton]) one.classList.add("primary");
+  const line = h("div.line", attachButton, picker, text, sendButton, stopButton);
+  const element = h("div.composer", notice, attachments.element, line);
+  for (const one of [sendButton, stopButton]) ignoreDoubleClick(one).classList.add("primary");
+  let seesImages;
+
+  function draw({ busy, sees }) {
+    const hadFocus = [sendButton, stopButton].includes(document.activeElement);
+    [sendButton.hidden, stopButton.hidden, attachButton.hidden] = [busy, !busy, !sees];
+    if (hadFocus) (busy ? stopButton : sendButton).focus();
+    if (sees !== seesImages) fill(notice);
+    seesImages = sees;
+    if (text.value !== draft().text) text.value = draft().text;
+    attachments.draw(draft().images);
+  }
+
+  function change(changes) {
+    const changed = { ...draft(), ...changes };
+    fill(notice);
+    if (changed.text || changed.images.length) drafts.set(NEXT, changed);
+    else drafts.discard(NEXT);
+  }
 
   function submit() {
+    const { images } = draft();
     if (sendButton.hidden || !(text.value.trim() || images.length)) return;
-    send(text.value, images.splice(0));
-    text.value = "";
-    drawAttachments();
+    if (images.length && !seesImages) complain(`${CANNOT_SEE} Remove them, or choose another model.`);
+    else send(draft());
   }
 
   async function attach(files) {
     const pictures = files.filter((file) => file.type.startsWith("image/"));
-    images.push(...(await Promise.all(pictures.map(dataUrl))));
-    drawAttachments(pictures.length < files.length && problem("Only images can be attached."));
+    if (pictures.length && !seesImages) return complain(CANNOT_SEE);
+    try {
+      const added = await Promise.all(pictures.map(dataUrl));
+      change({ images: [...draft().images, ...added] });
+      if (pictures.length < files.length) complain("Only images can be attached.");
+    } catch (error) {
+      complain(`The image cannot be read: ${error.message}`);
+    }
   }
 
-  function drawAttachments(notice) {
-    const remove = (index) => {
-      images.splice(index, 1);
-      drawAttachments();
-      text.focus();
-    };
-    const thumbnail = (src, index) =>
-      h(
-        "span",
-        h("img", { src, alt: "Attached image" }),
-        iconButton("close", "Remove the image", () => remove(index)),
-      );
-    fill(attachments, images.map(thumbnail), notice);
+  function complain(message) {
+    fill(notice, problem(message));
   }
 
-  function takeFiles(event, { files }) {
-    if (!files.length) return;
+  function takeFiles(event, transfer) {
+    // Office programs copy a picture of a selection along with its text.
+    if (!transfer.files.length || (event.type === "paste" && transfer.types.includes("text/plain"))) return;
     event.preventDefault();
-    attach([...files]);
+    attach([...transfer.files]);
   }
 
+  text.oninput = () => change({ text: text.value });
   text.onkeydown = (event) => {
     // A phone's keyboard has no Shift+Enter, so there Enter starts a new line.
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouchScreen()) return;
@@ -66,24 +87,7 @@ export function composer(send, stop) {
   element.ondrop = (event) => takeFiles(event, event.dataTransfer);
   element.ondragover = (event) => event.preventDefault();
 
-  return {
-    element,
-    focus: () => isTouchScreen() || text.focus(),
-    setBusy(busy) {
-      const hadFocus = [sendButton, stopButton].includes(document.activeElement);
-      [sendButton.hidden, stopButton.hidden] = [busy, !busy];
-      if (hadFocus) (busy ? stopButton : sendButton).focus();
-    },
-  };
+  return { element, draw, focus: () => isTouchScreen() || text.focus() };
 }
 
 const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
-
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
-}

@@ -1,84 +1,93 @@
-// One message of a chat: its `role`, `text` and `images`, and for a reply what `generate` gave it.
+// One place in a chat, which shows one version of a message, or its editor.
 
-import { button, fill, h, iconButton, problem } from "../dom.js";
+import { fill, h, iconButton, ignoreDoubleClick, problem } from "../dom.js";
 import { joinWithDots } from "../format.js";
+import { imageView } from "./attachments.js";
 import { copyButton } from "./copy-button.js";
 import { markdownIn } from "./markdown.js";
+import { messageEditor } from "./message-editor.js";
+import { versionStepper } from "./version-stepper.js";
 
-/** Creates a message's view. `edit` gets the changed fields, and `draw` is told whether the reply is streaming. */
-export function messageView(message, { edit, retry }) {
-  const isReply = message.role === "assistant";
+/** Creates the view for messages of one role. `save` and `retry` get the message, and `choose` another version. */
+export function messageView(role, drafts, { save, retry, choose }) {
+  const isReply = role === "assistant";
   const body = h(isReply ? "div.prose" : "div.bubble");
   const showText = isReply ? markdownIn(body) : (text) => fill(body, text);
-  const reasoning = reasoningView();
-  const ending = h("div.ending");
-  const images = message.images?.map((src) => h("img", { src, alt: "Attached image" }));
-  const parts = [reasoning.element, h("div.images", images), body, ending];
-  const element = h(`article.${message.role}`, { ariaLabel: isReply ? "Reply" : "Your message" }, parts);
+  const [reasoning, stepper] = [reasoningView(), versionStepper(choose)];
+  const [pictures, notices, caption] = [h("div.images"), h("div.notices"), h("span")];
   const editButton = iconButton("edit", "Edit", startEditing);
-  const actions = [
-    copyButton("Copy", () => message.text),
-    editButton,
-    isReply && iconButton("retry", "Retry", retry),
-  ];
+  const retryButton = ignoreDoubleClick(iconButton("retry", "Retry", () => retry(shown.message)));
+  const copy = copyButton("Copy", () => shown.message.text);
+  const ending = h(
+    "div.ending",
+    notices,
+    h("footer", stepper.element, copy, editButton, retryButton, caption),
+  );
+  const parts = [reasoning.element, pictures, body, ending];
+  const element = h(`article.${role}`, { ariaLabel: isReply ? "Reply" : "Your message" }, parts);
+  let shown = {};
+  let editor;
 
-  function draw(streaming = false) {
-    element.ariaBusy = streaming;
-    reasoning.draw(message.reasoning, streaming && !message.text);
-    showText(message.text);
-    if (streaming) return;
-    fill(
-      ending,
-      message.error && problem(message.error),
-      message.warning && h("p.warning", message.warning),
-      h("footer", actions, h("span", joinWithDots(message.model, message.summary))),
-    );
+  /** Shows a `message` with its `images` and `versions`. It may be `streaming`, `unseen` by the model, or `last`. */
+  function draw(state) {
+    const { message, images, versions, streaming, unseen, last } = state;
+    if (message !== shown.message || streaming !== shown.streaming) drawText(message, streaming);
+    if (message.id !== shown.message?.id || images.length !== shown.images.length) {
+      fill(pictures, images.map(imageView));
+    }
+    if (message.id !== shown.message?.id) closeEditor();
+    shown = state;
+    stepper.draw(versions, message);
+    retryButton.hidden = !isReply && !last;
+    element.classList.toggle("unseen", unseen);
+    if (drafts.get(message.id)) drawEditor();
+    else closeEditor();
+  }
+
+  function drawText({ text, reasoning: thoughts, error, warning, model, summary }, streaming) {
+    element.ariaBusy = ending.hidden = streaming;
+    reasoning.draw(thoughts, streaming && !text);
+    showText(text);
+    fill(notices, error && problem(error), warning && h("p.warning", warning));
+    caption.textContent = joinWithDots(model, summary);
   }
 
   function startEditing() {
-    const close = () => {
-      fill(element, parts);
-      editButton.focus();
-    };
-    const save = (changes) => {
-      close();
-      edit(changes);
-    };
-    fill(element, editor(message, save, close))
-      .querySelector("textarea")
-      .focus();
+    drafts.set(shown.message.id, { text: shown.message.text, images: shown.images });
+    editor.focus();
   }
 
-  return { element, draw };
+  function drawEditor() {
+    if (!editor) {
+      const { message } = shown;
+      editor = messageEditor(message, drafts, {
+        save: () => save(message),
+        cancel: () => drafts.discard(message.id),
+      });
+      fill(element, editor.element);
+    }
+    editor.draw();
+  }
+
+  function closeEditor() {
+    if (!editor) return;
+    const hadFocus = element.contains(document.activeElement);
+    editor = null;
+    fill(element, parts);
+    if (hadFocus) editButton.focus();
+  }
+
+  return { role, element, draw };
 }
 
 function reasoningView() {
   const [summary, body] = [h("summary"), h("div.prose")];
   const element = h("details.reasoning", summary, body);
   const showText = markdownIn(body);
-  const draw = (text = "", streaming) => {
-    element.hidden = !text.trim();
+  const draw = (text, streaming) => {
+    element.hidden = !text?.trim();
     summary.textContent = streaming ? "Thinking…" : "Reasoning";
-    showText(text);
+    showText(text ?? "");
   };
   return { element, draw };
-}
-
-function editor({ role, text, images }, save, cancel) {
-  const box = h("textarea", { value: text, rows: 3, ariaLabel: "Edited message" });
-  const keepsImages = h("input", { type: "checkbox", checked: true });
-  const submit = () => save({ text: box.value, images: keepsImages.checked ? images : [] });
-  box.onkeydown = (event) => {
-    event.stopPropagation(); // Here Escape must not stop a reply too.
-    if (event.key === "Escape") cancel();
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit();
-  };
-  const footer = h(
-    "footer",
-    role === "user" && h("span", "A new reply replaces all that follows."),
-    images?.length && h("label.faint", keepsImages, " Keep the images"),
-    button("Cancel", cancel),
-    button(role === "user" ? "Save and send" : "Save", submit, "primary"),
-  );
-  return h("div.editor", box, footer);
 }

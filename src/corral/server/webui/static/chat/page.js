@@ -1,100 +1,141 @@
 // The Chat page: the sidebar of conversations, the open conversation, and the settings panel.
 
-import { catalog, generates } from "../catalog.js";
-import { emptyState, fill, h, problem } from "../dom.js";
+import { catalog } from "../catalog.js";
+import { emptyState, fill, h, iconButton } from "../dom.js";
+import { pluralize } from "../format.js";
 import { getPreference, setPreference } from "../preferences.js";
-import { sidePanels } from "./side-panels.js";
-import { deleteConversation, newConversation, saveConversation, loadConversations } from "./storage.js";
-import { drawOptions } from "./options.js";
-import { sidebarView } from "./sidebar.js";
-import { storyView } from "./story-view.js";
 import { chatView } from "./chat-view.js";
+import { askToExport } from "./dialogs.js";
+import { modelOf, usableModels } from "./model.js";
+import { noticesView } from "./notices.js";
+import { settingsPanel } from "./settings-panel.js";
+import { sidePanels } from "./side-panels.js";
+import { sidebarView } from "./sidebar.js";
+import { DELETED, newId } from "./store/conversation.js";
+import { importJson } from "./store/exchange.js";
+import { Library } from "./store/library.js";
+import { applying, startingSettings } from "./store/settings.js";
+import { tab } from "./store/tab.js";
+import { storyView } from "./story-view.js";
 
 export async function chatPage() {
-  const notice = h("div");
-  const showStorageError = (error) =>
-    fill(notice, problem(`This browser cannot keep conversations: ${error?.message}`));
-  const conversations = new Set(await loadConversations().catch((error) => void showStorageError(error)));
-  /** Views are kept when another conversation is opened, so that a reply goes on streaming and unsent text stays. */
+  const library = await new Library().open();
+  /** Views are kept when another conversation is opened, so that a reply goes on streaming. */
   const views = new Map();
   let current;
 
-  const sidebar = sidebarView({ start, open, remove });
-  const models = h("select", { ariaLabel: "Model", onchange: chooseModel });
-  const stage = h("div.stage");
-  const options = h("div.options");
-  const panel = h("aside.panel", { ariaLabel: "Settings" }, options);
+  const notices = noticesView(library);
+  const sidebar = sidebarView(library, { start, open, importFile, onDeleting });
+  const settings = settingsPanel(() => panels.showPanel());
+  const panel = h("aside.panel", { ariaLabel: "Settings" }, settings.element);
   const panels = sidePanels(sidebar.element, panel);
-  const toolbar = h("div.toolbar", panels.sidebarButton, models, panels.panelButton);
-  const content = h("div.content", { onclick: panels.closeOverlay }, notice, stage);
+  const models = h("select", { ariaLabel: "Model", onchange: chooseModel });
+  const exportButton = iconButton("download", "Export", () => askToExport(current));
+  const toolbar = h("div.toolbar", panels.sidebarButton, models, exportButton, panels.panelButton);
+  const [stage, noModels] = [h("div.stage"), noModelsView()];
+  const content = h("div.content", notices.element, stage);
   const element = h("section.chat", { onkeydown }, toolbar, sidebar.element, panel, content);
+  // This runs before the click's own handler, which may open the settings.
+  content.addEventListener("click", panels.closeOverlay, { capture: true });
+
+  function create(kind) {
+    return library.start(kind, {
+      model: current && modelOf(current)?.name,
+      ...applying(startingSettings(kind)),
+    });
+  }
 
   function start(kind) {
-    open(newConversation(kind, current?.model));
+    open(create(kind));
   }
 
   function open(conversation) {
     current = conversation;
-    setPreference("open", conversation.id);
-    if (!views.has(conversation)) views.set(conversation, viewOf(conversation));
+    setPreference("open", (tab.open = conversation.id));
+    if (!views.has(current)) {
+      views.set(current, (current.kind === "chat" ? chatView : storyView)(current, settings.requestFields));
+    }
+    notices.clear();
     panels.closeOverlay();
-    sidebar.draw(conversations, current);
-    drawModels();
+    draw();
     views.get(current).enter();
   }
 
-  function viewOf(conversation) {
-    const view = conversation.kind === "chat" ? chatView : storyView;
-    return view(conversation, () => save(conversation));
-  }
-
-  function save(conversation) {
-    if (!views.has(conversation)) return; // It was deleted while its reply arrived.
-    conversation.changed = Date.now();
-    conversations.add(conversation);
-    saveConversation(conversation).catch(showStorageError);
-    sidebar.draw(conversations, current);
-  }
-
-  function remove(conversation) {
-    views.get(conversation)?.stop();
-    views.delete(conversation);
-    conversations.delete(conversation);
-    deleteConversation(conversation).catch(showStorageError);
+  function onDeleting(conversation) {
     if (conversation === current) start("chat");
-    else sidebar.draw(conversations, current);
+  }
+
+  function onLibraryChange() {
+    const deleted = [...views].filter(([conversation]) => conversation.get(DELETED));
+    for (const [conversation] of deleted) views.delete(conversation);
+    for (const [conversation, view] of deleted) {
+      view.stop();
+      if (conversation === current) leaveDeleted(view.unsent?.());
+    }
+    if (views.has(current)) draw();
+  }
+
+  /** Leaves a conversation that another tab has deleted. Its unsent message moves to a new chat. */
+  function leaveDeleted(unsent) {
+    const { [DELETED]: _, ...entries } = current.under("");
+    start("chat");
+    if (unsent) views.get(current).setUnsent(unsent);
+    notices.offer(`The ${entries.kind} that was open here was deleted in another tab.`, "Restore it", () => {
+      const copy = library.withId(newId());
+      copy.set(entries);
+      open(copy);
+    });
+  }
+
+  async function importFile(file) {
+    try {
+      const imported = importJson(await file.text(), library);
+      if (imported.length) open(imported[0]);
+      notices.success(`Imported ${pluralize(imported.length, "conversation")}.`);
+    } catch (error) {
+      panels.closeOverlay();
+      notices.problem(`${file.name} was not imported. ${error.message}`);
+    }
   }
 
   function chooseModel() {
-    current.model = models.value;
-    setPreference("model", current.model);
-    if (conversations.has(current)) save(current);
-    drawOptions(options, current.model);
+    setPreference("model", models.value);
+    current.preset({ model: models.value });
   }
 
-  function drawModels() {
-    const names = catalog.models.filter(generates).map(({ name }) => name);
-    const chatting = catalog.models.find(({ kind }) => kind === "chat");
-    const candidates = [current.model, getPreference("model"), catalog.default, chatting?.name];
-    current.model = candidates.find((name) => names.includes(name)) ?? names[0];
-    models.replaceChildren(...names.map((name) => new Option(name, name)));
-    models.value = current.model;
+  function draw() {
+    const names = usableModels().map(({ name }) => name);
+    if (String(names) !== String([...models.options].map(({ value }) => value))) {
+      fill(
+        models,
+        names.map((name) => new Option(name, name)),
+      );
+    }
+    const name = modelOf(current)?.name ?? "";
+    if (models.value !== name) models.value = name;
     models.hidden = !names.length;
-    const shown = names.length || conversations.has(current) ? views.get(current).element : noModels();
+    exportButton.hidden = !current.isStored;
+    const shown = names.length || current.isStored ? views.get(current).element : noModels;
     if (stage.firstChild !== shown) fill(stage, shown);
-    drawOptions(options, current.model);
+    sidebar.draw(current);
+    settings.draw(current);
   }
 
   function onkeydown({ key }) {
     if (key === "Escape" && !panels.dismiss()) views.get(current).stop();
   }
 
-  catalog.addEventListener("change", drawModels);
-  open([...conversations].find(({ id }) => id === getPreference("open")) ?? newConversation("chat"));
+  const last = tab.open ?? getPreference("open");
+  open(library.conversations.find(({ id }) => id === last) ?? create("chat"));
+  library.addEventListener("change", onLibraryChange);
+  catalog.addEventListener("change", () => {
+    draw();
+    views.get(current).draw();
+  });
   return { element, enter: () => open(current) };
 }
 
-function noModels() {
+function noModelsView() {
   const link = h("a", { href: "#models" }, "Pull one under Models");
   return emptyState("No model to talk to yet", h("p", link, ", or start Corral with a model's name."));
 }

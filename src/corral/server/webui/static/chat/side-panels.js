@@ -37,5 +37,5 @@ export function sidePanels(sidebar, panel) {
   }
 
   show(null);
-  return { sidebarButton, panelButton, closeOverlay, dismiss };
+  return { sidebarButton, panelButton, closeOverlay, dismiss, showPanel: () => show(panel) };
 }

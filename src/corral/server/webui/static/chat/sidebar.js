@@ -1,50 +1,76 @@
-// The list of conversations.
+// The list of conversations, with its search.
 
-import { button, fill, h, iconButton, openDialog } from "../dom.js";
-import { titleOf } from "./storage.js";
+import { button, fill, h, iconButton } from "../dom.js";
+import { askToDelete, askToRename, exportAll } from "./dialogs.js";
+import { changedAt, excerptWith, titleOf } from "./store/summary.js";
 
-export function sidebarView({ start, open, remove }) {
+/** Creates the sidebar. `onDeleting` gets a conversation just before this tab deletes it. */
+export function sidebarView(library, { start, open, importFile, onDeleting }) {
+  const search = h("input", {
+    type: "search",
+    placeholder: "Search",
+    ariaLabel: "Search",
+    oninput: () => draw(current),
+  });
   const list = h("ul");
-  const actions = h(
-    "div.actions",
-    button("New chat", () => start("chat")),
-    button("New story", () => start("story")),
+  const picker = h("input", {
+    type: "file",
+    accept: ".json,application/json",
+    ariaLabel: "File to import",
+    hidden: true,
+  });
+  const exportButton = button("Export all", () => exportAll(library));
+  const element = h(
+    "aside.sidebar",
+    { ariaLabel: "Conversations" },
+    h(
+      "div.actions",
+      button("New chat", () => start("chat")),
+      button("New story", () => start("story")),
+    ),
+    search,
+    list,
+    h(
+      "div.actions.quiet",
+      button("Import", () => picker.click()),
+      exportButton,
+      picker,
+    ),
   );
-  const element = h("aside.sidebar", { ariaLabel: "Conversations" }, actions, list);
+  let current, shown;
 
-  function entry(conversation, isCurrent) {
-    const title = titleOf(conversation);
-    const label = [h("span", title), conversation.kind === "story" && h("small", "Story")];
-    const opener = h("button", { onclick: () => open(conversation), ariaCurrent: isCurrent || null }, label);
+  picker.onchange = () => {
+    importFile(picker.files[0]);
+    picker.value = "";
+  };
+
+  function entry({ id, title, excerpt }) {
+    const conversation = library.withId(id);
+    const label = h("div", h("span", title), conversation.kind === "story" && h("small", "Story"));
+    const properties = { onclick: () => open(conversation), ariaCurrent: conversation === current || null };
     return h(
       "li",
-      opener,
-      iconButton("trash", `Delete ${title}`, () => confirmRemoval(conversation)),
+      h("button", properties, label, excerpt && h("span.faint", excerpt)),
+      iconButton("edit", `Rename ${title}`, () => askToRename(conversation)),
+      iconButton("trash", `Delete ${title}`, () => askToDelete(conversation, onDeleting)),
     );
   }
 
-  function confirmRemoval(conversation) {
-    const submit = () => {
-      dialog.close();
-      remove(conversation);
-    };
-    const buttons = h(
-      "footer",
-      button("Cancel", () => dialog.close()),
-      h("button.primary", "Delete"),
+  /** Draws the list, unless it would look the same: a click on a button that is replaced meanwhile is lost. */
+  function draw(open) {
+    const query = search.value.trim();
+    const newestFirst = library.conversations.sort((one, other) => changedAt(other) - changedAt(one));
+    const rows = newestFirst
+      .map((one) => ({ id: one.id, title: titleOf(one), excerpt: query && excerptWith(one, query) }))
+      .filter(({ excerpt }) => excerpt !== undefined);
+    const look = JSON.stringify([rows, open.id, Boolean(query)]);
+    exportButton.disabled = !newestFirst.length;
+    if (look === shown) return;
+    [current, shown] = [open, look];
+    fill(
+      list,
+      rows.length ? rows.map(entry) : h("li.faint", query ? "Nothing matches." : "No conversations yet."),
     );
-    const dialog = openDialog(
-      `Delete this ${conversation.kind}?`,
-      submit,
-      h("p.faint", titleOf(conversation)),
-      buttons,
-    );
-  }
-
-  function draw(conversations, current) {
-    const newestFirst = [...conversations].sort((one, other) => other.changed - one.changed);
-    const entries = newestFirst.map((conversation) => entry(conversation, conversation === current));
-    fill(list, entries.length ? entries : h("li.faint", "No conversations yet."));
   }
 
   return { element, draw };

@@ -1,84 +1,137 @@
 // A story: plain text that the model continues, with no chat template around it.
+//
+// Each passage and each run of typing is a step that can be undone. Undo and Retry keep what they take back.
 
-import { button, fill, h, problem } from "../dom.js";
+import { button, fill, h, ignoreDoubleClick, problem } from "../dom.js";
+import { count } from "../format.js";
 import { generate } from "./generate.js";
-import { chosenOptions } from "./options.js";
+import { advancing, difference, stepsOf, textAfter, textOf, unseenSpan } from "./store/story.js";
+import { ROOT, childrenOf, choosing, newNode, pathOf, storing } from "./store/versions.js";
+import { storyEditor } from "./story-editor.js";
+import { versionStepper } from "./version-stepper.js";
 
-// A model that was not trained to stop would otherwise fill its context.
-const DEFAULT_MAX_TOKENS = 200;
 const HINT = "Ctrl+Enter continues the text.";
+const TYPING_PAUSE_MILLISECONDS = 2000;
 
-export function storyView(conversation, save) {
-  const text = h("textarea", {
-    value: conversation.text,
-    ariaLabel: "Story",
-    placeholder: "Once upon a time",
-  });
-  const status = h("span", { role: "status" });
-  const notices = h("div");
-  const undoButton = button("Undo", undo);
-  const retryButton = button("Retry", retry);
-  const goButton = button("Continue", () => (running ? stop() : continueStory()), "primary");
-  const element = h("div.story", text, notices, h("footer", status, undoButton, retryButton, goButton));
-  /** The undo stack: the text before each generated passage since the user last typed. */
-  const earlier = [];
-  let running;
+/** Creates the view. `requestFields` gives a request's model and options, or null if the user must mend them first. */
+export function storyView(story, requestFields) {
+  const editor = storyEditor();
+  const [status, notices, boundary] = [h("span", { role: "status" }), h("div.notices"), h("p.boundary")];
+  const stepper = versionStepper((version) => running || moveTo(version));
+  const [undoButton, redoButton] = [button("Undo", () => step(-1)), button("Redo", () => step(1))];
+  const retryButton = button("Retry", () => write(stepsOf(story).slice(0, -1)));
+  const goButton = button("Continue", () => (running ? stop() : write(stepsOf(story))), "primary");
+  const buttons = h("div.line", undoButton, redoButton, retryButton, goButton);
+  for (const one of [retryButton, goButton]) ignoreDoubleClick(one);
+  const footer = h("footer", status, stepper.element, buttons);
+  const element = h("div.story", { onkeydown }, editor.element, boundary, notices, footer);
+  /** The step that this tab's typing goes into: its `id`, and the time of the last key. */
+  let typing;
+  let running, failure, shownNotices;
 
-  async function continueStory() {
-    if (running) return;
-    running = new AbortController();
-    const prompt = conversation.text;
-    const passage = { text: "", reasoning: "" };
-    const body = { max_tokens: DEFAULT_MAX_TOKENS, ...chosenOptions(), model: conversation.model, prompt };
-    const draw = () => show(prompt + passage.text);
-    earlier.push(prompt);
-    drawControls({ summary: "Writing…" });
-    await generate("v1/completions", body, passage, running.signal, draw);
-    running = null;
-    if (!passage.text) earlier.pop();
+  /** Asks for a passage after `steps`. The story changes only once the model has written something. */
+  async function write(steps) {
+    const fields = !running && requestFields();
+    if (!fields) return;
+    const prompt = textAfter(story, steps);
+    const passage = newNode(steps.at(-1)?.id ?? ROOT, {
+      role: "assistant",
+      start: prompt.length,
+      removed: 0,
+    });
+    const keep = ({ text, dropped, summary, warning, error }) => {
+      if (!text) return void (failure = error ?? "The model added nothing: it takes the text as finished.");
+      const unseen = dropped?.characters.map((index) => lengthOfFirst(index, prompt));
+      // A textarea turns each line break into "\n".
+      const node = { ...passage, text: text.replace(/\r\n?/g, "\n"), summary, warning, error, unseen };
+      story.set(story.get(`node/${node.id}`) ? storing(node) : { ...advancing(node), model: fields.model });
+    };
+    [running, failure] = [new AbortController(), null];
     draw();
-    drawControls(passage);
-    save();
+    editor.goToEnd();
+    const error = await generate("v1/completions", { ...fields, prompt }, running.signal, keep);
+    [running, failure] = [null, error ?? failure];
+    draw();
+    if (document.activeElement === document.body) goButton.focus();
   }
 
   function stop() {
     running?.abort();
   }
 
-  function undo() {
-    show(earlier.pop());
-    drawControls({});
-    goButton.focus();
-    save();
+  function step(offset) {
+    const target = pathOf(story)[stepsOf(story).length - 1 + offset];
+    if (target && !running) moveTo(target);
   }
 
-  function retry() {
-    undo();
-    continueStory();
+  function moveTo(node) {
+    [typing, failure] = [];
+    story.set({ ...choosing(node), head: node.id });
   }
 
-  function show(value) {
-    text.value = conversation.text = value;
-    text.scrollTop = text.scrollHeight;
+  /** Stores what was typed. Single keys in a row share a step, so a replaced selection can always be brought back. */
+  function keepTyping() {
+    const [steps, after] = [stepsOf(story), editor.box.value];
+    const [head, change] = [steps.at(-1), difference(textOf(story), after)];
+    const isOpen = typing && head?.id === typing.id && !childrenOf(story, head.id).length;
+    const isNear = isOpen && change.start >= head.start - 1 && change.start <= head.start + head.text.length;
+    const goesOn = isNear && change.removed <= 1 && Date.now() - typing.at < TYPING_PAUSE_MILLISECONDS;
+    const node = goesOn
+      ? { ...head, ...difference(textAfter(story, steps.slice(0, -1)), after) }
+      : newNode(head?.id ?? ROOT, { role: "user", ...change });
+    [typing, failure] = [{ id: node.id, at: Date.now() }, null];
+    story.set(goesOn ? storing(node) : advancing(node));
   }
 
-  function drawControls({ summary, error, warning }) {
-    text.readOnly = Boolean(running);
+  function draw() {
+    const steps = stepsOf(story);
+    const [head, unseen] = [steps.at(-1), unseenSpan(steps)];
+    editor.draw(textOf(story), unseen);
+    editor.box.readOnly = Boolean(running);
+    stepper.draw(head ? childrenOf(story, head.parent) : [], head);
     goButton.textContent = running ? "Stop" : "Continue";
-    undoButton.disabled = retryButton.disabled = Boolean(running) || !earlier.length;
-    fill(status, summary);
+    undoButton.disabled = Boolean(running) || steps.length < 2;
+    redoButton.disabled = Boolean(running) || steps.length === pathOf(story).length;
+    retryButton.disabled = Boolean(running) || head?.role !== "assistant";
+    status.textContent = running ? "Writing…" : (head?.summary ?? HINT);
+    boundary.hidden = !unseen;
+    if (unseen) {
+      boundary.textContent = `The model no longer sees the ${count(unseen[1] - unseen[0])} faded characters: they do not fit its context.`;
+    }
+    drawNotices(failure ?? head?.error, head?.warning);
+  }
+
+  function drawNotices(error, warning) {
+    if (shownNotices === `${error} ${warning}`) return; // A screen reader would read out each new alert.
+    shownNotices = `${error} ${warning}`;
     fill(notices, error && problem(error), warning && h("p.warning", warning));
   }
 
-  text.oninput = () => {
-    conversation.text = text.value;
-    earlier.length = 0;
-    drawControls({ summary: HINT });
-    save();
-  };
-  text.onkeydown = (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) continueStory();
-  };
-  drawControls({ summary: HINT });
-  return { element, enter: () => text.focus(), stop };
+  function onkeydown(event) {
+    if (!(event.ctrlKey || event.metaKey) || event.altKey) return;
+    const key = event.key.toLowerCase();
+    if (key === "enter") write(stepsOf(story));
+    else if (key === "z" || key === "y") step(key === "y" || event.shiftKey ? 1 : -1);
+    else return;
+    event.preventDefault();
+  }
+
+  function enter() {
+    draw();
+    editor.box.focus();
+    editor.goToEnd();
+  }
+
+  editor.box.oninput = keepTyping;
+  // The browser's own history, which its menus use, knows nothing of the model's passages.
+  editor.box.addEventListener("beforeinput", (event) => {
+    if (!event.inputType.startsWith("history")) return;
+    event.preventDefault();
+    step(event.inputType === "historyUndo" ? -1 : 1);
+  });
+  story.addEventListener("change", draw);
+  return { element, draw, enter, stop };
 }
+
+/** Returns the length of a text's first characters. The server counts code points, and JavaScript UTF-16 units. */
+const lengthOfFirst = (characters, text) => [...text].slice(0, characters).join("").length;

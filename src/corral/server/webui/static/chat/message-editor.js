@@ -1,0 +1,31 @@
+// The box in which a message is edited. What it holds is a draft, stored at each keystroke.
+
+import { button, h, ignoreDoubleClick } from "../dom.js";
+import { attachmentsView } from "./attachments.js";
+
+/** Creates the editor of the draft in a message's slot. */
+export function messageEditor({ id, role }, drafts, { save, cancel }) {
+  const change = (changes) => drafts.set(id, { ...drafts.get(id), ...changes });
+  const attachments = attachmentsView((images) => change({ images }));
+  const box = h("textarea", { rows: 3, ariaLabel: "Edited message" });
+  const footer = h(
+    "footer",
+    h("span", "The earlier version is kept."),
+    button("Cancel", cancel),
+    ignoreDoubleClick(button(role === "user" ? "Save and send" : "Save", save, "primary")),
+  );
+  box.oninput = () => change({ text: box.value });
+  box.onkeydown = (event) => {
+    event.stopPropagation(); // Here Escape must not stop a reply too.
+    if (event.key === "Escape" && !event.isComposing) cancel();
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) save();
+  };
+
+  function draw() {
+    const { text, images } = drafts.get(id);
+    if (box.value !== text) box.value = text;
+    attachments.draw(images);
+  }
+
+  return { element: h("div.editor", attachments.element, box, footer), draw, focus: () => box.focus() };
+}

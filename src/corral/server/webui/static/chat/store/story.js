@@ -1,0 +1,52 @@
+// A story's text, as a path of steps. A step replaces `removed` characters at `start` with its `text`.
+//
+// The story is the path up to its `head`. Undo moves the head back, and the rest of the path is what Redo brings back.
+
+import { adding, pathOf } from "./versions.js";
+
+/** For each story, the steps before its head and their text. Only the head changes as someone writes. */
+const settled = new WeakMap();
+
+export function stepsOf(story) {
+  const path = pathOf(story);
+  return path.slice(0, path.findIndex(({ id }) => id === story.get("head")) + 1 || path.length);
+}
+
+export const textOf = (story) => story.derived(currentText);
+
+/** Returns the changes that make a new step the story's head. */
+export const advancing = (step) => ({ ...adding(step), head: step.id });
+
+/** Returns the text after `steps`, which are a start of the story's path. */
+export function textAfter(story, steps) {
+  const known = settled.get(story);
+  const isUsable = known?.steps.every((step, index) => step === steps[index]);
+  return isUsable ? steps.slice(known.steps.length).reduce(applied, known.text) : steps.reduce(applied, "");
+}
+
+function currentText(story) {
+  const steps = stepsOf(story);
+  const earlier = steps.slice(0, -1);
+  settled.set(story, { steps: earlier, text: textAfter(story, earlier) });
+  return textAfter(story, steps);
+}
+
+const applied = (before, { start, removed, text }) =>
+  before.slice(0, start) + text + before.slice(start + removed);
+
+/** Returns the one replacement that turns `before` into `after`. */
+export function difference(before, after) {
+  const shorter = Math.min(before.length, after.length);
+  let [start, tail] = [0, 0];
+  while (start < shorter && before[start] === after[start]) start++;
+  while (start + tail < shorter && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
+  return { start, removed: before.length - start - tail, text: after.slice(start, after.length - tail) };
+}
+
+/** Returns the span of today's text that the model did not see when it wrote the last passage, if there is one. */
+export function unseenSpan(steps) {
+  const last = steps.findLastIndex(({ role }) => role === "assistant");
+  const moved = (position, { start, removed, text }) =>
+    position <= start ? position : Math.max(position - removed, start) + text.length;
+  return steps[last]?.unseen?.map((position) => steps.slice(last + 1).reduce(moved, position));
+}

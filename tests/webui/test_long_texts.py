@@ -1,0 +1,102 @@
+"""Chats and stories that outgrow the window, or the model's context of 512 tokens."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.webui.actions import (
+    button,
+    converse,
+    field,
+    last_reply,
+    messages,
+    pace_replies,
+    release,
+    say,
+    set_option,
+    start_story,
+)
+
+DISTANCE_FROM_THE_END = "(box) => box.scrollHeight - box.scrollTop - box.clientHeight"
+
+
+def test_a_long_chat_goes_on_and_shows_what_the_model_no_longer_sees(visit, site):
+    page = visit()
+    field(page, "Model").select_option("short")
+    set_option(page, "System prompt", "Be brief.")
+    converse(page, *(f"{number} {'#' * 80}" for number in range(5)))
+    asked = say(page, "Leave")
+    expect(messages(page).last).to_have_text("Goodbye.")
+    last_reply(page)
+    page.reload()
+    expect(page.locator(".unseen + .boundary + article:not(.unseen)")).to_be_visible()
+    expect(page.locator(".messages .warning")).to_have_count(0)
+
+    def prompt_tokens(turns, *, truncate):
+        body = {"model": "short", "messages": turns, "truncate": truncate}
+        return site.server.http.post("/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+
+    system, *turns = asked["messages"]
+    seen = turns[page.locator(".unseen").count() :]
+    assert prompt_tokens([system, *seen], truncate=False) == prompt_tokens([system, *turns], truncate=True)
+
+
+def test_a_long_story_goes_on_and_fades_what_the_model_no_longer_sees(visit, site):
+    page = visit()
+    text = "".join(f"😀{number:03}#" for number in range(100)) + "Good"
+    story = start_story(page, text)
+    field(page, "Model").select_option("short")
+    set_option(page, "memory", "A tale.")
+    with page.expect_request("**/completions") as request:
+        button(page, "Continue").click()
+    expect(story).to_have_value(f"{text}bye.")
+    expect(page.locator(".boundary")).to_contain_text("no longer sees")
+    faded = page.locator("mark").text_content()
+    assert text.startswith(faded)
+    body = request.value.post_data_json | {"stream": False, "echo": True}
+    echoed = site.server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+    assert echoed.replace("\ufffd", "") == f"A tale.{text.removeprefix(faded)}bye."
+
+    expect(button(page, "Retry")).to_be_enabled()
+    story.press("Control+Home")
+    story.press("Delete")
+    expect(page.locator("mark")).to_have_text(faded[1:])
+    assert story.evaluate("(box) => box.scrollHeight === box.clientHeight")
+
+
+def test_going_on_past_the_context_can_be_turned_off(visit):
+    page = visit()
+    start_story(page, "#" * 600)
+    field(page, "Model").select_option("short")
+    set_option(page, "truncate", "off")
+    button(page, "Continue").click()
+    expect(page.get_by_role("alert")).to_contain_text("512")
+
+
+@pytest.mark.parametrize("kind", ["chat", "story"])
+def test_the_newest_text_stays_in_view_until_the_user_scrolls_back(visit, kind):
+    def write(expected):
+        release(page, expected)
+        expect(scroller).to_contain_text(expected)
+        page.evaluate("new Promise((resolve) => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
+        return scroller.evaluate(DISTANCE_FROM_THE_END)
+
+    def turn_the_wheel(pixels):
+        scroller.evaluate("(box) => { window.scrolled = new Promise((end) => (box.onscrollend = end)) }")
+        page.mouse.wheel(0, pixels)
+        page.evaluate("scrolled.then(() => {})")
+
+    page = visit()
+    pace_replies(page)
+    if kind == "chat":
+        say(page, "Format" + "\nline" * 60)
+    else:
+        start_story(page, "line\n" * 60 + "# Title\n\nSome **bo").press("Control+Enter")
+    scroller = page.locator(".stage .scroller")
+    assert write("four") < 2
+    scroller.hover()
+    turn_the_wheel(-20)
+    top = scroller.evaluate("(box) => box.scrollTop")
+    assert write("deep") > 20
+    assert scroller.evaluate("(box) => box.scrollTop") == top
+    turn_the_wheel(1000)
+    assert write("if a < b") < 2

@@ -1,0 +1,56 @@
+"""Retries and edits, which add versions and replace nothing."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.webui.actions import button, converse, field, last_reply, messages, set_option
+
+CHAT = ["One", "Hello there.", "Leave", "Goodbye."]
+
+
+@pytest.fixture
+def page(visit):
+    page = visit()
+    converse(page, "One", "Leave")
+    return page
+
+
+@pytest.mark.parametrize("cause", ["cannot be reached", "regex"])
+def test_a_retry_or_an_edit_that_fails_changes_nothing(page, cause):
+    if cause == "regex":
+        set_option(page, "regex", "(")
+    else:
+        page.route("**/completions", lambda route: route.abort())
+    button(page, "Retry").first.click()
+    expect(page.get_by_role("alert")).to_contain_text(cause)
+    expect(messages(page)).to_have_text(CHAT)
+
+    button(page, "Edit").first.click()
+    field(page, "Edited message").fill("Changed")
+    button(page, "Save and send").click()
+    expect(page.get_by_role("alert")).to_contain_text(cause)
+    page.reload()
+    expect(field(page, "Edited message")).to_have_value("Changed")
+    button(page, "Cancel").click()
+    expect(messages(page)).to_have_text(CHAT)
+
+
+def test_an_earlier_version_comes_back_with_what_followed_it(page):
+    set_option(page, "max_tokens", "1")
+    button(page, "Retry").first.click()
+    expect(messages(page)).to_have_text(["One", "Hello"])
+    expect(last_reply(page).get_by_role("group", name="Versions")).to_have_text("2/2")
+    button(page, "Earlier version").click()
+    page.reload()
+    expect(messages(page)).to_have_text(CHAT)
+    button(page, "Later version").click()
+    expect(messages(page)).to_have_text(["One", "Hello"])
+
+
+def test_an_edited_reply_keeps_what_follows_and_its_original(page):
+    button(page, "Edit").nth(1).click()
+    field(page, "Edited message").fill("Hi.")
+    button(page, "Save").click()
+    expect(messages(page)).to_have_text(["One", "Hi.", "Leave", "Goodbye."])
+    button(page, "Earlier version").click()
+    expect(messages(page)).to_have_text(CHAT)
