@@ -72,7 +72,8 @@ export class Saver {
         await writeEntries(entries);
         stored.push(entries);
       } catch (error) {
-        for (const place of entries.map(placeOf)) if (this.#unsaved.has(place)) this.#refused.set(place, error);
+        for (const place of entries.map(placeOf))
+          if (this.#unsaved.has(place)) this.#refused.set(place, error);
       }
     }
     return stored.flat();
@@ -80,7 +81,10 @@ export class Saver {
 
   /** Puts all that is unsaved in the journal, and returns whether it fitted. */
   #journal() {
-    return transactionsOf([...this.#unsaved.values()]).flat().map(addToJournal).every(Boolean);
+    return transactionsOf([...this.#unsaved.values()])
+      .flat()
+      .map(addToJournal)
+      .every(Boolean);
   }
 
   #forget(conversation) {
@@ -98,6 +102,9 @@ const placeOf = ({ conversation, key }) => `${conversation}/${key}`;
 /** Groups entries so that text is stored even where images do not fit: each conversation's first, then each image. */
 function transactionsOf(entries) {
   const isImages = ({ key, value }) => key.startsWith("images/") && value?.length;
-  const text = Map.groupBy(entries.filter((entry) => !isImages(entry)), ({ conversation }) => conversation);
+  const text = Map.groupBy(
+    entries.filter((entry) => !isImages(entry)),
+    ({ conversation }) => conversation,
+  );
   return [...text.values(), ...entries.filter(isImages).map((entry) => [entry])];
 }
