@@ -4,7 +4,8 @@
 
 Tiny models run on a simulated GPU, with the sizes that Corral plans for it. Each has one layer of full
 attention and one of its own kind. The passes are libllama's micro-batches, from its own log. Nothing is drafted and
-every step counts as equally long, so the counts are the same on any machine.
+every step counts as equally long, so the counts are the same on any machine. The worst step is the one that copies
+most while a reply waits for it.
 """
 
 import argparse
@@ -80,9 +81,9 @@ def agents():
 
 
 def documents():
-    """Two questions about each of 5 long documents in turn, which are more than the KV cache holds."""
-    texts = [message(8000) for _ in range(5)]
-    return [[text + message(20)] for text in texts * 2], 2, 24
+    """Two questions about each of 5 long documents, which are more than the KV cache holds, beside a chat."""
+    texts, chat = [message(8000) for _ in range(5)], [message(20) for _ in range(10)]
+    return [chat, *([text + message(20)] for text in texts * 2)], 3, 24
 
 
 def run(core, vocab, conversations, clients, reply_tokens):
@@ -103,13 +104,14 @@ def run(core, vocab, conversations, clients, reply_tokens):
     while conversations or playing:
         while conversations and len(playing) < clients:
             ask(conversations.pop(0))
-        before = counts["bytes"]
+        before, is_streaming = counts["bytes"], any(one.is_decoding for one in core.scheduler.running)
         for number, event in core.step():
             if isinstance(event, Done):
                 counts["prefilled"] += event.usage.prompt_tokens - event.usage.cached_tokens
                 if rest := playing.pop(number):
                     ask(rest)
-        counts["worst"] = max(counts["worst"], counts["bytes"] - before)
+        if is_streaming:
+            counts["worst"] = max(counts["worst"], counts["bytes"] - before)
 
 
 def measure(folder, kind):
@@ -122,12 +124,12 @@ def measure(folder, kind):
     core._runner.clock = itertools.count(step=STEP_SECONDS).__next__
     llama_cpp.llama_log_set(count_passes, None)
     rng.seed(0)
-    # The second round finds the KV cache and the device's checkpoints taken, as on a server that has run for long.
-    for label, workload in itertools.product(("new", "used"), (crowd48, team, agents, documents)):
+    # The documents go first, and leave the KV cache as full as on a server that has run for long.
+    for workload in (documents, crowd48, team, agents):
         counts.clear()
         run(core, vocab, *workload())
         print(
-            f"{kind:8}{core.scheduler.config.slots:6}  {label:7}{workload.__name__:10}{counts['passes']:7}"
+            f"{kind:8}{core.scheduler.config.slots:6}  {workload.__name__:10}{counts['passes']:7}"
             f"{counts['prefilled']:11,}{counts['bytes'] / 1e6:11.1f}{counts['worst'] / 1e6:12.1f}",
             flush=True,
         )
@@ -144,7 +146,7 @@ def main():
         folder = Path(name)
         backend = simulated_gpu.build(folder, args.source / "ggml/src")
         os.environ.update(simulated_gpu.environment(backend, folder, args.gib * 1024), LLAMA_BATCH_DEBUG="1")
-        print("model    slots  cache  workload   passes  prefilled  MB copied  worst step")
+        print("model    slots  workload   passes  prefilled  MB copied  worst step")
         for kind in args.models:
             measure(folder, kind)
 

@@ -121,12 +121,13 @@ class FakeExecutor:
         assert all(cell.position < start for cell in self.full.cells if target in cell.owners), (
             "seq_cp clears nothing"
         )
+        assert all(cell.position < start for cell in self.window.cells if target in cell.owners)
         end = math.inf if end == -1 else end
         self.full.share(source, target, start, end)
         self.window.share(source, target, start, end)
         if self.config.recurrent:
             # It shares the latest state whatever the range, and a shared state cannot be rolled back.
-            self.recurrent[target] = self.rolled_back.get(source, self.recurrent[source])
+            self.recurrent[target] = self.rolled_back.get(source, self.recurrent.get(source, ()))
             self.snapshots.pop(source, None)
 
     def truncate_kv(self, sequence, end):
@@ -141,6 +142,15 @@ class FakeExecutor:
         self.full.truncate(sequence, end)
         self.window.truncate(sequence, end)
 
+    def drop_running_state(self, sequence):
+        self.window.truncate(sequence, 0)
+        self.window.reclaim()
+        assert not self.window.window or len(self.window.cells) < self.window.capacity, (
+            "no room for the blank cell"
+        )
+        for states in (self.recurrent, self.rolled_back, self.snapshots):
+            states.pop(sequence, None)
+
     def shift_kv(self, sequence, start, end, replacement, spare):
         assert not (self.config.checkpointed or self.full.of(spare))
         self.shifts += 1
@@ -148,7 +158,8 @@ class FakeExecutor:
 
     def save_state(self, sequence, *, partial_only):
         window = self.window.of(sequence)[-self.config.sliding_window :]
-        state = (None if partial_only else self.full.of(sequence), window, self.recurrent.get(sequence))
+        state = (None if partial_only else self.full.of(sequence), window, self.recurrent.get(sequence, ()))
+        assert partial_only or not (window or state[2]), "a block holds a running state"
         self._copied += len(state[0] or ())
         return np.frombuffer(pickle.dumps(state), np.uint8)
 
@@ -159,9 +170,10 @@ class FakeExecutor:
         if not partial_only:
             self.full.truncate(sequence, 0)
             self.full.put(sequence, full)
-        self.window.truncate(sequence, 0)
-        self.window.reclaim()
-        self.window.put(sequence, window)
+        if window:  # A state with no cell of the window leaves the sequence's own.
+            self.window.truncate(sequence, 0)
+            self.window.reclaim()
+            self.window.put(sequence, window)
         if self.config.recurrent:
             self.recurrent[sequence] = recurrent
             self.rolled_back.pop(sequence, None)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from corral.backends.llamacpp.kv_sizes import context_size_of
+from corral.engine.kv_cache.ops import CopyKV, RestoreCheckpoint
 from corral.engine.sampling.logprobs import compute_logprob
 from corral.llama.context import Context
 from corral.llama.model import Model
@@ -83,6 +84,31 @@ class TestAToolLoopKeepsTheCheckpointsOfItsUserMessageAndLastTurn:
             traffic.drain()
 
         tool_loop(traffic, 2, between=another)
+
+
+def test_forks_that_outgrow_a_shared_window_fill_its_cache_and_no_more(tmp_path, open_traffic):
+    """libllama pads the windows' cache to 256 cells, so only with these sizes has it no more than are counted."""
+    model = Model(tiny.write(tmp_path / "model.gguf", "window", metadata={"attention.sliding_window": 128}))
+    sizes = {"sliding_window": 128, "slots": 4, "device_checkpoints": 3, "token_budget": 256}
+    sizes["sliding_window_cells"] = 8 * 128 + 256
+    traffic = open_traffic(model, "window", sizes)
+    cold = open_traffic(model, "window", sizes)
+    stems = [[*text(200, seed), tiny.IM_END] for seed in range(2)]
+    prompts = [stem + text(100, seed) for stem in stems for seed in (2, 3)]
+    options = {"temperature": 0, "ignore_eos": True, "max_tokens": 1, "logprobs": 0}
+    for prompt in prompts:
+        traffic.ask(prompt)
+    # All four slots then grow at once, past the cells that they share in pairs.
+    prompts = [prompt + text(90, seed=4) for prompt in prompts]
+    requests = [traffic.submit(prompt, **options) for prompt in prompts]
+    traffic.drain()
+    assert any(isinstance(op, CopyKV) and op.target == traffic.config.spare_id for op in traffic.kv_ops)
+    assert not any(isinstance(op, RestoreCheckpoint) for op in traffic.kv_ops)
+    for prompt, request in zip(prompts, requests, strict=True):
+        reply, expected = traffic.reply(request), cold.ask(prompt, deterministic=True, **options)
+        assert reply.usage.cached_tokens == 301
+        [entry], [expected_entry] = reply.choices[0].logprobs, expected.choices[0].logprobs
+        assert entry.logprob == pytest.approx(expected_entry.logprob, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(("replies_too", "stored"), [(True, 60 + 29), (False, 60)])

@@ -10,6 +10,7 @@ import pytest
 from corral.backends.llamacpp.kv_sizes import context_size_of
 from corral.engine.device_profile import CPU
 from corral.engine.kv_cache.disk import DiskCache, clear
+from corral.engine.kv_cache.ops import LoadKV
 from corral.engine.sched.cost_model import StepCostModel
 from corral.llama.context import Context
 from tests import tiny
@@ -58,9 +59,9 @@ def test_an_evicted_conversation_comes_back_from_ram(start, kind):
     assert executor.num_computed_tokens - before == 5
 
 
-def test_a_long_prefix_leaves_and_returns_a_little_in_each_step(start):
+def test_a_long_prefix_leaves_and_returns_a_little_in_each_step(start, kind):
     changes = {"cells": 200, "token_budget": 8, "max_outputs": 8, "block_tokens": 8, "slots": 4}
-    traffic, executor = start(changes=changes, ram_bytes=10**7)
+    traffic, executor = start(kind, changes=changes, ram_bytes=10**7)
     traffic.ask(text(112))
     traffic.submit(text(2, seed=1), max_tokens=60, ignore_eos=True)
     request = traffic.submit(text(115, seed=2), max_tokens=1)
@@ -72,15 +73,31 @@ def test_a_long_prefix_leaves_and_returns_a_little_in_each_step(start):
     assert max(executor.copied_tokens) < 72 < sum(executor.copied_tokens)
 
 
-def test_a_slot_is_freed_for_a_request_without_offloading_a_long_prefix_at_once(start):
+def test_a_slot_is_freed_for_a_request_without_offloading_a_long_prefix_at_once(start, kind):
     changes = {"cells": 160, "token_budget": 8, "max_outputs": 8, "block_tokens": 8, "slots": 4}
-    traffic, executor = start(changes=changes, ram_bytes=10**7)
+    traffic, executor = start(kind, changes=changes, ram_bytes=10**7)
     traffic.ask(text(112))
     for seed in range(1, 5):
         traffic.submit(text(2, seed), max_tokens=12, ignore_eos=True)
     traffic.drain()
     assert 0 < max(executor.copied_tokens) <= 2 * 160 / 4
     assert traffic.ask(text(112)).usage.cached_tokens == 111
+
+
+@pytest.mark.parametrize("kind", ["window", "hybrid"])
+def test_a_request_that_leaves_while_it_is_loaded_leaves_a_prefix_that_the_next_completes(start, kind):
+    changes = {"token_budget": 8, "max_outputs": 8, "block_tokens": 8, "slots": 4}
+    traffic, _ = start(kind, changes=changes, ram_bytes=10**7)
+    cold = traffic.ask(text(112), max_tokens=3)
+    traffic.evict()
+    traffic.submit(text(2, seed=1), max_tokens=20, ignore_eos=True)
+    leaving = traffic.submit(text(112))
+    traffic.step()
+    traffic.core.cancel(leaving)
+    assert not all(slot.has_running_state for slot in traffic.core.scheduler.cache.slots)
+    warm = traffic.ask(text(112), max_tokens=3)
+    assert (warm.text, warm.usage.cached_tokens) == (cold.text, 111)
+    assert sum(op.end - op.start for op in traffic.kv_ops if isinstance(op, LoadKV)) == 111
 
 
 def test_a_preempted_request_is_restored_instead_of_computed_again(start, kind):
@@ -110,12 +127,13 @@ def test_ram_overflows_to_disk_while_running(restart, cache):
     assert traffic.ask(PROMPT).usage.cached_tokens == 79
 
 
-def test_a_common_prefix_is_stored_once(restart, cache):
-    traffic = restart()
+def test_a_common_prefix_is_stored_once(restart, cache, kind):
+    traffic = restart(kind)
     for seed in range(1, 4):
         traffic.ask(PROMPT + text(32, seed))
     traffic.core.close()
-    assert len(files(cache)) == 5 + 3 * 2
+    blocks = DiskCache(cache, 10**6, cache / "model", "weights").blocks()
+    assert sum(not block.is_checkpoint for block in blocks) == 5 + 3 * 2
 
 
 def test_bulk_work_is_not_stored(restart, cache):
@@ -149,7 +167,7 @@ DAMAGE = {
     "a changed token": lambda data: data[:100] + bytes([data[100] ^ 1]) + data[101:],
     "cut short": lambda data: data[:-1],
     "empty": lambda data: b"",
-    "another format": lambda data: data.replace(b"corral-kv-1", b"corral-kv-0"),
+    "another format": lambda data: data.replace(b"corral-kv-2", b"corral-kv-1"),
     "noise": lambda data: data[:32] + bytes(range(256)),
 }
 
@@ -215,18 +233,20 @@ def test_what_was_deleted_behind_a_running_engine_is_stored_again(restart, cache
     assert restart().ask(PROMPT).usage.cached_tokens == 79
 
 
-def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog):
-    config = tight_config("dense", None)
+@pytest.mark.parametrize(("kind", "checkpoints"), [("dense", False), ("hybrid", False), ("window", True)])
+def test_a_state_that_the_library_refuses_fails_no_request(loaded, cache, caplog, kind, checkpoints):
+    config = tight_config(kind, None)
     shape = context_size_of(config, threads=1)
 
     def restart():
         disk = DiskCache(cache, 10**7, cache / "model", "weights")
-        return Traffic(Context(loaded["dense"], shape), config, loaded["dense"].vocab, ram_bytes=0, disk=disk)
+        return Traffic(Context(loaded[kind], shape), config, loaded[kind].vocab, ram_bytes=0, disk=disk)
 
     def overwrite_with_valid_files_of_nonsense():
         disk = DiskCache(cache, 10**7, cache / "model", "weights")
         for block in list(disk.blocks()):
-            disk.write(block, [np.zeros(size, np.uint8) for size in block.sizes])
+            if block.is_checkpoint == checkpoints:
+                disk.write(block, np.zeros(block.size, np.uint8))
 
     assert reused_after_restart(restart, overwrite_with_valid_files_of_nonsense) == 0
     assert "cannot be restored" in caplog.text

@@ -64,6 +64,10 @@ def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
                 assert entry.token == sampler.sample_draft(logits, as_tokens(tokens[:length]), len(prompt))
     traffic.apply_kv_ops()
     assert traffic.core.scheduler.cache.used_cells == len(executor.full.cells)
+    if config.sliding_window:
+        executor.window.reclaim()
+        free_cells = traffic.core.scheduler.cache._checkpoints.free_window_cells
+        assert len(executor.window.cells) + free_cells <= config.sliding_window_cells
     return traffic
 
 
@@ -97,7 +101,7 @@ def assert_exercised(runs, scarce):
     if config.rollback_tokens:
         assert sum(traffic.rollbacks for traffic in runs) > 0
     if config.device_checkpoints:
-        assert any(isinstance(op, CopyKV) and op.source >= config.slots for op in kv_ops)
+        assert any(isinstance(op, CopyKV) and config.slots <= op.source < config.spare_id for op in kv_ops)
     if config.device_checkpoints and config.checkpoints > config.device_checkpoints:
         assert any(isinstance(op, SaveCheckpoint) and op.slot >= config.slots for op in kv_ops)
     if scarce in ("cells", "window"):
@@ -120,14 +124,6 @@ def test_on_each_architecture(name, architecture, placement):
     kind = "hybrid" if model.is_recurrent else "window" if model.sliding_window else "dense"
     runs = [play_on_library(model, kind, scarce, seed) for scarce, seed in (("outputs", 1), ("cells", 3))]
     assert_exercised(runs, scarce=None)
-
-
-def test_qwen4exp_does_restore_its_state_wrongly(architecture):
-    """Once this fails, llama.cpp is mended and the architecture may offload."""
-    model = Model(architecture("qwen4exp"))
-    model.can_offload = True
-    with pytest.raises(AssertionError, match="comparison failed"):
-        play_on_library(model, "hybrid", "cells", seed=3)
 
 
 def forgetful(executor_class):

@@ -196,8 +196,9 @@ def test_prompts_of_nearly_one_length_share_the_passes_of_a_recurrent_model(star
     assert passes(SMALL_GPU.min_pass_tokens) < passes(1)
 
 
-def test_on_a_gpu_only_a_long_prompt_is_checkpointed_and_that_on_the_device(start):
-    traffic, _ = start("hybrid", changes={"device": SMALL_GPU, "checkpoint_interval": 1000})
+@pytest.mark.parametrize("kind", ["hybrid", "window"])
+def test_on_a_gpu_only_a_long_prompt_is_checkpointed_and_that_on_the_device(start, kind):
+    traffic, _ = start(kind, changes={"device": SMALL_GPU, "checkpoint_interval": 1000})
     cached = [
         traffic.ask([*text(length), tiny.IM_END, *text(20, seed)]).usage.cached_tokens
         for length in (20, 80)

@@ -29,11 +29,14 @@ class SchedulerConfig:
     checkpoints: int = 1
     """The most checkpoints that are kept: their budget in bytes, divided by the size of the largest."""
     device_checkpoints: int = 0
-    """How many of the checkpoints stay on the device, each under a sequence id. Not with a sliding window."""
+    """How many of the checkpoints stay on the device, each under a sequence id.
+
+    A model that is both recurrent and has a sliding window can have none.
+    """
     checkpoint_interval: int = 2048
     """The number of tokens after its last checkpoint at which a running sequence gets another."""
     block_tokens: int = 256
-    """The length of the blocks in which a prefix is offloaded, unless the model is `checkpointed`."""
+    """The length of the blocks in which a prefix is offloaded."""
     parallel: int | None = None
     """The most sequences that run at once, if that is to be fewer than there are slots."""
     context_shift: bool = False
@@ -42,7 +45,7 @@ class SchedulerConfig:
     A `checkpointed` model cannot do this.
     """
     can_offload: bool = True
-    """Whether the backend can save a prefix's KV and restore it exactly."""
+    """Whether the backend can save a prefix's KV in blocks and restore it exactly."""
     cache_replies: bool = True
     """Whether an evicted slot's reply is offloaded along with its prompt."""
 
@@ -60,9 +63,11 @@ class SchedulerConfig:
         return min(self.slots, self.parallel or self.slots)
 
     @property
-    def sequence_ids(self) -> int:
-        """The number of sequence ids that the backend must provide.
+    def spare_id(self) -> int:
+        """The sequence id through which blocks are saved and restored, and cells are moved, if `can_offload`."""
+        return self.slots + self.device_checkpoints
 
-        Full attention needs a spare one beyond the slots, through which blocks are saved and restored.
-        """
-        return self.slots + (1 if self.can_offload and not self.checkpointed else self.device_checkpoints)
+    @property
+    def sequence_ids(self) -> int:
+        """The number of sequence ids that the backend must provide: the slots, the checkpoints' and the spare."""
+        return self.spare_id + (1 if self.can_offload else 0)

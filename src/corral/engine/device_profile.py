@@ -14,7 +14,7 @@ class DeviceProfile:
     running_states: int
     """The same for a model with checkpoints, where each slot takes memory. Checkpoints on the device count too."""
     device_checkpoint_share: float
-    """The share of a recurrent model's running states that hold checkpoints, and are not slots."""
+    """The share of the running states that hold checkpoints, and are not slots."""
     lone_last_token_from: int
     """The prefill length from which a prompt's last token gets a step of its own, or 0 for none.
 
@@ -46,7 +46,7 @@ CPU = DeviceProfile(
 SMALL_GPU = DeviceProfile(
     token_budget=512,
     slots=64,
-    running_states=64,
+    running_states=85,
     device_checkpoint_share=0.25,
     lone_last_token_from=0,
     batch_exponent=0.4,
@@ -56,7 +56,7 @@ SMALL_GPU = DeviceProfile(
 )
 """A model that lies whole on GPUs."""
 
-LARGE_GPU = replace(SMALL_GPU, token_budget=2048, slots=255, running_states=128, min_checkpoint_gap=128)
+LARGE_GPU = replace(SMALL_GPU, token_budget=2048, slots=255, running_states=255, min_checkpoint_gap=128)
 """A model that lies whole on GPUs with `LARGE_GPU_BYTES` of their own, which are also the fast ones."""
 
 LARGE_GPU_BYTES = 20 * 2**30

@@ -13,6 +13,7 @@ from corral.engine.config import SchedulerConfig
 from corral.engine.kv_cache.offload import OffloadCache
 from corral.engine.kv_cache.ops import (
     CopyKV,
+    DropRunningState,
     KVOp,
     LoadKV,
     OffloadKV,
@@ -58,6 +59,9 @@ class ModelExecutor(Protocol):
     def truncate_kv(self, seq_id: int, end: int, /) -> None:
         """Drop a sequence's cells from `end` on."""
 
+    def drop_running_state(self, seq_id: int, /) -> None:
+        """Drop a sequence's sliding-window and recurrent state, and keep its cells of full attention."""
+
     def shift_kv(self, seq_id: int, start: int, end: int, replacement: Sequence[int], /, spare: int) -> None:
         """Replace a range with fewer tokens and shift the later cells down. `spare` is an unused sequence id."""
 
@@ -88,8 +92,6 @@ class ModelRunner:
         self.config, self.costs, self.offload_cache = config, costs, offload_cache
         self.clock = time.perf_counter
         self._executor = executor
-        self._spare_id = config.slots
-        """The sequence id beyond the slots. Only a model that is not `checkpointed` has one."""
         self._adapters: tuple[float, ...] = ()
         self._timed: tuple[BatchShape, float] | None = None
         """The batch of the step that is being timed, and when the step started."""
@@ -153,34 +155,31 @@ class ModelRunner:
     def _apply(self, op: KVOp) -> None:
         executor = self._executor
         match op:
-            case CopyKV(source, target, end):
-                executor.copy_kv(source, target, 0, end)
+            case CopyKV(source, target, end, start):
+                executor.copy_kv(source, target, start, end)
+            case DropRunningState(slot):
+                executor.drop_running_state(slot)
             case TruncateKV(slot, end):
                 executor.truncate_kv(slot, end)
             case ShiftKV(slot, start, end, replacement):
-                executor.shift_kv(slot, start, end, replacement, spare=self._spare_id)
+                executor.shift_kv(slot, start, end, replacement, spare=self.config.spare_id)
             case SaveCheckpoint(slot, checkpoint):
                 checkpoint.state = executor.save_state(slot, partial_only=True)
             case RestoreCheckpoint(slot, checkpoint):
                 assert checkpoint.state is not None
-                executor.restore_state(slot, checkpoint.state, partial_only=True)
+                restore = self._restore_offloaded if checkpoint.was_offloaded else executor.restore_state
+                restore(slot, checkpoint.state, partial_only=True)
             case OffloadKV() if self.offload_cache:
                 self.offload_cache.offload(op, partial(self._save_block, op))
             case LoadKV():
-                try:
-                    self._load_block(op)
-                except RuntimeError as error:
-                    raise UnusableStateError(str(error)) from None
+                self._load_block(op)
 
     def _save_block(self, op: OffloadKV, start: int, end: int) -> KVState:
         """Copy out the state of a range of a slot's tokens.
 
-        llama.cpp saves and restores only whole sequences, so the range goes through the spare sequence id. The
-        block of a `checkpointed` model is the whole slot.
+        llama.cpp saves and restores only whole sequences, so the range goes through the spare sequence id.
         """
-        executor, spare = self._executor, self._spare_id
-        if self.config.checkpointed:
-            return executor.save_state(op.slot, partial_only=False)
+        executor, spare = self._executor, self.config.spare_id
         executor.copy_kv(op.slot, spare, position(op.tokens, start), position(op.tokens, end))
         state = executor.save_state(spare, partial_only=False)
         executor.truncate_kv(spare, 0)
@@ -188,10 +187,13 @@ class ModelRunner:
 
     def _load_block(self, op: LoadKV) -> None:
         """Restore a block that `_save_block` saved, by the same route."""
-        executor, spare = self._executor, self._spare_id
-        if self.config.checkpointed:
-            executor.restore_state(op.slot, op.block.state, partial_only=False)
-            return
-        executor.restore_state(spare, op.block.state, partial_only=False)
+        executor, spare = self._executor, self.config.spare_id
+        self._restore_offloaded(spare, op.block.state, partial_only=False)
         executor.copy_kv(spare, op.slot, op.start, op.end)
         executor.truncate_kv(spare, 0)
+
+    def _restore_offloaded(self, seq_id: int, state: KVState, /, *, partial_only: bool) -> None:
+        try:
+            self._executor.restore_state(seq_id, state, partial_only=partial_only)
+        except RuntimeError as error:
+            raise UnusableStateError(str(error)) from None

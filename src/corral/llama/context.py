@@ -8,7 +8,7 @@
     truncate_kv     llama_memory_seq_rm
     shift_kv        llama_memory_seq_add, with seq_cp and seq_rm around it
     save_state      llama_state_seq_get_data_ext
-    restore_state   llama_state_seq_set_data_ext
+    restore_state   llama_state_seq_set_data_ext, which also serves `drop_running_state`
 
 A `sequence` here is libllama's `seq_id`, which the engine calls a slot. A sequence's *running state* is the part
 that is valid at one position only: its sliding-window cache and its recurrent state. `partial_only` selects
@@ -53,6 +53,23 @@ class Context:
         self._launched_outputs: int | None = None
         self._logits: Floats
         self._logits_key = (b"", 0)
+        self._blank_states = (
+            [] if head_of or size.embeddings or size.sequences == 1 else self._save_blank_states()
+        )
+
+    def _save_blank_states(self) -> list[KVState]:
+        """Return the running states that `drop_running_state` restores. The KV cache must be empty.
+
+        Restoring an empty state clears a recurrent one, but leaves a sliding window as it is. That takes a state
+        with a cell in it, so there is one with a single cell, at a position that no sequence reaches.
+        """
+        states = [self._save(0, partial_only=True)] if self._model.is_recurrent else []
+        if self._model.sliding_window:
+            self._batch.add(0, self.size.cells, [0], outputs=0)
+            self._run()
+            states.insert(0, self._save(0, partial_only=True))
+            self._remove(0, 0)
+        return states
 
     def close(self) -> None:
         self._resources.close()
@@ -162,6 +179,19 @@ class Context:
         at most one token more than that. libllama does not check that it was the last pass, and the state is then
         another sequence's. Until the sequence is next decoded, `copy_kv` would share its uncut state.
         """
+        self._remove(sequence, end)
+
+    def drop_running_state(self, sequence: int) -> None:
+        """Drop a sequence's sliding window and recurrent state, and keep its cells of full attention.
+
+        The sequence can then be cut anywhere, but not decoded until it has a running state again. libllama has no
+        call for this, so it restores blank states, for which one cell of the sliding window's cache must be free.
+        """
+        for state in self._blank_states:
+            self._restore(sequence, state, partial_only=True)
+        self._remove(sequence, self.size.cells)
+
+    def _remove(self, sequence: int, end: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), end, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {end}")
 
@@ -189,6 +219,9 @@ class Context:
 
     def save_state(self, sequence: int, *, partial_only: bool) -> KVState:
         """Copy a sequence's KV cache, or only its running state, out of the context (`state_seq_get_data`)."""
+        return self._save(sequence, partial_only=partial_only)
+
+    def _save(self, sequence: int, *, partial_only: bool) -> KVState:
         state = np.empty(self.state_bytes(sequence, partial_only=partial_only), np.uint8)
         flags = _state_flags(partial_only)
         if not llama_cpp.llama_state_seq_get_data_ext(
@@ -202,6 +235,9 @@ class Context:
 
         The restored cells are newly allocated, and shared with no other sequence.
         """
+        self._restore(sequence, state, partial_only=partial_only)
+
+    def _restore(self, sequence: int, state: KVState, *, partial_only: bool) -> None:
         sequence, flags = self._checked(sequence), _state_flags(partial_only)
         if not llama_cpp.llama_state_seq_set_data_ext(
             self.handle, _pointer(state), state.size, sequence, flags

@@ -29,6 +29,10 @@ CHECK_OVERRIDES_ADVICE = "Check that overrides, ngqa and rms_norm_eps suit this 
 # Laying out a KV cache takes memory too, so a larger one than this is extrapolated.
 _MAX_MEASURED_CELLS = 131072
 
+# These use llama_memory_hybrid_idx, which aborts on the copy of a range of cells. A saved state of qwen4exp also lacks
+# the M-RoPE positions from which its indexer's keys are pooled again.
+_WHOLE_COPIES_ONLY = ("qwen4exp", "glm5-next", "kimi-k31")
+
 _POOLING_TYPES = {
     "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
     "cls": llama_cpp.LLAMA_POOLING_TYPE_CLS,
@@ -87,9 +91,8 @@ class ModelBase:
         self.is_recurrent: bool = llama_cpp.llama_model_is_recurrent(handle) or is_hybrid
         self.needs_single_sequence = self.architecture == "minimax-m3"
         """Whether the model's sparse attention is right only while one sequence has the KV cache to itself."""
-        # A saved state of qwen4exp lacks the M-RoPE positions from which its indexer's keys are pooled again.
-        self.can_offload = not self.needs_single_sequence and self.architecture != "qwen4exp"
-        """Whether a prefix's KV can be saved and restored exactly."""
+        self.can_offload = not self.needs_single_sequence and self.architecture not in _WHOLE_COPIES_ONLY
+        """Whether a prefix's KV can be saved in blocks and restored exactly."""
         self.is_causal = self.metadata(f"{self.architecture}.attention.causal") != "false"
         file_pooling = max(int(self.metadata(f"{self.architecture}.pooling_type") or 0), 0)
         self.is_reranker: bool = settings.reranking or file_pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK

@@ -101,6 +101,9 @@ class KVSizer:
         self._sliding_window = model.sliding_window if rates.window_cell else 0
         self._running_state_bytes = rates.recurrent + self._sliding_window * rates.window_cell
         self._checkpointed = model.is_recurrent or self._sliding_window > 0
+        # A window is shared by its positions and through the spare id, which would lose a recurrent state's rollback.
+        shares_window = model.can_offload and model.position_axes == 1 and not model.is_recurrent
+        self._has_device_checkpoints = shares_window if self._sliding_window else model.is_recurrent
 
     def _default_cell_range(self) -> tuple[int, int]:
         settings = self._settings
@@ -155,6 +158,10 @@ class KVSizer:
             slot_bytes += max(cell_bytes - cells * self._rates.cell, 0) / 2
         rollback_tokens = self._rollback_tokens(slot_bytes, most_slots, with_head=with_head)
         slots = _clamp(slot_bytes / self._slot_bytes(rollback_tokens), floor.slots, most_slots)
+        if not self._model.is_recurrent and slot_bytes >= cells * self._rates.window_cell:
+            slots = (
+                most_slots  # The windows' cache is never larger than the other, so more slots cost nothing.
+            )
         checkpoints = ram_bytes * _CHECKPOINT_SHARE / state_bytes
         most_checkpoints = _MAX_CHECKPOINTS_PER_SLOT * slots
         return replace(
@@ -203,9 +210,10 @@ class KVSizer:
         most_ids = min(token_budget, _MAX_SEQUENCE_IDS)
         slots = 1 if self._model.needs_single_sequence else min(sizes.slots, most_ids - 1)
         device, device_checkpoints = self._device(placement), 0
-        if self._model.is_recurrent and not self._sliding_window:
+        if self._has_device_checkpoints:
             spare = slots - max(self._settings.parallel or 0, _USEFUL_CHECKPOINTED_SLOTS)
             device_checkpoints = _clamp(slots * device.device_checkpoint_share, 0, spare)
+        sequence_ids = slots + (1 if self._model.can_offload else 0)
         return SchedulerConfig(
             cells=sizes.cells,
             slots=slots - device_checkpoints,
@@ -214,7 +222,7 @@ class KVSizer:
             device=device,
             sliding_window=self._sliding_window,
             # This is how llama_kv_cache_iswa sizes it, before padding.
-            sliding_window_cells=min(sizes.cells, self._sliding_window * slots + token_budget),
+            sliding_window_cells=min(sizes.cells, self._sliding_window * sequence_ids + token_budget),
             recurrent=self._model.is_recurrent,
             rollback_tokens=min(sizes.rollback_tokens, token_budget - 2),
             checkpoints=sizes.checkpoints,

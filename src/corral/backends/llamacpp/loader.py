@@ -281,8 +281,8 @@ def _architecture_warnings(model: ModelBase) -> Iterator[str]:
         )
     elif not model.can_offload:
         yield (
-            f"The prefixes of {model.path.name} are not offloaded to RAM or disk, since llama.cpp restores those of "
-            f"{model.architecture} wrongly."
+            f"The prefixes of {model.path.name} are not offloaded to RAM or disk, since llama.cpp cannot save those of "
+            f"{model.architecture} in blocks."
         )
 
 

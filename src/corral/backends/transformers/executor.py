@@ -97,6 +97,6 @@ class TransformersExecutor:
         return rows
 
     def _unsupported(self, *_: object, **__: object) -> NoReturn:
-        raise AssertionError("Shifts, adapters and images are refused before they are scheduled.")
+        raise AssertionError("Shifts, adapters, images and offloading are never scheduled.")
 
-    shift_kv = set_adapters = decode_image = _unsupported
+    shift_kv = set_adapters = decode_image = drop_running_state = _unsupported

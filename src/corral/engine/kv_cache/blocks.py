@@ -1,11 +1,11 @@
 """The index of offloaded prefixes. A prefix is a chain of blocks, each identified by all the tokens up to its end.
 
-With full attention a prefix is cut into blocks, so what conversations have in common is stored once. The state of
-a model that needs checkpoints cannot be cut, so there a block is a whole slot.
+A prefix is cut into blocks, so what conversations have in common is stored once. These hold the cells of full
+attention. A checkpoint is a block of its own, which hangs beside the block in which it lies and has no children.
 """
 
 import hashlib
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -20,10 +20,10 @@ class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
     parent: bytes
     """The id of the block before it, or the `root_id` of its cache salt."""
     packed_tokens: bytes
-    checkpoints: tuple[int, ...]
-    """The number of tokens that each of its checkpoints follows."""
-    sizes: tuple[int, ...]
-    """The size in bytes of its state, and then of each checkpoint."""
+    size: int
+    """The size of its state in bytes."""
+    is_checkpoint: bool = False
+    """Whether its state is the running state after its tokens. `parent` is then a `checkpoints_parent`."""
 
     @cached_property
     def id(self) -> bytes:
@@ -35,13 +35,14 @@ class IndexedBlock(msgspec.Struct, frozen=True, dict=True):
         tokens.frombytes(self.packed_tokens)
         return tokens
 
-    @property
-    def size(self) -> int:
-        return sum(self.sizes)
-
 
 def block_id(parent: bytes, packed_tokens: bytes) -> bytes:
     return hashlib.sha256(parent + packed_tokens).digest()
+
+
+def checkpoints_parent(parent: bytes) -> bytes:
+    """Return the parent id of the checkpoints that lie within the children of a block."""
+    return hashlib.sha256(b"checkpoints " + parent).digest()
 
 
 def root_id(cache_salt: str) -> bytes:
@@ -82,6 +83,16 @@ class BlockIndex:
         index = bisect_left(siblings, tokens.tobytes(), key=_sort_key)
         for block in siblings[max(index - 1, 0) : index + 1]:
             yield block, shared_length(block.tokens, tokens)
+
+    def longest_prefix(self, parent: bytes, tokens: Tokens) -> IndexedBlock | None:
+        """Return the longest child of `parent` with whose tokens `tokens` begin, if there is one."""
+        siblings = self._children.get(parent, [])
+        while index := bisect_right(siblings, tokens.tobytes(), key=_sort_key):
+            block = siblings[index - 1]
+            if tokens.tobytes().startswith(block.packed_tokens):
+                return block
+            tokens = tokens[: shared_length(block.tokens, tokens)]
+        return None
 
 
 def _sort_key(block: IndexedBlock) -> bytes:

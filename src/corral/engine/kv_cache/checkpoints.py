@@ -1,13 +1,25 @@
 """Where checkpoints are kept, and which are evicted, since only a limited number fit in memory.
 
-A checkpoint of a recurrent state stays on the device if a spare sequence id can hold it. Sharing a slot with that
-id copies nothing to RAM, and neither does sharing it back. The oldest moves to RAM when its id is needed.
+A checkpoint stays on the device if a sequence id beyond the slots can hold it. That id shares the slot's recurrent
+state or the cells of its sliding window, which copies nothing, and neither does sharing them back. The oldest
+checkpoint moves to RAM when its id or its cells are needed.
+
+libllama reuses a sliding-window cell that has left its owner's window only if it has no other owner. So a slot's
+`borrowed` cells count as taken even after they have left its window, until `trim_window` lets go of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from corral.engine.config import SchedulerConfig
-from corral.engine.kv_cache.ops import Checkpoint, CopyKV, KVOp, RestoreCheckpoint, SaveCheckpoint, TruncateKV
+from corral.engine.kv_cache.ops import (
+    Checkpoint,
+    CopyKV,
+    DropRunningState,
+    KVOp,
+    RestoreCheckpoint,
+    SaveCheckpoint,
+    TruncateKV,
+)
 from corral.engine.kv_cache.slot import Slot
 
 
@@ -26,23 +38,26 @@ class CheckpointStore:
         """All the checkpoints, least recently used first."""
         self._holders: dict[Checkpoint, int] = {}
         """The sequence id that holds each checkpoint that is on the device."""
-        self._free_holders = list(range(config.slots, config.slots + config.device_checkpoints))
+        self._held_window_cells: dict[Checkpoint, int] = {}
+        """The sliding-window cells of each of those."""
+        self._free_holders = list(range(config.slots, config.spare_id))
         self._unsaved: set[Checkpoint] = set()
         """The checkpoints that are only on the device."""
 
     def take(self, slot: Slot) -> None:
         """Checkpoint a slot at its current length."""
         self.add(slot, slot.length, checkpoint := Checkpoint())
-        if slot.rolled_back or not self._config.device_checkpoints:
-            self._queue(SaveCheckpoint(slot.id, checkpoint))
-            return
-        if not self._free_holders:
-            oldest = next(kept for kept in self._lru if kept in self._holders)
-            self.copy_to_ram(oldest)
-            self._free_holder(oldest)
-        holder = self._holders[checkpoint] = self._free_holders.pop()
-        self._unsaved.add(checkpoint)
-        self._queue(CopyKV(slot.id, holder, end=-1))
+        window_cells = self.window_cells(slot.length)
+        while not slot.rolled_back:
+            if self._free_holders and window_cells <= self.free_window_cells:
+                holder = self._holders[checkpoint] = self._free_holders.pop()
+                self._held_window_cells[checkpoint] = window_cells
+                self._unsaved.add(checkpoint)
+                self._queue(CopyKV(slot.id, holder, end=-1, start=self._window_start(slot.length)))
+                return
+            if not self.move_oldest_to_ram():
+                break
+        self._queue(SaveCheckpoint(slot.id, checkpoint))
 
     def add(self, slot: Slot, length: int, checkpoint: Checkpoint) -> None:
         """Give a slot a checkpoint at `length`, evicting another if the capacity is reached."""
@@ -61,13 +76,34 @@ class CheckpointStore:
         """
         checkpoint = slot.checkpoints[length]
         self._touch(checkpoint)
-        if checkpoint in self._holders:
-            self._queue(TruncateKV(slot.id, 0))
-            self._queue(CopyKV(self._holders[checkpoint], slot.id, end=-1))
-            return
-        if source:  # Some of llama.cpp's hybrid memories abort on the copy of a range, so this copies all.
+        holder = self._holders.get(checkpoint)
+        # A holder has all the cells of a recurrent model, but only the window's of another.
+        start = length if holder is None else self._window_start(length)
+        if source and start:
+            # Some of llama.cpp's hybrid memories abort on the copy of a range, so this copies all.
             self._queue(CopyKV(source.id, slot.id, end=-1))
-        self._queue(RestoreCheckpoint(slot.id, checkpoint))
+        if self._config.sliding_window and start:
+            self.drop_running_state(slot)
+        if holder is None:
+            self._queue(RestoreCheckpoint(slot.id, checkpoint))
+        else:
+            self._queue(TruncateKV(slot.id, start))
+            self._queue(CopyKV(holder, slot.id, end=-1, start=start))
+        slot.borrowed = range(start, length) if self._config.sliding_window else range(0)
+        slot.has_running_state = True
+
+    def drop_running_state(self, slot: Slot) -> None:
+        """Leave a slot only its cells of full attention, which can be cut and extended anywhere."""
+        if slot.has_running_state and slot.length:
+            self._queue(DropRunningState(slot.id))
+        slot.has_running_state, slot.rolled_back, slot.borrowed = False, False, range(0)
+
+    def move_oldest_to_ram(self) -> bool:
+        """Move the least recently used checkpoint on the device to RAM, and return whether there was one."""
+        if oldest := next((kept for kept in self._lru if kept in self._holders), None):
+            self.copy_to_ram(oldest)
+            self._free_holder(oldest)
+        return oldest is not None
 
     def copy_to_ram(self, checkpoint: Checkpoint) -> None:
         """Have a checkpoint's `state` filled in, if it is only on the device."""
@@ -75,12 +111,52 @@ class CheckpointStore:
             self._unsaved.remove(checkpoint)
             self._queue(SaveCheckpoint(self._holders[checkpoint], checkpoint))
 
-    def drop(self, slot: Slot, after: int) -> None:
-        """Remove a slot's checkpoints beyond the length `after`, and free those that no other slot holds."""
-        for at in [at for at in slot.checkpoints if at > after]:
+    def drop(self, slot: Slot, lengths: Iterable[int]) -> None:
+        """Remove a slot's checkpoints at these lengths, and free those that no other slot holds."""
+        for at in lengths:
             dropped = slot.checkpoints.pop(at)
             if not any(other.checkpoints.get(at) is dropped for other in self._slots()):
                 self._free(dropped)
+
+    # The cells of a sliding window.
+
+    def window_cells(self, length: int) -> int:
+        """Return the number of sliding-window cells that a slot of this length needs."""
+        return min(length, self._config.sliding_window)
+
+    @property
+    def free_window_cells(self) -> int:
+        """The sliding-window cells that libllama is sure to find. A shared cell counts as taken by each owner."""
+        if not self._config.sliding_window:
+            return self._config.cells
+        taken = sum(self.window_cells(slot.length) + self._count_stale(slot) for slot in self._slots())
+        return self._config.sliding_window_cells - taken - sum(self._held_window_cells.values())
+
+    def trim_window(self) -> bool:
+        """Have the slot with the most borrowed cells outside its window let go of those. Return whether one did."""
+        slot = max(self._slots(), key=self._count_stale, default=None)
+        if not (slot and self._count_stale(slot)):
+            return False
+        # libllama can drop only all of a window, so the spare id holds the part to keep meanwhile.
+        spare, start = self._config.spare_id, self._window_start(slot.length)
+        self._queue(CopyKV(slot.id, spare, end=-1, start=start))
+        self._queue(DropRunningState(slot.id))
+        self._queue(TruncateKV(slot.id, start))
+        self._queue(CopyKV(spare, slot.id, end=-1, start=start))
+        self._queue(TruncateKV(spare, 0))
+        slot.borrowed = range(start, slot.borrowed.stop)
+        return True
+
+    def _window_start(self, length: int) -> int:
+        """Return where the sliding window of a slot of this length starts, or 0 if the model has none."""
+        return length - self.window_cells(length) if self._config.sliding_window else 0
+
+    def _count_stale(self, slot: Slot) -> int:
+        """Count the cells that a slot has borrowed and that have left its window."""
+        borrowed = slot.borrowed
+        return max(min(borrowed.stop, self._window_start(slot.length)) - borrowed.start, 0) if borrowed else 0
+
+    # Eviction.
 
     def _touch(self, checkpoint: Checkpoint) -> None:
         self._lru.remove(checkpoint)
@@ -106,11 +182,13 @@ class CheckpointStore:
 
     def _free_holder(self, checkpoint: Checkpoint) -> None:
         self._free_holders.append(holder := self._holders.pop(checkpoint))
+        del self._held_window_cells[checkpoint]
         self._queue(TruncateKV(holder, 0))
 
     def check(self) -> None:
         """Assert that the slots hold exactly the tracked checkpoints, and no more than the capacity."""
         held = {kept for slot in self._slots() for kept in slot.checkpoints.values()}
         assert self._unsaved <= self._holders.keys() <= held == set(self._lru)
+        assert self.free_window_cells >= 0
         assert len(self._lru) <= self._config.checkpoints
         assert len(self._holders) + len(self._free_holders) == self._config.device_checkpoints

@@ -3,7 +3,7 @@
 Any of it may be deleted at any time. Reading and writing block, so the step loop's thread does neither.
 
 A block's file is named by the block's id. It holds `_MAGIC`, a hash of the model's identity, the length of the
-header, the header (an `IndexedBlock` as MessagePack), the states, and a CRC-32 of all that. The format is
+header, the header (an `IndexedBlock` as MessagePack), the state, and a CRC-32 of all that. The format is
 disposable: a change needs only a new `_MAGIC`.
 """
 
@@ -29,7 +29,7 @@ from corral.engine.kv_cache.blocks import IndexedBlock
 
 log = logging.getLogger(__name__)
 
-_MAGIC = b"corral-kv-1\n"
+_MAGIC = b"corral-kv-2\n"
 _MODEL_FOLDER = re.compile(r"[0-9a-f]{32}")
 # The name of a block's file. The temporary file of a write has a further suffix.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kv(\.\w+)?")
@@ -71,19 +71,15 @@ class DiskCache:
     def holds(self, block: IndexedBlock) -> bool:
         return os.path.isfile(self._path(block))  # noqa: PTH113 (never raises)
 
-    def read(self, block: IndexedBlock) -> list[KVState] | None:
-        """Return a block's states and mark it as used, or return None if its file is missing or damaged."""
+    def read(self, block: IndexedBlock) -> KVState | None:
+        """Return a block's state and mark it as used, or return None if its file is missing or damaged."""
         path = self._path(block)
         try:
             with path.open("rb") as file:
                 found, checksum = self._read_header(file, path)
-                if found != block:  # Another process has stored the same tokens with other checkpoints.
-                    return None
-                states = [np.empty(size, np.uint8) for size in block.sizes]
-                for state in states:
-                    file.readinto(state.data)
-                    checksum = zlib.crc32(state.data, checksum)
-                if file.read() != checksum.to_bytes(4):
+                state = np.empty(found.size, np.uint8)
+                file.readinto(state.data)
+                if file.read() != zlib.crc32(state.data, checksum).to_bytes(4):
                     raise ValueError("its checksum is wrong")
         except FileNotFoundError:
             return None
@@ -91,7 +87,7 @@ class DiskCache:
             self._reject(path, error)
             return None
         self.touch([block])
-        return states
+        return state
 
     def _read_header(self, file: BinaryIO, path: Path) -> tuple[IndexedBlock, int]:
         """Return a file's header, and the checksum of the bytes read. Raise ValueError if it is not valid."""
@@ -109,15 +105,10 @@ class DiskCache:
         log.warning("The cache entry %s is ignored: %s.", path, error)
         self._unlink(path)
 
-    def write(self, block: IndexedBlock, states: list[KVState]) -> list[bytes]:
+    def write(self, block: IndexedBlock, state: KVState) -> list[bytes]:
         """Write a block, and return the ids that were lost: those pruned for it, and its own if it is not written."""
         header = msgspec.msgpack.encode(block)
-        parts: list[bytes | memoryview] = [
-            self._signature,
-            len(header).to_bytes(4),
-            header,
-            *(state.data for state in states),
-        ]
+        parts: list[bytes | memoryview] = [self._signature, len(header).to_bytes(4), header, state.data]
         size = sum(map(len, parts)) + 4
         if self._read_only or size > self._limit_bytes:
             return [block.id]

@@ -4,15 +4,16 @@ Invariants:
 - Only the step loop's thread touches the index and the blocks in RAM. Files are read and written on other threads.
 - The index may name a block that is gone. Whatever goes wrong with a block is a cache miss.
 - The start of a chain may be missing while the KV cache holds those tokens, since slots are evicted from their end.
+- A checkpointed model's chain is of use only up to a checkpoint, which is its last link.
 - A chain is marked as used from its end to its start, so that a block outlives those that depend on it.
 """
 
-import sys
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -20,12 +21,13 @@ import numpy as np
 
 from corral.core.types import KVState
 from corral.engine.config import SchedulerConfig
-from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, block_id, root_id
+from corral.engine.kv_cache.blocks import BlockIndex, IndexedBlock, block_id, checkpoints_parent, root_id
 from corral.engine.kv_cache.disk import DiskCache
-from corral.engine.kv_cache.ops import KVBlock, OffloadKV, resume_point
-from corral.engine.tokens import Tokens, cut_after
+from corral.engine.kv_cache.ops import KVBlock, OffloadKV
+from corral.engine.tokens import Tokens, as_tokens, cut_after
 
-# The most state that may be on its way to disk. More is dropped, since waiting would stall every decode.
+# The most state that may be on its way to disk. More is dropped, since waiting would stall every decode. Checkpoints
+# count apart from cells, since one can be this large.
 _MAX_BACKLOG_BYTES = 2**28
 _COPY_BYTES_PER_SECOND = 2e9
 # Loading is preferred to computing unless it is slower by more than this, since it leaves the cores to others.
@@ -40,7 +42,7 @@ class PrefillCosts(Protocol):
 
 @dataclass(frozen=True)
 class _Link:
-    """A block in a chain, with the index of its first token in the prefix."""
+    """A block in a chain, with the index of its first token in the prefix, or the length that a checkpoint follows."""
 
     start: int
     block: IndexedBlock
@@ -51,16 +53,13 @@ class _PendingWrite:
     """A block on its way to disk, which can still be served from memory."""
 
     block: IndexedBlock
-    states: list[KVState]
+    state: KVState
     lost_ids: Future[list[bytes]]
     """The result of `DiskCache.write`."""
 
 
 class OffloadCache:
-    """The prefixes that have left the KV cache, as blocks in RAM and optionally on disk.
-
-    A block's `states` are its KV, followed by its checkpoints.
-    """
+    """The prefixes that have left the KV cache, as blocks in RAM and optionally on disk."""
 
     def __init__(
         self,
@@ -72,9 +71,8 @@ class OffloadCache:
     ) -> None:
         """`threads` replaces the reader and writer threads, for tests that must be repeatable."""
         self._config, self._costs, self._disk = config, costs, disk
-        self._block_tokens = sys.maxsize if config.checkpointed else config.block_tokens
         self._ram_limit, self._ram_bytes = ram_bytes, 0
-        self._ram: OrderedDict[IndexedBlock, list[KVState]] = OrderedDict()
+        self._ram: OrderedDict[IndexedBlock, KVState] = OrderedDict()
         """The states of the blocks in RAM, least recently used first."""
         self._writes: deque[_PendingWrite] = deque()
         self._unreadable: deque[IndexedBlock] = deque()
@@ -98,31 +96,43 @@ class OffloadCache:
     # Fetching.
 
     def fetch(
-        self, cache_salt: str, tokens: Tokens, *, start: int, limit: int
+        self, cache_salt: str, tokens: Tokens, *, start: int, held: int, limit: int, keep: int = 0
     ) -> Future[list[KVBlock]] | None:
-        """Start to fetch the blocks that extend the first `start` tokens of a prompt, up to `limit`.
+        """Start to fetch the blocks with which a prompt can resume after `start`, up to `limit`.
 
+        The KV cache has the cells of its first `held` tokens. Any checkpoint at the length `keep` counts as used.
         Return None if there are no such blocks, or if computing their tokens would be faster.
         """
         self._collect_io_results()
         if not self._index or limit <= start:
             return None
-        chain, end = self._match_chain(cache_salt, tokens, start, limit)
+        chain, end = self._match_chain(cache_salt, tokens, held, limit)
+        if self._config.checkpointed:
+            if not (checkpoint := self._last_checkpoint(cache_salt, tokens[: max(end, held)])):
+                return None
+            end = checkpoint.start
+            chain = [*(link for link in chain if link.start < end), checkpoint]
         if end <= start:
             return None
-        needed = [link for link in chain if link.start + len(link.block.tokens) > start]
-        being_written = {write.block: write.states for write in self._writes}
-        known_states = [self._ram.get(link.block) or being_written.get(link.block) for link in needed]
+        needed = [
+            link
+            for link in chain
+            if link.block.is_checkpoint or min(link.start + len(link.block.tokens), end) > held
+        ]
+        being_written = {write.block: write.state for write in self._writes}
+        known_states = [self._ram.get(link.block, being_written.get(link.block)) for link in needed]
         load_seconds = sum(
-            link.block.size / (_COPY_BYTES_PER_SECOND if states else self._read_bytes_per_second)
-            for link, states in zip(needed, known_states, strict=True)
+            link.block.size / (self._read_bytes_per_second if state is None else _COPY_BYTES_PER_SECOND)
+            for link, state in zip(needed, known_states, strict=True)
         )
         compute_seconds = self._costs.prefill_seconds(start, end, self._config.token_budget)
         # A range with an image is always loaded, since encoding the image costs far more than its cells.
         if load_seconds > compute_seconds + _LOAD_PREFERENCE_SECONDS and np.min(tokens[start:end]) >= 0:
             return None
+        if keep and (kept := self._last_checkpoint(cache_salt, tokens[:keep])):
+            chain.append(kept)
         self._mark_used([link.block for link in chain])
-        if all(known_states):
+        if all(state is not None for state in known_states):
             done: Future[list[KVBlock]] = Future()
             done.set_result(self._gather(needed, known_states))
             return done
@@ -144,51 +154,58 @@ class OffloadCache:
             if length < start:  # Only a block that matched whole leads on to another.
                 break
             nearest = self._index.nearest(parent, tokens[start:end])
-            offers = [(self._usable_length(block, shared), block) for block, shared in nearest]
-            usable, block = max(offers, key=lambda offer: offer[0], default=(0, None))
+            block, usable = max(nearest, key=lambda offer: offer[1], default=(None, 0))
             if not (usable and block):
                 break
             chain.append(_Link(length, block))
             parent, length = block.id, length + usable
         return chain, length
 
+    def _last_checkpoint(self, cache_salt: str, tokens: Tokens) -> _Link | None:
+        """Return the checkpoint that follows the longest prefix of `tokens`, if one is stored."""
+        last = None
+        for parent, start, own in self._cut_into_blocks(cache_salt, tokens):
+            if block := self._index.longest_prefix(checkpoints_parent(parent), own):
+                last = _Link(start + len(block.tokens), block)
+        return last
+
+    def _cut_into_blocks(self, cache_salt: str, tokens: Tokens) -> Iterator[tuple[bytes, int, Tokens]]:
+        """Yield the parent id, the start and the tokens of each block of a prefix."""
+        parent = root_id(cache_salt)
+        for start, end in self._block_ranges(tokens):
+            yield parent, start, (own := tokens[start:end])
+            parent = block_id(parent, own.tobytes())
+
     def _block_ranges(self, tokens: Tokens) -> Iterator[tuple[int, int]]:
         """Yield the start and end of each block. A block that would end inside an image takes in all of it."""
         end = 0
         while (start := end) < len(tokens):
-            end = cut_after(tokens, start + self._block_tokens)
+            end = cut_after(tokens, start + self._config.block_tokens)
             yield start, end
 
-    def _usable_length(self, block: IndexedBlock, shared: int) -> int:
-        """Return how many tokens a block can supply to a prompt that has `shared` in common with it."""
-        if not self._config.checkpointed:
-            return shared
-        length = len(block.tokens)
-        return resume_point(block.checkpoints, length, shared) if length <= self._config.cells else 0
-
-    def _gather(self, links: list[_Link], known_states: list[list[KVState] | None]) -> list[KVBlock]:
-        """Return a chain's blocks up to the first unreadable one, reading those whose states are not known."""
-        kv_blocks = []
-        for link, states in zip(links, known_states, strict=True):
+    def _gather(self, links: list[_Link], known_states: list[KVState | None]) -> list[KVBlock]:
+        """Return a chain's blocks, reading those whose states are not known. An unreadable one ends the chain."""
+        kv_blocks: list[KVBlock] = []
+        for link, known in zip(links, known_states, strict=True):
             block = link.block
             kv_block = self._fetched.get(block)
-            if not kv_block and (states := states or self._read(block)):
-                checkpoints = dict(zip(block.checkpoints, states[1:], strict=True))
-                kv_block = self._fetched[block] = KVBlock(link.start, block.tokens, states[0], checkpoints)
+            if not kv_block and (state := self._read(block) if known is None else known) is not None:
+                tokens = as_tokens() if block.is_checkpoint else block.tokens
+                kv_block = self._fetched[block] = KVBlock(link.start, tokens, state)
             if not kv_block:
                 self._unreadable.append(block)
-                break
+                return [] if self._config.checkpointed else kv_blocks
             kv_blocks.append(kv_block)
         return kv_blocks
 
-    def _read(self, block: IndexedBlock) -> list[KVState] | None:
+    def _read(self, block: IndexedBlock) -> KVState | None:
         """Read a block from disk, and update the estimate of the disk's speed."""
         started = time.perf_counter()
-        states = self._disk.read(block) if self._disk else None
-        if states:
+        state = self._disk.read(block) if self._disk else None
+        if state is not None:
             measured = block.size / max(time.perf_counter() - started, 1e-6)
             self._read_bytes_per_second = (self._read_bytes_per_second + measured) / 2
-        return states
+        return state
 
     # Storing.
 
@@ -197,57 +214,66 @@ class OffloadCache:
         self._collect_io_results()
         chain: list[IndexedBlock] = []
         room = max(self._ram_limit, self._disk.guaranteed_bytes if self._disk else 0)
-        parent = root_id(op.cache_salt)
-        for start, end in self._block_ranges(op.tokens):
-            tokens = op.tokens[start:end]
+        for parent, start, tokens in self._cut_into_blocks(op.cache_salt, op.tokens):
+            end = start + len(tokens)
             if start and end * self._token_bytes > room:
                 break  # More would push out the chain's own start, without which the rest is useless.
-            if end <= op.start:
-                parent = block_id(parent, tokens.tobytes())
-                continue
-            nearest = list(self._index.nearest(parent, tokens))
-            covering = (old for old, shared in nearest if self._usable_length(old, shared) == len(tokens))
-            block = next(filter(self._exists, covering), None)
-            if not block:
-                checkpoints = [kept.state for kept in op.checkpoints.values() if kept.state is not None]
-                states = [save(start, end), *checkpoints]
-                sizes = tuple(state.size for state in states)
-                block = IndexedBlock(parent, tokens.tobytes(), tuple(op.checkpoints), sizes)
-                for superseded in (old for old, shared in nearest if shared == len(old.tokens)):
-                    self._discard(superseded)
-                self._add(block, states)
-            chain.append(block)
-            parent, self._token_bytes = block.id, block.size / len(block.tokens)
+            if end > op.start:
+                chain.append(block := self._store_cells(parent, tokens, partial(save, start, end)))
+                self._token_bytes = block.size / len(block.tokens)
+            for at, checkpoint in op.checkpoints.items():
+                if start < at <= end and checkpoint.state is not None:
+                    chain.append(self._store_checkpoint(parent, tokens[: at - start], checkpoint.state))
         self._mark_used(chain)
+
+    def _store_cells(self, parent: bytes, tokens: Tokens, save: Callable[[], KVState]) -> IndexedBlock:
+        """Return a stored block that begins with these tokens. If there is none, save one in place of any shorter."""
+        nearest = list(self._index.nearest(parent, tokens))
+        covering = (old for old, shared in nearest if shared == len(tokens))
+        if block := next(filter(self._exists, covering), None):
+            return block
+        state = save()
+        for superseded in (old for old, shared in nearest if shared == len(old.tokens)):
+            self._discard(superseded)
+        self._add(block := IndexedBlock(parent, tokens.tobytes(), state.size), state)
+        return block
+
+    def _store_checkpoint(self, parent: bytes, tokens: Tokens, state: KVState) -> IndexedBlock:
+        """Return the stored checkpoint after these tokens, which is `state` if there was none."""
+        block = IndexedBlock(checkpoints_parent(parent), tokens.tobytes(), state.size, is_checkpoint=True)
+        if (old := self._index.get(block.id)) and self._exists(old):
+            return old
+        self._add(block, state)
+        return block
 
     def _exists(self, block: IndexedBlock) -> bool:
         """Whether an indexed block is still there. A user, or another process, may have deleted its file."""
         in_memory = block in self._ram or any(write.block == block for write in self._writes)
         return in_memory or bool(self._disk and self._disk.holds(block))
 
-    def _add(self, block: IndexedBlock, states: list[KVState]) -> None:
+    def _add(self, block: IndexedBlock, state: KVState) -> None:
         self._index.add(block)
-        self._ram[block] = states
+        self._ram[block] = state
         self._ram_bytes += block.size
         self._shrink_ram()
 
     def _shrink_ram(self) -> None:
         """Move the least recently used blocks to disk, or drop them, until RAM is within its limit."""
         while self._ram_bytes > self._ram_limit:
-            block, states = self._ram.popitem(last=False)
+            block, state = self._ram.popitem(last=False)
             self._ram_bytes -= block.size
-            while self._closing and self._backlogged:
+            while self._closing and self._is_backlogged(block):
                 self._writes[0].lost_ids.result()
                 self._collect_io_results()
-            if self._disk and not self._backlogged:
-                lost_ids = self._writer.submit(self._disk.write, block, states)
-                self._writes.append(_PendingWrite(block, states, lost_ids))
+            if self._disk and not self._is_backlogged(block):
+                lost_ids = self._writer.submit(self._disk.write, block, state)
+                self._writes.append(_PendingWrite(block, state, lost_ids))
             else:
                 self._index.discard(block.id)
 
-    @property
-    def _backlogged(self) -> bool:
-        return sum(write.block.size for write in self._writes) > _MAX_BACKLOG_BYTES
+    def _is_backlogged(self, block: IndexedBlock) -> bool:
+        alike = (write.block for write in self._writes if write.block.is_checkpoint == block.is_checkpoint)
+        return sum(other.size for other in alike) > _MAX_BACKLOG_BYTES
 
     def _mark_used(self, chain: list[IndexedBlock]) -> None:
         for block in reversed(chain):
@@ -260,16 +286,16 @@ class OffloadCache:
 
     def discard_prefix(self, cache_salt: str, tokens: Tokens) -> None:
         """Drop the blocks that match `tokens`, after the backend has refused one of them."""
-        parent = root_id(cache_salt)
-        for start, end in self._block_ranges(tokens):
-            for block, shared in list(self._index.nearest(parent, tokens[start:end])):
+        for parent, _, own in self._cut_into_blocks(cache_salt, tokens):
+            for block, shared in list(self._index.nearest(parent, own)):
                 if shared:
                     self._discard(block)
-            parent = block_id(parent, tokens[start:end].tobytes())
+            while checkpoint := self._index.longest_prefix(checkpoints_parent(parent), own):
+                self._discard(checkpoint)
 
     def _discard(self, block: IndexedBlock) -> None:
         self._index.discard(block.id)
-        if self._ram.pop(block, None):
+        if self._ram.pop(block, None) is not None:
             self._ram_bytes -= block.size
         elif self._disk:
             self._writer.submit(self._disk.delete, block)

@@ -3,7 +3,7 @@
 An operation's `start` and `end` are the model's positions. With M-RoPE, those after an image lag behind token indices.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from corral.core.types import KVState
@@ -16,32 +16,31 @@ class Checkpoint:
 
     state: KVState | None = None
     """The saved state, or None until the model runner has applied a `SaveCheckpoint` of it."""
-
-
-def resume_point(checkpoints: Iterable[int], length: int, limit: int) -> int:
-    """Return how far, up to `limit`, checkpointed state can resume: at a checkpoint, at its full `length`, or at 0."""
-    return max((point for point in (*checkpoints, length) if point <= limit), default=0)
+    was_offloaded: bool = False
+    """Whether it came from the offload cache, so that the backend may refuse it."""
 
 
 @dataclass(frozen=True)
 class KVBlock:
-    """The offloaded KV of consecutive tokens, fetched and ready to be loaded into a slot."""
+    """The offloaded KV of consecutive tokens, fetched and ready to be loaded into a slot.
+
+    A block with no tokens is a checkpoint, which follows `start` tokens.
+    """
 
     start: int
     """The index of its first token in the prefix."""
     tokens: Tokens
     state: KVState
-    checkpoints: Mapping[int, KVState]
-    """The state of each of its checkpoints, by the number of tokens that it follows."""
 
 
 @dataclass(frozen=True)
 class CopyKV:
-    """Share the cells of the slot `source`, up to `end`, with the empty slot `target`. An `end` of -1 means all."""
+    """Share the cells of `source` from `start` to `end` with `target`, which has none there. -1 means no end."""
 
     source: int
     target: int
     end: int
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,8 +78,18 @@ class RestoreCheckpoint:
 
 
 @dataclass(frozen=True)
+class DropRunningState:
+    """Drop a slot's sliding-window and recurrent state, and keep its cells of full attention."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
 class OffloadKV:
-    """Offer a slot's KV to the offload cache, before the slot is emptied or cut to `start`."""
+    """Offer a slot's KV to the offload cache, before the slot is emptied or cut to `start`.
+
+    The slot has no running state by then, so that its blocks hold only the cells of full attention.
+    """
 
     slot: int
     cache_salt: str
@@ -100,4 +109,6 @@ class LoadKV:
     end: int
 
 
-KVOp = CopyKV | TruncateKV | ShiftKV | SaveCheckpoint | RestoreCheckpoint | OffloadKV | LoadKV
+KVOp = (
+    CopyKV | TruncateKV | ShiftKV | SaveCheckpoint | RestoreCheckpoint | DropRunningState | OffloadKV | LoadKV
+)

@@ -6,17 +6,16 @@ next forward pass.
 Invariants:
 - A slot is busy (a running sequence holds it) or idle. Only idle slots are evicted, least recently used first.
 - With full attention a slot can resume at any length. Otherwise it can only at its end or at a checkpoint.
-- No sliding-window cell is shared: llama.cpp never reclaims a shared one, so they would fill that small cache.
-  A fork always restores a checkpoint instead, and so a slot needs at most one sliding window of those cells.
+- A slot shares sliding-window cells only through a checkpoint, so a fork always restores one.
 - No slot resumes inside an image. Only a busy slot may end inside one.
 - Slots share cells only from their start, and never past `Slot.exact_length`.
-- With full attention a long slot is evicted from its end, a step's token budget at a time, which bounds what one
-  step copies to RAM.
+- A long slot is evicted from its end, a step's token budget at a time, which bounds what one step copies to RAM.
+- A slot that lacks its running state is idle, or is being loaded. It resumes only at a checkpoint.
 """
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from corral.engine.config import SchedulerConfig
 from corral.engine.kv_cache.cells import CellCounter
@@ -29,9 +28,9 @@ from corral.engine.kv_cache.ops import (
     KVOp,
     LoadKV,
     OffloadKV,
+    SaveCheckpoint,
     ShiftKV,
     TruncateKV,
-    resume_point,
 )
 from corral.engine.kv_cache.slot import Slot
 from corral.engine.tokens import Tokens, count_stacked, cut_before, shared_length
@@ -40,8 +39,6 @@ from corral.engine.tokens import Tokens, count_stacked, cut_before, shared_lengt
 _MAX_OVERWRITTEN_TOKENS = 16
 # An evicted slot is offloaded only if it holds this many tokens that no other slot shares.
 _MIN_OFFLOADED_TOKENS = 32
-# A checkpointed model's slot is offloaded whole, so this share of it must be its own too.
-_MIN_OFFLOADED_SHARE = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,13 @@ class PrefixMatch:
     """The slot that has `shared` tokens in common."""
     shift: ShiftSpan | None = None
     """For a context shift, the span to remove from `slot`, which is then taken over and not forked."""
+    cells_only: bool = False
+    """Whether `slot` supplies no running state, because an offloaded checkpoint at `length` or beyond will."""
+
+    def up_to_offloaded(self, checkpoint: int) -> "PrefixMatch":
+        """Return the match that has all the cached cells before an offloaded checkpoint at this length."""
+        length = min(self.shared, checkpoint)
+        return replace(self, slot=self.nearest if length else None, length=length, cells_only=True)
 
 
 class PrefixCache:
@@ -72,6 +76,8 @@ class PrefixCache:
         self._idle: list[Slot] = []
         """The idle slots, least recently used first."""
         self._checkpoints = CheckpointStore(config, lambda: self.slots, lambda op: self._kv_ops.append(op))
+        gap = config.device.min_checkpoint_gap if config.checkpointed else 0
+        self._min_offloaded_tokens = max(_MIN_OFFLOADED_TOKENS, 2 * gap)
         self.num_offloading_tokens = 0
         """The tokens that the queued KV operations offload."""
         # Every sequence id is emptied first, so that a new prefix cache can take over a KV cache in any state.
@@ -133,7 +139,10 @@ class PrefixCache:
         return match
 
     def _resume_point(self, slot: Slot, limit: int) -> int:
-        return resume_point(slot.checkpoints, slot.length, limit) if self._config.checkpointed else limit
+        """Return how far, up to `limit`, a slot can resume."""
+        if not self._config.checkpointed or (slot.has_running_state and slot.length <= limit):
+            return min(limit, slot.length)
+        return max((at for at in slot.checkpoints if at <= limit), default=0)
 
     # The life of a busy slot.
 
@@ -168,18 +177,23 @@ class PrefixCache:
         for a fork. The caller must have checked that the busy slots leave room for the match.
         """
         source = match.slot
-        window_cells = self._window_cells(match.length)
+        if source in self._busy and match.length == source.length and not match.cells_only:
+            self.checkpoint(source)  # Before room is made for the fork, since this takes some.
+        window_cells = self._checkpoints.window_cells(match.length)
         if not self._takes_over(match) and self._evict_for(ids=1, window_cells=window_cells, keep=source):
             slot = Slot(self._free_ids.pop(), cache_salt)
             if source:
-                self._fork(source, slot, match.length)
+                self._fork(source, slot, match)
         else:
             assert source
             slot = source
             self._idle.remove(slot)
             if match.shift and match.shift.end > match.shift.start:
                 self._shift(slot, match.shift, match.length)
-            self.rewind(slot, match.length)
+            if match.cells_only:
+                self._cut_cells(slot, match.length)
+            else:
+                self.rewind(slot, match.length)
         slot.prompt_length, slot.resumed_at = match.prompt_length, match.length
         slot.reply_start, slot.last_user_boundary = reply_start, last_user_boundary
         slot.offloadable |= offloadable
@@ -187,17 +201,18 @@ class PrefixCache:
         self._cells.set_busy(slot.id, busy=True)
         return slot
 
-    def _fork(self, source: Slot, slot: Slot, length: int) -> None:
-        """Make an empty slot share the first `length` cells of `source`."""
-        if length == source.length:
-            self.checkpoint(source)
+    def _fork(self, source: Slot, slot: Slot, match: PrefixMatch) -> None:
+        """Make an empty slot share the matched cells of `source`."""
+        length, config = match.length, self._config
         end = source.position(length)
         slot.tokens, slot.stacked = source.tokens[:length], length - end
         slot.checkpoints = {at: kept for at, kept in source.checkpoints.items() if at <= length}
         self._cells.fork(source.id, slot.id, length)
-        if not self._config.checkpointed:
+        is_at_end = length == source.length and source.has_running_state
+        if not config.checkpointed or match.cells_only:
             self._kv_ops.append(CopyKV(source.id, slot.id, end))
-        elif length == source.length and not (self._config.sliding_window or source.rolled_back):
+            self._drop_running_state(slot)
+        elif is_at_end and not (config.sliding_window or source.rolled_back):
             self._kv_ops.append(CopyKV(source.id, slot.id, end=-1))  # This shares the recurrent state too.
         else:
             self._checkpoints.restore(slot, length, source)
@@ -221,29 +236,26 @@ class PrefixCache:
         self._kv_ops.append(ShiftKV(slot.id, span.start, span.end, span.replacement))
 
     def load(self, slot: Slot, block: KVBlock, wanted: Tokens) -> None:
-        """Extend a slot with an offloaded block, if that takes it further into `wanted` and there is room."""
-        # A checkpointed model's block cannot be cut, so it replaces all that the slot holds.
-        replaces = self._config.checkpointed
+        """Extend a slot with an offloaded block, if that takes it further into `wanted` and there is room.
+
+        After its last block, a checkpointed model's slot must be rewound to a point from which it can resume.
+        """
+        if not block.tokens:
+            if block.start <= slot.length and block.start not in slot.checkpoints:
+                self._checkpoints.add(slot, block.start, Checkpoint(block.state, was_offloaded=True))
+                slot.resumed_at = block.start
+            return
         end = block.start + shared_length(
             block.tokens, wanted[block.start : block.start + len(block.tokens) + 1]
         )
-        if replaces:
-            end = resume_point(block.checkpoints, len(block.tokens), end)
         if not block.start <= slot.length < end:
             return
-        cells = len(block.tokens) - (self._count_unshared(slot) if replaces else 0)
-        window_cells = self._window_cells(len(block.tokens)) - self._window_cells(slot.length)
-        if not self._evict_for(cells=cells, window_cells=window_cells):
-            return
-        if replaces:
-            self.rewind(slot, 0)
-        start = slot.position(slot.length)
-        self.extend(slot, block.tokens if replaces else wanted[slot.length : end])
-        self._kv_ops.append(LoadKV(slot.id, block, start, slot.position(end)))
-        for at, state in block.checkpoints.items():
-            if at <= end:
-                self._checkpoints.add(slot, at, Checkpoint(state))
-        self.rewind(slot, end)
+        window_cells = self._checkpoints.window_cells(end) - self._checkpoints.window_cells(slot.length)
+        if self._evict_for(cells=len(block.tokens), window_cells=window_cells):
+            self._drop_running_state(slot)
+            start = slot.position(slot.length)
+            self.extend(slot, wanted[slot.length : end])
+            self._kv_ops.append(LoadKV(slot.id, block, start, slot.position(end)))
 
     def extend(self, slot: Slot, tokens: Tokens) -> None:
         """Record `tokens` as computed at the end of a slot. `make_room` must have freed their cells."""
@@ -261,12 +273,27 @@ class PrefixCache:
         """
         truncatable = truncatable or not self._config.checkpointed
         length = length if truncatable else self._resume_point(slot, length)
-        if length == slot.length:
+        if length == slot.length and slot.has_running_state:
             return
         if length and not truncatable:
             self._checkpoints.restore(slot, length)  # First, since a recurrent state refuses to be truncated.
-        self._kv_ops.append(TruncateKV(slot.id, end := slot.position(length)))
         slot.rolled_back = truncatable and self._config.recurrent
+        self._truncate(slot, length)
+
+    def _cut_cells(self, slot: Slot, length: int) -> None:
+        """Cut a slot to exactly `length`, at the price of its running state."""
+        self._drop_running_state(slot)
+        if length < slot.length:
+            self._truncate(slot, length)
+
+    def _drop_running_state(self, slot: Slot) -> None:
+        if self._config.checkpointed:
+            self._checkpoints.drop_running_state(slot)
+
+    def _truncate(self, slot: Slot, length: int) -> None:
+        self._kv_ops.append(TruncateKV(slot.id, end := slot.position(length)))
+        if not length:
+            slot.has_running_state, slot.borrowed = True, range(0)
         self._cells.truncate(slot.id, length)
         del slot.tokens[length:]
         slot.stacked = length - end
@@ -286,12 +313,13 @@ class PrefixCache:
 
     def checkpoint(self, slot: Slot) -> None:
         """Take a checkpoint at a slot's current length, if the model needs them. That may evict another."""
-        if self._config.checkpointed and slot.length and slot.length not in slot.checkpoints:
+        is_new = slot.length and slot.length not in slot.checkpoints
+        if self._config.checkpointed and slot.has_running_state and is_new:
             self._checkpoints.take(slot)
 
     def drop_checkpoints(self, slot: Slot, after: int) -> None:
         """Remove a slot's checkpoints beyond the length `after`."""
-        self._checkpoints.drop(slot, after)
+        self._checkpoints.drop(slot, [at for at in slot.checkpoints if at > after])
 
     # Capacity and eviction.
 
@@ -302,7 +330,7 @@ class PrefixCache:
     @property
     def available_cells(self) -> int:
         """The number of tokens that one step can add without an eviction."""
-        return min(self._cells.num_free, self._free_window_cells)
+        return min(self._cells.num_free, self._checkpoints.free_window_cells)
 
     def count_pinned_cells(self, match: PrefixMatch | None = None) -> int:
         """Count the cells that no eviction could free: those of the busy slots, and of a match to be claimed."""
@@ -322,36 +350,29 @@ class PrefixCache:
         while self._idle:
             self._evict(self._idle[0])
 
-    def _window_cells(self, length: int) -> int:
-        """Return the number of sliding-window cells that a slot of this length needs."""
-        return min(length, self._config.sliding_window)
-
-    @property
-    def _free_window_cells(self) -> int:
-        if not self._config.sliding_window:
-            return self._config.cells
-        return self._config.sliding_window_cells - sum(self._window_cells(slot.length) for slot in self.slots)
-
     def _evict_for(
         self, *, ids: int = 0, cells: int = 0, window_cells: int = 0, keep: Slot | None = None
     ) -> bool:
         """Evict idle slots other than `keep` until these amounts are free, and return whether they are."""
-        while (
-            len(self._free_ids) < ids
-            or self._cells.num_free < cells
-            or self._free_window_cells < window_cells
-        ):
-            oldest = next((slot for slot in self._idle if slot is not keep), None)
-            if oldest is None:
+        while len(self._free_ids) < ids:
+            if not (victim := self._victim_for_id(keep)):
                 return False
-            if len(self._free_ids) < ids:
-                self._evict(self._victim_for_id(keep) or oldest)
-            elif not self._evict_end(oldest):
+            self._evict(victim)
+        while self._cells.num_free < cells:
+            if not (oldest := next((slot for slot in self._idle if slot is not keep), None)):
+                return False
+            if not self._evict_end(oldest):
                 self._evict(oldest)
+        while self._checkpoints.free_window_cells < window_cells:
+            if self._checkpoints.trim_window() or self._checkpoints.move_oldest_to_ram():
+                continue
+            if not (victim := self._victim_for_id(keep)):
+                return False
+            self._evict(victim)
         return True
 
     def _victim_for_id(self, keep: Slot | None) -> Slot | None:
-        """Choose the idle slot that gives up its id: the oldest that is not long, or else the oldest."""
+        """Choose the idle slot that gives up its id and its window: the oldest that is not long, or else the oldest."""
         idle = [slot for slot in self._idle if slot is not keep]
         return next((slot for slot in idle if not self._is_long(slot)), idle[0] if idle else None)
 
@@ -363,42 +384,47 @@ class PrefixCache:
         return slot.length - self._cells.count_shared(slot.id)
 
     def _evict_end(self, slot: Slot) -> bool:
-        """Evict only the end of an idle slot, if it can be cut and has much of its own. Return whether it was."""
+        """Evict only the end of an idle slot, if it has much of its own. Return whether it was."""
         length = cut_before(slot.tokens, max(slot.length - self._config.token_budget, 0))
-        if self._config.checkpointed or length - self._cells.count_shared(slot.id) < _MIN_OFFLOADED_TOKENS:
+        if length - self._cells.count_shared(slot.id) < self._min_offloaded_tokens:
             return False
-        if slot.offloadable and self._cut_to_offloadable(slot, at_least=length) > length:
+        if slot.offloadable:
             self._offload(slot, start=length)
-        self.rewind(slot, length)
+        elif self._config.checkpointed:  # It is copied nowhere, and its backend may be unable to cut it.
+            return False
+        self._cut_cells(slot, length)
         return True
 
     def _evict(self, slot: Slot) -> None:
         self._idle.remove(slot)
-        if slot.offloadable:
-            self._cut_to_offloadable(slot)
-            least = _MIN_OFFLOADED_TOKENS
-            if self._config.checkpointed:
-                least = max(
-                    least, 2 * self._config.device.min_checkpoint_gap, int(slot.length * _MIN_OFFLOADED_SHARE)
-                )
-            if (unshared := self._count_unshared(slot)) >= least:
-                # What it shares is offloaded with the last slot that holds it.
-                self._offload(slot, start=0 if self._config.checkpointed else slot.length - unshared)
+        # What it shares is offloaded with the last slot that holds it.
+        shared = self._cells.count_shared(slot.id)
+        if slot.offloadable and self._offloadable_length(slot) - shared >= self._min_offloaded_tokens:
+            self._offload(slot, start=shared)
         self.rewind(slot, 0)
         self._free_ids.append(slot.id)
 
-    def _cut_to_offloadable(self, slot: Slot, at_least: int = 0) -> int:
-        """Cut a slot to the part that may be offloaded, but not below `at_least`, and return its length."""
-        reply_start = slot.length if self._config.cache_replies else slot.reply_start
-        self.rewind(slot, max(min(slot.length, slot.exact_length, reply_start), at_least))
-        return slot.length
+    def _offloadable_length(self, slot: Slot) -> int:
+        return min(
+            slot.length, slot.exact_length, slot.length if self._config.cache_replies else slot.reply_start
+        )
 
     def _offload(self, slot: Slot, start: int) -> None:
-        checkpoints = {at: slot.checkpoints[at] for at in sorted(slot.preferred_checkpoints)}
+        """Offload what may be of a slot from `start` on, with the checkpoints that are likely to be resumed from."""
+        end = self._offloadable_length(slot)
+        if end <= start:
+            return
+        self._checkpoints.drop(slot, slot.checkpoints.keys() - slot.preferred_checkpoints)
+        checkpoints = {at: kept for at, kept in slot.checkpoints.items() if start <= at <= end}
         for checkpoint in checkpoints.values():
             self._checkpoints.copy_to_ram(checkpoint)
+        has_end_state = self._config.checkpointed and slot.has_running_state and end == slot.length
+        if has_end_state and end - max(checkpoints, default=0) >= self._config.device.min_checkpoint_gap:
+            checkpoints[end] = Checkpoint()
+            self._kv_ops.append(SaveCheckpoint(slot.id, checkpoints[end]))
+        self._cut_cells(slot, end)
         self._kv_ops.append(OffloadKV(slot.id, slot.cache_salt, slot.tokens[:], checkpoints, start))
-        self.num_offloading_tokens += slot.length - start
+        self.num_offloading_tokens += end - start
 
     def check(self) -> None:
         """Assert that the bookkeeping is consistent. This is too slow for anything but tests."""
@@ -409,5 +435,4 @@ class PrefixCache:
             assert slot.stacked == count_stacked(slot.tokens)
             assert self._cells.count_shared(slot.id) <= slot.exact_length
         self._cells.check({slot.id: slot.length for slot in slots})
-        assert self._free_window_cells >= 0
         self._checkpoints.check()

@@ -30,6 +30,10 @@ class Slot:
     """Where a context shift removed text. Later cells have attended to it, so they are never shared or offloaded."""
     rolled_back: bool = False
     """Whether its recurrent state was cut back since it was last extended. Such a state cannot be shared."""
+    has_running_state: bool = True
+    """Whether it can go on from its end. While it is offloaded or loaded, it may have only full attention's cells."""
+    borrowed: range = range(0)
+    """The positions of the sliding-window cells that it took from a checkpoint on the device, and so may share."""
     tokens: Tokens = field(default_factory=as_tokens)
     """The tokens whose KV it holds."""
     stacked: int = 0

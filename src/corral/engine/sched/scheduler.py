@@ -291,7 +291,12 @@ class Scheduler:
         fetch = self._fetches.get(sequence)
         if not fetch and self._offload_cache and not sequence.exclusive:
             fetch = self._offload_cache.fetch(
-                sequence.cache_salt, sequence.tokens, start=match.length, limit=sequence.logits_start
+                sequence.cache_salt,
+                sequence.tokens,
+                start=match.length,
+                held=match.shared,
+                limit=sequence.logits_start,
+                keep=sequence.last_user_boundary,
             )
         if not fetch:
             return False
@@ -313,16 +318,18 @@ class Scheduler:
         is_first_start = sequence.num_cached_tokens is None
         if is_first_start and match.nearest:  # Before the claim, which may overwrite that slot.
             sequence.divergence = PrefixDivergence.of(match.nearest.tokens, sequence.tokens, match.shared)
+        if blocks := self._take_fetched(sequence, match):
+            self._loads[sequence] = deque(blocks)
+            if self.config.checkpointed:
+                match = match.up_to_offloaded(blocks[-1].start)
         slot = sequence.slot = self.cache.claim(
             match,
             cache_salt=sequence.cache_salt,
             reply_start=sequence.reply_start,
             last_user_boundary=sequence.last_user_boundary,
-            offloadable=sequence.offloadable,
+            offloadable=sequence.offloadable and self._offload_cache is not None,
         )
         self._awaited.pop(sequence, None)
-        if fetch := self._fetches.pop(sequence, None):
-            self._loads[sequence] = deque(fetch.result())
         if is_first_start:
             sequence.num_cached_tokens = slot.length - (len(match.shift.replacement) if match.shift else 0)
             if self.config.checkpointed:
@@ -341,6 +348,14 @@ class Scheduler:
         self.running.append(sequence)
         self.waiting.record_served(sequence.tenant)
 
+    def _take_fetched(self, sequence: Sequence, match: PrefixMatch) -> list[KVBlock]:
+        """Return the blocks that were fetched for a sequence, unless the prefix cache has since made them useless."""
+        fetch = self._fetches.pop(sequence, None)
+        if not (blocks := fetch.result() if fetch else []):
+            return []
+        end = blocks[-1].start + len(blocks[-1].tokens)
+        return blocks if blocks[0].start <= match.shared and end > match.length else []
+
     def _load_blocks(self) -> None:
         """Load fetched blocks into their slots: all of them, or only some if that would hold up other sequences."""
         allowance = self._max_copied_tokens if len(self.running) > len(self._loads) else self.config.cells
@@ -350,10 +365,11 @@ class Scheduler:
             while blocks and allowance > 0:
                 allowance -= len(blocks[0].tokens)
                 self.cache.load(sequence.slot, blocks.popleft(), reusable)
-            if sequence.num_cached_tokens == before and not sequence.prefill_done:
-                sequence.num_cached_tokens = sequence.slot.length
             if not blocks:
                 del self._loads[sequence]
+                self.cache.rewind(sequence.slot, sequence.slot.length)
+            if sequence.num_cached_tokens == before and not sequence.prefill_done:
+                sequence.num_cached_tokens = sequence.slot.length
 
     # The token budget.
 
