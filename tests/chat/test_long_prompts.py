@@ -96,6 +96,7 @@ def test_an_exact_cut_is_that_of_the_whole_prompt(prepare, more):
         whole = prepare(prompt, options, limit=None)
         assert prepare(prompt, options) == whole
         assert "characters of the prompt were dropped" in prepare.warning
+        assert ("of the memory" in prepare.warning) == (len(options.memory) > 32 * CONTEXT)
         assert prepare.characters < 150 * CONTEXT
 
 
@@ -143,8 +144,10 @@ HUGE = "word " * 10**6
         (Infill("", "", [("a", HUGE)]), Options()),
         (Edit("Shorten", HUGE), CUTTING),
         (HUGE, Options(truncate=True, n_keep=-1)),
+        ("a", Options(truncate=False, memory=HUGE)),
+        ("a", Options(negative_prompt=HUGE, guidance_scale=2)),
     ],
-    ids=["last turn", "system", "partial reply", "infill", "file", "edit", "n_keep"],
+    ids=["last turn", "system", "partial reply", "infill", "file", "edit", "n_keep", "memory", "negative"],
 )
 def test_what_truncation_cannot_help_is_refused_from_its_start(prepare, prompt, options):
     with pytest.raises(ContextOverflowError, match="has about"):

@@ -87,19 +87,21 @@ class InputProcessor:
         # Truncation renders a chat many times, and must not fetch or hash its images each time.
         tokenize_image = cache(partial(self._image_processor.tokenize, cache_salt=cache_salt))
         context = _PromptContext(options, tenant, tokenize_image, context_length)
+        if options.guided:
+            context.refuse_if_far_too_long(options.negative_prompt, self._vocab, can_be_cut=False)
         if isinstance(prompt, Infill):
             texts = [prompt.prefix, prompt.suffix, *chain.from_iterable(prompt.files)]
             context.refuse_if_far_too_long("".join(texts), self._vocab, can_be_cut=False)
         normalized = self._normalize(prompt)
         if isinstance(normalized, Chat):
             chat, warning = replace_unreadable(normalized, tokenize_image)
-            tokenized = self._chat_tokenizer.tokenize(chat, context)
-            warning = " ".join(filter(None, [warning, tokenized.warning])) or None
-            return dataclasses.replace(tokenized, warning=warning)
+            return _with_warning(self._chat_tokenizer.tokenize(chat, context), warning)
         if isinstance(normalized, list):
             self._vocab.check(normalized)
-            return TokenizedPrompt(normalized, plain_parsers(options, self._vocab, tenant))
-        return self._tokenize_raw(normalized.parts, context, is_cut=not isinstance(prompt, Edit))
+            tokenized = TokenizedPrompt(normalized, plain_parsers(options, self._vocab, tenant))
+        else:
+            tokenized = self._tokenize_raw(normalized.parts, context, is_cut=not isinstance(prompt, Edit))
+        return self._bound_memory(tokenized, context)
 
     def render_text(self, chat: Chat) -> str:
         """Render a chat as text. The BOS token is left out, since a raw prompt gets one anyway."""
@@ -178,7 +180,7 @@ class InputProcessor:
         vocab, options, length, warning = self._vocab, context.options, context.length, None
         takes_bos = not (parts and isinstance(parts[0], int))  # One that starts with a token id gets none.
         text = "".join(map(_as_text, parts))
-        if not (length and is_cut and options.trims and 0 <= options.n_keep < length):
+        if not (length and is_cut and context.cuts_raw_text):
             context.refuse_if_far_too_long(text, vocab, can_be_cut=is_cut)
         elif middle := long_texts.middle(text, vocab, length):
             parts = [*_slice(parts, 0, middle.start), *_slice(parts, middle.stop, len(text))]
@@ -187,6 +189,16 @@ class InputProcessor:
         if takes_bos:
             tokens, images = with_bos((tokens, images), vocab)
         return TokenizedPrompt(tokens, plain_parsers(options, vocab, context.tenant), images, warning=warning)
+
+    def _bound_memory(self, prompt: TokenizedPrompt, context: "_PromptContext") -> TokenizedPrompt:
+        """Keep a `memory` that is far past the context from being tokenized whole. Truncation drops its start."""
+        memory = context.options.memory
+        if not (context.length and context.cuts_raw_text):
+            context.refuse_if_far_too_long(memory, self._vocab)
+        elif start := long_texts.tail_start(memory, self._vocab, context.length):
+            warning = f"{start} characters of the memory were dropped before it was tokenized."
+            return _with_warning(dataclasses.replace(prompt, memory_start=start), warning)
+        return prompt
 
     def _tokenize_part(
         self, part: Part, tokenize_image: Callable[[str | bytes], TokensWithImages]
@@ -210,6 +222,11 @@ class _PromptContext:
     """Has the request's cache salt bound, which keys the image cache."""
     length: int | None
     """The context length, unless the prompt may have any length."""
+
+    @property
+    def cuts_raw_text(self) -> bool:
+        """Whether truncation can make a raw prompt fit."""
+        return self.options.trims and 0 <= self.options.n_keep < (self.length or 0)
 
     def refuse_if_far_too_long(self, text: str, vocab: Vocab, *, can_be_cut: bool = True) -> None:
         if self.length:
@@ -259,7 +276,7 @@ class _ChatTokenizer:
         ):
             dropped = len(chat.messages) - len(recent.messages)
             warning = f"{dropped} old messages were dropped before the prompt was tokenized."
-            return dataclasses.replace(self.tokenize(recent, context), warning=warning)
+            return _with_warning(self.tokenize(recent, context), warning)
         image_runs = {key: context.tokenize_image(source) for key, source in rendered.images.items()}
         encode = partial(self._encode, rendered=rendered, image_runs=image_runs, earlier=chat.earlier)
         tokens, images = encode(rendered.text)
@@ -335,6 +352,10 @@ class _ChatTokenizer:
             tenant=context.tenant,
         )
         return partial(ChatOutputParser, spec)
+
+
+def _with_warning(prompt: TokenizedPrompt, warning: str | None) -> TokenizedPrompt:
+    return dataclasses.replace(prompt, warning=" ".join(filter(None, [warning, prompt.warning])) or None)
 
 
 def _as_text(part: Part) -> str:

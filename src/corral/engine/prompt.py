@@ -37,8 +37,10 @@ class TokenizedPrompt:
     """The number of messages that a conversation's tokens hold, apart from a model file's system prompt."""
     kept_ends: tuple[list[int], list[int]] | None = None
     """The tokens of a truncated raw prompt that stayed before and after the cut, without BOS token and memory."""
+    memory_start: int = 0
+    """How many characters at the start of the `memory` option are too far from its end to stay."""
     warning: str | None = None
-    """The warning that parts of the conversation were replaced by notes."""
+    """The warning that parts of the prompt were replaced by notes, or dropped before it was tokenized."""
 
 
 def concatenate(runs: Iterable[TokensWithImages]) -> TokensWithImages:

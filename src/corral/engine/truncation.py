@@ -13,7 +13,6 @@ from corral.config.options import Options
 from corral.core.events import Dropped
 from corral.core.requests import Chat, Prompt
 from corral.core.vocab import Vocab
-from corral.engine import long_texts
 from corral.engine.prompt import TokenizedPrompt
 from corral.engine.tokens import Tokens, as_tokens, cut_after, shared_length
 
@@ -34,10 +33,7 @@ class Truncator:
     ) -> None:
         """With a `smart_context`, a raw prompt is cut where an earlier turn of the same text was cut."""
         self._options, self._vocab, self._smart_context = options, vocab, smart_context
-        # A memory that is too long loses its start.
-        text = options.memory[long_texts.tail_start(options.memory, vocab, context_length) :]
-        memory = vocab.encode(text, parse_special=True) if text else []
-        self._memory = memory[bos_length(memory, vocab) :]
+        self._memory: list[int] = []
         if options.max_tokens is None:
             reply_tokens = context_length * _DEFAULT_REPLY_PERCENT // 100
         else:
@@ -58,6 +54,9 @@ class Truncator:
 
     def add_memory(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
         """Insert the `memory` option's tokens at the start of a raw prompt, after its BOS token."""
+        if text := self._options.memory[prompt.memory_start :]:
+            memory = self._vocab.encode(text, parse_special=True)
+            self._memory = memory[bos_length(memory, self._vocab) :]
         bos = bos_length(prompt.tokens, self._vocab)
         return _replace_span(prompt, bos, bos, self._memory) if self._memory else prompt
 
