@@ -98,8 +98,9 @@ def test_an_image_is_kept_or_dropped_whole(vocab):
     first, second, third = (image_tokens(name, 30, 30) for name in (b"a", b"b", b"c"))
     prompt = TokenizedPrompt([*first, *second, *third, *LONG_TEXT[:20]], images={0: "a", 30: "b", 60: "c"})
     truncator = Truncator(Options(n_keep=5, max_tokens=1), vocab, 86, None)
+    tail = [*third, *LONG_TEXT[:20]]
     assert truncator.truncate_raw(prompt) == replace(
-        prompt, tokens=[*first, *third, *LONG_TEXT[:20]], images={0: "a", 30: "c"}
+        prompt, tokens=[*first, *tail], images={0: "a", 30: "c"}, kept_ends=(first, tail)
     )
 
 
