@@ -22,6 +22,7 @@ import pytest
 import corral
 from corral.client.base import load_blocking
 from corral.compat import LlamaCppInferenceEngine
+from corral.core.hang_detector import ResourceUsage
 from corral.core.requests import Tokenize
 from corral.runtime.threads import TenantPool, TimerThread
 from corral.runtime.transport import RequestContext
@@ -202,7 +203,7 @@ def test_many_tenants_fit_in_a_small_address_space_and_a_huge_cache_is_a_400(den
         assert post("0", "/corral/load", {"settings": {"kv_tokens": 2**28}}) == 400
 
 
-def test_a_worker_that_waits_for_one_slow_image_after_another_does_not_hang(dense, tmp_path):
+def test_a_worker_that_waits_for_one_slow_image_after_another_does_not_hang(dense, tmp_path, monkeypatch):
     class SlowSite(BaseHTTPRequestHandler):
         def do_GET(self):
             time.sleep(1.5)
@@ -216,8 +217,11 @@ def test_a_worker_that_waits_for_one_slow_image_after_another_does_not_hang(dens
         corral.Engine(context=512, threads=1, hang_timeout=4, **seeing) as engine,
     ):
         threading.Thread(target=site.serve_forever, daemon=True).start()
-        images = [{"image": f"http://127.0.0.1:{site.server_port}/{number}"} for number in range(9)]
-        assert engine.chat(dense, [{"role": "user", "content": [*images, "What?"]}], max_tokens=1).usage
+        images = [{"image": f"http://127.0.0.1:{site.server_port}/{number}"} for number in range(5)]
+        assert engine.tokenize(dense, [{"role": "user", "content": images[:1]}])
+        # At the real timeout, the processor time of a few fetches is too little to count as work.
+        monkeypatch.setattr("corral.runtime.worker_handle.ResourceUsage", lambda *_: ResourceUsage())
+        assert engine.tokenize(dense, [{"role": "user", "content": images}])
         site.shutdown()
 
 
