@@ -43,6 +43,17 @@ def accepts(vocab, reply, **options):
             ["1134"],
         ),
         ('root ::= "a"? "b"* "c"{2} "d"{1,} "e"{0}', ["ccd", "abbccdd"], ["cd", "ccde"]),
+        (
+            'root ::= (term "\\n")+\nterm ::= atom | "(" ws term ")" ws\natom ::= word | "#" word | "0" ws\n'
+            "word ::= [a-z]+ ws\nws ::= [ \\n]*",
+            ["ab\n", "( #a ) \n\n0\n"],
+            ["ab", "a b\n", "# a\n"],
+        ),
+        (
+            'root ::= list nl\nlist ::= "[" list? "]" ws\nnl ::= "\\n"\nws ::= | " " | "\\n"',
+            ["[]\n", "[[] ]\n\n"],
+            ["[]"],
+        ),
         ('root ::= item ("," item)*\r\nitem ::= [0-9]+ | "[" root "]"\r\n', ["1,[22,3]"], ["1,", "[]"]),
     ],
 )

@@ -30,6 +30,8 @@ _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {character: character for character in '\\"[]-'}
 # A longer chain of rules overflows llguidance's stack.
 _MAX_RULES = 10_000
+# These end the names of added rules: one for white space that is no terminal, and one without its last white space.
+_APART, _TRIMMED = " apart", " trimmed"
 
 
 class _Lexeme(NamedTuple):
@@ -41,7 +43,7 @@ def to_lark(grammar: str, vocab: Vocab) -> str:
     """Translate a GBNF grammar to Lark. Raise `InvalidRequestError` if it is not valid."""
     try:
         return (
-            _Translator(_split_rules(grammar), vocab).write().encode().decode()
+            _Translator(_with_space_apart(_split_rules(grammar)), vocab).write().encode().decode()
         )  # No lone surrogate passes.
     except (ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"The grammar is not valid GBNF: {error}") from None
@@ -88,6 +90,78 @@ def _regular_rules(rules: dict[str, list[_Lexeme]]) -> Iterator[str]:
         order.done(*ready)
 
 
+def _with_space_apart(rules: dict[str, list[_Lexeme]]) -> dict[str, list[_Lexeme]]:
+    """Rewrite a recursive grammar that asks for white space, so that no terminal ends in a rule of optional space.
+
+    A terminal matches as much as it can. In `term "\\n"` with `term ::= [a-z]+ ws`, it would swallow each line break,
+    and the reply could never end. So `ws` is split off, and left to the parser, which tries every length.
+    """
+    regular = [name for name in _regular_rules(rules) if name in rules]
+    recursive = rules.keys() - regular
+    blank = {name for name in regular if all(_is_space(one) for one in rules[name] if not _is_syntax(one))}
+    last_space = {name: name for name in blank if _may_be_empty(rules[name])}
+    demanded = {_Lexeme("name", name) for name in blank - last_space.keys()}
+    if not any(one in demanded or _is_space(one, 1) for name in recursive for one in rules[name]):
+        return rules
+    result = rules | {name + _APART: rules[name] for name in last_space}
+    result |= {name + _TRIMMED: [] for name in last_space}
+    for name in regular:  # Each comes after those that it refers to.
+        body, ends = rules[name], _last_places(rules[name])
+        spaces = {
+            last_space.get(body[at].text) if at >= 0 and body[at].kind == "name" else None for at in ends
+        }
+        if len(spaces) == 1 and (space := spaces.pop()):
+            last_space[name] = space
+            result[name + _TRIMMED] = [
+                _Lexeme("name", one.text + _TRIMMED) if at in ends else one for at, one in enumerate(body)
+            ]
+
+    def split(one: _Lexeme) -> list[_Lexeme]:
+        if one.kind != "name" or one.text not in last_space:
+            return [one]
+        text = [] if one.text in blank else [_Lexeme("name", one.text + _TRIMMED)]
+        return [
+            _Lexeme("mark", "("),
+            *text,
+            _Lexeme("name", last_space[one.text] + _APART),
+            _Lexeme("mark", ")"),
+        ]
+
+    return result | {name: [piece for one in rules[name] for piece in split(one)] for name in recursive}
+
+
+def _is_syntax(lexeme: _Lexeme) -> bool:
+    return lexeme.kind in ("mark", "repeat") and lexeme.text != "."
+
+
+def _is_space(lexeme: _Lexeme, length: int | None = None) -> bool:
+    """Whether a literal or a class is white space, or else its first `length` characters are."""
+    characters = _CHARACTER.findall(lexeme.text)[:length] if lexeme.kind in ("literal", "characters") else []
+    return "".join(map(_unescape, characters)).isspace()
+
+
+def _last_places(body: list[_Lexeme]) -> set[int]:
+    """Return the index of the last lexeme of each of a rule's alternatives, or -1 for an empty one."""
+    places, depth, last = set(), 0, -1
+    for at, one in enumerate(body):
+        depth += {("mark", "("): 1, ("mark", ")"): -1}.get(one, 0)
+        if one == ("mark", "|") and not depth:
+            places.add(last)
+            last = -1
+        else:
+            last = at
+    return places | {last}
+
+
+def _may_be_empty(body: list[_Lexeme]) -> bool:
+    """Whether a rule has an empty alternative, or is one optional item."""
+    atoms = [one for one in body if one.kind != "mark"]
+    is_optional = (
+        len(atoms) == 2 and atoms[1].kind == "repeat" and re.match(r"[*?]|\{\s*0\s*,", atoms[1].text)
+    )
+    return bool(is_optional) or -1 in _last_places(body)
+
+
 class _Translator:
     """Writes GBNF's rules as Lark, renamed by number.
 
@@ -96,7 +170,7 @@ class _Translator:
 
     def __init__(self, rules: dict[str, list[_Lexeme]], vocab: Vocab) -> None:
         self._rules, self._vocab = rules, vocab
-        regular = set(_regular_rules(rules))
+        regular = {name for name in _regular_rules(rules) if not name.endswith(_APART)}
         self._names = {name: f"{'RULE' if name in regular else 'rule'}_{i}" for i, name in enumerate(rules)}
 
     def write(self) -> str:
