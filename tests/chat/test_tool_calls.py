@@ -204,6 +204,22 @@ def test_a_broken_argument_costs_no_other(plain_tag_vocab, tool_format, broken):
             call(**wrong)
 
 
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
+def test_a_broken_keyword_costs_nothing_else_in_its_argument(plain_tag_vocab, tool_format):
+    inner = {"unit": {"enum": ["c"]}, "odd": {"type": "text"}, "n": {"type": "float"}}
+    schema = {"type": "OBJECT", "properties": {"a": {"type": "dict", "properties": inner}}}
+
+    def call(**value):
+        parser = make_parser(plain_tag_vocab, tool_format, [{"name": "f", "parameters": schema}])
+        parse(parser, FORMATS[tool_format].write([("f", {"a": value})]), checked=True)
+        return parser.warning
+
+    assert call(unit="c", odd=1, n=0.5) == "The schema of f was enforced only in part, without type."
+    for wrong in ({"unit": "k"}, {"n": "1"}):
+        with pytest.raises(AssertionError, match="is forbidden"):
+            call(**wrong)
+
+
 def test_a_call_streams_though_its_name_starts_another(plain_tag_vocab):
     assert make_parser(plain_tag_vocab, "glm", TOOLS[:2], tool_choice="required").push(
         "<tool_call>get</tool_call>"

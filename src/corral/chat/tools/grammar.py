@@ -144,14 +144,15 @@ def _compile_tool(
         return True
 
     whole = normalize(json.loads(parameters_json))
-    for parameters, dropped in relaxed_schemas(whole, works):
+    validator = Validator(whole, lenient=True)
+    for parameters, dropped in relaxed_schemas(whole, validator, works):
         try:
             grammar = build(parameters)
         except SCHEMA_ERRORS as error:
             last_error = error
         else:
             grammar.unenforced |= dropped
-            grammar.validator = Validator(whole, lenient=True)
+            grammar.validator = validator
             return grammar
     raise InvalidRequestError(f"This model cannot write calls in its tool format. {last_error}")
 

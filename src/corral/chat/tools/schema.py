@@ -16,6 +16,7 @@ from corral.engine.structured_output.relaxation import (
     without_unsupported,
 )
 from corral.engine.structured_output.schemas import Schema, resolve, standalone
+from corral.engine.structured_output.validation import Validator
 
 SCHEMA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 """The exceptions that come of a schema that is invalid, or that cannot be taken apart exactly."""
@@ -101,14 +102,17 @@ def assertions_of(variant: Schema) -> set[str]:
     return variant.keys() & f"{GENERAL_ASSERTIONS} {ASSERTIONS_BY_TYPE.get(variant['type'], '')}".split()
 
 
-def relaxed_schemas(schema: Schema, works: Callable[[Schema], bool]) -> Iterator[tuple[Schema, set[str]]]:
+def relaxed_schemas(
+    schema: Schema, validator: Validator, works: Callable[[Schema], bool]
+) -> Iterator[tuple[Schema, set[str]]]:
     """Yield the schema and then ever looser versions of it, down to any object, each with what it leaves out.
 
     Agents send schemas that no grammar can enforce, and must not be refused over a tool that they may never call.
     `works` says whether a schema compiles, so that an argument loses nothing through the fault of another.
     """
     yield schema, set()
-    schema, dropped = without_unsupported(schema)
+    schema, dropped = without_unsupported(validator.repaired() if validator.broken else schema)
+    dropped |= validator.broken
     yield schema, dropped
     if isinstance(named := schema.get("properties"), dict):
         arguments = {key: _strictest_argument(value, schema, works) for key, value in named.items()}

@@ -20,6 +20,14 @@ _DRAFT = "https://json-schema.org/draft/2020-12/schema"
 _NO_ADDRESS = "file:///"
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IDENTIFYING = ("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary")
+_PYTHON_TYPES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
 # The pieces of a pattern: a quantifier in braces, an escape, a character class, or any other character.
 _PATTERN_PIECE = re.compile(
     r"\{\d+(?:,\d*)?\}|\\[pPux]\{.*?\}|\\.|\[(?:\\.|\[:\w+:\]|[^\]\\])*\]|.", re.DOTALL
@@ -122,7 +130,7 @@ def _join(base: str, reference: str) -> str:
 
 
 def _upgrade(part: Schema) -> None:
-    """Rewrite, in place, the keywords of older drafts and the patterns of JavaScript."""
+    """Rewrite, in place, the keywords of older drafts, other names of types, and the patterns of JavaScript."""
     if isinstance(part.get("items"), list):
         part["prefixItems"] = part.pop("items")
         if "additionalItems" in part:
@@ -138,11 +146,19 @@ def _upgrade(part: Schema) -> None:
             rules = part.setdefault("dependentRequired" if is_names else "dependentSchemas", {})
             if isinstance(rules, dict):
                 rules[name] = [rule] if isinstance(rule, str) else rule
+    if isinstance(names := part.get("type"), str | list):
+        types = [_type_name(name) for name in ([names] if isinstance(names, str) else names)]
+        part["type"] = types[0] if isinstance(names, str) else types
     _upgrade_required(part)
     if isinstance(pattern := part.get("pattern"), str):
         part["pattern"] = _escape_literals(pattern)
     if isinstance(patterns := part.get("patternProperties"), dict):
         part["patternProperties"] = {_escape_literals(key): value for key, value in patterns.items()}
+
+
+def _type_name(name: Any) -> Any:
+    """Return JSON Schema's name for a type that is spelled as in Gemini's API or in Python."""
+    return _PYTHON_TYPES.get(name.lower(), name.lower()) if isinstance(name, str) else name
 
 
 def _upgrade_required(part: Schema) -> None:

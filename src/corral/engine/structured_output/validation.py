@@ -41,6 +41,9 @@ class Validator:
                 part.pop(key, None)
         draft = _sort_out_references(schema, lenient=lenient)
         schema = _with_deadline(schema)
+        self.broken: set[str] = set()
+        """The invalid keywords that were left out."""
+        self._schema = schema
         compile_schema = partial(
             jsonschema_rs.Draft202012Validator,
             offline=True,
@@ -58,11 +61,17 @@ class Validator:
                 path, cause = getattr(error, "instance_path", []), str(error).partition("\n")[0]
                 if not lenient:
                     raise ValueError(f"{cause}, in its {path[-1]!r}" if path else cause) from None
-                if not _drop_keyword(schema, path):
+                if (keyword := _drop_keyword(schema, path)) is None:
                     break
+                self.broken.add(keyword)
             else:
                 return
         self._compiled = compile_schema({})
+
+    def repaired(self) -> Schema:
+        """Return the schema without its broken keywords, its annotations, and the references that lead nowhere."""
+        definitions = {name: part.get("then", True) for name, part in self._schema["$defs"].items()}
+        return {**self._schema["then"], "$defs": definitions}
 
     def allows(self, value: Any) -> bool:
         """Whether a value is known to be valid."""
@@ -124,8 +133,8 @@ def _sort_out_references(schema: Schema, *, lenient: bool) -> str:
     return draft
 
 
-def _drop_keyword(schema: Schema, path: list[str | int]) -> bool:
-    """Remove the entry of an object that is nearest to the end of a path. Return whether there is one."""
+def _drop_keyword(schema: Schema, path: list[str | int]) -> str | None:
+    """Remove the entry of an object that is nearest to the end of a path, and return its key, if there is one."""
     holder: Any = schema
     nearest = None
     for step in path:
@@ -137,4 +146,4 @@ def _drop_keyword(schema: Schema, path: list[str | int]) -> bool:
             break
     if nearest:
         del nearest[0][nearest[1]]
-    return bool(nearest)
+    return nearest[1] if nearest else None
