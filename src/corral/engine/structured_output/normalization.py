@@ -66,8 +66,8 @@ class _Bundler:
     def _index(self, part: Schema, base: str) -> None:
         if isinstance(address := part.get("$id", part.get("id")), str):
             self._by_address.setdefault(address := _join(base, address), part)
-            # An old `id` is often a mere label, and pointers below it still start at the root.
-            if "$id" in part or part is self._root:
+            # Outside draft 4, an `id` is a mere label, and pointers below it still start at the root.
+            if "$id" in part or part is self._root or "draft-04" in str(self._root.get("$schema")):
                 base = urldefrag(address).url
                 self._by_address.setdefault(base, part)
         for key in part.keys() & {"$anchor", "$dynamicAnchor"}:
