@@ -5,6 +5,7 @@ llguidance, can cost a reply, but cannot pass an invalid one.
 """
 
 import json
+import threading
 import time
 from copy import deepcopy
 from functools import partial
@@ -26,7 +27,7 @@ _IN_TIME = "x-corral-in-time"
 
 
 class Validator:
-    """A normalized schema, compiled, for one thread at a time. It fetches nothing.
+    """A normalized schema, compiled. It fetches nothing.
 
     The constructor raises `ValueError` for an invalid schema. If it is `lenient`, it leaves out the broken keywords.
     """
@@ -91,7 +92,7 @@ class Validator:
         return f"at /{'/'.join(map(str, error.instance_path))}: {error.message:.300}"
 
 
-class _Deadline:
+class _Deadline(threading.local):
     """The keyword `_IN_TIME`, which fails once a check has taken too much of its thread's time."""
 
     def __init__(self) -> None:
