@@ -67,12 +67,15 @@ class FakeKVCache:
         self.put(sequence, [prefix + replacement[: count + 1] for count in range(len(replacement))])
 
     def reclaim(self):
-        """Free every cell that llama.cpp's `find_slot` may: one that has left the window of its only owner."""
+        self.cells = self.unreclaimable()
+
+    def unreclaimable(self):
+        """List the cells that llama.cpp's `find_slot` leaves. It may take one that has left its only owner's window."""
         tips = {}
         for cell in self.cells:
             for owner in cell.owners:
                 tips[owner] = max(tips.get(owner, 0), len(cell.history))
-        self.cells = [
+        return [
             cell
             for cell in self.cells
             if len(cell.owners) > 1 or tips[min(cell.owners)] - len(cell.history) < self.window - 1

@@ -52,9 +52,23 @@ def device(seed):
     return replace(SMALL_GPU, min_pass_tokens=6, min_checkpoint_gap=8) if seed % 8 in (3, 4, 5, 6) else CPU
 
 
+def check_window_cells_at_each_decode(traffic, executor):
+    decode = executor.decode
+
+    def checked():
+        logits = decode()
+        counted_free = traffic.core.scheduler.cache._checkpoints.free_window_cells
+        assert counted_free <= executor.window.capacity - len(executor.window.unreclaimable())
+        return logits
+
+    executor.decode = checked
+
+
 def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
     config = replace(tight_config(kind, scarce), device=device(seed))
     traffic = Traffic(executor := executor_class(config, vocab.size), config, vocab, **features(seed))
+    if config.sliding_window:
+        check_window_cells_at_each_decode(traffic, executor)
     for choice, prompt, options, tokens in replies(traffic.play(seed)):
         sampler = Sampler(options, options.seed, choice.index, vocab.ends)
         for length, entry in scored(choice, prompt):
@@ -64,10 +78,6 @@ def play_on_fake(kind, scarce, seed, vocab, executor_class=FakeExecutor):
                 assert entry.token == sampler.sample_draft(logits, as_tokens(tokens[:length]), len(prompt))
     traffic.apply_kv_ops()
     assert traffic.core.scheduler.cache.used_cells == len(executor.full.cells)
-    if config.sliding_window:
-        executor.window.reclaim()
-        free_cells = traffic.core.scheduler.cache._checkpoints.free_window_cells
-        assert len(executor.window.cells) + free_cells <= config.sliding_window_cells
     return traffic
 
 
