@@ -17,6 +17,12 @@ from tests.webui.actions import (
 )
 
 DISTANCE_FROM_THE_END = "(box) => box.scrollHeight - box.scrollTop - box.clientHeight"
+HEIGHT_OF_THE_TEXT = """(box) => {
+    box.style.height = 0;
+    const { scrollHeight } = box;
+    box.style.height = "";
+    return scrollHeight;
+}"""
 
 
 def test_a_long_chat_goes_on_and_shows_what_the_model_no_longer_sees(visit, site):
@@ -60,7 +66,14 @@ def test_a_long_story_goes_on_and_fades_what_the_model_no_longer_sees(visit, sit
     story.press("Control+Home")
     story.press("Delete")
     expect(page.locator("mark")).to_have_text(faded[1:])
-    assert story.evaluate("(box) => box.scrollHeight === box.clientHeight")
+
+
+def test_a_storys_box_is_exactly_as_tall_as_its_text(visit):
+    page = visit(viewport={"width": 1000, "height": 300})
+    story = start_story(page, "\n".join(["", "word " * 90, "", "w" * 300, " " * 300, "\tend", ""]))
+    for key in ("Enter", "Control+Home", "Delete", "Delete", "Control+z"):
+        story.press(key)
+        assert story.evaluate(HEIGHT_OF_THE_TEXT) == pytest.approx(story.bounding_box()["height"], abs=1)
 
 
 def test_going_on_past_the_context_can_be_turned_off(visit):

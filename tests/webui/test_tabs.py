@@ -20,6 +20,8 @@ from tests.webui.actions import (
 )
 
 HELLO = "Hello there."
+# Each tab then acts before it has heard of the other's change, as if both acted at the same instant.
+NO_BROADCASTS = "BroadcastChannel.prototype.postMessage = () => {}"
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def test_a_tab_writes_while_the_other_streams(first):
 
 
 def test_tabs_that_do_not_hear_each_other_make_versions(visit):
-    first = visit(script="BroadcastChannel.prototype.postMessage = () => {}")
+    first = visit(script=NO_BROADCASTS)
     converse(first, "One")
     second = another_tab(first)
     converse(first, "Two")
@@ -63,6 +65,19 @@ def test_tabs_that_do_not_hear_each_other_make_versions(visit):
     expect(messages(first)).to_have_text(["One", HELLO, "Three", HELLO])
     button(first, "Earlier version").click()
     expect(messages(first)).to_have_text(["One", HELLO, "Two", HELLO])
+
+
+def test_edits_of_a_story_that_do_not_know_of_each_other_are_both_kept(visit):
+    first = visit(script=NO_BROADCASTS)
+    story = start_story(first, "Once upon")
+    second = another_tab(first)
+    story.fill("Once more")
+    field(second, "Story").fill("Twice upon")
+    second.reload()
+    first.reload()
+    expect(story).to_have_value("Twice upon")
+    button(first, "Earlier version").click()
+    expect(story).to_have_value("Once more")
 
 
 def test_a_story_is_edited_while_the_other_tab_continues_it(first):
@@ -138,7 +153,7 @@ def test_a_chat_that_is_deleted_midway_stays_deleted_and_its_draft_survives(firs
 
 
 def test_a_tab_that_missed_a_deletion_does_not_bring_the_chat_back(visit):
-    first = visit(script="BroadcastChannel.prototype.postMessage = () => {}")
+    first = visit(script=NO_BROADCASTS)
     converse(first, "One")
     second = another_tab(first)
     delete(second, "One")

@@ -128,7 +128,7 @@ export function chatView(chat, requestFields) {
     }
     if (!firstSeen) boundary.remove();
     else if (boundary.nextSibling !== views[firstSeen]?.element) views[firstSeen]?.element.before(boundary);
-    welcome.hidden = path.length > 0;
+    welcome.toggleAttribute("hidden", path.length > 0);
     element.classList.toggle("busy", Boolean(running));
     input.draw({ busy: Boolean(running), sees: Boolean(modelOf(chat)?.vision) });
   }

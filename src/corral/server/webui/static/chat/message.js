@@ -36,9 +36,11 @@ export function messageView(role, drafts, { save, retry, choose }) {
       fill(pictures, images.map(imageView));
     }
     if (message.id !== shown.message?.id) closeEditor();
+    // Each keystroke draws every message, so nothing is touched that has not changed.
+    if (message !== shown.message || versions.length !== shown.versions.length)
+      stepper.draw(versions, message);
+    if (last !== shown.last) retryButton.hidden = !isReply && !last;
     shown = state;
-    stepper.draw(versions, message);
-    retryButton.hidden = !isReply && !last;
     element.classList.toggle("unseen", unseen);
     if (drafts.get(message.id)) drawEditor();
     else closeEditor();

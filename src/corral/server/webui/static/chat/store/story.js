@@ -34,7 +34,7 @@ function currentText(story) {
 const applied = (before, { start, removed, text }) =>
   before.slice(0, start) + text + before.slice(start + removed);
 
-/** Returns the one replacement that turns `before` into `after`. */
+/** Returns the one replacement that turns `before` into `after`, which are two texts or two lists. */
 export function difference(before, after) {
   const shorter = Math.min(before.length, after.length);
   let [start, tail] = [0, 0];
