@@ -17,7 +17,7 @@ from corral.llama.model import Model
 from corral.llama.params import ContextSize
 from tests import architectures, tiny
 from tests.engine.fake_executor import FakeExecutor, logits_after
-from tests.engine.traffic import CONTEXT, Traffic, scarce_resources, tight_config
+from tests.engine.traffic import CONTEXT, Traffic, scarce_resources, text, tight_config
 
 CASES = [(kind, scarce) for kind in tiny.KINDS for scarce in scarce_resources(kind)]
 SEEDS = range(8)
@@ -134,6 +134,29 @@ def test_on_each_architecture(name, architecture, placement):
     kind = "hybrid" if model.is_recurrent else "window" if model.sliding_window else "dense"
     runs = [play_on_library(model, kind, scarce, seed) for scarce, seed in (("outputs", 1), ("cells", 3))]
     assert_exercised(runs, scarce=None)
+
+
+def test_drafts_beside_prefills_are_rolled_back_exactly(loaded):
+    model, config = loaded["hybrid"], replace(tight_config("hybrid", None), token_budget=40)
+    # Replies of two letters give drafts that are often right at first and wrong later.
+    bias = dict.fromkeys((tiny.FIRST_WORD, tiny.FIRST_WORD + 1), 20)
+
+    def logprobs(drafts):
+        with closing(Context(model, context_size_of(config, threads=1))) as context:
+            traffic = Traffic(context, config, model.vocab, drafts=drafts)
+            traffic.runner.costs.seconds = lambda _: 1  # So every draft pays.
+            streams = [
+                traffic.submit(text(3), max_tokens=60, seed=seed, logit_bias=bias, logprobs=0)
+                for seed in range(2)
+            ]
+            for seed in range(40):
+                traffic.submit(text(7, seed), max_tokens=1)
+                traffic.step()
+            assert (traffic.rollbacks >= 3) == drafts
+            traffic.drain()
+        return [entry.logprob for stream in streams for entry in traffic.reply(stream).choices[0].logprobs]
+
+    assert logprobs(drafts=True) == pytest.approx(logprobs(drafts=False), abs=TOLERANCE)
 
 
 def forgetful(executor_class):
