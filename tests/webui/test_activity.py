@@ -1,5 +1,7 @@
 import re
+from contextlib import ExitStack
 
+import psutil
 from playwright.sync_api import expect
 
 
@@ -26,3 +28,36 @@ def test_a_slow_turn_is_explained(visit, site):
     expect(rows.first.locator("ins")).to_have_text(re.compile(r"^26\."))
     for title in ("KV cache", "Prompt speed"):
         expect(page.get_by_role("img", name=re.compile(f"^{title}: at most [1-9]"))).to_be_visible()
+
+
+def test_a_long_step_is_not_charted_as_zero_and_its_cancelled_request_gets_stages(visit, site):
+    page, http = visit("activity"), site.server.http
+    speed = page.get_by_role("figure").filter(has_text="Prompt speed")
+    endless = {"model": "eyes", "prompt": "Go", "max_tokens": 3000, "ignore_eos": True, "stream": True, "n": 64}
+    with ExitStack() as cleanup:
+        with http.stream("POST", "/v1/completions", json=endless) as reply:
+            next(lines := reply.iter_lines())
+            (pid,) = [one["pid"] for one in http.get("/corral/models").json()["models"] if one["name"] == "eyes"]
+            psutil.Process(pid).suspend()
+            cleanup.callback(psutil.Process(pid).resume)
+            expect(speed).to_contain_text("measuring…")
+            lines.close()
+        row = page.get_by_role("listitem").filter(has_text=reply.headers["x-request-id"])
+        expect(row).to_contain_text("cancelled")
+    expect(row).to_contain_text(re.compile(r"prompt \d.* · reply \d.* tokens/s"))
+    expect(speed).not_to_contain_text("measuring…")
+
+
+def test_an_embedding_has_stages_and_a_refused_estimate_is_no_failure(visit, site):
+    http = site.server.http
+    estimate = http.post("/corral/estimate", json={"model": "eyes", "settings": {"context": -5}})
+    assert estimate.status_code == 400
+    http.post("/corral/load", json={"model": "eyes", "settings": {"embeddings": True}}).raise_for_status()
+    embedding = http.post("/v1/embeddings", json={"model": "eyes", "input": ["One text", "and another"]})
+    http.post("/corral/unload", json={"model": "eyes"}).raise_for_status()
+
+    rows = visit("activity").get_by_role("list", name="Recent requests")
+    row = rows.get_by_role("listitem").filter(has_text=embedding.headers["x-request-id"])
+    expect(row).to_contain_text(f"{embedding.json()['usage']['prompt_tokens']} computed")
+    expect(row).to_contain_text(re.compile(r"prompt \d.* tokens/s"))
+    expect(rows).not_to_contain_text(estimate.headers["x-request-id"])
