@@ -33,18 +33,27 @@ def test_a_slow_turn_is_explained(visit, site):
 def test_a_long_step_is_not_charted_as_zero_and_its_cancelled_request_gets_stages(visit, site):
     page, http = visit("activity"), site.server.http
     speed = page.get_by_role("figure").filter(has_text="Prompt speed")
-    endless = {"model": "eyes", "prompt": "Go", "max_tokens": 3000, "ignore_eos": True, "stream": True, "n": 64}
+    endless = {
+        "model": "eyes",
+        "prompt": "Go",
+        "max_tokens": 3000,
+        "ignore_eos": True,
+        "stream": True,
+        "n": 64,
+    }
     with ExitStack() as cleanup:
         with http.stream("POST", "/v1/completions", json=endless) as reply:
             next(lines := reply.iter_lines())
-            (pid,) = [one["pid"] for one in http.get("/corral/models").json()["models"] if one["name"] == "eyes"]
+            (pid,) = [
+                one["pid"] for one in http.get("/corral/models").json()["models"] if one["name"] == "eyes"
+            ]
             psutil.Process(pid).suspend()
             cleanup.callback(psutil.Process(pid).resume)
             expect(speed).to_contain_text("measuring…")
             lines.close()
         row = page.get_by_role("listitem").filter(has_text=reply.headers["x-request-id"])
         expect(row).to_contain_text("cancelled")
-    expect(row).to_contain_text(re.compile(r"prompt \d.* · reply \d.* tokens/s"))
+    expect(row).to_contain_text(re.compile(r"prompt \d.* · reply \d.*\stokens/s"))
     expect(speed).not_to_contain_text("measuring…")
 
 
@@ -59,5 +68,5 @@ def test_an_embedding_has_stages_and_a_refused_estimate_is_no_failure(visit, sit
     rows = visit("activity").get_by_role("list", name="Recent requests")
     row = rows.get_by_role("listitem").filter(has_text=embedding.headers["x-request-id"])
     expect(row).to_contain_text(f"{embedding.json()['usage']['prompt_tokens']} computed")
-    expect(row).to_contain_text(re.compile(r"prompt \d.* tokens/s"))
+    expect(row).to_contain_text(re.compile(r"prompt \d.*\stokens/s"))
     expect(rows).not_to_contain_text(estimate.headers["x-request-id"])

@@ -101,6 +101,8 @@ class Supervisor:
         self._workers: dict[str, WorkerHandle] = {}
         self._loads = PendingLoads()
         self._running: dict[int, RequestHandle] = {}
+        self._cancelled: dict[int, RequestHandle] = {}
+        """The requests that a worker was told to cancel, until it answers with what they used."""
         self._abort_deadlines: dict[RequestHandle, float] = {}
         """When each aborted request ends without its usage, if its worker has not answered by then."""
         self._keys: dict[Identity, str] = {}
@@ -289,14 +291,18 @@ class Supervisor:
     def _cancel(self, handle: RequestHandle) -> None:
         with self._transaction() as now:
             if handle.id in self._running:
-                self._workers[handle.model.key].child.send(Cancel(handle.id))
+                self._cancel_in_worker(handle)
             self._release(handle, now)
+
+    def _cancel_in_worker(self, handle: RequestHandle) -> None:
+        self._cancelled[handle.id] = handle
+        self._workers[handle.model.key].child.send(Cancel(handle.id))
 
     def _abort(self, handle: RequestHandle) -> None:
         """Have the worker end the request with a `Done`. A request that no worker has yet has used nothing."""
         with self._transaction() as now:
             if handle.id in self._running:
-                self._workers[handle.model.key].child.send(Cancel(handle.id))
+                self._cancel_in_worker(handle)
                 self._abort_deadlines[handle] = now + _ABORT_SECONDS
             elif not handle.over:
                 self._end_aborted(handle, now)
@@ -362,11 +368,19 @@ class Supervisor:
                 self._follow_load(worker, message, now)
             return
         for request_id, events in message.by_request.items():
-            if handle := self._running.get(request_id):
-                if isinstance(events[-1], Done | Failed):
-                    self._finish(handle, events)
-                else:
-                    handle.deliver(events)
+            if isinstance(events[-1], Done | Failed):
+                self._on_last_events(request_id, events)
+            elif handle := self._running.get(request_id):
+                handle.deliver(events)
+
+    def _on_last_events(self, request_id: int, events: list[Event]) -> None:
+        """End a request. If its caller has left already, only its context hears what it used."""
+        with self._lock:
+            running, cancelled = self._running.get(request_id), self._cancelled.pop(request_id, None)
+        if running:
+            self._finish(running, events)
+        elif cancelled:
+            cancelled.observe(events)
 
     def _follow_load(self, worker: WorkerHandle, message: Message, now: float) -> None:
         match message:
@@ -414,6 +428,7 @@ class Supervisor:
         with self._transaction() as now:
             loaded = self._scheduler.ended(worker.key, now, crashed=worker.crashed)
             del self._workers[worker.key]
+            self._cancelled = {one.id: one for one in self._cancelled.values() if one.model.key != worker.key}
             self._fail(loaded.running, failure)
             if worker.was_interrupted:
                 self._count_interrupted_load(worker.key, failure)

@@ -53,7 +53,10 @@ class RequestContext:
     abort: Future[None] | None = None
     """Cancelling this future ends the request early, with a `Done` event that has its usage so far."""
     on_events: Deliver | None = None
-    """Sees each batch of events when it arrives, which may be long before the caller reads it."""
+    """Sees each batch of events when it arrives, which may be long before the caller reads it.
+
+    A local worker's last batch comes here even after the caller has left.
+    """
 
 
 DEFAULT_CONTEXT = RequestContext()
@@ -95,12 +98,16 @@ class RequestHandle(PendingRequest):
 
     def deliver(self, events: list[Event]) -> None:
         """Pass events to the caller."""
+        self.observe(events)
+        self._deliver(events)
+
+    def observe(self, events: list[Event]) -> None:
+        """Show events to the context's `on_events`."""
         if self.context.on_events:
             try:
                 self.context.on_events(events)
             except Exception:  # It runs on a thread that other requests need.
                 log.exception("A request's on_events failed.")
-        self._deliver(events)
 
     def redirect(self, resolved: ResolvedModel) -> None:
         """Send a request that is not yet queued to the same model under other settings."""

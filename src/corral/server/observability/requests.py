@@ -23,7 +23,7 @@ from corral.server.observability.trace import Trace
 _POLLED = {
     *HEALTH_PATHS,
     *("/metrics", "/corral/activity", "/corral/models", "/api/extra/generate/check", "/api/extra/perf"),
-    "/page/{path:path}",
+    *("/corral/pulls", "/corral/catalog", "/page/{path:path}"),
 }
 # These routes only ask about a model, as the page's load form does at each change. A refusal is their answer.
 _QUESTIONS = {"/corral/estimate", "/corral/find"}
