@@ -82,7 +82,8 @@ DIFFERENCES: dict[str, tuple[str, ...]] = {
         "test_responses_stream_with_llama_telemetry",
         "test_n_probs_post_*",
     ),
-    "A seed draws other tokens than llama-server's. With this one, the stand-in ends its reply at once.": (
+    "A seed draws other tokens than llama-server's, and Corral's kernels round otherwise, so the words differ.": (
+        "test_multi_requests_parallel*",
         "test_completion_parallel_slots*",
     ),
     "ignore_eos is reported by its name, and not as a logit_bias.": ("test_ignore_eos_populates_logit_bias",),
@@ -108,7 +109,7 @@ DIFFERENCES: dict[str, tuple[str, ...]] = {
         "test_server_sleep_read_only_endpoints",
         "test_server_sleep_metrics_buckets",
     ),
-    "The test looks for headers by their names in capitals, and uvicorn writes them in small letters.": (
+    "The test expects llama-server's very CORS headers. Corral's have small letters, and allow no cookies.": (
         "test_cors_options*",
     ),
     "A page's body must say that it is JSON, since a form can post plain text. Pages on localhost may call.": (
