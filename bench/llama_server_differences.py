@@ -58,7 +58,8 @@ DIFFERENCES: dict[str, tuple[str, ...]] = {
     "A template gets the nearest effort that it takes, so it refuses none.": (
         "test_reasoning_effort_rejected_by_template",
     ),
-    "A stream may have a chunk with empty content, as OpenAI's has.": (
+    "A stream's chunk may have empty content, as OpenAI's may, or several tokens.": (
+        "test_n_probs_stream",
         "test_completion_without_tool_call_fast*STREAMED*",
         "test_chat_completion_with_timings_per_token",
         "test_logprobs_stream",
