@@ -26,7 +26,8 @@ def requests(text):
 @pytest.mark.parametrize(
     ("given", "expected"), [("é🦩", "é🦩"), ("a\ud83d", "a\ufffd")], ids=["whole", "half"]
 )
-def test_texts_and_images_arrive(given, expected):
+def test_texts_and_images_arrive(given, expected, monkeypatch):
+    monkeypatch.setattr(ipc, "_PART_BYTES", 3)
     assert [ipc.unpack_request(ipc.pack_input(one)) for one in requests(given)] == requests(expected)
 
 

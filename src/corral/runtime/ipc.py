@@ -3,12 +3,13 @@
 A load goes `LoadModel`, `MemoryEstimate`, `GrantMemory`, `Loaded`. After that, `Submit` and `Cancel` go down the
 pipe, and `Events` come back.
 
-A request with images may have hundreds of megabytes. It is packed and unpacked an image at a time, and sent in parts,
+A request with images may have hundreds of megabytes. Its images are packed apart from it, and it is sent in parts,
 so that it holds neither the interpreter's lock nor the pipe for long.
 """
 
 import json
 import os
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from queue import SimpleQueue
@@ -156,19 +157,11 @@ _LENGTH_BYTES = 4
 _PART_BYTES = 2**20
 _URL, _FILE = range(2)
 """The codes of MessagePack's extension types for an image."""
+_SPAN = struct.Struct("<QQ")
 
 
-class _Image:
-    """An image that msgspec hands to a hook. It lets other threads run only while it calls one."""
-
-    def __init__(self, source: str | bytes) -> None:
-        self.source = source
-
-
-def _flatten(value: object) -> str | bytes | Ext:
+def _flatten(value: object) -> str | bytes:
     match value:
-        case _Image(source=source):
-            return Ext(_URL, source.encode()) if isinstance(source, str) else Ext(_FILE, source)
         case Path():
             return os.fsencode(value)
         case ConfigModel():
@@ -179,15 +172,6 @@ def _flatten(value: object) -> str | bytes | Ext:
 
 def _inflate(kind: type[Path | ConfigModel], flat: Any) -> Path | ConfigModel:
     return kind.model_validate(json.loads(flat)) if issubclass(kind, ConfigModel) else Path(os.fsdecode(flat))
-
-
-def _inflate_image(code: int, data: memoryview) -> str | bytes:
-    return str(data, "utf-8") if code == _URL else bytes(data)
-
-
-_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(
-    Request, dec_hook=_inflate, ext_hook=_inflate_image
-)
 
 
 def pack(value: object) -> bytes:
@@ -204,10 +188,10 @@ def pack_input(value: LoadModel | Request) -> bytes:
         if isinstance(value, LoadModel):
             return _encode(value)
         try:
-            return _encode(map_images(value, _Image))
+            return _pack_request(value)
         except UnicodeEncodeError:
             mended = msgspec.convert(_mended(value), type(value), dec_hook=_inflate, builtin_types=[bytes])
-            return _encode(map_images(mended, _Image))
+            return _pack_request(mended)
     except UnicodeEncodeError:
         raise InvalidRequestError("A path or a setting is not valid Unicode.") from None
     except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -227,8 +211,38 @@ def _mended(value: object) -> Any:
     return map_strings(msgspec.to_builtins(value, enc_hook=_flatten, builtin_types=[bytes]), mend)
 
 
+def _pack_request(request: Request) -> bytes:
+    """Pack a request's length, the request with a span in place of each image, and then the images."""
+    pieces: list[bytes] = []
+    end = 0
+
+    def lift(image: str | bytes) -> Ext:
+        nonlocal end
+        start = end
+        for at in range(0, len(image), _PART_BYTES):
+            piece = image[at : at + _PART_BYTES]
+            pieces.append(piece.encode() if isinstance(piece, str) else piece)
+            end += len(pieces[-1])
+        return Ext(_URL if isinstance(image, str) else _FILE, _SPAN.pack(start, end))
+
+    head = _encode(map_images(request, lift))
+    # CPython lets other threads run during a large join.
+    return b"".join([len(head).to_bytes(_LENGTH_BYTES), head, *pieces])
+
+
 def unpack_request(packed: bytes | memoryview) -> Request:
-    return _REQUESTS.decode(packed)
+    view = memoryview(packed)
+    head_end = _LENGTH_BYTES + int.from_bytes(view[:_LENGTH_BYTES])
+
+    def restore(code: int, span: memoryview) -> str | bytes:
+        start, end = _SPAN.unpack(span)
+        image = view[head_end + start : head_end + end]
+        return str(image, "utf-8") if code == _URL else bytes(image)
+
+    request: Request = msgspec.msgpack.decode(
+        view[_LENGTH_BYTES:head_end], type=Request, dec_hook=_inflate, ext_hook=restore
+    )
+    return request
 
 
 def write(pipe: IO[bytes], message: Message) -> None:
