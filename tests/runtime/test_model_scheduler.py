@@ -33,8 +33,8 @@ class World:
     def later(self, seconds, happening):
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), happening))
 
-    def ask(self, key, seconds=0.1, then=lambda: None, keep_alive=None):
-        request = PendingRequest(ModelSpec(key), keep_alive)
+    def ask(self, key, seconds=0.1, then=lambda: None, keep_alive=None, **fields):
+        request = PendingRequest(ModelSpec(key), keep_alive, **fields)
         self.jobs[request] = seconds, then
         self.scheduler.add(request, self.now)
         return request
@@ -67,8 +67,9 @@ class World:
 
     def do(self, action):
         match action:
-            case StartWorker(PendingRequest(ModelSpec(key))):
+            case StartWorker(PendingRequest(ModelSpec(key), is_trial=is_trial)):
                 assert key not in self.alive
+                assert is_trial or len(self.alive) < self.max_loaded
                 self.alive[key] = object()
                 self.starts.append((key, self.now))
                 need = MemoryNeed(*self.needs.get(key, (1, 1)), self.ceiling)
@@ -88,7 +89,8 @@ class World:
                 self.ready.discard(key)
                 self.stops.append((key, reason, self.now))
                 self.in_worker(key, 0.1, partial(self.end, key))
-        assert len(self.alive) <= self.max_loaded
+        assert len(self.bytes) <= self.max_loaded
+        assert len(self.alive) <= self.max_loaded + 1
         assert sum(self.bytes.values()) <= self.ceiling or len(self.bytes) == 1
 
     def run(self):
@@ -136,10 +138,11 @@ def test_under_any_traffic_limits_hold_and_every_request_is_answered(seeds):
             elif chance < 0.1:
                 world.scheduler.retire(key, world.now)
             else:
+                trial = {"is_trial": True, "replaces": draw.choice([None, *keys])} if chance > 0.7 else {}
                 request = world.ask(
-                    key, draw.expovariate(1), keep_alive=draw.choice([None, None, 0, 2, math.inf])
+                    key, draw.expovariate(1), keep_alive=draw.choice([None, None, 0, 2, math.inf]), **trial
                 )
-                if chance < 0.3:
+                if chance < 0.3 or chance > 0.9:
                     world.later(draw.expovariate(1), partial(world.finish, request))
 
         for _ in range(60):

@@ -1,9 +1,8 @@
 """A load that is refused, fails or is cancelled changes nothing."""
 
 import asyncio
-import os
-import signal
 
+import psutil
 import pytest
 
 import corral
@@ -20,15 +19,17 @@ def loaded(engine):
     return {model.name: model.facts and model.facts.context for model in engine.status()}
 
 
-def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings(folder):
+def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings_even_at_the_limit(folder):
     def interrupt(_):
         raise InterruptError
 
-    with corral.Engine(models_dir=folder, threads=1, memory="2GB") as engine:
+    with corral.Engine(models_dir=folder, threads=1, memory="2GB", max_loaded=1) as engine:
         engine.load("a", context=128)
         (before,) = engine.status()
         with pytest.raises(corral.ModelError, match="memory"):
             engine.load("a", context=TOO_LONG, save=True)
+        with pytest.raises(corral.ModelError, match="memory"):
+            engine.load("b", context=TOO_LONG)
         with pytest.raises(InterruptError):
             engine.load("a", context=256, progress=interrupt)
         assert engine.load("a").context == 128
@@ -37,18 +38,22 @@ def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings(folder
 
 
 def test_a_model_that_made_way_for_a_failed_load_comes_back(folder):
-    def kill_the_load(step):
-        if step.action == "loading" and not step.done_bytes:
-            os.kill(engine.status()[-1].pid, signal.SIGKILL)
+    def kill_the_load(_):
+        if len(workers := engine.status()) == 2:
+            old, new = (psutil.Process(worker.pid) for worker in workers)
+            old.suspend()  # The load cannot finish until this worker has left.
+            assert eventually(lambda: engine.status()[0].state == "unloading")
+            new.kill()
+            assert eventually(lambda: len(engine.status()) == 1)
+            old.resume()
 
     with corral.Engine(models_dir=folder, threads=1, memory="2GB", max_loaded=1) as engine:
         engine.load("a", context=128, keep_alive="1h")
-        with pytest.raises(corral.WorkerError, match="Killed"):
-            engine.load("a", context=256, progress=kill_the_load)
-        assert eventually(lambda: loaded(engine) == {"a": 128})
-        with pytest.raises(corral.ModelError, match="memory"):
-            engine.load("b", context=TOO_LONG)
-        assert eventually(lambda: loaded(engine) == {"a": 128})
+        for model in "ab":
+            with pytest.raises(corral.WorkerError, match="Killed"):
+                engine.load(model, context=256, progress=kill_the_load)
+            assert eventually(lambda: [model.state for model in engine.status()] == ["idle"])
+            assert loaded(engine) == {"a": 128}
         assert engine.status()[0].expires_at
 
 
@@ -70,5 +75,30 @@ def test_requests_that_arrive_during_a_load_get_its_outcome(folder):
             assert loaded(engine) == {"b": 64, "a": 256}  # The model made way for itself.
             await engine.unload("b")
             assert await context_after(engine, TOO_LONG) == 256
+
+    asyncio.run(main())
+
+
+def test_a_load_that_takes_over_from_a_cancelled_one_stays_and_keep_alive_alone_reloads_nothing(folder):
+    async def begun(engine):
+        has_begun = asyncio.Event()
+        load = asyncio.create_task(engine.load("a", context=128, progress=lambda _: has_begun.set()))
+        await has_begun.wait()
+        return load
+
+    async def main():
+        async with corral.AsyncEngine(models_dir=folder, threads=1) as engine:
+            first, second = await begun(engine), await begun(engine)
+            first.cancel()
+            await second
+            (before,) = engine.status()
+            for keep_alive in ("1h", None):
+                await engine.load("a", context=128, keep_alive=keep_alive, reset=True)
+                (after,) = engine.status()
+                assert (after.pid, after.state, bool(after.expires_at)) == (
+                    before.pid,
+                    "idle",
+                    bool(keep_alive),
+                )
 
     asyncio.run(main())

@@ -103,6 +103,8 @@ class AsyncEngine(BaseEngine):
             )
         else:
             resolved = await self._resolve(name, trusted)
+        if reset:  # The worker may stay, and has the keep_alive of an earlier load or request.
+            seconds = resolved.model.keep_alive
         handle = RequestHandle(
             resolved, None, deliver, keep_alive=seconds, progress=deliver, context=request_context
         )

@@ -99,6 +99,8 @@ class Engine(BaseEngine):
         seconds = keep_alive_seconds(keep_alive)
         given = with_keep_alive(settings, seconds) if reset or save else settings
         resolved = self._resolve_with(self._name_of(model), trusted, progress, given, reset)
+        if reset:  # The worker may stay, and has the keep_alive of an earlier load or request.
+            seconds = resolved.model.keep_alive
         facts = load_blocking(self, resolved, seconds, progress, request_context)
         if save:
             self._save(resolved)

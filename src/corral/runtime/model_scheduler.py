@@ -1,7 +1,8 @@
 """Decides which models are loaded and whose requests run. It is pure: the time comes in, and actions come out.
 
 Invariants:
-- At most `max_loaded` models have a worker, and memory is granted only from what no other model holds.
+- At most `max_loaded` models have memory, which is granted only from what no other model holds. One more may have a
+  worker, which measures a load with new settings before anything is evicted for it.
 - Models load on a GPU one at a time, since each plans by the memory that it finds free there.
 - A model is never stopped while it runs a request.
 - A model that is to be replaced stays until its successor is known to fit, and then makes way before any other does.
@@ -51,6 +52,8 @@ class PendingRequest:
     arrived: float = 0.0
     may_shorten_keep_alive: bool = True
     """If false, `keep_alive` applies only when it is longer than the model's."""
+    is_trial: bool = False
+    """Whether this is a load with new settings, which may well be refused."""
     replaces: str | None = None
     """The key of the model that this request's is to succeed."""
 
@@ -221,11 +224,10 @@ class ModelScheduler(Generic[R]):
         for request in sorted(firsts, key=lambda request: request.arrived):
             model = request.model
             if self._is_due(self._back_off_ends(model.key), now):
-                if len(self.models) >= self._max_loaded:
-                    replaced = self._replaced_by(model.key)
-                    return _Shortage(
-                        model.key, request.arrived, [replaced] if replaced else [*self.models.values()]
-                    )
+                if len(self.models) > self._max_loaded:  # The trial that is being measured comes first.
+                    break
+                if len(self.models) == self._max_loaded and not request.is_trial:
+                    return _Shortage(model.key, request.arrived, [*self.models.values()])
                 self.models[model.key] = LoadedModel(model, now, model.keep_alive)
                 actions.append(StartWorker(request))
         return _Shortage()
@@ -240,10 +242,13 @@ class ModelScheduler(Generic[R]):
         return loaded.need.ceiling_bytes - sum(other.bytes for other in self.models.values())
 
     def _in_the_way_of(self, loaded: LoadedModel[R]) -> list[LoadedModel[R]]:
-        """Return the models that hold memory which this one should wait for. The GPUs come first, and then RAM.
+        """Return the models that this one should wait for: by `max_loaded`, or else for the GPUs, or else for RAM.
 
         In RAM, idle models make way for all that a model wants, and busy ones only for the least that it needs.
         """
+        *earlier, newest = self.models.values()
+        if loaded is newest and len(earlier) >= self._max_loaded:
+            return earlier
         holders = [other for other in self.models.values() if other.bytes]
         room = self._ram_room(loaded)
         for gpu, need in loaded.gpu_needs.items():

@@ -45,7 +45,7 @@ class PendingLoads:
         identity = handle.resolved.identity
         if trial := self.trials.get(identity):
             trial.held.append(handle)
-        elif handle.resolved.is_proposal:
+        elif handle.is_trial:
             self.trials[identity] = Trial(handle)
         return not trial
 

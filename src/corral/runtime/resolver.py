@@ -140,9 +140,8 @@ class ModelResolver:
             return resolved
         # Its own files are unchanged, but a new one may claim the name. In a large catalog that takes a while to learn.
         self._resolved[key] = replace(resolved, file=_renewed(resolved.file))
-        with suppress(
-            Empty, CorralError, OSError
-        ):  # A name that no longer resolves is looked up again below.
+        # A name that no longer resolves is looked up again below.
+        with suppress(Empty, CorralError, OSError):
             Call(partial(self._find, key)).start().result(_PATIENCE_SECONDS)
         return self._resolved.get(key) or self._find(key, progress)
 
@@ -255,8 +254,11 @@ class ModelResolver:
             overrides = self._overrides_of(file)
         own = dict(file.settings)
         beside = own.pop("mmproj") if file.paired else None
+        chosen = _chosen(file, overrides)
+        # No worker needs this one, and as a part of the key a change to it would load the model again.
+        keep_alive = chosen.pop("keep_alive", None)
         try:
-            settings = Settings.from_keywords({**self._settings, **own, **_chosen(file, overrides)})
+            settings = Settings.from_keywords({**self._settings, **own, **chosen})
         except InvalidRequestError as error:
             if saved := sorted(file.saved.keys() - overrides.keys()):
                 raise InvalidRequestError(f"{error}. {self._saved_in(file, saved)}.") from None
@@ -277,7 +279,8 @@ class ModelResolver:
         )
         # Settings that cannot be packed must fail here, and not on whichever thread starts the worker.
         ipc.pack_input(ipc.LoadModel(spec, 0))
-        keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
+        if keep_alive is None:
+            keep_alive = math.inf if settings.keep_alive is None else settings.keep_alive
         stamps = {path: stamp(path) for path in spec.files}
         model = ModelSpec(repr((spec, file.revision, [*stamps.values()])), keep_alive)
         warnings = (*file.warnings, *self._overruled(file, own, overrides))

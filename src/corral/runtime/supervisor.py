@@ -219,9 +219,8 @@ class Supervisor:
                     self._workers[key].grant_memory(min(room, self._most_bytes()))
                 case StopWorker(key, reason, room_for):
                     self._stop(key, reason, room_for)
-        except (
-            Exception
-        ):  # The scheduler takes the action for done, so only the worker's end puts that right.
+        except Exception:
+            # The scheduler takes the action for done, so only the worker's end puts that right.
             log.exception("The supervisor could not carry out %s.", type(action).__name__)
             key = action.key if isinstance(action, Grant | StopWorker) else action.request.model.key
             self._workers[key].child.process.kill()
@@ -248,7 +247,7 @@ class Supervisor:
     def _enqueue(self, handle: RequestHandle, now: float) -> None:
         if not self._loads.arrive(handle):
             return
-        if handle.resolved.is_proposal:
+        if handle.is_trial:
             own_key = self._keys.get(handle.resolved.identity)
             is_shared = [*self._keys.values()].count(own_key or "") > 1
             handle.replaces = None if is_shared else own_key
@@ -271,7 +270,7 @@ class Supervisor:
 
     def _admit(self, handle: RequestHandle) -> None:
         worker = self._workers[handle.model.key]
-        if not handle.resolved.is_proposal:
+        if not handle.is_trial:
             self._on_admit(handle.resolved)
         elif self._loads.is_on_trial(worker.key):
             self._on_admit(handle.resolved)
@@ -317,13 +316,13 @@ class Supervisor:
         self._abort_deadlines.pop(handle, None)
         self._scheduler.remove(handle, now)
         comebacks, held = self._loads.leave(handle)
-        if handle.resolved.is_proposal:
-            self._retire_if_unused(handle.model.key, now)
         # A load without new settings goes on when its caller leaves.
-        if handle.facts or (handle.model.key in self._workers and not handle.resolved.is_proposal):
+        if handle.facts or (handle.model.key in self._workers and not handle.is_trial):
             comebacks = []
         for waiting in () if self._closed else (*comebacks, *held):
             self._enqueue(waiting, now)
+        if handle.is_trial:  # This comes last, since a load that was held back may want the same worker.
+            self._retire_if_unused(handle.model.key, now)
 
     def _fail_waiting(self, key: str, failure: Failed) -> None:
         self._fail([*self._scheduler.waiting.get(key, ())], failure)

@@ -77,7 +77,9 @@ class RequestHandle(PendingRequest):
         context: RequestContext = DEFAULT_CONTEXT,
     ) -> None:
         """Without a request, the handle only loads the model. `progress` follows the load, and must not block."""
-        super().__init__(resolved.model, keep_alive, may_shorten_keep_alive=context.admin)
+        super().__init__(
+            resolved.model, keep_alive, may_shorten_keep_alive=context.admin, is_trial=resolved.is_proposal
+        )
         self.id = next(_ids)
         self.resolved = resolved
         self.context = context
