@@ -81,3 +81,10 @@ def test_replicas_that_step_at_once_add_their_speeds():
             {"m": ModelCounters(reply_tokens=40 * second, busy_seconds=2 * second)}, 1000 + second
         )
     assert (throughput.reply_tokens[1002], throughput.reply_tokens[1003]) == (40, 40)
+
+
+def test_a_worker_reports_how_long_its_steps_took(server):
+    complete(server, "Count")
+    assert eventually(
+        lambda: server.http.get("/corral/models").json()["models"][0]["pulse"]["busy_seconds"] > 0
+    )

@@ -15,6 +15,7 @@ from corral.core.events import CacheDivergence, Done, Dropped, Started, Usage
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
 from corral.core.sampling import SamplingKernel
 from corral.core.vocab import Vocab
+from corral.engine import long_texts
 from corral.engine.completion import CompletionState
 from corral.engine.output.detokenizer import Detokenizer
 from corral.engine.output.parser import OutputParser
@@ -89,7 +90,7 @@ class RequestState:
         self._context_length = min(context_length, options.max_context_length or context_length)
         vocab.check([*map(int, options.logit_bias), *options.custom_token_bans, *options.stop_token_ids])
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._prediction = _prediction_tokens(options.prediction, prompts, vocab)
+        self._prediction = _prediction_tokens(options.prediction, prompts, vocab, self._context_length)
         self._copied_tokens, self._option_tokens = 0, _size_in_tokens(options)
         self._breakers = (
             SequenceBreakers(options.dry_sequence_breakers, vocab) if options.dry_multiplier else None
@@ -109,7 +110,7 @@ class RequestState:
             warning = " ".join(filter(None, [tokenized.warning, warning])) or None
             if dropped := dropped_part(given, prompt, vocab):
                 self._dropped |= {len(self.completions) + index: dropped for index in range(options.n)}
-            echo = self._echo_text(given, prompt)
+            echo = self._echo_text(given, prompt, is_cut=bool(dropped))
             group = [self._add_choice(prompt, index, echo, warning) for index in range(options.n)]
             if options.prompt_logprobs is None:
                 self.leaders += group
@@ -187,7 +188,7 @@ class RequestState:
             f"for a context of {self._context_length}."
         )
 
-    def _echo_text(self, given: Prompt, prompt: TokenizedPrompt) -> str:
+    def _echo_text(self, given: Prompt, prompt: TokenizedPrompt, *, is_cut: bool) -> str:
         """Return the text that `echo` puts before the reply."""
         if not self._options.echo:
             return ""
@@ -197,7 +198,11 @@ class RequestState:
         without_bos = tokens[bos_length(tokens, vocab) :]
         # Decoding does not always give the exact text back. So the caller's own text is echoed, unless a template,
         # `memory` or truncation has changed the prompt.
-        if isinstance(given, str) and vocab.encode(given, parse_special=True) in (tokens, without_bos):
+        if (
+            isinstance(given, str)
+            and not is_cut
+            and vocab.encode(given, parse_special=True) in (tokens, without_bos)
+        ):
             return given
         return vocab.decode(without_bos)
 
@@ -331,10 +336,13 @@ def _size_in_tokens(options: Options) -> int:
     return 3 * (len(options.logit_bias) + len(options.custom_token_bans)) + len(str(constraint)) // 4
 
 
-def _prediction_tokens(text: str | None, prompts: list[TokenizedPrompt], vocab: Vocab) -> Tokens:
-    """Tokenize a prediction, once for all the choices of a request."""
+def _prediction_tokens(
+    text: str | None, prompts: list[TokenizedPrompt], vocab: Vocab, context_length: int
+) -> Tokens:
+    """Tokenize a prediction, once for all the choices of a request. No reply can reach its part past the context."""
     if not text:
         return as_tokens()
+    text = long_texts.head(text, vocab, context_length)
     return as_tokens(prompts[0].tokens[-_PREDICTION_LEAD_TOKENS:] + vocab.encode_continuation(text))
 
 

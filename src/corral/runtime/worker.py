@@ -18,6 +18,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
 
+from msgspec.structs import replace
+
 from corral.backends.base import Backend
 from corral.backends.registry import loader_for
 from corral.chat.images import load as image_sources
@@ -78,6 +80,7 @@ class Worker:
         """The threads for requests with grammars. llguidance recurses along their rules, and an overflow is fatal."""
         self._fetching_compilers = LargeStackPool(4, system.LARGEST_STACK_BYTES)
         self._backend: Backend[Any]
+        self._busy_seconds = 0.0
 
     def listen(self, messages: Iterator[Message]) -> None:
         """Dispatch the parent's messages. This is the listener thread."""
@@ -101,7 +104,7 @@ class Worker:
                     self._preparing.discard(request_id)
                     self._input_queue.put(partial(self._cancel, request_id))
                 case GetStats():
-                    self._input_queue.put(lambda: self._output.send(self._backend.stats()))
+                    self._input_queue.put(self._send_stats)
                 case Unload():
                     self._input_queue.put(self._unload)
                     return
@@ -116,7 +119,9 @@ class Worker:
         while True:
             while not (loop.busy and self._input_queue.empty()):
                 self._input_queue.get()()
+            started = time.perf_counter()
             self._output.put(loop.step())
+            self._busy_seconds += time.perf_counter() - started
 
     def _load(self, message: LoadModel) -> None:
         spec = message.spec
@@ -141,6 +146,9 @@ class Worker:
 
     def _report(self, fraction: float) -> None:
         self._output.send(LoadProgress(fraction))
+
+    def _send_stats(self) -> None:
+        self._output.send(replace(self._backend.stats(), busy_seconds=self._busy_seconds))
 
     def _unload(self) -> None:
         self._backend.loop.close()
