@@ -46,6 +46,13 @@ def test_rerank(server):
     assert best["relevance_score"] > second["relevance_score"]
 
 
+def test_coheres_limit_on_a_document_is_not_ignored(server):
+    body = {"model": "reranker", "query": "Pets?", "documents": ["Cats purr all day long."]}
+    assert server.http.post("/v2/rerank", json=body | {"max_tokens_per_doc": 4096}).status_code == 200
+    refusal = server.http.post("/v2/rerank", json=body | {"max_tokens_per_doc": 2})
+    assert (refusal.status_code, "max_tokens_per_doc" in refusal.text) == (400, True)
+
+
 def test_llama_servers_objects_are_embedded_as_their_text(http):
     parts = [{"type": "text", "text": "a "}, {"type": "text", "text": "cat"}]
     body = {"model": "embedder", "input": ["a cat", {"content": parts}, {"prompt_string": "a cat"}]}
