@@ -178,6 +178,14 @@ def test_each_call_that_breaks_its_schema_is_reported_also_beside_a_broken_argum
     assert re.findall(r"arguments of (.) break its schema, at /set", parser.warning) == ["f", "h"]
 
 
+def test_a_call_that_cannot_be_checked_says_so(plain_tag_vocab):
+    slow = {"items": {"not": {"anyOf": [{"const": [n]} for n in range(1000)]}}}
+    tools, calls = [{"name": "f", "parameters": {"properties": {"a": slow}}}], [("f", {"a": [0] * 300})]
+    parser = make_parser(plain_tag_vocab, "hermes", tools)
+    assert parse(parser, FORMATS["hermes"].write(calls))[2] == calls
+    assert "A call of f could not be checked" in parser.warning
+
+
 @pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
 @pytest.mark.parametrize(
     "broken",

@@ -1,5 +1,6 @@
 """Structured output: what grammars, schemas and patterns accept, and the tokens that they force."""
 
+import json
 import re
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from corral import ExtractionError, InvalidRequestError, Options
 from corral.engine.output.parser import plain_parsers
 from corral.engine.structured_output.constraint import Constraint
-from corral.engine.structured_output.validation import Validator
+from corral.engine.structured_output.gbnf import to_lark
+from corral.engine.structured_output.grammars import check_of
 from tests import tiny
 from tests.engine.traffic import text
 
@@ -54,6 +56,15 @@ def accepts(vocab, reply, **options):
             ["[]\n", "[[] ]\n\n"],
             ["[]"],
         ),
+        ('root ::= "(" root ")" | word "s"\nword ::= [a-z]+', ["cats", "((ss))"], ["s", "(cat)"]),
+        ('root ::= "(" root ")" | [a-z]+ "ing"', ["(inking)"], ["ink"]),
+        ('root ::= e "s"\ne ::= "(" e ")" | word\nword ::= [a-z]+', ["cats", "(cats)s"], ["cat", "(cats)"]),
+        ('root ::= "(" root ")" | pet "s"\npet ::= "cat" | "cats"', ["cats", "(catss)"], ["cat"]),
+        (
+            'root ::= think list\nthink ::= "<t>" .* "</t>"\nlist ::= "[" list? "]"',
+            ["<t></t>[]", "<t>a </b> [</t>[[]]"],
+            ["<t>a[]", "<t></t>[[]"],
+        ),
         ('root ::= item ("," item)*\r\nitem ::= [0-9]+ | "[" root "]"\r\n', ["1,[22,3]"], ["1,", "[]"]),
     ],
 )
@@ -85,6 +96,20 @@ def test_a_bad_grammar_is_refused_with_its_cause(vocab, grammar, cause):
         Constraint.compile(Options(grammar=grammar), vocab, tenant="")
 
 
+@pytest.mark.parametrize(
+    "rules",
+    [
+        'item ::= text | "&amp;" | "(" root ")"\ntext ::= [^()]+',
+        'item ::= "(" comment root? ")"\ncomment ::= "/*" ([^*] | "*" [^/])* "*/"',
+        'item ::= text "\\n" | "(" root ")"\ntext ::= "\\"" [^"]* "\\"" ws\nws ::= [ \\n]*',
+    ],
+)
+def test_free_text_that_swallows_nothing_stays_in_a_terminal(vocab, rules):
+    """In the parser, it would take a hundred times as long for each token."""
+    lark = to_lark("root ::= item root | item\n" + rules, vocab)
+    assert {line[0].isupper() for line in lark.splitlines() if "[^" in line} == {True}
+
+
 def test_gbnf_names_tokens_by_id_or_by_text(vocab):
     a, red = tiny.TOKENS.index("a"), tiny.TOKENS.index("red")
 
@@ -113,6 +138,19 @@ TREE = {
         "child": {"$ref": "#", "properties": {"age": {"type": "integer"}}},
     },
     "required": ["name"],
+}
+GENERIC = {
+    "properties": {
+        key: {"$id": key, "$ref": "list", "$defs": {"item": {"$dynamicAnchor": "item", "type": kind}}}
+        for key, kind in [("a", "integer"), ("b", "boolean")]
+    },
+    "$defs": {
+        "list": {
+            "$id": "list",
+            "items": {"$dynamicRef": "#item"},
+            "$defs": {"any": {"$dynamicAnchor": "item"}},
+        }
+    },
 }
 
 
@@ -211,6 +249,10 @@ TREE = {
             ["[[], [[]]]"],
             ["[1]"],
         ),
+        ({"json_schema": GENERIC}, ['{"a": [1], "b": [true]}'], ['{"a": [true]}', '{"b": [1]}']),
+        ({"json_schema": {"format": "relative-json-pointer"}}, ['"0#"', '"12/a"'], ['"/a"']),
+        ({"json_schema": {"pattern": r"^\S\s$"}}, ['"a\u3000"'], ['"a\x85"', '"\ufeff\u3000"']),
+        ({"json_schema": {"pattern": r"^[\s-.]+[a-\s]$"}}, ['"-.a"', '".-"'], ['"aa"', '".b"']),
         ({"json_schema": TREE}, ['{"name": "a", "child": {"name": "b", "age": 1}}'], ['{"name": 1}', "{}"]),
         (
             {"json_schema": PERSON | {"dependencies": {"b": ["c"]}}},
@@ -254,6 +296,8 @@ def test_what_cannot_be_enforced_is_refused(vocab, options, cause):
     ("schema", "good", "bad"),
     [
         ({"type": "array", "uniqueItems": True}, "[1, 2]", "[1, 1]"),
+        ({"not": {"type": "integer"}}, "1.5", "1" * 5000),
+        ({"format": "regex"}, '"[a]"', '"[a"'),
         ({"type": "array", "contains": {"const": 1}}, "[2, 1]", "[2]"),
         ({"not": {"const": 1}, "x-guidance": {"lenient": True}}, "2", "1"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "1.5", "1"),
@@ -281,7 +325,7 @@ def test_what_cannot_be_enforced_is_refused(vocab, options, cause):
             "[1, 1]",
         ),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:60],
 )
 def test_what_a_grammar_cannot_enforce_is_checked_at_the_end(vocab, schema, good, bad):
     def finish(reply):
@@ -294,11 +338,61 @@ def test_what_a_grammar_cannot_enforce_is_checked_at_the_end(vocab, schema, good
         finish(bad)
 
 
-def test_a_check_that_would_take_for_ever_is_given_up():
-    levels = {str(level): {"anyOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(60)}
-    validator = Validator({"$ref": "#/$defs/0", "$defs": levels | {"60": {"type": "integer"}}})
-    assert "too widely" in validator.violation('"a"')
-    assert validator.violation("1") is None
+def check(schema):
+    return check_of(Options(json_schema=schema), tenant="")
+
+
+@pytest.mark.parametrize(
+    ("schema", "reply"),
+    [
+        ({"type": "number"}, "1e999"),
+        ({"type": "number"}, "1e" + "9" * 30),
+        ({"type": "integer"}, "9" * 5000),
+        ({"multipleOf": 0.01}, "19.99"),
+        ({"multipleOf": 3}, "3" * 30),
+        ({"exclusiveMaximum": 1}, "0." + "9" * 20),
+        ({"pattern": "^[[:alpha:]]+[[:punct:]]$"}, '"Hi!"'),
+        ({"type": "array"}, "[" * 5000 + "]" * 5000),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_check_passes_what_a_grammar_has_held_exactly(vocab, schema, reply):
+    constraint = Constraint.compile(Options(json_schema=schema), vocab, tenant="")
+    assert constraint.follow(reply)
+    assert check(schema)(reply) is None
+
+
+LEVELS = {str(level): {"anyOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(60)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "reply"),
+    [
+        ({"not": {"$ref": "#/$defs/0"}, "$defs": LEVELS | {"60": {"type": "integer"}}}, '"a"'),
+        ({"items": {"not": {"anyOf": [{"const": [n]} for n in range(1000)]}}}, json.dumps([[-1]] * 1000)),
+        ({"items": {"not": {"pattern": r"^(a|a)*\1b$"}}}, json.dumps(["a" * 5] * 2000)),
+        ({"uniqueItems": True}, "[" * 5000 + "]" * 5000),
+    ],
+    ids=["references", "alternatives", "backtracking", "depth"],
+)
+def test_a_reply_that_cannot_be_checked_is_an_error(schema, reply):
+    with pytest.raises(ExtractionError, match="could not be checked"):
+        check(schema)(reply)
+
+
+def test_the_choices_of_a_request_share_one_budget():
+    schema = {"items": {"not": {"anyOf": [{"const": [n]} for n in range(1000)]}}}
+    shared, reply = check(schema), json.dumps([[-1]] * 120)
+    shared(reply)
+    with pytest.raises(ExtractionError, match="lower n"):
+        shared(reply)
+    check(schema)(reply)
+
+
+def test_a_long_everyday_reply_pays_for_its_own_check():
+    shared = check({"uniqueItems": True, "items": PERSON})
+    reply = json.dumps([{"b": number} for number in range(1000)])
+    assert [shared(reply) for _ in range(128)] == [None] * 128
 
 
 def test_forced_tokens_take_no_steps_of_their_own(start, kind):

@@ -103,6 +103,13 @@ def test_a_reply_that_breaks_its_schema_is_an_error(client, model):
     assert client.chat.completions.create(**ask, max_tokens=2).choices[0].finish_reason == "length"
 
 
+def test_a_number_that_is_cut_short_is_no_error(client):
+    begun = [*ASK["messages"], {"role": "assistant", "content": "1"}]
+    ask = ASK | {"model": "dense", "messages": begun, "response_format": schema_format({"const": 12345})}
+    (choice,) = client.chat.completions.create(**ask | {"max_tokens": 2}).choices
+    assert (choice.message.content[-2:], choice.finish_reason) == ("23", "length")
+
+
 def test_in_python_the_error_holds_the_reply(engine, dense):
     with pytest.raises(corral.ExtractionError) as raised:
         engine.chat(dense, "Hi", json_schema=TWINS)

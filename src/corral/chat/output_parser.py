@@ -18,6 +18,7 @@ from corral.core.events import CallDelta
 from corral.engine.output.parser import OutputParser, Part, Reasoning
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.structured_output.grammars import ReplyCheck
+from corral.engine.structured_output.validation import UncheckedError
 
 _PartType = type[str | Reasoning | CallDelta]
 
@@ -97,7 +98,8 @@ class ChatOutputParser(OutputParser):
     def flush(self) -> list[Part]:
         if self._part_type is not CallDelta:
             self._emit(self._held_text)
-        if self._spec.answer_check:
+        # A number that is cut short is still JSON, but no finished answer.
+        if self._spec.answer_check and self.constraint and self.constraint.satisfied:
             self._spec.answer_check("".join(self._answer))
         return self._parts
 
@@ -213,8 +215,11 @@ class ChatOutputParser(OutputParser):
 
         yield from ToolArgsParser(cursor, grammar.format, tool, emit).parse()
         # An error would end an agent's session, whereas a tool that refuses its arguments lets the model try again.
-        if violation := tool.validator.violation("".join(arguments)):
-            self._warn(f"The arguments of {name} break its schema, {violation}.")
+        try:
+            if violation := tool.validator.violation("".join(arguments), grammar.check_budget):
+                self._warn(f"The arguments of {name} break its schema, {violation}.")
+        except UncheckedError as cause:
+            self._warn(f"A call of {name} could not be checked, since {cause}.")
 
     def _warn(self, warning: str) -> None:
         if warning not in (self.warning or ""):

@@ -34,7 +34,7 @@ from corral.engine.structured_output.constraint import Constraint
 from corral.engine.structured_output.gbnf import lark_literal
 from corral.engine.structured_output.normalization import normalize
 from corral.engine.structured_output.schemas import Schema, subschemas
-from corral.engine.structured_output.validation import Validator
+from corral.engine.structured_output.validation import Budget, Validator
 
 _ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r'/[^"<>\\\x00-\x1f]+/'
@@ -60,6 +60,8 @@ class ToolCallGrammar:
             for tool in tools
         }
         """The grammar of each tool, by its name."""
+        self.check_budget = Budget()
+        """What the checks of all the request's calls may spend."""
         self._name_constraints: dict[str, Constraint] = {}
 
     def name_constraint(self, lead: str) -> Constraint:

@@ -111,7 +111,7 @@ def relaxed_schemas(
     `works` says whether a schema compiles, so that an argument loses nothing through the fault of another.
     """
     yield schema, set()
-    schema, dropped = without_unsupported(validator.repaired() if validator.broken else schema)
+    schema, dropped = without_unsupported(validator.repaired if validator.broken else schema)
     dropped |= validator.broken
     yield schema, dropped
     if isinstance(named := schema.get("properties"), dict):

@@ -15,6 +15,7 @@ _PATH = r"([\w.~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
 _URL = rf"https?://({_DOMAIN}|localhost)(:[1-9]\d{{0,3}})?([/?]{_PATH})?(#{_PATH})?"
 _REFERENCE = rf"{_URL}|(/?[\w.~-]+(/{_PATH})?|/)?(#{_PATH})?"
 _EMAIL = rf"[\w+-]+(\.[\w+-]+)*@{_DOMAIN}"
+_POINTER = "(/([^/~]|~[01])*)*"
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_BYTE}(\.{_BYTE}){{3}}"
 _IPV6 = "[0-9a-f]{1,4}(:[0-9a-f]{1,4}){7}"
@@ -39,7 +40,8 @@ _UNANCHORED = {
     "name-email": rf"[A-Za-z]+( [A-Za-z]+)* <{_EMAIL}>",
     "idn-hostname": _DOMAIN,
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
-    "json-pointer": "(/([^/~]|~[01])*)*",
+    "json-pointer": _POINTER,
+    "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
     **dict.fromkeys(("base64", "byte"), _base64("[A-Za-z0-9+/]")),
     "base64url": _base64("[A-Za-z0-9_-]", padding="?"),
     **{f"uuid{version}": _uuid(version) for version in "1345678"},
@@ -59,6 +61,9 @@ _BUILT_IN = {
 
 BUILT_IN = tuple(_BUILT_IN)
 """The formats that are left to llguidance in a value."""
+
+HELD_IN_PART = ("regex", "email", "idn-email", "hostname", "idn-hostname")
+"""The formats of which the grammar misses a rule: all the syntax of a regular expression, and the limits on lengths."""
 
 KEY_PATTERNS = PATTERNS | {name: f"^({pattern})$" for name, pattern in _BUILT_IN.items()}
 """The pattern for each format in a key, where llguidance knows no formats."""

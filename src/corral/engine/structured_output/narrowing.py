@@ -5,11 +5,12 @@ A reply that obeys the narrowed schema obeys the given one, but for the rules on
 
 from collections.abc import Iterator
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from corral.engine.structured_output import formats
 from corral.engine.structured_output.schemas import Schema, conjuncts, merge, standalone, subschemas
-from corral.engine.structured_output.validation import Validator
+from corral.engine.structured_output.validation import Budget, Validator
 
 # llguidance holds numbers as doubles.
 _LARGEST_EXACT = 2**53 - 1
@@ -101,7 +102,7 @@ def _rewrite_property_names(part: Schema, root: Schema) -> None:
     if "propertyNames" not in part:
         return
     names = part.pop("propertyNames")
-    allows = Validator(standalone(names, root), lenient=True).allows
+    allows = partial(Validator(standalone(names, root), lenient=True).allows, budget=Budget())
     named, others = part.get("properties", {}), part.get("additionalProperties", True)
     if not isinstance(named, dict):
         return

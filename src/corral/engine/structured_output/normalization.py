@@ -20,6 +20,8 @@ _DRAFT = "https://json-schema.org/draft/2020-12/schema"
 _NO_ADDRESS = "file:///"
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IDENTIFYING = ("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary")
+# The number of scopes can grow exponentially with that of dynamic anchors.
+_MAX_TARGETS_IN_SCOPES = 2_000
 _PYTHON_TYPES = {
     "str": "string",
     "int": "integer",
@@ -32,6 +34,29 @@ _PYTHON_TYPES = {
 _PATTERN_PIECE = re.compile(
     r"\{\d+(?:,\d*)?\}|\\[pPux]\{.*?\}|\\.|\[(?:\\.|\[:\w+:\]|[^\]\\])*\]|.", re.DOTALL
 )
+
+_SPACE = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
+_PIECES = {"{": r"\{", "}": r"\}", "]": r"\]", r"\s": f"[{_SPACE}]", r"\S": f"[^{_SPACE}]"}
+_CLASS_MEMBERS = {
+    "[": r"\[",
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:ascii:]": r"\x00-\x7f",
+    "[:blank:]": r"\t ",
+    "[:cntrl:]": r"\x00-\x1f\x7f",
+    "[:digit:]": "0-9",
+    "[:graph:]": "!-~",
+    "[:lower:]": "a-z",
+    "[:print:]": " -~",
+    "[:punct:]": r"!-/:-@\[-`\{-~",
+    "[:space:]": r"\t-\r ",
+    "[:upper:]": "A-Z",
+    "[:word:]": "0-9A-Za-z_",
+    "[:xdigit:]": "0-9A-Fa-f",
+}
+
+_Scope = dict[str, Schema]
+"""The outermost subschema with each dynamic anchor, on the way to a value. That of `$recursiveAnchor` has no name."""
 
 
 def normalize(given: Schema) -> Schema:
@@ -51,16 +76,17 @@ class _Bundler:
         self._by_address: dict[str, Schema] = {_NO_ADDRESS: root}
         self._bases: dict[int, str] = {}
         """The address against which the references of each subschema are read, by that subschema's `id()`."""
-        self._references = {id(root): "#"}
-        """The new reference to each target, by its `id()`."""
-        self._targets: list[tuple[str, Any]] = []
-        self._dynamic_anchors: dict[str, list[Schema]] = {}
-        """The subschemas with each dynamic anchor. That of `$recursiveAnchor` has the empty name."""
+        self._dynamic_anchors: dict[str, _Scope] = {}
+        """The dynamic anchors under each base."""
         self._index(root, _NO_ADDRESS)
+        self._references = {self._key(root, {}): "#"}
+        """The new reference to each target. A target is copied for each scope in which it is reached."""
+        self._targets: list[tuple[str, Any, _Scope]] = []
 
     def bundle(self) -> Schema:
-        schema: Schema = self._copy(self._root)
-        definitions = {name: self._copy(target) for name, target in self._targets}  # Copying appends targets.
+        schema: Schema = self._copy(self._root, {})
+        # Copying appends targets.
+        definitions = {name: self._copy(target, scope) for name, target, scope in self._targets}
         return schema | ({"$defs": definitions} if definitions else {})
 
     def _index(self, part: Schema, base: str) -> None:
@@ -73,42 +99,52 @@ class _Bundler:
         for key in part.keys() & {"$anchor", "$dynamicAnchor"}:
             self._by_address.setdefault(f"{base}#{part[key]}", part)
         if "$dynamicAnchor" in part or part.get("$recursiveAnchor") is True:
-            self._dynamic_anchors.setdefault(str(part.get("$dynamicAnchor", "")), []).append(part)
+            self._dynamic_anchors.setdefault(base, {})[str(part.get("$dynamicAnchor", ""))] = part
         self._bases[id(part)] = base
         for child in children(part, tests=True):
             self._index(child, base)
 
-    def _copy(self, original: Any) -> Any:
+    def _copy(self, original: Any, outer: _Scope) -> Any:
         """Copy a subschema without its definitions and addresses, and with new references."""
         copy = deepcopy(original)
-        pending = [(original, copy)] if isinstance(original, dict) else []
-        for source, part in pending:
+        pending = [(original, copy, outer)] if isinstance(original, dict) else []
+        for source, part, around in pending:
+            scope = self._enter(source, around)
             for key in (*_IDENTIFYING, *DEFINITIONS):
                 part.pop(key, None)
             kept = {key: source[key] for key in part}
-            pending += zip(children(kept, tests=True), children(part, tests=True), strict=True)
-            base = self._bases.get(id(source), self._bases[id(self._root)])
+            pairs = zip(children(kept, tests=True), children(part, tests=True), strict=True)
+            pending += [(*pair, scope) for pair in pairs]
             for key in _REFERENCES:
                 if isinstance(part.get(key), str) and (key == "$ref" or "$ref" not in part):
-                    part["$ref"] = self._refer(part.pop(key), base, is_dynamic=key != "$ref")
+                    part["$ref"] = self._refer(
+                        part.pop(key), self._base(source), scope, is_dynamic=key != "$ref"
+                    )
         return copy
 
-    def _refer(self, reference: str, base: str, *, is_dynamic: bool) -> str:
-        """Return the new reference for an old one. One without a certain target leads nowhere."""
-        target = self._target(reference, base)
-        anchored = self._dynamic_anchors.get(reference.partition("#")[2], []) if is_dynamic else []
-        if len(anchored) > 1 and any(one is target for one in anchored):
-            # The outermost anchor wins. Unless that is the root's, it depends on the way to the value.
-            outermost = (one for one in anchored if self._bases[id(one)] == self._bases[id(self._root)])
-            if (target := next(outermost, None)) is None:
-                return f"dynamic:{reference}"
-        if target is None:
+    def _refer(self, reference: str, base: str, scope: _Scope, *, is_dynamic: bool) -> str:
+        """Return the new reference for an old one. One without a target leads nowhere."""
+        if (target := self._target(reference, base)) is None:
             return reference
-        if id(target) not in self._references:
+        anchor = reference.partition("#")[2]
+        if is_dynamic and self._enter(target, {}).get(anchor) is target:
+            target = scope.get(anchor, target)
+        if len(self._dynamic_anchors) > 1 and len(self._targets) > _MAX_TARGETS_IN_SCOPES:
+            return f"dynamic:{reference}"
+        if (key := self._key(target, scope)) not in self._references:
             name = f"{re.sub(r'[^A-Za-z0-9]', '', reference.rpartition('/')[2])}-{len(self._targets)}"
-            self._references[id(target)] = f"#/$defs/{name}"
-            self._targets.append((name, target))
-        return self._references[id(target)]
+            self._references[key] = f"#/$defs/{name}"
+            self._targets.append((name, target, scope))
+        return self._references[key]
+
+    def _base(self, part: Any) -> str:
+        return self._bases.get(id(part), self._bases[id(self._root)])
+
+    def _enter(self, part: Any, scope: _Scope) -> _Scope:
+        return self._dynamic_anchors.get(self._base(part), {}) | scope
+
+    def _key(self, target: Any, scope: _Scope) -> tuple[int, frozenset[int]]:
+        return id(target), frozenset(map(id, self._enter(target, scope).values()))
 
     def _target(self, reference: str, base: str) -> Any:
         address = _join(base, reference)
@@ -151,9 +187,9 @@ def _upgrade(part: Schema) -> None:
         part["type"] = types[0] if isinstance(names, str) else types
     _upgrade_required(part)
     if isinstance(pattern := part.get("pattern"), str):
-        part["pattern"] = _escape_literals(pattern)
+        part["pattern"] = _unambiguous(pattern)
     if isinstance(patterns := part.get("patternProperties"), dict):
-        part["patternProperties"] = {_escape_literals(key): value for key, value in patterns.items()}
+        part["patternProperties"] = {_unambiguous(key): value for key, value in patterns.items()}
 
 
 def _type_name(name: Any) -> Any:
@@ -175,16 +211,24 @@ def _upgrade_required(part: Schema) -> None:
         part["required"] = list(dict.fromkeys(listed + flagged))
 
 
-def _escape_literals(pattern: str) -> str:
-    """Escape the braces and brackets that JavaScript reads as themselves, and Rust as syntax."""
+def _unambiguous(pattern: str) -> str:
+    """Rewrite a pattern so that llguidance, which reads it as Rust does, and the validator agree on it.
 
-    def escape(match: re.Match[str]) -> str:
+    JavaScript reads stray braces and brackets as themselves, has other white space, and knows no POSIX classes.
+    """
+
+    def in_class(match: re.Match[str]) -> str:
+        if match[0].strip("-") == r"\s":  # A hyphen beside it is no range.
+            return match[0].replace("-", r"\-").replace(r"\s", _SPACE)
+        return _CLASS_MEMBERS.get(match[0], match[0])
+
+    def rewrite(match: re.Match[str]) -> str:
         piece = match[0]
         if piece.startswith("[") and len(piece) > 1:
-            return "[" + re.sub(r"(\\.|\[:\w+:\])|\[", lambda inner: inner[1] or r"\[", piece[1:])
-        return f"\\{piece}" if piece in "{}]" else piece
+            return "[" + re.sub(r"-?\\s-?|\\.|\[:\w+:\]|\[", in_class, piece[1:])
+        return _PIECES.get(piece, piece)
 
-    return _PATTERN_PIECE.sub(escape, pattern)
+    return _PATTERN_PIECE.sub(rewrite, pattern)
 
 
 def _drop_overruled_format(part: Schema) -> None:

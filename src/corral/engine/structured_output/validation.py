@@ -2,12 +2,18 @@
 
 Every value is checked, also where its grammar should hold all of the schema. So a slip in rewriting a schema, or in
 llguidance, can cost a reply, but cannot pass an invalid one.
+
+A check runs in the step loop, and a few lines of schema can make it take exponential time. So it has a budget, which
+is counted in steps and not in seconds, for a result to be the same on every machine.
 """
 
 import json
+import re
 import threading
-import time
+from contextlib import suppress
 from copy import deepcopy
+from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from typing import Any, cast
 
@@ -21,9 +27,24 @@ _DRAFTS = {
     "https://json-schema.org/draft/2019-09/schema": "Draft201909",
     **{f"http://json-schema.org/draft-0{number}/schema": f"Draft{number}" for number in (7, 6, 4)},
 }
-# A check runs in the step loop, and a few lines of schema can make it take exponential time.
-_MAX_SECONDS = 0.25
-_IN_TIME = "x-corral-in-time"
+# A step is one subschema applied to one small value, and takes about a microsecond.
+_STEPS_FOR_A_REQUEST = 200_000
+_ENTRIES_IN_A_STEP = 16
+# Only a pattern with a look-around, a back-reference or a word boundary can backtrack.
+_BACKTRACKING = re.compile(r"\(\?[<=!>]|\\[1-9kbB]")
+_MAX_BACKTRACKS, _STEPS_FOR_BACKTRACKING = 10_000, 200
+_STEP = "x-corral-step"
+
+
+class UncheckedError(Exception):
+    """A value is not known to be valid or invalid."""
+
+
+@dataclass
+class Budget:
+    """The steps that all checks of one request share, beyond one for each character that they check."""
+
+    steps: int = _STEPS_FOR_A_REQUEST
 
 
 class Validator:
@@ -35,16 +56,16 @@ class Validator:
     def __init__(self, schema: Schema, *, lenient: bool = False) -> None:
         import jsonschema_rs  # Most workers never see a schema.
 
-        self._deadline = deadline = _Deadline()
         schema = deepcopy(schema)
+        schema.pop("$schema", None)
         for part in subschemas(schema, tests=True):
             for key in _ANNOTATIONS:
                 part.pop(key, None)
         draft = _sort_out_references(schema, lenient=lenient)
-        schema = _with_deadline(schema)
         self.broken: set[str] = set()
         """The invalid keywords that were left out."""
-        self._schema = schema
+        self.repaired = schema
+        """The schema without its broken keywords, its annotations, and the references that lead nowhere."""
         compile_schema = partial(
             jsonschema_rs.Draft202012Validator,
             offline=True,
@@ -53,11 +74,13 @@ class Validator:
                 [("urn:draft", {"$ref": draft})], getattr(jsonschema_rs, _DRAFTS[draft])
             ),
             validate_formats=True,
-            keywords={_IN_TIME: cast(Any, lambda *_: deadline)},
+            pattern_options=jsonschema_rs.FancyRegexOptions(backtrack_limit=_MAX_BACKTRACKS),
+            keywords={_STEP: cast(Any, _Step)},
         )
         for _ in range(_MAX_BROKEN_KEYWORDS):
             try:
-                self._compiled = compile_schema(schema)
+                compile_schema(schema)
+                self._compiled = compile_schema(_with_steps(schema))
             except (ValueError, jsonschema_rs.ReferencingError) as error:
                 path, cause = getattr(error, "instance_path", []), str(error).partition("\n")[0]
                 if not lenient:
@@ -69,52 +92,95 @@ class Validator:
                 return
         self._compiled = compile_schema({})
 
-    def repaired(self) -> Schema:
-        """Return the schema without its broken keywords, its annotations, and the references that lead nowhere."""
-        definitions = {name: part.get("then", True) for name, part in self._schema["$defs"].items()}
-        return {**self._schema["then"], "$defs": definitions}
-
-    def allows(self, value: Any) -> bool:
+    def allows(self, value: Any, budget: Budget) -> bool:
         """Whether a value is known to be valid."""
-        self._deadline.restart()
-        return self._compiled.is_valid(value) and not self._deadline.has_passed
+        _running.budget, _running.weight = budget, 1
+        return self._compiled.is_valid(value) and budget.steps >= 0
 
-    def violation(self, text: str) -> str | None:
-        """Say where and how a JSON text breaks the schema. Other text passes, since it was cut short and says so."""
+    def violation(self, text: str, budget: Budget) -> str | None:
+        """Say where and how a JSON text breaks the schema, or raise `UncheckedError`.
+
+        Other text passes, since it was cut short and says so.
+        """
+        budget.steps = max(budget.steps, 0) + len(text)
         try:
-            if self.allows(value := json.loads(text)):
-                return None
-        except (ValueError, RecursionError):
+            # A double would round a long number, and turn 1e999 into infinity.
+            value = json.loads(text, parse_float=Decimal, parse_int=_integer)
+            is_valid = self.allows(value, budget)
+        except json.JSONDecodeError:
             return None
-        error = next(self._compiled.iter_errors(value), None)
-        if not error or self._deadline.has_passed:
-            return f"at /: its references branch too widely to be checked in {_MAX_SECONDS} seconds"
-        return f"at /{'/'.join(map(str, error.instance_path))}: {error.message:.300}"
+        except (ValueError, ArithmeticError, RecursionError):
+            raise UncheckedError(
+                "it is nested too deeply, or holds a number or a character out of range"
+            ) from None
+        else:
+            if budget.steps < 0:
+                raise UncheckedError("its schema takes too many steps")
+            return None if is_valid else self._explain(value, len(text), budget)
+        finally:
+            budget.steps = min(budget.steps, _STEPS_FOR_A_REQUEST)
+
+    def _explain(self, value: Any, length: int, budget: Budget) -> str:
+        """Say what is wrong with an invalid value. Each failed step may now quote all of its text."""
+        from jsonschema_rs import ValidationError
+
+        _running.weight = 1 + length // 128
+        with suppress(ValueError):  # A value can be too deep or too long to be quoted.
+            try:
+                self._compiled.validate(value)
+            except ValidationError as error:
+                if budget.steps >= 0:
+                    # The message for a `not` would quote the schema as it was rewritten.
+                    cause = 'it matches what a "not" forbids' if _STEP in error.message else error.message
+                    return f"at /{'/'.join(map(str, error.instance_path))}: {cause:.300}"
+        return "in a value that is too large to point into"
 
 
-class _Deadline(threading.local):
-    """The keyword `_IN_TIME`, which fails once a check has taken too much of its thread's time."""
-
-    def __init__(self) -> None:
-        self.restart()
-
-    def restart(self) -> None:
-        self._end, self.has_passed = time.thread_time() + _MAX_SECONDS, False
-
-    def validate(self, _value: object) -> None:
-        self.has_passed = time.thread_time() > self._end
-        if self.has_passed:
-            raise ValueError("The time is up.")
+def _integer(digits: str) -> int | Decimal:
+    """Read an integer of any length, which `int` refuses to."""
+    return int(digits) if len(digits) < 20 else Decimal(digits)
 
 
-def _with_deadline(schema: Schema) -> Schema:
-    """Make each target of a reference look at the clock first. Only references can multiply the work."""
+class _Running(threading.local):
+    """The check that this thread is running."""
 
-    def in_time(part: Any) -> Schema:
-        return {"if": {_IN_TIME: True}, "then": part, "else": False}
+    budget: Budget
+    weight: int
 
-    root = {key: value for key, value in schema.items() if key not in ("$defs", "$schema")}
-    return in_time(root) | {"$defs": {name: in_time(part) for name, part in schema.get("$defs", {}).items()}}
+
+_running = _Running()
+
+
+class _Step:
+    """The keyword `_STEP`, which charges the budget for applying a subschema, and fails once that is spent."""
+
+    def __init__(self, _parent: object, costs: list[int], _path: object) -> None:
+        self._fixed, self._each = costs
+
+    def validate(self, value: object) -> None:
+        size = len(value) if isinstance(value, str | list | dict) else 0
+        budget = _running.budget
+        budget.steps -= _running.weight * (self._fixed + self._each * size // _ENTRIES_IN_A_STEP)
+        if budget.steps < 0:
+            raise ValueError("The budget is spent.")
+
+
+def _with_steps(schema: Schema) -> Schema:
+    """Return a copy in which every subschema charges the budget before it does anything else."""
+    root = deepcopy(schema)
+    for part in list(subschemas(root, tests=True)):
+        rules = {key: part.pop(key) for key in list(part) if key != "$defs"}
+        keys = list(rules.get("patternProperties", ()))
+        entries = sum(len(value) for value in rules.values() if isinstance(value, list | dict))
+        fixed = 1 + entries // _ENTRIES_IN_A_STEP + _backtracking_steps(rules.get("pattern", ""))
+        # Each key of an object is tried against each pattern for keys.
+        each = 1 + sum(2 + _ENTRIES_IN_A_STEP * _backtracking_steps(key) for key in keys)
+        part |= {"if": {_STEP: [fixed, each]}, "then": rules, "else": False}
+    return root
+
+
+def _backtracking_steps(pattern: str) -> int:
+    return _STEPS_FOR_BACKTRACKING if _BACKTRACKING.search(pattern) else 0
 
 
 def _sort_out_references(schema: Schema, *, lenient: bool) -> str:
