@@ -11,6 +11,7 @@ from filelock import FileLock
 
 import corral
 from corral.catalog import Catalog
+from corral.catalog.hub.source import RemoteSource
 from corral.core.keys import KeyFile
 from tests.catalog.hub_server import Hub
 from tests.processes import eventually
@@ -144,6 +145,10 @@ def test_a_pulled_model_is_removed_by_the_rules_of_rm(http, home, folder):
     load(http, "acme/used", settings={"context": 64}, save=True)
     Catalog(home).create("user", "acme/used")
     assert "user would lose the weights" in remove("acme/used").text
+    with Catalog(home).workspaces.locked(RemoteSource("acme/used")):
+        assert remove("user").is_success
+        assert remove("acme/used").status_code == 409
+    Catalog(home).create("user", "acme/used")
     assert workers(http, "acme/used")
     assert [remove(name).status_code for name in ("mine", str(folder / "mine.gguf"), "user")] == [
         400,
@@ -251,5 +256,24 @@ def test_changes_need_an_admin_key_and_the_servers_own_origin(http, home):
             )
         assert http.get("/corral/search?words=tiny", headers=headers).status_code == 403
     assert not http.get("/corral/settings?model=mine", headers=guest).json()["may_change"]
+    assert pull(http, "acme/secret")["error"]
+    assert http.get("/corral/pulls", headers=guest).json() == {"pulls": []}
     assert http.get("/corral/pulls", headers={"x-api-key": "wrong"}).status_code == 401
     assert "cannot be set over HTTP" in load(http, "mine", settings={"mmproj": "x"}, save=True).text
+
+
+def test_a_model_that_is_removed_while_a_client_keeps_asking_does_not_stay_loaded(http):
+    def ask():
+        return http.post("/v1/completions", json={"model": "acme/used", "prompt": "Hi", "max_tokens": 200})
+
+    def keep_asking():
+        for _ in range(500):
+            if not ask().is_success:
+                return
+
+    assert pull(http, "acme/used")["state"] == "done"
+    ask().raise_for_status()
+    (client := threading.Thread(target=keep_asking)).start()
+    assert http.post("/corral/remove", json={"model": "acme/used"}).is_success
+    client.join()
+    assert (ask().status_code, workers(http, "acme/used")) == (404, [])

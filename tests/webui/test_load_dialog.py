@@ -14,6 +14,7 @@ from tests.webui.actions import button, field
 from tests.webui.models_site import PHONE, models_site, row
 
 TOO_LONG = "16000000"
+LONG_NAME = "Mistral-Small-3.2-24B-Instruct-2506-UD-Q4_K_XL"
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(home, hub):
-    with models_site(home, hub, "kept", "shared", "saved", "idle", "earlier") as site:
+    with models_site(home, hub, "kept", LONG_NAME, "shared", "saved", "idle", "earlier") as site:
         (home / "models/broken.gguf").write_text("<!DOCTYPE html>")
         (home / "models/story.yaml").write_text("{name: story, model: kept.gguf, context_size: 96}")
         yield site
@@ -65,8 +66,11 @@ def test_a_model_is_estimated_loaded_and_unloaded(visit):
     expect(dialog.locator(".estimate")).to_contain_text("context 256 of 4,096 · KV cache 1,024")
     expect(model.locator(".state")).to_be_empty()
 
+    names = page.locator(".models h3 > :first-child").all_inner_texts()
     button(dialog, "Load").click()
     expect(model.locator(".state")).to_have_text("loaded")
+    expect(button(model, "Reload…")).to_be_focused()
+    expect(page.locator(".models h3 > :first-child")).to_have_text(names)
     expect(model).to_contain_text("context 256 · KV cache 1,024")
     button(model, "Unload").click()
     expect(model.locator(".state")).to_be_empty()
@@ -74,16 +78,16 @@ def test_a_model_is_estimated_loaded_and_unloaded(visit):
 
 def test_a_refusal_or_a_cancel_changes_nothing_and_a_phone_can_still_reach_the_fields(visit, site):
     page = visit("models", **PHONE)
-    load(page, "kept", context="1024")
-    before = workers(site, "kept")
-    dialog = open_dialog(page, "kept")
+    load(page, LONG_NAME, context="1024")
+    before = workers(site, LONG_NAME)
+    dialog = open_dialog(page, LONG_NAME)
     field(dialog, "context").fill(TOO_LONG)
     button(dialog, "Load").click()
     expect(dialog.get_by_role("alert")).to_contain_text("memory")
     assert dialog.locator(".scroller").bounding_box()["height"] > 250
     for control in (field(dialog, "context"), button(dialog, "Load"), button(dialog, "Cancel")):
         expect(control).to_be_in_viewport(ratio=1)
-    assert workers(site, "kept") == before
+    assert workers(site, LONG_NAME) == before
 
     field(dialog, "context").fill("512")
     ((pid, _),) = before
@@ -91,11 +95,11 @@ def test_a_refusal_or_a_cancel_changes_nothing_and_a_phone_can_still_reach_the_f
     button(dialog, "Load").click()
     assert eventually(lambda: '"unloading"' in site.server.http.get("/corral/models").text)
     button(dialog, "Cancel").click()
-    assert eventually(lambda: workers(site, "kept") == before)
+    assert eventually(lambda: workers(site, LONG_NAME) == before)
     psutil.Process(pid).resume()
-    assert eventually(lambda: pid not in dict(workers(site, "kept")))
-    assert eventually(lambda: [context for _, context in workers(site, "kept")] == [1024])
-    expect(field(open_dialog(page, "kept"), "context")).to_have_value("1024")
+    assert eventually(lambda: pid not in dict(workers(site, LONG_NAME)))
+    assert eventually(lambda: [context for _, context in workers(site, LONG_NAME)] == [1024])
+    expect(field(open_dialog(page, LONG_NAME), "context")).to_have_value("1024")
 
 
 def test_any_browser_sees_the_real_settings_and_changes_one_at_a_time(visit, site):

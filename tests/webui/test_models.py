@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
+from tests.processes import eventually
 from tests.serving import CORRAL
 from tests.webui.actions import button, field
 from tests.webui.models_site import PHONE, models_site, row
@@ -92,20 +93,19 @@ def test_a_pull_survives_a_double_click_and_a_reload_and_another_browser_stops_a
     assert [start for _, start in hub.downloads].count(0) == 1
 
 
-def test_a_stopped_download_is_removed(visit, hub, home, publish):
+def test_a_stopped_download_is_removed_even_while_its_hub_hangs(visit, hub, home, publish):
     publish(name := "some/unwanted")
     stall(hub)
     page = visit("models")
     stopped = pull(page, name)
     expect(stopped).to_contain_text("Downloading")
     button(stopped, "Stop").click()
-    expect(stopped).to_contain_text("Stopped")
-    hub.go_on.set()
-    expect(stopped).to_contain_text("Stopped at 100")
+    expect(stopped).to_contain_text("Stopped at")
     button(stopped, "Remove…").click()
     button(page.get_by_role("dialog"), "Remove").click()
     expect(stopped).to_be_hidden()
-    assert not list((home / "store/partial").glob("some-unwanted*"))
+    hub.go_on.set()
+    assert eventually(lambda: not list((home / "store/partial").glob("some-unwanted*")))
 
 
 def test_a_model_is_removed_once_that_is_confirmed_unless_another_needs_it(visit, site, publish):
@@ -130,7 +130,9 @@ def test_a_model_is_removed_once_that_is_confirmed_unless_another_needs_it(visit
     expect(download(page, name)).to_be_hidden()
 
 
-def test_a_loaded_model_that_is_removed_elsewhere_leaves_the_page(visit, site, home, publish):
+def test_a_loaded_model_that_is_removed_elsewhere_leaves_the_list_and_can_be_unloaded(
+    visit, site, home, publish
+):
     publish(name := "some/gone")
     page = visit("models")
     expect(pull(page, name)).to_contain_text("is ready")
@@ -139,9 +141,13 @@ def test_a_loaded_model_that_is_removed_elsewhere_leaves_the_page(visit, site, h
         expect(row(page, model)).to_contain_text("loaded")
     subprocess.run([*CORRAL, "rm", name], env=os.environ | {"CORRAL_HOME": str(home)}, check=True)
     (home / "models/deleted.gguf").unlink()
+    removed = page.get_by_role("list", name="Removed but still loaded")
     for model in (name, "deleted"):
         expect(row(page, model)).to_be_hidden()
         assert model not in listed(site)
+        button(removed.get_by_role("listitem", name=model), "Unload").click()
+    expect(removed).to_be_hidden()
+    assert "deleted" not in site.server.http.get("/corral/models").text
 
 
 def test_a_hub_that_fails_says_why_and_can_be_tried_again(visit, hub, publish):

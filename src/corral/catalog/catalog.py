@@ -197,17 +197,17 @@ class Catalog:
         Raises `InvalidRequestError` for the user's own files, which are never deleted, and for weights that a
         created model still uses.
         """
-        return self.removal(name)(None)
+        return self.removal(name)()
 
-    def removal(self, name: str) -> Callable[[OnWait], int]:
+    def removal(self, name: str, on_wait: OnWait = None) -> Callable[[], int]:
         """Make the checks of `remove`, and return a function that does the rest.
 
-        That function's argument is called for as long as a pull from the same repository holds it up.
+        Both wait while a pull from the same repository runs, and call `on_wait` meanwhile.
         """
         if (created := names.lookup(name, self._user_models.candidates())) and created.source:
             return partial(self._remove_created, created, created.source)
         if model := names.lookup(name, self._store.candidates()):
-            return self._removal_of_stored(model.origin or RemoteSource(model.name), model)
+            return self._removal_of_stored(model.origin or RemoteSource(model.name), model, on_wait)
         place = self._locate(name)
         if isinstance(place, Candidate):
             raise InvalidRequestError(
@@ -216,12 +216,14 @@ class Catalog:
             )
         model = self._store.lookup(place, stale=True)
         if model or self.workspaces.path_of(place).exists():
-            return self._removal_of_stored(place, model)
+            return self._removal_of_stored(place, model, on_wait)
         if folder := place.folder or place.snapshot:
             raise InvalidRequestError(f"{folder} is your own folder; Corral deletes only what it stored.")
         raise self._not_found(name, "No stored model is named")
 
-    def _removal_of_stored(self, origin: RemoteSource, model: Candidate | None) -> Callable[[OnWait], int]:
+    def _removal_of_stored(
+        self, origin: RemoteSource, model: Candidate | None, on_wait: OnWait
+    ) -> Callable[[], int]:
         """Refuse to delete a stored model whose weights a created model uses.
 
         A created model holds only the path of its weights, and a new pull would store them under another
@@ -231,7 +233,8 @@ class Catalog:
             raise InvalidRequestError(
                 f"{', '.join(users)} would lose the weights of {model.name}; delete that first."
             )
-        return partial(self._remove_stored, origin, model)
+        with self.workspaces.locked(origin, on_wait):
+            return partial(self._remove_stored, origin, model, on_wait)
 
     def _remove_stored(self, origin: RemoteSource, model: Candidate | None, on_wait: OnWait) -> int:
         freed_bytes = self._store.remove(origin, model, on_wait)
@@ -239,7 +242,7 @@ class Catalog:
             self.saved_settings.delete(model)
         return freed_bytes
 
-    def _remove_created(self, model: Candidate, file: Path, _: OnWait) -> int:
+    def _remove_created(self, model: Candidate, file: Path) -> int:
         size_bytes = file.stat().st_size
         file.unlink(missing_ok=True)
         self.saved_settings.delete(model)

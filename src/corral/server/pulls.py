@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
@@ -55,6 +56,8 @@ class _Pull:
         self._step: Step | None = None
         self._error: str | None = None
         self._is_stopped = False
+        self.is_discarded = False
+        """Whether its files are to be deleted as soon as its thread has let go of them."""
         self._done_at = math.inf
         # The server need not wait for it on exit, since a download resumes.
         self._thread = threading.Thread(target=self._run, args=[engine], name="corral-pull", daemon=True)
@@ -76,11 +79,16 @@ class _Pull:
         """Whether there is no more to tell of it than the store does."""
         if self._done_at < math.inf:
             return time.monotonic() - self._done_at > _DONE_SECONDS
-        return self._is_stopped and not self._thread.is_alive()
+        return self._is_stopped and not (self.is_discarded or self._thread.is_alive())
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._thread.join(_STOP_SECONDS)
+        self.wait(_STOP_SECONDS)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Wait for the download's thread, and return whether it has ended."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _run(self, engine: BaseEngine) -> None:
         try:
@@ -127,17 +135,40 @@ class Pulls:
         return True
 
     def discard(self, name: str) -> int:
-        """Stop a download, delete its files and forget it. Return the bytes freed."""
+        """Stop a download, delete its files and forget it. Return the bytes that this frees.
+
+        One that waits for a hub which hangs leaves the list at once, and loses its files when it gives up.
+        """
         self.stop(name)
-        workspaces, pull = self._engine.catalog.workspaces, self._pulls.get(_key(name))
-        left = [one for one in workspaces.unfinished() if _key(one.name) == _key(name)]
+        pull, left = self._pulls.get(_key(name)), self._files_of(name)
         if not (left or pull):
             raise HttpError(404, f"No download of {name} is unfinished; GET /corral/pulls lists them.")
-        freed_bytes = sum(workspaces.discard(one, refuse_to_wait(name)) for one in left)
+        if not pull or pull.wait(0):
+            self._delete(name, pull)
+        elif not pull.is_discarded:
+            pull.is_discarded = True
+            threading.Thread(
+                target=self._delete_later, args=[name, pull], name="corral-discard", daemon=True
+            ).start()
+        return sum(one.size_bytes for one in left)
+
+    def _files_of(self, name: str) -> list[Unfinished]:
+        return [one for one in self._engine.catalog.workspaces.unfinished() if _key(one.name) == _key(name)]
+
+    def _delete(self, name: str, pull: _Pull | None) -> None:
+        for files in self._files_of(name):
+            self._engine.catalog.workspaces.discard(files, refuse_to_wait(name))
         with self._lock:
+            if pull and self._pulls.get(_key(name)) is pull:
+                del self._pulls[_key(name)]
+
+    def _delete_later(self, name: str, pull: _Pull) -> None:
+        """Delete a download's files once it has ended, unless it was started again. Any that stay are listed again."""
+        pull.wait()
+        with suppress(HttpError, CorralError):
             if self._pulls.get(_key(name)) is pull:
-                self._pulls.pop(_key(name), None)
-        return freed_bytes
+                self._delete(name, pull)
+        pull.is_discarded = False
 
     def forget(self, name: str) -> None:
         """Stop telling of a finished download, since its model has been removed."""
@@ -150,12 +181,13 @@ class Pulls:
         with self._lock:
             self._pulls = {key: pull for key, pull in self._pulls.items() if not pull.is_past}
             own = {key: pull.status for key, pull in self._pulls.items()}
+            discarded = {key for key, pull in self._pulls.items() if pull.is_discarded}
         left = {_key(one.name): _status_of(one) for one in self._engine.catalog.workspaces.unfinished()}
         for key, status in own.items():
             # A pull that has failed at once still has the files of the one that it was to resume.
             if (files := left.pop(key, None)) and status.state in ("stopped", "failed"):
                 own[key] = replace(status, done_bytes=files.done_bytes)
-        return [*own.values(), *left.values()]
+        return [status for key, status in (own | left).items() if key not in discarded]
 
 
 def refuse_to_wait(name: str) -> Callable[[], None]:

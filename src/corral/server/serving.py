@@ -3,6 +3,7 @@
 Every route reaches models through a `Serving`, so none can forget the tenant, a limit or the trace.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing, contextmanager
@@ -18,6 +19,7 @@ from corral.apis.common.protocol import ApiRequest, GenerationRequest
 from corral.apis.common.stream import PreparedRequest
 from corral.apis.responses.store import TenantStore
 from corral.catalog import ModelFile, Progress
+from corral.catalog.hub.workspaces import OnWait
 from corral.client.base import BaseEngine
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
@@ -153,6 +155,23 @@ class Serving:
         """Unload a model, if the caller is an admin. Return whether it was loaded."""
         self.check_model_change("Unloading a model")
         return await self.state.engine.unload(model)
+
+    async def remove(self, own_name: str, on_wait: OnWait = None) -> int:
+        """Unload and delete a stored model, and return the bytes freed. `on_wait` is that of `Catalog.removal`."""
+        self.check_model_change("Removing a model")
+        engine = self.state.engine
+        delete = await asyncio.to_thread(engine.catalog.removal, own_name, on_wait)
+        await engine.unload(own_name)
+        freed_bytes = await asyncio.to_thread(delete)
+        engine.resolver.forget(own_name)
+        self.state.pulls.forget(own_name)
+        await engine.unload(own_name)  # Any request that came meanwhile has loaded it again.
+        return freed_bytes
+
+    @property
+    def may_change_models(self) -> bool:
+        """Whether `check_model_change` lets this caller pass."""
+        return self.caller.admin and not self.state.why_models_are_fixed
 
     def check_model_change(self, action: str) -> None:
         """Refuse `action`, which changes the models for every client, unless this caller may do that."""

@@ -92,6 +92,9 @@ async def find(body: NameRequest, serving: Ready) -> Response:
 @router.get("/settings")
 async def get_settings(model: str, serving: Ready) -> Response:
     """Give the settings that were chosen for a model, the saved ones, and the defaults from its file and the flags."""
+    await serving.find(
+        model
+    )  # This may download it, which must not hold one of the event loop's few threads.
     resolver = serving.engine.resolver
     resolved = await asyncio.to_thread(resolver.look_up, model, trusted=False)
     layers = {
@@ -100,9 +103,13 @@ async def get_settings(model: str, serving: Ready) -> Response:
         "defaults": {**resolver.shared_settings, **resolved.file.settings},
     }
     shown = {key: as_json(only_open(settings)) for key, settings in layers.items()}
-    may_change = serving.caller.admin and not serving.state.why_models_are_fixed
     return json_response(
-        {"model": resolved.file.name, **shown, "warnings": resolved.warnings, "may_change": may_change}
+        {
+            "model": resolved.file.name,
+            **shown,
+            "warnings": resolved.warnings,
+            "may_change": serving.may_change_models,
+        }
     )
 
 

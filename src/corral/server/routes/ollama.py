@@ -114,11 +114,8 @@ async def copy(body: CopyRequest, serving: Ready) -> Response:
 @router.delete("/delete", dependencies=[Admin])
 async def delete(body: NameRequest, serving: Ready) -> Response:
     """Delete a model that Corral pulled or created."""
-    engine = serving.engine
-    info = await to_thread(manage.deletable, engine, body.model)
-    await serving.unload(info.name)
-    await to_thread(engine.catalog.remove, info.name)
-    engine.refresh()
+    info = await to_thread(manage.deletable, serving.engine, body.model)
+    await serving.remove(info.name)
     return Response()
 
 

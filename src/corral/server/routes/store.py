@@ -46,11 +46,12 @@ async def search(
 
 @router.get("/pulls")
 async def list_pulls(serving: Ready) -> Response:
-    """List the downloads that are running, have stopped or failed, or have just finished."""
-    state = serving.state
-    return json_response(
-        {"pulls": [] if state.why_models_are_fixed else await asyncio.to_thread(state.pulls.statuses)}
-    )
+    """List the downloads that are running, have stopped or failed, or have just finished.
+
+    Only an admin sees any, since their names and errors tell of private repositories and of the hub's address.
+    """
+    pulls = await asyncio.to_thread(serving.state.pulls.statuses) if serving.may_change_models else []
+    return json_response({"pulls": pulls})
 
 
 @router.post("/pull", dependencies=[Admin])
@@ -76,14 +77,9 @@ async def discard_pull(body: StoreRequest, serving: Ready) -> Response:
 @router.post("/remove", dependencies=[Admin])
 async def remove(body: StoreRequest, serving: Ready) -> Response:
     """Unload and delete a model that Corral stored or created, as `corral rm` does."""
-    engine, name = serving.engine, body.model
-    await asyncio.to_thread(_check_is_stored, engine.catalog, name)
-    removal = await asyncio.to_thread(engine.catalog.removal, name)
-    await serving.unload(name)
-    freed_bytes = await asyncio.to_thread(removal, refuse_to_wait(name))
-    engine.resolver.forget(name)
-    serving.state.pulls.forget(name)
-    return json_response({"model": name, "freed_bytes": freed_bytes})
+    name = body.model
+    await asyncio.to_thread(_check_is_stored, serving.engine.catalog, name)
+    return json_response({"model": name, "freed_bytes": await serving.remove(name, refuse_to_wait(name))})
 
 
 def _check_is_stored(catalog: Catalog, name: str) -> None:

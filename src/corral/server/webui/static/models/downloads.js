@@ -4,30 +4,14 @@ import { json } from "../api.js";
 import { button, fill, h, ignoreDoubleClick, problem } from "../dom.js";
 import { bytes } from "../format.js";
 import { confirmDeletion } from "./confirm.js";
+import { keyedRows } from "./keyed-rows.js";
 import { progressView } from "./progress.js";
 
 /** `refresh` asks the server for news. */
 export function downloadList(refresh) {
   const element = h("ul.rows.downloads", { ariaLabel: "Downloads" });
-  const rows = new Map();
-
-  /** Updates the rows in place, so that their buttons keep the focus. */
-  function draw(pulls) {
-    for (const [model, row] of rows) {
-      if (pulls.some((pull) => pull.model === model)) continue;
-      row.element.remove();
-      rows.delete(model);
-    }
-    for (const pull of pulls) {
-      if (!rows.has(pull.model)) {
-        rows.set(pull.model, downloadRow(pull.model, refresh));
-        element.append(rows.get(pull.model).element);
-      }
-      rows.get(pull.model).draw(pull);
-    }
-  }
-
-  return { element, draw };
+  const drawRows = keyedRows(element, (model) => downloadRow(model, refresh));
+  return { element, draw: (pulls) => drawRows(pulls.map((pull) => [pull.model, pull])) };
 }
 
 function downloadRow(model, refresh) {

@@ -10,7 +10,7 @@ import { progressView } from "./progress.js";
 import { listSettings } from "./settings-text.js";
 
 const HINT =
-  "An empty field has its default. Settings hold until the model is unloaded, unless you save them.";
+  "An empty field has its default. Settings hold until you unload the model, unless you save them.";
 
 /** Opens the dialog. Closing it cancels a load that is under way, and the model stays as it was. */
 export async function openLoadDialog(model, onLoaded) {

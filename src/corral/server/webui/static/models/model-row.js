@@ -6,6 +6,7 @@ import { bytes, compact, count, joinWithDots, duration, percent, pluralize } fro
 import { confirmDeletion } from "./confirm.js";
 import { openLoadDialog } from "./load-dialog.js";
 
+/** A `model` with a `problem` cannot be loaded, but may have been before that arose. */
 export function modelRow(model, refresh) {
   const state = h("span.state");
   const details = h("p.faint");
@@ -20,10 +21,7 @@ export function modelRow(model, refresh) {
     warnings,
     notice,
   );
-  const buttons = [
-    model.removable && button("Remove…", remove),
-    !model.problem && [unloadButton, loadButton],
-  ];
+  const buttons = [model.removable && button("Remove…", remove), unloadButton, !model.problem && loadButton];
   const element = h("li", { ariaLabel: model.name }, about, h("div.line", buttons));
   let isWorking, shownWarnings;
 
@@ -65,7 +63,6 @@ export function modelRow(model, refresh) {
     );
   }
 
-  draw();
   return { element, draw };
 }
 
