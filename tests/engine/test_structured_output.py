@@ -420,3 +420,9 @@ def test_every_token_that_counts_for_a_constraint_is_in_the_reply(start):
 def test_a_stop_string_that_cuts_a_constrained_reply_is_reported(start):
     traffic, _ = start()
     assert "stop string" in traffic.ask(text(5), max_tokens=30, choices=["a,b"], stop=",").warning
+    assert "stop string" in traffic.ask(text(5), max_tokens=30, json_schema={"const": [1]}, stop="]").warning
+
+
+def test_a_number_that_is_cut_short_is_no_error(start):
+    reply = start()[0].ask(text(5), max_tokens=2, json_schema={"const": 12345})
+    assert (reply.text, reply.finish_reason) == ("12", "length")

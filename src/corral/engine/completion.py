@@ -277,6 +277,9 @@ class CompletionState:
             return f"The reply was cut: it filled the context of {longest} tokens."
         if self.detokenizer.stop and self.constraint and not self.constraint.satisfied:
             return "The reply was cut: a stop string came before its constraint was satisfied."
+        trims_json = self.options.json_schema is not None and self.options.trim_stop
+        if trims_json and (self.detokenizer.stop or "").strip():
+            return "The reply was cut: a stop string took the end of its JSON."
         return self.parser.warning
 
 

@@ -84,7 +84,9 @@ class CheckedParser(OutputParser):
         return [text]
 
     def flush(self) -> list[Part]:
-        self._check("".join(self._texts))
+        # A number that is cut short is still JSON, but no finished answer.
+        if self.constraint and self.constraint.satisfied:
+            self._check("".join(self._texts))
         return []
 
 
