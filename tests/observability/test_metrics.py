@@ -2,6 +2,7 @@ import psutil
 
 from tests.observability.asking import ENDLESS, complete, metrics
 from tests.processes import eventually
+from tests.serving import serving
 
 
 def growth(before, after):
@@ -54,3 +55,12 @@ def test_a_crash_and_its_restart_are_counted(server):
     grown = growth(before, metrics(server))
     names = ("model_loads", "worker_crashes", "worker_restarts")
     assert [grown[f"corral_{name}_total dense"] for name in names] == [1, 1, 1]
+
+
+def test_embedded_tokens_are_counted_live(dense):
+    with serving(dense, "--embeddings", "--threads", 1) as server:
+        reply = server.http.post("/v1/embeddings", json={"input": ["One text", "and another"]})
+        usage = reply.json()["usage"]
+        assert eventually(
+            lambda: metrics(server)["corral_live_prompt_tokens_total dense"] == usage["prompt_tokens"]
+        )

@@ -46,11 +46,18 @@ def test_rerank(server):
     assert best["relevance_score"] > second["relevance_score"]
 
 
-def test_coheres_limit_on_a_document_is_not_ignored(server):
-    body = {"model": "reranker", "query": "Pets?", "documents": ["Cats purr all day long."]}
-    assert server.http.post("/v2/rerank", json=body | {"max_tokens_per_doc": 4096}).status_code == 200
-    refusal = server.http.post("/v2/rerank", json=body | {"max_tokens_per_doc": 2})
-    assert (refusal.status_code, "max_tokens_per_doc" in refusal.text) == (400, True)
+def test_coheres_limit_cuts_each_longer_document(server):
+    def rerank(*documents, **fields):
+        body = {"model": "reranker", "query": "Pets?", "documents": documents, **fields}
+        return server.http.post("/v2/rerank", json=body).json()
+
+    cut, short = (
+        rerank("Cats sleep all day. " * 9999, "Dogs", max_tokens_per_doc=2),
+        rerank("Cats sleep", "Dogs"),
+    )
+    assert (cut["results"], cut["usage"]) == (short["results"], short["usage"])
+    assert cut["warning"] == "1 of 2 documents were cut to max_tokens_per_doc."
+    assert rerank("Cats sleep", "Dogs", max_tokens_per_doc=4096) == short
 
 
 def test_llama_servers_objects_are_embedded_as_their_text(http):

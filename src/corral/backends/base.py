@@ -34,10 +34,6 @@ class Backend(ABC, Generic[Job]):
     def send_text_to(self, send: Callable[[list[tuple[int, Event]]], None]) -> None:
         """Let the loop pass deltas to `send` in the middle of a step, while the device computes."""
 
-    def stats(self) -> EngineStats:
-        """Return the engine's current stats. The worker calls this between steps."""
-        return EngineStats()
-
     def set_threads(self, threads: int) -> None:
         """Change the number of CPU threads, so that busy models share the cores.
 
@@ -66,10 +62,13 @@ class StepLoop(Protocol[Job_contra]):
         """Queue a job."""
 
     def cancel(self, request_id: int, /) -> Done | None:
-        """Drop a request. For a generation that is in the loop, return its usage so far."""
+        """Drop a request. If it was being computed, return its usage so far."""
 
     def step(self) -> list[tuple[int, Event]]:
         """Do one step of work, and return the new events, each with its request's id."""
+
+    def stats(self) -> EngineStats:
+        """Count the tokens computed so far, the queued requests, and the KV cache cells in use."""
 
     def close(self) -> None:
         """Save what should outlive the process."""

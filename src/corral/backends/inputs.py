@@ -1,5 +1,6 @@
 """The preparation of requests that the backends share: tokenizing, embedding, reranking and LoRA scales."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -72,18 +73,22 @@ def prepare_embed(
     request, warning = prompts.apply(request)
     texts = input_processor.bound(request.texts, context_length, truncate=bool(request.truncate))
     builders = [partial(input_processor.tokenize_passage, text) for text in texts]
-    pooling = _pooling_request(builders, context_length, bool(request.truncate), request.tenant)
+    pooling = _pooling_request(builders, context_length, bool(request.truncate), request.tenant, warning)
     pooling.dimensions, pooling.normalize = request.dimensions, request.normalize
-    pooling.warning = " ".join(filter(None, [warning, pooling.warning])) or None
     return pooling
 
 
 def prepare_rerank(request: Rerank, input_processor: InputProcessor, context_length: int) -> PoolingRequest:
     """Tokenize the query together with each document."""
     (query,) = input_processor.bound([request.query], context_length, truncate=False)
-    documents = input_processor.bound(request.documents, context_length, truncate=bool(request.truncate))
+    documents, warning = request.documents, None
+    if (limit := request.max_document_tokens) and limit < context_length:
+        kept = [input_processor.first_tokens(text, limit) for text in documents]
+        if cut := sum(map(operator.ne, kept, documents)):
+            documents, warning = kept, f"{cut} of {len(kept)} documents were cut to max_tokens_per_doc."
+    documents = input_processor.bound(documents, context_length, truncate=bool(request.truncate))
     pairs = [partial(input_processor.tokenize_pair, query, text) for text in documents]
-    return _pooling_request(pairs, context_length, bool(request.truncate), request.tenant)
+    return _pooling_request(pairs, context_length, bool(request.truncate), request.tenant, warning)
 
 
 def check_dimensions(request: Embed, size: int) -> None:
@@ -119,7 +124,11 @@ def _tokenize(request: Tokenize, vocab: Vocab, input_processor: InputProcessor) 
 
 
 def _pooling_request(
-    builders: list[partial[PoolingInput]], context_length: int, truncate: bool, tenant: str
+    builders: list[partial[PoolingInput]],
+    context_length: int,
+    truncate: bool,
+    tenant: str,
+    warning: str | None,
 ) -> PoolingRequest:
     """Build each input. One that exceeds the context length is built again without its last tokens, or refused."""
     inputs, truncated = [], 0
@@ -138,7 +147,7 @@ def _pooling_request(
         if not item.tokens:
             raise InvalidRequestError(f"Input {index} is empty.")
         inputs.append(item)
-    warning = (
-        f"{truncated} of {len(inputs)} inputs were cut to {context_length} tokens." if truncated else None
-    )
+    if truncated:
+        cut = f"{truncated} of {len(inputs)} inputs were cut to {context_length} tokens."
+        warning = f"{warning} {cut}" if warning else cut
     return PoolingRequest(inputs, warning=warning, tenant=tenant)

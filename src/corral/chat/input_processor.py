@@ -122,6 +122,11 @@ class InputProcessor:
             long_texts.refuse_if_far_too_long(text, self._vocab, context_length, _TRUNCATE)
         return texts
 
+    def first_tokens(self, text: str, count: int) -> str:
+        """Return the text of a text's first `count` tokens, or the text itself if it has no more."""
+        tokens = self._vocab.encode(long_texts.head(text, self._vocab, count))
+        return self._vocab.decode(tokens[:count]) if len(tokens) > count else text
+
     def tokenize_passage(self, text: str, drop_tokens: int = 0) -> PoolingInput:
         """Tokenize a text to embed. It loses its last `drop_tokens` tokens, but keeps the special ones around it."""
         tokens = self._vocab.encode(text, add_special=True)

@@ -111,9 +111,14 @@ def embed(
     )
 
 
-def rerank(query: str, documents: Iterable[str], truncate: bool | None) -> Rerank:
+def rerank(
+    query: str, documents: Iterable[str], truncate: bool | None, max_document_tokens: int | None = None
+) -> Rerank:
     return Rerank(
-        checked(query, str, "query must be text"), texts_of(documents, "documents"), _optional_bool(truncate)
+        checked(query, str, "query must be text"),
+        texts_of(documents, "documents"),
+        _optional_bool(truncate),
+        max_document_tokens,
     )
 
 

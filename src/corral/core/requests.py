@@ -125,6 +125,8 @@ class Rerank(_Request, frozen=True):
     query: str
     documents: list[str]
     truncate: bool | None = None
+    max_document_tokens: int | None = None
+    """The number of tokens to which a longer document is cut, whatever the context length."""
 
 
 class Tokenize(_Request, frozen=True):

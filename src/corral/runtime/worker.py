@@ -148,7 +148,7 @@ class Worker:
         self._output.send(LoadProgress(fraction))
 
     def _send_stats(self) -> None:
-        self._output.send(replace(self._backend.stats(), busy_seconds=self._busy_seconds))
+        self._output.send(replace(self._backend.loop.stats(), busy_seconds=self._busy_seconds))
 
     def _unload(self) -> None:
         self._backend.loop.close()

@@ -34,7 +34,7 @@ def translate(model: str, body: ApiRequest) -> PreparedRequest:
             )
             return PreparedRequest(embed, partial(_embeddings_reply, model, body))
         case RerankRequest():
-            rerank = inputs.rerank(body.query, body.texts, body.given_truncate)
+            rerank = inputs.rerank(body.query, body.texts, body.given_truncate, body.max_tokens_per_doc)
             return PreparedRequest(rerank, partial(_rerank_reply, model, body))
         case ChatCompletionRequest():
             return ChatWriter(model, body).prepare(Generate([body.chat], body.options()), stream=body.stream)

@@ -218,14 +218,6 @@ class RerankRequest(PoolingRequest):
     top_n: int | None = Field(default=None, ge=1)
     return_documents: bool = False
     max_tokens_per_doc: int | None = Field(default=None, ge=1)
-    """Cohere's limit on a document. It is refused if a document could exceed it."""
-
-    @model_validator(mode="after")
-    def _refuse_to_cut(self) -> Self:
-        # A text has at most a token for each byte, and one for a space before it.
-        if (limit := self.max_tokens_per_doc) and any(len(text.encode()) >= limit for text in self.texts):
-            raise ValueError("max_tokens_per_doc is not supported; leave it out, and set truncate instead.")
-        return self
 
     @property
     def texts(self) -> list[str]:

@@ -16,6 +16,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from corral.backends import inputs
 from corral.backends.base import Backend
@@ -92,9 +93,6 @@ class ExternalBackend(Backend[Job]):
     def initial_events(self, job: Job) -> list[Event]:
         return [job.work.started()] if isinstance(job.work, Prediction) else []
 
-    def stats(self) -> EngineStats:
-        return EngineStats(waiting=len(self.loop.waiting))
-
     def _work(self, request: Request) -> Work:
         match request:
             case Generate():
@@ -152,7 +150,10 @@ class ExternalBackend(Backend[Job]):
             raise WorkerError(f"The backend {self._name} did not score every document.")
         for index, score in sorted(scores.items()):
             yield PoolingRequest([]).result(index, np.array([score], np.float32))
-        yield Done(Usage(prompt_tokens=result.usage.total_tokens))
+        ignored = "max_tokens_per_doc does nothing on an external backend."
+        yield Done(
+            Usage(prompt_tokens=result.usage.total_tokens), ignored if request.max_document_tokens else None
+        )
 
     def _speak(self, request: Speak, client: RequestClient) -> Iterator[Event]:
         weights = self._reference.folder / self._reference.name
@@ -209,20 +210,20 @@ class RpcLoop:
     def __init__(self, connection: Connection, parallel: int) -> None:
         self._connection, self._parallel = connection, parallel
         self._threads = ThreadPoolExecutor(parallel)
-        self.waiting: dict[int, Job] = {}
+        self._waiting: dict[int, Job] = {}
         self._running: dict[int, tuple[Job, RequestClient]] = {}
         self._fair_share = FairShare()
         self._arrived: SimpleQueue[tuple[int, Event]] = SimpleQueue()
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self.waiting)
+        return bool(self._running or self._waiting)
 
     def start(self, request_id: int, job: Job) -> None:
-        self.waiting[request_id] = job
+        self._waiting[request_id] = job
 
     def cancel(self, request_id: int) -> Done | None:
-        self.waiting.pop(request_id, None)
+        self._waiting.pop(request_id, None)
         if request_id not in self._running:
             return None
         job, client = self._running.pop(request_id)
@@ -230,7 +231,7 @@ class RpcLoop:
         return job.work.done(cancelled=True) if isinstance(job.work, Prediction) else None
 
     def step(self) -> list[tuple[int, Event]]:
-        while self.waiting and len(self._running) < self._parallel:
+        while self._waiting and len(self._running) < self._parallel:
             self._run_next()
         try:
             arrived = [self._arrived.get(timeout=_WAIT_SECONDS)]
@@ -247,16 +248,19 @@ class RpcLoop:
     def _run_next(self) -> None:
         """Start the oldest request of the tenant that is next by fair share."""
         running = Counter(job.tenant for job, _ in self._running.values())
-        tenant = self._fair_share.choose((job.tenant for job in self.waiting.values()), running)
-        request_id = next(one for one, job in self.waiting.items() if job.tenant == tenant)
-        job = self.waiting.pop(request_id)
+        tenant = self._fair_share.choose((job.tenant for job in self._waiting.values()), running)
+        request_id = next(one for one, job in self._waiting.items() if job.tenant == tenant)
+        job = self._waiting.pop(request_id)
         self._fair_share.record_served(tenant)
         self._running[request_id] = job, (client := RequestClient(self._connection))
         self._threads.submit(self._run, request_id, job.work, client)
 
     def _run(self, request_id: int, work: Work, client: RequestClient) -> None:
+        started_at = time.perf_counter()
         try:
             for event in work(client):
+                if isinstance(event, Done) and not isinstance(work, Prediction):
+                    event = replace(event, timings=Timings(prompt_seconds=time.perf_counter() - started_at))
                 self._arrived.put((request_id, event))
         except CancelledError:
             pass
@@ -265,6 +269,9 @@ class RpcLoop:
         except Exception as error:  # A bug or a malformed reply fails only this request.
             log.exception("A reply could not be read.")
             self._arrived.put((request_id, Failed.of(WorkerError(f"The reply could not be read: {error!r}"))))
+
+    def stats(self) -> EngineStats:
+        return EngineStats(waiting=len(self._waiting))
 
     def close(self) -> None:
         self._connection.close()

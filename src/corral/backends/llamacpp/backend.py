@@ -15,7 +15,6 @@ from corral.config.load_spec import LoadSpec
 from corral.core.events import Event
 from corral.core.model_info import AdapterFacts, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
-from corral.core.stats import EngineStats
 from corral.core.types import Floats
 from corral.engine.core import CombinedCore, RequestEvent
 from corral.engine.pooling import PoolingCore, PoolingInput, PoolingRequest
@@ -111,9 +110,6 @@ class GeneratingBackend(_LlamaBackend[RequestState | PoolingRequest]):
 
     def send_text_to(self, send: Callable[[list[RequestEvent]], None]) -> None:
         self._core.send_text = send
-
-    def stats(self) -> EngineStats:
-        return self._core.stats()
 
     def initial_events(self, job: RequestState | PoolingRequest) -> list[Event]:
         return [job.started()] if isinstance(job, RequestState) else []

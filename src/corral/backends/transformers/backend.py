@@ -18,7 +18,6 @@ from corral.config.model import DEFAULT_TOKEN_BUDGET
 from corral.core.events import Event
 from corral.core.model_info import Forecast, Kind, ModelFacts
 from corral.core.requests import Embed, Generate, Request, Rerank
-from corral.core.stats import EngineStats
 from corral.core.types import Floats
 from corral.core.vocab import Vocab
 from corral.engine.config import SchedulerConfig
@@ -58,7 +57,7 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
         self._generates = self._kind in ("chat", "completion")
         self._embeds = self._kind == "embedding" or (self._generates and self._settings.embeddings)
         pooling_core = PoolingCore(self._pool, plan.context, max_inputs=1)
-        core = self._core = self._build_engine_core(plan) if self._generates else None
+        core = self._build_engine_core(plan) if self._generates else None
         # A PoolingCore alone is never given a generation, since `prepare` then makes none.
         self.loop = CombinedCore(core, pooling_core) if core else pooling_core  # type: ignore[assignment]
         chat_model = _ChatModel(vocab, self._checkpointed, tokenizer.chat_template)
@@ -100,9 +99,6 @@ class TransformersBackend(Backend[RequestState | PoolingRequest]):
             parallel=self._settings.parallel,
         )
         return EngineCore(ModelRunner(executor, config, StepCostModel(seconds, config.device)))
-
-    def stats(self) -> EngineStats:
-        return self._core.stats() if self._core else EngineStats()
 
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
