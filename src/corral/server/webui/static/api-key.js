@@ -7,11 +7,6 @@ let asking = null;
 
 export const currentKey = () => getPreference("key", "");
 
-/** Rewrites the server's advice on keys, which tells programmers what headers to send, for people. */
-export function inPlainWords(message) {
-  return message.replace(/Send one as `Authorization.*/, "Whoever runs the server can give you one.");
-}
-
 /** Resolves to whether a key was entered. Requests that are refused together share one dialog. */
 export function askForKey(reason) {
   asking ??= new Promise((resolve) => {
@@ -33,7 +28,7 @@ export function askForKey(reason) {
     const dialog = openDialog(
       "Enter a key",
       () => keep(input.value.trim()),
-      h("p.faint", withCode(inPlainWords(reason))),
+      h("p.faint", withCode(reason)),
       h("label.field", h("span", "Key"), input),
       h(
         "footer",

@@ -4,7 +4,7 @@ import { activityPage } from "./activity/page.js";
 import { refreshCatalog } from "./catalog.js";
 import { chatPage } from "./chat/page.js";
 import { button, emptyState, fill, h, iconButton, withCode } from "./dom.js";
-import { inPlainWords, keyButton } from "./api-key.js";
+import { keyButton } from "./api-key.js";
 import { modelsPage } from "./models/page.js";
 import { getPreference, setPreference } from "./preferences.js";
 
@@ -31,10 +31,7 @@ function showStartupError(error) {
     setTimeout(start, 1000);
   } else {
     const title = error.status === 401 ? "This server needs a key" : "Something went wrong";
-    fill(
-      main,
-      emptyState(title, h("p", withCode(inPlainWords(error.message))), button("Try again", start, "primary")),
-    );
+    fill(main, emptyState(title, h("p", withCode(error.message)), button("Try again", start, "primary")));
   }
 }
 

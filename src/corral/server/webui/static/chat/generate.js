@@ -1,6 +1,5 @@
 // Streams one reply, for a chat or a story.
 
-import { inPlainWords } from "../api-key.js";
 import { stream, isAbortError } from "../api.js";
 import { count, joinWithDots, pluralize } from "../format.js";
 
@@ -38,7 +37,7 @@ export async function generate(path, body, signal, keep) {
     if (!ending) reply.error = "The reply was cut off.";
   } catch (error) {
     if (isAbortError(error)) reply.summary = "Stopped";
-    else reply.error = inPlainWords(error.message);
+    else reply.error = error.message;
   }
   clearTimeout(timer);
   if (!hasBegun() && !ending) return reply.error;
