@@ -64,11 +64,11 @@ def test_a_reply_that_never_began_is_not_sent_as_an_empty_turn(visit):
 
 def test_a_passage_is_kept_as_far_as_it_was_shown(visit, come_back):
     page = visit()
-    story = start_story(page, "Let me")
+    start_story(page, "Let me")
     pace_replies(page)
     button(page, "Continue").click()
     release(page, "see.")
-    expect(story).to_have_value("Let me see.")
+    expect(page.locator(".copy")).to_have_text("Let me see.")
     page = come_back(page)
     expect(field(page, "Story")).to_have_value("Let me see.")
     button(page, "Undo").click()

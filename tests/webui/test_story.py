@@ -79,3 +79,37 @@ def test_a_double_click_continues_and_does_not_stop(visit):
     button(page, "Continue").dblclick()
     release(page)
     expect(story).to_have_value("Goodbye.")
+
+
+def test_a_composed_word_is_undone_whole_and_what_it_replaced_comes_back(visit):
+    def compose(*spellings):
+        for text in spellings:
+            browser.send("Input.imeSetComposition", {"text": text, "selectionStart": 1, "selectionEnd": 1})
+        browser.send("Input.insertText", {"text": spellings[-1]})
+
+    page = visit()
+    story = start_story(page, "Good")
+    story.press("Control+Enter")
+    expect(button(page, "Retry")).to_be_enabled()
+    browser = page.context.new_cdp_session(page)
+    compose("t", "て", "てんき", "天気")
+    story.press("Control+a")
+    compose("a", "あめ", "雨")
+    expect(story).to_have_value("雨")
+    for earlier in ("Goodbye.天気", "Goodbye."):
+        story.press("Control+z")
+        expect(story).to_have_value(earlier)
+
+
+def test_a_passage_shows_as_it_comes_and_can_be_edited_once_it_is_stopped(visit):
+    page = visit()
+    story = start_story(page, "Let me")
+    pace_replies(page)
+    story.press("Control+Enter")
+    release(page, "see.")
+    expect(page.locator(".copy")).to_have_text("Let me see.")
+    expect(page.locator(".copy")).not_to_have_css("color", "rgba(0, 0, 0, 0)")
+    story.press("Escape")
+    expect(story).to_be_editable()
+    page.keyboard.type("!")
+    expect(story).to_have_value("Let me see.!")

@@ -2,6 +2,9 @@
 //
 // A textarea cannot style a span. So an invisible copy of the text lies over it, in which the span has a veil. The
 // copy also gives the box its height, and the two scroll together.
+//
+// A browser lays out a whole textarea again when a script changes it. So while the model writes, the copy is shown in
+// its place, and the textarea gets the passage once it is complete.
 
 import { h } from "../dom.js";
 import { followEnd } from "./following.js";
@@ -15,25 +18,28 @@ export function storyEditor() {
   const scrollToEnd = followEnd(element, sheet);
   let shownLines = [];
 
-  /** Shows a text. Only what differs is replaced, so that the caret and the selection stay. */
-  function draw(text, unseen = [0, 0]) {
-    if (box.value !== text) {
-      const { start, removed, text: inserted } = difference(box.value, text);
-      const isAtEnd = box.selectionStart === box.textLength;
-      box.setRangeText(inserted, start, start + removed, "preserve");
-      if (isAtEnd) box.setSelectionRange(text.length, text.length);
-    }
+  function draw({ text, unseen = [0, 0], isWriting }) {
+    box.readOnly = isWriting;
+    if (!isWriting && box.value !== text) drawBox(text);
     drawCopy(linesOf(text, unseen));
+  }
+
+  /** Replaces only the text that differs, so that the caret and the selection stay. */
+  function drawBox(text) {
+    const { start, removed, text: inserted } = difference(box.value, text);
+    const isAtEnd = box.selectionStart === box.textLength;
+    box.setRangeText(inserted, start, start + removed, "preserve");
+    if (isAtEnd) box.setSelectionRange(text.length, text.length);
   }
 
   /** Replaces only the lines that differ, since laying out a whole book would slow each key. */
   function drawCopy(lines) {
-    const keys = lines.map(({ line, from, to }) => `${from} ${to} ${line}`);
-    const { start, removed, text: added } = difference(shownLines, keys);
-    for (let count = 0; count < removed; count++) copy.children[start].remove();
+    const start = sharedLines(shownLines, lines);
+    const tail = sharedLines(shownLines.slice(start).reverse(), lines.slice(start).reverse());
+    for (let index = start; index < shownLines.length - tail; index++) copy.children[start].remove();
     const next = copy.children[start] ?? null;
-    for (const line of lines.slice(start, start + added.length)) copy.insertBefore(lineView(line), next);
-    shownLines = keys;
+    for (const line of lines.slice(start, lines.length - tail)) copy.insertBefore(lineView(line), next);
+    shownLines = lines;
   }
 
   function goToEnd() {
@@ -52,6 +58,13 @@ function linesOf(text, span) {
     offset += line.length + 1;
     return { line, from, to };
   });
+}
+
+/** Counts the lines with which two lists both start. */
+function sharedLines(lines, others) {
+  const isSame = (one, other) => one.line === other?.line && one.from === other.from && one.to === other.to;
+  const first = lines.findIndex((line, index) => !isSame(line, others[index]));
+  return first < 0 ? lines.length : first;
 }
 
 function lineView({ line, from, to }) {

@@ -12,6 +12,9 @@ import { versionStepper } from "./version-stepper.js";
 
 const HINT = "Ctrl+Enter continues the text.";
 const TYPING_PAUSE_MILLISECONDS = 2000;
+const TOO_FEW_CHARACTERS = 100;
+const MEMORY_TOO_LONG =
+  "The memory leaves almost no room for the story, and may be cut itself. Shorten it under Settings.";
 
 /** Creates the view. `requestFields` gives a request's model and options, or null if the user must mend them first. */
 export function storyView(story, requestFields) {
@@ -25,7 +28,7 @@ export function storyView(story, requestFields) {
   for (const one of [retryButton, goButton]) ignoreDoubleClick(one);
   const footer = h("footer", status, stepper.element, buttons);
   const element = h("div.story", { onkeydown }, editor.element, boundary, notices, footer);
-  /** The step that this tab's typing goes into: its `id`, and the time of the last key. */
+  /** The step that this tab's typing goes into: its `id`, the time of the last key, and whether that `isComposing`. */
   let typing;
   let running, failure, shownNotices;
 
@@ -39,9 +42,12 @@ export function storyView(story, requestFields) {
       start: prompt.length,
       removed: 0,
     });
+    let unseen;
     const keep = ({ text, dropped, summary, warning, error }) => {
       if (!text) return void (failure = error ?? "The model added nothing: it takes the text as finished.");
-      const unseen = dropped?.characters.map((index) => lengthOfFirst(index, prompt));
+      unseen ??= dropped?.characters.map((index) => lengthOfFirst(index, prompt));
+      const seesTooLittle = unseen && prompt.length - (unseen[1] - unseen[0]) < TOO_FEW_CHARACTERS;
+      if (fields.memory && seesTooLittle) warning = MEMORY_TOO_LONG;
       // A textarea turns each line break into "\n".
       const node = { ...passage, text: text.replace(/\r\n?/g, "\n"), summary, warning, error, unseen };
       story.set(story.get(`node/${node.id}`) ? storing(node) : { ...advancing(node), model: fields.model });
@@ -70,24 +76,25 @@ export function storyView(story, requestFields) {
   }
 
   /** Stores what was typed. Single keys in a row share a step, so a replaced selection can always be brought back. */
-  function keepTyping() {
+  function keepTyping({ isComposing }) {
     const [steps, after] = [stepsOf(story), editor.box.value];
     const [head, change] = [steps.at(-1), difference(textOf(story), after)];
     const isOpen = typing && head?.id === typing.id && !childrenOf(story, head.id).length;
     const isNear = isOpen && change.start >= head.start - 1 && change.start <= head.start + head.text.length;
-    const goesOn = isNear && change.removed <= 1 && Date.now() - typing.at < TYPING_PAUSE_MILLISECONDS;
+    const isNextKey = isNear && change.removed <= 1 && Date.now() - typing.at < TYPING_PAUSE_MILLISECONDS;
+    // An input method replaces its word as it is composed, and Undo should not step through those spellings.
+    const goesOn = isNextKey || (isOpen && typing.isComposing);
     const node = goesOn
       ? { ...head, ...difference(textAfter(story, steps.slice(0, -1)), after) }
       : newNode(head?.id ?? ROOT, { role: "user", ...change });
-    [typing, failure] = [{ id: node.id, at: Date.now() }, null];
+    [typing, failure] = [{ id: node.id, at: Date.now(), isComposing }, null];
     story.set(goesOn ? storing(node) : advancing(node));
   }
 
   function draw() {
     const steps = stepsOf(story);
     const [head, unseen] = [steps.at(-1), unseenSpan(steps)];
-    editor.draw(textOf(story), unseen);
-    editor.box.readOnly = Boolean(running);
+    editor.draw({ text: textOf(story), unseen, isWriting: Boolean(running) });
     stepper.draw(head ? childrenOf(story, head.parent) : [], head);
     goButton.textContent = running ? "Stop" : "Continue";
     undoButton.disabled = Boolean(running) || steps.length < 2;
@@ -108,7 +115,7 @@ export function storyView(story, requestFields) {
   }
 
   function onkeydown(event) {
-    if (!(event.ctrlKey || event.metaKey) || event.altKey) return;
+    if (!(event.ctrlKey || event.metaKey) || event.altKey || event.isComposing) return;
     const key = event.key.toLowerCase();
     if (key === "enter") write(stepsOf(story));
     else if (key === "z" || key === "y") step(key === "y" || event.shiftKey ? 1 : -1);
@@ -123,6 +130,7 @@ export function storyView(story, requestFields) {
   }
 
   editor.box.oninput = keepTyping;
+  editor.box.addEventListener("compositionend", () => (typing &&= { ...typing, isComposing: false }));
   // The browser's own history, which its menus use, knows nothing of the model's passages.
   editor.box.addEventListener("beforeinput", (event) => {
     if (!event.inputType.startsWith("history")) return;

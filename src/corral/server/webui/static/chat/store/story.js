@@ -34,13 +34,23 @@ function currentText(story) {
 const applied = (before, { start, removed, text }) =>
   before.slice(0, start) + text + before.slice(start + removed);
 
-/** Returns the one replacement that turns `before` into `after`, which are two texts or two lists. */
+/** Returns the one replacement that turns `before` into `after`. */
 export function difference(before, after) {
   const shorter = Math.min(before.length, after.length);
-  let [start, tail] = [0, 0];
-  while (start < shorter && before[start] === after[start]) start++;
-  while (start + tail < shorter && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
+  const start = longest(shorter, (length) => before.slice(0, length) === after.slice(0, length));
+  const tail = longest(shorter - start, (length) => before.slice(-length) === after.slice(-length));
   return { start, removed: before.length - start - tail, text: after.slice(start, after.length - tail) };
+}
+
+/** Returns the greatest length up to `limit` that `matches`. Bisection lets the browser compare a book's text in bulk. */
+function longest(limit, matches) {
+  let [low, high] = [0, limit];
+  while (low < high) {
+    const middle = Math.ceil((low + high) / 2);
+    if (matches(middle)) low = middle;
+    else high = middle - 1;
+  }
+  return low;
 }
 
 /** Returns the span of today's text that the model did not see when it wrote the last passage, if there is one. */
