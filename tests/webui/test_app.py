@@ -109,7 +109,7 @@ def test_a_lost_server_is_reported(visit):
     say(page, "Hi")
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     page.context.set_offline(False)
-    button(page, "Retry").click()
+    button(page, "Send").click()
     expect(text_of(last_reply(page))).to_have_text("Hello there.")
 
 

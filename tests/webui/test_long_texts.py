@@ -46,6 +46,38 @@ def test_a_long_chat_goes_on_and_shows_what_the_model_no_longer_sees(visit, site
     assert prompt_tokens([system, *seen], truncate=False) == prompt_tokens([system, *turns], truncate=True)
 
 
+@pytest.mark.parametrize(
+    ("system", "message", "advice"),
+    [
+        ("", "#" * 600, "Shorten your message, or load the model with a longer context under Models."),
+        ("#" * 600, "Hi", "Shorten your message or the system prompt"),
+    ],
+    ids=["message", "system prompt"],
+)
+def test_a_message_that_cannot_fit_comes_back_and_the_chat_goes_on(visit, system, message, advice):
+    page = visit()
+    field(page, "Model").select_option("short")
+    converse(page, "One")
+    set_option(page, "System prompt", system)
+    say(page, message)
+    expect(page.get_by_role("alert")).to_contain_text(advice)
+    page.reload()
+    expect(field(page, "Message")).to_have_value(message)
+    set_option(page, "System prompt", "")
+    say(page, "Leave")
+    expect(messages(page)).to_have_text(["One", "Hello there.", "Leave", "Goodbye."])
+    expect(page.get_by_role("group", name="Versions")).to_have_count(0)
+
+
+def test_a_memory_that_crowds_out_the_story_is_reported(visit):
+    page = visit()
+    start_story(page, "#" * 200 + "Good")
+    field(page, "Model").select_option("short")
+    set_option(page, "memory", "#" * 600)
+    button(page, "Continue").click()
+    expect(page.locator(".story .warning")).to_contain_text("The memory leaves almost no room")
+
+
 def test_a_long_story_goes_on_and_fades_what_the_model_no_longer_sees(visit, site):
     page = visit()
     text = "".join(f"😀{number:03}#" for number in range(100)) + "Good"

@@ -62,6 +62,17 @@ def test_settings_can_be_used_for_new_chats_and_reset(visit):
     assert say(page, "Hi")["temperature"] == 0.5
 
 
+def test_a_reset_keeps_a_storys_memory(visit):
+    page = visit()
+    start_story(page, "Good")
+    set_option(page, "Memory", "A tale.")
+    set_option(page, "Temperature", "0.5")
+    button(page, "Settings").click()
+    button(page, "Reset").click()
+    expect(field(page, "Temperature")).to_have_value("")
+    expect(field(page, "Memory")).to_have_value("A tale.")
+
+
 def test_a_mistyped_value_says_what_is_wrong_and_nothing_is_sent(visit):
     page = visit()
     field(page, "Message").fill("Hi")

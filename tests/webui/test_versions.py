@@ -3,7 +3,18 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.webui.actions import button, converse, field, last_reply, messages, set_option
+from tests.webui.actions import (
+    another_tab,
+    button,
+    converse,
+    field,
+    last_reply,
+    messages,
+    pace_replies,
+    release,
+    say,
+    set_option,
+)
 
 CHAT = ["One", "Hello there.", "Leave", "Goodbye."]
 
@@ -54,3 +65,37 @@ def test_an_edited_reply_keeps_what_follows_and_its_original(page):
     expect(messages(page)).to_have_text(["One", "Hi.", "Leave", "Goodbye."])
     button(page, "Earlier version").click()
     expect(messages(page)).to_have_text(CHAT)
+
+
+def test_a_new_message_that_fails_joins_what_was_typed_meanwhile(page):
+    held = []
+    page.route("**/completions", lambda route: held.append(route))
+    say(page, "First")
+    field(page, "Message").fill("Second")
+    held[0].abort()
+    expect(field(page, "Message")).to_have_value("First\n\nSecond")
+    expect(messages(page)).to_have_text(CHAT)
+
+
+def test_a_message_that_fails_stays_if_another_tab_answers_it(page):
+    held = []
+    page.route("**/completions", lambda route: held.append(route))
+    say(page, "Hi")
+    other = another_tab(page)
+    pace_replies(other)
+    button(other, "Retry").last.click()
+    held[0].abort()
+    expect(messages(page)).to_have_text(CHAT)
+    release(other)
+    expect(messages(page)).to_have_text([*CHAT, "Hi", "Hello there."])
+
+
+def test_escape_closes_only_an_editor_in_which_nothing_was_changed(page):
+    button(page, "Edit").last.click()
+    editor = field(page, "Edited message")
+    editor.fill("Much work")
+    editor.press("Escape")
+    expect(editor).to_have_value("Much work")
+    editor.fill("Goodbye.")
+    editor.press("Escape")
+    expect(editor).to_have_count(0)

@@ -1,7 +1,7 @@
 // A chat: its messages, and the composer under them.
 //
 // A retry or an edit changes the stored chat only once the model has written something. So a request that fails
-// leaves all as it was, with the edit still in its editor.
+// leaves all as it was, with the edit still in its editor. A new message that fails goes back to the composer.
 
 import { emptyState, fill, h, problem } from "../dom.js";
 import { composer } from "./composer.js";
@@ -31,13 +31,22 @@ export function chatView(chat, requestFields) {
   /** The request under way: its `controller`, its `reply`, and until that begins the path that is `awaited`. */
   let running;
 
-  function send({ text, images }) {
+  async function send({ text, images }) {
     const fields = requestFields();
     if (!fields) return;
     const question = newNode(pathOf(chat).at(-1)?.id ?? ROOT, { role: "user", text, images });
     chat.set({ ...adding(question), model: fields.model });
     drafts.discard(NEXT);
-    answer(pathOf(chat), fields);
+    const error = await answer(pathOf(chat), fields);
+    if (error) withdraw(question);
+  }
+
+  /** Moves a message back to the composer. Were it left in the chat, all later messages would be refused with it. */
+  function withdraw({ images, ...message }) {
+    const typedSince = drafts.get(NEXT) ?? { text: "", images: [] };
+    const text = [message.text, typedSince.text].filter(Boolean).join("\n\n");
+    drafts.set(NEXT, { text, images: [...images, ...typedSince.images] });
+    chat.set(storing({ ...message, withdrawn: true }));
   }
 
   function retry(message) {
@@ -76,10 +85,10 @@ export function chatView(chat, requestFields) {
     return changes;
   }
 
-  /** Asks for a reply to a path of messages. `begin` stores the changes that add the reply. */
+  /** Asks for a reply to a path of messages, and resolves to the error if it gets none. `begin` stores the reply. */
   async function answer(path, fields, begin = (changes) => chat.set(changes)) {
     const reply = newNode(path.at(-1).id, { role: "assistant", model: fields.model, text: "" });
-    const { turns, unseenSpan } = historyOf(chat, path);
+    const { turns, unseenSpan, explained } = historyOf(chat, path);
     running = { controller: new AbortController(), reply, awaited: [...path, reply] };
     const keep = ({ dropped, ...written }) => {
       const node = { ...reply, ...written, unseen: dropped && unseenSpan(dropped) };
@@ -98,8 +107,9 @@ export function chatView(chat, requestFields) {
       keep,
     );
     running = null;
-    fill(failure, error && problem(error));
+    fill(failure, error && problem(fields.truncate ? explained(error) : error));
     draw();
+    return error;
   }
 
   function stop() {

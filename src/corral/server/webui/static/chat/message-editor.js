@@ -4,7 +4,7 @@ import { button, h, ignoreDoubleClick } from "../dom.js";
 import { attachmentsView } from "./attachments.js";
 
 /** Creates the editor of the draft in a message's slot. */
-export function messageEditor({ id, role }, drafts, { save, cancel }) {
+export function messageEditor({ id, role, text: original }, drafts, { save, cancel }) {
   const change = (changes) => drafts.set(id, { ...drafts.get(id), ...changes });
   const attachments = attachmentsView((images) => change({ images }));
   const box = h("textarea", { rows: 3, ariaLabel: "Edited message" });
@@ -17,7 +17,8 @@ export function messageEditor({ id, role }, drafts, { save, cancel }) {
   box.oninput = () => change({ text: box.value });
   box.onkeydown = (event) => {
     event.stopPropagation(); // Here Escape must not stop a reply too.
-    if (event.key === "Escape" && !event.isComposing) cancel();
+    if (event.isComposing) return;
+    if (event.key === "Escape" && box.value === original) cancel(); // A stray key must not discard an edit.
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) save();
   };
 

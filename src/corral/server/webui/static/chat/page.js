@@ -121,8 +121,8 @@ export async function chatPage() {
     settings.draw(current);
   }
 
-  function onkeydown({ key }) {
-    if (key === "Escape" && !panels.dismiss()) views.get(current).stop();
+  function onkeydown({ key, isComposing }) {
+    if (key === "Escape" && !isComposing && !panels.dismiss()) views.get(current).stop();
   }
 
   const last = tab.open ?? getPreference("open");

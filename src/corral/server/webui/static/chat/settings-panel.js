@@ -5,7 +5,7 @@ import { button, fill, h } from "../dom.js";
 import { formatValue, readField } from "../field-values.js";
 import { fieldGroup } from "../fields.js";
 import { fallbackOptions, modelOf, thinks } from "./model.js";
-import { applying, setStartingSettings, settingsOf } from "./store/settings.js";
+import { setStartingSettings, settingsOf } from "./store/settings.js";
 
 /** Creates the form. `reveal` brings it into view. */
 export function settingsPanel(reveal) {
@@ -94,11 +94,10 @@ export function settingsPanel(reveal) {
     conversation.set(name === "system" ? { system: value } : { [`option/${name}`]: shown[name] ?? null });
   }
 
+  /** Clears the options. The memory stays, as the system prompt does: they are the user's writing. */
   function reset() {
-    const cleared = Object.keys(settingsOf(conversation).options).map((name) => [name, null]);
-    conversation.preset(
-      applying({ system: conversation.get("system") ?? "", options: Object.fromEntries(cleared) }),
-    );
+    const names = Object.keys(settingsOf(conversation).options).filter((name) => name !== "memory");
+    conversation.preset(Object.fromEntries(names.map((name) => [`option/${name}`, null])));
   }
 
   /** Returns the model and the options for a request. If a field is mistyped, it points at that and returns null. */

@@ -2,6 +2,7 @@
 //
 // Nodes with one parent are versions of each other. An edit or a retry adds a version, so none is ever replaced.
 // The path that is shown follows the chosen version at each fork, or else the newest.
+// A message that could not be sent is `withdrawn`. It stays stored, and shows again if another tab has built on it.
 
 import { newId } from "./conversation.js";
 
@@ -29,7 +30,10 @@ export const pathOf = (conversation) => conversation.derived(tree).path;
 export const childrenOf = (conversation, id) => conversation.derived(tree).children.get(id) ?? [];
 
 function tree(conversation) {
-  const nodes = Object.values(conversation.under("node/"));
+  const stored = Object.values(conversation.under("node/"));
+  const nodes = stored.filter(
+    ({ id, withdrawn }) => !withdrawn || stored.some(({ parent }) => parent === id),
+  );
   nodes.sort((one, other) => one.created - other.created || one.id.localeCompare(other.id));
   const children = Map.groupBy(nodes, ({ parent }) => parent);
   const path = [];
