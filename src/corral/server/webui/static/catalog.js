@@ -21,4 +21,6 @@ export async function refreshCatalog(options) {
 // A model may have been pulled or removed in a terminal meanwhile. A failure shows when the user next asks for something.
 addEventListener("focus", () => refreshCatalog({ quiet: true }).catch(() => {}));
 
+export const modelNamed = (name) => catalog.models.find((model) => model.name === name);
+
 export const generates = (model) => model.kind === "chat" || model.kind === "completion";
