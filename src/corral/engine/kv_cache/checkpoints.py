@@ -98,14 +98,29 @@ class CheckpointStore:
             self._queue(DropRunningState(slot.id))
         slot.has_running_state, slot.rolled_back, slot.borrowed = False, False, range(0)
 
+    def save_for_offload(self, slot: Slot, start: int, end: int) -> dict[int, Checkpoint]:
+        """Copy to RAM, and return, the checkpoints to offload with a slot's tokens from `start` to `end`.
+
+        These are its preferred ones there, and its running state if that is at `end`. It loses its other checkpoints.
+        """
+        self.drop(slot, slot.checkpoints.keys() - slot.preferred_checkpoints)
+        saved = {at: kept for at, kept in slot.checkpoints.items() if start <= at <= end}
+        for checkpoint in saved.values():
+            self._copy_to_ram(checkpoint)
+        has_end_state = self._config.checkpointed and slot.has_running_state and end == slot.length
+        if has_end_state and end - max(saved, default=0) >= self._config.device.min_checkpoint_gap:
+            saved[end] = Checkpoint()
+            self._queue(SaveCheckpoint(slot.id, saved[end]))
+        return saved
+
     def move_oldest_to_ram(self) -> bool:
         """Move the least recently used checkpoint on the device to RAM, and return whether there was one."""
         if oldest := next((kept for kept in self._lru if kept in self._holders), None):
-            self.copy_to_ram(oldest)
+            self._copy_to_ram(oldest)
             self._free_holder(oldest)
         return oldest is not None
 
-    def copy_to_ram(self, checkpoint: Checkpoint) -> None:
+    def _copy_to_ram(self, checkpoint: Checkpoint) -> None:
         """Have a checkpoint's `state` filled in, if it is only on the device."""
         if checkpoint in self._unsaved:
             self._unsaved.remove(checkpoint)

@@ -22,15 +22,16 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class KVBlock:
-    """The offloaded KV of consecutive tokens, fetched and ready to be loaded into a slot.
-
-    A block with no tokens is a checkpoint, which follows `start` tokens.
-    """
+    """The offloaded KV of consecutive tokens, or a checkpoint, fetched and ready to be loaded into a slot."""
 
     start: int
-    """The index of its first token in the prefix."""
+    """The index of its first token in the prefix, or the number of tokens that a checkpoint follows."""
     tokens: Tokens
     state: KVState
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return not self.tokens
 
 
 @dataclass(frozen=True)

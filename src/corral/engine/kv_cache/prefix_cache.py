@@ -28,7 +28,6 @@ from corral.engine.kv_cache.ops import (
     KVOp,
     LoadKV,
     OffloadKV,
-    SaveCheckpoint,
     ShiftKV,
     TruncateKV,
 )
@@ -240,14 +239,13 @@ class PrefixCache:
 
         After its last block, a checkpointed model's slot must be rewound to a point from which it can resume.
         """
-        if not block.tokens:
+        if block.is_checkpoint:
             if block.start <= slot.length and block.start not in slot.checkpoints:
                 self._checkpoints.add(slot, block.start, Checkpoint(block.state, was_offloaded=True))
                 slot.resumed_at = block.start
             return
-        end = block.start + shared_length(
-            block.tokens, wanted[block.start : block.start + len(block.tokens) + 1]
-        )
+        ahead = wanted[block.start : block.start + len(block.tokens) + 1]
+        end = block.start + shared_length(block.tokens, ahead)
         if not block.start <= slot.length < end:
             return
         window_cells = self._checkpoints.window_cells(end) - self._checkpoints.window_cells(slot.length)
@@ -410,18 +408,11 @@ class PrefixCache:
         )
 
     def _offload(self, slot: Slot, start: int) -> None:
-        """Offload what may be of a slot from `start` on, with the checkpoints that are likely to be resumed from."""
+        """Offload what may be of a slot from `start` on, with its checkpoints there."""
         end = self._offloadable_length(slot)
         if end <= start:
             return
-        self._checkpoints.drop(slot, slot.checkpoints.keys() - slot.preferred_checkpoints)
-        checkpoints = {at: kept for at, kept in slot.checkpoints.items() if start <= at <= end}
-        for checkpoint in checkpoints.values():
-            self._checkpoints.copy_to_ram(checkpoint)
-        has_end_state = self._config.checkpointed and slot.has_running_state and end == slot.length
-        if has_end_state and end - max(checkpoints, default=0) >= self._config.device.min_checkpoint_gap:
-            checkpoints[end] = Checkpoint()
-            self._kv_ops.append(SaveCheckpoint(slot.id, checkpoints[end]))
+        checkpoints = self._checkpoints.save_for_offload(slot, start, end)
         self._cut_cells(slot, end)
         self._kv_ops.append(OffloadKV(slot.id, slot.cache_salt, slot.tokens[:], checkpoints, start))
         self.num_offloading_tokens += end - start

@@ -14,27 +14,20 @@ Invariants:
 - A step's work here grows with neither the queue nor the length of the running sequences.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import Future
 from itertools import chain
 
 from corral.engine.config import SchedulerConfig
 from corral.engine.kv_cache.divergence import PrefixDivergence
 from corral.engine.kv_cache.offload import OffloadCache
-from corral.engine.kv_cache.ops import KVBlock
 from corral.engine.kv_cache.prefix_cache import PrefixCache, PrefixMatch
 from corral.engine.multimodal import ImageEncodings
 from corral.engine.sched.output import ScheduledChunk, SchedulerOutput
+from corral.engine.sched.passes import Counts, can_roll_back, in_pass_order, longer_than_drafts
+from corral.engine.sched.prefix_loader import PrefixLoader
 from corral.engine.sched.queue import SequenceQueue
-from corral.engine.sched.token_budget import (
-    Counts,
-    add_drafts,
-    can_roll_back,
-    in_pass_order,
-    longer_than_drafts,
-    split_budget,
-)
+from corral.engine.sched.token_budget import add_drafts, split_budget
 from corral.engine.sequence import Sequence
 from corral.engine.tokens import Tokens, as_tokens, cut_before, is_inside_image, shared_length
 
@@ -66,12 +59,9 @@ class Scheduler:
         self._max_copied_tokens = _COPIED_BUDGETS * config.token_budget
         gap = config.device.min_checkpoint_gap if config.checkpointed else 0
         self._min_shared_tokens = max(_MIN_SHARED_TOKENS, gap)
-        self._offload_cache = offload_cache
+        self._offloads = offload_cache is not None
+        self._loader = PrefixLoader(offload_cache)
         self._images = ImageEncodings()
-        self._fetches: dict[Sequence, Future[list[KVBlock]]] = {}
-        """The offloaded blocks that are being fetched for each waiting sequence."""
-        self._loads: dict[Sequence, deque[KVBlock]] = {}
-        """The fetched blocks that are still to be loaded into the slot of each running sequence."""
         self._awaited: dict[Sequence, tuple[Sequence, int]] = {}
         """The sequence that each waiting one last waited for, and the length of their common prefix."""
         self._blocked: Sequence | None = None
@@ -92,8 +82,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Remove a running or waiting sequence. What it computed stays cached, in an idle slot."""
         self._blocked = None
-        for table in (self._fetches, self._loads, self._awaited):
-            table.pop(sequence, None)
+        self._loader.discard(sequence)
+        self._awaited.pop(sequence, None)
         if sequence.slot:
             self.verify_draft(sequence)
             self.running.remove(sequence)
@@ -132,7 +122,9 @@ class Scheduler:
             self._next_turn = self._set_aside.peek(self.running), set(self.running)
             self._take_turn(deferred)
         self.waiting.prepend(deferred)
-        self._load_blocks()
+        # All is loaded at once, unless that would hold up other sequences.
+        others_run = len(self.running) > len(self._loader.loading)
+        self._loader.load(self.cache, self._max_copied_tokens if others_run else self.config.cells)
 
     def schedule(
         self, token_budget: int, drafts: Mapping[Sequence, Tokens] | None = None
@@ -160,9 +152,8 @@ class Scheduler:
                 counts = early | counts
         chunks = [self._schedule_chunk(sequence, count) for sequence, count in counts.items()]
         adapters = self.running[0].adapters if self.running else ()
-        return SchedulerOutput(self.cache.take_kv_ops(), chunks, pending_images, adapters, len(early)), list(
-            counts
-        )
+        output = SchedulerOutput(self.cache.take_kv_ops(), chunks, pending_images, adapters, len(early))
+        return output, list(counts)
 
     def verify_draft(self, sequence: Sequence) -> None:
         """Compare a sequence's draft with the tokens that were sampled, and roll back the KV of the rejected ones."""
@@ -193,12 +184,12 @@ class Scheduler:
         self.waiting.prepend(self.running)
         for sequence in self.running:
             self._images.discard(sequence)
+            self._loader.discard(sequence)
             sequence.slot, sequence.draft = None, as_tokens()
             if not sequence.prefill_done:
                 sequence.num_cached_tokens = None
         self.running, self.cache = [], PrefixCache(self.config)
         self._draft_checkpoints.clear()
-        self._loads.clear()
         self._blocked = self._next_turn = None
 
     # Admission.
@@ -233,7 +224,7 @@ class Scheduler:
         leader, length = self._awaited.get(sequence, (None, 0))
         if leader and leader.slot and leader.num_computed_tokens < length <= len(leader.tokens):
             return True
-        return sequence in self._fetches and not self._fetches[sequence].done()
+        return self._loader.is_fetching(sequence)
 
     def _lacks_room(self, sequence: Sequence, deferred: list[Sequence]) -> bool:
         """Whether a sequence is known to be unable to start until another leaves."""
@@ -254,12 +245,13 @@ class Scheduler:
             if not self._has_room_for(sequence, match):
                 self._blocked = sequence
                 return False
-            if self.cache.num_offloading_tokens >= self._max_copied_tokens or not self.cache.prepare_claim(
-                match
-            ):
+            has_offloaded_enough = self.cache.num_offloading_tokens >= self._max_copied_tokens
+            if has_offloaded_enough or not self.cache.prepare_claim(match):
                 return False
         self.waiting.remove(sequence)
-        if follows_another or self._await_offloaded_prefix(sequence, match):
+        if not follows_another:
+            self._loader.fetch(sequence, match)
+        if follows_another or self._loader.is_fetching(sequence):
             deferred.append(sequence)
         else:
             self._start(sequence, match)
@@ -286,23 +278,6 @@ class Scheduler:
                 return True
         return False
 
-    def _await_offloaded_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        """Start to fetch the offloaded blocks that extend the match. Return whether they are still being read."""
-        fetch = self._fetches.get(sequence)
-        if not fetch and self._offload_cache and not sequence.exclusive:
-            fetch = self._offload_cache.fetch(
-                sequence.cache_salt,
-                sequence.tokens,
-                start=match.length,
-                held=match.shared,
-                limit=sequence.logits_start,
-                keep=sequence.last_user_boundary,
-            )
-        if not fetch:
-            return False
-        self._fetches[sequence] = fetch
-        return not fetch.done()
-
     def _has_room_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Whether the KV cache can hold all known tokens of this sequence and the running ones, with headroom."""
         everyone = [*self.running, sequence]
@@ -318,16 +293,13 @@ class Scheduler:
         is_first_start = sequence.num_cached_tokens is None
         if is_first_start and match.nearest:  # Before the claim, which may overwrite that slot.
             sequence.divergence = PrefixDivergence.of(match.nearest.tokens, sequence.tokens, match.shared)
-        if blocks := self._take_fetched(sequence, match):
-            self._loads[sequence] = deque(blocks)
-            if self.config.checkpointed:
-                match = match.up_to_offloaded(blocks[-1].start)
+        match = self._loader.begin_load(sequence, match)
         slot = sequence.slot = self.cache.claim(
             match,
             cache_salt=sequence.cache_salt,
             reply_start=sequence.reply_start,
             last_user_boundary=sequence.last_user_boundary,
-            offloadable=sequence.offloadable and self._offload_cache is not None,
+            offloadable=sequence.offloadable and self._offloads,
         )
         self._awaited.pop(sequence, None)
         if is_first_start:
@@ -347,29 +319,6 @@ class Scheduler:
             self._request_checkpoint(sequence, last + sequence.images[last].grid.cells)
         self.running.append(sequence)
         self.waiting.record_served(sequence.tenant)
-
-    def _take_fetched(self, sequence: Sequence, match: PrefixMatch) -> list[KVBlock]:
-        """Return the blocks that were fetched for a sequence, unless the prefix cache has since made them useless."""
-        fetch = self._fetches.pop(sequence, None)
-        if not (blocks := fetch.result() if fetch else []):
-            return []
-        end = blocks[-1].start + len(blocks[-1].tokens)
-        return blocks if blocks[0].start <= match.shared and end > match.length else []
-
-    def _load_blocks(self) -> None:
-        """Load fetched blocks into their slots: all of them, or only some if that would hold up other sequences."""
-        allowance = self._max_copied_tokens if len(self.running) > len(self._loads) else self.config.cells
-        for sequence, blocks in list(self._loads.items()):
-            assert sequence.slot
-            reusable, before = sequence.tokens[: sequence.logits_start], sequence.slot.length
-            while blocks and allowance > 0:
-                allowance -= len(blocks[0].tokens)
-                self.cache.load(sequence.slot, blocks.popleft(), reusable)
-            if not blocks:
-                del self._loads[sequence]
-                self.cache.rewind(sequence.slot, sequence.slot.length)
-            if sequence.num_cached_tokens == before and not sequence.prefill_done:
-                sequence.num_cached_tokens = sequence.slot.length
 
     # The token budget.
 
@@ -401,7 +350,7 @@ class Scheduler:
 
         A chunk ends at the next chunk boundary, and holds either text or cells of one image.
         """
-        if sequence in self._loads:
+        if sequence in self._loader.loading:
             return 0
         start, length, ends = sequence.num_computed_tokens, len(sequence.tokens), sequence.chunk_boundaries
         if images := sequence.images:
