@@ -11,6 +11,7 @@ from corral.engine.device_profile import CPU, SMALL_GPU
 from corral.engine.kv_cache.ops import CopyKV, SaveCheckpoint
 from corral.engine.sampling import Sampler
 from corral.engine.sampling.logprobs import compute_logprob
+from corral.engine.sched import scheduler
 from corral.engine.tokens import as_tokens
 from corral.llama.context import Context
 from corral.llama.model import Model
@@ -136,27 +137,37 @@ def test_on_each_architecture(name, architecture, placement):
     assert_exercised(runs, scarce=None)
 
 
-def test_drafts_beside_prefills_are_rolled_back_exactly(loaded):
-    model, config = loaded["hybrid"], replace(tight_config("hybrid", None), token_budget=40)
-    # Replies of two letters give drafts that are often right at first and wrong later.
-    bias = dict.fromkeys((tiny.FIRST_WORD, tiny.FIRST_WORD + 1), 20)
+def reject_a_draft_beside_prefills(model, draft):
+    """Return the logprobs of a reply that gets a wrong `draft` in the step in which two chats take a short turn.
 
-    def logprobs(drafts):
-        with closing(Context(model, context_size_of(config, threads=1))) as context:
-            traffic = Traffic(context, config, model.vocab, drafts=drafts)
-            traffic.runner.costs.seconds = lambda _: 1  # So every draft pays.
-            streams = [
-                traffic.submit(text(3), max_tokens=60, seed=seed, logit_bias=bias, logprobs=0)
-                for seed in range(2)
-            ]
-            for seed in range(40):
-                traffic.submit(text(7, seed), max_tokens=1)
-                traffic.step()
-            assert (traffic.rollbacks >= 3) == drafts
-            traffic.drain()
-        return [entry.logprob for stream in streams for entry in traffic.reply(stream).choices[0].logprobs]
+    Its recurrent state lies between theirs, so libllama moves it if it computes them in a later pass.
+    """
+    config = replace(tight_config("hybrid", None), device_checkpoints=0)
+    with closing(Context(model, context_size_of(config, threads=1))) as context:
+        traffic = Traffic(context, config, model.vocab, drafts=True)
+        traffic.proposer.propose = lambda *_: {}
+        traffic.ask(text(6, seed=1))
+        stream = traffic.submit(text(3), max_tokens=10, temperature=0, ignore_eos=True, logprobs=0)
+        traffic.submit(text(6, seed=2), max_tokens=1)
+        for _ in range(3):
+            traffic.step()
+        for seed in (1, 2):
+            traffic.submit(text(12, seed), max_tokens=1)
+        traffic.proposer.propose = lambda ones, *_: {ones[0].sequence: as_tokens(draft)} if draft else {}
+        traffic.step()
+        traffic.proposer.propose = lambda *_: {}
+        traffic.drain()
+    assert traffic.rollbacks == bool(draft)
+    return [entry.logprob for entry in traffic.reply(stream).choices[0].logprobs]
 
-    assert logprobs(drafts=True) == pytest.approx(logprobs(drafts=False), abs=TOLERANCE)
+
+def test_a_draft_beside_prefills_is_rolled_back_exactly_because_they_go_first(loaded, monkeypatch):
+    model = loaded["hybrid"]
+    expected = pytest.approx(reject_a_draft_beside_prefills(model, []), abs=TOLERANCE)
+    assert reject_a_draft_beside_prefills(model, text(2)) == expected
+    monkeypatch.setattr(scheduler, "longer_than_drafts", lambda _: {})
+    with pytest.raises((AssertionError, RuntimeError), match=r"comparison failed|cannot go back"):
+        assert reject_a_draft_beside_prefills(model, text(2)) == expected
 
 
 def forgetful(executor_class):
