@@ -103,7 +103,7 @@ def _metadata(arch, mtp):
         }  # fmt: skip
     if arch == "nemotron_h_moe":
         keys["feed_forward_length"] = [0, 0, *[inner] * (layers - 2)]
-    if arch in ("nemotron_h_moe", "granitehybrid", "kimi-linear"):
+    if arch in ("nemotron_h_moe", "granitehybrid", "kimi-linear", "plamo2"):
         keys["attention.head_count"] = keys["attention.head_count_kv"] = [
             heads * (i != 1) for i in range(layers)
         ]
@@ -114,6 +114,13 @@ def _metadata(arch, mtp):
         }  # fmt: skip
     if arch == "glm5-next":
         keys |= {"attention.head_count_kv": [1, 0], "attention.key_length": 512, "rope.dimension_count": 0}
+    if arch == "plamo2":
+        keys |= {"ssm.group_count": 0, "attention.key_length": head, "attention.value_length": head}
+    if arch == "arwkv7":
+        ranks = (f"attention.{name}_lora_rank" for name in ("decay", "iclr", "value_residual_mix", "gate"))
+        keys |= {"wkv.head_size": head, "token_shift_count": 1} | dict.fromkeys(ranks, 32)
+    if arch == "moshi":
+        keys["attention.sliding_window"] = 32
     if arch == "minimax-m3":
         keys |= {"rope.dimension_count": 64, "attention.indexer.head_count": heads}
     if arch in ("qwen4exp", "glm5-next"):

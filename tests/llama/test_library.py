@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import corral
+from corral.core.errors import ModelError
 from corral.llama import library, thread_pool
 from corral.llama.context import Context
 from corral.llama.model import Model
@@ -37,6 +39,26 @@ def test_a_warning_of_degraded_output_is_logged_once_and_only_where_it_holds(arc
         assert "llama.cpp warns" not in caplog.text
         engine.load(architecture("minimax-m3"), flash_attention=False)
     assert caplog.text.count("llama.cpp warns: flash attention disabled; MSA requires it") == 1
+
+
+@pytest.mark.parametrize("name", ["plamo2", "arwkv7"])
+def test_a_model_that_is_wrong_in_a_batch_answers_several_prompts_as_it_does_each(architecture, caplog, name):
+    path, prompts = architecture(name), ["a first prompt", "and a second one", "then the third"]
+    options = {"max_tokens": 3, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+
+    def logprobs(*replies):
+        return [entry.logprob for reply in replies for choice in reply.choices for entry in choice.logprobs]
+
+    with corral.Engine(threads=1, context=256, cache_disk=0) as engine:
+        together = logprobs(engine.complete(path, prompts, **options))
+        alone = logprobs(*(engine.complete(path, one, deterministic=True, **options) for one in prompts))
+    assert together == pytest.approx(alone, abs=0.01)
+    assert "runs one request at a time" in caplog.text
+
+
+def test_a_speech_model_is_refused(architecture):
+    with pytest.raises(ModelError, match=r"is a speech model \(moshi\)"):
+        Model(architecture("moshi"))
 
 
 def test_a_build_without_openmp_shares_one_thread_pool(dense, monkeypatch):

@@ -29,9 +29,13 @@ CHECK_OVERRIDES_ADVICE = "Check that overrides, ngqa and rms_norm_eps suit this 
 # Laying out a KV cache takes memory too, so a larger one than this is extrapolated.
 _MAX_MEASURED_CELLS = 131072
 
-# These use llama_memory_hybrid_idx, which aborts on the copy of a range of cells. A saved state of qwen4exp also lacks
-# the M-RoPE positions from which its indexer's keys are pooled again.
+# Of the memories in llama_model::create_memory, two abort on the copy of a range of cells: that of deepseek4, which is
+# refused, and llama_memory_hybrid_idx, which these use. A saved state of qwen4exp also lacks the M-RoPE positions from
+# which its indexer's keys are pooled again.
 _WHOLE_COPIES_ONLY = ("qwen4exp", "glm5-next", "kimi-k31")
+# The graphs of these store a recurrent state at a wrong offset if a pass has several sequences: plamo2 in its Mamba
+# layer, and the others in build_rwkv_token_shift_store, which takes their strided view for a contiguous one.
+_ONE_SEQUENCE_A_PASS = ("plamo2", "arwkv7", "rwkv6qwen2")
 
 _POOLING_TYPES = {
     "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
@@ -91,6 +95,8 @@ class ModelBase:
         self.is_recurrent: bool = llama_cpp.llama_model_is_recurrent(handle) or is_hybrid
         self.needs_single_sequence = self.architecture == "minimax-m3"
         """Whether the model's sparse attention is right only while one sequence has the KV cache to itself."""
+        self.can_batch = self.architecture not in _ONE_SEQUENCE_A_PASS
+        """Whether a forward pass is right when it has several sequences."""
         self.can_offload = not self.needs_single_sequence and self.architecture not in _WHOLE_COPIES_ONLY
         """Whether a prefix's KV can be saved in blocks and restored exactly."""
         self.is_causal = self.metadata(f"{self.architecture}.attention.causal") != "false"
@@ -123,6 +129,9 @@ class ModelBase:
         # llama_kv_cache_dsv4 keeps a separate cache for each sequence, and aborts when asked to share a prefix.
         if self.architecture.startswith("deepseek4"):
             return "a model whose sequences cannot share one KV cache"
+        # Its input is frames of audio, and its only KV cache is a sliding window, whose cells libllama overwrites.
+        if self.architecture == "moshi":
+            return "a speech model"
         return None
 
     @property

@@ -227,7 +227,7 @@ class KVSizer:
             rollback_tokens=min(sizes.rollback_tokens, token_budget - 2),
             checkpoints=sizes.checkpoints,
             device_checkpoints=device_checkpoints,
-            parallel=self._settings.parallel,
+            parallel=self._settings.parallel if self._model.can_batch else 1,
             can_offload=self._model.can_offload,
             cache_replies=self._settings.prompt_cache_all,
         )

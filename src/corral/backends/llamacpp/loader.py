@@ -273,11 +273,16 @@ def _context_length_warnings(model: ModelBase) -> Iterator[str]:
 
 
 def _architecture_warnings(model: ModelBase) -> Iterator[str]:
-    """Yield a warning if llama.cpp's memory for this architecture rules out some reuse."""
+    """Yield a warning if llama.cpp rules out some reuse or batching for this architecture."""
     if model.needs_single_sequence:
         yield (
             f"{model.path.name} runs one request at a time and keeps only the last prompt, since llama.cpp's sparse "
             f"attention for {model.architecture} is wrong in a shared KV cache."
+        )
+    elif not model.can_batch:
+        yield (
+            f"{model.path.name} runs one request at a time, since llama.cpp computes {model.architecture} wrongly in "
+            "a batch of several."
         )
     elif not model.can_offload:
         yield (
