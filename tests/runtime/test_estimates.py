@@ -19,3 +19,14 @@ def test_an_estimate_is_what_the_load_then_chooses_and_changes_nothing(dense):
 
         with pytest.raises(corral.CorralError, match="no-such-device"):
             engine.estimate(dense, accelerator="no-such-device")
+
+
+def test_an_estimate_warns_as_the_load_does_and_an_embedder_has_no_slots_to_lower(embedder, engine):
+    settings = {"parallel": 4, "context": 9999}
+    warnings = engine.estimate(embedder, **settings).warnings
+    assert [line.partition(":")[0] for line in warnings] == [
+        "parallel does nothing here",
+        "context is lowered from 9999 to 512",
+    ]
+    assert engine.load(embedder, **settings).warnings == warnings
+    engine.unload(embedder)

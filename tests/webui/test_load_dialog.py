@@ -137,11 +137,15 @@ def test_saved_settings_outlast_a_restart(visit, home):
     expect(open_dialog(page, "saved")).not_to_contain_text("Saved:")
 
 
-def test_what_was_lowered_or_does_nothing_is_shown(visit):
+def test_what_was_lowered_or_does_nothing_is_shown_before_the_load_and_after_it(visit):
+    warnings = ["gpu_layers does nothing here: no GPU is in use", "parallel is lowered from 999"]
     page = visit("models")
-    load(page, "idle", context="256", parallel="999", gpu_layers="10")
-    expect(row(page, "idle")).to_contain_text("gpu_layers does nothing here: no GPU is in use")
-    expect(row(page, "idle")).to_contain_text("parallel is lowered from 999")
+    dialog = open_dialog(page, "idle")
+    for setting, text in {"context": "256", "parallel": "999", "gpu_layers": "10"}.items():
+        field(dialog, setting).fill(text)
+    expect(dialog.locator(".estimate .warning")).to_contain_text(warnings)
+    button(dialog, "Load").click()
+    expect(row(page, "idle").locator(".warning")).to_contain_text(warnings)
 
 
 def test_the_settings_that_an_earlier_release_kept_in_the_browser_are_offered_and_kept(visit):

@@ -11,16 +11,9 @@ from msgspec.structs import replace
 
 from corral.backends.base import Backend
 from corral.config.model import Settings
-from corral.core.model_info import Forecast, ModelFacts
 
 if TYPE_CHECKING:
     from corral.backends.registry import Loader
-
-# The settings that a model may get less of than was asked, and the reason.
-_LIMITS = {
-    "context": "the model has no more positions",
-    "parallel": "that is all the slots that it can have",
-}
 
 
 class ReportingLoader:
@@ -33,12 +26,15 @@ class ReportingLoader:
         with self._listening():
             self._loader = make()
         self.least_bytes, self.gpu_needs = self._loader.least_bytes, self._loader.gpu_needs
-        self.wanted = replace(self._loader.wanted, warnings=self._warnings(self._loader.wanted))
+        wanted = self._loader.wanted
+        self.wanted = replace(wanted, warnings=self._warnings(wanted.context, wanted.parallel))
 
     def load(self, threads: int, budget_bytes: int, progress: Callable[[float], None]) -> Backend[Any]:
         with self._listening():
             backend = self._loader.load(threads, budget_bytes, progress)
-        backend.facts = replace(backend.facts, warnings=self._warnings(backend.facts))
+        facts = backend.facts
+        parallel = facts.parallel if facts.kind in ("chat", "completion") else 0
+        backend.facts = replace(facts, warnings=self._warnings(facts.context, parallel))
         return backend
 
     @contextmanager
@@ -49,10 +45,14 @@ class ReportingLoader:
         finally:
             logging.getLogger("corral").removeHandler(self._log)
 
-    def _warnings(self, outcome: Forecast | ModelFacts) -> tuple[str, ...]:
-        lines = [record.getMessage().encode(errors="replace").decode() for record in self._log.buffer]
-        for name, reason in _LIMITS.items():
-            asked, given = getattr(self._settings, name), getattr(outcome, name, None)
-            if asked and given and given < asked:
+    def _warnings(self, context: int, parallel: int) -> tuple[str, ...]:
+        """List what the loader foresaw or logged, and the settings that it lowered. A size of 0 does not apply."""
+        logged = (record.getMessage() for record in self._log.buffer)
+        lines = [line.encode(errors="replace").decode() for line in (*self._loader.wanted.warnings, *logged)]
+        for name, given, reason in (
+            ("context", context, "the model has no more positions"),
+            ("parallel", parallel, "that is all the slots that it can have"),
+        ):
+            if 0 < given < ((asked := getattr(self._settings, name)) or 0):
                 lines.append(f"{name} is lowered from {asked} to {given}: {reason}.")
         return tuple(dict.fromkeys(lines))

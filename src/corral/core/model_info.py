@@ -81,6 +81,8 @@ class Forecast(Struct, frozen=True):
     """The memory that the model would use on each GPU."""
     warnings: tuple[str, ...] = ()
     """What is already known to be lowered or to have no effect. The load itself may find more."""
+    parallel: int = 0
+    """The most replies that the model would generate at once. It is 0 unless llama.cpp generates them."""
 
 
 class AdapterFacts(Struct, frozen=True):

@@ -50,7 +50,14 @@ _GPU_SETTINGS = (
 _EXPERT_SETTINGS = ("cpu_moe", "n_cpu_moe", "moe_cache_mib")
 _ROPE_SETTINGS = tuple(PositionSettings.model_fields.keys() - {"auto_rope"})
 _YARN_SETTINGS = ("yarn_beta_fast", "yarn_beta_slow")
-_GENERATION_SETTINGS = ("n_draft", "draft_model", "batch_tokens", "prompt_cache_path", "context_shift")
+_GENERATION_SETTINGS = (
+    "n_draft",
+    "draft_model",
+    "batch_tokens",
+    "prompt_cache_path",
+    "context_shift",
+    "parallel",
+)
 
 
 class Loader:
@@ -91,6 +98,12 @@ class Loader:
             layers=self._model.layers + 1,
             cpu_expert_layers=len(plan.placement.cpu_expert_layers),
             gpu_memory=plan.gpu_memory,
+            warnings=(
+                *_unused_setting_warnings(self._model, self._gpus),
+                *_context_length_warnings(self._model, plan),
+                *_architecture_warnings(self._model),
+            ),
+            parallel=plan.config.max_running if plan.config else 0,
         )
 
     def _gpu_budgets(self, held_bytes: Mapping[str, int] = {}) -> dict[str, int]:
@@ -115,11 +128,7 @@ class Loader:
         budget = Budget(budget_bytes, self._gpu_budgets())
         plan = self.planner.plan(budget)
         self._check_ram(plan, budget_bytes)
-        for line in (
-            *_unused_setting_warnings(self._model, self._gpus),
-            *_context_length_warnings(self._model),
-            *_architecture_warnings(self._model),
-        ):
+        for line in self.wanted.warnings:
             log.warning("%s", line)
         if plan.estimate.total > self._ceiling_bytes:
             log.warning("%s", _paging_warning(path, plan.estimate, self._ceiling_bytes))
@@ -262,9 +271,9 @@ def _unused(settings: Settings, names: Sequence[str], reason: str) -> Iterator[s
         yield f"{', '.join(given)} {'does' if len(given) == 1 else 'do'} nothing here: {reason}."
 
 
-def _context_length_warnings(model: ModelBase) -> Iterator[str]:
+def _context_length_warnings(model: ModelBase, plan: MemoryPlan) -> Iterator[str]:
     """Yield a warning if the context length exceeds the model's own, and no RoPE setting makes up for it."""
-    context, native = model.settings.context or 0, model.native_context
+    context, native = min(model.settings.context or 0, plan.context_length), model.native_context
     if model.has_rope and 0 < native < context and "rope_freq_base" not in model.rope:
         yield (
             f"The context of {context} is longer than the {native} tokens that {model.path.name} is fit for, and its "

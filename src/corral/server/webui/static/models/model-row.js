@@ -16,8 +16,9 @@ export function modelRow(model, refresh) {
   const about = h(
     "div.about",
     h("h3", h("span", model.name), state),
-    model.problem ? h("div", h("p.warning", withCode(model.problem))) : h("p.faint", description(model)),
+    !model.problem && h("p.faint", description(model)),
     details,
+    model.problem && h("div", h("p.warning", withCode(model.problem))),
     warnings,
     notice,
   );
