@@ -81,7 +81,10 @@ def test_a_refusal_or_a_cancel_changes_nothing_and_a_phone_can_still_reach_the_f
     load(page, LONG_NAME, context="1024")
     before = workers(site, LONG_NAME)
     dialog = open_dialog(page, LONG_NAME)
+    fields = dialog.locator(".scroller").bounding_box()
     field(dialog, "context").fill(TOO_LONG)
+    expect(dialog.locator(".estimate")).to_contain_text("This does not fit")
+    assert dialog.locator(".scroller").bounding_box() == pytest.approx(fields, abs=1)
     button(dialog, "Load").click()
     expect(dialog.get_by_role("alert")).to_contain_text("memory")
     assert dialog.locator(".scroller").bounding_box()["height"] > 250
