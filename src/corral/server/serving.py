@@ -60,6 +60,7 @@ class Serving:
 
         `convert` is given the model's name and the body. An `interceptor` may end a generation early.
         """
+        self._is_large |= body.names_stored_input
         try:
             return await self._answer(body, convert, interceptor)
         except RetryableError:

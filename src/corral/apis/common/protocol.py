@@ -52,6 +52,11 @@ class ApiRequest(ConfigModel):
                 raise ValueError(f"{name} is not supported; send the request without it.")
         return body
 
+    @property
+    def names_stored_input(self) -> bool:
+        """Whether part of the input is on the server, so that a small body may stand for a large one."""
+        return False
+
 
 class GenerationRequest(ApiRequest, Options):
     """A request to generate text. It takes Corral's options beside the API's own fields."""

@@ -227,6 +227,10 @@ class ResponsesRequest(BlocksRequest):
             raise ValueError("message.output_text.logprobs is not supported; use /v1/chat/completions")
         return include
 
+    @property
+    def names_stored_input(self) -> bool:
+        return bool(self.previous_response_id) or any(isinstance(item, ItemReference) for item in self.input)
+
 
 def _join_texts(parts: Iterable[Text]) -> str:
     return "\n".join(part.text for part in parts)
