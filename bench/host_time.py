@@ -5,6 +5,7 @@ text. Sampling, which is the samplers' preparation and the kernel, is left out, 
 vocabulary's size.
 """
 
+import gc
 import itertools
 import statistics
 import tempfile
@@ -130,6 +131,7 @@ def main():
     CompletionState.prepare = timed(CompletionState.prepare)
     with tempfile.TemporaryDirectory() as folder:
         vocab = Model(tiny.write(Path(folder, "tiny.gguf"))).vocab
+    gc.freeze()  # As a worker does after its load.
     for length in (1_000, 100_000):
         loop = Loop(vocab, timed(kernel), cells=length + 2**17)
         report(f"{STREAMS} streams arrive on one prefix of {length:,} tokens", loop.start_streams(length))

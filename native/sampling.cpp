@@ -21,6 +21,8 @@ constexpr int32_t ALL_FORBIDDEN = -1, NOT_NUMBERS = -2;
 // Starting a thread pays once it has this many logits to read.
 constexpr int64_t LOGITS_PER_THREAD = 1 << 20;
 constexpr int GROUP_TOKENS = 512;
+// A core reads memory faster from several distant places at once, since its prefetcher runs ahead in each.
+constexpr int READ_STREAMS = 8;
 
 struct Edit {
     double token, factor, bias;
@@ -84,16 +86,27 @@ float as_floor(double logit) { return float(std::clamp<double>(logit, -FLT_MAX, 
 std::vector<float> group_maxima(Logits logits) {
     using namespace simd;
     std::vector<float> maxima(logits.size / GROUP_TOKENS);
-    const float* at = logits.values;
-    for (float& maximum : maxima) {
-        // `max` may lose a NaN, but a sum keeps it. The sum is scaled so that it cannot overflow.
-        Floats highest = splat(-INFINITY), checksum = splat(0), scale = splat(0.5f / GROUP_TOKENS);
-        for (const float* end = at + GROUP_TOKENS; at < end; at += 4 * LANES) {
-            const Floats a = load(at), b = load(at + LANES), c = load(at + 2 * LANES), d = load(at + 3 * LANES);
-            highest = max(highest, max(max(a, b), max(c, d)));
-            checksum = checksum + fma(a, scale, fma(b, scale, fma(c, scale, d * scale)));
+    // `max` may lose a NaN, but a sum keeps it. The sum is scaled so that it cannot overflow.
+    const Floats scale = splat(0.5f / GROUP_TOKENS);
+    const size_t stride = (maxima.size() + READ_STREAMS - 1) / READ_STREAMS;
+    for (size_t first = 0; first < stride; first++) {
+        size_t groups[READ_STREAMS];
+        Floats highest[READ_STREAMS], checksum[READ_STREAMS];
+        UNROLL for (int stream = 0; stream < READ_STREAMS; stream++) {
+            groups[stream] = std::min(first + stream * stride, maxima.size() - 1);
+            highest[stream] = splat(-INFINITY), checksum[stream] = splat(0);
         }
-        maximum = std::isnan(sum(checksum)) ? INFINITY : largest(highest);
+        for (int offset = 0; offset < GROUP_TOKENS; offset += 2 * LANES) {
+            UNROLL for (int stream = 0; stream < READ_STREAMS; stream++) {
+                const float* at = logits.values + groups[stream] * GROUP_TOKENS + offset;
+                const Floats a = load(at), b = load(at + LANES);
+                highest[stream] = max(highest[stream], max(a, b));
+                checksum[stream] = fma(a, scale, fma(b, scale, checksum[stream]));
+            }
+        }
+        UNROLL for (int stream = 0; stream < READ_STREAMS; stream++) {
+            maxima[groups[stream]] = std::isnan(sum(checksum[stream])) ? INFINITY : largest(highest[stream]);
+        }
     }
     return maxima;
 }
