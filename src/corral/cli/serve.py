@@ -20,6 +20,7 @@ from corral.config.model import Settings
 from corral.config.server import AuthConfig, Hosting, ListenConfig, LogConfig, RequestLimits, Sources
 from corral.core.errors import InvalidRequestError
 from corral.runtime.survey import take_survey
+from corral.runtime.worker_handle import start_worker_ahead
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ def serve(
     are loaded now, and those that `corral list` shows when a request names them. If the first is a .kcpps file, its
     port and password are the defaults of --port and --api-key.
     """
+    if models:
+        start_worker_ahead()
     from corral.server.listener import listening, serve_until_interrupted
     from corral.server.observability.logging import logging_to_stderr
     from corral.server.state import AppState

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import IO
 
 import psutil
 
@@ -213,6 +214,39 @@ class WorkerHandle:
         return Failed.of(WorkerError(message))
 
 
+_Spawned = tuple["subprocess.Popen[bytes]", IO[bytes]]
+"""A worker's process, and the file that gets its stderr."""
+
+_started_ahead: list[_Spawned] = []
+
+
+def start_worker_ahead() -> None:
+    """Start the next load's process now, so that its imports overlap the caller's. If unused, it ends with this one."""
+    _started_ahead.append(_spawn())
+
+
+def _take_process() -> _Spawned:
+    try:
+        return _started_ahead.pop()
+    except IndexError:
+        return _spawn()
+
+
+def _spawn() -> _Spawned:
+    stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
+    process = system.start_python(
+        ["-P", "-m", "corral.runtime.worker"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        # This is the default except under eventlet (in KoboldAI United), whose raw pipes may write in part.
+        bufsize=-1,
+        # Put the KV cache and the weights on huge pages, and keep idle BLAS threads off the model's cores.
+        env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
+    )
+    return process, stderr
+
+
 class WorkerProcess:
     """A worker subprocess, with one thread that writes its messages and one that reads them.
 
@@ -224,17 +258,7 @@ class WorkerProcess:
 
         `on_message` gets each message other than a log line. `on_exit` is called last, with how the process ended.
         """
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the process has ended)
-        self.process = system.start_python(
-            ["-P", "-m", "corral.runtime.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._stderr,
-            # This is the default except under eventlet (in KoboldAI United), whose raw pipes may write in part.
-            bufsize=-1,
-            # Put the KV cache and the weights on huge pages, and keep idle BLAS threads off the model's cores.
-            env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
-        )
+        self.process, self._stderr = _take_process()
         self._outgoing: SimpleQueue[Message | None] = SimpleQueue()
         try:
             threading.Thread(target=self._write, name="corral-write", daemon=True).start()
