@@ -26,7 +26,7 @@ from corral.core.hang_detector import ResourceUsage
 from corral.core.requests import Tokenize
 from corral.runtime.threads import TenantPool, TimerThread
 from corral.runtime.transport import RequestContext
-from tests import multimodal
+from tests import multimodal, tiny
 from tests.processes import eventually, workers_of
 from tests.serving import CORRAL, serving
 
@@ -70,6 +70,17 @@ def test_a_server_outlives_idle_connections_and_the_last_descriptor(folder):
             assert next(reply.iter_lines())
         assert eventually(lambda: not running(server))
         assert server.http.post("/v1/completions", json=SHORT | {"model": "c"}).is_success
+
+
+def test_weights_that_are_replaced_while_there_is_no_descriptor_are_not_answered_for(tmp_path):
+    model, greedy = tiny.write(tmp_path / "m.gguf"), SHORT | {"temperature": 0, "logprobs": 1}
+    with limited_server("--nofile=256", model) as server:
+        old = server.http.post("/v1/completions", json=greedy).json()["choices"]
+        (process := psutil.Process(server.process.pid)).rlimit(resource.RLIMIT_NOFILE, (3, 256))
+        tiny.write(tmp_path / "new.gguf", seed=1).replace(model)
+        assert eventually(lambda: server.http.post("/v1/completions", json=greedy).status_code == 503)
+        process.rlimit(resource.RLIMIT_NOFILE, (256, 256))
+        assert server.http.post("/v1/completions", json=greedy).json()["choices"] != old
 
 
 def test_a_load_without_descriptors_fails_alone(engine, folder):

@@ -166,10 +166,10 @@ class ModelResolver:
             resolved = self._build(self._file(name, bool(folder), progress), key)
             if old and old.overrides == resolved.overrides and old.file == resolved.file:
                 _check_none_is_gone(old.stamps)
+            _check_files_can_be_opened()
         except CorralError as error:
+            _check_files_can_be_opened()
             if not (old and self._is_loaded(old)):
-                # The catalog skips what it cannot open. If no file can be opened, this raises the true cause.
-                os.close(os.open(os.devnull, os.O_RDONLY))
                 self._resolved.pop(key, None)
                 if isinstance(error, ModelNotFoundError):
                     self._served.pop(key, None)
@@ -321,6 +321,11 @@ def _check_none_is_gone(stamps: Mapping[Path, Stamp]) -> None:
     for path, seen in stamps.items():
         if seen and not stamp(path):
             raise ModelError(f"{path} is gone. Put it back, or load the model without it.")
+
+
+def _check_files_can_be_opened() -> None:
+    """Raise if the process has no descriptor left. The catalog then takes good files for broken, or skips them."""
+    os.close(os.open(os.devnull, os.O_RDONLY))
 
 
 def _orphan(resolved: ResolvedModel, error: CorralError) -> ResolvedModel:
