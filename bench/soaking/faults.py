@@ -88,13 +88,16 @@ class Faults:
 
     async def _replace(self) -> None:
         """Replace a busy model's weights, and again while the new ones are likely to be loading."""
-        model, replacements = self._rng.choice(self._schedule.models[:-1]), self._schedule.replacements
+        model = self._rng.choice(self._schedule.models[:-1])
         for _ in range(self._rng.randint(2, 3)):
-            put_in_place(
-                self._folder, model, (sum(name == model for name, _ in replacements) + 1) % len(VERSIONS)
-            )
-            replacements.append((model, time.monotonic()))
+            self._put_next_version(model)
             await asyncio.sleep(self._rng.uniform(0.2, 1.5))
+
+    def _put_next_version(self, model: str) -> None:
+        replacements = self._schedule.replacements
+        version = (sum(name == model for name, _ in replacements) + 1) % len(VERSIONS)
+        put_in_place(self._folder, model, version)
+        replacements.append((model, time.monotonic()))
 
     async def _exhaust_descriptors(self) -> None:
         """Open more idle connections than the server has descriptors, and then take even its reserve away."""
@@ -104,6 +107,8 @@ class Faults:
         self._schedule.shortages.append(time.monotonic())
         process = psutil.Process(self._server.process.pid)
         process.rlimit(resource.RLIMIT_NOFILE, (3, DESCRIPTORS))
+        # The clients' connections are open already, so only a load makes the server need a descriptor.
+        self._put_next_version(self._rng.choice(self._schedule.models[:-1]))
         await asyncio.sleep(_SHORTAGE_SECONDS)
         process.rlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
         for _, writer in flood:
