@@ -2,11 +2,13 @@
 
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 
 from corral import ExtractionError, InvalidRequestError, Options
 from corral.engine.output.parser import plain_parsers
+from corral.engine.structured_output import validation
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.structured_output.gbnf import to_lark
 from corral.engine.structured_output.grammars import check_of
@@ -378,6 +380,13 @@ LEVELS = {str(level): {"anyOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for leve
 def test_a_reply_that_cannot_be_checked_is_an_error(schema, reply):
     with pytest.raises(ExtractionError, match="could not be checked"):
         check(schema)(reply)
+
+
+def test_an_error_within_a_check_never_passes_a_value(monkeypatch):
+    validator = validation.Validator({"not": {"type": "string"}})
+    # The first step is the root's, and the second is inside the `not`.
+    monkeypatch.setattr(validation, "len", Mock(side_effect=[1, MemoryError]), raising=False)
+    assert not validator.allows("a", validation.Budget())
 
 
 def test_the_choices_of_a_request_share_one_budget():

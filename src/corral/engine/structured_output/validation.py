@@ -158,9 +158,12 @@ class _Step:
         self._fixed, self._each = costs
 
     def validate(self, value: object) -> None:
-        size = len(value) if isinstance(value, str | list | dict) else 0
+        # The library takes any exception for a mismatch, which under a `not` would pass the value. So the budget
+        # counts as spent until this step has been charged.
         budget = _running.budget
-        budget.steps -= _running.weight * (self._fixed + self._each * size // _ENTRIES_IN_A_STEP)
+        steps, budget.steps = budget.steps, -1
+        size = len(value) if isinstance(value, str | list | dict) else 0
+        budget.steps = steps - _running.weight * (self._fixed + self._each * size // _ENTRIES_IN_A_STEP)
         if budget.steps < 0:
             raise ValueError("The budget is spent.")
 
