@@ -2,7 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN = .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-NEED_EXTRAS = tests/extras tests/webui
+# These need the extras or a browser, or start so many processes that `make test` would take too long.
+EXTRA_TESTS = tests/extras tests/webui tests/cli/test_commands.py tests/batch/test_batch.py
 
 .PHONY: serve test test-gpu test-extras test-all lint bench bench-large compare-templates llama-server-tests compare-mtp install dist native
 
@@ -11,7 +12,7 @@ serve: install
 
 test:
 	@$(PYTHON) scripts/install.py test
-	$(PYTEST) $(NEED_EXTRAS:%=--ignore %) $(FLAGS)
+	$(PYTEST) $(EXTRA_TESTS:%=--ignore %) $(FLAGS)
 
 test-gpu:
 	@$(PYTHON) scripts/install.py test
@@ -20,7 +21,7 @@ test-gpu:
 
 test-extras:
 	@$(PYTHON) scripts/install.py test-all extras
-	$(PYTEST) $(NEED_EXTRAS) $(FLAGS)
+	$(PYTEST) $(EXTRA_TESTS) $(FLAGS)
 
 test-all: test test-extras
 
