@@ -196,9 +196,10 @@ def test_during_a_load_probes_are_no_failures_and_sigterm_is_quiet(dense):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert eventually(lambda: workers_of(process.pid))
         workers_of(process.pid)[0].suspend()
+        assert process.stderr.readline() == "Loading dense.\n"  # The worker starts before the port opens.
         assert httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 503
         process.terminate()
-        assert (process.stderr.read(), process.wait()) == ("Loading dense.\n", 0)
+        assert (process.stderr.read(), process.wait()) == ("", 0)
 
 
 def test_many_tenants_fit_in_a_small_address_space_and_a_huge_cache_is_a_400(dense):
