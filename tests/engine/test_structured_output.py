@@ -365,12 +365,15 @@ def test_the_check_passes_what_a_grammar_has_held_exactly(vocab, schema, reply):
 
 
 LEVELS = {str(level): {"anyOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(60)}
+# There are 2**60 ways to the last level. Newer releases of jsonschema-rs remember each level's result for one value,
+# so it takes many values to spend the budget in all of them.
+NO_INTEGERS = {"items": {"not": {"$ref": "#/$defs/0"}}, "$defs": LEVELS | {"60": {"type": "integer"}}}
 
 
 @pytest.mark.parametrize(
     ("schema", "reply"),
     [
-        ({"not": {"$ref": "#/$defs/0"}, "$defs": LEVELS | {"60": {"type": "integer"}}}, '"a"'),
+        (NO_INTEGERS, json.dumps([f"word {number}" for number in range(5000)])),
         ({"items": {"not": {"anyOf": [{"const": [n]} for n in range(1000)]}}}, json.dumps([[-1]] * 1000)),
         ({"items": {"not": {"pattern": r"^(a|a)*\1b$"}}}, json.dumps(["a" * 5] * 2000)),
         ({"uniqueItems": True}, "[" * 5000 + "]" * 5000),
