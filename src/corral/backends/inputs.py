@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from corral.chat.input_processor import InputProcessor
 from corral.config.options import Options
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import Detokenized, Done, Event, Tokenized
+from corral.core.events import Detokenized, Done, Event, Tokenized, join_warnings
 from corral.core.model_info import Kind
 from corral.core.requests import Detokenize, Embed, Render, Request, Rerank, Speak, Tokenize, Transcribe
 from corral.core.vocab import Vocab
@@ -149,5 +149,5 @@ def _pooling_request(
         inputs.append(item)
     if truncated:
         cut = f"{truncated} of {len(inputs)} inputs were cut to {context_length} tokens."
-        warning = f"{warning} {cut}" if warning else cut
+        warning = join_warnings(warning, cut)
     return PoolingRequest(inputs, warning=warning, tenant=tenant)

@@ -26,6 +26,7 @@ from corral.chat.tools import formats
 from corral.config.model import Settings
 from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
+from corral.core.events import join_warnings
 from corral.core.requests import Chat, Edit, Infill, MultimodalPrompt, Prompt
 from corral.core.vocab import Vocab
 from corral.engine import long_texts
@@ -360,7 +361,7 @@ class _ChatTokenizer:
 
 
 def _with_warning(prompt: TokenizedPrompt, warning: str | None) -> TokenizedPrompt:
-    return dataclasses.replace(prompt, warning=" ".join(filter(None, [warning, prompt.warning])) or None)
+    return dataclasses.replace(prompt, warning=join_warnings(warning, prompt.warning))
 
 
 def _as_text(part: Part) -> str:

@@ -14,7 +14,7 @@ from corral.chat.tools.formats import required_words
 from corral.chat.tools.grammar import ToolCallGrammar
 from corral.chat.tools.parser import ToolArgsParser
 from corral.core.errors import InvalidRequestError
-from corral.core.events import CallDelta
+from corral.core.events import CallDelta, join_warnings
 from corral.engine.output.parser import OutputParser, Part, Reasoning
 from corral.engine.structured_output.constraint import Constraint
 from corral.engine.structured_output.grammars import ReplyCheck
@@ -223,7 +223,7 @@ class ChatOutputParser(OutputParser):
 
     def _warn(self, warning: str) -> None:
         if warning not in (self.warning or ""):
-            self.warning = f"{self.warning} {warning}" if self.warning else warning
+            self.warning = join_warnings(self.warning, warning)
 
     def _begin_part(self, part_type: _PartType) -> None:
         self._part_type = part_type

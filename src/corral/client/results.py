@@ -30,6 +30,7 @@ from corral.core.events import (
     Tokenized,
     Transcription,
     Usage,
+    join_warnings,
 )
 from corral.core.requests import Message
 
@@ -204,8 +205,8 @@ class Reply:
             if isinstance(event, Delta):
                 by_choice.setdefault(event.index, []).append(event)
         choices = [Choice.collect(deltas) for _, deltas in sorted(by_choice.items())]
-        warnings = (event.warning for event in events if isinstance(event, Delta | Done) and event.warning)
-        return cls(choices, _only(Done, events).usage, " ".join(dict.fromkeys(warnings)) or None)
+        warnings = (event.warning for event in events if isinstance(event, Delta | Done))
+        return cls(choices, _only(Done, events).usage, join_warnings(*warnings))
 
 
 @dataclass(frozen=True)

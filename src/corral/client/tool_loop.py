@@ -9,6 +9,7 @@ from typing import Any
 from corral.client import inputs
 from corral.client.results import Reply, ToolCall, Transcript
 from corral.core.errors import InvalidRequestError
+from corral.core.events import join_warnings
 from corral.core.requests import Generate, Message
 
 Function = Callable[..., Any]
@@ -47,9 +48,7 @@ class ToolLoop:
         self.messages.append(reply.message)
         if self._rounds == self._max_rounds:
             note = f"The model had to answer without more tools, since max_rounds is {self._max_rounds}."
-            return Transcript(
-                replace(reply, warning=" ".join(filter(None, [reply.warning, note]))), self.messages
-            )
+            return Transcript(replace(reply, warning=join_warnings(reply.warning, note)), self.messages)
         self._rounds += 1
         return None if reply.tool_calls else Transcript(reply, self.messages)
 

@@ -246,3 +246,8 @@ class Failed(_Event, frozen=True):
 Event = (
     Started | Delta | PoolingOutput | Tokenized | Detokenized | SpeechOutput | Transcription | Done | Failed
 )
+
+
+def join_warnings(*warnings: str | None) -> str | None:
+    """Join the distinct warnings into the one that an event or a reply carries. Return None if there is none."""
+    return " ".join(dict.fromkeys(filter(None, warnings))) or None

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from corral.config.options import Options
-from corral.core.events import Delta, FinishReason, Logprob
+from corral.core.events import Delta, FinishReason, Logprob, join_warnings
 from corral.core.sampling import Pick, RowParams, SamplingKernel
 from corral.core.types import Floats
 from corral.core.vocab import Vocab
@@ -150,8 +150,8 @@ class CompletionState:
             follower.detokenizer.prompt_logprobs = self.detokenizer.prompt_logprobs
         if not self.finish_reason:
             return self.detokenizer.take()
-        warning = " ".join(filter(None, [self.prompt_warning, self._reply_warning()]))
-        return self.detokenizer.take(self.finish_reason, warning or None, self._filled_context)
+        warning = join_warnings(self.prompt_warning, self._reply_warning())
+        return self.detokenizer.take(self.finish_reason, warning, self._filled_context)
 
     def take_late_deltas(self) -> list[Delta]:
         """Return the deltas of an earlier step. An error becomes the `failure`."""

@@ -38,8 +38,7 @@ class PoolingRequest:
     num_scheduled: int = 0
     """The number of its inputs that have been put in a batch."""
     tenant: str = ""
-    timer: RequestTimer = field(init=False)
-    """It starts when the request is queued."""
+    timer: RequestTimer = field(default_factory=RequestTimer)
 
     def result(self, index: int, values: Floats) -> PoolingOutput:
         """Make the event for one input from the model's pooled output."""
@@ -75,7 +74,6 @@ class PoolingCore:
         return bool(self._queues)
 
     def start(self, request_id: int, request: PoolingRequest) -> None:
-        request.timer = RequestTimer()
         self._queues.setdefault(request.tenant, deque()).append((request_id, request))
 
     def cancel(self, request_id: int) -> Done | None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from corral.config.options import Options
 from corral.core.cancellation import check_cancelled
 from corral.core.errors import ContextOverflowError, InvalidRequestError
-from corral.core.events import CacheDivergence, Done, Dropped, Started, Usage
+from corral.core.events import CacheDivergence, Done, Dropped, Started, Usage, join_warnings
 from corral.core.requests import Generate, MultimodalPrompt, Prompt
 from corral.core.sampling import SamplingKernel
 from corral.core.vocab import Vocab
@@ -107,7 +107,7 @@ class RequestState:
         for given, tokenized in zip(request.prompts, prompts, strict=True):
             self._check(given, tokenized)
             prompt, warning = self._truncate(given, tokenized)
-            warning = " ".join(filter(None, [tokenized.warning, warning])) or None
+            warning = join_warnings(tokenized.warning, warning)
             if dropped := dropped_part(given, prompt, vocab):
                 self._dropped |= {len(self.completions) + index: dropped for index in range(options.n)}
             echo = self._echo_text(given, prompt, is_cut=bool(dropped))

@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from corral.core.events import Delta, Done, Event, Logprob, Started
+from corral.core.events import Delta, Done, Event, Logprob, Started, join_warnings
 from corral.core.requests import Generate
 
 # KoboldAI Lite reads the text of an aborted reply, and the log-probabilities of any reply, once it is over.
@@ -42,9 +42,9 @@ class _OpenChoices:
 
     def as_last(self, delta: Delta, warning: str | None = None) -> Delta:
         """Make a delta its choice's last, with the warning of a truncated prompt that the engine would have added."""
-        warnings = (self._started.cuts.get(delta.index) if self._started else None, warning)
-        joined = delta.warning or " ".join(filter(None, warnings)) or None
-        return replace(delta, finish_reason="length", stop=None, warning=joined)
+        cut = self._started.cuts.get(delta.index) if self._started else None
+        warning = delta.warning or join_warnings(cut, warning)
+        return replace(delta, finish_reason="length", stop=None, warning=warning)
 
     def closing_events(self, warning: str) -> list[Event]:
         """Make the events that a response writer still needs before `Done`."""

@@ -12,7 +12,7 @@ from corral.apis.common import encoding
 from corral.apis.common.encoding import Json
 from corral.apis.common.errors import HttpError
 from corral.core.errors import CorralError
-from corral.core.events import Done, Event, Logprob
+from corral.core.events import Done, Event, Logprob, join_warnings
 from corral.core.requests import Request
 
 _HEARTBEAT_SECONDS = 15
@@ -109,8 +109,7 @@ def format_logprobs(entries: Iterable[Logprob], *, with_ids: bool = False) -> li
 
 def warned(*warnings: str | None) -> Json:
     """Join the distinct warnings into a reply's `warning` field. With none, return no field."""
-    given = dict.fromkeys(filter(None, warnings))
-    return {"warning": " ".join(given)} if given else {}
+    return {"warning": joined} if (joined := join_warnings(*warnings)) else {}
 
 
 def built_in_tool_warnings(tool_types: Collection[str]) -> list[str]:

@@ -39,6 +39,7 @@ from corral.core.events import (
     Tokenized,
     Transcription,
     Usage,
+    join_warnings,
 )
 from corral.core.model_info import ModelFacts
 from corral.core.requests import Chat, Embed, Generate, Request, Rerank, Speak, Tokenize, Transcribe
@@ -339,7 +340,7 @@ class Prediction:
         reason = self._finish_reason(self._tokens[index], bool(detokenizer.stop), called)
         warnings = self._warnings(index, bool(detokenizer.stop), called)
         prompt_warning = self._prompt_warnings[index // self._request.options.n]
-        yield from detokenizer.take(reason, " ".join(filter(None, [prompt_warning, *warnings])) or None)
+        yield from detokenizer.take(reason, join_warnings(prompt_warning, *warnings))
 
     def _replies(self, message: Any, client: RequestClient) -> Generator[Any]:
         """Yield the backend's replies, streamed if it can stream."""
