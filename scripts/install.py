@@ -194,6 +194,8 @@ def main() -> None:
     for group in sys.argv[1:]:
         arguments = ["--editable", f".[{','.join(EXTRAS)}]"] if group == "extras" else ["--group", group]
         once(group, digest(PROJECT), f"Installing the {group} packages", arguments)
+    # pip compiles no editable package, so under PYTHONDONTWRITEBYTECODE each new worker would compile its modules.
+    subprocess.run([str(BIN / "python"), "-m", "compileall", "-qq", str(ROOT / "src")])
 
 
 if __name__ == "__main__":
