@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.webui.actions import (
@@ -24,6 +25,17 @@ def downloaded(page, act):
 
 def import_text(page, text):
     field(page, "File to import").set_input_files({"name": "a.json", "mimeType": "", "buffer": text.encode()})
+
+
+def file_of(kind, *nodes):
+    """Return an export of one conversation. Each node is its id, which is also its text, and its parent's."""
+    entries, start = {"kind": kind, "title": "Torn"}, 0
+    for created, (text, parent) in enumerate(nodes):
+        node = {"id": text, "parent": parent, "created": created, "role": "user", "text": text}
+        entries[f"node/{text}"] = node | {"start": start, "removed": 0}
+        start += len(text)
+    conversations = [{"id": "torn", "entries": entries}]
+    return json.dumps({"format": "corral-conversations", "version": 1, "conversations": conversations})
 
 
 def test_conversations_are_renamed_and_searched(visit):
@@ -86,6 +98,27 @@ def test_another_browser_imports_all_that_was_exported(visit):
     expect(messages(other)).to_have_text(["One", "Hello there."])
     import_text(other, exported)
     expect(titles(other)).to_have_text(["One", "One", "Once"])
+
+
+@pytest.mark.parametrize(
+    "parents",
+    [("", "a", "lost", "c"), ("lost", "a", "gone", "c"), ("", "a", "d", "c"), ("a", "d", "b", "c")],
+    ids=["missing", "first missing", "cycle", "only cycles"],
+)
+def test_messages_that_have_lost_their_place_are_imported_in_the_order_of_writing(visit, parents):
+    page = visit()
+    for _ in range(2):
+        import_text(page, file_of("chat", *zip("abcd", parents, strict=True)))
+        expect(page.locator(".content .warning")).to_contain_text("Parts of “Torn” were missing")
+        page.reload()
+        expect(messages(page)).to_have_text(list("abcd"))
+        expect(titles(page)).to_have_text(["Torn"])
+
+
+def test_steps_of_a_story_that_have_lost_their_place_are_imported(visit):
+    page = visit()
+    import_text(page, file_of("story", ("Once", ""), (" upon", "lost"), (" a time", " upon")))
+    expect(field(page, "Story")).to_have_value("Once upon a time")
 
 
 def test_a_wrong_file_is_refused_whole(visit):

@@ -20,11 +20,13 @@ export function noticesView(library) {
     element: h("div.notices", storage, news),
     clear: () => fill(news),
     success: (text) => fill(news, h("p.success", { role: "status" }, text)),
+    warning: (text) => fill(news, warning(text)),
     problem: (text) => fill(news, problem(text)),
-    offer: (text, action, act) =>
-      fill(news, withButton(h("p.warning", { role: "status" }, text), action, act)),
+    offer: (text, action, act) => fill(news, withButton(warning(text), action, act)),
   };
 }
+
+const warning = (text) => h("p.warning", { role: "status" }, text);
 
 function adviceFor(error) {
   return error.name === "QuotaExceededError"

@@ -15,8 +15,11 @@ import { DELETED, newId } from "./store/conversation.js";
 import { importJson } from "./store/exchange.js";
 import { Library } from "./store/library.js";
 import { applying, startingSettings } from "./store/settings.js";
+import { titleOf } from "./store/summary.js";
 import { tab } from "./store/tab.js";
 import { storyView } from "./story-view.js";
+
+const REPAIR = "What had lost its place now follows what was written just before it, perhaps as a version.";
 
 export async function chatPage() {
   const library = await new Library().open();
@@ -90,8 +93,13 @@ export async function chatPage() {
   async function importFile(file) {
     try {
       const imported = importJson(await file.text(), library);
-      if (imported.length) open(imported[0]);
-      notices.success(`Imported ${pluralize(imported.length, "conversation")}.`);
+      const news = `Imported ${pluralize(imported.length, "conversation")}.`;
+      const repaired = imported.filter(({ hadGaps }) => hadGaps);
+      const names = repaired.map(({ conversation }) => `“${titleOf(conversation)}”`).join(", ");
+      if (imported.length) open(imported[0].conversation);
+      if (repaired.length)
+        notices.warning(`${news} Parts of ${names} were missing or out of order. ${REPAIR}`);
+      else notices.success(news);
     } catch (error) {
       panels.closeOverlay();
       notices.problem(`${file.name} was not imported. ${error.message}`);

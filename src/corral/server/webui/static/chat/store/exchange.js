@@ -4,7 +4,7 @@ import { DELETED, newId } from "./conversation.js";
 import { settingsOf } from "./settings.js";
 import { textOf } from "./story.js";
 import { titleOf } from "./summary.js";
-import { imagesOf, pathOf } from "./versions.js";
+import { ROOT, imagesOf, pathOf, storing } from "./versions.js";
 
 const FORMAT = "corral-conversations";
 const VERSION = 1;
@@ -31,15 +31,53 @@ export function asText(conversation) {
   return `${[title, system && `## System prompt\n\n${system}`, ...messages].filter(Boolean).join("\n\n")}\n`;
 }
 
-/** Adds a file's conversations to a library, and returns them. One that differs from the library's becomes a copy. */
+/** Adds a file's conversations to a library. Returns each `conversation`, and whether it `hadGaps` that were closed. */
 export function importJson(text, library) {
   return parse(text).map(({ id, entries }) => {
-    const existing = library.withId(id);
-    const isSame = canonical(existing.under("")) === canonical(entries);
-    const conversation = existing.isStored && !isSame ? library.withId(newId()) : existing;
-    if (!isSame) conversation.set(entries);
-    return conversation;
+    const repairs = closingGaps(entries);
+    const conversation = add(library, id, { ...entries, ...repairs });
+    return { conversation, hadGaps: Object.keys(repairs).length > 0 };
   });
+}
+
+/** Adds a conversation unless the library has it already. If its id is taken by one that differs, it becomes a copy. */
+function add(library, id, entries) {
+  const existing = library.withId(id);
+  if (canonical(existing.under("")) === canonical(entries)) return existing;
+  const conversation = existing.isStored ? library.withId(newId()) : existing;
+  conversation.set(entries);
+  return conversation;
+}
+
+/**
+ * Returns the changes that make every node reachable. One whose parents never lead to the root, since one of them is
+ * missing or they form a cycle, is put after the node that was written just before it.
+ */
+function closingGaps(entries) {
+  const nodes = Object.entries(entries)
+    .filter(([key]) => key.startsWith("node/"))
+    .map(([, node]) => node)
+    .sort((one, other) => one.created - other.created);
+  const children = Map.groupBy(nodes, ({ parent }) => parent);
+  const reached = new Set();
+  const reach = (id) => {
+    const below = new Set([id]); // A loop over a set also visits what is added meanwhile.
+    for (const parent of below) {
+      reached.add(parent);
+      for (const child of children.get(parent) ?? []) below.add(child.id);
+    }
+  };
+  const changes = {};
+  let previous = ROOT;
+  reach(ROOT);
+  for (const node of nodes) {
+    if (!reached.has(node.id)) {
+      Object.assign(changes, storing({ ...node, parent: previous }));
+      reach(node.id);
+    }
+    if (!node.withdrawn) previous = node.id;
+  }
+  return changes;
 }
 
 const canonical = (entries) =>
@@ -96,7 +134,8 @@ function isNode(node, kind) {
   return (
     ["user", "assistant"].includes(node.role) &&
     [node.id, node.parent, node.text, ...notes.filter((note) => note != null)].every(isText) &&
-    node.id !== "" &&
+    node.id !== ROOT &&
+    isCount(node.created) &&
     !("images" in node) &&
     isSpan(node.unseen ?? [0, 0]) &&
     (kind === "chat" || isSpan([node.start, node.removed]))
