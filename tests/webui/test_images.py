@@ -1,5 +1,8 @@
 """A model that sees images, and one that does not."""
 
+import io
+
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.webui.actions import attach_image, button, field, last_reply, messages, say, sent
@@ -30,6 +33,17 @@ def test_an_image_reaches_a_model_that_sees(visit):
     button(page, "Earlier version").click()
     image, _ = sent(page, button(page, "Retry").click)["messages"][0]["content"]
     assert image["image_url"]["url"].startswith("data:image/png;base64,")
+
+
+def test_an_image_that_is_too_large_comes_back_with_a_remedy_that_needs_no_flag(visit):
+    Image.new("1", (8000, 7000)).save(large := io.BytesIO(), "PNG")
+    page = visit()
+    field(page, "Model").select_option("eyes")
+    attach_image(page, large.getvalue())
+    expect(button(page, "Remove the image")).to_be_visible()
+    say(page, "What is it?")
+    expect(page.get_by_role("alert")).to_contain_text("allowed. Scale it down.")
+    expect(button(page, "Remove the image")).to_be_visible()
 
 
 def test_no_image_is_taken_for_a_model_that_cannot_see(visit):

@@ -15,6 +15,7 @@ from tests.webui.actions import (
     set_option,
     start_story,
 )
+from tests.webui.models_site import PHONE
 
 DISTANCE_FROM_THE_END = "(box) => box.scrollHeight - box.scrollTop - box.clientHeight"
 HEIGHT_OF_THE_TEXT = """(box) => {
@@ -50,9 +51,10 @@ def test_a_long_chat_goes_on_and_shows_what_the_model_no_longer_sees(visit, site
     ("system", "message", "advice"),
     [
         ("", "#" * 600, "Shorten your message, or load the model with a longer context under Models."),
+        ("", "# " * 100_000, "Shorten your message, or load the model"),
         ("#" * 600, "Hi", "Shorten your message or the system prompt"),
     ],
-    ids=["message", "system prompt"],
+    ids=["message", "far too long to count", "system prompt"],
 )
 def test_a_message_that_cannot_fit_comes_back_and_the_chat_goes_on(visit, system, message, advice):
     page = visit()
@@ -67,6 +69,36 @@ def test_a_message_that_cannot_fit_comes_back_and_the_chat_goes_on(visit, system
     say(page, "Leave")
     expect(messages(page)).to_have_text(["One", "Hello there.", "Leave", "Goodbye."])
     expect(page.get_by_role("group", name="Versions")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "advice"),
+    [
+        ("truncate", "off", "Turn on “Go on past the context” under Settings, or load the model"),
+        ("max_context_length", "200", "Shorten your message, or raise “Context limit” under Settings."),
+    ],
+    ids=["truncate", "max_context_length"],
+)
+def test_a_setting_that_stops_a_long_chat_is_named(visit, option, value, advice):
+    page = visit()
+    field(page, "Model").select_option("short")
+    converse(page, "#" * 300)
+    set_option(page, option, value)
+    say(page, "Leave" + "#" * 300)
+    expect(page.get_by_role("alert")).to_contain_text(advice)
+    set_option(page, option, "")
+    button(page, "Send").click()
+    expect(messages(page).last).to_have_text("Goodbye.")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_refusal_leaves_send_in_view_above_a_phones_keyboard(visit):
+    page = visit(**PHONE | {"viewport": {"width": 360, "height": 320}})
+    field(page, "Model").select_option("short")
+    say(page, "#" * 600)
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    expect(field(page, "Message")).to_have_value("#" * 600)
+    expect(button(page, "Send")).to_be_in_viewport(ratio=1)
 
 
 def test_a_memory_that_crowds_out_the_story_is_reported(visit):
@@ -108,13 +140,20 @@ def test_a_storys_box_is_exactly_as_tall_as_its_text(visit):
         assert story.evaluate(HEIGHT_OF_THE_TEXT) == pytest.approx(story.bounding_box()["height"], abs=1)
 
 
-def test_going_on_past_the_context_can_be_turned_off(visit):
+@pytest.mark.parametrize(
+    ("option", "value", "advice"),
+    [("truncate", "off", "Turn on “Go on past the context”"), ("n_keep", "-1", "Clear “Opening to keep”")],
+)
+def test_a_setting_that_stops_a_long_story_is_named(visit, option, value, advice):
     page = visit()
-    start_story(page, "#" * 600)
+    story = start_story(page, "#" * 600 + "Good")
     field(page, "Model").select_option("short")
-    set_option(page, "truncate", "off")
+    set_option(page, option, value)
     button(page, "Continue").click()
-    expect(page.get_by_role("alert")).to_contain_text("512")
+    expect(page.get_by_role("alert")).to_contain_text(f"{advice} under Settings, or load the model")
+    set_option(page, option, "")
+    button(page, "Continue").click()
+    expect(story).to_have_value("#" * 600 + "Goodbye.")
 
 
 @pytest.mark.parametrize("kind", ["chat", "story"])

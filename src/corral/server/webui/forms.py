@@ -15,14 +15,16 @@ from corral.server.webui.labels import label_of
 
 # The page shows one reply, as text alone.
 _UNSHOWN_OPTIONS = {"n", "echo", "logprobs", "prompt_logprobs"}
-# These come first, with help for someone who has never heard of a logit.
-_COMMON_OPTIONS = {
+_COMMON_OPTIONS = ("memory", "temperature", "max_tokens", "reasoning_effort", "repeat_penalty", "stop")
+# This replaces the declared help, for someone who has never heard of a logit.
+_PLAIN_HELP = {
     "memory": "Facts that the model always sees before the story, however long that grows.",
     "temperature": "Higher is more inventive, and lower is more predictable. 0 always takes the likeliest word.",
     "max_tokens": "In tokens, each of which is about three quarters of a word.",
     "reasoning_effort": "How long the model thinks before it answers.",
     "repeat_penalty": "Above 1, the model repeats itself less. Try 1.1.",
     "stop": "The reply ends just before any of these texts. Write one on each line.",
+    "truncate": "When the text outgrows the context, the model stops seeing its oldest part. Off refuses the text.",
 }
 _OPTION_GROUPS: dict[str, type[ConfigModel]] = {
     "Long texts": TruncationOptions,
@@ -55,9 +57,8 @@ def forms() -> Json:
 def _option_groups() -> list[Json]:
     """Group the options, with the common ones first. Each is in the first group that has it."""
     fields = _fields(Options) | _fields(ReasoningOptions)
-    common = [fields[name] | {"help": plain} for name, plain in _COMMON_OPTIONS.items()]
-    groups: list[Json] = [{"title": "Common", "fields": common}]
-    left = fields.keys() - _UNSHOWN_OPTIONS - _COMMON_OPTIONS.keys()
+    groups: list[Json] = [{"title": "Common", "fields": [fields[name] for name in _COMMON_OPTIONS]}]
+    left = fields.keys() - _UNSHOWN_OPTIONS - set(_COMMON_OPTIONS)
     for title, part in _OPTION_GROUPS.items():
         groups.append(_group(title, fields, left & part.model_fields.keys()))
         left -= part.model_fields.keys()
@@ -82,7 +83,7 @@ def _field(group: type[ConfigModel], name: str, schema: Json) -> Json:
     return {
         "name": name,
         "label": label_of(name),
-        "help": schema["description"],
+        "help": _PLAIN_HELP.get(name, schema["description"]),
         "default": schema.get("default"),
         "type": kind.get("type", "string"),
         "items": kind["items"].get("type", "object") if "items" in kind else None,

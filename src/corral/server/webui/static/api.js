@@ -63,14 +63,9 @@ async function* lines(response) {
 /** Returns an error response's message. OpenAI's errors are objects, and Ollama's are strings. */
 function messageOf(body) {
   const message = body?.error?.message ?? body?.error;
-  return typeof message === "string" ? inPlainWords(message) : undefined;
-}
-
-/** Rewrites the server's advice to programmers, which names headers and flags, for those who use the page. */
-function inPlainWords(message) {
-  return message
-    .replace(/Send one as `Authorization.*/, "Whoever runs the server can give you one.")
-    .replace("raise --context", "load the model with a longer context under Models");
+  if (typeof message !== "string") return undefined;
+  // The page sends the header itself, so its user needs only the key.
+  return message.replace(/Send one as `Authorization.*/, "Whoever runs the server can give you one.");
 }
 
 function unreachable(error) {

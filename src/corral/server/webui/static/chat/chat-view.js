@@ -10,6 +10,7 @@ import { generate } from "./generate.js";
 import { historyOf } from "./history.js";
 import { messageView } from "./message.js";
 import { modelOf } from "./model.js";
+import { withRemedies } from "./remedies.js";
 import { Drafts, NEXT } from "./store/drafts.js";
 import { ROOT, adding, childrenOf, choosing, imagesOf, newNode, pathOf, storing } from "./store/versions.js";
 
@@ -88,10 +89,10 @@ export function chatView(chat, requestFields) {
   /** Asks for a reply to a path of messages, and resolves to the error if it gets none. `begin` stores the reply. */
   async function answer(path, fields, begin = (changes) => chat.set(changes)) {
     const reply = newNode(path.at(-1).id, { role: "assistant", model: fields.model, text: "" });
-    const { turns, unseenSpan, explained } = historyOf(chat, path);
+    const history = historyOf(chat, path);
     running = { controller: new AbortController(), reply, awaited: [...path, reply] };
     const keep = ({ dropped, ...written }) => {
-      const node = { ...reply, ...written, unseen: dropped && unseenSpan(dropped) };
+      const node = { ...reply, ...written, unseen: dropped && history.unseenSpan(dropped) };
       if (!running.awaited) return chat.set(storing(node));
       running.awaited = null;
       begin(adding(node));
@@ -100,14 +101,10 @@ export function chatView(chat, requestFields) {
     draw();
     goToEnd();
     input.focus();
-    const error = await generate(
-      "v1/chat/completions",
-      { ...fields, messages: turns },
-      running.controller.signal,
-      keep,
-    );
+    const body = { ...fields, messages: history.turns };
+    const error = await generate("v1/chat/completions", body, running.controller.signal, keep);
     running = null;
-    fill(failure, error && problem(fields.truncate ? explained(error) : error));
+    fill(failure, error && problem(withRemedies(error, chat, fields, history)));
     draw();
     return error;
   }

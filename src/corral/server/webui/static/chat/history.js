@@ -5,7 +5,7 @@ import { imagesOf } from "./store/versions.js";
 
 /**
  * Returns the `turns` of a request for a path of messages. A reply that has no text is left out. `unseenSpan` finds
- * the span of the path that the server has `dropped` from them. `explained` says what to shorten, if they are too long.
+ * the span of the path that the server has `dropped` from them. The rest is for `withRemedies`.
  */
 export function historyOf(chat, path) {
   const { system } = settingsOf(chat);
@@ -13,11 +13,11 @@ export function historyOf(chat, path) {
   const sent = path.filter(({ role, text }) => role === "user" || text.trim());
   // The server drops old turns, but never these.
   const question = sent.at(-2)?.role === "user" ? "your messages since the last reply" : "your message";
-  const advice = `Shorten ${question}${opening.length ? " or the system prompt" : ""}`;
   return {
     turns: [...opening, ...sent.map((message) => turnOf(message, imagesOf(chat, message)))],
     unseenSpan: (dropped) => [0, path.indexOf(sent[dropped.messages])],
-    explained: (error) => error.replace("Shorten it", advice),
+    essential: opening.length ? `${question} or the system prompt` : question,
+    hasOlderText: sent.some(({ role }) => role === "assistant"),
   };
 }
 

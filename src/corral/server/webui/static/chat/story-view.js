@@ -5,6 +5,7 @@
 import { button, fill, h, ignoreDoubleClick, problem } from "../dom.js";
 import { count } from "../format.js";
 import { generate } from "./generate.js";
+import { withRemedies } from "./remedies.js";
 import { advancing, difference, stepsOf, textAfter, textOf, unseenSpan } from "./store/story.js";
 import { ROOT, childrenOf, choosing, newNode, pathOf, storing } from "./store/versions.js";
 import { storyEditor } from "./story-editor.js";
@@ -56,7 +57,8 @@ export function storyView(story, requestFields) {
     draw();
     editor.goToEnd();
     const error = await generate("v1/completions", { ...fields, prompt }, running.signal, keep);
-    [running, failure] = [null, error ?? failure];
+    running = null;
+    if (error) failure = withRemedies(error, story, fields, { essential: "the story", hasOlderText: true });
     draw();
     if (document.activeElement === document.body) goButton.focus();
   }
