@@ -267,6 +267,7 @@ class Site(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.asked.append(self.path)
+        self.path = self.path.partition("?")[0]
         if self.path == "/picture":
             self.server.answering.wait()
         target = {"/moved": "/cat", "/loop": "/loop", "/local": f"file://{__file__}"}.get(self.path)
@@ -346,6 +347,28 @@ def test_a_conversation_that_is_truncated_fetches_its_image_once(site, fetching,
     question = {"role": "user", "content": [{"image": f"{site.url}/picture"}, "What?"]}
     assert "was cut" in fetching.chat(dense, [*earlier, question], truncate=True, max_tokens=1).warning
     assert site.asked == ["/picture"]
+
+
+def test_a_requests_downloads_share_one_limit_and_the_oldest_give_way(site, projectors, dense):
+    def message(*names):
+        return {
+            "role": "user",
+            "content": [*({"image": f"{site.url}/picture?{name}"} for name in names), "What?"],
+        }
+
+    def ask(*messages):
+        site.asked.clear()
+        return engine.chat(dense, messages, max_tokens=1)
+
+    site.answering.set()
+    settings = {"mmproj": projectors["gemma3"], "fetch_images": True, "fetch_bytes": 2 * len(noise())}
+    with corral.Engine(**settings, context=512, threads=1) as engine:
+        for names in ("abc", "aaa"):
+            with pytest.raises(InvalidRequestError, match="--fetch-bytes"):
+                ask(message(*names))
+        assert ask(message(*"ab")).warning is None
+        assert "'image'" in ask(*map(message, "abcd")).warning
+        assert site.asked == ["/picture?d", "/picture?c"]
 
 
 def test_a_chat_with_an_image_is_reused_after_a_restart(projectors, tmp_path):

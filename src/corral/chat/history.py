@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from corral.chat.images.load import one_download_limit
 from corral.core.errors import InvalidRequestError
-from corral.core.requests import Chat, Message
+from corral.core.requests import Chat, Message, images_in
 
 _MAX_NAMED_KINDS = 8
 
@@ -23,10 +24,15 @@ def replace_unreadable(chat: Chat, read_image: Callable[[str | bytes], object]) 
     newest = max(
         (at for at, message in enumerate(chat.messages) if message["role"] in ("user", "tool")), default=0
     )
+    sources = images_in(chat)
+    with one_download_limit(sources):  # The newest images are read first, so that the oldest give way.
+        for source in images_in(Chat(chat.messages[newest : newest + 1])):
+            read_image(source)
+        unreadable = {one for one in dict.fromkeys(reversed(sources)) if not _can_read(one, read_image)}
 
     def readable(part: str | dict[str, Any], *, is_newest: bool) -> str | dict[str, Any]:
         match part:
-            case {"image": source} if not is_newest and not _can_read(source, read_image):
+            case {"image": source} if source in unreadable:
                 kind, note = "image", "[An image was here, which you cannot see.]"
             case {"unsupported": kind, "summary": summary}:
                 note = f"[{kind}: {summary}]" if summary else f"[{kind}]"

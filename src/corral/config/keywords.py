@@ -203,6 +203,7 @@ class LoadKeywords(TypedDict, total=False):
     image_bytes: float | str | None
     image_pixels: int | None
     fetch_images: bool | None
+    fetch_bytes: float | str | None
     cache_ram: float | str | None
     cache_disk: float | str | None
     prompt_cache_path: str | PathLike[str] | None

@@ -108,6 +108,9 @@ class PromptSettings(ConfigModel):
     fetch_images: bool = False
     """Download an image that a request names by an http or https URL."""
 
+    fetch_bytes: ByteSize = Field(default=ByteSize(100 * 10**6))
+    """The largest total size of the images that one request names by http or https URLs."""
+
 
 class PromptCacheSettings(ConfigModel):
     """Prefix caching, and the offloading of evicted prefixes from the KV cache to RAM and disk."""

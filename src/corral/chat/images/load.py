@@ -1,11 +1,15 @@
 """Gets the bytes of an image that a request holds, or names by a data: or http(s) URL.
 
-A request can never name a file on this machine. Downloads are limited in time, size and redirects.
+A request can never name a file on this machine. Downloads are limited in time, redirects, size and total size.
 """
 
 import asyncio
 import base64
-from contextlib import aclosing
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import aclosing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from corral.config.model import Settings
@@ -20,9 +24,43 @@ _BASE64_CHARACTERS = 2**18
 _MAX_REDIRECTS = 3
 
 
+@dataclass
+class _Downloads:
+    """What one conversation downloads. An image counts each time that it is named, as it would in a body."""
+
+    mentions: Counter[str | bytes] = field(default_factory=Counter)
+    total_bytes: int = 0
+
+    def fetch(self, url: str, settings: Settings) -> bytes:
+        copies = max(self.mentions[url], 1)
+        room = (settings.fetch_bytes - self.total_bytes) // copies
+        if room > 0:
+            content = _fetch(url.strip(), min(settings.image_bytes, room))
+            self.total_bytes += copies * len(content)
+            if len(content) <= room:
+                return content
+        raise InvalidRequestError(
+            f"The request's images that are given by URL have more than the {settings.fetch_bytes:d} bytes allowed "
+            "in all. Send fewer or smaller ones, or raise --fetch-bytes."
+        )
+
+
+_downloads: ContextVar[_Downloads | None] = ContextVar("downloads", default=None)
+
+
+@contextmanager
+def one_download_limit(sources: Iterable[str | bytes]) -> Iterator[None]:
+    """Make the images of a conversation share `fetch_bytes`, as they are read on this thread and within the block."""
+    token = _downloads.set(_Downloads(Counter(filter(_is_remote, sources))))
+    try:
+        yield
+    finally:
+        _downloads.reset(token)
+
+
 def read(source: str | bytes, settings: Settings) -> bytes:
     """Return an image file's bytes, decoding or downloading `source` if it is a URL."""
-    content = source if isinstance(source, bytes) else _read_url(source.strip(), settings)
+    content = source if isinstance(source, bytes) else _read_url(source, settings)
     if len(content) > settings.image_bytes:
         raise InvalidRequestError(
             f"An image is larger than the {settings.image_bytes:d} bytes allowed. Shrink it, or raise --image-bytes."
@@ -45,8 +83,8 @@ def _is_remote(source: str | bytes) -> bool:
 
 
 def _read_url(url: str, settings: Settings) -> bytes:
-    if url[:5].lower() == "data:":
-        return _decode_data_url(url, settings.image_bytes)
+    if url.lstrip()[:5].lower() == "data:":
+        return _decode_data_url(url.strip(), settings.image_bytes)
     if not _is_remote(url):
         raise InvalidRequestError(
             "An image must be a data: URL, such as data:image/png;base64,... or an http(s) URL."
@@ -55,7 +93,7 @@ def _read_url(url: str, settings: Settings) -> bytes:
         raise InvalidRequestError(
             "Fetching images is turned off. Send the image as a data: URL, or start with --fetch-images."
         )
-    return _fetch(url, settings.image_bytes)
+    return (_downloads.get() or _Downloads()).fetch(url, settings)
 
 
 def _decode_data_url(url: str, max_bytes: int) -> bytes:
