@@ -213,6 +213,36 @@ def test_a_broken_argument_costs_no_other(plain_tag_vocab, tool_format, broken):
 
 
 @pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        {"properties": {"odd": {"type": "integer", "minimum": 5, "maximum": 1}}},
+        {"properties": {"odd": {"allOf": [{"type": "string"}, {"type": "integer"}]}}},
+        {"required": "unit"},
+        {"required": ["unit", 3]},
+    ],
+    ids=str,
+)
+def test_a_broken_part_costs_no_other_at_any_depth(plain_tag_vocab, tool_format, broken):
+    def warning_of(schema, arguments):
+        parser = make_parser(plain_tag_vocab, tool_format, [{"name": "f", "parameters": schema}])
+        parse(parser, FORMATS[tool_format].write([("f", arguments)]), checked=True)
+        return parser.warning
+
+    sound = {"unit": {"enum": ["c"]}, "n": {"type": "integer", "maximum": 5}}
+    inner = broken | {"type": "object", "properties": sound | broken.get("properties", {})}
+    for schema, wrap in [
+        ({"$ref": "#/$defs/a", "$defs": {"a": inner}}, dict),
+        ({"allOf": [inner]}, dict),
+        ({"properties": {"a": inner}}, lambda **value: {"a": value}),
+    ]:
+        assert "enforced only in part" in warning_of(schema, wrap(unit="c", n=5))
+        for wrong in (wrap(unit="k"), wrap(n=9)):
+            with pytest.raises(AssertionError, match="is forbidden"):
+                warning_of(schema, wrong)
+
+
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen-xml", "gemma"])
 def test_a_broken_keyword_costs_nothing_else_in_its_argument(plain_tag_vocab, tool_format):
     inner = {"unit": {"enum": ["c"]}, "odd": {"type": "text"}, "n": {"type": "float"}}
     schema = {"type": "OBJECT", "properties": {"a": {"type": "dict", "properties": inner}}}

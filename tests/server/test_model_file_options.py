@@ -145,15 +145,38 @@ def test_truncation_of_embeddings_and_documents(received, path):
     assert cuts == [True, False, by_default]
 
 
-@pytest.mark.parametrize("key", ["parameters", "input_schema", "inputSchema", "parametersJsonSchema"])
 @pytest.mark.parametrize("entrypoint", ["openai chat", "responses", "anthropic", "ollama chat"])
-def test_a_tools_schema_arrives_under_each_of_its_names(received, entrypoint, key):
-    schema = {"type": "object", "required": ["city"]}
-    tool = {"name": "look", key: schema} | ({"type": "function"} if entrypoint == "responses" else {})
-    [arrived] = chat_options(
-        received(*ROUTES[entrypoint].request("Hi", fields={"tools": [tool]}), "chatty")
-    ).tools
-    assert arrived.parameters == schema
+def test_a_tools_schema_arrives_in_each_of_its_forms(received, entrypoint):
+    def arriving(tool):
+        [arrived] = chat_options(
+            received(*ROUTES[entrypoint].request("Hi", fields={"tools": [tool]}), "chatty")
+        ).tools
+        return arrived.name, arrived.parameters
+
+    name, typed = {"name": "look"}, {"type": "function"}
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}, "type": {"type": "string"}}}
+    keys = ["parameters", "input_schema", "inputSchema", "parametersJsonSchema", "schema", "args_schema"]
+    for form in [
+        *({key: schema} for key in keys),
+        {"parameters": {}, "inputSchema": schema},
+        {"inputSchema": {"json": schema}},
+        {"inputSchema": {"jsonSchema": schema}},
+        {"parameters": schema["properties"]},
+    ]:
+        for tool in (
+            name | form,
+            typed | name | form,
+            typed | {"function": name | form},
+            {"function": name} | form,
+        ):
+            assert arriving(tool) == ("look", schema), tool
+    assert arriving(name | {"outputSchema": schema}) == ("look", {})
+    assert arriving(name | {"properties": schema["properties"]})[1] == {"properties": schema["properties"]}
+    for unusual in (
+        {"additionalProperties": {"type": "string"}},
+        {"properties": {"type": {"type": "string"}}},
+    ):
+        assert arriving(name | {"parameters": unusual}) == ("look", unusual)
 
 
 @pytest.mark.parametrize(

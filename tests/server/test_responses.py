@@ -224,7 +224,7 @@ def test_a_response_larger_than_the_store_evicts_nothing_and_tenants_are_apart()
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0.function_call.call_id"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"input": [{"id": "msg_a_0"}] * 2}, "the same item twice"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "beside it, a name"),
+        ({"tools": [{"type": "function", "parameters": {}}]}, "each needs a name"),
         (
             {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
             "only function and custom",

@@ -13,6 +13,25 @@ from corral.config.values import Accepts
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
+_RARER_SCHEMA_KEYS = (
+    "schema",
+    "args_schema",
+    "params_json_schema",
+    "parameter_definitions",
+    "params",
+    "arguments",
+    "args",
+)
+# An object's schema may consist of only these. Any other key whose value is a schema is an argument's name.
+_SUBSCHEMA_KEYS = {
+    "additionalProperties",
+    "unevaluatedProperties",
+    "propertyNames",
+    "not",
+    "if",
+    "then",
+    "else",
+}
 
 
 def is_template_name(text: str) -> bool:
@@ -39,10 +58,14 @@ class Tool(ConfigModel):
     @classmethod
     def _unwrap(cls, given: Any) -> Any:
         match given:
+            case {"function": dict()}:
+                return flat_tool(given)
             case {"function": function}:
                 return function
             case {"type": kind} if kind not in (None, "function"):
                 raise ValueError(f"a tool of type {kind!r} is not supported, only functions")
+            case dict():
+                return flat_tool(given)
         return _describe_function(given) if callable(given) else given
 
     @field_validator("name")
@@ -51,6 +74,35 @@ class Tool(ConfigModel):
         if not name.isprintable() or name != name.strip() or set(name) & set('"<>\\'):
             raise ValueError(f'{name!r} cannot be a name: leave out " < > \\, line breaks and outer spaces')
         return name
+
+
+def flat_tool(given: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool's definition with its name at the top, and the schema of its arguments as `parameters`.
+
+    A schema that went unnoticed would make every call's arguments empty, so each form that frameworks write is read.
+    """
+    if isinstance(function := given.get("function"), dict):
+        given = {key: value for key, value in given.items() if key != "function"} | function
+    candidates = [given.get(key) for key in (*Tool.spellings()["parameters"], *_RARER_SCHEMA_KEYS)]
+    if "properties" in given:
+        candidates.append({key: given[key] for key in ("properties", "required", "$defs") if key in given})
+    return given | {"parameters": _as_schema(next(filter(None, candidates), None))}
+
+
+def _as_schema(given: Any) -> Any:
+    match given:
+        case {"json": {"properties": dict()} as schema} | {"jsonSchema": {"properties": dict()} as schema}:
+            return schema  # Bedrock and the AI SDK wrap it.
+        case dict() if not given.keys() & _SUBSCHEMA_KEYS and all(map(_describes_value, given.values())):
+            return {"type": "object", "properties": given}
+    return given
+
+
+def _describes_value(given: Any) -> bool:
+    match given:
+        case {"type": str() | list()} | {"enum": list()}:
+            return True
+    return False
 
 
 def _describe_function(function: Any) -> dict[str, Any]:

@@ -170,7 +170,7 @@ def _as_function(tool: Json) -> Json:
 
 
 def _is_built_in(tool: Json) -> bool:
-    return tool.get("type") not in (None, "custom")
+    return tool.get("type") not in (None, "custom", "function")
 
 
 def _warnings(body: MessagesRequest) -> list[str]:

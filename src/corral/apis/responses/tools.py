@@ -8,7 +8,7 @@ from typing import Any
 
 from corral.apis.common.encoding import Json
 from corral.apis.common.stream import built_in_tool_warnings
-from corral.config.chat import Tool
+from corral.config.chat import flat_tool
 from corral.core.errors import InvalidRequestError
 
 CUSTOM_TOOL_ARGUMENT = "input"
@@ -59,15 +59,14 @@ class ToolSet:
         return built_in
 
     def _add(self, tool: Any, namespace: str | None = None, preface: object = None) -> None:
+        tool = {"type": "function"} | flat_tool(tool) if isinstance(tool, dict) else tool
         match tool:
             case {"type": "function", "name": str(name)}:
-                parameters = next(filter(None, map(tool.get, Tool.spellings()["parameters"])), None)
+                parameters = tool["parameters"]
             case {"type": "custom", "name": str(name)}:
                 parameters = self._custom_tool_schema(name, tool.get("format"))
             case _:
-                raise InvalidRequestError(
-                    "tools: each needs a type and, beside it, a name; a namespace also its tools."
-                )
+                raise InvalidRequestError("tools: each needs a name, and a namespace also its tools.")
         flat = flat_name(name, namespace)
         description = "\n\n".join(str(text) for text in (preface, tool.get("description")) if text)
         self.functions.append({"name": flat, "description": description, "parameters": parameters})

@@ -5,8 +5,10 @@ string with several patterns keeps an `allOf`, of all but one of them.
 """
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any
 
+from corral.core.cancellation import check_cancelled
 from corral.engine.structured_output.narrowing import narrow
 from corral.engine.structured_output.relaxation import (
     ASSERTIONS,
@@ -15,7 +17,7 @@ from corral.engine.structured_output.relaxation import (
     without,
     without_unsupported,
 )
-from corral.engine.structured_output.schemas import Schema, resolve, standalone
+from corral.engine.structured_output.schemas import Schema, resolve, standalone, subschemas
 from corral.engine.structured_output.validation import Validator
 
 SCHEMA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -68,6 +70,9 @@ class SchemaWalker:
             return [{}] if schema else []
         if not isinstance(schema, dict):
             raise ValueError(f"{schema!r} is no schema")
+        required = schema.get("required", [])
+        if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
+            raise ValueError(f"{required!r} is no list of keys")
         rest = dict(schema)
         # A value must match one alternative of each factor.
         factors = [[member] for member in rest.pop("allOf", [])]
@@ -113,6 +118,9 @@ def relaxed_schemas(
     yield schema, set()
     schema, dropped = without_unsupported(validator.repaired if validator.broken else schema)
     dropped |= validator.broken
+    yield schema, dropped
+    schema, more = _with_working_leaves(schema, works)
+    dropped = dropped | more
     yield schema, dropped
     if isinstance(named := schema.get("properties"), dict):
         arguments = {key: _strictest_argument(value, schema, works) for key, value in named.items()}
@@ -170,8 +178,21 @@ def _intersect(left: Schema, right: Schema) -> Schema:
     return merged
 
 
+def _with_working_leaves(schema: Schema, works: Callable[[Schema], bool]) -> tuple[Schema, set[str]]:
+    """Return a copy in which each innermost property works by itself, at any depth, and what that leaves out."""
+    relaxed, dropped = deepcopy(schema), set()
+    for part in subschemas(relaxed):
+        named = part["properties"] if isinstance(part.get("properties"), dict) else {}
+        for key, value in named.items():
+            if not any(inner.keys() & {"properties", "$ref"} for inner in subschemas(value)):
+                named[key], keywords = _strictest_argument(value, relaxed, works)
+                dropped |= keywords
+    return relaxed, dropped
+
+
 def _strictest_argument(argument: Any, root: Schema, works: Callable[[Schema], bool]) -> tuple[Any, set[str]]:
     """Return the strictest version of one argument's schema that works by itself, and what that leaves out."""
+    check_cancelled()
     versions: list[tuple[Any, set[str]]] = [(argument, set())]
     if isinstance(argument, dict):
         versions += [without(argument, _ONE_OF), without(argument, _ALL_ASSERTIONS)]
