@@ -1,5 +1,6 @@
 """Resolves the name that a caller uses to a model's files and the settings that it is loaded with."""
 
+import itertools
 import logging
 import math
 import os
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 _UNCHECKED_SECONDS = 0.1
 # A request waits this long for a new search of the catalog, and then goes on with the model that it had.
 _PATIENCE_SECONDS = 0.005
+# Orders the changes of settings and the lookups, which no clock could do without ties.
+_moments = itertools.count(1)
 
 Identity = tuple[str, Path]
 """A model's name and the file that defines it, which stay the same when its weights or settings change."""
@@ -54,8 +57,10 @@ class ResolvedModel:
     """The stamp of each file that a worker reads, whichever flag, keyword or model file names it."""
     orphaned: bool = False
     """Whether the model's files are gone or broken, so that this holds only while it stays loaded."""
-    is_proposal: bool = False
+    is_trial: bool = False
     """Whether `overrides` are new, and become the model's only once it has loaded with them."""
+    moment: int = 0
+    """When the lookup began, among the changes of settings."""
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -94,8 +99,10 @@ class ModelResolver:
         self._served: dict[_Key, ModelFile] = {}
         self._aliases: dict[str, str] = {}
         """The paths that a trusted caller has loaded, by the names under which anyone may now ask for them."""
-        self._adopted: dict[Identity, ResolvedModel] = {}
-        """The last proposal with which each model was loaded. Its overrides hold under each of the model's names."""
+        self._overrides: dict[Identity, Mapping[str, Any]] = {}
+        """The settings of the last trial that each model passed. They hold under each of the model's names."""
+        self._changed_at: dict[Identity, int] = {}
+        """The moment at which each model's settings last changed. Any earlier result is out of date."""
         self._pinned: ResolvedModel | None = None
         self._default = {name: anchored(name)} if (name := hosting.default_model) else {}
 
@@ -120,7 +127,7 @@ class ModelResolver:
             return self.look_up(name, trusted)
         key = _key(name, trusted)
         fresh = time.monotonic() - self._checked.get(key, -math.inf) < _UNCHECKED_SECONDS
-        return self._resolved.get(key) if fresh else None
+        return self._remembered(key) if fresh else None
 
     def last(self, name: str) -> ResolvedModel | None:
         """Return what a name meant when it was last used."""
@@ -132,7 +139,7 @@ class ModelResolver:
             self._catalog.find(name)
             return self._pinned
         key = _key(name, trusted)
-        resolved = self._resolved.get(key)
+        resolved = self._remembered(key)
         if not resolved or not self._holds(resolved):
             return self._find(key, progress)
         self._checked[key] = time.monotonic()
@@ -143,27 +150,31 @@ class ModelResolver:
         # A name that no longer resolves is looked up again below.
         with suppress(Empty, CorralError, OSError):
             Call(partial(self._find, key)).start().result(_PATIENCE_SECONDS)
-        return self._resolved.get(key) or self._find(key, progress)
+        return self._remembered(key) or self._find(key, progress)
 
     def pin(self, resolved: ResolvedModel, catalog: Catalog) -> None:
         """From now on, resolve every name that `catalog` finds to this model, whatever becomes of its files."""
         self.serve(resolved)
         self._pinned, self._catalog = resolved, catalog
 
+    def _remembered(self, key: _Key) -> ResolvedModel | None:
+        resolved = self._resolved.get(key)
+        return resolved and self.in_force(resolved)
+
     def _holds(self, resolved: ResolvedModel) -> bool:
-        """Tell whether an earlier result is still good, as far as the model's own files and settings go."""
-        return (
-            resolved.overrides == self._overrides_of(resolved.file)
-            and (self._is_loaded(resolved) if resolved.orphaned else resolved.files_are_unchanged())
-            and _renewed(resolved.file).is_current()
-        )
+        """Tell whether an earlier result is still good, as far as the model's own files go."""
+        is_usable = self._is_loaded(resolved) if resolved.orphaned else resolved.files_are_unchanged()
+        return is_usable and _renewed(resolved.file).is_current()
 
     def _find(self, key: _Key, progress: Progress | None = None) -> ResolvedModel:
         """Resolve a name afresh. A model that is loaded outlasts the loss of its files."""
         folder, name = key
-        old = self._resolved.get(key)
+        old, moment = self._resolved.get(key), next(_moments)
         try:
-            resolved = self._build(self._file(name, bool(folder), progress), key)
+            file = self._file(name, bool(folder), progress)
+            resolved = replace(
+                self._build(file, key, self._overrides.get(_identity(file), {})), moment=moment
+            )
             if old and old.overrides == resolved.overrides and old.file == resolved.file:
                 _check_none_is_gone(old.stamps)
             _check_files_can_be_opened()
@@ -181,23 +192,20 @@ class ModelResolver:
         return resolved
 
     def propose(self, resolved: ResolvedModel, settings: Mapping[str, Any], *, reset: bool) -> ResolvedModel:
-        """Return a model with settings that come before all others. Nothing changes until `serve` is given it.
+        """Return a model for a trial of settings that come before all others. Nothing changes until `serve`.
 
         They replace those of the last load, and with `reset` the saved ones too.
         """
         overrides = {**dict.fromkeys(resolved.file.saved if reset else ()), **settings}
-        return replace(self._build(resolved.file, resolved.asked_as, overrides), is_proposal=True)
+        return replace(self._build(resolved.file, resolved.asked_as, overrides), is_trial=True)
 
-    def in_force(self, resolved: ResolvedModel) -> ResolvedModel:
-        """Give a model the settings of any proposal that has loaded since it was resolved. This touches no file."""
-        adopted = self._adopted.get(resolved.identity)
-        if adopted and adopted.overrides != resolved.overrides:
-            return replace(adopted, asked_as=resolved.asked_as)
-        return resolved
+    def in_force(self, resolved: ResolvedModel) -> ResolvedModel | None:
+        """Return a result, or None if its model's settings have changed since. This touches no file."""
+        return resolved if resolved.moment >= self._changed_at.get(resolved.identity, 0) else None
 
     def forget_overrides(self, resolved: ResolvedModel) -> None:
-        if self._adopted.pop(resolved.identity, None):
-            self._checked.clear()
+        if self._overrides.pop(resolved.identity, None) is not None:
+            self._changed_at[resolved.identity] = next(_moments)
 
     def forget(self, name: str) -> None:
         """Stop serving a model that was removed, so that a request for it does not download it again."""
@@ -212,17 +220,17 @@ class ModelResolver:
         """Make the next request for each name look at the files again."""
         self._checked.clear()
 
-    def serve(self, resolved: ResolvedModel) -> None:
-        """Record that a model has loaded, and keep its settings if they were a proposal."""
+    def serve(self, resolved: ResolvedModel) -> ResolvedModel:
+        """Record that a model has loaded, and return it as it is in force. A trial's settings are kept."""
         folder, name = key = resolved.asked_as
-        if resolved.is_proposal:
-            resolved = self._adopted[resolved.identity] = self._resolved[key] = replace(
-                resolved, is_proposal=False
-            )
-            self._checked.clear()
+        if resolved.is_trial:
+            self._overrides[resolved.identity] = resolved.overrides
+            self._changed_at[resolved.identity] = moment = next(_moments)
+            resolved = self._resolved[key] = replace(resolved, is_trial=False, moment=moment)
         is_new, self._served[key] = key not in self._served, resolved.file
         if folder and is_new:
             self._lend(resolved, anchored(name, folder))
+        return resolved
 
     def _lend(self, resolved: ResolvedModel, place: str) -> None:
         """Let untrusted callers reach a model that a trusted one has loaded, by the same name or by its own."""
@@ -245,13 +253,7 @@ class ModelResolver:
                     raise
         return self._catalog.resolve(alias or name, progress)
 
-    def _overrides_of(self, file: ModelFile) -> Mapping[str, Any]:
-        adopted = self._adopted.get(_identity(file))
-        return adopted.overrides if adopted else {}
-
-    def _build(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any] | None = None) -> ResolvedModel:
-        if overrides is None:
-            overrides = self._overrides_of(file)
+    def _build(self, file: ModelFile, key: _Key, overrides: Mapping[str, Any]) -> ResolvedModel:
         own = dict(file.settings)
         beside = own.pop("mmproj") if file.paired else None
         chosen = _chosen(file, overrides)

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from corral.core.stats import ModelStatus, State
 from corral.runtime import machine
+from corral.runtime.dispatcher import Dispatcher
 from corral.runtime.model_scheduler import LoadedModel, ModelScheduler
-from corral.runtime.pending_loads import PendingLoads
-from corral.runtime.resolver import Identity
 from corral.runtime.transport import RequestHandle
 from corral.runtime.worker_handle import WorkerHandle
 
@@ -17,14 +16,13 @@ from corral.runtime.worker_handle import WorkerHandle
 def describe(
     scheduler: ModelScheduler[RequestHandle],
     workers: Mapping[str, WorkerHandle],
-    keys: Mapping[Identity, str],
-    loads: PendingLoads,
+    dispatcher: Dispatcher,
 ) -> Iterator[ModelStatus]:
     """Describe each model that has a worker, and then each that waits for one."""
-    held = Counter({trial.load.model.key: len(trial.held) for trial in loads.trials.values()})
+    held = Counter({trial.load.model.key: len(trial.held) for trial in dispatcher.trials.values()})
     for key, loaded in scheduler.models.items():
         worker, state = workers[key], _state(loaded)
-        names = [name for (name, _), own_key in keys.items() if own_key == key]
+        names = [model.file.name for model in dispatcher.models_of(key)]
         name = worker.name if worker.name in names or not names else names[0]
         yield ModelStatus(
             name,

@@ -1,6 +1,7 @@
 """The local transport: starts and stops worker processes, and carries requests to them and events back.
 
-The `ModelScheduler` makes the decisions, and the supervisor carries them out.
+The `Dispatcher` decides which worker a request is for, and the `ModelScheduler` when that worker starts, runs it and
+stops. The supervisor carries their decisions out.
 """
 
 import logging
@@ -13,18 +14,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
-from itertools import chain
 from typing import Concatenate, ParamSpec, TypeVar
 
-from corral.catalog.names import untagged
 from corral.config.server import Hosting
 from corral.core.errors import InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
-from corral.core.model_info import Forecast, MemoryNeed
+from corral.core.model_info import Forecast, MemoryNeed, ModelFacts
 from corral.core.stats import EngineStats, ModelCounters, ModelStatus
 from corral.runtime import machine, statuses, worker_handle
+from corral.runtime.dispatcher import Dispatcher
 from corral.runtime.ipc import (
-    Cancel,
     Events,
     FilesChanged,
     Loaded,
@@ -41,11 +40,9 @@ from corral.runtime.model_scheduler import (
     AdmitRequest,
     Grant,
     ModelScheduler,
-    Reason,
     StartWorker,
     StopWorker,
 )
-from corral.runtime.pending_loads import PendingLoads
 from corral.runtime.resolver import Identity, ResolvedModel
 from corral.runtime.threads import TimerThread
 from corral.runtime.transport import RequestHandle
@@ -83,13 +80,10 @@ class Supervisor:
     def __init__(
         self,
         hosting: Hosting,
-        on_admit: Callable[[ResolvedModel], None],
-        in_force: Callable[[ResolvedModel], ResolvedModel],
+        on_admit: Callable[[ResolvedModel], ResolvedModel],
+        in_force: Callable[[ResolvedModel], ResolvedModel | None],
     ) -> None:
-        """`on_admit` is told of each model that takes a request, which shows that its load has succeeded.
-
-        `in_force` gives a model the settings of any load that has succeeded since it was resolved.
-        """
+        """The callbacks are those of `Dispatcher`."""
         self._hosting = hosting
         self._on_admit, self._in_force = on_admit, in_force
         self._cores = machine.usable_cores()
@@ -99,15 +93,10 @@ class Supervisor:
     def _start_afresh(self) -> None:
         self._scheduler: ModelScheduler[RequestHandle] = ModelScheduler(self._hosting.max_loaded or math.inf)
         self._workers: dict[str, WorkerHandle] = {}
-        self._loads = PendingLoads()
+        self._dispatcher = Dispatcher(self._scheduler, self._workers, self._on_admit, self._in_force)
         self._running: dict[int, RequestHandle] = {}
-        self._cancelled: dict[int, RequestHandle] = {}
-        """The requests that a worker was told to cancel, until it answers with what they used."""
         self._abort_deadlines: dict[RequestHandle, float] = {}
         """When each aborted request ends without its usage, if its worker has not answered by then."""
-        self._keys: dict[Identity, str] = {}
-        """The key of the files and settings that each model was last asked for with. Any other worker is out of date.
-        """
         self._counters: defaultdict[str, ModelCounters] = defaultdict(ModelCounters)
         """Each model's counters, by its name."""
         self._lock = threading.RLock()  # The garbage collector may close the engine at any point.
@@ -116,7 +105,7 @@ class Supervisor:
 
     def after_fork(self) -> None:
         """Leave the workers and the requests to the parent. Call this in the child of a fork, which has no threads."""
-        inherited = [*chain(self._running.values(), self._loads.held, *self._scheduler.waiting.values())]
+        inherited = [*self._running.values(), *self._dispatcher.waiting]
         self._start_afresh()
         for handle in inherited:
             handle.over = True
@@ -127,7 +116,7 @@ class Supervisor:
         with self._transaction() as now:
             if self._closed:
                 raise InvalidRequestError(_CLOSED)
-            self._enqueue(handle, now)
+            self._dispatcher.arrive(handle, now)
         if handle.progress:
             self._report_arrival(handle)
 
@@ -147,18 +136,13 @@ class Supervisor:
     def unload(self, name: str, identity: Identity | None) -> list[Future[None]]:
         """Retire the workers of a model. Without an `identity`, that is every model of this name."""
         with self._transaction() as now:
-            known = [*self._keys, *self._loads.trials]
-            models = [identity] if identity else [one for one in known if untagged(one[0]) == untagged(name)]
-            keys = {key for model in models for key in (self._keys.get(model), self._loads.dismiss(model))}
-            leaving = [worker for key, worker in self._workers.items() if key in keys]
-            for worker in leaving:
-                self._scheduler.retire(worker.key, now)
-            return [worker.gone for worker in leaving]
+            models = {identity} if identity else self._dispatcher.named(name)
+            return [worker.gone for worker in self._dispatcher.unload(models, now)]
 
     @_atomic
     def statuses(self) -> list[ModelStatus]:
         with self._lock:
-            return [*statuses.describe(self._scheduler, self._workers, self._keys, self._loads)]
+            return [*statuses.describe(self._scheduler, self._workers, self._dispatcher)]
 
     def counters(self) -> dict[str, ModelCounters]:
         return dict(self._counters)
@@ -184,8 +168,7 @@ class Supervisor:
     def _stop_workers(self) -> list[WorkerHandle]:
         with self._lock:
             self._closed = True
-            waiting = [*chain(self._loads.held, *self._scheduler.waiting.values())]
-            self._fail(waiting, Failed.of(InvalidRequestError(_CLOSED)))
+            self._fail(self._dispatcher.close(), Failed.of(InvalidRequestError(_CLOSED)))
             workers = list(self._workers.values())
             for worker in workers:
                 self._scheduler.dying(worker.key)
@@ -218,7 +201,9 @@ class Supervisor:
                 case Grant(key, room):
                     self._workers[key].grant_memory(min(room, self._most_bytes()))
                 case StopWorker(key, reason, room_for):
-                    self._stop(key, reason, room_for)
+                    if room_for:
+                        self._dispatcher.evicted(key, room_for)
+                    self._workers[key].stop(reason)
         except Exception:
             # The scheduler takes the action for done, so only the worker's end puts that right.
             log.exception("The supervisor could not carry out %s.", type(action).__name__)
@@ -244,43 +229,24 @@ class Supervisor:
         for worker, threads in zip(sharing, machine.share_cores(cores, len(sharing)), strict=True):
             worker.use_threads(threads)
 
-    def _enqueue(self, handle: RequestHandle, now: float) -> None:
-        if not self._loads.arrive(handle):
-            return
-        if handle.is_trial:
-            own_key = self._keys.get(handle.resolved.identity)
-            is_shared = [*self._keys.values()].count(own_key or "") > 1
-            handle.replaces = None if is_shared else own_key
-        else:
-            handle.redirect(self._in_force(handle.resolved))
-            self._make_current(handle.resolved, now)
-        if worker := self._workers.get(key := handle.model.key):
-            if worker.child.process.poll() is not None:
-                self._scheduler.dying(key)
-            elif worker.read_other_files and handle.resolved.files_are_unchanged():
-                self._scheduler.retire(key, -math.inf)  # The files that this request means are back.
-        self._scheduler.add(handle, now)
-
-    def _make_current(self, resolved: ResolvedModel, now: float) -> None:
-        """Record the files and settings that a model has from now on, and retire its worker if that has others."""
-        key = resolved.model.key
-        old_key, self._keys[resolved.identity] = self._keys.get(resolved.identity, key), key
-        if old_key != key:
-            self._retire_if_unused(old_key, now)
-
     def _admit(self, handle: RequestHandle) -> None:
         worker = self._workers[handle.model.key]
-        if not handle.is_trial:
-            self._on_admit(handle.resolved)
-        elif self._loads.is_on_trial(worker.key):
-            self._on_admit(handle.resolved)
-            self._make_current(handle.resolved, time.monotonic())
         if handle.packed:
+            self._dispatcher.served(handle, time.monotonic())
             self._running[handle.id] = handle
             worker.child.send(Submit(handle.id, memoryview(handle.packed), handle.tenant))
         else:
-            handle.facts = worker.facts
-            self._timer.post(partial(self._finish, handle, [Done()]))
+            self._timer.post(partial(self._finish_load, handle, worker.facts))
+
+    def _finish_load(self, handle: RequestHandle, facts: ModelFacts | None) -> None:
+        """End a load that has succeeded. This runs on the timer thread, so an earlier `cancel` comes first."""
+        with self._transaction() as now:
+            if handle.over:
+                return
+            handle.facts = facts
+            self._dispatcher.served(handle, now)
+            self._release(handle, now)
+        handle.deliver([Done()])
 
     def _finish(self, handle: RequestHandle, events: list[Event]) -> None:
         with self._transaction() as now:
@@ -290,18 +256,14 @@ class Supervisor:
     def _cancel(self, handle: RequestHandle) -> None:
         with self._transaction() as now:
             if handle.id in self._running:
-                self._cancel_in_worker(handle)
+                self._workers[handle.model.key].cancel(handle)
             self._release(handle, now)
-
-    def _cancel_in_worker(self, handle: RequestHandle) -> None:
-        self._cancelled[handle.id] = handle
-        self._workers[handle.model.key].child.send(Cancel(handle.id))
 
     def _abort(self, handle: RequestHandle) -> None:
         """Have the worker end the request with a `Done`. A request that no worker has yet has used nothing."""
         with self._transaction() as now:
             if handle.id in self._running:
-                self._cancel_in_worker(handle)
+                self._workers[handle.model.key].cancel(handle)
                 self._abort_deadlines[handle] = now + _ABORT_SECONDS
             elif not handle.over:
                 self._end_aborted(handle, now)
@@ -314,15 +276,7 @@ class Supervisor:
         handle.over = True
         self._running.pop(handle.id, None)
         self._abort_deadlines.pop(handle, None)
-        self._scheduler.remove(handle, now)
-        comebacks, held = self._loads.leave(handle)
-        # A load without new settings goes on when its caller leaves.
-        if handle.facts or (handle.model.key in self._workers and not handle.is_trial):
-            comebacks = []
-        for waiting in () if self._closed else (*comebacks, *held):
-            self._enqueue(waiting, now)
-        if handle.is_trial:  # This comes last, since a load that was held back may want the same worker.
-            self._retire_if_unused(handle.model.key, now)
+        self._dispatcher.leave(handle, now)
 
     def _fail_waiting(self, key: str, failure: Failed) -> None:
         self._fail([*self._scheduler.waiting.get(key, ())], failure)
@@ -349,13 +303,6 @@ class Supervisor:
         else:
             worker.begin(load, self._hosting.hang_timeout, self._cores)
 
-    def _stop(self, key: str, reason: Reason, room_for: str | None) -> None:
-        worker = self._workers[key]
-        if room_for and self._keys.get(worker.resolved.identity) == key:
-            keep_alive = self._scheduler.models[key].keep_alive
-            self._loads.evicted(worker.resolved, keep_alive, self._scheduler.waiting.get(room_for, ()))
-        worker.stop(reason)
-
     def _on_message(self, worker: WorkerHandle, message: Message) -> None:
         """Handle a message from a worker, on that worker's reader thread."""
         worker.watchdog.heard = True
@@ -368,14 +315,14 @@ class Supervisor:
             return
         for request_id, events in message.by_request.items():
             if isinstance(events[-1], Done | Failed):
-                self._on_last_events(request_id, events)
+                self._on_last_events(worker, request_id, events)
             elif handle := self._running.get(request_id):
                 handle.deliver(events)
 
-    def _on_last_events(self, request_id: int, events: list[Event]) -> None:
+    def _on_last_events(self, worker: WorkerHandle, request_id: int, events: list[Event]) -> None:
         """End a request. If its caller has left already, only its context hears what it used."""
         with self._lock:
-            running, cancelled = self._running.get(request_id), self._cancelled.pop(request_id, None)
+            running, cancelled = self._running.get(request_id), worker.cancelled.pop(request_id, None)
         if running:
             self._finish(running, events)
         elif cancelled:
@@ -401,7 +348,7 @@ class Supervisor:
                 self._report(worker)
                 gpu_bytes = {gpu.id: gpu.total for gpu in facts.gpu_memory}
                 self._scheduler.loaded(worker.key, facts.memory.total, worker.load_seconds, now, gpu_bytes)
-                self._retire_if_unused(worker.key, now)
+                self._dispatcher.retire_if_unwanted(worker.key, now)
             case LoadFailed(failure):
                 worker.refusal = failure
             case FilesChanged():
@@ -414,7 +361,7 @@ class Supervisor:
         with self._lock:
             if (loaded := self._scheduler.models.get(key)) and loaded.phase in ("starting", "loading"):
                 handle.report("loading", self._workers[key].load_progress)
-            elif handle in self._scheduler.waiting.get(key, ()) or handle in self._loads.held:
+            elif handle in self._scheduler.waiting.get(key, ()) or handle in self._dispatcher.held:
                 handle.report("queued")
 
     def _report(self, worker: WorkerHandle) -> None:
@@ -427,7 +374,6 @@ class Supervisor:
         with self._transaction() as now:
             loaded = self._scheduler.ended(worker.key, now, crashed=worker.crashed)
             del self._workers[worker.key]
-            self._cancelled = {one.id: one for one in self._cancelled.values() if one.model.key != worker.key}
             self._fail(loaded.running, failure)
             if worker.was_interrupted:
                 self._count_interrupted_load(worker.key, failure)
@@ -441,10 +387,6 @@ class Supervisor:
             handle.interrupted_loads += 1
             if handle.interrupted_loads >= _MOST_INTERRUPTED_LOADS:
                 self._fail([handle], failure)
-
-    def _retire_if_unused(self, key: str, now: float) -> None:
-        if key not in self._keys.values() and not self._loads.is_on_trial(key):
-            self._scheduler.retire(key, now)
 
     def _load_message(self, resolved: ResolvedModel) -> LoadModel:
         held_gpu_bytes: Counter[str] = Counter()

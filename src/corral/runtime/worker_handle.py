@@ -28,6 +28,7 @@ from corral.core.model_info import Estimate, Forecast, ModelFacts, describe_laye
 from corral.core.stats import EngineStats, ModelCounters
 from corral.runtime import ipc
 from corral.runtime.ipc import (
+    Cancel,
     FilesChanged,
     GetStats,
     GrantMemory,
@@ -41,6 +42,7 @@ from corral.runtime.ipc import (
 )
 from corral.runtime.model_scheduler import Reason
 from corral.runtime.resolver import ResolvedModel
+from corral.runtime.transport import RequestHandle
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +81,8 @@ class WorkerHandle:
         """The engine's stats, as of the last `request_stats`."""
         self._counters = counters
         self._stats_arrived: Future[None] | None = None
+        self.cancelled: dict[int, RequestHandle] = {}
+        """The requests that the worker was told to cancel, until it answers with what they used."""
         self.threads = 0
         self.load_progress = 0.0
         """The progress of the load, from 0 to 1."""
@@ -155,6 +159,11 @@ class WorkerHandle:
         if self.facts and (threads := min(threads, self.facts.threads)) != self.threads:
             self.threads = threads
             self.child.send(UseThreads(threads))
+
+    def cancel(self, handle: RequestHandle) -> None:
+        """Have the worker end a request that it was sent."""
+        self.cancelled[handle.id] = handle
+        self.child.send(Cancel(handle.id))
 
     def request_stats(self) -> Future[None]:
         """Ask the worker for its stats. The future is done when they arrive, and never if the worker ends first."""
