@@ -25,6 +25,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Generate, Request
+from corral.runtime.resolver import ResolvedModel
 from corral.runtime.transport import RequestContext, RetryableError
 from corral.server.abort import AbortRegistry, Interceptor
 from corral.server.caller import Caller
@@ -231,6 +232,11 @@ class Serving:
     async def find(self, model: str) -> ModelFile:
         """Resolve a model's name, without loading it."""
         return await self.state.engine.find(model)
+
+    async def resolve(self, model: str) -> ResolvedModel:
+        """Like `find`, but with the settings that the model is loaded with, or would be."""
+        await self.find(model)  # A download must not hold one of the event loop's few threads.
+        return await asyncio.to_thread(self.engine.resolver.look_up, model, trusted=False)
 
     def loaded_facts(self, own_name: str) -> ModelFacts | None:
         """Describe the model that has this name of its own, if it is loaded."""

@@ -92,15 +92,11 @@ async def find(body: NameRequest, serving: Ready) -> Response:
 @router.get("/settings")
 async def get_settings(model: str, serving: Ready) -> Response:
     """Give the settings that were chosen for a model, the saved ones, and the defaults from its file and the flags."""
-    await serving.find(
-        model
-    )  # This may download it, which must not hold one of the event loop's few threads.
-    resolver = serving.engine.resolver
-    resolved = await asyncio.to_thread(resolver.look_up, model, trusted=False)
+    resolved = await serving.resolve(model)
     layers = {
         "settings": resolved.chosen,
         "saved": resolved.file.saved,
-        "defaults": {**resolver.shared_settings, **resolved.file.settings},
+        "defaults": {**serving.engine.resolver.shared_settings, **resolved.file.settings},
     }
     shown = {key: as_json(only_open(settings)) for key, settings in layers.items()}
     return json_response(

@@ -1,6 +1,5 @@
 """llama-server's own routes. Those that it shares with OpenAI and Anthropic are in their modules."""
 
-import asyncio
 from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any, TypeVar
@@ -108,8 +107,8 @@ async def embed_either(body: dict[str, Any], serving: Ready, request: Request) -
 async def properties(serving: Ready, model: str | None = None) -> Response:
     """Describe a model. That loads it only the first time, since clients keep asking."""
     name, engine = serving.model_name(model), serving.engine
-    file = await serving.find(name)
-    resolved = await asyncio.to_thread(engine.resolver.look_up, name, trusted=False)
+    resolved = await serving.resolve(name)
+    file = resolved.file
     key, facts = serving.state.described.get(file.name, ("", None))
     is_sleeping = key == resolved.model.key and not engine.transport.is_loaded(resolved)
     if not (facts and is_sleeping):
