@@ -21,6 +21,14 @@ def test_an_estimate_is_what_the_load_then_chooses_and_changes_nothing(dense):
             engine.estimate(dense, accelerator="no-such-device")
 
 
+def test_a_refused_estimate_names_the_model_as_its_caller_did(folder):
+    with (
+        corral.Engine(models_dir=folder) as engine,
+        pytest.raises(corral.ModelError, match=r"^a has no classifier"),
+    ):
+        engine.estimate("a", reranking=True)
+
+
 def test_an_estimate_warns_as_the_load_does_and_an_embedder_has_no_slots_to_lower(embedder, engine):
     settings = {"parallel": 4, "context": 9999}
     warnings = engine.estimate(embedder, **settings).warnings

@@ -26,10 +26,10 @@ def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings_even_a
     with corral.Engine(models_dir=folder, threads=1, memory="2GB", max_loaded=1) as engine:
         engine.load("a", context=128)
         (before,) = engine.status()
-        with pytest.raises(corral.ModelError, match="memory"):
+        with pytest.raises(corral.ModelError, match=r"^a needs .* of memory"):
             engine.load("a", context=TOO_LONG, save=True)
-        with pytest.raises(corral.ModelError, match="memory"):
-            engine.load("b", context=TOO_LONG)
+        with pytest.raises(corral.ModelError, match=r"^b:latest needs .* of memory"):
+            engine.load("b:latest", context=TOO_LONG)
         with pytest.raises(InterruptError):
             engine.load("a", context=256, progress=interrupt)
         assert engine.load("a").context == 128

@@ -46,7 +46,7 @@ from corral.runtime.model_scheduler import (
 from corral.runtime.resolver import Identity, ResolvedModel
 from corral.runtime.threads import TimerThread
 from corral.runtime.transport import RequestHandle
-from corral.runtime.worker_handle import WorkerHandle, estimating
+from corral.runtime.worker_handle import WorkerHandle, estimating, with_name
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ class Supervisor:
     @_atomic
     def estimate(self, resolved: ResolvedModel) -> AbstractContextManager[Future[Forecast]]:
         with self._lock:
-            return estimating(self._load_message(resolved))
+            return estimating(resolved, self._load_message(resolved))
 
     def close(self) -> None:
         try:
@@ -279,7 +279,8 @@ class Supervisor:
         self._dispatcher.leave(handle, now)
 
     def _fail_waiting(self, key: str, failure: Failed) -> None:
-        self._fail([*self._scheduler.waiting.get(key, ())], failure)
+        for handle in [*self._scheduler.waiting.get(key, ())]:
+            self._fail([handle], with_name(failure, handle.resolved))
 
     def _fail(self, handles: Iterable[RequestHandle], failure: Failed) -> None:
         for handle in handles:

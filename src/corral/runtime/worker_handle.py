@@ -19,6 +19,7 @@ from queue import SimpleQueue
 from typing import IO
 
 import psutil
+from msgspec.structs import replace
 
 from corral.core import errors, system
 from corral.core.errors import WorkerError
@@ -377,7 +378,7 @@ class Watchdog:
 
 
 @contextmanager
-def estimating(load: LoadModel) -> Iterator[Future[Forecast]]:
+def estimating(resolved: ResolvedModel, load: LoadModel) -> Iterator[Future[Forecast]]:
     """Estimate a load in a temporary worker, which is killed on leaving the block and reads no weights.
 
     The model scheduler does not know of this worker, so no model is unloaded for it.
@@ -394,7 +395,7 @@ def estimating(load: LoadModel) -> Iterator[Future[Forecast]]:
                     WorkerError("The model's files changed while it was measured. Try again.")
                 )
             case LoadFailed(failure):
-                answer.set_exception(errors.by_name(failure.error)(failure.message))
+                answer.set_exception(errors.by_name(failure.error)(with_name(failure, resolved).message))
 
     def on_exit(how: str) -> None:
         if not answer.done():
@@ -406,6 +407,15 @@ def estimating(load: LoadModel) -> Iterator[Future[Forecast]]:
         yield answer
     finally:
         worker.process.kill()
+
+
+def with_name(refusal: Failed, resolved: ResolvedModel) -> Failed:
+    """Begin a refusal with the name that the caller used. A worker serves many names, and knows only the path."""
+    weights = resolved.spec.parts[0]
+    for path in (weights, weights.parent):  # A checkpoint goes by its folder.
+        if refusal.message.startswith(f"{path} "):
+            return replace(refusal, message=resolved.asked_as[1] + refusal.message.removeprefix(str(path)))
+    return refusal
 
 
 def _cause_of_exit(stderr: str, status: int) -> str:
