@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests import tiny
 from tests.processes import eventually
 from tests.serving import CORRAL, serving
 
@@ -91,10 +92,13 @@ def test_ps_says_when_no_server_answers():
     assert result.stderr.startswith("corral: No server answers on 127.0.0.1 port")
 
 
-def test_the_page_lists_the_model_that_has_a_name_which_two_claim(dense, tmp_path):
+def test_the_page_lists_the_model_that_has_a_name_which_two_claim_and_who_has_adapters(dense, tmp_path):
+    adapter = tiny.write_lora(tmp_path / ".adapter.gguf")
+    (tmp_path / "tuned.yaml").write_text(f"{{name: tuned, model: {dense}, lora: [{adapter}]}}")
     for file in ("a.yaml", "b.yaml"):
         (tmp_path / file).write_text(f"{{name: poet, model: {dense}}}")
     with serving("--models-dir", tmp_path) as server:
-        (poet,) = server.http.get("/corral/catalog").json()["models"]
-    assert (poet["name"], poet["problem"]) == ("poet", None)
+        models = server.http.get("/corral/catalog").json()["models"]
+    listed = [(model["name"], model["problem"], model["has_adapters"]) for model in models]
+    assert listed == [("poet", None, False), ("tuned", None, True)]
     assert any("No model is loaded" in line for line in server.log)

@@ -55,6 +55,8 @@ def test_a_model_is_estimated_loaded_and_unloaded(visit):
     model, dialog = row(page, "story"), open_dialog(page, "story")
     expect(field(dialog, "context")).to_have_attribute("placeholder", "96")
     expect(field(dialog, "threads")).to_have_attribute("placeholder", "1")
+    expect(dialog.locator("[name=lora_scale]")).to_have_count(0)
+    expect(dialog.locator("[name=rope_scaling]")).to_have_count(1)
     field(dialog, "context").fill("2,5")
     expect(dialog.locator(".estimate")).to_contain_text("Correct the marked field")
     button(dialog, "Save and load").click()
@@ -86,7 +88,7 @@ def test_a_refusal_or_a_cancel_changes_nothing_and_a_phone_can_still_reach_the_f
     expect(dialog.locator(".estimate")).to_contain_text("This does not fit")
     assert dialog.locator(".scroller").bounding_box() == pytest.approx(fields, abs=1)
     button(dialog, "Load").click()
-    expect(dialog.get_by_role("alert")).to_contain_text("memory")
+    expect(dialog.get_by_role("alert")).to_contain_text(re.compile(f"^{LONG_NAME} needs .* of memory"))
     assert dialog.locator(".scroller").bounding_box()["height"] > 250
     for control in (field(dialog, "context"), button(dialog, "Load"), button(dialog, "Cancel")):
         expect(control).to_be_in_viewport(ratio=1)

@@ -48,6 +48,7 @@ def _entry(serving: Serving, model: ModelFile | ModelInfo, info: ModelInfo | Non
         "name": model.name,
         **facts,
         "vision": _sees(serving, model),
+        "has_adapters": bool(_setting(serving, model, "lora")),
         "removable": isinstance(model, ModelInfo) and model.stored,
         "settings": only_open(model.settings),
         "defaults": jsonable_encoder(model.defaults),
@@ -58,5 +59,9 @@ def _sees(serving: Serving, model: ModelFile | ModelInfo) -> bool:
     """Tell whether a model takes images. Until it is loaded, that is whether it has a projector."""
     if facts := serving.loaded_facts(model.name):
         return facts.sees
-    projector = model.settings.get("mmproj", serving.engine.resolver.shared_settings.get("mmproj"))
-    return bool(projector) and model.kind in ("chat", "completion")
+    return bool(_setting(serving, model, "mmproj")) and model.kind in ("chat", "completion")
+
+
+def _setting(serving: Serving, model: ModelFile | ModelInfo, name: str) -> object:
+    """Return a setting that no client can give: the saved one, or else the model's own, or else the server's."""
+    return {**serving.engine.resolver.shared_settings, **model.settings, **model.saved}.get(name)

@@ -38,11 +38,13 @@ export async function openLoadDialog(model, onLoaded) {
 
   function drawFields() {
     const isOpen = ({ fields }, index) => index === 0 || fields.some((field) => field.name in settings);
+    const isOffered = (field) => field.name !== "lora_scale" || model.has_adapters || field.name in settings;
+    const offered = catalog.forms.settings
+      .map(({ title, fields }) => ({ title, fields: fields.filter(isOffered) }))
+      .filter(({ fields }) => fields.length);
     fill(
       groups,
-      catalog.forms.settings.map((group, index) =>
-        fieldGroup(group, settings, present.defaults, isOpen(group, index)),
-      ),
+      offered.map((group, index) => fieldGroup(group, settings, present.defaults, isOpen(group, index))),
     );
     onChange();
   }
