@@ -132,6 +132,19 @@ def test_a_long_story_goes_on_and_fades_what_the_model_no_longer_sees(visit, sit
     expect(page.locator("mark")).to_have_text(faded[1:])
 
 
+def test_what_is_written_over_the_faded_text_is_not_faded(visit):
+    page = visit()
+    story = start_story(page, "#" * 600 + "Good")
+    field(page, "Model").select_option("short")
+    button(page, "Continue").click()
+    expect(story).to_have_value("#" * 600 + "Goodbye.")
+    story.fill("A fresh start")
+    expect(page.locator("mark")).to_have_count(0)
+    expect(page.locator(".boundary")).to_be_hidden()
+    story.press("Control+z")
+    expect(page.locator("mark")).to_have_count(1)
+
+
 def test_a_storys_box_is_exactly_as_tall_as_its_text(visit):
     page = visit(viewport={"width": 1000, "height": 300})
     story = start_story(page, "\n".join(["", "word " * 90, "", "w" * 300, " " * 300, "\tend", ""]))

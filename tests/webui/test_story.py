@@ -113,3 +113,28 @@ def test_a_passage_shows_as_it_comes_and_can_be_edited_once_it_is_stopped(visit)
     expect(story).to_be_editable()
     page.keyboard.type("!")
     expect(story).to_have_value("Let me see.!")
+
+
+def test_the_first_step_can_be_undone_too(visit):
+    page = visit()
+    story = start_story(page, "Pasted by mistake")
+    story.press("Control+z")
+    page.reload()
+    expect(story).to_have_value("")
+    expect(button(page, "Undo")).to_be_disabled()
+    button(page, "Redo").click()
+    expect(story).to_have_value("Pasted by mistake")
+    button(page, "Undo").click()
+    story.fill("Another start")
+    button(page, "Earlier version").click()
+    expect(story).to_have_value("Pasted by mistake")
+
+
+def test_a_paste_is_undone_apart_from_the_keys_around_it(visit):
+    page = visit()
+    story = start_story(page, "A")
+    page.keyboard.insert_text(" pasted text")
+    page.keyboard.type("!")
+    for earlier in ("A pasted text", "A"):
+        story.press("Control+z")
+        expect(story).to_have_value(earlier)

@@ -6,14 +6,15 @@ import { button, fill, h, ignoreDoubleClick, problem } from "../dom.js";
 import { count } from "../format.js";
 import { generate } from "./generate.js";
 import { withRemedies } from "./remedies.js";
-import { advancing, difference, stepsOf, textAfter, textOf, unseenSpan } from "./store/story.js";
+import { advancing, stepsOf, textAfter, textOf, unseenSpan } from "./store/story.js";
+import { Typing } from "./store/typing.js";
 import { ROOT, childrenOf, choosing, newNode, pathOf, storing } from "./store/versions.js";
 import { storyEditor } from "./story-editor.js";
 import { versionStepper } from "./version-stepper.js";
 
 const HINT = "Ctrl+Enter continues the text.";
-const TYPING_PAUSE_MILLISECONDS = 2000;
 const TOO_FEW_CHARACTERS = 100;
+const NOTHING_ADDED = "The model added nothing: it takes the text as finished.";
 const MEMORY_TOO_LONG =
   "The memory leaves almost no room for the story, and may be cut itself. Shorten it under Settings.";
 
@@ -21,16 +22,15 @@ const MEMORY_TOO_LONG =
 export function storyView(story, requestFields) {
   const editor = storyEditor();
   const [status, notices, boundary] = [h("span", { role: "status" }), h("div.notices"), h("p.boundary")];
-  const stepper = versionStepper((version) => running || moveTo(version));
-  const [undoButton, redoButton] = [button("Undo", () => step(-1)), button("Redo", () => step(1))];
+  const stepper = versionStepper(choose);
+  const [undoButton, redoButton] = [button("Undo", undo), button("Redo", redo)];
   const retryButton = button("Retry", () => write(stepsOf(story).slice(0, -1)));
   const goButton = button("Continue", () => (running ? stop() : write(stepsOf(story))), "primary");
   const buttons = h("div.line", undoButton, redoButton, retryButton, goButton);
   for (const one of [retryButton, goButton]) ignoreDoubleClick(one);
   const footer = h("footer", status, stepper.element, buttons);
   const element = h("div.story", { onkeydown }, editor.element, boundary, notices, footer);
-  /** The step that this tab's typing goes into: its `id`, the time of the last key, and whether that `isComposing`. */
-  let typing;
+  const typing = new Typing(story);
   let running, failure, shownNotices;
 
   /** Asks for a passage after `steps`. The story changes only once the model has written something. */
@@ -45,7 +45,10 @@ export function storyView(story, requestFields) {
     });
     let unseen;
     const keep = ({ text, dropped, summary, warning, error }) => {
-      if (!text) return void (failure = error ?? "The model added nothing: it takes the text as finished.");
+      if (!text) {
+        failure = error ?? NOTHING_ADDED;
+        return;
+      }
       unseen ??= dropped?.characters.map((index) => lengthOfFirst(index, prompt));
       const seesTooLittle = unseen && prompt.length - (unseen[1] - unseen[0]) < TOO_FEW_CHARACTERS;
       if (fields.memory && seesTooLittle) warning = MEMORY_TOO_LONG;
@@ -67,30 +70,30 @@ export function storyView(story, requestFields) {
     running?.abort();
   }
 
-  function step(offset) {
-    const target = pathOf(story)[stepsOf(story).length - 1 + offset];
-    if (target && !running) moveTo(target);
+  function undo() {
+    const head = stepsOf(story).at(-1);
+    if (head) move({ head: head.parent });
   }
 
-  function moveTo(node) {
-    [typing, failure] = [];
-    story.set({ ...choosing(node), head: node.id });
+  function redo() {
+    const next = pathOf(story)[stepsOf(story).length];
+    if (next) choose(next);
   }
 
-  /** Stores what was typed. Single keys in a row share a step, so a replaced selection can always be brought back. */
+  function choose(step) {
+    move({ ...choosing(step), head: step.id });
+  }
+
+  function move(changes) {
+    if (running) return;
+    typing.endStep();
+    failure = null;
+    story.set(changes);
+  }
+
   function keepTyping({ isComposing }) {
-    const [steps, after] = [stepsOf(story), editor.box.value];
-    const [head, change] = [steps.at(-1), difference(textOf(story), after)];
-    const isOpen = typing && head?.id === typing.id && !childrenOf(story, head.id).length;
-    const isNear = isOpen && change.start >= head.start - 1 && change.start <= head.start + head.text.length;
-    const isNextKey = isNear && change.removed <= 1 && Date.now() - typing.at < TYPING_PAUSE_MILLISECONDS;
-    // An input method replaces its word as it is composed, and Undo should not step through those spellings.
-    const goesOn = isNextKey || (isOpen && typing.isComposing);
-    const node = goesOn
-      ? { ...head, ...difference(textAfter(story, steps.slice(0, -1)), after) }
-      : newNode(head?.id ?? ROOT, { role: "user", ...change });
-    [typing, failure] = [{ id: node.id, at: Date.now(), isComposing }, null];
-    story.set(goesOn ? storing(node) : advancing(node));
+    failure = null;
+    typing.keep(editor.box.value, isComposing);
   }
 
   function draw() {
@@ -99,7 +102,7 @@ export function storyView(story, requestFields) {
     editor.draw({ text: textOf(story), unseen, isWriting: Boolean(running) });
     stepper.draw(head ? childrenOf(story, head.parent) : [], head);
     goButton.textContent = running ? "Stop" : "Continue";
-    undoButton.disabled = Boolean(running) || steps.length < 2;
+    undoButton.disabled = Boolean(running) || !head;
     redoButton.disabled = Boolean(running) || steps.length === pathOf(story).length;
     retryButton.disabled = Boolean(running) || head?.role !== "assistant";
     status.textContent = running ? "Writing…" : (head?.summary ?? HINT);
@@ -120,7 +123,8 @@ export function storyView(story, requestFields) {
     if (!(event.ctrlKey || event.metaKey) || event.altKey || event.isComposing) return;
     const key = event.key.toLowerCase();
     if (key === "enter") write(stepsOf(story));
-    else if (key === "z" || key === "y") step(key === "y" || event.shiftKey ? 1 : -1);
+    else if (key === "z" && !event.shiftKey) undo();
+    else if (key === "z" || key === "y") redo();
     else return;
     event.preventDefault();
   }
@@ -132,12 +136,13 @@ export function storyView(story, requestFields) {
   }
 
   editor.box.oninput = keepTyping;
-  editor.box.addEventListener("compositionend", () => (typing &&= { ...typing, isComposing: false }));
+  editor.box.addEventListener("compositionend", () => typing.endComposition());
   // The browser's own history, which its menus use, knows nothing of the model's passages.
   editor.box.addEventListener("beforeinput", (event) => {
     if (!event.inputType.startsWith("history")) return;
     event.preventDefault();
-    step(event.inputType === "historyUndo" ? -1 : 1);
+    if (event.inputType === "historyUndo") undo();
+    else redo();
   });
   story.addEventListener("change", draw);
   return { element, draw, enter, stop };

@@ -2,14 +2,16 @@
 //
 // The story is the path up to its `head`. Undo moves the head back, and the rest of the path is what Redo brings back.
 
-import { adding, pathOf } from "./versions.js";
+import { ROOT, adding, pathOf } from "./versions.js";
 
 /** For each story, the steps before its head and their text. Only the head changes as someone writes. */
 const settled = new WeakMap();
 
 export function stepsOf(story) {
-  const path = pathOf(story);
-  return path.slice(0, path.findIndex(({ id }) => id === story.get("head")) + 1 || path.length);
+  const [path, head] = [pathOf(story), story.get("head")];
+  if (head === ROOT) return [];
+  const index = path.findIndex(({ id }) => id === head);
+  return index < 0 ? path : path.slice(0, index + 1);
 }
 
 export const textOf = (story) => story.derived(currentText);
@@ -56,7 +58,12 @@ function longest(limit, matches) {
 /** Returns the span of today's text that the model did not see when it wrote the last passage, if there is one. */
 export function unseenSpan(steps) {
   const last = steps.findLastIndex(({ role }) => role === "assistant");
-  const moved = (position, { start, removed, text }) =>
-    position <= start ? position : Math.max(position - removed, start) + text.length;
-  return steps[last]?.unseen?.map((position) => steps.slice(last + 1).reduce(moved, position));
+  const [from, to] =
+    steps[last]?.unseen?.map((position) => steps.slice(last + 1).reduce(moved, position)) ?? [];
+  return from < to ? [from, to] : undefined;
+}
+
+/** Returns where a position is after a step. If its text was replaced, it goes before the new text. */
+function moved(position, { start, removed, text }) {
+  return position <= start + removed ? Math.min(position, start) : position - removed + text.length;
 }
