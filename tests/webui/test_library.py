@@ -41,7 +41,9 @@ def file_of(kind, *nodes):
 def test_conversations_are_renamed_and_searched(visit):
     page = visit()
     converse(page, "One", "Leave (now)")
+    set_option(page, "System prompt", "Talk like a pirate.")
     start_story(page, "A dark night")
+    set_option(page, "Memory", "Åsa keeps the lighthouse.")
     button(page, "One").hover()
     button(page, "Rename One").click()
     field(page, "Name").fill("<b>Plans</b>")
@@ -51,6 +53,8 @@ def test_conversations_are_renamed_and_searched(visit):
         ("plans", ["<b>Plans</b>"]),
         ("(NOW", ["<b>Plans</b>"]),
         ("k ni", ["A dark night"]),
+        ("pirate", ["<b>Plans</b>"]),
+        ("åsa", ["A dark night"]),
         (".*", []),
     ]:
         field(page, "Search").fill(query)

@@ -15,6 +15,7 @@ from tests.webui.actions import (
     say,
     set_option,
 )
+from tests.webui.models_site import PHONE
 
 CHAT = ["One", "Hello there.", "Leave", "Goodbye."]
 
@@ -99,3 +100,27 @@ def test_escape_closes_only_an_editor_in_which_nothing_was_changed(page):
     editor.fill("Goodbye.")
     editor.press("Escape")
     expect(editor).to_have_count(0)
+
+
+def test_a_message_that_is_edited_down_to_nothing_is_not_sent(page):
+    button(page, "Edit").first.click()
+    editor = field(page, "Edited message")
+    editor.fill(" ")
+    expect(button(page, "Save and send")).to_be_disabled()
+    editor.press("Control+Enter")
+    editor.fill("Leave")
+    editor.press("Control+Enter")
+    expect(messages(page)).to_have_text(["Leave", "Goodbye."])
+    expect(page.get_by_role("group", name="Versions")).to_have_text("2/2")
+
+
+def test_on_a_phone_the_arrows_do_not_squeeze_a_replys_caption(visit):
+    page = visit(**PHONE)
+    set_option(page, "max_tokens", "1")
+    converse(page, "One")
+    button(page, "Retry").click()
+    arrows = last_reply(page).get_by_role("group", name="Versions")
+    expect(arrows).to_have_text("2/2")
+    caption = page.get_by_text("reached its limit")
+    expect(caption).to_be_visible()
+    assert caption.bounding_box()["width"] > 300
