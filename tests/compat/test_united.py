@@ -205,3 +205,24 @@ def test_options_that_are_generated_one_by_one_stream_into_their_own_places(list
 def test_a_story_longer_than_the_context_is_truncated_with_a_warning(lister, caplog):
     assert lister.raw_generate("x" * 5000 + "1.", 1).decoded == [" Red"]
     assert [record.name for record in caplog.records] == ["united"]
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_several_options_differ_and_come_back_as_they_were_streamed(random, state, one_by_one):
+    """A random model writes stray bytes, whose text takes more tokens than were generated."""
+    options, length = ["", "", ""], 12
+
+    def stream_tokens(texts):
+        for index, text in enumerate(texts, (state.generated_tkns - 1) // length):
+            options[index] += text
+
+    vars(state).update(alt_multi_gen=one_by_one, generated_tkns=0, use_default_badwordsids=True)
+    state.actions = SimpleNamespace(stream_tokens=stream_tokens)
+    keywords = {"samplers": {"temp": 5, "top_p": 1}, "seed": 5, "do_streaming": True, "is_core": True}
+    counts = [1, 1, 1] if one_by_one else [3]
+    results = [random.raw_generate("red", length, batch_count=count, **keywords) for count in counts]
+    assert [text for result in results for text in result.decoded] == options
+    assert len(set(options)) == 3
+    assert max(len(random.tokenizer.encode(text)) for text in options) > length
+    if one_by_one:
+        assert {result.encoded.shape for result in results} == {(1, length)}

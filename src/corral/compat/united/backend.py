@@ -15,7 +15,7 @@ from corral.catalog import Step
 from corral.catalog.filenames import model_stem
 from corral.client.engine import Engine
 from corral.compat.united import form
-from corral.compat.united.tokenizer import Tokenizer
+from corral.compat.united.tokenizer import Tokenizer, padded
 from corral.config.options import Options
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Delta
@@ -102,21 +102,27 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
             raise InvalidRequestError("No model is loaded. Load one from United's menu.")
         state = utils.koboldai_vars
         state.lastctx = prompt = utils.decodenewlines(self.tokenizer.decode(prompt_tokens))
+        tokens_before = getattr(state, "generated_tkns", 0)
+        one_by_one = getattr(state, "alt_multi_gen", False) and state.inference_config.do_core
+        if one_by_one and seed is not None:  # United gives every option the same seed.
+            seed += tokens_before // max_new
         request_options = {"max_tokens": max_new, "n": batch_count, "seed": seed, "truncate": True}
         sampling = _sampling_options(gen_settings, state) | _stop_options(state, single_line)
         texts = [""] * batch_count
-        lengths, tokens_before = [0] * batch_count, getattr(state, "generated_tkns", 0)
+        sampled: list[list[int]] = [[] for _ in texts]
         for delta in self._deltas(
             self._engine, prompt, Options.from_keywords(self._options | request_options | sampling)
         ):
             texts[delta.index] += delta.text
-            lengths[delta.index] += len(delta.tokens)
-            _set_generated_tokens(tokens_before + max(1, *lengths))
+            sampled[delta.index] += delta.tokens
+            _set_generated_tokens(tokens_before + max(1, *map(len, sampled)))
             self._show(delta, batch_count)
-        if getattr(state, "alt_multi_gen", False):
+        if one_by_one:
             # United tells the options apart by this count, as though each took all its tokens.
             _set_generated_tokens(tokens_before + max_new)
-        rows = self._token_rows(texts, max_new)
+            rows = self._option_row(texts[0], sampled[0], max_new)
+        else:
+            rows = np.array(self.tokenizer(texts).input_ids)
         return modeling.GenerationResult(
             model=self,
             out_batches=rows,
@@ -146,12 +152,14 @@ class model_backend(modeling.InferenceModel):  # type: ignore[misc]
             texts = [delta.text if index == delta.index else "" for index in range(batch_count)]
             utils.koboldai_vars.actions.stream_tokens(texts)
 
-    def _token_rows(self, texts: list[str], max_new: int) -> Any:
-        """Tokenize the completions into one padded array, with a row for each."""
-        if getattr(utils.koboldai_vars, "alt_multi_gen", False):
-            # United then asks for one reply at a time, and joins them with `torch.cat`.
-            return import_module("torch").tensor(self.tokenizer(texts, max_new).input_ids)
-        return np.array(self.tokenizer(texts).input_ids)
+    def _option_row(self, text: str, sampled: list[int], width: int) -> Any:
+        """Return one option as a tensor of one row, since United joins the options with `torch.cat`."""
+        tokens = self.tokenizer.encode(text)
+        if len(tokens) > width:  # A model can spell a text in fewer tokens than its tokenizer does.
+            tokens = sampled[:width]
+            while not text.startswith(self.tokenizer.decode(tokens)):  # An end token is not part of the text.
+                tokens.pop()
+        return import_module("torch").tensor([padded(tokens, width)])
 
 
 def _set_generated_tokens(count: int) -> None:

@@ -40,14 +40,18 @@ class Tokenizer:
         ids = [int(token) for token in ([given] if isinstance(given, int) else given) if token != _PADDING]
         return self._piece(*ids) if len(ids) == 1 else self._text(ids)
 
-    def __call__(self, texts: list[str], width: int | None = None) -> SimpleNamespace:
+    def __call__(self, texts: list[str]) -> SimpleNamespace:
         """Encode `texts` as `input_ids` of equal width, since United makes an array of them.
 
         The width is at least 1, because United reads the last id of even an empty reply.
         """
         rows = [self.encode(text) for text in texts]
-        width = width or max(1, *map(len, rows))
-        return SimpleNamespace(input_ids=[(row + [_PADDING] * width)[:width] for row in rows])
+        width = max(1, *map(len, rows))
+        return SimpleNamespace(input_ids=[padded(row, width) for row in rows])
 
     def _text(self, tokens: list[int]) -> str:
         return self._detokenize(self._line_break + tokens).removeprefix("\n")
+
+
+def padded(tokens: list[int], width: int) -> list[int]:
+    return tokens + [_PADDING] * (width - len(tokens))
