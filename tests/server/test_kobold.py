@@ -6,6 +6,7 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -320,6 +321,40 @@ def test_an_abort_before_the_start_still_gives_a_whole_reply():
     reported = asyncio.run(follow())
     assert [type(event) for event in reported] == [Started, Delta, Done]
     assert KoboldWriter(GenerateRequest()).whole(reported)["results"][0]["text"] == ""
+
+
+@pytest.mark.parametrize("others_key", ["", "theirs"])
+@pytest.mark.parametrize("own_key", ["", "mine"])
+@pytest.mark.parametrize("ending", ["finished", "left"])
+def test_a_late_or_repeated_abort_without_a_key_spares_another_users_reply(
+    monkeypatch, ending, own_key, others_key
+):
+    runs, clock = AbortRegistry(), SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr("corral.server.abort.time", clock)
+
+    async def reply(*_):
+        yield Started()
+        yield Done()
+
+    async def begin(genkey):
+        await anext(events := runs.watch(genkey)(reply, Generate(["Hi"], Options())))
+        return events, runs.running[-1].abort
+
+    async def play():
+        (theirs, their_abort), (mine, _) = await begin(others_key), await begin(own_key)
+        if ending == "finished":
+            assert [type(event) async for event in mine] == [Done]
+        await mine.aclose()
+        for _ in range(2):
+            runs.abort("")
+        assert not their_abort.cancelled()
+        clock.monotonic = lambda: 106
+        assert runs.abort("") and their_abort.cancelled()
+        await theirs.aclose()
+        _next, next_abort = await begin("")  # The stream that was closed after its abort waits for no other.
+        assert runs.abort("") and next_abort.cancelled()
+
+    asyncio.run(play())
 
 
 def test_only_the_latest_replies_are_kept(http):

@@ -63,6 +63,8 @@ class Generation:
     logprobs: list[Logprob] = field(default_factory=list)
     last: Delta | None = None
     done: Done | None = None
+    ambiguous_until: float = 0
+    """Until this time, an abort without a key may be meant for another generation that ran beside this one."""
 
     def add(self, event: Event) -> None:
         if isinstance(event, Delta) and event.index == 0:
@@ -94,13 +96,15 @@ class AbortRegistry:
         """Abort the generations with this key.
 
         An abort without a key is meant for a generation that its client has just left, or else for one that runs alone.
+        A user may also press Stop twice, or just as the reply ends, so one that was not alone a moment ago is spared.
         """
         if genkey:
             meant = [one for one in self.running if one.genkey == genkey]
         elif self._abandoned_at and time.monotonic() - self._abandoned_at.pop() < _ABORT_DELAY_SECONDS:
             return True
         else:
-            meant = self.running if len(self.running) == 1 else []
+            alone = self.running if len(self.running) == 1 else []
+            meant = [one for one in alone if one.ambiguous_until <= time.monotonic()]
         for generation in meant:
             generation.abort.cancel()
         return bool(meant)
@@ -122,11 +126,13 @@ class AbortRegistry:
                 generation.add(event)
                 yield event
         except (CancelledError, GeneratorExit):
-            if not (genkey or generation.done):
+            if not (genkey or generation.done or generation.abort.cancelled()):
                 self._abandoned_at.append(time.monotonic())
             raise
         finally:
             self.running.remove(generation)
+            for other in () if generation.abort.cancelled() else self.running:
+                other.ambiguous_until = time.monotonic() + _ABORT_DELAY_SECONDS
             if generation.last:
                 self.finished.append(generation)
                 self.total += 1
