@@ -20,7 +20,9 @@ import psutil
 import pytest
 
 import corral
+from corral.batch.files import locked_output
 from corral.client.base import load_blocking
+from corral.client.bulk import together
 from corral.compat import LlamaCppInferenceEngine
 from corral.core.hang_detector import ResourceUsage
 from corral.core.requests import Tokenize
@@ -173,6 +175,57 @@ def test_after_ctrl_c_at_any_line_of_a_call_the_next_call_works(engine, dense):
             assert other.submit(engine.tokenize, dense, "a").result(30) == tokens
     assert line > 100
     assert eventually(lambda: not any(status.running for status in engine.status()))
+
+
+def _is_interrupted(call, point):
+    """Raise KeyboardInterrupt at one of the places where Python handles a signal, and return it if that was reached.
+
+    The caller keeps the error, and so its frames, as a notebook does.
+    """
+    points, error = count(), KeyboardInterrupt()
+
+    def profile(_frame, event, _):
+        if event in ("call", "c_return") and next(points) == point:
+            raise error
+
+    try:
+        sys.setprofile(profile)
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return error if next(points) > point else None
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_after_ctrl_c_while_a_batch_takes_its_lock_or_starts_its_rows_the_next_works(tmp_path):
+    def batch():
+        with locked_output(tmp_path / "out", tmp_path):
+            assert sorted(together(lambda row, _: -row, [1, 2])) == [(1, -1), (2, -2)]
+
+    with ThreadPoolExecutor(1) as other:
+        for point in count():
+            if not (_kept := _is_interrupted(batch, point)):
+                break
+            batch()
+            other.submit(batch).result(30)
+    assert point > 50
+    with locked_output(tmp_path / "out", tmp_path), ThreadPoolExecutor(1) as other:
+        assert "Another batch" in str(other.submit(batch).exception(30))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_after_ctrl_c_in_close_the_next_close_ends_the_workers(dense):
+    for point in count(step=3):
+        engine = corral.Engine(context=256, threads=1)
+        engine.load(dense)
+        [status] = engine.status()
+        error = _is_interrupted(engine.close, point)
+        engine.close()
+        assert not psutil.pid_exists(status.pid)
+        if not error:
+            break
 
 
 def test_a_request_is_answered_although_its_worker_has_just_got_sigterm(engine, folder):

@@ -12,17 +12,20 @@ import json
 import os
 import shutil
 import sqlite3
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
 from corral.core.errors import InvalidRequestError
 from corral.core.files import atomic_write, lines_of
+from corral.runtime.threads import Call
 
 # Every row's id starts with this. A new way of making ids, or a new shape of output, needs a new version in it.
 _ID_PREFIX = "batch_req_v1_"
@@ -182,18 +185,56 @@ def locked_output(path: Path, source: Path) -> Iterator[Path]:
         raise InvalidRequestError(f"{path} is not an ordinary file, which the output must be to be resumed.")
     if not path.parent.is_dir():
         raise InvalidRequestError(f"The folder {path.parent} does not exist. Make it first.")
-    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
+    # Ctrl-C can keep the last batch of this thread from releasing its lock, for as long as its traceback is kept.
+    if earlier := vars(_locks).get("last"):
+        earlier.release()
+    lock = _locks.last = _OutputLock(path)
     try:
         lock.acquire()
-    except Timeout:
-        raise InvalidRequestError(
-            f"Another batch is writing to {path}. Wait for it, or name another file."
-        ) from None
-    try:
         yield path
     finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
+
+
+class _OutputLock:
+    """The lock on one output file. A thread of its own holds it, since Ctrl-C can wedge all of filelock's locks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._outcome: SimpleQueue[Exception | None] = SimpleQueue()
+        self._releases: SimpleQueue[None] = SimpleQueue()
+        self._held = threading.Lock()
+
+    def acquire(self) -> None:
+        Call(self._hold).start()
+        error = self._outcome.get()
+        if isinstance(error, Timeout):
+            raise InvalidRequestError(
+                f"Another batch is writing to {self._path}. Wait for it, or name another file."
+            )
+        if error:
+            raise error
+
+    def release(self) -> None:
+        """Free the lock and wait for that. It is harmless at any time, and any number of times."""
+        self._releases.put(None)
+        with self._held:
+            pass
+
+    def _hold(self) -> None:
+        file = self._path.with_name(f".{self._path.name}.lock")
+        with self._held:
+            try:
+                if self._releases.empty():
+                    with FileLock(file, timeout=0):
+                        self._outcome.put(None)
+                        self._releases.get()
+                        file.unlink(missing_ok=True)
+            except Exception as error:
+                self._outcome.put(error)
+
+
+_locks = threading.local()
 
 
 @contextmanager

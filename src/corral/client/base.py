@@ -1,6 +1,7 @@
 """The part of `Engine` and `AsyncEngine` that needs no event loop: their settings, their models and their transport."""
 
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ from corral.core.stats import ModelStatus
 from corral.runtime.resolver import ModelResolver, ResolvedModel
 from corral.runtime.supervisor import Supervisor
 from corral.runtime.survey import capacity
+from corral.runtime.threads import Call
 from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle, Transport, error_of
 
 ModelName = str | os.PathLike[str]
@@ -83,6 +85,7 @@ class BaseEngine:
         )
         """The resolver of a model's name to its files and settings. It too is for the server and the cluster."""
         self._close = weakref.finalize(self, self.transport.close)
+        self._closing = threading.RLock()
         _engines.add(self)
 
     @property
@@ -113,10 +116,25 @@ class BaseEngine:
 
         Leaving a `with` block does this, and so does garbage collection.
         """
-        self._close()
+
+        def close() -> None:
+            with self._closing:  # A second call waits for one whose caller Ctrl-C has interrupted.
+                self._close()
+
+        call = Call(close)
+        try:
+            # Ctrl-C reaches only the main thread, where it would leave the workers running for good.
+            is_aside = threading.current_thread() is threading.main_thread() and call.start()
+        except RuntimeError:  # Python is exiting, or has no thread left.
+            is_aside = False
+        if is_aside:
+            call.result()
+        else:
+            close()
 
     def _after_fork(self) -> None:
         """Start afresh in the child of a fork, where this engine's threads are gone and its workers are another's."""
+        self._closing = threading.RLock()
         if isinstance(self.transport, Supervisor) and self._close.alive:
             self.transport.after_fork()
 

@@ -6,7 +6,6 @@ Only a window of rows is in flight, so memory stays flat. A row that fails has i
 import asyncio
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -20,6 +19,7 @@ from corral.client.streams import Closed
 from corral.client.tasks import Result, Task
 from corral.core.errors import CorralError, ExtractionError, InvalidRequestError
 from corral.core.events import Event
+from corral.runtime.threads import Call
 
 if TYPE_CHECKING:
     from corral.client.async_engine import AsyncEngine
@@ -47,30 +47,33 @@ def together(answer: Callable[[Row, Closed], Result], rows: Iterable[Row]) -> Ge
 
     Closing the generator cancels the `Closed` of each row in flight, and does not wait.
     """
-    threads = ThreadPoolExecutor(_ROWS_IN_FLIGHT, "corral-row")
-    in_flight: dict[Future[Result], tuple[Row, Closed]] = {}
-    finished: SimpleQueue[Future[Result]] = SimpleQueue()
+    # A thread pool takes locks on the caller's thread, and one that Ctrl-C left held would keep Python from exiting.
+    in_flight: dict[Closed, tuple[Row, Call[Result]]] = {}
+    finished: SimpleQueue[Closed] = SimpleQueue()
+
+    def work(row: Row, closed: Closed) -> Result:
+        try:
+            return answer(row, closed)
+        finally:
+            finished.put(closed)
 
     def take() -> tuple[Row, Result]:
-        future = finished.get()
-        return in_flight.pop(future)[0], future.result()
+        row, call = in_flight.pop(finished.get())
+        return row, call.result()
 
-    closed = Closed()
     try:
         for row in rows:
             closed = Closed()
-            future = threads.submit(answer, row, closed)
-            in_flight[future] = row, closed
-            future.add_done_callback(finished.put)
+            call = Call(partial(work, row, closed))
+            in_flight[closed] = row, call
+            call.start()
             if len(in_flight) == _ROWS_IN_FLIGHT:
                 yield take()
         while in_flight:
             yield take()
     finally:
-        closed.cancel()  # Ctrl-C may have come before the last row was recorded.
-        for _, closed in in_flight.values():
+        for closed in in_flight:
             closed.cancel()
-        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def answer_row(
