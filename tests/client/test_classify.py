@@ -1,6 +1,8 @@
 """`classify` gives each label its whole probability, and computes each text once."""
 
 import asyncio
+import json
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -113,3 +115,12 @@ def test_a_label_is_scored_as_the_answer_and_not_as_reasoning(engine, dense, ups
     chat = replace(chat, template=(upstream / f"{name}.jinja").read_text(encoding="utf-8"))
     text = engine.run(dense, Render(chat))[0].text
     assert "fox den" in text and text.removesuffix("fox").rstrip().endswith(before_label)
+
+
+def test_a_model_files_tools_and_constraint_reach_neither_labels_nor_an_extraction(engine, dense, tmp_path):
+    options = {"tools": [{"name": "look"}], "tool_choice": "required", "regex": "abc", "n": 2}
+    options |= {"echo": True, "reply_prefix": "So", "continue_final_message": False}
+    (file := tmp_path / "opinionated.yaml").write_text(json.dumps({"model": str(dense), **options}))
+    (scored,), (plain,) = (engine.classify(model, ["Hi"], ["red", "blue"]) for model in (file, dense))
+    assert scored.probabilities == pytest.approx(plain.probabilities, abs=0.01)
+    assert engine.extract(file, "Hi", Literal["a"], temperature=0) == "a"

@@ -53,6 +53,7 @@ FILES = {
     "cutting": {"truncate": True},
     "refusing": {"truncate": False},
     "plain": {},
+    "effortful": {"chat_template_kwargs": {"reasoning_effort": "high", "tone": "dry"}},
 }
 
 # These APIs have no place for a second reply.
@@ -114,6 +115,44 @@ def test_every_option_arrives(received, entrypoint):
     for model in CONSTRAINTS:
         expected = Options(**FILES[model] | ({"n": 1} if entrypoint in ONE_REPLY else {}))
         assert dict(received(*ROUTES[entrypoint].request("Hi"), model).options) == dict(expected)
+
+
+@pytest.mark.parametrize("entrypoint", ROUTES)
+def test_a_request_for_a_new_seed_beats_the_files_seed(received, entrypoint):
+    for given in ({"seed": -1}, {"sampler_seed": 0}):
+        assert received(*ROUTES[entrypoint].request("Hi", **given), "regex").options.seed != OPTIONS["seed"]
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "model", "fields", "name", "value"),
+    [
+        ("openai chat", "regex", {"response_format": {"type": "text"}}, "regex", None),
+        ("openai chat", "plain", {"response_format": {"type": "text"}, "regex": "a"}, "regex", "a"),
+        ("responses", "json_schema", {"text": {"format": {"type": "text"}}}, "json_schema", None),
+        ("responses", "cutting", {"truncation": "disabled"}, "truncate", False),
+        ("openai chat", "regex", {"logprobs": False}, "logprobs", None),
+        ("ollama chat", "regex", {"logprobs": False}, "logprobs", None),
+        ("kobold", "regex", {"logprobs": False}, "logprobs", None),
+        ("llama-server", "regex", {"n_probs": 0}, "logprobs", None),
+        ("openai completions", "regex", {"include_stop_str_in_output": False}, "trim_stop", True),
+        ("openai completions", "regex", {"api_type": "koboldcpp"}, "formulas", "koboldai"),
+        ("openai completions", "plain", {"api_type": "koboldcpp"}, "formulas", "koboldcpp"),
+        ("kobold", "regex", {"grammar": ""}, "regex", "a+"),
+        ("kobold", "regex", {"grammar": {}}, "regex", "a+"),
+        ("ollama chat", "regex", {"format": ""}, "regex", "a+"),
+        ("responses", "regex", {"text": {"verbosity": "medium"}}, "regex", "a+"),
+    ],
+)
+def test_what_a_request_turns_off_is_off_and_what_it_leaves_blank_is_the_files(
+    received, entrypoint, model, fields, name, value
+):
+    request = received(*ROUTES[entrypoint].request("Hi", fields=fields), model)
+    assert getattr(request.options, name) == value
+
+
+def test_a_requests_effort_beats_the_files_template_variable(received):
+    request = received(*ROUTES["openai chat"].request("Hi", reasoning_effort="low"), "effortful")
+    assert chat_options(request).chat_template_kwargs == {"tone": "dry"}
 
 
 @pytest.mark.parametrize("entrypoint", CHATS)

@@ -30,5 +30,7 @@ class _EditWriter(CompletionWriter):
 def translate(model: str, body: EditRequest) -> PreparedRequest:
     """Convert an edit to a generation with one prompt for each input."""
     inputs = [body.input] if isinstance(body.input, str) else body.input
-    request = Generate([Edit(body.instruction, text) for text in inputs], body.options())
+    request = Generate(
+        [Edit(body.instruction, text) for text in inputs], body.options(), fallback=body.fallback
+    )
     return _EditWriter(model, body).prepare(request, stream=body.stream)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from corral.chat.reasoning import ReasoningFormat, ReasoningPhase
-from corral.config.chat import Effort, ReasoningOptions
+from corral.config.chat import EFFORT_VARIABLES, Effort, ReasoningOptions
 from corral.core.errors import InvalidRequestError
 
 Variables = dict[str, Any]
@@ -22,7 +22,6 @@ _SWITCHES: list[tuple[Variables, Variables]] = [
     ({}, {"disable_reasoning": True}),
     ({}, {"thinking_budget": 0}),
 ]
-_EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength", "thinking_effort")
 _EFFORTS = [effort for effort in get_args(Effort) if effort != "none"]
 _USUAL_EFFORTS = ["low", "medium", "high"]
 _NAMES_FOR_OFF = ("none", "no_think", "off", "disabled")
@@ -127,7 +126,7 @@ def _mentions(prompt: str, word: str) -> int:
 
 
 def _effort_variables(effort: object) -> Variables:
-    return {} if effort is None else dict.fromkeys(_EFFORT_VARIABLES, effort)
+    return {} if effort is None else dict.fromkeys(EFFORT_VARIABLES, effort)
 
 
 def _history_variables(*, keep_reasoning: bool) -> Variables:

@@ -16,13 +16,16 @@ from corral.client import inputs
 from corral.client.results import Classification, Reply
 from corral.config.base import explain
 from corral.config.chat import ChatOptions
-from corral.config.options import Options
+from corral.config.options import OFF, Options
 from corral.core.errors import ExtractionError, InvalidRequestError
 from corral.core.events import Event
 from corral.core.requests import Chat, Generate
 from corral.engine.structured_output.schemas import subschemas
 
 Result = TypeVar("Result")
+
+# A task that reads a reply itself must not get a model file's tools, further replies, or text before the answer.
+_BARE_ANSWER = {"n": 1, "echo": False, "reply_prefix": "", "tools": ()}
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def under_schema(schema: dict[str, Any], keywords: Mapping[str, Any]) -> Task[Re
     """Make the task of replying with JSON that obeys a schema. The model is shown the schema's descriptions."""
     if refused := inputs.NOT_FOR_EXTRACT & keywords.keys():
         raise InvalidRequestError(f"extract gives one instance of its class, so it takes no {min(refused)}.")
-    return chat({**keywords, "json_schema": schema}, _descriptions(schema))
+    return chat({**_BARE_ANSWER, **keywords, "json_schema": schema}, _descriptions(schema))
 
 
 def _descriptions(schema: dict[str, Any]) -> str:
@@ -105,13 +108,18 @@ def classify(labels: Iterable[str], instruction: str | None) -> Task[Classificat
         raise InvalidRequestError(f"The label {twice[0]!r} is given twice.")
     opening = inputs.checked(instruction, str | None, "instruction must be text") or "Classify the text."
     system = {"role": "system", "content": f"{opening}\nAnswer with one of these labels: {', '.join(names)}"}
-    options, without_reasoning = Options(max_tokens=0), ChatOptions(reasoning_effort="none")
+    scoring = {
+        "max_tokens": 0,
+        "json_schema": OFF,
+        "reasoning_effort": "none",
+        "continue_final_message": True,
+    }
+    options = Options.from_keywords(_BARE_ANSWER | scoring, ChatOptions)
+    chat_options = ChatOptions.from_keywords(_BARE_ANSWER | scoring, Options)
 
     def request(text: str) -> Generate:
         question = [system, {"role": "user", "content": inputs.checked(text, str, "A text must be a string")}]
         answered = ([*question, {"role": "assistant", "content": name}] for name in names)
-        return Generate(
-            [Chat(messages, without_reasoning) for messages in answered], options, score_endings=True
-        )
+        return Generate([Chat(messages, chat_options) for messages in answered], options, score_endings=True)
 
     return Task(request, partial(Classification.collect, labels=names))

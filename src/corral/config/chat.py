@@ -12,6 +12,8 @@ from corral.config.base import ConfigModel
 from corral.config.values import Accepts
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength", "thinking_effort")
+"""The names under which chat templates take an effort."""
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
 _RARER_SCHEMA_KEYS = (
     "schema",
@@ -210,6 +212,8 @@ class ChatOptions(ReasoningOptions):
         Template variables add up. If these options turn reasoning on, no default turns it off again.
         """
         under, variables = defaults.given(ChatOptions), defaults.chat_template_kwargs
+        if self.reasoning_effort:
+            variables = {name: value for name, value in variables.items() if name not in EFFORT_VARIABLES}
         if self.wants_reasoning:
             variables = {name: value for name, value in variables.items() if name not in _REASONING_SWITCHES}
             under["reasoning_effort"] = (

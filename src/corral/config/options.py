@@ -20,6 +20,9 @@ from corral.core import regex
 
 FORBIDDING_BIAS = -1e30
 """The `logit_bias` that forbids a token. It is finite because JSON has no infinity."""
+OFF = object()
+"""The keyword's value that turns one of `_SWITCHABLE` off. Unlike None, it also overrides a model's default."""
+_SWITCHABLE = ("seed", "logprobs", "json_schema")
 # The length limit of a banned string or a DRY breaker. Each is compared with the reply after every token.
 _MAX_TEXT_CHARACTERS = 1000
 _CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
@@ -289,7 +292,7 @@ class SamplingOptions(ConfigModel):
     seed: Annotated[int | None, absent_if(-1)] = Field(
         default=None, validation_alias=AliasChoices("seed", "sampler_seed")
     )
-    """The random seed, which makes sampling repeatable. If it is absent or -1, each request gets a new seed."""
+    """The random seed, which makes sampling repeatable. With -1, or by default, each request gets a new seed."""
 
     temperature: float = Field(default=0.8, ge=0)
     """Divides the logits before a token is drawn. 0 is greedy decoding, which always picks the likeliest token."""
@@ -475,7 +478,7 @@ class Options(TruncationOptions, PenaltyOptions, SamplingOptions, OutputOptions)
             return values
         values = dict(values)
         if isinstance(seed := values.get("sampler_seed"), int) and seed <= 0:
-            del values["sampler_seed"]  # Under this name, 0 too asks for a new one.
+            values["sampler_seed"] = -1  # Under this name, 0 too asks for a new one.
         for name in {_names_by_spelling()[key] for key in values.keys() & _names_by_spelling().keys()}:
             spellings = Options.spellings()[name]
             sent = {one: values.pop(one) for one in spellings if values.get(one) is not None}
@@ -483,6 +486,11 @@ class Options(TruncationOptions, PenaltyOptions, SamplingOptions, OutputOptions)
                 chosen = _chosen_spelling(name, sent)
                 values[chosen] = sent[chosen]
         return values
+
+    @field_validator(*_SWITCHABLE, mode="before")
+    @classmethod
+    def _off_is_none(cls, value: Any) -> Any:
+        return None if value is OFF else value
 
     @field_validator("prediction", mode="before")
     @classmethod
@@ -512,15 +520,20 @@ class Options(TruncationOptions, PenaltyOptions, SamplingOptions, OutputOptions)
                 bias[token] += value
         return self.model_copy(update={"logit_bias": dict(bias)}) if self.logit_bias else self
 
+    def keywords(self) -> dict[str, Any]:
+        """Return the keywords that set the same options again, with `OFF` for each that was turned off."""
+        given = self.given(Options)
+        return given | {name: OFF for name in _SWITCHABLE if name in given and given[name] is None}
+
     def over(self, defaults: "Options") -> "Options":
         """Return these options, with a model's `defaults` for those that are not set here.
 
-        Stop strings add up. A constraint here replaces any constraint in the defaults.
+        Stop strings add up. A constraint here, or a request for free text, replaces any constraint in the defaults.
         """
-        under, own = defaults.given(Options), self.given(Options)
+        under, own = defaults.given(Options), self.keywords()
         if not under:
             return self
-        if self._constraints():
+        if self._constraints() or "json_schema" in own:
             under = {name: value for name, value in under.items() if name not in _CONSTRAINTS}
         elif not self.grammar:
             own.pop("grammar", None)

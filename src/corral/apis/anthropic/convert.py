@@ -35,8 +35,7 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 def translate(model: str, body: MessagesRequest) -> PreparedRequest:
     """Convert a request for a message."""
     output_format = body.output_config.format or body.output_format
-    schema = output_format.schema_ if output_format else None
-    options = body.options_with_schema("output_config.format", schema) | _chat_options(body)
+    options = body.options_with_schema("output_config.format", output_format) | _chat_options(body)
     writer = MessageWriter(model, body, _warnings(body))
     return writer.prepare(inputs.chat(_conversation(body), options, _DEFAULTS), stream=body.stream)
 

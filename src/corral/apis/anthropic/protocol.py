@@ -250,7 +250,7 @@ class Format(ConfigModel):
     """The JSON schema that the reply must match."""
 
     type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
+    enforced_schema: dict[str, Any] = Field(alias="schema")
 
 
 class OutputConfig(EffortConfig):

@@ -3,14 +3,14 @@
 A field that Corral knows is either honoured or refused by name. An unknown field is ignored.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from corral.apis.common.reasoning import ReasoningFields
 from corral.config.base import ConfigModel
-from corral.config.options import Options
+from corral.config.options import OFF, Options
 from corral.core.errors import InvalidRequestError
 from corral.core.units import Duration
 
@@ -32,6 +32,14 @@ _LLAMA_SERVER_UNSUPPORTED: Unsupported = {
     "min_keep": (0, 1),
     "reasoning_format": ("auto", "deepseek", "parsed"),
 }
+
+
+class OutputFormat(Protocol):
+    """The object in which an API asks for structured output."""
+
+    @property
+    def enforced_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that the reply must match, or None for free text."""
 
 
 class ApiRequest(ConfigModel):
@@ -72,8 +80,8 @@ class GenerationRequest(ApiRequest, Options):
     def _convert_include_stop_str(cls, body: Any) -> Any:
         """Read vLLM's `include_stop_str_in_output` as the opposite of `trim_stop`."""
         match body:
-            case {"include_stop_str_in_output": True} if body.get("trim_stop") is None:
-                return body | {"trim_stop": False}
+            case {"include_stop_str_in_output": bool(included)} if body.get("trim_stop") is None:
+                return body | {"trim_stop": not included}
         return body
 
     @model_validator(mode="before")
@@ -97,13 +105,15 @@ class GenerationRequest(ApiRequest, Options):
             raise ValueError(f"structured_outputs and {twice[0]} cannot be enforced together; give one.")
         return body | options
 
-    def options_with_schema(self, field: str, schema: dict[str, Any] | None) -> dict[str, Any]:
-        """Return the options that the request sets, plus the JSON schema that its API carries in `field`."""
-        if schema is None:
-            return self.given(Options)
+    def options_with_schema(self, field: str, output_format: OutputFormat | None) -> dict[str, Any]:
+        """Return the options that the request sets, plus the schema of the format that its API carries in `field`."""
+        if output_format is None:
+            return self.keywords()
+        if (schema := output_format.enforced_schema) is None:
+            return {"json_schema": OFF} | self.keywords()
         if self.json_schema is not None:
             raise InvalidRequestError(f"{field} and json_schema cannot be enforced together; give one.")
-        return self.given(Options) | {"json_schema": schema}
+        return self.keywords() | {"json_schema": schema}
 
 
 class PoolingRequest(ApiRequest):
@@ -151,8 +161,16 @@ class BlocksRequest(GenerationRequest, ReasoningFields):
             raise ValueError("more than one reply is not supported here; use /v1/chat/completions")
         return n
 
-    def options_with_schema(self, field: str, schema: dict[str, Any] | None) -> dict[str, Any]:
-        return super().options_with_schema(field, schema) | {"n": 1}  # A model file may ask for more.
+    def options_with_schema(self, field: str, output_format: OutputFormat | None) -> dict[str, Any]:
+        # A model file may ask for more replies.
+        return super().options_with_schema(field, output_format) | {"n": 1}
+
+
+def logprobs_keyword(body: Any) -> object:
+    """Return the `logprobs` option for a body that has a switch `logprobs` and a count `top_logprobs`."""
+    if body.logprobs or body.top_logprobs:
+        return body.top_logprobs
+    return OFF if "logprobs" in body.model_fields_set else None
 
 
 def wrap_text_part(given: Any) -> Any:

@@ -14,7 +14,7 @@ from corral.apis.kobold.stream import KoboldWriter
 from corral.client import inputs
 from corral.client.results import collect_text, collect_tokens
 from corral.config.chat import ChatOptions
-from corral.config.options import KOBOLD_ORDER, Options
+from corral.config.options import KOBOLD_ORDER, OFF, Options
 from corral.core.errors import InvalidRequestError
 from corral.core.events import Event
 from corral.core.model_info import ModelFacts
@@ -42,13 +42,12 @@ _DEFAULTS = Options.from_keywords(
 _PLACEHOLDER = re.compile(r"\{\{\[(SYSTEM|INPUT|OUTPUT)(_END)?\]\}\}")
 
 _TURN_TEXT, _SYSTEM_TEXT = "Quokka7", "Wombat3"
-# Some templates turn reasoning on in the system turn, and its thoughts would then land in a story.
-_NO_REASONING = ChatOptions(reasoning_effort="none")
+# Some templates turn reasoning on in the system turn, and its thoughts would then land in a story. So would the
+# tools of a model file.
+_PLAIN = ChatOptions(reasoning_effort="none", tools=())
 _PROBES = (
-    Chat([{"role": role, "content": _TURN_TEXT} for role in ("user", "assistant", "user")], _NO_REASONING),
-    Chat(
-        [{"role": "system", "content": _SYSTEM_TEXT}, {"role": "user", "content": _TURN_TEXT}], _NO_REASONING
-    ),
+    Chat([{"role": role, "content": _TURN_TEXT} for role in ("user", "assistant", "user")], _PLAIN),
+    Chat([{"role": "system", "content": _SYSTEM_TEXT}, {"role": "user", "content": _TURN_TEXT}], _PLAIN),
 )
 """Chats that reveal a template's turn markers. Some templates move the system message, so it is probed apart."""
 
@@ -89,14 +88,16 @@ def translate(model: str, body: GenerateRequest, *, stream: bool) -> PreparedReq
     """Convert a request to generate. In this API the route, not the body, decides whether to stream."""
     if stream and body.n > 1:
         raise InvalidRequestError("A stream holds one reply. Send n to /api/v1/generate.")
-    options = body.given(Options) | ({"n": 1} if stream else {})
+    options = body.keywords() | ({"n": 1} if stream else {})
+    seed = 1 + secrets.randbelow(2**31 - 1)  # It is drawn here, so that /api/extra/perf can report it.
+    if options.get("seed") is OFF:
+        options["seed"] = seed
     if body.singleline:
         options["stop"] = (*body.stop, "\n")
     request = Generate(
         [MultimodalPrompt([*_image_parts(body), body.prompt])],
         Options.from_keywords(options),
-        # The seed is drawn here, so that /api/extra/perf can report it.
-        fallback=_DEFAULTS.model_copy(update={"seed": 1 + secrets.randbelow(2**31 - 1)}),
+        fallback=_DEFAULTS.model_copy(update={"seed": seed}),
         return_token_ids=True,
     )
     return KoboldWriter(body).prepare(request, stream=stream)

@@ -9,7 +9,7 @@ from corral.apis.common.protocol import ApiRequest, GenerationRequest, LenientOp
 from corral.apis.openai import protocol as openai
 from corral.catalog import ModelFile
 from corral.config.base import ConfigModel
-from corral.config.options import Options
+from corral.config.options import OFF, Options
 
 _RANDOM_SEED = 0xFFFFFFFF
 """The seed by which llama-server's clients ask for a random one."""
@@ -69,9 +69,11 @@ class NativeRequest(GenerationRequest, LenientOptions):
     @property
     def options(self) -> Options:
         """Corral's options, from the request's fields."""
-        options = self.given(Options) | {"logprobs": self.logprobs or None}
+        options = self.keywords()
+        if self.logprobs == 0:
+            options["logprobs"] = OFF
         if self.seed == _RANDOM_SEED:
-            del options["seed"]
+            options["seed"] = OFF
         return Options.from_keywords(options)
 
     @property

@@ -6,7 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from corral.apis.common.encoding import Json
-from corral.apis.common.protocol import ApiRequest, LenientOptions, PoolingRequest, Unsupported
+from corral.apis.common.protocol import (
+    ApiRequest,
+    LenientOptions,
+    PoolingRequest,
+    Unsupported,
+    logprobs_keyword,
+)
 from corral.config.base import ConfigModel
 from corral.config.chat import Effort
 from corral.config.options import Options
@@ -116,10 +122,10 @@ class ReplyRequest(ModelRequest):
     @property
     def all_options(self) -> Options:
         """Corral's options, from both `options` and the top-level fields."""
-        logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        logprobs = logprobs_keyword(self)
         own = {"n": 1, "json_schema": self.format, "logprobs": logprobs, "truncate": self.truncate}
         given = {name: value for name, value in own.items() if value is not None}
-        return Options.from_keywords(self.options.given(Options) | given)
+        return Options.from_keywords(self.options.keywords() | given)
 
     @property
     def reasoning_options(self) -> Json:

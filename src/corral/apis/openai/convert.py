@@ -5,6 +5,8 @@ import struct
 from collections.abc import Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from corral.apis.common.encoding import Json
 from corral.apis.common.protocol import ApiRequest
 from corral.apis.common.stream import PreparedRequest, warned
@@ -37,9 +39,12 @@ def translate(model: str, body: ApiRequest) -> PreparedRequest:
             rerank = inputs.rerank(body.query, body.texts, body.given_truncate, body.max_tokens_per_doc)
             return PreparedRequest(rerank, partial(_rerank_reply, model, body))
         case ChatCompletionRequest():
-            return ChatWriter(model, body).prepare(Generate([body.chat], body.options()), stream=body.stream)
+            chat = Generate([body.chat], body.options(), fallback=body.fallback)
+            return ChatWriter(model, body).prepare(chat, stream=body.stream)
         case CompletionRequest():
-            complete = inputs.complete(body.prompt, body.options(), body.suffix)
+            complete = replace(
+                inputs.complete(body.prompt, body.options(), body.suffix), fallback=body.fallback
+            )
             return CompletionWriter(model, body).prepare(complete, stream=body.stream)
     raise TypeError(body)
 

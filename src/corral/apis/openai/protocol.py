@@ -10,6 +10,7 @@ from corral.apis.common.protocol import (
     GenkeyRequest,
     PoolingRequest,
     Unsupported,
+    logprobs_keyword,
 )
 from corral.apis.common.reasoning import ReasoningFields
 from corral.client.inputs import conversation
@@ -85,11 +86,14 @@ class ChoicesRequest(GenerationRequest, GenkeyRequest):
 
     def options(self, **overrides: Any) -> Options:
         """Build Corral's options from the request's fields."""
-        schema = self.response_format.enforced_schema if self.response_format else None
-        formulas = {"formulas": "koboldcpp"} if self.api_type == "koboldcpp" else {}
         return Options.from_keywords(
-            formulas | self.options_with_schema("response_format", schema) | overrides
+            self.options_with_schema("response_format", self.response_format) | overrides
         )
+
+    @property
+    def fallback(self) -> Options | None:
+        """The defaults that `api_type` stands for, which a model file overrides."""
+        return Options(formulas="koboldcpp") if self.api_type == "koboldcpp" else None
 
 
 class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
@@ -121,8 +125,7 @@ class ChatCompletionRequest(ChoicesRequest, ReasoningFields, ChatOptions):
         return self
 
     def options(self, **overrides: Any) -> Options:
-        wanted = self.logprobs or self.top_logprobs
-        return super().options(logprobs=self.top_logprobs if wanted else None, **overrides)
+        return super().options(logprobs=logprobs_keyword(self), **overrides)
 
     @property
     def chat(self) -> Chat:

@@ -37,12 +37,15 @@ def translate(model: str, body: ResponsesRequest, stored: TenantStore) -> Prepar
     """Convert a request for a response. `stored` holds the caller's earlier responses, and will store this one."""
     items = _resolve_items(body, stored)
     tools = _tool_set(body, items)
-    options = body.options_with_schema("text.format", body.text.format.enforced_schema)
+    output_format = body.text.format if "format" in body.text.model_fields_set else None
+    options = body.options_with_schema("text.format", output_format)
     options |= _chat_options(body, tools)
     if body.max_output_tokens is not None:
         options["max_tokens"] = body.max_output_tokens
     if body.truncation == "auto":
         options["truncate"] = True
+    elif "truncation" in body.model_fields_set:
+        options.setdefault("truncate", False)
     store = partial(stored.keep, history=_ITEMS.dump_python(items)) if body.store else None
     writer = ResponsesWriter(model, body, tools, store)
     return writer.prepare(inputs.chat(_messages(body, items), options, _DEFAULTS), stream=body.stream)
