@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import dataclass, field
@@ -47,6 +47,17 @@ class _Relay:
     aborting: asyncio.Task[None] | None = None
     is_on_replica: bool = False
     """Whether the replica of the current attempt has sent an event, and so knows the request."""
+    has_caller: bool = True
+
+    def deliver(self, events: list[Event]) -> None:
+        """Pass events to the caller. Once that has left, only the request's context hears what it used."""
+        self.handle.over |= isinstance(events[-1], Done | Failed)
+        (self.handle.deliver if self.has_caller else self.handle.observe)(events)
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Call a function on the relay's event loop, from any thread."""
+        with suppress(RuntimeError):  # The loop has closed.
+            self.task.get_loop().call_soon_threadsafe(function)
 
 
 class RayTransport:
@@ -82,17 +93,17 @@ class RayTransport:
 
     def cancel(self, handle: RequestHandle) -> None:
         if relay := self._relays.get(handle):
-            with suppress(RuntimeError):  # The loop has closed.
-                relay.task.get_loop().call_soon_threadsafe(relay.task.cancel)
+            relay.has_caller = False
+            relay.call_soon(partial(self.abort, handle))
 
     def abort(self, handle: RequestHandle) -> None:
-        if not (relay := self._relays.get(handle)) or relay.task.done():
+        if handle.over or not (relay := self._relays.get(handle)) or relay.task.done() or relay.aborting:
             return
         if relay.is_on_replica:
             relay.aborting = asyncio.create_task(self._abort_on_replica(relay))
         else:
             relay.task.cancel()
-            handle.deliver([Done(cancelled=True)])
+            relay.deliver([Done(cancelled=True)])
 
     def is_loaded(self, resolved: ResolvedModel) -> bool:
         return self._stats is not None
@@ -117,14 +128,13 @@ class RayTransport:
         return [self._collecting] if self._collecting else []
 
     def close(self) -> None:
-        for handle in list(self._relays):
-            handle.deliver([_failure(_CLOSED)])
-            self.cancel(handle)
+        for relay in list(self._relays.values()):
+            relay.deliver([_failure(_CLOSED)])
+            relay.call_soon(relay.task.cancel)
 
     async def _relay(self, relay: _Relay) -> None:
         """Deliver a request's events, from a second replica if the first dies before it has given any output."""
-        handle = relay.handle
-        may_retry, has_started = handle.context.may_retry, False
+        may_retry, has_started = relay.handle.context.may_retry, False
         while True:
             has_output = relay.is_on_replica = False
             async with aclosing(self._attempt(relay)) as batches:
@@ -134,19 +144,19 @@ class RayTransport:
                     has_output |= any(not isinstance(event, Started) for event in events)
                     if news := [one for one in events if not (has_started and isinstance(one, Started))]:
                         has_started = True
-                        handle.deliver(news)
+                        relay.deliver(news)
             if not isinstance(death, Failed):
                 return
             log.warning("A replica failed while it held a request: %s", death.message)
             if relay.aborting:
-                handle.deliver([Done(cancelled=True)])
+                relay.deliver([Done(cancelled=True)])
                 return
             if has_output:
                 kind = RetryableError if may_retry else WorkerError
-                handle.deliver([Failed.of(kind(f"{_CUT_OFF} {death.message}"))])
+                relay.deliver([Failed.of(kind(f"{_CUT_OFF} {death.message}"))])
                 return
             if not may_retry:
-                handle.deliver([death])
+                relay.deliver([death])
                 return
             may_retry = False
 
@@ -165,10 +175,10 @@ class RayTransport:
             raise
 
     def _end(self, handle: RequestHandle, task: asyncio.Task[None]) -> None:
-        del self._relays[handle]
+        relay = self._relays.pop(handle)
         if not task.cancelled() and (error := task.exception()):
             log.error("A request could not be passed on.", exc_info=error)
-            handle.deliver([_failure(f"The request could not be passed on ({type(error).__name__}).")])
+            relay.deliver([_failure(f"The request could not be passed on ({type(error).__name__}).")])
 
     async def _abort_on_replica(self, relay: _Relay) -> None:
         """Have the request's worker end it. Ray Serve cannot address one replica, so all are asked."""
@@ -177,7 +187,7 @@ class RayTransport:
         # A broadcast misses a replica that is draining. The request then ends without its usage.
         if not (await asyncio.wait([relay.task], timeout=_BROADCAST_SECONDS))[0]:
             relay.task.cancel()
-            relay.handle.deliver([Done(cancelled=True)])
+            relay.deliver([Done(cancelled=True)])
 
     async def _collect_reports(self) -> None:
         assert self._stats

@@ -55,7 +55,7 @@ class RequestContext:
     on_events: Deliver | None = None
     """Sees each batch of events when it arrives, which may be long before the caller reads it.
 
-    A local worker's last batch comes here even after the caller has left.
+    A worker's last batch comes here even after the caller has left.
     """
 
 
