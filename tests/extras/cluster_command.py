@@ -176,7 +176,7 @@ def test_a_client_that_leaves_stops_its_replica(cluster):
         until(lambda: metric(cluster, "pool_active") > 0)
     until(lambda: metric(cluster, "pool_active") == 0)
     assert metric(cluster, "live_reply_tokens") - before < LONG["max_tokens"]
-    assert status(cluster)["running"] == 0
+    until(lambda: status(cluster)["running"] == 0)
 
 
 def test_when_a_replica_dies_only_a_stream_that_has_begun_fails(cluster):

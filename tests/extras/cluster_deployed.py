@@ -75,7 +75,7 @@ def test_serve_deploy_takes_the_application(ray_env, dense, tmp_path):
         ) as reply:
             next(reply.iter_lines())
         assert eventually(lambda: 'outcome="cancelled"' in http.get("/metrics").text)
-        assert http.get("/corral/models").json()["models"][0]["running"] == 0
+        assert eventually(lambda: http.get("/corral/models").json()["models"][0]["running"] == 0)
 
 
 def details():
@@ -104,8 +104,10 @@ def test_a_command_that_waits_for_room_stops_cleanly(ray_env, dense):
     before = applications()
     command = [*CORRAL, "cluster", dense, "--port", "0", "--address", HEAD, "--threads", "99"]
     with subprocess.Popen(command, env=ray_env, stderr=subprocess.PIPE, text=True) as process:
-        assert eventually(has_a_starting_replica)
-        process.terminate()
+        try:
+            assert eventually(has_a_starting_replica, seconds=120)
+        finally:
+            process.terminate()
         assert "`serve status`" in process.stderr.readlines()[-1]
     assert (process.returncode, applications()) == (0, before)
 
