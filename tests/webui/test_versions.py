@@ -124,3 +124,4 @@ def test_on_a_phone_the_arrows_do_not_squeeze_a_replys_caption(visit):
     caption = page.get_by_text("reached its limit")
     expect(caption).to_be_visible()
     assert caption.bounding_box()["width"] > 300
+    assert arrows.bounding_box()["x"] == last_reply(page).bounding_box()["x"]
