@@ -68,12 +68,11 @@ export function chatView(chat, requestFields) {
     if (fields) answer([...before(message), edited], fields, keep);
   }
 
+  /** Returns the shown messages that come before one. */
   function before({ id }) {
     const path = pathOf(chat);
-    return path.slice(
-      0,
-      path.findIndex((message) => message.id === id),
-    );
+    const index = path.findIndex((message) => message.id === id);
+    return path.slice(0, index);
   }
 
   /** Returns the changes that put copies of `messages` after `parent`. */
@@ -120,8 +119,10 @@ export function chatView(chat, requestFields) {
 
   function draw() {
     const path = running?.awaited ?? pathOf(chat);
-    const [, firstSeen = 0] =
-      path.findLast(({ role, text, reasoning }) => role === "assistant" && (text || reasoning))?.unseen ?? [];
+    const lastReply = path.findLast(
+      ({ role, text, reasoning }) => role === "assistant" && (text || reasoning),
+    );
+    const firstSeen = lastReply?.unseen?.[1] ?? 0;
     for (const { element } of views.splice(path.length)) element.remove();
     for (const [index, message] of path.entries()) {
       viewAt(index, message.role).draw({

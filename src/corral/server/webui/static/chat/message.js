@@ -31,12 +31,11 @@ export function messageView(role, drafts, { save, retry, choose }) {
   /** Shows a `message` with its `images` and `versions`. It may be `streaming`, `unseen` by the model, or `last`. */
   function draw(state) {
     const { message, images, versions, streaming, unseen, last } = state;
-    if (message !== shown.message || streaming !== shown.streaming) drawText(message, streaming);
-    if (message.id !== shown.message?.id || images.length !== shown.images.length) {
-      fill(pictures, images.map(imageView));
-    }
-    if (message.id !== shown.message?.id) closeEditor();
+    const isAnother = message.id !== shown.message?.id;
     // Each keystroke draws every message, so nothing is touched that has not changed.
+    if (message !== shown.message || streaming !== shown.streaming) drawText(message, streaming);
+    if (isAnother || images.length !== shown.images.length) fill(pictures, images.map(imageView));
+    if (isAnother) closeEditor();
     if (message !== shown.message || versions.length !== shown.versions.length)
       stepper.draw(versions, message);
     if (last !== shown.last) retryButton.hidden = !isReply && !last;

@@ -12,7 +12,9 @@ export function settingsPanel(reveal) {
   const element = h("form.options", { oninput, onsubmit: (event) => event.preventDefault() });
   /** Whether each model thinks, by its name. It is undefined while the server is being asked. */
   const thinking = new Map();
-  let conversation, layout, shown;
+  /** The options that the fields hold. Each field writes its own entry as it is typed in. */
+  let typed;
+  let conversation, layout;
 
   /** Shows a conversation's settings. The fields are kept where they can be, and with them the focus. */
   function draw(open) {
@@ -52,7 +54,7 @@ export function settingsPanel(reveal) {
     );
     const focused = element.contains(document.activeElement) && document.activeElement.name;
     const group = (one, index) => {
-      const details = fieldGroup(one, shown, defaults, index === 0 || opened.has(one.title));
+      const details = fieldGroup(one, typed, defaults, index === 0 || opened.has(one.title));
       details.dataset.title = one.title;
       return details;
     };
@@ -61,7 +63,7 @@ export function settingsPanel(reveal) {
       setStartingSettings(kind, settingsOf(conversation));
       fill(status, "Saved.");
     };
-    shown = settingsOf(conversation).options;
+    typed = settingsOf(conversation).options;
     fill(
       element,
       h("h2", `Settings of this ${kind}`),
@@ -80,18 +82,20 @@ export function settingsPanel(reveal) {
   /** Brings the fields up to date with what another tab, or a reset, has changed. */
   function showValues() {
     const { system, options } = settingsOf(conversation);
-    for (const control of element.querySelectorAll("[name]")) {
-      const isSystem = control.name === "system";
-      const stored = isSystem ? system : formatValue(options[control.name]);
-      if (stored === (isSystem ? control.value : formatValue(shown[control.name]))) continue;
+    const { elements } = element;
+    if (elements.system && elements.system.value !== system) elements.system.value = system;
+    for (const control of element.querySelectorAll(".fields [name]")) {
+      const stored = formatValue(options[control.name]);
+      if (stored === formatValue(typed[control.name])) continue;
       control.value = stored;
+      // The field checks its new text on this event, and the detail keeps it from being stored again.
       control.dispatchEvent(new CustomEvent("input", { bubbles: true, detail: "stored" }));
     }
   }
 
   function oninput({ target: { name, value }, detail }) {
     if (detail === "stored") return;
-    conversation.set(name === "system" ? { system: value } : { [`option/${name}`]: shown[name] ?? null });
+    conversation.set(name === "system" ? { system: value } : { [`option/${name}`]: typed[name] ?? null });
   }
 
   /** Clears the options. The memory stays, as the system prompt does: they are the user's writing. */
