@@ -57,7 +57,7 @@ def replace_unreadable(chat: Chat, read_image: Callable[[str | bytes], object]) 
     if not kinds:
         return chat, None
     named = ", ".join(map(repr, list(kinds)[:_MAX_NAMED_KINDS]))
-    warning = f"The model cannot take the history's parts of type {named}, so it saw a short note for each."
+    warning = f"The model saw a short note in place of what it cannot take in this conversation: {named}."
     return replace(chat, messages=messages), warning
 
 
