@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+from queue import SimpleQueue
 
 import duckdb
 import pytest
@@ -197,3 +198,19 @@ def test_an_output_is_replaced_only_when_that_loses_nothing(run, tmp_path):
 def test_the_table_library_is_imported_only_for_a_table():
     code = "import sys, corral.cli, corral.batch; sys.exit('duckdb' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_table_resumes_while_the_traceback_of_a_ctrl_c_is_kept(engine, dense, tmp_path, monkeypatch):
+    class Interrupted(SimpleQueue):
+        def get(self):
+            raise KeyboardInterrupt
+
+    def run():
+        files = tmp_path / "in.csv", tmp_path / "out.csv"
+        return corral.run_table(engine, *files, model=dense, prompt="{text}", max_tokens=1, progress=False)
+
+    (tmp_path / "in.csv").write_text("text\n" + "red\n" * 60)  # These are more rows than run at once.
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as _kept:
+        patch.setattr("corral.client.bulk.SimpleQueue", Interrupted)
+        run()
+    assert run().answered == 60

@@ -58,6 +58,7 @@ class Journal:
             output.unlink(missing_ok=True)
         elif output.exists() and not path.exists():
             raise self._refusal("exists already")
+        self._scans: list[sqlite3.Cursor] = []
         self._db = sqlite3.connect(path, isolation_level=None)
         try:
             self._open(path)
@@ -109,7 +110,7 @@ class Journal:
 
     def pending(self) -> Iterator[tuple[int, str]]:
         """Yield the number and the prompt of each row that is still to answer, with shared prefixes together."""
-        for (number,) in self._db.execute("SELECT number FROM rows WHERE NOT done ORDER BY key, number"):
+        for (number,) in self._scan("SELECT number FROM rows WHERE NOT done ORDER BY key, number"):
             yield number, self._value("SELECT prompt FROM rows WHERE number = ?", number)
 
     def record(self, number: int, answer: Answer) -> None:
@@ -120,7 +121,7 @@ class Journal:
 
     def answers(self) -> Iterator[Answer]:
         """Yield the answer of each row, in the input's order."""
-        for cells, error in self._db.execute(f"SELECT cells, error FROM {_ANSWERED_ROWS} ORDER BY number"):
+        for cells, error in self._scan(f"SELECT cells, error FROM {_ANSWERED_ROWS} ORDER BY number"):
             yield Answer(json.loads(cells), error)
 
     def record_output(self, written: Path) -> None:
@@ -132,7 +133,15 @@ class Journal:
         self._db.execute("UPDATE outputs SET confirmed = true")
 
     def close(self) -> None:
+        # An unfinished query keeps the file locked, and a notebook keeps it alive in the traceback of a Ctrl-C.
+        for cursor in self._scans:
+            cursor.close()
         self._db.close()
+
+    def _scan(self, query: str) -> sqlite3.Cursor:
+        """Start a query whose reader may stop early."""
+        self._scans.append(cursor := self._db.cursor())
+        return cursor.execute(query)
 
     def _value(self, query: str, *parameters: object) -> Any:
         """Return the first value of a query's first row, or None if it has no row."""
