@@ -8,6 +8,7 @@ import pytest
 
 from corral.engine.spec_decode.draft_model import DraftModel
 from corral.engine.spec_decode.ngram import NgramIndex
+from corral.engine.structured_output.constraint import Constraint
 from corral.engine.tokens import as_tokens
 from tests import tiny
 from tests.engine.fake_executor import FakeExecutor, logits_after
@@ -149,6 +150,24 @@ def test_drafting_stops_where_finding_a_draft_takes_longer_than_it_saves(start):
     traffic.proposer.clock = (ticks := itertools.count(step=40)).__next__
     assert traffic.ask(text(10), **LONG).text == text_of_reply
     assert next(ticks) == 2 * 40  # It looked once.
+
+
+@pytest.mark.parametrize(("seconds_per_token", "longest"), [(0, range(33, 128)), (40, range(1, 17))])
+def test_a_grammar_checks_longer_drafts_only_while_that_is_cheap(
+    start, monkeypatch, seconds_per_token, longest
+):
+    checked, allowed_prefix = [], Constraint.allowed_prefix
+    monkeypatch.setattr(
+        Constraint,
+        "allowed_prefix",
+        lambda self, tokens: checked.append(len(tokens)) or allowed_prefix(self, tokens),
+    )
+    options = LONG | {"regex": "[a-d]{200}", "max_tokens": 120}
+    plain = start()[0].ask(text(10), **options)
+    traffic, _ = start(drafts=True)
+    traffic.proposer.clock = lambda: seconds_per_token * sum(checked)
+    assert traffic.ask(text(10), prediction=plain.text, **options).text == plain.text
+    assert max(checked) in longest
 
 
 @pytest.mark.parametrize(("kind", "pays"), [("dense", True), ("hybrid", True), ("recurrent", False)])

@@ -21,6 +21,8 @@ from corral.engine.tokens import Tokens, as_tokens
 log = logging.getLogger(__name__)
 
 _MAX_NGRAM_DRAFT_TOKENS, _MAX_MODEL_DRAFT_TOKENS = 127, 8
+# A constraint's first check of a draft covers only so many tokens, since its time can grow as a power of their number.
+_FIRST_CONSTRAINED_TOKENS = 16
 # A draft token that is less likely than this to be accepted pays on no machine.
 _MIN_ACCEPTANCE = 0.1
 # Costs and acceptance rates are estimates, so drafting must promise this speedup over not drafting.
@@ -77,6 +79,8 @@ class _Account:
         self.own, self.prediction = NgramIndex(completion.sequence.tokens), NgramIndex(completion.prediction)
         self.credit_seconds = 0.0
         """The host time that it may spend on looking for drafts. While this is negative, it does not look."""
+        self.constrained_tokens = _FIRST_CONSTRAINED_TOKENS
+        """The longest draft that a constraint checks. It doubles after each such check that the credit covered."""
 
 
 class Proposer:
@@ -168,6 +172,10 @@ class Proposer:
                 started = self.clock()
                 draft = self._best_candidate(completion, account) if self._can_draft(completion) else None
                 account.credit_seconds = min(account.credit_seconds, most) - (self.clock() - started)
+                if account.credit_seconds < 0:
+                    account.constrained_tokens = _FIRST_CONSTRAINED_TOKENS
+                elif completion.constraint and draft and len(draft.tokens) == account.constrained_tokens:
+                    account.constrained_tokens *= 2
             elif self._model and not completion.constraint and self._can_draft(completion):
                 # This takes no search, and no grammar must check it.
                 draft = self._model_candidate(completion)
@@ -206,6 +214,8 @@ class Proposer:
             DraftSource.RECENT: self._recent.get(sequence.cache_salt),
         }
         max_tokens = min(self._max_ngram_tokens, completion.remaining_tokens - 1)
+        if completion.constraint:
+            max_tokens = min(max_tokens, account.constrained_tokens)
         for source, index in indexes.items():
             if index and index.corpus:
                 matched, following = index.find_continuation(tokens, max_tokens)
