@@ -200,6 +200,17 @@ def test_nothing_is_evicted_for_a_request_that_was_cancelled():
     assert not world.run().stops
 
 
+@pytest.mark.parametrize("is_trial", [False, True])
+def test_nothing_is_evicted_on_account_of_a_trial_that_is_then_refused(is_trial):
+    world = World(max_loaded=2).in_turn("a")
+    refused = world.ask("huge", is_trial=True)
+    world.ask("b", is_trial=is_trial)
+    measured = world.scheduler.measured
+    world.scheduler.measured = lambda key, need: key == "huge" or measured(key, need)
+    world.later(5, lambda: (world.finish(refused), world.end("huge")))
+    assert world.run().ready == {"a", "b"}
+
+
 def test_keep_alive_counts_from_the_last_request_and_holds_for_those_without_one():
     world = World()
     world.ask("a", seconds=50, keep_alive=30)

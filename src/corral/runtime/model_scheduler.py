@@ -2,7 +2,7 @@
 
 Invariants:
 - At most `max_loaded` models have memory, which is granted only from what no other model holds. One more may have a
-  worker, which measures a load with new settings before anything is evicted for it.
+  worker, which measures a load with new settings before anything is evicted for it or on its account.
 - Models load on a GPU one at a time, since each plans by the memory that it finds free there.
 - A model is never stopped while it runs a request.
 - A model that is to be replaced stays until its successor is known to fit, and then makes way before any other does.
@@ -68,6 +68,8 @@ class LoadedModel(Generic[R]):
     model: ModelSpec
     started: float
     keep_alive: float
+    is_trial: bool = False
+    """Whether the worker was started for a load with new settings."""
     phase: Phase = "starting"
     need: MemoryNeed = field(default_factory=lambda: MemoryNeed(0, 0, 0))
     bytes: int = 0
@@ -82,6 +84,11 @@ class LoadedModel(Generic[R]):
     """When its time slice ends, after which it can be made to yield to a waiting model."""
     retired_at: float = math.inf
     """When it was told to leave. It first serves the requests that had arrived by then."""
+
+    @property
+    def may_soon_be_gone(self) -> bool:
+        """Whether the worker is ending, or is measuring new settings that may well be refused."""
+        return self.phase == "leaving" or (self.phase == "starting" and self.is_trial)
 
 
 @dataclass(frozen=True)
@@ -194,7 +201,7 @@ class ModelScheduler(Generic[R]):
         actions: list[Action[R]] = []
         shortage = self._grant_room(actions, now)
         in_the_way = shortage.in_the_way
-        if any(loaded.phase == "leaving" for loaded in in_the_way):
+        if any(loaded.may_soon_be_gone for loaded in in_the_way):
             in_the_way = []
         in_the_way = [loaded for loaded in in_the_way if loaded.phase == "ready"]
         yielding = None
@@ -228,7 +235,7 @@ class ModelScheduler(Generic[R]):
                     break
                 if len(self.models) == self._max_loaded and not request.is_trial:
                     return _Shortage(model.key, request.arrived, [*self.models.values()])
-                self.models[model.key] = LoadedModel(model, now, model.keep_alive)
+                self.models[model.key] = LoadedModel(model, now, model.keep_alive, request.is_trial)
                 actions.append(StartWorker(request))
         return _Shortage()
 
