@@ -60,13 +60,17 @@ def test_a_load_that_is_cancelled_at_its_very_end_leaves_nothing_even_with_earli
 def test_an_evicted_model_comes_back_after_a_failed_load_unless_it_is_unloaded(engine, is_unloaded):
     scheduler = ModelScheduler(math.inf)
     dispatcher = Dispatcher(scheduler, {}, engine.resolver.serve, engine.resolver.in_force)
-    old, new = (RequestHandle(one, None, print) for one in (look_up(engine), trial(engine, "b", context=128)))
+    old = RequestHandle(look_up(engine), None, print)
+    new, again = (RequestHandle(trial(engine, "b", context=128), None, print) for _ in range(2))
     dispatcher.arrive(old, 0)
     scheduler.schedule(0)
     dispatcher.leave(old, 1)
     dispatcher.arrive(new, 2)
     dispatcher.evicted(old.model.key, room_for=new.model.key)
+    dispatcher.arrive(again, 2)
     dispatcher.leave(new, 3)
+    assert dispatcher.waiting == [again]
+    dispatcher.leave(again, 3)
     if is_unloaded:
         dispatcher.unload([old.resolved.identity], 4)
     assert [handle.resolved.file.name for handle in dispatcher.waiting] == ([] if is_unloaded else ["a"])

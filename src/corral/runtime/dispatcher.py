@@ -109,6 +109,8 @@ class Dispatcher:
         # A load without new settings goes on when its caller leaves.
         if handle.facts or (handle.model.key in self._workers and not handle.is_trial):
             comebacks = []
+        elif held and held[0].is_trial and held[0].model.key == handle.model.key:
+            self._comebacks[held[0]], comebacks = comebacks, []  # It takes over the room that was made.
         for waiting in (*comebacks, *held):
             self.arrive(waiting, now)
         if handle.is_trial:  # This comes last, since a load that was held back may want the same worker.
