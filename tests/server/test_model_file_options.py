@@ -112,8 +112,10 @@ def test_the_tables_have_every_option():
 
 @pytest.mark.parametrize("entrypoint", ROUTES)
 def test_every_option_arrives(received, entrypoint):
+    one_reply = {"n": 1} if entrypoint in ONE_REPLY else {}
+    no_memory = {"memory": ""} if entrypoint in CHAT_ROUTES else {}
     for model in CONSTRAINTS:
-        expected = Options(**FILES[model] | ({"n": 1} if entrypoint in ONE_REPLY else {}))
+        expected = Options(**FILES[model] | one_reply | no_memory)
         assert dict(received(*ROUTES[entrypoint].request("Hi"), model).options) == dict(expected)
 
 

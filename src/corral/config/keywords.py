@@ -106,7 +106,7 @@ class _CommonKeywords(TypedDict, total=False):
     smartcontext: bool | None
     n_cmpl: int | None
     deterministic: bool | None
-    guided_json: Any
+    guided_json: Mapping[str, Any] | None
     regex: str | None
     guided_regex: str | None
     choices: Iterable[str] | None
@@ -125,7 +125,7 @@ class _CommonKeywords(TypedDict, total=False):
 class CompleteKeywords(_CommonKeywords, total=False):
     """The keywords of `complete` and `stream_complete`, which are the fields of `corral.Options`."""
 
-    json_schema: Any
+    json_schema: Mapping[str, Any] | None
     n: int | None
 
 
@@ -160,7 +160,7 @@ class ExtractKeywords(_CommonKeywords, TokenizeKeywords, total=False):
 class ActKeywords(_CommonKeywords, _ChatKeywords, total=False):
     """The keywords of `act`, which are those of `chat` without `tools` and `n`."""
 
-    json_schema: Any
+    json_schema: Mapping[str, Any] | None
 
 
 class TranscribeKeywords(TypedDict, total=False):

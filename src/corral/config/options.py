@@ -87,7 +87,10 @@ class TruncationOptions(ConfigModel):
     """The number of tokens at the start of a raw prompt that truncation always keeps. -1 keeps all of them."""
 
     memory: str = ""
-    """Text that goes before a raw prompt, and that stays when the prompt is truncated."""
+    """Text that goes before a raw prompt, and that stays when the prompt is truncated.
+
+    A request for a chat refuses it, and a model file gives it to raw prompts alone.
+    """
 
     max_context_length: Annotated[int | None, absent_if(0, -1)] = Field(
         default=None,
@@ -428,7 +431,7 @@ class Options(TruncationOptions, PenaltyOptions, SamplingOptions, OutputOptions)
     This is slower.
     """
 
-    json_schema: dict[str, Any] | None = Field(
+    json_schema: Annotated[dict[str, Any] | None, Accepts(Mapping[str, Any])] = Field(
         default=None, validation_alias=AliasChoices("json_schema", "guided_json")
     )
     """A JSON schema that the reply must obey. `{"type": "object"}` is JSON mode."""

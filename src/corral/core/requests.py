@@ -72,6 +72,8 @@ class Edit(_Data, frozen=True):
     input: str
 
 
+RAW_PROMPTS = (str, list, MultimodalPrompt)
+"""The types of the prompts that go through no template."""
 Prompt = Chat | MultimodalPrompt | Infill | Edit | str | list[int]
 """Any kind of prompt. A string is raw text, in which control tokens are parsed, and a list holds token ids."""
 

@@ -12,7 +12,7 @@ from corral.config.options import Options
 from corral.core.cancellation import check_cancelled
 from corral.core.errors import ContextOverflowError, InvalidRequestError
 from corral.core.events import CacheDivergence, Done, Dropped, Started, Usage, join_warnings
-from corral.core.requests import Generate, MultimodalPrompt, Prompt
+from corral.core.requests import RAW_PROMPTS, Generate, Prompt
 from corral.core.sampling import SamplingKernel
 from corral.core.vocab import Vocab
 from corral.engine import long_texts
@@ -34,7 +34,6 @@ from corral.engine.truncation import SmartContext, Truncator, bos_length, droppe
 # Each checkpoint ends a step, so a long conversation gets one only at message ends that are this far apart.
 _CHECKPOINT_SPACING_TOKENS = 256
 # Only these can be truncated between any two tokens. Such a cut would break the template of any other prompt.
-_RAW_PROMPTS = (str, list, MultimodalPrompt)
 # This many of the prompt's last tokens go before a prediction, so that the reply's very start finds a match in it.
 _PREDICTION_LEAD_TOKENS = 4
 # Each choice holds its own copy of its prompt and of some options. This allows 128 choices of 256K tokens.
@@ -165,7 +164,7 @@ class RequestState:
             raise InvalidRequestError("KoboldCpp's negative_prompt cannot go with images; leave one out.")
         if options.guided and options.deterministic:
             raise InvalidRequestError("negative_prompt needs two sequences, so it cannot be deterministic.")
-        if options.memory and not isinstance(given, _RAW_PROMPTS):
+        if options.memory and not isinstance(given, RAW_PROMPTS):
             raise InvalidRequestError("memory is for raw prompts. In a conversation, use a system message.")
 
     def _truncate(self, given: Prompt, prompt: TokenizedPrompt) -> tuple[TokenizedPrompt, str | None]:
@@ -176,7 +175,7 @@ class RequestState:
         if options.smart_context and not options.deterministic:
             smart_context = self._session.smart_contexts[self._request.tenant]
         truncator = Truncator(options, self._vocab, context_length, smart_context)
-        if isinstance(given, _RAW_PROMPTS):
+        if isinstance(given, RAW_PROMPTS):
             prompt = truncator.add_memory(prompt)
             truncated = truncator.truncate_raw(prompt)
         else:

@@ -20,7 +20,7 @@ from corral.core import errors
 from corral.core.errors import CorralError, WorkerError
 from corral.core.events import Event, Failed
 from corral.core.model_info import Forecast, ModelFacts
-from corral.core.requests import Chat, Embed, Generate, Prompt, Render, Request, Rerank, Tokenize
+from corral.core.requests import RAW_PROMPTS, Chat, Embed, Generate, Prompt, Render, Request, Rerank, Tokenize
 from corral.core.stats import ModelCounters, ModelStatus
 from corral.runtime import ipc
 from corral.runtime.model_scheduler import PendingRequest
@@ -184,7 +184,10 @@ def _with_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
     """Fill in what the request leaves out: first from its model's defaults, then from its API's."""
     match request:
         case Generate(prompts, options, fallback=fallback):
-            under = Options.from_keywords(_fields_of(Options, defaults))
+            given = _fields_of(Options, defaults)
+            if not all(isinstance(prompt, RAW_PROMPTS) for prompt in prompts):
+                given.pop("memory", None)  # A file that is meant for stories must still be able to chat.
+            under = Options.from_keywords(given)
             return replace(
                 request,
                 prompts=[_with_chat_defaults(prompt, defaults) for prompt in prompts],
