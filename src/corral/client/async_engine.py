@@ -52,7 +52,7 @@ from corral.core.errors import CorralError
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
-from corral.runtime.resolver import ResolvedModel
+from corral.runtime.resolver import NewSettings, ResolvedModel
 from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle
 
 T = TypeVar("T")
@@ -96,10 +96,10 @@ class AsyncEngine(BaseEngine):
         inbox: asyncio.Queue[list[Event] | Step] = asyncio.Queue()
         deliver = from_any_thread(inbox.put_nowait)
         given = with_keep_alive(settings, seconds) if reset or save else settings
-        if progress or given or reset:
+        if progress or given or reset or save:
             on_step = from_any_thread(progress) if progress else None
             resolved = await self._in_thread(
-                partial(self._resolve_with, name, trusted, on_step, given, reset)
+                partial(self._resolve_with, name, trusted, on_step, NewSettings(given, reset, save))
             )
         else:
             resolved = await self._resolve(name, trusted)
@@ -113,8 +113,6 @@ class AsyncEngine(BaseEngine):
                 if progress:
                     progress(update)
             raise_if_failed(update[-1])
-        if save:
-            await asyncio.to_thread(self._save, resolved)
         assert handle.facts
         return handle.facts
 
@@ -123,7 +121,7 @@ class AsyncEngine(BaseEngine):
     ) -> Forecast:
         """Return the sizes that `load` would choose and their memory, like `Engine.estimate`."""
         resolved = await self._in_thread(
-            partial(self._resolve_with, self._name_of(model), trusted, None, settings, reset)
+            partial(self._resolve_with, self._name_of(model), trusted, None, NewSettings(settings, reset))
         )
         with self.transport.estimate(resolved) as forecast:
             return await asyncio.wrap_future(forecast)
@@ -375,11 +373,16 @@ class AsyncEngine(BaseEngine):
         A model that is not on this machine is downloaded, and `progress` follows that on the event loop. An unknown
         name raises `ModelNotFoundError`.
         """
+        return (await self.resolve(model, progress=progress)).file
+
+    async def resolve(self, model: Model, *, progress: Progress | None = None) -> ResolvedModel:
+        """Like `find`, but with the settings that the model is loaded with, or would be. This is for servers."""
         name, trusted = self._name_of(model), self._trust_names
         if progress:
-            look_up = partial(self.resolver.look_up, name, trusted, from_any_thread(progress))
-            return (await self._in_thread(look_up)).file
-        return (await self._resolve(name, trusted)).file
+            return await self._in_thread(
+                partial(self.resolver.look_up, name, trusted, from_any_thread(progress))
+            )
+        return await self._resolve(name, trusted)
 
     async def _resolve(self, name: str, trusted: bool) -> ResolvedModel:
         """Resolve a name, on a thread unless it is known already."""

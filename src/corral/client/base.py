@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Unpack
@@ -21,7 +22,7 @@ from corral.core.errors import InvalidRequestError
 from corral.core.events import Event, Failed
 from corral.core.model_info import ModelFacts
 from corral.core.stats import ModelStatus
-from corral.runtime.resolver import ModelResolver, ResolvedModel
+from corral.runtime.resolver import ModelResolver, NewSettings, ResolvedModel
 from corral.runtime.supervisor import Supervisor
 from corral.runtime.survey import capacity
 from corral.runtime.threads import Call
@@ -73,17 +74,14 @@ class BaseEngine:
         sources = Sources.from_keywords({"models_dir": models_dir, "config_file": config_file})
         self.catalog = Catalog(home, sources.paths, settings=shared, capacity=capacity)
         """The models on this machine, with methods to list and download them."""
-        # The callbacks must not refer to the engine, which closes when it is collected.
-        self.transport = transport or Supervisor(
-            self._hosting,
-            on_admit=lambda model: resolver.serve(model),
-            in_force=lambda model: resolver.in_force(model),
+        # The callback must not refer to the engine, which closes when it is collected.
+        self.resolver = ModelResolver(
+            self.catalog, shared, self._hosting, home, lambda model: chosen.is_loaded(model)
         )
+        """The resolver of a model's name to its files and settings. It is for Corral's server and cluster."""
+        chosen: Transport = transport or Supervisor(self._hosting, self.resolver)
+        self.transport = chosen
         """The transport that runs the models. Corral's server and cluster use it; a program has no need to."""
-        self.resolver = resolver = ModelResolver(
-            self.catalog, shared, self._hosting, home, self.transport.is_loaded
-        )
-        """The resolver of a model's name to its files and settings. It too is for the server and the cluster."""
         self._close = weakref.finalize(self, self.transport.close)
         self._closing = threading.RLock()
         _engines.add(self)
@@ -142,18 +140,12 @@ class BaseEngine:
         return name_of(self.default_model if model is None and self._hosting.default_model else model)
 
     def _resolve_with(
-        self, name: str, trusted: bool, progress: Progress | None, settings: Mapping[str, Any], reset: bool
+        self, name: str, trusted: bool, progress: Progress | None, new: NewSettings
     ) -> ResolvedModel:
-        """Resolve a name for `load` or `estimate`. The model keeps `settings` only once it has loaded with them."""
-        overrides = _settings(settings).given(Settings)
+        """Resolve a name for `load` or `estimate`. The model keeps new settings only once it has loaded with them."""
+        new = replace(new, values=_settings(new.values).given(Settings))
         resolved = self.resolver.look_up(name, trusted, progress)
-        return self.resolver.propose(resolved, overrides, reset=reset) if overrides or reset else resolved
-
-    def _save(self, resolved: ResolvedModel) -> None:
-        """Save the settings that a model has loaded with. From now on it has them from their file."""
-        self.catalog.saved_settings.write(resolved.file, resolved.chosen)
-        self.resolver.forget_overrides(resolved)
-        self.resolver.recheck()
+        return self.resolver.for_trial(resolved, new) if new.values or new.reset or new.save else resolved
 
     @contextmanager
     def _submitted(self, handle: RequestHandle, closed: Closed | None = None) -> Iterator[None]:
@@ -180,8 +172,6 @@ class BaseEngine:
         """Start to unload a model, and return a future for the exit of each of its worker processes."""
         name = self._name_of(model)
         resolved = self.resolver.last(name)
-        if resolved:
-            self.resolver.forget_overrides(resolved)
         self.resolver.recheck()  # A deleted file's name resolved only while its model was loaded.
         return self.transport.unload(name, resolved.identity if resolved else None)
 

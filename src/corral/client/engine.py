@@ -49,6 +49,7 @@ from corral.core.errors import CorralError, InvalidRequestError
 from corral.core.events import Done, Event, Transcription
 from corral.core.model_info import Forecast, ModelFacts
 from corral.core.requests import Request
+from corral.runtime.resolver import NewSettings
 from corral.runtime.threads import Call
 from corral.runtime.transport import DEFAULT_CONTEXT, RequestContext, RequestHandle
 
@@ -98,13 +99,12 @@ class Engine(BaseEngine):
         """
         seconds = keep_alive_seconds(keep_alive)
         given = with_keep_alive(settings, seconds) if reset or save else settings
-        resolved = self._resolve_with(self._name_of(model), trusted, progress, given, reset)
+        resolved = self._resolve_with(
+            self._name_of(model), trusted, progress, NewSettings(given, reset, save)
+        )
         if reset:  # The worker may stay, and has the keep_alive of an earlier load or request.
             seconds = resolved.model.keep_alive
-        facts = load_blocking(self, resolved, seconds, progress, request_context)
-        if save:
-            self._save(resolved)
-        return facts
+        return load_blocking(self, resolved, seconds, progress, request_context)
 
     def estimate(
         self, model: Model, *, reset: bool = False, trusted: bool = True, **settings: Unpack[EstimateKeywords]
@@ -116,7 +116,7 @@ class Engine(BaseEngine):
 
             engine.estimate(model, context=32768).memory.total
         """
-        resolved = self._resolve_with(self._name_of(model), trusted, None, settings, reset)
+        resolved = self._resolve_with(self._name_of(model), trusted, None, NewSettings(settings, reset))
         with self.transport.estimate(resolved) as forecast:
             return forecast.result()
 

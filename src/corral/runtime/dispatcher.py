@@ -5,18 +5,21 @@ A load with new settings is a *trial*: they become the model's only when it has 
 Invariants:
 - A worker stays only while it is some model's current one, or on trial. Any other leaves after its requests.
 - A request that was resolved before its model's settings changed never brings the old ones back.
-- A model has at most one trial. Its later requests and loads are held back until that ends.
+- A model has at most one trial. Its later requests and loads are held back until that ends, which is after any
+  saving. So a model's settings change in one order, under one lock.
 - A model that was evicted for a load is loaded again if that load comes to nothing, unless it was unloaded meanwhile.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from corral.catalog.names import untagged
+from corral.core.errors import CorralError
+from corral.core.events import Failed
 from corral.runtime.model_scheduler import ModelScheduler
-from corral.runtime.resolver import Identity, ResolvedModel
+from corral.runtime.resolver import Identity, ModelResolver, ResolvedModel
 from corral.runtime.transport import RequestHandle
 from corral.runtime.worker_handle import WorkerHandle
 
@@ -40,14 +43,11 @@ class Dispatcher:
 
     def __init__(
         self,
+        resolver: ModelResolver,
         scheduler: ModelScheduler[RequestHandle],
         workers: Mapping[str, WorkerHandle],
-        on_admit: Callable[[ResolvedModel], ResolvedModel],
-        in_force: Callable[[ResolvedModel], ResolvedModel | None],
     ) -> None:
-        """The callbacks are `ModelResolver.serve` and `ModelResolver.in_force`."""
-        self._scheduler, self._workers = scheduler, workers
-        self._on_admit, self._in_force = on_admit, in_force
+        self._resolver, self._scheduler, self._workers = resolver, scheduler, workers
         self._current: dict[Identity, ResolvedModel] = {}
         """The files and settings of each model that has been asked for since it was last unloaded."""
         self.trials: dict[Identity, Trial] = {}
@@ -73,12 +73,20 @@ class Dispatcher:
         if trial := self.trials.get(identity):
             trial.held.append(handle)
             return
-        current = self._current.get(identity)
-        if handle.is_trial:
+        current, is_outdated = self._current.get(identity), self._resolver.is_outdated(handle.resolved)
+        if new := handle.resolved.trial:
+            try:
+                if is_outdated:
+                    handle.redirect(self._resolver.renew_trial(handle.resolved, new))
+            except (CorralError, OSError) as error:
+                handle.over = True
+                self.leave(handle, now)
+                handle.deliver([Failed.of(error)])
+                return
             self.trials[identity] = Trial(handle)
             if current and len(self.models_of(current.model.key)) == 1:
                 handle.replaces = current.model.key
-        elif self._in_force(handle.resolved):
+        elif not is_outdated:
             self._make_current(handle.resolved, now)
         elif current:
             handle.redirect(replace(current, asked_as=handle.resolved.asked_as))
@@ -93,9 +101,9 @@ class Dispatcher:
     def served(self, handle: RequestHandle, now: float) -> None:
         """Record that a request's model has loaded. A trial's settings are the model's from now on."""
         if not handle.is_trial:
-            self._on_admit(handle.resolved)
+            self._resolver.serve(handle.resolved)
         elif not self.trials[handle.resolved.identity].is_dismissed:
-            self._make_current(self._on_admit(handle.resolved), now)
+            self._make_current(self._resolver.serve(handle.resolved), now)
 
     def leave(self, handle: RequestHandle, now: float) -> None:
         """Forget a request or a load that is over. Undo a load that came to nothing, and queue what it held back."""
@@ -131,9 +139,10 @@ class Dispatcher:
         return {one for one in (*self._current, *self.trials) if untagged(one[0]) == untagged(name)}
 
     def unload(self, models: Collection[Identity], now: float) -> list[WorkerHandle]:
-        """Retire the workers of these models, and return them."""
+        """Forget the settings that these models were loaded with, retire their workers, and return those."""
         keys = set()
         for identity in models:
+            self._resolver.forget_overrides(identity)
             if current := self._current.pop(identity, None):
                 keys.add(current.model.key)
             if trial := self.trials.get(identity):

@@ -41,6 +41,15 @@ _Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
+class NewSettings:
+    """What a trial asks for. Its `values` replace those of the last load, and with `reset` the saved ones too."""
+
+    values: Mapping[str, Any]
+    reset: bool = False
+    save: bool = False
+
+
+@dataclass(frozen=True)
 class ResolvedModel:
     """All that a name stands for: the files, the settings, and the worker that can serve them."""
 
@@ -57,8 +66,8 @@ class ResolvedModel:
     """The stamp of each file that a worker reads, whichever flag, keyword or model file names it."""
     orphaned: bool = False
     """Whether the model's files are gone or broken, so that this holds only while it stays loaded."""
-    is_trial: bool = False
-    """Whether `overrides` are new, and become the model's only once it has loaded with them."""
+    trial: NewSettings | None = None
+    """What a load asked for, if `overrides` become the model's only once it has loaded with them."""
     moment: int = 0
     """When the lookup began, among the changes of settings."""
 
@@ -159,7 +168,7 @@ class ModelResolver:
 
     def _remembered(self, key: _Key) -> ResolvedModel | None:
         resolved = self._resolved.get(key)
-        return resolved and self.in_force(resolved)
+        return resolved if resolved and not self.is_outdated(resolved) else None
 
     def _holds(self, resolved: ResolvedModel) -> bool:
         """Tell whether an earlier result is still good, as far as the model's own files go."""
@@ -191,21 +200,36 @@ class ModelResolver:
         self._resolved[key], self._checked[key] = resolved, time.monotonic()
         return resolved
 
-    def propose(self, resolved: ResolvedModel, settings: Mapping[str, Any], *, reset: bool) -> ResolvedModel:
-        """Return a model for a trial of settings that come before all others. Nothing changes until `serve`.
+    def for_trial(self, resolved: ResolvedModel, new: NewSettings) -> ResolvedModel:
+        """Return a model with settings that come before all others. Nothing changes until `serve` is given it."""
+        overrides = self._overrides_after(resolved.file, new)
+        built = self._build(resolved.file, resolved.asked_as, overrides)
+        return replace(built, trial=new, moment=resolved.moment)
 
-        They replace those of the last load, and with `reset` the saved ones too.
-        """
-        overrides = {**dict.fromkeys(resolved.file.saved if reset else ()), **settings}
-        return replace(self._build(resolved.file, resolved.asked_as, overrides), is_trial=True)
+    def renew_trial(self, resolved: ResolvedModel, new: NewSettings) -> ResolvedModel:
+        """Put a trial's settings on top of any that were loaded or saved while it waited. This reads a small file."""
+        file = self._catalog.saved_settings.add_to_file(resolved.file)
+        if file.saved == resolved.file.saved and self._overrides_after(file, new) == resolved.overrides:
+            return resolved
+        return self.for_trial(replace(resolved, file=file), new)
 
-    def in_force(self, resolved: ResolvedModel) -> ResolvedModel | None:
-        """Return a result, or None if its model's settings have changed since. This touches no file."""
-        return resolved if resolved.moment >= self._changed_at.get(resolved.identity, 0) else None
+    def _overrides_after(self, file: ModelFile, new: NewSettings) -> Mapping[str, Any]:
+        if new.reset:
+            return {**dict.fromkeys(file.saved), **new.values}
+        return new.values or self._overrides.get(_identity(file), {})
 
-    def forget_overrides(self, resolved: ResolvedModel) -> None:
-        if self._overrides.pop(resolved.identity, None) is not None:
-            self._changed_at[resolved.identity] = next(_moments)
+    def is_outdated(self, resolved: ResolvedModel) -> bool:
+        """Tell whether a model's settings have changed since it was resolved. This touches no file."""
+        return resolved.moment < self._changed_at.get(resolved.identity, 0)
+
+    def save(self, resolved: ResolvedModel) -> None:
+        """Save the settings of a trial that has loaded. This blocks."""
+        self._catalog.saved_settings.write(resolved.file, resolved.chosen)
+        self._changed_at[resolved.identity] = next(_moments)
+
+    def forget_overrides(self, identity: Identity) -> None:
+        if self._overrides.pop(identity, None):
+            self._changed_at[identity] = next(_moments)
 
     def forget(self, name: str) -> None:
         """Stop serving a model that was removed, so that a request for it does not download it again."""
@@ -223,10 +247,11 @@ class ModelResolver:
     def serve(self, resolved: ResolvedModel) -> ResolvedModel:
         """Record that a model has loaded, and return it as it is in force. A trial's settings are kept."""
         folder, name = key = resolved.asked_as
-        if resolved.is_trial:
-            self._overrides[resolved.identity] = resolved.overrides
+        if resolved.trial:
+            self._overrides[resolved.identity] = {} if resolved.trial.save else resolved.overrides
             self._changed_at[resolved.identity] = moment = next(_moments)
-            resolved = self._resolved[key] = replace(resolved, is_trial=False, moment=moment)
+            resolved = self._resolved[key] = replace(resolved, trial=None, moment=moment)
+            self._checked.pop(key, None)
         is_new, self._served[key] = key not in self._served, resolved.file
         if folder and is_new:
             self._lend(resolved, anchored(name, folder))

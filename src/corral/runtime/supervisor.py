@@ -43,8 +43,8 @@ from corral.runtime.model_scheduler import (
     StartWorker,
     StopWorker,
 )
-from corral.runtime.resolver import Identity, ResolvedModel
-from corral.runtime.threads import TimerThread
+from corral.runtime.resolver import Identity, ModelResolver, ResolvedModel
+from corral.runtime.threads import Call, TimerThread
 from corral.runtime.transport import RequestHandle
 from corral.runtime.worker_handle import WorkerHandle, estimating, with_name
 
@@ -77,15 +77,8 @@ class Supervisor:
     of a request's events, only the last takes it. A decision that cannot be carried out costs one worker.
     """
 
-    def __init__(
-        self,
-        hosting: Hosting,
-        on_admit: Callable[[ResolvedModel], ResolvedModel],
-        in_force: Callable[[ResolvedModel], ResolvedModel | None],
-    ) -> None:
-        """The callbacks are those of `Dispatcher`."""
-        self._hosting = hosting
-        self._on_admit, self._in_force = on_admit, in_force
+    def __init__(self, hosting: Hosting, resolver: ModelResolver) -> None:
+        self._hosting, self._resolver = hosting, resolver
         self._cores = machine.usable_cores()
         self._closed = False
         self._start_afresh()
@@ -93,7 +86,7 @@ class Supervisor:
     def _start_afresh(self) -> None:
         self._scheduler: ModelScheduler[RequestHandle] = ModelScheduler(self._hosting.max_loaded or math.inf)
         self._workers: dict[str, WorkerHandle] = {}
-        self._dispatcher = Dispatcher(self._scheduler, self._workers, self._on_admit, self._in_force)
+        self._dispatcher = Dispatcher(self._resolver, self._scheduler, self._workers)
         self._running: dict[int, RequestHandle] = {}
         self._abort_deadlines: dict[RequestHandle, float] = {}
         """When each aborted request ends without its usage, if its worker has not answered by then."""
@@ -236,13 +229,35 @@ class Supervisor:
             self._running[handle.id] = handle
             worker.child.send(Submit(handle.id, memoryview(handle.packed), handle.tenant))
         else:
-            self._timer.post(partial(self._finish_load, handle, worker.facts))
+            self._timer.post(partial(self._commit_load, handle, worker.facts))
 
-    def _finish_load(self, handle: RequestHandle, facts: ModelFacts | None) -> None:
-        """End a load that has succeeded. This runs on the timer thread, so an earlier `cancel` comes first."""
-        with self._transaction() as now:
+    def _commit_load(self, handle: RequestHandle, facts: ModelFacts | None) -> None:
+        """Make a load final. This runs on the timer thread, so an earlier `cancel` comes first."""
+        with self._lock:
             if handle.over:
                 return
+            handle.over = True
+        if not (handle.resolved.trial and handle.resolved.trial.save):
+            self._finish_load(handle, facts)
+            return
+        saving = Call(partial(self._save, handle, facts))
+        try:
+            saving.start()  # A busy disk would hold up the timer, and with it an event loop.
+        except RuntimeError:  # The system has no thread to spare.
+            saving.run()
+
+    def _save(self, handle: RequestHandle, facts: ModelFacts | None) -> None:
+        try:
+            self._resolver.save(handle.resolved)
+        except (
+            Exception
+        ) as error:  # Whatever it is, the trial must end, since it holds back the model's requests.
+            self._finish(handle, [Failed.of(error)])
+        else:
+            self._finish_load(handle, facts)
+
+    def _finish_load(self, handle: RequestHandle, facts: ModelFacts | None) -> None:
+        with self._transaction() as now:
             handle.facts = facts
             self._dispatcher.served(handle, now)
             self._release(handle, now)
@@ -257,7 +272,8 @@ class Supervisor:
         with self._transaction() as now:
             if handle.id in self._running:
                 self._workers[handle.model.key].cancel(handle)
-            self._release(handle, now)
+            if not handle.over:
+                self._release(handle, now)
 
     def _abort(self, handle: RequestHandle) -> None:
         """Have the worker end the request with a `Done`. A request that no worker has yet has used nothing."""
@@ -283,7 +299,7 @@ class Supervisor:
             self._fail([handle], with_name(failure, handle.resolved))
 
     def _fail(self, handles: Iterable[RequestHandle], failure: Failed) -> None:
-        for handle in handles:
+        for handle in [one for one in handles if not one.over]:
             last = Done(cancelled=True) if handle in self._abort_deadlines else failure
             self._release(handle, time.monotonic())
             handle.deliver([last])

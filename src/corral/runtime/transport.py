@@ -78,7 +78,7 @@ class RequestHandle(PendingRequest):
     ) -> None:
         """Without a request, the handle only loads the model. `progress` follows the load, and must not block."""
         super().__init__(
-            resolved.model, keep_alive, may_shorten_keep_alive=context.admin, is_trial=resolved.is_trial
+            resolved.model, keep_alive, may_shorten_keep_alive=context.admin, is_trial=bool(resolved.trial)
         )
         self.id = next(_ids)
         self.resolved = resolved

@@ -235,8 +235,7 @@ class Serving:
 
     async def resolve(self, model: str) -> ResolvedModel:
         """Like `find`, but with the settings that the model is loaded with, or would be."""
-        await self.find(model)  # A download must not hold one of the event loop's few threads.
-        return await asyncio.to_thread(self.engine.resolver.look_up, model, trusted=False)
+        return await self.state.engine.resolve(model)
 
     def loaded_facts(self, own_name: str) -> ModelFacts | None:
         """Describe the model that has this name of its own, if it is loaded."""
