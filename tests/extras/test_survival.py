@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 import corral
-from corral.batch.files import locked_output
+from corral.batch.files import locked, open_lock
 from corral.client.base import load_blocking
 from corral.client.bulk import together
 from corral.compat import LlamaCppInferenceEngine
@@ -200,8 +200,10 @@ def _is_interrupted(call, point):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_after_ctrl_c_while_a_batch_takes_its_lock_or_starts_its_rows_the_next_works(tmp_path):
+    out = tmp_path / "out"
+
     def batch():
-        with locked_output(tmp_path / "out", tmp_path):
+        with open_lock(out, tmp_path) as lock, locked(out, lock):
             assert sorted(together(lambda row, _: -row, [1, 2])) == [(1, -1), (2, -2)]
 
     with ThreadPoolExecutor(1) as other:
@@ -211,8 +213,25 @@ def test_after_ctrl_c_while_a_batch_takes_its_lock_or_starts_its_rows_the_next_w
             batch()
             other.submit(batch).result(30)
     assert point > 50
-    with locked_output(tmp_path / "out", tmp_path), ThreadPoolExecutor(1) as other:
-        assert "Another batch" in str(other.submit(batch).exception(30))
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_output_has_one_batch_at_a_time(tmp_path):
+    out = tmp_path / "out"
+
+    def refused(lock):
+        with pytest.raises(corral.InvalidRequestError, match="Another batch"), lock, locked(out, lock):
+            pass
+
+    with open_lock(out, tmp_path) as lock:
+        (interrupted := locked(out, lock)).__enter__()
+    with open_lock(out, tmp_path) as lock, locked(out, lock):
+        del interrupted
+        for _ in range(2):
+            refused(open_lock(out, tmp_path))
+        late = open_lock(out, tmp_path)
+    with open_lock(out, tmp_path) as lock, locked(out, lock):
+        refused(late)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

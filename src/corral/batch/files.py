@@ -12,20 +12,17 @@ import json
 import os
 import shutil
 import sqlite3
-import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
+from filelock import lock_descriptor
 
 from corral.core.errors import InvalidRequestError
 from corral.core.files import atomic_write, lines_of
-from corral.runtime.threads import Call
 
 # Every row's id starts with this. A new way of making ids, or a new shape of output, needs a new version in it.
 _ID_PREFIX = "batch_req_v1_"
@@ -175,66 +172,35 @@ def output_line(row: Row, outcome: dict[str, Any]) -> bytes:
     return json.dumps(fields).encode() + b"\n"  # ASCII, so that no reader splits a line at U+2028.
 
 
-@contextmanager
-def locked_output(path: Path, source: Path) -> Iterator[Path]:
-    """Check that a file can be the output for `source`, keep other batches from it, and yield its real path."""
-    path = path.resolve()
+def open_lock(path: Path, source: Path) -> BinaryIO:
+    """Check that a file can be the output for `source`, and open the file by which `locked` guards it.
+
+    Closing that frees the lock. A `with` on the file itself runs no Python to do so, so Ctrl-C cannot skip it.
+    """
     if path.exists() and source.samefile(path):
         raise InvalidRequestError(f"{path} is the input too. Name another output file.")
     if path.exists() and not path.is_file():
         raise InvalidRequestError(f"{path} is not an ordinary file, which the output must be to be resumed.")
     if not path.parent.is_dir():
         raise InvalidRequestError(f"The folder {path.parent} does not exist. Make it first.")
-    # Ctrl-C can keep the last batch of this thread from releasing its lock, for as long as its traceback is kept.
-    if earlier := vars(_locks).get("last"):
-        earlier.release()
-    lock = _locks.last = _OutputLock(path)
-    try:
-        lock.acquire()
-        yield path
-    finally:
-        lock.release()
+    return path.with_name(f".{path.name}.lock").open("ab")
 
 
-class _OutputLock:
-    """The lock on one output file. A thread of its own holds it, since Ctrl-C can wedge all of filelock's locks."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._outcome: SimpleQueue[Exception | None] = SimpleQueue()
-        self._releases: SimpleQueue[None] = SimpleQueue()
-        self._held = threading.Lock()
-
-    def acquire(self) -> None:
-        Call(self._hold).start()
-        error = self._outcome.get()
-        if isinstance(error, Timeout):
+@contextmanager
+def locked(path: Path, lock: BinaryIO) -> Iterator[None]:
+    """Keep other batches from the output `path`, and remove its `lock` file afterwards."""
+    # A `FileLock` takes locks of the whole process, which Ctrl-C can leave held.
+    with suppress(OSError):  # Some network file systems have no locks.
+        if not (lock_descriptor(lock.fileno(), blocking=False) and os.fstat(lock.fileno()).st_nlink):
             raise InvalidRequestError(
-                f"Another batch is writing to {self._path}. Wait for it, or name another file."
+                f"Another batch is writing to {path}. Wait for it, or name another file."
             )
-        if error:
-            raise error
-
-    def release(self) -> None:
-        """Free the lock and wait for that. It is harmless at any time, and any number of times."""
-        self._releases.put(None)
-        with self._held:
-            pass
-
-    def _hold(self) -> None:
-        file = self._path.with_name(f".{self._path.name}.lock")
-        with self._held:
-            try:
-                if self._releases.empty():
-                    with FileLock(file, timeout=0):
-                        self._outcome.put(None)
-                        self._releases.get()
-                        file.unlink(missing_ok=True)
-            except Exception as error:
-                self._outcome.put(error)
-
-
-_locks = threading.local()
+    try:
+        yield
+    finally:
+        if not lock.closed:  # After Ctrl-C this may run much later, when the name is another batch's.
+            with suppress(OSError):  # Windows removes no open file.
+                Path(lock.name).unlink()
 
 
 @contextmanager

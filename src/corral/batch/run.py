@@ -28,7 +28,7 @@ from corral.apis.openai.stream import error_body
 from corral.apis.responses import convert as responses
 from corral.apis.responses.protocol import ResponsesRequest
 from corral.apis.responses.store import ResponseStore
-from corral.batch.files import InputRows, Row, locked_output, open_output, output_line
+from corral.batch.files import InputRows, Row, locked, open_lock, open_output, output_line
 from corral.client import bulk
 from corral.client.base import ModelName, name_of
 from corral.client.engine import Engine
@@ -101,9 +101,9 @@ def run_batch(
     Call again with the same files to resume after an interruption and to retry the rows that failed.
     `InvalidRequestError` is raised if a file cannot be used, or if the output belongs to another batch.
     """
-    source = Path(input_file)
+    source, target = Path(input_file), Path(output_file).resolve()
     check_limit(limit)
-    with explaining_file_errors(), locked_output(Path(output_file), source) as target:
+    with explaining_file_errors(), open_lock(target, source) as lock, locked(target, lock):
         with source.open("rb") as file:
             rows = InputRows(lines_of(file), None if model is None else name_of(model))
         if overwrite:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
-from corral.batch.files import locked_output
+from corral.batch.files import locked, open_lock
 from corral.batch.journal import Answer, Journal
 from corral.batch.run import BatchResult, check_limit, explaining_file_errors
 from corral.client import bulk, tasks
@@ -61,14 +61,15 @@ def run_table(
     """
     from corral.batch import tables
 
-    source, target = Path(input_file), Path(output_file)
-    kind, question = tables.format_of(target), _Question(system, labels, plain(options))
+    source, target = Path(input_file), Path(output_file).resolve()
+    kind, question = tables.format_of(Path(output_file)), _Question(system, labels, plain(options))
     check_limit(limit)
     described = {"model": name_of(model), "prompt": prompt, **question.described}
     with (
         explaining_file_errors(),
         TemporaryDirectory(prefix="corral-") as scratch,
-        locked_output(target, source) as target,
+        open_lock(target, source) as lock,
+        locked(target, lock),
         closing(tables.Table(source, Path(scratch), encoding=encoding, skip_rows=skip_rows)) as table,
     ):
         fill = _prompt_filler(prompt, table.columns, source)
