@@ -247,6 +247,17 @@ def test_after_ctrl_c_in_close_the_next_close_ends_the_workers(dense):
             break
 
 
+def test_python_exits_although_an_engine_is_closed_at_the_very_end():
+    code = """
+import corral
+def replies():
+    with corral.Engine():
+        yield
+next(unfinished := replies())
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
 def test_a_request_is_answered_although_its_worker_has_just_got_sigterm(engine, folder):
     def worker():
         assert eventually(lambda: any(status.name == "b" and status.pid for status in engine.status()))

@@ -1,6 +1,7 @@
 """The part of `Engine` and `AsyncEngine` that needs no event loop: their settings, their models and their transport."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -114,6 +115,8 @@ class BaseEngine:
 
         Leaving a `with` block does this, and so does garbage collection.
         """
+        if sys.is_finalizing():  # The exit handlers have closed the engine, and no new thread would run.
+            return
 
         def close() -> None:
             with self._closing:  # A second call waits for one whose caller Ctrl-C has interrupted.
