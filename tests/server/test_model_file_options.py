@@ -218,6 +218,15 @@ def test_a_tools_schema_arrives_in_each_of_its_forms(received, entrypoint):
         {"properties": {"type": {"type": "string"}}},
     ):
         assert arriving(name | {"parameters": unusual}) == ("look", unusual)
+    for no_schema in (
+        {"parameters": {}, "params": {"key": "k"}},
+        {"args": ["-v"]},
+        {"properties": ["cached"]},
+    ):
+        assert arriving(name | no_schema) == ("look", {})
+    assert arriving(name | {"inputSchema": {"json": {"type": "object"}}})[1] == {"type": "object"}
+    bare = {"url": {"type": "string"}, "json": schema}
+    assert arriving(name | {"parameters": bare})[1] == {"type": "object", "properties": bare}
 
 
 @pytest.mark.parametrize(

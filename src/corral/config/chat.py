@@ -85,19 +85,26 @@ def flat_tool(given: dict[str, Any]) -> dict[str, Any]:
     """
     if isinstance(function := given.get("function"), dict):
         given = {key: value for key, value in given.items() if key != "function"} | function
-    candidates = [given.get(key) for key in (*Tool.spellings()["parameters"], *_RARER_SCHEMA_KEYS)]
-    if "properties" in given:
-        candidates.append({key: given[key] for key in ("properties", "required", "$defs") if key in given})
+    candidates = [given[key] for key in Tool.spellings()["parameters"] if given.get(key) is not None]
+    if not candidates:  # The rarer keys can also hold something else, such as a framework's own settings.
+        candidates = [given[key] for key in _RARER_SCHEMA_KEYS if isinstance(given.get(key), dict)]
+        if isinstance(given.get("properties"), dict):
+            candidates.append(
+                {key: given[key] for key in ("properties", "required", "$defs") if key in given}
+            )
     return given | {"parameters": _as_schema(next(filter(None, candidates), None))}
 
 
 def _as_schema(given: Any) -> Any:
-    match given:
-        case {"json": {"properties": dict()} as schema} | {"jsonSchema": {"properties": dict()} as schema}:
-            return schema  # Bedrock and the AI SDK wrap it.
-        case dict() if not given.keys() & _SUBSCHEMA_KEYS and all(map(_describes_value, given.values())):
-            return {"type": "object", "properties": given}
-    return given
+    """Unwrap a schema as Bedrock and the AI SDK wrap it, or make one of a bare map of arguments."""
+    if not isinstance(given, dict):
+        return given
+    is_bare = not given.keys() & _SUBSCHEMA_KEYS and all(map(_describes_value, given.values()))
+    if not (is_bare and len(given) > 1):  # Beside other arguments, `json` is one more.
+        match given.get("json", given.get("jsonSchema")):
+            case {"properties": dict()} | {"type": "object"} as schema:
+                return schema
+    return {"type": "object", "properties": given} if is_bare else given
 
 
 def _describes_value(given: Any) -> bool:
