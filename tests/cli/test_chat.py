@@ -95,3 +95,8 @@ def test_options_that_hold_objects_are_read_from_json_and_files(tmp_path):
     assert parse_options(given) == expected
     with pytest.raises(InvalidRequestError, match="logit_bias must be JSON"):
         parse_options({"logit_bias": "5:2"})
+
+
+def test_a_request_for_a_new_seed_is_sent_so_that_it_beats_a_model_files():
+    assert parse_options({"top_k": "3"}, parse_options({"seed": "-1"})) == {"seed": -1, "top_k": 3}
+    assert parse_options({"seed": None}) == {"seed": None}

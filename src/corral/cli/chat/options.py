@@ -46,6 +46,8 @@ def parse_options(given: Mapping[str, Any], earlier: Mapping[str, Any] = {}) -> 
         for part in parts
         for name, value in part.model_dump(mode="json", exclude_unset=True).items()
     }
+    if checked.get("seed", 0) is None:
+        checked["seed"] = -1  # A null would leave a model file's seed in force.
     # A tool's name is sent as it was given, since its validated form is Corral's own.
     return {
         name: value if name in ("tools", "tool_choice") else checked.get(name)
