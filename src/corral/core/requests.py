@@ -73,7 +73,7 @@ class Edit(_Data, frozen=True):
 
 
 RAW_PROMPTS = (str, list, MultimodalPrompt)
-"""The types of the prompts that go through no template."""
+"""The types of the prompts that go through no template. Only these can be truncated between any two tokens."""
 Prompt = Chat | MultimodalPrompt | Infill | Edit | str | list[int]
 """Any kind of prompt. A string is raw text, in which control tokens are parsed, and a list holds token ids."""
 

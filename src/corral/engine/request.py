@@ -33,7 +33,6 @@ from corral.engine.truncation import SmartContext, Truncator, bos_length, droppe
 
 # Each checkpoint ends a step, so a long conversation gets one only at message ends that are this far apart.
 _CHECKPOINT_SPACING_TOKENS = 256
-# Only these can be truncated between any two tokens. Such a cut would break the template of any other prompt.
 # This many of the prompt's last tokens go before a prediction, so that the reply's very start finds a match in it.
 _PREDICTION_LEAD_TOKENS = 4
 # Each choice holds its own copy of its prompt and of some options. This allows 128 choices of 256K tokens.
