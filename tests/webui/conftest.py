@@ -50,8 +50,10 @@ def site(tmp_path_factory, hub):
     (folder / "broken.gguf").write_text("<!DOCTYPE html>")
     tiny.write(home / "eyes.gguf")
     multimodal.write_projector(home / "mmproj.gguf")
+    tiny.write_lora(home / "lora.gguf")
     (home / "eyes.yml").write_text(
-        "{name: eyes, mmproj: mmproj.gguf, parameters: {model: eyes.gguf, temperature: 0.25, max_tokens: 3}}"
+        "{name: eyes, mmproj: mmproj.gguf, lora_adapter: lora.gguf,"
+        " parameters: {model: eyes.gguf, temperature: 0.25, max_tokens: 3}}"
     )
     file = KeyFile(home / "keys.json")
     keys = {"admin": file.add("admin", admin=True), "guest": file.add("guest"), "writer": file.add("writer")}

@@ -42,8 +42,10 @@ def test_the_common_settings_come_first_and_suit_the_model(visit):
     labels = page.locator(".panel .field > span").filter(visible=True)
     common = ["System prompt", "Temperature", "Longest reply", "Thinking effort", "Repeat penalty", "Stop at"]
     expect(labels).to_have_text(common)
+    expect(field(page, "adapters")).to_have_count(0)
     field(page, "Thinking effort").select_option("high")
     field(page, "Model").select_option("eyes")
+    expect(field(page, "adapters")).to_have_count(1)
     expect(labels).to_have_text([label for label in common if label != "Thinking effort"])
     expect(field(page, "Temperature")).to_have_attribute("placeholder", "0.25")
     assert "reasoning_effort" not in say(page, "Hi")

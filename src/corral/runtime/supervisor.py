@@ -55,6 +55,7 @@ T = TypeVar("T")
 
 _FORKED = "This request belongs to the process that made it, and cannot be read after a fork."
 _CLOSED = "This engine is closed. Make a new one."
+_CLOSED_MEANWHILE = "The engine was closed, or the server stopped, before this request could start."
 # An aborted request waits this long for its worker to count its usage. A step of a large model can take far longer.
 _ABORT_SECONDS = 1.0
 _MOST_INTERRUPTED_LOADS = 3
@@ -161,7 +162,7 @@ class Supervisor:
     def _stop_workers(self) -> list[WorkerHandle]:
         with self._lock:
             self._closed = True
-            self._fail(self._dispatcher.close(), Failed.of(InvalidRequestError(_CLOSED)))
+            self._fail(self._dispatcher.close(), Failed.of(InvalidRequestError(_CLOSED_MEANWHILE)))
             workers = list(self._workers.values())
             for worker in workers:
                 self._scheduler.dying(worker.key)
@@ -249,9 +250,8 @@ class Supervisor:
     def _save(self, handle: RequestHandle, facts: ModelFacts | None) -> None:
         try:
             self._resolver.save(handle.resolved)
-        except (
-            Exception
-        ) as error:  # Whatever it is, the trial must end, since it holds back the model's requests.
+        except Exception as error:
+            # Whatever it is, the trial must end, since it holds back the model's requests.
             self._finish(handle, [Failed.of(error)])
         else:
             self._finish_load(handle, facts)

@@ -34,7 +34,7 @@ _OPTION_GROUPS: dict[str, type[ConfigModel]] = {
     "Thinking": ReasoningOptions,
     "Constraints and more": Options,
 }
-# What a conversation must have for an option to apply: a raw prompt, a chat template, or a chat whose model thinks.
+# What a conversation must have for an option to apply: a raw prompt, a chat template, thinking, or LoRA adapters.
 _NEEDS = {
     "memory": "story",
     "n_keep": "story",
@@ -42,6 +42,7 @@ _NEEDS = {
     "chat_template_kwargs": "chat",
     "reasoning_effort": "thinking",
     "reasoning_budget": "thinking",
+    "adapters": "adapters",
 }
 # Other programs write these for "off" or "no limit", so some fields take them although they are out of range.
 _SENTINELS = (-2, -1, 0)

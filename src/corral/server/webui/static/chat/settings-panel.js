@@ -20,7 +20,7 @@ export function settingsPanel(reveal) {
   function draw(open) {
     const model = modelOf(open);
     if (open.kind === "chat" && model && !thinking.has(model.name)) askWhetherItThinks(model);
-    const wanted = JSON.stringify([open.id, model?.defaults, thinking.get(model?.name)]);
+    const wanted = JSON.stringify([open.id, model?.defaults, model?.has_adapters, thinking.get(model?.name)]);
     conversation = open;
     if (wanted !== layout) build(model);
     layout = wanted;
@@ -35,9 +35,13 @@ export function settingsPanel(reveal) {
   }
 
   function offeredGroups() {
-    const mayThink = conversation.kind === "chat" && thinking.get(modelOf(conversation)?.name) !== false;
-    const isOffered = ({ needs }) =>
-      !needs || needs === conversation.kind || (needs === "thinking" && mayThink);
+    const model = modelOf(conversation);
+    const has = {
+      [conversation.kind]: true,
+      thinking: conversation.kind === "chat" && thinking.get(model?.name) !== false,
+      adapters: model?.has_adapters,
+    };
+    const isOffered = ({ needs }) => !needs || has[needs];
     const groups = catalog.forms.options.map(({ title, fields }) => ({
       title,
       fields: fields.filter(isOffered),
