@@ -4,6 +4,7 @@ An attachment in the newest message is what the caller is asking about, so there
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,15 +25,14 @@ def replace_unreadable(chat: Chat, read_image: Callable[[str | bytes], object]) 
     newest = max(
         (at for at, message in enumerate(chat.messages) if message["role"] in ("user", "tool")), default=0
     )
-    sources = images_in(chat)
-    with one_download_limit(sources):  # The newest images are read first, so that the oldest give way.
-        for source in images_in(Chat(chat.messages[newest : newest + 1])):
-            read_image(source)
-        unreadable = {one for one in dict.fromkeys(reversed(sources)) if not _can_read(one, read_image)}
+    can_read = cache(partial(_can_read, read_image=read_image))
 
     def readable(part: str | dict[str, Any], *, is_newest: bool) -> str | dict[str, Any]:
         match part:
-            case {"image": source} if source in unreadable:
+            case {"image": source} if is_newest:
+                read_image(source)
+                return part
+            case {"image": source} if not can_read(source):
                 kind, note = "image", "[An image was here, which you cannot see.]"
             case {"unsupported": kind, "summary": summary}:
                 note = f"[{kind}: {summary}]" if summary else f"[{kind}]"
@@ -53,7 +53,10 @@ def replace_unreadable(chat: Chat, read_image: Callable[[str | bytes], object]) 
             return message
         return message | {"content": [readable(part, is_newest=is_newest) for part in content]}
 
-    messages = [rewritten(message, is_newest=at == newest) for at, message in enumerate(chat.messages)]
+    messages = list(chat.messages)
+    with one_download_limit(images_in(chat)):
+        for at in reversed(range(len(messages))):  # So the oldest images give way to the limit.
+            messages[at] = rewritten(messages[at], is_newest=at == newest)
     if not kinds:
         return chat, None
     named = ", ".join(map(repr, list(kinds)[:_MAX_NAMED_KINDS]))
