@@ -164,6 +164,7 @@ def test_a_conversation_returns_to_its_replica(cluster):
     for talk, length in zip(talks, lengths, strict=True):
         usage = chat(cluster, [*talk, {"role": "assistant", "content": "Yes"}, user("On")]).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] >= length - 1
+        assert status(cluster)["running"] == 0
 
 
 def test_a_client_that_leaves_stops_its_replica(cluster):

@@ -60,9 +60,8 @@ def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense):
     ip(f"address add {HEAD}/24 dev switch")
     ip("link set switch up")
     with ExitStack() as stack:
-        home = stack.enter_context(
-            tempfile.TemporaryDirectory()
-        )  # pytest's folders are too long for Ray's sockets.
+        # pytest's folders are too long for Ray's sockets.
+        home = stack.enter_context(tempfile.TemporaryDirectory())
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud it is in.
         env = os.environ | {
             "HOME": home,

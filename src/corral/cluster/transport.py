@@ -115,7 +115,9 @@ class RayTransport:
         raise InvalidRequestError(FIXED_MODEL)
 
     def statuses(self) -> list[ModelStatus]:
-        return [self._stats.status(running=len(self._relays))] if self._stats else []
+        # A relay outlasts its request, since Ray closes a stream some time after its last item.
+        running = sum(not handle.over for handle in list(self._relays))
+        return [self._stats.status(running)] if self._stats else []
 
     def counters(self) -> dict[str, ModelCounters]:
         return {self._stats.name: self._stats.counters} if self._stats else {}
