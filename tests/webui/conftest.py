@@ -64,8 +64,9 @@ def site(tmp_path_factory, hub):
         yield Site(server, keys)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
+    """A browser for one file. Playwright holds this thread's event loop, which a later file may need."""
     # The shell has no window to draw, and so takes under half the time.
     path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     assert path, "These tests need `chromium-headless-shell` or `chromium` on the PATH."
