@@ -61,7 +61,8 @@ def test_the_probabilities_are_those_of_transformers(engine, tmp_path):
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_each_text_is_computed_once_and_scores_as_in_a_cold_run(engine, tiny_models, kind):
     model = tiny_models[kind]
-    texts = [f"{index} " + "the cat sat " * 6 for index in range(20)]
+    # They all part at one token. A checkpointed model computes the prefix again for each earlier fork that it meets.
+    texts = [f"{letter} " + "the cat sat " * 6 for letter in "ABCDEFGHIJKLMNOPQRST"]
     results = engine.classify(model, texts, LABELS)
 
     def prompt(text, label):
@@ -76,9 +77,8 @@ def test_each_text_is_computed_once_and_scores_as_in_a_cold_run(engine, tiny_mod
         np.log(expected_probabilities(logprob_of)), abs=0.1
     )
     endings = sum(len(prompt(texts[-1], label)) - stem - 1 for label in LABELS[1:])
-    own = (
-        stem - len(engine.tokenize(model, conversation(""))) + 32
-    )  # With the template's end, and a checkpoint's lag.
+    # This includes the template's end, and a checkpoint's lag.
+    own = stem - len(engine.tokenize(model, conversation(""))) + 32
     computed = sorted(result.usage.prompt_tokens - result.usage.cached_tokens for result in results)
     assert computed[-1] <= stem + endings and computed[-3] <= own + endings
     assert {result.usage.completion_tokens for result in results} == {0}
