@@ -122,14 +122,9 @@ class BaseEngine:
             with self._closing:  # A second call waits for one whose caller Ctrl-C has interrupted.
                 self._close()
 
-        call = Call(close)
-        try:
-            # Ctrl-C reaches only the main thread, where it would leave the workers running for good.
-            is_aside = threading.current_thread() is threading.main_thread() and call.start()
-        except RuntimeError:  # Python is exiting, or has no thread left.
-            is_aside = False
-        if is_aside:
-            call.result()
+        # Ctrl-C reaches only the main thread, where it would leave the workers running for good.
+        if threading.current_thread() is threading.main_thread():
+            Call(close).start_or_run().result()
         else:
             close()
 

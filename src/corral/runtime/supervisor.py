@@ -241,11 +241,8 @@ class Supervisor:
         if not (handle.resolved.trial and handle.resolved.trial.save):
             self._finish_load(handle, facts)
             return
-        saving = Call(partial(self._save, handle, facts))
-        try:
-            saving.start()  # A busy disk would hold up the timer, and with it an event loop.
-        except RuntimeError:  # The system has no thread to spare.
-            saving.run()
+        # A busy disk would hold up the timer, and with it an event loop.
+        Call(partial(self._save, handle, facts)).start_or_run()
 
     def _save(self, handle: RequestHandle, facts: ModelFacts | None) -> None:
         try:

@@ -42,6 +42,14 @@ class Call(Generic[T]):
         _thread.start_new_thread(self.run, ())
         return self
 
+    def start_or_run(self) -> Self:
+        """Like `start`, but run the function on this thread if Python is exiting or has no thread to spare."""
+        try:
+            self.start()
+        except RuntimeError:
+            self.run()
+        return self
+
     def result(self, timeout: float | None = None) -> T:
         """Return what the function returned, or raise what it raised. After `timeout` seconds, raise `Empty`."""
         if isinstance(outcome := self._outcome.get(timeout=timeout), BaseException):
