@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -16,9 +18,19 @@ from tests.serving import Server, serving
 from tests.webui.sample_data import HOSTILE_NAME, SCRIPTS
 
 _PATIENCE_MILLISECONDS = 30_000
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 # The browser alone maps this name to loopback. A page there is no secure context, like one on another machine.
 _LAN_HOST = "corral.internal"
+_LAUNCH = {
+    # The shell has no window to draw, and so takes under half the time.
+    "executable_path": shutil.which("chromium-headless-shell") or shutil.which("chromium"),
+    "args": [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-quic",
+        "--no-proxy-server",
+        f"--host-resolver-rules=MAP {_LAN_HOST} 127.0.0.1",
+    ],
+}
 _WATCH_THE_POLICY = (
     "addEventListener('securitypolicyviolation', (event) => reportFault(event.violatedDirective))"
 )
@@ -30,6 +42,17 @@ expect.set_options(timeout=_PATIENCE_MILLISECONDS)
 class Site:
     server: Server
     keys: dict[str, str]
+
+    @contextmanager
+    def suspended(self, name):
+        """Hold a model's worker still, as a step of a large model does."""
+        models = self.server.http.get("/corral/models").json()["models"]
+        (worker,) = [psutil.Process(model["pid"]) for model in models if model["name"] == name]
+        worker.suspend()
+        try:
+            yield worker
+        finally:
+            worker.resume()
 
 
 @pytest.fixture(scope="package")
@@ -67,31 +90,33 @@ def site(tmp_path_factory, hub):
 @pytest.fixture(scope="module")
 def browser():
     """A browser for one file. Playwright holds this thread's event loop, which a later file may need."""
-    # The shell has no window to draw, and so takes under half the time.
-    path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
-    assert path, "These tests need `chromium-headless-shell` or `chromium` on the PATH."
+    assert _LAUNCH["executable_path"], "These tests need `chromium-headless-shell` or `chromium` on the PATH."
     with sync_playwright() as playwright:
-        flags = [*_QUIET, f"--host-resolver-rules=MAP {_LAN_HOST} 127.0.0.1", "--no-proxy-server"]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
+        yield playwright.chromium.launch(**_LAUNCH)
 
 
 @pytest.fixture
 def visit(browser, site):
     """Opens the page. Afterwards, nothing may have been thrown, broken the policy or left the server.
 
-    A `script` runs before the page's own, in each tab.
+    A `script` runs before the page's own, in each tab. The profile is in memory, as a private window's is, unless
+    `profile` names a folder for it.
     """
     faults, contexts = [], []
 
-    def visit(section="chat", key="admin", *, on_lan=False, script="", **device):
+    def visit(section="chat", key="admin", *, on_lan=False, script="", profile=None, **device):
         def check(request):
             if not request.url.removeprefix("blob:").startswith(f"{url}/"):
                 faults.append(request.url)
 
         url = site.server.url.replace("127.0.0.1", _LAN_HOST) if on_lan else site.server.url
         stored = [{"name": "corral.1.key", "value": json.dumps(site.keys[key])}] if key else []
-        state = {"origins": [{"origin": url, "localStorage": stored}]}
-        contexts.append(context := browser.new_context(storage_state=state, **device))
+        if profile:
+            context = browser.browser_type.launch_persistent_context(profile, **_LAUNCH, **device)
+        else:
+            context = browser.new_context(**device)
+        contexts.append(context)
+        context.set_storage_state({"origins": [{"origin": url, "localStorage": stored}]})
         context.set_default_timeout(_PATIENCE_MILLISECONDS)
         context.on("request", check)
         context.expose_function("reportFault", lambda fault: faults.append(fault))

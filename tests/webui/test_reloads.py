@@ -7,10 +7,12 @@ from playwright.sync_api import expect
 
 from tests import multimodal
 from tests.webui.actions import (
+    another_tab,
     attach_image,
     button,
     close_and_reopen,
     converse,
+    delete,
     field,
     last_reply,
     messages,
@@ -29,6 +31,16 @@ HOLD_THE_DATABASE = """() => new Promise((resolve) => {
         resolve(void hold());
     };
 })"""
+FILL_THE_STORAGE = """async () => {
+    const { done, transact } = await import("./page/chat/store/database.js");
+    const request = indexedDB.open("filler");
+    request.onupgradeneeded = () => request.result.createObjectStore("filler", { autoIncrement: true });
+    const database = await done(request);
+    const add = (size) => (store) => store.add(new Blob([new Uint8Array(size)]));
+    for (let size = 2 ** 19; size >= 1; ) {
+        await transact(database, "filler", "readwrite", add(size)).catch(() => (size /= 2));
+    }
+}"""
 REFUSE = "() => { throw new DOMException('Access is denied.', 'SecurityError') }"
 
 
@@ -111,30 +123,51 @@ def test_an_edit_under_way_is_kept_and_a_sent_draft_is_not(visit, come_back):
     expect(field(page, "Message")).to_have_value("")
 
 
-def test_full_storage_is_reported_and_text_is_stored_without_the_image(visit, site):
-    def limit(size):
-        browser.send("Storage.overrideQuotaForOrigin", {"origin": site.server.url, "quotaSize": size})
-
+@pytest.fixture
+def cramped(visit, site, tmp_path):
+    """The page with a model that sees, in a browser that gives it 1 MB."""
     # The browser reads its quota when the database is opened, so at first the page must not open it.
-    page = visit(section="models", script="if (location.hash === '#models') indexedDB.open = () => ({})")
-    browser = page.context.new_cdp_session(page)
-    limit(300_000)
+    unopened = "if (location.hash === '#models') indexedDB.open = () => ({})"
+    # In a profile in memory, Chromium may count a write that it refuses as stored, and then refuses all others.
+    page = visit(section="models", script=unopened, profile=tmp_path)
+    quota = {"origin": site.server.url, "quotaSize": 1_000_000}
+    page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
     page.evaluate("location.hash = 'chat'")
     page.reload()
     field(page, "Model").select_option("eyes")
+    return page
+
+
+def test_full_storage_is_reported_and_text_is_stored_without_the_image(cramped):
+    page = cramped
     attach_image(page, multimodal.noise() + os.urandom(4_500_000))
     expect(page.get_by_role("alert")).to_contain_text("storage is full")
     field(page, "Message").fill("Still kept")
-    other = page.context.new_page()
-    other.goto(page.url)
-    expect(titles(other)).to_have_text(["Still kept"])
+    expect(titles(another_tab(page))).to_have_text(["Still kept"])
 
-    page.on("dialog", lambda dialog: dialog.dismiss())
     with page.expect_event("dialog") as asked:
         page.close(run_before_unload=True)
     assert asked.value.type == "beforeunload"
+    asked.value.dismiss()
     button(page, "Remove the image").click()
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_deleting_a_conversation_makes_room_when_not_a_byte_is_left(cramped):
+    page = cramped
+    attach_image(page, multimodal.noise() + os.urandom(400_000))
+    field(page, "Message").fill("Large")
+    expect(button(page, "Remove the image")).to_be_visible()
+    with another_tab(page) as other:  # The image is stored by the time that it shows there.
+        expect(button(other, "Remove the image")).to_be_visible()
+    page.evaluate(FILL_THE_STORAGE)
+    button(page, "New chat").click()
+    field(page, "Message").fill("Small")
+    expect(page.get_by_role("alert")).to_contain_text("Delete a conversation")
+    delete(page, "Large")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    page.reload()
+    expect(titles(page)).to_have_text(["Small"])
 
 
 def test_without_the_database_a_chat_works_and_outlasts_a_reload(visit):

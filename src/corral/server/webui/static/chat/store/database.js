@@ -13,18 +13,23 @@ export const readEntries = async () =>
 
 /** Stores entries in one transaction, apart from those that are outdated or whose conversation was deleted. */
 export async function writeEntries(entries) {
+  // A full store refuses any transaction that adds something, even the mark of a deletion. So room is made first.
+  for (const { conversation } of entries.filter(({ key }) => key === DELETED))
+    await transact(await connect(), STORE, "readwrite", (store) => store.delete(keysOf(conversation)));
   await transact(await connect(), STORE, "readwrite", async (store) => {
     for (const entry of entries) {
       const { conversation, key, at } = entry;
       const [deleted, stored] = await Promise.all(
         [DELETED, key].map((one) => done(store.get([conversation, one]))),
       );
-      // An array sorts after every text, so this range holds all of the conversation's keys.
-      if (key === DELETED) store.delete(IDBKeyRange.bound([conversation], [conversation, []]));
+      if (key === DELETED) store.delete(keysOf(conversation)); // Another tab may have written meanwhile.
       if (key === DELETED || !(deleted || stored?.at >= at)) store.put(entry);
     }
   });
 }
+
+/** Returns the range of all of a conversation's keys. An array sorts after every text. */
+const keysOf = (conversation) => IDBKeyRange.bound([conversation], [conversation, []]);
 
 function connect() {
   connection ??= open();
