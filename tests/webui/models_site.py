@@ -27,6 +27,7 @@ def models_site(home, hub, *names):
         "HF_ENDPOINT": hub.url,
         "HF_TOKEN": "none",
         "HF_HUB_ETAG_TIMEOUT": "2",
+        "HF_HUB_DOWNLOAD_TIMEOUT": "300",  # A stalled download stays so until its test lets it go on.
     }
     with serving(
         "--models-dir", folder, "--threads", 1, "--memory", "2GB", env=os.environ | variables

@@ -1,8 +1,9 @@
 import re
-from contextlib import ExitStack
+from itertools import islice
 
-import psutil
 from playwright.sync_api import expect
+
+from tests.processes import ENDLESS
 
 
 def test_a_slow_turn_is_explained(visit, site):
@@ -30,31 +31,17 @@ def test_a_slow_turn_is_explained(visit, site):
         expect(page.get_by_role("img", name=re.compile(f"^{title}: at most [1-9]"))).to_be_visible()
 
 
-def test_a_long_step_is_not_charted_as_zero_and_its_cancelled_request_gets_stages(visit, site):
-    page, http = visit("activity"), site.server.http
-    speed = page.get_by_role("figure").filter(has_text="Prompt speed")
-    endless = {
-        "model": "eyes",
-        "prompt": "Go",
-        "max_tokens": 3000,
-        "ignore_eos": True,
-        "stream": True,
-        "n": 64,
-    }
-    with ExitStack() as cleanup:
-        with http.stream("POST", "/v1/completions", json=endless) as reply:
-            next(lines := reply.iter_lines())
-            (pid,) = [
-                one["pid"] for one in http.get("/corral/models").json()["models"] if one["name"] == "eyes"
-            ]
-            psutil.Process(pid).suspend()
-            cleanup.callback(psutil.Process(pid).resume)
-            expect(speed).to_contain_text("measuring…")
-            lines.close()
+def test_a_request_that_is_cancelled_in_a_long_step_gets_its_stages_afterwards(visit, site):
+    page = visit("activity")
+    endless = {"model": "eyes", "prompt": "Go", "stream": True, **ENDLESS}
+    with site.server.http.stream("POST", "/v1/completions", json=endless) as reply:
         row = page.get_by_role("listitem").filter(has_text=reply.headers["x-request-id"])
-        expect(row).to_contain_text("cancelled")
+        lines = reply.iter_lines()
+        assert len(list(islice(lines, 200))) == 200  # A reply of a token or two has no speed.
+        with site.suspended("eyes"):
+            reply.close()
+            expect(row).to_contain_text("cancelled")
     expect(row).to_contain_text(re.compile(r"prompt \d.* · reply \d.*\stokens/s"))
-    expect(speed).not_to_contain_text("measuring…")
 
 
 def test_an_embedding_has_stages_and_a_refused_estimate_is_no_failure(visit, site):

@@ -104,7 +104,7 @@ def test_a_reply_streams_and_stopping_frees_the_model(visit, site):
     button(page, "Stop").click()
     expect(last_reply(page)).to_contain_text("Hello there.")
     expect(last_reply(page).locator("footer")).to_contain_text("Stopped")
-    eventually(lambda: running() == 0)
+    assert eventually(lambda: running() == 0)
 
 
 def test_a_double_click_sends_and_does_not_stop(visit):

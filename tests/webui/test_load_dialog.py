@@ -4,7 +4,6 @@ import json
 import os
 import re
 
-import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -95,14 +94,12 @@ def test_a_refusal_or_a_cancel_changes_nothing_and_a_phone_can_still_reach_the_f
     assert workers(site, LONG_NAME) == before
 
     field(dialog, "context").fill("512")
-    ((pid, _),) = before
-    psutil.Process(pid).suspend()  # The new load cannot finish until the old worker has left.
-    button(dialog, "Load").click()
-    assert eventually(lambda: '"unloading"' in site.server.http.get("/corral/models").text)
-    button(dialog, "Cancel").click()
-    assert eventually(lambda: workers(site, LONG_NAME) == before)
-    psutil.Process(pid).resume()
-    assert eventually(lambda: pid not in dict(workers(site, LONG_NAME)))
+    with site.suspended(LONG_NAME) as old:  # The new load cannot finish until the old worker has left.
+        button(dialog, "Load").click()
+        assert eventually(lambda: '"unloading"' in site.server.http.get("/corral/models").text)
+        button(dialog, "Cancel").click()
+        assert eventually(lambda: workers(site, LONG_NAME) == before)
+    assert eventually(lambda: old.pid not in dict(workers(site, LONG_NAME)))
     assert eventually(lambda: [context for _, context in workers(site, LONG_NAME)] == [1024])
     expect(field(open_dialog(page, LONG_NAME), "context")).to_have_value("1024")
 

@@ -27,6 +27,16 @@ def page(visit):
     return page
 
 
+def say_and_hold(page, text):
+    """Send a message, and return the route on which its request waits."""
+    held = []
+    page.route("**/completions", lambda route: held.append(route))
+    say(page, text)
+    while not held:
+        page.wait_for_timeout(10)  # Playwright calls a handler only while it waits.
+    return held[0]
+
+
 @pytest.mark.parametrize("cause", ["cannot be reached", "regex"])
 def test_a_retry_or_an_edit_that_fails_changes_nothing(page, cause):
     if cause == "regex":
@@ -69,23 +79,19 @@ def test_an_edited_reply_keeps_what_follows_and_its_original(page):
 
 
 def test_a_new_message_that_fails_joins_what_was_typed_meanwhile(page):
-    held = []
-    page.route("**/completions", lambda route: held.append(route))
-    say(page, "First")
+    held = say_and_hold(page, "First")
     field(page, "Message").fill("Second")
-    held[0].abort()
+    held.abort()
     expect(field(page, "Message")).to_have_value("First\n\nSecond")
     expect(messages(page)).to_have_text(CHAT)
 
 
 def test_a_message_that_fails_stays_if_another_tab_answers_it(page):
-    held = []
-    page.route("**/completions", lambda route: held.append(route))
-    say(page, "Hi")
+    held = say_and_hold(page, "Hi")
     other = another_tab(page)
     pace_replies(other)
     button(other, "Retry").last.click()
-    held[0].abort()
+    held.abort()
     expect(messages(page)).to_have_text(CHAT)
     release(other)
     expect(messages(page)).to_have_text([*CHAT, "Hi", "Hello there."])
