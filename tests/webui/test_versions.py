@@ -97,6 +97,19 @@ def test_a_message_that_fails_stays_if_another_tab_answers_it(page):
     expect(messages(page)).to_have_text([*CHAT, "Hi", "Hello there."])
 
 
+def test_an_edit_that_another_tabs_retry_hides_is_offered(page):
+    other = another_tab(page)
+    button(page, "Edit").last.click()
+    field(page, "Edited message").fill("Much work")
+    expect(button(page, "Show it")).to_have_count(0)
+    button(other, "Retry").first.click()
+    expect(messages(page)).to_have_text(CHAT[:2])
+    last_reply(other)
+    button(page, "Show it").click()
+    expect(field(page, "Edited message")).to_have_value("Much work")
+    expect(button(page, "Show it")).to_have_count(0)
+
+
 def test_escape_closes_only_an_editor_in_which_nothing_was_changed(page):
     button(page, "Edit").last.click()
     editor = field(page, "Edited message")

@@ -7,6 +7,7 @@ import { emptyState, fill, h, problem } from "../dom.js";
 import { composer } from "./composer.js";
 import { followEnd } from "./following.js";
 import { generate } from "./generate.js";
+import { hiddenEditView } from "./hidden-edit.js";
 import { historyOf } from "./history.js";
 import { messageView } from "./message.js";
 import { modelOf } from "./model.js";
@@ -25,8 +26,9 @@ export function chatView(chat, requestFields) {
   const list = h("div.messages", { role: "log" }, welcome);
   const scroller = h("div.scroller", list);
   const failure = h("div.failure");
+  const hiddenEdit = hiddenEditView(chat, drafts);
   const input = composer(drafts, { send, stop });
-  const element = h("div.chat-view", scroller, failure, input.element);
+  const element = h("div.chat-view", scroller, failure, hiddenEdit.element, input.element);
   const goToEnd = followEnd(scroller, list);
   const views = [];
   /** The request under way: its `controller`, its `reply`, and until that begins the path that is `awaited`. */
@@ -137,6 +139,7 @@ export function chatView(chat, requestFields) {
     if (!firstSeen) boundary.remove();
     else if (boundary.nextSibling !== views[firstSeen]?.element) views[firstSeen]?.element.before(boundary);
     welcome.toggleAttribute("hidden", path.length > 0);
+    hiddenEdit.draw({ busy: Boolean(running) });
     element.classList.toggle("busy", Boolean(running));
     input.draw({ busy: Boolean(running), sees: Boolean(modelOf(chat)?.vision) });
   }

@@ -19,6 +19,13 @@ export function storing({ images, ...node }) {
 /** Returns the change that shows a node in place of its other versions. */
 export const choosing = ({ parent, id }) => ({ [`choice/${parent}`]: id });
 
+/** Returns the changes that show a node, by choosing it and each one before it. */
+export function revealing(conversation, node) {
+  const changes = {};
+  for (; node; node = conversation.get(`node/${node.parent}`)) Object.assign(changes, choosing(node));
+  return changes;
+}
+
 export const adding = (node) => ({ ...storing(node), ...choosing(node) });
 
 export const imagesOf = (conversation, node) => node.images ?? conversation.get(`images/${node.id}`) ?? [];
