@@ -13,7 +13,7 @@ from pathlib import Path
 from queue import Empty
 from typing import Any
 
-from corral.catalog import Catalog, ModelFile, Progress
+from corral.catalog import Catalog, ModelFile, ModelInfo, Progress
 from corral.catalog.filenames import model_parts
 from corral.catalog.names import untagged
 from corral.config.load_spec import LoadSpec
@@ -129,6 +129,10 @@ class ModelResolver:
     def shared_settings(self) -> Mapping[str, Any]:
         """The engine's settings, which apply where a model's own files say nothing."""
         return self._settings
+
+    def standing_settings(self, model: ModelFile | ModelInfo) -> Mapping[str, Any]:
+        """Return the settings of a plain load: the saved ones, or else the model's own, or else the engine's."""
+        return {**self._settings, **model.settings, **model.saved}
 
     def known(self, name: str, *, trusted: bool) -> ResolvedModel | None:
         """Return what a name resolved to a moment ago, or None if it needs `look_up`. This touches no file."""

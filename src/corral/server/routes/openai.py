@@ -71,7 +71,7 @@ async def _models(serving: Serving) -> dict[str, Json]:
     for model in described:
         info, facts = listed.get(model.name), serving.loaded_facts(model.name)
         # Until a model is loaded, its context is the one that it will ask for.
-        wanted = {**engine.resolver.shared_settings, **model.settings, **model.saved}.get("context")
+        wanted = engine.resolver.standing_settings(model).get("context")
         entry = {
             "id": model.name,
             "object": "model",

@@ -44,24 +44,16 @@ async def get_catalog(serving: Ready) -> Response:
 def _entry(serving: Serving, model: ModelFile | ModelInfo, info: ModelInfo | None) -> encoding.Json:
     """Describe one model. One that was named on the command line may have no `info`."""
     facts = {name: getattr(info, name) for name in _FACTS} if info else {"kind": model.kind}
+    settings = serving.engine.resolver.standing_settings(model)
+    # Until a model is loaded, it sees if it has a projector.
+    has_projector = bool(settings.get("mmproj")) and model.kind in ("chat", "completion")
+    loaded = serving.loaded_facts(model.name)
     return {
         "name": model.name,
         **facts,
-        "vision": _sees(serving, model),
-        "has_adapters": bool(_setting(serving, model, "lora")),
+        "vision": loaded.sees if loaded else has_projector,
+        "has_adapters": bool(settings.get("lora")),
         "removable": isinstance(model, ModelInfo) and model.stored,
         "settings": only_open(model.settings),
         "defaults": jsonable_encoder(model.defaults),
     }
-
-
-def _sees(serving: Serving, model: ModelFile | ModelInfo) -> bool:
-    """Tell whether a model takes images. Until it is loaded, that is whether it has a projector."""
-    if facts := serving.loaded_facts(model.name):
-        return facts.sees
-    return bool(_setting(serving, model, "mmproj")) and model.kind in ("chat", "completion")
-
-
-def _setting(serving: Serving, model: ModelFile | ModelInfo, name: str) -> object:
-    """Return a setting that no client can give: the saved one, or else the model's own, or else the server's."""
-    return {**serving.engine.resolver.shared_settings, **model.settings, **model.saved}.get(name)
