@@ -1,7 +1,6 @@
 """Corral's own routes that configure, find, download and remove models."""
 
 import json
-import os
 import shutil
 import subprocess
 import threading
@@ -14,6 +13,7 @@ from corral.catalog import Catalog
 from corral.catalog.hub.source import RemoteSource
 from corral.core.keys import KeyFile
 from tests.catalog.hub_server import Hub
+from tests.extras.worker_hooks import Brake
 from tests.processes import eventually
 from tests.serving import CORRAL, serving
 
@@ -43,8 +43,13 @@ def folder(tmp_path_factory, dense):
 
 
 @pytest.fixture(scope="module")
-def env(home, hub):
-    return os.environ | {"CORRAL_HOME": str(home), "HF_ENDPOINT": hub.url, "HF_TOKEN": "none"}
+def brake(tmp_path_factory):
+    return Brake.on_loads(tmp_path_factory.mktemp("brake"))
+
+
+@pytest.fixture(scope="module")
+def env(home, hub, brake):
+    return brake.env | {"CORRAL_HOME": str(home), "HF_ENDPOINT": hub.url, "HF_TOKEN": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +87,15 @@ def lists_with(http, model):
     return [route for route in routes if f'"{model}' in http.get(route).text]
 
 
-def test_a_refused_or_cancelled_load_changes_nothing_and_nor_do_ollamas_options(http):
+def test_a_refused_or_cancelled_load_changes_nothing_and_nor_do_ollamas_options(http, brake):
     load(http, "mine", settings={"context": 1024})
     before = workers(http, "mine")
     assert load(http, "mine", settings={"context": 2**24}).json()["error"]["code"] == "model_too_large"
     body = {"model": "mine", "settings": {"context": 256}, "stream": True}
-    with http.stream("POST", "/corral/load", json=body) as cancelled:
-        next(cancelled.iter_lines())
-    assert http.post("/api/generate", json={"model": "mine", "options": {"num_ctx": 2**24}}).is_success
+    with brake.applied():
+        with http.stream("POST", "/corral/load", json=body) as cancelled:
+            next(cancelled.iter_lines())
+        assert http.post("/api/generate", json={"model": "mine", "options": {"num_ctx": 2**24}}).is_success
     assert load(http, "mine").json()["facts"]["context"] == 1024
     assert eventually(lambda: workers(http, "mine") == before)
     assert settings_of(http, "mine")["settings"] == {"context": 1024}
