@@ -28,8 +28,10 @@ from corral.core.hang_detector import ResourceUsage
 from corral.core.requests import Tokenize
 from corral.runtime.threads import TenantPool, TimerThread
 from corral.runtime.transport import RequestContext
+from corral.runtime.worker_handle import WorkerHandle
 from tests import multimodal, tiny
-from tests.processes import eventually, workers_of
+from tests.extras.worker_hooks import Brake
+from tests.processes import eventually
 from tests.serving import CORRAL, serving
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="These tests set limits as Linux does.")
@@ -149,10 +151,9 @@ def test_codegates_engine_starts_afresh_in_a_forked_child(dense):
     LlamaCppInferenceEngine()._close_models()
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_after_ctrl_c_at_any_line_of_a_call_the_next_call_works(engine, dense):
-    def interrupt_at(wanted):
-        lines = count()
-
+    def interrupt_at(wanted, lines):
         def trace(frame, event, _):
             if event in ("line", "return") and next(lines) == wanted:
                 raise KeyboardInterrupt
@@ -163,15 +164,17 @@ def test_after_ctrl_c_at_any_line_of_a_call_the_next_call_works(engine, dense):
     tokens = engine.tokenize(dense, "a")
     with ThreadPoolExecutor(1) as other:
         for line in count():
-            sys.settrace(interrupt_at(line))
+            sys.settrace(interrupt_at(line, lines := count()))
             try:
                 engine.tokenize(dense, "a")
                 engine.status()
-                break
             except KeyboardInterrupt:
                 pass
             finally:
                 sys.settrace(None)
+            # That the calls returned does not show this, since a finalizer swallows an interrupt.
+            if next(lines) <= line:
+                break
             assert other.submit(engine.tokenize, dense, "a").result(30) == tokens
     assert line > 100
     assert eventually(lambda: not any(status.running for status in engine.status()))
@@ -258,13 +261,17 @@ next(unfinished := replies())
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
 
 
-def test_a_request_is_answered_although_its_worker_has_just_got_sigterm(engine, folder):
+def test_a_request_is_answered_although_its_worker_has_just_got_sigterm(engine, folder, monkeypatch):
     def worker():
         assert eventually(lambda: any(status.name == "b" and status.pid for status in engine.status()))
         return next(psutil.Process(status.pid) for status in engine.status() if status.name == "b")
 
     with ThreadPoolExecutor() as threads:
-        during_load = threads.submit(engine.tokenize, folder / "b.gguf", "a")
+        with monkeypatch.context() as patch:  # The first worker is granted no memory, so its load cannot end.
+            measured = threading.Event()
+            patch.setattr(WorkerHandle, "grant_memory", lambda *_: measured.set())
+            during_load = threads.submit(engine.tokenize, folder / "b.gguf", "a")
+            assert measured.wait(60)
         worker().terminate()
         assert during_load.result()
     (loaded := worker()).terminate()
@@ -272,16 +279,19 @@ def test_a_request_is_answered_although_its_worker_has_just_got_sigterm(engine, 
     assert eventually(lambda: not loaded.is_running())
 
 
-def test_during_a_load_probes_are_no_failures_and_sigterm_is_quiet(dense):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*CORRAL, "serve", dense, "--port", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert eventually(lambda: workers_of(process.pid))
-        workers_of(process.pid)[0].suspend()
-        assert process.stderr.readline() == "Loading dense.\n"  # The worker starts before the port opens.
-        assert httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 503
-        process.terminate()
+def test_during_a_load_probes_are_no_failures_and_sigterm_is_quiet(dense, tmp_path):
+    command, brake = [*CORRAL, "serve", dense, "--port", "0"], Brake.on_loads(tmp_path)
+    with (
+        brake.applied(),
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=brake.env) as process,
+    ):
+        try:
+            assert process.stderr.readline() == "Loading dense.\n"
+            (listener,) = psutil.Process(process.pid).net_connections()
+            url = f"http://127.0.0.1:{listener.laddr.port}/health"
+            assert httpx.get(url, trust_env=False, timeout=60).status_code == 503
+        finally:
+            process.terminate()
         assert (process.stderr.read(), process.wait()) == ("", 0)
 
 
