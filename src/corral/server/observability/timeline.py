@@ -112,7 +112,7 @@ class Timeline:
     def samples(self) -> list[Sample]:
         """List the samples, oldest first, with no second left out."""
         now = int(time.time())
-        if not self._sampler or self._sampler.done():
+        if not self._loads or not self._sampler or self._sampler.done():
             self._sample_load(now)
         prompt, reply = self._throughput.prompt_tokens, self._throughput.reply_tokens
         return [
@@ -134,7 +134,8 @@ class Timeline:
             now = int(time.time())
             await self._ask_for_reports(now)
             load = self._sample_load(now)
-            is_busy = bool(load.running or load.waiting or self.uncounted_from)
+            # Cells may still count as active if the last request ended just after its worker's report.
+            is_busy = bool(load.running or load.waiting or load.active_tokens or self.uncounted_from)
 
     async def _ask_for_reports(self, now: int) -> None:
         """Have each report counted when it arrives, and wait briefly for those that were not asked for before."""
