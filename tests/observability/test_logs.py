@@ -1,8 +1,8 @@
 import json
 import logging
+import select
 import shlex
 import socket
-import time
 import warnings
 
 import pytest
@@ -11,6 +11,7 @@ from corral.config.server import LogConfig
 from corral.server.observability import logging as output
 from corral.server.observability.logging import logging_to_stderr
 from tests.observability.asking import complete, line_of
+from tests.processes import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 FORGERY = 'x" status=200\r\n\x1b[2J\u2028\x85time=now \\'
@@ -73,30 +74,48 @@ def test_prompts_are_logged_when_asked_for_and_every_line_is_json(candid):
     assert {json.loads(line)["level"] for line in candid.log} == {"info", "warning"}
 
 
-def test_a_traceback_stays_on_one_line(capfd):
+@pytest.fixture
+def written(capfd, monkeypatch):
+    """A function that returns what a log has written, once that log has ended."""
+    monkeypatch.setattr(output, "_LAST_LINES_SECONDS", 60)
+    return lambda: capfd.readouterr().err
+
+
+def test_a_traceback_stays_on_one_line(written):
     with logging_to_stderr(LogConfig()):
         logging.getLogger("uvicorn.error").error("Failed.", exc_info=ValueError(FORGERY))
-    assert capfd.readouterr().err.removesuffix("\n").isprintable()
+    assert written().removesuffix("\n").isprintable()
 
 
-def test_a_python_warning_is_an_entry_like_any_other(capfd):
+def test_a_python_warning_is_an_entry_like_any_other(written):
     with logging_to_stderr(LogConfig(log_format="json")):
         warnings.warn("Mind this.", stacklevel=1)
-    assert "Mind this." in json.loads(capfd.readouterr().err)["event"]
+    assert "Mind this." in json.loads(written())["event"]
+
+
+def test_a_log_that_has_ended_leaves_the_level_as_it_was(caplog):
+    caplog.set_level(logging.ERROR, "corral")
+    with logging_to_stderr(LogConfig()):
+        assert logging.getLogger("corral").level == logging.INFO
+    assert logging.getLogger("corral").level == logging.ERROR
 
 
 def test_a_log_that_nothing_reads_drops_lines_and_says_so(monkeypatch):
     monkeypatch.setattr(output, "_BACKLOG_BYTES", 1000)
     log, (ours, theirs) = logging.getLogger("corral"), socket.socketpair()
     monkeypatch.setattr("sys.stderr", theirs)
+
+    def takes_a_line():
+        """Lines are dropped until the writer has counted what it wrote."""
+        log.warning("Next.")
+        return select.select([ours], [], [], 0)[0]
+
     with ours, theirs, logging_to_stderr(LogConfig()):
         for letters in (5_000_000, 1, 1):
             log.warning("x" * letters)
         with ours.makefile() as lines:
             assert len(lines.readline()) == 5_000_001
-            ours.settimeout(20)
-            time.sleep(0.2)  # For the writer to count what it wrote.
-            log.warning("Next.")
+            assert eventually(takes_a_line)
             assert "lines of the log were dropped" in lines.readline()
 
 

@@ -24,7 +24,9 @@ def logging_to_stderr(logs: LogConfig) -> Iterator[None]:
     """Send Corral's log to standard error, with uvicorn's and asyncio's entries and Python's warnings."""
     handler = _Handler()
     handler.setFormatter(_Formatter(as_json=logs.log_format == "json"))
-    logging.getLogger("corral").setLevel(logging.INFO)
+    own = logging.getLogger("corral")
+    usual_level = own.level
+    own.setLevel(logging.INFO)
     logging.getLogger().addHandler(handler)
     logging.captureWarnings(True)
     try:
@@ -32,6 +34,7 @@ def logging_to_stderr(logs: LogConfig) -> Iterator[None]:
     finally:
         logging.captureWarnings(False)
         logging.getLogger().removeHandler(handler)
+        own.setLevel(usual_level)
         handler.finish()
 
 
