@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import select
 import socket
 from contextlib import ExitStack
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from corral.client.async_engine import AsyncEngine
@@ -16,6 +17,7 @@ from corral.core.requests import Generate
 from corral.runtime.transport import RequestContext
 from corral.server.middleware.limits import JsonScanner
 from tests.access.conftest import LIMITS
+from tests.processes import eventually
 
 CHAT = "/v1/chat/completions"
 SAID = {"role": "user", "content": "a"}
@@ -123,17 +125,14 @@ def test_a_body_that_is_announced_as_too_large_is_not_waited_for(team):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def eventually(status, ask):
-    assert any(ask().status_code == status for _ in range(2000))
-
-
 def test_the_bodies_in_a_tenants_queue_are_bounded_together(team):
     large = HELLO | {"unknown": "a" * 250_000}
-    with begun(team, "ann", 250_001, 250_000):
-        team.send("ann", "GET", "/corral/caller")
-        eventually(429, lambda: team.post("laptop", CHAT, large))
+    with begun(team, "ann", 250_001, 250_000) as first, begun(team, "laptop", 250_001, 250_000) as second:
+        # The server may read the two in any order, and refuses the one that crosses the limit.
+        (refused,), _, _ = select.select([first, second], [], [], 60)
+        assert refused.recv(12) == b"HTTP/1.1 429"
         assert team.post("bob", CHAT, large).status_code == 200
-    eventually(200, lambda: team.post("ann", CHAT, large))
+    assert eventually(lambda: team.post("ann", CHAT, large).status_code == 200)
 
 
 def test_a_full_queue_refuses_its_own_tenant_alone_until_a_place_is_free(team):
@@ -152,7 +151,7 @@ def test_a_full_queue_refuses_its_own_tenant_alone_until_a_place_is_free(team):
             assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert team.post("bob", CHAT, HELLO).status_code == 200
         assert team.send("ann", "GET", "/corral/models").json()["models"][0]["running"] == LIMITS["max-queue"]
-    eventually(200, lambda: team.post("ann", CHAT, HELLO))
+    assert eventually(lambda: team.post("ann", CHAT, HELLO).status_code == 200)
 
 
 def test_a_reply_that_nobody_reads_is_stopped_with_an_error(dense):
@@ -183,7 +182,7 @@ def measures(value):
     return max((depth + 1 for depth, _ in inner), default=0), 1 + sum(count for _, count in inner)
 
 
-@settings(deadline=None, derandomize=True, max_examples=80)
+@settings(deadline=None, derandomize=True, max_examples=80, suppress_health_check=[HealthCheck.too_slow])
 @given(VALUES, st.integers(1, 9))
 def test_json_is_measured_alike_however_it_is_cut(value, size):
     text, outline = json.dumps(value).encode(), JsonScanner()

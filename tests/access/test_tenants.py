@@ -18,6 +18,7 @@ from corral.core.requests import Chat, Tokenize
 from corral.engine.structured_output import constraint
 from corral.llama.model import Model
 from tests import tiny
+from tests.processes import eventually
 from tests.serving import serving
 
 STORY = {"prompt": "a story that ann tells " * 5, "max_tokens": 1}
@@ -67,7 +68,7 @@ def test_a_tenants_costly_requests_hold_up_no_others(sharing):
     with ThreadPoolExecutor(3) as pool:
         for _ in range(3):
             pool.submit(sharing, "one", "/v1/chat/completions", costly)
-        assert any(running() == 3 for _ in range(2000))
+        assert eventually(lambda: running() == 3)
         assert sharing("two", "/v1/chat/completions", chat).status_code == 200
         assert running() == 3
         (worker,) = psutil.Process(sharing.pid).children()

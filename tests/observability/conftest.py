@@ -18,7 +18,9 @@ def keys(keys_file):
 
 @pytest.fixture(scope="module")
 def server(dense, keys_file, keys):
-    with serving(dense, "--keys-file", keys_file.path, "--threads", 1, "--parallel", 2) as server:
+    # The tests leave their endless streams unread, which must not end them.
+    flags = ["--keys-file", keys_file.path, "--threads", 1, "--parallel", 2, "--max-unread", 10**6]
+    with serving(dense, *flags) as server:
         server.http.headers.update(keys["boss"])
         yield server
 

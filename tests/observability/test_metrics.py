@@ -14,6 +14,8 @@ def test_tokens_are_counted_as_the_replies_state_them(server):
     usages = [complete(server, "Count these tokens", max_tokens=9).json()["usage"] for _ in range(2)]
     complete(server, "No", model="absent")
     server.http.get("/made/up")
+    # A scrape waits only briefly for the worker's own counts.
+    assert eventually(lambda: growth(before, metrics(server))["corral_live_reply_tokens_total dense"] >= 18)
     grown = growth(before, metrics(server))
     reused = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     computed = sum(usage["prompt_tokens"] for usage in usages) - reused
