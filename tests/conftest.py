@@ -8,6 +8,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import hypothesis
 import platformdirs
 import pytest
 from filelock import FileLock
@@ -20,6 +21,16 @@ from tests import architectures, simulated_gpu, tiny
 
 _MODEL_FILES = (".jinja", "-4.gguf", "qwen2.gguf")
 _BACKEND_HEADER = "ggml-backend-impl.h"
+
+# Each run tries the same examples, and none fails because the machine was busy.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session", autouse=True)

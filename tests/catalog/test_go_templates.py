@@ -1,6 +1,7 @@
 """Go's template language. Where Go has the functions, the expected texts are what its `text/template` writes."""
 
-from datetime import date, timedelta
+from datetime import datetime
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -131,11 +132,12 @@ def test_ollamas_typescript_types(schema, expected):
 
 
 def test_ollamas_dates():
-    today, yesterday = map(date.fromisoformat, run('{{ currentDate "2006" }} {{ yesterdayDate }}').split())
-    assert (today, today - yesterday) == (date.today(), timedelta(1))
+    with patch("corral.chat.template.datetime") as clock:
+        clock.now.return_value = datetime(2031, 3, 1, 12, 30)
+        assert run('{{ currentDate "2006" }} {{ yesterdayDate }}') == "2031-03-01 2031-02-28"
 
 
-@settings(max_examples=50, deadline=None, database=None)
+@settings(max_examples=50)
 @given(
     st.lists(st.sampled_from([*"{}%#\"'\\-\n\r\t é\x1b\u2028😀", "{% endmacro %}", "\\u", "v.n0"])).map(
         "".join

@@ -1,5 +1,8 @@
 """The sandbox limits the time that a template takes and the size of what it builds."""
 
+import itertools
+from types import SimpleNamespace
+
 import pytest
 
 from corral.chat.template import ChatTemplate
@@ -11,6 +14,9 @@ DOUBLING = "{% set it = namespace(s='ab') %}{% for _ in range(60) %}{% set it.s 
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
+    """Each look at the clock takes a millisecond. On the real one, a garbage collection can use up the limit."""
+    clock = SimpleNamespace(thread_time=itertools.count(step=0.001).__next__)
+    monkeypatch.setattr("corral.chat.template.time", clock)
     monkeypatch.setattr("corral.chat.template._MAX_RENDER_SECONDS", 0.05)
     monkeypatch.setattr("corral.chat.template._MAX_CHARACTERS", 100_000)
 

@@ -33,7 +33,7 @@ def test_pieces_in_and_text_out(pieces, stops, expected):
     assert until_stop(pieces, stops) == expected
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(max_examples=300)
 @given(
     st.text("abé🦩", max_size=12),
     st.lists(st.text("abé🦩", max_size=4), max_size=3),
@@ -74,7 +74,7 @@ def test_postprocessing(pieces, options, expected):
 SHORT_TEXTS = st.lists(st.text("ab ", max_size=3), max_size=2)
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(max_examples=300)
 @given(st.lists(st.text("ab \n", max_size=3), max_size=5), SHORT_TEXTS, SHORT_TEXTS)
 def test_a_stream_is_trimmed_as_the_whole_text_would_be(pieces, prefixes, suffixes):
     text = "".join(pieces)
@@ -85,7 +85,7 @@ def test_a_stream_is_trimmed_as_the_whole_text_would_be(pieces, prefixes, suffix
     assert "".join(edited(pieces, trimspace=prefixes, trimsuffix=suffixes)) == text
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(max_examples=300)
 @given(st.lists(st.text("ab<", max_size=4), max_size=4), st.text("ab<", max_size=8), st.integers(0, 8))
 def test_the_longest_incomplete_marker_is_held_back(markers, text, start):
     partial = {marker[:length] for marker in markers for length in range(1, len(marker))}

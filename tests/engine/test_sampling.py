@@ -393,7 +393,7 @@ EXTREMES |= {
 
 
 @pytest.mark.filterwarnings("error")
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(max_examples=150)
 @given(
     st.fixed_dictionaries(
         {"samplers": st.permutations(USUAL_ORDER), "formulas": st.sampled_from(["llama.cpp", "koboldai"])},
