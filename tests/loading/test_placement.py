@@ -8,10 +8,17 @@ import pytest
 
 import corral
 from corral.llama import devices
+from corral.runtime import machine
 from tests import architectures, multimodal, simulated_gpu, tiny
 
 MIB = 2**20
 RESERVE_MIB = 1024
+
+
+@pytest.fixture(autouse=True)
+def _steady_ram(monkeypatch):
+    """Plans depend on the free RAM, which other programs would change from one estimate to the next."""
+    monkeypatch.setattr(machine, "free_bytes", lambda _: 16 * 2**30)
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +84,7 @@ def test_a_gpu_never_shortens_the_default_context(engine, hollow, card):
     model = hollow["dense"]
     without = engine.estimate(model, accelerator="cpu").context
     plans = [engine.estimate(model, **card(mib)) for mib in (512, 1400, 3072, 12288)]
-    # The free RAM, from which the default comes, changes a little from one estimate to the next.
-    assert all(plan.context >= 32768 or plan.context > 0.95 * without for plan in plans)
+    assert all(plan.context >= min(without, 32768) for plan in plans)
     none, few, some, every = (plan.gpu_layers for plan in plans)
     assert (none, every, plans[0].gpu_memory) == (0, 49, ())
     assert none < few < some < every

@@ -151,6 +151,7 @@ def test_parallel_bounds_the_requests_in_a_step(load, parallel, most):
 
 def test_n_draft_bounds_the_draft_tokens_of_a_step(load):
     def most_in_a_step(backend):
+        backend._core._runner.costs.seconds = lambda _: 1  # Drafts pay, however long the steps really take.
         found = [step for _ in range(4) for step in steps(backend, generate("a", max_tokens=100, logprobs=0))]
         return max(sum(len(getattr(event, "logprobs", ())) for _, event in step) for step in found)
 
