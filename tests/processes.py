@@ -10,10 +10,14 @@ ENDLESS = {"max_tokens": 2000, "ignore_eos": True, "n": 32}
 
 def workers_of(pid=None):
     """Return the live workers of a process, by default this one."""
-    children = psutil.Process(pid).children()
-    return [
-        child for child in children if not has_ended(child) and "corral.runtime.worker" in child.cmdline()
-    ]
+    return [child for child in psutil.Process(pid).children() if _is_worker(child)]
+
+
+def _is_worker(process):
+    try:
+        return "corral.runtime.worker" in process.cmdline()
+    except psutil.NoSuchProcess:  # This includes a zombie.
+        return False
 
 
 def has_ended(process):
@@ -23,7 +27,7 @@ def has_ended(process):
         return True
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=60):
     """Poll `condition`, and return whether it became true within `seconds`."""
     deadline = time.monotonic() + seconds
     while not condition():

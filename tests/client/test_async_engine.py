@@ -4,7 +4,7 @@ import inspect
 import pytest
 
 import corral
-from tests.processes import ENDLESS, falls_idle, is_working, workers_of
+from tests.processes import ENDLESS, eventually, falls_idle, is_working, workers_of
 
 
 def test_it_has_the_methods_of_engine_with_the_same_arguments():
@@ -43,7 +43,7 @@ def test_leaving_cancels(smol, way):
         async with corral.AsyncEngine(context=2048) as engine:
             stream = engine.stream_chat(smol, "Tell a story.", **ENDLESS)
             await anext(stream)
-            assert is_working(workers_of())
+            assert eventually(lambda: is_working(workers_of()))
             if way == "break":
                 async for _ in stream:
                     break

@@ -4,7 +4,7 @@ import pytest
 
 import corral
 from tests import tiny
-from tests.processes import ENDLESS, falls_idle, is_working, workers_of
+from tests.processes import ENDLESS, eventually, falls_idle, is_working, workers_of
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 
@@ -43,7 +43,7 @@ def test_many_threads_each_get_their_own_reply(dense):
 def test_leaving_a_stream_cancels_it(engine, smol, way):
     stream = engine.stream_chat(smol, "Tell a story.", **ENDLESS)
     next(stream)
-    assert is_working(workers_of())
+    assert eventually(lambda: is_working(workers_of()))
     if way == "break":
         for _ in stream:
             break
@@ -167,7 +167,7 @@ def test_a_stream_can_be_closed_while_another_thread_reads_it(engine, smol):
     next(stream)
     with ThreadPoolExecutor(1) as threads:
         reading = threads.submit(list, stream)
-        assert is_working(workers_of())
+        assert eventually(lambda: is_working(workers_of()))
         stream.close()
         assert not any(delta.finish_reason for delta in reading.result())
     assert falls_idle(workers_of())

@@ -10,7 +10,7 @@ def test_an_estimate_is_what_the_load_then_chooses_and_changes_nothing(dense):
     with corral.Engine(threads=1, context=512) as engine:
         forecast = engine.estimate(dense, context=256, kv_tokens=1024)
         assert engine.status() == []
-        eventually(lambda: set(psutil.Process().children()) <= others)
+        assert eventually(lambda: set(psutil.Process().children()) <= others)
         assert engine.load(dense).context == 512
 
         facts = engine.load(dense, context=256, kv_tokens=1024)

@@ -15,7 +15,6 @@ from tests.serving import CORRAL, serving
 ENDLESS = {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "n": 64, "stream": True}
 LONG_PROMPTS = {"prompt": [f"{index}{'x' * 4000}" for index in range(64)], "max_tokens": 1, "stream": True}
 CACHED = ["--threads", 1, "--cache-disk", "50MB"]
-# Run by each Python process as it starts.
 DIE_WHILE_WRITING = """
 import os, signal, sys
 
@@ -25,6 +24,12 @@ def die(event, arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(die)
+"""
+WAIT_WHILE_HELD = """
+import pathlib, time
+
+while pathlib.Path(__file__).with_name("held").exists():
+    time.sleep(0.1)
 """
 
 
@@ -40,6 +45,12 @@ def at_home(home, **variables):
     return os.environ | {"CORRAL_HOME": str(home)} | variables
 
 
+def starting_with(code, folder):
+    """Return the variable with which each Python process first runs this code."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
@@ -47,7 +58,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving("--models-dir", folder, "--threads", 1, "--max-loaded", 1) as server:
+    env = os.environ | starting_with(WAIT_WHILE_HELD, folder)
+    with serving("--models-dir", folder, "--threads", 1, "--max-loaded", 1, env=env) as server:
         yield server
 
 
@@ -66,10 +78,12 @@ def worker_of(server, model):
     return psutil.Process(pids()[0])
 
 
-def test_a_worker_killed_in_its_load_fails_the_request_and_the_next_one_works(server, model):
+def test_a_worker_killed_in_its_load_fails_the_request_and_the_next_one_works(server, model, folder):
+    (folder / "held").touch()
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(complete, server, model=model.stem)
         worker_of(server, model).kill()
+        (folder / "held").unlink()
     assert (reply.result().status_code, "ended (Killed" in reply.result().text) == (500, True)
     assert not [line for line in server.log if f"Loaded {model.stem}" in line]
     assert complete(server, model=model.stem).is_success
@@ -129,9 +143,8 @@ def test_sigterm_to_every_process_lets_a_reply_finish_and_saves_the_cache(dense,
 
 
 def test_a_kill_leaves_no_orphan_and_no_damaged_file(dense, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(DIE_WHILE_WRITING)
-    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    with serving(dense, *CACHED, env=at_home(tmp_path, PYTHONPATH=path)) as server:
+    env = at_home(tmp_path, **starting_with(DIE_WHILE_WRITING, tmp_path))
+    with serving(dense, *CACHED, env=env) as server:
         assert reused(server) == 0
         server.http.post("/corral/unload", json={"model": "dense"})
         assert [file.stat().st_size for file in tmp_path.rglob("*.kv*")] == [100]

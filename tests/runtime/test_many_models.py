@@ -13,6 +13,7 @@ import corral
 from corral.core import units
 from corral.core.requests import Generate
 from corral.runtime import machine
+from corral.runtime.worker_handle import Watchdog
 from tests import tiny
 from tests.catalog.ggufs import write_gguf
 from tests.catalog.hub_server import Hub
@@ -128,12 +129,18 @@ def test_busy_models_share_the_cores_and_explicit_threads_are_kept(folder):
             assert [status(engine, name).threads for name in ("a", "fixed")] == [1, cores]
 
 
-def test_a_stopped_worker_fails_its_requests_in_load_and_later(folder):
+def test_a_stopped_worker_fails_its_requests_in_load_and_later(folder, hold_next_load, monkeypatch):
+    # On a busy machine, any other worker may stand still for a second too.
+    stopped, check = [hold_next_load().pid], Watchdog.check
+    monkeypatch.setattr(
+        Watchdog, "check", lambda one, size: check(one, size) if one._pid in stopped else None
+    )
     with corral.Engine(models_dir=folder, hang_timeout="1s", threads=1) as engine:
         with pytest.raises(corral.WorkerError, match=r"ran a hung \(it stood still"):
-            engine.load("a", progress=lambda _: os.kill(status(engine, "a").pid, signal.SIGSTOP))
+            engine.load("a")
         stream = busy(engine, "a")
-        os.kill(status(engine, "a").pid, signal.SIGSTOP)
+        stopped.append(status(engine, "a").pid)
+        os.kill(stopped[-1], signal.SIGSTOP)
         with pytest.raises(corral.WorkerError, match=r"ran a hung \(it stood still"):
             list(stream)
         assert engine.complete("a", "a", max_tokens=1).usage.completion_tokens == 1

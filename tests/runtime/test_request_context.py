@@ -1,6 +1,5 @@
 """A request's context names its tenant, and lets its caller abort it and still get the worker's usage."""
 
-import threading
 from concurrent.futures import Future
 
 import psutil
@@ -9,14 +8,17 @@ import pytest
 import corral
 from corral.core.events import Delta, Done, Usage
 from corral.core.requests import Generate
+from corral.runtime import supervisor
 from corral.runtime.transport import RequestContext
 
+CONTEXT = 2**16  # To fill it takes minutes.
 PROMPT = list(range(10, 110))
 ENDLESS = Generate([PROMPT], corral.Options(ignore_eos=True), return_token_ids=True)
 
 
-def test_an_abort_gets_the_workers_usage(dense):
-    with corral.Engine(context=8192, threads=1) as engine:
+def test_an_abort_gets_the_workers_usage(dense, monkeypatch):
+    monkeypatch.setattr(supervisor, "_ABORT_SECONDS", 600)
+    with corral.Engine(context=CONTEXT, threads=1) as engine:
         engine.complete(dense, PROMPT, max_tokens=1)
         abort, events = Future(), []
         for event in engine.events(dense, ENDLESS, request_context=RequestContext(abort=abort)):
@@ -28,11 +30,12 @@ def test_an_abort_gets_the_workers_usage(dense):
         assert [event for event in events if isinstance(event, Done)] == [done]
         assert done.cancelled
         assert (done.usage.prompt_tokens, done.usage.cached_tokens) == (100, 99)
-        assert 0 < sent <= done.usage.completion_tokens < 8192 - 100
+        assert 0 < sent <= done.usage.completion_tokens < CONTEXT - 100
         assert engine.status()[0].running == 0
 
 
-def test_an_abort_while_the_model_loads_has_used_nothing(dense):
+def test_an_abort_while_the_model_loads_has_used_nothing(dense, hold_next_load):
+    hold_next_load()
     with corral.Engine(threads=1) as engine:
         abort = Future()
         abort.cancel()
@@ -41,8 +44,9 @@ def test_an_abort_while_the_model_loads_has_used_nothing(dense):
 
 
 @pytest.mark.parametrize("dies", [False, True], ids=["stalls", "dies"])
-def test_an_abort_ends_the_request_whatever_becomes_of_its_worker(dense, dies):
-    with corral.Engine(context=8192, threads=1) as engine:
+def test_an_abort_ends_the_request_whatever_becomes_of_its_worker(dense, dies, monkeypatch):
+    monkeypatch.setattr(supervisor, "_ABORT_SECONDS", 600 if dies else 0.1)
+    with corral.Engine(context=CONTEXT, threads=1) as engine:
         abort = Future()
         events = engine.events(dense, ENDLESS, request_context=RequestContext(abort=abort))
         next(events)
@@ -50,7 +54,10 @@ def test_an_abort_ends_the_request_whatever_becomes_of_its_worker(dense, dies):
         worker.suspend()
         abort.cancel()
         if dies:
-            threading.Timer(0.3, worker.kill).start()
+            assert (
+                engine.status()[0].running == 1
+            )  # The supervisor answers this after it has taken the abort.
+            worker.kill()
         *_, done = events
         if not dies:
             worker.resume()

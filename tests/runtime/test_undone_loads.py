@@ -19,7 +19,9 @@ def loaded(engine):
     return {model.name: model.facts and model.facts.context for model in engine.status()}
 
 
-def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings_even_at_the_limit(folder):
+def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings_even_at_the_limit(
+    folder, hold_next_load
+):
     def interrupt(_):
         raise InterruptError
 
@@ -30,6 +32,7 @@ def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings_even_a
             engine.load("a", context=TOO_LONG, save=True)
         with pytest.raises(corral.ModelError, match=r"^b:latest needs .* of memory"):
             engine.load("b:latest", context=TOO_LONG)
+        hold_next_load()
         with pytest.raises(InterruptError):
             engine.load("a", context=256, progress=interrupt)
         assert engine.load("a").context == 128
@@ -40,16 +43,16 @@ def test_a_refused_or_interrupted_load_leaves_the_worker_and_its_settings_even_a
 def test_a_model_that_made_way_for_a_failed_load_comes_back(folder):
     def kill_the_load(_):
         if len(workers := engine.status()) == 2:
-            old, new = (psutil.Process(worker.pid) for worker in workers)
-            old.suspend()  # The load cannot finish until this worker has left.
             assert eventually(lambda: engine.status()[0].state == "unloading")
-            new.kill()
+            psutil.Process(workers[1].pid).kill()
             assert eventually(lambda: len(engine.status()) == 1)
             old.resume()
 
     with corral.Engine(models_dir=folder, threads=1, memory="2GB", max_loaded=1) as engine:
         engine.load("a", context=128, keep_alive="1h")
         for model in "ab":
+            old = psutil.Process(engine.status()[0].pid)
+            old.suspend()  # The load cannot finish until this worker has left.
             with pytest.raises(corral.WorkerError, match="Killed"):
                 engine.load(model, context=256, progress=kill_the_load)
             assert eventually(lambda: [model.state for model in engine.status()] == ["idle"])
@@ -79,7 +82,9 @@ def test_requests_that_arrive_during_a_load_get_its_outcome(folder):
     asyncio.run(main())
 
 
-def test_a_load_that_takes_over_from_a_cancelled_one_stays_and_keep_alive_alone_reloads_nothing(folder):
+def test_a_load_that_takes_over_from_a_cancelled_one_stays_and_keep_alive_alone_reloads_nothing(
+    folder, hold_next_load
+):
     async def begun(engine):
         has_begun = asyncio.Event()
         load = asyncio.create_task(engine.load("a", context=128, progress=lambda _: has_begun.set()))
@@ -88,8 +93,11 @@ def test_a_load_that_takes_over_from_a_cancelled_one_stays_and_keep_alive_alone_
 
     async def main():
         async with corral.AsyncEngine(models_dir=folder, threads=1) as engine:
+            worker = hold_next_load()
             first, second = await begun(engine), await begun(engine)
             first.cancel()
+            await asyncio.wait([first])
+            worker.resume()
             await second
             (before,) = engine.status()
             for keep_alive in ("1h", None):
