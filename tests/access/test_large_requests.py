@@ -25,6 +25,7 @@ from tests.serving import serving
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "dense", "messages": [{"role": "user", "content": "a"}], "max_tokens": 4, "temperature": 0}
+HELLO |= {"options": {"num_predict": 4, "temperature": 0}}  # Ollama's API reads only these.
 PADDING = {"unknown": "a" * 70_000}
 
 
