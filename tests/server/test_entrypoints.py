@@ -5,6 +5,7 @@ import io
 import json
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import psutil
@@ -24,6 +25,7 @@ from tests.server import entrypoints
 from tests.server.entrypoints import CHAT_ROUTES, IN_PROCESS, ROUTES, RefusedError, at, user
 from tests.server.raw import force
 from tests.server.weather import OSLO
+from tests.serving import serving
 
 REFUSALS = (RefusedError, corral.CorralError)
 # This bias allows only single letters, so the reply never ends by itself and its length is known.
@@ -307,6 +309,28 @@ def test_a_client_that_leaves_cancels_its_request(server, http, entrypoint, stag
                 stack.enter_context(suspended(pid))
             assert eventually(running)
         assert eventually(lambda: not running() and http.get("/api/extra/perf").json()["idle"])
+
+
+def test_a_request_that_still_waits_when_the_server_stops_is_told_to_try_again(dense):
+    requests = [
+        route.request("Hi", model="hybrid", stream=stream)
+        for route in ROUTES.values()
+        for stream in (False, True)
+    ]
+    flags = ["--models-dir", dense.parent, "--max-loaded", 1, "--drain-seconds", 0, "--threads", 1]
+    with serving(dense, *flags) as server, ThreadPoolExecutor(len(requests)) as executor:
+
+        def waiting():
+            return sum(model["waiting"] for model in server.http.get("/corral/models").json()["models"])
+
+        with suspended(status(server.http, "dense")["pid"]):  # It cannot make room for the other model.
+            asked = [executor.submit(server.http.post, path, json=body) for path, body in requests]
+            assert eventually(lambda: waiting() == len(requests))
+            server.process.terminate()
+            replies = [one.result() for one in asked]
+        assert server.process.wait() == 0
+    assert {(reply.status_code, reply.headers.get("Retry-After")) for reply in replies} == {(503, "1")}
+    assert all("The server is stopping" in reply.text for reply in replies)
 
 
 def test_closing_a_stream_in_python_cancels_its_request(engine, smol):

@@ -17,6 +17,10 @@ class ContextOverflowError(InvalidRequestError):
         self.tokens, self.context = tokens, context
 
 
+class EngineClosedError(InvalidRequestError):
+    """The engine was closed before the request could start. A server's client may send it again after a restart."""
+
+
 class ExtractionError(CorralError):
     """A reply or a tool call could not be parsed. `text` holds what the model wrote.
 
@@ -51,4 +55,6 @@ class WorkerError(CorralError):
 def by_name(name: str) -> type[CorralError]:
     """Return the class of an error that a worker process sent by name. Any other error is a `WorkerError`."""
     kinds = (InvalidRequestError, ContextOverflowError, ExtractionError, ModelError, ModelTooLargeError)
-    return next((kind for kind in (*kinds, DownloadError) if kind.__name__ == name), WorkerError)
+    return next(
+        (kind for kind in (*kinds, DownloadError, EngineClosedError) if kind.__name__ == name), WorkerError
+    )

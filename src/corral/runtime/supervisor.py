@@ -17,7 +17,7 @@ from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 from corral.config.server import Hosting
-from corral.core.errors import InvalidRequestError, WorkerError
+from corral.core.errors import EngineClosedError, InvalidRequestError, WorkerError
 from corral.core.events import Done, Event, Failed
 from corral.core.model_info import Forecast, MemoryNeed, ModelFacts
 from corral.core.stats import EngineStats, ModelCounters, ModelStatus
@@ -55,7 +55,7 @@ T = TypeVar("T")
 
 _FORKED = "This request belongs to the process that made it, and cannot be read after a fork."
 _CLOSED = "This engine is closed. Make a new one."
-_CLOSED_MEANWHILE = "The engine was closed, or the server stopped, before this request could start."
+_CLOSED_MEANWHILE = "The engine was closed before this request could start."
 # An aborted request waits this long for its worker to count its usage. A step of a large model can take far longer.
 _ABORT_SECONDS = 1.0
 _MOST_INTERRUPTED_LOADS = 3
@@ -109,7 +109,7 @@ class Supervisor:
     def submit(self, handle: RequestHandle) -> None:
         with self._transaction() as now:
             if self._closed:
-                raise InvalidRequestError(_CLOSED)
+                raise EngineClosedError(_CLOSED)
             self._dispatcher.arrive(handle, now)
         if handle.progress:
             self._report_arrival(handle)
@@ -162,7 +162,7 @@ class Supervisor:
     def _stop_workers(self) -> list[WorkerHandle]:
         with self._lock:
             self._closed = True
-            self._fail(self._dispatcher.close(), Failed.of(InvalidRequestError(_CLOSED_MEANWHILE)))
+            self._fail(self._dispatcher.close(), Failed.of(EngineClosedError(_CLOSED_MEANWHILE)))
             workers = list(self._workers.values())
             for worker in workers:
                 self._scheduler.dying(worker.key)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from corral.core.errors import (
     ContextOverflowError,
     CorralError,
+    EngineClosedError,
     ExtractionError,
     InvalidRequestError,
     ModelNotFoundError,
@@ -36,6 +37,9 @@ class HttpError(CorralError):
                 refusal = cls(400, str(error), "context_length_exceeded")
                 refusal.overflow = error
                 return refusal
+            case EngineClosedError():
+                message = "The server is stopping, and this request had not started. Try again shortly."
+                return cls(503, message, "server_stopping", RETRY_SHORTLY)
             case InvalidRequestError():
                 return cls(400, str(error))
             case ModelTooLargeError():  # It would fail again, and clients repeat a request that gets a 500.
