@@ -203,7 +203,7 @@ def test_each_call_gets_its_own_n_ctx_even_side_by_side(ours, path):
     assert asyncio.run(totals(64, 600, 100)) == (64, 600, 100)
     workers = workers_of()
     assert asyncio.run(totals(80)) == (80,)
-    assert workers_of() == workers
+    assert set(workers_of()) <= set(workers)  # The one with the shorter context may have been leaving.
 
 
 def test_a_file_that_has_chatted_embeds_as_llama_does(ours, path):

@@ -4,11 +4,13 @@ import json
 import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
 
-from tests.processes import ENDLESS, eventually, falls_idle, is_working, workers_of
+from tests.observability.asking import metrics
+from tests.processes import ENDLESS, eventually, falls_idle, workers_of
 from tests.server.raw import force
 from tests.serving import serving
 
@@ -146,21 +148,30 @@ def send(server, **body):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
 def test_the_work_stops_when_the_client_leaves(server, stage, stream):
-    whole(server.openai, "smol", max_tokens=1)
-    workers = workers_of(server.process.pid)
-    messages = user(f"{stage} {stream} " + "many words " * (900 if stage == "prefill" else 1))
-    # A deterministic request keeps every other one in the queue.
-    ahead = {
-        "messages": user(),
-        "deterministic": stage == "queued",
-        **(ENDLESS if stage == "queued" else {"max_tokens": 0}),
+    def count(name):
+        return metrics(server)[f"corral_{name} smol"]
+
+    # The prompt for the prefill is so long that the client leaves well before its end on any machine.
+    server.http.post("/corral/load", json={"model": "smol", "settings": {"context": 8192}}).raise_for_status()
+    text = f"{stage} {stream} " + "many words " * (4000 if stage == "prefill" else 1)
+    prefilled, decoded = count("live_prompt_tokens_total"), count("live_reply_tokens_total")
+    has_reached = {
+        "queued": lambda: count("requests_waiting") == 1,
+        "prefill": lambda: count("live_prompt_tokens_total") > prefilled + 100,
+        "decode": lambda: count("live_reply_tokens_total") > decoded,
     }
-    with send(server, **ahead), send(server, messages=messages, stream=stream, **ENDLESS):
-        assert eventually(lambda: is_working(workers))
-    assert falls_idle(workers)
+    with ExitStack() as clients:
+        if stage == "queued":  # A deterministic request keeps every other one in the queue.
+            clients.enter_context(send(server, messages=user(), deterministic=True, **ENDLESS))
+            assert eventually(has_reached["decode"])
+        clients.enter_context(send(server, messages=user(text), stream=stream, **ENDLESS))
+        assert eventually(has_reached[stage], 60)
+    assert eventually(lambda: not count("pool_active_tokens"), 60)
+    assert falls_idle(workers_of(server.process.pid))
     if stage == "prefill":
-        usage = whole(server.openai, "smol", messages, max_tokens=1).usage
-        assert 100 < usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens - 1
+        assert count("live_prompt_tokens_total") < prefilled + 8000
+        usage = whole(server.openai, "smol", user(text[:1000]), max_tokens=1).usage
+        assert usage.prompt_tokens_details.cached_tokens > 100
 
 
 def test_a_worker_that_dies_ends_the_stream_in_an_error(dense):

@@ -25,8 +25,9 @@ from tests.serving import serving
 
 GENERATE, STREAM = "/api/v1/generate", "/api/extra/generate/stream"
 LITE_EVENT = re.compile(r"event: message\ndata: (.*)\n\n")
-# On a real model this request runs long enough to be polled and aborted.
+# On a real model this request runs long enough to be polled and aborted. Its text is too random for drafts to hurry it.
 ENDLESS = {"model": "smol", "prompt": "Count: 1, 2,", "max_length": 1500, "ban_eos_token": True}
+ENDLESS |= {"temperature": 5, "top_k": 100, "top_p": 1, "min_p": 0}
 
 SHARED = {"max_context_length": 4096, "max_length": 30, "rep_pen": 1.07, "rep_pen_range": 360, "min_p": 0}
 SHARED |= {"rep_pen_slope": 0.7, "temperature": 0.75, "tfs": 1, "top_a": 0, "top_k": 100, "top_p": 0.92}
