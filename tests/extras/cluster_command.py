@@ -11,20 +11,27 @@ import ollama
 import psutil
 import pytest
 
+from tests.extras.worker_hooks import Brake
 from tests.loopback import is_confined
 from tests.processes import eventually, has_ended
 from tests.serving import serving
 
 KEY = "operator"
-LONG = {"max_tokens": 6000, "ignore_eos": True, "temperature": 1}
+# This takes over a minute while the brake is applied, and so outlasts any poll.
+LONG = {"max_tokens": 1500, "ignore_eos": True, "temperature": 1}
 
 
 @pytest.fixture(scope="module")
-def cluster(dense):
+def brake(tmp_path_factory):
+    return Brake.on_steps(tmp_path_factory.mktemp("brake"))
+
+
+@pytest.fixture(scope="module")
+def cluster(dense, brake):
     assert is_confined()
     flags = ["--replicas", 2, "--threads", 1, "--context", 8192, "--kv-tokens", 32768, "--cache-disk", 0]
     flags += ["--api-key", KEY, "--quantization", "awq"]
-    with serving(dense, *flags, verb="cluster") as server:
+    with serving(dense, *flags, verb="cluster", env=brake.env) as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         server.openai.api_key = server.anthropic.api_key = KEY
         yield server
@@ -70,6 +77,27 @@ def chat(cluster, messages, **options):
     return cluster.http.post("/v1/chat/completions", json=body)
 
 
+def one_to_each(cluster, pool, topic, **options):
+    """Send a request for each of two replicas, and return the futures of their replies once both run."""
+    running = status(cluster)["running"]
+    replies = [pool.submit(chat, cluster, [user(f"{topic} {n}")], **options) for n in range(2)]
+    until(lambda: status(cluster)["running"] == running + 2)
+    return replies
+
+
+def begun_on_each(cluster, pool):
+    """Read a long stream from each of two replicas up to its first text, and return the futures of the rest."""
+
+    def begin(number):
+        body = {"messages": [user(f"begun {number}")], "stream": True} | LONG
+        request = cluster.http.build_request("POST", "/v1/chat/completions", json=body)
+        lines = cluster.http.send(request, stream=True).iter_lines()
+        next(line for line in lines if re.search('"content":"[^"]', line))
+        return pool.submit("\n".join, lines)
+
+    return [begin(number) for number in range(2)]
+
+
 def test_every_dialect_gives_a_single_engines_reply(cluster, engine, dense):
     expected = engine.chat(dense, "Hello", max_tokens=8, temperature=0).text
     asked = {"model": "dense", "messages": [user("Hello")]}
@@ -89,10 +117,10 @@ def test_every_dialect_gives_a_single_engines_reply(cluster, engine, dense):
     assert cluster.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 8192
 
 
-def test_the_ingress_keeps_responses_and_kobolds_runs(cluster):
+def test_the_ingress_keeps_responses_and_kobolds_runs(cluster, brake):
     first = cluster.openai.responses.create(model="dense", input="Hello", max_output_tokens=16)
     assert cluster.openai.responses.retrieve(first.id).output_text == first.output_text
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, brake.applied():
         body = {"prompt": "Once", "max_length": 6000, "ban_eos_token": True, "genkey": "k"}
         story = pool.submit(cluster.http.post, "/api/v1/generate", json=body)
 
@@ -167,46 +195,37 @@ def test_a_conversation_returns_to_its_replica(cluster):
         assert status(cluster)["running"] == 0
 
 
-def test_a_client_that_leaves_stops_its_replica(cluster):
+def test_a_client_that_leaves_stops_its_replica(cluster, brake):
     before = metric(cluster, "live_reply_tokens")
-    with cluster.http.stream(
-        "POST", "/v1/completions", json={"prompt": "Go", "stream": True} | LONG
-    ) as reply:
-        lines = reply.iter_lines()
-        next(lines)
-        until(lambda: metric(cluster, "pool_active") > 0)
-    until(lambda: metric(cluster, "pool_active") == 0)
+    body = {"prompt": "Go", "stream": True} | LONG
+    with brake.applied():
+        with cluster.http.stream("POST", "/v1/completions", json=body) as reply:
+            lines = reply.iter_lines()
+            next(lines)
+            until(lambda: metric(cluster, "pool_active") > 0)
+        until(lambda: metric(cluster, "pool_active") == 0)
     assert metric(cluster, "live_reply_tokens") - before < LONG["max_tokens"]
     until(lambda: status(cluster)["running"] == 0)
 
 
-def test_when_a_replica_dies_only_a_stream_that_has_begun_fails(cluster):
+def test_when_a_replica_dies_only_a_stream_that_has_begun_fails(cluster, brake):
     doomed, spared = workers(cluster)
-    with ThreadPoolExecutor(6) as pool:
-
-        def one_to_each(topic, **options):
-            running = status(cluster)["running"]
-            replies = [pool.submit(chat, cluster, [user(f"{topic} {n}")], **options) for n in range(2)]
-            until(lambda: status(cluster)["running"] == running + 2)
-            return replies
-
-        whole, begun = one_to_each("whole", **LONG), one_to_each("begun", stream=True, **LONG)
-        tokens = metric(cluster, "live_reply_tokens")
-        until(lambda: metric(cluster, "live_reply_tokens") > tokens + 1500)
+    with ThreadPoolExecutor(6) as pool, brake.applied():
+        whole, begun = one_to_each(cluster, pool, "whole", **LONG), begun_on_each(cluster, pool)
         doomed.suspend()
         spared.suspend()
-        silent = one_to_each("silent", stream=True)
+        silent = one_to_each(cluster, pool, "silent", stream=True)
         doomed.parent().kill()
         doomed.kill()
         spared.resume()
     assert [one.result().json()["usage"]["completion_tokens"] for one in whole] == [LONG["max_tokens"]] * 2
-    assert [ending(one.result()) for one in silent] == ["[DONE]"] * 2
+    assert [ending(one.result().text) for one in silent] == ["[DONE]"] * 2
     error, done = sorted((ending(one.result()) for one in begun), key=len, reverse=True)
     assert done == "[DONE]"
     assert "died in the middle of the reply" in json.loads(error)["error"]["message"]
     until(lambda: metric(cluster, "pool_tokens") == 2 * 32768)
 
 
-def ending(reply):
-    frames = re.findall("^data: (.*)", reply.text, re.MULTILINE)
+def ending(stream):
+    frames = re.findall("^data: (.*)", stream, re.MULTILINE)
     return next((frame for frame in frames if frame.startswith('{"error"')), frames[-1])

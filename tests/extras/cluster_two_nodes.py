@@ -3,7 +3,6 @@
 The head node is in this network namespace and the second in another, and a virtual cable joins only those two.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.extras.cluster_command import chat, ending, metric, status, user
+from tests.extras.cluster_command import LONG, begun_on_each, chat, ending, metric, one_to_each, user
+from tests.extras.worker_hooks import Brake
 from tests.loopback import is_confined
 from tests.processes import eventually
 from tests.serving import serving
@@ -21,7 +21,6 @@ RAY_START = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-c
 RAY_START += ["--object-store-memory=100000000", '--resources={"TPU": 0}']
 HEAD, SECOND = "10.0.0.1", "10.0.0.2"
 KV_TOKENS = 32768
-LONG = {"max_tokens": 3000, "ignore_eos": True, "temperature": 1}
 
 
 def ip(words):
@@ -54,7 +53,7 @@ def second_node(env):
         yield process
 
 
-def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense):
+def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense, tmp_path):
     assert is_confined()
     ip("link add switch type bridge")
     ip(f"address add {HEAD}/24 dev switch")
@@ -63,7 +62,8 @@ def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense):
         # pytest's folders are too long for Ray's sockets.
         home = stack.enter_context(tempfile.TemporaryDirectory())
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud it is in.
-        env = os.environ | {
+        brake = Brake.on_steps(tmp_path)
+        env = brake.env | {
             "HOME": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
@@ -84,17 +84,8 @@ def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense):
         for talk, length in zip(talks, lengths, strict=True):
             assert chat(cluster, talk).json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= length - 1
 
-        with ThreadPoolExecutor(8) as pool:
-
-            def one_to_each(topic, **options):
-                running = status(cluster)["running"]
-                replies = [pool.submit(chat, cluster, [user(f"{topic} {n}")], **options) for n in range(2)]
-                assert eventually(lambda: status(cluster)["running"] == running + 2)
-                return replies
-
-            whole, begun = one_to_each("whole", **LONG), one_to_each("begun", stream=True, **LONG)
-            tokens = metric(cluster, "live_reply_tokens")
-            assert eventually(lambda: metric(cluster, "live_reply_tokens") > tokens + 500, 60)
+        with ThreadPoolExecutor(8) as pool, brake.applied():
+            whole, begun = one_to_each(cluster, pool, "whole", **LONG), begun_on_each(cluster, pool)
             # As in a power cut, the node says nothing: the cable goes first.
             ip("link delete near")
             second.kill()
