@@ -225,10 +225,17 @@ def running(address, unready_for=0):
             process.kill()
 
 
-def test_a_server_is_awaited_and_given_its_model_again_after_a_restart(folder, monkeypatch):
+@pytest.fixture
+def address():
+    """An address where nothing listens. It stays bound, so that only gRPC, which shares ports, can take it."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+def test_a_server_is_awaited_and_given_its_model_again_after_a_restart(folder, address, monkeypatch):
     monkeypatch.setenv("LOCALAI_GRPC_AUTH_TOKEN", "sesame")
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        address = f"127.0.0.1:{reserved.getsockname()[1]}"
     polling = {"grpc_attempts": 200, "grpc_attempts_sleep_time": 0.2, "hang_timeout": 2}
     with corral.Engine(models_dir=folder, external_grpc_backends=f"peer:{address}", **polling) as engine:
         with pytest.raises(
