@@ -144,7 +144,9 @@ class Traffic:
     ):
         """Queue a request, and return its id."""
         request_id = len(self.requests)
-        request = Generate([list(prompt)], Options(**options), tenant=tenant, offloadable=offloadable)
+        request = Generate(
+            [list(prompt)], Options(**{"seed": 0} | options), tenant=tenant, offloadable=offloadable
+        )
         self.requests[request_id] = request
         new_parser = lambda: OutputParser(Constraint.compile(request.options, self.vocab, ""))  # noqa: E731
         images = self.fake_images.among(prompt) if self.fake_images else images or {}
