@@ -2,6 +2,7 @@
 
 import errno
 import stat
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -215,7 +216,10 @@ def test_of_a_prefix_larger_than_the_disk_limit_the_start_is_kept(restart):
     assert 16 <= restart().ask(PROMPT).usage.cached_tokens < 79
 
 
-def test_closing_with_more_than_fits_keeps_the_latest(restart):
+def test_closing_with_more_than_fits_keeps_the_latest(restart, monkeypatch):
+    """This holds although the clock from which the system dates new files lags, here by a whole minute."""
+    clock = SimpleNamespace(time_ns=lambda: time.time_ns() + 60 * 10**9)
+    monkeypatch.setattr("corral.engine.kv_cache.disk.time", clock)
     first = restart(limit_bytes=30_000)
     for seed in range(8):
         first.ask(text(80, seed))

@@ -129,6 +129,8 @@ class DiskCache:
             self._failing = True
             return [*pruned_ids, block.id]
         self._failing = False
+        # The system dates a new file by a clock that lags, so it could seem older than those that were used before it.
+        self.touch([block])
         return pruned_ids
 
     def _create_folder(self) -> None:
