@@ -115,13 +115,14 @@ def test_settings_from_both_tabs_are_kept(first):
 def test_each_tab_keeps_its_own_draft(first):
     converse(first, "One")
     field(first, "Message").fill("Mine")
-    with (
-        first.expect_popup() as opened
-    ):  # Such a tab starts with a copy of sessionStorage, as a duplicate does.
+    # Such a tab starts with a copy of sessionStorage, as a duplicate does.
+    with first.expect_popup() as opened:
         first.evaluate("void open(location.href)")
     second = opened.value
     expect(field(second, "Message")).to_have_value("Mine")
     field(second, "Message").fill("Yours")
+    field(second, "Model").select_option("short")
+    expect(field(first, "Model")).to_have_value("short")  # So it has heard that its draft was taken over.
     for page, draft in [(first, "Mine"), (second, "Yours"), (first, "Mine")]:
         page.reload()
         expect(field(page, "Message")).to_have_value(draft)
