@@ -19,6 +19,14 @@ from tests.serving import CORRAL, serving
 PROGRAMS = Path(sys.executable).parent
 HEAD, DASHBOARD, PROXY = "127.0.0.1:6379", "http://127.0.0.1:8265", "http://127.0.0.1:8000"
 ASKED = {"prompt": "Once", "max_tokens": 8, "ignore_eos": True}
+# `ray start` would add a server for Ray Client, which ends the node if the dashboard takes over 30 s to start.
+RUN_HEAD = """
+import os, ray, sys
+sizes = {"num_cpus": 4, "object_store_memory": 10**8}
+ray.init("local", **sizes, include_dashboard=True, log_to_driver=False, _temp_dir=os.environ["HOME"])
+print("Started", flush=True)
+sys.stdin.read()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,15 +40,17 @@ def ray_env():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": "test",
-            "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+            "RAY_GCS_SERVER_PORT": "6379",
+            # On a busy machine, Ray would give up on its dashboard's many processes, and on Serve's proxy.
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "180",
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "180",
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
         }
-        flags = ["--head", "--block", "--num-cpus=4", "--object-store-memory=100000000", f"--temp-dir={home}"]
-        with subprocess.Popen([PROGRAMS / "ray", "start", *flags], env=env) as head:
-            try:
-                wait_for(f"{DASHBOARD}/api/serve/applications/")
-                yield env
-            finally:
-                head.terminate()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", RUN_HEAD], env=env, **pipes) as head:
+            assert head.stdout.readline() == b"Started\n"
+            wait_for(f"{DASHBOARD}/api/serve/applications/")
+            yield env
 
 
 def wait_for(url):
@@ -65,22 +75,21 @@ def test_serve_deploy_takes_the_application(ray_env, dense, tmp_path):
     )
     subprocess.run([PROGRAMS / "serve", "deploy", "--address", DASHBOARD, config], env=ray_env, check=True)
     wait_for(f"{PROXY}/health")
-    assert httpx.post(f"{PROXY}/v1/completions", json=ASKED).status_code == 401
+    assert httpx.post(f"{PROXY}/v1/completions", json=ASKED, timeout=60).status_code == 401
     with httpx.Client(base_url=PROXY, headers={"Authorization": "Bearer test"}, timeout=60) as http:
         assert http.post("/v1/completions", json=ASKED).json()["usage"]["completion_tokens"] == 8
         assert http.post("/v1/completions", json=ASKED | {"stream": True}).text.endswith("data: [DONE]\n\n")
         assert "Corral" in http.get("/", headers={"Accept": "text/html"}).text
-        with http.stream(
-            "POST", "/v1/completions", json=ASKED | {"stream": True, "max_tokens": 8000}
-        ) as reply:
+        endless = ASKED | {"stream": True, "max_tokens": 8000, "n": 64}
+        with http.stream("POST", "/v1/completions", json=endless) as reply:
             next(reply.iter_lines())
         assert eventually(lambda: 'outcome="cancelled"' in http.get("/metrics").text)
         assert eventually(lambda: http.get("/corral/models").json()["models"][0]["running"] == 0)
 
 
 def details():
-    reply = httpx.get(f"{DASHBOARD}/api/serve/applications/", headers={"Authorization": "Bearer test"})
-    return reply.json()["applications"]
+    url = f"{DASHBOARD}/api/serve/applications/"
+    return httpx.get(url, headers={"Authorization": "Bearer test"}, timeout=60).json()["applications"]
 
 
 def applications():
