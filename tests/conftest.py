@@ -22,7 +22,8 @@ from tests import architectures, simulated_gpu, tiny
 _MODEL_FILES = (".jinja", "-4.gguf", "qwen2.gguf")
 _BACKEND_HEADER = "ggml-backend-impl.h"
 
-# Each run tries the same examples, and none fails because the machine was busy.
+# Examples are seeded, and none fails because the machine was busy. Hypothesis also draws on the constants of the
+# modules that are imported, so a file that is run alone may get other examples than in the whole suite.
 hypothesis.settings.register_profile(
     "repeatable",
     derandomize=True,

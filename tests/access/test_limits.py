@@ -7,7 +7,7 @@ import socket
 from contextlib import ExitStack
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.client.async_engine import AsyncEngine
@@ -182,7 +182,7 @@ def measures(value):
     return max((depth + 1 for depth, _ in inner), default=0), 1 + sum(count for _, count in inner)
 
 
-@settings(deadline=None, derandomize=True, max_examples=80, suppress_health_check=[HealthCheck.too_slow])
+@settings(max_examples=80)
 @given(VALUES, st.integers(1, 9))
 def test_json_is_measured_alike_however_it_is_cut(value, size):
     text, outline = json.dumps(value).encode(), JsonScanner()

@@ -1,6 +1,6 @@
 """Hypothesis settings and a text strategy for all fuzz tests.
 
-The tests run the same few examples each time, unless a variable such as `FUZZ=5000` asks for a random search.
+The tests run a few seeded examples, unless a variable such as `FUZZ=5000` asks for a random search.
 """
 
 import os
@@ -13,8 +13,6 @@ _EXAMPLES = os.environ.get("FUZZ")
 fuzzing = settings(
     max_examples=int(_EXAMPLES or 60),
     derandomize=not _EXAMPLES,
-    database=None,
-    deadline=None,
     suppress_health_check=list(HealthCheck),
 )
 
