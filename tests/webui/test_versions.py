@@ -98,8 +98,9 @@ def test_a_message_that_fails_stays_if_another_tab_answers_it(page):
 
 
 def test_an_edit_that_another_tabs_retry_hides_is_offered(page):
+    converse(page, "Many lines\n" * 60)
     other = another_tab(page)
-    button(page, "Edit").last.click()
+    button(page, "Edit").nth(3).click()
     field(page, "Edited message").fill("Much work")
     expect(button(page, "Show it")).to_have_count(0)
     button(other, "Retry").first.click()
@@ -107,6 +108,8 @@ def test_an_edit_that_another_tabs_retry_hides_is_offered(page):
     last_reply(other)
     button(page, "Show it").click()
     expect(field(page, "Edited message")).to_have_value("Much work")
+    expect(field(page, "Edited message")).to_be_focused()
+    expect(field(page, "Edited message")).to_be_in_viewport()
     expect(button(page, "Show it")).to_have_count(0)
 
 

@@ -13,7 +13,17 @@ import { messageView } from "./message.js";
 import { modelOf } from "./model.js";
 import { withRemedies } from "./remedies.js";
 import { Drafts, NEXT } from "./store/drafts.js";
-import { ROOT, adding, childrenOf, choosing, imagesOf, newNode, pathOf, storing } from "./store/versions.js";
+import {
+  ROOT,
+  adding,
+  childrenOf,
+  choosing,
+  imagesOf,
+  newNode,
+  pathOf,
+  revealing,
+  storing,
+} from "./store/versions.js";
 
 /** Creates the view. `requestFields` gives a request's model and options, or null if the user must mend them first. */
 export function chatView(chat, requestFields) {
@@ -26,7 +36,7 @@ export function chatView(chat, requestFields) {
   const list = h("div.messages", { role: "log" }, welcome);
   const scroller = h("div.scroller", list);
   const failure = h("div.failure");
-  const hiddenEdit = hiddenEditView(chat, drafts);
+  const hiddenEdit = hiddenEditView(chat, drafts, revealEdit);
   const input = composer(drafts, { send, stop });
   const element = h("div.chat-view", scroller, failure, hiddenEdit.element, input.element);
   const goToEnd = followEnd(scroller, list);
@@ -117,6 +127,13 @@ export function chatView(chat, requestFields) {
   function choose(version) {
     fill(failure);
     chat.set(choosing(version));
+  }
+
+  function revealEdit(message) {
+    fill(failure);
+    chat.set(revealing(chat, message));
+    goToEnd(); // The focus then scrolls back, which stops the view from following the end.
+    views[before(message).length].focusEditor();
   }
 
   function draw() {

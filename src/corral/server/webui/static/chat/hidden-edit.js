@@ -1,12 +1,13 @@
 // The notice of an edit under way in a version that is not shown, as when another tab has retried that message.
 
 import { button, fill, h } from "../dom.js";
-import { nodesOf, pathOf, revealing } from "./store/versions.js";
+import { nodesOf, pathOf } from "./store/versions.js";
 
-export function hiddenEditView(chat, drafts) {
+/** Creates the notice. `reveal` gets the message whose edit the user wants to see. */
+export function hiddenEditView(chat, drafts, reveal) {
   const hiddenMessage = () =>
     nodesOf(chat).find((node) => drafts.get(node.id) && !pathOf(chat).includes(node));
-  const show = button("Show it", () => chat.set(revealing(chat, hiddenMessage())), "link");
+  const show = button("Show it", () => reveal(hiddenMessage()), "link");
   const notice = h("p.warning", { role: "status" }, "You have an unsaved edit in another version. ", show);
   const element = h("div.failure");
 

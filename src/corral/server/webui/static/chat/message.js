@@ -78,7 +78,7 @@ export function messageView(role, drafts, { save, retry, choose }) {
     if (hadFocus) editButton.focus();
   }
 
-  return { role, element, draw };
+  return { role, element, draw, focusEditor: () => editor.focus() };
 }
 
 function reasoningView() {
