@@ -3,7 +3,7 @@ from itertools import islice
 
 from playwright.sync_api import expect
 
-from tests.processes import ENDLESS
+ENDLESS = {"prompt": "Go", "max_tokens": 3000, "ignore_eos": True, "n": 64, "stream": True}
 
 
 def test_a_slow_turn_is_explained(visit, site):
@@ -33,8 +33,7 @@ def test_a_slow_turn_is_explained(visit, site):
 
 def test_a_request_that_is_cancelled_in_a_long_step_gets_its_stages_afterwards(visit, site):
     page = visit("activity")
-    endless = {"model": "eyes", "prompt": "Go", "stream": True, **ENDLESS}
-    with site.server.http.stream("POST", "/v1/completions", json=endless) as reply:
+    with site.server.http.stream("POST", "/v1/completions", json=ENDLESS | {"model": "eyes"}) as reply:
         row = page.get_by_role("listitem").filter(has_text=reply.headers["x-request-id"])
         lines = reply.iter_lines()
         assert len(list(islice(lines, 200))) == 200  # A reply of a token or two has no speed.
