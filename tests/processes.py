@@ -1,6 +1,7 @@
-"""Helpers that watch worker processes from outside, and wait for conditions."""
+"""Helpers that watch and suspend worker processes from outside, and wait for conditions."""
 
 import time
+from contextlib import contextmanager
 
 import psutil
 
@@ -25,6 +26,17 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextmanager
+def suspended(pid):
+    """Hold a worker still, as a step of a large model does, so that none of its requests can end by itself."""
+    worker = psutil.Process(pid)
+    worker.suspend()
+    try:
+        yield worker
+    finally:
+        worker.resume()
 
 
 def eventually(condition, seconds=60):

@@ -11,10 +11,10 @@ import ollama
 import psutil
 import pytest
 
-from tests.extras.worker_hooks import Brake
 from tests.loopback import is_confined
 from tests.processes import eventually, has_ended
 from tests.serving import serving
+from tests.worker_hooks import Brake
 
 KEY = "operator"
 # This takes over a minute while the brake is applied, and so outlasts any poll.

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.extras.cluster_command import LONG, begun_on_each, chat, ending, metric, one_to_each, user
-from tests.extras.worker_hooks import Brake
 from tests.loopback import is_confined
 from tests.processes import eventually
 from tests.serving import serving
+from tests.worker_hooks import Brake
 
 RAY_START = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
 RAY_START += ["--object-store-memory=100000000", '--resources={"TPU": 0}']
@@ -77,7 +77,7 @@ def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense, tmp_p
         second = stack.enter_context(second_node(env))
         flags = ["--address", f"{HEAD}:6379", "--replicas", 2, "--context", 8192, "--kv-tokens", KV_TOKENS]
         cluster = stack.enter_context(serving(dense, *flags, "--threads", 1, verb="cluster", env=env))
-        assert eventually(lambda: metric(cluster, "pool_tokens") == 2 * KV_TOKENS, 60)
+        assert eventually(lambda: metric(cluster, "pool_tokens") == 2 * KV_TOKENS)
 
         talks = [[user(f"{number} " * 100)] for number in range(3)]
         lengths = [chat(cluster, talk).json()["usage"]["prompt_tokens"] for talk in talks]
@@ -99,7 +99,7 @@ def test_two_nodes_share_the_work_and_one_may_be_lost_and_come_back(dense, tmp_p
         assert [one.result().status_code for one in later] == [200] * 3
         error, done = sorted((ending(one.result()) for one in begun), key=len, reverse=True)
         assert (done, "died in the middle of the reply" in error) == ("[DONE]", True)
-        assert eventually(lambda: metric(cluster, "pool_tokens") == KV_TOKENS, 60)
+        assert eventually(lambda: metric(cluster, "pool_tokens") == KV_TOKENS)
 
         with second_node(env):
             assert eventually(lambda: metric(cluster, "pool_tokens") == 2 * KV_TOKENS, 120)

@@ -13,9 +13,9 @@ from corral.catalog import Catalog
 from corral.catalog.hub.source import RemoteSource
 from corral.core.keys import KeyFile
 from tests.catalog.hub_server import Hub
-from tests.extras.worker_hooks import Brake
 from tests.processes import eventually
 from tests.serving import CORRAL, serving
+from tests.worker_hooks import Brake
 
 
 @pytest.fixture(scope="module")

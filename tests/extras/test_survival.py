@@ -30,9 +30,9 @@ from corral.runtime.threads import TenantPool, TimerThread
 from corral.runtime.transport import RequestContext
 from corral.runtime.worker_handle import WorkerHandle
 from tests import multimodal, tiny
-from tests.extras.worker_hooks import Brake
 from tests.processes import eventually
 from tests.serving import CORRAL, serving
+from tests.worker_hooks import Brake
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="These tests set limits as Linux does.")
 

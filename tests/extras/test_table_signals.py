@@ -7,9 +7,9 @@ import pytest
 
 import corral
 from tests import scripted
-from tests.extras.worker_hooks import hooked_env
 from tests.processes import eventually
 from tests.serving import CORRAL
+from tests.worker_hooks import hooked_env
 
 # The worker drops every row after these, so the batch cannot end before it is stopped.
 ANSWER_100_ROWS = """
@@ -31,7 +31,7 @@ def test_the_command_resumes_after_it_is_stopped(engine, tmp_path, stop):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         log = tmp_path / ".out.csv.progress-wal"
         try:
-            assert eventually(lambda: log.exists() and log.stat().st_size > 100_000, 60)
+            assert eventually(lambda: log.exists() and log.stat().st_size > 100_000)
         finally:
             process.send_signal(stop)
         assert ("again to resume" in process.communicate()[1]) == (stop == signal.SIGINT)

@@ -11,6 +11,7 @@ import pytest
 
 from tests.processes import eventually, has_ended, workers_of
 from tests.serving import CORRAL, serving
+from tests.worker_hooks import Brake, hooked_env
 
 ENDLESS = {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "n": 64, "stream": True}
 LONG_PROMPTS = {"prompt": [f"{index}{'x' * 4000}" for index in range(64)], "max_tokens": 1, "stream": True}
@@ -24,12 +25,6 @@ def die(event, arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(die)
-"""
-WAIT_WHILE_HELD = """
-import pathlib, time
-
-while pathlib.Path(__file__).with_name("held").exists():
-    time.sleep(0.1)
 """
 
 
@@ -45,21 +40,19 @@ def at_home(home, **variables):
     return os.environ | {"CORRAL_HOME": str(home)} | variables
 
 
-def starting_with(code, folder):
-    """Return the variable with which each Python process first runs this code."""
-    (folder / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
 
 
 @pytest.fixture(scope="module")
-def server(folder):
-    env = os.environ | starting_with(WAIT_WHILE_HELD, folder)
-    with serving("--models-dir", folder, "--threads", 1, "--max-loaded", 1, env=env) as server:
+def brake(tmp_path_factory):
+    return Brake.on_loads(tmp_path_factory.mktemp("brake"))
+
+
+@pytest.fixture(scope="module")
+def server(folder, brake):
+    with serving("--models-dir", folder, "--threads", 1, "--max-loaded", 1, env=brake.env) as server:
         yield server
 
 
@@ -78,12 +71,10 @@ def worker_of(server, model):
     return psutil.Process(pids()[0])
 
 
-def test_a_worker_killed_in_its_load_fails_the_request_and_the_next_one_works(server, model, folder):
-    (folder / "held").touch()
-    with ThreadPoolExecutor() as threads:
+def test_a_worker_killed_in_its_load_fails_the_request_and_the_next_one_works(server, model, brake):
+    with ThreadPoolExecutor() as threads, brake.applied():
         reply = threads.submit(complete, server, model=model.stem)
         worker_of(server, model).kill()
-        (folder / "held").unlink()
     assert (reply.result().status_code, "ended (Killed" in reply.result().text) == (500, True)
     assert not [line for line in server.log if f"Loaded {model.stem}" in line]
     assert complete(server, model=model.stem).is_success
@@ -143,7 +134,7 @@ def test_sigterm_to_every_process_lets_a_reply_finish_and_saves_the_cache(dense,
 
 
 def test_a_kill_leaves_no_orphan_and_no_damaged_file(dense, tmp_path):
-    env = at_home(tmp_path, **starting_with(DIE_WHILE_WRITING, tmp_path))
+    env = hooked_env(tmp_path, DIE_WHILE_WRITING) | {"CORRAL_HOME": str(tmp_path)}
     with serving(dense, *CACHED, env=env) as server:
         assert reused(server) == 0
         server.http.post("/corral/unload", json={"model": "dense"})

@@ -54,9 +54,8 @@ def test_an_abort_ends_the_request_whatever_becomes_of_its_worker(dense, dies, m
         worker.suspend()
         abort.cancel()
         if dies:
-            assert (
-                engine.status()[0].running == 1
-            )  # The supervisor answers this after it has taken the abort.
+            # The supervisor answers this after it has taken the abort.
+            assert engine.status()[0].running == 1
             worker.kill()
         *_, done = events
         if not dies:

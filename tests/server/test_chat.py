@@ -165,8 +165,8 @@ def test_the_work_stops_when_the_client_leaves(server, stage, stream):
             clients.enter_context(send(server, messages=user(), deterministic=True, **ENDLESS))
             assert eventually(has_reached["decode"])
         clients.enter_context(send(server, messages=user(text), stream=stream, **ENDLESS))
-        assert eventually(has_reached[stage], 60)
-    assert eventually(lambda: not count("pool_active_tokens"), 60)
+        assert eventually(has_reached[stage])
+    assert eventually(lambda: not count("pool_active_tokens"))
     assert falls_idle(workers_of(server.process.pid))
     if stage == "prefill":
         assert count("live_prompt_tokens_total") < prefilled + 8000

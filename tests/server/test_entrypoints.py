@@ -8,7 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-import psutil
 import pytest
 
 import corral
@@ -20,7 +19,7 @@ from corral.apis.openai.protocol import ChatCompletionRequest, CompletionRequest
 from corral.apis.responses.protocol import ResponsesRequest
 from corral.compat import LlamaCppInferenceEngine
 from tests import tiny
-from tests.processes import eventually
+from tests.processes import eventually, suspended
 from tests.server import entrypoints
 from tests.server.entrypoints import CHAT_ROUTES, IN_PROCESS, ROUTES, RefusedError, at, user
 from tests.server.raw import force
@@ -265,17 +264,6 @@ def test_a_damaged_file_is_named_with_its_fault_and_the_good_model_answers(ask):
 
 def status(http, name):
     return next(model for model in http.get("/corral/models").json()["models"] if model["name"] == name)
-
-
-@contextmanager
-def suspended(pid):
-    """Suspend a worker, so that none of its requests can end by itself."""
-    worker = psutil.Process(pid)
-    worker.suspend()
-    try:
-        yield
-    finally:
-        worker.resume()
 
 
 @contextmanager

@@ -4,16 +4,15 @@ import json
 import os
 import shutil
 import threading
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from corral.core.keys import KeyFile
 from tests import multimodal, scripted, tiny
 from tests.catalog.hub_server import Hub
+from tests.processes import suspended
 from tests.serving import Server, serving
 from tests.webui.sample_data import HOSTILE_NAME, SCRIPTS
 
@@ -43,16 +42,11 @@ class Site:
     server: Server
     keys: dict[str, str]
 
-    @contextmanager
     def suspended(self, name):
-        """Hold a model's worker still, as a step of a large model does."""
+        """Return a context in which a model's worker is suspended."""
         models = self.server.http.get("/corral/models").json()["models"]
-        (worker,) = [psutil.Process(model["pid"]) for model in models if model["name"] == name]
-        worker.suspend()
-        try:
-            yield worker
-        finally:
-            worker.resume()
+        (pid,) = [model["pid"] for model in models if model["name"] == name]
+        return suspended(pid)
 
 
 @pytest.fixture(scope="package")
