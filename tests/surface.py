@@ -382,8 +382,8 @@ def _server(scratch):
         ):
             http.post("/v1/completions", json={"max_tokens": 4, "temperature": 0} | body)
         http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Think"}]})
-        eventually(lambda: sum("/completions" in line for line in server.log) == 4, seconds=5)
-        eventually(lambda: http.get("/corral/activity").json().get("samples"), seconds=5)
+        assert eventually(lambda: sum("/completions" in line for line in server.log) == 4)
+        assert eventually(lambda: http.get("/corral/activity").json().get("samples"))
         yield from _metrics(http.get("/metrics").text)
         for name in ("activity", "caller", "catalog", "forms", "models"):
             yield from _reply(f"reply GET /corral/{name} ", http.get(f"/corral/{name}").json())
