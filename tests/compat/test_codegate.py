@@ -13,7 +13,7 @@ from llama_cpp import LLAMA_POOLING_TYPE_MEAN, Llama, LlamaGrammar, LogitsProces
 from corral.compat import LlamaCppInferenceEngine, codegate
 from corral.runtime.supervisor import Supervisor
 from tests import scripted, tiny
-from tests.processes import eventually, has_ended, workers_of
+from tests.processes import eventually, has_ended, suspended, workers_of
 
 HELLO = [{"role": "user", "content": "Hi"}]
 # Whole characters only, since Llama drops the bytes of broken ones and then counts differently.
@@ -243,11 +243,10 @@ def test_the_loop_runs_while_a_model_loads_and_replies(ours, path, monkeypatch):
 
     async def main():
         await ours.embed(path, "red")
-        worker.suspend()
-        whole = asyncio.create_task(ours.chat(path, messages=HELLO, max_tokens=3))
-        stream = asyncio.create_task(ours.chat(path, messages=HELLO, max_tokens=3, stream=True))
-        finished, _ = await asyncio.wait([whole, stream], timeout=0.2)
-        worker.resume()
+        with suspended(worker.pid):
+            whole = asyncio.create_task(ours.chat(path, messages=HELLO, max_tokens=3))
+            stream = asyncio.create_task(ours.chat(path, messages=HELLO, max_tokens=3, stream=True))
+            finished, _ = await asyncio.wait([whole, stream], timeout=0.2)
         assert not finished
         assert (await whole)["object"] == "chat.completion"
         assert [chunk async for chunk in await stream][-1]["choices"][0]["finish_reason"]

@@ -48,7 +48,7 @@ def rays_folder(processes):
 
 
 def until(condition):
-    assert eventually(condition, seconds=60)
+    assert eventually(condition)
 
 
 def family(cluster):

@@ -54,7 +54,13 @@ class WorkerError(CorralError):
 
 def by_name(name: str) -> type[CorralError]:
     """Return the class of an error that a worker process sent by name. Any other error is a `WorkerError`."""
-    kinds = (InvalidRequestError, ContextOverflowError, ExtractionError, ModelError, ModelTooLargeError)
-    return next(
-        (kind for kind in (*kinds, DownloadError, EngineClosedError) if kind.__name__ == name), WorkerError
+    kinds = (
+        InvalidRequestError,
+        ContextOverflowError,
+        ExtractionError,
+        ModelError,
+        ModelTooLargeError,
+        DownloadError,
+        EngineClosedError,
     )
+    return next((kind for kind in kinds if kind.__name__ == name), WorkerError)
