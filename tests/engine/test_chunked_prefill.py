@@ -54,6 +54,27 @@ def test_a_slowdown_seen_at_one_size_applies_to_all():
     assert costs.seconds(shape(8, 500)) == pytest.approx(2 * small_cpu(shape(8, 500)), rel=0.25)
 
 
+@pytest.mark.parametrize("machine", [small_cpu, large_cpu])
+@pytest.mark.parametrize("stall", [3, 10, 100, 10_000])
+def test_a_stall_in_the_first_timing_does_not_rule_out_the_sizes_of_drafts(machine, stall):
+    def after_a_short_reply(first_timing):
+        costs = StepCostModel(first_timing, CONFIG.device)
+        for step in [shape(30, 15), *[shape(1, 30)] * 20]:
+            costs.observe(step, machine(step))
+        return [costs.seconds(shape(tokens, 30)) for tokens in (1, 2, 4, 8)]
+
+    one_token = machine(shape(1, 0))
+    assert after_a_short_reply(stall * one_token) == pytest.approx(after_a_short_reply(one_token), rel=0.4)
+
+
+def test_a_fast_step_without_an_output_is_no_sign_of_a_stall():
+    costs = StepCostModel(1, CONFIG.device)
+    for _ in range(20):
+        costs.observe(shape(1, 0), 1)
+    costs.observe(BatchShape(tokens=4, outputs=0, cells=0), 0.1)  # Most of this model is its vocabulary.
+    assert costs.seconds(shape(1, 0)) == pytest.approx(1, rel=0.25)
+
+
 def sequence(computed, uncomputed, prefill_done=False):
     running = Sequence(as_tokens([0] * (computed + uncomputed)), prefill_done=prefill_done)
     running.slot = Slot(0, "", tokens=as_tokens([0] * computed))

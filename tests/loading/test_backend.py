@@ -1,12 +1,8 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from corral.backends.llamacpp import build
 from corral.core.model_info import AdapterFacts
 from corral.core.requests import Embed, Tokenize
-from corral.engine.sched.cost_model import BatchShape
 from tests import tiny
 from tests.loading.steps import steps
 
@@ -22,14 +18,6 @@ def test_tokens_come_with_their_pieces_and_control_text_may_stay_text(load):
     parsed = backend.prepare(Tokenize("red<|im_end|>", with_pieces=True))[0]
     assert (parsed.tokens[-1], parsed.pieces) == (tiny.IM_END, (b"red", b"<|im_end|>"))
     assert tiny.IM_END not in backend.prepare(Tokenize("<|im_end|>", parse_special=False))[0].tokens
-
-
-def test_one_stall_in_the_warm_up_does_not_inflate_the_cost_of_a_step(load, monkeypatch):
-    def first_estimate(*moments):
-        monkeypatch.setattr(build, "time", SimpleNamespace(perf_counter=iter(moments).__next__))
-        return load()._core._runner.costs.seconds(BatchShape(1, 0, 0))
-
-    assert first_estimate(0, 1, 1, 99) == first_estimate(0, 98, 98, 99) == 1
 
 
 def test_an_embedding_may_keep_its_length(load):

@@ -76,19 +76,17 @@ def _build_runner(
 
 
 def _warm_up(model: Model, context: Context) -> float:
-    """Decode two tokens, and return the seconds that the faster took, as a first estimate of a step's cost.
+    """Decode two tokens, and return the seconds that the second took, as a first estimate of a step's cost.
 
-    The first also pages the weights in, which a request would otherwise wait for. It is still the faster if the second
-    stalls, and an estimate that is far too high would keep drafts from being tried.
+    This also pages the weights in, which the first request would otherwise wait for.
     """
-    seconds = []
     for position in range(2):
         context.add(0, position, [model.vocab.bos or 0], outputs=1)
         started = time.perf_counter()
         context.decode()
-        seconds.append(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
     context.truncate_kv(0, 0)
-    return min(seconds)
+    return seconds
 
 
 def _open_disk_cache(model: Model, spec: LoadSpec, plan: MemoryPlan) -> DiskCache | None:

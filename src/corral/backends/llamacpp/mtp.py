@@ -41,8 +41,7 @@ def report_left_out(model: Path, reason: object) -> None:
 def build_drafter(
     context: MTPContext, config: SchedulerConfig, apply_kv_ops: Callable[[], None]
 ) -> MTPDrafter:
-    """Return the drafter of an empty context, after two drafts that page the head in. The faster is a first timing."""
-    seconds = []
+    """Return the drafter of an empty context, after two drafts that page the head in and give a first timing."""
     for position in range(2):
         context.add(0, position, [0], outputs=1)
         context.decode()
@@ -50,8 +49,8 @@ def build_drafter(
         drafted: list[int] = []
         started = time.perf_counter()
         context.draft({0: 0}, lambda sequence, _: drafted.append(sequence))  # noqa: B023 (called at once)
-        seconds.append(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
         if not drafted:
             raise library.error("llama.cpp cannot run it", "")
     context.truncate_kv(0, 0)
-    return MTPDrafter(context, StepCostModel(min(seconds), config.device), apply_kv_ops)
+    return MTPDrafter(context, StepCostModel(seconds, config.device), apply_kv_ops)

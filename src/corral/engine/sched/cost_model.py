@@ -30,6 +30,8 @@ _LARGE_BATCH = 64
 _NOISE = 0.15
 # The relative drift in one step of all the weights together, and of each weight alone.
 _COMMON_DRIFT, _OWN_DRIFT = 0.03, 0.003
+# No step with an output costs less than one token. If one is this many times faster, the first timing was a stall.
+_STALL_FACTOR = 4
 # After this many steps of one size in a row, only one in this many updates the filter.
 _REPEAT_STRIDE = 8
 
@@ -61,7 +63,13 @@ class StepCostModel:
     """An online estimate of the duration of a step, given the shape of its batch."""
 
     def __init__(self, one_token_seconds: float, device: DeviceProfile) -> None:
-        base = np.array(_SIZES) ** device.batch_exponent
+        self._batch_exponent = device.batch_exponent
+        self._start_from(one_token_seconds)
+
+    def _start_from(self, one_token_seconds: float) -> None:
+        """Guess every weight from one timing."""
+        self._first_timing = one_token_seconds
+        base = np.array(_SIZES) ** self._batch_exponent
         self._weights = one_token_seconds * np.append(base, (base[1] - base[0]) * np.array(_INITIAL_RATES))
         self._min_weights = self._weights / 1000
         correlation = np.eye(len(self._weights))
@@ -85,6 +93,10 @@ class StepCostModel:
 
     def observe(self, shape: BatchShape, seconds: float) -> None:
         """Update the weights with the measured duration of a step."""
+        if shape.outputs and 0 < seconds < self._first_timing / _STALL_FACTOR:
+            # The filter would correct only the sizes that run, and the others would look too dear to be tried.
+            self._start_from(seconds)
+            return
         # Most steps are like the one before, and an update costs a hundredth of a small model's step.
         self._repeats = self._repeats + 1 if shape.tokens == self._last_tokens else 0
         self._last_tokens = shape.tokens
