@@ -63,9 +63,12 @@ def test_a_greedy_reply_is_the_models_own(engine, expected):
 
 
 def test_a_stream_comes_in_pieces_and_equals_the_whole(engine, expected):
-    pieces = [delta.text for delta in engine.stream_complete("writer", PROMPT, **GREEDY)]
-    assert len(pieces) > 2
-    assert "".join(pieces) == expected
+    def pieces(prompt):
+        return [delta.text for delta in engine.stream_complete("writer", prompt, **GREEDY)]
+
+    assert "".join(pieces(PROMPT)) == expected
+    # A reply that has been given before may be drafted whole, and then comes in one step.
+    assert len(pieces("In the year 1850, the")) > 2
 
 
 def test_a_stop_string_across_pieces_is_left_out(engine, expected):
