@@ -58,6 +58,8 @@ def assert_agrees_with_float64(folder, compiler, instruction_set, emulator=()):
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_the_sanitizers_find_nothing(tmp_path, sanitizer):
     compiler = ["c++", "-march=native", f"-fsanitize={sanitizer}"]
+    # GCC then checks each access through a call. Inlining those in the unrolled kernels takes it minutes.
+    compiler += ["--param", "asan-instrumentation-with-call-threshold=0"]
     assert_agrees_with_float64(tmp_path, compiler, native.instruction_sets()[0])
 
 
