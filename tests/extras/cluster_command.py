@@ -223,7 +223,7 @@ def test_when_a_replica_dies_only_a_stream_that_has_begun_fails(cluster, brake):
     error, done = sorted((ending(one.result()) for one in begun), key=len, reverse=True)
     assert done == "[DONE]"
     assert "died in the middle of the reply" in json.loads(error)["error"]["message"]
-    until(lambda: metric(cluster, "pool_tokens") == 2 * 32768)
+    assert eventually(lambda: metric(cluster, "pool_tokens") == 2 * 32768, 120)  # A new replica must start.
 
 
 def ending(stream):
