@@ -10,6 +10,7 @@ from pathlib import Path
 
 import hypothesis
 import platformdirs
+import psutil
 import pytest
 from filelock import FileLock
 
@@ -17,6 +18,7 @@ import corral
 from corral.catalog import Catalog
 from corral.config.model import Settings
 from corral.llama import devices
+from corral.runtime import worker_handle
 from tests import architectures, simulated_gpu, tiny
 
 _MODEL_FILES = (".jinja", "-4.gguf", "qwen2.gguf")
@@ -80,6 +82,20 @@ def engine():
     """An engine that the tests of one file share."""
     with corral.Engine(context=2048, threads=1) as engine:
         yield engine
+
+
+@pytest.fixture
+def hold_next_load(monkeypatch):
+    """A function that returns the next load's process, suspended. That load cannot end until it is resumed."""
+    monkeypatch.setattr(worker_handle, "_started_ahead", started := [])
+
+    def hold_next_load():
+        worker_handle.start_worker_ahead()
+        [(process, _)] = started
+        (worker := psutil.Process(process.pid)).suspend()
+        return worker
+
+    return hold_next_load
 
 
 @pytest.fixture(scope="session")

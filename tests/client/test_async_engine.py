@@ -18,18 +18,19 @@ def test_its_help_includes_that_of_engine():
     assert inspect.getdoc(corral.Engine.chat) in inspect.getdoc(corral.AsyncEngine.chat)
 
 
-def test_many_tasks_share_one_load_while_the_loop_runs(dense):
+def test_many_tasks_share_one_load_while_the_loop_runs(dense, hold_next_load):
     async def main():
+        worker = hold_next_load()
         async with corral.AsyncEngine(threads=1) as engine:
             calls = asyncio.gather(
                 *(engine.chat(dense, "hi", grammar=f'root ::= "r{i}"') for i in range(100))
             )
-            iterations_while_loading = 0
-            while not engine.loaded:
-                iterations_while_loading += 1
-                await asyncio.sleep(0)
+            assert await asyncio.to_thread(
+                eventually, lambda: [one.waiting for one in engine.status()] == [100]
+            )
+            worker.resume()
             assert [reply.text for reply in await calls] == [f"r{i}" for i in range(100)]
-            assert iterations_while_loading > 100
+            assert [one.pid for one in engine.status()] == [worker.pid]
             assert await engine.detokenize(dense, await engine.tokenize(dense, "a b")) == "a b"
             stream = engine.stream_complete(dense, "a", grammar='root ::= "red green"')
             assert "".join([delta.text async for delta in stream]) == "red green" == stream.reply.text
